@@ -1,0 +1,1 @@
+"""benchdnn's language: read problems, run them through the public API, check them and time them."""
