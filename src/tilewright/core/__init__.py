@@ -1,0 +1,1 @@
+"""Types, layouts, arrays, errors and settings: what every other layer shares."""

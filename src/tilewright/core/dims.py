@@ -1,0 +1,181 @@
+"""Sizes and strides that may be known only at run time."""
+
+import math
+import operator
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple, TypeAlias, Union
+
+from tilewright.core.errors import InvalidArgument
+
+Dim: TypeAlias = Union[int, "Symbolic"]
+Shape: TypeAlias = tuple[Dim, ...]
+
+
+class Symbol(NamedTuple):
+    name: str
+    typical: int = 128  # stands in for the value where a choice is made at compile time
+
+
+class _Call(NamedTuple):
+    function: str
+    left: Dim
+    right: Dim
+
+
+Sizes: TypeAlias = Mapping[Symbol, int]
+_Product: TypeAlias = tuple[Symbol | _Call, ...]
+_FUNCTIONS: dict[str, Callable[[int, int], int]] = {"//": lambda a, b: a // b if b else 0, "min": min, "max": max}
+
+
+def _arithmetic(function: Callable[[Dim, Dim], Dim], flipped: bool = False) -> Callable[["Symbolic", Dim], Dim]:
+    def method(self: "Symbolic", other: Any) -> Any:
+        if not isinstance(other, Symbolic):
+            if not hasattr(other, "__index__") or getattr(other, "ndim", 0):
+                return NotImplemented
+            other = operator.index(other)
+        return function(other, self) if flipped else function(self, other)
+
+    return method
+
+
+def _terms(dim: Dim) -> Mapping[_Product, int]:
+    return dim.terms if isinstance(dim, Symbolic) else {(): dim}
+
+
+def _sum(terms: Iterable[tuple[_Product, int]]) -> Dim:
+    total: Counter[_Product] = Counter()
+    for product, factor in terms:
+        total[product] += factor
+    kept = {product: factor for product, factor in total.items() if factor}
+    return Symbolic(kept) if any(kept) else kept.get((), 0)
+
+
+def _add(a: Dim, b: Dim) -> Dim:
+    return _sum([*_terms(a).items(), *_terms(b).items()])
+
+
+def _multiply(a: Dim, b: Dim) -> Dim:
+    return _sum((tuple(sorted(p + q, key=repr)), f * g) for p, f in _terms(a).items() for q, g in _terms(b).items())
+
+
+def _divide(a: Dim, b: Dim) -> Dim:
+    """Takes out what divides exactly, so that equal sizes reached by different routes compare equal."""
+    if a == b:
+        return 1
+    quotient: Dim = 0
+    if len(_terms(b)) == 1 and b != 0:
+        [(divisor, scale)] = _terms(b).items()
+        quotient = _sum(
+            (tuple((Counter(product) - Counter(divisor)).elements()), factor // scale)
+            for product, factor in _terms(a).items()
+            if Counter(divisor) <= Counter(product) and (factor % scale == 0 or not product)
+        )
+    rest = a - quotient * b
+    if rest == 0 or (isinstance(rest, int) and isinstance(b, int)):
+        return quotient
+    return quotient + Symbolic({(_Call("//", rest, b),): 1})
+
+
+class Symbolic:
+    """A polynomial in run-time dimensions. `==` holds where two are provably equal, and with a lone one's name."""
+
+    __array_priority__ = 1.0
+
+    def __init__(self, terms: Mapping[_Product, int]) -> None:
+        self.terms = terms
+        self.symbol = None
+        if len(terms) == 1:
+            [(product, factor)] = terms.items()
+            if factor == 1 and len(product) == 1 and isinstance(product[0], Symbol):
+                self.symbol = product[0]
+
+    __add__ = __radd__ = _arithmetic(_add)
+    __mul__ = __rmul__ = _arithmetic(_multiply)
+    __sub__ = _arithmetic(lambda a, b: a + b * -1)
+    __rsub__ = _arithmetic(lambda a, b: a + b * -1, flipped=True)
+    __floordiv__ = _arithmetic(_divide)
+    __rfloordiv__ = _arithmetic(_divide, flipped=True)
+    __mod__ = _arithmetic(lambda a, b: a - a // b * b)
+
+    def __neg__(self) -> Dim:
+        return self * -1
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, Symbolic):
+            return self.terms == other.terms
+        return self.symbol is not None and isinstance(other, str) and other == self.symbol.name
+
+    def __hash__(self) -> int:
+        return hash(self.symbol.name if self.symbol else frozenset(self.terms.items()))
+
+    def _undecided(self, *_: object) -> Any:
+        raise InvalidArgument(f"compile: {self} is known only at run time, so Python cannot branch or loop on it")
+
+    __bool__ = __int__ = __float__ = __lt__ = __le__ = __gt__ = __ge__ = _undecided
+
+    def __repr__(self) -> str:
+        def atom(a: Symbol | _Call) -> str:
+            if isinstance(a, Symbol):
+                return a.name
+            return f"(({a.left}) // {a.right})" if a.function == "//" else f"{a.function}({a.left}, {a.right})"
+
+        products = ([str(factor)] * (factor != 1 or not p) + [*map(atom, p)] for p, factor in self.terms.items())
+        return " + ".join("*".join(product) for product in products).replace("+ -", "- ")
+
+
+def variable(symbol: Symbol) -> Symbolic:
+    return Symbolic({(symbol,): 1})
+
+
+def minimum(a: Dim, b: Dim) -> Dim:
+    return _choose("min", a, b)
+
+
+def maximum(a: Dim, b: Dim) -> Dim:
+    return _choose("max", a, b)
+
+
+def _choose(function: str, a: Dim, b: Dim) -> Dim:
+    gap = a - b
+    return b + _FUNCTIONS[function](gap, 0) if isinstance(gap, int) else Symbolic({(_Call(function, a, b),): 1})
+
+
+def ceil_div(a: Any, b: Any) -> Any:
+    """For any kind of integer: plain, symbolic, in a formula or in emitted code."""
+    return (a + (b - 1)) // b
+
+
+def product(dims: Iterable[Dim]) -> Dim:
+    result: Dim = 1
+    for dim in dims:
+        result = result * dim
+    return result
+
+
+def evaluate(dim: Dim, sizes: Sizes | None = None) -> int:
+    """Without `sizes`, every symbol takes its typical value."""
+    if not isinstance(dim, Symbolic):
+        return dim
+
+    def atom(a: Symbol | _Call) -> int:
+        if isinstance(a, Symbol):
+            return a.typical if sizes is None else sizes[a]
+        return _FUNCTIONS[a.function](evaluate(a.left, sizes), evaluate(a.right, sizes))
+
+    return sum(factor * math.prod(map(atom, product)) for product, factor in dim.terms.items())
+
+
+def symbols(dims: Iterable[Dim]) -> set[Symbol]:
+    found: set[Symbol] = set()
+    for atom in (atom for dim in dims if isinstance(dim, Symbolic) for product in dim.terms for atom in product):
+        found |= {atom} if isinstance(atom, Symbol) else symbols([atom.left, atom.right])
+    return found
+
+
+def is_static(*dims: Dim) -> bool:
+    return not any(isinstance(dim, Symbolic) for dim in dims)
+
+
+def is_integer(value: object) -> bool:
+    return hasattr(value, "__index__") and not isinstance(value, bool) and not getattr(value, "ndim", 0)

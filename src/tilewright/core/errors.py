@@ -1,0 +1,29 @@
+"""The errors that users catch."""
+
+import reprlib
+
+
+class Error(Exception):
+    """Base of every error that tilewright raises."""
+
+
+class InvalidArgument(Error, ValueError):
+    """An argument is wrong. Nothing has been written."""
+
+
+class Unsupported(Error, NotImplementedError):
+    """The request makes sense, but tilewright cannot serve it."""
+
+
+def invalid(where: str, expected: str, got: object) -> InvalidArgument:
+    """`where` is "operation: argument"."""
+    return InvalidArgument(f"{where}: expected {expected}, got {_brief.repr(got)}")
+
+
+def invalid_kind(where: str, expected: str, got: object) -> InvalidArgument:
+    return InvalidArgument(f"{where}: expected {expected}, got {'None' if got is None else type(got).__name__}")
+
+
+_brief = reprlib.Repr()
+_brief.maxtuple = _brief.maxlist = 16
+_brief.maxother = _brief.maxstring = 120

@@ -1,0 +1,89 @@
+"""A `Desc` and its bytes."""
+
+from typing import Any
+
+import numpy as np
+
+from tilewright.core.arrays import Array, aligned_bytes, as_numpy, describe, strided
+from tilewright.core.desc import Desc, read_permutation
+from tilewright.core.dims import evaluate
+from tilewright.core.dtypes import U8
+from tilewright.core.errors import InvalidArgument, invalid, invalid_kind
+
+
+class Memory:
+    """Holds what an array cannot: blocked layouts, and two 4-bit values a byte. Without `buffer` it is zeroed."""
+
+    def __init__(self, desc: Desc, buffer: Any = None) -> None:
+        if not isinstance(desc, Desc):
+            raise invalid_kind("Memory: desc", "a Desc", desc)
+        if desc.is_any or not desc.is_static or any(evaluate(stride) < 0 for stride in desc.strides):
+            raise invalid("Memory: desc", 'known sizes, a layout other than "any" and no negative stride', desc)
+        self._desc = desc
+        self._buffer = aligned_bytes(desc.nbytes, zeroed=True) if buffer is None else _flat_bytes(buffer, desc.nbytes)
+
+    @property
+    def desc(self) -> Desc:
+        return self._desc
+
+    @property
+    def buffer(self) -> Array:
+        """The bytes, as a flat array."""
+        return self._buffer
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(map(evaluate, self.desc.shape))
+
+    def transpose(self, *axes: Any) -> "Memory":
+        return Memory(self.desc.permuted(read_permutation(axes, self.desc.ndim)), self.buffer)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        padded = self._digits(self._unpacked()).reshape(tuple(map(evaluate, self.desc.padded_shape)))
+        return np.array(padded[(*map(slice, self.shape), ...)], dtype, copy=copy)
+
+    def assign(self, values: Array) -> None:
+        """Stores logical values of its own type, and zeros in the padding."""
+        raw = np.zeros(tuple(map(evaluate, self.desc.padded_shape)), f"u{values.itemsize}")
+        raw[(*map(slice, self.shape), ...)] = values.view(raw.dtype)
+        data = self._unpacked()
+        digits = self._digits(data)
+        digits[...] = raw.view(digits.dtype).reshape(digits.shape)
+        if self.desc.dtype.bits == 4:
+            self.buffer[:] = data[::2] & 15 | data[1::2] << 4
+
+    def _unpacked(self) -> Array:
+        data = self.buffer
+        return np.stack([data & 15, data >> 4], axis=-1).ravel() if self.desc.dtype.bits == 4 else data
+
+    def _digits(self, data: Array) -> Array:
+        """`data` with each blocked axis split."""
+        digits = sorted(self.desc.digits(), key=lambda digit: digit[0])
+        return strided(data, Desc.of(tuple(d[2] for d in digits), self.desc.dtype, tuple(d[3] for d in digits)))
+
+    def __repr__(self) -> str:
+        return f"Memory({self.desc})"
+
+
+def take_in(value: Any, where: str) -> Array | Memory:
+    """An array wherever one can hold the data."""
+    if isinstance(value, Memory):
+        return strided(value.buffer, value.desc) if value.desc.is_array else value
+    return as_numpy(value, where)
+
+
+def desc_of(data: Array | Memory, where: str) -> Desc:
+    return data.desc if isinstance(data, Memory) else describe(data, where)
+
+
+def _flat_bytes(buffer: Any, needed: int) -> Array:
+    try:
+        array = np.asarray(memoryview(buffer))
+    except (TypeError, ValueError):
+        array = as_numpy(buffer, "Memory: buffer")
+    array = array.transpose(Desc.of(array.shape, U8, array.strides).order)
+    if not array.flags.c_contiguous or array.dtype.hasobject:
+        raise InvalidArgument("Memory: buffer: expected contiguous bytes, got a view with gaps or of Python objects")
+    if array.nbytes < needed:
+        raise invalid("Memory: buffer", f"at least {needed} bytes", array.nbytes)
+    return array.reshape(-1).view(np.uint8)[:needed]

@@ -1,0 +1,92 @@
+"""Values with a scale and a zero point."""
+
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+from tilewright.core.desc import Desc, read_permutation
+from tilewright.core.dims import Dim, Shape, ceil_div, is_integer
+from tilewright.core.errors import InvalidArgument, invalid, invalid_kind
+from tilewright.core.tree import Composite
+
+
+@dataclass(frozen=True, eq=False)
+class Quantized(Composite):
+    """Stands for `(values - zero_point) * scale`. `group` is the shape that shares one scale, -1 for a whole axis."""
+
+    values: Any
+    scale: Any
+    zero_point: Any = None
+    _: KW_ONLY
+    group: tuple[int, ...] | None = None
+
+    parts = ("values", "scale", "zero_point")
+
+    def __post_init__(self) -> None:
+        if not hasattr(self.values, "shape") or isinstance(self.values, Quantized):
+            raise invalid_kind("Quantized: values", "an array", self.values)
+        object.__setattr__(self, "group", read_group(self.group, len(self.shape), "Quantized: group"))
+        self.sharing(self.scale, "Quantized: scale")
+        if self.zero_point is not None:
+            self.sharing(self.zero_point, "Quantized: zero_point")
+
+    @property
+    def shape(self) -> Shape:
+        return tuple(self.values.shape)
+
+    def sharing(self, part: Any, where: str = "Quantized") -> tuple[int, ...]:
+        """For each axis, how many neighbouring values share an element of `part`; 0 where all do."""
+        if not isinstance(part, int | float) and not hasattr(part, "shape"):
+            raise invalid_kind(where, "a number or an array", part)
+        shape = tuple(getattr(part, "shape", ())) or (1,) * len(self.shape)
+        groups = self.group or (None,) * len(self.shape)
+        shared = tuple(map(_sharing, self.shape, shape, groups))
+        if len(shape) != len(self.shape) or -1 in shared:
+            fits = "; ".join(map(_fitting, self.shape, groups))
+            raise InvalidArgument(
+                f"{where}: expected a scalar or a shape that fits values of shape {self.shape}, "
+                f"which is ({fits}), got {shape}"
+            )
+        return shared
+
+    def transpose(self, *axes: Any) -> "Quantized":
+        order = read_permutation(axes, len(self.shape))
+
+        def turn(part: Any) -> Any:
+            if not getattr(part, "shape", ()):
+                return part
+            return part.permuted(order) if isinstance(part, Desc) else getattr(part, "permute", part.transpose)(order)
+
+        group = self.group and tuple(self.group[axis] for axis in order)
+        return Quantized(turn(self.values), turn(self.scale), turn(self.zero_point), group=group)
+
+    @property
+    def T(self) -> "Quantized":
+        return self.transpose()
+
+
+def read_group(group: Any, rank: int, where: str) -> tuple[int, ...] | None:
+    if group is None:
+        return None
+    fits = isinstance(group, Sequence) and len(group) == rank
+    if not fits or not all(is_integer(size) and (size > 0 or size == -1) for size in group):
+        raise invalid(where, f"{rank} sizes, each positive or -1 for the whole axis", group)
+    return tuple(map(int, group))
+
+
+def _sharing(size: Dim, count: Dim, group: int | None) -> int:
+    """-1 where `count` elements cannot serve `size` values."""
+    if count == 1:
+        return 0
+    if count == size:
+        return 1
+    if group is not None:
+        return group if group > 0 and count == ceil_div(size, group) else -1
+    quotient = size // count if count != 0 else 0
+    return quotient if isinstance(quotient, int) and quotient * count == size else -1
+
+
+def _fitting(size: Dim, group: int | None) -> str:
+    if group is None:
+        return "1" if size == 1 else f"1, {size} or a divisor of it" if isinstance(size, int) else f"1 or {size}"
+    return " or ".join(map(str, dict.fromkeys([1, ceil_div(size, group) if group > 0 else 1, size])))

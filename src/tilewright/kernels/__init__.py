@@ -1,0 +1,1 @@
+"""What kernels compute, said without reference to any primitive or engine."""

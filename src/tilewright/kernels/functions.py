@@ -1,0 +1,156 @@
+"""Elementary functions in f32 and f64, from multiplies, adds and bit operations alone."""
+
+import functools
+import math
+import operator
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tilewright.core.dtypes import F32, F64, S32, S64, DType
+from tilewright.kernels.operators import V
+
+
+class Format(NamedTuple):
+    """The polynomials are Chebyshev fits, lowest power first."""
+
+    integer: DType
+    mantissa: int
+    bias: int
+    ln2: tuple[float, float]  # split so that the first part times any exponent is exact
+    expm1: tuple[float, ...]  # (e^r - 1 - r) / r², for |r| ≤ ln(2) / 2
+    log: tuple[float, ...]  # (2 atanh(s) / s - 2) / s², in s², for |s| ≤ 3 - 2√2
+    erfc_knee: float
+    erfc: tuple[float, ...]  # erfc(z) e^(z²) / t, in 2t - 1, for t = knee / (knee + z), until erfc underflows
+
+
+# fmt: off
+FORMATS = {
+    F32: Format(
+        S32, 23, 127, (0.693145751953125, 1.4286068203094173e-06),
+        (0.5, 0.16666576989698775, 0.041666554617204574, 0.008363179052722578, 0.0013926183587713494),
+        (0.6666668503957586, 0.3998878056602198, 0.2957994939197279),
+        3.0,
+        (0.35800232927442976, 0.29446463944404294, 0.19674045379616123, 0.1034900018943692, 0.03987104957446339,
+         0.008943052021859858, -0.0005235517800868774, -0.000988116062631116),
+    ),
+    F64: Format(
+        S64, 52, 1023, (0.6931471803691238, 1.9082149292705877e-10),
+        (0.5, 0.1666666666666667, 0.04166666666666667, 0.008333333333326136, 0.0013888888888883748,
+         0.00019841269874820627, 2.4801587325547743e-05, 2.7557255400206422e-06, 2.75572736431103e-07,
+         2.5105217004720745e-08, 2.0914686968086876e-09),
+        (0.666666666666667, 0.39999999999899505, 0.28571428625975487, 0.2222221113479508, 0.18182889125261723,
+         0.15331721600556042, 0.14616449685043406),
+        4.0,
+        (0.27399891525012254, 0.2441371822702216, 0.19330217556636617, 0.1352134578281829, 0.08271289696701818,
+         0.04350273431436793, 0.0190953787688125, 0.006592513265082799, 0.0015280135719532213, 7.024031826091802e-05,
+         -0.00011376163664908161, -4.420621279303387e-05, -9.125427678579055e-07, 4.724208018818354e-06,
+         1.1778082231153924e-06, -3.718448116572922e-07, -2.1111517631871983e-07, 3.395173993394924e-08,
+         2.5521015713141826e-08, -6.2571883212954694e-09),
+    ),
+}
+# fmt: on
+
+SATURATED = 40.0  # beyond this, e^-x is lost beside 1 in either format
+
+
+def polynomial(x: V, coefficients: Sequence[float]) -> V:
+    result = x.lift(coefficients[-1])
+    for coefficient in coefficients[-2::-1]:
+        result = result.fma(x, coefficient)
+    return result
+
+
+def copysign(magnitude: V, sign: V) -> V:
+    """For a `magnitude` whose own sign bit is clear."""
+    integer = FORMATS[sign.dtype].integer
+    return (magnitude.bitcast(integer) | sign.bitcast(integer) & integer.limits[0]).bitcast(sign.dtype)
+
+
+def round_even(x: V) -> V:
+    whole = 2.0 ** FORMATS[x.dtype].mantissa  # adding it leaves no bits for a fraction
+    return (abs(x) < whole).select(copysign(abs(x) + whole - whole, x), x)
+
+
+def _split_exp(x: V) -> tuple[V, V]:
+    """(n, m) with e^x = 2^n (1 + m)."""
+    form = FORMATS[x.dtype]
+    rounder = x.lift(1.5 * 2.0**form.mantissa)
+    shifted = x.fma(1 / math.log(2), rounder)
+    n = shifted - rounder
+    r = n.fma(-form.ln2[1], n.fma(-form.ln2[0], x))
+    return shifted.bitcast(form.integer) - rounder.bitcast(form.integer), polynomial(r, form.expm1).fma(r * r, r)
+
+
+def _power_of_two(n: V, dtype: DType) -> V:
+    return (n + FORMATS[dtype].bias << FORMATS[dtype].mantissa).bitcast(dtype)
+
+
+def exp(x: V) -> V:
+    # Scaling in two halves reaches subnormals and infinity. At the lower clamp a half is exactly 0, which spares
+    # masked scores the slow path that some processors take on underflow.
+    reach = 2 * FORMATS[x.dtype].bias * math.log(2)
+    n, m = _split_exp(x.clamp(-reach, reach))
+    half = _power_of_two(n >> 1, x.dtype)
+    return m.fma(half, half) * _power_of_two(n - (n >> 1), x.dtype)
+
+
+def expm1(x: V) -> V:
+    """e^x - 1, for x ≤ 0."""
+    n, m = _split_exp(x.maximum(-SATURATED))
+    scale = _power_of_two(n, x.dtype)
+    return m.fma(scale, scale - 1)
+
+
+def log(x: V) -> V:
+    form = FORMATS[x.dtype]
+    subnormal = x < 2.0 ** (1 - form.bias)
+    bits = subnormal.select(x * 2.0**form.mantissa, x).bitcast(form.integer)
+    n = bits - x.lift(math.sqrt(0.5)).bitcast(form.integer) >> form.mantissa
+    f = (bits - (n << form.mantissa)).bitcast(x.dtype) - 1
+    s = f / (f + 2)
+    log_mantissa = s.fma((s * s).fma(polynomial(s * s, form.log), -f), f)
+    exponent = subnormal.select(n - form.mantissa, n).to(S32).to(x.dtype)
+    result = exponent.fma(form.ln2[0], exponent.fma(form.ln2[1], log_mantissa))
+    special = x.eq(0).select(-math.inf, (x < 0).select(math.nan, x))
+    return ((x > 0) & (x < math.inf)).select(result, special)
+
+
+def log1p(x: V) -> V:
+    """For finite x ≥ 0."""
+    rounded = x + 1
+    return log(rounded) + (x - (rounded - 1)) / rounded
+
+
+def tanh(x: V) -> V:
+    m = expm1(abs(x) * -2)
+    return copysign(abs(m / (m + 2)), x)
+
+
+def sigmoid(x: V) -> V:
+    return 1 / (exp(-x) + 1)
+
+
+def erfc(x: V) -> V:
+    """1 - erf(x), which keeps its precision where erf is nearly 1."""
+    form = FORMATS[x.dtype]
+    t = form.erfc_knee / (abs(x) + form.erfc_knee)
+    tail = exp(-(x * x)) * (t * polynomial(t.fma(2, -1), form.erfc))
+    return (x < 0).select(2 - tail, tail)
+
+
+def power(x: V, exponent: float) -> V:
+    """As C's `pow`."""
+    if exponent == 0:
+        return x.lift(1)
+    whole = exponent % 1 == 0
+    if (2 * exponent) % 1 == 0 and abs(exponent) <= 8:
+        factors = [x if exponent > 0 else 1 / x] * int(abs(exponent))
+        if not whole:
+            root = abs(x).sqrt()
+            factors = [*map(abs, factors), root if exponent > 0 else 1 / root]
+        result = functools.reduce(operator.mul, factors)
+    else:
+        # The error of the logarithm is multiplied by the result's exponent, so it is taken in f64.
+        result = exp(log(abs(x).to(F64)) * exponent).to(x.dtype)
+        result = copysign(result, x) if exponent % 2 == 1 else result
+    return result if whole else ((x < 0) & (x > -math.inf)).select(math.nan, result)

@@ -1,0 +1,49 @@
+"""Reordering and merging a kernel's loops, which changes nothing that it computes."""
+
+from collections.abc import Sequence
+from typing import TypeVar
+
+from tilewright.core.dims import Dim
+from tilewright.kernels.formula import Affine, loop, nodes, reindex
+from tilewright.kernels.plan import Kernel
+
+K = TypeVar("K", bound=Kernel)
+
+
+def rearranged(kernel: K, groups: Sequence[Sequence[int]], least: Sequence[int]) -> tuple[K, list[int]]:
+    """Puts the axes in the order of `groups`, drops those of size 1, and merges neighbours within a group where every
+    operand allows. Each group keeps at least `least` axes. Also returns how many it has."""
+    slides = [slide for slide in kernel.slides if slide.meets_padding(kernel.sizes)]
+    sliding = {axis for slide in slides for axis in (slide.axis, slide.tap)}
+    parts = nodes(kernel.formulas())
+    maps = [node.detail for node in parts if node.op == "load"]
+    pinned = sliding | {node.detail for node in parts if node.op == "index"}
+    pinned |= {term.axis for place in maps for term in place.terms if term.divisor > 1}
+
+    sizes: list[Dim] = []
+    counts = []
+    renamed = {}
+    for group, needed in zip(groups, least):
+        runs: list[tuple[int, Dim]] = []  # the innermost axis of each run that merges, and the run's size
+        for axis in group:
+            extent = kernel.sizes[axis]
+            if extent == 1 and axis not in sliding:
+                continue
+            outer = runs[-1][0] if runs else None
+            if outer is not None and not {outer, axis} & pinned:
+                if all(place.stride(outer) == place.stride(axis) * extent for place in maps):
+                    extent = extent * runs.pop()[1]
+            runs.append((axis, extent))
+        sizes += [1] * (needed - len(runs))
+        for axis, extent in runs:
+            renamed[axis] = len(sizes)
+            sizes.append(extent)
+        counts.append(max(needed, len(runs)))
+
+    at = [loop(renamed[axis]) if axis in renamed else Affine() for axis in range(len(kernel.sizes))]
+    return kernel.rewritten(
+        lambda formulas: reindex(formulas, at),
+        sizes=tuple(sizes),
+        reduced=sum(count for count, group in zip(counts, groups) if group and group[0] >= kernel.kept),
+        slides=tuple(slide._replace(axis=renamed[slide.axis], tap=renamed[slide.tap]) for slide in slides),
+    ), counts

@@ -1,0 +1,160 @@
+"""The kernel descriptions. A plan is a list of them, run in order. They say what to compute, and never how."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self
+
+from tilewright.core.dims import Dim, Shape, ceil_div, maximum
+from tilewright.core.dtypes import DType
+from tilewright.kernels.formula import Affine, Buffer, Expr, index, loop, nodes, reindex, size
+
+
+class Store(NamedTuple):
+    place: Expr  # a load, which says where
+    value: Expr
+
+
+class Fold(NamedTuple):
+    """A reduction. Later formulas read its result as `total(dtype, its number)`."""
+
+    op: str
+    term: Expr
+
+    def identity(self) -> float:
+        if self.op == "sum":
+            return 0
+        return -math.inf if self.term.dtype.is_float else self.term.dtype.limits[0]
+
+    def combine(self, a: Any, b: Any) -> Any:
+        return a + b if self.op == "sum" else a.maximum(b)
+
+
+class Slide(NamedTuple):
+    """One axis of a sliding window. Taps whose position lies outside [0, extent) are padding, and are skipped."""
+
+    axis: int
+    tap: int
+    stride: Dim
+    dilation: Dim
+    padding: Dim
+    extent: Dim
+
+    @property
+    def position(self) -> Affine:
+        return loop(self.axis) * self.stride + loop(self.tap) * self.dilation + -self.padding
+
+    def taps(self, count: Dim) -> tuple[Expr, Expr]:
+        """The first tap inside, and the first beyond, as formulas of `axis`."""
+        start = index(self.axis) * size(self.stride) - size(self.padding)
+        first, last = (ceil_div((edge - start).maximum(0), size(self.dilation)) for edge in (0, size(self.extent)))
+        return first.minimum(size(count)), last.minimum(size(count))
+
+    def meets_padding(self, sizes: Shape) -> bool:
+        """False where it provably never does."""
+        if self.padding != 0:
+            return True
+        reach = (sizes[self.axis] - 1) * self.stride + (sizes[self.tap] - 1) * self.dilation + 1
+        return maximum(reach, self.extent) != self.extent
+
+
+@dataclass(frozen=True, kw_only=True)
+class Kernel:
+    """Loops of these `sizes`. The last `reduced` axes are summed or otherwise folded."""
+
+    sizes: Shape
+    stores: tuple[Store, ...]
+    reduced: int = 0
+    folds: tuple[Fold, ...] = ()
+    slides: tuple[Slide, ...] = ()
+    ops: tuple[str, ...] = ()  # what it was lowered from
+    fault: str | None = None  # a kernel that stores nonzero in FAULT stops the plan, with this message
+
+    @property
+    def kept(self) -> int:
+        return len(self.sizes) - self.reduced
+
+    def formulas(self) -> list[Expr]:
+        return [*(fold.term for fold in self.folds), *(formula for store in self.stores for formula in store)]
+
+    def rewritten(self, change: Callable[[list[Expr]], list[Expr]], **fields: Any) -> Self:
+        changed = iter(change(self.formulas()))
+        folds = tuple(Fold(fold.op, next(changed)) for fold in self.folds)
+        return replace(self, folds=folds, stores=tuple(Store(next(changed), next(changed)) for _ in self.stores), **fields)
+
+    def loads(self) -> list[Expr]:
+        read = [formula for store in self.stores for formula in (*store.place.operands, store.value)]
+        return nodes([*(fold.term for fold in self.folds), *read], "load")
+
+    def reads(self) -> set[Buffer]:
+        return {node.detail.buffer for node in self.loads()}
+
+    def writes(self) -> set[Buffer]:
+        return {store.place.detail.buffer for store in self.stores}
+
+    def overwrites_its_input(self) -> bool:
+        """Whether some point of the loops may read what another writes."""
+        places, written = {store.place for store in self.stores}, self.writes()
+        return any(node.detail.buffer in written and node not in places for node in self.loads())
+
+    def dims(self) -> list[Dim]:
+        found = [*self.sizes, *(dim for slide in self.slides for dim in slide)]
+        for node in nodes(self.formulas()):
+            if node.op == "load":
+                found += [node.detail.offset, *(term.stride for term in node.detail.terms)]
+            elif node.op == "size":
+                found.append(node.detail)
+        return found
+
+
+@dataclass(frozen=True, kw_only=True)
+class Map(Kernel):
+    """Stores formulas at every point."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reduce(Kernel):
+    """Folds in order, each of which may read the totals before it. A store may vary along the reduced axes."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Window(Kernel):
+    """One fold over the taps of `slides`, then the stores."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Contract(Kernel):
+    """One fold, the sum of `a * b`, then the stores.
+
+    The axes are `batches` of them, rows, one column axis, the taps of `slides`, and one depth axis.
+    `a` does not vary along the columns, nor `b` along the rows.
+    """
+
+    batches: int
+
+    @property
+    def column(self) -> int:
+        return self.kept - 1
+
+    @property
+    def a(self) -> Expr:
+        return self.folds[0].term.operands[0]
+
+    @property
+    def b(self) -> Expr:
+        return self.folds[0].term.operands[1]
+
+
+class Panels(NamedTuple):
+    """How an engine wants the operands of a Contract."""
+
+    a: DType
+    b: DType
+    width: int  # columns of `b` that lie together
+
+
+FAULT = Buffer(4)
+
+
+def moved(stores: Sequence[Store], at: Sequence[Affine]) -> tuple[Store, ...]:
+    return tuple(Store(*reindex(store, at)) for store in stores)

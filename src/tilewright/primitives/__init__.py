@@ -1,0 +1,1 @@
+"""One file per primitive: its record, its checks and its lowering to kernels."""

@@ -1,0 +1,94 @@
+"""Reading an operation's arguments, with errors that name them."""
+
+import math
+import numbers
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from itertools import zip_longest
+from typing import Any
+
+import numpy as np
+
+from tilewright.core.dims import Dim, Shape, is_integer, is_static
+from tilewright.core.errors import InvalidArgument, invalid
+from tilewright.primitives.graph import Requirement
+
+MAX_SETTING = 1 << 31  # for strides, padding and the like, so that no index overflows
+
+
+@dataclass
+class Checker:
+    """What cannot be decided before the run-time dimensions are known joins `requirements`."""
+
+    operation: str
+    requirements: list[Requirement]
+
+    def error(self, argument: str, expected: str, got: object) -> InvalidArgument:
+        return invalid(f"{self.operation}: {argument}", expected, got)
+
+    def at_most(self, low: Dim, high: Dim, argument: str, expected: str, got: object) -> None:
+        gap = high - low
+        if not isinstance(gap, int):
+            self.requirements.append(Requirement(low, high, str(self.error(argument, expected, got))))
+        elif gap < 0:
+            raise self.error(argument, expected, got)
+
+    def equal(self, a: Dim, b: Dim, argument: str, expected: str, got: object) -> None:
+        self.at_most(a, b, argument, expected, got)
+        self.at_most(b, a, argument, expected, got)
+
+    def shape(self, argument: str, got: Shape, wanted: Shape, expected: str) -> None:
+        if len(got) != len(wanted):
+            raise self.error(argument, expected, got)
+        for a, b in zip(got, wanted):
+            self.equal(a, b, argument, expected, got)
+
+    def broadcast(self, argument: str, got: Shape, other: Shape) -> Shape:
+        """As NumPy does, except that a run-time dimension never stretches."""
+        pairs = list(zip_longest(got[::-1], other[::-1], fillvalue=1))[::-1]
+        shape = tuple(b if a == 1 or (b != 1 and is_static(b)) else a for a, b in pairs)
+        for operand in (got, other):
+            self._stretches(argument, operand, shape, f"a shape that broadcasts with {other}", got)
+        return shape
+
+    def stretches(self, argument: str, got: Shape, shape: Shape) -> None:
+        self._stretches(argument, got, shape, f"a shape that broadcasts to {shape}", got)
+
+    def _stretches(self, argument: str, operand: Shape, shape: Shape, expected: str, got: Shape) -> None:
+        if len(operand) > len(shape):
+            raise self.error(argument, expected, got)
+        for a, b in zip(operand[::-1], shape[::-1]):
+            if a != 1:
+                self.equal(a, b, argument, expected, got)
+
+    def choice(self, argument: str, value: object, choices: Collection[str]) -> str:
+        if not isinstance(value, str) or value not in choices:
+            raise self.error(argument, "one of " + ", ".join(choices), value)
+        return value
+
+    def flag(self, argument: str, value: Any) -> bool:
+        if not isinstance(value, int | np.bool) or value not in (0, 1):
+            raise self.error(argument, "True or False", value)
+        return bool(value)
+
+    def number(self, argument: str, value: object) -> float:
+        if not isinstance(value, numbers.Real) or math.isnan(value):
+            raise self.error(argument, "a number", value)
+        return float(value)
+
+    def integer(self, argument: str, value: Any, least: int = -MAX_SETTING) -> int:
+        if not is_integer(value) or not least <= value <= MAX_SETTING:
+            raise self.error(argument, f"an integer from {least} to {MAX_SETTING}", value)
+        return int(value)
+
+    def axis(self, value: Any, rank: int) -> int:
+        if not is_integer(value) or not -rank <= value < rank:
+            raise self.error("axis", f"an axis of an array that has {rank}", value)
+        return int(value) % rank
+
+    def per_axis(self, argument: str, value: Any, count: int) -> Sequence[Any]:
+        if not isinstance(value, tuple | list):
+            return [value] * count
+        if len(value) != count:
+            raise self.error(argument, f"one value, or one for each of {count} spatial axes", value)
+        return value

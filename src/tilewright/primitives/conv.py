@@ -1,0 +1,67 @@
+"""Convolution."""
+
+from dataclasses import dataclass
+
+from tilewright.core.dims import Shape, is_static
+from tilewright.kernels.formula import Affine, loop, reindex
+from tilewright.kernels.plan import Fold, Window
+from tilewright.primitives.checks import Checker
+from tilewright.primitives.contraction import Contraction, Loops
+from tilewright.primitives.lowering import Lowering
+from tilewright.primitives.window import Sliding
+
+
+@dataclass(eq=False, kw_only=True)
+class Conv(Contraction, Sliding):
+    name = "conv"
+    groups: int
+    algorithm: str
+
+    def check(self, ask: Checker) -> Shape:
+        self.check_source(ask)
+        ask.choice("algorithm", self.algorithm, ("auto", "direct", "winograd"))
+        self.groups = ask.integer("groups", self.groups, 1)
+        a, b = self.src.shape, self.weights.shape
+        if len(b) != len(a) or not is_static(*b):
+            raise ask.error("weights", f"{len(a)} axes of known size (outputs, inputs / groups, taps), like src {a}", b)
+        expected = f"a divisor of the {a[1]} input channels and of the {b[0]} output channels"
+        for channels in (a[1], b[0]):
+            ask.equal(channels % self.groups, 0, "groups", expected, self.groups)
+        expected = f"{a[1] // self.groups} input channels, for src {a} and groups={self.groups}"
+        ask.equal(b[1] * self.groups, a[1], "weights", expected, b)
+        if self.bias is not None:
+            ask.shape("bias", self.bias.shape, b[:1], f"shape {b[:1]}, one value per output channel")
+        return a[0], b[0], *self.check_window(ask, "weights", b[2:])
+
+    def lower(self, plan: Lowering) -> None:
+        plan.prefer(self.src, self.channels_last)
+        dst = plan.result(like=[self.src])
+        outputs, inputs, *kernel = self.weights.shape
+        outputs //= self.groups
+        # The loops: group, image, result pixel, output channel, taps, input channel.
+        column = 2 + len(kernel)
+        slides = self.slides(2, column + 1)
+        depth = loop(column + 1 + len(kernel))
+        group = loop(0) if self.groups > 1 else Affine()
+        channel = group * outputs + loop(column)
+        loops = Loops(
+            sizes=(self.groups, dst.shape[0], *dst.shape[2:], outputs, *kernel, inputs),
+            batches=1,
+            reduced=len(kernel) + 1,
+            src=[loop(1), group * inputs + depth, *(slide.position for slide in slides)],
+            weights=[channel, depth, *(loop(slide.tap) for slide in slides)],
+            dst=[loop(1), channel, *(loop(slide.axis) for slide in slides)],
+            slides=slides,
+        )
+        bias = self.bias and plan.read_at(self.bias, [loop(1)])
+        if inputs == 1 and self.groups > 1 and outputs in (1, 2, 3):  # depthwise: vectors run across the groups
+            plan.prefer(self.weights, (*range(1, column), 0))
+            factors = self.factors(plan, loops)
+            [x] = reindex([self.across_channels(plan, self.src, factors.src, 1)], loops.src)
+            [w] = reindex([self.across_channels(plan, self.weights, factors.weights, 0)], loops.weights)
+            folds, stores = (Fold("sum", x * w),), self.stores(plan, dst, loops, factors, bias)
+            plan.add(Window(sizes=loops.sizes, reduced=loops.reduced, slides=slides, folds=folds, stores=stores))
+            return
+        if self.groups == 1:
+            self.prefer_panels(plan, 0, self.channels_last)
+        self.contract(plan, dst, loops, bias)

@@ -1,0 +1,61 @@
+"""What a trace records: operations on values, in program order."""
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+
+from tilewright.core.arrays import Array
+from tilewright.core.desc import Desc
+from tilewright.core.dims import Dim, Shape
+from tilewright.core.dtypes import DType
+from tilewright.core.memory import Memory
+from tilewright.core.quantized import Quantized
+
+if TYPE_CHECKING:
+    from tilewright.primitives.operation import Operation
+
+
+@dataclass(eq=False)
+class Value:
+    """A tensor. Its layout is decided when it is lowered."""
+
+    shape: Shape
+    dtype: DType
+    is_weak: bool = False  # a Python number, held as f64 or s64, which never widens an array
+
+
+Operand: TypeAlias = Value | Quantized  # the parts of a Quantized are Values here
+
+
+class Node(NamedTuple):
+    """With `in_place`, `result` exists already and is overwritten, which every view of it sees."""
+
+    operation: "Operation"
+    result: Value
+    in_place: bool = False
+
+
+class Requirement(NamedTuple):
+    """`low <= high`, checked at each call that brings new run-time dimensions."""
+
+    low: Dim
+    high: Dim
+    message: str
+
+
+@dataclass
+class Graph:
+    inputs: dict[Value, Desc] = field(default_factory=dict)
+    constants: dict[Value, Array | Memory] = field(default_factory=dict)
+    nodes: list[Node] = field(default_factory=list)
+    outputs: list[Value] = field(default_factory=list)
+    requirements: list[Requirement] = field(default_factory=list)
+
+
+def stored(operand: Operand) -> Value:
+    value: Value = operand.values if isinstance(operand, Quantized) else operand
+    return value
+
+
+def is_integral(operand: Operand) -> bool:
+    """Plain integers, which never pass through float."""
+    return isinstance(operand, Value) and not operand.dtype.is_float

@@ -1,0 +1,177 @@
+"""The plan under construction, as primitives see it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from tilewright.core.desc import Desc
+from tilewright.core.dims import Shape, evaluate, product
+from tilewright.core.dtypes import F32, F64, S32, U8, UNPACKED, DType
+from tilewright.core.quantized import Quantized
+from tilewright.core.tree import leaves
+from tilewright.kernels.formula import Affine, Expr, Term, axes_of, const, index, load, loop, reindex, rewrite, size, total
+from tilewright.kernels.plan import FAULT, Fold, Kernel, Map, Panels, Reduce, Store
+from tilewright.kernels.view import View
+from tilewright.primitives.graph import Node, Operand, Value, stored
+
+
+class Lowering:
+    """Formulas are of their operand's own axes until `reindex` moves them to a kernel's loops."""
+
+    node: Node
+    real: DType  # the float type that this node computes in
+
+    def __init__(self, panels: Callable[[DType, DType, int], Panels]) -> None:
+        self.panels = panels  # the engine's wishes, from the operands' types and the number of columns
+        self.kernels: list[Kernel] = []
+        self.views: dict[Value, View] = {}
+
+    def lower(self, node: Node) -> None:
+        self.node, self._may_overwrite = node, node.in_place
+        values = [node.result, *leaves(node.operation).values()]
+        self.real = F64 if any(value.dtype is F64 and not value.is_weak for value in values) else F32
+        start = len(self.kernels)
+        node.operation.lower(self)
+        if node.in_place and any(kernel.overwrites_its_input() for kernel in self.kernels[start:]):
+            del self.kernels[start:]
+            self._may_overwrite = False
+            node.operation.lower(self)
+        if self._written is not self.views[node.result]:
+            self._deliver(self._written, self.views[node.result])
+
+    def add(self, kernel: Kernel) -> None:
+        self.kernels.append(replace(kernel, ops=(self.node.operation.name,)))
+
+    def view(self, value: Value, if_any: Desc | None = None) -> View:
+        """The first to ask for an input of layout "any" decides it."""
+        view = self.views[value]
+        if view.desc.is_any:
+            desc = if_any or Desc.dense(view.shape, view.dtype)
+            view.buffer.nbytes = desc.nbytes
+            view = self.views[value] = View(view.buffer, desc)
+        return view
+
+    def prefer(self, operand: Operand, order: Sequence[int], blocks: tuple[tuple[int, int], ...] = ()) -> None:
+        value = stored(operand)
+        self.view(value, Desc.dense(value.shape, value.dtype, order, blocks))
+
+    def read(self, operand: Operand) -> Expr:
+        """What the operand stands for, in a type that formulas compute in."""
+        if isinstance(operand, Value):
+            element = self.view(operand).read()
+            return element.to(self.real) if element.dtype.is_float else element
+        return self.centred(operand).to(self.real) * self.parameter(operand, operand.scale).to(self.real)
+
+    def centred(self, operand: Operand) -> Expr:
+        """The values less their zero point, before any scale."""
+        values = self.read(stored(operand))
+        if isinstance(operand, Value) or operand.zero_point is None:
+            return values
+        zero_point = self.parameter(operand, operand.zero_point)
+        common = self.real if zero_point.dtype.is_float else values.dtype
+        return values.to(common) - zero_point.to(common)
+
+    def parameter(self, operand: Quantized, part: Value) -> Expr:
+        """A scale or zero point, as a formula of the values' axes."""
+        shared = operand.sharing(part)
+
+        def spread(node: Expr) -> Expr:
+            if node.op != "load":
+                return node
+            buffer, offset, terms = node.detail
+            return load(node.dtype, buffer, offset, (Term(a, d * shared[a], stride) for a, d, stride in terms))
+
+        return rewrite([self.read(part)], spread)[0]
+
+    def broadcast(self, operand: Operand) -> Expr:
+        """As a formula of the result's axes."""
+        rank = len(self.node.result.shape)
+        return self.read_at(operand, [loop(axis) for axis in range(rank - len(operand.shape), rank)])
+
+    def read_at(self, operand: Operand, at: Sequence[Affine | Expr]) -> Expr:
+        return reindex([self.read(operand)], at)[0]
+
+    def result(self, desc: Desc | None = None, *, like: Sequence[Operand] = ()) -> View:
+        """Where the node's kernels write: laid out as `desc`, or like the first of `like` that has every axis."""
+        value = self.node.result
+        if not self.node.in_place:
+            desc = desc or Desc.dense(value.shape, value.dtype, self._order(like))
+            self.views[value] = View.new(desc)
+        self._written = final = self.view(value)
+        if self.node.in_place and not self._may_overwrite:
+            self._written = View.new(Desc.dense(value.shape, UNPACKED.get(value.dtype, value.dtype), final.desc.order))
+        elif final.dtype.bits == 4:
+            self._written = self._bytes_for(final)
+        self._clear_padding(self._written)
+        return self._written
+
+    def alias(self, view: View) -> None:
+        """Makes the node's result a view of memory that exists."""
+        self._written = self.views[self.node.result] = view
+
+    def refuse(self, condition: Expr, shape: Shape, message: str) -> None:
+        """Stops the program with `message` if `condition` holds anywhere."""
+        store = Store(load(S32, FAULT, 0, ()), total(S32).maximum(0))
+        folds = (Fold("max", condition.to(S32)),)
+        self.add(Reduce(sizes=shape, reduced=len(shape), folds=folds, stores=(store,), fault=message))
+
+    def stash(self, formula: Expr, shape: Shape, dtype: DType, order: Sequence[int] | None = None) -> View:
+        """Computes a formula into scratch memory, once along the axes that it does not vary on."""
+        varying = axes_of(formula)
+        view = View.new(Desc.dense(tuple(n if a in varying else 1 for a, n in enumerate(shape)), dtype, order))
+        self.add(Map(sizes=view.shape, stores=(view.write(formula),)))
+        return view
+
+    def strided(self, value: Value) -> View:
+        """A view without blocks."""
+        view = self.view(value)
+        return self.copy(view, Desc.dense(view.shape, view.dtype, view.desc.order)) if view.desc.blocks else view
+
+    def copy(self, source: View, desc: Desc) -> View:
+        target = View.new(desc)
+        self._deliver(source, target)
+        return target
+
+    def _order(self, operands: Sequence[Operand]) -> Sequence[int] | None:
+        shape = self.node.result.shape
+        whole = [stored(operand) for operand in operands if len(operand.shape) == len(shape)]
+        whole.sort(key=lambda value: (self.views[value].desc.is_any, -evaluate(product(value.shape))))
+        order = self.view(whole[0]).desc.order if whole else None
+        for value in whole:
+            self.prefer(value, order or ())
+        return order
+
+    def _deliver(self, source: View, target: View) -> None:
+        """Copies stored values, bit for bit."""
+        if target.dtype.bits != 4:
+            self._clear_padding(target)
+            self.add(Map(sizes=target.shape, stores=(Store(target.element(), source.element()),)))
+            return
+        if source.desc != target.desc.retyped(source.dtype) or source.buffer.nbytes != target.buffer.nbytes * 2:
+            source, values = self._bytes_for(target), source
+            self._clear_padding(source)
+            self.add(Map(sizes=target.shape, stores=(Store(source.element(), values.element().to(U8)),)))
+        pairs = load(U8, source.buffer, 0, [Term(0, 1, 2)]), load(U8, source.buffer, 1, [Term(0, 1, 2)])
+        packed = load(U8, target.buffer, 0, [Term(0, 1, 1)])
+        self.add(Map(sizes=(target.buffer.nbytes,), stores=(Store(packed, pairs[0] & 15 | pairs[1] << 4),)))
+
+    def _bytes_for(self, packed: View) -> View:
+        """Two threads must not share a byte, so 4-bit values are written a byte each, and packed afterwards."""
+        count = packed.buffer.nbytes * 2
+        flat = View.new(Desc.dense((count,), UNPACKED[packed.dtype]))
+        if product(packed.desc.padded_shape) != count:
+            kept = packed.restrided((count,), (1,), -packed.offset).element().to(U8)
+            self.add(Map(sizes=(count,), stores=(Store(flat.element(), kept if self.node.in_place else const(0, U8)),)))
+        return View(flat.buffer, packed.desc.retyped(flat.dtype), packed.offset)
+
+    def _clear_padding(self, view: View) -> None:
+        padded = view.desc.padded_shape
+        for axis, (extent, full) in enumerate(zip(view.shape, padded)):
+            if extent != full:
+                place = view.element(padding=True)
+                block = max(place.detail.divisors(axis))
+                at = [loop(a) + (full - block if a == axis else 0) for a in range(len(padded))]
+                [place] = reindex([place], at)
+                beyond = index(axis) >= size(extent - (full - block))
+                place = load(place.dtype, *place.detail, place.operands[0], beyond)
+                sizes = (*padded[:axis], block, *padded[axis + 1 :])
+                self.add(Map(sizes=sizes, stores=(Store(place, const(0, place.dtype)),)))

@@ -1,0 +1,89 @@
+"""What every operation record has."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from tilewright.core.dims import Shape
+from tilewright.core.dtypes import F32, DType
+from tilewright.core.quantized import Quantized
+from tilewright.core.tree import Composite
+from tilewright.kernels.conversion import LARGEST
+from tilewright.kernels.formula import Expr
+from tilewright.kernels.plan import Map, Store
+from tilewright.kernels.view import View
+from tilewright.primitives import pointwise
+from tilewright.primitives.checks import Checker
+from tilewright.primitives.graph import Operand, Value
+from tilewright.primitives.lowering import Lowering
+from tilewright.primitives.post import PostOp
+
+
+@dataclass(eq=False, kw_only=True)
+class Operation(Composite):
+    """`operands` names the fields that hold an Operand. The others are as the user gave them until `check` runs."""
+
+    name: ClassVar[str]
+    operands: ClassVar[tuple[str, ...]]
+
+    post: tuple[PostOp, ...] = ()
+    dst_scale: Value | None = None
+    dst_zero_point: Value | None = None
+    dst_group: tuple[int, ...] | None = None
+
+    def __init_subclass__(cls) -> None:
+        cls.parts = (*getattr(cls, "operands", ()), "post", "dst_scale", "dst_zero_point")
+
+    def check(self, ask: Checker) -> Shape:
+        """Puts the arguments in their normal form, and returns the result's shape."""
+        raise NotImplementedError
+
+    def result_type(self) -> DType:
+        """When the user names none."""
+        return first_type(getattr(self, self.operands[0]))
+
+    def lower(self, plan: Lowering) -> None:
+        raise NotImplementedError
+
+    def finish(self, plan: Lowering, dst: View, value: Expr) -> tuple[Store, ...]:
+        """Takes a formula of the result's axes through the post-ops and quantization, and into `dst`."""
+        for step in self.post:
+            value = step.apply(plan, value)
+        if self.dst_scale is not None:
+            target = Quantized(plan.node.result, self.dst_scale, self.dst_zero_point, group=self.dst_group)
+            value = value.to(plan.real) / plan.parameter(target, self.dst_scale).to(plan.real)
+            if self.dst_zero_point is not None:
+                value = pointwise.binary(value, plan.parameter(target, self.dst_zero_point), "add", plan.real)
+            if dst.dtype.is_float and dst.dtype.bits <= 16:
+                value = value.clamp(-LARGEST[dst.dtype.logical], LARGEST[dst.dtype.logical])
+        return (dst.write(value),)
+
+
+@dataclass(eq=False, kw_only=True)
+class Pointwise(Operation):
+    """An operation that is one Map."""
+
+    def formula(self, plan: Lowering, *operands: Expr) -> Expr:
+        raise NotImplementedError
+
+    def check(self, ask: Checker) -> Shape:
+        shape: Shape = ()
+        for name in self.operands:
+            shape = ask.broadcast(name, getattr(self, name).shape, shape)
+        return shape
+
+    def lower(self, plan: Lowering) -> None:
+        operands = [getattr(self, name) for name in self.operands]
+        dst = plan.result(like=operands)
+        value = self.formula(plan, *map(plan.broadcast, operands))
+        plan.add(Map(sizes=dst.shape, stores=self.finish(plan, dst, value)))
+
+
+def first_type(*operands: Any) -> DType:
+    """The first floating array's type, else the first array's. A Quantized counts as f32, and a number last of all."""
+
+    def rank(operand: Operand) -> tuple[bool, bool]:
+        return (False, False) if isinstance(operand, Quantized) else (operand.is_weak, not operand.dtype.is_float)
+
+    first = min(operands, key=rank)
+    dtype: DType = F32 if isinstance(first, Quantized) or (first.is_weak and first.dtype.is_float) else first.dtype
+    return dtype

@@ -1,0 +1,125 @@
+"""The eltwise and binary algorithms, one formula each. Integers stay integers wherever that is exact."""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from tilewright.core.dtypes import S32, S64, DType
+from tilewright.kernels import functions as f
+from tilewright.kernels.formula import Expr
+from tilewright.primitives.checks import Checker
+
+
+def _fade(x: Expr, gate: Expr) -> Expr:
+    """`x * gate`, and 0 where the gate has closed on an infinite x."""
+    return gate.eq(0).select(0, x * gate)
+
+
+def _relu(x: Expr, alpha: float, _: float) -> Expr:
+    return x.maximum(0) if alpha == 0 else (x > 0).select(x, x * alpha)
+
+
+def _soft_relu(x: Expr, alpha: float, _: float) -> Expr:
+    y = x * alpha
+    return (y.maximum(0) + f.log1p(f.exp(-abs(y)))) * (1 / alpha)
+
+
+def _mish(x: Expr, *_: float) -> Expr:
+    e = f.exp(x.minimum(f.SATURATED))
+    n = e * (e + 2)  # tanh(log(1 + e)) = n / (n + 2)
+    return _fade(x, n / (n + 2))
+
+
+def _gelu_tanh(x: Expr, *_: float) -> Expr:
+    slope = 2 * math.sqrt(2 / math.pi)  # (1 + tanh(u)) / 2 = sigmoid(2u)
+    return _fade(x, f.sigmoid(x * (x * x).fma(0.044715 * slope, slope)))
+
+
+class Algorithm(NamedTuple):
+    formula: Callable[[Expr, float, float], Expr]
+    alpha: float = 0.0
+    beta: float = 0.0
+    on_integers: bool = False  # exact on integers, given whole alpha and beta
+
+
+ELTWISE = {
+    "abs": Algorithm(lambda x, a, b: abs(x), on_integers=True),
+    "clip": Algorithm(lambda x, a, b: x.clamp(a, b), 0, 1, on_integers=True),
+    "elu": Algorithm(lambda x, a, b: (x > 0).select(x, f.expm1(x.minimum(0)) * a), 1),
+    "exp": Algorithm(lambda x, a, b: f.exp(x)),
+    "gelu_erf": Algorithm(lambda x, a, b: _fade(x, f.erfc(x * -math.sqrt(0.5)) * 0.5)),
+    "gelu_tanh": Algorithm(_gelu_tanh),
+    "hardsigmoid": Algorithm(lambda x, a, b: x.fma(a, b).clamp(0, 1), 1 / 6, 0.5),
+    "hardswish": Algorithm(lambda x, a, b: _fade(x, x.fma(a, b).clamp(0, 1)), 1 / 6, 0.5),
+    "linear": Algorithm(lambda x, a, b: x.fma(a, b) if b else x * a, 1, on_integers=True),
+    "log": Algorithm(lambda x, a, b: f.log(x)),
+    "logistic": Algorithm(lambda x, a, b: f.sigmoid(x)),
+    "mish": Algorithm(_mish),
+    "pow": Algorithm(lambda x, a, b: f.power(x, b) * a, 1, 1),
+    "relu": Algorithm(_relu, on_integers=True),
+    "round": Algorithm(lambda x, a, b: f.round_even(x) if x.dtype.is_float else x, on_integers=True),
+    "soft_relu": Algorithm(_soft_relu, 1),
+    "sqrt": Algorithm(lambda x, a, b: x.sqrt()),
+    "square": Algorithm(lambda x, a, b: x * x, on_integers=True),
+    "swish": Algorithm(lambda x, a, b: _fade(x, f.sigmoid(x * a)) if a else x * 0.5, 1),
+    "tanh": Algorithm(lambda x, a, b: f.tanh(x)),
+}
+ELTWISE["clip_v2"] = ELTWISE["clip"]  # they differ only in their gradients
+_SHORT_FORMS = {"gelu": "gelu_erf", "silu": "swish", "sigmoid": "logistic"}
+
+COMPARISONS: dict[str, Callable[[Expr, Expr], Expr]] = {
+    **{name: getattr(operator, name) for name in ("ge", "gt", "le", "lt")},
+    "eq": Expr.eq,
+    "ne": Expr.ne,
+}
+_GROWING = {"add": operator.add, "sub": operator.sub, "mul": operator.mul}
+BINARY = {**_GROWING, "div": operator.truediv, "max": Expr.maximum, "min": Expr.minimum, **COMPARISONS}
+
+
+def read_eltwise(ask: Checker, algorithm: Any, alpha: Any, beta: Any) -> tuple[str, float, float]:
+    if isinstance(algorithm, str):
+        algorithm = algorithm.removesuffix("_use_dst_for_bwd")
+        algorithm = _SHORT_FORMS.get(algorithm, algorithm)
+    usual = ELTWISE[ask.choice("algorithm", algorithm, ELTWISE)]
+    alpha = ask.number("alpha", usual.alpha if alpha is None else alpha)
+    beta = ask.number("beta", usual.beta if beta is None else beta)
+    if usual is ELTWISE["clip"] and beta < alpha:
+        raise ask.error("beta", f"an upper bound of at least alpha, {alpha}", beta)
+    if algorithm == "soft_relu" and alpha == 0:
+        raise ask.error("alpha", "a number other than 0 for soft_relu", alpha)
+    return algorithm, alpha, beta
+
+
+def eltwise(x: Expr, algorithm: str, alpha: float, beta: float, real: DType) -> Expr:
+    """`real` is the float type that the operation computes in."""
+    chosen = ELTWISE[algorithm]
+    if x.dtype.is_float or not chosen.on_integers or any(n % 1 or abs(n) >= 1 << 23 for n in (alpha, beta)):
+        return chosen.formula(x.to(real), alpha, beta)
+    cannot_grow = algorithm in ("clip", "clip_v2", "round") or (algorithm == "relu" and alpha == 0)
+    return chosen.formula(x if cannot_grow else x.to(S64), alpha, beta)
+
+
+def binary(a: Expr, b: Expr, algorithm: str, real: DType) -> Expr:
+    common = real if algorithm == "div" else common_type(a, b, real)
+    if common is S32 and algorithm in _GROWING and not (_is_byte(a) and _is_byte(b)):
+        common = S64
+    result: Expr = BINARY[algorithm](a.to(common), b.to(common))
+    return result.to(S32) if algorithm in COMPARISONS else result
+
+
+def select(condition: Expr, a: Expr, b: Expr, real: DType) -> Expr:
+    common = common_type(a, b, real)
+    return condition.ne(0).select(a.to(common), b.to(common))
+
+
+def prelu(x: Expr, slope: Expr, real: DType) -> Expr:
+    return select(x > 0, x, binary(x, slope, "mul", real), real)
+
+
+def common_type(a: Expr, b: Expr, real: DType) -> DType:
+    return real if a.dtype.is_float or b.dtype.is_float else S64 if S64 in (a.dtype, b.dtype) else S32
+
+
+def _is_byte(x: Expr) -> bool:
+    return x.op == "convert" and x.operands[0].dtype.bits <= 8

@@ -1,0 +1,88 @@
+"""Post-ops: steps applied to an operation's result before it is rounded."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from tilewright.core.dims import Shape
+from tilewright.core.tree import Composite
+from tilewright.kernels.formula import Expr
+from tilewright.primitives import pointwise
+from tilewright.primitives.checks import Checker
+from tilewright.primitives.lowering import Lowering
+
+
+@dataclass(eq=False)
+class PostOp(Composite):
+    def check(self, ask: Checker, shape: Shape) -> None:
+        for part in self.parts:
+            ask.stretches(part, getattr(self, part).shape, shape)
+
+    def apply(self, plan: Lowering, value: Expr) -> Expr:
+        raise NotImplementedError
+
+
+@dataclass(eq=False)
+class PostEltwise(PostOp):
+    algorithm: str
+    alpha: Any = None
+    beta: Any = None
+
+    def check(self, ask: Checker, shape: Shape) -> None:
+        self.algorithm, self.alpha, self.beta = pointwise.read_eltwise(ask, self.algorithm, self.alpha, self.beta)
+
+    def apply(self, plan: Lowering, value: Expr) -> Expr:
+        return pointwise.eltwise(value, self.algorithm, self.alpha, self.beta, plan.real)
+
+
+@dataclass(eq=False)
+class PostBinary(PostOp):
+    other: Any
+    algorithm: str
+    parts = ("other",)
+
+    def check(self, ask: Checker, shape: Shape) -> None:
+        super().check(ask, shape)
+        ask.choice("algorithm", self.algorithm, pointwise.BINARY)
+
+    def apply(self, plan: Lowering, value: Expr) -> Expr:
+        return pointwise.binary(value, plan.broadcast(self.other), self.algorithm, plan.real)
+
+
+@dataclass(eq=False)
+class PostPrelu(PostOp):
+    weights: Any
+    parts = ("weights",)
+
+    def apply(self, plan: Lowering, value: Expr) -> Expr:
+        return pointwise.prelu(value, plan.broadcast(self.weights), plan.real)
+
+
+@dataclass(eq=False)
+class PostSelect(PostOp):
+    """Keeps the result where `condition` holds, and takes `other` elsewhere."""
+
+    condition: Any
+    other: Any
+    parts = ("condition", "other")
+
+    def apply(self, plan: Lowering, value: Expr) -> Expr:
+        return pointwise.select(plan.broadcast(self.condition), value, plan.broadcast(self.other), plan.real)
+
+
+@dataclass(eq=False)
+class PostSum(PostOp):
+    """Adds `scale * (what out held - zero_point)`."""
+
+    scale: Any = 1.0
+    zero_point: Any = 0
+
+    def check(self, ask: Checker, shape: Shape) -> None:
+        self.scale, self.zero_point = ask.number("scale", self.scale), ask.integer("zero_point", self.zero_point)
+
+    def apply(self, plan: Lowering, value: Expr) -> Expr:
+        held = plan.read(plan.node.result)
+        if self.zero_point:
+            held = pointwise.eltwise(held, "linear", 1, -self.zero_point, plan.real)
+        if self.scale != 1:
+            held = pointwise.eltwise(held, "linear", self.scale, 0, plan.real)
+        return pointwise.binary(value, held, "add", plan.real)

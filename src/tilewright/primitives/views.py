@@ -1,0 +1,151 @@
+"""Reshape, transpose and slice. Their results share `src`'s memory where the strides allow."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from tilewright.core.desc import MAX_RANK, Desc, read_permutation
+from tilewright.core.dims import Dim, Shape, Symbolic, ceil_div, is_integer, is_static, product
+from tilewright.kernels.view import View
+from tilewright.primitives.checks import Checker
+from tilewright.primitives.graph import Value
+from tilewright.primitives.lowering import Lowering
+from tilewright.primitives.operation import Operation
+
+
+@dataclass(eq=False)
+class ViewOperation(Operation):
+    operands = ("src",)
+    src: Value
+
+    def view(self, plan: Lowering) -> View:
+        raise NotImplementedError
+
+    def lower(self, plan: Lowering) -> None:
+        plan.alias(self.view(plan))
+
+
+@dataclass(eq=False)
+class Transpose(ViewOperation):
+    name = "transpose"
+    axes: tuple[int, ...]
+
+    def check(self, ask: Checker) -> Shape:
+        self.axes = read_permutation(self.axes, len(self.src.shape))
+        return tuple(self.src.shape[axis] for axis in self.axes)
+
+    def view(self, plan: Lowering) -> View:
+        source = plan.view(self.src)
+        return View(source.buffer, source.desc.permuted(self.axes), source.offset)
+
+
+@dataclass(eq=False)
+class Reshape(ViewOperation):
+    name = "reshape"
+    shape: Shape
+
+    def check(self, ask: Checker) -> Shape:
+        given, count = self.shape, product(self.src.shape)
+        expected = f"a shape with as many elements as {self.src.shape}"
+        shape = [int(n) if is_integer(n) else n for n in given]
+        valid = all(isinstance(n, Symbolic) or (is_integer(n) and n >= -1) for n in shape)
+        if not valid or len(shape) > MAX_RANK or shape.count(-1) > 1 or (-1 in shape and 0 in shape):
+            raise ask.error("shape", expected, given)
+        self.shape = tuple(count // product(n for n in shape if n != -1) if n == -1 else n for n in shape)
+        ask.equal(product(self.shape), count, "shape", expected, given)
+        return self.shape
+
+    def view(self, plan: Lowering) -> View:
+        source = plan.view(self.src)
+        strides = _strides_for(source.desc, self.shape)
+        if strides is None:
+            source = plan.copy(source, Desc.dense(source.shape, source.dtype))
+            strides = Desc.dense(self.shape, source.dtype).strides
+        return source.restrided(self.shape, strides)
+
+
+class Span(NamedTuple):
+    start: Dim
+    length: Dim
+    step: int
+
+
+@dataclass(eq=False)
+class Slice(ViewOperation):
+    """Once checked, `index` has a Span or a position for each axis, and None for each new axis."""
+
+    name = "slice"
+    index: tuple[Any, ...]
+
+    def check(self, ask: Checker) -> Shape:
+        given = list(self.index)
+        dots = [place for place, entry in enumerate(given) if entry is ...]
+        missing = len(self.src.shape) - sum(entry is not None and entry is not ... for entry in given)
+        if missing < 0 or len(dots) > 1:
+            raise ask.error("index", f"at most {len(self.src.shape)} indices and one ellipsis", self.index)
+        gap = dots[0] if dots else len(given)
+        given[gap : gap + 1] = [slice(None)] * missing
+        sizes = iter(self.src.shape)
+        self.index = tuple(None if entry is None else _read_entry(ask, entry, next(sizes)) for entry in given)
+        return tuple(1 if e is None else e.length for e in self.index if isinstance(e, Span | None))
+
+    def view(self, plan: Lowering) -> View:
+        source = plan.strided(self.src)
+        old_strides, strides = iter(source.desc.strides), list[Dim]()
+        shift: Dim = 0
+        for entry in self.index:
+            stride = 0 if entry is None else next(old_strides)
+            if isinstance(entry, Span | None):
+                strides.append(stride * entry.step if entry else 0)
+            if entry is not None:
+                shift += stride * (entry.start if isinstance(entry, Span) else entry)
+        return source.restrided(plan.node.result.shape, strides, shift)
+
+
+def _read_entry(ask: Checker, entry: Any, extent: Dim) -> Span | Dim:
+    expected = f"a position or slice within an axis of size {extent}"
+
+    def bound(value: Any, default: Dim) -> Dim:
+        if value is None or isinstance(value, Symbolic):
+            return default if value is None else value
+        if not is_integer(value):
+            raise ask.error("index", "integers, slices, None or ... (tw.gather takes an array)", entry)
+        return int(value) + extent if value < 0 else int(value)
+
+    if isinstance(entry, Span):
+        return entry
+    if not isinstance(entry, slice):
+        position = bound(entry, 0)
+        ask.at_most(0, position, "index", expected, entry)
+        ask.at_most(position + 1, extent, "index", expected, entry)
+        return position
+    step = ask.integer("index", 1 if entry.step is None else entry.step)
+    if step == 0:
+        raise ask.error("index", "a step other than 0", entry)
+    start, stop = bound(entry.start, 0 if step > 0 else extent - 1), bound(entry.stop, extent if step > 0 else -1)
+    if isinstance(extent, int) and is_static(start, stop):
+        chosen = range(extent)[entry]
+        return Span(chosen.start if chosen else 0, len(chosen), step)
+    low, high = (start, stop) if step > 0 else (stop + 1, start + 1)
+    for a, b in ((0, low), (low, high), (high, extent)):
+        ask.at_most(a, b, "index", expected, entry)
+    return Span(start, ceil_div(high - low, abs(step)), step)
+
+
+def _strides_for(desc: Desc, shape: Shape) -> Shape | None:
+    """Strides that show the same memory in another shape, if there are any."""
+    if desc.blocks:
+        return None
+    runs: list[tuple[Dim, Dim]] = []  # (size, stride) of each stretch of axes that are contiguous with each other
+    for extent, stride in zip(desc.shape, desc.strides):
+        if extent != 1:
+            merges = runs and runs[-1][1] == stride * extent
+            runs.append((extent * runs.pop()[0] if merges else extent, stride))
+    strides: list[Dim] = []
+    covered: Dim = 1
+    for extent in reversed(shape):
+        if len(runs) > 1 and covered == runs[-1][0] and extent != 1:
+            runs.pop()
+            covered = 1
+        strides.insert(0, covered * runs[-1][1] if runs else 1)
+        covered *= extent
+    return tuple(strides) if len(runs) <= 1 else None
