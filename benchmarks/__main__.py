@@ -1,0 +1,92 @@
+"""Race tilewright against its peers. A run with no selection also writes the table and the chart in docs/."""
+
+import argparse
+import os
+import sys
+
+from . import peers, report
+from .results import Result, classes
+
+PAGE = peers.ROOT / "docs" / "performance.md"
+CHART = PAGE.with_suffix(".svg")
+
+# The functions of suites.py, which cannot be imported until the peers are set up.
+SUITES = {
+    "conv": "ResNet-50's convolutions, against oneDNN",
+    "matmul": "with packed and with plain weights, against oneDNN",
+    "nchw": "the same convolutions in NCHW, against our channels-last",
+    "resnet": "the whole of ResNet-50, against ONNX Runtime",
+    "scaling": "the most threads against one, on a large convolution and a large matmul",
+    "calls": "the cost of a tiny matmul called from Python",
+    "start": "import time, compile time and memory, in fresh processes",
+}
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise ValueError(text)
+    return int(text)
+
+
+def parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks",
+        description=__doc__,
+        epilog="suites:\n" + "\n".join(f"  {name:<9}{text}" for name, text in SUITES.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    add = parser.add_argument
+    add("suites", nargs="*", metavar="SUITE", help="default: all")
+    add("--match", action="append", default=[], metavar="TEXT", help="only names that contain TEXT; may be repeated")
+    add("--threads", action="append", type=positive, metavar="N", help="may be repeated (default: 1 and all)")
+    add("--batch", action="append", type=positive, metavar="N", help="may be repeated (default: 1 and 16)")
+    add("--rounds", type=positive, default=5, metavar="N", help="bursts for each side (default: %(default)s)")
+    add("--write", action=argparse.BooleanOptionalAction, help="replace the figures in docs/ with this run's")
+    options = parser.parse_intermixed_args()
+    if unknown := [name for name in options.suites if name not in SUITES]:
+        parser.error(f"no suite {unknown[0]!r}: choose from {', '.join(SUITES)}")
+    if options.write is None:
+        options.write = not (options.suites or options.match or options.threads or options.batch)
+    return options
+
+
+def main() -> None:
+    options = parse()
+    peers.set_up()
+
+    import tilewright.cpu
+
+    from . import suites, timing
+
+    threads = options.threads or sorted({1, len(os.sched_getaffinity(0))})
+    selection = suites.Selection(options.match, threads, options.batch or (1, 16), options.rounds)
+    machine = "; ".join(f"{key}: {value}" for key, value in tilewright.cpu.describe().items())
+    command = " ".join(["python -m benchmarks", *sys.argv[1:]])
+    setting = f"Measured by `{command}` against {peers.versions()}. {machine}."
+    print(setting)
+
+    results: list[Result] = []
+    try:
+        for name in dict.fromkeys(options.suites or SUITES):
+            for result in getattr(suites, name)(selection):
+                print(report.progress(result, results[-1] if results else None), flush=True)
+                results.append(result)
+    except timing.WrongResult as error:
+        sys.exit(f"Wrong result: {error}")
+    if not results:
+        sys.exit("The selection holds no problem.")
+    if classes(results):
+        print(f"\n{report.table(report.summary(results))}")
+
+    if options.write:
+        from . import chart
+
+        PAGE.parent.mkdir(exist_ok=True)
+        if classes(results):
+            chart.draw(results, setting, CHART)
+        report.write(PAGE, report.markdown(results, setting, CHART.name))
+        print(f"\nWrote {PAGE.relative_to(peers.ROOT)}.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,75 @@
+"""oneDNN's side of a race."""
+
+import contextlib
+import functools
+from ctypes import c_float, c_void_p
+
+import numpy as np
+
+from . import dnnl
+from .problems import Conv, Operands, Problem
+from .timing import Side, burst
+
+
+def sides(problem: Problem, operands: Operands) -> list[Side]:
+    """One side for each algorithm that oneDNN has for the problem, on the layouts that it prefers."""
+    attributes, parameters = _attributes(problem, operands)
+    primitives = []
+    for algorithm in (dnnl.DIRECT, dnnl.WINOGRAD) if isinstance(problem, Conv) else (None,):
+        with contextlib.suppress(dnnl.Unimplemented):
+            primitives.append(_primitive(problem, operands, algorithm, attributes))
+    if not primitives:
+        raise dnnl.Unimplemented(f"oneDNN refuses {problem}")
+    return [_side(problem, operands, primitive, dict(parameters)) for primitive in primitives]
+
+
+def _side(problem: Problem, operands: Operands, primitive: dnnl.Primitive, memories: dict[int, dnnl.Memory]) -> Side:
+    for argument, data in {dnnl.SRC: operands.src, dnnl.WEIGHTS: operands.weights, dnnl.BIAS: operands.bias}.items():
+        if data:
+            memories[argument] = dnnl.Memory.of(data.values).copy_to(primitive.allocate(argument))
+    dst = memories[dnnl.DST] = primitive.allocate(dnnl.DST)
+
+    def result() -> np.ndarray:
+        return dst.copy_to(dnnl.Memory.of(problem.dst.zeros())).buffer
+
+    return Side(primitive.implementation, primitive.bind(memories), result, overhead=_ctypes_cost())
+
+
+def _primitive(problem: Problem, operands: Operands, algorithm: int | None, attributes: c_void_p) -> dnnl.Primitive:
+    tensors = problem.src, problem.weights, problem.bias, problem.dst
+    src, weights, bias, dst = (tensor and dnnl.any_desc(tensor.shape, tensor.dtype) for tensor in tensors)
+    if not problem.packed:
+        weights = dnnl.array_desc(operands.weights.values)
+    if not isinstance(problem, Conv):
+        return dnnl.Primitive("matmul", dnnl.ENGINE, src, weights, bias, dst, attributes)
+    axes = len(problem.src.shape) - 2
+    # Strides, dilations (0 is dense), and the padding before and after.
+    window = (dnnl.dims([value] * axes) for value in (problem.stride, 0, problem.padding, problem.padding))
+    arguments = dnnl.ENGINE, dnnl.FORWARD_INFERENCE, algorithm, src, weights, bias, dst, *window, attributes
+    return dnnl.Primitive("convolution_forward", *arguments)
+
+
+def _attributes(problem: Problem, operands: Operands) -> tuple[c_void_p, dict[int, dnnl.Memory]]:
+    """The post-ops, scales and zero points, and the arguments that carry their values."""
+    attributes, post_ops, memories = dnnl.create("primitive_attr"), dnnl.create("post_ops"), {}
+    for name in problem.post:
+        dnnl.call("post_ops_append_eltwise", post_ops, dnnl.ELTWISE[name], c_float(0), c_float(0))
+    dnnl.call("primitive_attr_set_post_ops", attributes, post_ops)
+    if problem.weights.is_integer and not problem.src.is_integer:  # it must be told that it may expand them
+        dnnl.call("primitive_attr_set_fpmath_mode_v2", attributes, dnnl.FPMATH_STRICT, True)
+    for argument, data in {dnnl.SRC: operands.src, dnnl.WEIGHTS: operands.weights, dnnl.DST: operands.dst}.items():
+        parameters = ("scales", dnnl.SCALES, data.scale), ("zero_points", dnnl.ZERO_POINTS, data.zero_point)
+        for kind, flag, array in parameters:
+            if array is not None:
+                mask = sum(1 << axis for axis, size in enumerate(array.shape) if size > 1)
+                group = [full // size if size > 1 else 1 for full, size in zip(data.values.shape, array.shape)][-2:]
+                grouping = (len(group) if max(group) > 1 else 0), dnnl.dims(group)
+                dtype = dnnl.TYPES[dnnl.type_name(array)]
+                dnnl.call(f"primitive_attr_set_{kind}", attributes, argument, mask, *grouping, dtype)
+                memories[flag | argument] = dnnl.Memory.of(array.ravel())
+    return attributes, memories
+
+
+@functools.cache
+def _ctypes_cost() -> float:
+    return burst(dnnl.empty_call)

@@ -1,0 +1,32 @@
+"""tilewright's side of a race."""
+
+import functools
+from typing import Any
+
+import tilewright as tw
+
+from .problems import Conv, Operands, Problem
+from .tensors import Data
+from .timing import Side
+
+
+def side(problem: Problem, operands: Operands, name: str = "tilewright") -> Side:
+    """A compiled program that writes to a preallocated result. Packed weights are the constants that it closes over."""
+    src, weights, bias = (data and _operand(data) for data in (operands.src, operands.weights, operands.bias))
+    keywords = {"post": list(problem.post), "dtype": problem.dst.dtype}
+    if problem.dst.scale:
+        keywords |= {"dst_scale": operands.dst.scale, "dst_zero_point": operands.dst.zero_point}
+    is_conv = isinstance(problem, Conv)
+    operation = functools.partial(tw.conv, stride=problem.stride, padding=problem.padding) if is_conv else tw.matmul
+
+    def function(src: Any, weights: Any = weights) -> Any:
+        dst = operation(src, weights, bias, **keywords)
+        return dst.values if problem.dst.scale else dst
+
+    inputs = (src,) if problem.packed else (src, weights)
+    program, out = tw.compile(function, *inputs), problem.dst.zeros()
+    return Side(name, lambda: program(*inputs, out=out), lambda: out)
+
+
+def _operand(data: Data) -> Any:
+    return data.values if data.scale is None else tw.Quantized(*data)

@@ -1,0 +1,81 @@
+"""What is raced, in terms that favour neither side."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from .tensors import Data, Tensor
+
+
+class Operands(NamedTuple):
+    """`dst` brings the result's scale and zero point; each side writes to a buffer of its own."""
+
+    src: Data
+    weights: Data
+    bias: Data | None
+    dst: Data
+
+
+@dataclass(frozen=True, kw_only=True)
+class Problem:
+    """A sum of products. `packed` weights are known beforehand; others arrive row-major with each call."""
+
+    name: str
+    src: Tensor
+    weights: Tensor
+    dst: Tensor
+    bias: Tensor | None = None
+    post: tuple[str, ...] = ()
+    packed: bool = True
+
+    @property
+    def depth(self) -> int:
+        """How many products make one result."""
+        raise NotImplementedError
+
+    @property
+    def flops(self) -> int:
+        return 2 * math.prod(self.dst.shape) * self.depth
+
+    @property
+    def nbytes(self) -> int:
+        """The least that must be read and written."""
+        return self.src.nbytes + self.weights.nbytes + self.dst.nbytes
+
+    @property
+    def tolerance(self) -> float:
+        """How far two right results may differ, relative to the largest: the order of the sum, and one rounding."""
+        return 1e-4 + (0 if self.dst.is_integer else float(self.dst.limits.eps))
+
+    def operands(self) -> Operands:
+        """The same data at every call, scaled so that results are of order 1."""
+        rng = np.random.default_rng(0)
+        src, weights = self.src.random(rng), self.weights.random(rng, self.depth**-0.5)
+        if self.src.is_integer and self.weights.dtype == "s8":
+            weights.values[...] //= 2  # without VNNI, oneDNN's sums of two products saturate at 16 bits
+        return Operands(src, weights, self.bias and self.bias.random(rng, 0.25), self.dst.blank(rng, 2))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Matmul(Problem):
+    @property
+    def depth(self) -> int:
+        return self.src.shape[-1]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Conv(Problem):
+    stride: int = 1
+    padding: int = 0
+
+    @property
+    def depth(self) -> int:
+        return math.prod(self.weights.shape[1:])
+
+    @property
+    def nbytes(self) -> int:
+        # A stride longer than the filter skips part of the source.
+        read = math.prod(min(1, size / self.stride) for size in self.weights.shape[2:])
+        return super().nbytes - int(self.src.nbytes * (1 - read))

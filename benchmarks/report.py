@@ -1,0 +1,101 @@
+"""Results as text: lines for the terminal, and tables for the docs."""
+
+import statistics
+from collections.abc import Sequence
+from pathlib import Path
+
+from .results import Figure, Race, Result, classes, mean_ratio, worst
+
+Row = dict[str, str]
+
+OPENING, CLOSING = "<!-- figures -->", "<!-- /figures -->"
+RACE_COLUMNS = {
+    "Problem": "<18",
+    "Ours": ">9",
+    "Theirs": ">9",
+    "GFLOP/s": ">7",
+    "Of limit": ">8",
+    "Ratio": ">5",
+    "Their implementation": "",
+}
+
+
+def duration(seconds: float) -> str:
+    factor, unit = (1, "s") if seconds >= 0.9995 else (1e3, "ms") if seconds >= 0.9995e-3 else (1e6, "µs")
+    return f"{seconds * factor:#.3g}".rstrip(".") + f" {unit}"
+
+
+def race_row(race: Race) -> Row:
+    speed = f"{race.flops / race.ours / 1e9:.1f}", f"{race.share:.0%}", f"{race.ratio:.2f}"
+    cells = race.problem, duration(race.ours), duration(race.theirs), *speed, race.implementation
+    return dict(zip(RACE_COLUMNS, cells))
+
+
+def figure_row(figure: Figure) -> Row:
+    value = duration(figure.value) if figure.unit == "s" else f"{figure.value:.0f} {figure.unit}"
+    return {"Cost": figure.name, "Measured": value}
+
+
+def summary(results: Sequence[Result]) -> list[Row]:
+    return [
+        {
+            "Class": group.title,
+            "Threads": str(group.threads),
+            "Against": group.against,
+            "Problems": str(len(races)),
+            "Mean ratio": f"{mean_ratio(races):.2f}",
+            "Worst ratio": f"{worst(races).ratio:.2f}",
+            "Worst problem": worst(races).problem,
+            "Mean of limit": f"{statistics.geometric_mean(race.share for race in races):.0%}",
+        }
+        for group, races in classes(results).items()
+    ]
+
+
+def progress(result: Result, previous: Result | None) -> str:
+    """A result's line in the terminal, under a heading if it starts a group."""
+    if isinstance(result, Figure):
+        return ("" if isinstance(previous, Figure) else "\n") + "{Cost:<58}{Measured:>9}".format(**figure_row(result))
+    heading, line = (
+        "  ".join(map(format, row, RACE_COLUMNS.values())) for row in (RACE_COLUMNS, race_row(result).values())
+    )
+    continues = isinstance(previous, Race) and previous.group == result.group
+    return line if continues else f"\n{result.group}\n{heading}\n{line}"
+
+
+def table(rows: Sequence[Row]) -> str:
+    """Markdown, padded so that it reads in a terminal too."""
+    if not rows:
+        return ""
+    widths = [max(len(heading), *(len(row[heading]) for row in rows)) for heading in rows[0]]
+    lines = [rows[0].keys(), ["-" * width for width in widths], *(row.values() for row in rows)]
+    return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)
+
+
+def markdown(results: Sequence[Result], setting: str, chart: str) -> str:
+    """The summary, the chart, and then every race, won or lost."""
+    groups = classes(results)
+    cliffs = [{"Class": str(r.group)} | race_row(r) for r in results if isinstance(r, Race) and r.is_cliff]
+    parts = [
+        setting,
+        "A ratio is the other side's time divided by ours, so above 1 we are faster. Means are geometric. The limit is "
+        "the measured multiply-add peak, or the measured bandwidth at the problem's size where that binds first.",
+        table(summary(results)),
+        groups and f"![The ratio of every problem, by class]({chart})",
+        table([figure_row(result) for result in results if isinstance(result, Figure)]),
+        cliffs and f"Cliffs, where oneDNN runs a reference loop, enter no mean:\n\n{table(cliffs)}",
+        *(
+            f"<details><summary>{group}</summary>\n\n{table([race_row(race) for race in races])}\n\n</details>"
+            for group, races in groups.items()
+        ),
+    ]
+    return "\n\n".join(part for part in parts if part)
+
+
+def write(page: Path, text: str) -> None:
+    """Put `text` between the page's markers, or with them at its end if it has none."""
+    before, _, rest = (page.read_text("utf-8") if page.exists() else "").partition(OPENING)
+    _, closing, after = rest.partition(CLOSING)
+    if rest and not closing:
+        raise ValueError(f"{page} has {OPENING} with no {CLOSING} after it")
+    page.write_text(f"{before}{OPENING}\n\n{text}\n\n{CLOSING}" + (after or "\n"), "utf-8")

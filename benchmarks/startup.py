@@ -1,0 +1,68 @@
+"""What only a fresh process can show: the time to import and to compile, and peak memory."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+
+from .peers import ROOT
+from .results import Figure
+
+IMPORT = """
+import time
+start = time.perf_counter()
+import tilewright
+print(time.perf_counter() - start)
+"""
+
+# The first call counts too, so that work put off until then cannot hide.
+COMPILE = """
+import time
+from examples import classify
+network, pixels = classify.load_resnet(), classify.preprocess(classify.load_photograph())
+start = time.perf_counter()
+program = network.compile()
+compiled = time.perf_counter()
+program(pixels)
+print(compiled - start, time.perf_counter() - compiled)
+"""
+
+# Not getrusage, whose figure starts from the parent's peak.
+MEMORY = """
+import re
+from examples import classify
+classify.main()
+print(re.search(r"VmHWM:\\s*(\\d+) kB", open("/proc/self/status").read())[1])
+"""
+
+
+def import_time() -> Iterator[Figure]:
+    with tempfile.TemporaryDirectory() as cache:
+        yield Figure("`import tilewright`, NumPy included", min(_run(IMPORT, cache)[0] for _ in range(5)))
+
+
+def compile_times() -> Iterator[Figure]:
+    runs = {"an empty": [], "a full": []}
+    for _ in range(2):
+        with tempfile.TemporaryDirectory() as cache:
+            for times in runs.values():
+                times.append(_run(COMPILE, cache))
+    for state, times in runs.items():
+        compiling, first_call = min(times)
+        yield Figure(f"Compiling ResNet-50 with {state} cache", compiling)
+        yield Figure(f"First call after compiling with {state} cache", first_call)
+
+
+def peak_memory() -> Iterator[Figure]:
+    with tempfile.TemporaryDirectory() as cache:
+        yield Figure("Peak memory of the example, with an empty cache", _run(MEMORY, cache)[0] * 1024 / 1e6, "MB")
+
+
+def _run(script: str, cache: str) -> list[float]:
+    """The numbers on the last line that the script prints."""
+    environment = os.environ | {"TILEWRIGHT_CACHE_DIR": cache}
+    process = subprocess.run([sys.executable, "-c", script], cwd=ROOT, env=environment, capture_output=True, text=True)
+    if process.returncode:
+        raise RuntimeError(f"a measuring process failed:\n{process.stderr}")
+    return [float(word) for word in process.stdout.splitlines()[-1].split()]
