@@ -1,0 +1,5 @@
+"""Each primitive from its formula, in NumPy. It shares no arithmetic or indexing with the kernels that it checks."""
+
+from tilewright.reference.engine import run
+
+__all__ = ["run"]

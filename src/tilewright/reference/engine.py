@@ -1,0 +1,58 @@
+"""Runs a traced graph, one node after another."""
+
+import numpy as np
+
+from tilewright.core.arrays import Array
+from tilewright.core.dims import Dim, Sizes
+from tilewright.primitives.graph import Graph
+from tilewright.primitives.operation import Operation
+from tilewright.primitives.views import Reshape, Slice, Span, Transpose, ViewOperation
+from tilewright.reference import formulas
+from tilewright.reference.numbers import largest, narrow
+from tilewright.reference.operands import Operands
+
+
+def run(graph: Graph, inputs: list[Array], sizes: Sizes) -> list[Array]:
+    """`inputs` hold logical values, in the order of `graph.inputs`. Nodes that work in place write into them."""
+    arrays = dict(zip(graph.inputs, inputs, strict=True))
+    arrays |= {value: np.array(data) for value, data in graph.constants.items()}  # copied, as a result may be one
+    with np.errstate(all="ignore"):
+        for node in graph.nodes:
+            read = Operands(node, arrays, sizes)
+            result = (_view if isinstance(node.operation, ViewOperation) else _result)(node.operation, read)
+            if node.in_place:
+                arrays[node.result][...] = result
+            else:
+                arrays[node.result] = result
+    return [arrays[value] for value in graph.outputs]
+
+
+def _result(op: Operation, read: Operands) -> Array:
+    dtype = read.node.result.dtype
+    value = np.broadcast_to(formulas.compute(op, read), read.shape)
+    for step in op.post:
+        value = formulas.apply(step, value, read)
+    if op.dst_scale is not None:
+        scale, zero_point = read.parameters(op.dst_scale, op.dst_zero_point, read.shape, op.dst_group)
+        value = value / scale + zero_point
+        if dtype.is_float and dtype.bits <= 16:
+            value = np.clip(value, -largest(dtype), largest(dtype))
+    return narrow(value, dtype)
+
+
+def _view(op: Operation, read: Operands) -> Array:
+    def entry(given: Span | Dim | None) -> slice | int | None:
+        if not isinstance(given, Span):
+            return None if given is None else read.size(given)
+        start, length = read.size(given.start), read.size(given.length)
+        stop = start + length * given.step
+        return slice(start, stop if stop >= 0 else None, given.step) if length else slice(0)
+
+    match op:
+        case Transpose():
+            return read.arrays[op.src].transpose(op.axes)
+        case Reshape():
+            return read.arrays[op.src].reshape(read.shape)
+        case Slice():
+            return read.arrays[op.src][*map(entry, op.index), ...]  # the ellipsis keeps one element a view
+    raise AssertionError(op.name)

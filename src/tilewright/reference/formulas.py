@@ -1,0 +1,100 @@
+"""What each operation and post-op computes, before rounding."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tilewright.core.arrays import Array
+from tilewright.core.dims import Dim
+from tilewright.core.errors import Unsupported, invalid
+from tilewright.primitives.conv import Conv
+from tilewright.primitives.eltwise import Binary, Eltwise, Prelu, Select
+from tilewright.primitives.gather import Gather
+from tilewright.primitives.graph import Operand, Value
+from tilewright.primitives.matmul import InnerProduct, Matmul
+from tilewright.primitives.operation import Operation
+from tilewright.primitives.pool import Pool
+from tilewright.primitives.post import PostBinary, PostEltwise, PostOp, PostPrelu, PostSelect, PostSum
+from tilewright.primitives.reorder import Reorder, Size
+from tilewright.primitives.softmax import Softmax
+from tilewright.primitives.window import Sliding
+from tilewright.reference import pointwise, windows
+from tilewright.reference.numbers import lowest, matmul
+from tilewright.reference.operands import Operands
+
+
+def compute(op: Operation, read: Operands) -> Array:
+    match op:
+        case Eltwise():
+            return pointwise.eltwise(read(op.src), op.algorithm, op.alpha, op.beta)
+        case Binary():
+            return pointwise.binary(read(op.a), read(op.b), op.algorithm)
+        case Select():
+            return pointwise.select(read(op.condition), read(op.a), read(op.b))
+        case Prelu():
+            return pointwise.prelu(read(op.src), read(op.weights))
+        case Reorder():
+            return read(op.src)
+        case Size():
+            return np.array(read.size(op.dim), np.int64)
+        case Gather():
+            return _gather(read(op.src), read(op.indices), op.axis)
+        case Softmax():
+            return _softmax(read(op.src).astype(np.float64), op.axis, op.inf_as_zero, op.log)
+        case Matmul():
+            return _with_bias(matmul(read(op.src), read(op.weights)), op.bias, read)
+        case InnerProduct():
+            src, weights = (x.reshape(len(x), math.prod(x.shape[1:])) for x in (read(op.src), read(op.weights)))
+            return _with_bias(matmul(src, weights.T), op.bias, read)
+        case Conv():
+            total = windows.conv(read(op.src), read(op.weights), op.groups, _axes(op, op.weights.shape[2:], read))
+            return np.moveaxis(_with_bias(np.moveaxis(total, 1, -1), op.bias, read), -1, 1)
+        case Pool(algorithm="max"):
+            dtype = op.src.dtype if isinstance(op.src, Value) else read.real
+            return windows.max_pool(read(op.src), _axes(op, op.kernel, read), lowest(dtype))
+        case Pool():
+            return windows.average_pool(read(op.src), _axes(op, op.kernel, read), op.algorithm == "avg_include_padding")
+    raise Unsupported(f"{op.name}: the reference engine has no formula for it")
+
+
+def apply(step: PostOp, value: Array, read: Operands) -> Array:
+    match step:
+        case PostEltwise():
+            return pointwise.eltwise(value, step.algorithm, step.alpha, step.beta)
+        case PostBinary():
+            return pointwise.binary(value, read(step.other), step.algorithm)
+        case PostPrelu():
+            return pointwise.prelu(value, read(step.weights))
+        case PostSelect():
+            return pointwise.select(read(step.condition), value, read(step.other))
+        case PostSum():
+            held = pointwise.eltwise(read(read.node.result) - step.zero_point, "linear", step.scale, 0)
+            return pointwise.binary(value, held, "add")
+    raise Unsupported(f"post: the reference engine has no formula for {type(step).__name__}")
+
+
+def _with_bias(total: Array, bias: Operand | None, read: Operands) -> Array:
+    return total if bias is None else total + read(bias)
+
+
+def _axes(op: Sliding, kernel: Sequence[Dim], read: Operands) -> list[windows.Axis]:
+    settings = zip(op.src.shape[2:], read.shape[2:], kernel, op.stride, op.dilation, *zip(*op.padding))
+    return [windows.Axis(*map(read.size, setting)) for setting in settings]
+
+
+def _gather(src: Array, indices: Array, axis: int) -> Array:
+    extent = src.shape[axis]
+    outside = indices[(indices < -extent) | (indices >= extent)]
+    if outside.size:
+        raise invalid("gather: indices", f"each from -n to n - 1, for an axis of size n = {extent}", int(outside[0]))
+    return src.take(indices, axis)
+
+
+def _softmax(x: Array, axis: int, inf_as_zero: bool, log: bool) -> Array:
+    peak = x.max(axis, keepdims=True, initial=-np.inf)
+    powers = np.exp(x - peak)
+    mass = powers.sum(axis, keepdims=True)
+    result: Any = x - peak - np.log(mass) if log else powers / mass
+    return np.where(inf_as_zero & (peak == -np.inf), -np.inf if log else 0, result)

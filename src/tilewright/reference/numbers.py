@@ -1,0 +1,66 @@
+"""Between stored types and the two that the reference computes in: float64, and int64 for plain integers."""
+
+import importlib
+from typing import Any
+
+import numpy as np
+
+from tilewright.core.arrays import Array
+from tilewright.core.dtypes import BOOL, E8M0, DType
+
+
+def widen(stored: Array, dtype: DType) -> Array:
+    return stored.astype(np.float64 if dtype.is_float else np.int64)
+
+
+def is_exact(values: Array) -> bool:
+    return bool(values.dtype.kind != "f")
+
+
+def spread(part: Array, shape: tuple[int, ...], group: tuple[int, ...] | None) -> Array:
+    """A scale or zero point, repeated until it broadcasts to `shape`."""
+    for axis, (count, size) in enumerate(zip(part.shape, shape)):
+        if count not in (1, size):
+            part = part.take(np.arange(size) // (group[axis] if group else max(size // count, 1)), axis)
+    return part
+
+
+def largest(dtype: DType) -> float:
+    """The greatest finite value of a float type."""
+    home = np if dtype.bits >= 32 else importlib.import_module("ml_dtypes")  # slow to import
+    return float(home.finfo(dtype.numpy).max)
+
+
+def lowest(dtype: DType) -> float:
+    return -largest(dtype) if dtype.is_float else dtype.limits[0]
+
+
+def narrow(values: Array, dtype: DType) -> Array:
+    """The one rounding, into a new array."""
+    result: Any = values
+    if dtype is BOOL:
+        result = values != 0
+    elif dtype is E8M0:
+        exponent = np.frexp(values)[1] - 1
+        result = np.where((values > 0) & (values < np.inf), 2.0 ** np.clip(exponent, -127, 127), np.nan)
+    elif not dtype.is_float:
+        result = np.clip(values if is_exact(values) else _nearest_integer(values), *dtype.limits)
+    return np.asarray(result).astype(dtype.numpy)
+
+
+def _nearest_integer(values: Array) -> Array:
+    whole = np.rint(np.where(np.isnan(values), 0, values))
+    above = whole >= 2.0**63  # float64 cannot hold the greatest int64, so clipping to it would overflow
+    return np.where(above, np.iinfo(np.int64).max, np.where(above, 0, whole).clip(-(2.0**63)).astype(np.int64))
+
+
+def matmul(a: Array, b: Array) -> Array:
+    """NumPy's integer product is slow, so integers go through float64 wherever no sum can leave its exact range."""
+    product: Array
+    if is_exact(a) and is_exact(b):
+        x, y = a.astype(np.float64), b.astype(np.float64)
+        fits = abs(x).max(initial=0) * abs(y).max(initial=0) * a.shape[-1] < 2.0**53
+        product = (x @ y).astype(np.int64) if fits else a @ b
+    else:
+        product = a @ b
+    return product

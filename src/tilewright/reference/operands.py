@@ -1,0 +1,51 @@
+"""The arrays of a run, as one node sees them."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tilewright.core.arrays import Array
+from tilewright.core.dims import Dim, Sizes, evaluate
+from tilewright.core.dtypes import F32, F64, DType
+from tilewright.core.tree import leaves
+from tilewright.primitives.graph import Node, Operand, Value
+from tilewright.reference.numbers import spread, widen
+
+
+@dataclass
+class Operands:
+    node: Node
+    arrays: dict[Value, Array]
+    sizes: Sizes
+
+    def size(self, dim: Dim) -> int:
+        return evaluate(dim, self.sizes)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The result's."""
+        return tuple(map(self.size, self.node.result.shape))
+
+    @property
+    def real(self) -> DType:
+        """The type that a Python float stands for, since it never widens an array."""
+        values = [self.node.result, *leaves(self.node.operation).values()]
+        return F64 if any(value.dtype is F64 and not value.is_weak for value in values) else F32
+
+    def __call__(self, operand: Operand) -> Array:
+        """What the operand stands for, in float64, or in int64 if it is plain integers."""
+        if isinstance(operand, Value):
+            stored = self.arrays[operand]
+            is_number = operand.is_weak and operand.dtype.is_float and not self.node.result.is_weak
+            return widen(stored.astype(self.real.numpy) if is_number else stored, operand.dtype)
+        values = self(operand.values)
+        scale, zero_point = self.parameters(operand.scale, operand.zero_point, values.shape, operand.group)
+        return np.asarray((values - zero_point) * scale)
+
+    def parameters(
+        self, scale: Value, zero_point: Value | None, shape: tuple[int, ...], group: tuple[int, ...] | None
+    ) -> tuple[Array, Any]:
+        """A scale and a zero point that broadcast to `shape`."""
+        shift = 0 if zero_point is None else spread(self(zero_point), shape, group)
+        return spread(self(scale), shape, group).astype(np.float64), shift

@@ -1,0 +1,89 @@
+"""The eltwise and binary algorithms."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tilewright.core.arrays import Array
+from tilewright.reference.numbers import is_exact
+
+
+def _gated(x: Array, gate: Array) -> Array:
+    """Every gate here closes faster than x grows, so the limit of inf * 0 is 0."""
+    return np.where(gate == 0, 0, x * gate)
+
+
+def _logistic(x: Array) -> Any:
+    return np.exp(np.minimum(x, 0)) / (1 + np.exp(-abs(x)))
+
+
+def _normal_cdf(x: Array) -> Array:
+    return np.asarray(np.frompyfunc(math.erfc, 1, 1)(-x / math.sqrt(2)), np.float64) / 2
+
+
+def _gelu_tanh(x: Array) -> Array:
+    u = math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)
+    return _gated(x, _logistic(2 * u))  # (1 + tanh(u)) / 2, which as written cancels for negative u
+
+
+_ELTWISE: dict[str, Callable[[Array, float, float], Any]] = {
+    "abs": lambda x, a, b: abs(x),
+    "clip": np.clip,
+    "clip_v2": np.clip,
+    "elu": lambda x, a, b: np.where(x > 0, x, a * np.expm1(x)),
+    "exp": lambda x, a, b: np.exp(x),
+    "gelu_erf": lambda x, a, b: _gated(x, _normal_cdf(x)),
+    "gelu_tanh": lambda x, a, b: _gelu_tanh(x),
+    "hardsigmoid": lambda x, a, b: np.clip(a * x + b, 0, 1),
+    "hardswish": lambda x, a, b: _gated(x, np.clip(a * x + b, 0, 1)),
+    "linear": lambda x, a, b: a * x + b,
+    "log": lambda x, a, b: np.log(x),
+    "logistic": lambda x, a, b: _logistic(x),
+    "mish": lambda x, a, b: _gated(x, np.tanh(np.logaddexp(0, x))),
+    # With a scalar exponent of 0.5 NumPy takes a square root, which differs from C's pow at -inf.
+    "pow": lambda x, a, b: a * np.float_power(x, b),
+    "relu": lambda x, a, b: np.where(x > 0, x, a * x) if a else np.maximum(x, 0),
+    "round": lambda x, a, b: np.round(x),
+    "soft_relu": lambda x, a, b: np.logaddexp(0, a * x) / a,
+    "sqrt": lambda x, a, b: np.sqrt(x),
+    "square": lambda x, a, b: x * x,
+    "swish": lambda x, a, b: _gated(x, _logistic(a * x)) if a else x / 2,
+    "tanh": lambda x, a, b: np.tanh(x),
+}
+_KEEP_INTEGERS = {"abs", "clip", "clip_v2", "linear", "relu", "round", "square"}
+
+_BINARY: dict[str, np.ufunc] = {
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "div": np.true_divide,
+    "max": np.maximum,
+    "min": np.minimum,
+    "ge": np.greater_equal,
+    "gt": np.greater,
+    "le": np.less_equal,
+    "lt": np.less,
+    "eq": np.equal,
+    "ne": np.not_equal,
+}
+
+
+def eltwise(x: Array, algorithm: str, alpha: float, beta: float) -> Array:
+    if is_exact(x) and algorithm in _KEEP_INTEGERS and all(n % 1 == 0 and abs(n) < 2**31 for n in (alpha, beta)):
+        return np.asarray(_ELTWISE[algorithm](x, int(alpha), int(beta)))
+    return np.asarray(_ELTWISE[algorithm](np.asarray(x, np.float64), alpha, beta))
+
+
+def binary(a: Array, b: Array, algorithm: str) -> Array:
+    result = np.asarray(_BINARY[algorithm](a, b))
+    return result.astype(np.int64) if result.dtype == np.bool else result
+
+
+def select(condition: Array, a: Array, b: Array) -> Array:
+    return np.where(condition != 0, a, b)
+
+
+def prelu(x: Array, slope: Array) -> Array:
+    return np.where(x > 0, x, slope * x)
