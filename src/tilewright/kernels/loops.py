@@ -10,9 +10,10 @@ from tilewright.kernels.plan import Kernel
 K = TypeVar("K", bound=Kernel)
 
 
-def rearranged(kernel: K, groups: Sequence[Sequence[int]], least: Sequence[int]) -> tuple[K, list[int]]:
+def rearranged(kernel: K, groups: Sequence[Sequence[int]], least: Sequence[int], reducing: int = 1) -> tuple[K, list[int]]:
     """Puts the axes in the order of `groups`, drops those of size 1, and merges neighbours within a group where every
-    operand allows. Each group keeps at least `least` axes. Also returns how many it has."""
+    operand allows. Each group keeps at least `least` axes. Also returns how many it has.
+    The last `reducing` groups are the reduced axes."""
     slides = [slide for slide in kernel.slides if slide.meets_padding(kernel.sizes)]
     sliding = {axis for slide in slides for axis in (slide.axis, slide.tap)}
     parts = nodes(kernel.formulas())
@@ -44,6 +45,6 @@ def rearranged(kernel: K, groups: Sequence[Sequence[int]], least: Sequence[int])
     return kernel.rewritten(
         lambda formulas: reindex(formulas, at),
         sizes=tuple(sizes),
-        reduced=sum(count for count, group in zip(counts, groups) if group and group[0] >= kernel.kept),
+        reduced=sum(counts[len(groups) - reducing :]),
         slides=tuple(slide._replace(axis=renamed[slide.axis], tap=renamed[slide.tap]) for slide in slides),
     ), counts

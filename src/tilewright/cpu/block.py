@@ -1,0 +1,82 @@
+"""Walking a rectangle of two loops, with vectors along one. Operands that run the other way are transposed."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from tilewright.cpu.point import Point, is_contiguous, vectors
+from tilewright.cpu.record import Frame
+from tilewright.cpu.value import Value
+from tilewright.kernels.formula import ALWAYS, Expr, nodes
+
+
+class Range(NamedTuple):
+    axis: int
+    start: Value
+    stop: Value
+
+
+def runs_across(place: Expr, row: int, column: int, lanes: int) -> bool:
+    """Whether a load is scattered along the columns but contiguous along the rows."""
+    is_plain = place.dtype.bits >= 8 and place.operands[1] is ALWAYS
+    along_rows = place.detail.stride(row) == 1 and is_contiguous(place, row, lanes)
+    return is_plain and along_rows and not is_contiguous(place, column, lanes)
+
+
+def points(
+    frame: Frame,
+    indices: Sequence[Value],
+    rows: Range,
+    columns: Range,
+    *,
+    lanes: int,
+    unroll: int,
+    ragged: bool,
+    formulas: Sequence[Expr] = (),
+) -> Iterator[list[Point]]:
+    """Emits the loops, and yields the points in each loop's body. Loads among `formulas` may come transposed."""
+    e = frame.e
+
+    def point(row: Value, column: Value, count: Value | None = None, axis: int = columns.axis) -> Point:
+        at = list(indices)
+        at[rows.axis], at[columns.axis] = row, column
+        return Point(frame, at, axis, lanes, count)
+
+    across = [place for place in nodes(formulas, "load") if runs_across(place, rows.axis, columns.axis, lanes)]
+    if not across:
+        with e.loop(rows.start, rows.stop) as row:
+            for group in vectors(e, columns.start, columns.stop, lanes, unroll, ragged):
+                yield [point(row, *vector) for vector in group]
+        return
+
+    row_end, column_end = (span.start + (span.stop - span.start) // lanes * lanes for span in (rows, columns))
+    tiles = {place: e.stack(lanes * lanes * place.dtype.bits // 8) for place in across}
+    with e.loop(rows.start, row_end, lanes) as top, e.loop(columns.start, column_end, lanes) as column:
+        for place, tile in tiles.items():
+            square = [point(top, column + lane, axis=rows.axis).value(place) for lane in range(lanes)]
+            for lane, vector in enumerate(transposed(square)):
+                e.store(tile.at(lane * lanes * place.dtype.bits // 8), vector)
+        with e.loop(0, lanes) as row:
+            here = point(top + row, column)
+            for place, tile in tiles.items():
+                here.values[place] = e.load(tile.at(row * (lanes * place.dtype.bits // 8)), place.dtype, lanes)
+            yield [here]
+    with e.loop(rows.start, rows.stop) as row:
+        start = (row < row_end).select(column_end, columns.start)
+        start.multiple = lanes
+        for group in vectors(e, start, columns.stop, lanes, 1, ragged):
+            yield [point(row, *vector) for vector in group]
+
+
+def transposed(square: list[Value]) -> list[Value]:
+    """Swaps one bit of the row number with the same bit of the lane number at each stage."""
+    lanes, span = len(square), 1
+    square = list(square)
+    while span < lanes:
+        low = [lane - span + lanes if lane & span else lane for lane in range(lanes)]
+        high = [pick + span for pick in low]
+        for row in range(lanes):
+            if not row & span:
+                a, b = square[row], square[row + span]
+                square[row], square[row + span] = a.shuffle(low, b), a.shuffle(high, b)
+        span *= 2
+    return square

@@ -1,0 +1,73 @@
+"""How a Contract is cut for the caches and the threads. No cut changes a sum's order, so none changes a result."""
+
+import functools
+import math
+from typing import Literal, NamedTuple
+
+from tilewright.core.dims import ceil_div
+from tilewright.cpu import host
+from tilewright.cpu.brgemm import Tile
+from tilewright.cpu.record import LOCAL_BYTES
+
+# How the micro-kernel comes by `b`: in panels made beforehand, where it lies, or in panels made block by block.
+Source = Literal["packed", "direct", "staged"]
+
+_B_CYCLES = {"packed": 0.02, "direct": 0.05, "staged": 0.1}  # to bring one byte of `b` into a task
+_A_CYCLES = 0.03
+_TASK_CYCLES = 600
+_DEPTH_GRAIN = 16
+
+
+class Problem(NamedTuple):
+    batches: int
+    tiles: int
+    panels: int
+    depth: int
+    tile: Tile
+    item_bytes: int
+    entry_bytes: int
+
+
+class Cuts(NamedTuple):
+    row_blocks: int
+    column_blocks: int
+    depth_block: int
+
+
+@functools.lru_cache(4096)
+def cut(problem: Problem, source: Source, threads: int) -> Cuts:
+    batches, tiles, panels, depth, tile, item_bytes, entry_bytes = problem
+    panel_row = tile.width * item_bytes
+    budget = min(host.caches().l2 // 2, LOCAL_BYTES // 4)  # for a block of `b`
+    if tiles <= 2 and source == "packed":  # nothing is used again: stream each panel from end to end
+        deepest, widest = max(depth, 1), panels
+    elif source != "packed" and tiles <= 8:  # the time goes to reading `b`, so follow its rows a long way
+        widest = min(panels, 4096 // panel_row)
+        deepest = 16 if source == "direct" and depth * panels * panel_row > budget else budget // (widest * panel_row)
+    else:
+        deepest = budget // (min(panels * panel_row, 512))
+        widest = 0
+    depth_block = ceil_div(ceil_div(max(depth, 1), ceil_div(max(depth, 1), deepest)), _DEPTH_GRAIN) * _DEPTH_GRAIN
+    widest = widest or max(budget // (depth_block * panel_row), 1)
+    widest = min(widest, LOCAL_BYTES // 16 // (tile.rows * panel_row))
+
+    def time(row_blocks: int, column_blocks: int) -> float:
+        rows, columns = tiles / row_blocks * tile.rows, ceil_div(panels, column_blocks) * tile.width
+        task = rows * columns / (2 * tile.lanes) + (columns * _B_CYCLES[source] + rows * _A_CYCLES) * item_bytes
+        rounds = math.ceil(batches * row_blocks * column_blocks / threads)
+        return float((rounds + 0.25 * (threads > 1)) * (task * depth + _TASK_CYCLES))  # threads never end together
+
+    options = []
+    for column_blocks in _counts(ceil_div(panels, widest), panels, threads):
+        per_tile = entry_bytes + (depth > depth_block) * ceil_div(panels, column_blocks) * tile.rows * panel_row
+        room = LOCAL_BYTES // 2 if source == "staged" else budget // 2
+        for row_blocks in _counts(ceil_div(tiles, max(min(room // per_tile, 256), 1)), tiles, threads):
+            options.append((time(row_blocks, column_blocks), row_blocks, column_blocks))
+    return Cuts(*min(options)[1:], depth_block)
+
+
+def _counts(least: int, most: int, threads: int) -> set[int]:
+    """Numbers of blocks worth considering."""
+    shared = ceil_div(least, threads) * threads
+    wishes = [least, least + 1, shared, *(base << n for base in (least, shared) for n in range(1, 4 + threads.bit_length()))]
+    return {min(count, most) for count in (wishes if threads > 1 else [least])}

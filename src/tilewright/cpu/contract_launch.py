@@ -1,0 +1,176 @@
+"""Schedules a Contract: compiles its driver and micro-kernels, and fills in its record at each new size."""
+
+import math
+from typing import Any
+
+from tilewright.core.arrays import CACHE_LINE
+from tilewright.core.dims import Sizes, ceil_div, evaluate, is_static, product
+from tilewright.cpu import blocking, host, jit, regions
+from tilewright.cpu.brgemm import Brgemm, Run
+from tilewright.cpu.contract import TILES_AT, Driver, Header, Kernels, Region, entry_bytes
+from tilewright.cpu.isa import Isa
+from tilewright.cpu.packing import is_packed, tile_for
+from tilewright.cpu.point import is_contiguous
+from tilewright.cpu.record import LOCAL_BYTES, PARALLEL_CYCLES, Call, Field, Fields, Places
+from tilewright.kernels.formula import ALWAYS, ZERO, Affine, Expr, IndexMap, Term, index, load, loop, reindex, rewrite
+from tilewright.kernels.loops import rearranged
+from tilewright.kernels.plan import Contract, Store
+
+
+class ContractLaunch:
+    def __init__(self, kernel: Contract, isa: Isa) -> None:
+        self.isa, self.tile = isa, tile_for(kernel, isa)
+        batches, column, rank = kernel.batches, kernel.column, len(kernel.sizes)
+        groups = [range(batches), range(batches, column), [column], range(column + 1, rank)]
+        kernel, (batches, row_axes, _, _) = rearranged(kernel, groups, [0, 1, 1, 1])
+        self.kernel = kernel = kernel.rewritten(list, batches=batches)
+        self.columns, self.depth = kernel.sizes[kernel.column], product(kernel.sizes[kernel.kept :])
+
+        # From here on `b` is a formula of the batch axes, the column and one depth that counts the taps too.
+        reduced = range(kernel.kept, len(kernel.sizes))
+        deepest = max((axis for axis in reduced if kernel.sizes[axis] != 1), default=None)
+        depth = [loop(batches + 1) if axis == deepest else Affine() for axis in reduced]
+        [self.b] = reindex([kernel.b], [*map(loop, range(batches)), *[Affine()] * row_axes, loop(batches), *depth])
+
+        self.fields = Fields()
+        [b] = self.fields.abstract([self.b], known=(0, 1, self.tile.width))  # first: micro-kernels know only these
+        row_terms, stores = _with_row_offsets(kernel)
+        a = kernel.a.detail
+        [a_place] = self.fields.abstract([load(kernel.a.dtype, a.buffer, a.offset, (t for t in a.terms if t.axis < batches))])
+        parts: dict[str, Any] = {
+            "batch_sizes": tuple(map(self.fields.number, kernel.sizes[:batches])),
+            "row_axes": row_axes,
+            "columns": self.fields.number(self.columns, ()),
+            "a": a_place,
+            "a_step": self.fields.number(a.stride(len(kernel.sizes) - 1)),
+            "row_terms": tuple(tuple(t._replace(stride=self.fields.number(t.stride)) for t in ts) for ts in row_terms),
+            "stores": tuple(Store(*self.fields.abstract(store)) for store in stores),
+            "ragged": self.columns % self.tile.lanes != 0,
+        }
+        self.entry_bytes = entry_bytes(self.tile, len(row_terms))
+        self.unit_step = parts["a_step"] == 1
+
+        self.fixed_boxes = regions.boxes(kernel, {}) if is_static(*kernel.dims()) else None
+        self.codes: list[jit.Code] = []
+        self.variants: dict[blocking.Source, tuple[jit.Loaded, dict[int, list[jit.Loaded]]]] = {}
+        for source in self._sources():
+            driver = self._load(Driver(isa, self.tile, staged=b if source == "staged" else None, **parts))
+            self.variants[source] = driver, {rows: self._kernels(rows, source, b) for rows in self._tile_heights()}
+
+    def call(self, sizes: Sizes, places: Places, threads: int) -> Call:
+        tile, item_bytes = self.tile, self.b.dtype.bits // 8
+        boxes = regions.boxes(self.kernel, sizes) if self.fixed_boxes is None else self.fixed_boxes
+        columns, depth = evaluate(self.columns, sizes), evaluate(self.depth, sizes)
+        batches = evaluate(product(self.kernel.sizes[: self.kernel.batches]), sizes)
+        tiles, panels = sum(ceil_div(box.count, tile.rows) for box in boxes), ceil_div(columns, tile.width)
+        source = next(iter(self.variants)) if len(self.variants) == 1 else self._plain_source(tiles, columns * depth)
+        driver, kernels = self.variants[source]
+        if not batches * tiles * panels:
+            return Call(driver, 0, [], 0)
+        cycles = batches * tiles * panels * (depth + 8) * tile.rows * tile.vectors / 2
+        problem = blocking.Problem(batches, tiles, panels, depth, tile, item_bytes, self.entry_bytes)
+        cuts = blocking.cut(problem, source, threads if cycles > PARALLEL_CYCLES else 1)
+
+        record = [0] * len(Header._fields) + self.fields.filled(sizes, places)
+        kernels_at = 8 * len(record)
+        for rows in range(1, tile.rows + 1):
+            narrow, wide, last = (function.address for function in kernels[rows]) if rows in kernels else (0, 0, 0)
+            record += Kernels(narrow, wide, 1 if wide == narrow else tile.panels_for(rows), last)
+        regions_at = 8 * len(record)
+        regions_end = runs_at = regions_at + 8 * sum(len(Region._fields) + 2 * len(box.rows) for box in boxes)
+        first_tile = 0
+        for box in boxes:
+            count, runs_end = ceil_div(box.count, tile.rows), runs_at + 8 * len(Run._fields) * len(box.runs)
+            record += Region(first_tile, count, box.count, runs_at, runs_end)
+            record += [word for span in box.rows for word in (span.start, len(span))]
+            first_tile, runs_at = first_tile + count, runs_end
+        record += [word for box in boxes for run in box.runs for word in run]
+
+        panel_row = tile.width * item_bytes
+        most_tiles, most_panels = ceil_div(tiles, cuts.row_blocks), ceil_div(panels, cuts.column_blocks)
+        staged_at = ceil_div(TILES_AT + most_tiles * self.entry_bytes, CACHE_LINE) * CACHE_LINE
+        sums_at = staged_at + (source == "staged") * most_panels * (cuts.depth_block * panel_row + CACHE_LINE)
+        strip = most_panels * tile.rows * panel_row
+        sums_step = strip if depth > cuts.depth_block else 0
+        assert sums_at + (most_tiles - 1) * sums_step + strip <= LOCAL_BYTES
+        record[: len(Header._fields)] = Header(
+            tiles=tiles,
+            row_blocks=cuts.row_blocks,
+            panels=panels,
+            column_blocks=cuts.column_blocks,
+            depth=depth,
+            depth_block=cuts.depth_block,
+            regions_at=regions_at,
+            regions_end=regions_end,
+            kernels_at=kernels_at,
+            staged_at=staged_at,
+            sums_at=sums_at,
+            sums_step=sums_step,
+            next_depth_block=cuts.depth_block * panel_row,
+            next_panel=depth * panel_row,
+        )
+        return Call(driver, batches * cuts.row_blocks * cuts.column_blocks, record, cycles)
+
+    def _load(self, code: jit.Code) -> jit.Loaded:
+        self.codes.append(code)
+        return jit.load(code)
+
+    def _sources(self) -> list[blocking.Source]:
+        column = self.kernel.batches
+        if is_packed(self.b, column, column + 1, self.tile.width):
+            return ["packed"]
+        if self.b.op != "load" or not is_contiguous(self.b, column, self.tile.lanes) or self.b.detail.divisors(column):
+            return ["staged"]
+        if self.fixed_boxes is None:
+            return ["direct", "staged"]
+        tiles = sum(ceil_div(box.count, self.tile.rows) for box in self.fixed_boxes)
+        return [self._plain_source(tiles, evaluate(self.columns * self.depth))]
+
+    def _plain_source(self, tiles: int, elements: int) -> blocking.Source:
+        """Staging pays only when its block is read often, and would not have stayed in the L1 cache anyway."""
+        return "direct" if tiles <= 3 or elements * self.b.dtype.bits // 8 <= host.caches().l1 // 2 else "staged"
+
+    def _tile_heights(self) -> set[int]:
+        if self.fixed_boxes is None:
+            return {*range(1, self.tile.rows + 1)}
+        shares = [box.count / ceil_div(box.count, self.tile.rows) for box in self.fixed_boxes]
+        return {rounded(share) for share in shares for rounded in (math.floor, math.ceil)}
+
+    def _kernels(self, rows: int, source: blocking.Source, b: Expr) -> list[jit.Loaded]:
+        """The narrow, the wide and the last micro-kernel."""
+        batches, tile = self.kernel.batches, self.tile
+        if source == "staged":
+            terms: Any = (Term(0, 1, 1), Term(0, tile.width, Field(2)), Term(1, 1, tile.width))  # type: ignore[arg-type]
+            b, batches = Expr("load", b.dtype, (ZERO, ALWAYS), IndexMap(Field(0), 0, terms)), 0  # type: ignore[arg-type]
+        wide = tile.panels_for(rows)
+        if isinstance(self.columns, int) and self.columns < wide * tile.width:
+            wide = 1
+        masked = source == "direct" and self.columns % tile.width != 0
+        return [
+            self._load(Brgemm(self.isa, tile, rows, panels, b, batches, self.unit_step, mask, source == "packed"))
+            for panels, mask in ((1, False), (wide, False), (1, masked))
+        ]
+
+
+def _with_row_offsets(kernel: Contract) -> tuple[list[tuple[Term, ...]], list[Store]]:
+    """The sums over the row axes that the kernel needs, and its stores with an axis standing for each of those sums."""
+    batches, column = kernel.batches, kernel.column
+    sums: dict[tuple[Term, ...], int] = {}
+
+    def row_axis(terms: tuple[Term, ...]) -> int:
+        own = tuple(term._replace(axis=term.axis - batches) for term in terms if batches <= term.axis < column)
+        return sums.setdefault(own, batches + 1 + len(sums))
+
+    def change(node: Expr) -> Expr:
+        if node.op == "index" and node.detail >= batches:
+            return index(batches if node.detail == column else row_axis((Term(node.detail, 1, 1),)))
+        if node.op != "load":
+            return node
+        buffer, offset, terms = node.detail
+        kept = [t._replace(axis=min(t.axis, batches)) for t in terms if t.axis < batches or t.axis == column]
+        rows = [Term(row_axis(terms), 1, 1)] if len(kept) < len(terms) else []
+        return load(node.dtype, buffer, offset, kept + rows, *node.operands)
+
+    row_axis(kernel.a.detail.terms)
+    stores = [Store(*rewrite(store, change)) for store in kernel.stores]
+    return list(sums), stores

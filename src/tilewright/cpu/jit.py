@@ -1,0 +1,89 @@
+"""From a description of code to its address, through the cache in memory and the one on disk."""
+
+import collections
+import ctypes
+import functools
+import itertools
+import os
+import threading
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import llvmlite.binding as llvm
+
+from tilewright.cpu import disk_cache
+from tilewright.cpu.emitter import Emitter
+from tilewright.cpu.isa import Isa
+
+CAPACITY = 1024  # functions kept in memory, beyond those that programs hold
+statistics: collections.Counter[str] = collections.Counter()
+lock = threading.RLock()
+os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+_library_numbers = itertools.count()
+
+
+@dataclass(frozen=True)
+class Code:
+    """All that decides some machine code, and nothing else: it is the key of both caches."""
+
+    isa: Isa
+    exports: ClassVar[tuple[str, ...]] = ("kernel",)
+    imports: ClassVar[tuple[str, ...]] = ()  # from Python and the C library
+
+    def emit(self, e: Emitter) -> None:
+        raise NotImplementedError
+
+
+class Loaded:
+    """The code stays mapped for as long as this lives."""
+
+    def __init__(self, code: Code, image: bytes) -> None:
+        builder = llvm.JITLibraryBuilder().add_object_img(image).add_current_process()
+        for name in code.imports:
+            builder.import_symbol(name, ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value)
+        for name in code.exports:
+            builder.export_symbol(name)
+        self.library = builder.link(_linker(), f"tilewright{next(_library_numbers)}")
+        self.address: int = self.library[code.exports[0]]
+
+
+@functools.lru_cache(CAPACITY)
+def load(code: Code) -> Loaded:
+    with lock:
+        key = repr((code, llvm.llvm_version_info))
+        image = disk_cache.read(key)
+        statistics["from disk" if image else "compiled"] += 1
+        if not image:
+            image = _machine(code.isa).emit_object(_module(code))
+            disk_cache.write(key, image)
+        return Loaded(code, image)
+
+
+def assembly(code: Code) -> str:
+    with lock:
+        return str(_machine(code.isa).emit_assembly(_module(code)))
+
+
+def _module(code: Code) -> Any:
+    emitter = Emitter(code.isa)
+    code.emit(emitter)
+    module = llvm.parse_assembly(emitter.module(), llvm.create_context())  # a context keeps every constant it has seen
+    module.verify()  # LLVM aborts the process on what does not verify
+    return module
+
+
+@functools.cache
+def _machine(isa: Isa) -> Any:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    features = ",".join(f"+{feature}" for feature in isa.features)
+    target = llvm.Target.from_triple(isa.triple)
+    return target.create_target_machine(features=features, opt=2, reloc="pic", codemodel="small")
+
+
+@functools.cache
+def _linker() -> Any:
+    llvm.initialize_native_target()
+    linker = llvm.create_lljit_compiler(use_jit_link=True)
+    linker.detach()  # never torn down: at exit, threads may still be inside its code
+    return linker

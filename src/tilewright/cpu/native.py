@@ -1,0 +1,110 @@
+"""Python's side of the runner: its tables, its scratch memory, and stopping the pool for a fork."""
+
+import ctypes
+import functools
+import os
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from tilewright.core.arrays import Array, address_of, aligned_bytes
+from tilewright.core.desc import Desc
+from tilewright.core.dims import evaluate
+from tilewright.core.dtypes import U8
+from tilewright.cpu import host, jit, threads
+from tilewright.cpu.isa import PORTABLE
+from tilewright.cpu.pool import Control, Slot
+from tilewright.cpu.record import LOCAL_BYTES, PARALLEL_CYCLES, Call
+from tilewright.cpu.runner import SMALL_ARENA, Argument, Runner, Step, Table
+
+FAULT_BYTES = 64  # at the start of the scratch memory
+_SIGNAL_CYCLES = 300e6  # about 100 ms
+_METH_FASTCALL = 0x80
+_arenas: list[Array] = []  # not in use. One caller takes one, whichever program it runs.
+
+
+class Parameter(NamedTuple):
+    """An argument of the native call. What no array can hold comes as flat bytes."""
+
+    desc: Desc
+    is_written: bool
+
+
+class _Native(NamedTuple):
+    enter: Callable[..., int]
+    enter_overlapping: Callable[..., int]
+
+
+class Bound:
+    """Kernels with their records filled in, for one set of run-time dimensions and one number of threads."""
+
+    def __init__(self, calls: Sequence[Call], parameters: Sequence[Parameter], scratch_bytes: int, team: int) -> None:
+        self.calls = calls  # they keep their code alive
+        self.arena_bytes = LOCAL_BYTES + max(scratch_bytes, FAULT_BYTES)
+        self._enter, self._enter_overlapping = _native()
+        threads.prepare_workers(team)
+
+        words = [word for parameter in parameters for word in _expectation(parameter)]
+        steps_at = 8 * (len(Table._fields) + len(words))
+        record_at, unchecked = steps_at + 8 * len(Step._fields) * len(calls), 0.0
+        for call in calls:
+            helpers = min(team, call.tasks) if call.cycles > PARALLEL_CYCLES else 1
+            unchecked += call.cycles / helpers
+            words += Step(call.function.address, record_at, call.tasks, helpers, unchecked > _SIGNAL_CYCLES)
+            record_at, unchecked = record_at + 8 * len(call.record), unchecked * (unchecked <= _SIGNAL_CYCLES)
+        is_long = sum(call.cycles for call in calls) > PARALLEL_CYCLES
+        control = address_of(threads.control)
+        header = Table(control, id(np.ndarray), team, self.arena_bytes, len(parameters), steps_at, len(calls), is_long)
+        self._table = np.array([*header, *words, *(word for call in calls for word in call.record)], np.int64)
+
+    def run(self, arrays: Sequence[object], may_overlap: bool = False) -> int:
+        """Returns one of the runner's statuses. Unless it is DONE or a fault, nothing has run."""
+        enter = self._enter_overlapping if may_overlap else self._enter
+        try:
+            arena = _arenas.pop()
+        except IndexError:
+            arena = aligned_bytes(self.arena_bytes, threads.HUGE_PAGE)
+        status = enter(self._table, arena, *arrays)
+        if status == SMALL_ARENA:
+            arena = aligned_bytes(self.arena_bytes, threads.HUGE_PAGE)
+            status = enter(self._table, arena, *arrays)
+        _arenas.append(arena)
+        return status
+
+
+def _expectation(parameter: Parameter) -> list[int]:
+    desc = parameter.desc if parameter.desc.is_array else Desc.dense((parameter.desc.nbytes,), U8)
+    size = desc.dtype.numpy.itemsize
+    axes = [(evaluate(extent), evaluate(stride) * size) for extent, stride in zip(desc.shape, desc.strides)]
+    low = sum((extent - 1) * stride for extent, stride in axes if stride < 0)
+    head = Argument(id(desc.dtype.numpy), desc.ndim, parameter.is_written, low, low + desc.nbytes)
+    return [*head, *(word for axis in axes for word in axis)]
+
+
+@functools.cache
+def _native() -> _Native:
+    loaded = threads.immortal(jit.load(Runner(PORTABLE)))
+    name = threads.immortal(ctypes.create_string_buffer(b"enter"))
+    method = threads.immortal((ctypes.c_size_t * 4)(ctypes.addressof(name), loaded.address, _METH_FASTCALL, 0))
+    new_function = ctypes.PYFUNCTYPE(ctypes.py_object, *[ctypes.c_void_p] * 3)(("PyCFunction_NewEx", ctypes.pythonapi))
+    _stop_workers[:] = [ctypes.CFUNCTYPE(None, ctypes.c_void_p)(loaded.library["stop"])]
+    return _Native(*(new_function(method, flag, None) for flag in (None, id(True))))
+
+
+_stop_workers: list[Callable[[int], None]] = []  # empty until the runner is loaded
+
+
+def _before_fork() -> None:
+    for stop in _stop_workers:
+        stop(address_of(threads.control))
+        for thread_id in filter(None, threads.slots[:, Slot.THREAD_ID].tolist()):
+            host.await_exit(thread_id)
+        threads.slots[:, Slot.THREAD_ID] = 0
+
+
+def _after_fork() -> None:
+    threads.control[Control.BUSY] = 0
+
+
+os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork)

@@ -1,0 +1,106 @@
+"""Schedules for Map, Window and Reduce: the order of the loops, the axis of the vectors, and the cuts into tasks."""
+
+import math
+
+from tilewright.core.dims import Sizes, ceil_div, evaluate
+from tilewright.cpu import jit
+from tilewright.cpu.block import runs_across
+from tilewright.cpu.isa import Isa
+from tilewright.cpu.nest import Blocks, Nest
+from tilewright.cpu.point import is_contiguous
+from tilewright.cpu.record import Call, Fields, Places
+from tilewright.kernels.formula import ZERO, nodes, size
+from tilewright.kernels.loops import rearranged
+from tilewright.kernels.plan import Kernel, Reduce
+
+TASK_CYCLES = 20_000  # long enough to hide claiming a task, short enough to share out evenly
+TRANSPOSED_BLOCK = 64
+
+
+class NestLaunch:
+    def __init__(self, kernel: Kernel, isa: Isa) -> None:
+        kernel, across_fold = _arranged(kernel, isa.lanes)
+        self.sizes, self.kept = kernel.sizes, kernel.kept
+        self.grain = 1 if across_fold else 4 * isa.lanes  # what a block's width is a multiple of
+        self.transposes = not kernel.folds and any(
+            runs_across(place, self.kept - 2, self.kept - 1, isa.lanes) for place in kernel.loads()
+        )
+        operations = len(nodes(kernel.formulas()))
+        self.cycles_each = (1 + operations / 3) / isa.lanes
+
+        self.fields = Fields()
+        bounds = {axis: (ZERO, size(kernel.sizes[axis])) for axis in range(self.kept, len(kernel.sizes))}
+        bounds |= {slide.tap: slide.taps(kernel.sizes[slide.tap]) for slide in kernel.slides}
+        abstract = kernel.rewritten(self.fields.abstract)
+        vector_axis = -1 if across_fold else self.kept - 1
+        is_simple = all(is_contiguous(place, vector_axis % len(self.sizes), isa.lanes) for place in kernel.loads())
+        code = Nest(
+            isa,
+            sizes=tuple(map(self.fields.number, kernel.sizes[: self.kept])),
+            bounds=tuple((start, stop) for start, stop in map(self.fields.abstract, bounds.values())),
+            folds=abstract.folds,
+            stores=abstract.stores,
+            across_fold=across_fold,
+            unroll=1 if not is_simple or operations > 120 else 4 if operations < 20 or kernel.folds else 2,
+            ragged=kernel.sizes[vector_axis] % isa.lanes != 0,
+        )
+        self.codes: list[jit.Code] = [code]
+        self.function = jit.load(code)
+
+    def call(self, sizes: Sizes, places: Places, threads: int) -> Call:
+        extents = [evaluate(extent, sizes) for extent in self.sizes]
+        *outer, height, width = extents[: self.kept]
+        cycles_each = self.cycles_each * max(math.prod(extents[self.kept :]), 1)
+        per_task = max(int(TASK_CYCLES / cycles_each), 1)
+        grain = self.grain
+        if self.transposes:
+            rows = columns = TRANSPOSED_BLOCK
+        else:
+            columns = ceil_div(ceil_div(width, ceil_div(width, per_task) or 1), grain) * grain or grain
+            rows = max(per_task // columns, 1)
+        row_blocks, column_blocks = ceil_div(height, rows), ceil_div(width, columns)
+        total = math.prod(outer) * row_blocks * column_blocks
+        run = max(per_task // max(min(rows, height) * min(columns, width), 1), 1)
+        header = Blocks(rows, columns, row_blocks, column_blocks, run, total)
+        cycles = math.prod(extents[: self.kept]) * cycles_each
+        return Call(self.function, ceil_div(total, run), [*header, *self.fields.filled(sizes, places)], cycles)
+
+
+def _arranged(kernel: Kernel, lanes: int) -> tuple[Kernel, bool]:
+    """Puts the axis for the vectors last among the kept axes, or says that it is the last reduced axis."""
+    target = kernel.stores[0].place.detail
+
+    def pace(axis: int) -> int:
+        return -abs(evaluate(target.stride(axis)))
+
+    kept, reduced = sorted(range(kernel.kept), key=pace), range(kernel.kept, len(kernel.sizes))
+    kernel, _ = rearranged(kernel, [kept, reduced], [1, bool(kernel.folds)])
+    loads, places = kernel.loads(), [store.place for store in kernel.stores]
+    sliding = {slide.axis for slide in kernel.slides}
+
+    def rows_for(axis: int) -> int | None:
+        """Another kept axis, along which a load that is scattered along `axis` is contiguous."""
+        rows = (row for row in range(kernel.kept) if row != axis and evaluate(kernel.sizes[row]) >= lanes)
+        return next((r for r in rows if not kernel.folds and any(runs_across(p, r, axis, lanes) for p in loads)), None)
+
+    def cost(axis: int) -> float:
+        extent = max(evaluate(kernel.sizes[axis]), 1)
+        gather = 3 if extent >= lanes and rows_for(axis) is not None else lanes
+        accesses = [1 if is_contiguous(place, axis, lanes) else gather for place in loads]
+        accesses += [1 if is_contiguous(place, axis, lanes) else 2 * lanes for place in places]
+        steps = extent // lanes + 2 * (extent % lanes != 0) + 2 * (axis >= kernel.kept)
+        return (sum(accesses) + len(nodes(kernel.formulas())) / 4) * steps / extent
+
+    candidates = [axis for axis in reversed(range(kernel.kept)) if axis not in sliding]
+    if isinstance(kernel, Reduce):
+        candidates.insert(0, len(kernel.sizes) - 1)
+    best = min(candidates, key=cost, default=None)
+    across_fold = best is not None and best >= kernel.kept
+    last = [] if best is None or across_fold else [axis for axis in (rows_for(best), best) if axis is not None]
+    if across_fold:
+        last = [kernel.kept - 1]
+    others = [axis for axis in range(kernel.kept) if axis not in last]
+    reduced = range(kernel.kept, len(kernel.sizes))
+    groups = [others, last[:-1], last[-1:], reduced]
+    kernel, _ = rearranged(kernel, groups, [len(last) < 2, 0, 1, bool(kernel.folds)])
+    return kernel, across_fold

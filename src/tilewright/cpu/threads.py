@@ -1,0 +1,75 @@
+"""The pool's memory and the number of its threads."""
+
+import ctypes
+import os
+from typing import Any
+
+import numpy as np
+
+from tilewright.core.arrays import Array, address_of, aligned_bytes
+from tilewright.core.dims import is_integer
+from tilewright.core.errors import invalid
+from tilewright.cpu import host
+from tilewright.cpu.pool import SLOT_WORDS, SLOTS_AT, Control, Slot
+from tilewright.cpu.record import LOCAL_BYTES
+
+MAX_THREADS = 1024
+HUGE_PAGE = 2 << 20
+
+
+def immortal(value: Any) -> Any:
+    """Workers outlive the interpreter, so what they touch is never freed."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
+    return value
+
+
+control: Array = immortal(aligned_bytes(8 * (SLOTS_AT + MAX_THREADS * SLOT_WORDS), 128, zeroed=True).view(np.int64))
+slots = control[SLOTS_AT:].reshape(MAX_THREADS, SLOT_WORDS)
+
+
+def get_num_threads() -> int:
+    return int(control[Control.WANTED])
+
+
+def set_num_threads(n: int) -> None:
+    """How many threads share each kernel, the caller among them. Results do not depend on it."""
+    if not is_integer(n) or not 1 <= n <= MAX_THREADS:
+        raise invalid("set_num_threads: n", f"an integer from 1 to {MAX_THREADS}", n)
+    control[Control.WANTED] = n
+
+
+def prepare_workers(threads: int) -> None:
+    """Gives each its local scratch memory. They start when a kernel first needs them."""
+    for slot in slots[1:threads]:
+        if not slot[Slot.LOCAL]:
+            slot[Slot.LOCAL] = address_of(immortal(aligned_bytes(LOCAL_BYTES, HUGE_PAGE)))
+
+
+def _default_count() -> int:
+    first = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()  # later items are for nested teams
+    return min(int(first) if first.isdecimal() and int(first) else host.cores(), MAX_THREADS)
+
+
+def register_with_threadpoolctl() -> None:
+    try:
+        import threadpoolctl
+    except ImportError:
+        return
+
+    class Controller(threadpoolctl.LibController):  # type: ignore[misc]
+        user_api = internal_api = "tilewright"
+        filename_prefixes = ("libllvmlite", "llvmlite")  # it finds pools by a loaded library, and this is ours
+
+        def get_num_threads(self) -> int:
+            return get_num_threads()
+
+        def set_num_threads(self, num_threads: int) -> None:
+            set_num_threads(min(num_threads, MAX_THREADS))
+
+        def get_version(self) -> None:
+            return None
+
+    threadpoolctl.register(Controller)
+
+
+set_num_threads(_default_count())
