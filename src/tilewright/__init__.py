@@ -1,0 +1,60 @@
+"""Deep-learning kernels, generated from Python at run time."""
+
+from tilewright.api import post
+from tilewright.api.operations import (
+    binary,
+    conv,
+    eltwise,
+    gather,
+    gelu,
+    inner_product,
+    log_softmax,
+    matmul,
+    pool,
+    prelu,
+    relu,
+    reorder,
+    select,
+    sigmoid,
+    silu,
+    softmax,
+    tanh,
+)
+from tilewright.api.programs import compile
+from tilewright.compiler.program import Program
+from tilewright.core.desc import Desc
+from tilewright.core.errors import Error, InvalidArgument, Unsupported
+from tilewright.core.memory import Memory
+from tilewright.core.quantized import Quantized
+from tilewright.cpu.threads import get_num_threads, set_num_threads
+
+__all__ = [
+    "Desc",
+    "Error",
+    "InvalidArgument",
+    "Memory",
+    "Program",
+    "Quantized",
+    "Unsupported",
+    "binary",
+    "compile",
+    "conv",
+    "eltwise",
+    "gather",
+    "gelu",
+    "get_num_threads",
+    "inner_product",
+    "log_softmax",
+    "matmul",
+    "pool",
+    "post",
+    "prelu",
+    "relu",
+    "reorder",
+    "select",
+    "set_num_threads",
+    "sigmoid",
+    "silu",
+    "softmax",
+    "tanh",
+]

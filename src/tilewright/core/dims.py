@@ -17,14 +17,14 @@ class Symbol(NamedTuple):
     typical: int = 128  # stands in for the value where a choice is made at compile time
 
 
-class _Call(NamedTuple):
+class Call(NamedTuple):
     function: str
     left: Dim
     right: Dim
 
 
 Sizes: TypeAlias = Mapping[Symbol, int]
-_Product: TypeAlias = tuple[Symbol | _Call, ...]
+_Product: TypeAlias = tuple[Symbol | Call, ...]
 _FUNCTIONS: dict[str, Callable[[int, int], int]] = {"//": lambda a, b: a // b if b else 0, "min": min, "max": max}
 
 
@@ -74,7 +74,7 @@ def _divide(a: Dim, b: Dim) -> Dim:
     rest = a - quotient * b
     if rest == 0 or (isinstance(rest, int) and isinstance(b, int)):
         return quotient
-    return quotient + Symbolic({(_Call("//", rest, b),): 1})
+    return quotient + Symbolic({(Call("//", rest, b),): 1})
 
 
 class Symbolic:
@@ -115,7 +115,7 @@ class Symbolic:
     __bool__ = __int__ = __float__ = __lt__ = __le__ = __gt__ = __ge__ = _undecided
 
     def __repr__(self) -> str:
-        def atom(a: Symbol | _Call) -> str:
+        def atom(a: Symbol | Call) -> str:
             if isinstance(a, Symbol):
                 return a.name
             return f"(({a.left}) // {a.right})" if a.function == "//" else f"{a.function}({a.left}, {a.right})"
@@ -138,7 +138,7 @@ def maximum(a: Dim, b: Dim) -> Dim:
 
 def _choose(function: str, a: Dim, b: Dim) -> Dim:
     gap = a - b
-    return b + _FUNCTIONS[function](gap, 0) if isinstance(gap, int) else Symbolic({(_Call(function, a, b),): 1})
+    return b + _FUNCTIONS[function](gap, 0) if isinstance(gap, int) else Symbolic({(Call(function, a, b),): 1})
 
 
 def ceil_div(a: Any, b: Any) -> Any:
@@ -158,7 +158,7 @@ def evaluate(dim: Dim, sizes: Sizes | None = None) -> int:
     if not isinstance(dim, Symbolic):
         return dim
 
-    def atom(a: Symbol | _Call) -> int:
+    def atom(a: Symbol | Call) -> int:
         if isinstance(a, Symbol):
             return a.typical if sizes is None else sizes[a]
         return _FUNCTIONS[a.function](evaluate(a.left, sizes), evaluate(a.right, sizes))

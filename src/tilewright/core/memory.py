@@ -1,10 +1,11 @@
 """A `Desc` and its bytes."""
 
-from typing import Any
+from collections.abc import Hashable
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from tilewright.core.arrays import Array, aligned_bytes, as_numpy, describe, strided
+from tilewright.core.arrays import Array, aligned_bytes, as_numpy, describe, strided, to_torch
 from tilewright.core.desc import Desc, read_permutation
 from tilewright.core.dims import evaluate
 from tilewright.core.dtypes import U8
@@ -65,15 +66,40 @@ class Memory:
         return f"Memory({self.desc})"
 
 
-def take_in(value: Any, where: str) -> Array | Memory:
-    """An array wherever one can hold the data."""
+Data: TypeAlias = Array | Memory
+
+
+def is_number(value: object) -> bool:
+    return isinstance(value, int | float)
+
+
+def take_in(value: Any, where: str) -> Data:
+    """An array wherever one can hold the data. A Python number becomes an f64, an s64 or a bool."""
+    if is_number(value):
+        if isinstance(value, int) and not -(1 << 63) <= value < 1 << 63:
+            raise invalid(where, "an integer that fits in 64 bits", value)
+        return np.array(value)
     if isinstance(value, Memory):
         return strided(value.buffer, value.desc) if value.desc.is_array else value
     return as_numpy(value, where)
 
 
-def desc_of(data: Array | Memory, where: str) -> Desc:
+def hand_back(data: Data, as_torch: bool) -> Any:
+    return to_torch(data) if as_torch and not isinstance(data, Memory) else data
+
+
+def desc_of(data: Data, where: str) -> Desc:
     return data.desc if isinstance(data, Memory) else describe(data, where)
+
+
+def layout_of(data: Data) -> Hashable:
+    """Equal only where the Descs are, and quicker to find."""
+    return data.desc if isinstance(data, Memory) else (data.shape, data.strides, data.dtype)
+
+
+def bytes_of(data: Data) -> Array:
+    """Of dense data, as they lie."""
+    return data.buffer if isinstance(data, Memory) else data.ravel("K").view(np.uint8)
 
 
 def _flat_bytes(buffer: Any, needed: int) -> Array:

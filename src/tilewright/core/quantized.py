@@ -21,6 +21,7 @@ class Quantized(Composite):
     group: tuple[int, ...] | None = None
 
     parts = ("values", "scale", "zero_point")
+    optional = ("zero_point",)
 
     def __post_init__(self) -> None:
         if not hasattr(self.values, "shape") or isinstance(self.values, Quantized):

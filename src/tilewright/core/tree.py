@@ -8,6 +8,8 @@ class Composite:
     """A record whose fields named in `parts` hold operands."""
 
     parts: ClassVar[tuple[str, ...]] = ()
+    optional: ClassVar[tuple[str, ...]] = ()  # the parts that may be None
+    records: ClassVar[tuple[str, ...]] = ()  # those that hold a record of operands, and not one operand
 
 
 def map_leaves(function: Callable[[Any, str], Any], tree: Any, path: str = "") -> Any:
@@ -39,3 +41,15 @@ def refill(tree: Any, items: Any) -> Any:
     """The same nest around other leaves."""
     supply = iter(items)
     return map_leaves(lambda *_: next(supply), tree)
+
+
+def outline(tree: Any) -> str:
+    """How it is nested, as text. A list and a tuple of the same items read the same."""
+    if isinstance(tree, Composite):
+        fields = (f"{name}={outline(item) if name in tree.parts else item}" for name, item in vars(tree).items())
+        return f"{type(tree).__name__}({', '.join(fields)})"
+    if isinstance(tree, dict):
+        return "{" + ", ".join(f"{key!r}: {outline(tree[key])}" for key in sorted(tree, key=repr)) + "}"
+    if isinstance(tree, tuple | list):
+        return f"[{', '.join(map(outline, tree))}]"
+    return "None" if tree is None else "array"

@@ -69,5 +69,10 @@ def cut(problem: Problem, source: Source, threads: int) -> Cuts:
 def _counts(least: int, most: int, threads: int) -> set[int]:
     """Numbers of blocks worth considering."""
     shared = ceil_div(least, threads) * threads
-    wishes = [least, least + 1, shared, *(base << n for base in (least, shared) for n in range(1, 4 + threads.bit_length()))]
+    wishes = [
+        least,
+        least + 1,
+        shared,
+        *(base << n for base in (least, shared) for n in range(1, 4 + threads.bit_length())),
+    ]
     return {min(count, most) for count in (wishes if threads > 1 else [least])}

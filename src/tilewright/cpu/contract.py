@@ -93,7 +93,9 @@ class Driver(Code):
 
 
 class _Task:
-    def __init__(self, code: Driver, e: Emitter, header: Header, frame: Frame, record: Value, local: Value, task: Value):
+    def __init__(
+        self, code: Driver, e: Emitter, header: Header, frame: Frame, record: Value, local: Value, task: Value
+    ):
         self.code, self.e, self.header, self.frame, self.record, self.local = code, e, header, frame, record, local
         self.tile, self.dtype = code.tile, code.a.dtype
         self.panel_row = self.tile.width * self.dtype.bits // 8  # bytes
@@ -116,7 +118,9 @@ class _Task:
         with e.loop(0, header.depth.maximum(1), header.depth_block) as start:
             stop = (start + header.depth_block).minimum(header.depth)
             fields = self.frame.fields if self.code.staged is None else self._stage(self.code.staged, start, stop)
-            to_next_columns = self.panels_ahead * header.next_panel - start // header.depth_block * header.next_depth_block
+            to_next_columns = (
+                self.panels_ahead * header.next_panel - start // header.depth_block * header.next_depth_block
+            )
             ahead = (stop < header.depth).select(header.next_depth_block, to_next_columns)
             with e.loop(0, tiles) as number:
                 self._tile(number, fields, start, stop, ahead + number * PREFETCH_PHASES // tiles * CACHE_LINE)
@@ -211,7 +215,9 @@ class _Task:
                 e.call(function.to(POINTER), *arguments)
                 done[0] = panel + is_wide.select(kernels.wide_panels, 1)
             with e.when(is_last & (panel < whole_panels)), e.loop(0, head.rows) as row:
-                self._epilogue(entry, row, sums, column, [(e.constant(v * tile.lanes), None) for v in range(tile.vectors)])
+                self._epilogue(
+                    entry, row, sums, column, [(e.constant(v * tile.lanes), None) for v in range(tile.vectors)]
+                )
             with e.when(is_last & (panel >= whole_panels)), e.loop(0, head.rows) as row:
                 for group in vectors(e, e.constant(0), self.width % tile.width, tile.lanes, 1, code.ragged):
                     self._epilogue(entry, row, sums, column, group)

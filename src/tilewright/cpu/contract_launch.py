@@ -36,7 +36,9 @@ class ContractLaunch:
         [b] = self.fields.abstract([self.b], known=(0, 1, self.tile.width))  # first: micro-kernels know only these
         row_terms, stores = _with_row_offsets(kernel)
         a = kernel.a.detail
-        [a_place] = self.fields.abstract([load(kernel.a.dtype, a.buffer, a.offset, (t for t in a.terms if t.axis < batches))])
+        [a_place] = self.fields.abstract(
+            [load(kernel.a.dtype, a.buffer, a.offset, (t for t in a.terms if t.axis < batches))]
+        )
         parts: dict[str, Any] = {
             "batch_sizes": tuple(map(self.fields.number, kernel.sizes[:batches])),
             "row_axes": row_axes,

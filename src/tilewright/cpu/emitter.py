@@ -122,7 +122,9 @@ class Emitter:
         if mask is None and not pointer.lanes:
             self.effect(f"store {value}, {pointer}, align 1")
             return
-        name = f"llvm.masked.{'scatter' if pointer.lanes else 'store'}.{self._masked(value.dtype, value.lanes, pointer)}"
+        name = (
+            f"llvm.masked.{'scatter' if pointer.lanes else 'store'}.{self._masked(value.dtype, value.lanes, pointer)}"
+        )
         self.call(name, value, pointer, (self.constant(1, BOOL) if mask is None else mask).splat(value.lanes))
 
     def prefetch(self, pointer: Value, level: int = 1) -> None:

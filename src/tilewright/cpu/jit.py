@@ -64,6 +64,12 @@ def assembly(code: Code) -> str:
         return str(_machine(code.isa).emit_assembly(_module(code)))
 
 
+def immortal(value: Any) -> Any:
+    """Workers outlive the interpreter, so what they touch is never freed."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
+    return value
+
+
 def _module(code: Code) -> Any:
     emitter = Emitter(code.isa)
     code.emit(emitter)
@@ -84,6 +90,4 @@ def _machine(isa: Isa) -> Any:
 @functools.cache
 def _linker() -> Any:
     llvm.initialize_native_target()
-    linker = llvm.create_lljit_compiler(use_jit_link=True)
-    linker.detach()  # never torn down: at exit, threads may still be inside its code
-    return linker
+    return immortal(llvm.create_lljit_compiler(use_jit_link=True))

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import os
+import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -12,15 +13,18 @@ from tilewright.core.arrays import Array, address_of, aligned_bytes
 from tilewright.core.desc import Desc
 from tilewright.core.dims import evaluate
 from tilewright.core.dtypes import U8
+from tilewright.core.errors import InvalidArgument
+from tilewright.core.memory import Data, Memory
 from tilewright.cpu import host, jit, threads
 from tilewright.cpu.isa import PORTABLE
 from tilewright.cpu.pool import Control, Slot
 from tilewright.cpu.record import LOCAL_BYTES, PARALLEL_CYCLES, Call
-from tilewright.cpu.runner import SMALL_ARENA, Argument, Runner, Step, Table
+from tilewright.cpu.runner import MISMATCH, SMALL_ARENA, Argument, Checks, Runner, Step, Table
 
 FAULT_BYTES = 64  # at the start of the scratch memory
 _SIGNAL_CYCLES = 300e6  # about 100 ms
 _METH_FASTCALL = 0x80
+_FUNCTION_SELVES = jit.immortal([(None,) * checks for checks in Checks])  # the runner reads their lengths
 _arenas: list[Array] = []  # not in use. One caller takes one, whichever program it runs.
 
 
@@ -31,18 +35,22 @@ class Parameter(NamedTuple):
     is_written: bool
 
 
-class _Native(NamedTuple):
-    enter: Callable[..., int]
-    enter_overlapping: Callable[..., int]
-
-
 class Bound:
     """Kernels with their records filled in, for one set of run-time dimensions and one number of threads."""
 
-    def __init__(self, calls: Sequence[Call], parameters: Sequence[Parameter], scratch_bytes: int, team: int) -> None:
-        self.calls = calls  # they keep their code alive
-        self.arena_bytes = LOCAL_BYTES + max(scratch_bytes, FAULT_BYTES)
-        self._enter, self._enter_overlapping = _native()
+    def __init__(
+        self,
+        calls: Sequence[Call],
+        parameters: Sequence[Parameter],
+        scratch_bytes: int,
+        team: int,
+        faults: Sequence[str | None] = (),
+    ) -> None:
+        self._calls = calls  # they keep their code alive
+        self._parameters, self._scratch_bytes, self._team, self._faults = parameters, scratch_bytes, team, faults
+        self._types = [(desc.dtype if desc.is_array else U8).numpy for desc, _ in parameters]
+        self._arena_bytes = LOCAL_BYTES + max(scratch_bytes, FAULT_BYTES)
+        self._enter = _native()
         threads.prepare_workers(team)
 
         words = [word for parameter in parameters for word in _expectation(parameter)]
@@ -55,22 +63,45 @@ class Bound:
             record_at, unchecked = record_at + 8 * len(call.record), unchecked * (unchecked <= _SIGNAL_CYCLES)
         is_long = sum(call.cycles for call in calls) > PARALLEL_CYCLES
         control = address_of(threads.control)
-        header = Table(control, id(np.ndarray), team, self.arena_bytes, len(parameters), steps_at, len(calls), is_long)
+        header = Table(control, id(np.ndarray), team, self._arena_bytes, len(parameters), steps_at, len(calls), is_long)
         self._table = np.array([*header, *words, *(word for call in calls for word in call.record)], np.int64)
 
-    def run(self, arrays: Sequence[object], may_overlap: bool = False) -> int:
-        """Returns one of the runner's statuses. Unless it is DONE or a fault, nothing has run."""
-        enter = self._enter_overlapping if may_overlap else self._enter
+    def run(self, arrays: Sequence[object], checks: Checks = Checks.ALL, spare: list[Array] = _arenas) -> int:
+        """Returns one of the runner's statuses. Unless it is DONE, nothing has run."""
         try:
-            arena = _arenas.pop()
+            arena = spare.pop()
         except IndexError:
-            arena = aligned_bytes(self.arena_bytes, threads.HUGE_PAGE)
-        status = enter(self._table, arena, *arrays)
+            arena = aligned_bytes(self._arena_bytes, threads.HUGE_PAGE)
+        status = self._enter[checks](self._table, arena, *arrays)
         if status == SMALL_ARENA:
-            arena = aligned_bytes(self.arena_bytes, threads.HUGE_PAGE)
-            status = enter(self._table, arena, *arrays)
-        _arenas.append(arena)
+            arena = aligned_bytes(self._arena_bytes, threads.HUGE_PAGE)
+            status = self._enter[checks](self._table, arena, *arrays)
+        spare.append(arena)
+        if status > 0:
+            raise InvalidArgument(self._faults[status - 1])
         return status
+
+    def run_checked(self, arrays: Sequence[Data], may_overlap: bool = False, spare: list[Array] = _arenas) -> int:
+        """For data that is known to fit. Returns DONE or OVERLAP."""
+        # The runner knows a type by the identity of NumPy's usual object for it.
+        flat = [data.buffer if isinstance(data, Memory) else data for data in arrays]
+        usual = [array if array.dtype is dtype else array.view(dtype) for array, dtype in zip(flat, self._types)]
+        status = self.run(usual, Checks.LAYOUTS if may_overlap else Checks.OVERLAP, spare)
+        assert status != MISMATCH, "an array changed its shape during the call"
+        return status
+
+    def time_steps(self, arrays: Sequence[Data]) -> list[float]:
+        """Runs the kernels one by one, and returns the seconds that each took."""
+        seconds, spare = [], [aligned_bytes(self._arena_bytes, threads.HUGE_PAGE)]
+        spare[0][:] = 0  # so that no kernel waits for pages
+        parts = zip(self._calls, self._faults)
+        for step in [
+            Bound([call], self._parameters, self._scratch_bytes, self._team, [fault]) for call, fault in parts
+        ]:
+            start = time.perf_counter()
+            step.run_checked(arrays, True, spare)
+            seconds.append(time.perf_counter() - start)
+        return seconds
 
 
 def _expectation(parameter: Parameter) -> list[int]:
@@ -83,13 +114,13 @@ def _expectation(parameter: Parameter) -> list[int]:
 
 
 @functools.cache
-def _native() -> _Native:
-    loaded = threads.immortal(jit.load(Runner(PORTABLE)))
-    name = threads.immortal(ctypes.create_string_buffer(b"enter"))
-    method = threads.immortal((ctypes.c_size_t * 4)(ctypes.addressof(name), loaded.address, _METH_FASTCALL, 0))
+def _native() -> list[Callable[..., int]]:
+    loaded = jit.immortal(jit.load(Runner(PORTABLE)))
+    name = jit.immortal(ctypes.create_string_buffer(b"enter"))
+    method = jit.immortal((ctypes.c_size_t * 4)(ctypes.addressof(name), loaded.address, _METH_FASTCALL, 0))
     new_function = ctypes.PYFUNCTYPE(ctypes.py_object, *[ctypes.c_void_p] * 3)(("PyCFunction_NewEx", ctypes.pythonapi))
     _stop_workers[:] = [ctypes.CFUNCTYPE(None, ctypes.c_void_p)(loaded.library["stop"])]
-    return _Native(*(new_function(method, flag, None) for flag in (None, id(True))))
+    return [new_function(method, id(_FUNCTION_SELVES[checks]), None) for checks in Checks]
 
 
 _stop_workers: list[Callable[[int], None]] = []  # empty until the runner is loaded

@@ -3,11 +3,10 @@
 from dataclasses import replace
 
 from tilewright.core.desc import Desc
-from tilewright.core.dims import is_static
+from tilewright.core.dims import evaluate, is_static
 from tilewright.core.dtypes import DType
 from tilewright.cpu.brgemm import Tile
 from tilewright.cpu.isa import Isa
-from tilewright.core.dims import evaluate
 from tilewright.kernels.conversion import computed_as
 from tilewright.kernels.formula import ZERO, Expr, axes_of, nodes
 from tilewright.kernels.plan import Contract, Fold, Kernel, Map, Panels
@@ -26,7 +25,9 @@ def tile_for(kernel: Contract, isa: Isa) -> Tile:
 def is_packed(b: Expr, column: int, depth: int, width: int) -> bool:
     if b.op != "load" or b.operands[0] is not ZERO:
         return False
-    return b.detail.stride(column) == 1 and b.detail.divisors(column) == [width] and b.detail.stride(depth) in (0, width)
+    return (
+        b.detail.stride(column) == 1 and b.detail.divisors(column) == [width] and b.detail.stride(depth) in (0, width)
+    )
 
 
 def with_packing(kernel: Kernel, isa: Isa) -> list[Kernel]:

@@ -92,7 +92,9 @@ class Point:
         parts = []
         for axis, divisor, stride in terms:
             first = self.indices[axis]
-            together = axis != self.axis or divisor == 1 or (divisor % self.lanes == 0 and first.divisible_by(self.lanes))
+            together = (
+                axis != self.axis or divisor == 1 or (divisor % self.lanes == 0 and first.divisible_by(self.lanes))
+            )
             parts.append((first if together else self._index(axis)) // divisor * self.frame.number(stride))
         return sorted(parts, key=lambda part: (part.lanes, part.depth))
 

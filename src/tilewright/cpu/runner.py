@@ -5,6 +5,7 @@ part of NumPy's ABI, since its own macros inline them.
 """
 
 from dataclasses import dataclass
+from enum import IntEnum
 from typing import Any, NamedTuple
 
 from tilewright.core.dtypes import BOOL, S32, S64
@@ -17,6 +18,14 @@ from tilewright.cpu.value import POINTER, Value
 # What `enter` returns. A positive status is the number, from 1, of the step that found a fault.
 DONE, MISMATCH, OVERLAP, SMALL_ARENA = 0, -1, -2, -3
 _WRITEABLE = 0x400
+
+
+class Checks(IntEnum):
+    """Each makes those before it too."""
+
+    LAYOUTS = 0
+    OVERLAP = 1
+    ALL = 2  # also that the number of threads is still the table's
 
 
 class Table(NamedTuple):
@@ -58,14 +67,19 @@ class Runner(Code):
 
     def emit(self, e: Emitter) -> None:
         pool.emit_pool(e)
-        with e.function("enter", POINTER, POINTER, S64, returns=POINTER) as (allows_overlap, objects, count):
+        with e.function("enter", POINTER, POINTER, S64, returns=POINTER) as (own, objects, count):
+            checks = self._member(e, own, 0, S64)
             start, arena = (self._member(e, e.load(objects.at(8 * n), POINTER), 0) for n in (0, 1))
             table = _read(Table, e, start)
             control = table.control.to(POINTER)
             bases, spans = e.stack((count + FIRST_ARGUMENT) * 8), e.stack(count * 24)
-            _return_if(e, (count - 2).ne(table.arguments) | e.load(control).ne(table.threads), MISMATCH)
+            _return_if(
+                e,
+                (count - 2).ne(table.arguments) | (e.load(control).ne(table.threads) & checks.eq(Checks.ALL)),
+                MISMATCH,
+            )
             self._take_arguments(e, table, start.at(8 * len(Table._fields)), objects.at(16), bases, spans)
-            with e.when(allows_overlap.to(S64).eq(0)):
+            with e.when(checks >= Checks.OVERLAP):
                 _refuse_overlap(e, spans, table.arguments)
             arena_bytes = e.load(self._member(e, e.load(objects.at(8), POINTER), 2))
             _return_if(e, arena_bytes < table.arena_bytes, SMALL_ARENA)
@@ -77,14 +91,18 @@ class Runner(Code):
         """An array's words are data, ndim, shape, strides, base, dtype and flags."""
         return e.load(array.at(self.head + 8 * word), dtype)
 
-    def _take_arguments(self, e: Emitter, table: Table, first: Value, objects: Value, bases: Value, spans: Value) -> None:
+    def _take_arguments(
+        self, e: Emitter, table: Table, first: Value, objects: Value, bases: Value, spans: Value
+    ) -> None:
         cursor = [first]
         with e.loop(0, table.arguments, 1, cursor) as number:
             wanted, array = _read(Argument, e, cursor[0]), e.load(objects.at(number * 8), POINTER)
             axes = cursor[0].at(8 * len(Argument._fields))
             _return_if(e, e.load(array.at(self.head - 8)).ne(table.array_type), MISMATCH)
             is_read_only = (self._member(e, array, 6, S32) & _WRITEABLE).eq(0)
-            differs = self._member(e, array, 5, S64).ne(wanted.dtype) | self._member(e, array, 1, S32).to(S64).ne(wanted.ndim)
+            differs = self._member(e, array, 5, S64).ne(wanted.dtype) | self._member(e, array, 1, S32).to(S64).ne(
+                wanted.ndim
+            )
             _return_if(e, differs | (is_read_only & wanted.is_written.to(BOOL)), MISMATCH)
             shape, strides = self._member(e, array, 2), self._member(e, array, 3)
             with e.loop(0, wanted.ndim) as axis:

@@ -1,8 +1,6 @@
 """The pool's memory and the number of its threads."""
 
-import ctypes
 import os
-from typing import Any
 
 import numpy as np
 
@@ -10,17 +8,12 @@ from tilewright.core.arrays import Array, address_of, aligned_bytes
 from tilewright.core.dims import is_integer
 from tilewright.core.errors import invalid
 from tilewright.cpu import host
+from tilewright.cpu.jit import immortal
 from tilewright.cpu.pool import SLOT_WORDS, SLOTS_AT, Control, Slot
 from tilewright.cpu.record import LOCAL_BYTES
 
 MAX_THREADS = 1024
 HUGE_PAGE = 2 << 20
-
-
-def immortal(value: Any) -> Any:
-    """Workers outlive the interpreter, so what they touch is never freed."""
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
-    return value
 
 
 control: Array = immortal(aligned_bytes(8 * (SLOTS_AT + MAX_THREADS * SLOT_WORDS), 128, zeroed=True).view(np.int64))
@@ -50,7 +43,7 @@ def _default_count() -> int:
     return min(int(first) if first.isdecimal() and int(first) else host.cores(), MAX_THREADS)
 
 
-def register_with_threadpoolctl() -> None:
+def _register_with_threadpoolctl() -> None:
     try:
         import threadpoolctl
     except ImportError:
@@ -73,3 +66,4 @@ def register_with_threadpoolctl() -> None:
 
 
 set_num_threads(_default_count())
+_register_with_threadpoolctl()

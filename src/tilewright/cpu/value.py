@@ -23,7 +23,10 @@ _INTEGER_OPS = {"div": "udiv", "rem": "urem", "eq": "icmp eq", "ne": "icmp ne"}
 _SIGNED_OPS = {"shr": ("lshr", "ashr"), "lt": ("icmp ult", "icmp slt"), "le": ("icmp ule", "icmp sle")}
 _FOLDS = {
     **{op: getattr(operator, op) for op in ("add", "sub", "mul", "lt", "le", "eq", "ne", "xor")},
-    **{"div": operator.floordiv, "rem": operator.mod, "and": operator.and_, "or": operator.or_},
+    "div": operator.floordiv,
+    "rem": operator.mod,
+    "and": operator.and_,
+    "or": operator.or_,
 }
 
 
@@ -80,7 +83,9 @@ class Value(Operators):
     def at(self, offset: "Value | int") -> "Value":
         """This pointer, `offset` bytes on."""
         if isinstance(offset, Value) and offset.known is None:
-            moved = self.emitter.pure(POINTER, offset.lanes, f"getelementptr i8, {self.base}, {offset.base}", self, offset)
+            moved = self.emitter.pure(
+                POINTER, offset.lanes, f"getelementptr i8, {self.base}, {offset.base}", self, offset
+            )
             return moved._plus(self.addend + offset.addend)
         return self.base._plus(self.addend + (offset.known if isinstance(offset, Value) else offset))
 
@@ -122,7 +127,9 @@ class Value(Operators):
             if a.dtype.is_float:
                 instruction = _FLOAT_OPS.get(op, "f" + op)
             else:
-                instruction = _SIGNED_OPS[op][a.dtype.kind == "signed"] if op in _SIGNED_OPS else _INTEGER_OPS.get(op, op)
+                instruction = (
+                    _SIGNED_OPS[op][a.dtype.kind == "signed"] if op in _SIGNED_OPS else _INTEGER_OPS.get(op, op)
+                )
             text = f"{instruction} {a.type} " + ", ".join(operand.text for operand in operands)
         may_trap = op in ("div", "rem") and not dtype.is_float and operands[1].known is None
         return self.emitter.pure(dtype, lanes, text, *operands, guarded=may_trap)

@@ -10,7 +10,9 @@ from tilewright.kernels.plan import Kernel
 K = TypeVar("K", bound=Kernel)
 
 
-def rearranged(kernel: K, groups: Sequence[Sequence[int]], least: Sequence[int], reducing: int = 1) -> tuple[K, list[int]]:
+def rearranged(
+    kernel: K, groups: Sequence[Sequence[int]], least: Sequence[int], reducing: int = 1
+) -> tuple[K, list[int]]:
     """Puts the axes in the order of `groups`, drops those of size 1, and merges neighbours within a group where every
     operand allows. Each group keeps at least `least` axes. Also returns how many it has.
     The last `reducing` groups are the reduced axes."""

@@ -80,7 +80,9 @@ class Kernel:
     def rewritten(self, change: Callable[[list[Expr]], list[Expr]], **fields: Any) -> Self:
         changed = iter(change(self.formulas()))
         folds = tuple(Fold(fold.op, next(changed)) for fold in self.folds)
-        return replace(self, folds=folds, stores=tuple(Store(next(changed), next(changed)) for _ in self.stores), **fields)
+        return replace(
+            self, folds=folds, stores=tuple(Store(next(changed), next(changed)) for _ in self.stores), **fields
+        )
 
     def loads(self) -> list[Expr]:
         read = [formula for store in self.stores for formula in (*store.place.operands, store.value)]
@@ -91,6 +93,10 @@ class Kernel:
 
     def writes(self) -> set[Buffer]:
         return {store.place.detail.buffer for store in self.stores}
+
+    def buffers(self) -> list[Buffer]:
+        """All that it touches, in an order that never varies."""
+        return list(dict.fromkeys(node.detail.buffer for node in nodes(self.formulas(), "load")))
 
     def overwrites_its_input(self) -> bool:
         """Whether some point of the loops may read what another writes."""

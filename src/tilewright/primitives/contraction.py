@@ -97,7 +97,9 @@ class Contraction(Operation):
             return Contract(folds=(Fold("sum", a * b),), stores=stores, **shape)  # type: ignore[arg-type]
 
         depth = len(loops.sizes) - 1
-        has_taps = product(loops.sizes[loops.kept : depth]) != 1 or any(s.meets_padding(loops.sizes) for s in loops.slides)
+        has_taps = product(loops.sizes[loops.kept : depth]) != 1 or any(
+            s.meets_padding(loops.sizes) for s in loops.slides
+        )
         if a.op == b.op == "load" and not has_taps and (turned := _transposed(plan, kernel(a))):
             plan.add(turned)
         elif _is_ready(a, loops):
@@ -124,7 +126,12 @@ def _transposed(plan: Lowering, kernel: Contract) -> Contract | None:
     kernel, (batches, rows, _, _) = rearranged(kernel, groups, [0, 1, 1, 1])
     last_row, column, depth = batches + rows - 1, batches + rows, batches + rows + 1
     place = kernel.stores[0].place.detail
-    if kernel.reduced > 1 or place.stride(column) == 1 or place.stride(last_row) != 1 or kernel.b.detail.divisors(depth):
+    if (
+        kernel.reduced > 1
+        or place.stride(column) == 1
+        or place.stride(last_row) != 1
+        or kernel.b.detail.divisors(depth)
+    ):
         return None
     if axes_of(kernel.b.operands[0]):
         return None

@@ -34,6 +34,8 @@ class Conv(Contraction, Sliding):
         return a[0], b[0], *self.check_window(ask, "weights", b[2:])
 
     def lower(self, plan: Lowering) -> None:
+        if self.algorithm == "winograd":
+            plan.notes.append("conv: Winograd was asked for, and direct convolution runs")
         plan.prefer(self.src, self.channels_last)
         dst = plan.result(like=[self.src])
         outputs, inputs, *kernel = self.weights.shape

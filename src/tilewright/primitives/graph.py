@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from tilewright.core.arrays import Array
 from tilewright.core.desc import Desc
-from tilewright.core.dims import Dim, Shape
+from tilewright.core.dims import Dim, Shape, Symbol
 from tilewright.core.dtypes import DType
 from tilewright.core.memory import Memory
 from tilewright.core.quantized import Quantized
@@ -49,6 +49,7 @@ class Graph:
     nodes: list[Node] = field(default_factory=list)
     outputs: list[Value] = field(default_factory=list)
     requirements: list[Requirement] = field(default_factory=list)
+    bounds: dict[Value, Symbol] = field(default_factory=dict)  # the integer inputs that sizes depend on
 
 
 def stored(operand: Operand) -> Value:

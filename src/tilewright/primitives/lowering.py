@@ -8,7 +8,20 @@ from tilewright.core.dims import Shape, evaluate, product
 from tilewright.core.dtypes import F32, F64, S32, U8, UNPACKED, DType
 from tilewright.core.quantized import Quantized
 from tilewright.core.tree import leaves
-from tilewright.kernels.formula import Affine, Expr, Term, axes_of, const, index, load, loop, reindex, rewrite, size, total
+from tilewright.kernels.formula import (
+    Affine,
+    Expr,
+    Term,
+    axes_of,
+    const,
+    index,
+    load,
+    loop,
+    reindex,
+    rewrite,
+    size,
+    total,
+)
 from tilewright.kernels.plan import FAULT, Fold, Kernel, Map, Panels, Reduce, Store
 from tilewright.kernels.view import View
 from tilewright.primitives.graph import Node, Operand, Value, stored
@@ -24,26 +37,32 @@ class Lowering:
         self.panels = panels  # the engine's wishes, from the operands' types and the number of columns
         self.kernels: list[Kernel] = []
         self.views: dict[Value, View] = {}
+        self.movable: set[Value] = set()  # constants that nothing has read yet, so any layout will do
+        self.notes: list[str] = []
 
     def lower(self, node: Node) -> None:
         self.node, self._may_overwrite = node, node.in_place
         values = [node.result, *leaves(node.operation).values()]
-        self.real = F64 if any(value.dtype is F64 and not value.is_weak for value in values) else F32
-        start = len(self.kernels)
+        is_wide = node.result.is_weak or any(value.dtype is F64 and not value.is_weak for value in values)
+        self.real = F64 if is_wide else F32
+        start, before = len(self.kernels), (dict(self.views), set(self.movable)) if node.in_place else None
         node.operation.lower(self)
-        if node.in_place and any(kernel.overwrites_its_input() for kernel in self.kernels[start:]):
+        if before and any(kernel.overwrites_its_input() for kernel in self.kernels[start:]):
             del self.kernels[start:]
+            self.views |= before[0]
+            self.movable |= before[1]
             self._may_overwrite = False
             node.operation.lower(self)
         if self._written is not self.views[node.result]:
             self._deliver(self._written, self.views[node.result])
 
     def add(self, kernel: Kernel) -> None:
-        self.kernels.append(replace(kernel, ops=(self.node.operation.name,)))
+        self.kernels.append(replace(kernel, ops=self.node.operation.labels))
 
     def view(self, value: Value, if_any: Desc | None = None) -> View:
         """The first to ask for an input of layout "any" decides it."""
         view = self.views[value]
+        self.movable.discard(value)
         if view.desc.is_any:
             desc = if_any or Desc.dense(view.shape, view.dtype)
             view.buffer.nbytes = desc.nbytes
@@ -52,7 +71,10 @@ class Lowering:
 
     def prefer(self, operand: Operand, order: Sequence[int], blocks: tuple[tuple[int, int], ...] = ()) -> None:
         value = stored(operand)
-        self.view(value, Desc.dense(value.shape, value.dtype, order, blocks))
+        desc, held = Desc.dense(value.shape, value.dtype, order, blocks), self.views[value]
+        if value in self.movable and not (held.dtype is desc.dtype and held.desc.same_layout(desc)):
+            self.views[value] = self.copy(held, desc)
+        self.view(value, desc)
 
     def read(self, operand: Operand) -> Expr:
         """What the operand stands for, in a type that formulas compute in."""

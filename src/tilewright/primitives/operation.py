@@ -25,6 +25,8 @@ class Operation(Composite):
     name: ClassVar[str]
     operands: ClassVar[tuple[str, ...]]
 
+    optional = ("bias", "dst_scale", "dst_zero_point")
+
     post: tuple[PostOp, ...] = ()
     dst_scale: Value | None = None
     dst_zero_point: Value | None = None
@@ -36,6 +38,18 @@ class Operation(Composite):
     def check(self, ask: Checker) -> Shape:
         """Puts the arguments in their normal form, and returns the result's shape."""
         raise NotImplementedError
+
+    def check_result(self, ask: Checker, result: Value) -> None:
+        if self.dst_scale is not None:
+            target = Quantized(result, 1, group=self.dst_group)
+            for name in ("dst_scale", "dst_zero_point"):
+                if (part := getattr(self, name)) is not None:
+                    target.sharing(part, f"{ask.operation}: {name}")
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        """What its kernels fuse."""
+        return self.name, *(getattr(step, "algorithm", step.name) for step in self.post)
 
     def result_type(self) -> DType:
         """When the user names none."""

@@ -34,7 +34,9 @@ class Pool(Sliding):
         given = ask.per_axis("kernel", self.kernel, len(self.spatial))
         self.kernel = tuple(taps if isinstance(taps, Symbolic) else ask.integer("kernel", taps, 1) for taps in given)
         if self.stride is None:  # a window over a whole run-time axis takes no second step
-            self.stride = tuple(1 if isinstance(taps, Symbolic) and taps == n else taps for taps, n in zip(self.kernel, self.spatial))
+            self.stride = tuple(
+                1 if isinstance(taps, Symbolic) and taps == n else taps for taps, n in zip(self.kernel, self.spatial)
+            )
         return (*self.src.shape[:2], *self.check_window(ask, "kernel", self.kernel, self.ceil_mode))
 
     def lower(self, plan: Lowering) -> None:
@@ -57,7 +59,9 @@ class Pool(Sliding):
             real = F64 if wide else plan.real
             value = total(fold.term.dtype).to(real) / self._count(counted).maximum(1).to(real)
         stores = self.finish(plan, dst, value)
-        plan.add(Window(sizes=dst.shape + self.kernel, reduced=len(slides), slides=slides, folds=(fold,), stores=stores))
+        plan.add(
+            Window(sizes=dst.shape + self.kernel, reduced=len(slides), slides=slides, folds=(fold,), stores=stores)
+        )
 
     def _count(self, slides: Sequence[Slide]) -> Expr:
         """How many taps of this window lie inside."""

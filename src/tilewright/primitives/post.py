@@ -1,7 +1,7 @@
 """Post-ops: steps applied to an operation's result before it is rounded."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from tilewright.core.dims import Shape
 from tilewright.core.tree import Composite
@@ -13,6 +13,8 @@ from tilewright.primitives.lowering import Lowering
 
 @dataclass(eq=False)
 class PostOp(Composite):
+    name: ClassVar[str]
+
     def check(self, ask: Checker, shape: Shape) -> None:
         for part in self.parts:
             ask.stretches(part, getattr(self, part).shape, shape)
@@ -23,6 +25,7 @@ class PostOp(Composite):
 
 @dataclass(eq=False)
 class PostEltwise(PostOp):
+    name = "eltwise"
     algorithm: str
     alpha: Any = None
     beta: Any = None
@@ -38,7 +41,7 @@ class PostEltwise(PostOp):
 class PostBinary(PostOp):
     other: Any
     algorithm: str
-    parts = ("other",)
+    name, parts = "binary", ("other",)
 
     def check(self, ask: Checker, shape: Shape) -> None:
         super().check(ask, shape)
@@ -51,7 +54,7 @@ class PostBinary(PostOp):
 @dataclass(eq=False)
 class PostPrelu(PostOp):
     weights: Any
-    parts = ("weights",)
+    name, parts = "prelu", ("weights",)
 
     def apply(self, plan: Lowering, value: Expr) -> Expr:
         return pointwise.prelu(value, plan.broadcast(self.weights), plan.real)
@@ -63,7 +66,7 @@ class PostSelect(PostOp):
 
     condition: Any
     other: Any
-    parts = ("condition", "other")
+    name, parts = "select", ("condition", "other")
 
     def apply(self, plan: Lowering, value: Expr) -> Expr:
         return pointwise.select(plan.broadcast(self.condition), value, plan.broadcast(self.other), plan.real)
@@ -73,6 +76,7 @@ class PostSelect(PostOp):
 class PostSum(PostOp):
     """Adds `scale * (what out held - zero_point)`."""
 
+    name = "sum"
     scale: Any = 1.0
     zero_point: Any = 0
 

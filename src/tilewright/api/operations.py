@@ -1,0 +1,171 @@
+"""The operations."""
+
+from collections.abc import Sequence
+from typing import Any, Literal, TypeAlias, Unpack
+
+from tilewright.api.keywords import Keywords
+from tilewright.api.programs import read_engine
+from tilewright.api.submit import submit
+from tilewright.core.desc import Desc
+from tilewright.core.dims import Dim, Shape, Symbolic, is_static, symbols
+from tilewright.core.dtypes import as_dtype
+from tilewright.core.errors import invalid, invalid_kind
+from tilewright.core.memory import is_number
+from tilewright.core.quantized import Quantized
+from tilewright.core.tree import leaves, refill
+from tilewright.primitives.conv import Conv
+from tilewright.primitives.eltwise import Binary, Eltwise, Prelu, Select
+from tilewright.primitives.gather import Gather
+from tilewright.primitives.matmul import InnerProduct, Matmul
+from tilewright.primitives.pool import Pool
+from tilewright.primitives.reorder import Reorder
+from tilewright.primitives.softmax import Softmax
+
+Spatial: TypeAlias = int | Sequence[int]
+Padding: TypeAlias = int | Literal["same"] | Sequence[int | Sequence[int]]
+
+
+def matmul(src: Any, weights: Any, bias: Any = None, **keywords: Unpack[Keywords]) -> Any:
+    """`src @ weights + bias`, by NumPy's rules."""
+    return submit(Matmul(src=src, weights=weights, bias=bias), keywords)
+
+
+def inner_product(src: Any, weights: Any, bias: Any = None, **keywords: Unpack[Keywords]) -> Any:
+    """`src` is (N, IC, *spatial), and `weights` (OC, IC, *spatial)."""
+    return submit(InnerProduct(src=src, weights=weights, bias=bias), keywords)
+
+
+def conv(
+    src: Any,
+    weights: Any,
+    bias: Any = None,
+    *,
+    stride: Spatial = 1,
+    padding: Padding = 0,
+    dilation: Spatial = 1,
+    groups: int = 1,
+    algorithm: str = "auto",
+    **keywords: Unpack[Keywords],
+) -> Any:
+    """`src` is (N, IC, *spatial), and `weights` (OC, IC / groups, *taps), with one to three spatial axes."""
+    window = {"stride": stride, "padding": padding, "dilation": dilation}
+    return submit(Conv(src=src, weights=weights, bias=bias, groups=groups, algorithm=algorithm, **window), keywords)  # type: ignore[arg-type]
+
+
+def pool(
+    src: Any,
+    algorithm: str,
+    kernel: Dim | Sequence[Dim],
+    *,
+    stride: Spatial | None = None,
+    padding: Padding = 0,
+    dilation: Spatial = 1,
+    ceil_mode: bool = False,
+    **keywords: Unpack[Keywords],
+) -> Any:
+    """`algorithm` is "max", "avg_include_padding" or "avg_exclude_padding". `stride` defaults to `kernel`."""
+    keeps_scale = isinstance(src, Quantized) and algorithm == "max" and _is_same_in_space(src)
+    keeps_scale = keeps_scale and all(
+        value is None or (isinstance(value, list) and not value) for value in keywords.values()
+    )
+    record = Pool(
+        src=src.values if keeps_scale else src,
+        algorithm=algorithm,
+        kernel=kernel,
+        stride=stride,
+        padding=padding,
+        dilation=dilation,
+        ceil_mode=ceil_mode,
+    )
+    result = submit(record, keywords)
+    return Quantized(result, src.scale, src.zero_point, group=src.group) if keeps_scale else result
+
+
+def eltwise(
+    src: Any, algorithm: str, alpha: float | None = None, beta: float | None = None, **keywords: Unpack[Keywords]
+) -> Any:
+    """`algorithm` is oneDNN's name without its prefix. `alpha` and `beta` default to the function's usual values."""
+    return submit(Eltwise(src, algorithm, alpha, beta), keywords)
+
+
+def relu(src: Any, **keywords: Unpack[Keywords]) -> Any:
+    return submit(Eltwise(src, "relu"), keywords)
+
+
+def gelu(src: Any, **keywords: Unpack[Keywords]) -> Any:
+    """The exact form, with erf."""
+    return submit(Eltwise(src, "gelu_erf"), keywords)
+
+
+def silu(src: Any, **keywords: Unpack[Keywords]) -> Any:
+    return submit(Eltwise(src, "swish"), keywords)
+
+
+def sigmoid(src: Any, **keywords: Unpack[Keywords]) -> Any:
+    return submit(Eltwise(src, "logistic"), keywords)
+
+
+def tanh(src: Any, **keywords: Unpack[Keywords]) -> Any:
+    return submit(Eltwise(src, "tanh"), keywords)
+
+
+def binary(a: Any, b: Any, algorithm: str, **keywords: Unpack[Keywords]) -> Any:
+    """`algorithm` is "add", "sub", "mul", "div", "max", "min", or a comparison such as "ge", which gives 1 or 0."""
+    return submit(Binary(a, b, algorithm), keywords)
+
+
+def select(condition: Any, a: Any, b: Any, **keywords: Unpack[Keywords]) -> Any:
+    """`a` where `condition` is not zero, and `b` elsewhere."""
+    return submit(Select(condition, a, b), keywords)
+
+
+def prelu(src: Any, weights: Any, **keywords: Unpack[Keywords]) -> Any:
+    """`src` where it is positive, and `src * weights` elsewhere."""
+    return submit(Prelu(src, weights), keywords)
+
+
+def softmax(src: Any, axis: int = -1, *, inf_as_zero: bool = False, **keywords: Unpack[Keywords]) -> Any:
+    """With `inf_as_zero`, a row that is all -inf gives zeros, and not NaN."""
+    return submit(Softmax(src, axis, inf_as_zero), keywords)
+
+
+def log_softmax(src: Any, axis: int = -1, **keywords: Unpack[Keywords]) -> Any:
+    return submit(Softmax(src, axis, log=True), keywords)
+
+
+def reorder(src: Any, desc: Any = None, *, engine: str | None = None, **keywords: Unpack[Keywords]) -> Any:
+    """The same values in `desc`'s layout and type. For a Quantized of Descs, each part goes to its own."""
+    read_engine(engine, "reorder")
+    if isinstance(desc, Quantized) and isinstance(src, Quantized) and leaves(src).keys() == leaves(desc).keys():
+        if keywords or src.group != desc.group:
+            raise invalid("reorder: desc", "src's groups and no other keyword, for a Quantized", desc)
+        pairs = zip(leaves(src).values(), leaves(desc).values())
+        return refill(src, [part if is_number(part) else reorder(part, target) for part, target in pairs])
+    if not isinstance(desc, Desc | None):
+        raise invalid_kind("reorder: desc", "a Desc, or a Quantized with the same parts as src", desc)
+    if desc is not None:
+        if keywords.get("dtype") is not None and as_dtype(keywords["dtype"], "reorder: dtype") is not desc.dtype:
+            raise invalid("reorder: dtype", f"desc's type, {desc.dtype}", keywords["dtype"])
+        desc = _sized_like(desc, tuple(getattr(src, "shape", desc.shape)))
+        keywords = {**keywords, "dtype": desc.dtype.logical}
+    return submit(Reorder(src, desc), keywords)
+
+
+def gather(src: Any, indices: Any, axis: int = 0, **keywords: Unpack[Keywords]) -> Any:
+    """`np.take`. A negative index counts from the end, and one out of range is an error."""
+    return submit(Gather(src, indices, axis), keywords)
+
+
+def _is_same_in_space(src: Quantized) -> bool:
+    return all(size == 1 for part in (src.scale, src.zero_point) for size in getattr(part, "shape", ())[2:])
+
+
+def _sized_like(desc: Desc, shape: Shape) -> Desc:
+    """With `shape`'s sizes for its run-time dimensions."""
+    if desc.shape != shape and len(shape) == desc.ndim and is_static(*shape):
+        sizes = {dim.symbol: size for dim, size in zip(desc.shape, shape) if isinstance(dim, Symbolic)}
+        if symbols([*desc.shape, *desc.strides]) <= sizes.keys():
+            desc = Desc(desc.at(sizes).shape, desc.dtype, "any") if desc.is_any else desc.at(sizes)  # type: ignore[arg-type]
+    if desc.shape != shape:
+        raise invalid("reorder: desc", f"src's shape, {shape}", desc.shape)
+    return desc

@@ -1,0 +1,104 @@
+"""The one path of every operation: into the active trace, or through a cached Program of its own."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+
+from tilewright.api.keywords import Keywords, apply_keywords
+from tilewright.compiler import signature
+from tilewright.compiler.program import Program
+from tilewright.compiler.trace import Handle, active, refuse_nests, stray
+from tilewright.compiler.traced import Traced
+from tilewright.core.desc import Desc
+from tilewright.core.dtypes import DType
+from tilewright.core.errors import Error
+from tilewright.core.memory import is_number, layout_of, take_in
+from tilewright.core.quantized import Quantized
+from tilewright.core.tree import Composite, leaves, map_leaves
+from tilewright.cpu import isa
+from tilewright.primitives.operation import Operation
+
+CAPACITY = 2048
+_programs: dict[Hashable, Program] = {}
+
+
+def submit(operation: Operation, keywords: Keywords) -> Any:
+    dtype, out = apply_keywords(operation, keywords) if keywords else (None, None)
+    if trace := active.get():
+        result = Traced(trace, trace.record(operation, dtype, out))
+    else:
+        result = _run(operation, dtype, out)
+    if operation.dst_scale is None:
+        return result if out is None else out
+    if isinstance(given := keywords.get("out"), Quantized):
+        return given
+    return Quantized(result, operation.dst_scale, operation.dst_zero_point, group=operation.dst_group)
+
+
+def _run(operation: Operation, dtype: DType | None, out: Any) -> Any:
+    arrays: list[Any] = []  # each once, however often it is an operand
+    key = (
+        _key(operation, arrays, operation.name),
+        _operand_key(out, arrays, f"{operation.name}: out"),
+        dtype,
+        *isa.overrides,
+    )
+    if (program := _programs.get(key)) is None:
+        program = _compile(operation, dtype, out, arrays)
+        if len(_programs) >= CAPACITY:
+            _programs.clear()
+        _programs[key] = program
+    return program(*arrays)
+
+
+def _compile(operation: Operation, dtype: DType | None, out: Any, arrays: list[Any]) -> Program:
+    name = operation.name
+    refuse_nests(operation, name)
+    operands = {path[1:]: leaf for path, leaf in leaves(operation).items()} | ({} if out is None else {"out": out})
+    # A number has a place of its own each time; an array has the first that it takes.
+    places = {path: path if is_number(leaf) else id(leaf) for path, leaf in operands.items()}
+    order = list(dict.fromkeys(places.values()))
+    names = {place: path for path, place in places.items()}
+
+    def function(*inputs: Traced) -> Traced:
+        traced = {path: inputs[order.index(place)] for path, place in places.items()}
+        trace = inputs[0]._trace
+        return Traced(
+            trace, trace.record(map_leaves(lambda _, path: traced[path[1:]], operation), dtype, traced.get("out"))
+        )
+
+    for path, leaf in operands.items():
+        take_in(leaf, f"{name}: {path}")
+    return Program(signature.trace(function, arrays, name, [names[place] for place in order]))
+
+
+def _key(record: Composite, arrays: list[Any], name: str) -> Hashable:
+    """All that the program depends on. Its operands join `arrays` in the order of `leaves`."""
+    fields = vars(record).copy()
+    parts = [_operand_key(fields.pop(part, None), arrays, name) for part in record.parts]
+    return type(record), *parts, *[value if type(value) is Desc else repr(value) for value in fields.values()]
+
+
+def _operand_key(operand: Any, arrays: list[Any], name: str) -> Hashable:
+    if operand is None:
+        return None
+    if isinstance(operand, Composite):
+        return _key(operand, arrays, name)
+    if type(operand) is tuple:
+        return tuple([_operand_key(item, arrays, name) for item in operand])
+    if isinstance(operand, int | float):
+        arrays.append(operand)
+        return type(operand)
+    for place, array in enumerate(arrays):
+        if array is operand:
+            return place
+    arrays.append(operand)
+    if type(operand) is np.ndarray:
+        return operand.shape, operand.strides, operand.dtype
+    if isinstance(operand, Handle):
+        raise stray(name)
+    try:
+        return layout_of(take_in(operand, name))
+    except Error:
+        return object()  # compiling will name the argument

@@ -1,0 +1,88 @@
+"""Checking the arrays of a call against a plan. The outcome holds for every later call with the same layouts."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tilewright.compiler.lower import Plan
+from tilewright.compiler.signature import Signature
+from tilewright.core.arrays import aligned_bytes, strided
+from tilewright.core.desc import MAX_ELEMENTS, Desc
+from tilewright.core.dims import Sizes, Symbol, Symbolic, evaluate, product
+from tilewright.core.errors import InvalidArgument, invalid
+from tilewright.core.memory import Memory
+
+_ALIGNED_FROM = 16 << 10  # bytes. Aligning a smaller result takes longer than it saves.
+
+
+class Binding(NamedTuple):
+    sizes: Sizes
+    descs: list[Desc]  # what the kernels take: the inputs, then the outputs
+    fits: list[bool]  # whether each came laid out that way
+
+
+def bind(signature: Signature, plan: Plan, given: Sequence[Desc | None], sizes: dict[Symbol, int]) -> Binding:
+    """`given` describes the inputs and then `out`. `sizes` has the run-time slice bounds."""
+    count, declared = len(plan.inputs), [*signature.graph.inputs.values(), *(view.desc for view in plan.outputs)]
+    for name, want, got in zip(signature.places, declared, given):
+        if got and got.ndim != want.ndim:
+            raise invalid(name, f"shape {want.shape}", got.shape)
+    for want, got in zip(declared[:count], given):
+        for dim, size in zip(want.shape, got.shape if got else ()):
+            if isinstance(dim, Symbolic) and dim.symbol:
+                sizes.setdefault(dim.symbol, evaluate(size))
+    for view, want, got in zip(plan.inputs, declared, given):
+        sizes |= _open_strides(view.desc, want.at(sizes), got or want, sizes)
+    descs = [view.desc.at(sizes) for view in (*plan.inputs, *plan.outputs)]
+    checks = [functools.partial(_fits, *parts) for parts in zip(signature.places, declared, descs, given)]
+    fits = [check() for check in checks[:count]]
+    for low, high, message in signature.graph.requirements:
+        if evaluate(low, sizes) > evaluate(high, sizes):
+            values = ", ".join(f"{symbol.name} = {size}" for symbol, size in sizes.items() if " " not in symbol.name)
+            raise InvalidArgument(f"{message}, where {values}")
+    fits += [check() for check in checks[count:]]
+
+    for name, view, want, got, is_fit in zip(signature.places, plan.inputs, descs, given, fits):
+        if view.buffer in plan.overwritten and not is_fit:
+            raise invalid(name, f"the layout {want}, since the program writes to it", got)
+    for number, (name, got) in enumerate(zip(signature.places, given)):
+        if got and (number >= count or plan.inputs[number].buffer in plan.overwritten) and got.overlaps_itself:
+            raise invalid(name, "strides that give each element a place of its own", got)
+    return Binding(sizes, descs, fits)
+
+
+def _open_strides(planned: Desc, declared: Desc, got: Desc, known: Sizes) -> dict[Symbol, int]:
+    """The caller's, unless the data must be converted anyway."""
+    names = [s.symbol if isinstance(s, Symbolic) and s.symbol not in known else None for s in planned.strides]
+    axes = zip(names, declared.strides, got.strides, got.shape)
+    is_usable = got.is_array and got.dtype is planned.dtype and all(name or a == b or n == 1 for name, a, b, n in axes)
+    return {name: evaluate(stride) for name, stride in zip(names, (got if is_usable else declared).strides) if name}
+
+
+def _fits(name: str, declared: Desc, want: Desc, got: Desc | None) -> bool:
+    """Refuses another shape or type."""
+    if got is None:
+        return False
+    if got.shape != want.shape:
+        here = "" if declared.shape == want.shape else f", which is {want.shape} in this call"
+        raise invalid(name, f"shape {declared.shape}{here}", got.shape)
+    if got.dtype.logical is not want.dtype.logical:
+        raise invalid(name, f"type {want.dtype.logical}", got.dtype.logical)
+    return got.dtype is want.dtype and want.same_layout(got)
+
+
+def allocator(desc: Desc) -> Callable[[], Any]:
+    """Makes an array, or a Memory for what no array can hold."""
+    if max(evaluate(product(desc.shape)), desc.nbytes) > MAX_ELEMENTS:
+        raise invalid("program: result", "at most 2**56 elements", desc.shape)
+    if not desc.is_array:
+        return functools.partial(Memory, desc)
+    nbytes, dtype = desc.nbytes, desc.dtype.numpy
+    shape, strides = tuple(map(evaluate, desc.shape)), [evaluate(stride) * dtype.itemsize for stride in desc.strides]
+    if nbytes < _ALIGNED_FROM and desc.same_layout(Desc.dense(shape, desc.dtype)):
+        return functools.partial(np.empty, shape, dtype)
+    if not desc.is_dense:
+        return lambda: strided(aligned_bytes(nbytes, zeroed=True), desc)
+    return lambda: np.ndarray(shape, dtype, aligned_bytes(nbytes), 0, strides)

@@ -1,0 +1,94 @@
+"""From a graph to a plan: kernels over buffers, and which of those buffers the caller brings."""
+
+import functools
+from dataclasses import dataclass
+
+from tilewright.core.desc import Desc
+from tilewright.core.dims import Symbol, Symbolic, evaluate, variable
+from tilewright.core.errors import Unsupported
+from tilewright.core.memory import desc_of
+from tilewright.core.tree import leaves
+from tilewright.cpu import packing
+from tilewright.cpu.isa import Isa
+from tilewright.kernels.formula import Buffer
+from tilewright.kernels.plan import Kernel
+from tilewright.kernels.view import View
+from tilewright.primitives.graph import Graph, Node, Value
+from tilewright.primitives.lowering import Lowering
+from tilewright.primitives.reorder import Reorder
+from tilewright.primitives.views import ViewOperation
+
+
+@dataclass
+class Plan:
+    kernels: list[Kernel]
+    inputs: list[View]
+    outputs: list[View]  # one that is among `inputs` is handed back as it came
+    constants: dict[Value, tuple[View, View]]  # as captured, and as the kernels read it
+    overwritten: set[Buffer]  # by operations that work in place
+    notes: list[str]
+
+
+def lower(graph: Graph, isa: Isa) -> Plan:
+    lowering = Lowering(functools.partial(packing.panels, isa))
+    views = lowering.views
+    views |= {value: View.new(_with_open_strides(desc, n)) for n, (value, desc) in enumerate(graph.inputs.items())}
+    captured = {value: View.new(desc_of(data, "constant")) for value, data in graph.constants.items()}
+    views |= captured
+    lowering.movable |= captured.keys()
+
+    overwritten, bases = set(), {}
+    for node in _needed(graph):
+        lowering.lower(node)
+        if isinstance(node.operation, ViewOperation):
+            bases[node.result] = bases.get(node.operation.src, node.operation.src)
+        if node.in_place:
+            if views[node.result].buffer is not views[bases.get(node.result, node.result)].buffer:
+                raise Unsupported(f"{node.operation.name}: out: cannot write to a slice of a blocked layout")
+            overwritten.add(views[node.result].buffer)
+
+    inputs = [lowering.view(value) for value in graph.inputs]
+    taken = {view.buffer for view in (*inputs, *(views[value] for value in captured))}
+    outputs = []
+    for value in graph.outputs:
+        view = lowering.view(value)
+        is_returned = value in graph.inputs and view.buffer in overwritten
+        is_whole = value not in bases or (view.desc.is_dense and view.offset == 0 and _fills_its_buffer(view))
+        if not is_returned and (view.buffer in taken or not is_whole):
+            desc = Desc.dense(view.shape, value.dtype, view.desc.order, view.desc.blocks)
+            lowering.lower(Node(Reorder(value, desc), copy := Value(value.shape, value.dtype, value.is_weak)))
+            view = views[copy]
+        taken.add(view.buffer)
+        outputs.append(view)
+
+    # A check goes first where it can, so that nothing has been written when it fails.
+    written = {buffer for kernel in lowering.kernels for buffer in kernel.writes()}
+    kernels = sorted(lowering.kernels, key=lambda kernel: kernel.fault is None or bool(kernel.reads() & written))
+    constants = {value: (view, views[value]) for value, view in captured.items()}
+    return Plan(kernels, inputs, outputs, constants, overwritten, lowering.notes)
+
+
+def _fills_its_buffer(view: View) -> bool:
+    return bool(view.desc.nbytes == view.buffer.nbytes) and all(evaluate(stride) >= 0 for stride in view.desc.strides)
+
+
+def _with_open_strides(desc: Desc, number: int) -> Desc:
+    """Strides outside a run-time dimension are read at the call."""
+    if desc.is_any or not desc.is_array:
+        return desc
+    strides = (
+        variable(Symbol(f"stride {axis} of input {number}", evaluate(stride)))
+        if isinstance(stride, Symbolic)
+        else stride
+        for axis, stride in enumerate(desc.strides)
+    )
+    return Desc.of(desc.shape, desc.dtype, tuple(strides))
+
+
+def _needed(graph: Graph) -> list[Node]:
+    wanted, kept = set(graph.outputs), []
+    for node in reversed(graph.nodes):
+        if node.in_place or node.result in wanted:
+            wanted |= {node.result, *leaves(node.operation).values()}
+            kept.append(node)
+    return kept[::-1]

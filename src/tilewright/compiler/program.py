@@ -1,0 +1,149 @@
+"""A compiled function."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tilewright.compiler import report, saved
+from tilewright.compiler.binding import bind
+from tilewright.compiler.engines import Arrays, CpuEngine, CpuRun, Engine, ReferenceEngine
+from tilewright.compiler.lower import lower
+from tilewright.compiler.signature import Signature
+from tilewright.core.arrays import addressable, is_addressable, is_torch
+from tilewright.core.errors import InvalidArgument, Unsupported, invalid
+from tilewright.core.memory import Data, Memory, desc_of, hand_back, is_number, layout_of, take_in
+from tilewright.core.tree import refill
+from tilewright.cpu import isa
+from tilewright.cpu.native import Bound
+from tilewright.cpu.runner import DONE
+from tilewright.cpu.threads import get_num_threads
+from tilewright.primitives.graph import Value
+
+BINDINGS = 256  # sets of run-time dimensions and layouts that a program remembers
+
+
+class Program:
+    """Made by `tw.compile`. `inputs` and `outputs` are its Descs, with every "any" resolved for this processor."""
+
+    def __init__(self, signature: Signature, engine: str = "cpu") -> None:
+        self._signature, self._engine_name, record = signature, engine, isa.current()
+        self._plan = plan = lower(signature.graph, record)
+        self._engine: Engine = (
+            CpuEngine(signature, plan, record) if engine == "cpu" else ReferenceEngine(signature, plan)
+        )
+        graph = signature.graph
+        resolved = (view.desc if desc.is_any else desc for view, desc in zip(plan.inputs, graph.inputs.values()))
+        self.inputs: tuple[Any, ...] = refill(signature.inputs, resolved)
+        outputs = refill(signature.outputs, (view.desc for view in plan.outputs))
+        self.outputs: tuple[Any, ...] = outputs if isinstance(outputs, tuple) else () if outputs is None else (outputs,)
+        self._scalars = {number: value for number, value in enumerate(graph.inputs) if value.is_weak}
+        self._bounds = {number: graph.bounds[value] for number, value in self._scalars.items() if value in graph.bounds}
+        self._written = [number for number, view in enumerate(plan.inputs) if view.buffer in plan.overwritten]
+        self._runs: dict[Any, Callable[[Arrays], list[Data]]] = {}
+        self._is_flat = all(isinstance(nest, Value) for nest in (*signature.inputs, signature.outputs))
+        self._recent: tuple[Bound, Callable[[], Any]] | None = None
+
+    def __call__(self, *arrays: Any, out: Any = None) -> Any:
+        if recent := self._recent:  # the runner itself checks that these arrays are like the last ones
+            bound, allocate = recent
+            result = allocate() if out is None else out
+            if bound.run((*arrays, result)) == DONE:
+                return result
+        signature = self._signature
+        results = self._run(signature.flat_inputs(arrays) + ([] if out is None else signature.flat_outputs(out)))
+        return out if out is not None else results[0] if self._is_flat else refill(signature.outputs, results)
+
+    @functools.cached_property
+    def kernels(self) -> tuple[report.KernelRecord, ...]:
+        """One record per kernel that runs, in order."""
+        return report.records(self._engine.executable) if isinstance(self._engine, CpuEngine) else ()
+
+    def explain(self) -> str:
+        """The plan, as a table."""
+        if not isinstance(self._engine, CpuEngine):
+            return "The reference engine runs: " + ", ".join(
+                node.operation.name for node in self._signature.graph.nodes
+            )
+        return "\n".join([report.explain(self._engine.executable), *dict.fromkeys(self._plan.notes)])
+
+    def profile(self, *arrays: Any) -> str:
+        """The plan with each kernel's best time. A program that writes to its inputs runs once, as in a call."""
+        data = [
+            item if isinstance(item, Memory) else addressable(item)
+            for item in self._take(self._signature.flat_inputs(arrays))
+        ]
+        run = self._prepared(data)
+        if not isinstance(run, CpuRun):
+            raise Unsupported("profile: the reference engine has no kernels to time")
+        taken = run.take(data)
+        times = [run.bound.time_steps(taken) for _ in range(1 if self._written else 7)]
+        return report.profile(run.engine.executable, run.binding.sizes, [*map(min, zip(*times))])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return restore, (*saved.encode(self._signature), self._engine_name)
+
+    def __repr__(self) -> str:
+        return f"Program(inputs={self.inputs}, outputs={self.outputs})"
+
+    def _run(self, given: list[Any]) -> list[Any]:
+        """`given` has the inputs' leaves, then those of `out`."""
+        data = self._take(given)
+        results = self._prepared(data)(data)
+        if len(given) > len(self._plan.inputs):
+            return given[len(self._plan.inputs) :]
+        originals = {id(data[number]): given[number] for number in self._written}
+        wants_torch = any(map(is_torch, given))
+        return [originals[id(item)] if id(item) in originals else hand_back(item, wants_torch) for item in results]
+
+    def _take(self, given: Sequence[Any]) -> Arrays:
+        places = self._signature.places
+        if self._scalars:
+            given = [_scalar(item, self._scalars.get(number), places[number]) for number, item in enumerate(given)]
+        data = [item if type(item) is np.ndarray else take_in(item, place) for item, place in zip(given, places)]
+        for number in (*self._written, *range(len(self._plan.inputs), len(data))):
+            item = data[number]
+            if not (item.buffer if isinstance(item, Memory) else item).flags.writeable:
+                raise InvalidArgument(f"{places[number]}: expected an array that can be written, got a read-only one")
+        return data
+
+    def _prepared(self, data: Arrays) -> Callable[[Arrays], list[Data]]:
+        bounds = {symbol: int(np.asarray(data[number])) for number, symbol in self._bounds.items()}
+        key = (get_num_threads(), *map(layout_of, data), *bounds.values())
+        if (run := self._runs.get(key)) is None:
+            places = self._signature.places
+            given = [*map(desc_of, data, places), *[None] * (len(places) - len(data))]
+            run = self._engine.prepare(bind(self._signature, self._plan, given, bounds), key[0])
+            if not all(isinstance(item, Memory) or is_addressable(item) for item in data):
+                run = functools.partial(_through_copies, run, self._written, len(self._plan.inputs))
+            if len(self._runs) >= BINDINGS:
+                self._runs.clear()
+            self._runs[key] = run
+        if isinstance(run, CpuRun) and self._is_flat and not self._scalars:
+            self._recent = run.shortcut
+        return run
+
+
+def restore(version: int, stored: Any, engine: str) -> Program:
+    """Pickles name this function, so it stays where it is."""
+    return Program(saved.decode(version, stored), engine)
+
+
+def _scalar(item: Any, declared: Value | None, place: str) -> Any:
+    if declared is None:
+        return item
+    number = item if is_number(item) or getattr(item, "shape", None) != () else item.item()
+    if not (is_number(number) if declared.dtype.is_float else isinstance(number, int)):
+        raise invalid(place, "a number" if declared.dtype.is_float else "an integer", item)
+    return float(number) if declared.dtype.is_float else bool(number) if declared.dtype == "bool" else int(number)
+
+
+def _through_copies(run: Callable[[Arrays], list[Data]], written: list[int], count: int, data: Arrays) -> list[Data]:
+    """For byte-swapped arrays, and those whose strides cut an element."""
+    copies = [item if isinstance(item, Memory) else addressable(item) for item in data]
+    results = run(copies)
+    for number in (*written, *range(count, len(data))):
+        if copies[number] is not data[number]:
+            np.copyto(data[number], copies[number])  # type: ignore[arg-type]
+    return [next((item for item, copy in zip(data, copies) if copy is result), result) for result in results]

@@ -1,0 +1,69 @@
+"""What a program says about its kernels."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from tilewright.compiler.executable import Executable
+from tilewright.core.dims import Sizes, evaluate, product
+from tilewright.cpu import jit
+from tilewright.kernels.plan import Contract, Kernel
+
+
+@dataclass(frozen=True)
+class KernelRecord:
+    name: str
+    ops: tuple[str, ...]
+    isa: str
+    _codes: Sequence[jit.Code] = field(repr=False)
+
+    def asm(self) -> str:
+        return "\n".join(map(jit.assembly, self._codes))
+
+
+def records(executable: Executable) -> tuple[KernelRecord, ...]:
+    return tuple(
+        KernelRecord(
+            type(kernel).__name__.lower(), kernel.ops, launch.codes[0].isa.name, [*dict.fromkeys(launch.codes)]
+        )
+        for kernel, launch in zip(executable.kernels, executable.launches)
+    )
+
+
+def explain(executable: Executable) -> str:
+    rows = [
+        [str(number), record.name, ", ".join(record.ops), " x ".join(map(str, kernel.sizes)), record.isa]
+        for number, (record, kernel) in enumerate(zip(records(executable), executable.kernels), 1)
+    ]
+    return _table(["", "Kernel", "Operations", "Loops", "ISA"], rows, numeric_from=5)
+
+
+def profile(executable: Executable, sizes: Sizes, seconds: Sequence[float]) -> str:
+    def speed(time: float, operations: int, nbytes: int) -> list[str]:
+        return [
+            f"{time * 1e3:.3f}",
+            f"{operations / time / 1e9:.0f}" if operations else "",
+            f"{nbytes / time / 1e9:.1f}",
+        ]
+
+    rows, work = [], [_work(kernel, sizes) for kernel in executable.kernels]
+    for number, (record, kernel) in enumerate(zip(records(executable), executable.kernels)):
+        loops = " x ".join(str(evaluate(size, sizes)) for size in kernel.sizes)
+        rows.append(
+            [str(number + 1), record.name, ", ".join(record.ops), loops, *speed(seconds[number], *work[number])]
+        )
+    if rows:
+        rows.append(["", "all", "", "", *speed(sum(seconds), *map(sum, zip(*work)))])
+    return _table(["", "Kernel", "Operations", "Loops", "ms", "GFLOP/s", "GB/s"], rows, numeric_from=4)
+
+
+def _work(kernel: Kernel, sizes: Sizes) -> tuple[int, int]:
+    """The operations of a sum of products, and the bytes of the buffers that it touches."""
+    operations = 2 * evaluate(product(kernel.sizes), sizes) * isinstance(kernel, Contract)
+    return operations, sum(abs(evaluate(buffer.nbytes, sizes)) for buffer in kernel.buffers())
+
+
+def _table(head: list[str], rows: list[list[str]], numeric_from: int) -> str:
+    widths = [max(map(len, column)) for column in zip(head, *rows)]
+    aligners = [str.rjust if not 0 < place < numeric_from else str.ljust for place in range(len(head))]
+    lines = ("  ".join(align(*cell) for align, cell in zip(aligners, zip(row, widths))) for row in (head, *rows))
+    return "\n".join(line.rstrip() for line in lines)

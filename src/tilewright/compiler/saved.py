@@ -1,0 +1,109 @@
+"""The stored form of a Program: its traced operations as plain data, so that no class's name or place is part of it.
+
+A record is `(tag, contents)`. A field that an older form lacks takes its default.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from tilewright.compiler.signature import Signature
+from tilewright.core.arrays import aligned_bytes, describe, strided
+from tilewright.core.desc import Desc
+from tilewright.core.dims import Call, Symbol, Symbolic
+from tilewright.core.dtypes import DType, named
+from tilewright.core.errors import Unsupported
+from tilewright.core.memory import Memory
+from tilewright.core.quantized import Quantized
+from tilewright.core.tree import Composite
+from tilewright.primitives.graph import Graph, Node, Requirement, Value
+from tilewright.primitives.operation import Operation
+from tilewright.primitives.post import PostOp
+from tilewright.primitives.views import Span
+
+VERSION = 1
+
+_TUPLES: dict[str, Any] = {"node": Node, "requirement": Requirement, "span": Span, "symbol": Symbol, "call": Call}
+_RECORDS: dict[str, Any] = {"graph": Graph, "desc": Desc, "quantized": Quantized}
+
+
+def _tags() -> dict[str, Any]:
+    def named_classes(base: type[Composite]) -> dict[str, Any]:
+        found = {vars(base)["name"]: base} if "name" in vars(base) else {}
+        return found | {name: kind for child in base.__subclasses__() for name, kind in named_classes(child).items()}
+
+    posts = {f"post {name}": kind for name, kind in named_classes(PostOp).items()}
+    return _TUPLES | _RECORDS | named_classes(Operation) | posts
+
+
+def encode(signature: Signature) -> tuple[int, Any]:
+    tags, numbers = {kind: tag for tag, kind in _tags().items()}, dict[Value, int]()
+
+    def plain(item: Any) -> Any:
+        if isinstance(item, Value):
+            return "value", (numbers.setdefault(item, len(numbers)), plain(item.shape), str(item.dtype), item.is_weak)
+        if type(item) in tags:
+            fields = item._asdict() if isinstance(item, tuple) else vars(item)
+            return tags[type(item)], {name: plain(value) for name, value in fields.items()}
+        if isinstance(item, np.ndarray | Memory):
+            return "data", _logical(item)
+        if isinstance(item, DType):
+            return "dtype", str(item)
+        if isinstance(item, Symbolic):
+            return "symbolic", plain(dict(item.terms))
+        if isinstance(item, dict):
+            return "dict", [(plain(key), plain(value)) for key, value in item.items()]
+        if isinstance(item, tuple | list):
+            kind = type(item) if hasattr(item, "_make") else "tuple" if isinstance(item, tuple) else "list"
+            return kind, [*map(plain, item)]
+        return item
+
+    return VERSION, plain((signature.graph, signature.names, signature.inputs, signature.outputs))
+
+
+def decode(version: int, stored: Any) -> Signature:
+    if version > VERSION:
+        raise Unsupported(f"pickle: this Program has format {version}, and this release reads up to {VERSION}")
+    tags, values = _tags(), dict[int, Value]()
+
+    def built(item: Any) -> Any:
+        if not isinstance(item, tuple):
+            return item
+        match item:
+            case "value", (number, shape, dtype, is_weak):
+                return values.setdefault(number, Value(built(shape), named(dtype), is_weak))
+            case "data", (shape, dtype, data):
+                return _constant(Desc.dense(shape, named(dtype)), data)
+            case "dtype", name:
+                return named(name)
+            case "symbolic", terms:
+                return Symbolic(built(terms))
+            case "dict", pairs:
+                return {built(key): built(value) for key, value in pairs}
+            case kind, list(items):
+                return {"tuple": tuple, "list": list}.get(kind, getattr(kind, "_make", None))(map(built, items))
+        kind, fields = tags[item[0]], {name: built(value) for name, value in item[1].items()}
+        if issubclass(kind, tuple) or kind is Graph:
+            return kind(**fields)
+        record = object.__new__(kind)
+        vars(record).update(fields)
+        return record
+
+    return Signature(*built(stored))
+
+
+def _logical(data: Any) -> tuple[tuple[int, ...], str, bytes]:
+    """Row-major and little-endian, with 4-bit values two to a byte."""
+    array = np.asarray(data)
+    dtype = describe(array, "constant").dtype.logical
+    if dtype.bits == 4:
+        packed = Memory(Desc.dense(array.shape, dtype))
+        packed.assign(array)
+        array = packed.buffer
+    return data.shape, str(dtype), array.tobytes()
+
+
+def _constant(desc: Desc, data: bytes) -> Any:
+    buffer = aligned_bytes(len(data))
+    buffer[:] = np.frombuffer(data, np.uint8)
+    return strided(buffer, desc) if desc.is_array else Memory(desc, buffer)

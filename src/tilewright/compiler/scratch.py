@@ -1,0 +1,42 @@
+"""Placing buffers side by side, so that those which are never needed at the same time share memory."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
+
+from tilewright.core.arrays import CACHE_LINE
+from tilewright.core.dims import Sizes, ceil_div, evaluate
+from tilewright.kernels.formula import Buffer
+from tilewright.kernels.plan import Kernel
+
+
+class Life(NamedTuple):
+    """The first and the last kernel that touch a buffer."""
+
+    first: int
+    last: int
+
+
+def lives(kernels: Sequence[Kernel], others: Collection[Buffer]) -> dict[Buffer, Life]:
+    """Of each buffer that is not among `others`, in order of first use."""
+    found: dict[Buffer, Life] = {}
+    for number, kernel in enumerate(kernels):
+        for buffer in kernel.buffers():
+            if buffer not in others:
+                found[buffer] = Life(found[buffer].first if buffer in found else number, number)
+    return found
+
+
+def place(buffers: Mapping[Buffer, Life], sizes: Sizes, start: int = 0) -> tuple[dict[Buffer, int], int]:
+    """Each buffer's offset, which is the lowest with room, and the end of the highest."""
+    offsets, end = {}, start
+    alive: list[tuple[int, int, int]] = []  # start, stop, last kernel
+    for buffer, life in buffers.items():
+        alive = sorted(entry for entry in alive if entry[2] >= life.first)
+        nbytes, offset = ceil_div(evaluate(buffer.nbytes, sizes), CACHE_LINE) * CACHE_LINE, start
+        for low, high, _ in alive:
+            if offset + nbytes <= low:
+                break
+            offset = max(offset, high)
+        alive.append((offset, offset + nbytes, life.last))
+        offsets[buffer], end = offset, max(end, offset + nbytes)
+    return offsets, end

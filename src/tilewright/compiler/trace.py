@@ -1,0 +1,144 @@
+"""Recording operations into a graph."""
+
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
+from typing import Any
+
+from tilewright.core.arrays import Array, addressable, aligned_bytes, strided
+from tilewright.core.desc import MAX_RANK, Desc
+from tilewright.core.dims import Dim, Symbol, Symbolic, symbols
+from tilewright.core.dtypes import S64, DType
+from tilewright.core.errors import InvalidArgument, invalid_kind
+from tilewright.core.memory import Memory, desc_of, is_number, take_in
+from tilewright.core.quantized import Quantized
+from tilewright.core.tree import Composite, map_leaves
+from tilewright.primitives.checks import Checker
+from tilewright.primitives.graph import Graph, Node, Value
+from tilewright.primitives.operation import Operation
+from tilewright.primitives.post import PostSum
+from tilewright.primitives.reorder import Size
+from tilewright.primitives.views import Slice, Transpose
+
+active: ContextVar["Trace | None"] = ContextVar("trace", default=None)
+
+
+class Handle:
+    """A value, in the hands of the traced function. `dim` is there if it is a sum or product of run-time integers."""
+
+    def __init__(self, trace: "Trace", value: Value, dim: Dim | None = None) -> None:
+        self._trace, self._value, self._dim = trace, value, dim
+
+
+class Trace:
+    def __init__(self) -> None:
+        self.graph = Graph()
+        self.integers: dict[Symbol, Value] = {}  # the inputs that may serve as slice bounds
+        self._writable: set[Value] = set()
+        self._captured: dict[int, tuple[Any, Value]] = {}
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        token = active.set(self)
+        try:
+            yield
+        finally:
+            active.reset(token)
+
+    def declare(self, desc: Desc, is_weak: bool) -> Value:
+        value = Value(desc.shape, desc.dtype.logical, is_weak)
+        self.graph.inputs[value] = desc
+        if not is_weak and not desc.overlaps_itself:
+            self._writable.add(value)
+        return value
+
+    def value(self, operand: Any, where: str) -> Value:
+        """What is not traced already becomes a constant."""
+        if isinstance(operand, Handle):
+            if operand._trace is not self:
+                raise stray(where)
+            return operand._value
+        if isinstance(operand, Symbolic):
+            return self.record(Size(operand), S64, is_weak=True)
+        data = take_in(operand, where)
+        _, value = self._captured.get(id(operand), (None, None))
+        if value is None or _raw(self.graph.constants[value]) != _raw(data):
+            desc = desc_of(data, where)
+            value = Value(desc.shape, desc.dtype.logical, is_number(operand))
+            self.graph.constants[value] = _copy(data, desc)
+            self._captured[id(operand)] = operand, value  # holding it keeps its id its own
+        return value
+
+    def bound(self, entry: Any) -> Any:
+        """A run-time integer as a size, which its program must then know before it runs."""
+        if not isinstance(entry, Handle) or entry._dim is None:
+            return entry
+        self.graph.bounds |= {self.integers[s]: s for s in symbols([entry._dim]) if s in self.integers}
+        return entry._dim
+
+    def record(self, operation: Operation, dtype: DType | None = None, out: Any = None, is_weak: bool = False) -> Value:
+        """`operation` holds the user's operands."""
+        name = operation.name
+        refuse_nests(operation, name)
+        operation = map_leaves(lambda leaf, path: self.value(leaf, f"{name}: {path[1:]}"), operation)
+        ask = Checker(name, self.graph.requirements)
+        shape = operation.check(ask)
+        if len(shape) > MAX_RANK:
+            raise ask.error("result", f"at most {MAX_RANK} axes", shape)
+        for place, step in enumerate(operation.post):
+            step.check(Checker(f"{name}: post[{place}]", self.graph.requirements), shape)
+            if isinstance(step, PostSum) and out is None:
+                raise ask.error("out", "an array, for tw.post.sum to add what it holds", out)
+        if out is None:
+            result = Value(shape, dtype or operation.result_type(), is_weak)
+            if not isinstance(operation, Slice | Transpose) or operation.src in self._writable:
+                self._writable |= set() if operation.name == "reshape" else {result}
+        else:
+            result = self._target(ask, out, dtype)
+            ask.shape("out", result.shape, shape, f"shape {shape}")
+        operation.check_result(ask, result)
+        self.graph.nodes.append(Node(operation, result, in_place=out is not None))
+        return result
+
+    def _target(self, ask: Checker, out: Any, dtype: DType | None) -> Value:
+        where = f"{ask.operation}: out"
+        if not isinstance(out, Handle) or (value := self.value(out, where)) not in self._writable:
+            raise InvalidArgument(
+                f"{where}: expected an input or a result, or a slice or transpose of one, "
+                "got a constant, a reshaped value or an array whose elements overlap"
+            )
+        if dtype not in (None, value.dtype):
+            raise ask.error("dtype", f"out's type, {value.dtype}", dtype)
+        return value
+
+
+def stray(where: str) -> InvalidArgument:
+    return InvalidArgument(f"{where}: expected an array, got a traced value outside the tw.compile that made it")
+
+
+def refuse_nests(record: Composite, name: str, path: str = "") -> None:
+    """A list where an operand belongs would otherwise pass for a nest of operands."""
+    for part in record.parts:
+        given = getattr(record, part)
+        if part == "post":
+            for place, step in enumerate(given):
+                refuse_nests(step, name, f"post[{place}].")
+        elif isinstance(given, Composite) and (part in record.records or isinstance(given, Quantized)):
+            refuse_nests(given, name, f"{path}{part}.")
+        elif isinstance(given, tuple | list | dict | Composite) or (given is None and part not in record.optional):
+            raise invalid_kind(f"{name}: {path}{part}", "an array", given)
+
+
+def _raw(data: Array | Memory) -> tuple[Any, ...]:
+    return (data.desc, data.buffer.tobytes()) if isinstance(data, Memory) else (data.shape, data.dtype, data.tobytes())
+
+
+def _copy(data: Array | Memory, desc: Desc) -> Array | Memory:
+    if isinstance(data, Memory):
+        copy = Memory(desc)
+        copy.buffer[:] = data.buffer
+        return copy
+    dense = Desc.dense(desc.shape, desc.dtype, desc.order)
+    array = strided(aligned_bytes(dense.nbytes), dense)
+    array[...] = addressable(data)
+    return array

@@ -1,0 +1,174 @@
+"""What a traced function computes with. It reads like a NumPy array."""
+
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from tilewright.compiler.trace import Handle, active, stray
+from tilewright.core.desc import Desc
+from tilewright.core.dims import Dim, Shape, Symbolic, product
+from tilewright.core.dtypes import BOOL, F32, F64, PUBLIC, S32, S64, DType, as_dtype
+from tilewright.core.errors import InvalidArgument, invalid
+from tilewright.core.quantized import Quantized
+from tilewright.primitives.eltwise import Binary, Eltwise
+from tilewright.primitives.graph import Value
+from tilewright.primitives.matmul import Matmul
+from tilewright.primitives.operation import Operation
+from tilewright.primitives.pointwise import COMPARISONS
+from tilewright.primitives.reorder import Reorder
+from tilewright.primitives.views import Reshape, Slice, Transpose
+
+_ON_SIZES = {"add": operator.add, "sub": operator.sub, "mul": operator.mul}
+_AMBIGUOUS = {"u8": "uint8", "u4": "uint4", "f16": "float16"}  # to NumPy, their digits count bytes
+
+
+def _binary(algorithm: str, flipped: bool = False, logical: bool = False) -> Callable[["Traced", Any], Any]:
+    def method(self: "Traced", other: Any) -> "Traced":
+        pair = (other, self) if flipped else (self, other)
+        a, b = (
+            x if isinstance(x, Quantized) else self._wrap(self._trace.value(x, f"{algorithm}: operand")) for x in pair
+        )
+        values = [Value((), F32) if isinstance(x, Quantized) else x._value for x in (a, b)]
+        if logical and any(value.dtype is not BOOL for value in values):
+            raise invalid("&, | and ~: operand", "booleans", [value.dtype for value in values])
+        dtype = BOOL if algorithm in COMPARISONS else _promoted(values, algorithm == "div")
+        result = self._record(Binary(a, b, algorithm), dtype, is_weak=all(value.is_weak for value in values))  # type: ignore[arg-type]
+        sizes = [x._dim if isinstance(x, Traced) else x if isinstance(x, int | Symbolic) else None for x in pair]
+        if algorithm in _ON_SIZES and None not in sizes:
+            result._dim = _ON_SIZES[algorithm](*sizes)
+        return result
+
+    return method
+
+
+def _in_place(algorithm: str) -> Callable[["Traced", Any], Any]:
+    def method(self: "Traced", other: Any) -> Any:
+        if self._value.is_weak:  # like a Python number, it is replaced
+            return NotImplemented
+        self._record(Binary(self, other, algorithm), out=self)  # type: ignore[arg-type]
+        return self
+
+    return method
+
+
+class Traced(Handle):
+    __array_ufunc__ = None  # so that `array + traced` comes here
+
+    @property
+    def shape(self) -> Shape:
+        return self._value.shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> Dim:
+        return product(self.shape)
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self._value.dtype.numpy
+
+    @property
+    def T(self) -> "Traced":
+        return self.transpose()
+
+    def transpose(self, *axes: Any) -> "Traced":
+        return self._record(Transpose(self, axes))  # type: ignore[arg-type]
+
+    def reshape(self, *shape: Any) -> "Traced":
+        sizes = shape[0] if len(shape) == 1 and isinstance(shape[0], Sequence) else shape
+        return self._record(Reshape(self, tuple(map(self._trace.bound, sizes))))  # type: ignore[arg-type]
+
+    def astype(self, dtype: object) -> "Traced":
+        if isinstance(dtype, str) and dtype in _AMBIGUOUS:
+            raise invalid(
+                "astype: dtype", f'"{_AMBIGUOUS[dtype]}", since NumPy reads the short name differently', dtype
+            )
+        return self._record(Reorder(self), as_dtype(dtype, "astype: dtype"))  # type: ignore[arg-type]
+
+    def __getitem__(self, index: Any) -> "Traced":
+        bound = self._trace.bound
+        entries = index if isinstance(index, tuple) else (index,)
+        sized = (slice(bound(e.start), bound(e.stop), e.step) if isinstance(e, slice) else bound(e) for e in entries)
+        return self._record(Slice(self, tuple(sized)))  # type: ignore[arg-type]
+
+    def __setitem__(self, index: Any, values: Any) -> None:
+        target = self if index is ... else self[index]
+        self._record(Reorder(values, Desc(target.shape, target._value.dtype, "any")), out=target)
+
+    __add__, __radd__, __iadd__ = _binary("add"), _binary("add", flipped=True), _in_place("add")
+    __sub__, __rsub__, __isub__ = _binary("sub"), _binary("sub", flipped=True), _in_place("sub")
+    __mul__, __rmul__, __imul__ = _binary("mul"), _binary("mul", flipped=True), _in_place("mul")
+    __truediv__, __rtruediv__, __itruediv__ = _binary("div"), _binary("div", flipped=True), _in_place("div")
+    __lt__, __le__, __gt__, __ge__ = _binary("lt"), _binary("le"), _binary("gt"), _binary("ge")
+    __eq__, __ne__ = _binary("eq"), _binary("ne")  # type: ignore[assignment]
+    __and__ = __rand__ = _binary("min", logical=True)
+    __or__ = __ror__ = _binary("max", logical=True)
+
+    def __invert__(self) -> Any:
+        return _binary("eq", logical=True)(self, False)
+
+    def __neg__(self) -> Any:
+        return self * -1
+
+    def __abs__(self) -> "Traced":
+        return self._eltwise("abs")
+
+    def __pow__(self, exponent: float) -> "Traced":
+        return self._eltwise("square") if exponent == 2 else self._eltwise("pow", 1, exponent)
+
+    def __matmul__(self, other: Any) -> "Traced":
+        return self._record(Matmul(src=self, weights=other, bias=None))  # type: ignore[arg-type]
+
+    def __rmatmul__(self, other: Any) -> "Traced":
+        return self._record(Matmul(src=other, weights=self, bias=None))  # type: ignore[arg-type]
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("len() of a traced value with no axes")
+        return int(self.shape[0])
+
+    def __iter__(self) -> Iterator["Traced"]:
+        return map(self.__getitem__, range(len(self)))
+
+    def _undecided(self, *_: object, **__: object) -> Any:
+        raise InvalidArgument(
+            f"compile: {self} has no data yet, so Python cannot branch on it or read it; use tw.select"
+        )
+
+    __bool__ = __int__ = __float__ = __array__ = _undecided
+
+    def __repr__(self) -> str:
+        return f"Traced({self.shape}, {self._value.dtype!r})"
+
+    def _wrap(self, value: Value) -> "Traced":
+        return Traced(self._trace, value)
+
+    def _eltwise(self, algorithm: str, *settings: float) -> "Traced":
+        dtype = _promoted([self._value], needs_float=algorithm == "pow" and (settings[1] % 1 != 0 or settings[1] < 0))
+        return self._record(Eltwise(self, algorithm, *settings), dtype, is_weak=self._value.is_weak)  # type: ignore[arg-type]
+
+    def _record(self, operation: Operation, dtype: DType | None = None, **keywords: Any) -> "Traced":
+        if active.get() is not self._trace:
+            raise stray(operation.name)
+        return self._wrap(self._trace.record(operation, dtype, **keywords))
+
+
+def _promoted(values: list[Value], needs_float: bool) -> DType:
+    """By NumPy's rules, except that integers turn to f32 where they meet a Python float or a division."""
+    needs_float = needs_float or any(value.dtype.is_float for value in values)
+    arrays = [value.dtype for value in values if not value.is_weak]
+    if not arrays:
+        return F64 if needs_float else S64
+    if arrays == [BOOL] and any(value.dtype is S64 for value in values):
+        arrays = [S64]
+    try:
+        name = np.result_type(*(dtype.numpy for dtype in arrays)).name
+    except TypeError:  # no type of ml_dtypes holds both
+        name = ""
+    dtype = next((dtype for dtype in PUBLIC if dtype.long_name == name), S32)
+    return F32 if needs_float and not dtype.is_float else dtype
