@@ -166,6 +166,7 @@ def _sized_like(desc: Desc, shape: Shape) -> Desc:
         sizes = {dim.symbol: size for dim, size in zip(desc.shape, shape) if isinstance(dim, Symbolic)}
         if symbols([*desc.shape, *desc.strides]) <= sizes.keys():
             desc = Desc(desc.at(sizes).shape, desc.dtype, "any") if desc.is_any else desc.at(sizes)  # type: ignore[arg-type]
-    if desc.shape != shape:
+    pairs = zip(desc.shape, shape)
+    if len(shape) != desc.ndim or any(a != b and (is_static(b) or not is_static(a)) for a, b in pairs):
         raise invalid("reorder: desc", f"src's shape, {shape}", desc.shape)
     return desc

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from tilewright.core.desc import Desc
+from tilewright.core.desc import Desc, block_size
 from tilewright.core.dims import Shape, evaluate, product
 from tilewright.core.dtypes import F32, F64, S32, U8, UNPACKED, DType
 from tilewright.core.quantized import Quantized
@@ -190,7 +190,7 @@ class Lowering:
         for axis, (extent, full) in enumerate(zip(view.shape, padded)):
             if extent != full:
                 place = view.element(padding=True)
-                block = max(place.detail.divisors(axis))
+                block = block_size(view.desc.blocks, axis)
                 at = [loop(a) + (full - block if a == axis else 0) for a in range(len(padded))]
                 [place] = reindex([place], at)
                 beyond = index(axis) >= size(extent - (full - block))
