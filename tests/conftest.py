@@ -1,0 +1,34 @@
+import os
+import tempfile
+
+import pytest
+from support import required, using_isa
+
+from tilewright.cpu.isa import RECORDS, runs_here
+
+
+def pytest_addoption(parser):
+    parser.addoption("--seeds", type=int, default=16, help="random problems per operation and instruction set")
+
+
+def pytest_configure(config):
+    cache = tempfile.TemporaryDirectory(prefix="tilewright-tests-")
+    os.environ["TILEWRIGHT_CACHE_DIR"] = cache.name
+    config.add_cleanup(cache.cleanup)
+
+
+def pytest_generate_tests(metafunc):
+    if "seed" in metafunc.fixturenames:
+        metafunc.parametrize("seed", range(metafunc.config.getoption("seeds")))
+
+
+@pytest.fixture(params=RECORDS, ids=lambda name: name if runs_here(RECORDS[name]) else f"{name}_emulated")
+def isa(request):
+    """Runs the test at each instruction-set record, and gives the record's name."""
+    with using_isa(request.param):
+        yield request.param
+
+
+@pytest.fixture
+def torch():
+    return required("torch")
