@@ -1,0 +1,107 @@
+"""Tensors as a problem declares them, and the data that fills them.
+
+The data is small integers and powers of two wherever it can be. Sums and scalings are then exact in f32 in any order,
+so a kernel must match the reference bit for bit.
+"""
+
+import re
+import string
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+import tilewright as tw
+from tilewright.bench.values import Shape
+
+Array = NDArray[Any]
+Fill = Callable[[np.random.Generator, Shape], Array]
+
+
+def is_integer(dtype: str) -> bool:
+    return dtype[0] in "su"
+
+
+@cache
+def limits(dtype: str) -> Any:
+    """The type's `iinfo` or `finfo`."""
+    numpy_type = np.asarray(tw.Memory(tw.Desc((2,), dtype))).dtype
+    info: Callable[[Any], Any] = ml_dtypes.iinfo if is_integer(dtype) else ml_dtypes.finfo
+    return info(numpy_type)
+
+
+def uniform(low: int, high: int, step: float = 1, density: float = 1) -> Fill:
+    """Multiples of `step` from `low` to `high`, all but `density` of them replaced by zero."""
+
+    def fill(rng: np.random.Generator, shape: Shape) -> Array:
+        values = rng.integers(round(low / step), round(high / step) + 1, shape) * step
+        return values if density >= 1 else values * (rng.random(shape) < density)
+
+    return fill
+
+
+def small(dtype: str, reach: int, step: float = 1, density: float = 1) -> Fill:
+    """Values within `reach` of zero; for an unsigned type, as wide a range above it."""
+    low = 0 if dtype.startswith("u") else -reach
+    return uniform(low, low + 2 * reach, 1 if is_integer(dtype) else step, density)
+
+
+def among(*choices: float) -> Fill:
+    return lambda rng, shape: rng.choice(choices, shape)
+
+
+def expand_tag(tag: str, rank: int) -> str:
+    """Spells out a meta tag's `x` and drops its letters beyond `rank`: in 4D, `aBx16b` is `aBcd16b`."""
+    if tag == "x":
+        return "a"
+    if "x" not in tag:
+        return tag
+    letters = string.ascii_lowercase[:rank]
+    highest = max(re.findall("[a-w]", tag + "b"))
+    tag = tag.replace("x", "".join(letter for letter in letters if letter > highest))
+    return "".join(part for part in re.findall("[0-9]*[a-zA-Z]", tag) if part[-1].lower() in letters)
+
+
+@dataclass(frozen=True)
+class Tensor:
+    shape: Shape
+    dtype: str
+    tag: str = "abx"
+    fill: Fill | None = None
+    strides: Shape | None = None
+    hidden: Mapping[int, str] = field(default_factory=dict)  # the names of the axes that are sized at run time
+    stored: Shape | None = None  # the shape that the tag refers to, where oneDNN's is not ours
+    host: bool = False  # passed as a Python number
+
+    @property
+    def any_layout(self) -> bool:
+        """Whether the layout is the library's to choose. Run-time dimensions leave it row-major."""
+        return self.tag in ("any", "undef") and not self.strides and not self.hidden
+
+    def desc(self, *, symbolic: bool = False) -> tw.Desc:
+        shape = self.stored or self.shape
+        sizes = tuple(self.hidden.get(axis, size) for axis, size in enumerate(shape)) if symbolic else shape
+        if self.strides:
+            if self.tag not in ("any", "abx"):
+                raise tw.InvalidArgument(f"a tensor takes strides or a tag, got both {self.strides} and {self.tag}")
+            return tw.Desc(sizes, self.dtype, strides=self.strides)
+        if self.tag in ("any", "undef"):
+            return tw.Desc(sizes, self.dtype, "any" if self.any_layout else None)
+        return tw.Desc(sizes, self.dtype, expand_tag(self.tag, len(shape)))
+
+    def along(self, mask: int, groups: Shape = ()) -> tuple[Shape, dict[int, str]]:
+        """The shape and the run-time axes of a tensor that varies along `mask`, in `groups` over the last axes."""
+        blocks = ((1,) * len(self.shape) + groups)[-len(self.shape) :]
+        shape = tuple(size // blocks[axis] if mask >> axis & 1 else 1 for axis, size in enumerate(self.shape))
+        names = {axis: name if blocks[axis] == 1 else f"{name}_{blocks[axis]}" for axis, name in self.hidden.items()}
+        return shape, {axis: name for axis, name in names.items() if mask >> axis & 1}
+
+    def values(self, rng: np.random.Generator) -> Array:
+        """Row-major data in the tensor's own type."""
+        info = limits(self.dtype)
+        values = (self.fill or small(self.dtype, 8))(rng, self.stored or self.shape)
+        return np.clip(values.astype(np.float64), float(info.min), float(info.max)).astype(info.dtype)

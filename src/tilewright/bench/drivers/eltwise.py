@@ -1,0 +1,44 @@
+import numpy as np
+
+import tilewright as tw
+from tilewright.bench import attributes, values
+from tilewright.bench.check import Tolerance
+from tilewright.bench.computation import eltwise_arguments
+from tilewright.bench.data import Array, Tensor, is_integer, small
+from tilewright.bench.drivers import common
+from tilewright.bench.problem import Case, Driver, Option, Problem
+from tilewright.bench.values import Shape
+
+_LONG_FORMULAS = {"elu", "gelu_tanh", "log", "mish", "soft_relu", "swish", "tanh"}
+_CANCELLING = _LONG_FORMULAS - {"swish"} | {"gelu_erf", "hardsigmoid", "hardswish", "linear"}
+
+
+def _many_magnitudes(rng: np.random.Generator, shape: Shape) -> Array:
+    """Values from near zero to where `exp` overflows, with halves among them for ties and corners."""
+    spread = rng.uniform(-1, 1, shape) * rng.choice([0.01, 1, 4, 10, 100], shape)
+    return np.where(rng.random(shape) < 0.2, rng.integers(-8, 9, shape) / 2, spread)
+
+
+def _case(problem: Problem) -> Case:
+    arguments = eltwise_arguments(problem["alg"], problem["alpha"], problem["beta"])
+    name, shape, dtype = arguments[0], common.batched(problem, problem.shape), problem["dt"]
+    flat = name.startswith("clip") or (name in ("linear", "pow") and not problem["alpha"])
+    return Case(
+        lambda src, **keywords: tw.eltwise(src, *arguments, **keywords),
+        {"src": Tensor(shape, dtype, problem["tag"], small(dtype, 100) if is_integer(dtype) else _many_magnitudes)},
+        Tensor(shape, dtype, "any"),
+        Tolerance(4e-5 if name in _LONG_FORMULAS else 4e-6, cancels=name in _CANCELLING, zeros=1 if flat else 0.65),
+    )
+
+
+_OPTIONS = {
+    "dir": common.DIRECTION,
+    "dt": common.TYPE,
+    "tag": common.PLAIN_TAG,
+    "alg": Option(attributes.eltwise_algorithm, "relu"),
+    "alpha": Option(values.real, "0"),
+    "beta": Option(values.real, "0"),
+    "inplace": common.INPLACE,
+    "mb": common.BATCH,
+}
+DRIVER = Driver("eltwise", _OPTIONS, common.one_shape, _case)

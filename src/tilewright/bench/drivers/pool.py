@@ -1,0 +1,40 @@
+from functools import partial
+
+import tilewright as tw
+from tilewright.bench import values
+from tilewright.bench.check import EPSILON, Tolerance
+from tilewright.bench.data import Tensor, small
+from tilewright.bench.drivers import common
+from tilewright.bench.problem import Case, Driver, Option, Problem, Senseless
+from tilewright.bench.shapes import Axis, descriptor, windows
+
+_ALGORITHMS = {"max": "max", "avg_np": "avg_exclude_padding", "avg_p": "avg_include_padding"}
+_ALGORITHMS |= {name: name for name in _ALGORITHMS.values()}
+
+
+def _parse(text: str) -> tuple[dict[str, int], list[Axis]]:
+    keys, axes = descriptor(text, {"mb": 2, "ic": None}, "iokspd")
+    return keys, windows(axes)
+
+
+def _case(problem: Problem) -> Case:
+    (keys, axes), algorithm, (src_type, dst_type) = problem.shape, problem["alg"], problem["dt"]
+    if algorithm == "avg_exclude_padding" and any(0 in axis.taps() for axis in axes):
+        raise Senseless("a window wholly in the padding has no average")
+    outer, kernel = common.batched(problem, (keys["mb"], keys["ic"])), tuple(axis.kernel for axis in axes)
+    return Case(
+        partial(tw.pool, algorithm=algorithm, kernel=kernel, **common.window_keywords(axes)),
+        {"src": Tensor((*outer, *(axis.size for axis in axes)), src_type, problem["tag"], small(src_type, 120))},
+        Tensor((*outer, *(axis.out for axis in axes)), dst_type, "any"),
+        Tolerance(0 if algorithm == "max" else 10 * EPSILON, zeros=0.8),
+    )
+
+
+_OPTIONS = {
+    "dir": common.DIRECTION,
+    "dt": Option(values.several(values.dtype, 2), "f32"),
+    "tag": common.PLAIN_TAG,
+    "alg": Option(values.lookup(_ALGORITHMS, "pooling_"), "max"),
+    "mb": common.BATCH,
+}
+DRIVER = Driver("pool", _OPTIONS, _parse, _case)

@@ -1,0 +1,56 @@
+from functools import partial
+
+import numpy as np
+
+import tilewright as tw
+from tilewright.bench import values
+from tilewright.bench.check import EPSILON, Tolerance
+from tilewright.bench.data import Array, Tensor, limits, small
+from tilewright.bench.drivers import common
+from tilewright.bench.problem import Case, Driver, Option, Problem, Senseless
+from tilewright.bench.values import Shape
+
+_ALGORITHMS = {
+    **dict.fromkeys(["softmax", "softmax_accurate"], "softmax"),
+    **dict.fromkeys(["logsoftmax", "softmax_log"], "log"),
+    **dict.fromkeys(["softmax_inf_as_zero", "softmax_accurate_inf_as_zero"], "inf_as_zero"),
+}
+
+
+def _case(problem: Problem) -> Case:
+    shape, axis, algorithm = common.batched(problem, problem.shape), problem["axis"], problem["alg"]
+    if axis >= len(shape):
+        raise Senseless(f"a tensor of rank {len(shape)} has no axis {axis}")
+
+    plain = small(problem["sdt"], 2, 0.125)
+
+    def peaked(rng: np.random.Generator, shape: Shape) -> Array:
+        """About one value a row stands out, so that even an 8-bit result is not all zeros."""
+        peaks = rng.random(shape) * shape[axis] < 1
+        return np.asarray(plain(rng, shape) + 6 * peaks)
+
+    log = algorithm == "log"
+    operation = tw.log_softmax if log else partial(tw.softmax, inf_as_zero=algorithm == "inf_as_zero")
+    mostly_zeros = limits(problem["ddt"]).bits <= 8 or problem["ddt"] == "s32" or shape[axis] == 1
+    return Case(
+        partial(operation, axis=axis),
+        # A lone peak's logarithm is so near 0 that no sum in f32 gives it to a relative threshold.
+        {"src": Tensor(shape, problem["sdt"], problem["stag"], plain if log else peaked)},
+        Tensor(shape, problem["ddt"], problem["dtag"]),
+        Tolerance((50 if log else 10) * EPSILON, zeros=1 if mostly_zeros else 0.3),
+        scales_result=True,
+    )
+
+
+_OPTIONS = {
+    "dir": common.DIRECTION,
+    "sdt": common.TYPE,
+    "ddt": common.TYPE,
+    "stag": common.PLAIN_TAG,
+    "dtag": common.ANY_TAG,
+    "alg": Option(values.lookup(_ALGORITHMS), "softmax"),
+    "axis": Option(values.natural, "1"),
+    "inplace": common.INPLACE,
+    "mb": common.BATCH,
+}
+DRIVER = Driver("softmax", _OPTIONS, common.one_shape, _case)

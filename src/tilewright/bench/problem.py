@@ -1,0 +1,72 @@
+"""The records that the script, the drivers and the runner exchange."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from tilewright.bench.attributes import Mask
+from tilewright.bench.check import Tolerance
+from tilewright.bench.data import Tensor
+from tilewright.bench.values import Parser
+
+
+class Senseless(Exception):
+    """A product of options that means nothing, and is skipped."""
+
+
+class Setting(NamedTuple):
+    text: str
+    value: Any
+
+
+@dataclass(frozen=True)
+class Option:
+    parse: Parser[Any]
+    default_text: str = ""
+    product: bool = True  # commas separate alternatives
+    needs: str | None = None  # an option without which this one is not iterated
+
+    @cached_property
+    def default(self) -> Setting:
+        return Setting(self.default_text, self.parse(self.default_text))
+
+    def read(self, text: str) -> list[Setting]:
+        items = text.split(",") if self.product else [text]
+        return [Setting(item, self.parse(item)) if item else self.default for item in items]
+
+
+@dataclass(frozen=True)
+class Case:
+    """A problem in the library's terms, before attributes.
+
+    `call` takes the inputs in order, and the keywords that all operations share. The inputs have benchdnn's names.
+    """
+
+    call: Callable[..., Any]
+    inputs: Mapping[str, Tensor]
+    dst: Tensor
+    tolerance: Tolerance
+    operations: int = 0  # floating-point operations in one run
+    masks: Mapping[str, Mapping[Mask, int]] = field(default_factory=dict)  # per input, policies with special bits
+    scales_result: bool = False  # oneDNN applies the source's scale after the operation
+
+
+@dataclass(frozen=True)
+class Driver:
+    name: str
+    options: Mapping[str, Option]
+    parse: Parser[Any]  # of a problem, without its name
+    case: Callable[["Problem"], Case]
+
+
+@dataclass(frozen=True)
+class Problem:
+    driver: Driver
+    options: Mapping[str, Any]  # global ones too
+    shape: Any
+    name: str
+    line: str  # the arguments that reproduce it
+
+    def __getitem__(self, option: str) -> Any:
+        return self.options[option]

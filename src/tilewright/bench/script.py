@@ -1,0 +1,112 @@
+"""Turns the token stream into problems: options change the state, and a problem runs for their product."""
+
+import difflib
+import itertools
+import random
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from tilewright.bench import tokens
+from tilewright.bench.drivers import DRIVERS
+from tilewright.bench.options import FILTERS, GLOBAL, IGNORED, OLD_NAMES, SHARED
+from tilewright.bench.problem import Driver, Option, Problem, Setting
+
+State = Mapping[str, list[Setting]]
+_DRIVER_NAMES = ", ".join(f"--{name}" for name in DRIVERS)
+
+
+@dataclass(frozen=True)
+class _Entry:
+    """A problem token, and the state that it met."""
+
+    driver: Driver
+    state: State
+    text: str
+    shape: Any
+    name: str
+
+    def problems(self) -> Iterator[Problem]:
+        options = {**self.driver.options, **SHARED}
+        fixed = {name: self.state[name][0].value for name in (*GLOBAL, *FILTERS)}
+        for product in itertools.product(*(self.state[name] for name in options)):
+            chosen = dict(zip(options, product))
+            changed = [name for name, option in options.items() if chosen[name].value != option.default.value]
+            idle = [name for name, option in options.items() if option.needs and option.needs not in changed]
+            if any(chosen[name] is not self.state[name][0] for name in idle):
+                continue
+            words = (f"--{name}={chosen[name].text}" for name in changed if name not in idle)
+            line = " ".join([f"--{self.driver.name}", *words, self.text])
+            if fixed["match"].search(line):
+                values = fixed | {name: setting.value for name, setting in chosen.items()}
+                yield Problem(self.driver, values, self.shape, self.name, line)
+
+
+class Script:
+    """A whole command line, read before anything runs, so that a mistake on its last line shows at once."""
+
+    def __init__(self, arguments: Iterable[str]) -> None:
+        self._driver: Driver | None = None
+        self._state: State = _defaults(GLOBAL)
+        self._entries: list[_Entry] = []
+        for token in tokens.stream(arguments):
+            try:
+                self._read(token.text)
+            except ValueError as error:
+                raise tokens.UsageError(token, error) from None
+        if not self._driver:
+            raise tokens.UsageError(tokens.Token("--DRIVER"), f"missing: expected one of {_DRIVER_NAMES}")
+
+    def __iter__(self) -> Iterator[tuple[int, Problem]]:
+        """The problems to run. Each keeps its index, whichever others `--start` and `--sample` leave out."""
+        if not (size := self._state["sample"][0].value):
+            return self._numbered()
+        count = sum(1 for _ in self._numbered())
+        chosen = set(random.Random(0).sample(range(count), min(size, count)))
+        return (item for position, item in enumerate(self._numbered()) if position in chosen)
+
+    def _numbered(self) -> Iterator[tuple[int, Problem]]:
+        problems = (problem for entry in self._entries for problem in entry.problems())
+        return ((index, problem) for index, problem in enumerate(problems) if index >= problem["start"])
+
+    def _local_options(self) -> dict[str, Option]:
+        return {**self._driver.options, **SHARED, **FILTERS} if self._driver else {}
+
+    def _read(self, text: str) -> None:
+        if not text.startswith("-"):
+            self._add_problem(text)
+        elif text[2:] in DRIVERS and text.startswith("--"):
+            if self._driver not in (None, DRIVERS[text[2:]]):
+                raise ValueError("a run has one driver")
+            self._driver = DRIVERS[text[2:]]
+            self._state = {**_defaults(self._local_options()), **self._state}
+        elif text == "--reset":
+            self._state = {**self._state, **_defaults(self._local_options())}
+        else:
+            self._set(re.sub("^-v", "--verbose=", text))
+
+    def _set(self, text: str) -> None:
+        name, equals, value = text.removeprefix("--").partition("=")
+        name, options = OLD_NAMES.get(name, name), GLOBAL | self._local_options()
+        if name in IGNORED:
+            return
+        if name not in options:
+            if not self._driver:
+                raise ValueError(f"expected a global option or a driver: {_DRIVER_NAMES}")
+            hint = "".join(f"; did you mean --{close}?" for close in difflib.get_close_matches(name, options, 1))
+            raise ValueError(f"not an option of --{self._driver.name}{hint}")
+        if not equals:
+            raise ValueError(f"expected --{name}=VALUE")
+        self._state = {**self._state, name: options[name].read(value)}
+
+    def _add_problem(self, text: str) -> None:
+        if not self._driver:
+            raise ValueError(f"expected a driver before the first problem: {_DRIVER_NAMES}")
+        body, _, name = text.partition("n")
+        shape = self._driver.parse(body.removesuffix("_"))
+        self._entries.append(_Entry(self._driver, self._state, text, shape, name.strip('"')))
+
+
+def _defaults(options: Mapping[str, Option]) -> State:
+    return {name: [option.default] for name, option in options.items()}

@@ -1,0 +1,76 @@
+"""Parsers for problems: dims such as `2x16x7x7`, and descriptors such as `ic3oc16_ih5kh3`."""
+
+import re
+from dataclasses import dataclass
+
+from tilewright.bench.values import Shape, sizes
+
+
+def dims(text: str, *counts: int) -> tuple[Shape, ...]:
+    """The shapes of several tensors. Those of lower rank gain trailing ones."""
+    shapes = [sizes(part) for part in text.split(":")]
+    if len(shapes) not in counts:
+        raise ValueError(f"expected {' or '.join(map(str, counts))} shapes separated by ':', got {len(shapes)}")
+    rank = max(map(len, shapes))
+    return tuple(shape + (1,) * (rank - len(shape)) for shape in shapes)
+
+
+def broadcast(*shapes: Shape) -> Shape:
+    spans = [set(column) - {1} or {1} for column in zip(*shapes)]
+    if any(len(span) > 1 for span in spans):
+        raise ValueError(f"the sizes {' and '.join(map(str, shapes))} do not broadcast")
+    return tuple(span.pop() for span in spans)
+
+
+def descriptor(text: str, plain: dict[str, int | None], spatial: str) -> tuple[dict[str, int], list[dict[str, int]]]:
+    """The `plain` keys (a default of None: required), and for each spatial axis its keys out of `spatial`."""
+    known = [*plain, *(letter + axis for letter in spatial for axis in "dhw")]
+    if not re.fullmatch(r"(_?[a-z]+[0-9]+)+_?", text):
+        raise ValueError(f"expected a problem: keys out of {' '.join(known)}, each followed by a number")
+    given = {key: int(number) for key, number in re.findall(r"([a-z]+)([0-9]+)", text)}
+    if unknown := [key for key in given if key not in known]:
+        raise ValueError(f"unknown key {unknown[0]!r}: expected one of {' '.join(known)}")
+    if missing := [key for key, default in plain.items() if default is None and key not in given]:
+        raise ValueError(f"{missing[0]} is missing")
+    d, h, w = ({letter: given[letter + axis] for letter in spatial if letter + axis in given} for axis in "dhw")
+    if d and bool(h) != bool(w):
+        raise ValueError("with keys for d, give keys for both h and w, or for neither")
+    axes = [d, h or d, w or d] if d else [h, w or h] if h else [w] if w else []
+    return {key: default for key, default in plain.items() if default is not None} | given, axes
+
+
+@dataclass(frozen=True)
+class Axis:
+    """A window sliding along one spatial axis. `dilation` is 1 when dense, as in the public API."""
+
+    size: int
+    out: int
+    kernel: int
+    stride: int
+    dilation: int
+    padding: tuple[int, int]
+
+    def taps(self) -> list[int]:
+        """How many taps fall inside the source, at each output position."""
+        starts = (position * self.stride - self.padding[0] for position in range(self.out))
+        return [sum(0 <= start + k * self.dilation < self.size for k in range(self.kernel)) for start in starts]
+
+
+def windows(axes: list[dict[str, int]]) -> list[Axis]:
+    """Deduces each axis's missing output size or padding."""
+    if not axes or any("i" not in keys or "k" not in keys for keys in axes):
+        raise ValueError("each spatial axis needs its input and kernel sizes, as in ih7kh3")
+    return [_window(keys) for keys in axes]
+
+
+def _window(keys: dict[str, int]) -> Axis:
+    size, kernel, stride, dilation = keys["i"], keys["k"], keys.get("s", 1), keys.get("d", 0) + 1
+    if not kernel or not stride:
+        raise ValueError("kernel sizes and strides must be positive")
+    extent = (kernel - 1) * dilation + 1
+    out = keys.get("o", int((size - extent + 2 * keys.get("p", 0)) / stride) + 1)
+    if out <= 0:
+        raise ValueError(f"the output size must be positive, but is {out}")
+    total = (out - 1) * stride - size + extent
+    before = keys.get("p", int(total / 2) if "o" in keys else 0)
+    return Axis(size, out, kernel, stride, dilation, (before, total - before))

@@ -1,0 +1,136 @@
+"""Running problems: statuses, exit codes, modes, and that the check notices wrong results."""
+
+import itertools
+import re
+
+import numpy as np
+import pytest
+
+import tilewright as tw
+from tilewright.bench.check import EPSILON, Tolerance, mismatches
+from tilewright.bench.report import report
+from tilewright.bench.script import Script
+
+
+def bench(command):
+    lines = []
+    return report(Script(command.split()), lines.append), lines
+
+
+def plant(monkeypatch, fault):
+    """Makes the generated code, but not the reference, compute `fault(result)`."""
+    compile_ = tw.compile
+
+    def faulty(function, *inputs, engine=None):
+        return compile_(function if engine else lambda *args: fault(function(*args)), *inputs, engine=engine)
+
+    monkeypatch.setattr(tw, "compile", faulty)
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "--conv --attr-post-ops=sum:0.5+relu+add:f32:per_oc ic3oc5_ih6oh3kh3sh2",
+        "--conv --stag=aBx8b --wtag=abx --dtag=aBx8b g2ic4oc6_iw7kw2dw1pw1",
+        "--conv --dt=u8:s8:s8 --attr-scales=wei:per_oc+dst:common:2 --attr-zero-points=src:common:1 g2ic4oc6iw7kw3pw1",
+        "--ip --attr-post-ops=prelu:per_oc+gelu_erf mb3ic4ih2oc5",
+        "--matmul --bia-dt=f32 --bia_mask=6 --stag=abc --wtag=acb --runtime_dims_masks=7:7 2x3x4:1x4x5",
+        "--matmul --strides=8x1::1x6 --attr-post-ops=select:f32.per_oc+sum:2:1 3x4:4x5",
+        "--matmul --dt=bf16:u4:f32 --attr-scales=wei:per_ocic:f16:16x1 --attr-zero-points=wei:per_oc:u4 3x32:32x6",
+        "--matmul --dt=s8:s8:f32 --attr-scales=src:host_scalar:0.3 --attr-zero-points=wei:host_scalar:1 3x4:4x5",
+        "--pool --alg=max,avg_p,avg_np --tag=axb ic3_ih7kh3sh2ph1",
+        "--eltwise --alg=tanh,log,exp_dst --inplace=true 3x50",
+        "--binary --alg=div,ge,select --attr-scales=src1:common:0.5 4x1x5:1x3",
+        "--softmax --alg=softmax,logsoftmax --attr-scales=src:common:64 --ddt=f32,s8 3x7x2",
+        "--reorder --ddt=s8 --dtag=axb --attr-post-ops=sum --attr-scales=dst:per_dim_1 --runtime-dim-mask=5 2x3x4",
+        "--eltwise 0x3",
+        "--mode=B --softmax --ctx-exe=1 3x7",
+    ],
+)
+def test_problems_pass(command):
+    code, (*lines, _) = bench(command)
+    assert code == 0
+    assert {line.split()[0].partition(":")[2] for line in lines} == {"PASSED"}
+
+
+@pytest.mark.parametrize(
+    "command, status, counted, code",
+    [
+        ("--eltwise 4x4", "PASSED", {"passed"}, 0),
+        ("--mode=R --eltwise 4x4", "EXECUTED", {"passed"}, 0),
+        ("--mode=I --eltwise 4x4", "INITIALIZED", {"passed"}, 0),
+        ("--mode=L --eltwise 4x4", "LISTED", {"listed"}, 0),
+        ("--eltwise --alg=clip --alpha=1 4x4", "SKIPPED (clip with beta below alpha)", {"skipped"}, 0),
+        ("--softmax --ddt=bf16 --inplace=true 4x4", "SKIPPED (in place", {"skipped"}, 0),
+        ("--eltwise --impl=no_such_kernel 4x4", "SKIPPED (--impl", {"skipped"}, 0),
+        ("--matmul --attr-post-ops=linear:0:0 4x4:4x4", "MISTRUSTED (100% zeros)", {"mistrusted"}, 0),
+        ("--eltwise --dir=BWD_D 4x4", "UNIMPLEMENTED (backward", {"unimplemented", "failed"}, 1),
+        ("--matmul 2x3:4x5", "INVALID_ARGUMENTS (matmul", {"invalid_arguments", "failed"}, 1),
+    ],
+)
+def test_statuses(command, status, counted, code):
+    exit_code, (line, summary) = bench(command)
+    assert re.fullmatch(rf"0:{re.escape(status)}.* \(\d+ ms\) __REPRO: --\w+ .*", line)
+    names = "passed", "skipped", "mistrusted", "unimplemented", "invalid_arguments", "failed", "listed"
+    assert summary == "tests:1 " + " ".join(f"{name}:{int(name in counted)}" for name in names)
+    assert exit_code == code
+
+
+@pytest.mark.parametrize("command", ["--matmul 4x8:8x4", "--softmax 4x8", "--eltwise --alg=tanh 4x8"])
+@pytest.mark.parametrize("mode", "CP")
+def test_a_slightly_wrong_result_fails(monkeypatch, command, mode):
+    plant(monkeypatch, lambda result: result * 1.0001)
+    code, lines = bench(f"--mode={mode} {command}")
+    assert code == 1
+    assert re.match(r"dst\[\d, \d\]: expected .*, got ", lines[0])
+    assert re.match(r"0:FAILED \(errors:\d+ total:\d+\)", lines[-2])
+
+
+def test_a_result_that_changes_between_runs_fails(monkeypatch):
+    call, counter = tw.Program.__call__, itertools.count()
+
+    def unsteady(program, *arrays, out=None):
+        result = call(program, *arrays, out=out)
+        if out is not None:
+            np.asarray(out)[0, 0] = next(counter)
+        return result
+
+    monkeypatch.setattr(tw.Program, "__call__", unsteady)
+    assert bench("--mode=B --eltwise 4x4")[1][0].startswith("0:FAILED (two runs differ)")
+
+
+def test_a_crash_fails_one_problem_and_the_run_goes_on(monkeypatch):
+    plant(monkeypatch, lambda result: result if result.shape[0] > 4 else 1 / 0)
+    code, lines = bench("--eltwise 4x4 5x5")
+    assert (code, lines[0].split()[:2], lines[1].split()[0]) == (1, ["0:FAILED", "(ZeroDivisionError:"], "1:PASSED")
+
+
+@pytest.mark.parametrize("mode", ["P --max-ms-per-prb=1", "P --fix-times-per-prb=2", "F", "S"])
+def test_timing_modes_print_a_perf_line(mode):
+    code, (_, perf, _) = bench(f"--mode={mode} --matmul 10x20:20x50_nsmall")
+    kind, engine, _, name, line, *numbers = perf.split(",")
+    operations, _, best, best_rate, mean, _ = map(float, numbers)
+    assert (code, kind, engine, name, line) == (0, "perf", "cpu", "small", "--matmul 10x20:20x50_nsmall")
+    assert operations == 2e-5
+    assert 0 < best <= mean
+    assert best_rate == pytest.approx(operations / best * 1e3, rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    "got, expected, exact, dtype, relative, wrong",
+    [
+        (np.nan, np.nan, np.nan, "f32", 0, False),
+        (np.nan, 1, 1, "f32", EPSILON, True),
+        (1, np.nan, np.nan, "f32", EPSILON, True),
+        (1e38, np.inf, np.inf, "bf16", EPSILON, True),
+        (1 + EPSILON, 1, 1, "f32", 0, True),
+        (1 + EPSILON, 1, 1, "f32", EPSILON, False),
+        (1 + 2 * EPSILON, 1, 1, "f32", EPSILON, True),
+        (3, 2, 2.4999999, "s8", EPSILON, False),
+        (3, 2, 2.49, "s8", EPSILON, True),
+        (3, 2, 2.5, "s8", 0, True),
+    ],
+)
+def test_comparison(got, expected, exact, dtype, relative, wrong):
+    got, expected, exact = np.array([[got], [expected], [exact]], np.float64)
+    assert mismatches(got, expected, dtype, Tolerance(relative), lambda: exact).item() == wrong

@@ -1,0 +1,171 @@
+"""Reading benchdnn's language: tokens, options, products and problems."""
+
+import re
+
+import pytest
+
+from tilewright.bench import attributes
+from tilewright.bench.attributes import Operand, PostOp
+from tilewright.bench.data import expand_tag
+from tilewright.bench.script import Script
+from tilewright.bench.shapes import Axis
+from tilewright.bench.tokens import UsageError
+
+
+@pytest.fixture(autouse=True)
+def scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def problems(command):
+    return [problem for _, problem in Script(command.split())]
+
+
+def lines(command):
+    return [problem.line.partition(" ")[2] for problem in problems(command)]
+
+
+def test_lists_multiply_and_a_new_value_replaces_the_list():
+    assert lines("--eltwise --dt=f32,s8 --alg=RELU,exp 4 --dt= --alg=abs 5") == [
+        *("4", "--alg=exp 4", "--dt=s8 4", "--dt=s8 --alg=exp 4"),
+        "--alg=abs 5",
+    ]
+
+
+def test_an_empty_item_counts():
+    assert lines("--eltwise --attr-post-ops=,relu 4") == ["4", "--attr-post-ops=relu 4"]
+
+
+def test_reset_keeps_global_options():
+    (problem,) = problems("--mode=L --eltwise --dt=s8 --match=nothing 4 --reset 5")
+    assert (problem.line, problem["mode"]) == ("--eltwise 5", "L")
+
+
+def test_match_searches_the_whole_line():
+    assert lines("--eltwise --match=s8.*keep{1,2} --dt=f32,s8 4_nkeep 5_ndrop") == ["--dt=s8 4_nkeep"]
+
+
+def test_the_bias_mask_is_not_iterated_without_a_bias():
+    assert len(problems("--matmul --bia_dt=undef,f32 --bia_mask=1,2,3 2x3:3x4")) == 4
+
+
+def test_a_line_reproduces_its_problem():
+    for problem in problems('--conv --dt=u8:s8:f32 --attr-scales=,wei:per_oc --mb=3 g2ic4oc4ih5kh3n"a:b*2"'):
+        assert problems(problem.line) == [problem]
+        assert problem.name == "a:b*2"
+
+
+def test_a_sample_is_seeded_and_keeps_indices():
+    arguments = ["--eltwise", *map(str, range(100))]
+    first, second = ([(index, p.shape) for index, p in Script([*arguments, "--sample=7"])] for _ in range(2))
+    assert first == second
+    assert len(first) == 7
+    assert all(shape == (index,) for index, shape in first)
+    assert [index for index, _ in Script(["--sample=500", "--start=98", *arguments])] == [98, 99]
+
+
+def test_files_nest_and_state_flows_both_ways(tmp_path):
+    (tmp_path / "set").mkdir()
+    (tmp_path / "set/outer").write_text("--alg=abs --batch=inner 2")
+    (tmp_path / "set/inner").write_text("1 --alg=exp")
+    assert lines("--eltwise --batch=set/outer --batch=inner") == ["--alg=abs 1", "--alg=exp 2", "--alg=exp 1"]
+
+
+@pytest.mark.parametrize(
+    "resave",
+    [str, lambda text: "\ufeff" + text, lambda text: text.replace("\n", "\r\n"), lambda text: text.replace(" ", "\t")],
+    ids=["clean", "bom", "crlf", "tabs"],
+)
+def test_comments_and_continued_lines(tmp_path, resave):
+    text = "--alg=abs, \\\n  exp,\\\n  log # --dt=s8 9\n\n#8\n4"
+    (tmp_path / "file").write_bytes(resave(text).encode())
+    assert lines("--eltwise --batch=file") == ["--alg=abs 4", "--alg=exp 4", "--alg=log 4"]
+
+
+@pytest.mark.parametrize(
+    "content, message",
+    [
+        (b"4\n\n--dt=f32,f33 4", "file:3: '--dt=f32,f33': expected one of f64"),
+        (b"4\n--batch=file", "file:2: '--batch=file': this batch file includes itself"),
+        (b"--batch=absent", "file:1: '--batch=absent': no such file"),
+        (b"--conv", "file:1: '--conv': a run has one driver"),
+        ("4".encode("utf-16"), "cannot read file as UTF-8"),
+    ],
+)
+def test_an_error_names_the_file_the_line_and_the_token(tmp_path, content, message):
+    (tmp_path / "file").write_bytes(content)
+    with pytest.raises(UsageError, match=re.escape(message)):
+        problems("--eltwise --batch=file")
+
+
+@pytest.mark.parametrize(
+    "command, message",
+    [
+        ("--mode=C", "missing: expected one of --conv"),
+        ("4x4", "expected a driver"),
+        ("--mode=X --conv", "expected one of C, L"),
+        ("--conv --stga=abx", "did you mean --stag"),
+        ("--conv --mb", "expected --mb=VALUE"),
+        ("--conv --match=(", "regular expression"),
+        ("--conv --dt=f32:f32", "1 or 3 values"),
+        ("--conv --perf-template=%speed%", "unknown field %speed%"),
+        ("--conv --attr-scales=src:common", "expected a number"),
+        ("--conv --attr-scales=weights:per_oc", "expected an argument"),
+        ("--conv --attr-post-ops=add", "expected one of f64"),
+        ("--conv ic4ih5kh3", "oc is missing"),
+        ("--conv ic4oc4ih5", "kernel sizes"),
+        ("--conv ic4oc4ih5kh3sh0", "must be positive"),
+        ("--conv ic4oc4ih2kh5", "output size must be positive"),
+        ("--conv ic4oc4ih5kh3q1", "unknown key 'q'"),
+        ("--conv g3ic4oc4ih5kh3", "g must divide"),
+        ("--conv ic4oc4id5kd3ih5kh3", "both h and w"),
+        ("--matmul 4x4", "2 or 3 shapes"),
+        ("--binary 2x3:2x4", "do not broadcast"),
+        ("--eltwise 4x", "expected sizes"),
+    ],
+)
+def test_mistakes_are_explained(command, message):
+    with pytest.raises(UsageError, match=re.escape(message)):
+        problems(command)
+
+
+@pytest.mark.parametrize(
+    "text, axes",
+    [
+        ("iw9kw3", [Axis(9, 7, 3, 1, 1, (0, 0))]),
+        ("iw9kw3dw1pw2", [Axis(9, 9, 3, 1, 2, (2, 2))]),
+        ("ih8oh4kh3sh2", [Axis(8, 4, 3, 2, 1, (0, 1))] * 2),
+        ("id9od4kd1sd2", [Axis(9, 4, 1, 2, 1, (-1, -1))] * 3),
+        ("ih8oh4kh1sh2_iw5kw2", [Axis(8, 4, 1, 2, 1, (0, -1)), Axis(5, 4, 2, 1, 1, (0, 0))]),
+    ],
+)
+def test_descriptors_deduce_sizes_and_padding(text, axes):
+    assert problems(f"--pool ic1{text}")[0].shape[1] == axes
+
+
+@pytest.mark.parametrize(
+    "tag, rank, expanded",
+    [
+        *[("abx", 4, "abcd"), ("axb", 4, "acdb"), ("aBx16b", 4, "aBcd16b"), ("xcab", 5, "decab")],
+        *[("axb", 2, "ab"), ("aBx16b", 1, "a"), ("x", 1, "a"), ("nhwc", 4, "nhwc")],
+    ],
+)
+def test_meta_tags(tag, rank, expanded):
+    assert expand_tag(tag, rank) == expanded
+
+
+def test_scales():
+    (problem,) = problems("--matmul --attr-scales=src0:common:1e+2+wei:3:bf16:32x1 1x32:32x1")
+    assert problem["attr-scales"] == {
+        "src": Operand("f32", "common", "abx", value=100),
+        "wei": Operand("bf16", 3, "abx", groups=(32, 1)),
+    }
+
+
+def test_post_ops():
+    assert attributes.post_ops("sum+ELTWISE_linear:2:1:9+mul:s8:per_oc+select:f32.2:1.ab") == (
+        PostOp("sum", (1, 0, None)),
+        PostOp("linear", (2, 1)),
+        PostOp("mul", operands=(Operand("s8", "per_oc"),)),
+        PostOp("select", operands=(Operand("f32", 2), Operand("s8", 1, "ab"))),
+    )
