@@ -1,0 +1,57 @@
+"""The `tilewright` command."""
+
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from rich.table import Table
+
+import tilewright as tw
+from tilewright import cpu
+from tilewright.bench.report import report
+from tilewright.bench.script import Script
+from tilewright.bench.tokens import UsageError
+from tilewright.cli.layers import show_layers
+
+app = typer.Typer(
+    help="Deep-learning kernels, generated from Python at run time.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+)
+
+
+def _console() -> Console:
+    return Console(markup=False, emoji=False, highlight=False)
+
+
+@app.command(context_settings={"ignore_unknown_options": True})
+def bench(
+    arguments: Annotated[list[str] | None, typer.Argument(help="A benchdnn command line.", show_default=False)] = None,
+) -> None:
+    """Check and time ResNet-50's layers, or the problems of a benchdnn command line.
+
+    tilewright bench --matmul --mode=P 384x768:768x768
+
+    tilewright bench --conv --batch=FILE --sample=100
+    """
+    raise typer.Exit(report(Script(arguments), typer.echo) if arguments else show_layers(_console()))
+
+
+@app.command()
+def info() -> None:
+    """Show the processor, the chosen instruction set, the threads and the caches."""
+    table = Table.grid(padding=(0, 2))
+    table.add_column(style="bold", no_wrap=True)
+    table.add_column(overflow="fold")
+    for label, text in cpu.describe().items():
+        table.add_row(label, text)
+    _console().print(table)
+
+
+def main() -> None:
+    try:
+        app()
+    except (UsageError, tw.Error) as error:
+        typer.echo(f"error: {error}", err=True)
+        raise SystemExit(2) from None
