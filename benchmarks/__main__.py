@@ -60,7 +60,8 @@ def main() -> None:
 
     threads = options.threads or sorted({1, len(os.sched_getaffinity(0))})
     selection = suites.Selection(options.match, threads, options.batch or (1, 16), options.rounds)
-    machine = "; ".join(f"{key}: {value}" for key, value in tilewright.cpu.describe().items())
+    facts = tilewright.cpu.describe()
+    machine = "; ".join(f"{key}: {facts[key]}" for key in ("Processor", "Instruction set", "Caches"))
     command = " ".join(["python -m benchmarks", *sys.argv[1:]])
     setting = f"Measured by `{command}` against {peers.versions()}. {machine}."
     print(setting)

@@ -1,0 +1,38 @@
+# Each target makes .venv and installs what it needs there. Pass options as in `make bench ARGS="conv --threads=1"`.
+PYTHON ?= python3
+BIN := .venv/bin
+PYTEST := $(BIN)/pytest --numprocesses=auto --maxprocesses=4
+
+.PHONY: demo test further bench lint
+
+# ResNet-50's layers, checked and timed.
+demo: .venv/installed
+	$(BIN)/tilewright bench $(ARGS)
+
+test: .venv/installed-test
+	$(PYTEST) -m "not further" $(ARGS)
+
+# The tests that need torch, oneDNN, its benchdnn inputs or a model from the hub.
+further: .venv/installed-further
+	$(PYTEST) -m further $(ARGS)
+
+# The races against oneDNN and ONNX Runtime. It needs Linux and micromamba.
+bench: .venv/installed-bench
+	$(BIN)/python -m benchmarks $(ARGS)
+
+lint: .venv/installed-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --strict src
+	$(BIN)/lint-imports
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/installed: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable .
+	@touch $@
+
+.venv/installed-%: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable ".[$*]"
+	@touch $@
