@@ -113,6 +113,8 @@ def load_photograph(path: Path | None = None) -> Image.Image:
         return Image.fromarray(skimage.data.chelsea())
     with Image.open(path) as file:
         image = ImageOps.exif_transpose(file)
+    if image.mode == "F":
+        raise OSError("floating-point pixels have no fixed range; save it with 8 or 16 bits")
     if image.mode.startswith("I"):  # 16-bit grey, which Pillow's conversion would clip to white
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")

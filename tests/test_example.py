@@ -77,9 +77,9 @@ def test_takes_any_size(classify, size):
     assert classify.preprocess(classify.Image.new("RGB", size)).shape == classify.INPUT_SHAPE
 
 
-@pytest.mark.usefixtures("classify")
-@pytest.mark.parametrize("name", ["missing.jpg", "notes.txt", "."])
-def test_explains_a_bad_path(tmp_path, name):
+@pytest.mark.parametrize("name", ["missing.jpg", "notes.txt", ".", "floats.tif"])
+def test_explains_a_bad_path(classify, tmp_path, name):
+    classify.Image.new("F", (3, 2), 0.5).save(tmp_path / "floats.tif")
     (tmp_path / "notes.txt").write_text("not an image")
     process = run_example(tmp_path / name)
     assert process.returncode == 2
