@@ -1,0 +1,155 @@
+"""The benchmarks' method and reporting, and that each suite runs. No test here judges a speed."""
+
+import shutil
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pytest
+from support import required, unavailable
+
+from benchmarks import peers, report, timing
+from benchmarks.results import Figure, Group, Race
+from benchmarks.tensors import Tensor
+
+CONV, MATMUL = Group("conv", 1, "oneDNN"), Group("matmul", 1, "oneDNN")
+RESULTS = [
+    Race(CONV, "won", 1e-3, 8e-3, "brg_conv_fwd:avx2", 10**7, 5e-4),
+    Race(CONV, "lost", 2e-3, 1e-3, "brg_conv_fwd:avx2", 10**7, 5e-4),
+    Race(CONV, "cliff", 1e-3, 0.7, "ref_int8:any", 10**7, 5e-4),
+    Race(MATMUL, "tied", 1e-3, 1e-3, "gemm:jit", 10**7, 5e-4),
+    Figure("import", 0.25),
+]
+
+# In a process of its own, because oneDNN must load before NumPy.
+ONEDNN_AGAINST_NUMPY = """
+from benchmarks import peers
+peers.set_up()
+import numpy as np
+from benchmarks import onednn, timing
+from benchmarks.problems import Matmul
+from benchmarks.tensors import Tensor
+
+def real(data):
+    full = lambda part: np.kron(part, np.ones(np.floor_divide(data.values.shape, part.shape)))
+    values = data.values.astype(np.float64) - (0 if data.zero_point is None else full(data.zero_point))
+    return values if data.scale is None else values * full(data.scale)
+
+src, weights = Tensor((8, 256), **{src}), Tensor((256, 64), **{weights})
+problem = Matmul(name="", src=src, weights=weights, dst=Tensor((8, 64)))
+operands = problem.operands()
+exact = timing.Side("NumPy", lambda: None, lambda: real(operands.src) @ real(operands.weights))
+timing.check([*onednn.sides(problem, operands), exact], problem.tolerance)
+"""
+
+
+def side(result, call=lambda: None, **fields) -> timing.Side:
+    return timing.Side("side", call, lambda: np.array(result), **fields)
+
+
+def python(*arguments: str) -> subprocess.CompletedProcess[str]:
+    return subprocess.run([sys.executable, *arguments], cwd=peers.ROOT, capture_output=True, text=True)
+
+
+@pytest.fixture
+def installable_peers():
+    if sys.platform != "linux" or not (peers.ONEDNN_LIBRARY.exists() or shutil.which("micromamba")):
+        unavailable("oneDNN needs Linux and micromamba")
+
+
+@pytest.mark.parametrize("wrong", [[1.0, 2.1], [1.0, np.nan], [[1.0, 2.0]]])
+def test_a_wrong_result_is_never_timed(wrong):
+    with pytest.raises(timing.WrongResult):
+        timing.race([side(wrong), side([1.0, 2.0])], tolerance=1e-4, rounds=1)
+
+
+def test_sides_alternate_and_lose_only_their_own_overhead(monkeypatch):
+    turns, times = [], iter([5, 3, 4, 6])
+    monkeypatch.setattr(timing, "settle", lambda: turns.append("pause"))
+    monkeypatch.setattr(timing, "burst", lambda call: call() or next(times))
+    sides = [side(1.0, lambda: turns.append("ours")), side(1.0, lambda: turns.append("theirs"), overhead=1)]
+    assert timing.race(sides, tolerance=0, rounds=2) == [4, 2]
+    assert turns == ["ours", "theirs"] + ["pause", "ours", "pause", "theirs"] * 2
+
+
+def test_a_pool_that_never_sleeps_is_reported(monkeypatch):
+    monkeypatch.setattr(time, "sleep", lambda seconds: None)
+    monkeypatch.setattr(time, "process_time", iter(range(1000)).__next__)
+    with pytest.raises(RuntimeError, match="spinning"):
+        timing.settle()
+
+
+@pytest.mark.parametrize("dtype", ["f32", "bf16", "s8", "u4"])
+def test_operands_are_aligned_and_filled(dtype):
+    values = Tensor((2, 3, 5, 7), dtype, channels_last=True).random(np.random.default_rng(0)).values
+    assert values.ctypes.data % 64 == 0
+    assert values.transpose(0, 2, 3, 1).flags.c_contiguous
+    assert len(np.unique(values.astype(np.float32))) > 10
+
+
+def test_means_keep_classes_apart_and_leave_cliffs_out():
+    rows = [(row["Class"], row["Mean ratio"], row["Worst ratio"]) for row in report.summary(RESULTS)]
+    assert rows == [("conv", "2.00", "0.50"), ("matmul", "1.00", "1.00")]
+
+
+def test_the_page_shows_every_result_and_keeps_its_prose(tmp_path):
+    page = tmp_path / "performance.md"
+    page.write_text(f"Before\n{report.OPENING}\nstale\n{report.CLOSING}\nAfter\n")
+    for _ in range(2):
+        report.write(page, report.markdown(RESULTS, "Some machine.", "chart.svg"))
+    text = page.read_text("utf-8")
+    assert text.startswith(f"Before\n{report.OPENING}\n") and text.endswith(f"\n{report.CLOSING}\nAfter\n")
+    assert "stale" not in text
+    for expected in "Some machine.", "(chart.svg)", "| won ", "| cliff ", "| 250 ms ":
+        assert text.count(expected) == 1
+
+
+@pytest.mark.parametrize("arguments", [["convolution"], ["--threads", "0"]])
+def test_a_bad_selection_is_explained(arguments):
+    process = python("-m", "benchmarks", *arguments)
+    assert process.returncode == 2
+    assert repr(arguments[-1]) in process.stderr
+
+
+@pytest.mark.further
+def test_the_chart_names_the_machine_and_the_classes(tmp_path):
+    required("benchmarks.chart").draw(RESULTS, "Some machine.", tmp_path / "chart.svg")
+    assert all(str(text) in (tmp_path / "chart.svg").read_text() for text in ("Some machine.", CONV, MATMUL))
+
+
+@pytest.mark.further
+@pytest.mark.usefixtures("installable_peers")
+@pytest.mark.parametrize(
+    "src, weights",
+    [
+        ({}, {}),
+        ({"dtype": "u8", "scale": (1, 1), "zero_point": (1, 1)}, {"dtype": "s8", "scale": (1, 64)}),
+        ({}, {"dtype": "u4", "scale": (2, 64), "zero_point": (2, 64), "zero_point_dtype": "u8"}),
+    ],
+    ids=["f32", "int8", "u4"],
+)
+def test_the_onednn_binding_matches_numpy(src, weights):
+    process = python("-c", ONEDNN_AGAINST_NUMPY.format(src=src, weights=weights))
+    assert process.returncode == 0, process.stderr
+
+
+@pytest.mark.further
+@pytest.mark.usefixtures("installable_peers")
+@pytest.mark.parametrize(
+    "suite, match, expected",
+    [
+        ("conv", "res5a.3x3", "against oneDNN"),
+        ("matmul", "96x", "plain weights"),
+        ("nchw", "res5a.3x3", "against our channels-last"),
+        ("resnet", "", "against ONNX Runtime"),
+        ("scaling", "3x3", "against our one thread"),
+        ("calls", "", "tw.matmul(a, b)"),
+        ("start", "import", "import tilewright"),
+    ],
+)
+def test_each_suite_runs(suite, match, expected):
+    process = python("-m", "benchmarks", suite, f"--match={match}", "--threads=2", "--batch=1", "--rounds=1")
+    assert process.returncode == 0, process.stderr
+    assert expected in process.stdout
+    assert "Wrote" not in process.stdout
