@@ -139,7 +139,7 @@ def _compare(trial: _Trial, dst: Any) -> Result:
     wrong = check.mismatches(got, expected, declared.dtype, tolerance, partial(trial.reference, rounded=False))
     if wrong.any():
         places = (tuple(place) for place in np.argwhere(wrong)[:_SHOWN_MISMATCHES].tolist())
-        details = tuple(f"dst{list(at)}: expected {expected[at]:.9g}, got {got[at]:.9g}" for at in places)
+        details = tuple(f"dst{list(at)}: expected {expected[at]:.10g}, got {got[at]:.10g}" for at in places)
         return Result(Status.FAILED, f"errors:{wrong.sum()} total:{wrong.size}", details)
     if check.mistrusted(expected, tolerance):
         return Result(Status.MISTRUSTED, f"{np.mean(expected == 0):.0%} zeros")
