@@ -18,23 +18,28 @@ class Keywords(TypedDict, total=False):
     out: Any
 
 
+_KNOWN = Keywords.__optional_keys__
+
+
 def apply_keywords(operation: Operation, keywords: Keywords) -> tuple[DType | None, Any]:
     """Puts them in the record, except for the result's type and the array to write, which it returns."""
     name = operation.name
-    for unknown in keywords.keys() - Keywords.__optional_keys__:
-        raise InvalidArgument(f"{name}: {unknown}: expected a keyword that {name} takes, got this unknown one")
+    if not keywords.keys() <= _KNOWN:
+        raise InvalidArgument(f"{name}: {min(keywords.keys() - _KNOWN)}: expected a keyword that it takes, got another")
     out, dtype, post = keywords.get("out"), keywords.get("dtype"), keywords.get("post")
     if post is not None:
         if not isinstance(post, list | tuple) or not all(isinstance(step, str | PostOp) for step in post):
             raise invalid(f"{name}: post", "a list of eltwise names and tw.post steps", post)
         operation.post = tuple(PostEltwise(step) if isinstance(step, str) else step for step in post)
-    scale, zero_point = keywords.get("dst_scale"), keywords.get("dst_zero_point")
+    scale: Any = keywords.get("dst_scale")
+    zero_point = keywords.get("dst_zero_point")
     if scale is not None or zero_point is not None:
         if isinstance(out, Quantized):
             raise InvalidArgument(f"{name}: dst_scale: expected none, since out is a Quantized and has its own")
         if dtype is None and out is None:
             raise InvalidArgument(f"{name}: dst_scale: expected dtype or out beside it, got neither")
-        operation.dst_scale, operation.dst_zero_point = 1.0 if scale is None else scale, zero_point  # type: ignore[assignment]
+        scale = 1.0 if scale is None else scale
+        operation.dst_scale, operation.dst_zero_point = scale, zero_point
     if isinstance(out, Quantized):
         operation.dst_scale, operation.dst_zero_point, operation.dst_group = out.scale, out.zero_point, out.group
         out = out.values

@@ -48,8 +48,8 @@ def conv(
     **keywords: Unpack[Keywords],
 ) -> Any:
     """`src` is (N, IC, *spatial), and `weights` (OC, IC / groups, *taps), with one to three spatial axes."""
-    window = {"stride": stride, "padding": padding, "dilation": dilation}
-    return submit(Conv(src=src, weights=weights, bias=bias, groups=groups, algorithm=algorithm, **window), keywords)  # type: ignore[arg-type]
+    window: dict[str, Any] = {"stride": stride, "padding": padding, "dilation": dilation}
+    return submit(Conv(src=src, weights=weights, bias=bias, groups=groups, algorithm=algorithm, **window), keywords)
 
 
 def pool(
@@ -64,10 +64,8 @@ def pool(
     **keywords: Unpack[Keywords],
 ) -> Any:
     """`algorithm` is "max", "avg_include_padding" or "avg_exclude_padding". `stride` defaults to `kernel`."""
-    keeps_scale = isinstance(src, Quantized) and algorithm == "max" and _is_same_in_space(src)
-    keeps_scale = keeps_scale and all(
-        value is None or (isinstance(value, list) and not value) for value in keywords.values()
-    )
+    is_plain = all(value is None or (isinstance(value, list | tuple) and not value) for value in keywords.values())
+    keeps_scale = isinstance(src, Quantized) and algorithm == "max" and _is_same_in_space(src) and is_plain
     record = Pool(
         src=src.values if keeps_scale else src,
         algorithm=algorithm,
@@ -163,9 +161,10 @@ def _is_same_in_space(src: Quantized) -> bool:
 def _sized_like(desc: Desc, shape: Shape) -> Desc:
     """With `shape`'s sizes for its run-time dimensions."""
     if desc.shape != shape and len(shape) == desc.ndim and is_static(*shape):
-        sizes = {dim.symbol: size for dim, size in zip(desc.shape, shape) if isinstance(dim, Symbolic)}
+        axes = zip(desc.shape, shape)
+        sizes = {dim.symbol: int(size) for dim, size in axes if isinstance(dim, Symbolic) and dim.symbol}
         if symbols([*desc.shape, *desc.strides]) <= sizes.keys():
-            desc = Desc(desc.at(sizes).shape, desc.dtype, "any") if desc.is_any else desc.at(sizes)  # type: ignore[arg-type]
+            desc = Desc(desc.at(sizes).shape, desc.dtype, "any") if desc.is_any else desc.at(sizes)
     pairs = zip(desc.shape, shape)
     if len(shape) != desc.ndim or any(a != b and (is_static(b) or not is_static(a)) for a, b in pairs):
         raise invalid("reorder: desc", f"src's shape, {shape}", desc.shape)

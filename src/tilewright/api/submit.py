@@ -73,14 +73,14 @@ def _compile(operation: Operation, dtype: DType | None, out: Any, arrays: list[A
     return Program(signature.trace(function, arrays, name, [names[place] for place in order]))
 
 
-def _key(record: Composite, arrays: list[Any], name: str) -> Hashable:
+def _key(record: Composite, arrays: list[Any], name: str) -> tuple[Any, ...]:
     """All that the program depends on. Its operands join `arrays` in the order of `leaves`."""
     fields = vars(record).copy()
     parts = [_operand_key(fields.pop(part, None), arrays, name) for part in record.parts]
     return type(record), *parts, *[value if type(value) is Desc else repr(value) for value in fields.values()]
 
 
-def _operand_key(operand: Any, arrays: list[Any], name: str) -> Hashable:
+def _operand_key(operand: Any, arrays: list[Any], name: str) -> Any:
     if operand is None:
         return None
     if isinstance(operand, Composite):

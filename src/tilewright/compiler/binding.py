@@ -47,6 +47,8 @@ def bind(signature: Signature, plan: Plan, given: Sequence[Desc | None], sizes: 
     for name, view, want, got, is_fit in zip(signature.places, plan.inputs, descs, given, fits):
         if view.buffer in plan.overwritten and not is_fit:
             raise invalid(name, f"the layout {want}, since the program writes to it", got)
+        if not is_fit and want.overlaps_itself:
+            raise invalid(name, f"the layout {want}, which repeats elements, so no other converts to it", got)
     for number, (name, got) in enumerate(zip(signature.places, given)):
         if got and (number >= count or plan.inputs[number].buffer in plan.overwritten) and got.overlaps_itself:
             raise invalid(name, "strides that give each element a place of its own", got)

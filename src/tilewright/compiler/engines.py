@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -12,16 +12,17 @@ from tilewright.compiler.copying import copy
 from tilewright.compiler.executable import Executable
 from tilewright.compiler.lower import Plan
 from tilewright.compiler.signature import Signature
-from tilewright.core.arrays import Array
-from tilewright.core.desc import Desc
+from tilewright.core.arrays import Array, aligned_bytes, strided
 from tilewright.core.errors import InvalidArgument
 from tilewright.core.memory import Data, Memory, desc_of
 from tilewright.core.settings import note
 from tilewright.cpu.isa import Isa
 from tilewright.cpu.native import Bound
-from tilewright.cpu.runner import OVERLAP
+from tilewright.cpu.runner import DONE, OVERLAP
 
 Arrays = list[Data]  # the inputs, then `out` if the caller gave one
+# From a call's arguments and `out` to its one result, or to None if the runner finds them unlike those it expects.
+Shortcut = Callable[[tuple[Any, ...], Any], Any]
 
 
 class Engine(Protocol):
@@ -80,9 +81,7 @@ class CpuRun:
     def __init__(self, engine: CpuEngine, binding: Binding, bound: Bound, threads: int) -> None:
         self.engine, self.binding, self.bound, self.threads = engine, binding, bound, threads
         self.allocators = {n: allocator(binding.descs[n]) for n in engine.numbers if not binding.fits[n]}
-        self.shortcut: tuple[Bound, Callable[[], Data]] | None = None  # for a program of one result, a new array
-        if engine.results == [engine.count] and all(desc.is_array for desc in binding.descs):
-            self.shortcut = bound, allocator(binding.descs[-1])
+        self.shortcut = self._shortcut() if len(engine.results) == 1 else None
 
     def __call__(self, arrays: Arrays) -> list[Data]:
         engine, taken = self.engine, self.take(arrays)
@@ -90,10 +89,12 @@ class CpuRun:
             self._separate(taken)
             self.bound.run_checked(taken, may_overlap=True)
         results = [taken[number] for number in engine.results]
-        outs = zip(results, arrays[engine.count :])
-        return [
-            out if out is result else copy(result, out, engine.isa, self.threads) for result, out in outs
-        ] or results
+        for number, out in enumerate(arrays[engine.count :]):
+            if out is not results[number]:
+                # An input that is handed back may share memory with `out`.
+                source = _duplicate(results[number]) if _overlap(results[number], out) else results[number]
+                results[number] = copy(source, out, engine.isa, self.threads)
+        return results
 
     def take(self, arrays: Arrays) -> Arrays:
         """What the runner takes, converted or newly made where the caller's own will not do."""
@@ -109,6 +110,20 @@ class CpuRun:
                 taken.append(copy(arrays[number], self.allocators[number](), self.engine.isa, self.threads))
         return taken
 
+    def _shortcut(self) -> Shortcut | None:
+        if not all(desc.is_array for desc in self.binding.descs):
+            return None
+        run, [place] = self.bound.run, self.engine.results
+        if place < self.engine.count:  # the result is an input, written in place
+            return lambda arrays, out: arrays[place] if out is None and run(arrays) == DONE else None
+        allocate = allocator(self.binding.descs[-1])
+
+        def shortcut(arrays: tuple[Any, ...], out: Any) -> Any:
+            result = allocate() if out is None else out
+            return result if run((*arrays, result)) == DONE else None
+
+        return shortcut
+
     def _separate(self, taken: Arrays) -> None:
         """An input that is only read, and shares memory with something written, is read from a copy."""
         engine, is_written = self.engine, self.engine.executable.is_written
@@ -121,15 +136,15 @@ class CpuRun:
                     raise InvalidArgument(
                         f"{second}: expected memory of its own, got some of {other}, which is written too"
                     )
-                taken[b] = _duplicate(taken[b], self.binding.descs[engine.numbers[b]])
+                taken[b] = _duplicate(taken[b])
 
 
-def _duplicate(data: Data, desc: Desc) -> Data:
+def _duplicate(data: Data) -> Data:
     """With the same strides, whatever they are."""
     if isinstance(data, Memory):
-        return Memory(desc, data.buffer.copy())
-    before = sum((extent - 1) * -stride for extent, stride in zip(data.shape, data.strides) if stride < 0)
-    twin = np.ndarray(data.shape, data.dtype, np.empty(desc.nbytes, np.uint8), before, data.strides)
+        return Memory(data.desc, data.buffer.copy())
+    desc = desc_of(data, "copy")
+    twin = strided(aligned_bytes(desc.nbytes), desc)
     twin[...] = data
     return twin
 
@@ -137,6 +152,6 @@ def _duplicate(data: Data, desc: Desc) -> Data:
 def _overlap(*pair: Data) -> bool:
     a, b = (data.buffer if isinstance(data, Memory) else data for data in pair)
     try:
-        return bool(np.shares_memory(a, b, max_work=100_000))
+        return bool(np.shares_memory(a, b, max_work=100_000))  # type: ignore[arg-type]
     except np.exceptions.TooHardError:
         return True

@@ -1,6 +1,7 @@
 """From a graph to a plan: kernels over buffers, and which of those buffers the caller brings."""
 
 import functools
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from tilewright.core.desc import Desc
@@ -37,16 +38,7 @@ def lower(graph: Graph, isa: Isa) -> Plan:
     views |= captured
     lowering.movable |= captured.keys()
 
-    overwritten, bases = set(), {}
-    for node in _needed(graph):
-        lowering.lower(node)
-        if isinstance(node.operation, ViewOperation):
-            bases[node.result] = bases.get(node.operation.src, node.operation.src)
-        if node.in_place:
-            if views[node.result].buffer is not views[bases.get(node.result, node.result)].buffer:
-                raise Unsupported(f"{node.operation.name}: out: cannot write to a slice of a blocked layout")
-            overwritten.add(views[node.result].buffer)
-
+    overwritten, bases = _lower_nodes(graph, lowering)
     inputs = [lowering.view(value) for value in graph.inputs]
     taken = {view.buffer for view in (*inputs, *(views[value] for value in captured))}
     outputs = []
@@ -68,8 +60,34 @@ def lower(graph: Graph, isa: Isa) -> Plan:
     return Plan(kernels, inputs, outputs, constants, overwritten, lowering.notes)
 
 
+def _lower_nodes(graph: Graph, lowering: Lowering) -> tuple[set[Buffer], dict[Value, Value]]:
+    """Returns the buffers that are written in place, and what each view is a view of."""
+    views, overwritten, bases = lowering.views, set[Buffer](), dict[Value, Value]()
+    stale: set[Value] = set()  # a slice of a blocked layout is a copy, which a later write leaves behind
+
+    def refuse_stale(values: Iterable[Value]) -> None:
+        if stale and not stale.isdisjoint(values):
+            raise Unsupported("slice: cannot read a slice of a blocked layout that has been written since")
+
+    for node in _needed(graph):
+        refuse_stale(leaves(node.operation).values())
+        lowering.lower(node)
+        if isinstance(node.operation, ViewOperation):
+            bases[node.result] = bases.get(node.operation.src, node.operation.src)
+        if node.in_place:
+            base = bases.get(node.result, node.result)
+            buffer = views[base].buffer
+            if views[node.result].buffer is not buffer:
+                raise Unsupported(f"{node.operation.name}: out: cannot write to a slice of a blocked layout")
+            overwritten.add(buffer)
+            if views[base].desc.blocks:
+                stale.update(value for value in bases if bases[value] is base and views[value].buffer is not buffer)
+    refuse_stale(graph.outputs)
+    return overwritten, bases
+
+
 def _fills_its_buffer(view: View) -> bool:
-    return bool(view.desc.nbytes == view.buffer.nbytes) and all(evaluate(stride) >= 0 for stride in view.desc.strides)
+    return bool(view.desc.nbytes == view.buffer.nbytes) and not view.desc.has_negative_stride
 
 
 def _with_open_strides(desc: Desc, number: int) -> Desc:

@@ -8,7 +8,7 @@ import numpy as np
 
 from tilewright.compiler import report, saved
 from tilewright.compiler.binding import bind
-from tilewright.compiler.engines import Arrays, CpuEngine, CpuRun, Engine, ReferenceEngine
+from tilewright.compiler.engines import Arrays, CpuEngine, CpuRun, Engine, ReferenceEngine, Shortcut
 from tilewright.compiler.lower import lower
 from tilewright.compiler.signature import Signature
 from tilewright.core.arrays import addressable, is_addressable, is_torch
@@ -16,8 +16,6 @@ from tilewright.core.errors import InvalidArgument, Unsupported, invalid
 from tilewright.core.memory import Data, Memory, desc_of, hand_back, is_number, layout_of, take_in
 from tilewright.core.tree import refill
 from tilewright.cpu import isa
-from tilewright.cpu.native import Bound
-from tilewright.cpu.runner import DONE
 from tilewright.cpu.threads import get_num_threads
 from tilewright.primitives.graph import Value
 
@@ -43,14 +41,11 @@ class Program:
         self._written = [number for number, view in enumerate(plan.inputs) if view.buffer in plan.overwritten]
         self._runs: dict[Any, Callable[[Arrays], list[Data]]] = {}
         self._is_flat = all(isinstance(nest, Value) for nest in (*signature.inputs, signature.outputs))
-        self._recent: tuple[Bound, Callable[[], Any]] | None = None
+        self._shortcut: Shortcut | None = None  # for arrays like the last call's
 
     def __call__(self, *arrays: Any, out: Any = None) -> Any:
-        if recent := self._recent:  # the runner itself checks that these arrays are like the last ones
-            bound, allocate = recent
-            result = allocate() if out is None else out
-            if bound.run((*arrays, result)) == DONE:
-                return result
+        if (shortcut := self._shortcut) and (result := shortcut(arrays, out)) is not None:
+            return result
         signature = self._signature
         results = self._run(signature.flat_inputs(arrays) + ([] if out is None else signature.flat_outputs(out)))
         return out if out is not None else results[0] if self._is_flat else refill(signature.outputs, results)
@@ -63,17 +58,13 @@ class Program:
     def explain(self) -> str:
         """The plan, as a table."""
         if not isinstance(self._engine, CpuEngine):
-            return "The reference engine runs: " + ", ".join(
-                node.operation.name for node in self._signature.graph.nodes
-            )
+            names = ", ".join(node.operation.name for node in self._signature.graph.nodes)
+            return f"The reference engine runs: {names}"
         return "\n".join([report.explain(self._engine.executable), *dict.fromkeys(self._plan.notes)])
 
     def profile(self, *arrays: Any) -> str:
         """The plan with each kernel's best time. A program that writes to its inputs runs once, as in a call."""
-        data = [
-            item if isinstance(item, Memory) else addressable(item)
-            for item in self._take(self._signature.flat_inputs(arrays))
-        ]
+        data = _addressable(self._take(self._signature.flat_inputs(arrays)))
         run = self._prepared(data)
         if not isinstance(run, CpuRun):
             raise Unsupported("profile: the reference engine has no kernels to time")
@@ -110,18 +101,19 @@ class Program:
 
     def _prepared(self, data: Arrays) -> Callable[[Arrays], list[Data]]:
         bounds = {symbol: int(np.asarray(data[number])) for number, symbol in self._bounds.items()}
-        key = (get_num_threads(), *map(layout_of, data), *bounds.values())
+        threads = get_num_threads()
+        key = (threads, *map(layout_of, data), *bounds.values())
         if (run := self._runs.get(key)) is None:
             places = self._signature.places
             given = [*map(desc_of, data, places), *[None] * (len(places) - len(data))]
-            run = self._engine.prepare(bind(self._signature, self._plan, given, bounds), key[0])
+            run = self._engine.prepare(bind(self._signature, self._plan, given, bounds), threads)
             if not all(isinstance(item, Memory) or is_addressable(item) for item in data):
                 run = functools.partial(_through_copies, run, self._written, len(self._plan.inputs))
             if len(self._runs) >= BINDINGS:
                 self._runs.clear()
             self._runs[key] = run
         if isinstance(run, CpuRun) and self._is_flat and not self._scalars:
-            self._recent = run.shortcut
+            self._shortcut = run.shortcut
         return run
 
 
@@ -139,11 +131,15 @@ def _scalar(item: Any, declared: Value | None, place: str) -> Any:
     return float(number) if declared.dtype.is_float else bool(number) if declared.dtype == "bool" else int(number)
 
 
+def _addressable(data: Arrays) -> Arrays:
+    return [item if isinstance(item, Memory) else addressable(item) for item in data]
+
+
 def _through_copies(run: Callable[[Arrays], list[Data]], written: list[int], count: int, data: Arrays) -> list[Data]:
     """For byte-swapped arrays, and those whose strides cut an element."""
-    copies = [item if isinstance(item, Memory) else addressable(item) for item in data]
+    copies = _addressable(data)
     results = run(copies)
     for number in (*written, *range(count, len(data))):
         if copies[number] is not data[number]:
-            np.copyto(data[number], copies[number])  # type: ignore[arg-type]
+            np.asarray(data[number])[...] = copies[number]
     return [next((item for item, copy in zip(data, copies) if copy is result), result) for result in results]

@@ -43,7 +43,7 @@ def encode(signature: Signature) -> tuple[int, Any]:
         if isinstance(item, Value):
             return "value", (numbers.setdefault(item, len(numbers)), plain(item.shape), str(item.dtype), item.is_weak)
         if type(item) in tags:
-            fields = item._asdict() if isinstance(item, tuple) else vars(item)
+            fields = item._asdict() if hasattr(item, "_asdict") else vars(item)
             return tags[type(item)], {name: plain(value) for name, value in fields.items()}
         if isinstance(item, np.ndarray | Memory):
             return "data", _logical(item)
@@ -80,8 +80,14 @@ def decode(version: int, stored: Any) -> Signature:
                 return Symbolic(built(terms))
             case "dict", pairs:
                 return {built(key): built(value) for key, value in pairs}
-            case kind, list(items):
-                return {"tuple": tuple, "list": list}.get(kind, getattr(kind, "_make", None))(map(built, items))
+            case "tuple", items:
+                return tuple(map(built, items))
+            case "list", items:
+                return [*map(built, items)]
+            case named_tuple, list(items):
+                return named_tuple._make(map(built, items))
+        if item[0] not in tags:
+            raise Unsupported(f"pickle: this Program uses {item[0]!r}, which this release lacks")
         kind, fields = tags[item[0]], {name: built(value) for name, value in item[1].items()}
         if issubclass(kind, tuple) or kind is Graph:
             return kind(**fields)

@@ -73,11 +73,17 @@ def _flat(name: str, nest: Any, expected: str) -> list[Any]:
 
 
 def _names(function: Callable[..., Any], count: int) -> tuple[str, ...]:
+    names: list[str] = []
     try:
-        parameters = inspect.signature(function).parameters.values()
-    except ValueError:  # some built-in functions have none
-        parameters = {}.values()
-    names = [parameter.name for parameter in parameters if parameter.kind <= parameter.POSITIONAL_OR_KEYWORD]
+        signature = inspect.signature(function, follow_wrapped=False)
+    except (TypeError, ValueError):  # some built-in functions have none
+        pass
+    else:
+        try:
+            signature.bind(*range(count))
+        except TypeError as error:
+            raise InvalidArgument(f"compile: inputs: expected one for each argument, got {count}: {error}") from None
+        names = [name for name, each in signature.parameters.items() if each.kind <= each.POSITIONAL_OR_KEYWORD]
     return (*names[:count], *(f"inputs[{place}]" for place in range(len(names), count)))
 
 

@@ -18,7 +18,7 @@ from tilewright.primitives.graph import Graph, Node, Value
 from tilewright.primitives.operation import Operation
 from tilewright.primitives.post import PostSum
 from tilewright.primitives.reorder import Size
-from tilewright.primitives.views import Slice, Transpose
+from tilewright.primitives.views import Reshape, ViewOperation
 
 active: ContextVar["Trace | None"] = ContextVar("trace", default=None)
 
@@ -34,6 +34,7 @@ class Trace:
     def __init__(self) -> None:
         self.graph = Graph()
         self.integers: dict[Symbol, Value] = {}  # the inputs that may serve as slice bounds
+        self._symbols: set[Symbol] = set()  # all that a call gives a value to
         self._writable: set[Value] = set()
         self._captured: dict[int, tuple[Any, Value]] = {}
 
@@ -48,6 +49,7 @@ class Trace:
     def declare(self, desc: Desc, is_weak: bool) -> Value:
         value = Value(desc.shape, desc.dtype.logical, is_weak)
         self.graph.inputs[value] = desc
+        self._symbols |= symbols(desc.shape)
         if not is_weak and not desc.overlaps_itself:
             self._writable.add(value)
         return value
@@ -74,6 +76,7 @@ class Trace:
         if not isinstance(entry, Handle) or entry._dim is None:
             return entry
         self.graph.bounds |= {self.integers[s]: s for s in symbols([entry._dim]) if s in self.integers}
+        self._symbols.update(self.graph.bounds.values())
         return entry._dim
 
     def record(self, operation: Operation, dtype: DType | None = None, out: Any = None, is_weak: bool = False) -> Value:
@@ -83,6 +86,9 @@ class Trace:
         operation = map_leaves(lambda leaf, path: self.value(leaf, f"{name}: {path[1:]}"), operation)
         ask = Checker(name, self.graph.requirements)
         shape = operation.check(ask)
+        for field, setting in vars(operation).items():
+            if not symbols(_dims_in(setting)) <= self._symbols:
+                raise ask.error(field, "only run-time dimensions that the inputs have", setting)
         if len(shape) > MAX_RANK:
             raise ask.error("result", f"at most {MAX_RANK} axes", shape)
         for place, step in enumerate(operation.post):
@@ -91,8 +97,11 @@ class Trace:
                 raise ask.error("out", "an array, for tw.post.sum to add what it holds", out)
         if out is None:
             result = Value(shape, dtype or operation.result_type(), is_weak)
-            if not isinstance(operation, Slice | Transpose) or operation.src in self._writable:
-                self._writable |= set() if operation.name == "reshape" else {result}
+            # Whether a reshape shares memory depends on layouts that are not chosen yet, so it is never written.
+            if not isinstance(operation, ViewOperation) or (
+                not isinstance(operation, Reshape) and operation.src in self._writable
+            ):
+                self._writable.add(result)
         else:
             result = self._target(ask, out, dtype)
             ask.shape("out", result.shape, shape, f"shape {shape}")
@@ -127,6 +136,14 @@ def refuse_nests(record: Composite, name: str, path: str = "") -> None:
             refuse_nests(given, name, f"{path}{part}.")
         elif isinstance(given, tuple | list | dict | Composite) or (given is None and part not in record.optional):
             raise invalid_kind(f"{name}: {path}{part}", "an array", given)
+
+
+def _dims_in(setting: Any) -> list[Dim]:
+    if isinstance(setting, Desc):
+        return [*setting.shape, *setting.strides]
+    if isinstance(setting, tuple):
+        return [dim for item in setting for dim in _dims_in(item)]
+    return [setting] if isinstance(setting, Symbolic) else []
 
 
 def _raw(data: Array | Memory) -> tuple[Any, ...]:

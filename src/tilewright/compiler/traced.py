@@ -1,5 +1,6 @@
 """What a traced function computes with. It reads like a NumPy array."""
 
+import numbers
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -8,7 +9,7 @@ import numpy as np
 
 from tilewright.compiler.trace import Handle, active, stray
 from tilewright.core.desc import Desc
-from tilewright.core.dims import Dim, Shape, Symbolic, product
+from tilewright.core.dims import Dim, Shape, Symbolic, is_integer, product
 from tilewright.core.dtypes import BOOL, F32, F64, PUBLIC, S32, S64, DType, as_dtype
 from tilewright.core.errors import InvalidArgument, invalid
 from tilewright.core.quantized import Quantized
@@ -24,6 +25,12 @@ _ON_SIZES = {"add": operator.add, "sub": operator.sub, "mul": operator.mul}
 _AMBIGUOUS = {"u8": "uint8", "u4": "uint4", "f16": "float16"}  # to NumPy, their digits count bytes
 
 
+def _as_size(operand: Any) -> Dim | None:
+    if isinstance(operand, Handle):
+        return operand._dim
+    return operand if isinstance(operand, Symbolic) else int(operand) if is_integer(operand) else None
+
+
 def _binary(algorithm: str, flipped: bool = False, logical: bool = False) -> Callable[["Traced", Any], Any]:
     def method(self: "Traced", other: Any) -> "Traced":
         pair = (other, self) if flipped else (self, other)
@@ -34,11 +41,23 @@ def _binary(algorithm: str, flipped: bool = False, logical: bool = False) -> Cal
         if logical and any(value.dtype is not BOOL for value in values):
             raise invalid("&, | and ~: operand", "booleans", [value.dtype for value in values])
         dtype = BOOL if algorithm in COMPARISONS else _promoted(values, algorithm == "div")
-        result = self._record(Binary(a, b, algorithm), dtype, is_weak=all(value.is_weak for value in values))  # type: ignore[arg-type]
-        sizes = [x._dim if isinstance(x, Traced) else x if isinstance(x, int | Symbolic) else None for x in pair]
+        result = self._record(Binary, a, b, algorithm, dtype=dtype, is_weak=all(value.is_weak for value in values))
+        sizes = [*map(_as_size, pair)]
         if algorithm in _ON_SIZES and None not in sizes:
             result._dim = _ON_SIZES[algorithm](*sizes)
         return result
+
+    return method
+
+
+def _on_integers(function: Callable[[Any, Any], Dim]) -> Callable[["Traced", Any], Any]:
+    """For run-time integers alone, whose values are known before any kernel runs."""
+
+    def method(self: "Traced", other: Any) -> Any:
+        if _as_size(self) is None or _as_size(other) is None:
+            return NotImplemented
+        dim = function(self._trace.bound(self), self._trace.bound(other))
+        return Traced(self._trace, self._trace.value(dim, "//: operand"), dim)
 
     return method
 
@@ -47,7 +66,17 @@ def _in_place(algorithm: str) -> Callable[["Traced", Any], Any]:
     def method(self: "Traced", other: Any) -> Any:
         if self._value.is_weak:  # like a Python number, it is replaced
             return NotImplemented
-        self._record(Binary(self, other, algorithm), out=self)  # type: ignore[arg-type]
+        self._record(Binary, self, other, algorithm, out=self)
+        return self
+
+    return method
+
+
+def _written_back(function: Callable[[Any, Any], Any]) -> Callable[["Traced", Any], Any]:
+    def method(self: "Traced", other: Any) -> Any:
+        if self._value.is_weak:
+            return NotImplemented
+        self[...] = function(self, other)
         return self
 
     return method
@@ -77,37 +106,40 @@ class Traced(Handle):
         return self.transpose()
 
     def transpose(self, *axes: Any) -> "Traced":
-        return self._record(Transpose(self, axes))  # type: ignore[arg-type]
+        return self._record(Transpose, self, axes)
 
     def reshape(self, *shape: Any) -> "Traced":
         sizes = shape[0] if len(shape) == 1 and isinstance(shape[0], Sequence) else shape
-        return self._record(Reshape(self, tuple(map(self._trace.bound, sizes))))  # type: ignore[arg-type]
+        return self._record(Reshape, self, tuple(map(self._trace.bound, sizes)))
 
     def astype(self, dtype: object) -> "Traced":
         if isinstance(dtype, str) and dtype in _AMBIGUOUS:
             raise invalid(
                 "astype: dtype", f'"{_AMBIGUOUS[dtype]}", since NumPy reads the short name differently', dtype
             )
-        return self._record(Reorder(self), as_dtype(dtype, "astype: dtype"))  # type: ignore[arg-type]
+        return self._record(Reorder, self, dtype=as_dtype(dtype, "astype: dtype"))
 
     def __getitem__(self, index: Any) -> "Traced":
         bound = self._trace.bound
         entries = index if isinstance(index, tuple) else (index,)
         sized = (slice(bound(e.start), bound(e.stop), e.step) if isinstance(e, slice) else bound(e) for e in entries)
-        return self._record(Slice(self, tuple(sized)))  # type: ignore[arg-type]
+        return self._record(Slice, self, tuple(sized))
 
     def __setitem__(self, index: Any, values: Any) -> None:
         target = self if index is ... else self[index]
-        self._record(Reorder(values, Desc(target.shape, target._value.dtype, "any")), out=target)
+        self._record(Reorder, values, Desc(target.shape, target._value.dtype, "any"), out=target)
 
     __add__, __radd__, __iadd__ = _binary("add"), _binary("add", flipped=True), _in_place("add")
     __sub__, __rsub__, __isub__ = _binary("sub"), _binary("sub", flipped=True), _in_place("sub")
     __mul__, __rmul__, __imul__ = _binary("mul"), _binary("mul", flipped=True), _in_place("mul")
     __truediv__, __rtruediv__, __itruediv__ = _binary("div"), _binary("div", flipped=True), _in_place("div")
+    __floordiv__, __mod__ = _on_integers(operator.floordiv), _on_integers(operator.mod)
     __lt__, __le__, __gt__, __ge__ = _binary("lt"), _binary("le"), _binary("gt"), _binary("ge")
     __eq__, __ne__ = _binary("eq"), _binary("ne")  # type: ignore[assignment]
     __and__ = __rand__ = _binary("min", logical=True)
     __or__ = __ror__ = _binary("max", logical=True)
+    __iand__, __ior__ = _written_back(operator.and_), _written_back(operator.or_)
+    __ipow__, __imatmul__ = _written_back(operator.pow), _written_back(operator.matmul)
 
     def __invert__(self) -> Any:
         return _binary("eq", logical=True)(self, False)
@@ -115,17 +147,22 @@ class Traced(Handle):
     def __neg__(self) -> Any:
         return self * -1
 
+    def __pos__(self) -> Any:
+        return self * 1
+
     def __abs__(self) -> "Traced":
         return self._eltwise("abs")
 
-    def __pow__(self, exponent: float) -> "Traced":
-        return self._eltwise("square") if exponent == 2 else self._eltwise("pow", 1, exponent)
+    def __pow__(self, exponent: Any) -> "Traced":
+        if not isinstance(exponent, numbers.Real):
+            raise invalid("**: exponent", "a number that is known when compiling", exponent)
+        return self._eltwise("square") if exponent == 2 else self._eltwise("pow", 1, float(exponent))
 
     def __matmul__(self, other: Any) -> "Traced":
-        return self._record(Matmul(src=self, weights=other, bias=None))  # type: ignore[arg-type]
+        return self._record(_matmul, self, other)
 
     def __rmatmul__(self, other: Any) -> "Traced":
-        return self._record(Matmul(src=other, weights=self, bias=None))  # type: ignore[arg-type]
+        return self._record(_matmul, other, self)
 
     def __len__(self) -> int:
         if not self.shape:
@@ -150,12 +187,17 @@ class Traced(Handle):
 
     def _eltwise(self, algorithm: str, *settings: float) -> "Traced":
         dtype = _promoted([self._value], needs_float=algorithm == "pow" and (settings[1] % 1 != 0 or settings[1] < 0))
-        return self._record(Eltwise(self, algorithm, *settings), dtype, is_weak=self._value.is_weak)  # type: ignore[arg-type]
+        return self._record(Eltwise, self, algorithm, *settings, dtype=dtype, is_weak=self._value.is_weak)
 
-    def _record(self, operation: Operation, dtype: DType | None = None, **keywords: Any) -> "Traced":
+    def _record(self, kind: Callable[..., Operation], *fields: Any, **keywords: Any) -> "Traced":
+        operation = kind(*fields)
         if active.get() is not self._trace:
             raise stray(operation.name)
-        return self._wrap(self._trace.record(operation, dtype, **keywords))
+        return self._wrap(self._trace.record(operation, **keywords))
+
+
+def _matmul(src: Any, weights: Any) -> Operation:
+    return Matmul(src=src, weights=weights, bias=None)
 
 
 def _promoted(values: list[Value], needs_float: bool) -> DType:

@@ -12,6 +12,7 @@ from tilewright.core.errors import InvalidArgument, Unsupported, invalid_kind
 
 Array: TypeAlias = np.ndarray[Any, Any]
 CACHE_LINE = 64
+_HOST_DEVICES = (1, 3)  # DLPack's codes for ordinary and pinned memory
 
 
 def is_torch(value: object) -> bool:
@@ -21,31 +22,50 @@ def is_torch(value: object) -> bool:
 
 def as_numpy(value: Any, where: str) -> Array:
     """A NumPy view of the same bytes."""
-    if isinstance(value, np.ndarray | np.generic):
+    if isinstance(value, np.ndarray):
         return np.asarray(value)
+    if isinstance(value, np.generic):
+        return read_only(np.asarray(value))
     if not hasattr(value, "__dlpack__"):
         raise invalid_kind(where, "an array", value)
     try:
-        if value.__dlpack_device__()[0] not in (1, 3):  # DLPack's codes for ordinary and pinned host memory
-            raise Unsupported(f"{where}: expected data on the CPU, got it on {getattr(value, 'device', 'a device')}")
-        return _from_torch(value.detach(), where) if is_torch(value) else np.from_dlpack(value)
-    except (Unsupported, InvalidArgument):
+        if is_torch(value):
+            if value.is_cpu:
+                return _from_torch(value, where)
+        elif value.__dlpack_device__()[0] in _HOST_DEVICES:
+            return np.from_dlpack(value)
+    except InvalidArgument:
         raise
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise InvalidArgument(f"{where}: cannot read this {type(value).__name__}: {error}") from error
+    raise Unsupported(f"{where}: expected data on the CPU, got it on {getattr(value, 'device', 'a device')}")
+
+
+def read_only(copy: Array) -> Array:
+    """What is written to a copy would never reach the caller."""
+    copy.setflags(write=False)
+    return copy
 
 
 def _from_torch(tensor: Any, where: str) -> Array:
-    dtype = as_dtype(tensor.dtype, where)
-    # torch cannot hand over the types that NumPy lacks, so they travel as integers of the same width.
-    same_width = getattr(sys.modules["torch"], f"int{dtype.numpy.itemsize * 8}")
-    array: Array = tensor.resolve_neg().view(same_width).numpy().view(dtype.numpy)
+    if tensor.is_neg():  # negated only on paper
+        return read_only(_from_torch(tensor.resolve_neg(), where))
+    array: Array
+    try:
+        array = tensor.numpy(force=True)
+    except TypeError:  # torch cannot hand over the types that NumPy lacks, so they travel as integers of their width
+        dtype = as_dtype(tensor.dtype, where).numpy
+        array = tensor.detach().view(getattr(sys.modules["torch"], f"int{dtype.itemsize * 8}")).numpy().view(dtype)
     return array
 
 
 def to_torch(array: Array) -> Any:
+    """The array itself, if torch has no such type."""
     torch = sys.modules["torch"]
-    return torch.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(torch, array.dtype.name))
+    if array.dtype.isbuiltin == 1:
+        return torch.from_numpy(array)
+    dtype = getattr(torch, array.dtype.name, None)
+    return array if dtype is None else torch.from_numpy(array.view(f"i{array.itemsize}")).view(dtype)
 
 
 def is_addressable(array: Array) -> bool:
@@ -85,8 +105,9 @@ def address_of(array: Array) -> int:
 
 
 def strided(buffer: Array, desc: Desc) -> Array:
-    """The array that a plain `desc` sees in flat bytes."""
+    """The array that a plain `desc` sees in flat bytes, which start at its lowest address."""
     dtype = desc.dtype.numpy
     shape: Any = desc.shape
     strides: Any = [stride * dtype.itemsize for stride in desc.strides]
-    return np.ndarray(shape, dtype, buffer, 0, strides)
+    first = sum((size - 1) * -stride for size, stride in zip(shape, strides) if stride < 0 and 0 not in shape)
+    return np.ndarray(shape, dtype, buffer, first, strides)

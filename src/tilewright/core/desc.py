@@ -90,6 +90,8 @@ class Desc:
     @property
     def order(self) -> Order:
         """The axes from outermost to innermost. A broadcast axis keeps its logical place."""
+        if nesting := self._nesting():
+            return nesting
         steps = [abs(evaluate(stride)) for stride in self.strides]
         moving = [axis for axis, step in enumerate(steps) if step]
         ranked = iter(sorted(moving, key=lambda axis: (-steps[axis], self._outer_size(axis) == 1)))
@@ -102,12 +104,18 @@ class Desc:
     @property
     def overlaps_itself(self) -> bool:
         """Whether two elements may share a place: some stride does not clear the axes inside it."""
+        if self._nesting():
+            return False
         reach = 0
         for stride, size in sorted((abs(evaluate(stride)), evaluate(size)) for _, _, size, stride in self.digits()):
             if size > 1 and stride <= reach:
                 return 0 not in self.shape
             reach += stride * max(size - 1, 0)
         return False
+
+    @property
+    def has_negative_stride(self) -> bool:
+        return not self._nesting() and any(evaluate(stride) < 0 for stride in self.strides)
 
     @property
     def layout(self) -> str | None:
@@ -158,6 +166,20 @@ class Desc:
         """With values for the run-time dimensions."""
         shape, strides = (tuple(evaluate(dim, sizes) for dim in dims) for dims in (self.shape, self.strides))
         return Desc.of(shape, self.dtype, strides, self.blocks)
+
+    def _nesting(self) -> Order | None:
+        """The order of a dense layout with run-time strides. Typical values mislead: `n - 200` comes out negative."""
+        if is_static(*self.strides):
+            return None
+        order: Order = ()
+        stride: Dim = math.prod(size for _, size in self.blocks)
+        while len(order) < self.ndim:
+            fitting = [axis for axis, step in enumerate(self.strides) if step == stride and axis not in order]
+            if not fitting:
+                return None
+            order = (max(fitting, key=lambda axis: (self._outer_size(axis) == 1, axis)), *order)
+            stride = stride * self._outer_size(order[0])
+        return order
 
     def _outer_size(self, axis: int) -> Dim:
         size: Dim = ceil_div(self.shape[axis], block_size(self.blocks, axis))

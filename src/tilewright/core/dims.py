@@ -31,7 +31,7 @@ _FUNCTIONS: dict[str, Callable[[int, int], int]] = {"//": lambda a, b: a // b if
 def _arithmetic(function: Callable[[Dim, Dim], Dim], flipped: bool = False) -> Callable[["Symbolic", Dim], Dim]:
     def method(self: "Symbolic", other: Any) -> Any:
         if not isinstance(other, Symbolic):
-            if not hasattr(other, "__index__") or getattr(other, "ndim", 0):
+            if not isinstance(other, int) and not is_integer(other):
                 return NotImplemented
             other = operator.index(other)
         return function(other, self) if flipped else function(self, other)
@@ -177,5 +177,10 @@ def is_static(*dims: Dim) -> bool:
     return not any(isinstance(dim, Symbolic) for dim in dims)
 
 
-def is_integer(value: object) -> bool:
-    return hasattr(value, "__index__") and not isinstance(value, bool) and not getattr(value, "ndim", 0)
+def is_integer(value: Any) -> bool:
+    """Python's, NumPy's or torch's, and not a bool."""
+    try:
+        operator.index(value)
+    except TypeError:
+        return False
+    return not isinstance(value, bool) and not getattr(value, "ndim", None)

@@ -1,5 +1,6 @@
 """Element types."""
 
+import contextlib
 import functools
 import importlib
 from typing import Any, Literal, Self
@@ -42,7 +43,8 @@ class DType(str):
     def numpy(self) -> np.dtype[Any]:
         # ml_dtypes is slow to import, so it waits until one of its types is asked for.
         home = np if hasattr(np, self.long_name) else importlib.import_module("ml_dtypes")
-        return np.dtype(getattr(home, self.long_name))
+        dtype: np.dtype[Any] = np.dtype(getattr(home, self.long_name))
+        return dtype
 
 
 F64 = DType("f64", "float", 64, "float64")
@@ -88,7 +90,8 @@ def as_dtype(value: object, where: str) -> DType:
     elif isinstance(value, np.dtype):
         name = value.name
     elif isinstance(value, type):
-        name = np.dtype(value).name
+        with contextlib.suppress(TypeError):  # abstract, as np.floating is
+            name = np.dtype(value).name
     elif type(value).__module__ == "torch":
         name = str(value).removeprefix("torch.")
     if name not in _SPELLINGS:

@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from tilewright.core.arrays import Array, aligned_bytes, as_numpy, describe, strided, to_torch
+from tilewright.core.arrays import Array, aligned_bytes, as_numpy, describe, read_only, strided, to_torch
 from tilewright.core.desc import Desc, read_permutation
 from tilewright.core.dims import evaluate
 from tilewright.core.dtypes import U8
@@ -18,7 +18,7 @@ class Memory:
     def __init__(self, desc: Desc, buffer: Any = None) -> None:
         if not isinstance(desc, Desc):
             raise invalid_kind("Memory: desc", "a Desc", desc)
-        if desc.is_any or not desc.is_static or any(evaluate(stride) < 0 for stride in desc.strides):
+        if desc.is_any or not desc.is_static or desc.has_negative_stride:
             raise invalid("Memory: desc", 'known sizes, a layout other than "any" and no negative stride', desc)
         self._desc = desc
         self._buffer = aligned_bytes(desc.nbytes, zeroed=True) if buffer is None else _flat_bytes(buffer, desc.nbytes)
@@ -40,18 +40,28 @@ class Memory:
         return Memory(self.desc.permuted(read_permutation(axes, self.desc.ndim)), self.buffer)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        if copy is False and not self.desc.is_array:
+            raise invalid("Memory: copy", "None or True, since no array can view this layout", copy)
         padded = self._digits(self._unpacked()).reshape(tuple(map(evaluate, self.desc.padded_shape)))
-        return np.array(padded[(*map(slice, self.shape), ...)], dtype, copy=copy)
+        return np.array(self._without_padding(padded), dtype, copy=copy)
 
     def assign(self, values: Array) -> None:
-        """Stores logical values of its own type, and zeros in the padding."""
+        """Stores logical values of its own shape and type, and zeros in the padding."""
+        values = as_numpy(values, "Memory: values")
+        if (got := (values.shape, values.dtype)) != (wanted := (self.shape, self.desc.dtype.numpy)):
+            raise invalid("Memory: values", f"the shape and type {wanted}", got)
         raw = np.zeros(tuple(map(evaluate, self.desc.padded_shape)), f"u{values.itemsize}")
-        raw[(*map(slice, self.shape), ...)] = values.view(raw.dtype)
+        self._without_padding(raw)[...] = values.view(raw.dtype)
         data = self._unpacked()
         digits = self._digits(data)
         digits[...] = raw.view(digits.dtype).reshape(digits.shape)
         if self.desc.dtype.bits == 4:
             self.buffer[:] = data[::2] & 15 | data[1::2] << 4
+
+    def _without_padding(self, padded: Array) -> Array:
+        index: Any = (*map(slice, self.shape), ...)  # the ellipsis keeps one element a view
+        view: Array = padded[index]
+        return view
 
     def _unpacked(self) -> Array:
         data = self.buffer
@@ -78,7 +88,7 @@ def take_in(value: Any, where: str) -> Data:
     if is_number(value):
         if isinstance(value, int) and not -(1 << 63) <= value < 1 << 63:
             raise invalid(where, "an integer that fits in 64 bits", value)
-        return np.array(value)
+        return read_only(np.array(value))
     if isinstance(value, Memory):
         return strided(value.buffer, value.desc) if value.desc.is_array else value
     return as_numpy(value, where)
