@@ -2,9 +2,12 @@ import os
 import tempfile
 
 import pytest
-from support import required, using_isa
 
 from tilewright.cpu.isa import RECORDS, runs_here
+
+pytest.register_assert_rewrite("support", "layouts", "problems")
+
+from support import required, using_isa  # noqa: E402
 
 
 def pytest_addoption(parser):
@@ -12,6 +15,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    if hasattr(config, "workerinput"):  # xdist's workers inherit the folder, and share what they compile
+        return
     cache = tempfile.TemporaryDirectory(prefix="tilewright-tests-")
     os.environ["TILEWRIGHT_CACHE_DIR"] = cache.name
     config.add_cleanup(cache.cleanup)

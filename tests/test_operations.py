@@ -3,20 +3,12 @@
 import numpy as np
 import pytest
 from problems import BINARY, ELTWISE, GENERATORS
-from support import assert_same, integers, reference
+from support import assert_exact, assert_same, channels_last, integers
 from ways import check_against_reference
 
 import tilewright as tw
 
 pytestmark = pytest.mark.usefixtures("isa")
-
-
-def channels_last(array):
-    return np.moveaxis(np.moveaxis(array, 1, -1).copy(), -1, 1)
-
-
-def assert_exact(function, *arrays):
-    assert_same(function(*arrays), reference(function, *arrays))
 
 
 @pytest.mark.parametrize("kind", GENERATORS)
@@ -65,7 +57,9 @@ def test_conv_at_resnet_sizes(inputs, outputs, side, taps, stride, layout):
     def layer(x, w, bias):
         return tw.conv(x, w, bias, stride=stride, padding=taps // 2, algorithm="direct", post=["relu"])
 
-    assert_exact(layer, layout(integers(1, inputs, side, side)), integers(outputs, inputs, taps, taps), integers(outputs))
+    assert_exact(
+        layer, layout(integers(1, inputs, side, side)), integers(outputs, inputs, taps, taps), integers(outputs)
+    )
 
 
 def test_a_sum_post_op_counts_once_however_the_depth_is_cut():

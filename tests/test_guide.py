@@ -1,0 +1,20 @@
+"""The guide's examples run, and it leaves out no public name."""
+
+import re
+from pathlib import Path
+
+import tilewright as tw
+from tilewright.primitives.pointwise import BINARY, ELTWISE
+
+GUIDE = (Path(__file__).parent.parent / "docs" / "guide.md").read_text(encoding="utf-8")
+
+
+def test_the_examples_run():
+    examples, names = re.findall(r"```python\n(.*?)```", GUIDE, re.DOTALL), {}
+    assert examples
+    for number, example in enumerate(examples, 1):
+        exec(compile(example, f"example {number} of the guide", "exec"), names)
+
+
+def test_every_public_name_and_algorithm_is_mentioned():
+    assert {*tw.__all__, *tw.post.__all__, *ELTWISE, *BINARY} <= set(re.findall(r"\w+", GUIDE))
