@@ -135,7 +135,7 @@ class Traced(Handle):
     __truediv__, __rtruediv__, __itruediv__ = _binary("div"), _binary("div", flipped=True), _in_place("div")
     __floordiv__, __mod__ = _on_integers(operator.floordiv), _on_integers(operator.mod)
     __lt__, __le__, __gt__, __ge__ = _binary("lt"), _binary("le"), _binary("gt"), _binary("ge")
-    __eq__, __ne__ = _binary("eq"), _binary("ne")  # type: ignore[assignment]
+    __eq__, __ne__ = _binary("eq"), _binary("ne")
     __and__ = __rand__ = _binary("min", logical=True)
     __or__ = __ror__ = _binary("max", logical=True)
     __iand__, __ior__ = _written_back(operator.and_), _written_back(operator.or_)

@@ -50,9 +50,8 @@ def read_only(copy: Array) -> Array:
 def _from_torch(tensor: Any, where: str) -> Array:
     if tensor.is_neg():  # negated only on paper
         return read_only(_from_torch(tensor.resolve_neg(), where))
-    array: Array
     try:
-        array = tensor.numpy(force=True)
+        array: Array = tensor.numpy(force=True)
     except TypeError:  # torch cannot hand over the types that NumPy lacks, so they travel as integers of their width
         dtype = as_dtype(tensor.dtype, where).numpy
         array = tensor.detach().view(getattr(sys.modules["torch"], f"int{dtype.itemsize * 8}")).numpy().view(dtype)
