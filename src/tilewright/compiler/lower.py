@@ -1,6 +1,5 @@
 """From a graph to a plan: kernels over buffers, and which of those buffers the caller brings."""
 
-import functools
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -31,7 +30,7 @@ class Plan:
 
 
 def lower(graph: Graph, isa: Isa) -> Plan:
-    lowering = Lowering(functools.partial(packing.panels, isa))
+    lowering = Lowering(packing.wishes(isa))
     views = lowering.views
     views |= {value: View.new(_with_open_strides(desc, n)) for n, (value, desc) in enumerate(graph.inputs.items())}
     captured = {value: View.new(desc_of(data, "constant")) for value, data in graph.constants.items()}

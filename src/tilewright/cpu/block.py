@@ -27,7 +27,6 @@ def points(
     indices: Sequence[Value],
     rows: Range,
     columns: Range,
-    *,
     lanes: int,
     unroll: int,
     ragged: bool,
@@ -68,13 +67,16 @@ def points(
 
 
 def transposed(square: list[Value]) -> list[Value]:
-    """Swaps one bit of the row number with the same bit of the lane number at each stage."""
-    lanes, span = len(square), 1
+    """Swaps one bit of the row number with the same bit of the lane number at each stage.
+
+    With fewer rows than lanes, each square of them is transposed where it is.
+    """
+    lanes, span = square[0].lanes, 1
     square = list(square)
-    while span < lanes:
+    while span < len(square):
         low = [lane - span + lanes if lane & span else lane for lane in range(lanes)]
         high = [pick + span for pick in low]
-        for row in range(lanes):
+        for row in range(len(square)):
             if not row & span:
                 a, b = square[row], square[row + span]
                 square[row], square[row + span] = a.shuffle(low, b), a.shuffle(high, b)

@@ -6,18 +6,20 @@ from typing import Any, NamedTuple
 from tilewright.core.arrays import CACHE_LINE
 from tilewright.core.dims import ceil_div
 from tilewright.core.dtypes import S64, DType
+from tilewright.cpu.dots import dot_step
 from tilewright.cpu.emitter import Emitter
 from tilewright.cpu.isa import Isa
 from tilewright.cpu.jit import Code
 from tilewright.cpu.point import Point
 from tilewright.cpu.record import Frame
 from tilewright.cpu.value import POINTER, Value
+from tilewright.cpu.walk import Walk
 from tilewright.kernels.formula import Expr, nodes
+from tilewright.kernels.plan import Dot
 
 MAX_ROWS = 8  # each row's address takes a general register
 BUSY_CHAINS = 8  # independent sums that keep two multiply-add units of latency 4 busy
 PREFETCH_PHASES = 4  # this many tiles take turns to fetch the next block of `b`
-UNROLL = 4
 
 
 class Tile(NamedTuple):
@@ -42,6 +44,16 @@ class Tile(NamedTuple):
         """A tile of few rows spans several panels, or it would wait on its own sums."""
         return int(ceil_div(BUSY_CHAINS, rows * self.vectors))
 
+    def points(self, frame: Frame, batch: list[Value], column: Value, depth: Value, left: Value | None) -> list[Point]:
+        """The vectors of one panel at one depth. If only `left` columns exist, one that has none lies on the first."""
+        found = []
+        for start in range(0, self.width, self.lanes):
+            first = column + start if left is None else (left > start).select(column + start, column)
+            first.base.multiple = max(first.base.multiple, self.lanes)
+            count = None if left is None else left - start
+            found.append(Point(frame, [*batch, first, depth], len(batch), self.lanes, count))
+        return found
+
 
 class Run(NamedTuple):
     """Depths [start, stop), for which `a` lies `a_offset` bytes from where the rows and the depth alone put it."""
@@ -52,7 +64,8 @@ class Run(NamedTuple):
 
 
 class Arguments(NamedTuple):
-    fields: Value  # the record of `b`
+    b_fields: Value  # the record of `b`
+    fields: Value  # the kernel's own
     bases: Value
     batch: Value  # its indices
     a: Value
@@ -60,8 +73,9 @@ class Arguments(NamedTuple):
     sums: Value  # panel by panel, each a whole Tile
     runs: Value
     runs_end: Value
-    start: Value  # the part of the depth to sum; above 0, the sums go on from what they hold
+    start: Value  # the part of the depth to sum
     stop: Value
+    resumes: Value  # whether the sums go on from what they hold
     column: Value
     columns_left: Value
     a_step: Value
@@ -73,64 +87,89 @@ class Brgemm(Code):
     tile: Tile
     rows: int
     panels: int
+    dot: Dot
     b: Expr  # of the batch axes, the column and the depth
+    scale: Expr | None  # likewise. The sum over each group of the depth is multiplied by it.
+    walk: Walk
     batches: int
     unit_step: bool  # whether `a` is contiguous in depth
-    masked: bool
+    masks: tuple[bool, bool]  # whether `b`, and `scale`, may end within the panel
     prefetches: bool
 
     def emit(self, e: Emitter) -> None:
-        with e.function("kernel", *[POINTER] * 8, *[S64] * 6) as values:
+        with e.function("kernel", *[POINTER] * 9, *[S64] * 7) as values:
             given = Arguments(*values)
             given.column.multiple = self.tile.width
-            dtype, lanes, size = self.b.dtype, self.tile.lanes, self.b.dtype.bits // 8
+            dtype, lanes = self.dot.total if self.scale is None else self.scale.dtype, self.tile.lanes
             places = [
-                given.sums.at(((panel * self.tile.rows + row) * self.tile.vectors + vector) * lanes * size)
+                given.sums.at(((panel * self.tile.rows + row) * self.tile.vectors + vector) * lanes * dtype.bits // 8)
                 for row in range(self.rows)
                 for panel in range(self.panels)
                 for vector in range(self.tile.vectors)
             ]
-            sums = [e.constant(0, dtype, lanes)] * len(places)
-            with e.when(given.start > 0, sums):
-                sums[:] = [e.load(place, dtype, lanes) for place in places]
-            with e.loop(given.runs.to(S64), given.runs_end.to(S64), 8 * len(Run._fields), sums) as address:
-                run = Run(*(e.field(address.to(POINTER), number) for number in range(len(Run._fields))))
-                a = given.a.at(run.a_offset)
-                rows = [a.at(e.field(given.rows, row) * size) for row in range(self.rows)]
-                start, stop = run.start.maximum(given.start), run.stop.minimum(given.stop)
-                middle = start + (stop - start & -UNROLL)
-                with e.loop(start, middle, UNROLL, sums) as depth:
-                    self._prefetch(e, given, depth)
-                    for step in range(UNROLL):
-                        self._step(e, given, rows, depth + step, sums)
-                with e.loop(middle.maximum(start), stop, 1, sums) as depth:
-                    self._step(e, given, rows, depth, sums)
-            for place, total in zip(places, sums):
-                e.store(place, total)
+            if self.scale is None:
+                self._sum(e, given, places)
+            else:
+                self._sum_groups(e, given, places, self.scale)
 
-    def _point(self, e: Emitter, given: Arguments, vector: int, depth: Value) -> Point:
+    def _sum(self, e: Emitter, given: Arguments, places: list[Value]) -> None:
+        sums = [e.constant(0, self.dot.total, self.tile.lanes)] * len(places)
+        with e.when(given.resumes.ne(0), sums):
+            sums[:] = [e.load(place, self.dot.total, self.tile.lanes) for place in places]
+        with e.loop(given.runs.to(S64), given.runs_end.to(S64), 8 * len(Run._fields), sums) as address:
+            run = Run(*(e.field(address.to(POINTER), number) for number in range(len(Run._fields))))
+            start, stop = run.start.maximum(given.start), run.stop.minimum(given.stop)
+            self._run(e, given, given.a.at(run.a_offset), start, stop, sums)
+        for place, total in zip(places, sums):
+            e.store(place, total)
+
+    def _sum_groups(self, e: Emitter, given: Arguments, places: list[Value], scale: Expr) -> None:
+        """There are no taps here, so the depth is one run."""
         lanes = self.tile.lanes
-        batch = [e.field(given.batch, axis) for axis in range(self.batches)]
-        count = given.columns_left - vector * lanes if self.masked else None
-        indices = [*batch, given.column + vector * lanes, depth]
-        return Point(Frame(e, given.fields, given.bases), indices, self.batches, lanes, count)
+        with e.when(given.resumes.eq(0)):
+            for place in places:
+                e.store(place, e.constant(0, scale.dtype, lanes))
+        for start, stop in self.walk.groups(e, given.start, given.stop):
+            sums = [e.constant(0, self.dot.total, lanes)] * len(places)
+            self._run(e, given, given.a, start, stop, sums)
+            # Nothing may hoist the scales above the sums, which need every register.
+            points = self._points(e, given, given.fields, e.opaque(start), self.masks[1])
+            for number in sorted(range(len(places)), key=lambda number: number % len(points)):
+                factor, held = points[number % len(points)].value(scale), e.load(places[number], scale.dtype, lanes)
+                e.store(places[number], sums[number].to(scale.dtype).fma(factor, held))
 
-    def _step(self, e: Emitter, given: Arguments, rows: list[Value], depth: Value, sums: list[Value]) -> None:
-        width = self.panels * self.tile.vectors
+    def _run(self, e: Emitter, given: Arguments, a: Value, start: Value, stop: Value, sums: list[Value]) -> None:
+        rows = [a.at(e.field(given.rows, row) * (self.dot.a.bits // 8)) for row in range(self.rows)]
+        steady = [self.walk.steady(self.b, p) for p in self._points(e, given, given.b_fields, start, self.masks[0])]
+        for depths in self.walk.steps(e, start, stop, sums):
+            for depth in depths:
+                points = self._points(e, given, given.b_fields, depth, self.masks[0])
+                for point, values in zip(points, steady):
+                    point.values |= values
+                if self.prefetches and len(depths) > 1 and depth is depths[0]:
+                    self._prefetch(e, given, points[0])
+                self._step(e, given, rows, points, sums)
+
+    def _points(self, e: Emitter, given: Arguments, fields: Value, depth: Value, masked: bool) -> list[Point]:
+        frame, batch = Frame(e, fields, given.bases), [e.field(given.batch, axis) for axis in range(self.batches)]
+        columns = (given.column + panel * self.tile.width for panel in range(self.panels))
+        left = given.columns_left if masked else None
+        return [point for column in columns for point in self.tile.points(frame, batch, column, depth, left)]
+
+    def _step(self, e: Emitter, given: Arguments, rows: list[Value], points: list[Point], sums: list[Value]) -> None:
+        depth, width = points[0].indices[-1], len(points)
         offset = depth * (self.b.dtype.bits // 8) if self.unit_step else depth * given.a_step
         pairs = [(row, vector) for row in range(self.rows) for vector in range(width)]
         if self.rows < width:  # hold the fewer of the two operands in registers, and stream the other past them
             pairs.sort(key=lambda pair: pair[::-1])
-        b: dict[int, Value] = {}
         for row, vector in pairs:
-            if vector not in b:
-                b[vector] = self._point(e, given, vector, depth).value(self.b)
-            a = e.read(rows[row].at(offset), self.b.dtype)
-            sums[row * width + vector] = a.fma(b[vector], sums[row * width + vector])
+            b, a = points[vector].value(self.b), e.read(rows[row].at(offset), self.b.dtype)
+            sums[row * width + vector] = dot_step(self.dot, a, b, sums[row * width + vector])
 
-    def _prefetch(self, e: Emitter, given: Arguments, depth: Value) -> None:
-        if self.prefetches:
-            place = nodes([self.b], "load")[0]
-            target = self._point(e, given, 0, depth).address(place).at(given.ahead)
-            for offset in range(0, UNROLL * self.tile.width * place.dtype.bits // 8, PREFETCH_PHASES * CACHE_LINE):
-                e.prefetch(target.at(offset), level=2)
+    def _prefetch(self, e: Emitter, given: Arguments, point: Point) -> None:
+        [place] = nodes([self.b], "load")
+        target = point.address(place).at(given.ahead)
+        for offset in range(
+            0, self.walk.unroll * self.tile.width * place.dtype.bits // 8, PREFETCH_PHASES * CACHE_LINE
+        ):
+            e.prefetch(target.at(offset), level=2)

@@ -1,24 +1,27 @@
-"""Code for Contract: the loops around the micro-kernel, the staging of `b`, and the epilogue.
+"""Code for Contract: the loops around the micro-kernel.
 
 A task is a block of row tiles by a block of columns. It lists its tiles in local scratch memory, then for each block
 of the depth runs every tile past the panels of `b`, which stay in the L2 cache.
 """
 
+import functools
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from tilewright.core.arrays import CACHE_LINE
 from tilewright.core.dims import ceil_div
-from tilewright.core.dtypes import S64
-from tilewright.cpu.block import Range, points
+from tilewright.core.dtypes import S64, DType
+from tilewright.cpu.block import Range
 from tilewright.cpu.brgemm import PREFETCH_PHASES, Arguments, Tile
 from tilewright.cpu.emitter import Emitter
+from tilewright.cpu.epilogue import Epilogue
 from tilewright.cpu.jit import Code
 from tilewright.cpu.nest import unravel
-from tilewright.cpu.point import Point, is_contiguous, vectors
-from tilewright.cpu.record import ABSOLUTE, KERNEL_TYPES, Frame
+from tilewright.cpu.point import Point
+from tilewright.cpu.record import KERNEL_TYPES, Frame
+from tilewright.cpu.staging import RECORD_BYTES, Staging
 from tilewright.cpu.value import POINTER, Value
-from tilewright.kernels.formula import Expr, Term, nodes
+from tilewright.kernels.formula import Expr, Term
 from tilewright.kernels.plan import Store
 
 TILES_AT = 256  # in local scratch; before that lie the batch's indices and the record of the staged block
@@ -83,7 +86,10 @@ class Driver(Code):
     a_step: Any
     row_terms: tuple[tuple[Term, ...], ...]  # sums over the row axes; the first is the offset in `a`
     stores: tuple[Store, ...]  # of the batch axes, the column, and the sums of `row_terms`
-    staged: Expr | None  # `b`, if it is computed block by block into local scratch
+    total: DType
+    staging: Staging | None
+    row_span: tuple[Expr, ...]  # the start and stop of the only row axis, as formulas of the batch axes, or nothing
+    depth_span: tuple[Expr, ...]
     ragged: bool
 
     def emit(self, e: Emitter) -> None:
@@ -92,17 +98,35 @@ class Driver(Code):
             _Task(self, e, header, frame, record, local, task).emit()
 
 
+class _Block(NamedTuple):
+    """Of the depth."""
+
+    fields: Value  # the record through which `b` is read
+    start: Value
+    stop: Value
+    resumes: Value
+    is_last: Value
+    ahead: Value
+
+
 class _Task:
     def __init__(
         self, code: Driver, e: Emitter, header: Header, frame: Frame, record: Value, local: Value, task: Value
     ):
         self.code, self.e, self.header, self.frame, self.record, self.local = code, e, header, frame, record, local
-        self.tile, self.dtype = code.tile, code.a.dtype
+        self.tile, self.dtype = code.tile, code.total
         self.panel_row = self.tile.width * self.dtype.bits // 8  # bytes
         self.entry_bytes = entry_bytes(code.tile, len(code.row_terms))
         sizes = [*map(frame.number, code.batch_sizes), header.row_blocks, header.column_blocks]
         *self.batch, row_block, column_block = unravel(task, sizes)
-        self.first_tile, self.last_tile = (header.tiles * (row_block + n) // header.row_blocks for n in (0, 1))
+        self.row_span, self.depth_span = (
+            [*map(Point(frame, self.batch).value, s)] for s in (code.row_span, code.depth_span)
+        )
+        tiles, row_blocks = header.tiles, header.row_blocks
+        if self.row_span:  # the header allows for every row, and this batch may need fewer blocks
+            tiles = ceil_div(self.row_span[1] - self.row_span[0], self.tile.rows)
+            row_blocks = ceil_div(tiles, ceil_div(header.tiles, header.row_blocks)).maximum(1)
+        self.first_tile, self.last_tile = ((tiles * (row_block + n) // row_blocks).minimum(tiles) for n in (0, 1))
         self.first_panel, last_panel = (header.panels * (column_block + n) // header.column_blocks for n in (0, 1))
         self.panels = last_panel - self.first_panel
         self.left = self.first_panel * self.tile.width
@@ -114,16 +138,19 @@ class _Task:
         for axis, index in enumerate(self.batch):
             e.store(self.local.at(8 * axis), index)
         self._list_tiles()
-        tiles = self.last_tile - self.first_tile
-        with e.loop(0, header.depth.maximum(1), header.depth_block) as start:
-            stop = (start + header.depth_block).minimum(header.depth)
-            fields = self.frame.fields if self.code.staged is None else self._stage(self.code.staged, start, stop)
-            to_next_columns = (
-                self.panels_ahead * header.next_panel - start // header.depth_block * header.next_depth_block
-            )
-            ahead = (stop < header.depth).select(header.next_depth_block, to_next_columns)
+        tiles, (first, last) = self.last_tile - self.first_tile, self.depth_span or (e.constant(0), header.depth)
+        with e.when(tiles > 0), e.loop(first, last.maximum(first + 1), header.depth_block) as start:
+            stop, fields = (start + header.depth_block).minimum(last), self.frame.fields
+            if self.code.staging:
+                axis, fields = len(self.batch), self.local.at(TILES_AT - RECORD_BYTES)
+                block = Range(axis, self.left, self.left + self.width), Range(axis + 1, start, stop)
+                room = self.local.at(header.staged_at)
+                self.code.staging.emit(self.frame, self.tile, self.batch, *block, room, header.depth_block, fields)
+            behind = start // header.depth_block * header.next_depth_block
+            ahead = (stop < last).select(header.next_depth_block, self.panels_ahead * header.next_panel - behind)
             with e.loop(0, tiles) as number:
-                self._tile(number, fields, start, stop, ahead + number * PREFETCH_PHASES // tiles * CACHE_LINE)
+                phase = number * PREFETCH_PHASES // tiles * CACHE_LINE
+                self._tile(number, _Block(fields, start, stop, start > first, stop >= last, ahead + phase))
 
     def _entry(self, number: Value) -> Value:
         return self.local.at(TILES_AT).at(number * self.entry_bytes)
@@ -137,6 +164,9 @@ class _Task:
         with e.loop(self.header.regions_at, self.header.regions_end, 8 * (fixed + 2 * axes)) as at:
             words = [e.field(self.record.at(at), number) for number in range(fixed + 2 * axes)]
             region, corner, extents = Region(*words[:fixed]), words[fixed::2], words[fixed + 1 :: 2]
+            if self.row_span:
+                corner, extents = self.row_span[:1], [self.row_span[1] - self.row_span[0]]
+                region = region._replace(rows=extents[0], tiles=ceil_div(extents[0], self.tile.rows))
             first = self.first_tile.maximum(region.first_tile) - region.first_tile
             last = (self.last_tile - region.first_tile).minimum(region.tiles)
             with e.when(first < last):
@@ -155,49 +185,27 @@ class _Task:
                             e.store(self._offset(entry, which, row), point.offset(terms))
                         _advance(position, extents)
 
-    def _stage(self, b: Expr, start: Value, stop: Value) -> Value:
-        """Computes this block of `b` into panels, and returns the record through which the micro-kernel reads them."""
-        e, tile, column = self.e, self.tile, len(self.batch)
-        step = self.header.depth_block * self.panel_row + CACHE_LINE  # the extra line spreads panels over cache sets
-        origin = self.local.at(self.header.staged_at).at(-(self.first_panel * step + start * self.panel_row))
-
-        def place(panel: Value, depth: Value) -> Value:
-            return origin.at(depth * self.panel_row).at(panel * step)
-
-        with e.when((self.width % tile.width).ne(0)), e.loop(start, stop) as depth:  # stale bits may be slow subnormals
-            e.store(place(self.first_panel + self.panels - 1, depth), e.constant(0, self.dtype, tile.width))
-        rows, columns = Range(column + 1, start, stop), Range(column, self.left, self.left + self.width)
-        indices = [*self.batch, self.left, start]
-        shape = {"lanes": tile.lanes, "unroll": tile.vectors, "ragged": self.code.ragged, "formulas": [b]}
-        for group in points(self.frame, indices, rows, columns, **shape):  # type: ignore[arg-type]
-            for point, value in [(point, point.value(b)) for point in group]:
-                index, depth = point.indices[column:]
-                within = index % tile.width * (self.dtype.bits // 8)
-                e.store(place(index // tile.width, depth).at(within), value.splat(tile.lanes))
-        fields = self.local.at(TILES_AT - 24)
-        for number, word in enumerate([ABSOLUTE, origin, step // (self.dtype.bits // 8) - tile.width]):
-            e.store(fields.at(8 * number), word)
-        return fields
-
-    def _tile(self, number: Value, fields: Value, start: Value, stop: Value, ahead: Value) -> None:
+    def _tile(self, number: Value, block: _Block) -> None:
         e, tile, code = self.e, self.tile, self.code
         entry = self._entry(number)
         head = Entry(e.load(entry), *(e.load(entry.at(8 * place), POINTER) for place in (1, 2, 3)))
         kernels = Kernels(*(e.load(head.kernels.at(8 * place)) for place in range(len(Kernels._fields))))
-        is_last = stop >= self.header.depth
         whole_panels = self.width // tile.width
         done = [e.constant(0)]  # panels whose sums are ready
         with e.loop(0, self.panels, 1, done) as panel:
-            column = (self.first_panel + panel) * tile.width
+            column, columns_left = (self.first_panel + panel) * tile.width, self.width - panel * tile.width
             sums = self.local.at(self.header.sums_at).at(number * self.header.sums_step)
             sums = sums.at(panel * (tile.rows * self.panel_row))
-            with e.when(is_last):
-                self._prefetch_epilogue(entry, head.rows, column)
+            row = functools.partial(self._row, entry)
+            epilogue = Epilogue(self.frame, tile, code.stores, self.batch, row, head.rows, column, columns_left)
+            with e.when(block.is_last):
+                epilogue.prefetch()
             with e.when(panel >= done[0], done):
                 is_wide = panel + kernels.wide_panels <= whole_panels
                 function = is_wide.select(kernels.wide, (panel < whole_panels).select(kernels.narrow, kernels.last))
                 arguments = Arguments(
-                    fields=fields,
+                    b_fields=block.fields,
+                    fields=self.frame.fields,
                     bases=self.frame.bases,
                     batch=self.local,
                     a=Point(self.frame, self.batch).address(code.a),
@@ -205,53 +213,21 @@ class _Task:
                     sums=sums,
                     runs=head.runs,
                     runs_end=head.runs_end,
-                    start=start,
-                    stop=stop,
+                    start=block.start,
+                    stop=block.stop,
+                    resumes=block.resumes.to(S64),
                     column=column,
-                    columns_left=self.width - panel * tile.width,
-                    a_step=self.frame.number(code.a_step) * (self.dtype.bits // 8),
-                    ahead=ahead,
+                    columns_left=columns_left,
+                    a_step=self.frame.number(code.a_step) * (code.a.dtype.bits // 8),
+                    ahead=block.ahead,
                 )
                 e.call(function.to(POINTER), *arguments)
                 done[0] = panel + is_wide.select(kernels.wide_panels, 1)
-            with e.when(is_last & (panel < whole_panels)), e.loop(0, head.rows) as row:
-                self._epilogue(
-                    entry, row, sums, column, [(e.constant(v * tile.lanes), None) for v in range(tile.vectors)]
-                )
-            with e.when(is_last & (panel >= whole_panels)), e.loop(0, head.rows) as row:
-                for group in vectors(e, e.constant(0), self.width % tile.width, tile.lanes, 1, code.ragged):
-                    self._epilogue(entry, row, sums, column, group)
+            with e.when(block.is_last):
+                epilogue.emit(sums, self.dtype, code.ragged)
 
-    def _row(self, entry: Value, row: Value) -> list[Value]:
+    def _row(self, entry: Value, row: Value | int) -> list[Value]:
         return [self.e.load(self._offset(entry, which, row)) for which in range(len(self.code.row_terms))]
-
-    def _epilogue(self, entry: Value, row: Value, sums: Value, column: Value, group: list[Any]) -> None:
-        e, lanes, offsets = self.e, self.tile.lanes, self._row(entry, row)
-        group_points = []
-        for within, count in group:
-            total = e.load(sums.at(row * self.panel_row).at(within * (self.dtype.bits // 8)), self.dtype, lanes)
-            point = Point(self.frame, [*self.batch, column + within, *offsets], len(self.batch), lanes, count, [total])
-            for store in self.code.stores:
-                point.value(store.value)
-            group_points.append(point)
-        for point in group_points:
-            for store in self.code.stores:
-                point.store(store)
-
-    def _prefetch_epilogue(self, entry: Value, rows: Value, column: Value) -> None:
-        """What the epilogue will touch arrives while the tile is summed."""
-        axis, e = len(self.batch), self.e
-        places = [
-            place
-            for place in nodes([formula for store in self.code.stores for formula in store], "load")
-            if place.detail.stride(axis) == 1 and is_contiguous(place, axis, self.tile.lanes)
-            if any(term.axis > axis for term in place.detail.terms) and not nodes(place.operands, "load")
-        ]
-        with e.loop(0, rows) as row:
-            point = Point(self.frame, [*self.batch, column, *self._row(entry, row)])
-            for place in places:
-                for line in range(ceil_div(self.tile.width * place.dtype.bits // 8, CACHE_LINE)):
-                    e.prefetch(point.address(place).at(line * CACHE_LINE))
 
 
 def _advance(position: list[Value], extents: list[Value]) -> None:

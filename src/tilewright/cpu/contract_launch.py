@@ -1,6 +1,7 @@
 """Schedules a Contract: compiles its driver and micro-kernels, and fills in its record at each new size."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 from tilewright.core.arrays import CACHE_LINE
@@ -9,10 +10,12 @@ from tilewright.cpu import blocking, host, jit, regions
 from tilewright.cpu.brgemm import Brgemm, Run
 from tilewright.cpu.contract import TILES_AT, Driver, Header, Kernels, Region, entry_bytes
 from tilewright.cpu.isa import Isa
-from tilewright.cpu.packing import is_packed, tile_for
+from tilewright.cpu.packing import is_in_panels, tile_for
 from tilewright.cpu.point import is_contiguous
-from tilewright.cpu.record import LOCAL_BYTES, PARALLEL_CYCLES, Call, Field, Fields, Places
-from tilewright.kernels.formula import ALWAYS, ZERO, Affine, Expr, IndexMap, Term, index, load, loop, reindex, rewrite
+from tilewright.cpu.record import LOCAL_BYTES, PARALLEL_CYCLES, Call, Fields, Places
+from tilewright.cpu.staging import Staging, staged_load
+from tilewright.cpu.walk import Walk
+from tilewright.kernels.formula import Affine, Expr, Term, index, load, loop, nodes, reindex, rewrite
 from tilewright.kernels.loops import rearranged
 from tilewright.kernels.plan import Contract, Store
 
@@ -30,10 +33,16 @@ class ContractLaunch:
         reduced = range(kernel.kept, len(kernel.sizes))
         deepest = max((axis for axis in reduced if kernel.sizes[axis] != 1), default=None)
         depth = [loop(batches + 1) if axis == deepest else Affine() for axis in reduced]
-        [self.b] = reindex([kernel.b], [*map(loop, range(batches)), *[Affine()] * row_axes, loop(batches), *depth])
+        at = [*map(loop, range(batches)), *[Affine()] * row_axes, loop(batches), *depth]
+        self.b, *scales = reindex(kernel.folds[0].term.operands[1:], at)
+        self.walk = Walk.of(self.b, next(iter(scales), None), batches + 1)
+        self.in_panels = is_in_panels(self.b, batches, batches + 1, self.tile.width)
 
         self.fields = Fields()
-        [b] = self.fields.abstract([self.b], known=(0, 1, self.tile.width))  # first: micro-kernels know only these
+        # These come first, so that their numbers are the same for any epilogue: micro-kernels know only them.
+        b, *scales = self.fields.abstract([self.b, *scales], known=(0, 1, self.tile.width))
+        self.scale = next(iter(scales), None)
+        spans = {span.axis: tuple(self.fields.abstract(span[1:])) for span in kernel.spans}
         row_terms, stores = _with_row_offsets(kernel)
         a = kernel.a.detail
         [a_place] = self.fields.abstract(
@@ -44,19 +53,25 @@ class ContractLaunch:
             "row_axes": row_axes,
             "columns": self.fields.number(self.columns, ()),
             "a": a_place,
-            "a_step": self.fields.number(a.stride(len(kernel.sizes) - 1)),
+            "a_step": self.fields.number(a.stride(len(kernel.sizes) - 1), (kernel.dot.depth,)),
+            "total": kernel.folds[0].term.dtype,
+            "row_span": spans.get(batches, ()),
+            "depth_span": spans.get(len(kernel.sizes) - 1, ()),
             "row_terms": tuple(tuple(t._replace(stride=self.fields.number(t.stride)) for t in ts) for ts in row_terms),
             "stores": tuple(Store(*self.fields.abstract(store)) for store in stores),
             "ragged": self.columns % self.tile.lanes != 0,
         }
         self.entry_bytes = entry_bytes(self.tile, len(row_terms))
-        self.unit_step = parts["a_step"] == 1
+        self.unit_step = parts["a_step"] == kernel.dot.depth
+        self.has_row_span = bool(parts["row_span"])
 
         self.fixed_boxes = regions.boxes(kernel, {}) if is_static(*kernel.dims()) else None
         self.codes: list[jit.Code] = []
         self.variants: dict[blocking.Source, tuple[jit.Loaded, dict[int, list[jit.Loaded]]]] = {}
         for source in self._sources():
-            driver = self._load(Driver(isa, self.tile, staged=b if source == "staged" else None, **parts))
+            by_panel = self.in_panels or self.walk.period > 1
+            staging = Staging(b, self.walk if by_panel else None, parts["ragged"]) if source == "staged" else None
+            driver = self._load(Driver(isa, self.tile, staging=staging, **parts))
             self.variants[source] = driver, {rows: self._kernels(rows, source, b) for rows in self._tile_heights()}
 
     def call(self, sizes: Sizes, places: Places, threads: int) -> Call:
@@ -65,7 +80,7 @@ class ContractLaunch:
         columns, depth = evaluate(self.columns, sizes), evaluate(self.depth, sizes)
         batches = evaluate(product(self.kernel.sizes[: self.kernel.batches]), sizes)
         tiles, panels = sum(ceil_div(box.count, tile.rows) for box in boxes), ceil_div(columns, tile.width)
-        source = next(iter(self.variants)) if len(self.variants) == 1 else self._plain_source(tiles, columns * depth)
+        source = next(iter(self.variants)) if len(self.variants) == 1 else self._source(tiles, batches, columns * depth)
         driver, kernels = self.variants[source]
         if not batches * tiles * panels:
             return Call(driver, 0, [], 0)
@@ -119,39 +134,45 @@ class ContractLaunch:
 
     def _sources(self) -> list[blocking.Source]:
         column = self.kernel.batches
-        if is_packed(self.b, column, column + 1, self.tile.width):
+        if self.in_panels and self.b.op == "load":
             return ["packed"]
-        if self.b.op != "load" or not is_contiguous(self.b, column, self.tile.lanes) or self.b.detail.divisors(column):
+        if not all(is_contiguous(place, column, self.tile.lanes) for place in nodes([self.b], "load")):
             return ["staged"]
         if self.fixed_boxes is None:
-            return ["direct", "staged"]
+            return [self._source(1, 1, 0), "staged"]
         tiles = sum(ceil_div(box.count, self.tile.rows) for box in self.fixed_boxes)
-        return [self._plain_source(tiles, evaluate(self.columns * self.depth))]
+        return [self._source(tiles, evaluate(product(self.kernel.sizes[:column])), evaluate(self.columns * self.depth))]
 
-    def _plain_source(self, tiles: int, elements: int) -> blocking.Source:
-        """Staging pays only when its block is read often, and would not have stayed in the L1 cache anyway."""
-        return "direct" if tiles <= 3 or elements * self.b.dtype.bits // 8 <= host.caches().l1 // 2 else "staged"
+    def _source(self, tiles: int, batches: int, elements: int) -> blocking.Source:
+        """Staging pays when its block is read often, unless that would need no arithmetic and stay in the L1 cache."""
+        tiles = ceil_div(tiles, max(batches, 1)) if self.has_row_span else tiles
+        is_small = elements * self.b.dtype.bits // 8 <= host.caches().l1 // 2
+        if tiles > 1 and not (self.b.op == "load" and (tiles <= 3 or is_small)):
+            return "staged"
+        return "packed" if self.in_panels else "direct"
 
     def _tile_heights(self) -> set[int]:
-        if self.fixed_boxes is None:
+        if self.fixed_boxes is None or self.has_row_span:
             return {*range(1, self.tile.rows + 1)}
         shares = [box.count / ceil_div(box.count, self.tile.rows) for box in self.fixed_boxes]
         return {rounded(share) for share in shares for rounded in (math.floor, math.ceil)}
 
     def _kernels(self, rows: int, source: blocking.Source, b: Expr) -> list[jit.Loaded]:
         """The narrow, the wide and the last micro-kernel."""
-        batches, tile = self.kernel.batches, self.tile
+        batches, tile, walk = self.kernel.batches, self.tile, self.walk
+        is_bare = source == "staged" or (source == "packed" and b.op == "load")  # whole panels, ready to multiply
         if source == "staged":
-            terms: Any = (Term(0, 1, 1), Term(0, tile.width, Field(2)), Term(1, 1, tile.width))  # type: ignore[arg-type]
-            b, batches = Expr("load", b.dtype, (ZERO, ALWAYS), IndexMap(Field(0), 0, terms)), 0  # type: ignore[arg-type]
+            b, walk = staged_load(b.dtype, tile, batches), walk._replace(period=1)
         wide = tile.panels_for(rows)
         if isinstance(self.columns, int) and self.columns < wide * tile.width:
             wide = 1
-        masked = source == "direct" and self.columns % tile.width != 0
-        return [
-            self._load(Brgemm(self.isa, tile, rows, panels, b, batches, self.unit_step, mask, source == "packed"))
-            for panels, mask in ((1, False), (wide, False), (1, masked))
-        ]
+        is_ragged = self.columns % tile.width != 0
+        whole, last = (False, False), (is_ragged and not is_bare, is_ragged and self.scale is not None)
+        prefetches = is_bare and source == "packed"
+        code = Brgemm(
+            self.isa, tile, rows, 1, self.kernel.dot, b, self.scale, walk, batches, self.unit_step, whole, prefetches
+        )
+        return [*map(self._load, (code, replace(code, panels=wide), replace(code, masks=last)))]
 
 
 def _with_row_offsets(kernel: Contract) -> tuple[list[tuple[Term, ...]], list[Store]]:

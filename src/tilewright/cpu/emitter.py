@@ -85,6 +85,10 @@ class Emitter:
         self._scopes[depth].lines.append(f"{result.text} = {text}")
         return result
 
+    def opaque(self, value: Value) -> Value:
+        """The same value, made here, so that what is computed from it comes no earlier."""
+        return self.effect(f"freeze {value}", value.dtype, value.lanes)
+
     def intrinsic(self, name: str, dtype: DType, lanes: int, *operands: Value) -> Value:
         return self.pure(dtype, lanes, self._call(name, type_name(dtype, lanes), operands), *operands)
 

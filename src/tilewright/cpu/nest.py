@@ -64,7 +64,7 @@ class Nest(Code):
             lanes=self.isa.lanes,
             unroll=self.unroll,
             ragged=self.ragged,
-            formulas=[] if self.folds else [store.value for store in self.stores],
+            formulas=[] if self.bounds else [store.value for store in self.stores],
         )
 
     def _body(self, e: Emitter, group: list[Point]) -> None:
@@ -91,14 +91,20 @@ class Nest(Code):
     def _reduced(self, e: Emitter, group: list[Point], carried: Carried | None = None) -> Iterator[list[Point]]:
         """Emits the loops over the reduced axes, and yields the points in each innermost body."""
         lead, lanes = group[0], self.isa.lanes
-        bounds = [(lead.value(start), lead.value(stop)) for start, stop in self.bounds]
+        taps: list[Value] = []
+
+        def span(bounds: tuple[Expr, Expr]) -> list[Value]:
+            return [*map(Point(lead.frame, [*lead.indices, *taps]).value, bounds)]
+
         with contextlib.ExitStack() as loops:
-            taps = [loops.enter_context(e.loop(*span, 1, carried)) for span in bounds[: len(bounds) - self.across_fold]]
+            for bounds in self.bounds[: len(self.bounds) - self.across_fold]:
+                start, stop = span(bounds)
+                taps.append(loops.enter_context(e.loop(start, stop, 1, carried)))
             if not self.across_fold:
                 yield [replace(point, indices=[*point.indices, *taps], values={}) for point in group]
                 return
-            axis = len(self.sizes) + len(taps)
-            for inner in vectors(e, *bounds[-1], lanes, self.unroll, self.ragged, carried):
+            axis, (start, stop) = len(self.sizes) + len(taps), span(self.bounds[-1])
+            for inner in vectors(e, start, stop, lanes, self.unroll, self.ragged, carried):
                 yield [Point(lead.frame, [*lead.indices, *taps, i], axis, lanes, n, lead.totals) for i, n in inner]
 
 

@@ -9,9 +9,9 @@ from tilewright.cpu.isa import Isa
 from tilewright.cpu.nest import Blocks, Nest
 from tilewright.cpu.point import is_contiguous
 from tilewright.cpu.record import Call, Fields, Places
-from tilewright.kernels.formula import ZERO, nodes, size
+from tilewright.kernels.formula import ZERO, axes_of, nodes, size
 from tilewright.kernels.loops import rearranged
-from tilewright.kernels.plan import Kernel, Reduce
+from tilewright.kernels.plan import Kernel, Reduce, Window
 
 TASK_CYCLES = 20_000  # long enough to hide claiming a task, short enough to share out evenly
 TRANSPOSED_BLOCK = 64
@@ -22,7 +22,7 @@ class NestLaunch:
         kernel, across_fold = _arranged(kernel, isa.lanes)
         self.sizes, self.kept = kernel.sizes, kernel.kept
         self.grain = 1 if across_fold else 4 * isa.lanes  # what a block's width is a multiple of
-        self.transposes = not kernel.folds and any(
+        self.transposes = not kernel.reduced and any(
             runs_across(place, self.kept - 2, self.kept - 1, isa.lanes) for place in kernel.loads()
         )
         operations = len(nodes(kernel.formulas()))
@@ -31,6 +31,7 @@ class NestLaunch:
         self.fields = Fields()
         bounds = {axis: (ZERO, size(kernel.sizes[axis])) for axis in range(self.kept, len(kernel.sizes))}
         bounds |= {slide.tap: slide.taps(kernel.sizes[slide.tap]) for slide in kernel.slides}
+        bounds |= {axis: (start, stop) for axis, start, stop in kernel.spans}
         abstract = kernel.rewritten(self.fields.abstract)
         vector_axis = -1 if across_fold else self.kept - 1
         is_simple = all(is_contiguous(place, vector_axis % len(self.sizes), isa.lanes) for place in kernel.loads())
@@ -74,14 +75,17 @@ def _arranged(kernel: Kernel, lanes: int) -> tuple[Kernel, bool]:
         return -abs(evaluate(target.stride(axis)))
 
     kept, reduced = sorted(range(kernel.kept), key=pace), range(kernel.kept, len(kernel.sizes))
-    kernel, _ = rearranged(kernel, [kept, reduced], [1, bool(kernel.folds)])
+    kernel, _ = rearranged(kernel, [kept, reduced], [1, isinstance(kernel, Reduce | Window)])
     loads, places = kernel.loads(), [store.place for store in kernel.stores]
     sliding = {slide.axis for slide in kernel.slides}
+    sliding |= {axis for span in kernel.spans for bound in span[1:] for axis in axes_of(bound)}
 
     def rows_for(axis: int) -> int | None:
         """Another kept axis, along which a load that is scattered along `axis` is contiguous."""
         rows = (row for row in range(kernel.kept) if row != axis and evaluate(kernel.sizes[row]) >= lanes)
-        return next((r for r in rows if not kernel.folds and any(runs_across(p, r, axis, lanes) for p in loads)), None)
+        return next(
+            (r for r in rows if not kernel.reduced and any(runs_across(p, r, axis, lanes) for p in loads)), None
+        )
 
     def cost(axis: int) -> float:
         extent = max(evaluate(kernel.sizes[axis]), 1)
@@ -92,7 +96,7 @@ def _arranged(kernel: Kernel, lanes: int) -> tuple[Kernel, bool]:
         return (sum(accesses) + len(nodes(kernel.formulas())) / 4) * steps / extent
 
     candidates = [axis for axis in reversed(range(kernel.kept)) if axis not in sliding]
-    if isinstance(kernel, Reduce):
+    if isinstance(kernel, Reduce) and kernel.folds and not kernel.spans and not kernel.slides:
         candidates.insert(0, len(kernel.sizes) - 1)
     best = min(candidates, key=cost, default=None)
     across_fold = best is not None and best >= kernel.kept
@@ -102,5 +106,5 @@ def _arranged(kernel: Kernel, lanes: int) -> tuple[Kernel, bool]:
     others = [axis for axis in range(kernel.kept) if axis not in last]
     reduced = range(kernel.kept, len(kernel.sizes))
     groups = [others, last[:-1], last[-1:], reduced]
-    kernel, _ = rearranged(kernel, groups, [len(last) < 2, 0, 1, bool(kernel.folds)])
+    kernel, _ = rearranged(kernel, groups, [len(last) < 2, 0, 1, isinstance(kernel, Reduce | Window)])
     return kernel, across_fold

@@ -1,5 +1,7 @@
 """Laying out the right operand of a Contract in panels, one register tile wide."""
 
+import functools
+import itertools
 from dataclasses import replace
 
 from tilewright.core.desc import Desc
@@ -7,49 +9,65 @@ from tilewright.core.dims import evaluate, is_static
 from tilewright.core.dtypes import DType
 from tilewright.cpu.brgemm import Tile
 from tilewright.cpu.isa import Isa
-from tilewright.kernels.conversion import computed_as
+from tilewright.cpu.words import in_words
 from tilewright.kernels.formula import ZERO, Expr, axes_of, nodes
-from tilewright.kernels.plan import Contract, Fold, Kernel, Map, Panels
+from tilewright.kernels.plan import Contract, Fold, Kernel, Map, Wishes
 from tilewright.kernels.view import View
 
 
-def panels(isa: Isa, a: DType, b: DType, columns: int) -> Panels:
-    common = max(computed_as(a), computed_as(b), key=lambda dtype: (dtype.is_float, dtype.bits))
-    return Panels(common, common, Tile.choose(isa, common, columns).width)
+def wishes(isa: Isa) -> Wishes:
+    return Wishes(isa.dots, functools.partial(_width, isa))
+
+
+def _width(isa: Isa, total: DType, columns: int) -> int:
+    return Tile.choose(isa, total, columns).width
 
 
 def tile_for(kernel: Contract, isa: Isa) -> Tile:
-    return Tile.choose(isa, kernel.b.dtype, evaluate(kernel.sizes[kernel.column]))
+    return Tile.choose(isa, kernel.dot.total, evaluate(kernel.sizes[kernel.column]))
 
 
-def is_packed(b: Expr, column: int, depth: int, width: int) -> bool:
-    if b.op != "load" or b.operands[0] is not ZERO:
-        return False
-    return (
-        b.detail.stride(column) == 1 and b.detail.divisors(column) == [width] and b.detail.stride(depth) in (0, width)
-    )
+def is_in_panels(b: Expr, column: int, depth: int, width: int) -> bool:
+    """Whether the values that `b` is computed from lie in panels, beside whatever scales and zero points it has."""
+
+    def lies_so(place: Expr) -> bool:
+        steps = [term.stride for term in place.detail.terms if term.axis == depth]
+        is_blocked = place.detail.stride(column) == 1 and place.detail.divisors(column) == [width]
+        return is_blocked and place.operands[0] is ZERO and steps in ([], [width])
+
+    places = nodes([b], "load")
+    return bool(places) and lies_so(min(places, key=lambda place: _sharing(place, depth)))
+
+
+def _sharing(place: Expr, depth: int) -> float:
+    return min((term.divisor for term in place.detail.terms if term.axis == depth), default=float("inf"))
 
 
 def with_packing(kernel: Kernel, isa: Isa) -> list[Kernel]:
-    """Adds a Map that packs `b` whole, where it is constant, or where its taps and depth do not count as one axis."""
+    """Adds a Map that packs `b` whole: where its taps and depth do not count as one axis, and where it is constant,
+    unless it lies in panels already and is no larger as it is."""
     if not isinstance(kernel, Contract):
         return [kernel]
+    is_small = all(place.dtype.bits <= kernel.dot.b.bits for place in nodes([kernel.b], "load")[:1])
+    kernel = in_words(kernel, isa)
     b, column, rank, width = kernel.b, kernel.column, len(kernel.sizes), tile_for(kernel, isa).width
     varying = axes_of(b) | {*range(column, rank)}
     shape = tuple(extent if axis in varying else 1 for axis, extent in enumerate(kernel.sizes))
     packed = View.new(Desc.dense(shape, b.dtype, None, ((column, width),)))
-    packing = Map(sizes=shape, stores=(packed.write(b),), ops=kernel.ops)
+    packing = Map(sizes=shape, stores=(packed.write_bits(b),), ops=kernel.ops)
     is_constant = all(buffer.is_constant for buffer in packing.reads()) and is_static(*packing.dims())
-    if _is_flat(kernel) and (not is_constant or is_packed(b, column, rank - 1, width)):
+    if _is_flat(kernel) and (not is_constant or (is_small and is_in_panels(b, column, rank - 1, width))):
         return [kernel]
-    return [packing, replace(kernel, folds=(Fold("sum", kernel.a * packed.read()),))]
+    a, _, *scale = kernel.folds[0].term.operands
+    return [packing, replace(kernel, folds=(Fold.of_products(kernel.dot, a, packed.element(), *scale),))]
 
 
 def _is_flat(kernel: Contract) -> bool:
     axes = [axis for axis in range(kernel.kept, len(kernel.sizes)) if kernel.sizes[axis] != 1]
     if len(axes) <= 1:
         return True
-    if kernel.b.op != "load" or nodes([kernel.b], "index") or any(map(kernel.b.detail.divisors, axes)):
+    maps = [place.detail for place in nodes([kernel.b], "load")]
+    if nodes([kernel.b], "index") or any(place.divisors(axis) for place in maps for axis in axes):
         return False
-    stride = kernel.b.detail.stride
-    return all(stride(outer) == stride(inner) * kernel.sizes[inner] for outer, inner in zip(axes, axes[1:]))
+    pairs = itertools.product(maps, itertools.pairwise(axes))
+    return all(place.stride(outer) == place.stride(inner) * kernel.sizes[inner] for place, (outer, inner) in pairs)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from tilewright.core.dtypes import S32, S64, U8, DType
+from tilewright.core.dtypes import F32, S32, S64, U8, DType
 from tilewright.cpu.emitter import Carried, Emitter
 from tilewright.cpu.record import Frame
 from tilewright.cpu.value import Value
@@ -76,7 +76,14 @@ class Point:
             case "total":
                 return self.totals[node.detail]
             case "load":
-                return self._load_nibbles(node) if node.dtype.bits == 4 else self._load(node.dtype, *self._locate(node))
+                return (
+                    self._load_nibbles(node)
+                    if node.dtype.bits == 4
+                    else self._load(node.dtype, *self._locate(node), node)
+                )
+            case "lookup":
+                e, lanes = self.frame.e, len(node.detail)
+                return e.intrinsic(e.isa.lookup, F32, lanes, e.constants(node.detail, F32), operands[0].splat(lanes))
             case "convert":
                 return operands[0].to(node.dtype)
         return operands[0].apply(node.op, node.dtype, *operands)
@@ -120,10 +127,15 @@ class Point:
     def _each_lane(self, pointer: Value, step: Value) -> Iterator[Value]:
         return (pointer.lane(lane).at(step * lane) for lane in range(self.lanes))
 
-    def _load(self, dtype: DType, pointer: Value, step: Value, mask: Value | None) -> Value:
-        e = self.frame.e
-        if not pointer.lanes and step.known == 0:
+    def _load(self, dtype: DType, pointer: Value, step: Value, mask: Value | None, place: Expr) -> Value:
+        e, is_guarded = self.frame.e, place.operands[1] is not ALWAYS
+        if not pointer.lanes and step.known == 0 and not is_guarded:
             return e.read(pointer, dtype)
+        if not pointer.lanes and step.known == 0 and mask is not None and not mask.lanes:
+            found = [e.constant(0, dtype)]
+            with e.when(mask, found):
+                found[0] = e.load(pointer, dtype)
+            return found[0]
         if not pointer.lanes and step.known == 1:
             return e.read(pointer, dtype, self.lanes) if mask is None else e.load(pointer, dtype, self.lanes, mask)
         step = step * (dtype.bits // 8)
@@ -144,7 +156,7 @@ class Point:
             return even.shuffle([lane // 2 + lane % 2 * even.lanes for lane in range(self.lanes)], odd)
         if step.known != 0:
             offset = offset + self._numbers() * step
-        return half(self._load(U8, base.at(offset >> 1), e.constant(0), mask), offset)
+        return half(self._load(U8, base.at(offset >> 1), e.constant(0), mask, place), offset)
 
 
 def _size(place: Expr) -> int:

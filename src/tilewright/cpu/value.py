@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tilewright.core.dtypes import BOOL, F16, F32, F64, S64, U16, DType
-from tilewright.kernels.conversion import half_from_bits, small_float_bits
+from tilewright.core.dtypes import BF16, BOOL, F16, F32, F64, S64, U16, U32, DType
+from tilewright.kernels.conversion import bfloat_bits, half_from_bits, small_float_bits
 from tilewright.kernels.operators import Operators
 
 if TYPE_CHECKING:
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 POINTER = DType("pointer", "pointer", 64)
 
-_SCALARS = {F32: "float", F64: "double", BOOL: "i1", POINTER: "ptr"}  # f16 travels as its bits
+_SCALARS = {BF16: "bfloat", F32: "float", F64: "double", BOOL: "i1", POINTER: "ptr"}  # f16 travels as its bits
 _FLOAT_OPS = {"lt": "fcmp olt", "le": "fcmp ole", "eq": "fcmp oeq", "ne": "fcmp une"}
 _INTRINSICS = {"abs": "fabs", "sqrt": "sqrt", "fma": "fmuladd"}
 _INTEGER_OPS = {"div": "udiv", "rem": "urem", "eq": "icmp eq", "ne": "icmp ne"}
@@ -25,6 +25,7 @@ _FOLDS = {
     **{op: getattr(operator, op) for op in ("add", "sub", "mul", "lt", "le", "eq", "ne", "xor")},
     "div": operator.floordiv,
     "rem": operator.mod,
+    "shl": operator.lshift,
     "and": operator.and_,
     "or": operator.or_,
 }
@@ -146,6 +147,8 @@ class Value(Operators):
         source, emitter = self.dtype, self.emitter
         if F16 in (source, dtype):
             return self._from_half().to(dtype) if source is F16 else self.to(F32)._to_half()
+        if dtype is BF16 and BF16 not in emitter.isa.converts:
+            return bfloat_bits(self)
         signed = source.kind == "signed"
         if source is POINTER or dtype is POINTER:
             cast = "ptrtoint" if source is POINTER else "inttoptr"
@@ -160,14 +163,14 @@ class Value(Operators):
         return emitter.pure(dtype, self.lanes, f"{cast} {self} to {type_name(dtype, self.lanes)}", self)
 
     def _from_half(self) -> "Value":
-        if not self.emitter.isa.converts_half:
+        if F16 not in self.emitter.isa.converts:
             return half_from_bits(self.bitcast(U16))
         half = f"<{self.lanes} x half>" if self.lanes else "half"
         bits = self.emitter.pure(F16, self.lanes, f"bitcast {self} to {half}", self)
         return self.emitter.pure(F32, self.lanes, f"fpext {half} {bits.text} to {type_name(F32, self.lanes)}", self)
 
     def _to_half(self) -> "Value":
-        if not self.emitter.isa.converts_half:
+        if F16 not in self.emitter.isa.converts:
             return small_float_bits(self, F16).to(U16).bitcast(F16)
         half = f"<{self.lanes} x half>" if self.lanes else "half"
         rounded = self.emitter.pure(F16, self.lanes, f"fptrunc {self} to {half}", self)
@@ -177,6 +180,11 @@ class Value(Operators):
 def _simplified(op: str, dtype: DType, a: Value, b: Value | None = None, c: Value | None = None) -> Value | None:
     if op == "select" and a.known is not None:
         return b if a.known else c
+    if a.known is not None and not a.lanes and a.dtype in (S64, U32) and 0 <= a.known < 1 << 31:
+        if (op, dtype) == ("convert", U32):
+            return a.constant(a.known, U32)
+        if (op, dtype) == ("bitcast", F32) and a.known < 0x7F800000:
+            return a.constant(float(np.uint32(a.known).view(np.float32)), F32)
     if b is None or c is not None or a.dtype.is_float:
         return None
     if a.known is not None and b.known is not None and op in _FOLDS and a.dtype in (S64, BOOL):
@@ -194,6 +202,8 @@ def _simplified(op: str, dtype: DType, a: Value, b: Value | None = None, c: Valu
 
 def _simplified_index(op: str, a: Value, b: Value) -> Value | None:
     emitter, known = a.emitter, b.known
+    if known == 0:  # a division by the size of an empty axis, which never runs
+        return a
     if known is None:
         if op != "add":
             return None

@@ -14,6 +14,8 @@ from tilewright.core.dtypes import (
     F32,
     F64,
     S4,
+    S8,
+    S16,
     S32,
     S64,
     U4,
@@ -78,13 +80,14 @@ def decode(stored: V, dtype: DType) -> V:
         return bits.eq(255).select(math.nan, (bits << 23).maximum(1 << 22).bitcast(F32))
     # The rest are f16 values once their fields are moved into place, up to a power of two.
     small, width = SMALL_FLOATS[logical], logical.bits
-    top = stored.to(U16) << 16 - width
-    gap = width - 6 - small.mantissa  # exponent bits, less f16's five
-    half = top if gap == 0 else top & 0x8000 | (top & 0x7FFF) >> -gap
-    value = half.bitcast(F16).to(F32)
-    if small.nan == small.overflow:
-        value = (abs(value) > small.largest * 2.0 ** (small.bias - 15)).select(math.nan, value)
-    return value if small.bias == 15 else value * 2.0 ** (15 - small.bias)
+    gap = small.mantissa + 6 - width  # f16's five exponent bits, less its own
+    if gap == 0:
+        return (stored.to(U16) << 8).bitcast(F16).to(F32)
+    signed = stored.to(U8).bitcast(S8) if width == 8 else (stored.to(U8) << 4).bitcast(S8)
+    half = signed.to(S16) << 8 - gap & ~((1 << gap) - 1 << 15 - gap)
+    if small.nan == small.overflow:  # the code of all ones carries into the exponent bit that was cleared
+        half = half | half + (1 << 8 - gap) & 0x4000
+    return half.bitcast(F16).to(F32) * 2.0 ** (15 - small.bias)
 
 
 def encode(value: V, dtype: DType) -> V:
@@ -93,7 +96,7 @@ def encode(value: V, dtype: DType) -> V:
     if dtype is BOOL:
         return value.ne(0).to(U8)
     if not dtype.is_float:
-        whole = saturate(value, dtype)
+        whole = _low_bits(value, dtype) if value.dtype.is_float and dtype.bits <= 8 else saturate(value, dtype)
         return (whole & 15).to(U8) if logical.bits == 4 else whole.to(dtype)
     if dtype in (F64, F32):
         return value.to(dtype)
@@ -102,7 +105,7 @@ def encode(value: V, dtype: DType) -> V:
     if logical is F16:
         return single.to(F16)
     if logical is BF16:
-        return single.ne(single).select(bits >> 16 & 0x8000 | 0x7FC0, _drop_bits(bits, 16)).to(U16)
+        return single.ne(single).select((bits & 0x80000000 | 0x7FC00000).bitcast(F32), single).to(BF16).bitcast(U16)
     if logical is E8M0:
         return (single > 0).select(bits >> 23, 255).to(U8)
     return small_float_bits(single, logical).to(U8)
@@ -115,13 +118,16 @@ def saturate(value: V, dtype: DType) -> V:
     if not value.dtype.is_float:
         fits = low <= value.dtype.limits[0] and value.dtype.limits[1] <= high
         return (value if fits else value.clamp(low, high)).to(wide)
-    form = FORMATS[value.dtype]
     number = value.ne(value).select(0, value)
-    if high < 1 << form.mantissa - 1:
-        rounder = value.lift(1.5 * 2.0**form.mantissa)  # the sum's low bits are the rounded value
-        return ((number.clamp(low, high) + rounder).bitcast(form.integer) - rounder.bitcast(form.integer)).to(wide)
     too_large = number >= high + 1
     return too_large.select(high, round_even(too_large.select(0, number.maximum(low))).to(wide))
+
+
+def _low_bits(value: V, dtype: DType) -> V:
+    """An integer that ends in the bits of the nearest value of a small integer type."""
+    form, (low, high) = FORMATS[value.dtype], dtype.limits
+    raised = (value > 0).select(value, 0) if low == 0 else value.ne(value).select(0, value).maximum(low)
+    return (raised.minimum(high) + 1.5 * 2.0**form.mantissa).bitcast(form.integer)  # no bits are left for a fraction
 
 
 def small_float_bits(single: V, dtype: DType) -> V:
@@ -134,6 +140,11 @@ def small_float_bits(single: V, dtype: DType) -> V:
     sign = single.bitcast(U32) >> 31 << dtype.bits - 1
     nan = sign | small.nan if small.nan else sign ^ 1 << dtype.bits - 1  # without NaN, ml_dtypes gives the other zero
     return single.ne(single).select(nan, code | sign)
+
+
+def bfloat_bits(single: V) -> V:
+    """f32 to bf16, for processors that lack the instruction. A NaN must be the usual one."""
+    return _drop_bits(single.bitcast(U32), 16).to(U16)
 
 
 def half_from_bits(bits: V) -> V:

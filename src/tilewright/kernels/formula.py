@@ -3,11 +3,11 @@
 import functools
 import hashlib
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
-from tilewright.core.dims import Dim, Symbolic
+from tilewright.core.dims import Dim, Symbolic, evaluate, is_static
 from tilewright.core.dtypes import BOOL, S64, DType
 from tilewright.kernels.operators import Operators
 
@@ -53,7 +53,7 @@ class Expr(Operators):
     op: str
     operands: tuple["Expr", ...]
     detail: Any
-    _known: "weakref.WeakValueDictionary[Any, Expr]" = weakref.WeakValueDictionary()
+    _known: ClassVar["weakref.WeakValueDictionary[Any, Expr]"] = weakref.WeakValueDictionary()
 
     def __new__(cls, op: str, dtype: DType, operands: tuple["Expr", ...] = (), detail: Any = None) -> "Expr":
         key = (op, dtype, operands, repr(detail) if op == "const" else detail)  # repr tells -0.0 from 0.0
@@ -120,12 +120,15 @@ def nodes(formulas: Iterable[Expr], op: str | None = None) -> list[Expr]:
     return [node for node in seen if op in (None, node.op)]
 
 
-def rewrite(formulas: Sequence[Expr], change: Callable[[Expr], Expr]) -> list[Expr]:
-    """Applies `change` to each part, after its operands."""
-    done: dict[Expr, Expr] = {}
+def rewrite(
+    formulas: Sequence[Expr], change: Callable[[Expr], Expr] = lambda node: node, given: Mapping[Expr, Expr] = {}
+) -> list[Expr]:
+    """Replaces the parts that are `given`, and applies `change` to each of the others, after its operands."""
+    done = dict(given)
     for node in nodes(formulas):
-        operands = tuple(done[operand] for operand in node.operands)
-        done[node] = change(node if operands == node.operands else Expr(node.op, node.dtype, operands, node.detail))
+        if node not in done:
+            operands = tuple(done[operand] for operand in node.operands)
+            done[node] = change(node if operands == node.operands else Expr(node.op, node.dtype, operands, node.detail))
     return [done[formula] for formula in formulas]
 
 
@@ -157,7 +160,9 @@ class Affine:
     def divides_by(self, divisor: int) -> bool:
         """Whether its quotient is the sum of its parts' quotients."""
         uneven = [factor for _, factor in self.factors if factor % divisor != 0]
-        return not uneven or (uneven == [1] and self.shift % divisor == 0)
+        if len(uneven) != 1 or not is_static(*uneven, self.shift % divisor):
+            return not uneven
+        return 0 <= evaluate(self.shift % divisor) < evaluate(uneven[0]) and divisor % uneven[0] == 0
 
 
 def loop(axis: int) -> Affine:
@@ -184,7 +189,9 @@ def reindex(formulas: Sequence[Expr], at: Sequence[Affine | Expr]) -> list[Expr]
                 offset += position.shift // divisor * stride
                 for a, factor in position.factors:
                     whole = factor % divisor == 0
-                    terms.append(Term(a, 1, factor // divisor * stride) if whole else Term(a, divisor, stride))
+                    terms.append(
+                        Term(a, 1, factor // divisor * stride) if whole else Term(a, divisor // int(factor), stride)
+                    )
             else:
                 further = further + formula(position) // divisor * size(stride)
         return load(node.dtype, buffer, offset, terms, further, valid)

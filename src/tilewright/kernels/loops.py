@@ -1,6 +1,7 @@
 """Reordering and merging a kernel's loops, which changes nothing that it computes."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TypeVar
 
 from tilewright.core.dims import Dim
@@ -17,7 +18,7 @@ def rearranged(
     operand allows. Each group keeps at least `least` axes. Also returns how many it has.
     The last `reducing` groups are the reduced axes."""
     slides = [slide for slide in kernel.slides if slide.meets_padding(kernel.sizes)]
-    sliding = {axis for slide in slides for axis in (slide.axis, slide.tap)}
+    sliding = {axis for slide in slides for axis in (slide.axis, slide.tap)} | {span.axis for span in kernel.spans}
     parts = nodes(kernel.formulas())
     maps = [node.detail for node in parts if node.op == "load"]
     pinned = sliding | {node.detail for node in parts if node.op == "index"}
@@ -33,9 +34,9 @@ def rearranged(
             if extent == 1 and axis not in sliding:
                 continue
             outer = runs[-1][0] if runs else None
-            if outer is not None and not {outer, axis} & pinned:
-                if all(place.stride(outer) == place.stride(axis) * extent for place in maps):
-                    extent = extent * runs.pop()[1]
+            is_free = outer is not None and not {outer, axis} & pinned
+            if is_free and all(place.stride(runs[-1][0]) == place.stride(axis) * extent for place in maps):
+                extent = extent * runs.pop()[1]
             runs.append((axis, extent))
         sizes += [1] * (needed - len(runs))
         for axis, extent in runs:
@@ -44,9 +45,11 @@ def rearranged(
         counts.append(max(needed, len(runs)))
 
     at = [loop(renamed[axis]) if axis in renamed else Affine() for axis in range(len(kernel.sizes))]
-    return kernel.rewritten(
-        lambda formulas: reindex(formulas, at),
+    kernel = kernel.rewritten(lambda formulas: reindex(formulas, at))
+    return replace(
+        kernel,
         sizes=tuple(sizes),
         reduced=sum(counts[len(groups) - reducing :]),
         slides=tuple(slide._replace(axis=renamed[slide.axis], tap=renamed[slide.tap]) for slide in slides),
+        spans=tuple(span._replace(axis=renamed[span.axis]) for span in kernel.spans),
     ), counts

@@ -15,11 +15,34 @@ class Store(NamedTuple):
     value: Expr
 
 
+class Dot(NamedTuple):
+    """One step of a sum of products: `depth` neighbouring elements of each operand, whose products join one total."""
+
+    a: DType
+    b: DType
+    total: DType
+    depth: int = 1
+    instruction: str = ""  # the engine's name for it
+    accumulates: bool = True  # whether the instruction takes the total too
+
+
+class Span(NamedTuple):
+    """An axis's loop runs only over [start, stop), which are formulas of the axes before it."""
+
+    axis: int
+    start: Expr
+    stop: Expr
+
+
 class Fold(NamedTuple):
     """A reduction. Later formulas read its result as `total(dtype, its number)`."""
 
     op: str
     term: Expr
+
+    @staticmethod
+    def of_products(dot: Dot, a: Expr, b: Expr, *scale: Expr) -> "Fold":
+        return Fold("sum", Expr("product", scale[0].dtype if scale else dot.total, (a, b, *scale), dot))
 
     def identity(self) -> float:
         if self.op == "sum":
@@ -67,6 +90,7 @@ class Kernel:
     reduced: int = 0
     folds: tuple[Fold, ...] = ()
     slides: tuple[Slide, ...] = ()
+    spans: tuple[Span, ...] = ()
     ops: tuple[str, ...] = ()  # what it was lowered from
     fault: str | None = None  # a kernel that stores nonzero in FAULT stops the plan, with this message
 
@@ -75,18 +99,21 @@ class Kernel:
         return len(self.sizes) - self.reduced
 
     def formulas(self) -> list[Expr]:
-        return [*(fold.term for fold in self.folds), *(formula for store in self.stores for formula in store)]
+        return [*self._controls(), *(formula for store in self.stores for formula in store)]
+
+    def _controls(self) -> list[Expr]:
+        return [*(fold.term for fold in self.folds), *(bound for span in self.spans for bound in span[1:])]
 
     def rewritten(self, change: Callable[[list[Expr]], list[Expr]], **fields: Any) -> Self:
         changed = iter(change(self.formulas()))
         folds = tuple(Fold(fold.op, next(changed)) for fold in self.folds)
-        return replace(
-            self, folds=folds, stores=tuple(Store(next(changed), next(changed)) for _ in self.stores), **fields
-        )
+        spans = tuple(Span(span.axis, next(changed), next(changed)) for span in self.spans)
+        stores = tuple(Store(next(changed), next(changed)) for _ in self.stores)
+        return replace(self, folds=folds, spans=spans, stores=stores, **fields)
 
     def loads(self) -> list[Expr]:
         read = [formula for store in self.stores for formula in (*store.place.operands, store.value)]
-        return nodes([*(fold.term for fold in self.folds), *read], "load")
+        return nodes([*self._controls(), *read], "load")
 
     def reads(self) -> set[Buffer]:
         return {node.detail.buffer for node in self.loads()}
@@ -120,7 +147,10 @@ class Map(Kernel):
 
 @dataclass(frozen=True, kw_only=True)
 class Reduce(Kernel):
-    """Folds in order, each of which may read the totals before it. A store may vary along the reduced axes."""
+    """Folds in order, each of which may read the totals before it.
+
+    A store may vary along the reduced axes. Its points are then taken in order, so it may add to what it finds.
+    """
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -130,10 +160,10 @@ class Window(Kernel):
 
 @dataclass(frozen=True, kw_only=True)
 class Contract(Kernel):
-    """One fold, the sum of `a * b`, then the stores.
+    """One fold, the sum of `a * b`, then the stores. With a `scale`, the sum over each group of the depth is scaled.
 
     The axes are `batches` of them, rows, one column axis, the taps of `slides`, and one depth axis.
-    `a` does not vary along the columns, nor `b` along the rows.
+    `a` does not vary along the columns, nor `b` along the rows. The depth is a whole number of the dot's steps.
     """
 
     batches: int
@@ -150,13 +180,21 @@ class Contract(Kernel):
     def b(self) -> Expr:
         return self.folds[0].term.operands[1]
 
+    @property
+    def scale(self) -> Expr | None:
+        return next(iter(self.folds[0].term.operands[2:]), None)
 
-class Panels(NamedTuple):
+    @property
+    def dot(self) -> Dot:
+        dot: Dot = self.folds[0].term.detail
+        return dot
+
+
+class Wishes(NamedTuple):
     """How an engine wants the operands of a Contract."""
 
-    a: DType
-    b: DType
-    width: int  # columns of `b` that lie together
+    dots: Sequence[Dot]  # its dot instructions; any other sum is of multiply-adds
+    width: Callable[[DType, int], int]  # columns of `b` that lie together, from the total's type and the columns
 
 
 FAULT = Buffer(4)

@@ -48,3 +48,6 @@ class View:
 
     def write(self, value: Expr) -> Store:
         return Store(self.element(), encode(value, self.dtype))
+
+    def write_bits(self, stored: Expr) -> Store:
+        return Store(self.element(), stored)

@@ -1,50 +1,26 @@
 """What matmul, inner product and convolution share: a sum of products, then scales, bias and post-ops."""
 
 import functools
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
-from tilewright.core.dims import Shape, ceil_div, evaluate, product
+from tilewright.core.dims import Dim, ceil_div, evaluate
 from tilewright.core.dtypes import F32, S32, S64, DType
 from tilewright.core.quantized import Quantized
-from tilewright.kernels.formula import Affine, Expr, axes_of, loop, reindex, rewrite, total
+from tilewright.kernels.formula import ALWAYS, Expr, axes_of, index, load, loop, reindex, rewrite, size, total
 from tilewright.kernels.loops import rearranged
-from tilewright.kernels.plan import Contract, Fold, Slide, Store, moved
+from tilewright.kernels.plan import Contract, Dot, Fold, Store, moved
 from tilewright.kernels.view import View
-from tilewright.primitives import pointwise
-from tilewright.primitives.graph import Operand, is_integral, stored
+from tilewright.primitives import pointwise, zero_points
+from tilewright.primitives.factors import Factors, Loops, split
+from tilewright.primitives.graph import Operand, Value, is_integral, stored
 from tilewright.primitives.lowering import Lowering
 from tilewright.primitives.operation import Operation, first_type
-
-
-class Loops(NamedTuple):
-    """A Contract's loops, and where each tensor's axes stand in them."""
-
-    sizes: Shape
-    batches: int
-    reduced: int
-    src: Sequence[Affine]
-    weights: Sequence[Affine]
-    dst: Sequence[Affine]
-    slides: tuple[Slide, ...] = ()
-
-    @property
-    def kept(self) -> int:
-        return len(self.sizes) - self.reduced
-
-
-class Factors(NamedTuple):
-    """Formulas of the operands' own axes, and the scales, as formulas of the loops, that wait until after the sum."""
-
-    src: Expr
-    weights: Expr
-    scales: list[Expr]
 
 
 @dataclass(eq=False, kw_only=True)
 class Contraction(Operation):
     operands = ("src", "weights", "bias")
+    divides_exactly = False
     src: Operand
     weights: Operand
     bias: Operand | None
@@ -56,96 +32,134 @@ class Contraction(Operation):
             return S64 if S64 in (stored(self.src).dtype, stored(self.weights).dtype) else S32
         return F32 if is_integral(self.src) else first_type(self.src)
 
-    def prefer_panels(self, plan: Lowering, column: int, order: Sequence[int]) -> None:
-        """Weights of layout "any" arrive packed. `order` has their axes as the loops take them."""
-        columns = evaluate(self.weights.shape[column])
-        panels = plan.panels(stored(self.src).dtype, stored(self.weights).dtype, columns)
-        plan.prefer(self.weights, order, ((column, panels.width),))
-
-    def factors(self, plan: Lowering, loops: Loops) -> Factors:
-        sliding = {slide.axis for slide in loops.slides if slide.meets_padding(loops.sizes)}
-        formulas, scales = [], []
-        for operand, at in ((self.src, loops.src), (self.weights, loops.weights)):
-            formula = plan.centred(operand)
-            if isinstance(operand, Quantized):
-                [scale] = reindex([plan.parameter(operand, operand.scale).to(plan.real)], at)
-                if all(axis < loops.kept and axis not in sliding for axis in axes_of(scale)):
-                    scales.append(scale)
-                else:
-                    formula = plan.read(operand)
-            formulas.append(formula)
-        common = pointwise.common_type(formulas[0], formulas[1], plan.real)
-        return Factors(formulas[0].to(common), formulas[1].to(common), scales)
-
     def stores(self, plan: Lowering, dst: View, loops: Loops, factors: Factors, bias: Expr | None) -> tuple[Store, ...]:
         """`bias` is a formula of the result's axes."""
-        summed = total(plan.real if factors.scales else factors.src.dtype)
-        value = summed if bias is None else pointwise.binary(summed, bias, "add", plan.real)
+        summed = total(factors.dot.total if factors.group_scale is None else plan.real)
+        summed = zero_points.corrected(plan, summed, loops, factors)
+        scales = [factor.scale for factor in (factors.src, factors.weights) if factor.scale is not None]
+        stand_in = total(plan.real if scales else summed.dtype, 1)
+        value = stand_in if bias is None else pointwise.binary(stand_in, bias, "add", plan.real)
         stores = moved(self.finish(plan, dst, value), loops.dst)
-        if not factors.scales:
-            return stores
-        scaled = total(factors.src.dtype).to(plan.real) * functools.reduce(Expr.__mul__, factors.scales)
-        return tuple(Store(*rewrite(store, lambda node: scaled if node is summed else node)) for store in stores)
+        given = {stand_in: summed}
+        if scales:
+            real, scale = summed.to(plan.real), functools.reduce(Expr.__mul__, scales)
+            given = {stand_in: real * scale}
+            if bias is not None:
+                [added] = reindex([value], loops.dst)
+                given[added] = real.fma(scale, added.operands[1])
+        return tuple(Store(*rewrite(store, given=given)) for store in stores)
 
     def contract(self, plan: Lowering, dst: View, loops: Loops, bias: Expr | None) -> None:
-        factors = self.factors(plan, loops)
+        is_turned = self._pays_to_turn(plan, dst, loops)
+        if isinstance(self.weights, Quantized) and not is_turned:
+            for part in filter(None, (self.weights.scale, self.weights.zero_point)):
+                if sum(extent != 1 for extent in part.shape) > 1:
+                    _prefer_panels(plan, part, loops, plan.real, 1)
+        dots = () if any(span.axis == loops.depth for span in loops.spans) else plan.wishes.dots
+        factors = split(plan, loops, self.src, self.weights, dots, self.fpmath in ("bf16", "any"))
+        dot, values = factors.dot, stored(self.weights)
+        is_turned = is_turned and factors.group_scale is None
+        if not is_turned:
+            in_words = values.dtype.bits == 4 or (dot.depth > 1 and values.dtype.bits <= dot.b.bits)
+            _prefer_panels(plan, values, loops, dot.total, 32 // values.dtype.bits if in_words else 1)
         stores = self.stores(plan, dst, loops, factors, bias)
-        [a], [b] = reindex([factors.src], loops.src), reindex([factors.weights], loops.weights)
 
-        def kernel(a: Expr) -> Contract:
-            shape = {"sizes": loops.sizes, "batches": loops.batches, "reduced": loops.reduced, "slides": loops.slides}
-            return Contract(folds=(Fold("sum", a * b),), stores=stores, **shape)  # type: ignore[arg-type]
-
-        depth = len(loops.sizes) - 1
-        has_taps = product(loops.sizes[loops.kept : depth]) != 1 or any(
-            s.meets_padding(loops.sizes) for s in loops.slides
-        )
-        if a.op == b.op == "load" and not has_taps and (turned := _transposed(plan, kernel(a))):
-            plan.add(turned)
-        elif _is_ready(a, loops):
-            plan.add(kernel(a))
-        elif has_taps:
-            order = sorted(range(len(loops.src)), key=lambda axis: depth in dict(loops.src[axis].factors))
-            plan.add(kernel(reindex([plan.stash(factors.src, self.src.shape, a.dtype, order).read()], loops.src)[0]))
+        a, b = factors.src.formula(plan, dot.a), factors.weights.formula(plan, dot.b)
+        depth = loops.sizes[-1]
+        padded = loops._replace(sizes=(*loops.sizes[:-1], ceil_div(depth, dot.depth) * dot.depth))
+        if is_turned:
+            dot = next((d for d in dots if (d.a, d.b) == (dot.b, dot.a)), dot)
+            a, b = _readable(plan, b, padded._replace(slides=()), depth, dot), loops.slid(a)
         else:
-            plan.add(kernel(plan.stash(a, loops.sizes, a.dtype).read()))
+            a = _readable(plan, a, padded, depth, dot)
+        scale = () if factors.group_scale is None else (factors.group_scale,)
+        kernel = Contract(
+            sizes=padded.sizes,
+            batches=loops.batches,
+            reduced=loops.reduced,
+            slides=loops.slides,
+            spans=loops.spans,
+            folds=(Fold.of_products(dot, a, _zero_beyond(b, padded, depth, dot), *scale),),
+            stores=stores,
+        )
+        plan.add(_turned(kernel) if is_turned else kernel)
+
+    def _pays_to_turn(self, plan: Lowering, dst: View, loops: Loops) -> bool:
+        """Whether the operands should swap roles, for the vectors to run along the result's contiguous rows."""
+        [place], src = reindex([dst.element()], loops.dst), plan.view(stored(self.src))
+        if place.detail.stride(loops.column) in (0, 1) or loops.has_taps or loops.spans or src.desc.blocks:
+            return False
+        element = loops.slid(reindex([src.element()], loops.src)[0])
+        probe = Contract(
+            sizes=loops.sizes, batches=loops.batches, reduced=loops.reduced, stores=(Store(place, element),)
+        )
+        probe = _with_rows_merged(probe)
+        if probe.stores[0].place.detail.stride(probe.column - 1) != 1:
+            return False
+
+        def waste(axis: int) -> float:
+            count = max(evaluate(probe.sizes[axis]), 1)
+            width = plan.wishes.width(plan.real, count)
+            return float(ceil_div(count, width) * width / count)
+
+        # In multiply-adds for each element of the result: transposing it and `src` costs about as much as 32.
+        products = evaluate(probe.sizes[-1])
+        return products * waste(probe.column - 1) <= products * waste(probe.column) + 32 * 32 / src.dtype.bits
 
 
-def _is_ready(a: Expr, loops: Loops) -> bool:
-    """Whether the left operand can be read where it lies: no arithmetic, and no cache line fetched for one element."""
-    depth = len(loops.sizes) - 1
-    if a.op != "load" or axes_of(a.operands[0]) or any(a.detail.divisors(axis) for axis in range(len(loops.sizes))):
-        return False
-    return a.detail.stride(depth) == 1 or loops.sizes[depth] == 1 or evaluate(loops.sizes[loops.kept - 1]) <= 16
+def _prefer_panels(plan: Lowering, value: Value, loops: Loops, summed_as: DType, per_word: int) -> None:
+    """For weights of layout "any" and constant ones, or their scales: the axes in the order that the loops take them."""
+    axes = [dict(position.factors) for position in loops.weights]
+    column, depth = ([axis for axis, used in enumerate(axes) if used == {n: 1}] for n in (loops.column, loops.depth))
+    if column and value.shape[column[0]] == loops.sizes[loops.column]:
+        order = sorted(range(len(axes)), key=lambda axis: max(axes[axis], default=-1))
+        width = plan.wishes.width(summed_as, evaluate(loops.sizes[loops.column]))
+        plan.prefer(value, order, ((column[0], width), *[(depth[0], per_word)] * (per_word > 1)))
 
 
-def _transposed(plan: Lowering, kernel: Contract) -> Contract | None:
-    """With the operands' roles swapped, if that is cheaper: vectors then run along the result's contiguous rows."""
-    batches, column, rank = kernel.batches, kernel.column, len(kernel.sizes)
-    groups = [range(batches), range(batches, column), [column], range(kernel.kept, rank)]
-    kernel, (batches, rows, _, _) = rearranged(kernel, groups, [0, 1, 1, 1])
-    last_row, column, depth = batches + rows - 1, batches + rows, batches + rows + 1
-    place = kernel.stores[0].place.detail
-    if (
-        kernel.reduced > 1
-        or place.stride(column) == 1
-        or place.stride(last_row) != 1
-        or kernel.b.detail.divisors(depth)
-    ):
-        return None
-    if axes_of(kernel.b.operands[0]):
-        return None
+def _readable(plan: Lowering, a: Expr, loops: Loops, depth: Dim, dot: Dot) -> Expr:
+    """The left operand where it lies, or a copy if it needs arithmetic, padding, or a cache line for each element."""
+    slid, axes = loops.slid(a), range(len(loops.sizes))
+    if slid.op == "load" and not axes_of(slid.operands[0]) and not any(map(slid.detail.divisors, axes)):
+        is_short = loops.sizes[-1] == 1 or evaluate(loops.sizes[loops.column]) <= 16
+        if (slid.detail.stride(loops.depth) == 1 or (is_short and dot.depth == 1)) and loops.sizes[-1] == depth:
+            return slid
+    a = _zero_beyond(a, loops, depth, dot)
+    if not loops.has_taps:
+        return plan.stash(loops.slid(a), loops.sizes, a.dtype, along=[loops.depth]).element()
+    return loops.slid(plan.stash(a, loops.src_sizes, a.dtype, along=[loops.depth]).element())
 
-    def waste(axis: int) -> float:
-        count = max(evaluate(kernel.sizes[axis]), 1)
-        width = plan.panels(kernel.a.dtype, kernel.a.dtype, count).width
-        return float(ceil_div(count, width) * width / count)
 
-    # In multiply-adds for each element of the result: storing it alone costs about as much as 32.
-    products = evaluate(kernel.sizes[depth])
-    if products * waste(last_row) > products * waste(column) + 32:
-        return None
-    at = [loop(column if axis == last_row else last_row if axis == column else axis) for axis in range(depth + 1)]
-    sizes = (*kernel.sizes[:last_row], kernel.sizes[column], kernel.sizes[last_row], kernel.sizes[depth])
-    swapped = replace(kernel, folds=(Fold("sum", kernel.b * kernel.a),))
-    return swapped.rewritten(lambda formulas: reindex(formulas, at), sizes=sizes, batches=last_row)
+def _zero_beyond(formula: Expr, loops: Loops, depth: Dim, dot: Dot) -> Expr:
+    """For a depth that was rounded up to whole words."""
+    if loops.sizes[-1] == depth:
+        return formula
+    inside = index(loops.depth) < size(depth)
+
+    def is_padded(place: Expr) -> bool:
+        blocks = place.detail.divisors(loops.depth)
+        return bool(blocks) and all(block % dot.depth == 0 for block in blocks)
+
+    def guarded(node: Expr) -> Expr:
+        if node.op != "load" or loops.depth not in axes_of(node) or is_padded(node):
+            return node
+        further, valid = node.operands
+        return load(node.dtype, *node.detail, further, inside if valid is ALWAYS else valid & inside)
+
+    [formula] = rewrite([formula], guarded)
+    return formula if formula.op == "load" and loops.depth in axes_of(formula) else inside.select(formula, 0)
+
+
+def _with_rows_merged(kernel: Contract) -> Contract:
+    groups = [range(kernel.batches), range(kernel.batches, kernel.column), [kernel.column]]
+    kernel, (batches, *_) = rearranged(kernel, [*groups, range(kernel.kept, len(kernel.sizes))], [0, 1, 1, 1])
+    return replace(kernel, batches=batches)
+
+
+def _turned(kernel: Contract) -> Contract:
+    """Swaps the last row axis with the column axis. The other row axes become batches."""
+    kernel = _with_rows_merged(kernel)
+    row, column = kernel.column - 1, kernel.column
+    order = [*range(row), column, row, column + 1]
+    at = [loop(axis) for axis in order]
+    return kernel.rewritten(lambda parts: reindex(parts, at), sizes=tuple(kernel.sizes[a] for a in order), batches=row)

@@ -3,10 +3,12 @@
 from dataclasses import dataclass
 
 from tilewright.core.dims import Shape, is_static
-from tilewright.kernels.formula import Affine, loop, reindex
+from tilewright.kernels.formula import Affine, Expr, loop
 from tilewright.kernels.plan import Fold, Window
+from tilewright.kernels.view import View
 from tilewright.primitives.checks import Checker
-from tilewright.primitives.contraction import Contraction, Loops
+from tilewright.primitives.contraction import Contraction
+from tilewright.primitives.factors import Loops, split
 from tilewright.primitives.lowering import Lowering
 from tilewright.primitives.window import Sliding
 
@@ -50,20 +52,24 @@ class Conv(Contraction, Sliding):
             sizes=(self.groups, dst.shape[0], *dst.shape[2:], outputs, *kernel, inputs),
             batches=1,
             reduced=len(kernel) + 1,
-            src=[loop(1), group * inputs + depth, *(slide.position for slide in slides)],
+            src=[loop(1), group * inputs + depth, *(loop(slide.axis) for slide in slides)],
             weights=[channel, depth, *(loop(slide.tap) for slide in slides)],
             dst=[loop(1), channel, *(loop(slide.axis) for slide in slides)],
             slides=slides,
         )
         bias = self.bias and plan.read_at(self.bias, [loop(1)])
-        if inputs == 1 and self.groups > 1 and outputs in (1, 2, 3):  # depthwise: vectors run across the groups
-            plan.prefer(self.weights, (*range(1, column), 0))
-            factors = self.factors(plan, loops)
-            [x] = reindex([self.across_channels(plan, self.src, factors.src, 1)], loops.src)
-            [w] = reindex([self.across_channels(plan, self.weights, factors.weights, 0)], loops.weights)
-            folds, stores = (Fold("sum", x * w),), self.stores(plan, dst, loops, factors, bias)
-            plan.add(Window(sizes=loops.sizes, reduced=loops.reduced, slides=slides, folds=folds, stores=stores))
-            return
-        if self.groups == 1:
-            self.prefer_panels(plan, 0, self.channels_last)
-        self.contract(plan, dst, loops, bias)
+        if inputs == 1 and self.groups > 1 and outputs in (1, 2, 3):
+            self._depthwise(plan, dst, loops, bias)
+        else:
+            self.contract(plan, dst, loops, bias)
+
+    def _depthwise(self, plan: Lowering, dst: View, loops: Loops, bias: Expr | None) -> None:
+        """The vectors run across the groups."""
+        plan.prefer(self.weights, (*range(1, dst.desc.ndim), 0))
+        factors = split(plan, loops, self.src, self.weights, (), may_round=False)
+        x, w = (
+            self.across_channels(plan, factor.operand, factor.exact(plan, factors.dot.total), axis, sizes, 0)
+            for factor, axis, sizes in ((factors.src, 1, loops.src_sizes), (factors.weights, 0, loops.sizes))
+        )
+        folds, stores = (Fold("sum", loops.slid(x) * w),), self.stores(plan, dst, loops, factors, bias)
+        plan.add(Window(sizes=loops.sizes, reduced=loops.reduced, slides=loops.slides, folds=folds, stores=stores))

@@ -1,6 +1,6 @@
 """The plan under construction, as primitives see it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from tilewright.core.desc import Desc, block_size
@@ -8,6 +8,7 @@ from tilewright.core.dims import Shape, evaluate, product
 from tilewright.core.dtypes import F32, F64, S32, U8, UNPACKED, DType
 from tilewright.core.quantized import Quantized
 from tilewright.core.tree import leaves
+from tilewright.kernels.conversion import stored_as
 from tilewright.kernels.formula import (
     Affine,
     Expr,
@@ -22,7 +23,7 @@ from tilewright.kernels.formula import (
     size,
     total,
 )
-from tilewright.kernels.plan import FAULT, Fold, Kernel, Map, Panels, Reduce, Store
+from tilewright.kernels.plan import FAULT, Fold, Kernel, Map, Reduce, Slide, Store, Wishes
 from tilewright.kernels.view import View
 from tilewright.primitives.graph import Node, Operand, Value, stored
 
@@ -33,8 +34,8 @@ class Lowering:
     node: Node
     real: DType  # the float type that this node computes in
 
-    def __init__(self, panels: Callable[[DType, DType, int], Panels]) -> None:
-        self.panels = panels  # the engine's wishes, from the operands' types and the number of columns
+    def __init__(self, wishes: Wishes) -> None:
+        self.wishes = wishes
         self.kernels: list[Kernel] = []
         self.views: dict[Value, View] = {}
         self.movable: set[Value] = set()  # constants that nothing has read yet, so any layout will do
@@ -136,12 +137,22 @@ class Lowering:
         folds = (Fold("max", condition.to(S32)),)
         self.add(Reduce(sizes=shape, reduced=len(shape), folds=folds, stores=(store,), fault=message))
 
-    def stash(self, formula: Expr, shape: Shape, dtype: DType, order: Sequence[int] | None = None) -> View:
-        """Computes a formula into scratch memory, once along the axes that it does not vary on."""
-        varying = axes_of(formula)
-        view = View.new(Desc.dense(tuple(n if a in varying else 1 for a, n in enumerate(shape)), dtype, order))
-        self.add(Map(sizes=view.shape, stores=(view.write(formula),)))
+    def stash(
+        self, formula: Expr, shape: Shape, dtype: DType, order: Sequence[int] | None = None, along: Sequence[int] = ()
+    ) -> View:
+        """Computes a formula into scratch memory, once along the axes that it does not vary on, `along` aside."""
+        view = View.new(Desc.dense(_varying(formula, shape, along), dtype, order))
+        store = view.write_bits(formula) if formula.dtype is stored_as(dtype) is dtype else view.write(formula)
+        self.add(Map(sizes=view.shape, stores=(store,)))
         return view
+
+    def summed(self, formula: Expr, sizes: Shape, reduced: int, slides: tuple[Slide, ...] = ()) -> Expr:
+        """Sums over the last axes into scratch memory, and returns a formula of the others."""
+        kept = len(sizes) - reduced
+        view = View.new(Desc.dense(_varying(formula, sizes[:kept], [slide.axis for slide in slides]), formula.dtype))
+        folds, stores = (Fold("sum", formula),), (view.write(total(formula.dtype)),)
+        self.add(Reduce(sizes=(*view.shape, *sizes[kept:]), reduced=reduced, slides=slides, folds=folds, stores=stores))
+        return view.read()
 
     def strided(self, value: Value) -> View:
         """A view without blocks."""
@@ -197,3 +208,8 @@ class Lowering:
                 place = load(place.dtype, *place.detail, place.operands[0], beyond)
                 sizes = (*padded[:axis], block, *padded[axis + 1 :])
                 self.add(Map(sizes=sizes, stores=(Store(place, const(0, place.dtype)),)))
+
+
+def _varying(formula: Expr, shape: Shape, also: Sequence[int]) -> Shape:
+    axes = axes_of(formula).union(also)
+    return tuple(extent if axis in axes else 1 for axis, extent in enumerate(shape))

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from tilewright.core.dims import Shape
 from tilewright.kernels.formula import loop
 from tilewright.primitives.checks import Checker
-from tilewright.primitives.contraction import Contraction, Loops
+from tilewright.primitives.contraction import Contraction
+from tilewright.primitives.factors import Loops
 from tilewright.primitives.graph import stored
 from tilewright.primitives.lowering import Lowering
 
@@ -35,8 +36,6 @@ class Matmul(Contraction):
         batch = [loop(order.index(axis)) for axis in range(leading)]
         row, column, depth = loop(leading), loop(leading + 1), loop(leading + 2)
         rows, columns = [row] * (len(a) > 1), [column] * (len(b) > 1)
-        if columns:
-            self.prefer_panels(plan, len(b) - 1, (*range(len(b) - 2), len(b) - 1, len(b) - 2))
         loops = Loops(
             sizes=(*(dst.shape[axis] for axis in order), a[-2] if rows else 1, b[-1] if columns else 1, a[-1]),
             batches=len(own),
@@ -65,7 +64,6 @@ class InnerProduct(Contraction):
         dst = plan.result()
         summed = [axis for axis in plan.view(stored(self.src)).desc.order if axis]
         summed.sort(key=lambda axis: self.src.shape[axis] != 1)
-        self.prefer_panels(plan, 0, (0, *summed))
         inner = [loop(2 + summed.index(axis)) for axis in range(1, len(self.src.shape))]
         sizes = (*dst.shape, *(self.src.shape[axis] for axis in summed))
         loops = Loops(sizes, 0, len(summed), [loop(0), *inner], [loop(1), *inner], [loop(0), loop(1)])

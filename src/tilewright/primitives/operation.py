@@ -27,7 +27,10 @@ class Operation(Composite):
 
     optional = ("bias", "dst_scale", "dst_zero_point")
 
+    divides_exactly: ClassVar[bool] = True  # by `dst_scale`; a sum has rounded anyway, and takes the quicker reciprocal
+
     post: tuple[PostOp, ...] = ()
+    fpmath: str = "strict"
     dst_scale: Value | None = None
     dst_zero_point: Value | None = None
     dst_group: tuple[int, ...] | None = None
@@ -64,7 +67,8 @@ class Operation(Composite):
             value = step.apply(plan, value)
         if self.dst_scale is not None:
             target = Quantized(plan.node.result, self.dst_scale, self.dst_zero_point, group=self.dst_group)
-            value = value.to(plan.real) / plan.parameter(target, self.dst_scale).to(plan.real)
+            value, scale = value.to(plan.real), plan.parameter(target, self.dst_scale).to(plan.real)
+            value = value / scale if self.divides_exactly else value * (1 / scale)
             if self.dst_zero_point is not None:
                 value = pointwise.binary(value, plan.parameter(target, self.dst_zero_point), "add", plan.real)
             if dst.dtype.is_float and dst.dtype.bits <= 16:

@@ -43,7 +43,7 @@ class Pool(Sliding):
         plan.prefer(self.src, self.channels_last)
         dst = plan.result(like=[self.src])
         slides = self.slides(2, dst.desc.ndim)
-        source = self.across_channels(plan, self.src, plan.read(self.src), 1)
+        source = self.across_channels(plan, self.src, plan.read(self.src), 1, self.src.shape, 1)
         [x] = reindex([source], [loop(0), loop(1), *(slide.position for slide in slides)])
         if self.algorithm == "max":
             fold, value = Fold("max", x), total(x.dtype)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from tilewright.core.desc import Desc
-from tilewright.core.dims import Shape, Symbolic, evaluate
+from tilewright.core.dims import Shape, Symbolic
 from tilewright.core.dtypes import DType
 from tilewright.kernels.formula import loop, reindex, size
 from tilewright.kernels.plan import Map, Store
@@ -25,7 +25,7 @@ class Reorder(Operation):
         if self.desc is None:
             return self.src.shape
         ask.stretches("src", self.src.shape, self.desc.shape)
-        if self.desc.overlaps_itself or any(evaluate(stride) < 0 for stride in self.desc.strides):
+        if self.desc.overlaps_itself or self.desc.has_negative_stride:
             raise ask.error("desc", "positive strides that give each element a place of its own", self.desc)
         return self.desc.shape
 

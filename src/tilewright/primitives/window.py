@@ -57,13 +57,17 @@ class Sliding(Operation):
         settings = zip(self.stride, self.dilation, (before for before, _ in self.padding), self.spatial)
         return tuple(Slide(first_axis + n, first_tap + n, *setting) for n, setting in enumerate(settings))
 
-    def across_channels(self, plan: Lowering, operand: Operand, formula: Expr, axis: int) -> Expr:
-        """`formula`, read from a copy if the operand's channels do not lie side by side."""
+    def across_channels(
+        self, plan: Lowering, operand: Operand, formula: Expr, own: int, sizes: Shape, axis: int
+    ) -> Expr:
+        """`formula` of loops of these `sizes`, read from a copy if the operand's channels do not lie side by side.
+
+        The channels are the operand's axis `own`, and the loops' `axis`.
+        """
         view = plan.view(stored(operand))
-        if view.shape[axis] == 1 or (view.desc.strides[axis] == 1 and not view.desc.blocks):
+        if view.shape[own] == 1 or (view.desc.strides[own] == 1 and not view.desc.blocks):
             return formula
-        order = sorted(range(len(view.shape)), key=lambda a: a == axis)
-        return plan.stash(formula, view.shape, formula.dtype, order).read()
+        return plan.stash(formula, sizes, formula.dtype, sorted(range(len(sizes)), key=lambda a: a == axis)).read()
 
 
 def _read_padding(ask: Checker, padding: Any, extent: Dim, reach: Dim, stride: int) -> tuple[Dim, Dim]:
