@@ -14,12 +14,17 @@ CHART = PAGE.with_suffix(".svg")
 SUITES = {
     "conv": "ResNet-50's convolutions, against oneDNN",
     "matmul": "with packed and with plain weights, against oneDNN",
+    "compressed": "f32 and bf16 times u4, s8, fp8 and fp4 weights, against oneDNN; names are like '1x4096x4096 f32:u4'",
+    "widened": "f16 operands, fp8 and fp4 weights, and int8 to f16, against our f32",
+    "f64": "matmul, against NumPy",
+    "held": "the bytes that a compiled matmul holds for each 4-bit weight",
     "nchw": "the same convolutions in NCHW, against our channels-last",
     "resnet": "the whole of ResNet-50, against ONNX Runtime",
     "scaling": "the most threads against one, on a large convolution and a large matmul",
     "calls": "the cost of a tiny matmul called from Python",
     "start": "import time, compile time and memory, in fresh processes",
 }
+DTYPES = "f32", "bf16", "int8"
 
 
 def positive(text: str) -> int:
@@ -32,12 +37,13 @@ def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="python -m benchmarks",
         description=__doc__,
-        epilog="suites:\n" + "\n".join(f"  {name:<9}{text}" for name, text in SUITES.items()),
+        epilog="suites:\n" + "\n".join(f"  {name:<12}{text}" for name, text in SUITES.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     add = parser.add_argument
     add("suites", nargs="*", metavar="SUITE", help="default: all")
     add("--match", action="append", default=[], metavar="TEXT", help="only names that contain TEXT; may be repeated")
+    add("--dtype", action="append", choices=DTYPES, help="for conv, matmul, compressed and nchw; may be repeated")
     add("--threads", action="append", type=positive, metavar="N", help="may be repeated (default: 1 and all)")
     add("--batch", action="append", type=positive, metavar="N", help="may be repeated (default: 1 and 16)")
     add("--rounds", type=positive, default=5, metavar="N", help="bursts for each side (default: %(default)s)")
@@ -46,7 +52,7 @@ def parse() -> argparse.Namespace:
     if unknown := [name for name in options.suites if name not in SUITES]:
         parser.error(f"no suite {unknown[0]!r}: choose from {', '.join(SUITES)}")
     if options.write is None:
-        options.write = not (options.suites or options.match or options.threads or options.batch)
+        options.write = not (options.suites or options.match or options.dtype or options.threads or options.batch)
     return options
 
 
@@ -59,7 +65,8 @@ def main() -> None:
     from . import suites, timing
 
     threads = options.threads or sorted({1, len(os.sched_getaffinity(0))})
-    selection = suites.Selection(options.match, threads, options.batch or (1, 16), options.rounds)
+    dtypes, batches = options.dtype or DTYPES, options.batch or (1, 16)
+    selection = suites.Selection(options.match, dtypes, threads, batches, options.rounds)
     facts = tilewright.cpu.describe()
     machine = "; ".join(f"{key}: {facts[key]}" for key in ("Processor", "Instruction set", "Caches"))
     command = " ".join(["python -m benchmarks", *sys.argv[1:]])

@@ -15,7 +15,8 @@ from .tensors import DTYPES, aligned
 TYPES = {"f16": 1, "bf16": 2, "f32": 3, "s32": 4, "s8": 5, "u8": 6, "f64": 7}
 TYPES |= {"f8_e5m2": 9, "f8_e4m3": 10, "s4": 11, "u4": 12, "f4_e2m1": 14}
 SRC, DST, WEIGHTS, BIAS, SCALES, ZERO_POINTS = 1, 17, 33, 41, 4096, 8192
-CPU, IN_ORDER, TAG_ANY, FORWARD_INFERENCE, FPMATH_STRICT, UNIMPLEMENTED = 1, 1, 1, 96, 0, 3
+CPU, IN_ORDER, TAG_ANY, FORWARD_INFERENCE, UNIMPLEMENTED = 1, 1, 1, 96, 3
+FPMATH = {"f32": 0, "bf16": 1, "f16": 2}
 DIRECT, WINOGRAD = 1, 2
 ELTWISE = {"relu": 0x20}
 QUERY_IMPLEMENTATION, QUERY_ARGUMENT_DESC = 8, 255
@@ -84,6 +85,9 @@ class Memory:
         memory.buffer[:] = nibbles[::2]
         memory.buffer[: nibbles.size // 2] |= nibbles[1::2] << 4
         return memory
+
+    def copy(self) -> "Memory":
+        return self.copy_to(Memory(self.desc))
 
     def copy_to(self, other: "Memory") -> "Memory":
         if library.dnnl_memory_desc_equal(self.desc, other.desc):  # oneDNN has no reorder that only copies 4-bit values

@@ -19,7 +19,9 @@ def sides(problem: Problem, operands: Operands) -> list[Side]:
         with contextlib.suppress(dnnl.Unimplemented):
             primitives.append(_primitive(problem, operands, algorithm, attributes))
     if not primitives:
-        raise dnnl.Unimplemented(f"oneDNN refuses {problem}")
+        raise dnnl.Unimplemented("refused")
+    if all(is_reference(primitive.implementation) for primitive in primitives):  # a call could take minutes
+        raise dnnl.Unimplemented(primitives[0].implementation)
     return [_side(problem, operands, primitive, dict(parameters)) for primitive in primitives]
 
 
@@ -32,7 +34,16 @@ def _side(problem: Problem, operands: Operands, primitive: dnnl.Primitive, memor
     def result() -> np.ndarray:
         return dst.copy_to(dnnl.Memory.of(problem.dst.zeros())).buffer
 
-    return Side(primitive.implementation, primitive.bind(memories), result, overhead=_ctypes_cost())
+    def with_copied_weights() -> dict[int, dnnl.Memory]:
+        parts = dnnl.WEIGHTS, dnnl.WEIGHTS | dnnl.SCALES, dnnl.WEIGHTS | dnnl.ZERO_POINTS
+        return memories | {part: memories[part].copy() for part in parts if part in memories}
+
+    side = Side(primitive.implementation, primitive.bind(memories), result, overhead=_ctypes_cost())
+    return side.rotating([primitive.bind(with_copied_weights()) for _ in range(problem.copies - 1)])
+
+
+def is_reference(implementation: str) -> bool:
+    return "ref" in implementation.replace(":", "_").split("_")
 
 
 def _primitive(problem: Problem, operands: Operands, algorithm: int | None, attributes: c_void_p) -> dnnl.Primitive:
@@ -56,7 +67,7 @@ def _attributes(problem: Problem, operands: Operands) -> tuple[c_void_p, dict[in
         dnnl.call("post_ops_append_eltwise", post_ops, dnnl.ELTWISE[name], c_float(0), c_float(0))
     dnnl.call("primitive_attr_set_post_ops", attributes, post_ops)
     if problem.weights.is_integer and not problem.src.is_integer:  # it must be told that it may expand them
-        dnnl.call("primitive_attr_set_fpmath_mode_v2", attributes, dnnl.FPMATH_STRICT, True)
+        dnnl.call("primitive_attr_set_fpmath_mode_v2", attributes, dnnl.FPMATH[problem.src.dtype], True)
     for argument, data in {dnnl.SRC: operands.src, dnnl.WEIGHTS: operands.weights, dnnl.DST: operands.dst}.items():
         parameters = ("scales", dnnl.SCALES, data.scale), ("zero_points", dnnl.ZERO_POINTS, data.zero_point)
         for kind, flag, array in parameters:

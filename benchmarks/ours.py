@@ -1,6 +1,8 @@
 """tilewright's side of a race."""
 
 import functools
+import gc
+import tracemalloc
 from typing import Any
 
 import tilewright as tw
@@ -24,8 +26,22 @@ def side(problem: Problem, operands: Operands, name: str = "tilewright") -> Side
         return dst.values if problem.dst.scale else dst
 
     inputs = (src,) if problem.packed else (src, weights)
-    program, out = tw.compile(function, *inputs), problem.dst.zeros()
-    return Side(name, lambda: program(*inputs, out=out), lambda: out)
+    out = problem.dst.zeros()
+    call, *others = (functools.partial(tw.compile(function, *inputs), *inputs, out=out) for _ in range(problem.copies))
+    return Side(name, call, lambda: out).rotating(others)
+
+
+def held(problem: Problem) -> int:
+    """The bytes that a program keeps after a call, once the caller has dropped the weights."""
+    side(problem, problem.operands()).call()  # so that imports and generated code, which programs share, do not count
+    tracemalloc.start()
+    try:
+        kept = side(problem, problem.operands())
+        kept.call()
+        gc.collect()
+        return tracemalloc.get_traced_memory()[0]
+    finally:
+        tracemalloc.stop()
 
 
 def _operand(data: Data) -> Any:

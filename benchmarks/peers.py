@@ -25,8 +25,12 @@ def set_up() -> None:
         package = f"onednn={ONEDNN_VERSION}=omp*"
         subprocess.run(["micromamba", "create", "-qy", "-p", ONEDNN_PREFIX, "-c", "conda-forge", package], check=True)
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    for name in "OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE":  # they keep NumPy from its best kernels
+        os.environ.pop(name, None)
     ctypes.CDLL(str(ONEDNN_LIBRARY))
 
 
 def versions() -> str:
-    return f"oneDNN {ONEDNN_VERSION} (OpenMP), ONNX Runtime {importlib.metadata.version('onnxruntime')}"
+    packages = {"ONNX Runtime": "onnxruntime", "NumPy": "numpy", "SciPy": "scipy"}
+    others = (f"{name} {importlib.metadata.version(package)}" for name, package in packages.items())
+    return ", ".join([f"oneDNN {ONEDNN_VERSION} (OpenMP)", *others])

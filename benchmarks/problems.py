@@ -8,6 +8,8 @@ import numpy as np
 
 from .tensors import Data, Tensor
 
+ROTATION = 256 << 20  # bytes of weights that no cache holds
+
 
 class Operands(NamedTuple):
     """`dst` brings the result's scale and zero point; each side writes to a buffer of its own."""
@@ -29,6 +31,16 @@ class Problem:
     bias: Tensor | None = None
     post: tuple[str, ...] = ()
     packed: bool = True
+    rotates: bool = False  # each call takes the next of many copies of the weights, so that they come from memory
+
+    @property
+    def copies(self) -> int:
+        return math.ceil(ROTATION / self.weights.nbytes) if self.rotates else 1
+
+    @property
+    def arithmetic(self) -> str:
+        """The type whose multiply-add peak limits it."""
+        return self.src.dtype if self.src.dtype in ("f64", "bf16", "u8") else "f32"
 
     @property
     def depth(self) -> int:
@@ -47,7 +59,8 @@ class Problem:
     @property
     def tolerance(self) -> float:
         """How far two right results may differ, relative to the largest: the order of the sum, and one rounding."""
-        return 1e-4 + (0 if self.dst.is_integer else float(self.dst.limits.eps))
+        order = 1e-12 if self.arithmetic == "f64" else 1e-4
+        return order + (0 if self.dst.is_integer else float(self.dst.limits.eps))
 
     def operands(self) -> Operands:
         """The same data at every call, scaled so that results are of order 1."""
@@ -63,6 +76,22 @@ class Matmul(Problem):
     @property
     def depth(self) -> int:
         return self.src.shape[-1]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sparse(Matmul):
+    """The source is CSR, and only its stored values count as work."""
+
+    density: float
+
+    @property
+    def flops(self) -> int:
+        return int(super().flops * self.density)
+
+    @property
+    def nbytes(self) -> int:
+        # An index goes with each stored value.
+        return super().nbytes - int(self.src.nbytes * (1 - 2 * self.density))
 
 
 @dataclass(frozen=True, kw_only=True)

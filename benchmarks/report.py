@@ -10,7 +10,7 @@ Row = dict[str, str]
 
 OPENING, CLOSING = "<!-- figures -->", "<!-- /figures -->"
 RACE_COLUMNS = {
-    "Problem": "<18",
+    "Problem": "<28",
     "Ours": ">9",
     "Theirs": ">9",
     "GFLOP/s": ">7",
@@ -26,13 +26,14 @@ def duration(seconds: float) -> str:
 
 
 def race_row(race: Race) -> Row:
-    speed = f"{race.flops / race.ours / 1e9:.1f}", f"{race.share:.0%}", f"{race.ratio:.2f}"
-    cells = race.problem, duration(race.ours), duration(race.theirs), *speed, race.implementation
+    theirs, ratio = ("", "") if race.is_cliff else (duration(race.theirs), f"{race.ratio:.2f}")
+    speed = f"{race.flops / race.ours / 1e9:.1f}", f"{race.share:.0%}"
+    cells = race.problem, duration(race.ours), theirs, *speed, ratio, race.implementation
     return dict(zip(RACE_COLUMNS, cells))
 
 
 def figure_row(figure: Figure) -> Row:
-    value = duration(figure.value) if figure.unit == "s" else f"{figure.value:.0f} {figure.unit}"
+    value = duration(figure.value) if figure.unit == "s" else f"{figure.value:.3g} {figure.unit}"
     return {"Cost": figure.name, "Measured": value}
 
 

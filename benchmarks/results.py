@@ -1,5 +1,6 @@
 """What the suites measure, and how it is summed up."""
 
+import math
 import statistics
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -24,7 +25,7 @@ class Race:
     group: Group
     problem: str
     ours: float
-    theirs: float
+    theirs: float  # NaN for a cliff
     implementation: str
     flops: int
     limit: float
@@ -40,8 +41,8 @@ class Race:
 
     @property
     def is_cliff(self) -> bool:
-        """Whether oneDNN fell back on a reference loop, which it is no feat to beat."""
-        return "ref" in self.implementation.replace(":", "_").split("_")
+        """Whether oneDNN refuses the problem or falls back on a reference loop, which it is no feat to beat."""
+        return math.isnan(self.theirs)
 
 
 @dataclass(frozen=True)

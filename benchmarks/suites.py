@@ -1,21 +1,32 @@
 """The suites. Each takes the user's selection and yields its results as they come."""
 
+import contextlib
 import functools
-from collections.abc import Iterable, Iterator, Sequence
+import itertools
+import math
+import operator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+
+import numpy as np
+import threadpoolctl
 
 import tilewright as tw
 from tilewright.cpu import limits
 
 from . import dnnl, onednn, ours, shapes, startup
-from .problems import Problem
+from .problems import ROTATION, Operands, Problem
 from .results import Figure, Group, Race, Result
-from .timing import Side, WrongResult, race
+from .tensors import Data, Tensor
+from .timing import Side, WrongResult, check, race
+
+Rivals = Callable[[Problem, Operands], Sequence[Side]]
 
 
 @dataclass(frozen=True)
 class Selection:
     match: Sequence[str]
+    dtypes: Sequence[str]
     threads: Sequence[int]
     batches: Sequence[int]
     rounds: int
@@ -23,34 +34,101 @@ class Selection:
     def wants(self, name: str) -> bool:
         return not self.match or any(text in name for text in self.match)
 
+    def among(self, *dtypes: str) -> list[str]:
+        return [dtype for dtype in self.dtypes if dtype in dtypes]
+
     def each_thread_count(self) -> Iterator[int]:
-        """Sets the number of threads of both libraries, and yields it."""
+        """Sets the number of threads of every library, and yields it."""
         for threads in self.threads:
+            threadpoolctl.threadpool_limits(threads, "blas")
             tw.set_num_threads(threads)
             dnnl.set_num_threads(threads)
             yield threads
 
 
 def conv(selection: Selection) -> Iterator[Result]:
-    for batch in selection.batches:
-        yield from _against_onednn(selection, f"conv f32, batch {batch}", shapes.resnet_layers(batch))
+    for dtype, batch in itertools.product(selection.dtypes, selection.batches):
+        problems = (shapes.typed(problem, dtype) for problem in shapes.resnet_layers(batch))
+        yield from _races(selection, f"conv {dtype}, batch {batch}", problems, "oneDNN", onednn.sides)
 
 
 def matmul(selection: Selection) -> Iterator[Result]:
-    for weights in "packed", "plain":
-        yield from _against_onednn(selection, f"matmul f32, {weights} weights", shapes.matmuls(weights == "packed"))
+    for dtype, weights in itertools.product(selection.dtypes, ("packed", "plain")):
+        problems = (shapes.typed(problem, dtype) for problem in shapes.matmuls(weights == "packed"))
+        yield from _races(selection, f"matmul {dtype}, {weights} weights", problems, "oneDNN", onednn.sides)
+
+
+def compressed(selection: Selection) -> Iterator[Result]:
+    for dtype in shapes.COMPRESSED_TYPES:
+        cases = itertools.product(selection.among("f32", "bf16"), shapes.LANGUAGE_ROWS, shapes.LANGUAGE_WEIGHTS)
+        problems = (shapes.compressed(m, k, n, activations, dtype) for activations, m, (k, n) in cases)
+        yield from _races(selection, f"{dtype} weights", problems, "oneDNN", onednn.sides)
+
+
+def widened(selection: Selection) -> Iterator[Result]:
+    def all_f32(problem: Problem, operands: Operands) -> list[Side]:
+        plain = shapes.matmul(*problem.src.shape, problem.dst.shape[1], packed=True)
+        real = operands._replace(src=Data(operands.src.real()), weights=Data(operands.weights.real()))
+        return [ours.side(plain, real, "f32")]
+
+    def to_f32(problem: Problem, operands: Operands) -> list[Side]:
+        return [ours.side(replace(problem, dst=Tensor(problem.dst.shape)), operands, "to f32")]
+
+    problems = []
+    for k, n in shapes.LANGUAGE_WEIGHTS:
+        half = shapes.typed(shapes.matmul(256, k, n, packed=True), "f16")
+        problems.append(replace(half, name=f"{half.name} f16:f16"))
+        problems += (shapes.compressed(256, k, n, "f32", dtype) for dtype in ("f8_e4m3", "f4_e2m1"))
+    yield from _races(selection, "f16, fp8 and fp4", problems, "our f32", all_f32)
+    problem = shapes.typed(shapes.matmul(128, 1024, 1024, packed=True), "int8")
+    problem = replace(problem, dst=Tensor(problem.dst.shape, "f16"))
+    yield from _races(selection, "int8 to f16", [problem], "our int8 to f32", to_f32)
+
+
+def f64(selection: Selection) -> Iterator[Result]:
+    def numpy(problem: Problem, operands: Operands) -> list[Side]:
+        out = problem.dst.zeros()
+        return [Side("OpenBLAS", lambda: np.matmul(operands.src.values, operands.weights.values, out), lambda: out)]
+
+    problems = (shapes.typed(problem, "f64") for problem in shapes.matmuls(packed=False))
+    yield from _races(selection, "matmul f64, plain weights", problems, "NumPy", numpy)
+
+
+def sparse(selection: Selection) -> Iterator[Result]:
+    import scipy.sparse  # slow to import
+
+    for threads in selection.each_thread_count():
+        group = Group("CSR with 95% zeros", threads, "SciPy")
+        for problem in shapes.sparse():
+            if selection.wants(problem.name):
+                operands, rng = problem.operands(), np.random.default_rng(0)
+                kept = rng.random(problem.src.shape, np.float32) < problem.density
+                src = scipy.sparse.csr_array(operands.src.values * kept)
+                side = ours.side(problem, operands._replace(src=Data(src)))
+                product = functools.partial(operator.matmul, src, operands.weights.values)
+                yield _race(selection, group, problem, side, [Side("csr_array", product, product)])
+
+
+def held(selection: Selection) -> Iterator[Result]:
+    for dtype in "u4", "f4_e2m1":
+        problem = shapes.compressed(1, *shapes.LANGUAGE_WEIGHTS[0], "f32", dtype)
+        if selection.wants(problem.name):
+            each = ours.held(replace(problem, rotates=False)) / math.prod(problem.weights.shape)
+            yield Figure(f"Held by a compiled matmul for each {dtype} weight, in groups of {shapes.GROUP}", each, "B")
 
 
 def nchw(selection: Selection) -> Iterator[Result]:
-    for batch in selection.batches:
-        for threads in selection.each_thread_count():
-            group = Group(f"conv f32 in NCHW, batch {batch}", threads, "our channels-last")
-            for problem, usual in zip(shapes.resnet_layers(batch, channels_last=False), shapes.resnet_layers(batch)):
-                if selection.wants(problem.name):
-                    operands, src = usual.operands(), problem.src.zeros()
-                    src[...] = operands.src.values
-                    side = ours.side(problem, operands._replace(src=operands.src._replace(values=src)))
-                    yield _race(selection, group, problem, side, [ours.side(usual, operands, "channels-last")])
+    def channels_last(problem: Problem, operands: Operands) -> list[Side]:
+        src, dst = (replace(tensor, channels_last=True) for tensor in (problem.src, problem.dst))
+        values = src.zeros()
+        values[...] = operands.src.values
+        operands = operands._replace(src=operands.src._replace(values=values))
+        return [ours.side(replace(problem, src=src, dst=dst), operands, "channels-last")]
+
+    for dtype, batch in itertools.product(selection.among("f32", "int8"), selection.batches):
+        problems = (shapes.typed(problem, dtype) for problem in shapes.resnet_layers(batch, channels_last=False))
+        title = f"conv {dtype} in NCHW, batch {batch}"
+        yield from _races(selection, title, problems, "our channels-last", channels_last)
 
 
 def resnet(selection: Selection) -> Iterator[Result]:
@@ -106,28 +184,60 @@ def start(selection: Selection) -> Iterator[Result]:
             yield from measure()
 
 
-def _against_onednn(selection: Selection, title: str, problems: Iterable[Problem]) -> Iterator[Race]:
+def _races(selection: Selection, title: str, problems: Iterable[Problem], peer: str, rivals: Rivals) -> Iterator[Race]:
     problems = [problem for problem in problems if selection.wants(problem.name)]
     for threads in selection.each_thread_count():
-        group = Group(title, threads, "oneDNN")
+        group = Group(title, threads, peer)
         for problem in problems:
             operands = problem.operands()
-            yield _race(selection, group, problem, ours.side(problem, operands), onednn.sides(problem, operands))
+            side = ours.side(problem, operands)
+            try:
+                sides = rivals(problem, operands)
+            except dnnl.Unimplemented as reason:
+                yield _alone(selection, group, problem, side, operands, str(reason))
+            else:
+                yield _race(selection, group, problem, side, sides)
 
 
 def _race(selection: Selection, group: Group, problem: Problem, side: Side, rivals: Sequence[Side]) -> Race:
     """Our side against the fastest of its rivals."""
-    try:
+    with _naming(problem, group):
         time, *times = race([side, *rivals], problem.tolerance, selection.rounds)
-    except WrongResult as error:
-        raise WrongResult(f"{problem.name} ({group}): {error}") from None
     theirs, implementation = min(zip(times, (rival.name for rival in rivals)))
     side.prepare()  # the limits are those of our side's number of threads
-    limit = max(problem.flops / _peak_flops(group.threads), problem.nbytes / limits.bandwidth(problem.nbytes))
-    return Race(group, problem.name, time, theirs, implementation, problem.flops, limit)
+    return Race(group, problem.name, time, theirs, implementation, problem.flops, _limit(problem, group.threads))
+
+
+def _alone(selection: Selection, group: Group, problem: Problem, side: Side, operands: Operands, reason: str) -> Race:
+    """Our side of a matmul that oneDNN has no fast implementation for. NumPy checks the result."""
+    exact = operands.src.real() @ operands.weights.real()
+    with _naming(problem, group):
+        check([side, Side("NumPy", lambda: None, lambda: exact)], problem.tolerance)
+        (time,) = race([side], problem.tolerance, selection.rounds)
+    return Race(group, problem.name, time, math.nan, reason, problem.flops, _limit(problem, group.threads))
+
+
+@contextlib.contextmanager
+def _naming(problem: Problem, group: Group) -> Iterator[None]:
+    try:
+        yield
+    except WrongResult as error:
+        raise WrongResult(f"{problem.name} ({group}): {error}") from None
+
+
+def _limit(problem: Problem, threads: int) -> float:
+    """The least time that the multiply-add peak and the bandwidth allow."""
+    bandwidth = _bandwidth(threads, ROTATION if problem.rotates else problem.nbytes)
+    return max(problem.flops / _peak_flops(threads, problem.arithmetic), problem.nbytes / bandwidth)
 
 
 @functools.cache
-def _peak_flops(threads: int) -> float:
+def _peak_flops(threads: int, dtype: str = "f32") -> float:
     tw.set_num_threads(threads)
-    return limits.peak_flops()
+    return limits.peak_flops(dtype)
+
+
+@functools.cache
+def _bandwidth(threads: int, nbytes: int) -> float:
+    tw.set_num_threads(threads)
+    return limits.bandwidth(nbytes)

@@ -24,6 +24,7 @@ DTYPES = {
     "u4": ml_dtypes.uint4,
 }
 ALIGNMENT = 64
+PERIOD = 131071  # random data repeats, to be quick to make; a prime, so that no two rows or columns are alike
 
 
 def aligned(shape: Shape, dtype: np.typing.DTypeLike, channels_last: bool = False) -> np.ndarray:
@@ -42,6 +43,16 @@ class Data(NamedTuple):
     values: np.ndarray
     scale: np.ndarray | None = None
     zero_point: np.ndarray | None = None
+
+    def real(self) -> np.ndarray:
+        """What it stands for, in f32."""
+        real = aligned(self.values.shape, np.float32)
+        real[...] = self.values
+        for apply, part in (np.subtract, self.zero_point), (np.multiply, self.scale):
+            if part is not None:
+                groups = real.reshape([n for full, size in zip(real.shape, part.shape) for n in (size, full // size)])
+                apply(groups, part.astype(np.float32).reshape([n for size in part.shape for n in (size, 1)]), groups)
+        return real
 
 
 @dataclass(frozen=True)
@@ -90,5 +101,7 @@ class Tensor:
         whole_range = self.is_integer or self.scale
         low, high = (float(self.limits.min), float(self.limits.max)) if whole_range else (-magnitude, magnitude)
         memory = data.values.ravel("K")  # a view, which fills much faster than a transposed array
-        memory[:] = rng.random(memory.size, np.float32) * (high - low) + low
+        block = (rng.random(min(memory.size, PERIOD)) * (high - low) + low).astype(memory.dtype)
+        for start in range(0, memory.size, PERIOD):
+            memory[start : start + PERIOD] = block[: memory.size - start]
         return data

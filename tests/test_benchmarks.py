@@ -17,7 +17,7 @@ CONV, MATMUL = Group("conv", 1, "oneDNN"), Group("matmul", 1, "oneDNN")
 RESULTS = [
     Race(CONV, "won", 1e-3, 8e-3, "brg_conv_fwd:avx2", 10**7, 5e-4),
     Race(CONV, "lost", 2e-3, 1e-3, "brg_conv_fwd:avx2", 10**7, 5e-4),
-    Race(CONV, "cliff", 1e-3, 0.7, "ref_int8:any", 10**7, 5e-4),
+    Race(CONV, "cliff", 1e-3, np.nan, "ref_int8:any", 10**7, 5e-4),
     Race(MATMUL, "tied", 1e-3, 1e-3, "gemm:jit", 10**7, 5e-4),
     Figure("import", 0.25),
 ]
@@ -67,7 +67,7 @@ def test_a_wrong_result_is_never_timed(wrong):
 def test_sides_alternate_and_lose_only_their_own_overhead(monkeypatch):
     turns, times = [], iter([5, 3, 4, 6])
     monkeypatch.setattr(timing, "settle", lambda: turns.append("pause"))
-    monkeypatch.setattr(timing, "burst", lambda call: call() or next(times))
+    monkeypatch.setattr(timing, "burst", lambda call, sample: call() or next(times))
     sides = [side(1.0, lambda: turns.append("ours")), side(1.0, lambda: turns.append("theirs"), overhead=1)]
     assert timing.race(sides, tolerance=0, rounds=2) == [4, 2]
     assert turns == ["ours", "theirs"] + ["pause", "ours", "pause", "theirs"] * 2
