@@ -8,6 +8,8 @@ from tilewright.cpu.record import Frame
 from tilewright.cpu.value import Value
 from tilewright.kernels.formula import ALWAYS, Expr, nodes
 
+AHEAD = 256  # bytes
+
 
 class Range(NamedTuple):
     axis: int
@@ -31,8 +33,10 @@ def points(
     unroll: int,
     ragged: bool,
     formulas: Sequence[Expr] = (),
+    targets: Sequence[Expr] = (),
 ) -> Iterator[list[Point]]:
-    """Emits the loops, and yields the points in each loop's body. Loads among `formulas` may come transposed."""
+    """Emits the loops, and yields the points in each loop's body. Loads among `formulas` may come transposed,
+    and `targets` are then prefetched."""
     e = frame.e
 
     def point(row: Value, column: Value, count: Value | None = None, axis: int = columns.axis) -> Point:
@@ -51,11 +55,16 @@ def points(
     tiles = {place: e.stack(lanes * lanes * place.dtype.bits // 8) for place in across}
     with e.loop(rows.start, row_end, lanes) as top, e.loop(columns.start, column_end, lanes) as column:
         for place, tile in tiles.items():
-            square = [point(top, column + lane, axis=rows.axis).value(place) for lane in range(lanes)]
+            lines = [point(top, column + lane, axis=rows.axis) for lane in range(lanes)]
+            square = [line.value(place) for line in lines]
+            for line in lines:  # these are too many streams for the processor to foresee
+                e.prefetch(line.address(place).at(AHEAD), level=2)
             for lane, vector in enumerate(transposed(square)):
                 e.store(tile.at(lane * lanes * place.dtype.bits // 8), vector)
         with e.loop(0, lanes) as row:
             here = point(top + row, column)
+            for place in targets:
+                e.prefetch(point(top + row + lanes, column).address(place))
             for place, tile in tiles.items():
                 here.values[place] = e.load(tile.at(row * (lanes * place.dtype.bits // 8)), place.dtype, lanes)
             yield [here]

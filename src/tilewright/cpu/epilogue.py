@@ -44,9 +44,9 @@ class Epilogue:
                         e.prefetch(point.address(place).at(line * CACHE_LINE))
         for place in across:
             first, step = self._corner(place, self.rows - 1)
-            with e.when(first.to(step.dtype) % CACHE_LINE < self.tile.rows * place.dtype.bits // 8):  # a new line
-                with e.loop(0, self.columns.minimum(self.tile.width)) as number:
-                    e.prefetch(first.at(number * step).at(CACHE_LINE), level=2)
+            starts_a_line = first.to(step.dtype) % CACHE_LINE < self.tile.rows * place.dtype.bits // 8
+            with e.when(starts_a_line), e.loop(0, self.columns.minimum(self.tile.width)) as number:
+                e.prefetch(first.at(number * step).at(CACHE_LINE), level=2)
 
     def emit(self, sums: Value, dtype: DType, ragged: bool) -> None:
         e, tile = self.frame.e, self.tile

@@ -4,13 +4,16 @@ import time
 from dataclasses import dataclass
 
 from tilewright.core.arrays import address_of, aligned_bytes
-from tilewright.core.dtypes import F32
+from tilewright.core.dtypes import F32, S32, U32, as_dtype
 from tilewright.cpu import isa, jit
+from tilewright.cpu.dots import dot_step
 from tilewright.cpu.emitter import Emitter
 from tilewright.cpu.native import Bound
 from tilewright.cpu.record import KERNEL_TYPES, Call
 from tilewright.cpu.threads import get_num_threads
 from tilewright.cpu.value import POINTER
+from tilewright.kernels.conversion import computed_as
+from tilewright.kernels.plan import Dot
 
 _CHAINS = 12
 _STREAMS = 4
@@ -18,12 +21,16 @@ _STREAMS = 4
 
 @dataclass(frozen=True)
 class _MultiplyAdd(jit.Code):
+    dot: Dot
+
     def emit(self, e: Emitter) -> None:
         with e.function("kernel", *KERNEL_TYPES) as (record, _, local, _):
-            one = e.field(record, 1).to(F32).splat(self.isa.lanes)
-            sums = [one * chain for chain in range(_CHAINS)]
+            lanes, word = self.isa.vector_bits // self.dot.total.bits, U32 if self.dot.depth > 1 else self.dot.total
+            zero = e.field(record, 1).to(word).splat(lanes)
+            sums = [e.field(record, 2 + chain).to(self.dot.total).splat(lanes) for chain in range(_CHAINS)]
             with e.loop(0, e.field(record, 0), 1, sums):
-                sums[:] = [total.fma(one, one) for total in sums]
+                # An instruction that takes no total would be the same each time, and would leave the loop.
+                sums[:] = [dot_step(self.dot, zero if self.dot.accumulates else s.bitcast(word), zero, s) for s in sums]
             e.store(local, sum(sums[1:], sums[0]))
 
 
@@ -39,10 +46,14 @@ class _Read(jit.Code):
             e.store(local, sum(sums[1:], sums[0]))
 
 
-def peak_flops() -> float:
-    """f32 operations a second, a multiply-add counting as two."""
-    steps, record = 1 << 18, isa.current()
-    return 2 * _CHAINS * record.lanes * steps * get_num_threads() / _best_time(_MultiplyAdd(record), [steps, 1])
+def peak_flops(dtype: str = "f32") -> float:
+    """Operations a second on operands of this type, a multiply-add counting as two."""
+    steps, record, operand = 1 << 18, isa.current(), as_dtype(dtype, "peak_flops: dtype")
+    wide = computed_as(operand)
+    holding = (dot for dot in record.dots if dot.a is operand or (dot.total is S32 is wide and operand.bits <= 8))
+    dot = next(holding, Dot(wide, wide, wide))
+    operations = 2 * _CHAINS * record.vector_bits // wide.bits * dot.depth * steps * get_num_threads()
+    return operations / _best_time(_MultiplyAdd(record, dot), [steps, 0, *range(_CHAINS)])
 
 
 def bandwidth(nbytes: int) -> float:

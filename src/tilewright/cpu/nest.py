@@ -65,6 +65,7 @@ class Nest(Code):
             unroll=self.unroll,
             ragged=self.ragged,
             formulas=[] if self.bounds else [store.value for store in self.stores],
+            targets=[store.place for store in self.stores],
         )
 
     def _body(self, e: Emitter, group: list[Point]) -> None:

@@ -105,8 +105,9 @@ class Frame:
     @staticmethod
     def after(header: type[Header], e: Emitter, record: Value, bases: Value) -> tuple[Header, "Frame"]:
         """A record is a header, which is a NamedTuple of integers, and then the fields."""
-        count = len(header._fields)  # type: ignore[attr-defined]
-        return header(*(e.field(record, number) for number in range(count))), Frame(e, record.at(8 * count), bases)
+        record_type: Any = header
+        count = len(record_type._fields)
+        return record_type(*(e.field(record, number) for number in range(count))), Frame(e, record.at(8 * count), bases)
 
     def number(self, value: Any) -> Value:
         return self.e.field(self.fields, value.number) if isinstance(value, Field) else self.e.constant(value)

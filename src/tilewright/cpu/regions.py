@@ -25,7 +25,7 @@ def boxes(kernel: Contract, sizes: Sizes) -> list[Box]:
     slides = {slide.axis: Slide(*(evaluate(dim, sizes) for dim in slide)) for slide in kernel.slides}
     reduced = range(kernel.kept, len(extents))
     strides = [evaluate(kernel.a.detail.stride(axis), sizes) * kernel.a.dtype.bits // 8 for axis in reduced]
-    pieces = [
+    pieces: list[list[tuple[range, dict[int, range]]]] = [
         list(_stretches(slides[axis], extents)) if axis in slides else [(range(extents[axis]), {})]
         for axis in range(kernel.batches, kernel.column)
     ]

@@ -62,7 +62,10 @@ class Staging(NamedTuple):
             with e.when(whole < columns.stop):
                 panel(self.walk, whole, columns.stop - whole)
         else:
-            with e.when(whole < columns.stop), e.loop(*depths[1:]) as depth:  # stale bits may be slow subnormals
+            with (
+                e.when(whole < columns.stop),
+                e.loop(depths.start, depths.stop) as depth,
+            ):  # stale bits may be slow subnormals
                 e.store(place(whole, depth), e.constant(0, self.b.dtype, tile.width))
             indices = [*batch, columns.start, depths.start]
             for group in points(frame, indices, depths, columns, tile.lanes, tile.vectors, self.ragged, [self.b]):

@@ -201,15 +201,16 @@ def _simplified(op: str, dtype: DType, a: Value, b: Value | None = None, c: Valu
 
 
 def _simplified_index(op: str, a: Value, b: Value) -> Value | None:
-    emitter, known = a.emitter, b.known
-    if known == 0:  # a division by the size of an empty axis, which never runs
-        return a
-    if known is None:
+    emitter = a.emitter
+    if b.known is None:
         if op != "add":
             return None
         result = emitter.pure(S64, 0, f"add {a.base}, {b.base.text}", a, b)
         result.multiple = math.gcd(a.base.multiple, b.base.multiple)
         return result._plus(a.addend + b.addend)
+    known: int = b.known
+    if known == 0:  # a division by the size of an empty axis, which never runs
+        return a
     if op in ("add", "sub"):
         return a.base._plus(a.addend + (known if op == "add" else -known))
     if op == "mul":

@@ -6,6 +6,7 @@ formulas here, so that packing, staging and the micro-kernel need to know of nei
 
 import functools
 import math
+import operator
 from dataclasses import replace
 
 from tilewright.core.dims import Dim
@@ -41,7 +42,7 @@ def in_words(kernel: Contract, isa: Isa) -> Contract:
     else:
         bits = 32 // dot.depth
         fields = (at(b, n).bitcast(U8 if bits == 8 else U16).to(U32) << bits * n for n in range(dot.depth))
-        b = functools.reduce(Expr.__or__, fields)
+        b = functools.reduce(operator.or_, fields)
     a, _, *scale = map(at, kernel.folds[0].term.operands)
     sizes = (*kernel.sizes[:-1], kernel.sizes[-1] // dot.depth)
     return replace(kernel, sizes=sizes, folds=(Fold.of_products(dot, a, b, *scale),))

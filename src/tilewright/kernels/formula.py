@@ -107,6 +107,11 @@ def load(
     return Expr("load", dtype, (further, valid), IndexMap(buffer, offset, merged))
 
 
+def only_where(place: Expr, condition: Expr) -> Expr:
+    further, valid = place.operands
+    return Expr("load", place.dtype, (further, condition if valid is ALWAYS else valid & condition), place.detail)
+
+
 def nodes(formulas: Iterable[Expr], op: str | None = None) -> list[Expr]:
     """Each part once, operands first."""
     seen: dict[Expr, None] = {}
@@ -162,7 +167,7 @@ class Affine:
         uneven = [factor for _, factor in self.factors if factor % divisor != 0]
         if len(uneven) != 1 or not is_static(*uneven, self.shift % divisor):
             return not uneven
-        return 0 <= evaluate(self.shift % divisor) < evaluate(uneven[0]) and divisor % uneven[0] == 0
+        return 0 <= evaluate(self.shift % divisor) < evaluate(uneven[0]) and divisor % evaluate(uneven[0]) == 0
 
 
 def loop(axis: int) -> Affine:

@@ -44,7 +44,7 @@ class Operators:
     eq, ne = _binary("eq", dtype=BOOL), _binary("ne", dtype=BOOL)
 
     def __neg__(self) -> Self:
-        return self.apply("neg", self.dtype, self) if self.dtype.is_float else 0 - self
+        return self.apply("neg", self.dtype, self) if self.dtype.is_float else self.lift(0) - self
 
     def __abs__(self) -> Self:
         return self.apply("abs", self.dtype, self) if self.dtype.is_float else self.maximum(-self)
@@ -61,7 +61,7 @@ class Operators:
     def fma(self, factor: Any, addend: Any) -> Self:
         """`self * factor + addend`, rounded once where the processor can."""
         if not self.dtype.is_float:
-            return self * factor + addend
+            return self * self.lift(factor) + self.lift(addend)
         return self.apply("fma", self.dtype, self, self.lift(factor), self.lift(addend))
 
     def to(self, dtype: DType) -> Self:

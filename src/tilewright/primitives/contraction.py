@@ -1,12 +1,25 @@
 """What matmul, inner product and convolution share: a sum of products, then scales, bias and post-ops."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
 from tilewright.core.dims import Dim, ceil_div, evaluate
 from tilewright.core.dtypes import F32, S32, S64, DType
 from tilewright.core.quantized import Quantized
-from tilewright.kernels.formula import ALWAYS, Expr, axes_of, index, load, loop, reindex, rewrite, size, total
+from tilewright.kernels.formula import (
+    Affine,
+    Expr,
+    axes_of,
+    index,
+    loop,
+    only_where,
+    reindex,
+    rewrite,
+    size,
+    total,
+)
 from tilewright.kernels.loops import rearranged
 from tilewright.kernels.plan import Contract, Dot, Fold, Store, moved
 from tilewright.kernels.view import View
@@ -19,7 +32,7 @@ from tilewright.primitives.operation import Operation, first_type
 
 @dataclass(eq=False, kw_only=True)
 class Contraction(Operation):
-    operands = ("src", "weights", "bias")
+    operands: ClassVar[tuple[str, ...]] = ("src", "weights", "bias")
     divides_exactly = False
     src: Operand
     weights: Operand
@@ -32,24 +45,23 @@ class Contraction(Operation):
             return S64 if S64 in (stored(self.src).dtype, stored(self.weights).dtype) else S32
         return F32 if is_integral(self.src) else first_type(self.src)
 
-    def stores(self, plan: Lowering, dst: View, loops: Loops, factors: Factors, bias: Expr | None) -> tuple[Store, ...]:
-        """`bias` is a formula of the result's axes."""
-        summed = total(factors.dot.total if factors.group_scale is None else plan.real)
-        summed = zero_points.corrected(plan, summed, loops, factors)
-        scales = [factor.scale for factor in (factors.src, factors.weights) if factor.scale is not None]
-        stand_in = total(plan.real if scales else summed.dtype, 1)
-        value = stand_in if bias is None else pointwise.binary(stand_in, bias, "add", plan.real)
-        stores = moved(self.finish(plan, dst, value), loops.dst)
-        given = {stand_in: summed}
-        if scales:
-            real, scale = summed.to(plan.real), functools.reduce(Expr.__mul__, scales)
-            given = {stand_in: real * scale}
-            if bias is not None:
-                [added] = reindex([value], loops.dst)
-                given[added] = real.fma(scale, added.operands[1])
-        return tuple(Store(*rewrite(store, given=given)) for store in stores)
+    def stores(
+        self, plan: Lowering, dst: View, loops: Loops, factors: Factors, bias_at: Sequence[Affine]
+    ) -> tuple[Store, ...]:
+        """The bias is broadcast to axes that stand at `bias_at` in the loops."""
+        value = total(factors.dot.total if factors.group_scale is None else plan.real)
+        value = zero_points.corrected(plan, value, loops, factors)
+        bias = None if self.bias is None else plan.read_at(self.bias, bias_at[len(bias_at) - len(self.bias.shape) :])
+        if scales := [factor.scale for factor in (factors.src, factors.weights) if factor.scale is not None]:
+            value, scale = value.to(plan.real), functools.reduce(Expr.__mul__, scales)
+            value = value * scale if bias is None else value.fma(scale, bias.to(plan.real))
+        elif bias is not None:
+            value = pointwise.binary(value, bias, "add", plan.real)
+        stand_in = total(value.dtype, 1)  # the rest is a formula of the result's axes, until it is moved
+        stores = moved(self.finish(plan, dst, stand_in), loops.dst)
+        return tuple(Store(*rewrite(store, given={stand_in: value})) for store in stores)
 
-    def contract(self, plan: Lowering, dst: View, loops: Loops, bias: Expr | None) -> None:
+    def contract(self, plan: Lowering, dst: View, loops: Loops, bias_at: Sequence[Affine]) -> None:
         is_turned = self._pays_to_turn(plan, dst, loops)
         if isinstance(self.weights, Quantized) and not is_turned:
             for part in filter(None, (self.weights.scale, self.weights.zero_point)):
@@ -62,7 +74,7 @@ class Contraction(Operation):
         if not is_turned:
             in_words = values.dtype.bits == 4 or (dot.depth > 1 and values.dtype.bits <= dot.b.bits)
             _prefer_panels(plan, values, loops, dot.total, 32 // values.dtype.bits if in_words else 1)
-        stores = self.stores(plan, dst, loops, factors, bias)
+        stores = self.stores(plan, dst, loops, factors, bias_at)
 
         a, b = factors.src.formula(plan, dot.a), factors.weights.formula(plan, dot.b)
         depth = loops.sizes[-1]
@@ -108,7 +120,7 @@ class Contraction(Operation):
 
 
 def _prefer_panels(plan: Lowering, value: Value, loops: Loops, summed_as: DType, per_word: int) -> None:
-    """For weights of layout "any" and constant ones, or their scales: the axes in the order that the loops take them."""
+    """For weights of layout "any" and constant ones, or their scales: the axes in the loops' order."""
     axes = [dict(position.factors) for position in loops.weights]
     column, depth = ([axis for axis, used in enumerate(axes) if used == {n: 1}] for n in (loops.column, loops.depth))
     if column and value.shape[column[0]] == loops.sizes[loops.column]:
@@ -141,10 +153,8 @@ def _zero_beyond(formula: Expr, loops: Loops, depth: Dim, dot: Dot) -> Expr:
         return bool(blocks) and all(block % dot.depth == 0 for block in blocks)
 
     def guarded(node: Expr) -> Expr:
-        if node.op != "load" or loops.depth not in axes_of(node) or is_padded(node):
-            return node
-        further, valid = node.operands
-        return load(node.dtype, *node.detail, further, inside if valid is ALWAYS else valid & inside)
+        is_safe = node.op != "load" or loops.depth not in axes_of(node) or is_padded(node)
+        return node if is_safe else only_where(node, inside)
 
     [formula] = rewrite([formula], guarded)
     return formula if formula.op == "load" and loops.depth in axes_of(formula) else inside.select(formula, 0)

@@ -1,9 +1,10 @@
 """Convolution."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tilewright.core.dims import Shape, is_static
-from tilewright.kernels.formula import Affine, Expr, loop
+from tilewright.kernels.formula import Affine, loop
 from tilewright.kernels.plan import Fold, Window
 from tilewright.kernels.view import View
 from tilewright.primitives.checks import Checker
@@ -57,13 +58,12 @@ class Conv(Contraction, Sliding):
             dst=[loop(1), channel, *(loop(slide.axis) for slide in slides)],
             slides=slides,
         )
-        bias = self.bias and plan.read_at(self.bias, [loop(1)])
         if inputs == 1 and self.groups > 1 and outputs in (1, 2, 3):
-            self._depthwise(plan, dst, loops, bias)
+            self._depthwise(plan, dst, loops, [channel])
         else:
-            self.contract(plan, dst, loops, bias)
+            self.contract(plan, dst, loops, [channel])
 
-    def _depthwise(self, plan: Lowering, dst: View, loops: Loops, bias: Expr | None) -> None:
+    def _depthwise(self, plan: Lowering, dst: View, loops: Loops, bias_at: Sequence[Affine]) -> None:
         """The vectors run across the groups."""
         plan.prefer(self.weights, (*range(1, dst.desc.ndim), 0))
         factors = split(plan, loops, self.src, self.weights, (), may_round=False)
@@ -71,5 +71,5 @@ class Conv(Contraction, Sliding):
             self.across_channels(plan, factor.operand, factor.exact(plan, factors.dot.total), axis, sizes, 0)
             for factor, axis, sizes in ((factors.src, 1, loops.src_sizes), (factors.weights, 0, loops.sizes))
         )
-        folds, stores = (Fold("sum", loops.slid(x) * w),), self.stores(plan, dst, loops, factors, bias)
+        folds, stores = (Fold("sum", loops.slid(x) * w),), self.stores(plan, dst, loops, factors, bias_at)
         plan.add(Window(sizes=loops.sizes, reduced=loops.reduced, slides=loops.slides, folds=folds, stores=stores))

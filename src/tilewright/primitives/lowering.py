@@ -18,6 +18,7 @@ from tilewright.kernels.formula import (
     index,
     load,
     loop,
+    only_where,
     reindex,
     rewrite,
     size,
@@ -205,7 +206,7 @@ class Lowering:
                 at = [loop(a) + (full - block if a == axis else 0) for a in range(len(padded))]
                 [place] = reindex([place], at)
                 beyond = index(axis) >= size(extent - (full - block))
-                place = load(place.dtype, *place.detail, place.operands[0], beyond)
+                place = only_where(place, beyond)
                 sizes = (*padded[:axis], block, *padded[axis + 1 :])
                 self.add(Map(sizes=sizes, stores=(Store(place, const(0, place.dtype)),)))
 

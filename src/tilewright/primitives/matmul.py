@@ -3,11 +3,13 @@
 from dataclasses import dataclass
 
 from tilewright.core.dims import Shape
-from tilewright.kernels.formula import loop
+from tilewright.core.dtypes import BOOL, S64
+from tilewright.kernels.formula import index, loop, reindex, size
+from tilewright.kernels.plan import Span
 from tilewright.primitives.checks import Checker
 from tilewright.primitives.contraction import Contraction
 from tilewright.primitives.factors import Loops
-from tilewright.primitives.graph import stored
+from tilewright.primitives.graph import Operand, is_integral, stored
 from tilewright.primitives.lowering import Lowering
 
 
@@ -44,7 +46,42 @@ class Matmul(Contraction):
             weights=[*batch[leading - len(b[:-2]) :], depth, *columns],
             dst=[*batch, *rows, *columns],
         )
-        self.contract(plan, dst, loops, self.bias and plan.broadcast(self.bias))
+        self.contract(plan, dst, loops, loops.dst)
+
+
+@dataclass(eq=False, kw_only=True)
+class GroupedMatmul(Contraction):
+    """Groups of src's rows, each with its own matrix of `weights`; or, with one matrix, groups of the depth."""
+
+    name, operands = "grouped matmul", (*Contraction.operands, "group_ends")
+    group_ends: Operand
+
+    def check(self, ask: Checker) -> Shape:
+        a, b, ends = self.src.shape, self.weights.shape, self.group_ends.shape
+        if not is_integral(self.group_ends) or stored(self.group_ends).dtype is BOOL or len(ends) != 1 or ends == (0,):
+            raise ask.error("group_ends", "integers, one for each group", (stored(self.group_ends).dtype, ends))
+        if len(a) != 2:
+            raise ask.error("src", "two axes", a)
+        expected = f"a shape ({ends[0]} groups, {a[1]}, columns), or ({a[1]}, columns) for groups of the depth"
+        ask.shape("weights", b, (*ends[: len(b) == 3], a[1], *b[-1:]), expected)
+        if self.bias is not None:
+            ask.stretches("bias", self.bias.shape, (*ends, b[-1]))
+        return (*ends[: len(b) == 2], a[0], b[-1])
+
+    def lower(self, plan: Lowering) -> None:
+        group, row, column, depth = map(loop, range(4))
+        sizes = (*self.group_ends.shape, self.src.shape[0], self.weights.shape[-1], self.src.shape[1])
+        of_rows = len(self.weights.shape) == 3
+        axis = 1 if of_rows else 3
+        stop = plan.read(self.group_ends).to(S64)
+        start = (index(0) > 0).select(reindex([stop], [(index(0) - 1).maximum(0)])[0], 0)
+        is_wrong = (stop < start) | (index(0).eq(size(sizes[0] - 1)) & stop.ne(size(sizes[axis])))
+        expected = f"ends that never fall, from 0 up to the last, which is {sizes[axis]}"
+        plan.refuse(is_wrong, sizes[:1], f"matmul: group_ends: expected {expected}, got others")
+
+        weights, dst = [group][:of_rows] + [depth, column], [group][: not of_rows] + [row, column]
+        loops = Loops(sizes, 1, 1, [row, depth], weights, dst, spans=(Span(axis, start, stop),))
+        self.contract(plan, plan.result(), loops, [group, column])
 
 
 @dataclass(eq=False, kw_only=True)
@@ -67,4 +104,4 @@ class InnerProduct(Contraction):
         inner = [loop(2 + summed.index(axis)) for axis in range(1, len(self.src.shape))]
         sizes = (*dst.shape, *(self.src.shape[axis] for axis in summed))
         loops = Loops(sizes, 0, len(summed), [loop(0), *inner], [loop(1), *inner], [loop(0), loop(1)])
-        self.contract(plan, dst, loops, self.bias and plan.broadcast(self.bias))
+        self.contract(plan, dst, loops, loops.dst)
