@@ -74,7 +74,7 @@ class Point:
             case "index":
                 return self._index(node.detail)
             case "total":
-                return self.totals[node.detail]
+                return self.totals[int(node.detail)]
             case "load":
                 return (
                     self._load_nibbles(node)

@@ -70,7 +70,7 @@ class Staging(NamedTuple):
             indices = [*batch, columns.start, depths.start]
             for group in points(frame, indices, depths, columns, tile.lanes, tile.vectors, self.ragged, [self.b]):
                 store(group)
-        for number, word in enumerate([ABSOLUTE, origin, step // size - tile.width]):
+        for number, word in enumerate([e.constant(ABSOLUTE), origin, step // size - tile.width]):
             e.store(record.at(8 * number), word)
 
 

@@ -68,7 +68,8 @@ def copysign(magnitude: V, sign: V) -> V:
 
 def round_even(x: V) -> V:
     whole = 2.0 ** FORMATS[x.dtype].mantissa  # adding it leaves no bits for a fraction
-    return (abs(x) < whole).select(copysign(abs(x) + whole - whole, x), x)
+    magnitude: V = abs(x)
+    return (magnitude < whole).select(copysign(magnitude + whole - whole, x), x)
 
 
 def _split_exp(x: V) -> tuple[V, V]:
@@ -123,7 +124,8 @@ def log1p(x: V) -> V:
 
 def tanh(x: V) -> V:
     m = expm1(abs(x) * -2)
-    return copysign(abs(m / (m + 2)), x)
+    ratio: V = m / (m + 2)
+    return copysign(abs(ratio), x)
 
 
 def sigmoid(x: V) -> V:
@@ -143,14 +145,15 @@ def power(x: V, exponent: float) -> V:
     if exponent == 0:
         return x.lift(1)
     whole = exponent % 1 == 0
+    magnitude: V = abs(x)
     if (2 * exponent) % 1 == 0 and abs(exponent) <= 8:
-        factors = [x if exponent > 0 else 1 / x] * int(abs(exponent))
+        base = x if whole else magnitude
+        factors = [base if exponent > 0 else 1 / base] * int(abs(exponent))
         if not whole:
-            root = abs(x).sqrt()
-            factors = [*map(abs, factors), root if exponent > 0 else 1 / root]
+            factors.append(magnitude.sqrt() if exponent > 0 else 1 / magnitude.sqrt())
         result = functools.reduce(operator.mul, factors)
     else:
         # The error of the logarithm is multiplied by the result's exponent, so it is taken in f64.
-        result = exp(log(abs(x).to(F64)) * exponent).to(x.dtype)
+        result = exp(log(magnitude.to(F64)) * exponent).to(x.dtype)
         result = copysign(result, x) if exponent % 2 == 1 else result
     return result if whole else ((x < 0) & (x > -math.inf)).select(math.nan, result)
