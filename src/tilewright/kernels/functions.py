@@ -68,7 +68,7 @@ def copysign(magnitude: V, sign: V) -> V:
 
 def round_even(x: V) -> V:
     whole = 2.0 ** FORMATS[x.dtype].mantissa  # adding it leaves no bits for a fraction
-    magnitude: V = abs(x)
+    magnitude = x.magnitude()
     return (magnitude < whole).select(copysign(magnitude + whole - whole, x), x)
 
 
@@ -123,9 +123,8 @@ def log1p(x: V) -> V:
 
 
 def tanh(x: V) -> V:
-    m = expm1(abs(x) * -2)
-    ratio: V = m / (m + 2)
-    return copysign(abs(ratio), x)
+    m = expm1(x.magnitude() * -2)
+    return copysign((m / (m + 2)).magnitude(), x)
 
 
 def sigmoid(x: V) -> V:
@@ -145,7 +144,7 @@ def power(x: V, exponent: float) -> V:
     if exponent == 0:
         return x.lift(1)
     whole = exponent % 1 == 0
-    magnitude: V = abs(x)
+    magnitude = x.magnitude()
     if (2 * exponent) % 1 == 0 and abs(exponent) <= 8:
         base = x if whole else magnitude
         factors = [base if exponent > 0 else 1 / base] * int(abs(exponent))

@@ -47,6 +47,9 @@ class Operators:
         return self.apply("neg", self.dtype, self) if self.dtype.is_float else self.lift(0) - self
 
     def __abs__(self) -> Self:
+        return self.magnitude()
+
+    def magnitude(self) -> Self:
         return self.apply("abs", self.dtype, self) if self.dtype.is_float else self.maximum(-self)
 
     def __invert__(self) -> Self:
