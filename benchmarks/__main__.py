@@ -5,10 +5,10 @@ import os
 import sys
 
 from . import peers, report
-from .results import Result, classes
+from .results import Result, classes, load, merged, save
 
 PAGE = peers.ROOT / "docs" / "performance.md"
-CHART = PAGE.with_suffix(".svg")
+CHART, RECORD = PAGE.with_suffix(".svg"), PAGE.with_suffix(".jsonl")
 
 # The functions of suites.py, which cannot be imported until the peers are set up.
 SUITES = {
@@ -47,12 +47,13 @@ def parse() -> argparse.Namespace:
     add("--threads", action="append", type=positive, metavar="N", help="may be repeated (default: 1 and all)")
     add("--batch", action="append", type=positive, metavar="N", help="may be repeated (default: 1 and 16)")
     add("--rounds", type=positive, default=5, metavar="N", help="bursts for each side (default: %(default)s)")
-    add("--write", action=argparse.BooleanOptionalAction, help="replace the figures in docs/ with this run's")
+    add("--write", action=argparse.BooleanOptionalAction, help="replace in docs/ the figures that this run measures")
     options = parser.parse_intermixed_args()
     if unknown := [name for name in options.suites if name not in SUITES]:
         parser.error(f"no suite {unknown[0]!r}: choose from {', '.join(SUITES)}")
+    options.whole = not (options.suites or options.match or options.dtype or options.threads or options.batch)
     if options.write is None:
-        options.write = not (options.suites or options.match or options.dtype or options.threads or options.batch)
+        options.write = options.whole
     return options
 
 
@@ -69,8 +70,7 @@ def main() -> None:
     selection = suites.Selection(options.match, dtypes, threads, batches, options.rounds)
     facts = tilewright.cpu.describe()
     machine = "; ".join(f"{key}: {facts[key]}" for key in ("Processor", "Instruction set", "Caches"))
-    command = " ".join(["python -m benchmarks", *sys.argv[1:]])
-    setting = f"Measured by `{command}` against {peers.versions()}. {machine}."
+    setting = f"Measured by `python -m benchmarks` against {peers.versions()}. {machine}."
     print(setting)
 
     results: list[Result] = []
@@ -90,9 +90,11 @@ def main() -> None:
         from . import chart
 
         PAGE.parent.mkdir(exist_ok=True)
+        results = merged([] if options.whole else load(RECORD, setting), results)
+        save(RECORD, setting, results)
         if classes(results):
             chart.draw(results, setting, CHART)
-        report.write(PAGE, report.markdown(results, setting, CHART.name))
+        report.write(PAGE, report.markdown(results, setting, CHART.name, RECORD.name))
         print(f"\nWrote {PAGE.relative_to(peers.ROOT)}.")
 
 

@@ -13,8 +13,9 @@ from .tensors import DTYPES, aligned
 
 # From dnnl_types.h and dnnl_common_types.h.
 TYPES = {"f16": 1, "bf16": 2, "f32": 3, "s32": 4, "s8": 5, "u8": 6, "f64": 7}
-TYPES |= {"f8_e5m2": 9, "f8_e4m3": 10, "s4": 11, "u4": 12, "f4_e2m1": 14}
+TYPES |= {"f8_e5m2": 9, "f8_e4m3": 10, "s4": 11, "u4": 12, "f4_e2m1": 14, "s64": 16}
 SRC, DST, WEIGHTS, BIAS, SCALES, ZERO_POINTS = 1, 17, 33, 41, 4096, 8192
+DROPOUT_OFFSET, DROPOUT_MASK, DROPOUT_PROBABILITY, DROPOUT_SEED = 507, 509, 510, 511
 CPU, IN_ORDER, TAG_ANY, FORWARD_INFERENCE, UNIMPLEMENTED = 1, 1, 1, 96, 3
 FPMATH = {"f32": 0, "bf16": 1, "f16": 2}
 DIRECT, WINOGRAD = 1, 2

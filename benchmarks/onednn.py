@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import itertools
+import re
 from ctypes import c_float, c_void_p
 
 import numpy as np
@@ -10,19 +12,23 @@ from . import dnnl
 from .problems import Conv, Operands, Problem
 from .timing import Side, burst
 
+_ALGORITHMS = dnnl.DIRECT, dnnl.WINOGRAD
+
 
 def sides(problem: Problem, operands: Operands) -> list[Side]:
-    """One side for each algorithm that oneDNN has for the problem, on the layouts that it prefers."""
+    """One side for each way that may be oneDNN's fastest. It raises Unimplemented if none is more than a reference."""
     attributes, parameters = _attributes(problem, operands)
-    primitives = []
-    for algorithm in (dnnl.DIRECT, dnnl.WINOGRAD) if isinstance(problem, Conv) else (None,):
+    primitives, layouts = [], [dnnl.any_desc(problem.weights.shape, problem.weights.dtype)] if problem.packed else []
+    if not problem.packed or _expands_weights(problem):  # it can be faster on row-major ones than on its own choice
+        layouts.append(dnnl.array_desc(operands.weights.values))
+    for weights, algorithm in itertools.product(layouts, _ALGORITHMS if isinstance(problem, Conv) else [None]):
         with contextlib.suppress(dnnl.Unimplemented):
-            primitives.append(_primitive(problem, operands, algorithm, attributes))
+            primitives.append(_primitive(problem, weights, algorithm, attributes))
     if not primitives:
         raise dnnl.Unimplemented("refused")
-    if all(is_reference(primitive.implementation) for primitive in primitives):  # a call could take minutes
+    if not (fast := [p for p in primitives if "ref" not in re.split("[:_]", p.implementation)]):
         raise dnnl.Unimplemented(primitives[0].implementation)
-    return [_side(problem, operands, primitive, dict(parameters)) for primitive in primitives]
+    return [_side(problem, operands, primitive, dict(parameters)) for primitive in fast]
 
 
 def _side(problem: Problem, operands: Operands, primitive: dnnl.Primitive, memories: dict[int, dnnl.Memory]) -> Side:
@@ -42,15 +48,13 @@ def _side(problem: Problem, operands: Operands, primitive: dnnl.Primitive, memor
     return side.rotating([primitive.bind(with_copied_weights()) for _ in range(problem.copies - 1)])
 
 
-def is_reference(implementation: str) -> bool:
-    return "ref" in implementation.replace(":", "_").split("_")
+def _expands_weights(problem: Problem) -> bool:
+    return problem.weights.is_integer and not problem.src.is_integer
 
 
-def _primitive(problem: Problem, operands: Operands, algorithm: int | None, attributes: c_void_p) -> dnnl.Primitive:
-    tensors = problem.src, problem.weights, problem.bias, problem.dst
-    src, weights, bias, dst = (tensor and dnnl.any_desc(tensor.shape, tensor.dtype) for tensor in tensors)
-    if not problem.packed:
-        weights = dnnl.array_desc(operands.weights.values)
+def _primitive(problem: Problem, weights: c_void_p, algorithm: int | None, attributes: c_void_p) -> dnnl.Primitive:
+    tensors = problem.src, problem.bias, problem.dst
+    src, bias, dst = (tensor and dnnl.any_desc(tensor.shape, tensor.dtype) for tensor in tensors)
     if not isinstance(problem, Conv):
         return dnnl.Primitive("matmul", dnnl.ENGINE, src, weights, bias, dst, attributes)
     axes = len(problem.src.shape) - 2
@@ -66,7 +70,7 @@ def _attributes(problem: Problem, operands: Operands) -> tuple[c_void_p, dict[in
     for name in problem.post:
         dnnl.call("post_ops_append_eltwise", post_ops, dnnl.ELTWISE[name], c_float(0), c_float(0))
     dnnl.call("primitive_attr_set_post_ops", attributes, post_ops)
-    if problem.weights.is_integer and not problem.src.is_integer:  # it must be told that it may expand them
+    if _expands_weights(problem):  # it must be told that it may, and to which type
         dnnl.call("primitive_attr_set_fpmath_mode_v2", attributes, dnnl.FPMATH[problem.src.dtype], True)
     for argument, data in {dnnl.SRC: operands.src, dnnl.WEIGHTS: operands.weights, dnnl.DST: operands.dst}.items():
         parameters = ("scales", dnnl.SCALES, data.scale), ("zero_points", dnnl.ZERO_POINTS, data.zero_point)
@@ -84,3 +88,24 @@ def _attributes(problem: Problem, operands: Operands) -> tuple[c_void_p, dict[in
 @functools.cache
 def _ctypes_cost() -> float:
     return burst(dnnl.empty_call)
+
+
+def dropout_mask(shape: tuple[int, int], p: float, seed: int, offset: int) -> np.ndarray:
+    """The mask of a row-major f32 matmul with this result shape."""
+    rows, columns = shape
+    mask, attributes = np.zeros(shape, np.uint8), dnnl.create("primitive_attr")
+    dnnl.call("primitive_attr_set_dropout_v2", attributes, dnnl.array_desc(mask), dnnl.TYPES["s64"], True, False)
+    arrays = {
+        dnnl.SRC: np.ones((rows, 1), np.float32),
+        dnnl.WEIGHTS: np.ones((1, columns), np.float32),
+        dnnl.DST: np.zeros(shape, np.float32),
+        dnnl.DROPOUT_MASK: mask,
+        dnnl.DROPOUT_PROBABILITY: np.array([p], np.float32),
+        dnnl.DROPOUT_SEED: np.array([seed], np.int64),
+        dnnl.DROPOUT_OFFSET: np.array([offset], np.int64),
+    }
+    memories = {argument: dnnl.Memory.of(array) for argument, array in arrays.items()}
+    src, weights, dst = (memories[argument].desc for argument in (dnnl.SRC, dnnl.WEIGHTS, dnnl.DST))
+    primitive = dnnl.Primitive("matmul", dnnl.ENGINE, src, weights, None, dst, attributes)
+    dnnl.call("primitive_execute", *primitive.bind(memories).args)
+    return mask

@@ -73,21 +73,24 @@ def table(rows: Sequence[Row]) -> str:
     return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)
 
 
-def markdown(results: Sequence[Result], setting: str, chart: str) -> str:
-    """The summary, the chart, and then every race, won or lost."""
-    groups = classes(results)
-    cliffs = [{"Class": str(r.group)} | race_row(r) for r in results if isinstance(r, Race) and r.is_cliff]
+def markdown(results: Sequence[Result], setting: str, chart: str, record: str) -> str:
+    """The summary, the chart, and, on the most threads, the problems of each class that its mean does not describe."""
+    races = [result for result in results if isinstance(result, Race)]
+    threads = max((race.group.threads for race in races), default=0)
+    shown = dict.fromkeys(r.group for r in races if r.group.threads == threads and (r.group.itemized or r.is_cliff))
     parts = [
         setting,
         "A ratio is the other side's time divided by ours, so above 1 we are faster. Means are geometric. The limit is "
-        "the measured multiply-add peak, or the measured bandwidth at the problem's size where that binds first.",
+        "the measured multiply-add peak, or the measured bandwidth at the problem's size where that binds first. A "
+        "problem that oneDNN refuses, or runs in a reference loop, has no ratio and enters no mean. "
+        f"Every measurement is in [{record}]({record}).",
         table(summary(results)),
-        groups and f"![The ratio of every problem, by class]({chart})",
+        classes(results) and f"![The ratio of every problem, by class]({chart})",
         table([figure_row(result) for result in results if isinstance(result, Figure)]),
-        cliffs and f"Cliffs, where oneDNN runs a reference loop, enter no mean:\n\n{table(cliffs)}",
         *(
-            f"<details><summary>{group}</summary>\n\n{table([race_row(race) for race in races])}\n\n</details>"
-            for group, races in groups.items()
+            f"<details><summary>{group}</summary>\n\n{table([race_row(r) for r in races if r.group == group])}"
+            "\n\n</details>"
+            for group in shown
         ),
     ]
     return "\n\n".join(part for part in parts if part)

@@ -1,9 +1,11 @@
 """What the suites measure, and how it is summed up."""
 
+import json
 import math
 import statistics
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from pathlib import Path
 
 
 @dataclass(frozen=True)
@@ -13,6 +15,7 @@ class Group:
     title: str
     threads: int
     against: str
+    itemized: bool = False  # its problems differ so much that the page shows each
 
     def __str__(self) -> str:
         return f"{self.title}, {self.threads} thread{'s' * (self.threads > 1)}, against {self.against}"
@@ -72,3 +75,28 @@ def mean_ratio(races: Iterable[Race]) -> float:
 
 def worst(races: Iterable[Race]) -> Race:
     return min(races, key=lambda race: race.ratio)
+
+
+def merged(old: Iterable[Result], new: Iterable[Result]) -> list[Result]:
+    """`old`, with what was measured again replaced and the rest of `new` after it."""
+    return list({(r.group, r.problem) if isinstance(r, Race) else r.name: r for r in (*old, *new)}.values())
+
+
+def save(path: Path, setting: str, results: Iterable[Result]) -> None:
+    """JSON lines: the setting, and then a result on each."""
+
+    def short(value: object) -> object:
+        return value if not isinstance(value, float) else None if math.isnan(value) else float(f"{value:.4g}")
+
+    records = ({name: short(value) for name, value in asdict(result).items()} for result in results)
+    path.write_text("".join(json.dumps(line) + "\n" for line in (setting, *records)), "utf-8")
+
+
+def load(path: Path, setting: str) -> list[Result]:
+    """Nothing if they were measured in another setting, since they would not belong on one page."""
+    saved, *records = map(json.loads, path.read_text("utf-8").splitlines()) if path.exists() else [None]
+    return [
+        Race(**r | {"group": Group(**r["group"]), "theirs": r["theirs"] or math.nan}) if "group" in r else Figure(**r)
+        for r in records
+        if saved == setting
+    ]

@@ -62,7 +62,7 @@ def compressed(selection: Selection) -> Iterator[Result]:
     for dtype in shapes.COMPRESSED_TYPES:
         cases = itertools.product(selection.among("f32", "bf16"), shapes.LANGUAGE_ROWS, shapes.LANGUAGE_WEIGHTS)
         problems = (shapes.compressed(m, k, n, activations, dtype) for activations, m, (k, n) in cases)
-        yield from _races(selection, f"{dtype} weights", problems, "oneDNN", onednn.sides)
+        yield from _races(selection, f"{dtype} weights", problems, "oneDNN", onednn.sides, itemized=True)
 
 
 def widened(selection: Selection) -> Iterator[Result]:
@@ -156,7 +156,9 @@ def scaling(selection: Selection) -> Iterator[Result]:
                 prepare = functools.partial(tw.set_num_threads, count)
                 prepare()
                 sides.append(replace(ours.side(problem, operands, name), prepare=prepare))
-            yield _race(selection, Group("scaling", threads, "our one thread"), problem, sides[0], sides[1:])
+            yield _race(
+                selection, Group("scaling", threads, "our one thread", itemized=True), problem, sides[0], sides[1:]
+            )
 
 
 def calls(selection: Selection) -> Iterator[Result]:
@@ -184,10 +186,12 @@ def start(selection: Selection) -> Iterator[Result]:
             yield from measure()
 
 
-def _races(selection: Selection, title: str, problems: Iterable[Problem], peer: str, rivals: Rivals) -> Iterator[Race]:
+def _races(
+    selection: Selection, title: str, problems: Iterable[Problem], peer: str, rivals: Rivals, itemized: bool = False
+) -> Iterator[Race]:
     problems = [problem for problem in problems if selection.wants(problem.name)]
     for threads in selection.each_thread_count():
-        group = Group(title, threads, peer)
+        group = Group(title, threads, peer, itemized)
         for problem in problems:
             operands = problem.operands()
             side = ours.side(problem, operands)
