@@ -27,9 +27,20 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("seed", range(metafunc.config.getoption("seeds")))
 
 
-@pytest.fixture(params=RECORDS, ids=lambda name: name if runs_here(RECORDS[name]) else f"{name}_emulated")
+def label(name):
+    return name if runs_here(RECORDS[name]) else f"{name}_emulated"
+
+
+@pytest.fixture(params=RECORDS, ids=label)
 def isa(request):
     """Runs the test at each instruction-set record, and gives the record's name."""
+    with using_isa(request.param):
+        yield request.param
+
+
+@pytest.fixture(params=["portable", "avx2", "avx512_bf16"], ids=label)
+def width(request):
+    """Runs the test at one record of each vector width. The rest differ only in narrow types' instructions."""
     with using_isa(request.param):
         yield request.param
 

@@ -73,6 +73,10 @@ def f32(*shape, layout=None):
     return tw.Desc(shape, "f32", layout)
 
 
+def numpy_type(name):
+    return tw.Desc((), name).dtype.numpy
+
+
 def refused(message):
     """Expects InvalidArgument with a message that starts this way."""
     return pytest.raises(tw.InvalidArgument, match=f"^{re.escape(message)}")

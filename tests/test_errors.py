@@ -34,6 +34,24 @@ CALLS = [
     ("matmul: post[0].other", PRODUCT, "matmul(A, B, post=[post.binary([1], 'add')])"),
     ("matmul: post[0]: scale", PRODUCT, "matmul(A, B, post=[post.sum('1')])"),
     ("matmul: dst_scale", PRODUCT, "matmul(A, B, dst_scale=A)"),
+    ("matmul: post[0]: scale", PRODUCT, "matmul(A, B, post=[post.sum(10**400)])"),
+    ("matmul: fpmath", PRODUCT, "matmul(A, B, fpmath='fast')"),
+    ("matmul: accumulation", PRODUCT, "matmul(A, B, accumulation='f8')"),
+    ("matmul: rounding", PRODUCT, "matmul(A, B, rounding='up')"),
+    ("matmul: rounding", PRODUCT, "matmul(A, B, seed=1)"),
+    ("matmul: seed", PRODUCT, "matmul(A, B, rounding='stochastic')"),
+    ("matmul: seed", PRODUCT, "matmul(A, B, rounding='stochastic', seed=0.5)"),
+    ("matmul: seed", PRODUCT, "matmul(A, B, rounding='stochastic', seed=np.arange(2))"),
+    ("matmul: dropout", PRODUCT, "matmul(A, B, dropout=0.5)"),
+    ("matmul: dropout.p", PRODUCT, "matmul(A, B, dropout=Dropout(A, 1))"),
+    ("matmul: dropout.p", PRODUCT, "matmul(A, B, dropout=Dropout(np.float32(1.5), 1))"),
+    ("matmul: dropout.p", PRODUCT, "matmul(A, B, dropout=Dropout(np.float32('nan'), 1))"),
+    ("matmul: dropout.seed", PRODUCT, "matmul(A, B, dropout=Dropout(0.5, None))"),
+    ("matmul: dropout.offset", PRODUCT, "matmul(A, B, dropout=Dropout(0.5, 1, 2.0))"),
+    ("matmul: dropout.mask", PRODUCT, "matmul(A, B, dropout=Dropout(0.5, 1, mask=A > 0))"),
+    ("matmul: dropout.mask", PRODUCT, "matmul(A, B, dropout=Dropout(0.5, 1, mask=A @ B))"),
+    ("Dropout: p", PRODUCT, "matmul(A, B, dropout=Dropout(-0.1, 1))"),
+    ("conv: dropout", CONVOLVED, "conv(IMAGE, FILTERS, dropout=Dropout(0.5, 1))"),
     ("inner_product: weights", PRODUCT, "inner_product(A, B)"),
     ("inner_product: bias", PRODUCT, "inner_product(A, B.T, A[0])"),
     ("conv: src", CONVOLVED, "conv(A, FILTERS)"),
@@ -54,6 +72,8 @@ CALLS = [
     ("pool: ceil_mode", CONVOLVED, "pool(IMAGE, 'max', 2, ceil_mode='yes')"),
     ("eltwise: algorithm", A.shape, "eltwise(A, None)"),
     ("eltwise: alpha", A.shape, "eltwise(A, 'elu', A)"),
+    ("eltwise: alpha", A.shape, "eltwise(A, 'elu', 10**400)"),
+    ("binary: b", A.shape, "binary(A, 10**400, 'add')"),
     ("eltwise: beta", A.shape, "eltwise(A, 'clip', 1, 0)"),
     ("eltwise: src", A.shape, "relu(np.zeros((1,) * 13, np.float32))"),
     ("binary: b", A.shape, "binary(A, B, 'add')"),
@@ -96,6 +116,13 @@ def test_a_setting_is_checked_even_if_it_equals_one_that_passed():
     for axis in (1.0, True):
         with refused("softmax: axis"):
             tw.softmax(A, axis)
+
+
+def test_a_number_too_large_for_f64():
+    with refused("program: rate: expected a number that fits"):
+        tw.compile(lambda x, rate: x * rate, A, 1.0)(A, 10**400)
+    with refused("**: exponent: expected a number that fits"):
+        tw.compile(lambda x: x**10**400, A)
 
 
 def test_some_keywords_need_another():

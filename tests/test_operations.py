@@ -1,4 +1,4 @@
-"""Each operation against the reference, at each instruction-set record."""
+"""Each operation against the reference, at each vector width."""
 
 import numpy as np
 import pytest
@@ -8,7 +8,7 @@ from ways import check_against_reference
 
 import tilewright as tw
 
-pytestmark = pytest.mark.usefixtures("isa")
+pytestmark = pytest.mark.usefixtures("width")
 
 
 @pytest.mark.parametrize("kind", GENERATORS)

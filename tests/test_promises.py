@@ -1,4 +1,4 @@
-"""What results promise, at each instruction-set record."""
+"""What results promise, at each vector width."""
 
 import contextlib
 import ctypes
@@ -15,7 +15,7 @@ from ways import check_against_reference
 
 import tilewright as tw
 
-pytestmark = pytest.mark.usefixtures("isa")
+pytestmark = pytest.mark.usefixtures("width")
 
 NAN, INF = np.float32(np.nan), np.float32(np.inf)
 

@@ -27,9 +27,11 @@ from tilewright.core.errors import Error, InvalidArgument, Unsupported
 from tilewright.core.memory import Memory
 from tilewright.core.quantized import Quantized
 from tilewright.cpu.threads import get_num_threads, set_num_threads
+from tilewright.primitives.dropout import Dropout
 
 __all__ = [
     "Desc",
+    "Dropout",
     "Error",
     "InvalidArgument",
     "Memory",

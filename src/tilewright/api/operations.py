@@ -64,7 +64,8 @@ def pool(
     **keywords: Unpack[Keywords],
 ) -> Any:
     """`algorithm` is "max", "avg_include_padding" or "avg_exclude_padding". `stride` defaults to `kernel`."""
-    is_plain = all(value is None or (isinstance(value, list | tuple) and not value) for value in keywords.values())
+    given = (value for name, value in keywords.items() if name not in ("fpmath", "accumulation", "rounding", "seed"))
+    is_plain = all(value is None or (isinstance(value, list | tuple) and not value) for value in given)
     keeps_scale = isinstance(src, Quantized) and algorithm == "max" and _is_same_in_space(src) and is_plain
     record = Pool(
         src=src.values if keeps_scale else src,

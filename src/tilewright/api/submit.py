@@ -76,8 +76,8 @@ def _compile(operation: Operation, dtype: DType | None, out: Any, arrays: list[A
 def _key(record: Composite, arrays: list[Any], name: str) -> tuple[Any, ...]:
     """All that the program depends on. Its operands join `arrays` in the order of `leaves`."""
     fields = vars(record).copy()
-    parts = [_operand_key(fields.pop(part, None), arrays, name) for part in record.parts]
-    return type(record), *parts, *[value if type(value) is Desc else repr(value) for value in fields.values()]
+    parts = [_operand_key(fields.pop(part), arrays, name) if part in fields else None for part in record.parts]
+    return type(record), *parts, *fields, *[value if type(value) is Desc else repr(value) for value in fields.values()]
 
 
 def _operand_key(operand: Any, arrays: list[Any], name: str) -> Any:

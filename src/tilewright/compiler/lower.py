@@ -25,7 +25,7 @@ class Plan:
     inputs: list[View]
     outputs: list[View]  # one that is among `inputs` is handed back as it came
     constants: dict[Value, tuple[View, View]]  # as captured, and as the kernels read it
-    overwritten: set[Buffer]  # by operations that work in place
+    overwritten: set[Buffer]  # by operations that work in place, or fill an operand
     notes: list[str]
 
 
@@ -73,11 +73,11 @@ def _lower_nodes(graph: Graph, lowering: Lowering) -> tuple[set[Buffer], dict[Va
         lowering.lower(node)
         if isinstance(node.operation, ViewOperation):
             bases[node.result] = bases.get(node.operation.src, node.operation.src)
-        if node.in_place:
-            base = bases.get(node.result, node.result)
+        for argument, target in node.overwritten.items():
+            base = bases.get(target, target)
             buffer = views[base].buffer
-            if views[node.result].buffer is not buffer:
-                raise Unsupported(f"{node.operation.name}: out: cannot write to a slice of a blocked layout")
+            if views[target].buffer is not buffer:
+                raise Unsupported(f"{node.operation.name}: {argument}: cannot write to a slice of a blocked layout")
             overwritten.add(buffer)
             if views[base].desc.blocks:
                 stale.update(value for value in bases if bases[value] is base and views[value].buffer is not buffer)
@@ -105,7 +105,7 @@ def _with_open_strides(desc: Desc, number: int) -> Desc:
 def _needed(graph: Graph) -> list[Node]:
     wanted, kept = set(graph.outputs), []
     for node in reversed(graph.nodes):
-        if node.in_place or node.result in wanted:
+        if node.overwritten or node.result in wanted:
             wanted |= {node.result, *leaves(node.operation).values()}
             kept.append(node)
     return kept[::-1]

@@ -13,7 +13,7 @@ from tilewright.compiler.lower import lower
 from tilewright.compiler.signature import Signature
 from tilewright.core.arrays import addressable, is_addressable, is_torch
 from tilewright.core.errors import InvalidArgument, Unsupported, invalid
-from tilewright.core.memory import Data, Memory, desc_of, hand_back, is_number, layout_of, take_in
+from tilewright.core.memory import Data, Memory, as_float, desc_of, hand_back, is_number, layout_of, take_in
 from tilewright.core.tree import refill
 from tilewright.cpu import isa
 from tilewright.cpu.threads import get_num_threads
@@ -128,7 +128,9 @@ def _scalar(item: Any, declared: Value | None, place: str) -> Any:
     number = item if is_number(item) or getattr(item, "shape", None) != () else item.item()
     if not (is_number(number) if declared.dtype.is_float else isinstance(number, int)):
         raise invalid(place, "a number" if declared.dtype.is_float else "an integer", item)
-    return float(number) if declared.dtype.is_float else bool(number) if declared.dtype == "bool" else int(number)
+    if declared.dtype.is_float:
+        return as_float(number, place)
+    return bool(number) if declared.dtype == "bool" else int(number)
 
 
 def _addressable(data: Arrays) -> Arrays:

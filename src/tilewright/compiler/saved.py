@@ -16,6 +16,7 @@ from tilewright.core.errors import Unsupported
 from tilewright.core.memory import Memory
 from tilewright.core.quantized import Quantized
 from tilewright.core.tree import Composite
+from tilewright.primitives.dropout import Dropout
 from tilewright.primitives.graph import Graph, Node, Requirement, Value
 from tilewright.primitives.operation import Operation
 from tilewright.primitives.post import PostOp
@@ -24,7 +25,7 @@ from tilewright.primitives.views import Span
 VERSION = 1
 
 _TUPLES: dict[str, Any] = {"node": Node, "requirement": Requirement, "span": Span, "symbol": Symbol, "call": Call}
-_RECORDS: dict[str, Any] = {"graph": Graph, "desc": Desc, "quantized": Quantized}
+_RECORDS: dict[str, Any] = {"graph": Graph, "desc": Desc, "quantized": Quantized, "dropout": Dropout}
 
 
 def _tags() -> dict[str, Any]:

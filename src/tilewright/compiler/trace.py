@@ -12,6 +12,7 @@ from tilewright.core.dtypes import S64, DType
 from tilewright.core.errors import InvalidArgument, invalid_kind
 from tilewright.core.memory import Memory, desc_of, is_number, take_in
 from tilewright.core.quantized import Quantized
+from tilewright.core.settings import default_fpmath
 from tilewright.core.tree import Composite, map_leaves
 from tilewright.primitives.checks import Checker
 from tilewright.primitives.graph import Graph, Node, Value
@@ -84,6 +85,7 @@ class Trace:
         name = operation.name
         refuse_nests(operation, name)
         operation = map_leaves(lambda leaf, path: self.value(leaf, f"{name}: {path[1:]}"), operation)
+        operation.fpmath = operation.fpmath or default_fpmath()
         ask = Checker(name, self.graph.requirements)
         shape = operation.check(ask)
         for field, setting in vars(operation).items():
@@ -106,18 +108,24 @@ class Trace:
             result = self._target(ask, out, dtype)
             ask.shape("out", result.shape, shape, f"shape {shape}")
         operation.check_result(ask, result)
+        for argument, value in operation.filled.items():
+            self._refuse_unwritable(value, f"{name}: {argument}")
         self.graph.nodes.append(Node(operation, result, in_place=out is not None))
         return result
 
     def _target(self, ask: Checker, out: Any, dtype: DType | None) -> Value:
         where = f"{ask.operation}: out"
-        if not isinstance(out, Handle) or (value := self.value(out, where)) not in self._writable:
+        value = self._refuse_unwritable(self.value(out, where) if isinstance(out, Handle) else None, where)
+        if dtype not in (None, value.dtype):
+            raise ask.error("dtype", f"out's type, {value.dtype}", dtype)
+        return value
+
+    def _refuse_unwritable(self, value: Value | None, where: str) -> Value:
+        if value is None or value not in self._writable:
             raise InvalidArgument(
                 f"{where}: expected an input or a result, or a slice or transpose of one, "
                 "got a constant, a reshaped value or an array whose elements overlap"
             )
-        if dtype not in (None, value.dtype):
-            raise ask.error("dtype", f"out's type, {value.dtype}", dtype)
         return value
 
 
@@ -132,7 +140,7 @@ def refuse_nests(record: Composite, name: str, path: str = "") -> None:
         if part == "post":
             for place, step in enumerate(given):
                 refuse_nests(step, name, f"post[{place}].")
-        elif isinstance(given, Composite) and (part in record.records or isinstance(given, Quantized)):
+        elif isinstance(given, Composite) and type(given) in (Quantized, record.records.get(part)):
             refuse_nests(given, name, f"{path}{part}.")
         elif isinstance(given, tuple | list | dict | Composite) or (given is None and part not in record.optional):
             raise invalid_kind(f"{name}: {path}{part}", "an array", given)

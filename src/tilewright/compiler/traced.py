@@ -12,6 +12,7 @@ from tilewright.core.desc import Desc
 from tilewright.core.dims import Dim, Shape, Symbolic, is_integer, product
 from tilewright.core.dtypes import BOOL, F32, F64, PUBLIC, S32, S64, DType, as_dtype
 from tilewright.core.errors import InvalidArgument, invalid
+from tilewright.core.memory import as_float
 from tilewright.core.quantized import Quantized
 from tilewright.primitives.eltwise import Binary, Eltwise
 from tilewright.primitives.graph import Value
@@ -156,7 +157,7 @@ class Traced(Handle):
     def __pow__(self, exponent: Any) -> "Traced":
         if not isinstance(exponent, numbers.Real):
             raise invalid("**: exponent", "a number that is known when compiling", exponent)
-        return self._eltwise("square") if exponent == 2 else self._eltwise("pow", 1, float(exponent))
+        return self._eltwise("square") if exponent == 2 else self._eltwise("pow", 1, as_float(exponent, "**: exponent"))
 
     def __matmul__(self, other: Any) -> "Traced":
         return self._record(_matmul, self, other)

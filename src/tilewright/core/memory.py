@@ -83,6 +83,13 @@ def is_number(value: object) -> bool:
     return isinstance(value, int | float)
 
 
+def as_float(number: Any, where: str) -> float:
+    try:
+        return float(number)
+    except OverflowError:
+        raise invalid(where, "a number that fits in f64", number) from None
+
+
 def take_in(value: Any, where: str) -> Data:
     """An array wherever one can hold the data. A Python number becomes an f64, an s64 or a bool."""
     if is_number(value):

@@ -9,7 +9,7 @@ class Composite:
 
     parts: ClassVar[tuple[str, ...]] = ()
     optional: ClassVar[tuple[str, ...]] = ()  # the parts that may be None
-    records: ClassVar[tuple[str, ...]] = ()  # those that hold a record of operands, and not one operand
+    records: ClassVar[dict[str, type]] = {}  # those that may hold a record other than a Quantized, and its class
 
 
 def map_leaves(function: Callable[[Any, str], Any], tree: Any, path: str = "") -> Any:

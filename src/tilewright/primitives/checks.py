@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from tilewright.core.dims import Dim, Shape, is_integer, is_static
-from tilewright.core.errors import InvalidArgument, invalid
-from tilewright.primitives.graph import Requirement
+from tilewright.core.errors import InvalidArgument, invalid, invalid_kind
+from tilewright.core.memory import as_float
+from tilewright.primitives.graph import Operand, Requirement, Value
 
 MAX_SETTING = 1 << 31  # for strides, padding and the like, so that no index overflows
 
@@ -72,9 +73,18 @@ class Checker:
         return bool(value)
 
     def number(self, argument: str, value: object) -> float:
-        if not isinstance(value, numbers.Real) or math.isnan(value):
+        number = as_float(value, f"{self.operation}: {argument}") if isinstance(value, numbers.Real) else math.nan
+        if math.isnan(number):
             raise self.error(argument, "a number", value)
-        return float(value)
+        return number
+
+    def scalar(self, argument: str, operand: Operand, whole: bool = False) -> None:
+        """An operand of one element."""
+        expected = "one integer" if whole else "one number"
+        if not isinstance(operand, Value):
+            raise invalid_kind(f"{self.operation}: {argument}", expected, operand)
+        if any(n != 1 for n in operand.shape) or (whole and operand.dtype.kind not in ("signed", "unsigned")):
+            raise self.error(argument, expected, (operand.dtype, operand.shape))
 
     def integer(self, argument: str, value: Any, least: int = -MAX_SETTING) -> int:
         if not is_integer(value) or not least <= value <= MAX_SETTING:

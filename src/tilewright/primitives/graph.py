@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 from tilewright.core.arrays import Array
 from tilewright.core.desc import Desc
 from tilewright.core.dims import Dim, Shape, Symbol
-from tilewright.core.dtypes import DType
+from tilewright.core.dtypes import F64, DType
 from tilewright.core.memory import Memory
 from tilewright.core.quantized import Quantized
+from tilewright.core.tree import leaves
 
 if TYPE_CHECKING:
     from tilewright.primitives.operation import Operation
@@ -32,6 +33,17 @@ class Node(NamedTuple):
     operation: "Operation"
     result: Value
     in_place: bool = False
+
+    @property
+    def has_f64(self) -> bool:
+        """Whether an array makes it compute in f64. Dropout's probability does not."""
+        operands = (value for path, value in leaves(self.operation).items() if path != ".dropout.p")
+        return any(value.dtype is F64 and not value.is_weak for value in (self.result, *operands))
+
+    @property
+    def overwritten(self) -> dict[str, Value]:
+        """The values that exist already and that it writes, by the argument's name."""
+        return self.operation.filled | ({"out": self.result} if self.in_place else {})
 
 
 class Requirement(NamedTuple):

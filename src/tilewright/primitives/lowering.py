@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from tilewright.core.desc import Desc, block_size
 from tilewright.core.dims import Shape, evaluate, product
-from tilewright.core.dtypes import F32, F64, S32, U8, UNPACKED, DType
+from tilewright.core.dtypes import F32, F64, S32, U8, U16, UNPACKED, DType
 from tilewright.core.quantized import Quantized
 from tilewright.core.tree import leaves
 from tilewright.kernels.conversion import stored_as
@@ -41,12 +41,11 @@ class Lowering:
         self.views: dict[Value, View] = {}
         self.movable: set[Value] = set()  # constants that nothing has read yet, so any layout will do
         self.notes: list[str] = []
+        self._waiting: dict[View, View] = {}  # further results, and the scratch memory that holds each for now
 
     def lower(self, node: Node) -> None:
         self.node, self._may_overwrite = node, node.in_place
-        values = [node.result, *leaves(node.operation).values()]
-        is_wide = node.result.is_weak or any(value.dtype is F64 and not value.is_weak for value in values)
-        self.real = F64 if is_wide else F32
+        self.real = F64 if node.result.is_weak or node.has_f64 else F32
         start, before = len(self.kernels), (dict(self.views), set(self.movable)) if node.in_place else None
         node.operation.lower(self)
         if before and any(kernel.overwrites_its_input() for kernel in self.kernels[start:]):
@@ -55,6 +54,8 @@ class Lowering:
             self.movable |= before[1]
             self._may_overwrite = False
             node.operation.lower(self)
+        while self._waiting:
+            self._deliver(*self._waiting.popitem()[::-1])
         if self._written is not self.views[node.result]:
             self._deliver(self._written, self.views[node.result])
 
@@ -128,6 +129,15 @@ class Lowering:
         self._clear_padding(self._written)
         return self._written
 
+    def further_result(self, value: Value) -> View:
+        """Where the node's kernels write an operand that it fills."""
+        written = final = self.view(value)
+        touched = [self.node.result, *leaves(self.node.operation).values()]
+        if sum(self.views[other].buffer is final.buffer for other in touched) > 1:
+            written = self._waiting[final] = View.new(Desc.dense(final.shape, final.dtype, final.desc.order))
+        self._clear_padding(written)
+        return written
+
     def alias(self, view: View) -> None:
         """Makes the node's result a view of memory that exists."""
         self._written = self.views[self.node.result] = view
@@ -184,9 +194,8 @@ class Lowering:
             source, values = self._bytes_for(target), source
             self._clear_padding(source)
             self.add(Map(sizes=target.shape, stores=(Store(source.element(), values.element().to(U8)),)))
-        pairs = load(U8, source.buffer, 0, [Term(0, 1, 2)]), load(U8, source.buffer, 1, [Term(0, 1, 2)])
-        packed = load(U8, target.buffer, 0, [Term(0, 1, 1)])
-        self.add(Map(sizes=(target.buffer.nbytes,), stores=(Store(packed, pairs[0] & 15 | pairs[1] << 4),)))
+        pair, packed = load(U16, source.buffer, 0, [Term(0, 1, 1)]), load(U8, target.buffer, 0, [Term(0, 1, 1)])
+        self.add(Map(sizes=(target.buffer.nbytes,), stores=(Store(packed, (pair & 15 | pair >> 4 & 0xF0).to(U8)),)))
 
     def _bytes_for(self, packed: View) -> View:
         """Two threads must not share a byte, so 4-bit values are written a byte each, and packed afterwards."""

@@ -1,6 +1,6 @@
 """What every operation record has."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from tilewright.core.dims import Shape
@@ -11,11 +11,14 @@ from tilewright.kernels.conversion import LARGEST
 from tilewright.kernels.formula import Expr
 from tilewright.kernels.plan import Map, Store
 from tilewright.kernels.view import View
+from tilewright.primitives import dropout as dropping
 from tilewright.primitives import pointwise
 from tilewright.primitives.checks import Checker
+from tilewright.primitives.dropout import Dropout
 from tilewright.primitives.graph import Operand, Value
 from tilewright.primitives.lowering import Lowering
 from tilewright.primitives.post import PostOp
+from tilewright.primitives.rounding import write_stochastically
 
 
 @dataclass(eq=False, kw_only=True)
@@ -25,18 +28,22 @@ class Operation(Composite):
     name: ClassVar[str]
     operands: ClassVar[tuple[str, ...]]
 
-    optional = ("bias", "dst_scale", "dst_zero_point")
+    optional = ("bias", "dst_scale", "dst_zero_point", "dropout", "seed")
+    records: ClassVar[dict[str, type]] = {"dropout": Dropout}
 
     divides_exactly: ClassVar[bool] = True  # by `dst_scale`; a sum has rounded anyway, and takes the quicker reciprocal
 
-    post: tuple[PostOp, ...] = ()
-    fpmath: str = "strict"
-    dst_scale: Value | None = None
-    dst_zero_point: Value | None = None
-    dst_group: tuple[int, ...] | None = None
+    # Set by keywords. Until then they stay out of the instance, where a direct call would pay for each.
+    post: tuple[PostOp, ...] = field(default=(), init=False)
+    fpmath: str | None = field(default=None, init=False)  # the environment's, once it is traced
+    dst_scale: Value | None = field(default=None, init=False)
+    dst_zero_point: Value | None = field(default=None, init=False)
+    dst_group: tuple[int, ...] | None = field(default=None, init=False)
+    dropout: Dropout | None = field(default=None, init=False)
+    seed: Value | None = field(default=None, init=False)  # of stochastic rounding
 
     def __init_subclass__(cls) -> None:
-        cls.parts = (*getattr(cls, "operands", ()), "post", "dst_scale", "dst_zero_point")
+        cls.parts = (*getattr(cls, "operands", ()), "post", "dst_scale", "dst_zero_point", "dropout", "seed")
 
     def check(self, ask: Checker) -> Shape:
         """Puts the arguments in their normal form, and returns the result's shape."""
@@ -48,11 +55,23 @@ class Operation(Composite):
             for name in ("dst_scale", "dst_zero_point"):
                 if (part := getattr(self, name)) is not None:
                     target.sharing(part, f"{ask.operation}: {name}")
+        if self.dropout is not None:
+            dropping.check(self.dropout, ask, result.shape)
+            if self.dropout.mask is result:
+                raise ask.error("dropout.mask", "an array of its own", "out")
+        if self.seed is not None:
+            ask.scalar("seed", self.seed, whole=True)
+
+    @property
+    def filled(self) -> dict[str, Value]:
+        """The operands that it writes, by name."""
+        return {} if self.dropout is None or self.dropout.mask is None else {"dropout.mask": self.dropout.mask}
 
     @property
     def labels(self) -> tuple[str, ...]:
         """What its kernels fuse."""
-        return self.name, *(getattr(step, "algorithm", step.name) for step in self.post)
+        steps = (getattr(step, "algorithm", step.name) for step in self.post)
+        return self.name, *["dropout"] * (self.dropout is not None), *steps
 
     def result_type(self) -> DType:
         """When the user names none."""
@@ -62,18 +81,26 @@ class Operation(Composite):
         raise NotImplementedError
 
     def finish(self, plan: Lowering, dst: View, value: Expr) -> tuple[Store, ...]:
-        """Takes a formula of the result's axes through the post-ops and quantization, and into `dst`."""
+        """Takes a formula of the result's axes through dropout, the post-ops and quantization, and into `dst`."""
+        further: tuple[Store, ...] = ()
+        if self.dropout is not None:
+            value, further = dropping.apply(self.dropout, plan, value)
         for step in self.post:
             value = step.apply(plan, value)
         if self.dst_scale is not None:
             target = Quantized(plan.node.result, self.dst_scale, self.dst_zero_point, group=self.dst_group)
-            value, scale = value.to(plan.real), plan.parameter(target, self.dst_scale).to(plan.real)
-            value = value / scale if self.divides_exactly else value * (1 / scale)
-            if self.dst_zero_point is not None:
-                value = pointwise.binary(value, plan.parameter(target, self.dst_zero_point), "add", plan.real)
-            if dst.dtype.is_float and dst.dtype.bits <= 16:
-                value = value.clamp(-LARGEST[dst.dtype.logical], LARGEST[dst.dtype.logical])
-        return (dst.write(value),)
+            value = self.quantized(plan, value, target)
+        store = dst.write(value) if self.seed is None else write_stochastically(dst, value, plan.read(self.seed))
+        return store, *further
+
+    def quantized(self, plan: Lowering, value: Expr, target: Quantized) -> Expr:
+        """What `target`'s values must be, before rounding, for it to stand for `value`."""
+        value, scale = value.to(plan.real), plan.parameter(target, target.scale).to(plan.real)
+        value = value / scale if self.divides_exactly else value * (1 / scale)
+        if target.zero_point is not None:
+            value = pointwise.binary(value, plan.parameter(target, target.zero_point), "add", plan.real)
+        dtype = target.values.dtype
+        return value.clamp(-LARGEST[dtype], LARGEST[dtype]) if dtype.is_float and dtype.bits <= 16 else value
 
 
 @dataclass(eq=False, kw_only=True)

@@ -4,10 +4,12 @@ import numpy as np
 
 from tilewright.core.arrays import Array
 from tilewright.core.dims import Dim, Sizes
+from tilewright.core.errors import invalid
+from tilewright.primitives.dropout import PROBABILITY, Dropout
 from tilewright.primitives.graph import Graph
 from tilewright.primitives.operation import Operation
 from tilewright.primitives.views import Reshape, Slice, Span, Transpose, ViewOperation
-from tilewright.reference import formulas
+from tilewright.reference import chance, formulas
 from tilewright.reference.numbers import largest, narrow
 from tilewright.reference.operands import Operands
 
@@ -30,6 +32,8 @@ def run(graph: Graph, inputs: list[Array], sizes: Sizes) -> list[Array]:
 def _result(op: Operation, read: Operands) -> Array:
     dtype = read.node.result.dtype
     value = np.broadcast_to(formulas.compute(op, read), read.shape)
+    if op.dropout is not None:
+        value, keeps = _dropped(value, op.dropout, read)
     for step in op.post:
         value = formulas.apply(step, value, read)
     if op.dst_scale is not None:
@@ -37,7 +41,19 @@ def _result(op: Operation, read: Operands) -> Array:
         value = value / scale + zero_point
         if dtype.is_float and dtype.bits <= 16:
             value = np.clip(value, -largest(dtype), largest(dtype))
+    if op.seed is not None:
+        value = chance.rounded(np.asarray(value), dtype, read(op.seed).item())
+    if op.dropout is not None and op.dropout.mask is not None:  # only now, since a post-op may read what it held
+        read.arrays[op.dropout.mask][...] = keeps
     return narrow(value, dtype)
+
+
+def _dropped(value: Array, dropout: Dropout, read: Operands) -> tuple[Array, Array]:
+    p = read(dropout.p).astype(np.float32).item()
+    if not 0 <= p <= 1:
+        raise invalid(f"{read.node.operation.name}: dropout.p", PROBABILITY, p)
+    keeps = chance.kept(read.shape, p, read(dropout.seed).item(), read(dropout.offset).item())
+    return np.where(keeps, value / np.float64(1 - p), 0), keeps
 
 
 def _view(op: Operation, read: Operands) -> Array:

@@ -25,10 +25,14 @@ def spread(part: Array, shape: tuple[int, ...], group: tuple[int, ...] | None) -
     return part
 
 
+def float_info(dtype: DType) -> Any:
+    home = np if dtype.bits >= 32 else importlib.import_module("ml_dtypes")  # slow to import
+    return home.finfo(dtype.numpy)
+
+
 def largest(dtype: DType) -> float:
     """The greatest finite value of a float type."""
-    home = np if dtype.bits >= 32 else importlib.import_module("ml_dtypes")  # slow to import
-    return float(home.finfo(dtype.numpy).max)
+    return float(float_info(dtype).max)
 
 
 def lowest(dtype: DType) -> float:

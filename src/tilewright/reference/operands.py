@@ -8,7 +8,6 @@ import numpy as np
 from tilewright.core.arrays import Array
 from tilewright.core.dims import Dim, Sizes, evaluate
 from tilewright.core.dtypes import F32, F64, DType
-from tilewright.core.tree import leaves
 from tilewright.primitives.graph import Node, Operand, Value
 from tilewright.reference.numbers import spread, widen
 
@@ -30,8 +29,7 @@ class Operands:
     @property
     def real(self) -> DType:
         """The type that a Python float stands for, since it never widens an array."""
-        values = [self.node.result, *leaves(self.node.operation).values()]
-        return F64 if any(value.dtype is F64 and not value.is_weak for value in values) else F32
+        return F64 if self.node.has_f64 else F32
 
     def __call__(self, operand: Operand) -> Array:
         """What the operand stands for, in float64, or in int64 if it is plain integers."""
