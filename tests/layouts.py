@@ -26,6 +26,14 @@ def fenced(count, side):
     return inside[:count] if side == "start" else inside[inside.size - count :]
 
 
+def against_fence(values, side):
+    if isinstance(values, tw.Memory):
+        return tw.Memory(values.desc, against_fence(values.buffer, side))
+    array = fenced(values.nbytes, side).view(values.dtype).reshape(values.shape)
+    array[...] = values
+    return array
+
+
 class Placed:
     """`operand` holds `values` in `buffer`, which starts at its first byte and ends at its last."""
 

@@ -8,7 +8,7 @@ import platform
 
 import numpy as np
 import pytest
-from layouts import fenced
+from layouts import against_fence, fenced
 from problems import ELTWISE, GENERATORS
 from support import assert_exact, assert_same, channels_last, f32, integers, reference, threads
 from ways import check_against_reference
@@ -38,12 +38,6 @@ each_operation = pytest.mark.parametrize("operation", OPERATIONS.values(), ids=O
 
 def normal(*shape):
     return np.random.default_rng(shape).standard_normal(shape, np.float32)
-
-
-def against_fence(values, side):
-    array = fenced(values.nbytes, side).view(values.dtype).reshape(values.shape)
-    array[...] = values
-    return array
 
 
 @pytest.mark.parametrize("side", ["start", "end"])

@@ -21,6 +21,7 @@ from tilewright.api.operations import (
     tanh,
 )
 from tilewright.api.programs import compile
+from tilewright.api.quantization import dequantize, quantize
 from tilewright.compiler.program import Program
 from tilewright.core.desc import Desc
 from tilewright.core.errors import Error, InvalidArgument, Unsupported
@@ -41,6 +42,7 @@ __all__ = [
     "binary",
     "compile",
     "conv",
+    "dequantize",
     "eltwise",
     "gather",
     "gelu",
@@ -51,6 +53,7 @@ __all__ = [
     "pool",
     "post",
     "prelu",
+    "quantize",
     "relu",
     "reorder",
     "select",

@@ -16,8 +16,9 @@ from tilewright.core.tree import leaves, refill
 from tilewright.primitives.conv import Conv
 from tilewright.primitives.eltwise import Binary, Eltwise, Prelu, Select
 from tilewright.primitives.gather import Gather
-from tilewright.primitives.matmul import InnerProduct, Matmul
+from tilewright.primitives.matmul import InnerProduct
 from tilewright.primitives.pool import Pool
+from tilewright.primitives.products import matrix_product
 from tilewright.primitives.reorder import Reorder
 from tilewright.primitives.softmax import Softmax
 
@@ -25,9 +26,13 @@ Spatial: TypeAlias = int | Sequence[int]
 Padding: TypeAlias = int | Literal["same"] | Sequence[int | Sequence[int]]
 
 
-def matmul(src: Any, weights: Any, bias: Any = None, **keywords: Unpack[Keywords]) -> Any:
-    """`src @ weights + bias`, by NumPy's rules."""
-    return submit(Matmul(src=src, weights=weights, bias=bias), keywords)
+def matmul(src: Any, weights: Any, bias: Any = None, *, group_ends: Any = None, **keywords: Unpack[Keywords]) -> Any:
+    """`src @ weights + bias`, by NumPy's rules. Either operand may be a SciPy CSR or COO array.
+
+    `group_ends` cuts the rows of `src` into groups, each with its own matrix of 3-D `weights`. With 2-D `weights` it
+    cuts the summed axis, and the result has a matrix for each group.
+    """
+    return submit(matrix_product(src, weights, bias, group_ends), keywords)
 
 
 def inner_product(src: Any, weights: Any, bias: Any = None, **keywords: Unpack[Keywords]) -> Any:

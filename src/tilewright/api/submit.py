@@ -15,6 +15,7 @@ from tilewright.core.dtypes import DType
 from tilewright.core.errors import Error
 from tilewright.core.memory import is_number, layout_of, take_in
 from tilewright.core.quantized import Quantized
+from tilewright.core.sparse import Sparse
 from tilewright.core.tree import Composite, leaves, map_leaves
 from tilewright.cpu import isa
 from tilewright.primitives.operation import Operation
@@ -70,7 +71,12 @@ def _compile(operation: Operation, dtype: DType | None, out: Any, arrays: list[A
 
     for path, leaf in operands.items():
         take_in(leaf, f"{name}: {path}")
-    return Program(signature.trace(function, arrays, name, [names[place] for place in order]))
+    declared: dict[int, Desc] = {}  # so that a sparse operand with another number of entries finds the same program
+    for part in operation.operands:
+        if isinstance(sparse := getattr(operation, part), Sparse):
+            declared |= dict(zip(map(id, leaves(sparse).values()), leaves(sparse.declared(f"{name}: {part}")).values()))
+    examples = [declared.get(id(array), array) for array in arrays]
+    return Program(signature.trace(function, examples, name, [names[place] for place in order]))
 
 
 def _key(record: Composite, arrays: list[Any], name: str) -> tuple[Any, ...]:
@@ -84,6 +90,9 @@ def _operand_key(operand: Any, arrays: list[Any], name: str) -> Any:
     if operand is None:
         return None
     if isinstance(operand, Composite):
+        if type(operand) is Sparse and type(operand.values) is np.ndarray:
+            arrays += (parts := leaves(operand).values())
+            return operand.format, operand.shape, *[part.dtype for part in parts]
         return _key(operand, arrays, name)
     if type(operand) is tuple:
         return tuple([_operand_key(item, arrays, name) for item in operand])

@@ -15,6 +15,7 @@ from tilewright.core.dtypes import DType, named
 from tilewright.core.errors import Unsupported
 from tilewright.core.memory import Memory
 from tilewright.core.quantized import Quantized
+from tilewright.core.sparse import Sparse
 from tilewright.core.tree import Composite
 from tilewright.primitives.dropout import Dropout
 from tilewright.primitives.graph import Graph, Node, Requirement, Value
@@ -25,12 +26,13 @@ from tilewright.primitives.views import Span
 VERSION = 1
 
 _TUPLES: dict[str, Any] = {"node": Node, "requirement": Requirement, "span": Span, "symbol": Symbol, "call": Call}
-_RECORDS: dict[str, Any] = {"graph": Graph, "desc": Desc, "quantized": Quantized, "dropout": Dropout}
+_RECORDS: dict[str, Any] = {"graph": Graph, "desc": Desc, "quantized": Quantized, "dropout": Dropout, "sparse": Sparse}
 
 
 def _tags() -> dict[str, Any]:
     def named_classes(base: type[Composite]) -> dict[str, Any]:
-        found = {vars(base)["name"]: base} if "name" in vars(base) else {}
+        tag = vars(base).get("tag", vars(base).get("name"))
+        found = {tag: base} if tag else {}
         return found | {name: kind for child in base.__subclasses__() for name, kind in named_classes(child).items()}
 
     posts = {f"post {name}": kind for name, kind in named_classes(PostOp).items()}

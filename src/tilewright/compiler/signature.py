@@ -12,6 +12,7 @@ from tilewright.core.dims import Symbol, Symbolic, symbols, variable
 from tilewright.core.dtypes import S64
 from tilewright.core.errors import InvalidArgument, invalid, invalid_kind
 from tilewright.core.memory import desc_of, is_number, take_in
+from tilewright.core.sparse import is_scipy, take_sparse
 from tilewright.core.tree import leaves, map_leaves, outline
 from tilewright.primitives.graph import Graph
 
@@ -57,6 +58,11 @@ def trace(
         tracing.integers[symbol] = value
         return Traced(tracing, value, variable(symbol))
 
+    def unfold(example: Any, path: str) -> Any:
+        where = f"compile: {path}"
+        return take_sparse(example, where).declared(where) if is_scipy(example) else example
+
+    examples = [map_leaves(unfold, example, name) for example, name in zip(examples, names)]
     arguments = tuple(map_leaves(declare, example, name) for example, name in zip(examples, names))
     inputs = map_leaves(lambda traced, _: traced._value, arguments)  # now, since the function may change its lists
     _check_dimensions(list(tracing.graph.inputs.values()))
@@ -67,6 +73,8 @@ def trace(
 
 
 def _flat(name: str, nest: Any, expected: str) -> list[Any]:
+    if "Sparse" in expected:
+        nest = map_leaves(lambda leaf, path: take_sparse(leaf, f"program: {path}"), nest, name)
     if (got := outline(nest)) != expected:
         raise InvalidArgument(f"program: {name}: expected {expected}, got {got}")
     return [nest] if expected == "array" else list(leaves(nest).values())

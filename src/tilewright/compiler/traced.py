@@ -16,9 +16,9 @@ from tilewright.core.memory import as_float
 from tilewright.core.quantized import Quantized
 from tilewright.primitives.eltwise import Binary, Eltwise
 from tilewright.primitives.graph import Value
-from tilewright.primitives.matmul import Matmul
 from tilewright.primitives.operation import Operation
 from tilewright.primitives.pointwise import COMPARISONS
+from tilewright.primitives.products import matrix_product
 from tilewright.primitives.reorder import Reorder
 from tilewright.primitives.views import Reshape, Slice, Transpose
 
@@ -160,10 +160,13 @@ class Traced(Handle):
         return self._eltwise("square") if exponent == 2 else self._eltwise("pow", 1, as_float(exponent, "**: exponent"))
 
     def __matmul__(self, other: Any) -> "Traced":
-        return self._record(_matmul, self, other)
+        return self._product(self, other)
 
     def __rmatmul__(self, other: Any) -> "Traced":
-        return self._record(_matmul, other, self)
+        return self._product(other, self)
+
+    def _product(self, src: Any, weights: Any) -> "Traced":
+        return self._record(matrix_product, src, weights)
 
     def __len__(self) -> int:
         if not self.shape:
@@ -195,10 +198,6 @@ class Traced(Handle):
         if active.get() is not self._trace:
             raise stray(operation.name)
         return self._wrap(self._trace.record(operation, **keywords))
-
-
-def _matmul(src: Any, weights: Any) -> Operation:
-    return Matmul(src=src, weights=weights, bias=None)
 
 
 def _promoted(values: list[Value], needs_float: bool) -> DType:

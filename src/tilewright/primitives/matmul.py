@@ -53,7 +53,7 @@ class Matmul(Contraction):
 class GroupedMatmul(Contraction):
     """Groups of src's rows, each with its own matrix of `weights`; or, with one matrix, groups of the depth."""
 
-    name, operands = "grouped matmul", (*Contraction.operands, "group_ends")
+    name, tag, operands = "matmul", "grouped matmul", (*Contraction.operands, "group_ends")
     group_ends: Operand
 
     def check(self, ask: Checker) -> Shape:
@@ -79,7 +79,7 @@ class GroupedMatmul(Contraction):
         expected = f"ends that never fall, from 0 up to the last, which is {sizes[axis]}"
         plan.refuse(is_wrong, sizes[:1], f"matmul: group_ends: expected {expected}, got others")
 
-        weights, dst = [group][:of_rows] + [depth, column], [group][: not of_rows] + [row, column]
+        weights, dst = ([group, depth, column], [row, column]) if of_rows else ([depth, column], [group, row, column])
         loops = Loops(sizes, 1, 1, [row, depth], weights, dst, spans=(Span(axis, start, stop),))
         self.contract(plan, plan.result(), loops, [group, column])
 

@@ -26,9 +26,10 @@ class Operation(Composite):
     """`operands` names the fields that hold an Operand. The others are as the user gave them until `check` runs."""
 
     name: ClassVar[str]
+    tag: ClassVar[str]  # what pickles call it, where several records have one name
     operands: ClassVar[tuple[str, ...]]
 
-    optional = ("bias", "dst_scale", "dst_zero_point", "dropout", "seed")
+    optional: ClassVar[tuple[str, ...]] = ("bias", "dst_scale", "dst_zero_point", "dropout", "seed")
     records: ClassVar[dict[str, type]] = {"dropout": Dropout}
 
     divides_exactly: ClassVar[bool] = True  # by `dst_scale`; a sum has rounded anyway, and takes the quicker reciprocal

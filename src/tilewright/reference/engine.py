@@ -10,8 +10,9 @@ from tilewright.primitives.graph import Graph
 from tilewright.primitives.operation import Operation
 from tilewright.primitives.views import Reshape, Slice, Span, Transpose, ViewOperation
 from tilewright.reference import chance, formulas
-from tilewright.reference.numbers import largest, narrow
+from tilewright.reference.numbers import narrow
 from tilewright.reference.operands import Operands
+from tilewright.reference.quantization import quantized
 
 
 def run(graph: Graph, inputs: list[Array], sizes: Sizes) -> list[Array]:
@@ -37,10 +38,7 @@ def _result(op: Operation, read: Operands) -> Array:
     for step in op.post:
         value = formulas.apply(step, value, read)
     if op.dst_scale is not None:
-        scale, zero_point = read.parameters(op.dst_scale, op.dst_zero_point, read.shape, op.dst_group)
-        value = value / scale + zero_point
-        if dtype.is_float and dtype.bits <= 16:
-            value = np.clip(value, -largest(dtype), largest(dtype))
+        value = quantized(value, *read.parameters(op.dst_scale, op.dst_zero_point, read.shape, op.dst_group), dtype)
     if op.seed is not None:
         value = chance.rounded(np.asarray(value), dtype, read(op.seed).item())
     if op.dropout is not None and op.dropout.mask is not None:  # only now, since a post-op may read what it held

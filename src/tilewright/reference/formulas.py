@@ -9,23 +9,28 @@ import numpy as np
 from tilewright.core.arrays import Array
 from tilewright.core.dims import Dim
 from tilewright.core.errors import Unsupported, invalid
+from tilewright.core.tree import map_leaves
+from tilewright.primitives.calibration import Scale, ZeroPoint
 from tilewright.primitives.conv import Conv
 from tilewright.primitives.eltwise import Binary, Eltwise, Prelu, Select
 from tilewright.primitives.gather import Gather
 from tilewright.primitives.graph import Operand, Value
-from tilewright.primitives.matmul import InnerProduct, Matmul
+from tilewright.primitives.matmul import GroupedMatmul, InnerProduct, Matmul
 from tilewright.primitives.operation import Operation
 from tilewright.primitives.pool import Pool
 from tilewright.primitives.post import PostBinary, PostEltwise, PostOp, PostPrelu, PostSelect, PostSum
+from tilewright.primitives.quantize import Dequantize, Quantize
 from tilewright.primitives.reorder import Reorder, Size
 from tilewright.primitives.softmax import Softmax
+from tilewright.primitives.sparse_matmul import SparseMatmul
 from tilewright.primitives.window import Sliding
-from tilewright.reference import pointwise, windows
+from tilewright.reference import pointwise, products, quantization, windows
 from tilewright.reference.numbers import lowest, matmul
 from tilewright.reference.operands import Operands
 
 
 def compute(op: Operation, read: Operands) -> Array:
+    dtype = read.node.result.dtype
     match op:
         case Eltwise():
             return pointwise.eltwise(read(op.src), op.algorithm, op.alpha, op.beta)
@@ -37,6 +42,15 @@ def compute(op: Operation, read: Operands) -> Array:
             return pointwise.prelu(read(op.src), read(op.weights))
         case Reorder():
             return read(op.src)
+        case Dequantize():
+            return read(op.q)
+        case Quantize():
+            scale, zero_point = read.parameters(op.scale, op.zero_point, read.shape, op.group)
+            return quantization.quantized(read(op.src), scale, zero_point, dtype)
+        case Scale():
+            return quantization.scale(read(op.src), op.group, op.target, op.symmetric, dtype)
+        case ZeroPoint():
+            return quantization.zero_point(read(op.src), op.group, read(op.scale), dtype)
         case Size():
             return np.array(read.size(op.dim), np.int64)
         case Gather():
@@ -45,6 +59,12 @@ def compute(op: Operation, read: Operands) -> Array:
             return _softmax(read(op.src).astype(np.float64), op.axis, op.inf_as_zero, op.log)
         case Matmul():
             return _with_bias(matmul(read(op.src), read(op.weights)), op.bias, read)
+        case GroupedMatmul():
+            bias = None if op.bias is None else read(op.bias)
+            return products.grouped(read(op.src), read(op.weights), bias, read(op.group_ends))
+        case SparseMatmul():
+            matrix = map_leaves(lambda part, _: read(part), op.sparse)
+            return _with_bias(products.sparse(matrix, read(op.dense), op.side), op.bias, read)
         case InnerProduct():
             src, weights = (x.reshape(len(x), math.prod(x.shape[1:])) for x in (read(op.src), read(op.weights)))
             return _with_bias(matmul(src, weights.T), op.bias, read)
@@ -52,8 +72,8 @@ def compute(op: Operation, read: Operands) -> Array:
             total = windows.conv(read(op.src), read(op.weights), op.groups, _axes(op, op.weights.shape[2:], read))
             return np.moveaxis(_with_bias(np.moveaxis(total, 1, -1), op.bias, read), -1, 1)
         case Pool(algorithm="max"):
-            dtype = op.src.dtype if isinstance(op.src, Value) else read.real
-            return windows.max_pool(read(op.src), _axes(op, op.kernel, read), lowest(dtype))
+            if_empty = lowest(op.src.dtype if isinstance(op.src, Value) else read.real)
+            return windows.max_pool(read(op.src), _axes(op, op.kernel, read), if_empty)
         case Pool():
             return windows.average_pool(read(op.src), _axes(op, op.kernel, read), op.algorithm == "avg_include_padding")
     raise Unsupported(f"{op.name}: the reference engine has no formula for it")

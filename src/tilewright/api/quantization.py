@@ -1,0 +1,60 @@
+"""Making a Quantized, and reading one."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tilewright.api.submit import submit
+from tilewright.core.arrays import read_only
+from tilewright.core.dtypes import BOOL, E8M0, F4_E2M1, PUBLIC, DType, as_dtype
+from tilewright.core.quantized import Quantized
+from tilewright.primitives.calibration import Scale, ZeroPoint
+from tilewright.primitives.checks import Checker
+from tilewright.primitives.quantize import Dequantize, Quantize
+
+_VALUE_TYPES = [dtype for dtype in PUBLIC if dtype not in (BOOL, E8M0)]
+_FITTED_TYPES = [dtype for dtype in _VALUE_TYPES if dtype.bits <= 8]
+_SCALE_TYPES = [dtype for dtype in PUBLIC if dtype.is_float and dtype is not F4_E2M1]
+
+
+def quantize(
+    src: Any,
+    dtype: object,
+    *,
+    scale: Any = None,
+    zero_point: Any = None,
+    group: Sequence[int] | None = None,
+    symmetric: bool = True,
+    scale_dtype: object = "f32",
+    rounding: str | None = None,
+    seed: Any = None,
+) -> Quantized:
+    """`src / scale + zero_point`, rounded and saturated. Without `scale`, both come from the data: `group` is the shape
+    that shares them, with -1 for a whole axis, or None for the whole tensor. `scale_dtype="e8m0"` is MX."""
+    ask = Checker("quantize", [])
+    target = _read_type(ask, "dtype", dtype, _FITTED_TYPES if scale is None else _VALUE_TYPES)
+    scale_type, symmetric = _read_type(ask, "scale_dtype", scale_dtype, _SCALE_TYPES), ask.flag("symmetric", symmetric)
+    if scale is None:
+        if zero_point is not None:
+            raise ask.error("scale", "a number or an array, beside zero_point", scale)
+        if not symmetric and (target.is_float or scale_type is E8M0):
+            raise ask.error("symmetric", "True, for floats and for MX", symmetric)
+        scale = submit(Scale(src=src, group=group, target=target, symmetric=symmetric), {"dtype": scale_type})
+        if not symmetric:
+            zero_point = submit(ZeroPoint(src=src, group=group, scale=scale), {"dtype": target})
+        elif target.kind == "unsigned":  # in the values' type, so that a sum of products knows how small it is
+            zero_point = read_only(np.array(1 << target.bits - 1, target.numpy))
+    values = submit(Quantize(src, scale, zero_point, group), {"dtype": target, "rounding": rounding, "seed": seed})
+    return Quantized(values, scale, zero_point, group=None if group is None else tuple(group))
+
+
+def dequantize(q: Quantized, dtype: object = "f32") -> Any:
+    """The values that `q` stands for."""
+    return submit(Dequantize(q), {"dtype": dtype})
+
+
+def _read_type(ask: Checker, argument: str, value: object, choices: list[DType]) -> DType:
+    dtype = as_dtype(value, f"quantize: {argument}").logical
+    ask.choice(argument, dtype, choices)
+    return dtype

@@ -1,0 +1,44 @@
+"""Grouped and sparse matrix products."""
+
+import itertools
+
+import numpy as np
+
+from tilewright.core.arrays import Array
+from tilewright.core.errors import InvalidArgument, invalid
+from tilewright.core.sparse import Sparse
+from tilewright.reference.numbers import matmul
+
+
+def grouped(src: Array, weights: Array, bias: Array | None, ends: Array) -> Array:
+    edges, extent = [0, *ends.tolist()], src.shape[weights.ndim == 2]
+    if edges != sorted(edges) or edges[-1] != extent:
+        raise invalid(
+            "matmul: group_ends", f"ends that never fall, from 0 up to the last, which is {extent}", edges[1:]
+        )
+    groups = [slice(*pair) for pair in itertools.pairwise(edges)]
+    biases = np.broadcast_to(0 if bias is None else bias, (len(ends), weights.shape[-1]))
+    if weights.ndim == 2:
+        return np.stack([matmul(src[:, group], weights[group]) + b for group, b in zip(groups, biases)])
+    return np.concatenate([matmul(src[group], w) + b for group, w, b in zip(groups, weights, biases)])
+
+
+def sparse(matrix: Sparse, dense: Array, side: str) -> Array:
+    """`matrix` holds arrays, and is the operand that `side` names. What it does not store meets no NaN."""
+    values, rows, columns = matrix.values, matrix.rows, matrix.columns
+    malformed = InvalidArgument(f"matmul: {side}: expected indices that fit its shape {matrix.shape}, got others")
+    if matrix.format == "csr":
+        if rows[0] != 0 or rows[-1] > len(values) or (np.diff(rows) < 0).any():
+            raise malformed
+        rows = np.repeat(np.arange(matrix.shape[0]), np.diff(rows))
+    if any(((indices < 0) | (indices >= n)).any() for indices, n in zip((rows, columns), matrix.shape)):
+        raise malformed
+    columns = columns[: len(rows)]
+    targets, sources, count = (rows, columns, matrix.shape[0]) if side == "src" else (columns, rows, matrix.shape[1])
+    axis = -2 if side == "src" and dense.ndim > 1 else -1
+    lines = np.moveaxis(dense, axis, 0).copy()
+    result = np.zeros((count, *lines.shape[1:]), np.result_type(values, dense))
+    order = np.argsort(targets)
+    for target, (start, stop) in enumerate(itertools.pairwise(np.searchsorted(targets[order], np.arange(count + 1)))):
+        result[target] = np.tensordot(values[order[start:stop]], lines[sources[order[start:stop]]], 1)
+    return np.moveaxis(result, 0, axis)
