@@ -1,13 +1,14 @@
 """Name what a photograph shows, with a pretrained ResNet-50 that runs on tilewright alone.
 
 pip install ".[examples]"
-python examples/classify.py [PHOTOGRAPH]
+python examples/classify.py [PHOTOGRAPH] [--dtype f32|bf16|int8]
 """
 
 import argparse
 import json
 import time
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -21,15 +22,17 @@ import tilewright as tw
 
 MODEL = "microsoft/resnet-50"
 INPUT_SHAPE = (1, 3, 224, 224)
+CALIBRATION = "astronaut.png", "coffee.png", "motorcycle_left.png", "rocket.jpg"  # in scikit-image's package
 
 Tensor = Any  # an array, or the traced value that stands for one inside tw.compile
+RunConv = Callable[..., Tensor]  # (layer, x, *post): runs a convolution in some precision
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Conv:
     """A convolution with its batch norm folded in."""
 
-    weights: np.ndarray
+    weights: Tensor
     bias: np.ndarray
     stride: int
 
@@ -37,9 +40,9 @@ class Conv:
     def padding(self) -> int:
         return self.weights.shape[-1] // 2
 
-    def __call__(self, x: Tensor, *post: object) -> Tensor:
+    def __call__(self, x: Tensor, *post: object, **result: object) -> Tensor:
         # The bias and every post-op are applied in registers, before the result is stored.
-        return tw.conv(x, self.weights, self.bias, stride=self.stride, padding=self.padding, post=list(post))
+        return tw.conv(x, self.weights, self.bias, stride=self.stride, padding=self.padding, post=post, **result)
 
 
 @dataclass(frozen=True)
@@ -49,11 +52,11 @@ class Bottleneck:
     widen: Conv
     shortcut: Conv | None
 
-    def __call__(self, x: Tensor) -> Tensor:
-        residual = self.shortcut(x) if self.shortcut else x
-        x = self.narrow(x, "relu")
-        x = self.spatial(x, "relu")
-        return self.widen(x, tw.post.binary(residual, "add"), "relu")
+    def __call__(self, x: Tensor, conv: RunConv) -> Tensor:
+        residual = conv(self.shortcut, x) if self.shortcut else x
+        x = conv(self.narrow, x, "relu")
+        x = conv(self.spatial, x, "relu")
+        return conv(self.widen, x, tw.post.binary(residual, "add"), "relu")
 
 
 @dataclass(frozen=True)
@@ -64,16 +67,51 @@ class ResNet:
     bias: np.ndarray
     labels: list[str]
 
-    def logits(self, x: Tensor) -> Tensor:
-        x = tw.pool(self.stem(x, "relu"), "max", 3, stride=2, padding=1)
+    def logits(self, x: Tensor, conv: RunConv = Conv.__call__) -> Tensor:
+        x = tw.pool(conv(self.stem, x, "relu"), "max", 3, stride=2, padding=1)
         for block in self.blocks:
-            x = block(x)
-        x = tw.pool(x, "avg_exclude_padding", x.shape[2:])
+            x = block(x, conv)
+        x = tw.pool(x, "avg_exclude_padding", x.shape[2:], dtype="f32")  # the small last layer is always in f32
         return tw.inner_product(x.reshape(x.shape[:2]), self.weights, self.bias)
 
-    def compile(self) -> tw.Program:
-        """The whole network as one native call. The weights are constants, so they are packed here, once."""
-        return tw.compile(self.logits, tw.Desc(INPUT_SHAPE, "f32", "nhwc"))
+    def compile(self, dtype: str = "f32") -> tw.Program:
+        """The whole network as one native call. The weights are constants, so they are converted and packed once."""
+        function = self.logits if dtype == "f32" else {"bf16": in_bf16, "int8": in_int8}[dtype](self)
+        return tw.compile(function, tw.Desc(INPUT_SHAPE, "f32", "nhwc"))
+
+
+def in_bf16(network: ResNet) -> Callable[[Tensor], Tensor]:
+    """bf16 weights and activations. A result has its source's type, so one conversion of the pixels is enough."""
+
+    def conv(layer: Conv, x: Tensor, *post: object) -> Tensor:
+        return replace(layer, weights=tw.reorder(layer.weights, dtype="bf16"))(x, *post)
+
+    return lambda pixels: network.logits(pixels.astype("bf16"), conv)
+
+
+def in_int8(network: ResNet) -> Callable[[Tensor], Tensor]:
+    """s8 weights with a scale for each channel, and u8 activations that span what f32 gives on a few photographs."""
+    samples = np.concatenate([preprocess(load_photograph(Path(skimage.data.data_dir, name))) for name in CALIBRATION])
+    as_u8 = {}
+
+    def calibrate(layer: Conv, x: Tensor, *post: object) -> Tensor:
+        result = layer(x, *post)
+        as_u8[layer] = u8_keywords(result)
+        return result
+
+    def conv(layer: Conv, x: Tensor, *post: object) -> Tensor:
+        weights = tw.quantize(layer.weights, "s8", group=(1, -1, -1, -1))
+        return replace(layer, weights=weights)(x, *post, **as_u8[layer])  # a Quantized, which the next layer reads
+
+    network.logits(samples, calibrate)
+    return lambda pixels: network.logits(tw.reorder(pixels, **u8_keywords(samples)), conv)
+
+
+def u8_keywords(samples: np.ndarray) -> dict[str, Any]:
+    """What makes an operation store its result in u8, over the range of `samples`. After a ReLU, 0 stands for 0."""
+    low, high = min(float(samples.min()), 0), float(samples.max())
+    scale = (high - low) / 255
+    return {"dtype": "u8", "dst_scale": scale, "dst_zero_point": round(-low / scale) or None}
 
 
 def load_resnet() -> ResNet:
@@ -133,7 +171,9 @@ def preprocess(image: Image.Image) -> np.ndarray:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("photograph", nargs="?", type=Path, help="an image file (default: scikit-image's cat)")
-    path = parser.parse_args().photograph
+    parser.add_argument("--dtype", choices=["f32", "bf16", "int8"], default="f32", help="default: %(default)s")
+    options = parser.parse_args()
+    path = options.photograph
     try:
         pixels = preprocess(load_photograph(path))
     except (OSError, Image.DecompressionBombError) as error:
@@ -144,7 +184,7 @@ def main() -> None:
         parser.exit(1, f"cannot load {MODEL}: {error}\n")
 
     start = time.perf_counter()
-    program = network.compile()
+    program = network.compile(options.dtype)
     compile_time = time.perf_counter() - start
 
     run_times = []
@@ -156,7 +196,7 @@ def main() -> None:
     probabilities = tw.softmax(logits)[0]
     for index in np.argsort(-probabilities)[:5]:
         print(f"{probabilities[index]:6.1%}  {network.labels[index]}")
-    print(f"\nCompiled in {compile_time:.2f} s.")
+    print(f"\n{'Calibrated and compiled' if options.dtype == 'int8' else 'Compiled'} in {compile_time:.2f} s.")
     print(f"Ran in {min(run_times) * 1e3:.1f} ms (best of {len(run_times)}; threads: {tw.get_num_threads()}).")
 
 

@@ -36,11 +36,15 @@ def network(classify):
 
 
 @pytest.mark.usefixtures("network")
-def test_names_the_cat_without_torch():
-    process = run_example()
-    assert process.returncode == 0, process.stderr
-    assert process.stdout.splitlines()[0].endswith(" cat")
-    assert " ms" in process.stdout
+def test_names_the_same_cat_in_every_type_without_torch():
+    labels = set()
+    for arguments in [], ["--dtype=bf16"], ["--dtype=int8"]:
+        process = run_example(*arguments)
+        assert process.returncode == 0, process.stderr
+        assert " ms" in process.stdout
+        labels.add(process.stdout.splitlines()[0].partition("%")[2])
+    (label,) = labels
+    assert label.endswith(" cat")
 
 
 def test_logits_match_transformers(classify, network, torch):
