@@ -8,6 +8,7 @@ import pytest
 
 import tilewright as tw
 from tilewright.bench.check import EPSILON, Tolerance, mismatches
+from tilewright.bench.computation import Computation
 from tilewright.bench.report import report
 from tilewright.bench.script import Script
 
@@ -38,6 +39,15 @@ def plant(monkeypatch, fault):
         "--matmul --strides=8x1::1x6 --attr-post-ops=select:f32.per_oc+sum:2:1 3x4:4x5",
         "--matmul --dt=bf16:u4:f32 --attr-scales=wei:per_ocic:f16:16x1 --attr-zero-points=wei:per_oc:u4 3x32:32x6",
         "--matmul --dt=s8:s8:f32 --attr-scales=src:host_scalar:0.3 --attr-zero-points=wei:host_scalar:1 3x4:4x5",
+        "--matmul --dt=f4_e2m1,f8_e4m3 --attr-scales=dst:mx:e8m0:1x32,dst:dynamic_fp:f8_e4m3:1x16 3x8:8x64",
+        "--matmul --dt=bf16:bf16:f8_e5m2 --attr-rounding-mode=dst:stochastic:3 9x40:40x21",
+        "--matmul --attr-fpmath=bf16 --attr-acc-mode=relaxed --attr-dropout=0.25:7:ba:9:true,0.5:7:undef 9x4:4x21",
+        "--matmul --dt=f32,f16 --encoding=csr+0.5::,:coo+0.5:,:packed+0.5: 5x40:40x7",
+        "--matmul --bia-dt=f32 --attr-post-ops=mul:f32:0+add:f32:3:grouped --grouped=0:3:3+0+5 8x4:3x4x6",
+        "--matmul --dt=u8:s4:f32 --attr-scales=src:1+wei:7:f16:16x1 --grouped=0:2:3+5:5 8x32:2x32x6",
+        "--matmul --grouped=1:2:3+5 4x8:8x6",
+        "--pool --alg=avg_np ic3_iw7kw2pw2",
+        "--pool --dt=s32 --attr-post-ops=linear:0.5:-1 ic3_iw7kw1pw1",
         "--pool --alg=max,avg_p,avg_np --tag=axb ic3_ih7kh3sh2ph1",
         "--eltwise --alg=tanh,log,exp_dst --inplace=true 3x50",
         "--binary --alg=div,ge,select --attr-scales=src1:common:0.5 4x1x5:1x3",
@@ -65,6 +75,8 @@ def test_problems_pass(command):
         ("--eltwise --impl=no_such_kernel 4x4", "SKIPPED (--impl", {"skipped"}, 0),
         ("--matmul --attr-post-ops=linear:0:0 4x4:4x4", "MISTRUSTED (100% zeros)", {"mistrusted"}, 0),
         ("--eltwise --dir=BWD_D 4x4", "UNIMPLEMENTED (backward", {"unimplemented", "failed"}, 1),
+        ("--matmul --attr-scales=src:mx:e8m0:1x2 4x4:4x4", "SKIPPED (only dst's", {"skipped"}, 0),
+        ("--matmul --grouped=0:2:1+1 3x4:2x4x5", "INVALID_ARGUMENTS (matmul", {"invalid_arguments", "failed"}, 1),
         ("--matmul 2x3:4x5", "INVALID_ARGUMENTS (matmul", {"invalid_arguments", "failed"}, 1),
     ],
 )
@@ -84,6 +96,23 @@ def test_a_slightly_wrong_result_fails(monkeypatch, command, mode):
     assert code == 1
     assert re.match(r"dst\[\d, \d\]: expected .*, got ", lines[0])
     assert re.match(r"0:FAILED \(errors:\d+ total:\d+\)", lines[-2])
+
+
+@pytest.mark.parametrize(
+    "option, name", [("--attr-dropout=0.5", "mask"), ("--dt=f8_e4m3 --attr-scales=dst:mx:e8m0:1x32", "dst.scale")]
+)
+def test_a_wrong_mask_or_scale_fails(monkeypatch, option, name):
+    call = Computation.__call__
+
+    def spoiling(computation, *arguments, **keywords):
+        result = call(computation, *arguments, **keywords)
+        if not keywords:  # the reference passes a dtype
+            dict(zip(computation.tensors, arguments))[name][0, 0] = 64
+        return result
+
+    monkeypatch.setattr(Computation, "__call__", spoiling)
+    code, lines = bench(f"--matmul {option} 4x2:2x32")
+    assert (code, lines[0].partition(":")[0]) == (1, f"{name}[0, 0]")
 
 
 def test_a_result_that_changes_between_runs_fails(monkeypatch):

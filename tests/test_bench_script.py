@@ -120,6 +120,8 @@ def test_an_error_names_the_file_the_line_and_the_token(tmp_path, content, messa
         ("--conv g3ic4oc4ih5kh3", "g must divide"),
         ("--conv ic4oc4id5kd3ih5kh3", "both h and w"),
         ("--matmul 4x4", "2 or 3 shapes"),
+        ("--matmul --encoding=csr+2::", "a sparsity from 0 to 1"),
+        ("--matmul --grouped=0:3:1+2", "as many sizes"),
         ("--binary 2x3:2x4", "do not broadcast"),
         ("--eltwise 4x", "expected sizes"),
     ],

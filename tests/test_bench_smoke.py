@@ -10,6 +10,7 @@ from tilewright.bench.script import Script
 
 pytestmark = pytest.mark.further
 INPUTS = Path(__file__).resolve().parents[2] / "shared" / "benchdnn-inputs"
+PARTS = 8  # of a long file, for parallel test processes to share
 
 # How many problems benchdnn finds in each driver's smoke and ci files.
 COUNTS = {
@@ -30,6 +31,11 @@ def problems(driver, suite):
     return [problem for _, problem in Script([f"--{driver}", f"--batch={INPUTS / driver}/test_{driver}_{suite}"])]
 
 
+def not_passed(chosen):
+    results = {problem.line: run(problem) for problem in chosen}
+    return {line: result for line, result in results.items() if result.status is not Status.PASSED}
+
+
 @pytest.mark.parametrize("driver", COUNTS)
 def test_files_expand_as_in_benchdnn(driver):
     assert (len(problems(driver, "smoke")), len(problems(driver, "ci"))) == COUNTS[driver]
@@ -37,8 +43,12 @@ def test_files_expand_as_in_benchdnn(driver):
 
 @pytest.mark.parametrize("driver", COUNTS)
 def test_forward_smoke_problems_pass(driver):
-    forward = [problem for problem in problems(driver, "smoke") if "--dir=BWD" not in problem.line]
-    results = {problem.line: run(problem) for problem in forward}
-    # The pooling file has windows that lie wholly in the padding, and so have no average.
-    senseless = {line for line, result in results.items() if result.status is Status.SKIPPED and "avg_np" in line}
-    assert {line: r for line, r in results.items() if r.status is not Status.PASSED and line not in senseless} == {}
+    assert not_passed(problem for problem in problems(driver, "smoke") if "--dir=BWD" not in problem.line) == {}
+
+
+@pytest.mark.parametrize("part", range(PARTS))
+@pytest.mark.parametrize("suite, count", [("sparse_ci", 336), ("grouped_ci", 358)])
+def test_sparse_and_grouped_matmuls_pass(suite, count, part):
+    found = problems("matmul", suite)
+    assert len(found) == count
+    assert not_passed(found[part::PARTS]) == {}

@@ -2,8 +2,8 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 from tilewright.bench import values
 from tilewright.bench.values import Shape, boolean, choice, dtype, fields, integer, natural, real, tag
@@ -53,6 +53,14 @@ class PostOp:
     kind: str
     parameters: tuple[Any, ...] = ()
     operands: tuple[Operand, ...] = ()
+
+
+class Dropout(NamedTuple):
+    p: float
+    seed: int
+    tag: str  # of the mask; "undef" for none
+    offset: int
+    host: bool  # whether seed and offset are passed as numbers
 
 
 def mask(text: str) -> Mask:
@@ -106,6 +114,8 @@ def _post_op(name: str, text: str) -> PostOp:
             return PostOp(kind, operands=(first, Operand("s8", *fields(condition, *where, separator="."))))
         case _ if kind in BINARY.split():
             operand = Operand(*fields(text, (dtype, ...), (mask, 0), (tag, "any"), (values.strides, None)))
+            if operand.tag == "grouped":  # the groups' rows, one after another
+                operand = replace(operand, tag="abx")
             return PostOp(kind, operands=(operand,))
     return PostOp(kind, tuple(fields(":".join(text.split(":")[:2]), (real, 0.0), (real, 0.0))))
 
@@ -122,5 +132,6 @@ def stochastic_rounding(text: str) -> dict[str, int]:
     return {name: seed for name, (mode, seed) in modes.items() if mode == "stochastic"}
 
 
-def dropout(text: str) -> list[Any]:
-    return fields(text, (real, ...), (natural, 0), (tag, "any"), (natural, 0), (boolean, False)) if text else []
+def dropout(text: str) -> Dropout | None:
+    layout = (real, ...), (natural, 0), (tag, "any"), (natural, 0), (boolean, False)
+    return Dropout(*fields(text, *layout)) if text else None

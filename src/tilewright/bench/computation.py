@@ -1,13 +1,15 @@
 """Joins a driver's case and the problem's attributes into one function of the public API."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 import tilewright as tw
-from tilewright.bench.attributes import ELTWISE, POLICIES, Mask, Operand, PostOp
+from tilewright.bench.attributes import ELTWISE, POLICIES, Dropout, Mask, Operand, PostOp
 from tilewright.bench.check import EPSILON, Tolerance, epsilon
 from tilewright.bench.data import Fill, Tensor, among, limits, small
 from tilewright.bench.problem import Problem, Senseless
@@ -33,6 +35,7 @@ class Computation:
     """A function of `tensors`, in order, to give to `tw.compile`.
 
     The result goes to the tensor named `out`. Where that is None, it is returned in a layout of the library's choice.
+    The tensors named in `written` are results too: a dropout mask, and scales that come from the data.
     """
 
     def __init__(self, problem: Problem) -> None:
@@ -41,27 +44,29 @@ class Computation:
         self.post_ops: tuple[PostOp, ...] = problem["attr-post-ops"]
         self.tensors = dict(self.case.inputs)
         self.out = self._destination()
+        self.written: list[str] = []
         self._add_quantization("scale", problem["attr-scales"], _POWERS_OF_TWO)
         self._add_quantization("zero_point", problem["attr-zero-points"], among(0, 1, 2))
         for index, op in enumerate(self.post_ops):
             self._add_post_op(f"post{index}", op)
+        if problem["attr-dropout"]:
+            self._add_dropout(problem["attr-dropout"])
 
     def __call__(self, *arguments: Any, dtype: str | None = None) -> Any:
         given = dict(zip(self.tensors, arguments))
-        call = partial(self.case.call, *(self._operand(name, given) for name in self.case.inputs))
+        call = partial(self.case.call, *(self._operand(name, given) for name in self.case.inputs), **self._modes(given))
         post = []
         if self.case.scales_result and "src.scale" in given:
             post.append(tw.post.binary(given["src.scale"], "mul"))
         for index, op in enumerate(self.post_ops):
             other = given.get(f"post{index}")
+            if self._is_per_group(op):
+                other = tw.gather(other, np.repeat(np.arange(len(self.case.row_groups)), self.case.row_groups))
             if op.kind == "select":  # an operation of its own here, which takes over the rest of the chain
                 call, post = partial(tw.select, given[f"post{index}.if"] != 0, call(post=post, dtype="f32"), other), []
             else:
                 post.append(_post_op(op, other, given.get(self.out or "")))
-        keywords = {f"dst_{part}": given[f"dst.{part}"] for part in ("scale", "zero_point") if f"dst.{part}" in given}
-        keywords |= {"out": given[self.out]} if self.out else {"dtype": dtype or self.case.dst.dtype}
-        result = call(post=post, **keywords)
-        return result.values if isinstance(result, tw.Quantized) else result
+        return self._store(partial(call, post=post), given, dtype)
 
     def tolerance(self) -> Tolerance:
         """The driver's tolerance, and what the attributes add to it."""
@@ -71,6 +76,9 @@ class Computation:
         factors = [number for op in self.post_ops if op.kind == "sum" for number in op.parameters[:1]]
         if any(abs(math.frexp(scale)[0]) != 0.5 for scale in scales) or not all(map(_is_short, factors)):
             relative += 2 * EPSILON  # such a factor makes products round
+        dropout = self.problem["attr-dropout"]
+        if dropout and math.frexp(1 - dropout.p)[0] != 0.5:
+            relative += 2 * EPSILON  # and so does 1 / (1 - p)
         activations = [op for op in self.post_ops if op.kind.removesuffix("_dst") in ELTWISE]
         if not all(op.kind in _PIECEWISE_LINEAR and all(map(_is_short, op.parameters)) for op in activations):
             relative = max(relative, 5e-6)
@@ -80,7 +88,34 @@ class Computation:
             absolute = max(absolute, relative * 2 * _ADDEND)  # an addend can cancel a value, but not its error
         makes_zeros = activations or kinds - {"add", "sub", "sum", "mul", "div", "prelu"}
         zeros = max(tolerance.zeros, 0.99) if makes_zeros else tolerance.zeros
+        if dropout:
+            zeros = 1 - (1 - zeros) * (1 - dropout.p) / 2  # at least half of what should survive
         return replace(tolerance, relative=relative, absolute=absolute, zeros=zeros)
+
+    def _modes(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        modes = {"fpmath": self.problem["attr-fpmath"], "accumulation": self.problem["attr-acc-mode"]}
+        keywords = {name: mode for name, mode in modes.items() if mode != "strict"}
+        if dropout := self.problem["attr-dropout"]:
+            keywords["dropout"] = tw.Dropout(dropout.p, given["seed"], given["offset"], given.get("mask"))
+        return keywords
+
+    def _store(self, call: Callable[..., Any], given: Mapping[str, Any], dtype: str | None) -> Any:
+        """Makes the call, with what decides how its result is rounded and where it goes."""
+        keywords = {"out": given[self.out]} if self.out else {"dtype": dtype or self.case.dst.dtype}
+        if "dst.scale" in self.written:
+            scale, dst = self.problem["attr-scales"]["dst"], self.case.dst
+            group = ((1,) * len(dst.shape) + scale.groups)[-len(dst.shape) :]
+            exact = call(dtype="f32")
+            quantized = tw.quantize(exact, dst.dtype, group=group, scale_dtype=scale.dtype)
+            tw.reorder(quantized.scale, out=given["dst.scale"])
+            if not dtype:
+                return tw.reorder(quantized.values, **keywords)
+            return tw.reorder(exact, dst_scale=quantized.scale, **keywords).values
+        keywords |= {f"dst_{part}": given[f"dst.{part}"] for part in ("scale", "zero_point") if f"dst.{part}" in given}
+        if "dst" in (seeds := self.problem["attr-rounding-mode"]) and not dtype:
+            keywords |= {"rounding": "stochastic", "seed": seeds["dst"]}
+        result = call(**keywords)
+        return result.values if isinstance(result, tw.Quantized) else result
 
     def _destination(self) -> str | None:
         dst = self.case.dst
@@ -100,6 +135,18 @@ class Computation:
                 raise Senseless(f"{self.problem.driver.name} has no {name} for a {part.replace('_', ' ')}")
             data = fill if operand.value is None else among(operand.value)
             self.tensors[f"{name}.{part}"] = _derive(parent, operand, data, self.case.masks.get(name, {}))
+            if operand.mask in ("mx", "dynamic_fp"):
+                if (name, part) != ("dst", "scale"):
+                    raise Senseless(f"only dst's scales can be {operand.mask}")
+                self.written.append("dst.scale")
+
+    def _add_dropout(self, dropout: Dropout) -> None:
+        for name, value in ("seed", dropout.seed), ("offset", dropout.offset):
+            self.tensors[name] = Tensor((), "s64", fill=among(value), host=dropout.host)
+        if dropout.tag != "undef":
+            dst = self.case.dst
+            self.tensors["mask"] = Tensor(dst.shape, "u8", dropout.tag, hidden=dst.hidden)
+            self.written.append("mask")
 
     def _add_post_op(self, name: str, op: PostOp) -> None:
         dst = self.case.dst
@@ -115,6 +162,12 @@ class Computation:
             else:
                 fill = small(operand.dtype, _ADDEND)
             self.tensors[key] = _derive(dst, operand, fill, {})
+        if self._is_per_group(op):
+            self.tensors[name] = replace(self.tensors[name], shape=(len(self.case.row_groups), 1))
+
+    def _is_per_group(self, op: PostOp) -> bool:
+        """In a grouped matmul, mask 0 means one value for each group."""
+        return bool(self.case.row_groups and op.operands) and op.operands[0].mask in (0, "common")
 
     def _operand(self, name: str, given: Mapping[str, Any]) -> Any:
         tensor = self.tensors[name]
@@ -131,10 +184,6 @@ def _refuse_unimplemented(problem: Problem) -> None:
         "the GPU engine": problem["engine"].startswith("GPU"),
         "backward propagation": problem.options.get("dir", "").startswith("BWD"),
         "the depthwise post-op": any(op.kind == "dw" for op in problem["attr-post-ops"]),
-        "scales as an output": any(scale.mask in ("mx", "dynamic_fp") for scale in problem["attr-scales"].values()),
-        "precomputed reductions": problem["attr-precomputed-reductions"],
-        "stochastic rounding": problem["attr-rounding-mode"],
-        "dropout": problem["attr-dropout"],
     }
     for feature, wanted in missing.items():
         if wanted:

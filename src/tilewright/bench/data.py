@@ -4,6 +4,7 @@ The data is small integers and powers of two wherever it can be. Sums and scalin
 so a kernel must match the reference bit for bit.
 """
 
+import math
 import re
 import string
 from collections.abc import Callable, Mapping
@@ -20,6 +21,8 @@ from tilewright.bench.values import Shape
 
 Array = NDArray[Any]
 Fill = Callable[[np.random.Generator, Shape], Array]
+
+_PERIOD = 1_048_573  # of data that repeats, to be quick to make; a prime, so that rows differ
 
 
 def is_integer(dtype: str) -> bool:
@@ -76,6 +79,9 @@ class Tensor:
     hidden: Mapping[int, str] = field(default_factory=dict)  # the names of the axes that are sized at run time
     stored: Shape | None = None  # the shape that the tag refers to, where oneDNN's is not ours
     host: bool = False  # passed as a Python number
+    encoding: str = ""  # "csr" or "coo"
+    density: float = 1  # the share of the values that are stored, or that may differ from zero
+    repeats: bool = False  # whether `fill` ignores the shape, so that a long tensor may repeat a part
 
     @property
     def any_layout(self) -> bool:
@@ -100,8 +106,36 @@ class Tensor:
         names = {axis: name if blocks[axis] == 1 else f"{name}_{blocks[axis]}" for axis, name in self.hidden.items()}
         return shape, {axis: name for axis, name in names.items() if mask >> axis & 1}
 
-    def values(self, rng: np.random.Generator) -> Array:
-        """Row-major data in the tensor's own type."""
-        info = limits(self.dtype)
-        values = (self.fill or small(self.dtype, 8))(rng, self.stored or self.shape)
+    def values(self, rng: np.random.Generator) -> Any:
+        """Row-major or sparse data in the tensor's own type."""
+        shape = self.stored or self.shape
+        if self.encoding:
+            return self._sparse(rng)
+        if self.density < 1:
+            values, places = np.zeros(shape, limits(self.dtype).dtype), self._places(rng)
+            values.flat[places] = self._draw(rng, places.shape)
+            return values
+        if self.repeats and math.prod(shape) > _PERIOD:
+            return np.resize(self._draw(rng, (_PERIOD,)), shape)
+        return self._draw(rng, shape)
+
+    def _sparse(self, rng: np.random.Generator) -> Any:
+        try:
+            from scipy.sparse import coo_array
+        except ImportError:
+            raise tw.Unsupported("sparse operands need SciPy: pip install scipy") from None
+        places = self._places(rng)
+        coordinates = tuple(axis.astype(np.int32) for axis in np.unravel_index(places, self.shape))
+        array = coo_array((np.ones(len(places), bool), coordinates), self.shape).asformat(self.encoding)
+        array.data = self._draw(rng, places.shape)  # SciPy's constructors refuse 16-bit floats
+        return array
+
+    def _places(self, rng: np.random.Generator) -> Array:
+        size = math.prod(self.shape)
+        return np.sort(rng.choice(size, round(size * self.density), replace=False, shuffle=False))
+
+    def _draw(self, rng: np.random.Generator, shape: Shape) -> Array:
+        info, values = limits(self.dtype), (self.fill or small(self.dtype, 8))(rng, shape)
+        if self.dtype == "s64":  # a seed, whose low bits f64 would lose
+            return np.asarray(values, np.int64)
         return np.clip(values.astype(np.float64), float(info.min), float(info.max)).astype(info.dtype)

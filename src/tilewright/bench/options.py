@@ -47,7 +47,7 @@ FILTERS = {
 SHARED = {
     "attr-scales": Option(attributes.per_argument("f32", values.real)),
     "attr-zero-points": Option(attributes.per_argument("s32", values.integer)),
-    "attr-precomputed-reductions": Option(attributes.per_argument("s32", values.integer)),
+    "attr-precomputed-reductions": Option(attributes.per_argument("s32", values.integer)),  # kernels make their own
     "attr-post-ops": Option(attributes.post_ops),
     "attr-fpmath": Option(attributes.fpmath, "strict"),
     "attr-acc-mode": Option(choice("strict relaxed any f32 s32 f16"), "strict"),

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from tilewright.bench.attributes import Mask
 from tilewright.bench.check import Tolerance
 from tilewright.bench.data import Tensor
-from tilewright.bench.values import Parser
+from tilewright.bench.values import Parser, Shape
 
 
 class Senseless(Exception):
@@ -50,6 +50,7 @@ class Case:
     operations: int = 0  # floating-point operations in one run
     masks: Mapping[str, Mapping[Mask, int]] = field(default_factory=dict)  # per input, policies with special bits
     scales_result: bool = False  # oneDNN applies the source's scale after the operation
+    row_groups: Shape = ()  # the sizes of a grouped matmul's groups of rows
 
 
 @dataclass(frozen=True)

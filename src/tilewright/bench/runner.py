@@ -1,11 +1,11 @@
 """Runs one problem in its mode, and gives it a status."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from enum import Enum, auto
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -64,10 +64,8 @@ def run(problem: Problem) -> Result:
 
 def _run(problem: Problem) -> Result:
     mode, computation = problem["mode"], Computation(problem)
-    inputs = [
-        (0 if tensor.dtype[0] in "su" else 0.0) if tensor.host else tensor.desc(symbolic=True)
-        for tensor in computation.tensors.values()
-    ]
+    trial = _Trial(computation)
+    inputs = trial.inputs()
     start = time.perf_counter()
     program = tw.compile(computation, *inputs)
     creation = time.perf_counter() - start
@@ -78,15 +76,14 @@ def _run(problem: Problem) -> Result:
     if mode == "I":
         return Result(Status.INITIALIZED)
 
-    trial = _Trial(computation, program)
-    execute, dst = trial.bind()
+    execute, results = trial.bind(program)
     execute()
     if mode == "B":
-        result = _repeat(trial, dst)
+        result = _repeat(trial, program, results)
     elif mode in "RF" or "M" in problem["mode-modifier"]:
         result = Result(Status.EXECUTED)
     else:
-        result = _compare(trial, dst)
+        result = _compare(trial, results)
     if result.status.failed or not set(mode) & set("PFS"):
         return result
     seconds = _FAST_SECONDS if mode == "F" else problem["max-ms-per-prb"] / 1e3
@@ -95,54 +92,72 @@ def _run(problem: Problem) -> Result:
 
 
 class _Trial:
-    """A compiled computation and its data, which depends on nothing but the problem."""
+    """A computation and its data, which depends on nothing but the problem."""
 
-    def __init__(self, computation: Computation, program: tw.Program) -> None:
-        self.computation, self.program = computation, program
-        rng = np.random.default_rng(0)
-        self.values = {name: tensor.values(rng) for name, tensor in computation.tensors.items()}
+    def __init__(self, computation: Computation) -> None:
+        self.computation, self.rng = computation, np.random.default_rng(0)
+        self.values = cache(lambda name: computation.tensors[name].values(self.rng))  # mode I makes little or none
 
-    def bind(self) -> tuple[Callable[[], Any], Any]:
-        """A call of the program on fresh operands, in the layouts that it reads; and the operand that it writes."""
+    def inputs(self) -> list[Any]:
+        """What `tw.compile` takes. Numbers and sparse arrays have no Desc, and stand for themselves."""
+        tensors = self.computation.tensors.items()
+        return [self._argument(name) if t.host or t.encoding else t.desc(symbolic=True) for name, t in tensors]
+
+    def bind(self, program: tw.Program) -> tuple[Callable[[], Any], dict[str, Any]]:
+        """A call of the program on fresh operands, in the layouts that it reads; and the operands that it writes."""
         operands = {}
-        for (name, tensor), desc in zip(self.computation.tensors.items(), self.program.inputs):
-            values = self.values[name]
-            desc = desc if tensor.any_layout else tensor.desc()
-            operands[name] = values.item() if tensor.host else tw.reorder(values, desc)
+        for (name, tensor), desc in zip(self.computation.tensors.items(), program.inputs):
+            operands[name] = self._argument(name)
+            if not (tensor.host or tensor.encoding):
+                operands[name] = tw.reorder(operands[name], desc if tensor.any_layout else tensor.desc())
+        written = {name: operands[name] for name in self.computation.written}
         if self.computation.out:
-            return partial(self.program, *operands.values()), operands[self.computation.out]
+            return partial(program, *operands.values()), written | {"dst": operands[self.computation.out]}
         # Filled, so that a value left unwritten shows.
-        dst = tw.reorder(self.computation.case.dst.values(np.random.default_rng(1)), self.program.outputs[0])
-        return partial(self.program, *operands.values(), out=dst), dst
+        dst = tw.reorder(self.computation.case.dst.values(np.random.default_rng(1)), program.outputs[0])
+        return partial(program, *operands.values(), out=dst), written | {"dst": dst}
 
-    def reference(self, *, rounded: bool = True) -> Array:
-        values, tensors, out = dict(self.values), self.computation.tensors, self.computation.out
+    def reference(self, *, rounded: bool = True) -> dict[str, Array]:
+        values, out = {name: self._argument(name) for name in self.computation.tensors}, self.computation.out
+        written = {name: values[name].copy() for name in self.computation.written}
         if out:
             values[out] = values[out].copy() if rounded else values[out].astype(np.float64)
-        arguments = [array.item() if tensors[name].host else array for name, array in values.items()]
+        arguments = (values | written).values()
         function = partial(self.computation, dtype=None if rounded else "f64")
-        return np.asarray(tw.compile(function, *arguments, engine="reference")(*arguments)).astype(np.float64)
+        return _in_f64(written | {"dst": tw.compile(function, *arguments, engine="reference")(*arguments)})
+
+    def _argument(self, name: str) -> Any:
+        return self.values(name).item() if self.computation.tensors[name].host else self.values(name)
 
 
-def _repeat(trial: _Trial, dst: Any) -> Result:
-    execute, again = trial.bind()
+def _in_f64(results: Mapping[str, Any]) -> dict[str, Array]:
+    return {name: np.asarray(result).astype(np.float64) for name, result in results.items()}
+
+
+def _repeat(trial: _Trial, program: tw.Program, results: Mapping[str, Any]) -> Result:
+    execute, again = trial.bind(program)
     execute()
-    same = np.asarray(dst).tobytes() == np.asarray(again).tobytes()
+    same = all(np.asarray(results[name]).tobytes() == np.asarray(again[name]).tobytes() for name in results)
     return Result(Status.PASSED) if same else Result(Status.FAILED, "two runs differ")
 
 
-def _compare(trial: _Trial, dst: Any) -> Result:
-    got, expected = np.asarray(dst).astype(np.float64), trial.reference()
-    declared, tolerance = trial.computation.case.dst, trial.computation.tolerance()
-    if not got.shape == expected.shape == declared.shape:
-        return Result(Status.FAILED, f"expected shape {declared.shape}, got {got.shape}, reference {expected.shape}")
-    wrong = check.mismatches(got, expected, declared.dtype, tolerance, partial(trial.reference, rounded=False))
-    if wrong.any():
-        places = (tuple(place) for place in np.argwhere(wrong)[:_SHOWN_MISMATCHES].tolist())
-        details = tuple(f"dst{list(at)}: expected {expected[at]:.10g}, got {got[at]:.10g}" for at in places)
-        return Result(Status.FAILED, f"errors:{wrong.sum()} total:{wrong.size}", details)
-    if check.mistrusted(expected, tolerance):
-        return Result(Status.MISTRUSTED, f"{np.mean(expected == 0):.0%} zeros")
+def _compare(trial: _Trial, results: Mapping[str, Any]) -> Result:
+    computation, reference = trial.computation, trial.reference()
+    for name, got in _in_f64(results).items():
+        declared = computation.case.dst if name == "dst" else computation.tensors[name]
+        expected, tolerance = reference[name], computation.tolerance() if name == "dst" else check.Tolerance()
+        if not got.shape == expected.shape == declared.shape:
+            shapes = f"expected shape {declared.shape}, got {got.shape}, reference {expected.shape}"
+            return Result(Status.FAILED, f"{name}: {shapes}")
+        wrong = check.mismatches(
+            got, expected, declared.dtype, tolerance, lambda: trial.reference(rounded=False)["dst"]
+        )
+        if wrong.any():
+            places = (tuple(place) for place in np.argwhere(wrong)[:_SHOWN_MISMATCHES].tolist())
+            details = tuple(f"{name}{list(at)}: expected {expected[at]:.10g}, got {got[at]:.10g}" for at in places)
+            return Result(Status.FAILED, f"errors:{wrong.sum()} total:{wrong.size}", details)
+    if check.mistrusted(reference["dst"], computation.tolerance()):
+        return Result(Status.MISTRUSTED, f"{np.mean(reference['dst'] == 0):.0%} zeros")
     return Result(Status.PASSED)
 
 

@@ -1,10 +1,11 @@
 """What several drivers share."""
 
 from collections.abc import Sequence
+from math import prod
 from typing import Any
 
 from tilewright.bench import values
-from tilewright.bench.data import Tensor, small
+from tilewright.bench.data import Tensor, among, small
 from tilewright.bench.problem import Option, Problem
 from tilewright.bench.shapes import Axis, dims
 from tilewright.bench.values import Shape
@@ -46,9 +47,11 @@ def product_tensors(problem: Problem, shapes: Sequence[Shape], depth: int) -> li
     types = problem["dt"]
     reach = (64, 128) if set(types) <= {"f32", "f64"} else (4, 2)
     density = 2**24 / (reach[0] * reach[1] * max(depth, 1))
-    fills = small(types[0], reach[0], density=density), small(types[1], reach[1]), None
+    weights = small(types[1], reach[1]) if prod(shapes[1]) > 4 else among(1, 2)  # so few could all be zero
+    fills = small(types[0], reach[0], density=density), weights, None
     tags = problem["stag"], problem["wtag"], problem["dtag"]
-    return [Tensor(*parts) for parts in zip(shapes, types, tags, fills, problem.options.get("strides", [None] * 3))]
+    strides = problem.options.get("strides", [None] * 3)
+    return [Tensor(*parts, repeats=True) for parts in zip(shapes, types, tags, fills, strides)]
 
 
 def channel_bias(problem: Problem, channels: int) -> dict[str, Tensor]:

@@ -1,5 +1,8 @@
 from dataclasses import replace
-from math import prod
+from math import ceil, prod
+from typing import Any
+
+import numpy as np
 
 import tilewright as tw
 from tilewright.bench import values
@@ -10,6 +13,8 @@ from tilewright.bench.drivers import common
 from tilewright.bench.problem import Case, Driver, Option, Problem, Senseless
 from tilewright.bench.shapes import broadcast, dims
 from tilewright.bench.values import Shape
+
+_TOLERANCE = Tolerance(zeros=0.9)
 
 
 def _parse(text: str) -> tuple[Shape, ...]:
@@ -49,19 +54,70 @@ def _hide(tensors: list[Tensor], src_mask: int, weights_mask: int) -> list[Tenso
     ]
 
 
+def _encoding(text: str) -> tuple[str, float]:
+    """The format, and the share of the values that it stores."""
+    if not text:
+        return "", 1
+    kind, sparsity = values.fields(text, (values.choice("csr coo packed"), ...), (values.real, 0.9), separator="+")
+    if not 0 <= sparsity <= 1:
+        raise ValueError(f"expected a sparsity from 0 to 1, got {text!r}")
+    return "" if kind == "packed" else kind, 1 - sparsity  # `packed` is a dense array to its user
+
+
+def _groups(text: str) -> tuple[int, Shape] | None:
+    """Which of M, K and N is cut, and the groups' sizes. The last field, a hint of the largest, is dropped."""
+    if not text:
+        return None
+    axis, count, sizes, _ = values.fields(text, (values.natural, ...), (values.positive, ...), (str, ...), (str, ""))
+    if axis > 2 or sizes.count("+") + 1 != count:
+        raise ValueError(f"expected 0, 1 or 2, the number of groups, and as many sizes, as in 0:2:3+5; got {text!r}")
+    return axis, tuple(map(values.natural, sizes.split("+")))
+
+
+def _grouped_case(problem: Problem) -> Case:
+    (axis, sizes), (src_shape, weights_shape, *_) = problem["grouped"], problem.shape
+    if axis == 2:
+        raise tw.Unsupported("groups of columns")
+    if problem["encoding"] != _OPTIONS["encoding"].default.value or any(problem["runtime_dims_masks"]):
+        raise Senseless("a grouped matmul is neither sparse nor sized at run time")
+    if prod(src_shape[2:]) != 1 or sum(sizes) != src_shape[axis]:
+        raise tw.InvalidArgument(f"matmul: src: expected a matrix with {sum(sizes)} along axis {axis}, got {src_shape}")
+    (rows, depth), columns = src_shape[:2], weights_shape[-1]
+    shapes = (rows, depth), weights_shape, (len(sizes), rows, columns)[1 - axis :]
+    src, weights, dst = common.product_tensors(problem, shapes, depth)
+    inputs = {"src": src, "wei": weights, "ends": Tensor((len(sizes),), "s32", fill=lambda *_: np.cumsum(sizes))}
+    if problem["bia-dt"]:
+        inputs["bias"] = Tensor((len(sizes), columns), problem["bia-dt"])
+
+    def call(src: Any, weights: Any, ends: Any, bias: Any = None, **keywords: Any) -> Any:
+        return tw.matmul(src, weights, bias, group_ends=ends, **keywords)
+
+    masks = _masks(src=src, wei=weights, dst=dst)
+    return Case(call, inputs, dst, _TOLERANCE, 2 * rows * depth * columns, masks, row_groups=() if axis else sizes)
+
+
 def _case(problem: Problem) -> Case:
-    if problem["encoding"].strip(":") or problem["grouped"]:
-        raise tw.Unsupported("sparse and grouped matmul")
+    if problem["grouped"]:
+        return _grouped_case(problem)
     shapes = *problem.shape[:2], _result_shape(*problem.shape)
-    depth, rank = shapes[0][-1], len(shapes[0])
-    src, weights, dst = _hide(common.product_tensors(problem, shapes, depth), *problem["runtime_dims_masks"])
+    if problem["encoding"][2] != _encoding(""):
+        raise tw.Unsupported("a sparse result")
+    stored = prod(density for _, density in problem["encoding"])
+    depth = shapes[0][-1] * stored
+    tensors = _hide(common.product_tensors(problem, shapes, ceil(depth)), *problem["runtime_dims_masks"])
+    src, weights, dst = (replace(t, encoding=kind, density=d) for t, (kind, d) in zip(tensors, problem["encoding"]))
     inputs = {"src": src, "wei": weights}
     if problem["bia-dt"]:
         shape, hidden = dst.along(problem["bia_mask"])
         inputs["bias"] = Tensor(shape, problem["bia-dt"], hidden=hidden)
-    masks: dict[Mask, int] = {"per_oc": 1 << rank - 1, "per_dim_1": 1 << rank - 1, "per_ocic": 3 << rank - 2}
-    operations = 2 * depth * prod(dst.shape)
-    return Case(tw.matmul, inputs, dst, Tolerance(zeros=0.9), operations, dict.fromkeys(["src", "wei", "dst"], masks))
+    tolerance = _TOLERANCE if stored else Tolerance(zeros=1)
+    return Case(tw.matmul, inputs, dst, tolerance, round(2 * depth * prod(dst.shape)), _masks(**inputs, dst=dst))
+
+
+def _masks(**tensors: Tensor) -> dict[str, dict[Mask, int]]:
+    """The policies that count from the last axis."""
+    last = {name: 1 << len(tensor.shape) - 1 for name, tensor in tensors.items()}
+    return {name: {"per_oc": bit, "per_dim_1": bit, "per_ocic": bit | bit >> 1} for name, bit in last.items()}
 
 
 _OPTIONS = {
@@ -69,7 +125,7 @@ _OPTIONS = {
     "strides": common.strides_option(3),
     "bia_mask": Option(values.natural, "2", needs="bia-dt"),
     "runtime_dims_masks": Option(values.several(values.natural, 2), "0"),
-    "encoding": Option(str),
-    "grouped": Option(str),
+    "encoding": Option(values.several(_encoding, 3, shared=False), "::"),
+    "grouped": Option(_groups),
 }
 DRIVER = Driver("matmul", _OPTIONS, _parse, _case)

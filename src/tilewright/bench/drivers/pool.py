@@ -5,7 +5,7 @@ from tilewright.bench import values
 from tilewright.bench.check import EPSILON, Tolerance
 from tilewright.bench.data import Tensor, small
 from tilewright.bench.drivers import common
-from tilewright.bench.problem import Case, Driver, Option, Problem, Senseless
+from tilewright.bench.problem import Case, Driver, Option, Problem
 from tilewright.bench.shapes import Axis, descriptor, windows
 
 _ALGORITHMS = {"max": "max", "avg_np": "avg_exclude_padding", "avg_p": "avg_include_padding"}
@@ -19,14 +19,14 @@ def _parse(text: str) -> tuple[dict[str, int], list[Axis]]:
 
 def _case(problem: Problem) -> Case:
     (keys, axes), algorithm, (src_type, dst_type) = problem.shape, problem["alg"], problem["dt"]
-    if algorithm == "avg_exclude_padding" and any(0 in axis.taps() for axis in axes):
-        raise Senseless("a window wholly in the padding has no average")
+    # Post-ops run in f32, which rounds the lowest s32: the maximum of a window that lies wholly in the padding.
+    of_max = EPSILON if src_type == "s32" and problem["attr-post-ops"] else 0
     outer, kernel = common.batched(problem, (keys["mb"], keys["ic"])), tuple(axis.kernel for axis in axes)
     return Case(
         partial(tw.pool, algorithm=algorithm, kernel=kernel, **common.window_keywords(axes)),
         {"src": Tensor((*outer, *(axis.size for axis in axes)), src_type, problem["tag"], small(src_type, 120))},
         Tensor((*outer, *(axis.out for axis in axes)), dst_type, "any"),
-        Tolerance(0 if algorithm == "max" else 10 * EPSILON, zeros=0.8),
+        Tolerance(of_max if algorithm == "max" else 10 * EPSILON, zeros=0.8),
     )
 
 
