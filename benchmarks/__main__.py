@@ -17,6 +17,7 @@ SUITES = {
     "compressed": "f32 and bf16 times u4, s8, fp8 and fp4 weights, against oneDNN; names are like '1x4096x4096 f32:u4'",
     "widened": "f16 operands, fp8 and fp4 weights, and int8 to f16, against our f32",
     "f64": "matmul, against NumPy",
+    "sparse": "CSR with 95% zeros times a dense matrix, against SciPy",
     "held": "the bytes that a compiled matmul holds for each 4-bit weight",
     "nchw": "the same convolutions in NCHW, against our channels-last",
     "resnet": "the whole of ResNet-50, against ONNX Runtime",

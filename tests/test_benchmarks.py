@@ -4,12 +4,13 @@ import shutil
 import subprocess
 import sys
 import time
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from support import required, unavailable
 
-from benchmarks import peers, report, timing
+from benchmarks import peers, report, results, timing
 from benchmarks.results import Figure, Group, Race
 from benchmarks.tensors import Tensor
 
@@ -31,16 +32,28 @@ from benchmarks import onednn, timing
 from benchmarks.problems import Matmul
 from benchmarks.tensors import Tensor
 
-def real(data):
-    full = lambda part: np.kron(part, np.ones(np.floor_divide(data.values.shape, part.shape)))
-    values = data.values.astype(np.float64) - (0 if data.zero_point is None else full(data.zero_point))
-    return values if data.scale is None else values * full(data.scale)
-
 src, weights = Tensor((8, 256), **{src}), Tensor((256, 64), **{weights})
 problem = Matmul(name="", src=src, weights=weights, dst=Tensor((8, 64)))
 operands = problem.operands()
-exact = timing.Side("NumPy", lambda: None, lambda: real(operands.src) @ real(operands.weights))
+exact = timing.Side("NumPy", lambda: None, lambda: operands.src.real() @ operands.weights.real())
 timing.check([*onednn.sides(problem, operands), exact], problem.tolerance)
+"""
+
+DROPOUT_AGAINST_ONEDNN = """
+from benchmarks import peers
+peers.set_up()
+import numpy as np
+import tilewright as tw
+from benchmarks import onednn
+
+for p, seed, offset in (0.5, 1, 1), (0.25, 843921, 1238976), (0.9, 2**62 + 5, 2**40 + 3):
+    expected, x = onednn.dropout_mask((37, 53), p, seed, offset), np.ones((37, 53), np.float32)
+    assert abs(expected.mean() - (1 - p)) < 0.05
+    for operation, *others in (tw.matmul, np.ones((53, 53), np.float32)), (tw.relu,), (tw.softmax,):
+        mask = np.full(x.shape, 2, np.uint8)
+        result = operation(x, *others, dropout=tw.Dropout(p, seed, offset, mask))
+        np.testing.assert_array_equal(mask, expected)
+        np.testing.assert_array_equal(result != 0, expected)
 """
 
 
@@ -93,11 +106,11 @@ def test_means_keep_classes_apart_and_leave_cliffs_out():
     assert rows == [("conv", "2.00", "0.50"), ("matmul", "1.00", "1.00")]
 
 
-def test_the_page_shows_every_result_and_keeps_its_prose(tmp_path):
+def test_the_page_shows_cliffs_and_keeps_its_prose(tmp_path):
     page = tmp_path / "performance.md"
     page.write_text(f"Before\n{report.OPENING}\nstale\n{report.CLOSING}\nAfter\n")
     for _ in range(2):
-        report.write(page, report.markdown(RESULTS, "Some machine.", "chart.svg"))
+        report.write(page, report.markdown(RESULTS, "Some machine.", "chart.svg", "record.jsonl"))
     text = page.read_text("utf-8")
     assert text.startswith(f"Before\n{report.OPENING}\n") and text.endswith(f"\n{report.CLOSING}\nAfter\n")
     assert "stale" not in text
@@ -105,7 +118,25 @@ def test_the_page_shows_every_result_and_keeps_its_prose(tmp_path):
         assert text.count(expected) == 1
 
 
-@pytest.mark.parametrize("arguments", [["convolution"], ["--threads", "0"]])
+def test_a_partial_run_replaces_only_its_own_results(tmp_path):
+    record, again = tmp_path / "record.jsonl", [replace(RESULTS[1], ours=5e-4), Figure("import", 0.5)]
+    assert results.load(record, "Some machine.") == []
+    results.save(record, "Some machine.", RESULTS)
+    assert results.load(record, "Another machine.") == []
+    won, lost, cliff, tied, figure = results.merged(results.load(record, "Some machine."), again)
+    assert [won, lost, tied, figure] == [RESULTS[0], again[0], RESULTS[3], again[1]]
+    assert cliff.is_cliff
+
+
+def test_a_rotating_side_takes_its_copies_in_turn():
+    turns = []
+    rotating = side(1.0, lambda: turns.append(0)).rotating([lambda: turns.append(1), lambda: turns.append(2)])
+    for _ in range(5):
+        rotating.call()
+    assert turns == [0, 1, 2, 0, 1]
+
+
+@pytest.mark.parametrize("arguments", [["--dtype", "s3"], ["convolution"], ["--threads", "0"]])
 def test_a_bad_selection_is_explained(arguments):
     process = python("-m", "benchmarks", *arguments)
     assert process.returncode == 2
@@ -136,11 +167,25 @@ def test_the_onednn_binding_matches_numpy(src, weights):
 
 @pytest.mark.further
 @pytest.mark.usefixtures("installable_peers")
+def test_dropout_masks_equal_onednns():
+    process = python("-c", DROPOUT_AGAINST_ONEDNN)
+    assert process.returncode == 0, process.stderr
+
+
+@pytest.mark.further
+@pytest.mark.usefixtures("installable_peers")
 @pytest.mark.parametrize(
     "suite, match, expected",
     [
         ("conv", "res5a.3x3", "against oneDNN"),
         ("matmul", "96x", "plain weights"),
+        ("compressed", "1x4096x4096 bf16:u4", "u4 weights"),
+        ("compressed", "1x4096x4096 f32:f4", "f4_e2m1 weights"),
+        ("widened", "256x4096x4096 f16", "against our f32"),
+        ("widened", "128x", "against our int8 to f32"),
+        ("f64", "96x", "against NumPy"),
+        ("sparse", "4096x4096x64", "against SciPy"),
+        ("held", "u4", "each u4 weight"),
         ("nchw", "res5a.3x3", "against our channels-last"),
         ("resnet", "", "against ONNX Runtime"),
         ("scaling", "3x3", "against our one thread"),
