@@ -161,3 +161,10 @@ def test_compressed_weights_serve_any_number_of_rows_on_any_number_of_threads(sr
 def test_long_sums_of_small_floats_do_not_stall(name):
     ones = np.ones((7, 5001), tw.Desc((), name).dtype.numpy)
     assert_same(tw.matmul(ones, ones.T, dtype="f32"), np.full((7, 7), 5001, np.float32))
+
+
+def test_a_long_sum_along_a_strided_axis_keeps_its_precision():
+    x = np.full((4096, 20), -9, np.float32)
+    x[0] = 0
+    powers = np.exp(x.astype(np.float64))
+    np.testing.assert_allclose(tw.softmax(x, 0), powers / powers.sum(0), rtol=4 * 2.0**-23)

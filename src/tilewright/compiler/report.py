@@ -58,7 +58,7 @@ def profile(executable: Executable, sizes: Sizes, seconds: Sequence[float]) -> s
 
 def _work(kernel: Kernel, sizes: Sizes) -> tuple[int, int]:
     """The operations of a sum of products, and the bytes of the buffers that it touches."""
-    operations = 2 * evaluate(product(kernel.sizes), sizes) * isinstance(kernel, Contract)
+    operations = 2 * evaluate(product(kernel.sizes), sizes) * kernel.dot.depth if isinstance(kernel, Contract) else 0
     return operations, sum(abs(evaluate(buffer.nbytes, sizes)) for buffer in kernel.buffers())
 
 

@@ -16,6 +16,7 @@ _B_CYCLES = {"packed": 0.02, "direct": 0.05, "staged": 0.1}  # to bring one byte
 _A_CYCLES = 0.03
 _TASK_CYCLES = 600
 _DEPTH_GRAIN = 16
+_STREAMS = 16  # rows of `b` that the processor can follow through memory at once
 
 
 class Problem(NamedTuple):
@@ -26,6 +27,8 @@ class Problem(NamedTuple):
     tile: Tile
     item_bytes: int
     entry_bytes: int
+    in_panels: bool  # whether `b`, or what it is computed from, lies in panels
+    dot_depth: int
 
 
 class Cuts(NamedTuple):
@@ -34,20 +37,29 @@ class Cuts(NamedTuple):
     depth_block: int
 
 
+def block_bytes() -> int:
+    """The most that a block of `b` may take."""
+    return min(host.caches().l2 // 2, LOCAL_BYTES // 4)
+
+
 @functools.lru_cache(4096)
 def cut(problem: Problem, source: Source, threads: int) -> Cuts:
-    batches, tiles, panels, depth, tile, item_bytes, entry_bytes = problem
-    panel_row = tile.width * item_bytes
-    budget = min(host.caches().l2 // 2, LOCAL_BYTES // 4)  # for a block of `b`
+    batches, tiles, panels, depth, tile, item_bytes, entry_bytes, in_panels, dot_depth = problem
+    panel_row, budget, grain = tile.width * item_bytes, block_bytes(), _DEPTH_GRAIN
+    from_memory = source == "direct" and depth * panels * panel_row > budget
     if tiles <= 2 and source == "packed":  # nothing is used again: stream each panel from end to end
         deepest, widest = max(depth, 1), panels
-    elif source != "packed" and tiles <= 8:  # the time goes to reading `b`, so follow its rows a long way
+    elif tiles <= 8 and in_panels and source == "staged":
+        deepest, widest = budget // panel_row, 1
+    elif tiles == 1 and from_memory:  # the time goes to reading `b`, so follow a few of its rows a long way
+        deepest = grain = min(_STREAMS // dot_depth, _STREAMS // 2)
+        widest = panels
+    elif tiles <= 8 and not in_panels:
         widest = min(panels, 4096 // panel_row)
-        deepest = 16 if source == "direct" and depth * panels * panel_row > budget else budget // (widest * panel_row)
+        deepest = _STREAMS if from_memory else budget // (widest * panel_row)
     else:
-        deepest = budget // (min(panels * panel_row, 512))
-        widest = 0
-    depth_block = ceil_div(ceil_div(max(depth, 1), ceil_div(max(depth, 1), deepest)), _DEPTH_GRAIN) * _DEPTH_GRAIN
+        deepest, widest = budget // (min(panels * panel_row, 512)), 0
+    depth_block = ceil_div(ceil_div(max(depth, 1), ceil_div(max(depth, 1), deepest)), grain) * grain
     widest = widest or max(budget // (depth_block * panel_row), 1)
     widest = min(widest, LOCAL_BYTES // 16 // (tile.rows * panel_row))
 

@@ -24,6 +24,7 @@ from tilewright.cpu.value import POINTER, Value
 from tilewright.kernels.formula import Expr, Term
 from tilewright.kernels.plan import Store
 
+LEADING_LINES = 4
 TILES_AT = 256  # in local scratch; before that lie the batch's indices and the record of the staged block
 
 
@@ -149,7 +150,7 @@ class _Task:
             behind = start // header.depth_block * header.next_depth_block
             ahead = (stop < last).select(header.next_depth_block, self.panels_ahead * header.next_panel - behind)
             with e.loop(0, tiles) as number:
-                phase = number * PREFETCH_PHASES // tiles * CACHE_LINE
+                phase = (number * (e.constant(PREFETCH_PHASES << 16) // tiles) >> 16) * CACHE_LINE
                 self._tile(number, _Block(fields, start, stop, start > first, stop >= last, ahead + phase))
 
     def _entry(self, number: Value) -> Value:
@@ -191,6 +192,12 @@ class _Task:
         head = Entry(e.load(entry), *(e.load(entry.at(8 * place), POINTER) for place in (1, 2, 3)))
         kernels = Kernels(*(e.load(head.kernels.at(8 * place)) for place in range(len(Kernels._fields))))
         whole_panels = self.width // tile.width
+        a, a_size = Point(self.frame, self.batch).address(code.a), code.a.dtype.bits // 8
+        a_step = self.frame.number(code.a_step) * a_size
+        for row in range(tile.rows):  # once a row of the next tile has begun, the processor foresees the rest
+            start = a.at(block.start * a_step).at(e.load(self._offset(entry.at(self.entry_bytes), 0, row)) * a_size)
+            for line in range(LEADING_LINES):
+                e.prefetch(start.at(line * CACHE_LINE))
         done = [e.constant(0)]  # panels whose sums are ready
         with e.loop(0, self.panels, 1, done) as panel:
             column, columns_left = (self.first_panel + panel) * tile.width, self.width - panel * tile.width
@@ -208,7 +215,7 @@ class _Task:
                     fields=self.frame.fields,
                     bases=self.frame.bases,
                     batch=self.local,
-                    a=Point(self.frame, self.batch).address(code.a),
+                    a=a,
                     rows=self._offset(entry, 0, 0),
                     sums=sums,
                     runs=head.runs,
@@ -218,7 +225,7 @@ class _Task:
                     resumes=block.resumes.to(S64),
                     column=column,
                     columns_left=columns_left,
-                    a_step=self.frame.number(code.a_step) * (code.a.dtype.bits // 8),
+                    a_step=a_step,
                     ahead=block.ahead,
                 )
                 e.call(function.to(POINTER), *arguments)

@@ -10,7 +10,7 @@ from tilewright.cpu import blocking, host, jit, regions
 from tilewright.cpu.brgemm import Brgemm, Run
 from tilewright.cpu.contract import TILES_AT, Driver, Header, Kernels, Region, entry_bytes
 from tilewright.cpu.isa import Isa
-from tilewright.cpu.packing import is_in_panels, tile_for
+from tilewright.cpu.packing import is_in_panels, tile_for, values_of
 from tilewright.cpu.point import is_contiguous
 from tilewright.cpu.record import LOCAL_BYTES, PARALLEL_CYCLES, Call, Fields, Places
 from tilewright.cpu.staging import Staging, staged_load
@@ -85,7 +85,9 @@ class ContractLaunch:
         if not batches * tiles * panels:
             return Call(driver, 0, [], 0)
         cycles = batches * tiles * panels * (depth + 8) * tile.rows * tile.vectors / 2
-        problem = blocking.Problem(batches, tiles, panels, depth, tile, item_bytes, self.entry_bytes)
+        problem = blocking.Problem(
+            batches, tiles, panels, depth, tile, item_bytes, self.entry_bytes, self.in_panels, self.kernel.dot.depth
+        )
         cuts = blocking.cut(problem, source, threads if cycles > PARALLEL_CYCLES else 1)
 
         record = [0] * len(Header._fields) + self.fields.filled(sizes, places)
@@ -146,10 +148,18 @@ class ContractLaunch:
     def _source(self, tiles: int, batches: int, elements: int) -> blocking.Source:
         """Staging pays when its block is read often, unless that would need no arithmetic and stay in the L1 cache."""
         tiles = ceil_div(tiles, max(batches, 1)) if self.has_row_span else tiles
-        is_small = elements * self.b.dtype.bits // 8 <= host.caches().l1 // 2
-        if tiles > 1 and not (self.b.op == "load" and (tiles <= 3 or is_small)):
+        is_small = self.b.op == "load" and elements * self.b.dtype.bits // 8 <= host.caches().l1 // 2
+        if tiles > self._most_unstaged_tiles() and not is_small:
             return "staged"
         return "packed" if self.in_panels else "direct"
+
+    def _most_unstaged_tiles(self) -> int:
+        """A few steps of decoding hide behind a tile's multiply-adds, in the units that those leave idle."""
+        if not self.in_panels:
+            return 3 if self.b.op == "load" else 1
+        values = values_of(self.b, self.kernel.batches + 1)
+        steps = [node for node in nodes([self.b]) if node.op != "bitcast" and values in nodes([node], "load")]
+        return 8 if len(steps) <= 6 else 1
 
     def _tile_heights(self) -> set[int]:
         if self.fixed_boxes is None or self.has_row_span:
@@ -168,7 +178,8 @@ class ContractLaunch:
             wide = 1
         is_ragged = self.columns % tile.width != 0
         whole, last = (False, False), (is_ragged and not is_bare, is_ragged and self.scale is not None)
-        prefetches = is_bare and source == "packed"
+        is_large = evaluate(self.columns * self.depth) * b.dtype.bits // 8 > blocking.block_bytes()
+        prefetches = is_bare and source == "packed" and is_large
         code = Brgemm(
             self.isa, tile, rows, 1, self.kernel.dot, b, self.scale, walk, batches, self.unit_step, whole, prefetches
         )

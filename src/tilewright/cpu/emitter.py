@@ -32,7 +32,8 @@ class Emitter:
 
     def module(self) -> str:
         bits = self.isa.vector_bits
-        attributes = f'nounwind "min-legal-vector-width"="{bits}" "prefer-vector-width"="{bits}"'
+        # Without a frame pointer LLVM cannot align the stack, and each spilled vector straddles two cache lines.
+        attributes = f'nounwind "frame-pointer"="all" "min-legal-vector-width"="{bits}" "prefer-vector-width"="{bits}"'
         parts = [*self._declarations.values(), *self._functions, f"attributes #0 = {{ {attributes} }}", "!0 = !{}"]
         return "\n".join([f'target triple = "{self.isa.triple}"', *parts])
 

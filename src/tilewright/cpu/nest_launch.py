@@ -1,17 +1,19 @@
 """Schedules for Map, Window and Reduce: the order of the loops, the axis of the vectors, and the cuts into tasks."""
 
 import math
+from dataclasses import replace
 
 from tilewright.core.dims import Sizes, ceil_div, evaluate
+from tilewright.core.dtypes import F32, F64
 from tilewright.cpu import jit
 from tilewright.cpu.block import runs_across
 from tilewright.cpu.isa import Isa
 from tilewright.cpu.nest import Blocks, Nest
 from tilewright.cpu.point import is_contiguous
 from tilewright.cpu.record import Call, Fields, Places
-from tilewright.kernels.formula import ZERO, axes_of, nodes, size
+from tilewright.kernels.formula import ZERO, axes_of, nodes, rewrite, size, total
 from tilewright.kernels.loops import rearranged
-from tilewright.kernels.plan import Kernel, Reduce, Window
+from tilewright.kernels.plan import Fold, Kernel, Reduce, Window
 
 TASK_CYCLES = 20_000  # long enough to hide claiming a task, short enough to share out evenly
 TRANSPOSED_BLOCK = 64
@@ -20,6 +22,8 @@ TRANSPOSED_BLOCK = 64
 class NestLaunch:
     def __init__(self, kernel: Kernel, isa: Isa) -> None:
         kernel, across_fold = _arranged(kernel, isa.lanes)
+        if isinstance(kernel, Reduce) and not across_fold and not kernel.spans:
+            kernel = _with_wide_sums(kernel)
         self.sizes, self.kept = kernel.sizes, kernel.kept
         self.grain = 1 if across_fold else 4 * isa.lanes  # what a block's width is a multiple of
         self.transposes = not kernel.reduced and any(
@@ -60,11 +64,23 @@ class NestLaunch:
             columns = ceil_div(ceil_div(width, ceil_div(width, per_task) or 1), grain) * grain or grain
             rows = max(per_task // columns, 1)
         row_blocks, column_blocks = ceil_div(height, rows), ceil_div(width, columns)
-        total = math.prod(outer) * row_blocks * column_blocks
+        blocks = math.prod(outer) * row_blocks * column_blocks
         run = max(per_task // max(min(rows, height) * min(columns, width), 1), 1)
-        header = Blocks(rows, columns, row_blocks, column_blocks, run, total)
+        header = Blocks(rows, columns, row_blocks, column_blocks, run, blocks)
         cycles = math.prod(extents[: self.kept]) * cycles_each
-        return Call(self.function, ceil_div(total, run), [*header, *self.fields.filled(sizes, places)], cycles)
+        return Call(self.function, ceil_div(blocks, run), [*header, *self.fields.filled(sizes, places)], cycles)
+
+
+def _with_wide_sums(kernel: Kernel) -> Kernel:
+    """For sums that take their terms one by one, whose error in f32 would grow with their length."""
+    narrow = [number for number, fold in enumerate(kernel.folds) if fold.op == "sum" and fold.term.dtype is F32]
+    kernel = kernel.rewritten(
+        lambda parts: rewrite(parts, given={total(F32, n): total(F64, n).to(F32) for n in narrow})
+    )
+    return replace(
+        kernel,
+        folds=tuple(Fold(op, term.to(F64) if n in narrow else term) for n, (op, term) in enumerate(kernel.folds)),
+    )
 
 
 def _arranged(kernel: Kernel, lanes: int) -> tuple[Kernel, bool]:

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from dataclasses import replace
 
 from tilewright.core.desc import Desc
@@ -27,20 +28,20 @@ def tile_for(kernel: Contract, isa: Isa) -> Tile:
     return Tile.choose(isa, kernel.dot.total, evaluate(kernel.sizes[kernel.column]))
 
 
+def values_of(b: Expr, depth: int) -> Expr:
+    """The load that `b` is computed from, as opposed to those of its scales and zero points."""
+
+    def sharing(place: Expr) -> float:
+        return min((term.divisor for term in place.detail.terms if term.axis == depth), default=math.inf)
+
+    return min(nodes([b], "load"), key=sharing)
+
+
 def is_in_panels(b: Expr, column: int, depth: int, width: int) -> bool:
-    """Whether the values that `b` is computed from lie in panels, beside whatever scales and zero points it has."""
-
-    def lies_so(place: Expr) -> bool:
-        steps = [term.stride for term in place.detail.terms if term.axis == depth]
-        is_blocked = place.detail.stride(column) == 1 and place.detail.divisors(column) == [width]
-        return is_blocked and place.operands[0] is ZERO and steps in ([], [width])
-
-    places = nodes([b], "load")
-    return bool(places) and lies_so(min(places, key=lambda place: _sharing(place, depth)))
-
-
-def _sharing(place: Expr, depth: int) -> float:
-    return min((term.divisor for term in place.detail.terms if term.axis == depth), default=float("inf"))
+    place = values_of(b, depth)
+    steps = [term.stride for term in place.detail.terms if term.axis == depth]
+    is_blocked = place.detail.stride(column) == 1 and place.detail.divisors(column) == [width]
+    return is_blocked and place.operands[0] is ZERO and steps in ([], [width])
 
 
 def with_packing(kernel: Kernel, isa: Isa) -> list[Kernel]:
@@ -48,7 +49,7 @@ def with_packing(kernel: Kernel, isa: Isa) -> list[Kernel]:
     unless it lies in panels already and is no larger as it is."""
     if not isinstance(kernel, Contract):
         return [kernel]
-    is_small = all(place.dtype.bits <= kernel.dot.b.bits for place in nodes([kernel.b], "load")[:1])
+    is_small = values_of(kernel.b, len(kernel.sizes) - 1).dtype.bits <= kernel.dot.b.bits
     kernel = in_words(kernel, isa)
     b, column, rank, width = kernel.b, kernel.column, len(kernel.sizes), tile_for(kernel, isa).width
     varying = axes_of(b) | {*range(column, rank)}

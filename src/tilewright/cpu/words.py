@@ -77,13 +77,14 @@ def _parts(place: Expr, word: Expr, isa: Isa | None) -> dict[Expr, Expr]:
     if bits > 4:
         return {place: shifted.to(U8 if bits == 8 else U16).bitcast(place.dtype)}
     parts = {place: (shifted & 15).to(U8)}
-    # Under the right exponent a nibble counts in ones where it lies, so the upper four need only one shift.
+    # Under the right exponent a nibble counts in ones where it lies, so the upper four need only one shift. With
+    # every exponent bit set beforehand, one mask picks out both the nibble and its exponent.
     low = position % 4 * 4
-    exponent = (150 - low << 23).to(U32)
+    exponent = 150 - low << 23
     for dtype, flip, bias in ((U4, 0, 0), (S4, 0x88888888, 8)):
-        half = (word ^ flip if flip else word) >> (position // 4 * 16).to(U32)
-        raised = (half & (const(15, S64) << low).to(U32) | exponent).bitcast(F32)
-        parts[decode(place, dtype).to(F32)] = raised - (exponent.bitcast(F32) + bias if bias else exponent.bitcast(F32))
+        half = (word ^ flip if flip else word) >> (position // 4 * 16).to(U32) | 0x7F800000
+        raised, offset = half & (exponent + (const(15, S64) << low)).to(U32), exponent + (const(bias, S64) << low)
+        parts[decode(place, dtype).to(F32)] = raised.bitcast(F32) - offset.to(U32).bitcast(F32)
     if isa and isa.lookup:
         parts[decode(place, F4_E2M1)] = Expr("lookup", F32, (shifted,), _FP4)
     return parts

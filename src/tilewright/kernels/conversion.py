@@ -84,9 +84,11 @@ def decode(stored: V, dtype: DType) -> V:
     if gap == 0:
         return (stored.to(U16) << 8).bitcast(F16).to(F32)
     signed = stored.to(U8).bitcast(S8) if width == 8 else (stored.to(U8) << 4).bitcast(S8)
-    half = signed.to(S16) << 8 - gap & ~((1 << gap) - 1 << 15 - gap)
-    if small.nan == small.overflow:  # the code of all ones carries into the exponent bit that was cleared
-        half = half | half + (1 << 8 - gap) & 0x4000
+    half = signed.to(S16) << 8 - gap  # the exponent bits that it lacks are copies of the sign, to be cleared
+    if small.nan == small.overflow:  # except for the code of all ones, which carries into that bit
+        half = half ^ half + (1 << 8 - gap) & 0x4000
+    else:
+        half = half & ~((1 << gap) - 1 << 15 - gap)
     return half.bitcast(F16).to(F32) * 2.0 ** (15 - small.bias)
 
 
