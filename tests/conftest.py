@@ -40,7 +40,7 @@ def isa(request):
 
 @pytest.fixture(params=["portable", "avx2", "avx512_bf16"], ids=label)
 def width(request):
-    """Runs the test at one record of each vector width. The rest differ only in narrow types' instructions."""
+    """Runs the test at one record of each vector width. The AVX-512 records differ only on narrow types."""
     with using_isa(request.param):
         yield request.param
 

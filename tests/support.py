@@ -9,6 +9,7 @@ import sys
 import tracemalloc
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -75,6 +76,16 @@ def f32(*shape, layout=None):
 
 def numpy_type(name):
     return tw.Desc((), name).dtype.numpy
+
+
+def every_value(name):
+    """The finite ones of a type, in order."""
+    dtype = numpy_type(name)
+    if name[0] in "su":
+        return np.arange(ml_dtypes.iinfo(dtype).min, ml_dtypes.iinfo(dtype).max + 1.0)
+    with np.errstate(invalid="ignore"):
+        values = np.arange(1 << tw.Desc((), name).dtype.bits).astype(f"u{dtype.itemsize}").view(dtype).astype(float)
+    return np.unique(values[np.isfinite(values)])
 
 
 def refused(message):

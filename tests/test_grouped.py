@@ -33,7 +33,7 @@ def test_against_one_product_for_each_group():
     assert_same(grouped(src, weights, ends, bias), expected + bias[:, None])
 
 
-@pytest.mark.usefixtures("isa")
+@pytest.mark.usefixtures("width")
 @each_split
 @pytest.mark.parametrize("pair", [("f32", "f32"), ("bf16", "bf16"), ("s8", "s8"), ("f16", "f8_e4m3")], ids="x".join)
 def test_types_with_bias_and_post_ops(split, pair):
@@ -47,7 +47,7 @@ def test_types_with_bias_and_post_ops(split, pair):
     assert_same(tw.compile(lambda src: layer(src, weights, ENDS), src)(src), layer(src, weights, ENDS))
 
 
-@pytest.mark.usefixtures("isa")
+@pytest.mark.usefixtures("width")
 @each_split
 @pytest.mark.parametrize(("src_type", "name", "size"), [("f32", "u4", 32), ("u8", "s4", 16), ("u8", "s8", -1)])
 def test_quantized_operands(split, src_type, name, size):

@@ -2,17 +2,16 @@
 
 import pickle
 
-import ml_dtypes
 import numpy as np
 import pytest
 from support import (
     assert_same,
     channels_last,
+    every_value,
     f32,
     in_new_process,
     integers,
     no_new_code,
-    numpy_type,
     reference,
     refused,
     threads,
@@ -48,16 +47,6 @@ def test_no_accumulation_mode_costs_precision(mode):
 
 def stochastic(dtype, seed=7):
     return lambda x: tw.reorder(x, dtype=dtype, rounding="stochastic", seed=seed)
-
-
-def every_value(name):
-    """The finite ones of a type, in order."""
-    dtype = numpy_type(name)
-    if name[0] in "su":
-        return np.arange(ml_dtypes.iinfo(dtype).min, ml_dtypes.iinfo(dtype).max + 1.0)
-    with np.errstate(invalid="ignore"):
-        values = np.arange(1 << tw.Desc((), name).dtype.bits).astype(f"u{dtype.itemsize}").view(dtype).astype(float)
-    return np.unique(values[np.isfinite(values)])
 
 
 NARROW = ["bf16", "f16", "f8_e5m2", "f8_e4m3", "f4_e2m1", "e8m0", "s8", "u8", "s4", "u4"]

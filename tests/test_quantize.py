@@ -183,6 +183,7 @@ def test_tensors_in_give_tensors_out(torch):
         ("quantize: symmetric", "quantize(x, 'f8_e4m3', symmetric=False)"),
         ("quantize: symmetric", "quantize(x, 's8', symmetric='no')"),
         ("quantize: seed", "quantize(x, 's8', rounding='stochastic')"),
+        ("Quantized: zero_point", "Quantized(x, 1, Quantized(x, 1))"),
         ("dequantize: q", "dequantize(x)"),
         ("dequantize: dtype", "dequantize(Quantized(x, 1), 'real')"),
     ],

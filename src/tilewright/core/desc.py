@@ -196,8 +196,8 @@ def block_size(blocks: Blocks, axis: int) -> int:
 
 def read_permutation(axes: Sequence[Any], rank: int) -> Order:
     """The arguments of a `transpose` method, as NumPy reads them."""
-    if len(axes) == 1 and isinstance(axes[0], Sequence | None):
-        axes = axes[0] or ()
+    if len(axes) == 1 and (isinstance(axes[0], Sequence | None) or getattr(axes[0], "ndim", 0) == 1):
+        axes = () if axes[0] is None else tuple(axes[0])
     if not axes:
         return tuple(reversed(range(rank)))
     order = tuple(int(axis) % rank for axis in axes if is_integer(axis) and -rank <= axis < rank)

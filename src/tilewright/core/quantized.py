@@ -28,6 +28,8 @@ class Quantized(Composite):
             raise invalid_kind("Quantized: values", "an array", self.values)
         object.__setattr__(self, "group", read_group(self.group, len(self.shape), "Quantized: group"))
         self.sharing(self.scale, "Quantized: scale")
+        if isinstance(self.zero_point, Quantized):
+            raise invalid_kind("Quantized: zero_point", "a number or an array", self.zero_point)
         if self.zero_point is not None:
             self.sharing(self.zero_point, "Quantized: zero_point")
 

@@ -148,6 +148,12 @@ class Lowering:
         folds = (Fold("max", condition.to(S32)),)
         self.add(Reduce(sizes=shape, reduced=len(shape), folds=folds, stores=(store,), fault=message))
 
+    def scratch(self, desc: Desc) -> View:
+        """New memory, with zeros in its padding."""
+        view = View.new(desc)
+        self._clear_padding(view)
+        return view
+
     def stash(
         self, formula: Expr, shape: Shape, dtype: DType, order: Sequence[int] | None = None, along: Sequence[int] = ()
     ) -> View:

@@ -1,30 +1,66 @@
 """The product of a sparse matrix and a dense array, in either order."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
+from tilewright.core.arrays import CACHE_LINE
 from tilewright.core.desc import Desc
-from tilewright.core.dims import Dim, Shape, ceil_div, maximum
+from tilewright.core.dims import Dim, Shape, ceil_div, evaluate, maximum, product
 from tilewright.core.dtypes import BOOL, S64, DType
-from tilewright.core.quantized import Quantized
 from tilewright.core.sparse import Sparse
-from tilewright.kernels.formula import Affine, Expr, Term, const, index, load, loop, reindex, size, total
+from tilewright.kernels.formula import Affine, Expr, const, index, load, loop, reindex, size, total
 from tilewright.kernels.plan import Fold, Map, Reduce, Span, Store
 from tilewright.kernels.view import View
 from tilewright.primitives import pointwise
 from tilewright.primitives.checks import Checker
-from tilewright.primitives.graph import Operand, Value, is_integral, stored
+from tilewright.primitives.graph import Operand, Value, is_integral
 from tilewright.primitives.lowering import Lowering
 from tilewright.primitives.matmul import Matmul
 from tilewright.primitives.operation import Operation
 
+GRAIN = CACHE_LINE // 4  # f32 elements, so that no vector straddles two cache lines
+
+
+class Panels(NamedTuple):
+    """How the dense operand and the sums lie, so that the lines which the entries pick at random stay in cache.
+
+    `line` is the axis that the entries index. The others are free; the last of them is cut into panels of `width`.
+    """
+
+    shape: Shape  # the dense operand's
+    line: int
+    width: int
+
+    @staticmethod
+    def of(shape: Shape, line: int) -> "Panels":
+        *_, last = 1, *shape[:line], *shape[line + 1 :]
+        return Panels(shape, line, 1 if last == 1 else min(ceil_div(max(evaluate(last), 1), GRAIN) * GRAIN, 4 * GRAIN))
+
+    @property
+    def free(self) -> list[int]:
+        return [axis for axis in range(len(self.shape)) if axis != self.line]
+
+    @property
+    def sizes(self) -> Shape:
+        """Of the loops over the free axes, and then the one within a panel."""
+        *outer, last = [self.shape[axis] for axis in self.free] or [1]
+        return (*outer, ceil_div(last, self.width), self.width)
+
+    def at(self, line: Affine | Expr) -> list[Affine | Expr]:
+        """Where each axis stands in those loops."""
+        last = len(self.sizes) - 2
+        free = [*map(loop, range(last)), loop(last) * self.width + loop(last + 1)][: len(self.free)]
+        return [*free[: self.line], line, *free[self.line :]]
+
+    def desc(self, shape: Shape, dtype: DType) -> Desc:
+        return Desc.dense(
+            shape, dtype, [*self.free, self.line], ((self.free[-1], self.width),) if self.width > 1 else ()
+        )
+
 
 @dataclass(eq=False, kw_only=True)
 class SparseMatmul(Operation):
-    """Each entry adds a multiple of one line of the dense operand to one line of the result.
-
-    The result's other axes are the dense operand's, and are called free. Vectors run along them.
-    """
+    """Each entry adds a multiple of one line of the dense operand to one line of the result."""
 
     name, tag, operands = "matmul", "sparse matmul", ("src", "weights", "bias")
     records: ClassVar[dict[str, type]] = Operation.records | {"src": Sparse, "weights": Sparse}
@@ -65,24 +101,20 @@ class SparseMatmul(Operation):
     def lower(self, plan: Lowering) -> None:
         self._refuse_malformed(plan)
         dst, rank = plan.result(), len(self.dense.shape)
-        line = rank - (2 if self.side == "src" and rank > 1 else 1)  # the axis that is not free, in both
-        factor, dense = plan.read(self.sparse.values), self._along_free_axis(plan, line)
+        panels = Panels.of(self.dense.shape, rank - (2 if self.side == "src" and rank > 1 else 1))
+        factor, dense = plan.read(self.sparse.values), self._in_panels(plan, panels)
         common = pointwise.common_type(factor, dense, plan.real)
-        factor, dense = factor.to(common), dense.to(common)
-        if self.side == "src" and self.sparse.format == "csr":
-            self._fold_rows(plan, dst, line, factor, dense)
-        else:
-            sums = self._scatter(plan, dst.shape, line, factor, dense)
-            plan.add(Map(sizes=dst.shape, stores=self._stores(plan, dst, sums)))
+        sums = View.new(panels.desc(dst.shape, common))
+        add_up = self._fold_rows if self.side == "src" and self.sparse.format == "csr" else self._scatter
+        add_up(plan, panels, sums, factor.to(common), dense.to(common))
+        value = sums.read()
+        if self.bias is not None:
+            value = pointwise.binary(value, plan.broadcast(self.bias), "add", plan.real)
+        plan.add(Map(sizes=dst.shape, stores=self.finish(plan, dst, value)))
 
     def _as_dense(self) -> Matmul:
         stand_in = Value(self.sparse.shape, self.sparse.values.dtype)
         return Matmul(**{"src": self.src, "weights": self.weights, self.side: stand_in}, bias=self.bias)
-
-    def _stores(self, plan: Lowering, dst: View, sums: Expr) -> tuple[Store, ...]:
-        if self.bias is not None:
-            sums = pointwise.binary(sums, plan.broadcast(self.bias), "add", plan.real)
-        return self.finish(plan, dst, sums)
 
     def _refuse_malformed(self, plan: Lowering) -> None:
         sparse, where = self.sparse, f"matmul: {self.side}"
@@ -97,16 +129,16 @@ class SparseMatmul(Operation):
                 is_wrong, expected = (given < 0) | (given >= extent), f"{part} from 0 to {extent - 1}"
             plan.refuse(is_wrong, indices.shape, f"{where}: expected {expected}, got others")
 
-    def _along_free_axis(self, plan: Lowering, line: int) -> Expr:
-        """The dense operand, from a copy unless each of its lines is ready to load."""
-        shape = self.dense.shape
-        order = _lines_outside(len(shape), line)
-        plan.prefer(self.dense, order)
-        desc, formula = plan.view(stored(self.dense)).desc, plan.read(self.dense)
-        is_in_line = order[-1] == line or 1 in (shape[order[-1]], desc.strides[order[-1]])
-        if is_in_line and desc.is_array and not isinstance(self.dense, Quantized):
-            return formula
-        return plan.stash(formula, shape, formula.dtype, order).read()
+    def _in_panels(self, plan: Lowering, panels: Panels) -> Expr:
+        if isinstance(self.dense, Value) and self.dense.dtype.bits >= 8:
+            desc = panels.desc(self.dense.shape, self.dense.dtype)
+            plan.prefer(self.dense, desc.order, desc.blocks)
+            view = plan.view(self.dense)
+            return (view if view.desc.same_layout(desc) else plan.copy(view, desc)).read()
+        formula = plan.read(self.dense)
+        view = plan.scratch(panels.desc(self.dense.shape, formula.dtype))
+        plan.add(Map(sizes=view.shape, stores=(view.write(formula),)))
+        return view.read()
 
     def _row_span(self, plan: Lowering, row: int, entry: int) -> Span:
         start, stop = (plan.read_at(self.sparse.rows, [loop(row) + step]).to(S64) for step in (0, 1))
@@ -117,26 +149,25 @@ class SparseMatmul(Operation):
         count: Dim = ceil_div(self.sparse.values.shape[0], max(self.sparse.shape[0], 1))
         return maximum(count, 1)
 
-    def _fold_rows(self, plan: Lowering, dst: View, line: int, factor: Expr, dense: Expr) -> None:
-        entry = dst.desc.ndim
-        at: list[Affine | Expr] = [*map(loop, range(entry))]
-        at[line] = plan.read_at(self.sparse.columns, [loop(entry)]).to(S64)
+    def _fold_rows(self, plan: Lowering, panels: Panels, sums: View, factor: Expr, dense: Expr) -> None:
+        row = len(panels.sizes)
+        column = plan.read_at(self.sparse.columns, [loop(row + 1)]).to(S64)
+        [place] = reindex([sums.element(padding=True)], panels.at(loop(row)))
         kernel = Reduce(
-            sizes=(*dst.shape, self._entries_per_row()),
+            sizes=(*panels.sizes, self.sparse.shape[0], self._entries_per_row()),
             reduced=1,
-            spans=(self._row_span(plan, line, entry),),
-            folds=(Fold("sum", reindex([factor], [loop(entry)])[0] * reindex([dense], at)[0]),),
-            stores=self._stores(plan, dst, total(factor.dtype)),
+            spans=(self._row_span(plan, row, row + 1),),
+            folds=(Fold("sum", reindex([factor], [loop(row + 1)])[0] * reindex([dense], panels.at(column))[0]),),
+            stores=(Store(place, total(sums.dtype)),),
         )
         plan.add(kernel)
 
-    def _scatter(self, plan: Lowering, shape: Shape, line: int, factor: Expr, dense: Expr) -> Expr:
-        """Adds the entries' products up in order, and returns the sums as a formula of the result's axes."""
-        sparse, sums = self.sparse, View.new(Desc.dense(shape, factor.dtype, _lines_outside(len(shape), line)))
-        plan.add(Map(sizes=shape, stores=(sums.write(const(0, factor.dtype)),)))
-        free = [axis for axis in range(len(shape)) if axis != line]
+    def _scatter(self, plan: Lowering, panels: Panels, sums: View, factor: Expr, dense: Expr) -> None:
+        """Adds the entries' products to the sums, in order."""
+        sparse, flat = self.sparse, sums.restrided((product(sums.desc.padded_shape),), (1,))
+        plan.add(Map(sizes=flat.shape, stores=(flat.write(const(0, sums.dtype)),)))
         reduced = (sparse.shape[0], self._entries_per_row()) if sparse.format == "csr" else sparse.values.shape
-        entry = len(free) + len(reduced) - 1
+        entry = len(panels.sizes) + len(reduced) - 1
         column = plan.read_at(sparse.columns, [loop(entry)]).to(S64)
         if sparse.format == "csr":
             row, spans = index(entry - 1), [self._row_span(plan, entry - 1, entry)]
@@ -144,17 +175,9 @@ class SparseMatmul(Operation):
             row, spans = plan.read_at(sparse.rows, [loop(entry)]).to(S64), []
         source, target = (column, row) if self.side == "src" else (row, column)
 
-        at = [source if axis == line else loop(free.index(axis)) for axis in range(len(shape))]
-        terms = [Term(number, 1, sums.desc.strides[axis]) for number, axis in enumerate(free)]
-        # The store is repeated along an axis only if its place names it, which the load of a lone entry does not.
-        place = load(sums.dtype, sums.buffer, 0, terms, target * size(sums.desc.strides[line]) + index(entry) * 0)
-        store = Store(place, reindex([factor], [loop(entry)])[0].fma(reindex([dense], at)[0], place))
-        sizes = (*(shape[axis] for axis in free), *reduced)
-        plan.add(Reduce(sizes=sizes, reduced=len(reduced), spans=tuple(spans), stores=(store,)))
-        return sums.read()
-
-
-def _lines_outside(rank: int, line: int) -> list[int]:
-    """An order of the axes in which the last free one is innermost."""
-    free = [axis for axis in range(rank) if axis != line]
-    return [*free[:-1], line, *free[-1:]]
+        [start] = reindex([sums.element(padding=True)], panels.at(Affine()))
+        # A store repeats only along the axes that its place names, and the load of a lone entry names none.
+        further = target * size(sums.desc.strides[panels.line]) + index(entry) * 0
+        place = load(sums.dtype, sums.buffer, 0, start.detail.terms, further)
+        store = Store(place, reindex([factor], [loop(entry)])[0].fma(reindex([dense], panels.at(source))[0], place))
+        plan.add(Reduce(sizes=(*panels.sizes, *reduced), reduced=len(reduced), spans=tuple(spans), stores=(store,)))
