@@ -70,7 +70,9 @@ def cut(problem: Problem, source: Source, threads: int) -> Cuts:
         return float((rounds + 0.25 * (threads > 1)) * (task * depth + _TASK_CYCLES))  # threads never end together
 
     options = []
-    for column_blocks in _counts(ceil_div(panels, widest), panels, threads):
+    least = ceil_div(panels, widest)
+    most = min(max(least, threads), panels) if tiles == 1 and from_memory else panels
+    for column_blocks in _counts(least, most, threads):
         per_tile = entry_bytes + (depth > depth_block) * ceil_div(panels, column_blocks) * tile.rows * panel_row
         room = LOCAL_BYTES // 2 if source == "staged" else budget // 2
         for row_blocks in _counts(ceil_div(tiles, max(min(room // per_tile, 256), 1)), tiles, threads):

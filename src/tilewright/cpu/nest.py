@@ -51,7 +51,7 @@ class Nest(Code):
 
     def _points(self, frame: Frame, outer: list[Value], rows: Range, columns: Range) -> Iterator[list[Point]]:
         e = frame.e
-        if self.across_fold:
+        if self.across_fold or (self.bounds and self.sizes[-1] == 1):  # no vectors, or none yet
             with e.loop(rows.start, rows.stop) as row, e.loop(columns.start, columns.stop) as column:
                 yield [Point(frame, [*outer, row, column])]
             return
@@ -69,7 +69,7 @@ class Nest(Code):
         )
 
     def _body(self, e: Emitter, group: list[Point]) -> None:
-        lanes = self.isa.lanes
+        lanes = self.isa.lanes if self.across_fold else group[0].lanes
         for fold in self.folds:
             identity = e.constant(fold.identity(), fold.term.dtype)
             partials = [identity.splat(lanes)] * (self.unroll if self.across_fold else len(group))

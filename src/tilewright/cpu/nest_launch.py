@@ -29,6 +29,7 @@ class NestLaunch:
         self.transposes = not kernel.reduced and any(
             runs_across(place, self.kept - 2, self.kept - 1, isa.lanes) for place in kernel.loads()
         )
+        self.gathers_rows = bool(kernel.spans and kernel.folds)
         operations = len(nodes(kernel.formulas()))
         self.cycles_each = (1 + operations / 3) / isa.lanes
 
@@ -60,6 +61,8 @@ class NestLaunch:
         grain = self.grain
         if self.transposes:
             rows = columns = TRANSPOSED_BLOCK
+        elif self.gathers_rows:  # down a strip of columns, so that what is gathered from stays in the cache
+            rows, columns = ceil_div(height, ceil_div(4 * threads * grain, width or 1)) or 1, grain
         else:
             columns = ceil_div(ceil_div(width, ceil_div(width, per_task) or 1), grain) * grain or grain
             rows = max(per_task // columns, 1)

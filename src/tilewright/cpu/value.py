@@ -85,7 +85,7 @@ class Value(Operators):
         """This pointer, `offset` bytes on."""
         if isinstance(offset, Value) and offset.known is None:
             moved = self.emitter.pure(
-                POINTER, offset.lanes, f"getelementptr i8, {self.base}, {offset.base}", self, offset
+                POINTER, max(self.lanes, offset.lanes), f"getelementptr i8, {self.base}, {offset.base}", self, offset
             )
             return moved._plus(self.addend + offset.addend)
         return self.base._plus(self.addend + (offset.known if isinstance(offset, Value) else offset))

@@ -102,7 +102,7 @@ def encode(value: V, dtype: DType) -> V:
         return (whole & 15).to(U8) if logical.bits == 4 else whole.to(dtype)
     if dtype in (F64, F32):
         return value.to(dtype)
-    single = _round_to_odd(value) if value.dtype is F64 and logical is not BF16 else value.to(F32)
+    single = _round_to_odd(value) if value.dtype is F64 else value.to(F32)
     bits = single.bitcast(U32)
     if logical is F16:
         return single.to(F16)
@@ -121,7 +121,7 @@ def saturate(value: V, dtype: DType) -> V:
         fits = low <= value.dtype.limits[0] and value.dtype.limits[1] <= high
         return (value if fits else value.clamp(low, high)).to(wide)
     number = value.ne(value).select(0, value)
-    too_large = number >= high + 1
+    too_large = number >= high
     return too_large.select(high, round_even(too_large.select(0, number.maximum(low))).to(wide))
 
 
