@@ -73,7 +73,8 @@ class Contraction(Operation):
         is_turned = is_turned and factors.group_scale is None
         if not is_turned:
             in_words = values.dtype.bits == 4 or (dot.depth > 1 and values.dtype.bits <= dot.b.bits)
-            _prefer_panels(plan, values, loops, dot.total, 32 // values.dtype.bits if in_words else 1)
+            per_word = dot.depth if values.dtype.bits == dot.b.bits else 32 // values.dtype.bits
+            _prefer_panels(plan, values, loops, dot.total, per_word if in_words else 1)
         stores = self.stores(plan, dst, loops, factors, bias_at)
 
         a, b = factors.src.formula(plan, dot.a), factors.weights.formula(plan, dot.b)
