@@ -15,6 +15,9 @@ def describe() -> dict[str, str]:
     caches = host.caches()
     return {
         "Processor": host.processor(),
+        "Features": " ".join(
+            dict.fromkeys(f for r in isa.RECORDS.values() for f in r.features if f in host.features())
+        ),
         "Instruction set": isa.current().name,
         "Available": ", ".join(name for name, record in isa.RECORDS.items() if isa.runs_here(record)),
         "Threads": str(threads.get_num_threads()),

@@ -1,13 +1,16 @@
 """The batch-reduce GEMM micro-kernel: one tile of accumulators, summed over a list of runs of the depth."""
 
+import contextlib
+import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from tilewright.core.arrays import CACHE_LINE
 from tilewright.core.dims import ceil_div
 from tilewright.core.dtypes import S64, DType
-from tilewright.cpu.dots import dot_step
-from tilewright.cpu.emitter import Emitter
+from tilewright.cpu.dots import arranged, dot_step
+from tilewright.cpu.emitter import Carried, Emitter
 from tilewright.cpu.isa import Isa
 from tilewright.cpu.jit import Code
 from tilewright.cpu.point import Point
@@ -31,7 +34,8 @@ class Tile(NamedTuple):
 
     @staticmethod
     def choose(isa: Isa, dtype: DType, columns: int) -> "Tile":
-        lanes, widest = isa.vector_bits // dtype.bits, isa.registers // 8
+        bits = isa.vector_bits if dtype.is_float else isa.integer_bits or isa.vector_bits
+        lanes, widest = bits // dtype.bits, isa.registers // 8
         needed = max(ceil_div(columns, lanes), 1)
         vectors = ceil_div(needed, ceil_div(needed, widest))
         return Tile(min((isa.registers - vectors - 2) // vectors, MAX_ROWS), vectors, lanes)
@@ -73,6 +77,7 @@ class Arguments(NamedTuple):
     sums: Value  # panel by panel, each a whole Tile
     runs: Value
     runs_end: Value
+    height: Value  # how many rows there are
     start: Value  # the part of the depth to sum
     stop: Value
     resumes: Value  # whether the sums go on from what they hold
@@ -80,6 +85,20 @@ class Arguments(NamedTuple):
     columns_left: Value
     a_step: Value
     ahead: Value  # bytes from what is read of `b` to what is prefetched
+
+    @staticmethod
+    @contextlib.contextmanager
+    def function(e: Emitter) -> Iterator["Arguments"]:
+        pointers = Arguments._fields.index("height")
+        with e.function("kernel", *[POINTER] * pointers, *[S64] * (len(Arguments._fields) - pointers)) as values:
+            yield Arguments(*values)
+
+
+def runs(e: Emitter, given: Arguments, carried: Carried | None = None) -> Iterator[tuple[Value, Value, Value]]:
+    """Emits the loop over the runs, and yields where `a` lies for each, and its part of this block of the depth."""
+    with e.loop(given.runs.to(S64), given.runs_end.to(S64), 8 * len(Run._fields), carried) as address:
+        run = Run(*(e.field(address.to(POINTER), number) for number in range(len(Run._fields))))
+        yield given.a.at(run.a_offset), run.start.maximum(given.start), run.stop.minimum(given.stop)
 
 
 @dataclass(frozen=True)
@@ -97,8 +116,7 @@ class Brgemm(Code):
     prefetches: bool
 
     def emit(self, e: Emitter) -> None:
-        with e.function("kernel", *[POINTER] * 9, *[S64] * 7) as values:
-            given = Arguments(*values)
+        with Arguments.function(e) as given:
             given.column.multiple = self.tile.width
             dtype, lanes = self.dot.total if self.scale is None else self.scale.dtype, self.tile.lanes
             places = [
@@ -113,15 +131,26 @@ class Brgemm(Code):
                 self._sum_groups(e, given, places, self.scale)
 
     def _sum(self, e: Emitter, given: Arguments, places: list[Value]) -> None:
-        sums = [e.constant(0, self.dot.total, self.tile.lanes)] * len(places)
+        sums = self._zeros(e)
         with e.when(given.resumes.ne(0), sums):
-            sums[:] = [e.load(place, self.dot.total, self.tile.lanes) for place in places]
-        with e.loop(given.runs.to(S64), given.runs_end.to(S64), 8 * len(Run._fields), sums) as address:
-            run = Run(*(e.field(address.to(POINTER), number) for number in range(len(Run._fields))))
-            start, stop = run.start.maximum(given.start), run.stop.minimum(given.stop)
-            self._run(e, given, given.a.at(run.a_offset), start, stop, sums)
-        for place, total in zip(places, sums):
+            sums[:] = self._arranged([e.load(place, self.dot.total, self.tile.lanes) for place in places])
+        for a, start, stop in runs(e, given, sums):
+            self._run(e, given, a, start, stop, sums)
+        for place, total in zip(places, self._arranged(sums, back=True)):
             e.store(place, total)
+
+    def _zeros(self, e: Emitter) -> list[Value]:
+        rows: int = ceil_div(self.rows, self.dot.rows) * self.dot.rows
+        return [e.constant(0, self.dot.total, self.tile.lanes)] * (rows * self.panels * self.tile.vectors)
+
+    def _arranged(self, sums: list[Value], back: bool = False) -> list[Value]:
+        """Row by row, with the last one again where the dot instruction needs more."""
+        width = self.panels * self.tile.vectors
+        sums = sums + sums[-width:] * (-len(sums) // width % self.dot.rows)
+        for top, vector in itertools.product(range(0, self.rows, self.dot.rows), range(width)):
+            together = slice(top * width + vector, (top + self.dot.rows) * width, width)
+            sums[together] = arranged(self.dot, sums[together], back)
+        return sums
 
     def _sum_groups(self, e: Emitter, given: Arguments, places: list[Value], scale: Expr) -> None:
         """There are no taps here, so the depth is one run."""
@@ -130,8 +159,9 @@ class Brgemm(Code):
             for place in places:
                 e.store(place, e.constant(0, scale.dtype, lanes))
         for start, stop in self.walk.groups(e, given.start, given.stop):
-            sums = [e.constant(0, self.dot.total, lanes)] * len(places)
+            sums = self._zeros(e)
             self._run(e, given, given.a, start, stop, sums)
+            sums = self._arranged(sums, back=True)
             # Nothing may hoist the scales above the sums, which need every register.
             points = self._points(e, given, given.fields, e.opaque(start), self.masks[1])
             for number in sorted(range(len(places)), key=lambda number: number % len(points)):
@@ -146,7 +176,7 @@ class Brgemm(Code):
                 points = self._points(e, given, given.b_fields, depth, self.masks[0])
                 for point, values in zip(points, steady):
                     point.values |= values
-                if self.prefetches and len(depths) > 1 and depth is depths[0]:
+                if self.prefetches and len(depths) == self.walk.unroll and depth is depths[0]:
                     self._prefetch(e, given, points[0])
                 self._step(e, given, rows, points, sums)
 
@@ -159,12 +189,15 @@ class Brgemm(Code):
     def _step(self, e: Emitter, given: Arguments, rows: list[Value], points: list[Point], sums: list[Value]) -> None:
         depth, width = points[0].indices[-1], len(points)
         offset = depth * (self.b.dtype.bits // 8) if self.unit_step else depth * given.a_step
-        pairs = [(row, vector) for row in range(self.rows) for vector in range(width)]
-        if self.rows < width:  # hold the fewer of the two operands in registers, and stream the other past them
+        tops, rows = range(0, self.rows, self.dot.rows), rows + rows[-1:]
+        pairs = list(itertools.product(tops, range(width)))
+        if len(tops) < width * self.dot.rows:  # hold the fewer of the two operands in registers, and stream the other
             pairs.sort(key=lambda pair: pair[::-1])
-        for row, vector in pairs:
-            b, a = points[vector].value(self.b), e.read(rows[row].at(offset), self.b.dtype)
-            sums[row * width + vector] = dot_step(self.dot, a, b, sums[row * width + vector])
+        for top, vector in pairs:
+            b = points[vector].value(self.b)
+            a = [e.read(row.at(offset), self.b.dtype) for row in rows[top : top + self.dot.rows]]
+            together = slice(top * width + vector, (top + self.dot.rows) * width, width)
+            sums[together] = dot_step(self.dot, a, b, sums[together])
 
     def _prefetch(self, e: Emitter, given: Arguments, point: Point) -> None:
         [place] = nodes([self.b], "load")

@@ -12,10 +12,11 @@ from tilewright.core.arrays import CACHE_LINE
 from tilewright.core.dims import ceil_div
 from tilewright.core.dtypes import S64, DType
 from tilewright.cpu.block import Range
-from tilewright.cpu.brgemm import PREFETCH_PHASES, Arguments, Tile
+from tilewright.cpu.brgemm import MAX_ROWS, PREFETCH_PHASES, Arguments, Tile
 from tilewright.cpu.emitter import Emitter
 from tilewright.cpu.epilogue import Epilogue
 from tilewright.cpu.jit import Code
+from tilewright.cpu.matrix_unit import MatrixUnit
 from tilewright.cpu.nest import unravel
 from tilewright.cpu.point import Point
 from tilewright.cpu.record import KERNEL_TYPES, Frame
@@ -89,6 +90,7 @@ class Driver(Code):
     stores: tuple[Store, ...]  # of the batch axes, the column, and the sums of `row_terms`
     total: DType
     staging: Staging | None
+    on_matrix_unit: bool
     row_span: tuple[Expr, ...]  # the start and stop of the only row axis, as formulas of the batch axes, or nothing
     depth_span: tuple[Expr, ...]
     ragged: bool
@@ -96,7 +98,11 @@ class Driver(Code):
     def emit(self, e: Emitter) -> None:
         with e.function("kernel", *KERNEL_TYPES) as (record, bases, local, task):
             header, frame = Frame.after(Header, e, record, bases)
+            if self.on_matrix_unit:
+                MatrixUnit.of(e).configure()
             _Task(self, e, header, frame, record, local, task).emit()
+            if self.on_matrix_unit:
+                MatrixUnit.of(e).release()
 
 
 class _Block(NamedTuple):
@@ -194,7 +200,9 @@ class _Task:
         whole_panels = self.width // tile.width
         a, a_size = Point(self.frame, self.batch).address(code.a), code.a.dtype.bits // 8
         a_step = self.frame.number(code.a_step) * a_size
-        for row in range(tile.rows):  # once a row of the next tile has begun, the processor foresees the rest
+        for row in range(
+            min(tile.rows, MAX_ROWS)
+        ):  # once a row of the next tile has begun, the processor foresees the rest
             start = a.at(block.start * a_step).at(e.load(self._offset(entry.at(self.entry_bytes), 0, row)) * a_size)
             for line in range(LEADING_LINES):
                 e.prefetch(start.at(line * CACHE_LINE))
@@ -220,6 +228,7 @@ class _Task:
                     sums=sums,
                     runs=head.runs,
                     runs_end=head.runs_end,
+                    height=head.rows,
                     start=block.start,
                     stop=block.stop,
                     resumes=block.resumes.to(S64),

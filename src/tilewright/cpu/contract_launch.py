@@ -7,13 +7,14 @@ from typing import Any
 from tilewright.core.arrays import CACHE_LINE
 from tilewright.core.dims import Sizes, ceil_div, evaluate, is_static, product
 from tilewright.cpu import blocking, host, jit, regions
-from tilewright.cpu.brgemm import Brgemm, Run
+from tilewright.cpu.brgemm import MAX_ROWS, Brgemm, Run
 from tilewright.cpu.contract import TILES_AT, Driver, Header, Kernels, Region, entry_bytes
 from tilewright.cpu.isa import Isa
 from tilewright.cpu.packing import is_in_panels, tile_for, values_of
 from tilewright.cpu.point import is_contiguous
 from tilewright.cpu.record import LOCAL_BYTES, PARALLEL_CYCLES, Call, Fields, Places
 from tilewright.cpu.staging import Staging, staged_load
+from tilewright.cpu.tile_brgemm import HEIGHT, TileBrgemm
 from tilewright.cpu.walk import Walk
 from tilewright.kernels.formula import Affine, Expr, Term, index, load, loop, nodes, reindex, rewrite
 from tilewright.kernels.loops import rearranged
@@ -35,7 +36,8 @@ class ContractLaunch:
         depth = [loop(batches + 1) if axis == deepest else Affine() for axis in reduced]
         at = [*map(loop, range(batches)), *[Affine()] * row_axes, loop(batches), *depth]
         self.b, *scales = reindex(kernel.folds[0].term.operands[1:], at)
-        self.walk = Walk.of(self.b, next(iter(scales), None), batches + 1)
+        self.unroll = isa.unroll if kernel.dot.accumulates else 1
+        self.walk = Walk.of(self.b, next(iter(scales), None), batches + 1, self.unroll)
         self.in_panels = is_in_panels(self.b, batches, batches + 1, self.tile.width)
 
         self.fields = Fields()
@@ -61,8 +63,17 @@ class ContractLaunch:
             "stores": tuple(Store(*self.fields.abstract(store)) for store in stores),
             "ragged": self.columns % self.tile.lanes != 0,
         }
-        self.entry_bytes = entry_bytes(self.tile, len(row_terms))
         self.unit_step = parts["a_step"] == kernel.dot.depth
+        self.tile_dot = None
+        if (
+            self.unit_step
+            and self.scale is None
+            and evaluate(product(kernel.sizes[batches : kernel.column])) > MAX_ROWS
+        ):
+            self.tile_dot = next((dot for dot in isa.tile_dots if dot[:4] == kernel.dot[:4]), None)
+        self.tile = self.tile._replace(rows=HEIGHT) if self.tile_dot else self.tile
+        parts["on_matrix_unit"] = bool(self.tile_dot)
+        self.entry_bytes = entry_bytes(self.tile, len(row_terms))
         self.has_row_span = bool(parts["row_span"])
 
         self.fixed_boxes = regions.boxes(kernel, {}) if is_static(*kernel.dims()) else None
@@ -109,7 +120,7 @@ class ContractLaunch:
         most_tiles, most_panels = ceil_div(tiles, cuts.row_blocks), ceil_div(panels, cuts.column_blocks)
         staged_at = ceil_div(TILES_AT + most_tiles * self.entry_bytes, CACHE_LINE) * CACHE_LINE
         sums_at = staged_at + (source == "staged") * most_panels * (cuts.depth_block * panel_row + CACHE_LINE)
-        strip = most_panels * tile.rows * panel_row
+        strip = most_panels * tile.rows * tile.width * self.kernel.dot.total.bits // 8
         sums_step = strip if depth > cuts.depth_block else 0
         assert sums_at + (most_tiles - 1) * sums_step + strip <= LOCAL_BYTES
         record[: len(Header._fields)] = Header(
@@ -138,7 +149,7 @@ class ContractLaunch:
         column = self.kernel.batches
         if self.in_panels and self.b.op == "load":
             return ["packed"]
-        if not all(is_contiguous(place, column, self.tile.lanes) for place in nodes([self.b], "load")):
+        if self.tile_dot or not all(is_contiguous(place, column, self.tile.lanes) for place in nodes([self.b], "load")):
             return ["staged"]
         if self.fixed_boxes is None:
             return [self._source(1, 1, 0), "staged"]
@@ -172,7 +183,9 @@ class ContractLaunch:
         batches, tile, walk = self.kernel.batches, self.tile, self.walk
         is_bare = source == "staged" or (source == "packed" and b.op == "load")  # whole panels, ready to multiply
         if source == "staged":
-            b, walk = staged_load(b.dtype, tile, batches), walk._replace(period=1)
+            b, walk = staged_load(b.dtype, tile, batches), Walk(self.unroll, 1, walk.group)
+        if self.tile_dot:
+            return [self._load(TileBrgemm(self.isa, tile, self.tile_dot, b, batches))] * 3
         wide = tile.panels_for(rows)
         if isinstance(self.columns, int) and self.columns < wide * tile.width:
             wide = 1

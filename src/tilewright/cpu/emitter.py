@@ -9,7 +9,7 @@ from typing import Any
 
 from tilewright.core.dtypes import BOOL, S32, S64, DType
 from tilewright.cpu.isa import Isa
-from tilewright.cpu.value import POINTER, Value, literal, mangled, type_name
+from tilewright.cpu.value import POINTER, Scalable, Value, literal, mangled, type_name
 
 Carried = list[Value]  # variables: replace an item inside a loop or branch, and it holds the outcome afterwards
 
@@ -34,6 +34,7 @@ class Emitter:
         bits = self.isa.vector_bits
         # Without a frame pointer LLVM cannot align the stack, and each spilled vector straddles two cache lines.
         attributes = f'nounwind "frame-pointer"="all" "min-legal-vector-width"="{bits}" "prefer-vector-width"="{bits}"'
+        attributes += f" vscale_range({bits // 128}, {bits // 128})" * self.isa.is_scalable
         parts = [*self._declarations.values(), *self._functions, f"attributes #0 = {{ {attributes} }}", "!0 = !{}"]
         return "\n".join([f'target triple = "{self.isa.triple}"', *parts])
 
@@ -92,6 +93,28 @@ class Emitter:
 
     def intrinsic(self, name: str, dtype: DType, lanes: int, *operands: Value) -> Value:
         return self.pure(dtype, lanes, self._call(name, type_name(dtype, lanes), operands), *operands)
+
+    def target_intrinsic(self, name: str, like: Value, *operands: Value) -> Value:
+        """One of the instruction set's own, on whole registers. Its result has the type of `like`."""
+        if not self.isa.is_scalable:
+            return self.intrinsic(name, like.dtype, like.lanes, *operands)
+
+        def scalable(value: Value) -> Scalable:
+            return Scalable(self, value.dtype, value.lanes * 128 // self.isa.vector_bits, "poison", 0)
+
+        def call(name: str, result: Value, *arguments: Value) -> Value:
+            made = self.pure(result.dtype, result.lanes, self._call(name, result.type, arguments), *arguments)
+            return type(result)(self, made.dtype, made.lanes, made.text, made.depth)
+
+        def kind(value: Value) -> str:
+            return "nx" * isinstance(value, Scalable) + mangled(value.dtype, value.lanes)
+
+        zero, inner = self.constant(0), scalable(like)
+        wrapped = [
+            call(f"llvm.vector.insert.{kind(scalable(v))}.{kind(v)}", scalable(v), scalable(v), v, zero)
+            for v in operands
+        ]
+        return call(f"llvm.vector.extract.{kind(like)}.{kind(inner)}", like, call(name, inner, *wrapped), zero)
 
     def effect(self, text: str, dtype: DType | None = None, lanes: int = 0) -> Value:
         """An instruction that stays where it is written."""

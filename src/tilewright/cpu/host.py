@@ -1,17 +1,21 @@
-"""What the operating system says about this machine."""
+"""What this machine offers."""
 
 import functools
-import os
 import platform
-import time
-from pathlib import Path
 from typing import NamedTuple
 
 import llvmlite.binding as llvm
 
+from tilewright.cpu import linux as system
+
+__all__ = ["ARCHITECTURE", "TRIPLE", "caches", "features", "processor", "system"]
+
+TRIPLE: str = llvm.get_process_triple()
+ARCHITECTURE = TRIPLE.partition("-")[0]
+
 
 class Caches(NamedTuple):
-    """Bytes of data cache that one core sees."""
+    """Bytes of data cache that one core sees. The defaults are for a level that the system does not list."""
 
     l1: int = 32 << 10
     l2: int = 512 << 10
@@ -20,35 +24,16 @@ class Caches(NamedTuple):
 
 @functools.cache
 def caches() -> Caches:
-    found = {}
-    for folder in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
-        try:
-            level, kind, size = ((folder / name).read_text().strip() for name in ("level", "type", "size"))
-        except OSError:  # some virtual machines list a cache and not its size
-            continue
-        if kind != "Instruction" and f"l{level}" in Caches._fields:
-            found[f"l{level}"] = int(size.removesuffix("K")) << 10
-    return Caches(**found)
+    return Caches(**{level: size for level, size in system.cache_sizes().items() if level in Caches._fields})
 
 
 @functools.cache
 def features() -> frozenset[str]:
+    """By LLVM's names. On x86-64 it counts only those whose registers the system saves."""
+    if ARCHITECTURE == "aarch64":
+        return frozenset(system.arm_features())
     return frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
 
 
 def processor() -> str:
-    info = Path("/proc/cpuinfo")
-    lines = info.read_text().splitlines() if info.exists() else []
-    name = next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), platform.machine())
-    return f"{name} ({llvm.get_host_cpu_name()})"
-
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def await_exit(thread_id: int) -> None:
-    """A thread is still counted for a moment after its last instruction, and Python warns of it at a fork."""
-    deadline = time.monotonic() + 1
-    while os.path.exists(f"/proc/self/task/{thread_id}") and time.monotonic() < deadline:
-        time.sleep(1e-5)
+    return f"{system.model_name()} ({llvm.get_host_cpu_name()})" if ARCHITECTURE == "x86_64" else platform.machine()

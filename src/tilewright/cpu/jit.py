@@ -4,21 +4,20 @@ import collections
 import ctypes
 import functools
 import itertools
-import os
 import threading
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import llvmlite.binding as llvm
 
-from tilewright.cpu import disk_cache
+from tilewright.cpu import disk_cache, host
 from tilewright.cpu.emitter import Emitter
 from tilewright.cpu.isa import Isa
 
 CAPACITY = 1024  # functions kept in memory, beyond those that programs hold
 statistics: collections.Counter[str] = collections.Counter()
 lock = threading.RLock()
-os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+host.system.around_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
 _library_numbers = itertools.count()
 
 
@@ -54,9 +53,14 @@ def load(code: Code) -> Loaded:
         image = disk_cache.read(key)
         statistics["from disk" if image else "compiled"] += 1
         if not image:
-            image = _machine(code.isa).emit_object(_module(code))
+            image = object_code(code)
             disk_cache.write(key, image)
         return Loaded(code, image)
+
+
+def object_code(code: Code) -> bytes:
+    with lock:
+        return bytes(_machine(code.isa).emit_object(_module(code)))
 
 
 def assembly(code: Code) -> str:

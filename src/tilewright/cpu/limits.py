@@ -4,9 +4,10 @@ import time
 from dataclasses import dataclass
 
 from tilewright.core.arrays import address_of, aligned_bytes
-from tilewright.core.dtypes import F32, S32, U32, as_dtype
+from tilewright.core.dtypes import F32, S32, as_dtype
 from tilewright.cpu import isa, jit
-from tilewright.cpu.dots import dot_step
+from tilewright.cpu.brgemm import Tile
+from tilewright.cpu.dots import dot_step, word_type
 from tilewright.cpu.emitter import Emitter
 from tilewright.cpu.native import Bound
 from tilewright.cpu.record import KERNEL_TYPES, Call
@@ -25,12 +26,14 @@ class _MultiplyAdd(jit.Code):
 
     def emit(self, e: Emitter) -> None:
         with e.function("kernel", *KERNEL_TYPES) as (record, _, local, _):
-            lanes, word = self.isa.vector_bits // self.dot.total.bits, U32 if self.dot.depth > 1 else self.dot.total
-            zero = e.field(record, 1).to(word).splat(lanes)
-            sums = [e.field(record, 2 + chain).to(self.dot.total).splat(lanes) for chain in range(_CHAINS)]
+            dot, lanes = self.dot, Tile.choose(self.isa, self.dot.total, 1).lanes
+            zero = e.field(record, 1).to(word_type(dot))
+            sums = [e.field(record, 2 + chain).to(dot.total).splat(lanes) for chain in range(_CHAINS)]
             with e.loop(0, e.field(record, 0), 1, sums):
-                # An instruction that takes no total would be the same each time, and would leave the loop.
-                sums[:] = [dot_step(self.dot, zero if self.dot.accumulates else s.bitcast(word), zero, s) for s in sums]
+                for chain in range(0, _CHAINS, dot.rows):
+                    # An instruction that takes no total would be the same each time, and would leave the loop.
+                    b = zero if dot.accumulates else sums[chain].bitcast(zero.dtype)
+                    sums[chain : chain + dot.rows] = dot_step(dot, [zero] * dot.rows, b, sums[chain : chain + dot.rows])
             e.store(local, sum(sums[1:], sums[0]))
 
 
@@ -52,7 +55,7 @@ def peak_flops(dtype: str = "f32") -> float:
     wide = computed_as(operand)
     holding = (dot for dot in record.dots if dot.a is operand or (dot.total is S32 is wide and operand.bits <= 8))
     dot = next(holding, Dot(wide, wide, wide))
-    operations = 2 * _CHAINS * record.vector_bits // wide.bits * dot.depth * steps * get_num_threads()
+    operations = 2 * _CHAINS * Tile.choose(record, wide, 1).lanes * dot.depth * steps * get_num_threads()
     return operations / _best_time(_MultiplyAdd(record, dot), [steps, 0, *range(_CHAINS)])
 
 

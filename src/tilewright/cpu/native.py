@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import os
 import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -130,7 +129,7 @@ def _before_fork() -> None:
     for stop in _stop_workers:
         stop(address_of(threads.control))
         for thread_id in filter(None, threads.slots[:, Slot.THREAD_ID].tolist()):
-            host.await_exit(thread_id)
+            host.system.await_exit(thread_id)
         threads.slots[:, Slot.THREAD_ID] = 0
 
 
@@ -138,4 +137,4 @@ def _after_fork() -> None:
     threads.control[Control.BUSY] = 0
 
 
-os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork)
+host.system.around_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork)

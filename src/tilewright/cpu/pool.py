@@ -9,6 +9,7 @@ from enum import IntEnum
 
 from tilewright.core.dtypes import BOOL, S32, S64
 from tilewright.cpu.emitter import Emitter
+from tilewright.cpu.host import system
 from tilewright.cpu.value import POINTER, Value
 
 SLOTS_AT, SLOT_WORDS = 64, 32  # in words. Groups of words that different threads write lie 128 bytes apart.
@@ -20,7 +21,7 @@ IMPORTS = (
     "PyThread_acquire_lock",
     "PyThread_release_lock",
     "PyThread_get_thread_native_id",
-    "sched_yield",
+    system.YIELD,
     "fegetenv",
     "fesetenv",
 )
@@ -203,8 +204,8 @@ def _await_idle(e: Emitter, slot: Words) -> None:
 
 def _relax(e: Emitter, spins: list[Value]) -> None:
     """One turn of a waiting loop. Now and then it yields, in case the awaited thread needs this core."""
-    if e.isa.spin_hint:
-        e.call(e.isa.spin_hint)
+    if hint := e.isa.spin_hint:
+        e.call(hint[0], *(e.constant(argument, S32) for argument in hint[1]))
     spins[0] = spins[0] + 1
     with e.when((spins[0] & 511).eq(0)):
-        e.call("sched_yield", returns=S32)
+        e.call(system.YIELD, returns=S32)

@@ -40,7 +40,7 @@ def prepare_workers(threads: int) -> None:
 
 def _default_count() -> int:
     first = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()  # later items are for nested teams
-    return min(int(first) if first.isdecimal() and int(first) else host.cores(), MAX_THREADS)
+    return min(int(first) if first.isdecimal() and int(first) else host.system.cores(), MAX_THREADS)
 
 
 def _register_with_threadpoolctl() -> None:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tilewright.core.dtypes import BF16, BOOL, F16, F32, F64, S64, U16, U32, DType
+from tilewright.core.dtypes import BF16, BOOL, F16, F32, F64, S64, U16, U32, U64, DType
 from tilewright.kernels.conversion import bfloat_bits, half_from_bits, small_float_bits
 from tilewright.kernels.operators import Operators
 
@@ -38,7 +38,7 @@ def type_name(dtype: DType, lanes: int = 0) -> str:
 
 def mangled(dtype: DType, lanes: int) -> str:
     """How the name of an intrinsic spells a type."""
-    return (f"v{lanes}" if lanes else "") + (str(dtype) if dtype in (F32, F64) else type_name(dtype))
+    return (f"v{lanes}" if lanes else "") + (str(dtype) if dtype in (BF16, F32, F64) else type_name(dtype))
 
 
 def literal(value: Any, dtype: DType) -> str:
@@ -177,12 +177,20 @@ class Value(Operators):
         return self.emitter.pure(F16, self.lanes, f"bitcast {half} {rounded.text} to {rounded.type}", self)
 
 
+class Scalable(Value):
+    """A vector whose `lanes` are those in each 128 bits of it."""
+
+    @property
+    def type(self) -> str:
+        return f"<vscale x {self.lanes} x {type_name(self.dtype)}>"
+
+
 def _simplified(op: str, dtype: DType, a: Value, b: Value | None = None, c: Value | None = None) -> Value | None:
     if op == "select" and a.known is not None:
         return b if a.known else c
     if a.known is not None and not a.lanes and a.dtype in (S64, U32) and 0 <= a.known < 1 << 31:
-        if (op, dtype) == ("convert", U32):
-            return a.constant(a.known, U32)
+        if op == "convert" and dtype in (U32, U64):
+            return a.constant(a.known, dtype)
         if (op, dtype) == ("bitcast", F32) and a.known < 0x7F800000:
             return a.constant(float(np.uint32(a.known).view(np.float32)), F32)
     if b is None or c is not None or a.dtype.is_float:

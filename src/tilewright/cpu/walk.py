@@ -10,21 +10,18 @@ from tilewright.cpu.point import Point
 from tilewright.cpu.value import Value
 from tilewright.kernels.formula import Expr, nodes
 
-UNROLL = 4
-
 
 class Walk(NamedTuple):
+    unroll: int
     period: int = 1  # steps that share a word. Every range starts at a multiple of it.
     group: int = 0  # steps that share a scale, or 0
 
     @staticmethod
-    def of(b: Expr, scale: Expr | None, depth: int) -> "Walk":
-        places = nodes([] if scale is None else [scale], "load")
-        return Walk(words.period(b, depth), math.gcd(*(n for place in places for n in place.detail.divisors(depth))))
-
-    @property
-    def unroll(self) -> int:
-        return max(UNROLL, self.period)
+    def of(b: Expr, scale: Expr | None, depth: int, unroll: int) -> "Walk":
+        places, period = nodes([] if scale is None else [scale], "load"), words.period(b, depth)
+        return Walk(
+            max(unroll, period), period, math.gcd(*(n for place in places for n in place.detail.divisors(depth)))
+        )
 
     def groups(self, e: Emitter, start: Value, stop: Value) -> Iterator[tuple[Value, Value]]:
         """Emits the loop over the groups, if there are any, and yields the part of [start, stop) in each."""
@@ -40,8 +37,9 @@ class Walk(NamedTuple):
         with e.loop(start, middle, self.unroll, carried) as depth:
             depth.multiple = self.period
             yield [depth + step for step in range(self.unroll)]
-        with e.loop(middle.maximum(start), stop, 1, carried) as depth:
-            yield [depth]
+        if self.unroll > 1:
+            with e.loop(middle.maximum(start), stop, 1, carried) as depth:
+                yield [depth]
 
     def steady(self, b: Expr, point: Point) -> dict[Expr, Value]:
         """The loads that hold for the whole group that `point` is in, such as a zero point's."""

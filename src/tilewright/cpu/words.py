@@ -1,4 +1,4 @@
-"""A Contract in words of 32 bits, which is how narrow types meet the vector registers.
+"""A Contract in words, which is how narrow types meet the vector registers.
 
 A dot instruction takes several depths in each lane, and a lane of packed weights holds up to eight. Both become
 formulas here, so that packing, staging and the micro-kernel need to know of neither.
@@ -10,11 +10,12 @@ import operator
 from dataclasses import replace
 
 from tilewright.core.dims import Dim
-from tilewright.core.dtypes import F4_E2M1, F32, S4, S64, U4, U8, U16, U32
+from tilewright.core.dtypes import F4_E2M1, F32, S4, S64, U4, U8, U16, U32, U64
+from tilewright.cpu.dots import word_type
 from tilewright.cpu.isa import Isa
 from tilewright.kernels.conversion import decode
 from tilewright.kernels.formula import ALWAYS, ZERO, Expr, Term, const, index, load, loop, nodes, reindex, rewrite
-from tilewright.kernels.plan import Contract, Fold
+from tilewright.kernels.plan import Contract, Dot, Fold
 
 _FP4 = tuple(sign * value for sign in (1.0, -1.0) for value in (0, 0.5, 1, 1.5, 2, 3, 4, 6))
 _DEPTH = Expr("depth", S64)  # stands for the depth's index while loads are moved
@@ -24,7 +25,7 @@ def in_words(kernel: Contract, isa: Isa) -> Contract:
     """Each step of the result's depth is one dot instruction."""
     dot, depth = kernel.dot, len(kernel.sizes) - 1
     is_aligned = all(span.axis != depth for span in kernel.spans)
-    words = {place: _word(place, depth, kernel.sizes[depth], dot.depth) for place in nodes([kernel.b], "load")}
+    words = {place: _word(place, depth, kernel.sizes[depth], dot) for place in nodes([kernel.b], "load")}
     parts: dict[Expr, Expr] = {index(depth): _DEPTH}
     for place, word in words.items():
         if word is not None and is_aligned:
@@ -40,8 +41,8 @@ def in_words(kernel: Contract, isa: Isa) -> Contract:
     elif (whole := words.get(kernel.b)) is not None:
         b = at(whole)
     else:
-        bits = 32 // dot.depth
-        fields = (at(b, n).bitcast(U8 if bits == 8 else U16).to(U32) << bits * n for n in range(dot.depth))
+        bits = dot.b.bits
+        fields = (at(b, n).bitcast(U8 if bits == 8 else U16).to(word_type(dot)) << bits * n for n in range(dot.depth))
         b = functools.reduce(operator.or_, fields)
     a, _, *scale = map(at, kernel.folds[0].term.operands)
     sizes = (*kernel.sizes[:-1], kernel.sizes[-1] // dot.depth)
@@ -50,30 +51,33 @@ def in_words(kernel: Contract, isa: Isa) -> Contract:
 
 def period(b: Expr, depth: int) -> int:
     """How many steps of the depth read the same word."""
-    shared = (divisor for place in nodes([b], "load") if place.dtype is U32 for divisor in place.detail.divisors(depth))
+    shared = (
+        divisor for place in nodes([b], "load") if place.dtype in (U32, U64) for divisor in place.detail.divisors(depth)
+    )
     return math.lcm(*shared)
 
 
-def _word(place: Expr, depth: int, extent: Dim, dot_depth: int) -> Expr | None:
+def _word(place: Expr, depth: int, extent: Dim, dot: Dot) -> Expr | None:
     """The word that holds this element, if its depths lie side by side in whole words."""
     buffer, offset, terms = place.detail
-    count, blocks = 32 // place.dtype.bits, place.detail.divisors(depth)
+    word = word_type(dot) if dot.depth > 1 and place.dtype.bits == dot.b.bits else U32
+    count, blocks = word.bits // place.dtype.bits, place.detail.divisors(depth)
     if count < 2 or place.operands != (ZERO, ALWAYS) or place.detail.stride(depth) != 1 or offset % count != 0:
         return None
     others = [term for term in terms if term[:2] != (depth, 1)]
     if any(term.stride % count != 0 for term in others) or blocks not in ([], [count]):
         return None
-    if not blocks and (extent % count != 0 or (count < 8 and dot_depth == 1)):
+    if not blocks and (extent % count != 0 or (count < 8 and dot.depth == 1)):
         return None
     scaled = [term._replace(stride=term.stride // count) for term in others]
-    return load(U32, buffer, offset // count, [*scaled, Term(depth, count, 1)])
+    return load(word, buffer, offset // count, [*scaled, Term(depth, count, 1)])
 
 
 def _parts(place: Expr, word: Expr, isa: Isa | None) -> dict[Expr, Expr]:
     """What to put for the element, and for those of its conversions to float that have a shorter way."""
     bits = place.dtype.bits
-    position = _DEPTH % (32 // bits)
-    shifted = word >> (position * bits).to(U32)
+    position = _DEPTH % (word.dtype.bits // bits)
+    shifted = word >> (position * bits).to(word.dtype)
     if bits > 4:
         return {place: shifted.to(U8 if bits == 8 else U16).bitcast(place.dtype)}
     parts = {place: (shifted & 15).to(U8)}

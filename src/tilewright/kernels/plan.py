@@ -24,6 +24,7 @@ class Dot(NamedTuple):
     depth: int = 1
     instruction: str = ""  # the engine's name for it
     accumulates: bool = True  # whether the instruction takes the total too
+    rows: int = 1  # of `a`, that it takes at once
 
 
 class Span(NamedTuple):
