@@ -28,7 +28,7 @@ def dot_step(dot: Dot, rows: Sequence[Value], b: Value, totals: Sequence[Value])
 
 
 def arranged(dot: Dot, rows: Sequence[Value], back: bool = False) -> list[Value]:
-    """From a vector of sums for each of `dot.rows` rows to the squares of 2 by 2 that the instruction holds, or back."""
+    """From a vector of sums for each of `dot.rows` rows to the instruction's squares of 2 by 2, or back."""
     if dot.rows == 1:
         return list(rows)
     lanes = rows[0].lanes

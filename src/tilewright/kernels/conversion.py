@@ -85,10 +85,8 @@ def decode(stored: V, dtype: DType) -> V:
         return (stored.to(U16) << 8).bitcast(F16).to(F32)
     signed = stored.to(U8).bitcast(S8) if width == 8 else (stored.to(U8) << 4).bitcast(S8)
     half = signed.to(S16) << 8 - gap  # the exponent bits that it lacks are copies of the sign, to be cleared
-    if small.nan == small.overflow:  # except for the code of all ones, which carries into that bit
-        half = half ^ half + (1 << 8 - gap) & 0x4000
-    else:
-        half = half & ~((1 << gap) - 1 << 15 - gap)
+    has_nan = small.nan == small.overflow  # the code of all ones, which then carries into that bit and stays set
+    half = half ^ half + (1 << 8 - gap) & 0x4000 if has_nan else half & ~((1 << gap) - 1 << 15 - gap)
     return half.bitcast(F16).to(F32) * 2.0 ** (15 - small.bias)
 
 

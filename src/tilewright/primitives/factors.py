@@ -99,7 +99,7 @@ class Factor:
     @property
     def is_exact_in_bf16(self) -> bool:
         if self.limits:
-            return -256 <= self.limits[0] and self.limits[1] <= 256
+            return max(map(abs, self.limits)) <= 256
         is_plain = self.inner_zero is None and self.inner_scale is None
         return is_plain and self.dtype.bits <= 16 and self.dtype not in (F16, E8M0)
 
