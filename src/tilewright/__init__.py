@@ -1,6 +1,8 @@
 """Deep-learning kernels, generated from Python at run time."""
 
 from tilewright.api import post
+from tilewright.api.movement import *  # noqa: F403
+from tilewright.api.norms import *  # noqa: F403
 from tilewright.api.operations import (
     binary,
     conv,
@@ -22,6 +24,7 @@ from tilewright.api.operations import (
 )
 from tilewright.api.programs import compile
 from tilewright.api.quantization import dequantize, quantize
+from tilewright.api.recurrent import *  # noqa: F403
 from tilewright.compiler.program import Program
 from tilewright.core.desc import Desc
 from tilewright.core.errors import Error, InvalidArgument, Unsupported

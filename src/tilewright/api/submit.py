@@ -8,7 +8,7 @@ import numpy as np
 from tilewright.api.keywords import Keywords, apply_keywords
 from tilewright.compiler import signature
 from tilewright.compiler.program import Program
-from tilewright.compiler.trace import Handle, active, refuse_nests, stray
+from tilewright.compiler.trace import Handle, Trace, active, refuse_nests, stray
 from tilewright.compiler.traced import Traced
 from tilewright.core.desc import Desc
 from tilewright.core.dtypes import DType
@@ -25,16 +25,23 @@ _programs: dict[Hashable, Program] = {}
 
 
 def submit(operation: Operation, keywords: Keywords) -> Any:
+    """The result, or a tuple of it and the further results if the operation has any."""
     dtype, out = apply_keywords(operation, keywords) if keywords else (None, None)
-    if trace := active.get():
-        result = Traced(trace, trace.record(operation, dtype, out))
-    else:
-        result = _run(operation, dtype, out)
-    if operation.dst_scale is None:
-        return result if out is None else out
-    if isinstance(given := keywords.get("out"), Quantized):
-        return given
-    return Quantized(result, operation.dst_scale, operation.dst_zero_point, group=operation.dst_group)
+    results = _recorded(trace, operation, dtype, out) if (trace := active.get()) else _run(operation, dtype, out)
+    if out is None and operation.dst_scale is None:
+        return results
+    result, *extras = results if type(results) is tuple else (results,)
+    if out is not None:
+        result = keywords["out"]
+    if operation.dst_scale is not None and not isinstance(result, Quantized):
+        result = Quantized(result, operation.dst_scale, operation.dst_zero_point, group=operation.dst_group)
+    return (result, *extras) if extras else result
+
+
+def _recorded(trace: Trace, operation: Operation, dtype: DType | None, out: Any) -> Any:
+    result = Traced(trace, trace.record(operation, dtype, out))
+    extras = [Traced(trace, value) for value in trace.graph.nodes[-1].extras]
+    return (result, *extras) if extras else result
 
 
 def _run(operation: Operation, dtype: DType | None, out: Any) -> Any:
@@ -62,12 +69,10 @@ def _compile(operation: Operation, dtype: DType | None, out: Any, arrays: list[A
     order = list(dict.fromkeys(places.values()))
     names = {place: path for path, place in places.items()}
 
-    def function(*inputs: Traced) -> Traced:
+    def function(*inputs: Traced) -> Any:
         traced = {path: inputs[order.index(place)] for path, place in places.items()}
-        trace = inputs[0]._trace
-        return Traced(
-            trace, trace.record(map_leaves(lambda _, path: traced[path[1:]], operation), dtype, traced.get("out"))
-        )
+        filled = map_leaves(lambda _, path: traced[path[1:]], operation)
+        return _recorded(inputs[0]._trace, filled, dtype, traced.get("out"))
 
     for path, leaf in operands.items():
         take_in(leaf, f"{name}: {path}")

@@ -1,6 +1,6 @@
 """From a graph to a plan: kernels over buffers, and which of those buffers the caller brings."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from tilewright.core.desc import Desc
@@ -68,7 +68,9 @@ def _lower_nodes(graph: Graph, lowering: Lowering) -> tuple[set[Buffer], dict[Va
         if stale and not stale.isdisjoint(values):
             raise Unsupported("slice: cannot read a slice of a blocked layout that has been written since")
 
-    for node in _needed(graph):
+    nodes, wanted = needed(graph.nodes, graph.outputs)
+    lowering.unused |= {value for node in nodes for value in (node.result, *node.extras)} - wanted
+    for node in nodes:
         refuse_stale(leaves(node.operation).values())
         lowering.lower(node)
         if isinstance(node.operation, ViewOperation):
@@ -102,10 +104,11 @@ def _with_open_strides(desc: Desc, number: int) -> Desc:
     return Desc.of(desc.shape, desc.dtype, tuple(strides))
 
 
-def _needed(graph: Graph) -> list[Node]:
-    wanted, kept = set(graph.outputs), []
-    for node in reversed(graph.nodes):
-        if node.overwritten or node.result in wanted:
-            wanted |= {node.result, *leaves(node.operation).values()}
+def needed(nodes: Sequence[Node], outputs: Iterable[Value]) -> tuple[list[Node], set[Value]]:
+    """The nodes that have an effect, and the values that are read or written in place."""
+    wanted, kept = set(outputs), []
+    for node in reversed(nodes):
+        if node.overwritten or not wanted.isdisjoint((node.result, *node.extras)):
+            wanted |= {*node.overwritten.values(), *leaves(node.operation).values()}
             kept.append(node)
-    return kept[::-1]
+    return kept[::-1], wanted

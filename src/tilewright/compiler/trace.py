@@ -57,6 +57,8 @@ class Trace:
 
     def value(self, operand: Any, where: str) -> Value:
         """What is not traced already becomes a constant."""
+        if isinstance(operand, Value):
+            return operand
         if isinstance(operand, Handle):
             if operand._trace is not self:
                 raise stray(where)
@@ -110,7 +112,9 @@ class Trace:
         operation.check_result(ask, result)
         for argument, value in operation.filled.items():
             self._refuse_unwritable(value, f"{name}: {argument}")
-        self.graph.nodes.append(Node(operation, result, in_place=out is not None))
+        extras = operation.extra_results(result)
+        self._writable.update(extras)
+        self.graph.nodes.append(Node(operation, result, out is not None, extras))
         return result
 
     def _target(self, ask: Checker, out: Any, dtype: DType | None) -> Value:
@@ -140,6 +144,12 @@ def refuse_nests(record: Composite, name: str, path: str = "") -> None:
         if part == "post":
             for place, step in enumerate(given):
                 refuse_nests(step, name, f"post[{place}].")
+        elif part in record.variadic and isinstance(given, tuple):
+            for place, item in enumerate(given):
+                if isinstance(item, Quantized):
+                    refuse_nests(item, name, f"{path}{part}[{place}].")
+                elif item is None or isinstance(item, tuple | list | dict | Composite):
+                    raise invalid_kind(f"{name}: {path}{part}[{place}]", "an array", item)
         elif isinstance(given, Composite) and type(given) in (Quantized, record.records.get(part)):
             refuse_nests(given, name, f"{path}{part}.")
         elif isinstance(given, tuple | list | dict | Composite) or (given is None and part not in record.optional):

@@ -9,6 +9,7 @@ class Composite:
 
     parts: ClassVar[tuple[str, ...]] = ()
     optional: ClassVar[tuple[str, ...]] = ()  # the parts that may be None
+    variadic: ClassVar[tuple[str, ...]] = ()  # those that hold a tuple of operands
     records: ClassVar[dict[str, type]] = {}  # those that may hold a record other than a Quantized, and its class
 
 

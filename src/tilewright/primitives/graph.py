@@ -33,6 +33,7 @@ class Node(NamedTuple):
     operation: "Operation"
     result: Value
     in_place: bool = False
+    extras: tuple[Value, ...] = ()  # further results, such as a norm's statistics
 
     @property
     def has_f64(self) -> bool:

@@ -40,6 +40,7 @@ class Lowering:
         self.kernels: list[Kernel] = []
         self.views: dict[Value, View] = {}
         self.movable: set[Value] = set()  # constants that nothing has read yet, so any layout will do
+        self.unused: set[Value] = set()  # results that nothing reads
         self.notes: list[str] = []
         self._waiting: dict[View, View] = {}  # further results, and the scratch memory that holds each for now
 
@@ -56,7 +57,7 @@ class Lowering:
             node.operation.lower(self)
         while self._waiting:
             self._deliver(*self._waiting.popitem()[::-1])
-        if self._written is not self.views[node.result]:
+        if node.result not in self.unused and self._written is not self.views[node.result]:
             self._deliver(self._written, self.views[node.result])
 
     def add(self, kernel: Kernel) -> None:
@@ -128,6 +129,16 @@ class Lowering:
             self._written = self._bytes_for(final)
         self._clear_padding(self._written)
         return self._written
+
+    def wants(self, result: Value) -> bool:
+        """Of an operation with several results, one that is not wanted need not be computed."""
+        return result not in self.unused
+
+    def extra(self, number: int, order: Sequence[int] | None = None) -> View:
+        """Where the node's kernels write one of its further results."""
+        value = self.node.extras[number]
+        view = self.views[value] = View.new(Desc.dense(value.shape, value.dtype, order))
+        return view
 
     def further_result(self, value: Value) -> View:
         """Where the node's kernels write an operand that it fills."""

@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 
 from tilewright.core.dims import Shape
 from tilewright.core.dtypes import F32, DType
+from tilewright.core.errors import Unsupported
 from tilewright.core.quantized import Quantized
 from tilewright.core.tree import Composite
 from tilewright.kernels.conversion import LARGEST
@@ -19,6 +20,7 @@ from tilewright.primitives.graph import Operand, Value
 from tilewright.primitives.lowering import Lowering
 from tilewright.primitives.post import PostOp
 from tilewright.primitives.rounding import write_stochastically
+from tilewright.primitives.tape import Gradients, Tape
 
 
 @dataclass(eq=False, kw_only=True)
@@ -78,8 +80,16 @@ class Operation(Composite):
         """When the user names none."""
         return first_type(getattr(self, self.operands[0]))
 
+    def extra_results(self, result: Value) -> tuple[Value, ...]:
+        """New values, for what it gives beside `result`."""
+        return ()
+
     def lower(self, plan: Lowering) -> None:
         raise NotImplementedError
+
+    def gradient(self, tape: Tape, diff: Value) -> Gradients:
+        """From the result's gradient to its operands'. Dropout and the post-ops have been gone through already."""
+        raise Unsupported(f"vjp: {self.name} cannot be differentiated")
 
     def finish(self, plan: Lowering, dst: View, value: Expr) -> tuple[Store, ...]:
         """Takes a formula of the result's axes through dropout, the post-ops and quantization, and into `dst`."""

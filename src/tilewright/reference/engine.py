@@ -32,7 +32,10 @@ def run(graph: Graph, inputs: list[Array], sizes: Sizes) -> list[Array]:
 
 def _result(op: Operation, read: Operands) -> Array:
     dtype = read.node.result.dtype
-    value = np.broadcast_to(formulas.compute(op, read), read.shape)
+    computed = formulas.compute(op, read)
+    value, *extras = computed if isinstance(computed, tuple) else (computed,)
+    read.arrays |= {target: narrow(extra, target.dtype) for target, extra in zip(read.node.extras, extras, strict=True)}
+    value = np.broadcast_to(value, read.shape)
     if op.dropout is not None:
         value, keeps = _dropped(value, op.dropout, read)
     for step in op.post:

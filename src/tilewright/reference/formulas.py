@@ -1,5 +1,6 @@
 """What each operation and post-op computes, before rounding."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -29,7 +30,9 @@ from tilewright.reference.numbers import lowest, matmul
 from tilewright.reference.operands import Operands
 
 
-def compute(op: Operation, read: Operands) -> Array:
+@functools.singledispatch
+def compute(op: Operation, read: Operands) -> Array | tuple[Array, ...]:
+    """The result, and any further ones after it. Each family of operations registers its own."""
     dtype = read.node.result.dtype
     match op:
         case Eltwise():

@@ -1,0 +1,3 @@
+"""Resampling, shuffling, joining and summing."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Reductions and normalisations."""
+
+__all__: list[str] = []

@@ -1,0 +1,1 @@
+"""Resampling, shuffling, joining and summing."""

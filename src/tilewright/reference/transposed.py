@@ -1,0 +1,1 @@
+"""Deconvolution, and the gradient of a convolution's weights."""
