@@ -14,16 +14,20 @@ ONEDNN_PREFIX = ROOT / ".peers" / f"onednn-{ONEDNN_VERSION}"
 ONEDNN_LIBRARY = ONEDNN_PREFIX / "lib" / "libdnnl.so"
 
 
+def install(prefix: Path, *packages: str, platform: str | None = None) -> None:
+    if not shutil.which("micromamba"):
+        sys.exit(f"{prefix.name} comes from conda-forge with micromamba, which is not on PATH.")
+    print(f"Installing {prefix.name}...", file=sys.stderr)
+    options = ["--platform", platform] if platform else []
+    subprocess.run(["micromamba", "create", "-qy", "-p", prefix, "-c", "conda-forge", *options, *packages], check=True)
+
+
 def set_up() -> None:
     """Install oneDNN if it is missing, and load it. Call it before NumPy loads a libstdc++ that is too old for it."""
     if sys.platform != "linux":
         sys.exit("The benchmarks run on Linux only.")
     if not ONEDNN_LIBRARY.exists():
-        if not shutil.which("micromamba"):
-            sys.exit("The benchmarks install oneDNN from conda-forge with micromamba, which is not on PATH.")
-        print("Installing oneDNN...", flush=True)
-        package = f"onednn={ONEDNN_VERSION}=omp*"
-        subprocess.run(["micromamba", "create", "-qy", "-p", ONEDNN_PREFIX, "-c", "conda-forge", package], check=True)
+        install(ONEDNN_PREFIX, f"onednn={ONEDNN_VERSION}=omp*")
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     for name in "OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE":  # they keep NumPy from its best kernels
         os.environ.pop(name, None)
