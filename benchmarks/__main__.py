@@ -3,9 +3,11 @@
 import argparse
 import os
 import sys
+import time
+from dataclasses import replace
 
 from . import peers, report
-from .results import Result, classes, load, merged, save
+from .results import Race, Result, classes, load, merged, save
 
 PAGE = peers.ROOT / "docs" / "performance.md"
 CHART, RECORD = PAGE.with_suffix(".svg"), PAGE.with_suffix(".jsonl")
@@ -25,7 +27,10 @@ SUITES = {
     "calls": "the cost of a tiny matmul called from Python",
     "start": "import time, compile time and memory, in fresh processes",
 }
+# To stay short, a run with no selection races the other suites on the most threads only.
+ALSO_ON_ONE_THREAD = "conv", "matmul", "memory"
 DTYPES = "f32", "bf16", "int8"
+LIMITS = "TILEWRIGHT_MAX_CPU_ISA", "ONEDNN_MAX_CPU_ISA"
 
 
 def positive(text: str) -> int:
@@ -47,19 +52,25 @@ def parse() -> argparse.Namespace:
     add("--dtype", action="append", choices=DTYPES, help="for conv, matmul, compressed and nchw; may be repeated")
     add("--threads", action="append", type=positive, metavar="N", help="may be repeated (default: 1 and all)")
     add("--batch", action="append", type=positive, metavar="N", help="may be repeated (default: 1 and 16)")
-    add("--rounds", type=positive, default=5, metavar="N", help="bursts for each side (default: %(default)s)")
+    add("--rounds", type=positive, metavar="N", help="bursts for each side (default: 5, or 3 with no selection)")
+    add("--isa", choices=("avx2", "sse41"), help="hold tilewright and oneDNN to this instruction set")
     add("--write", action=argparse.BooleanOptionalAction, help="replace in docs/ the figures that this run measures")
     options = parser.parse_intermixed_args()
     if unknown := [name for name in options.suites if name not in SUITES]:
         parser.error(f"no suite {unknown[0]!r}: choose from {', '.join(SUITES)}")
+    if options.isa and not (options.suites and {*options.suites} <= {"conv", "matmul"}):
+        parser.error(f"--isa {options.isa!r} is for the suites conv and matmul: name either or both")
     options.whole = not (options.suites or options.match or options.dtype or options.threads or options.batch)
+    options.rounds = options.rounds or (3 if options.whole else 5)
     if options.write is None:
         options.write = options.whole
     return options
 
 
 def main() -> None:
-    options = parse()
+    options, start = parse(), time.monotonic()
+    if options.isa:  # each library reads it once, so it is set before either loads
+        os.environ.update(dict.fromkeys(LIMITS, options.isa.upper()))
     peers.set_up()
 
     import tilewright.cpu
@@ -70,14 +81,18 @@ def main() -> None:
     dtypes, batches = options.dtype or DTYPES, options.batch or (1, 16)
     selection = suites.Selection(options.match, dtypes, threads, batches, options.rounds)
     facts = tilewright.cpu.describe()
-    machine = "; ".join(f"{key}: {facts[key]}" for key in ("Processor", "Instruction set", "Caches"))
+    machine = f"Processor: {facts['Processor']}; Instruction sets: {facts['Available']}; Caches: {facts['Caches']}"
+    held_to = f", in {facts['Instruction set']}" if any(map(os.environ.get, LIMITS)) else ""
     setting = f"Measured by `python -m benchmarks` against {peers.versions()}. {machine}."
     print(setting)
 
     results: list[Result] = []
     try:
         for name in dict.fromkeys(options.suites or SUITES):
-            for result in getattr(suites, name)(selection):
+            is_short = options.whole and name not in ALSO_ON_ONE_THREAD
+            for result in getattr(suites, name)(replace(selection, threads=threads[-1:]) if is_short else selection):
+                if isinstance(result, Race):
+                    result = replace(result, group=replace(result.group, title=result.group.title + held_to))
                 print(report.progress(result, results[-1] if results else None), flush=True)
                 results.append(result)
     except timing.WrongResult as error:
@@ -86,6 +101,7 @@ def main() -> None:
         sys.exit("The selection holds no problem.")
     if classes(results):
         print(f"\n{report.table(report.summary(results))}")
+    print(f"\nIt took {time.monotonic() - start:.0f} s.")
 
     if options.write:
         from . import chart
