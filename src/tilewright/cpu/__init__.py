@@ -1,5 +1,6 @@
 """The CPU engine: turns a plan into machine code, and runs it."""
 
+from tilewright.core.settings import setting
 from tilewright.cpu import disk_cache, host, isa, threads
 from tilewright.cpu.contract_launch import ContractLaunch
 from tilewright.cpu.nest_launch import NestLaunch
@@ -12,14 +13,13 @@ def launch(kernel: Kernel, record: isa.Isa) -> Launch:
 
 
 def describe() -> dict[str, str]:
-    caches = host.caches()
+    caches, records = host.caches(), isa.RECORDS.values()
     return {
         "Processor": host.processor(),
-        "Features": " ".join(
-            dict.fromkeys(f for r in isa.RECORDS.values() for f in r.features if f in host.features())
-        ),
+        "Features": " ".join(dict.fromkeys(f for r in records for f in r.features if f in host.features())),
+        "Available": ", ".join(r.name + " (if named)" * bool(r.tile_dots) for r in records if isa.runs_here(r)),
+        "MAX_CPU_ISA": setting("MAX_CPU_ISA") or "not set",
         "Instruction set": isa.current().name,
-        "Available": ", ".join(name for name, record in isa.RECORDS.items() if isa.runs_here(record)),
         "Threads": str(threads.get_num_threads()),
         "Caches": ", ".join(f"{level.upper()} {size >> 10} KiB" for level, size in caches._asdict().items()),
         "Kernel cache": str(disk_cache.folder()),

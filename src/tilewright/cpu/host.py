@@ -11,7 +11,7 @@ from tilewright.cpu import linux as system
 __all__ = ["ARCHITECTURE", "TRIPLE", "caches", "features", "processor", "system"]
 
 TRIPLE: str = llvm.get_process_triple()
-ARCHITECTURE = TRIPLE.partition("-")[0]
+ARCHITECTURE = TRIPLE.partition("-")[0].replace("arm64", "aarch64")
 
 
 class Caches(NamedTuple):

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -13,6 +14,7 @@ from tilewright.cpu.targets import ONEDNN_NAMES, PORTABLE, RECORDS, Isa
 __all__ = ["PORTABLE", "RECORDS", "Isa", "current", "emulated", "overrides", "runs_here", "using"]
 
 overrides: list[Isa] = []
+_WITH_AVX_VNNI = re.compile("fp16|amx|avx10", re.IGNORECASE)  # oneDNN's levels of AVX-512 that include it
 
 
 def runs_here(record: Isa) -> bool:
@@ -30,7 +32,8 @@ def _best() -> Isa:
     if name.lower() in ("default", "all"):  # a matrix unit is used only where it is asked for by name
         allowed = [record for record in records if not record.tile_dots]
     elif ceiling := ceilings.get(name.lower()):
-        allowed = [r for r in records if {*r.features} <= {*ceiling.features} and r.vector_bits <= ceiling.vector_bits]
+        features = {*ceiling.features, *["avxvnni"] * bool(_WITH_AVX_VNNI.search(name))}
+        allowed = [r for r in records if {*r.features} <= features and r.vector_bits <= ceiling.vector_bits]
     else:
         valid = ", ".join(sorted([*ceilings, "default", "all"])).upper()
         raise InvalidArgument(f"ONEDNN_MAX_CPU_ISA: expected one of {valid}, got {name[:100]!r}")

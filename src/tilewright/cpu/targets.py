@@ -119,6 +119,6 @@ ONEDNN_NAMES = {
     **dict.fromkeys(["avx512_core_bf16", "avx512_core_fp16", "avx10_1_512", "avx10_2", "avx10_2_512"], "avx512_bf16"),
     **dict.fromkeys(["avx512_core_amx", "avx512_core_amx_fp16", "avx10_1_512_amx"], "avx512_amx"),
     **dict.fromkeys(["avx10_1_512_amx_fp16", "avx10_2_amx_2", "avx10_2_512_amx_2"], "avx512_amx"),
-    "asimd": "neon_i8mm",
+    "advanced_simd": "neon_i8mm",
     **{f"sve_{bits}": f"sve{bits}_i8mm" for bits in (128, 256, 512)},
 }
