@@ -16,6 +16,10 @@ CHART, RECORD = PAGE.with_suffix(".svg"), PAGE.with_suffix(".jsonl")
 SUITES = {
     "conv": "ResNet-50's convolutions, against oneDNN",
     "matmul": "with packed and with plain weights, against oneDNN",
+    "other": "MobileNet's, U-Net's and 3D U-Net's convolutions, and deconvolutions, against oneDNN",
+    "backward": "the gradients of ResNet-50's convolutions, against oneDNN; names are like 'res3.3x3 weights'",
+    "memory": "softmax, norms, pooling and the like, against oneDNN; names are like 'batch_norm backward'",
+    "cliffs": "group norm backward and a reduction over the leading axis, against oneDNN's reference loops",
     "compressed": "f32 and bf16 times u4, s8, fp8 and fp4 weights, against oneDNN; names are like '1x4096x4096 f32:u4'",
     "widened": "f16 operands, fp8 and fp4 weights, and int8 to f16, against our f32",
     "f64": "matmul, against NumPy",
@@ -78,7 +82,7 @@ def main() -> None:
     from . import suites, timing
 
     threads = options.threads or sorted({1, len(os.sched_getaffinity(0))})
-    dtypes, batches = options.dtype or DTYPES, options.batch or (1, 16)
+    dtypes, batches = options.dtype or (("f32", "int8") if options.isa else DTYPES), options.batch or (1, 16)
     selection = suites.Selection(options.match, dtypes, threads, batches, options.rounds)
     facts = tilewright.cpu.describe()
     machine = f"Processor: {facts['Processor']}; Instruction sets: {facts['Available']}; Caches: {facts['Caches']}"

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import re
 import weakref
 from collections.abc import Mapping, Sequence
 from ctypes import byref, c_char_p, c_int, c_int64, c_size_t, c_void_p
@@ -16,9 +17,10 @@ TYPES = {"f16": 1, "bf16": 2, "f32": 3, "s32": 4, "s8": 5, "u8": 6, "f64": 7}
 TYPES |= {"f8_e5m2": 9, "f8_e4m3": 10, "s4": 11, "u4": 12, "f4_e2m1": 14, "s64": 16}
 SRC, DST, WEIGHTS, BIAS, SCALES, ZERO_POINTS = 1, 17, 33, 41, 4096, 8192
 DROPOUT_OFFSET, DROPOUT_MASK, DROPOUT_PROBABILITY, DROPOUT_SEED = 507, 509, 510, 511
-CPU, IN_ORDER, TAG_ANY, FORWARD_INFERENCE, UNIMPLEMENTED = 1, 1, 1, 96, 3
+CPU, IN_ORDER, FORWARD_INFERENCE, UNIMPLEMENTED = 1, 1, 96, 3
+TAGS = {"any": 1, "nchw": 5, "nhwc": 22, "nChw8c": 102, "nChw16c": 78}
 FPMATH = {"f32": 0, "bf16": 1, "f16": 2}
-DIRECT, WINOGRAD = 1, 2
+DIRECT, WINOGRAD, DECONVOLUTION_DIRECT = 1, 2, 0xA
 ELTWISE = {"relu": 0x20}
 QUERY_IMPLEMENTATION, QUERY_ARGUMENT_DESC = 8, 255
 MAX_RANK = 12
@@ -54,9 +56,17 @@ def dims(values: Sequence[int]) -> ctypes.Array:
     return (c_int64 * MAX_RANK)(*values)
 
 
+def tagged_desc(shape: Sequence[int], dtype: str, tag: str) -> c_void_p:
+    return create("memory_desc", len(shape), dims(shape), TYPES[dtype], TAGS[tag], using="memory_desc_create_with_tag")
+
+
 def any_desc(shape: Sequence[int], dtype: str) -> c_void_p:
     """A descriptor that leaves the layout to the primitive."""
-    return create("memory_desc", len(shape), dims(shape), TYPES[dtype], TAG_ANY, using="memory_desc_create_with_tag")
+    return tagged_desc(shape, dtype, "any")
+
+
+def is_reference(implementation: str) -> bool:
+    return "ref" in re.split("[:_ ]", implementation)
 
 
 def type_name(array: np.ndarray) -> str:

@@ -3,32 +3,42 @@
 import contextlib
 import functools
 import itertools
-import re
 from ctypes import c_float, c_void_p
 
 import numpy as np
 
 from . import dnnl
-from .problems import Conv, Operands, Problem
+from .problems import Conv, Deconv, Operands, Problem
 from .timing import Side, burst
 
-_ALGORITHMS = dnnl.DIRECT, dnnl.WINOGRAD
+_ALGORITHMS = {Conv: (dnnl.DIRECT, dnnl.WINOGRAD), Deconv: (dnnl.DECONVOLUTION_DIRECT,)}
 
 
 def sides(problem: Problem, operands: Operands) -> list[Side]:
     """One side for each way that may be oneDNN's fastest. It raises Unimplemented if none is more than a reference."""
     attributes, parameters = _attributes(problem, operands)
-    primitives, layouts = [], [dnnl.any_desc(problem.weights.shape, problem.weights.dtype)] if problem.packed else []
+    values = _weights(problem, operands.weights.values)
+    operands = operands._replace(weights=operands.weights._replace(values=values))
+    primitives, layouts = [], [dnnl.any_desc(values.shape, problem.weights.dtype)] if problem.packed else []
     if not problem.packed or _expands_weights(problem):  # it can be faster on row-major ones than on its own choice
-        layouts.append(dnnl.array_desc(operands.weights.values))
-    for weights, algorithm in itertools.product(layouts, _ALGORITHMS if isinstance(problem, Conv) else [None]):
+        layouts.append(dnnl.array_desc(values))
+    for weights, algorithm in itertools.product(layouts, _ALGORITHMS.get(type(problem), [None])):
         with contextlib.suppress(dnnl.Unimplemented):
             primitives.append(_primitive(problem, weights, algorithm, attributes))
     if not primitives:
         raise dnnl.Unimplemented("refused")
-    if not (fast := [p for p in primitives if "ref" not in re.split("[:_]", p.implementation)]):
+    if not (fast := [p for p in primitives if not dnnl.is_reference(p.implementation)]):
         raise dnnl.Unimplemented(primitives[0].implementation)
     return [_side(problem, operands, primitive, dict(parameters)) for primitive in fast]
+
+
+def _weights(problem: Problem, values: np.ndarray) -> np.ndarray:
+    """In oneDNN's shape: output channels come before input channels, and after any groups."""
+    if isinstance(problem, Deconv):
+        return np.ascontiguousarray(values.swapaxes(0, 1))
+    if isinstance(problem, Conv) and problem.groups > 1:
+        return values.reshape(problem.groups, -1, *values.shape[1:])
+    return values
 
 
 def _side(problem: Problem, operands: Operands, primitive: dnnl.Primitive, memories: dict[int, dnnl.Memory]) -> Side:
@@ -44,7 +54,7 @@ def _side(problem: Problem, operands: Operands, primitive: dnnl.Primitive, memor
         parts = dnnl.WEIGHTS, dnnl.WEIGHTS | dnnl.SCALES, dnnl.WEIGHTS | dnnl.ZERO_POINTS
         return memories | {part: memories[part].copy() for part in parts if part in memories}
 
-    side = Side(primitive.implementation, primitive.bind(memories), result, overhead=_ctypes_cost())
+    side = Side(primitive.implementation, primitive.bind(memories), result, overhead=ctypes_cost())
     return side.rotating([primitive.bind(with_copied_weights()) for _ in range(problem.copies - 1)])
 
 
@@ -61,7 +71,7 @@ def _primitive(problem: Problem, weights: c_void_p, algorithm: int | None, attri
     # Strides, dilations (0 is dense), and the padding before and after.
     window = (dnnl.dims([value] * axes) for value in (problem.stride, 0, problem.padding, problem.padding))
     arguments = dnnl.ENGINE, dnnl.FORWARD_INFERENCE, algorithm, src, weights, bias, dst, *window, attributes
-    return dnnl.Primitive("convolution_forward", *arguments)
+    return dnnl.Primitive("deconvolution_forward" if isinstance(problem, Deconv) else "convolution_forward", *arguments)
 
 
 def _attributes(problem: Problem, operands: Operands) -> tuple[c_void_p, dict[int, dnnl.Memory]]:
@@ -86,7 +96,7 @@ def _attributes(problem: Problem, operands: Operands) -> tuple[c_void_p, dict[in
 
 
 @functools.cache
-def _ctypes_cost() -> float:
+def ctypes_cost() -> float:
     return burst(dnnl.empty_call)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import tilewright as tw
 
-from .problems import Conv, Operands, Problem
+from .problems import Conv, Deconv, Operands, Problem
 from .tensors import Data
 from .timing import Side
 
@@ -18,8 +18,10 @@ def side(problem: Problem, operands: Operands, name: str = "tilewright") -> Side
     keywords = {"post": list(problem.post), "dtype": problem.dst.dtype}
     if problem.dst.scale:
         keywords |= {"dst_scale": operands.dst.scale, "dst_zero_point": operands.dst.zero_point}
-    is_conv = isinstance(problem, Conv)
-    operation = functools.partial(tw.conv, stride=problem.stride, padding=problem.padding) if is_conv else tw.matmul
+    operation = tw.matmul
+    if isinstance(problem, Conv):
+        keywords |= {"stride": problem.stride, "padding": problem.padding, "groups": problem.groups}
+        operation = tw.deconv if isinstance(problem, Deconv) else tw.conv
 
     def function(src: Any, weights: Any = weights) -> Any:
         dst = operation(src, weights, bias, **keywords)

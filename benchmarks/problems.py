@@ -98,6 +98,7 @@ class Sparse(Matmul):
 class Conv(Problem):
     stride: int = 1
     padding: int = 0
+    groups: int = 1
 
     @property
     def depth(self) -> int:
@@ -108,3 +109,12 @@ class Conv(Problem):
         # A stride longer than the filter skips part of the source.
         read = math.prod(min(1, size / self.stride) for size in self.weights.shape[2:])
         return super().nbytes - int(self.src.nbytes * (1 - read))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Deconv(Conv):
+    """In one group, with a filter whose sides are multiples of the stride."""
+
+    @property
+    def depth(self) -> int:
+        return self.weights.shape[0] * math.prod(size // self.stride for size in self.weights.shape[2:])

@@ -27,7 +27,7 @@ def duration(seconds: float) -> str:
 
 def race_row(race: Race) -> Row:
     theirs, ratio = ("", "") if race.is_cliff else (duration(race.theirs), f"{race.ratio:.2f}")
-    speed = f"{race.flops / race.ours / 1e9:.1f}", f"{race.share:.0%}"
+    speed = f"{race.flops / race.ours / 1e9:.1f}" if race.flops else "", f"{race.share:.0%}"
     cells = race.problem, duration(race.ours), theirs, *speed, ratio, race.implementation
     return dict(zip(RACE_COLUMNS, cells))
 

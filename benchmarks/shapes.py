@@ -4,8 +4,9 @@ from dataclasses import replace
 
 from tilewright.bench.resnet import LAYERS, Layer
 
-from .problems import Conv, Matmul, Problem, Sparse
-from .tensors import Tensor
+from .passes import Pass
+from .problems import Conv, Deconv, Matmul, Problem, Sparse
+from .tensors import Shape, Tensor
 
 # M, K and N, after any batch.
 MATMULS = (
@@ -24,6 +25,42 @@ LANGUAGE_WEIGHTS = (4096, 4096), (4096, 11008)
 LANGUAGE_ROWS = 1, 8, 32, 256
 COMPRESSED_TYPES = "u4", "s8", "f8_e4m3", "f4_e2m1"
 GROUP = 128
+
+# Input channels, output channels and the image's side, for MobileNet's 1x1 layers.
+POINTWISE = (
+    (32, 64, 112),
+    (64, 128, 56),
+    (128, 128, 56),
+    (128, 256, 28),
+    (256, 256, 28),
+    (256, 512, 14),
+    (512, 512, 14),
+    (512, 1024, 7),
+    (1024, 1024, 7),
+    (1024, 5, 1),
+)
+# Channels, the image's side and the stride, for its depthwise 3x3 layers.
+DEPTHWISE = (
+    (32, 112, 1),
+    (64, 112, 2),
+    (128, 56, 1),
+    (128, 56, 2),
+    (256, 28, 1),
+    (256, 28, 2),
+    (512, 14, 1),
+    (512, 14, 2),
+    (1024, 7, 1),
+)
+# The source's shape and the output channels, for unpadded layers that are 3 wide on every axis.
+UNET = {
+    "unet.1": ((1, 1, 572, 572), 16),
+    "unet.6": ((1, 64, 138, 138), 64),
+    "unet.11": ((1, 32, 536, 536), 16),
+    "3d_unet.1": ((1, 3, 116, 132, 132), 32),
+    "3d_unet.5": ((1, 128, 28, 30, 30), 128),
+    "3d_unet.8": ((1, 256, 10, 11, 11), 512),
+}
+IMAGES = 16, 64, 56, 56
 
 
 def matmul(*sizes: int, packed: bool) -> Matmul:
@@ -55,6 +92,105 @@ def conv(layer: Layer, batch: int, channels_last: bool = True) -> Conv:
 
 def resnet_layers(batch: int, channels_last: bool = True) -> list[Conv]:
     return [conv(layer, batch, channels_last) for layer in LAYERS]
+
+
+def _layer(
+    name: str, src: Shape, channels: int, kernel: int, stride: int = 1, padding: int = 0, groups: int = 1
+) -> Conv:
+    batch, in_channels, *sizes = src
+    out_sizes = ((size + 2 * padding - kernel) // stride + 1 for size in sizes)
+    return Conv(
+        name=name,
+        src=Tensor(src, channels_last=True),
+        weights=Tensor((channels, in_channels // groups, *[kernel] * len(sizes))),
+        bias=Tensor((channels,)),
+        dst=Tensor((batch, channels, *out_sizes), channels_last=True),
+        stride=stride,
+        padding=padding,
+        groups=groups,
+        post=("relu",),
+    )
+
+
+def _transposed(layer: Conv) -> Deconv:
+    return Deconv(**vars(layer) | {"src": layer.dst, "dst": layer.src, "bias": Tensor(layer.src.shape[1:2])})
+
+
+def other_layers() -> list[Conv]:
+    return [
+        _layer("mobilenet.first", (32, 3, 224, 224), 32, 3, stride=2, padding=1),
+        *(_layer(f"mobilenet.{ic}to{oc}", (32, ic, side, side), oc, 1) for ic, oc, side in POINTWISE),
+        *(
+            _layer(f"depthwise.{c}.stride{stride}", (1, c, side, side), c, 3, stride, padding=1, groups=c)
+            for c, side, stride in DEPTHWISE
+        ),
+        *(_layer(name, src, channels, 3) for name, (src, channels) in UNET.items()),
+        _transposed(_layer("deconv.2x2", (1, 32, 272, 272), 64, 2, stride=2)),  # U-Net's
+        _transposed(_layer("deconv.4x4", (16, 128, 16, 16), 256, 4, stride=2, padding=1)),  # DCGAN's
+    ]
+
+
+def resnet_gradients(batch: int) -> list[Pass]:
+    return [
+        Pass(
+            f"{layer.name} {part}",
+            "conv",
+            {"src": layer.src, "weights": layer.weights},
+            layer.dst,
+            {"stride": layer.stride, "padding": layer.padding},
+            gradients=(written,),
+            rereads=(read,),
+            flops=layer.flops,
+        )
+        for part, written, read in (("data", "src", "weights"), ("weights", "weights", "src"))
+        for layer in resnet_layers(batch)
+    ]
+
+
+def _norm(operation: str, shape: Shape, **keywords: int) -> Pass:
+    names = ("scale",) if operation == "rms_norm" else ("scale", "shift")
+    inputs = {"src": Tensor(shape), **dict.fromkeys(names, Tensor(shape[1:2]))}
+    name = operation if shape == IMAGES else f"{operation} {shape[0]}x{shape[1]}"
+    return Pass(name, operation, inputs, Tensor(shape), keywords, rereads=("src",))
+
+
+def _differentiable() -> list[Pass]:
+    images, scores, hidden = Tensor(IMAGES), Tensor((4608, 384)), Tensor((384, 3072))
+    halved, doubled = (Tensor((*IMAGES[:2], side, side)) for side in (28, 112))
+    window = {"kernel": 3, "stride": 2, "padding": 1}
+    return [
+        Pass("softmax", "softmax", {"src": scores}, scores, rereads=("dst",)),
+        *(_norm(name, shape) for name in ("layer_norm", "rms_norm") for shape in ((384, 768), (4096, 4096))),
+        Pass("gelu", "gelu", {"src": hidden}, hidden, rereads=("src",)),
+        _norm("batch_norm", IMAGES),
+        _norm("group_norm", IMAGES, groups=32),
+        Pass("pool max", "pool", {"src": images}, halved, {"algorithm": "max", **window}),
+        Pass("pool avg", "pool", {"src": images}, halved, {"algorithm": "avg_include_padding", **window}),
+        Pass("resample", "resample", {"src": images}, doubled, {"algorithm": "linear", "size": doubled.shape[2:]}),
+    ]
+
+
+def memory_forward() -> list[Pass]:
+    images, cube = Tensor(IMAGES), (64, 256, 256)
+    return [
+        *_differentiable(),
+        Pass("add", "binary", {"src": images, "src_1": images}, images, {"algorithm": "add"}),
+        Pass("nchw to nhwc", "reorder", {"src": images}, replace(images, channels_last=True)),
+        *(
+            Pass(
+                f"reduce axis {axis}",
+                "reduce",
+                {"src": Tensor(cube)},
+                Tensor((*cube[:axis], 1, *cube[axis + 1 :])),
+                {"algorithm": "sum", "axis": axis, "keepdims": True},
+            )
+            for axis in range(3)
+        ),
+    ]
+
+
+def memory_backward() -> list[Pass]:
+    return [replace(each, name=f"{each.name} backward", gradients=tuple(each.inputs)) for each in _differentiable()]
 
 
 def large(batch: int) -> list[Conv | Matmul]:

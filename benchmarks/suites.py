@@ -14,8 +14,9 @@ import threadpoolctl
 import tilewright as tw
 from tilewright.cpu import limits
 
-from . import dnnl, onednn, ours, shapes, startup
-from .problems import ROTATION, Operands, Problem
+from . import dnnl, onednn, onednn_passes, our_passes, ours, shapes, startup
+from .passes import Pass
+from .problems import ROTATION, Conv, Operands, Problem
 from .results import Figure, Group, Race, Result
 from .tensors import Data, Tensor
 from .timing import Side, WrongResult, check, race
@@ -56,6 +57,25 @@ def matmul(selection: Selection) -> Iterator[Result]:
     for dtype, weights in itertools.product(selection.dtypes, ("packed", "plain")):
         problems = (shapes.typed(problem, dtype) for problem in shapes.matmuls(weights == "packed"))
         yield from _races(selection, f"matmul {dtype}, {weights} weights", problems, "oneDNN", onednn.sides)
+
+
+def other(selection: Selection) -> Iterator[Result]:
+    yield from _races(selection, "conv, other", shapes.other_layers(), "oneDNN", onednn.sides, itemized=True)
+
+
+def backward(selection: Selection) -> Iterator[Result]:
+    yield from _passes(selection, "conv, backward", shapes.resnet_gradients(16))
+
+
+def memory(selection: Selection) -> Iterator[Result]:
+    yield from _passes(selection, "memory-bound, forward", shapes.memory_forward(), itemized=True)
+    yield from _passes(selection, "memory-bound, backward", shapes.memory_backward(), itemized=True)
+
+
+def cliffs(selection: Selection) -> Iterator[Result]:
+    for problem in *shapes.memory_backward(), *shapes.memory_forward():
+        if problem.name in ("group_norm backward", "reduce axis 0"):
+            yield from _passes(selection, f"cliff: {problem.name}", [problem], races_references=True)
 
 
 def compressed(selection: Selection) -> Iterator[Result]:
@@ -106,7 +126,7 @@ def sparse(selection: Selection) -> Iterator[Result]:
                 src = scipy.sparse.csr_array(operands.src.values * kept)
                 side = ours.side(problem, operands._replace(src=Data(src)))
                 product = functools.partial(operator.matmul, src, operands.weights.values)
-                yield _race(selection, group, problem, side, [Side("csr_array", product, product)])
+                yield _race(selection, group, problem, [side], [Side("csr_array", product, product)])
 
 
 def held(selection: Selection) -> Iterator[Result]:
@@ -157,7 +177,7 @@ def scaling(selection: Selection) -> Iterator[Result]:
                 prepare()
                 sides.append(replace(ours.side(problem, operands, name), prepare=prepare))
             yield _race(
-                selection, Group("scaling", threads, "our one thread", itemized=True), problem, sides[0], sides[1:]
+                selection, Group("scaling", threads, "our one thread", itemized=True), problem, sides[:1], sides[1:]
             )
 
 
@@ -198,38 +218,71 @@ def _races(
             try:
                 sides = rivals(problem, operands)
             except dnnl.Unimplemented as reason:
-                yield _alone(selection, group, problem, side, operands, str(reason))
+                oracle = Side(str(reason), lambda: None, functools.partial(_exact, problem, operands))
+                yield _alone(selection, group, problem, [side], oracle)
             else:
-                yield _race(selection, group, problem, side, sides)
+                yield _race(selection, group, problem, [side], sides)
 
 
-def _race(selection: Selection, group: Group, problem: Problem, side: Side, rivals: Sequence[Side]) -> Race:
-    """Our side against the fastest of its rivals."""
+def _passes(
+    selection: Selection, title: str, problems: Iterable[Pass], itemized: bool = False, races_references: bool = False
+) -> Iterator[Race]:
+    problems = [problem for problem in problems if selection.wants(problem.name)]
+    for threads in selection.each_thread_count():
+        group = Group(title, threads, "oneDNN", itemized)
+        for problem in problems:
+            operands = problem.operands()
+            sides, rivals = our_passes.sides(problem, operands), onednn_passes.sides(problem, operands)
+            if races_references or not dnnl.is_reference(rivals[0].name):
+                yield _race(selection, group, problem, sides, rivals)
+            else:
+                yield _alone(selection, group, problem, sides, rivals[0])
+
+
+def _race(
+    selection: Selection, group: Group, problem: Problem | Pass, sides: Sequence[Side], rivals: Sequence[Side]
+) -> Race:
+    """The fastest of our sides against the fastest of their rivals."""
     with _naming(problem, group):
-        time, *times = race([side, *rivals], problem.tolerance, selection.rounds)
-    theirs, implementation = min(zip(times, (rival.name for rival in rivals)))
-    side.prepare()  # the limits are those of our side's number of threads
+        times = race([*sides, *rivals], problem.tolerance, selection.rounds)
+    time = min(times[: len(sides)])
+    theirs, implementation = min(zip(times[len(sides) :], (rival.name for rival in rivals)))
+    sides[0].prepare()  # the limits are those of our side's number of threads
     return Race(group, problem.name, time, theirs, implementation, problem.flops, _limit(problem, group.threads))
 
 
-def _alone(selection: Selection, group: Group, problem: Problem, side: Side, operands: Operands, reason: str) -> Race:
-    """Our side of a matmul that oneDNN has no fast implementation for. NumPy checks the result."""
-    exact = operands.src.real() @ operands.weights.real()
+def _alone(selection: Selection, group: Group, problem: Problem | Pass, sides: Sequence[Side], oracle: Side) -> Race:
+    """Our sides of a problem that oneDNN has no fast implementation for. The oracle is named for what it has."""
     with _naming(problem, group):
-        check([side, Side("NumPy", lambda: None, lambda: exact)], problem.tolerance)
-        (time,) = race([side], problem.tolerance, selection.rounds)
-    return Race(group, problem.name, time, math.nan, reason, problem.flops, _limit(problem, group.threads))
+        check([*sides, oracle], problem.tolerance)
+        time = min(race(sides, problem.tolerance, selection.rounds))
+    return Race(group, problem.name, time, math.nan, oracle.name, problem.flops, _limit(problem, group.threads))
+
+
+def _exact(problem: Problem, operands: Operands) -> np.ndarray:
+    """The result in f32, from NumPy or from oneDNN's f32 convolution."""
+    src, weights = operands.src.real(), operands.weights.real()
+    if not isinstance(problem, Conv):
+        return src @ weights
+    tensors = {name: Tensor(getattr(problem, name).shape) for name in ("src", "weights", "dst")}
+    real = Operands(Data(src), Data(weights), operands.bias, Data(operands.dst.values))
+    side = onednn.sides(replace(problem, **tensors), real)[0]
+    side.call()
+    if not problem.dst.is_integer:
+        return side.result()
+    bounds = problem.dst.limits
+    return np.rint(side.result() / operands.dst.scale).clip(bounds.min, bounds.max).astype(bounds.dtype)
 
 
 @contextlib.contextmanager
-def _naming(problem: Problem, group: Group) -> Iterator[None]:
+def _naming(problem: Problem | Pass, group: Group) -> Iterator[None]:
     try:
         yield
     except WrongResult as error:
         raise WrongResult(f"{problem.name} ({group}): {error}") from None
 
 
-def _limit(problem: Problem, threads: int) -> float:
+def _limit(problem: Problem | Pass, threads: int) -> float:
     """The least time that the multiply-add peak and the bandwidth allow."""
     bandwidth = _bandwidth(threads, ROTATION if problem.rotates else problem.nbytes)
     return max(problem.flops / _peak_flops(threads, problem.arithmetic), problem.nbytes / bandwidth)

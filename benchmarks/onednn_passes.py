@@ -1,0 +1,125 @@
+"""oneDNN's side of a forward or backward pass."""
+
+import contextlib
+from collections.abc import Mapping
+from ctypes import c_float, c_int64, c_void_p
+from typing import Any
+
+import numpy as np
+
+from . import dnnl
+from .onednn import ctypes_cost
+from .passes import Arrays, Pass
+from .tensors import Tensor
+from .timing import Side
+
+# From dnnl_types.h.
+ARGUMENTS = {"src": dnnl.SRC, "src_1": 2, "dst": dnnl.DST, "weights": dnnl.WEIGHTS, "scale": 51, "shift": 52}
+ARGUMENTS |= {"mean": 49, "variance": 50, "workspace": 64}
+ARGUMENTS |= {"diff_src": 129, "diff_dst": 145, "diff_weights": 161, "diff_scale": 255, "diff_shift": 256}
+FORWARD_TRAINING, BACKWARD = 64, 128
+ALGORITHMS = {"gelu": 0x31, "softmax": 0x30000, "add": 0x1FFF0, "max": 0x1FF, "avg_include_padding": 0x2FF}
+ALGORITHMS |= {"linear": 0x2FFF1, "sum": 0x2FFF4}
+FLAGS = {"scale": 2, "shift": 4, "rms_norm": 32}
+EPS = c_float(1e-5)
+
+Descs = Mapping[str, c_void_p]
+
+
+def sides(problem: Pass, operands: Arrays) -> list[Side]:
+    """One side for each layout that oneDNN takes. Reference loops are left out, unless there is nothing else."""
+    found = []
+    layouts = ["any"] if problem.operation == "conv" else ["nchw", "nhwc", "nChw8c", "nChw16c"]
+    for layout in layouts if problem.has_free_layout else [None]:
+        descs = {name: _desc(tensor, layout) for name, tensor in problem.tensors.items()}
+        with contextlib.suppress(dnnl.Unimplemented):
+            forward = _forward(problem, descs)
+            found.append((_backward(problem, descs, forward) if problem.gradients else forward, forward, layout))
+    fast = [entry for entry in found if not dnnl.is_reference(entry[0].implementation)]
+    return [_side(problem, operands, *entry) for entry in fast or found[:2]]
+
+
+def _desc(tensor: Tensor, layout: str | None) -> c_void_p:
+    if layout and len(tensor.shape) == 4:
+        return dnnl.tagged_desc(tensor.shape, tensor.dtype, layout)
+    return dnnl.array_desc(tensor.zeros())
+
+
+def _side(
+    problem: Pass, operands: Arrays, primitive: dnnl.Primitive, forward: dnnl.Primitive, layout: str | None
+) -> Side:
+    memories = _memories(primitive, operands)
+    if problem.gradients and problem.operation != "conv":
+        saved = _memories(forward, operands)
+        dnnl.call("primitive_execute", *forward.bind(saved).args)
+        memories |= {argument: memory for argument, memory in saved.items() if argument in memories}
+    results = {f"diff_{name}": problem.inputs[name] for name in problem.gradients} or {"dst": problem.dst}
+
+    def result() -> np.ndarray:
+        return problem.joined(
+            memories[ARGUMENTS[name]].copy_to(dnnl.Memory.of(tensor.zeros())).buffer for name, tensor in results.items()
+        )
+
+    name = primitive.implementation + (f" {layout}" if layout not in (None, "any") else "")
+    return Side(name, primitive.bind(memories), result, overhead=ctypes_cost())
+
+
+def _memories(primitive: dnnl.Primitive, operands: Arrays) -> dict[int, dnnl.Memory]:
+    """Each argument that the primitive has, filled if it is an operand."""
+    memories = {}
+    for name, argument in ARGUMENTS.items():
+        if (memory := primitive.allocate(argument)).buffer.size:
+            memories[argument] = dnnl.Memory.of(operands[name]).copy_to(memory) if name in operands else memory
+    return memories
+
+
+def _forward(problem: Pass, descs: Descs) -> dnnl.Primitive:
+    src, dst = descs["src"], descs["dst"]
+    purpose = FORWARD_TRAINING if problem.gradients else dnnl.FORWARD_INFERENCE
+    kind, head, tail = _parts(problem)
+    match kind:
+        case "reorder":
+            return dnnl.Primitive(kind, src, dnnl.ENGINE, dst, dnnl.ENGINE, None)
+        case "binary":
+            return dnnl.Primitive(kind, dnnl.ENGINE, *head, src, descs["src_1"], dst, None)
+        case "reduction":
+            return dnnl.Primitive(kind, dnnl.ENGINE, *head, src, dst, *tail, None)
+    tensors = (src, descs["weights"], None, dst) if kind == "convolution" else (src, dst)
+    return dnnl.Primitive(f"{kind}_forward", dnnl.ENGINE, purpose, *head, *tensors, *tail, None)
+
+
+def _backward(problem: Pass, descs: Descs, forward: dnnl.Primitive) -> dnnl.Primitive:
+    src, dst = descs["src"], descs["dst"]
+    kind, head, tail = _parts(problem)
+    direction, tensors = "backward", (src, dst, *(descs[name] for name in problem.rereads))
+    if kind == "convolution" and problem.gradients == ("src",):
+        direction, tensors = "backward_data", (src, descs["weights"], dst)
+    elif kind == "convolution":
+        direction, tensors = "backward_weights", (src, descs["weights"], None, dst)
+    elif kind.endswith("normalization"):
+        head = (BACKWARD,)
+    return dnnl.Primitive(f"{kind}_{direction}", dnnl.ENGINE, *head, *tensors, *tail, forward.desc, None)
+
+
+def _parts(problem: Pass) -> tuple[str, tuple[Any, ...], tuple[Any, ...]]:
+    """The kind of primitive, and the arguments that go before and after its tensors in either direction."""
+    keywords = problem.keywords
+    algorithm = ALGORITHMS.get(keywords.get("algorithm", problem.operation))
+    flags = sum(FLAGS.get(name, 0) for name in (problem.operation, *problem.inputs))
+    stride, kernel, dense, padding = (
+        dnnl.dims([keywords.get(name, 0)] * 2) for name in ("stride", "kernel", "dilation", "padding")
+    )
+    return {
+        "conv": ("convolution", (dnnl.DIRECT,), (stride, dense, padding, padding)),
+        "softmax": ("softmax", (algorithm,), (len(problem.dst.shape) - 1,)),
+        "layer_norm": ("layer_normalization", (), (None, EPS, flags)),
+        "rms_norm": ("layer_normalization", (), (None, EPS, flags)),
+        "batch_norm": ("batch_normalization", (), (EPS, flags)),
+        "group_norm": ("group_normalization", (), (c_int64(keywords.get("groups", 1)), EPS, flags)),
+        "gelu": ("eltwise", (algorithm,), (c_float(0), c_float(0))),
+        "binary": ("binary", (algorithm,), ()),
+        "pool": ("pooling", (algorithm,), (stride, kernel, dense, padding, padding)),
+        "resample": ("resampling", (algorithm, None), ()),
+        "reduce": ("reduction", (algorithm,), (c_float(0), c_float(0))),
+        "reorder": ("reorder", (), ()),
+    }[problem.operation]

@@ -1,0 +1,52 @@
+"""One primitive's forward or backward pass, in terms that favour neither side."""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from .tensors import Tensor
+
+Arrays = Mapping[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Pass:
+    """It is a backward pass if it names `gradients`. Each side may lay out the images as suits it."""
+
+    name: str
+    operation: str  # a function of tilewright's
+    inputs: Mapping[str, Tensor]  # its arrays in order, by oneDNN's names
+    dst: Tensor
+    keywords: Mapping[str, Any] = field(default_factory=dict)
+    gradients: tuple[str, ...] = ()  # of these inputs
+    rereads: tuple[str, ...] = ()  # what any backward pass must read of the forward one's tensors
+    flops: int = 0
+
+    arithmetic, tolerance, rotates = "f32", 1e-4, False
+
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        return {**self.inputs, "dst": self.dst}
+
+    @property
+    def nbytes(self) -> int:
+        """The least that must be read and written."""
+        names = ("dst", *self.rereads, *self.gradients) if self.gradients else self.tensors
+        return sum(self.tensors[name].nbytes for name in names)
+
+    @property
+    def has_free_layout(self) -> bool:
+        return len(self.dst.shape) == 4 and self.operation != "reorder"
+
+    def operands(self) -> Arrays:
+        rng = np.random.default_rng(0)
+        tensors = {**self.inputs, "diff_dst": self.dst} if self.gradients else self.inputs
+        return {name: tensor.random(rng).values for name, tensor in tensors.items()}
+
+    def joined(self, results: Iterable[np.ndarray]) -> np.ndarray:
+        """The results as one array. A long sum is scaled down to the order of its terms, lest it hide the others."""
+        size = math.prod(self.dst.shape)
+        return np.concatenate([result.ravel() * math.sqrt(result.size / size) for result in results])
