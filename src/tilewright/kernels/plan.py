@@ -36,7 +36,7 @@ class Span(NamedTuple):
 
 
 class Fold(NamedTuple):
-    """A reduction. Later formulas read its result as `total(dtype, its number)`."""
+    """A "sum", "mul", "max" or "min". Later formulas read its result as `total(dtype, its number)`."""
 
     op: str
     term: Expr
@@ -46,12 +46,15 @@ class Fold(NamedTuple):
         return Fold("sum", Expr("product", scale[0].dtype if scale else dot.total, (a, b, *scale), dot))
 
     def identity(self) -> float:
-        if self.op == "sum":
-            return 0
-        return -math.inf if self.term.dtype.is_float else self.term.dtype.limits[0]
+        if self.op in ("sum", "mul"):
+            return int(self.op == "mul")
+        least, greatest = (-math.inf, math.inf) if self.term.dtype.is_float else self.term.dtype.limits
+        return least if self.op == "max" else greatest
 
     def combine(self, a: Any, b: Any) -> Any:
-        return a + b if self.op == "sum" else a.maximum(b)
+        if self.op in ("sum", "mul"):
+            return a + b if self.op == "sum" else a * b
+        return a.maximum(b) if self.op == "max" else a.minimum(b)
 
 
 class Slide(NamedTuple):

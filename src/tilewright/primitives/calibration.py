@@ -3,10 +3,10 @@
 import itertools
 import math
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 from tilewright.core.desc import Desc
-from tilewright.core.dims import Dim, Shape, ceil_div
+from tilewright.core.dims import Shape, ceil_div
 from tilewright.core.dtypes import E8M0, F64, DType
 from tilewright.core.quantized import read_group
 from tilewright.kernels.conversion import LARGEST, SMALL_FLOATS
@@ -18,15 +18,7 @@ from tilewright.primitives.checks import Checker
 from tilewright.primitives.graph import Operand, Value, stored
 from tilewright.primitives.lowering import Lowering
 from tilewright.primitives.operation import Operation
-
-
-class Run(NamedTuple):
-    """Neighbouring groups of one length, along one axis."""
-
-    first: Dim
-    groups: Dim
-    start: Dim  # the position of their first element
-    length: Dim
+from tilewright.primitives.space import runs_of
 
 
 @dataclass(eq=False, kw_only=True)
@@ -49,7 +41,7 @@ class Calibration(Operation):
         stores = [view.write(total(integer, number).maximum(0)) for number, view in enumerate(views)]
         # Positive floats are ordered as their bits are, with NaN on top, and integers compare in one instruction.
         bits = [formula.bitcast(integer) for formula in formulas]
-        for runs in itertools.product(*map(_runs, self.src.shape, self.group or (-1,) * rank)):
+        for runs in itertools.product(*map(runs_of, self.src.shape, self.group or (-1,) * rank)):
             at = [loop(a) * run.length + loop(rank + order.index(a)) + run.start for a, run in enumerate(runs)]
             kernel = Reduce(
                 sizes=(*(run.groups for run in runs), *(runs[axis].length for axis in order)),
@@ -97,15 +89,6 @@ class ZeroPoint(Calibration):
         [below] = self.peaks(plan, dst, -plan.read(self.src).to(plan.real))
         steps = below / plan.read(self.scale).to(F64)
         plan.add(Map(sizes=dst.shape, stores=(dst.write(steps + dst.dtype.limits[0]),)))
-
-
-def _runs(extent: Dim, size: int) -> list[Run]:
-    """The whole groups, then the short one. Apart, each is a plain loop that vectors can run along."""
-    if size == -1:
-        return [Run(0, 1, 0, extent)]
-    whole = extent // size
-    runs = [Run(0, whole, 0, size), Run(whole, ceil_div(extent, size) - whole, whole * size, extent % size)]
-    return [run for run in runs if run.groups != 0]
 
 
 def _least(dtype: DType) -> float:
