@@ -1,11 +1,13 @@
 """Deep-learning kernels, generated from Python at run time."""
 
-from tilewright.api import post
+from tilewright.api import backward, post
+from tilewright.api.gradients import vjp
 from tilewright.api.movement import *  # noqa: F403
 from tilewright.api.norms import *  # noqa: F403
 from tilewright.api.operations import (
     binary,
     conv,
+    deconv,
     eltwise,
     gather,
     gelu,
@@ -45,6 +47,9 @@ __all__ = [
     "binary",
     "compile",
     "conv",
+    "backward",
+    "deconv",
+    "vjp",
     "dequantize",
     "eltwise",
     "gather",

@@ -6,6 +6,7 @@ from typing import Any, Literal, TypeAlias, Unpack
 from tilewright.api.keywords import Keywords
 from tilewright.api.programs import read_engine
 from tilewright.api.submit import submit
+from tilewright.compiler.trace import active
 from tilewright.core.desc import Desc
 from tilewright.core.dims import Dim, Shape, Symbolic, is_static, symbols
 from tilewright.core.dtypes import as_dtype
@@ -13,11 +14,13 @@ from tilewright.core.errors import invalid, invalid_kind
 from tilewright.core.memory import is_number
 from tilewright.core.quantized import Quantized
 from tilewright.core.tree import leaves, refill
-from tilewright.primitives.conv import Conv
+from tilewright.primitives.checks import Checker
+from tilewright.primitives.conv import Conv, Deconv
 from tilewright.primitives.eltwise import Binary, Eltwise, Prelu, Select
 from tilewright.primitives.gather import Gather
 from tilewright.primitives.matmul import InnerProduct
 from tilewright.primitives.pool import Pool
+from tilewright.primitives.post import PostDepthwise
 from tilewright.primitives.products import matrix_product
 from tilewright.primitives.reorder import Reorder
 from tilewright.primitives.softmax import Softmax
@@ -54,7 +57,37 @@ def conv(
 ) -> Any:
     """`src` is (N, IC, *spatial), and `weights` (OC, IC / groups, *taps), with one to three spatial axes."""
     window: dict[str, Any] = {"stride": stride, "padding": padding, "dilation": dilation}
-    return submit(Conv(src=src, weights=weights, bias=bias, groups=groups, algorithm=algorithm, **window), keywords)
+    record = Conv(src=src, weights=weights, bias=bias, groups=groups, algorithm=algorithm, **window)
+    if isinstance(post := keywords.get("post"), list | tuple):
+        for place, step in enumerate(post):
+            if isinstance(step, PostDepthwise):
+                modes: Any = {name: keywords.get(name) for name in ("fpmath", "accumulation")}
+                between = submit(record, {"post": post[:place], "dtype": step.dtype, **modes})
+                rest: Any = keywords | {"post": post[place + 1 :]}
+                return conv(between, step.weights, step.bias, **step.settings(between.shape, place), **rest)
+    return submit(record, keywords)
+
+
+def deconv(
+    src: Any,
+    weights: Any,
+    bias: Any = None,
+    *,
+    stride: Spatial = 1,
+    padding: Padding = 0,
+    output_padding: Spatial = 0,
+    dilation: Spatial = 1,
+    groups: int = 1,
+    **keywords: Unpack[Keywords],
+) -> Any:
+    """The transposed convolution. `src` is (N, IC, *spatial), and `weights` (IC, OC / groups, *taps)."""
+    window: dict[str, Any] = {
+        "stride": stride,
+        "padding": padding,
+        "output_padding": output_padding,
+        "dilation": dilation,
+    }
+    return submit(Deconv(src=src, weights=weights, bias=bias, groups=groups, **window), keywords)
 
 
 def pool(
@@ -66,9 +99,15 @@ def pool(
     padding: Padding = 0,
     dilation: Spatial = 1,
     ceil_mode: bool = False,
+    return_stats: bool = False,
     **keywords: Unpack[Keywords],
 ) -> Any:
-    """`algorithm` is "max", "avg_include_padding" or "avg_exclude_padding". `stride` defaults to `kernel`."""
+    """`algorithm` is "max", "avg_include_padding" or "avg_exclude_padding". `stride` defaults to `kernel`.
+
+    With `return_stats`, max pooling also returns which tap won each window, for the `stats` of `tw.backward.pool`.
+    """
+    if Checker("pool", []).flag("return_stats", return_stats) and algorithm != "max":
+        raise invalid("pool: return_stats", 'False, since only "max" saves anything', return_stats)
     given = (value for name, value in keywords.items() if name not in ("fpmath", "accumulation", "rounding", "seed"))
     is_plain = all(value is None or (isinstance(value, list | tuple) and not value) for value in given)
     keeps_scale = isinstance(src, Quantized) and algorithm == "max" and _is_same_in_space(src) and is_plain
@@ -80,9 +119,13 @@ def pool(
         padding=padding,
         dilation=dilation,
         ceil_mode=ceil_mode,
+        has_winners=return_stats or active.get() is not None,  # in a program they cost nothing unless they are read
     )
     result = submit(record, keywords)
-    return Quantized(result, src.scale, src.zero_point, group=src.group) if keeps_scale else result
+    result, *stats = result if type(result) is tuple else (result,)
+    if keeps_scale:
+        result = Quantized(result, src.scale, src.zero_point, group=src.group)
+    return (result, *stats) if return_stats else result
 
 
 def eltwise(

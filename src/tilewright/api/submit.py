@@ -1,6 +1,6 @@
 """The one path of every operation: into the active trace, or through a cached Program of its own."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from tilewright.compiler.trace import Handle, Trace, active, refuse_nests, stray
 from tilewright.compiler.traced import Traced
 from tilewright.core.desc import Desc
 from tilewright.core.dtypes import DType
-from tilewright.core.errors import Error
+from tilewright.core.errors import Error, invalid_kind
 from tilewright.core.memory import is_number, layout_of, take_in
 from tilewright.core.quantized import Quantized
 from tilewright.core.sparse import Sparse
@@ -52,12 +52,38 @@ def _run(operation: Operation, dtype: DType | None, out: Any) -> Any:
         dtype,
         *isa.overrides,
     )
-    if (program := _programs.get(key)) is None:
-        program = _compile(operation, dtype, out, arrays)
-        if len(_programs) >= CAPACITY:
-            _programs.clear()
-        _programs[key] = program
-    return program(*arrays)
+    return (_programs.get(key) or _keep(key, _compile(operation, dtype, out, arrays)))(*arrays)
+
+
+def run_traced(record: Callable[..., Any], name: str, **arguments: Any) -> Any:
+    """For what takes several operations: `record(trace, **arguments)`, in the active trace or in a cached Program."""
+    if trace := active.get():
+        return record(trace, **arguments)
+    arrays: dict[str, Any] = {}
+
+    def set_aside(leaf: Any, path: str) -> Any:
+        if isinstance(leaf, Desc) or not hasattr(leaf, "shape") or isinstance(leaf, type | np.dtype):
+            return leaf
+        arrays[path] = leaf
+        return _operand_key(leaf, [], name)
+
+    def function(*inputs: Traced) -> Any:
+        traced = dict(zip(arrays, inputs))
+        return record(inputs[0]._trace, **map_leaves(lambda leaf, path: traced.get(path, leaf), arguments))
+
+    key = record, repr(map_leaves(set_aside, arguments)), *isa.overrides
+    if not arrays:
+        raise invalid_kind(f"{name}: {next(iter(arguments))}", "an array", next(iter(arguments.values())))
+    names = [path.replace("['", "", 1).replace("']", "", 1) for path in arrays]
+    program = _programs.get(key) or _keep(key, Program(signature.trace(function, [*arrays.values()], name, names)))
+    return program(*arrays.values())
+
+
+def _keep(key: Hashable, program: Program) -> Program:
+    if len(_programs) >= CAPACITY:
+        _programs.clear()
+    _programs[key] = program
+    return program
 
 
 def _compile(operation: Operation, dtype: DType | None, out: Any, arrays: list[Any]) -> Program:

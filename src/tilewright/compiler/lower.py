@@ -1,6 +1,6 @@
 """From a graph to a plan: kernels over buffers, and which of those buffers the caller brings."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from tilewright.core.desc import Desc
@@ -13,7 +13,7 @@ from tilewright.cpu.isa import Isa
 from tilewright.kernels.formula import Buffer
 from tilewright.kernels.plan import Kernel
 from tilewright.kernels.view import View
-from tilewright.primitives.graph import Graph, Node, Value
+from tilewright.primitives.graph import Graph, Node, Value, needed
 from tilewright.primitives.lowering import Lowering
 from tilewright.primitives.reorder import Reorder
 from tilewright.primitives.views import ViewOperation
@@ -102,13 +102,3 @@ def _with_open_strides(desc: Desc, number: int) -> Desc:
         for axis, stride in enumerate(desc.strides)
     )
     return Desc.of(desc.shape, desc.dtype, tuple(strides))
-
-
-def needed(nodes: Sequence[Node], outputs: Iterable[Value]) -> tuple[list[Node], set[Value]]:
-    """The nodes that have an effect, and the values that are read or written in place."""
-    wanted, kept = set(outputs), []
-    for node in reversed(nodes):
-        if node.overwritten or not wanted.isdisjoint((node.result, *node.extras)):
-            wanted |= {*node.overwritten.values(), *leaves(node.operation).values()}
-            kept.append(node)
-    return kept[::-1], wanted

@@ -68,7 +68,7 @@ def trace(
     _check_dimensions(list(tracing.graph.inputs.values()))
     with tracing.running():
         outputs = map_leaves(lambda leaf, path: tracing.value(leaf, f"compile: {path}"), function(*arguments), "result")
-    tracing.graph.outputs = list(leaves(outputs).values())
+    tracing.finish(list(leaves(outputs).values()))
     return Signature(tracing.graph, names, inputs, outputs, title or "program")
 
 

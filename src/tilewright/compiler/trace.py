@@ -1,7 +1,7 @@
 """Recording operations into a graph."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -15,11 +15,11 @@ from tilewright.core.quantized import Quantized
 from tilewright.core.settings import default_fpmath
 from tilewright.core.tree import Composite, map_leaves
 from tilewright.primitives.checks import Checker
-from tilewright.primitives.graph import Graph, Node, Value
+from tilewright.primitives.graph import Graph, Node, Value, needed
 from tilewright.primitives.operation import Operation
 from tilewright.primitives.post import PostSum
 from tilewright.primitives.reorder import Size
-from tilewright.primitives.views import Reshape, ViewOperation
+from tilewright.primitives.views import Reshape, Transpose, ViewOperation
 
 active: ContextVar["Trace | None"] = ContextVar("trace", default=None)
 
@@ -37,6 +37,7 @@ class Trace:
         self.integers: dict[Symbol, Value] = {}  # the inputs that may serve as slice bounds
         self._symbols: set[Symbol] = set()  # all that a call gives a value to
         self._writable: set[Value] = set()
+        self._twins: dict[Value, Value] = {}
         self._captured: dict[int, tuple[Any, Value]] = {}
 
     @contextlib.contextmanager
@@ -73,6 +74,22 @@ class Trace:
             self.graph.constants[value] = _copy(data, desc)
             self._captured[id(operand)] = operand, value  # holding it keeps its id its own
         return value
+
+    def twin(self, value: Value) -> Value:
+        """Another name for it, whose uses can be told from its own."""
+        twin = self.record(Transpose(value, tuple(range(len(value.shape)))))
+        self._twins[twin] = self._twins.get(value, value)
+        return twin
+
+    def without_twins(self, nodes: Sequence[Node]) -> list[Node]:
+        """With the originals, whose layouts the operations may then choose."""
+        twins = self._twins
+        return [node._replace(operation=map_leaves(lambda v, _: twins.get(v, v), node.operation)) for node in nodes]
+
+    def finish(self, outputs: list[Value]) -> None:
+        self.graph.outputs = outputs
+        if self._twins:  # gradient rules record all that they can, and most of it is never needed
+            self.graph.nodes = needed(self.without_twins(self.graph.nodes), outputs)[0]
 
     def bound(self, entry: Any) -> Any:
         """A run-time integer as a size, which its program must then know before it runs."""

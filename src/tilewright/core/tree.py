@@ -13,21 +13,23 @@ class Composite:
     records: ClassVar[dict[str, type]] = {}  # those that may hold a record other than a Quantized, and its class
 
 
-def map_leaves(function: Callable[[Any, str], Any], tree: Any, path: str = "") -> Any:
+def map_leaves(function: Callable[[Any, str], Any], tree: Any, path: str = "", enters_records: bool = True) -> Any:
     """The same nest with `function(leaf, path)` for each leaf. None is no leaf, and dicts go in order of key."""
     if tree is None:
         return None
-    if isinstance(tree, Composite):
+    if isinstance(tree, Composite) and enters_records:
         copy = object.__new__(type(tree))
         fields = {part: map_leaves(function, getattr(tree, part), f"{path}.{part}") for part in tree.parts}
         vars(copy).update(vars(tree), **fields)
         return copy
     if isinstance(tree, dict):
-        items = {key: map_leaves(function, tree[key], f"{path}[{key!r}]") for key in sorted(tree, key=repr)}
+        items = {
+            key: map_leaves(function, tree[key], f"{path}[{key!r}]", enters_records) for key in sorted(tree, key=repr)
+        }
         return {key: items[key] for key in tree}
     if isinstance(tree, tuple | list):
         build = getattr(tree, "_make", tuple if isinstance(tree, tuple) else list)
-        return build(map_leaves(function, item, f"{path}[{place}]") for place, item in enumerate(tree))
+        return build(map_leaves(function, item, f"{path}[{place}]", enters_records) for place, item in enumerate(tree))
     return function(tree, path)
 
 

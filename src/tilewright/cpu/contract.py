@@ -5,6 +5,7 @@ of the depth runs every tile past the panels of `b`, which stay in the L2 cache.
 """
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ from tilewright.core.arrays import CACHE_LINE
 from tilewright.core.dims import ceil_div
 from tilewright.core.dtypes import S64, DType
 from tilewright.cpu.block import Range
-from tilewright.cpu.brgemm import MAX_ROWS, PREFETCH_PHASES, Arguments, Tile
+from tilewright.cpu.brgemm import MAX_ROWS, PREFETCH_PHASES, Arguments, Run, Tile
 from tilewright.cpu.emitter import Emitter
 from tilewright.cpu.epilogue import Epilogue
 from tilewright.cpu.jit import Code
@@ -91,6 +92,7 @@ class Driver(Code):
     total: DType
     staging: Staging | None
     on_matrix_unit: bool
+    has_many_runs: bool
     row_span: tuple[Expr, ...]  # the start and stop of the only row axis, as formulas of the batch axes, or nothing
     depth_span: tuple[Expr, ...]
     ragged: bool
@@ -196,6 +198,12 @@ class _Task:
         e, tile, code = self.e, self.tile, self.code
         entry = self._entry(number)
         head = Entry(e.load(entry), *(e.load(entry.at(8 * place), POINTER) for place in (1, 2, 3)))
+        if code.has_many_runs:  # so that each block of the depth sees only its own
+            runs = self._first_run(head.runs, head.runs_end, lambda run: run.stop > block.start)
+            e.store(entry.at(8), runs)
+            head = head._replace(
+                runs=runs, runs_end=self._first_run(runs, head.runs_end, lambda r: r.start >= block.stop)
+            )
         kernels = Kernels(*(e.load(head.kernels.at(8 * place)) for place in range(len(Kernels._fields))))
         whole_panels = self.width // tile.width
         a, a_size = Point(self.frame, self.batch).address(code.a), code.a.dtype.bits // 8
@@ -241,6 +249,14 @@ class _Task:
                 done[0] = panel + is_wide.select(kernels.wide_panels, 1)
             with e.when(block.is_last):
                 epilogue.emit(sums, self.dtype, code.ragged)
+
+    def _first_run(self, start: Value, end: Value, is_found: Callable[[Run], Value]) -> Value:
+        e, cursor, size = self.e, [start.to(S64)], 8 * len(Run._fields)
+        with e.when(cursor[0] < end.to(S64), cursor), e.repeat(cursor) as again:
+            found = is_found(Run(*(e.load(cursor[0].to(POINTER).at(at)) for at in range(0, size, 8))))
+            cursor[0] = found.select(cursor[0], cursor[0] + size)
+            again(~found & (cursor[0] < end.to(S64)))
+        return cursor[0].to(POINTER)
 
     def _row(self, entry: Value, row: Value | int) -> list[Value]:
         return [self.e.load(self._offset(entry, which, row)) for which in range(len(self.code.row_terms))]

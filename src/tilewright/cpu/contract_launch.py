@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from tilewright.core.arrays import CACHE_LINE
-from tilewright.core.dims import Sizes, ceil_div, evaluate, is_static, product
+from tilewright.core.dims import Sizes, ceil_div, evaluate, product, symbols
 from tilewright.cpu import blocking, host, jit, regions
 from tilewright.cpu.brgemm import MAX_ROWS, Brgemm, Run
 from tilewright.cpu.contract import TILES_AT, Driver, Header, Kernels, Region, entry_bytes
@@ -19,6 +19,7 @@ from tilewright.cpu.walk import Walk
 from tilewright.kernels.formula import Affine, Expr, Term, index, load, loop, nodes, reindex, rewrite
 from tilewright.kernels.loops import rearranged
 from tilewright.kernels.plan import Contract, Store
+from tilewright.kernels.repeat import STEP
 
 
 class ContractLaunch:
@@ -57,6 +58,7 @@ class ContractLaunch:
             "a": a_place,
             "a_step": self.fields.number(a.stride(len(kernel.sizes) - 1), (kernel.dot.depth,)),
             "total": kernel.folds[0].term.dtype,
+            "has_many_runs": evaluate(product(kernel.sizes[kernel.kept : -1])) > 27,
             "row_span": spans.get(batches, ()),
             "depth_span": spans.get(len(kernel.sizes) - 1, ()),
             "row_terms": tuple(tuple(t._replace(stride=self.fields.number(t.stride)) for t in ts) for ts in row_terms),
@@ -76,7 +78,7 @@ class ContractLaunch:
         self.entry_bytes = entry_bytes(self.tile, len(row_terms))
         self.has_row_span = bool(parts["row_span"])
 
-        self.fixed_boxes = regions.boxes(kernel, {}) if is_static(*kernel.dims()) else None
+        self.fixed_boxes = regions.boxes(kernel, {}) if symbols(kernel.dims()) <= {STEP} else None
         self.codes: list[jit.Code] = []
         self.variants: dict[blocking.Source, tuple[jit.Loaded, dict[int, list[jit.Loaded]]]] = {}
         for source in self._sources():

@@ -28,6 +28,7 @@ from tilewright.primitives.factors import Factors, Loops, split
 from tilewright.primitives.graph import Operand, Value, is_integral, stored
 from tilewright.primitives.lowering import Lowering
 from tilewright.primitives.operation import Operation, first_type
+from tilewright.primitives.tape import Gradients, Tape
 
 
 @dataclass(eq=False, kw_only=True)
@@ -44,6 +45,11 @@ class Contraction(Operation):
                 return F32
             return S64 if S64 in (stored(self.src).dtype, stored(self.weights).dtype) else S32
         return F32 if is_integral(self.src) else first_type(self.src)
+
+    def recorded(self, tape: Tape, **operations: Operation) -> Gradients:
+        """Each operand's gradient, straight in that operand's type."""
+        operands = {name: operand for name in operations if isinstance(operand := getattr(self, name), Value)}
+        return {name: tape(operations[name], x.dtype) for name, x in operands.items() if x.dtype.is_float}
 
     def stores(
         self, plan: Lowering, dst: View, loops: Loops, factors: Factors, bias_at: Sequence[Affine]
@@ -124,7 +130,7 @@ def _prefer_panels(plan: Lowering, value: Value, loops: Loops, summed_as: DType,
     """For weights of layout "any" and constant ones, or their scales: the axes in the loops' order."""
     axes = [dict(position.factors) for position in loops.weights]
     column, depth = ([axis for axis, used in enumerate(axes) if used == {n: 1}] for n in (loops.column, loops.depth))
-    if column and value.shape[column[0]] == loops.sizes[loops.column]:
+    if column and depth and value.shape[column[0]] == loops.sizes[loops.column]:
         order = sorted(range(len(axes)), key=lambda axis: max(axes[axis], default=-1))
         width = plan.wishes.width(summed_as, evaluate(loops.sizes[loops.column]))
         plan.prefer(value, order, ((column[0], width), *[(depth[0], per_word)] * (per_word > 1)))

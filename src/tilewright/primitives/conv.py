@@ -1,39 +1,37 @@
-"""Convolution."""
+"""Convolution, and deconvolution, each of which is the other's gradient."""
 
-from collections.abc import Sequence
+import itertools
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
-from tilewright.core.dims import Shape, is_static
-from tilewright.kernels.formula import Affine, loop
-from tilewright.kernels.plan import Fold, Window
-from tilewright.kernels.view import View
+from tilewright.core.dims import Dim, Shape, ceil_div, is_static
+from tilewright.core.errors import Unsupported
 from tilewright.primitives.checks import Checker
-from tilewright.primitives.contraction import Contraction
-from tilewright.primitives.factors import Loops, split
+from tilewright.primitives.conv_weights import ConvWeights
+from tilewright.primitives.convolution import Convolution, Pass
+from tilewright.primitives.graph import Operand, Value
 from tilewright.primitives.lowering import Lowering
-from tilewright.primitives.window import Sliding
+from tilewright.primitives.reduce import Reduction
+from tilewright.primitives.tape import Gradients, Tape
+from tilewright.primitives.window import read_pair
 
 
 @dataclass(eq=False, kw_only=True)
-class Conv(Contraction, Sliding):
+class Conv(Convolution):
     name = "conv"
-    groups: int
     algorithm: str
 
     def check(self, ask: Checker) -> Shape:
-        self.check_source(ask)
+        a, b = self.src.shape, self.check_weights(ask, "outputs, inputs / groups")
         ask.choice("algorithm", self.algorithm, ("auto", "direct", "winograd"))
-        self.groups = ask.integer("groups", self.groups, 1)
-        a, b = self.src.shape, self.weights.shape
-        if len(b) != len(a) or not is_static(*b):
-            raise ask.error("weights", f"{len(a)} axes of known size (outputs, inputs / groups, taps), like src {a}", b)
         expected = f"a divisor of the {a[1]} input channels and of the {b[0]} output channels"
         for channels in (a[1], b[0]):
             ask.equal(channels % self.groups, 0, "groups", expected, self.groups)
         expected = f"{a[1] // self.groups} input channels, for src {a} and groups={self.groups}"
         ask.equal(b[1] * self.groups, a[1], "weights", expected, b)
-        if self.bias is not None:
-            ask.shape("bias", self.bias.shape, b[:1], f"shape {b[:1]}, one value per output channel")
+        self.check_bias(ask, b[0])
         return a[0], b[0], *self.check_window(ask, "weights", b[2:])
 
     def lower(self, plan: Lowering) -> None:
@@ -41,35 +39,100 @@ class Conv(Contraction, Sliding):
             plan.notes.append("conv: Winograd was asked for, and direct convolution runs")
         plan.prefer(self.src, self.channels_last)
         dst = plan.result(like=[self.src])
-        outputs, inputs, *kernel = self.weights.shape
-        outputs //= self.groups
-        # The loops: group, image, result pixel, output channel, taps, input channel.
-        column = 2 + len(kernel)
-        slides = self.slides(2, column + 1)
-        depth = loop(column + 1 + len(kernel))
-        group = loop(0) if self.groups > 1 else Affine()
-        channel = group * outputs + loop(column)
-        loops = Loops(
-            sizes=(self.groups, dst.shape[0], *dst.shape[2:], outputs, *kernel, inputs),
-            batches=1,
-            reduced=len(kernel) + 1,
-            src=[loop(1), group * inputs + depth, *(loop(slide.axis) for slide in slides)],
-            weights=[channel, depth, *(loop(slide.tap) for slide in slides)],
-            dst=[loop(1), channel, *(loop(slide.axis) for slide in slides)],
-            slides=slides,
+        before = (pair[0] for pair in self.padding)
+        self.convolve(
+            plan, dst, [*map(Pass, dst.shape[2:], self.weights.shape[2:], self.stride, self.dilation, before)]
         )
-        if inputs == 1 and self.groups > 1 and outputs in (1, 2, 3):
-            self._depthwise(plan, dst, loops, [channel])
-        else:
-            self.contract(plan, dst, loops, [channel])
 
-    def _depthwise(self, plan: Lowering, dst: View, loops: Loops, bias_at: Sequence[Affine]) -> None:
-        """The vectors run across the groups."""
-        plan.prefer(self.weights, (*range(1, dst.desc.ndim), 0))
-        factors = split(plan, loops, self.src, self.weights, (), may_round=False)
-        x, w = (
-            self.across_channels(plan, factor.operand, factor.exact(plan, factors.dot.total), axis, sizes, 0)
-            for factor, axis, sizes in ((factors.src, 1, loops.src_sizes), (factors.weights, 0, loops.sizes))
-        )
-        folds, stores = (Fold("sum", loops.slid(x) * w),), self.stores(plan, dst, loops, factors, bias_at)
-        plan.add(Window(sizes=loops.sizes, reduced=loops.reduced, slides=loops.slides, folds=folds, stores=stores))
+    def gradient(self, tape: Tape, diff: Value) -> Gradients:
+        if not is_static(*itertools.chain(*self.padding)):
+            raise Unsupported('vjp: conv: padding: "same" cannot be differentiated with a stride and run-time sizes')
+        data = Deconv(src=diff, weights=self.weights, bias=None, size=self.spatial, **_window(self))
+        return _gradients(self, tape, diff, data, (self.src, diff), self.padding)
+
+
+@dataclass(eq=False, kw_only=True)
+class Deconv(Convolution):
+    """`size`, where it is given, is the result's spatial shape, in place of `output_padding`."""
+
+    name = "deconv"
+    output_padding: Any = 0
+    size: Shape | None = None
+
+    def check(self, ask: Checker) -> Shape:
+        a, b = self.src.shape, self.check_weights(ask, "inputs, outputs / groups")
+        ask.equal(b[0], a[1], "weights", f"{a[1]} input channels, for src {a}", b)
+        ask.equal(b[0] % self.groups, 0, "groups", f"a divisor of the {b[0]} input channels", self.groups)
+        self.check_bias(ask, b[1] * self.groups)
+        self.check_steps(ask)
+        given, sizes = ask.per_axis("padding", self.padding, len(self.spatial)), []
+        extras = ask.per_axis("output_padding", self.output_padding, len(self.spatial))
+        self.padding, self.output_padding = (), tuple(ask.integer("output_padding", extra, 0) for extra in extras)
+        for n, (extent, taps, padding) in enumerate(zip(self.spatial, b[2:], given)):
+            ask.at_most(1, taps, "weights", "at least one tap on each axis", b)
+            reach = (taps - 1) * self.dilation[n] + 1 + self.output_padding[n]
+            self.padding += (pair := read_pair(ask, padding, reach - self.stride[n]),)
+            sizes.append((extent - 1) * self.stride[n] + reach - sum(pair))
+            if self.size is None:
+                ask.at_most(
+                    1, sizes[n], "padding", f"padding that leaves some of the result, from {self.spatial}", pair
+                )
+        return a[0], b[1] * self.groups, *(self.size or sizes)
+
+    def lower(self, plan: Lowering) -> None:
+        plan.prefer(self.src, self.channels_last)
+        dst = plan.result(like=[self.src])
+        for passes in itertools.product(*(self._phases(n, size) for n, size in enumerate(dst.shape[2:]))):
+            self.convolve(plan, dst, passes, is_transposed=True)
+
+    def gradient(self, tape: Tape, diff: Value) -> Gradients:
+        extents = zip(self.spatial, diff.shape[2:], self.weights.shape[2:], self.stride, self.dilation, self.padding)
+        padding = tuple((p[0], (n - 1) * s + (k - 1) * d + 1 - p[0] - size) for n, size, k, s, d, p in extents)
+        data = Conv(src=diff, weights=self.weights, bias=None, algorithm="auto", **_window(self) | {"padding": padding})
+        return _gradients(self, tape, diff, data, (diff, self.src), padding)
+
+    def _phases(self, axis: int, size: Dim) -> Iterator[Pass]:
+        """Results that lie a stride apart meet the same taps, and are a convolution of stride 1 with those.
+
+        It runs backwards through the result and through `src`, so that the weights are read as they lie.
+        """
+        stride, dilation, before = self.stride[axis], self.dilation[axis], self.padding[axis][0]
+        extent, common = self.spatial[axis], math.gcd(stride, dilation)
+        for phase in range(min(stride, size) if isinstance(size, int) else stride):
+            taps = [
+                tap
+                for tap in range(int(self.weights.shape[2 + axis]))
+                if (phase + before - tap * dilation) % stride == 0
+            ]
+            count, first = ceil_div(size - phase, stride), taps[0] if taps else 0
+            lead = (
+                (phase + before - first * dilation) // stride if taps else 0
+            )  # where result 0 reads, at the first tap
+            if len(taps) <= 1:
+                yield Pass(count, len(taps), 1, 1, -lead, (stride, phase), (1, first))
+            else:
+                last, step = phase + (count - 1) * stride, dilation // common
+                yield Pass(
+                    count,
+                    len(taps),
+                    1,
+                    step,
+                    count + lead - extent,
+                    (-stride, last),
+                    (stride // common, first),
+                    (-1, extent - 1),
+                )
+
+
+def _window(op: Convolution) -> dict[str, Any]:
+    return {"stride": op.stride, "padding": op.padding, "dilation": op.dilation, "groups": op.groups}
+
+
+def _gradients(
+    op: Convolution, tape: Tape, diff: Value, data: Convolution, pair: tuple[Operand, Operand], padding: Any
+) -> Gradients:
+    """`pair` has the input and the result's gradient of the convolution whose weights these are."""
+    data.fpmath = op.fpmath
+    weights = ConvWeights(src=pair[0], diff=pair[1], taps=op.weights.shape[2:], **_window(op) | {"padding": padding})
+    bias = Reduction(diff, "sum", (0, *range(2, len(diff.shape))), False)
+    return op.recorded(tape, src=data, weights=weights, bias=bias)

@@ -1,5 +1,6 @@
 """What a trace records: operations on values, in program order."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
@@ -73,3 +74,13 @@ def stored(operand: Operand) -> Value:
 def is_integral(operand: Operand) -> bool:
     """Plain integers, which never pass through float."""
     return isinstance(operand, Value) and not operand.dtype.is_float
+
+
+def needed(nodes: Sequence[Node], outputs: Iterable[Value]) -> tuple[list[Node], set[Value]]:
+    """The nodes that have an effect, and the values that are read or written in place."""
+    wanted, kept = set(outputs), []
+    for node in reversed(nodes):
+        if node.overwritten or not wanted.isdisjoint((node.result, *node.extras)):
+            wanted |= {*node.overwritten.values(), *leaves(node.operation).values()}
+            kept.append(node)
+    return kept[::-1], wanted

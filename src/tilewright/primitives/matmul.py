@@ -1,16 +1,22 @@
 """Matrix products, by NumPy's rules, and the inner product."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
-from tilewright.core.dims import Shape
+from tilewright.core.dims import Shape, product
 from tilewright.core.dtypes import BOOL, S64
+from tilewright.core.quantized import Quantized
+from tilewright.core.tree import map_leaves
 from tilewright.kernels.formula import index, loop, reindex, size
 from tilewright.kernels.plan import Span
 from tilewright.primitives.checks import Checker
 from tilewright.primitives.contraction import Contraction
 from tilewright.primitives.factors import Loops
-from tilewright.primitives.graph import Operand, is_integral, stored
+from tilewright.primitives.graph import Operand, Value, is_integral, stored
 from tilewright.primitives.lowering import Lowering
+from tilewright.primitives.reorder import Reorder
+from tilewright.primitives.tape import Gradients, Tape
+from tilewright.primitives.views import Reshape, Transpose
 
 
 @dataclass(eq=False, kw_only=True)
@@ -47,6 +53,21 @@ class Matmul(Contraction):
             dst=[*batch, *rows, *columns],
         )
         self.contract(plan, dst, loops, loops.dst)
+
+    def gradient(self, tape: Tape, diff: Value) -> Gradients:
+        a, b = self.src.shape, self.weights.shape
+        rows, columns = a[-2:-1] or (1,), b[1:][-1:] or (1,)
+        src = _shaped(tape, self.src, (*a[:-2], *rows, a[-1]))
+        weights = _shaped(tape, self.weights, (*b[:-2], a[-1], *columns))
+        matrices = _shaped(tape, diff, (*diff.shape[: max(len(a), len(b), 2) - 2], *rows, *columns))
+        data = _product(self, matrices, _transposed(tape, weights))
+        if len(b) <= 2 and isinstance(src, Value):  # every batch is only more rows to sum over
+            count = product(src.shape[:-1])
+            src, matrices = _shaped(tape, src, (count, a[-1])), _shaped(tape, matrices, (count, *columns))
+        found = self.recorded(tape, src=data, weights=_product(self, _transposed(tape, src), matrices))
+        if len(b) == 1 and "weights" in found:
+            found["weights"] = _shaped(tape, found["weights"], found["weights"].shape[:-1])
+        return found | {"bias": diff}
 
 
 @dataclass(eq=False, kw_only=True)
@@ -105,3 +126,40 @@ class InnerProduct(Contraction):
         sizes = (*dst.shape, *(self.src.shape[axis] for axis in summed))
         loops = Loops(sizes, 0, len(summed), [loop(0), *inner], [loop(1), *inner], [loop(0), loop(1)])
         self.contract(plan, dst, loops, loops.dst)
+
+    def gradient(self, tape: Tape, diff: Value) -> Gradients:
+        # In the order of channels-last data, which then needs no copy.
+        last = (0, *range(2, len(self.src.shape)), 1)
+        src, weights = (_transposed(tape, x, last) for x in (self.src, self.weights))
+        rows, matrix = (_shaped(tape, x, (x.shape[0], product(x.shape[1:]))) for x in (src, weights))
+        found = self.recorded(
+            tape, src=_product(self, diff, matrix), weights=_product(self, _transposed(tape, diff), rows)
+        )
+        back, shapes = [*map(last.index, range(len(last)))], {"src": src.shape, "weights": weights.shape}
+        return {name: _transposed(tape, _shaped(tape, x, shapes[name]), back) for name, x in found.items()} | {
+            "bias": diff
+        }
+
+
+def _product(forward: Contraction, a: Operand, b: Operand) -> Matmul:
+    operation = Matmul(src=a, weights=b, bias=None)
+    operation.fpmath = forward.fpmath
+    return operation
+
+
+def _shaped(tape: Tape, operand: Operand, shape: Shape) -> Operand:
+    if operand.shape == shape:
+        return operand
+    return tape(Reshape(operand if isinstance(operand, Value) else tape(Reorder(operand)), shape))
+
+
+def _transposed(tape: Tape, operand: Operand, axes: Sequence[int] = ()) -> Operand:
+    """By default, the last two axes."""
+    rank = len(operand.shape)
+    order = tuple(axes or (*range(rank - 2), rank - 1, rank - 2))
+    if order == tuple(range(rank)):
+        return operand
+    turned: Operand = map_leaves(lambda part, _: tape(Transpose(part, order)) if part.shape else part, operand)
+    if isinstance(turned, Quantized) and turned.group:
+        return replace(turned, group=tuple(turned.group[axis] for axis in order))
+    return turned

@@ -6,6 +6,7 @@ from typing import Any
 from tilewright.core.dims import Dim, Shape, ceil_div, maximum, minimum
 from tilewright.kernels.formula import Expr
 from tilewright.kernels.plan import Slide
+from tilewright.primitives import spreading
 from tilewright.primitives.checks import Checker
 from tilewright.primitives.graph import Operand, stored
 from tilewright.primitives.lowering import Lowering
@@ -27,22 +28,27 @@ class Sliding(Operation):
 
     @property
     def channels_last(self) -> tuple[int, ...]:
-        return (0, *range(2, len(self.src.shape)), 1)
+        return spreading.channels_last(len(self.src.shape))
 
     def check_source(self, ask: Checker) -> None:
         if not 1 <= len(self.spatial) <= 3:
             raise ask.error("src", "a shape (batch, channels, then 1 to 3 spatial axes)", self.src.shape)
 
-    def check_window(self, ask: Checker, argument: str, kernel: Shape, ceil_mode: bool = False) -> Shape:
-        """Returns the result's spatial sizes."""
+    def check_steps(self, ask: Checker) -> None:
         count = len(self.spatial)
         self.stride = tuple(ask.integer("stride", s, 1) for s in ask.per_axis("stride", self.stride, count))
         self.dilation = tuple(ask.integer("dilation", d, 1) for d in ask.per_axis("dilation", self.dilation, count))
-        given, self.padding, sizes = ask.per_axis("padding", self.padding, count), (), []
+
+    def check_window(self, ask: Checker, argument: str, kernel: Shape, ceil_mode: bool = False) -> Shape:
+        """Returns the result's spatial sizes."""
+        self.check_steps(ask)
+        given, self.padding, sizes = ask.per_axis("padding", self.padding, len(self.spatial)), (), []
         for extent, taps, stride, dilation, padding in zip(self.spatial, kernel, self.stride, self.dilation, given):
             ask.at_most(1, taps, argument, "at least one tap on each axis", kernel)
             reach = (taps - 1) * dilation + 1
-            before, after = _read_padding(ask, padding, extent, reach, stride)
+            before, after = read_pair(
+                ask, padding, maximum((ceil_div(extent, stride) - 1) * stride + reach - extent, 0)
+            )
             room = extent + before + after - reach
             expected = f"a window that fits in src's padded size, from {self.spatial}"
             ask.at_most(1 - stride if ceil_mode else 0, room, argument, expected, kernel)
@@ -70,10 +76,10 @@ class Sliding(Operation):
         return plan.stash(formula, sizes, formula.dtype, sorted(range(len(sizes)), key=lambda a: a == axis)).read()
 
 
-def _read_padding(ask: Checker, padding: Any, extent: Dim, reach: Dim, stride: int) -> tuple[Dim, Dim]:
+def read_pair(ask: Checker, padding: Any, needed: Dim) -> tuple[Dim, Dim]:
+    """`needed` is how much "same" asks for in all."""
     if isinstance(padding, str):
         ask.choice("padding", padding, ["same"])
-        needed = maximum((ceil_div(extent, stride) - 1) * stride + reach - extent, 0)
         return needed // 2, needed - needed // 2
     pair = padding if isinstance(padding, tuple | list) else (padding, padding)
     if len(pair) != 2:

@@ -1,0 +1,104 @@
+"""The backward primitives: `OP(diff_dst, *forward_arguments, **forward_keywords)` gives one gradient for each array.
+
+`dst=` and `stats=` take what the forward pass gave, which is otherwise computed again where it is needed. A Desc may
+stand for an operand that is not read. `conv_data`, `conv_weights` and the like give one gradient alone.
+"""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from tilewright.api import movement, norms, operations, recurrent
+from tilewright.api.gradients import Forward
+from tilewright.api.submit import run_traced
+from tilewright.compiler.trace import Trace
+from tilewright.compiler.traced import Traced
+from tilewright.core.desc import Desc
+from tilewright.core.errors import InvalidArgument, invalid, invalid_kind
+from tilewright.core.tree import leaves, map_leaves
+from tilewright.primitives.checks import Checker
+from tilewright.primitives.graph import Value, needed
+
+
+def _of(forward: Callable[..., Any], only: str | None = None, suffix: str = "") -> Callable[..., Any]:
+    name, parameters = f"backward.{forward.__name__}{suffix}", inspect.signature(forward)
+
+    def record(trace: Trace, diff_dst: Any, arguments: Any, keywords: Any, dst: Any, stats: Any) -> Any:
+        if keywords.get("out") is not None:
+            raise InvalidArgument(f"{name}: out: expected none, since the forward result is not made")
+        try:
+            given = parameters.bind(*arguments, **keywords).arguments
+        except TypeError as error:
+            raise InvalidArgument(f"{name}: {error}") from None
+        shared, absent = given.pop("keywords", {}), dict[Value, str]()
+
+        def stand_in(leaf: Any, path: str) -> Any:
+            if isinstance(leaf, Desc):
+                absent[leaf := Value(leaf.shape, leaf.dtype)] = path
+            return leaf
+
+        arrays = {
+            key: map_leaves(stand_in, item, key)
+            for key, item in given.items()
+            if key != "desc" and any(hasattr(leaf, "shape") for leaf in leaves(item).values())
+        }
+        varying = [key for key in arrays if only in (None, key)]
+        start = len(trace.graph.nodes)
+
+        def function(*inputs: Any) -> Any:
+            others = map_leaves(
+                lambda leaf, _: Traced(trace, leaf) if isinstance(leaf, Value) else leaf,
+                {k: v for k, v in arrays.items() if k not in varying},
+            )
+            return forward(**given | others | dict(zip(varying, inputs)), **shared)
+
+        traced = Forward(trace, function, [arrays[key] for key in varying], has_aux=False)
+        is_first_only = isinstance(traced.result, tuple) and not isinstance(diff_dst, tuple | list)
+        saved = _saved(trace, name, traced, dst, stats)
+        gradients = traced.backward((diff_dst,) if is_first_only else diff_dst, saved, f"{name}: diff_dst")
+        outputs = [leaf._value for leaf in leaves(gradients).values()]
+        for value in absent.keys() & needed(trace.without_twins(trace.graph.nodes[start:]), outputs)[1]:
+            raise invalid_kind(f"{name}: {absent[value]}", "an array, since the gradient reads it", Desc((), "f32"))
+        return gradients[0] if only else gradients
+
+    def backward(diff_dst: Any, *arguments: Any, dst: Any = None, stats: Any = None, **keywords: Any) -> Any:
+        return run_traced(record, name, diff_dst=diff_dst, arguments=arguments, keywords=keywords, dst=dst, stats=stats)
+
+    backward.__name__ = backward.__qualname__ = name.removeprefix("backward.")
+    backward.__doc__ = f"The gradient of `tw.{forward.__name__}`, for {f'`{only}`' if only else 'each array'}."
+    return backward
+
+
+def _saved(trace: Trace, name: str, forward: Forward, dst: Any, stats: Any) -> dict[Value, Value]:
+    result = next(iter(forward.results.values()))
+    extras = next((node.extras for node in forward.pullback.nodes if node.result is result), ())
+    stats = () if stats is None else stats if isinstance(stats, tuple | list) else (stats,)
+    if stats and len(stats) != len(extras):
+        raise invalid(f"{name}: stats", f"{len(extras)} arrays", len(stats))
+    saved, ask = {}, Checker(name, trace.graph.requirements)
+    for argument, value, given in (("dst", result, dst), *(("stats", *pair) for pair in zip(extras, stats))):
+        if given is not None:
+            saved[value] = trace.value(given, f"{name}: {argument}")
+            ask.shape(argument, saved[value].shape, value.shape, f"the forward pass's shape, {value.shape}")
+    return saved
+
+
+def conv_bias(diff_dst: Any) -> Any:
+    """The sum over every axis but the channels."""
+    rank = len(getattr(diff_dst, "shape", ()))
+    return norms.reduce(diff_dst, "sum", (0, *range(2, rank)))
+
+
+deconv_bias = inner_product_bias = conv_bias
+conv_data, conv_weights = _of(operations.conv, "src", "_data"), _of(operations.conv, "weights", "_weights")
+deconv_data, deconv_weights = _of(operations.deconv, "src", "_data"), _of(operations.deconv, "weights", "_weights")
+matmul_data, matmul_weights = _of(operations.matmul, "src", "_data"), _of(operations.matmul, "weights", "_weights")
+inner_product_data = _of(operations.inner_product, "src", "_data")
+inner_product_weights = _of(operations.inner_product, "weights", "_weights")
+
+
+def __getattr__(name: str) -> Any:
+    for module in (operations, norms, movement, recurrent):
+        if not name.startswith("_") and inspect.isfunction(function := getattr(module, name, None)):
+            return globals().setdefault(name, _of(function))
+    raise AttributeError(name)

@@ -1,0 +1,169 @@
+"""Recording the operations that take gradients back through part of a trace."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from tilewright.compiler.trace import Trace
+from tilewright.core.desc import Desc
+from tilewright.core.dtypes import F32, F64, DType
+from tilewright.core.errors import InvalidArgument, Unsupported
+from tilewright.core.tree import leaves
+from tilewright.primitives.eltwise import Binary, Eltwise, Prelu, Select
+from tilewright.primitives.graph import Node, Value, needed
+from tilewright.primitives.operation import Operation
+from tilewright.primitives.post import PostBinary, PostEltwise, PostOp, PostPrelu, PostSelect
+from tilewright.primitives.reduce import Reduction
+from tilewright.primitives.reorder import Reorder
+from tilewright.primitives.views import Reshape, ViewOperation
+
+
+@dataclass
+class _Tape:
+    trace: Trace
+    result: Value
+    extras: tuple[Value, ...]
+    extra_diffs: tuple[Value | None, ...]
+
+    def __call__(self, operation: Operation, dtype: DType | None = None) -> Value:
+        return self.trace.record(operation, dtype)
+
+    def all(self, operation: Operation, dtype: DType | None = None) -> tuple[Value, ...]:
+        return self(operation, dtype), *self.trace.graph.nodes[-1].extras
+
+
+class Pullback:
+    """For the nodes of `trace` from `start` to its present end, which depend on `inputs`."""
+
+    def __init__(self, trace: Trace, start: int, inputs: Sequence[Value]) -> None:
+        self.trace, self.inputs, self.start, self.nodes = trace, inputs, start, trace.graph.nodes[start:]
+        self.active = set(inputs)
+        for node in self.nodes:
+            depends = not self.active.isdisjoint(leaves(node.operation).values())
+            if node.in_place and node.result.dtype.is_float and (depends or node.result in self.active):
+                if node.result in self.active or _is_read_later(node, self.nodes):
+                    raise Unsupported(f"vjp: {node.operation.name}: a write in place cannot be differentiated")
+            elif depends:
+                self.active |= {value for value in (node.result, *node.extras) if value.dtype.is_float}
+
+    def __call__(self, seeds: Sequence[tuple[Value, Value]], saved: Mapping[Value, Value] = {}) -> list[Value]:
+        """From (result, its gradient) pairs to the inputs' gradients. `saved` stands in for forward results."""
+        first, diffs = len(self.trace.graph.nodes), dict[Value, Value]()
+        for value, diff in seeds:
+            self._add(diffs, value, diff)
+        for node in reversed(self.nodes):
+            if not node.in_place and not diffs.keys().isdisjoint((node.result, *node.extras)):
+                for step in reversed(self._unfused(node)):
+                    self._back(step, diffs, saved)
+        gradients = [diffs.get(value) or self._zeros(value) for value in self.inputs]
+        self._refuse_stale(first, gradients)
+        return gradients
+
+    def _back(self, node: Node, diffs: dict[Value, Value], saved: Mapping[Value, Value]) -> None:
+        operation = node.operation
+        if node.result not in self.active or diffs.keys().isdisjoint((node.result, *node.extras)):
+            return
+        extras = tuple(saved.get(value, value) for value in node.extras)
+        tape = _Tape(self.trace, saved.get(node.result, node.result), extras, tuple(map(diffs.get, node.extras)))
+        diff = diffs.get(node.result) or self._zeros(node.result)
+        if operation.dropout is not None:  # it stands alone by now, and is its own gradient
+            gradients = {"src": tape(_with(operation, src=diff))}
+        else:
+            gradients = operation.gradient(tape, diff)
+        for name in operation.operands:
+            operand, gradient = getattr(operation, name), gradients.get(name)
+            pairs = zip(operand, gradient) if isinstance(operand, tuple) and gradient else [(operand, gradient)]
+            for part, found in pairs:
+                if isinstance(part, Value) and found is not None:
+                    self._add(diffs, part, found)
+                elif not isinstance(part, Value) and not self.active.isdisjoint(leaves(part).values()):
+                    raise Unsupported(
+                        f"vjp: {operation.name}: {name}: a {type(part).__name__} cannot be differentiated"
+                    )
+
+    def _unfused(self, node: Node) -> list[Node]:
+        """The operation, its dropout and each post-op on their own. Their results are computed only if they are read."""
+        operation = node.operation
+        if operation.dst_scale is not None:
+            raise Unsupported(f"vjp: {operation.name}: dst_scale: a quantized result cannot be differentiated")
+        steps: list[Any] = [*[operation.dropout] * (operation.dropout is not None), *operation.post]
+        current, chain = _with(operation, post=(), dropout=None, seed=None), []
+        for step in steps:
+            value = Value(node.result.shape, F64 if node.has_f64 else F32)
+            self.trace.graph.nodes.append(Node(current, value, extras=current.extra_results(value)))
+            chain.append(Node(current, value))
+            current = _alone(step, value) if isinstance(step, PostOp) else _dropping(step, value)
+        chain.append(Node(current, node.result))
+        for link in chain:
+            if not self.active.isdisjoint(leaves(link.operation).values()):
+                self.active.add(link.result)
+        return [chain[0]._replace(extras=node.extras), *chain[1:]]
+
+    def _add(self, diffs: dict[Value, Value], value: Value, diff: Value) -> None:
+        if value not in self.active:
+            return
+        record, shape = self.trace.record, (1,) * (len(diff.shape) - len(value.shape)) + value.shape
+        if axes := tuple(axis for axis, size in enumerate(diff.shape) if shape[axis] == 1 and size != 1):
+            diff = record(Reduction(diff, "sum", axes, True), value.dtype)
+        if len(diff.shape) != len(value.shape):
+            diff = record(Reshape(diff, value.shape))
+        if value in diffs:
+            diff = record(Binary(diffs[value], diff, "add"), value.dtype)
+        diffs[value] = diff if diff.dtype is value.dtype else record(Reorder(diff), value.dtype)
+
+    def _zeros(self, like: Value) -> Value:
+        return self.trace.record(Reorder(self.trace.value(0.0, "vjp"), Desc(like.shape, like.dtype, "any")))
+
+    def _refuse_stale(self, first: int, gradients: list[Value]) -> None:
+        """A gradient reads forward values when it runs, and by then some may have been overwritten."""
+        nodes, bases = self.trace.graph.nodes, dict[Value, Value]()
+        for node in nodes:
+            if isinstance(node.operation, ViewOperation):
+                bases[node.result] = bases.get(node.operation.src, node.operation.src)
+        read = {bases.get(value, value) for value in needed(nodes[first:], gradients)[1]}
+        used: set[Value] = set()
+        for node in nodes[self.start : first]:
+            if node.in_place and bases.get(node.result, node.result) in read & used:
+                raise InvalidArgument(
+                    f"vjp: {node.operation.name}: out: expected no write to what a gradient still needs"
+                )
+            if not node.in_place and not self.active.isdisjoint((node.result, *node.extras)):
+                used |= {bases.get(value, value) for value in (node.result, *leaves(node.operation).values())}
+
+
+def _is_read_later(write: Node, nodes: list[Node]) -> bool:
+    """Whether what was written can reach a result. A running mean that is only updated cannot."""
+    shared = {write.result}
+    for node in (*reversed(nodes), *nodes):
+        if isinstance(node.operation, ViewOperation) and not shared.isdisjoint((node.result, node.operation.src)):
+            shared |= {node.result, node.operation.src}
+    later = nodes[next(place for place, node in enumerate(nodes) if node is write) + 1 :]
+    reading = (node for node in later if not node.in_place and not isinstance(node.operation, ViewOperation))
+    is_own = any(
+        node.result in shared and not node.in_place and not isinstance(node.operation, ViewOperation) for node in nodes
+    )
+    return is_own or any(not shared.isdisjoint(leaves(node.operation).values()) for node in reading)
+
+
+def _with(operation: Operation, **fields: Any) -> Operation:
+    changed = copy.copy(operation)
+    vars(changed).update(fields)
+    return changed
+
+
+def _dropping(dropout: Any, src: Value) -> Operation:
+    return _with(Eltwise(src, "linear", 1.0, 0.0), dropout=replace(dropout, mask=None))
+
+
+def _alone(step: PostOp, src: Value) -> Operation:
+    match step:
+        case PostEltwise():
+            return Eltwise(src, step.algorithm, step.alpha, step.beta)
+        case PostBinary():
+            return Binary(src, step.other, step.algorithm)
+        case PostPrelu():
+            return Prelu(src, step.weights)
+        case PostSelect():
+            return Select(step.condition, src, step.other)
+    raise Unsupported(f"vjp: post: {step.name} cannot be differentiated")

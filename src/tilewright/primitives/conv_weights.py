@@ -1,0 +1,56 @@
+"""The gradient of a convolution's weights."""
+
+from dataclasses import dataclass
+
+from tilewright.core.desc import Desc
+from tilewright.core.dims import Shape
+from tilewright.kernels.formula import Affine, Expr, axes_of, loop, reindex, total
+from tilewright.kernels.plan import Contract, Dot, Fold, Slide, Window, moved
+from tilewright.primitives.checks import Checker
+from tilewright.primitives.graph import Operand
+from tilewright.primitives.lowering import Lowering
+from tilewright.primitives.window import Sliding
+
+
+@dataclass(eq=False, kw_only=True)
+class ConvWeights(Sliding):
+    """Itself a convolution, in which the taps are the results and the pixels of `diff` are the taps."""
+
+    name, operands = "conv weights", ("src", "diff")
+    diff: Operand
+    taps: Shape
+    groups: int
+
+    def check(self, ask: Checker) -> Shape:
+        return self.diff.shape[1], self.src.shape[1] // self.groups, *self.taps
+
+    def lower(self, plan: Lowering) -> None:
+        """The loops are: group, taps, input channel, output channel, image, pixel."""
+        plan.prefer(self.diff, self.channels_last)
+        plan.prefer(self.src, self.channels_last)
+        shape, count = plan.node.result.shape, len(self.taps)
+        dst = plan.result(Desc.dense(shape, plan.node.result.dtype, (*range(2, 2 + count), 1, 0)))
+        outputs, inputs, column = shape[0] // self.groups, shape[1], count + 2
+        group, image = loop(0) if self.groups > 1 else Affine(), loop(column + 1)
+        channel, source = group * outputs + loop(column), group * inputs + loop(column - 1)
+        settings = zip(self.dilation, self.stride, (before for before, _ in self.padding), self.spatial)
+        slides = tuple(Slide(1 + n, column + 2 + n, *setting) for n, setting in enumerate(settings))
+        [a] = reindex([self._in_place(plan, self.src)], [image, source, *(slide.position for slide in slides)])
+        [b] = reindex([self._in_place(plan, self.diff)], [image, channel, *(loop(slide.tap) for slide in slides)])
+        stores = moved(
+            self.finish(plan, dst, total(plan.real)), [channel, loop(column - 1), *(loop(s.axis) for s in slides)]
+        )
+        sizes = (self.groups, *self.taps, inputs, outputs, self.diff.shape[0], *self.diff.shape[2:])
+        if inputs == 1 and self.groups > 1 and outputs in (1, 2, 3):
+            plan.add(Window(sizes=sizes, reduced=count + 1, slides=slides, folds=(Fold("sum", a * b),), stores=stores))
+            return
+        folds = (Fold.of_products(Dot(plan.real, plan.real, plan.real), a, b),)
+        plan.add(Contract(sizes=sizes, batches=1, reduced=count + 1, slides=slides, folds=folds, stores=stores))
+
+    def _in_place(self, plan: Lowering, operand: Operand) -> Expr:
+        """Channels last, and needing no arithmetic."""
+        formula = plan.read(operand).to(plan.real)
+        is_plain = formula.op == "load" and not any(map(formula.detail.divisors, axes_of(formula)))
+        if is_plain and formula.detail.stride(1) in (0, 1):
+            return formula
+        return plan.stash(formula, operand.shape, plan.real, self.channels_last).read()

@@ -1,0 +1,215 @@
+"""`tw.vjp` and `tw.backward` on convolutions and products, and the rules of differentiating a function."""
+
+import pickle
+
+import numpy as np
+import pytest
+from support import assert_same, integers, reference, threads
+
+import tilewright as tw
+
+
+def channels_last(array):
+    return np.moveaxis(np.moveaxis(array, 1, -1).copy(), -1, 1)
+
+
+def window_problem(seed, transposed):
+    """(src, weights, bias) and the keywords."""
+    rng = np.random.default_rng([seed, transposed])
+    axes, groups = rng.choice([1, 2, 2, 3]), int(rng.choice([1, 1, 1, 2, 20]))
+    inputs, outputs = (1, rng.choice([1, 2])) if groups == 20 else rng.choice([1, 3, 8, 19, 70], 2)
+    taps, sizes = rng.integers(1, 5 - axes // 3, axes), rng.integers(7, 14 - 2 * axes, axes)
+    keywords = {
+        "stride": rng.choice([1, 1, 2, 3], axes).tolist(),
+        "dilation": rng.choice([1, 1, 2], axes).tolist(),
+        "padding": rng.choice([0, 0, 1, 2], (axes, 2)).tolist(),
+        "groups": groups,
+    }
+    if transposed:
+        keywords["output_padding"] = [int(rng.integers(stride)) for stride in keywords["stride"]]
+    shape = (groups * inputs, outputs) if transposed else (groups * outputs, inputs)
+    src = integers(2, groups * inputs, *sizes, seed=seed)
+    return (channels_last(src) if seed % 3 else src, integers(*shape, *taps), integers(groups * outputs)), keywords
+
+
+def torch_window(torch, transposed, stride, dilation, padding, groups, output_padding=()):
+    """torch pads both ends alike, so the padding is added, or cut off, separately."""
+    functional, ends = torch.nn.functional, [end for pair in padding[::-1] for end in pair]
+    settings = {"stride": stride, "dilation": dilation, "groups": groups}
+
+    def function(src, weights, bias):
+        if not transposed:
+            return getattr(functional, f"conv{len(stride)}d")(functional.pad(src, ends), weights, bias, **settings)
+        whole = getattr(functional, f"conv_transpose{len(stride)}d")(src, weights, **settings)
+        extras = [end for extra in output_padding[::-1] for end in (0, extra)]
+        return functional.pad(whole, [extra - end for extra, end in zip(extras, ends)]) + bias.reshape(
+            -1, *[1] * len(stride)
+        )
+
+    return function
+
+
+def with_gradients(function):
+    def both(diff, *arrays):
+        result, backward = tw.vjp(function, *arrays)
+        return result, *backward(diff)
+
+    return both
+
+
+def assert_like_autograd(torch, function, peer, *arrays):
+    tensors = [torch.tensor(array, requires_grad=True) for array in arrays]
+    expected = peer(*tensors)
+    diff = integers(*expected.shape, seed=5)
+    result, backward = tw.vjp(function, *arrays)
+    assert_same(result, expected.detach())
+    for got, gradient in zip(backward(diff), torch.autograd.grad(expected, tensors, torch.tensor(diff)), strict=True):
+        assert_same(got, gradient)
+
+
+@pytest.mark.parametrize("operation", [tw.conv, tw.deconv])
+def test_windows_against_the_reference(operation, seed):
+    arrays, keywords = window_problem(seed, operation is tw.deconv)
+    both = with_gradients(lambda *arrays: operation(*arrays, **keywords))
+    diff = integers(*operation(*arrays, **keywords).shape)
+    diff = channels_last(diff) if seed % 2 else diff
+    for got, expected in zip(tw.compile(both, diff, *arrays)(diff, *arrays), reference(both, diff, *arrays)):
+        assert_same(got, expected)
+
+
+@pytest.mark.further
+@pytest.mark.parametrize("operation", [tw.conv, tw.deconv])
+def test_windows_against_autograd(torch, operation, seed):
+    arrays, keywords = window_problem(100 + seed, operation is tw.deconv)
+    peer = torch_window(torch, operation is tw.deconv, **keywords)
+    assert_like_autograd(torch, lambda *arrays: operation(*arrays, **keywords), peer, *arrays)
+
+
+@pytest.mark.further
+@pytest.mark.parametrize(
+    ("a", "b", "bias"),
+    [
+        ((5, 7), (7, 9), (9,)),
+        ((3, 2, 5, 7), (7, 9), (5, 1)),
+        ((3, 1, 5, 7), (4, 7, 9), ()),
+        ((7,), (4, 7, 9), (9,)),
+        ((4, 5, 7), (7,), (5,)),
+        ((7,), (7,), ()),
+    ],
+)
+def test_matmul_against_autograd(torch, a, b, bias):
+    assert_like_autograd(torch, tw.matmul, lambda a, b, c: a @ b + c, integers(*a), integers(*b), integers(*bias))
+
+
+@pytest.mark.further
+@pytest.mark.parametrize("inner", [(7,), (3, 4, 5)])
+def test_inner_product_with_post_ops_against_autograd(torch, inner):
+    def layer(x, w, bias, other):
+        return tw.inner_product(x, w, bias, post=[tw.post.binary(other, "mul"), "relu", "square"])
+
+    def peer(x, w, bias, other):
+        return ((x.flatten(1) @ w.flatten(1).T + bias) * other).relu() ** 2
+
+    assert_like_autograd(torch, layer, peer, integers(6, *inner), integers(9, *inner), integers(9), integers(6, 1))
+
+
+def test_backward_primitives_give_each_part():
+    (x, w, bias), keywords = window_problem(1, False)
+    diff = integers(*tw.conv(x, w, **keywords).shape)
+    data, weights, summed = tw.backward.conv(diff, x, w, bias, **keywords)
+    assert_same(data, tw.backward.conv_data(diff, tw.Desc(x.shape, "f32"), w, **keywords))
+    assert_same(weights, tw.backward.conv_weights(diff, x, tw.Desc(w.shape, "f32"), **keywords))
+    assert_same(summed, tw.backward.conv_bias(diff))
+    assert_same(summed, np.moveaxis(diff, 1, -1).reshape(-1, len(bias)).sum(0))
+
+
+def test_gradients_have_the_same_bits_on_any_number_of_threads():
+    rng = np.random.default_rng(0)
+    x, w, diff = (
+        rng.standard_normal(shape, np.float32) for shape in [(8, 40, 30, 30), (70, 40, 3, 3), (8, 70, 15, 15)]
+    )
+    found = []
+    for count in 1, 3:
+        with threads(count):
+            found.append(tw.backward.conv(diff, x, w, np.zeros(70, np.float32), stride=2, padding=1))
+    for a, b in zip(*found):
+        assert_same(a, b)
+
+
+def test_a_training_step_is_one_program_that_serves_any_batch_and_pickles():
+    def step(weights, x, target):
+        result, backward, aux = tw.vjp(lambda weights: (x @ weights["w"], "aux"), weights, has_aux=True)
+        [gradient] = backward(result - target)
+        weights["w"] -= gradient["w"] * 0.5
+        assert aux == "aux"
+
+    program = tw.compile(step, {"w": tw.Desc((3, 4), "f32")}, tw.Desc(("n", 3), "f32"), tw.Desc(("n", 4), "f32"))
+    assert sum(kernel.name == "contract" for kernel in program.kernels) == 2  # nobody uses the gradient of x
+    for run, count in (program, 5), (pickle.loads(pickle.dumps(program)), 20):
+        w, x, target = integers(3, 4), integers(count, 3), integers(count, 4)
+        expected = w - 0.5 * x.T @ (x @ w - target)
+        run({"w": w}, x, target)
+        assert_same(w, expected)
+
+
+def test_a_use_through_the_closure_is_not_counted():
+    def function(x):
+        return tw.vjp(lambda own: own * x, x)[1](x * 0 + 1)[0]
+
+    x = integers(9)
+    assert_same(tw.compile(function, x)(x), x)
+
+
+def test_what_is_not_a_float_array_has_no_gradient():
+    x, q = integers(5, 16), tw.quantize(integers(16, 3), "s8", scale=0.5)
+    _, backward = tw.vjp(lambda x, unused, q, n, scale: x @ q * scale + n, x, integers(2), q, np.int8([1]), 2.0)
+    gradient, unused, *others = backward(np.ones((5, 3), np.float32))
+    assert_same(gradient, np.broadcast_to(2 * integers(16, 3).sum(1), x.shape))
+    assert_same(unused, np.zeros(2, np.float32))
+    assert others == [None, None, None]
+
+
+def test_dropout_is_its_own_gradient():
+    x = np.ones((9, 40), np.float32)
+    result, backward = tw.vjp(lambda x: tw.matmul(x, np.eye(40, dtype="f"), dropout=tw.Dropout(0.5, 7, 1)), x)
+    assert_same(backward(x)[0], result)
+
+
+def test_backward_reads_the_arrays_as_they_were():
+    x, w = integers(4, 3), integers(3, 2)
+    expected = x.T @ np.ones((4, 2), np.float32)
+    _, backward = tw.vjp(tw.matmul, x, w)
+    x[...] = 0
+    assert_same(backward(np.ones((4, 2), np.float32))[1], expected)
+
+
+def overwrite(x):
+    y = x * 2
+    y[0] = 1
+    return y
+
+
+def update_first(x, w):
+    result, backward = tw.vjp(tw.matmul, x, w)
+    w += 1
+    return backward(result)
+
+
+X, W = integers(4, 3), integers(3, 2)
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda: tw.vjp(tw.matmul, X, W)[1](X), tw.InvalidArgument, r"vjp: diff_result: .*\(4, 2\)"),
+        (lambda: tw.backward.matmul(X, X, W), tw.InvalidArgument, r"backward.matmul: diff_dst: .*\(4, 2\)"),
+        (lambda: tw.backward.matmul(X @ W, X, tw.Desc((3, 2), "f32")), tw.InvalidArgument, "backward.matmul: weights"),
+        (lambda: tw.vjp(overwrite, X), tw.Unsupported, "vjp: reorder: a write in place"),
+        (lambda: tw.compile(update_first, X, W), tw.InvalidArgument, "vjp: binary: out"),
+        (lambda: tw.vjp(lambda x: tw.dequantize(tw.quantize(x, "s8")), X), tw.Unsupported, "vjp: .*quantize"),
+        (lambda: tw.vjp(lambda x: tw.matmul(x, W, group_ends=np.array([3])), X), tw.Unsupported, "vjp: matmul"),
+    ],
+)
+def test_errors_name_the_operation(call, error, message):
+    with pytest.raises(error, match=message):
+        call()
