@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from tilewright.primitives.post import PostBinary, PostEltwise, PostOp, PostPrelu, PostSelect, PostSum
+from tilewright.primitives.post import PostBinary, PostDepthwise, PostEltwise, PostOp, PostPrelu, PostSelect, PostSum
 
-__all__ = ["binary", "eltwise", "prelu", "select", "sum"]
+__all__ = ["binary", "depthwise", "eltwise", "prelu", "select", "sum"]
 
 
 def eltwise(algorithm: str, alpha: float | None = None, beta: float | None = None) -> PostOp:
@@ -28,3 +28,11 @@ def select(condition: Any, other: Any) -> PostOp:
 def sum(scale: float = 1.0, zero_point: int = 0) -> PostOp:
     """Adds `scale * (what out held - zero_point)`."""
     return PostSum(scale, zero_point)
+
+
+def depthwise(weights: Any, bias: Any = None, *, stride: Any = 1, padding: Any = None, dtype: object = None) -> PostOp:
+    """For `tw.conv`: a depthwise convolution of the result so far, which is first rounded to `dtype`.
+
+    `weights` are (channels, 1, *taps), and `padding` defaults to half the taps on each side.
+    """
+    return PostDepthwise(weights, bias, stride, padding, dtype)

@@ -10,8 +10,12 @@ from tilewright.kernels import functions as f
 from tilewright.kernels.formula import Expr
 from tilewright.primitives.checks import Checker
 
+GELU_CUBIC = 0.044715
+GELU_SLOPE = 2 * math.sqrt(2 / math.pi)  # (1 + tanh(u)) / 2 = sigmoid(2u)
+USE_DST = "_use_dst_for_bwd"
 
-def _fade(x: Expr, gate: Expr) -> Expr:
+
+def fade(x: Expr, gate: Expr) -> Expr:
     """`x * gate`, and 0 where the gate has closed on an infinite x."""
     return gate.eq(0).select(0, x * gate)
 
@@ -28,12 +32,11 @@ def _soft_relu(x: Expr, alpha: float, _: float) -> Expr:
 def _mish(x: Expr, *_: float) -> Expr:
     e = f.exp(x.minimum(f.SATURATED))
     n = e * (e + 2)  # tanh(log(1 + e)) = n / (n + 2)
-    return _fade(x, n / (n + 2))
+    return fade(x, n / (n + 2))
 
 
 def _gelu_tanh(x: Expr, *_: float) -> Expr:
-    slope = 2 * math.sqrt(2 / math.pi)  # (1 + tanh(u)) / 2 = sigmoid(2u)
-    return _fade(x, f.sigmoid(x * (x * x).fma(0.044715 * slope, slope)))
+    return fade(x, f.sigmoid(x * (x * x).fma(GELU_CUBIC * GELU_SLOPE, GELU_SLOPE)))
 
 
 class Algorithm(NamedTuple):
@@ -48,10 +51,10 @@ ELTWISE = {
     "clip": Algorithm(lambda x, a, b: x.clamp(a, b), 0, 1, on_integers=True),
     "elu": Algorithm(lambda x, a, b: (x > 0).select(x, f.expm1(x.minimum(0)) * a), 1),
     "exp": Algorithm(lambda x, a, b: f.exp(x)),
-    "gelu_erf": Algorithm(lambda x, a, b: _fade(x, f.erfc(x * -math.sqrt(0.5)) * 0.5)),
+    "gelu_erf": Algorithm(lambda x, a, b: fade(x, f.erfc(x * -math.sqrt(0.5)) * 0.5)),
     "gelu_tanh": Algorithm(_gelu_tanh),
     "hardsigmoid": Algorithm(lambda x, a, b: x.fma(a, b).clamp(0, 1), 1 / 6, 0.5),
-    "hardswish": Algorithm(lambda x, a, b: _fade(x, x.fma(a, b).clamp(0, 1)), 1 / 6, 0.5),
+    "hardswish": Algorithm(lambda x, a, b: fade(x, x.fma(a, b).clamp(0, 1)), 1 / 6, 0.5),
     "linear": Algorithm(lambda x, a, b: x.fma(a, b) if b else x * a, 1, on_integers=True),
     "log": Algorithm(lambda x, a, b: f.log(x)),
     "logistic": Algorithm(lambda x, a, b: f.sigmoid(x)),
@@ -62,7 +65,7 @@ ELTWISE = {
     "soft_relu": Algorithm(_soft_relu, 1),
     "sqrt": Algorithm(lambda x, a, b: x.sqrt()),
     "square": Algorithm(lambda x, a, b: x * x, on_integers=True),
-    "swish": Algorithm(lambda x, a, b: _fade(x, f.sigmoid(x * a)) if a else x * 0.5, 1),
+    "swish": Algorithm(lambda x, a, b: fade(x, f.sigmoid(x * a)) if a else x * 0.5, 1),
     "tanh": Algorithm(lambda x, a, b: f.tanh(x)),
 }
 ELTWISE["clip_v2"] = ELTWISE["clip"]  # they differ only in their gradients
@@ -79,7 +82,7 @@ BINARY = {**_GROWING, "div": operator.truediv, "max": Expr.maximum, "min": Expr.
 
 def read_eltwise(ask: Checker, algorithm: Any, alpha: Any, beta: Any) -> tuple[str, float, float]:
     if isinstance(algorithm, str):
-        algorithm = algorithm.removesuffix("_use_dst_for_bwd")
+        algorithm = algorithm.removesuffix(USE_DST)
         algorithm = _SHORT_FORMS.get(algorithm, algorithm)
     usual = ELTWISE[ask.choice("algorithm", algorithm, ELTWISE)]
     alpha = ask.number("alpha", usual.alpha if alpha is None else alpha)

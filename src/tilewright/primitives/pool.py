@@ -5,14 +5,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tilewright.core.dims import Shape, Symbolic
-from tilewright.core.dtypes import F64, S64
+from tilewright.core.dims import Shape, Symbolic, ceil_div, product
+from tilewright.core.dtypes import F64, S32, S64, U8
 from tilewright.kernels.conversion import LARGEST
-from tilewright.kernels.formula import Expr, loop, reindex, total
+from tilewright.kernels.formula import Expr, index, loop, reindex, size, total
 from tilewright.kernels.plan import Fold, Slide, Window
+from tilewright.primitives import spreading
 from tilewright.primitives.checks import Checker
 from tilewright.primitives.graph import Value, stored
 from tilewright.primitives.lowering import Lowering
+from tilewright.primitives.tape import Gradients, Tape
 from tilewright.primitives.window import Sliding
 
 ALGORITHMS = ("max", "avg_include_padding", "avg_exclude_padding")
@@ -26,6 +28,7 @@ class Pool(Sliding):
     algorithm: str
     kernel: Any
     ceil_mode: bool
+    has_winners: bool = True  # for max, a further result: the number of the first tap that holds each maximum
 
     def check(self, ask: Checker) -> Shape:
         self.check_source(ask)
@@ -39,31 +42,96 @@ class Pool(Sliding):
             )
         return (*self.src.shape[:2], *self.check_window(ask, "kernel", self.kernel, self.ceil_mode))
 
+    def extra_results(self, result: Value) -> tuple[Value, ...]:
+        if self.algorithm != "max" or not self.has_winners:
+            return ()
+        taps = product(self.kernel)
+        return (Value(result.shape, U8 if isinstance(taps, int) and taps <= 256 else S32),)
+
     def lower(self, plan: Lowering) -> None:
         plan.prefer(self.src, self.channels_last)
         dst = plan.result(like=[self.src])
         slides = self.slides(2, dst.desc.ndim)
-        source = self.across_channels(plan, self.src, plan.read(self.src), 1, self.src.shape, 1)
+        source = spreading.read_channels_last(plan, self.src)
         [x] = reindex([source], [loop(0), loop(1), *(slide.position for slide in slides)])
         if self.algorithm == "max":
-            fold, value = Fold("max", x), total(x.dtype)
+            folds, value = [Fold("max", x)], total(x.dtype)
             dtype = self.src.dtype.logical if isinstance(self.src, Value) else plan.real
             value = self._count(slides).eq(0).select(-LARGEST[dtype] if dtype.is_float else dtype.limits[0], value)
         else:
-            if self.algorithm == "avg_include_padding":  # the overhang of ceil_mode is not padding, and does not count
-                counted = [s._replace(padding=0, extent=s.extent + sum(pair)) for s, pair in zip(slides, self.padding)]
-            else:
-                counted = list(slides)
             wide = not x.dtype.is_float and stored(self.src).dtype.bits > 8
-            fold = Fold("sum", x.to(S64) if wide else x)
-            real = F64 if wide else plan.real
-            value = total(fold.term.dtype).to(real) / self._count(counted).maximum(1).to(real)
+            folds, real = [Fold("sum", x.to(S64) if wide else x)], F64 if wide else plan.real
+            value = total(folds[0].term.dtype).to(real) / self.divisor(slides).to(real)
         stores = self.finish(plan, dst, value)
-        plan.add(
-            Window(sizes=dst.shape + self.kernel, reduced=len(slides), slides=slides, folds=(fold,), stores=stores)
-        )
+        if plan.node.extras and plan.wants(plan.node.extras[0]):
+            last, number = size(product(self.kernel) - 1), self.tap_number([index(slide.tap) for slide in slides])
+            folds.append(Fold("max", (x.eq(total(x.dtype)) | x.ne(x)).select((last - number).to(S32), 0)))
+            winner = self._count(slides).eq(0).select(0, last.to(S32) - total(S32, 1))
+            stores += (plan.extra(0, self.channels_last).write(winner),)
+        sizes = dst.shape + self.kernel
+        plan.add(Window(sizes=sizes, reduced=len(slides), slides=slides, folds=tuple(folds), stores=stores))
+
+    def gradient(self, tape: Tape, diff: Value) -> Gradients:
+        settings = {name: getattr(self, name) for name in ("algorithm", "kernel", "stride", "padding", "dilation")}
+        winners = tape.extras[0] if self.algorithm == "max" else None
+        record = PoolBackward(src=self.src, diff_dst=diff, winners=winners, ceil_mode=self.ceil_mode, **settings)
+        return {"src": tape(record)}
+
+    def divisor(self, slides: Sequence[Slide]) -> Expr:
+        """Of an average."""
+        if self.algorithm == "avg_include_padding":  # the overhang of ceil_mode is not padding, and does not count
+            slides = [s._replace(padding=0, extent=s.extent + sum(pair)) for s, pair in zip(slides, self.padding)]
+        return self._count(slides).maximum(1)
+
+    def tap_number(self, taps: Sequence[Expr]) -> Expr:
+        """In row-major order."""
+        number = taps[0]
+        for tap, count in zip(taps[1:], self.kernel[1:]):
+            number = number * size(count) + tap
+        return number
 
     def _count(self, slides: Sequence[Slide]) -> Expr:
         """How many taps of this window lie inside."""
         ranges = (slide.taps(taps) for slide, taps in zip(slides, self.kernel))
         return functools.reduce(Expr.__mul__, (last - first for first, last in ranges))
+
+
+@dataclass(eq=False, kw_only=True)
+class PoolBackward(Pool):
+    """Only the shape and layout of `src` matter."""
+
+    name, operands, optional = "pool_backward", ("src", "diff_dst", "winners"), (*Pool.optional, "winners")
+    diff_dst: Value
+    winners: Value | None
+    has_winners: bool = False
+
+    def check(self, ask: Checker) -> Shape:
+        if self.winners is not None and self.winners.dtype.is_float:
+            raise ask.error("stats", "the integers that max pooling returned", self.winners.dtype)
+        return self.src.shape
+
+    def lower(self, plan: Lowering) -> None:
+        dst = plan.result(like=[self.src])
+        rank, results = dst.desc.ndim, self.diff_dst.shape[2:]
+        slides = self.slides(2, rank)  # here the loops of the taps run over the results that read a pixel
+        at = [loop(0), loop(1), *(loop(slide.tap) for slide in slides)]
+        term = reindex([spreading.read_channels_last(plan, self.diff_dst)], at)[0].to(plan.real)
+        readers, counts, taps, conditions = [], [], [], []
+        for slide, count, extent in zip(slides, self.kernel, results):
+            stride, dilation = spreading.known(slide.stride), spreading.known(slide.dilation)
+            position, reach = index(slide.axis) + size(slide.padding), (count - 1) * slide.dilation + 1
+            start, stop = ((position + stride - size(n)).maximum(0) // stride for n in (reach, 0))
+            readers.append((start, stop.minimum(size(extent))))
+            counts.append(ceil_div(reach, slide.stride))
+            offset = position - index(slide.tap) * stride
+            taps.append(offset // dilation)
+            conditions += [(offset % dilation).eq(0)] * (slide.dilation != 1)
+        if self.winners is not None:
+            [winner] = reindex([spreading.read_channels_last(plan, self.winners)], at)
+            conditions.append(winner.eq(self.tap_number(taps).to(winner.dtype)))
+        else:
+            shares = plan.stash(1 / self.divisor(slides).to(plan.real), self.diff_dst.shape, plan.real)
+            term = term * reindex([shares.read()], at)[0]
+        if conditions:
+            term = functools.reduce(Expr.__and__, conditions).select(term, 0)
+        spreading.gather(plan, dst, term, readers, tuple(counts))

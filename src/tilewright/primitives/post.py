@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from tilewright.core.dims import Shape
+from tilewright.core.errors import InvalidArgument, invalid
 from tilewright.core.tree import Composite
 from tilewright.kernels.formula import Expr
 from tilewright.primitives import pointwise
@@ -90,3 +91,27 @@ class PostSum(PostOp):
         if self.scale != 1:
             held = pointwise.eltwise(held, "linear", self.scale, 0, plan.real)
         return pointwise.binary(value, held, "add", plan.real)
+
+
+@dataclass(eq=False)
+class PostDepthwise(PostOp):
+    """Never part of a record: `tw.conv` splits its steps here, and records a second convolution."""
+
+    weights: Any
+    bias: Any
+    stride: Any
+    padding: Any
+    dtype: Any
+    name, parts, optional = "depthwise", ("weights", "bias"), ("bias",)
+
+    def check(self, ask: Checker, shape: Shape) -> None:
+        raise InvalidArgument(f"{ask.operation}: expected another step, got tw.post.depthwise, which only conv takes")
+
+    def settings(self, src: Shape, place: int) -> dict[str, Any]:
+        """Of the convolution, for a source of this shape."""
+        shape = tuple(getattr(self.weights, "shape", ()))
+        if len(shape) != len(src) or shape[:2] != (src[1], 1):
+            expected = f"a shape ({src[1]}, 1, then taps on {len(src) - 2} axes), one filter for each channel"
+            raise invalid(f"conv: post[{place}]: weights", expected, shape)
+        padding = [taps // 2 for taps in shape[2:]] if self.padding is None else self.padding
+        return {"stride": self.stride, "padding": padding, "groups": src[1]}

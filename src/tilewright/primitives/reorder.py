@@ -11,6 +11,7 @@ from tilewright.primitives.checks import Checker
 from tilewright.primitives.graph import Operand, Value
 from tilewright.primitives.lowering import Lowering
 from tilewright.primitives.operation import Operation
+from tilewright.primitives.tape import Gradients, Tape
 
 
 @dataclass(eq=False)
@@ -42,6 +43,9 @@ class Reorder(Operation):
                 at = [loop(axis) for axis in range(dst.desc.ndim - source.desc.ndim, dst.desc.ndim)]
                 stores = (Store(dst.element(), reindex([source.element()], at)[0].to(dst.element().dtype)),)
         plan.add(Map(sizes=dst.shape, stores=stores))
+
+    def gradient(self, tape: Tape, diff: Value) -> Gradients:
+        return {"src": diff}
 
 
 @dataclass(eq=False)

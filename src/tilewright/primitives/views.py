@@ -5,11 +5,14 @@ from typing import Any, NamedTuple
 
 from tilewright.core.desc import MAX_RANK, Desc, read_permutation
 from tilewright.core.dims import Dim, Shape, Symbolic, ceil_div, is_integer, is_static, product
+from tilewright.kernels.formula import const
+from tilewright.kernels.plan import Map
 from tilewright.kernels.view import View
 from tilewright.primitives.checks import Checker
 from tilewright.primitives.graph import Value
 from tilewright.primitives.lowering import Lowering
 from tilewright.primitives.operation import Operation
+from tilewright.primitives.tape import Gradients, Tape
 
 
 @dataclass(eq=False)
@@ -37,6 +40,9 @@ class Transpose(ViewOperation):
         source = plan.view(self.src)
         return View(source.buffer, source.desc.permuted(self.axes), source.offset)
 
+    def gradient(self, tape: Tape, diff: Value) -> Gradients:
+        return {"src": tape(Transpose(diff, tuple(map(self.axes.index, range(len(self.axes))))))}
+
 
 @dataclass(eq=False)
 class Reshape(ViewOperation):
@@ -61,6 +67,9 @@ class Reshape(ViewOperation):
             source = plan.copy(source, Desc.dense(source.shape, source.dtype))
             strides = Desc.dense(self.shape, source.dtype).strides
         return source.restrided(self.shape, strides)
+
+    def gradient(self, tape: Tape, diff: Value) -> Gradients:
+        return {"src": tape(Reshape(diff, self.src.shape))}
 
 
 class Span(NamedTuple):
@@ -89,16 +98,41 @@ class Slice(ViewOperation):
         return tuple(1 if e is None else e.length for e in self.index if isinstance(e, Span | None))
 
     def view(self, plan: Lowering) -> View:
-        source = plan.strided(self.src)
-        old_strides, strides = iter(source.desc.strides), list[Dim]()
-        shift: Dim = 0
-        for entry in self.index:
-            stride = 0 if entry is None else next(old_strides)
-            if isinstance(entry, Span | None):
-                strides.append(stride * entry.step if entry else 0)
-            if entry is not None:
-                shift += stride * (entry.start if isinstance(entry, Span) else entry)
-        return source.restrided(plan.node.result.shape, strides, shift)
+        return _sliced(plan.strided(self.src), self.index, plan.node.result.shape)
+
+    def gradient(self, tape: Tape, diff: Value) -> Gradients:
+        return {"src": tape(SliceBackward(self.src, diff, self.index))}
+
+
+@dataclass(eq=False)
+class SliceBackward(Operation):
+    """Zeros like `src`, with `diff_dst` where the slice was."""
+
+    name, operands = "slice_backward", ("diff_dst", "src")
+    src: Value
+    diff_dst: Value
+    index: tuple[Any, ...]
+
+    def check(self, ask: Checker) -> Shape:
+        return self.src.shape
+
+    def lower(self, plan: Lowering) -> None:
+        dst = plan.result(like=[self.src])
+        part = _sliced(dst, self.index, self.diff_dst.shape)
+        plan.add(Map(sizes=dst.shape, stores=(dst.write(const(0, plan.real)),)))
+        plan.add(Map(sizes=part.shape, stores=(part.write(plan.read(self.diff_dst)),)))
+
+
+def _sliced(source: View, index: tuple[Any, ...], shape: Shape) -> View:
+    old_strides, strides = iter(source.desc.strides), list[Dim]()
+    shift: Dim = 0
+    for entry in index:
+        stride = 0 if entry is None else next(old_strides)
+        if isinstance(entry, Span | None):
+            strides.append(stride * entry.step if entry else 0)
+        if entry is not None:
+            shift += stride * (entry.start if isinstance(entry, Span) else entry)
+    return source.restrided(shape, strides, shift)
 
 
 def _read_entry(ask: Checker, entry: Any, extent: Dim) -> Span | Dim:

@@ -3,12 +3,12 @@
 import numpy as np
 
 from tilewright.core.arrays import Array
-from tilewright.core.dims import Dim, Sizes
+from tilewright.core.dims import Sizes
 from tilewright.core.errors import invalid
 from tilewright.primitives.dropout import PROBABILITY, Dropout
 from tilewright.primitives.graph import Graph
 from tilewright.primitives.operation import Operation
-from tilewright.primitives.views import Reshape, Slice, Span, Transpose, ViewOperation
+from tilewright.primitives.views import Reshape, Slice, Transpose, ViewOperation
 from tilewright.reference import chance, formulas
 from tilewright.reference.numbers import narrow
 from tilewright.reference.operands import Operands
@@ -58,18 +58,11 @@ def _dropped(value: Array, dropout: Dropout, read: Operands) -> tuple[Array, Arr
 
 
 def _view(op: Operation, read: Operands) -> Array:
-    def entry(given: Span | Dim | None) -> slice | int | None:
-        if not isinstance(given, Span):
-            return None if given is None else read.size(given)
-        start, length = read.size(given.start), read.size(given.length)
-        stop = start + length * given.step
-        return slice(start, stop if stop >= 0 else None, given.step) if length else slice(0)
-
     match op:
         case Transpose():
             return read.arrays[op.src].transpose(op.axes)
         case Reshape():
             return read.arrays[op.src].reshape(read.shape)
         case Slice():
-            return read.arrays[op.src][*map(entry, op.index), ...]  # the ellipsis keeps one element a view
+            return read.arrays[op.src][read.index(op.index)]
     raise AssertionError(op.name)

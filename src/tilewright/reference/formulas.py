@@ -57,7 +57,7 @@ def compute(op: Operation, read: Operands) -> Array | tuple[Array, ...]:
         case Size():
             return np.array(read.size(op.dim), np.int64)
         case Gather():
-            return _gather(read(op.src), read(op.indices), op.axis)
+            return read(op.src).take(within(read(op.indices), read.size(op.src.shape[op.axis])), op.axis)
         case Softmax():
             return _softmax(read(op.src).astype(np.float64), op.axis, op.inf_as_zero, op.log)
         case Matmul():
@@ -72,13 +72,15 @@ def compute(op: Operation, read: Operands) -> Array | tuple[Array, ...]:
             src, weights = (x.reshape(len(x), math.prod(x.shape[1:])) for x in (read(op.src), read(op.weights)))
             return _with_bias(matmul(src, weights.T), op.bias, read)
         case Conv():
-            total = windows.conv(read(op.src), read(op.weights), op.groups, _axes(op, op.weights.shape[2:], read))
+            total = windows.conv(read(op.src), read(op.weights), op.groups, window_axes(op, op.weights.shape[2:], read))
             return np.moveaxis(_with_bias(np.moveaxis(total, 1, -1), op.bias, read), -1, 1)
         case Pool(algorithm="max"):
             if_empty = lowest(op.src.dtype if isinstance(op.src, Value) else read.real)
-            return windows.max_pool(read(op.src), _axes(op, op.kernel, read), if_empty)
+            src, axes = read(op.src), window_axes(op, op.kernel, read)
+            peaks = windows.max_pool(src, axes, if_empty)
+            return (peaks, windows.winners(src, peaks, axes)) if read.node.extras else peaks
         case Pool():
-            return windows.average_pool(read(op.src), _axes(op, op.kernel, read), op.algorithm == "avg_include_padding")
+            return windows.average_pool(read(op.src), window_axes(op, op.kernel, read), op.algorithm == "avg_include_padding")
     raise Unsupported(f"{op.name}: the reference engine has no formula for it")
 
 
@@ -102,17 +104,17 @@ def _with_bias(total: Array, bias: Operand | None, read: Operands) -> Array:
     return total if bias is None else total + read(bias)
 
 
-def _axes(op: Sliding, kernel: Sequence[Dim], read: Operands) -> list[windows.Axis]:
-    settings = zip(op.src.shape[2:], read.shape[2:], kernel, op.stride, op.dilation, *zip(*op.padding))
+def window_axes(op: Sliding, kernel: Sequence[Dim], read: Operands, result: Sequence[int] = ()) -> list[windows.Axis]:
+    """`result` is the forward pass's shape, where that is not the node's."""
+    settings = zip(op.src.shape[2:], (result or read.shape)[2:], kernel, op.stride, op.dilation, *zip(*op.padding))
     return [windows.Axis(*map(read.size, setting)) for setting in settings]
 
 
-def _gather(src: Array, indices: Array, axis: int) -> Array:
-    extent = src.shape[axis]
+def within(indices: Array, extent: int) -> Array:
     outside = indices[(indices < -extent) | (indices >= extent)]
     if outside.size:
         raise invalid("gather: indices", f"each from -n to n - 1, for an axis of size n = {extent}", int(outside[0]))
-    return src.take(indices, axis)
+    return indices
 
 
 def _softmax(x: Array, axis: int, inf_as_zero: bool, log: bool) -> Array:

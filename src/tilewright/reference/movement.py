@@ -1,1 +1,93 @@
-"""Resampling, shuffling, joining and summing."""
+"""Resampling, shuffling, joining and summing, and the gradients of whatever only moves values."""
+
+import functools
+import math
+from fractions import Fraction
+
+import numpy as np
+
+from tilewright.core.arrays import Array
+from tilewright.primitives.concat import Concat
+from tilewright.primitives.gather import GatherBackward
+from tilewright.primitives.pool import PoolBackward
+from tilewright.primitives.resample import Resample, ResampleBackward
+from tilewright.primitives.shuffle import Shuffle
+from tilewright.primitives.sum import Sum
+from tilewright.primitives.views import SliceBackward
+from tilewright.reference import formulas, pointwise, windows
+from tilewright.reference.operands import Operands
+
+
+def _blend(extent: int, size: int, algorithm: str) -> list[tuple[int, int, float]]:
+    """(result, source, weight) for each weight that is not zero."""
+    entries = []
+    for result in range(size):
+        u = (result + Fraction(1, 2)) * extent / size - Fraction(1, 2)
+        u = Fraction(math.floor(u + Fraction(1, 2)) if algorithm == "nearest" else min(max(u, Fraction()), extent - 1))
+        entries += [(result, source, float(1 - abs(u - source))) for source in {math.floor(u), math.ceil(u)}]
+    return entries
+
+
+def _along(x: Array, axis: int, length: int, entries: list[tuple[int, int, float]]) -> Array:
+    x = np.moveaxis(x, axis, 0)
+    result = np.zeros((length, *x.shape[1:]), x.dtype)
+    for target, source, weight in entries:
+        result[target] += x[source] if weight == 1 else weight * x[source]
+    return np.moveaxis(result, 0, axis)
+
+
+@formulas.compute.register
+def _resample(op: Resample, read: Operands) -> Array:
+    x = read(op.src).astype(np.float64) if op.algorithm == "linear" else read(op.src)
+    for axis, size in enumerate(read.shape[2:], 2):
+        x = _along(x, axis, size, _blend(x.shape[axis], size, op.algorithm))
+    return x
+
+
+@formulas.compute.register
+def _resample_backward(op: ResampleBackward, read: Operands) -> Array:
+    x = read(op.diff_dst).astype(np.float64)
+    for axis, extent in enumerate(read.shape[2:], 2):
+        x = _along(x, axis, extent, [(b, a, weight) for a, b, weight in _blend(extent, x.shape[axis], op.algorithm)])
+    return x
+
+
+@formulas.compute.register
+def _shuffle(op: Shuffle, read: Operands) -> Array:
+    extent = read.shape[op.axis]
+    order = np.arange(extent).reshape(op.groups, extent // op.groups).T.ravel()
+    return read(op.src).take(np.argsort(order) if op.inverse else order, op.axis)
+
+
+@formulas.compute.register
+def _concat(op: Concat, read: Operands) -> Array:
+    return np.concatenate([*map(read, op.srcs)], op.axis)
+
+
+@formulas.compute.register
+def _sum(op: Sum, read: Operands) -> Array:
+    terms = (pointwise.eltwise(read(src), "linear", scale, 0) for src, scale in zip(op.srcs, op.scales))
+    return np.asarray(functools.reduce(np.add, terms))
+
+
+@formulas.compute.register
+def _slice_backward(op: SliceBackward, read: Operands) -> Array:
+    result = np.zeros(read.shape)
+    result[read.index(op.index)] = read(op.diff_dst)
+    return result
+
+
+@formulas.compute.register
+def _gather_backward(op: GatherBackward, read: Operands) -> Array:
+    result, indices = np.zeros(read.shape), formulas.within(read(op.indices), read.shape[op.axis])
+    np.add.at(result, (*[slice(None)] * op.axis, indices), read(op.diff_dst))
+    return result
+
+
+@formulas.compute.register
+def _pool_backward(op: PoolBackward, read: Operands) -> Array:
+    diff = read(op.diff_dst).astype(np.float64)
+    axes = formulas.window_axes(op, op.kernel, read, diff.shape)
+    if op.winners is not None:
+        return windows.max_pool_backward(diff, read(op.winners), axes)
+    return windows.average_pool_backward(diff, axes, op.algorithm == "avg_include_padding")

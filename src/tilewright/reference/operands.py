@@ -9,6 +9,7 @@ from tilewright.core.arrays import Array
 from tilewright.core.dims import Dim, Sizes, evaluate
 from tilewright.core.dtypes import F32, F64, DType
 from tilewright.primitives.graph import Node, Operand, Value
+from tilewright.primitives.views import Span
 from tilewright.reference.numbers import spread, widen
 
 
@@ -20,6 +21,18 @@ class Operands:
 
     def size(self, dim: Dim) -> int:
         return evaluate(dim, self.sizes)
+
+    def index(self, entries: tuple[Span | Dim | None, ...]) -> tuple[Any, ...]:
+        """A slice's, for NumPy."""
+
+        def entry(given: Span | Dim | None) -> slice | int | None:
+            if not isinstance(given, Span):
+                return None if given is None else self.size(given)
+            start, length = self.size(given.start), self.size(given.length)
+            stop = start + length * given.step
+            return slice(start, stop if stop >= 0 else None, given.step) if length else slice(0)
+
+        return *map(entry, entries), ...  # the ellipsis keeps one element a view
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -10,22 +10,22 @@ from tilewright.core.arrays import Array
 from tilewright.reference.numbers import is_exact
 
 
-def _gated(x: Array, gate: Array) -> Array:
+def gated(x: Array, gate: Array) -> Array:
     """Every gate here closes faster than x grows, so the limit of inf * 0 is 0."""
     return np.where(gate == 0, 0, x * gate)
 
 
-def _logistic(x: Array) -> Any:
+def logistic(x: Array) -> Any:
     return np.exp(np.minimum(x, 0)) / (1 + np.exp(-abs(x)))
 
 
-def _normal_cdf(x: Array) -> Array:
+def normal_cdf(x: Array) -> Array:
     return np.asarray(np.frompyfunc(math.erfc, 1, 1)(-x / math.sqrt(2)), np.float64) / 2
 
 
 def _gelu_tanh(x: Array) -> Array:
     u = math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)
-    return _gated(x, _logistic(2 * u))  # (1 + tanh(u)) / 2, which as written cancels for negative u
+    return gated(x, logistic(2 * u))  # (1 + tanh(u)) / 2, which as written cancels for negative u
 
 
 _ELTWISE: dict[str, Callable[[Array, float, float], Any]] = {
@@ -34,14 +34,14 @@ _ELTWISE: dict[str, Callable[[Array, float, float], Any]] = {
     "clip_v2": np.clip,
     "elu": lambda x, a, b: np.where(x > 0, x, a * np.expm1(x)),
     "exp": lambda x, a, b: np.exp(x),
-    "gelu_erf": lambda x, a, b: _gated(x, _normal_cdf(x)),
+    "gelu_erf": lambda x, a, b: gated(x, normal_cdf(x)),
     "gelu_tanh": lambda x, a, b: _gelu_tanh(x),
     "hardsigmoid": lambda x, a, b: np.clip(a * x + b, 0, 1),
-    "hardswish": lambda x, a, b: _gated(x, np.clip(a * x + b, 0, 1)),
+    "hardswish": lambda x, a, b: gated(x, np.clip(a * x + b, 0, 1)),
     "linear": lambda x, a, b: a * x + b,
     "log": lambda x, a, b: np.log(x),
-    "logistic": lambda x, a, b: _logistic(x),
-    "mish": lambda x, a, b: _gated(x, np.tanh(np.logaddexp(0, x))),
+    "logistic": lambda x, a, b: logistic(x),
+    "mish": lambda x, a, b: gated(x, np.tanh(np.logaddexp(0, x))),
     # With a scalar exponent of 0.5 NumPy takes a square root, which differs from C's pow at -inf.
     "pow": lambda x, a, b: a * np.float_power(x, b),
     "relu": lambda x, a, b: np.where(x > 0, x, a * x) if a else np.maximum(x, 0),
@@ -49,7 +49,7 @@ _ELTWISE: dict[str, Callable[[Array, float, float], Any]] = {
     "soft_relu": lambda x, a, b: np.logaddexp(0, a * x) / a,
     "sqrt": lambda x, a, b: np.sqrt(x),
     "square": lambda x, a, b: x * x,
-    "swish": lambda x, a, b: _gated(x, _logistic(a * x)) if a else x / 2,
+    "swish": lambda x, a, b: gated(x, logistic(a * x)) if a else x / 2,
     "tanh": lambda x, a, b: np.tanh(x),
 }
 _KEEP_INTEGERS = {"abs", "clip", "clip_v2", "linear", "relu", "round", "square"}

@@ -1,0 +1,114 @@
+"""Nearest and linear resampling. Result `o` of `O` stands at `(o + 1/2) * I / O - 1/2` in a source of `I`."""
+
+import functools
+import itertools
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from tilewright.core.dims import Dim, Shape, Symbolic, ceil_div, maximum
+from tilewright.core.dtypes import F64, DType
+from tilewright.kernels.formula import Expr, index, loop, reindex, size
+from tilewright.kernels.plan import Map
+from tilewright.primitives import spreading
+from tilewright.primitives.checks import Checker
+from tilewright.primitives.graph import Operand, Value, is_integral, stored
+from tilewright.primitives.lowering import Lowering
+from tilewright.primitives.operation import Operation
+from tilewright.primitives.tape import Gradients, Tape
+
+
+class Axis(NamedTuple):
+    """Positions are worked out in whole numbers, so exactly, and once, into tables."""
+
+    plan: Lowering
+    extent: Dim
+    size: Dim
+    is_linear: bool
+
+    def taps(self, result: int, real: DType) -> list[tuple[Expr, Expr | None]]:
+        """What the result on that loop reads, and with which weight."""
+        unit, twice = size(2 * self.size), (index(0) * 2 + 1) * size(self.extent)
+        if not self.is_linear:
+            return [(self._table(twice // unit, self.size, result), None)]
+        place = (twice - size(self.size)).clamp(0, unit * size(self.extent - 1))
+        beyond = place % unit
+        taps = (place // unit, unit - beyond), (ceil_div(place, unit), beyond)
+        weighted = ((at, (share.to(F64) / unit.to(F64)).to(real)) for at, share in taps)
+        return [(self._table(at, self.size, result), self._table(w, self.size, result)) for at, w in weighted]
+
+    def readers(self, source: int) -> tuple[Expr, Expr]:
+        """The range of results that give weight to the source on that loop."""
+        i, extent, count = index(0), size(self.extent), size(self.size)
+        if self.is_linear:
+            start, stop = ((i * 2 - 1) * count + extent).maximum(0), (i * 2 + 3) * count + extent - 1
+        else:
+            start, stop = (at * 2 * count + extent - 1 for at in (i, i + 1))
+        start, stop = (self._table((n // (extent * 2)).minimum(count), self.extent, source) for n in (start, stop))
+        return start, stop
+
+    def _table(self, formula: Expr, length: Dim, axis: int) -> Expr:
+        return reindex([self.plan.stash(formula, (length,), formula.dtype).read()], [loop(axis)])[0]
+
+
+@dataclass(eq=False)
+class Resample(Operation):
+    name, operands = "resample", ("src",)
+    src: Operand
+    size: Any
+    algorithm: str
+
+    def check(self, ask: Checker) -> Shape:
+        shape = self.src.shape
+        expected = "a shape (batch, channels, then 1 to 3 spatial axes, none of them empty)"
+        if not 3 <= len(shape) <= 5:
+            raise ask.error("src", expected, shape)
+        ask.choice("algorithm", self.algorithm, ("nearest", "linear"))
+        given = ask.per_axis("size", self.size, len(shape) - 2)
+        self.size = tuple(n if isinstance(n, Symbolic) else ask.integer("size", n, 1) for n in given)
+        for extent, count in zip(shape[2:], self.size):
+            ask.at_most(1, extent, "src", expected, shape)
+            ask.at_most(1, count, "size", "at least 1 on each axis", self.size)
+        return (*shape[:2], *self.size)
+
+    def lower(self, plan: Lowering) -> None:
+        plan.prefer(self.src, spreading.channels_last(len(self.src.shape)))
+        dst = plan.result(like=[self.src])
+        real = F64 if is_integral(self.src) and stored(self.src).dtype.bits > 8 else plan.real
+        value = None
+        for corner in itertools.product(*(axis.taps(2 + n, real) for n, axis in enumerate(self.axes(plan)))):
+            positions, weights = zip(*corner)
+            x = plan.read_at(self.src, [loop(0), loop(1), *positions])
+            if self.algorithm == "nearest":
+                value = x
+            else:
+                weight = functools.reduce(Expr.__mul__, weights)
+                value = x.to(real) * weight if value is None else x.to(real).fma(weight, value)
+        assert value is not None
+        plan.add(Map(sizes=dst.shape, stores=self.finish(plan, dst, value)))
+
+    def gradient(self, tape: Tape, diff: Value) -> Gradients:
+        return {"src": tape(ResampleBackward(self.src, self.size, self.algorithm, diff))}
+
+    def axes(self, plan: Lowering) -> list[Axis]:
+        return [Axis(plan, *pair, self.algorithm == "linear") for pair in zip(self.src.shape[2:], self.size)]
+
+
+@dataclass(eq=False)
+class ResampleBackward(Resample):
+    name, operands = "resample_backward", ("src", "diff_dst")
+    diff_dst: Value
+
+    def check(self, ask: Checker) -> Shape:
+        return self.src.shape
+
+    def lower(self, plan: Lowering) -> None:
+        dst, axes = plan.result(like=[self.src]), self.axes(plan)
+        rank = dst.desc.ndim
+        at = [loop(0), loop(1), *(loop(rank + n) for n in range(len(axes)))]
+        term = reindex([spreading.read_channels_last(plan, self.diff_dst)], at)[0].to(plan.real)
+        if self.algorithm == "linear":
+            taps = (axis.taps(rank + n, plan.real) for n, axis in enumerate(axes))
+            weights = (low.eq(index(2 + n)).select(near, far) for n, ((low, near), (_, far)) in enumerate(taps))
+            term = term * functools.reduce(Expr.__mul__, weights)
+        counts = tuple(ceil_div(axis.size * (1 + axis.is_linear), maximum(axis.extent, 1)) for axis in axes)
+        spreading.gather(plan, dst, term, [axis.readers(2 + n) for n, axis in enumerate(axes)], counts)
