@@ -41,7 +41,7 @@ def fold(plan: Plan, graph: Graph, isa: Isa) -> tuple[list[Kernel], dict[Buffer,
 
 
 def _can_fold(kernel: Kernel) -> bool:
-    return all(buffer.is_constant for buffer in kernel.reads()) and is_static(*kernel.dims())
+    return not kernel.repeat and all(buffer.is_constant for buffer in kernel.reads()) and is_static(*kernel.dims())
 
 
 def _mark(kernels: Sequence[Kernel], variable: set[Buffer]) -> None:

@@ -2,15 +2,18 @@
 
 from collections.abc import Mapping, Sequence
 
+import numpy as np
+
 from tilewright import cpu
 from tilewright.compiler import scratch
 from tilewright.core.arrays import Array, address_of
-from tilewright.core.dims import Sizes
+from tilewright.core.dims import Sizes, evaluate
 from tilewright.cpu.isa import Isa
 from tilewright.cpu.native import FAULT_BYTES, Bound, Parameter
-from tilewright.cpu.record import ABSOLUTE, FIRST_ARGUMENT, SCRATCH
+from tilewright.cpu.record import ABSOLUTE, FIRST_ARGUMENT, SCRATCH, Call, Launch, Places
 from tilewright.kernels.formula import Buffer
 from tilewright.kernels.plan import FAULT, Kernel
+from tilewright.kernels.repeat import STEP, gathered, groups
 from tilewright.kernels.view import View
 
 
@@ -20,6 +23,7 @@ class Executable:
     def __init__(
         self, kernels: Sequence[Kernel], arguments: Sequence[View], resident: Mapping[Buffer, Array], isa: Isa
     ) -> None:
+        kernels = gathered(kernels)
         self.kernels, self.arguments, self.resident = kernels, arguments, resident
         self.launches = [cpu.launch(kernel, isa) for kernel in kernels]
         written = {buffer for kernel in kernels for buffer in kernel.writes()}
@@ -32,6 +36,24 @@ class Executable:
     def bind(self, sizes: Sizes, threads: int) -> Bound:
         offsets, end = scratch.place(self._lives, sizes, FAULT_BYTES)
         places = self._places | {buffer: (SCRATCH, offset) for buffer, offset in offsets.items()}
-        calls = [launch.call(sizes, places, threads) for launch in self.launches]
+        calls: list[Call] = []
+        numbers: list[int] = []
+        for group in groups(self.kernels):
+            if repeat := self.kernels[group[0]].repeat:
+                count = evaluate(repeat.count, sizes)
+                each = [_at_each_step(self.launches[number], count, sizes, places, threads) for number in group]
+                calls += [call for step in zip(*each) for call in step]
+                numbers += [*group] * count
+            else:
+                calls.append(self.launches[group[0]].call(sizes, places, threads))
+                numbers += group
         parameters = [Parameter(view.desc.at(sizes), flag) for view, flag in zip(self.arguments, self.is_written)]
-        return Bound(calls, parameters, end, threads, [kernel.fault for kernel in self.kernels])
+        return Bound(calls, parameters, end, threads, [kernel.fault for kernel in self.kernels], numbers)
+
+
+def _at_each_step(launch: Launch, count: int, sizes: Sizes, places: Places, threads: int) -> list[Call]:
+    """A record moves by the same amount at every step, so two of them give all the others."""
+    first, second = (launch.call({**sizes, STEP: step}, places, threads) for step in (0, 1))
+    start = np.array(first.record, np.int64)
+    records = start + np.arange(count)[:, None] * (np.array(second.record, np.int64) - start)
+    return [Call(first.function, first.tasks, record, first.cycles) for record in records.tolist()]

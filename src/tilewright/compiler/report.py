@@ -1,10 +1,10 @@
 """What a program says about its kernels."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from tilewright.compiler.executable import Executable
-from tilewright.core.dims import Sizes, evaluate, product
+from tilewright.core.dims import Dim, Sizes, evaluate, product
 from tilewright.cpu import jit
 from tilewright.kernels.plan import Contract, Kernel
 
@@ -31,7 +31,7 @@ def records(executable: Executable) -> tuple[KernelRecord, ...]:
 
 def explain(executable: Executable) -> str:
     rows = [
-        [str(number), record.name, ", ".join(record.ops), " x ".join(map(str, kernel.sizes)), record.isa]
+        [str(number), record.name, ", ".join(record.ops), _loops(kernel, str), record.isa]
         for number, (record, kernel) in enumerate(zip(records(executable), executable.kernels), 1)
     ]
     return _table(["", "Kernel", "Operations", "Loops", "ISA"], rows, numeric_from=5)
@@ -39,6 +39,8 @@ def explain(executable: Executable) -> str:
 
 def profile(executable: Executable, sizes: Sizes, seconds: Sequence[float]) -> str:
     def speed(time: float, operations: int, nbytes: int) -> list[str]:
+        if not time:  # repeated no times
+            return ["0.000", "", ""]
         return [
             f"{time * 1e3:.3f}",
             f"{operations / time / 1e9:.0f}" if operations else "",
@@ -47,7 +49,7 @@ def profile(executable: Executable, sizes: Sizes, seconds: Sequence[float]) -> s
 
     rows, work = [], [_work(kernel, sizes) for kernel in executable.kernels]
     for number, (record, kernel) in enumerate(zip(records(executable), executable.kernels)):
-        loops = " x ".join(str(evaluate(size, sizes)) for size in kernel.sizes)
+        loops = _loops(kernel, lambda size: str(evaluate(size, sizes)))
         rows.append(
             [str(number + 1), record.name, ", ".join(record.ops), loops, *speed(seconds[number], *work[number])]
         )
@@ -56,9 +58,14 @@ def profile(executable: Executable, sizes: Sizes, seconds: Sequence[float]) -> s
     return _table(["", "Kernel", "Operations", "Loops", "ms", "GFLOP/s", "GB/s"], rows, numeric_from=4)
 
 
+def _loops(kernel: Kernel, text: Callable[[Dim], str]) -> str:
+    return " x ".join(map(text, kernel.sizes)) + (f", {text(kernel.repeat.count)} times" if kernel.repeat else "")
+
+
 def _work(kernel: Kernel, sizes: Sizes) -> tuple[int, int]:
     """The operations of a sum of products, and the bytes of the buffers that it touches."""
     operations = 2 * evaluate(product(kernel.sizes), sizes) * kernel.dot.depth if isinstance(kernel, Contract) else 0
+    operations *= evaluate(kernel.repeat.count, sizes) if kernel.repeat else 1
     return operations, sum(abs(evaluate(buffer.nbytes, sizes)) for buffer in kernel.buffers())
 
 

@@ -7,10 +7,11 @@ from tilewright.core.arrays import CACHE_LINE
 from tilewright.core.dims import Sizes, ceil_div, evaluate
 from tilewright.kernels.formula import Buffer
 from tilewright.kernels.plan import Kernel
+from tilewright.kernels.repeat import groups
 
 
 class Life(NamedTuple):
-    """The first and the last kernel that touch a buffer."""
+    """The first and the last kernel that touch a buffer. All the kernels of a Repeat count as touching it."""
 
     first: int
     last: int
@@ -19,10 +20,10 @@ class Life(NamedTuple):
 def lives(kernels: Sequence[Kernel], others: Collection[Buffer]) -> dict[Buffer, Life]:
     """Of each buffer that is not among `others`, in order of first use."""
     found: dict[Buffer, Life] = {}
-    for number, kernel in enumerate(kernels):
-        for buffer in kernel.buffers():
+    for group in groups(kernels):
+        for buffer in (buffer for number in group for buffer in kernels[number].buffers()):
             if buffer not in others:
-                found[buffer] = Life(found[buffer].first if buffer in found else number, number)
+                found[buffer] = Life(found[buffer].first if buffer in found else group[0], group[-1])
     return found
 
 

@@ -44,8 +44,10 @@ class Bound:
         scratch_bytes: int,
         team: int,
         faults: Sequence[str | None] = (),
+        kernels: Sequence[int] = (),
     ) -> None:
-        self._calls = calls  # they keep their code alive
+        """`faults` has a message or None for each kernel, and `kernels` says which of them each call runs."""
+        self._calls, self._kernels = calls, kernels  # the calls keep their code alive
         self._parameters, self._scratch_bytes, self._team, self._faults = parameters, scratch_bytes, team, faults
         self._types = [(desc.dtype if desc.is_array else U8).numpy for desc, _ in parameters]
         self._arena_bytes = LOCAL_BYTES + max(scratch_bytes, FAULT_BYTES)
@@ -77,7 +79,7 @@ class Bound:
             status = self._enter[checks](self._table, arena, *arrays)
         spare.append(arena)
         if status > 0:
-            raise InvalidArgument(self._faults[status - 1])
+            raise InvalidArgument(self._faults[self._kernels[status - 1]])
         return status
 
     def run_checked(self, arrays: Sequence[Data], may_overlap: bool = False, spare: list[Array] = _arenas) -> int:
@@ -90,16 +92,15 @@ class Bound:
         return status
 
     def time_steps(self, arrays: Sequence[Data]) -> list[float]:
-        """Runs the kernels one by one, and returns the seconds that each took."""
-        seconds, spare = [], [aligned_bytes(self._arena_bytes, threads.HUGE_PAGE)]
+        """Runs the kernels one by one, and returns the seconds that each took, over all its steps if it is repeated."""
+        seconds, spare = [0.0] * len(self._faults), [aligned_bytes(self._arena_bytes, threads.HUGE_PAGE)]
         spare[0][:] = 0  # so that no kernel waits for pages
-        parts = zip(self._calls, self._faults)
-        for step in [
-            Bound([call], self._parameters, self._scratch_bytes, self._team, [fault]) for call, fault in parts
-        ]:
+        shared = self._parameters, self._scratch_bytes, self._team, self._faults
+        steps = [Bound([call], *shared, [kernel]) for call, kernel in zip(self._calls, self._kernels)]
+        for step, kernel in zip(steps, self._kernels):
             start = time.perf_counter()
             step.run_checked(arrays, True, spare)
-            seconds.append(time.perf_counter() - start)
+            seconds[kernel] += time.perf_counter() - start
         return seconds
 
 

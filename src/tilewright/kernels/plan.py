@@ -85,6 +85,13 @@ class Slide(NamedTuple):
         return maximum(reach, self.extent) != self.extent
 
 
+@dataclass(frozen=True, eq=False)
+class Repeat:
+    """The kernels that share one run in turn, `count` times over."""
+
+    count: Dim
+
+
 @dataclass(frozen=True, kw_only=True)
 class Kernel:
     """Loops of these `sizes`. The last `reduced` axes are summed or otherwise folded."""
@@ -97,6 +104,7 @@ class Kernel:
     spans: tuple[Span, ...] = ()
     ops: tuple[str, ...] = ()  # what it was lowered from
     fault: str | None = None  # a kernel that stores nonzero in FAULT stops the plan, with this message
+    repeat: Repeat | None = None
 
     @property
     def kept(self) -> int:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from tilewright.core.desc import Desc, block_size
 from tilewright.core.dims import Shape, evaluate, product
@@ -42,6 +43,7 @@ class Lowering:
         self.movable: set[Value] = set()  # constants that nothing has read yet, so any layout will do
         self.unused: set[Value] = set()  # results that nothing reads
         self.notes: list[str] = []
+        self.workspaces: dict[Any, Any] = {}  # scratch memory that a forward pass leaves for its backward pass
         self._waiting: dict[View, View] = {}  # further results, and the scratch memory that holds each for now
 
     def lower(self, node: Node) -> None:
