@@ -141,7 +141,7 @@ class Point:
         step = step * (dtype.bits // 8)
         if mask is None:
             return e.vector([e.read(address, dtype) for address in self._each_lane(pointer, step)])
-        return e.load(pointer.at(self._numbers() * step), dtype, self.lanes, mask)
+        return e.load(pointer.at(self._numbers() * step).splat(self.lanes), dtype, self.lanes, mask)
 
     def _load_nibbles(self, place: Expr) -> Value:
         """The even offset is the low half of a byte."""

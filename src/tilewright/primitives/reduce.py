@@ -97,7 +97,7 @@ class Reduction(Operation):
             is_best = x.eq(best) | x.ne(x)
             return [Fold(self.algorithm.removeprefix("arg"), x), Fold("min", is_best.select(position, dtype.limits[1]))]
 
-        if cut := space.pieces(self.axis, folds(x, position), lambda _: [best, first]):
+        if cut := space.pieces(self.axis, lambda _: (folds(x, position), [best, first])):
             space, [x, position] = cut
         return Folding(space, self.axis, folds(x, position)), first
 

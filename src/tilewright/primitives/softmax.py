@@ -6,12 +6,14 @@ from dataclasses import dataclass
 from tilewright.core.dims import Shape
 from tilewright.core.dtypes import F32, DType
 from tilewright.kernels import functions
-from tilewright.kernels.formula import loop, reindex, total
-from tilewright.kernels.plan import Fold, Reduce
+from tilewright.kernels.formula import total
+from tilewright.kernels.plan import Fold
 from tilewright.primitives.checks import Checker
-from tilewright.primitives.graph import Operand, is_integral
+from tilewright.primitives.graph import Operand, Value, is_integral
 from tilewright.primitives.lowering import Lowering
-from tilewright.primitives.operation import Operation
+from tilewright.primitives.operation import Operation, first_type
+from tilewright.primitives.space import Folding, Space
+from tilewright.primitives.tape import Gradients, Tape
 
 
 @dataclass(eq=False)
@@ -38,12 +40,27 @@ class Softmax(Operation):
             value = shifted - functions.log(mass)
         else:
             value = functions.exp(shifted) * (mass.eq(0).select(0, 1 / mass) if self.inf_as_zero else 1 / mass)
-        kernel = Reduce(
-            sizes=dst.shape,
-            reduced=1,
-            folds=(Fold("max", x), Fold("sum", functions.exp(shifted))),
-            stores=self.finish(plan, dst, value),
-        )
-        order = sorted(range(dst.desc.ndim), key=lambda axis: axis == self.axis)
-        at = [loop(order.index(axis)) for axis in range(len(order))]
-        plan.add(kernel.rewritten(lambda formulas: reindex(formulas, at), sizes=tuple(dst.shape[a] for a in order)))
+        folds = Fold("max", x), Fold("sum", functions.exp(shifted))
+        Folding(Space(plan, dst.shape, dst.desc.order), [self.axis], folds).store(self.finish(plan, dst, value))
+
+    def gradient(self, tape: Tape, diff: Value) -> Gradients:
+        return {"src": tape(SoftmaxGradient(diff, tape.result, self.axis, self.log), first_type(self.src, diff))}
+
+
+@dataclass(eq=False)
+class SoftmaxGradient(Operation):
+    name, operands = "softmax_backward", ("diff", "dst")
+    diff: Value
+    dst: Value
+    axis: int
+    log: bool
+
+    def check(self, ask: Checker) -> Shape:
+        return self.dst.shape
+
+    def lower(self, plan: Lowering) -> None:
+        space, target = Space.of(plan, self.dst), plan.result(like=[self.dst])
+        diff, dst, mass = space.read(self.diff).to(plan.real), space.read(self.dst).to(plan.real), total(plan.real)
+        value = functions.exp(dst).fma(-mass, diff) if self.log else dst * (diff - mass)
+        folds = [Fold("sum", diff if self.log else diff * dst)]
+        Folding(space, [self.axis], folds).store(self.finish(plan, target, value))

@@ -84,7 +84,7 @@ class Space:
     def fold(self, axes: Collection[int], folds: Sequence[Fold]) -> tuple["Folding", list[Expr]]:
         """For folds that do not read each other. Returns their last stage, and their totals in it."""
         totals = [total(fold.term.dtype, number) for number, fold in enumerate(folds)]
-        if (cut := self.pieces(axes, folds, lambda _: totals)) is None:
+        if (cut := self.pieces(axes, lambda _: (folds, totals))) is None:
             return Folding(self, axes, folds), totals
         space, parts = cut
         merges = [Fold(op, x.to(F64) if x.dtype.is_float else x) for (op, _), x in zip(folds, parts)]
@@ -92,19 +92,20 @@ class Space:
         return Folding(space, axes, merges), merged
 
     def pieces(
-        self, axes: Collection[int], folds: Sequence[Fold], results: Callable[[Expr], Sequence[Expr]]
+        self, axes: Collection[int], work: Callable[[Expr], tuple[Sequence[Fold], Sequence[Expr]]]
     ) -> tuple["Space", list[Expr]] | None:
-        """Folds each piece, and saves its `results`, which are formulas of its totals and of its number of terms.
+        """From a piece's number of terms, `work` gives its folds, and the formulas of their totals to save.
 
-        Returns the space of the pieces, and the results in it; or None where one kernel does better.
+        Returns the space of the pieces, and what was saved in it; or None where one kernel does better.
         """
         if (lengths := self._cuts(axes)) is None:
             return None
         space = replace(self, shape=tuple(1 if n == -1 else ceil_div(e, n) for e, n in zip(self.shape, lengths)))
-        views, rank = space.scratch(results(size(1))), len(self.shape)
+        views, rank = space.scratch(work(size(1))[1]), len(self.shape)
         for runs in itertools.product(*map(runs_of, self.shape, lengths)):
             at = [loop(a) * run.length + loop(rank + self.order.index(a)) + run.start for a, run in enumerate(runs)]
-            stores = map(View.write_bits, views, results(size(product(run.length for run in runs))))
+            folds, results = work(size(product(run.length for run in runs)))
+            stores = map(View.write_bits, views, results)
             kernel = Reduce(
                 sizes=(*(run.groups for run in runs), *(runs[axis].length for axis in self.order)),
                 reduced=rank,

@@ -7,9 +7,14 @@ import numpy as np
 
 from tilewright.core.arrays import Array
 from tilewright.core.dtypes import S64
+from tilewright.primitives.graph import Operand
+from tilewright.primitives.lrn import Lrn, LrnGradient
+from tilewright.primitives.norm import Norm
+from tilewright.primitives.norm_gradient import NormGradient
 from tilewright.primitives.reduce import Reduction, ReductionGradient
+from tilewright.primitives.softmax import SoftmaxGradient
 from tilewright.reference import formulas
-from tilewright.reference.numbers import is_exact
+from tilewright.reference.numbers import float_info, is_exact
 from tilewright.reference.operands import Operands
 
 
@@ -63,3 +68,96 @@ def _reduce_gradient(op: ReductionGradient, read: Operands) -> Array:
                 slope = slope / op.p * (mass if is_max else mass + op.eps) ** (1 / op.p - 1)
             slope = np.where((x == 0) | (is_max & (mass < op.eps)), 0, slope)
     return np.asarray(diff * slope)
+
+
+class _Sets:
+    """A norm's tensors with one last axis for each set of elements that shares statistics."""
+
+    def __init__(self, op: Norm | NormGradient, read: Operands) -> None:
+        self.op, self.read, self.shape = op, read, read.shape
+        self.channel = 1 if op.kind in ("batch", "group") else len(self.shape) - 1
+
+    def of(self, x: Array) -> Array:
+        x = np.broadcast_to(x, self.shape).astype(np.float64)
+        if self.op.kind == "batch":
+            return _rows(x, (0, *range(2, x.ndim)))
+        groups = self.op.groups
+        return x.reshape(len(x), groups, math.prod(x.shape[1:]) // groups) if self.op.kind == "group" else x
+
+    def restored(self, sets: Array) -> Array:
+        if self.op.kind == "batch":
+            return sets.reshape(self.shape[1], self.shape[0], *self.shape[2:]).swapaxes(0, 1)
+        return sets.reshape(self.shape)
+
+    def parameter(self, operand: Operand | None, default: float) -> Any:
+        trailing = [1] * (len(self.shape) - 1 - self.channel)
+        return default if operand is None else self.of(self.read(operand).reshape(self.shape[self.channel], *trailing))
+
+    def statistic(self, operand: Operand | None) -> Any:
+        return 0.0 if operand is None else self.read(operand).astype(np.float64)[..., None]
+
+    def per_channel(self, sets: Array) -> Any:
+        return self.restored(sets).sum(tuple(axis for axis in range(len(self.shape)) if axis != self.channel))
+
+
+def _sum(sets: Array) -> Any:
+    return sets.sum(-1, keepdims=True)
+
+
+@formulas.compute.register
+def _norm(op: Norm, read: Operands) -> tuple[Array, ...]:
+    sets = _Sets(op, read)
+    x = sets.of(read(op.src))
+    mean, variance, count = sets.statistic(op.mean), sets.statistic(op.variance), np.float64(x.shape[-1])
+    if op.variance is None:
+        mean = 0.0 if op.kind == "rms" else _sum(x) / count
+        variance = _sum((x - mean) ** 2) / count
+    dst = (x - mean) / np.sqrt(variance + op.eps) * sets.parameter(op.scale, 1) + sets.parameter(op.shift, 0)
+    return sets.restored(dst), *(part[..., 0] for part in ([variance] if op.kind == "rms" else [mean, variance]))
+
+
+@formulas.compute.register
+def _norm_gradient(op: NormGradient, read: Operands) -> tuple[Array, ...]:
+    sets = _Sets(op, read)
+    x, diff, mean = sets.of(read(op.src)), sets.of(read(op.diff)), sets.statistic(op.mean)
+    count, deviation = np.float64(x.shape[-1]), np.sqrt(sets.statistic(op.variance) + op.eps)
+    if not op.is_given:  # the true mean, if the saved one is a rounding of it
+        slack = abs(mean) * float_info(read.real).eps
+        mean = np.clip(_sum(x) / count, mean - slack, mean + slack)
+    h, g = (x - mean) / deviation, diff * sets.parameter(op.scale, 1)
+    diff_mean = sets.statistic(op.diff_mean) - _sum(g) / deviation
+    diff_variance = sets.statistic(op.diff_variance) - _sum(g * h) / deviation**2 / 2
+    parameters = sets.per_channel(diff * h), sets.per_channel(diff)
+    if op.is_given:
+        return sets.restored(g / deviation), *parameters, diff_mean[..., 0], diff_variance[..., 0]
+    through_statistics = diff_variance * 2 * (x - mean) + (0 if op.mean is None else diff_mean)
+    return sets.restored(g / deviation + through_statistics / count), *parameters
+
+
+@formulas.compute.register
+def _softmax_gradient(op: SoftmaxGradient, read: Operands) -> Array:
+    diff, dst = read(op.diff), read(op.dst)
+    if op.log:
+        return np.asarray(diff - np.exp(dst) * diff.sum(op.axis, keepdims=True))
+    return np.asarray(dst * (diff - (diff * dst).sum(op.axis, keepdims=True)))
+
+
+@formulas.compute.register
+def _lrn(op: Lrn, read: Operands) -> Array:
+    x = read(op.src).astype(np.float64)
+    axes = [1] if op.across_channels else range(2, x.ndim)
+
+    def mean_around(values: Array) -> Array:
+        for axis in axes:
+            lines, half = np.moveaxis(values, axis, 0), (op.size - 1) // 2
+            sums = [lines[max(at - half, 0) : at + half + 1].sum(0) for at in range(len(lines))]
+            values = np.moveaxis(np.reshape(sums, lines.shape), 0, axis) / op.size
+        return values
+
+    base = op.k + op.alpha * mean_around(x * x)
+    if not isinstance(op, LrnGradient):
+        return np.asarray(x * base**-op.beta)
+    diff = read(op.diff)
+    return np.asarray(
+        diff * base**-op.beta - 2 * op.alpha * op.beta * x * mean_around(diff * x * base ** (-op.beta - 1))
+    )

@@ -1,0 +1,117 @@
+"""The backward pass of every normalisation."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from tilewright.core.dims import Shape
+from tilewright.core.dtypes import F32, F64, DType
+from tilewright.kernels.formula import Expr, const
+from tilewright.kernels.functions import FORMATS
+from tilewright.kernels.plan import Fold
+from tilewright.primitives.checks import Checker
+from tilewright.primitives.graph import Node, Operand, Value
+from tilewright.primitives.lowering import Lowering
+from tilewright.primitives.norm_space import NormSpace, parameter_shape
+from tilewright.primitives.operation import Operation, first_type
+from tilewright.primitives.space import Folding, Space
+
+SCALE, SHIFT, MEAN, VARIANCE = range(4)  # the further results
+
+
+@dataclass(eq=False)
+class NormGradient(Operation):
+    """Gives the gradients of `src`, scale and shift, and of the statistics if they were given and not computed.
+
+    `diff_mean` and `diff_variance` are the gradients that reach the statistics from their other readers.
+    """
+
+    name = "norm_backward"
+    operands = ("diff", "src", "scale", "mean", "variance", "diff_mean", "diff_variance")
+    optional = (*Operation.optional, "scale", "mean", "diff_mean", "diff_variance")
+    diff: Value
+    src: Operand
+    scale: Operand | None
+    mean: Operand | None
+    variance: Operand
+    diff_mean: Value | None
+    diff_variance: Value | None
+    kind: str
+    eps: float
+    groups: int
+    is_given: bool
+
+    def check(self, ask: Checker) -> Shape:
+        return self.src.shape
+
+    def result_type(self) -> DType:
+        return first_type(self.src, self.diff)
+
+    def extra_results(self, result: Value) -> tuple[Value, ...]:
+        shapes = [parameter_shape(self.kind, result.shape)] * 2 + [self.variance.shape] * (2 * self.is_given)
+        return tuple(Value(shape, F64 if Node(self, result).has_f64 else F32) for shape in shapes)
+
+    def lower(self, plan: Lowering) -> None:
+        norm = NormSpace(plan, self.kind, self.src, self.groups)
+        diff, x, scale = norm.tensor(self.diff), norm.tensor(self.src), norm.read(self.scale, norm.parameter, 1)
+        mean = norm.read(self.mean, norm.statistic)
+        inverse = 1 / (norm.read(self.variance, norm.statistic) + self.eps).sqrt()
+        centred = x if self.mean is None else x - (norm.by_channel([mean])[0] if self.kind == "group" else mean)
+        wants_parameters = any(map(plan.wants, plan.node.extras[:MEAN]))
+        wants_statistics = any(map(plan.wants, plan.node.extras[MEAN:]))
+        wants_src, is_centred = plan.wants(plan.node.result), self.mean is not None and not self.is_given
+
+        # Sums of the gradient, of its product with the centred source, and of that source.
+        space, terms = norm.space, [diff, diff * centred, *[centred] * is_centred]
+        if self.kind == "group" and (wants_parameters or wants_statistics or not self.is_given):
+            spatial = range(3, len(space.shape))
+            stage, sums = _summed(space, spatial, terms)
+            space, terms = space.folded(spatial), stage.saved(sums)
+        last, sums = None, [const(0, plan.real)] * 3
+        if wants_statistics or not self.is_given or (self.kind == "batch" and wants_parameters):
+            last, sums = _summed(space, norm.axes, terms if self.kind == "batch" else self._scaled(terms, scale))
+
+        # The saved mean was rounded. The data shows by how much, which matters when it lies far from zero.
+        reach = abs(mean) * 2.0 ** -FORMATS[plan.real].mantissa
+        residue = (sums[2] / norm.count).clamp(-reach, reach) if is_centred else const(0, plan.real)
+        plain, product = sums[0], (-residue).fma(sums[0], sums[1]) if is_centred else sums[1]
+        stores = []
+        if self.kind == "batch":
+            stores += norm.extras({SCALE: product * inverse, SHIFT: plain}, norm.parameter)
+            plain, product = plain * scale, product * scale
+        diff_mean = norm.read(self.diff_mean, norm.statistic) - inverse * plain
+        diff_variance = norm.read(self.diff_variance, norm.statistic) - inverse * product * inverse * inverse * 0.5
+        if self.is_given:
+            stores += norm.extras({MEAN: diff_mean, VARIANCE: diff_variance}, norm.statistic)
+        slope = diff_variance * 2 / norm.count
+        intercept = (-residue).fma(slope, diff_mean / norm.count) if is_centred else const(0, plan.real)
+
+        is_fused = wants_src and last is not None and last.space is norm.space
+        if not is_fused:
+            inverse, residue, slope, intercept = norm.settled(last, [inverse, residue, slope, intercept], stores)
+        if wants_src:
+            line = [inverse * scale, *[slope, intercept] * (not self.is_given)]
+            gain, *rest = line if is_fused or norm.is_by_row else norm.by_channel(line)
+            value = diff * gain if self.is_given else diff.fma(gain, centred.fma(*rest))
+            written = norm.placed(self.finish(plan, plan.result(like=[self.src]), norm.blank), value)
+            if last is None or not is_fused:
+                norm.space.store(written)
+            elif wants_parameters and self.kind != "batch":
+                inverse, residue = last.saved([inverse, residue], [*written, *stores])
+            else:
+                last.store([*written, *stores])
+        if wants_parameters and self.kind != "batch":
+            product = (-residue).fma(terms[0], terms[1]) if is_centred else terms[1]
+            self._sum_parameters(norm, space, {SCALE: product * inverse, SHIFT: terms[0]})
+
+    def _scaled(self, terms: list[Expr], scale: Expr) -> list[Expr]:
+        return terms if self.scale is None else [terms[0] * scale, terms[1] * scale, *terms[2:]]
+
+    @staticmethod
+    def _sum_parameters(norm: NormSpace, space: Space, terms: dict[int, Expr]) -> None:
+        terms = {number: term for number, term in terms.items() if norm.plan.wants(norm.plan.node.extras[number])}
+        last, sums = _summed(space, [axis for axis in space.order if axis not in norm.channels], [*terms.values()])
+        last.store(norm.extras(dict(zip(terms, sums)), norm.parameter))
+
+
+def _summed(space: Space, axes: Collection[int], terms: list[Expr]) -> tuple[Folding, list[Expr]]:
+    return space.fold(axes, [Fold("sum", term) for term in terms])
