@@ -1,18 +1,23 @@
 """Code for Map, Window and Reduce, which are one loop nest with no, one or several folds inside."""
 
 import contextlib
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from tilewright.core.dtypes import F32, F64
 from tilewright.cpu.block import Range, points
 from tilewright.cpu.emitter import Carried, Emitter
 from tilewright.cpu.jit import Code
 from tilewright.cpu.point import Point, vectors
 from tilewright.cpu.record import KERNEL_TYPES, Frame
 from tilewright.cpu.value import Value
-from tilewright.kernels.formula import Expr, axes_of
+from tilewright.kernels.formula import Expr, axes_of, nodes
 from tilewright.kernels.plan import Fold, Store
+
+BAND = 16  # rows that are read side by side
+STRIP = 1024  # the most columns in a block that is folded in bands
 
 
 class Blocks(NamedTuple):
@@ -35,9 +40,11 @@ class Nest(Code):
     across_fold: bool  # vectors run along the last reduced axis, and not the last kept one
     unroll: int
     ragged: bool  # whether the last vector may be partial
+    banded: bool = False
+    remembered: Expr | None = None  # a fold's costly term, which the stores find in the thread's own memory
 
     def emit(self, e: Emitter) -> None:
-        with e.function("kernel", *KERNEL_TYPES) as (record, bases, _, task):
+        with e.function("kernel", *KERNEL_TYPES) as (record, bases, local, task):
             blocks, frame = Frame.after(Blocks, e, record, bases)
             *outer, height, width = map(frame.number, self.sizes)
             first = task * blocks.per_task
@@ -46,8 +53,12 @@ class Nest(Code):
                 row, column = row * blocks.rows, column * blocks.columns
                 rows = Range(len(outer), row, (row + blocks.rows).minimum(height))
                 columns = Range(len(outer) + 1, column, (column + blocks.columns).minimum(width))
-                for group in self._points(frame, indices, rows, columns):
-                    self._body(e, group)
+                if self.banded:
+                    with e.loop(rows.start, rows.stop) as row:
+                        self._in_bands(frame, [*indices, row], columns, local)
+                else:
+                    for group in self._points(frame, indices, rows, columns):
+                        self._body(e, group, local)
 
     def _points(self, frame: Frame, outer: list[Value], rows: Range, columns: Range) -> Iterator[list[Point]]:
         e = frame.e
@@ -68,26 +79,91 @@ class Nest(Code):
             targets=[store.place for store in self.stores],
         )
 
-    def _body(self, e: Emitter, group: list[Point]) -> None:
-        lanes = self.isa.lanes if self.across_fold else group[0].lanes
-        for fold in self.folds:
-            identity = e.constant(fold.identity(), fold.term.dtype)
-            partials = [identity.splat(lanes)] * (self.unroll if self.across_fold else len(group))
+    def _body(self, e: Emitter, group: list[Point], local: Value) -> None:
+        lanes, count = (self.isa.lanes, self.unroll) if self.across_fold else (group[0].lanes, len(group))
+        for stage in _stages(self.folds):
+            partials = _identities(e, stage, lanes, count)
             for inner in self._reduced(e, group, partials):
-                for number, point in enumerate(inner):
-                    grown = _accumulated(fold, partials[number], point)
-                    is_tail = self.across_fold and point.count is not None
-                    partials[number] = point.inside().select(grown, partials[number]) if is_tail else grown
-            totals = [_fold_lanes(fold, partials)] if self.across_fold else partials
-            for point, total in zip(group, totals):
-                point.totals = (*point.totals, total)
+                self._accumulate(stage, partials, inner)
+                if self.remembered in (fold.term for fold in stage):
+                    for point in inner:
+                        e.store(self._slot(local, point), point.value(self.remembered).splat(lanes))
+            for number, fold in enumerate(stage):
+                own = partials[number :: len(stage)]
+                for point, total in zip(group, [_fold_lanes(fold, own)] if self.across_fold else own):
+                    point.totals = (*point.totals, total)
         for store in self.stores:
-            varies = max(axes_of(store.place), default=0) >= len(self.sizes)
-            for inner in self._reduced(e, group) if varies else [group]:
-                for point in inner:  # every value before any store, which may alias and would order the loads
-                    point.value(store.value)
-                for point in inner:
-                    point.store(store)
+            for inner in self._reduced(e, group) if self._varies(store) else [group]:
+                if self.remembered is not None and self._varies(store):
+                    for point in inner:
+                        point.values[self.remembered] = e.load(self._slot(local, point), self.remembered.dtype, lanes)
+                _store(store, inner)
+
+    def _slot(self, local: Value, point: Point) -> Value:
+        assert self.remembered is not None
+        return local.at(point.indices[-1] * (self.remembered.dtype.bits // 8))
+
+    def _varies(self, store: Store) -> bool:
+        return max(axes_of(store.place), default=0) >= len(self.sizes)
+
+    def _accumulate(self, stage: Sequence[Fold], partials: Carried, points: list[Point]) -> None:
+        for number, (point, fold) in enumerate(itertools.product(points, stage)):
+            grown = _accumulated(fold, partials[number], point)
+            is_tail = self.across_fold and point.count is not None
+            partials[number] = point.inside().select(grown, partials[number]) if is_tail else grown
+
+    def _in_bands(self, frame: Frame, outer: list[Value], columns: Range, local: Value) -> None:
+        """Folds down a strip of columns a few rows at a time, which reads memory in long runs.
+
+        The totals wait in `local`. Sums wait in f64, or their error would grow with their length.
+        """
+        e, lanes = frame.e, self.isa.lanes
+        columns.start.multiple = lanes
+        types = [F64 if fold.op == "sum" and fold.term.dtype is F32 else fold.term.dtype for fold in self.folds]
+
+        def slot(number: int, point: Point) -> Value:
+            column = point.indices[columns.axis] - columns.start
+            return local.at(column * (types[number].bits // 8)).at(number * STRIP * 8)
+
+        def groups(known: int, unroll: int = self.unroll) -> Iterator[list[Point]]:
+            for found in vectors(e, columns.start, columns.stop, lanes, unroll, self.ragged):
+                group = [Point(frame, [*outer, first], columns.axis, lanes, count) for first, count in found]
+                for point in group:
+                    point.totals = [
+                        e.load(slot(n, point), types[n], lanes).to(self.folds[n].term.dtype) for n in range(known)
+                    ]
+                yield group
+
+        def bands() -> Iterator[tuple[list[Value], Value, Value]]:
+            *others, last = (Point(frame, []).value(stop) for _, stop in self.bounds)
+            with contextlib.ExitStack() as loops:
+                taps = [loops.enter_context(e.loop(0, stop)) for stop in others]
+                with e.loop(0, last, BAND) as first:
+                    yield taps, first, (first + BAND).minimum(last)
+
+        known = 0
+        for stage in _stages(self.folds):
+            numbered = [*enumerate(stage, known)]
+            for group in groups(0, 1):
+                for point, (number, fold) in itertools.product(group, numbered):
+                    e.store(slot(number, point), e.constant(fold.identity(), types[number], lanes))
+            for taps, first, stop in bands():
+                for group in groups(known):
+                    partials = _identities(e, stage, lanes, len(group))
+                    with e.loop(first, stop, 1, partials) as tap:
+                        self._accumulate(stage, partials, _moved(group, [*taps, tap]))
+                    for partial, (point, (number, fold)) in zip(partials, itertools.product(group, numbered)):
+                        held = e.load(slot(number, point), types[number], lanes)
+                        e.store(slot(number, point), fold.combine(held, partial.to(held.dtype)))
+            known += len(stage)
+        for store in filter(self._varies, self.stores):
+            for taps, first, stop in bands():
+                for group in groups(known):
+                    with e.loop(first, stop) as tap:
+                        _store(store, _moved(group, [*taps, tap]))
+        for group in groups(known, 1):
+            for store in itertools.filterfalse(self._varies, self.stores):
+                _store(store, group)
 
     def _reduced(self, e: Emitter, group: list[Point], carried: Carried | None = None) -> Iterator[list[Point]]:
         """Emits the loops over the reduced axes, and yields the points in each innermost body."""
@@ -102,7 +178,7 @@ class Nest(Code):
                 start, stop = span(bounds)
                 taps.append(loops.enter_context(e.loop(start, stop, 1, carried)))
             if not self.across_fold:
-                yield [replace(point, indices=[*point.indices, *taps], values={}) for point in group]
+                yield _moved(group, taps)
                 return
             axis, (start, stop) = len(self.sizes) + len(taps), span(self.bounds[-1])
             for inner in vectors(e, start, stop, lanes, self.unroll, self.ragged, carried):
@@ -115,6 +191,31 @@ def unravel(flat: Value, sizes: list[Value]) -> list[Value]:
         indices.append(flat % size)
         flat = flat // size
     return [flat, *indices[::-1]][: len(sizes)]
+
+
+def _stages(folds: Sequence[Fold]) -> list[list[Fold]]:
+    """Neighbouring folds that do not read each other share one pass."""
+    stages: list[list[Fold]] = []
+    for number, fold in enumerate(folds):
+        if not stages or any(node.detail >= number - len(stages[-1]) for node in nodes([fold.term], "total")):
+            stages.append([])
+        stages[-1].append(fold)
+    return stages
+
+
+def _identities(e: Emitter, stage: Sequence[Fold], lanes: int, count: int) -> Carried:
+    return [e.constant(fold.identity(), fold.term.dtype, lanes) for fold in stage] * count
+
+
+def _moved(group: list[Point], taps: list[Value]) -> list[Point]:
+    return [replace(point, indices=[*point.indices, *taps], values={}) for point in group]
+
+
+def _store(store: Store, points: list[Point]) -> None:
+    for point in points:  # every value before any store, which may alias and would order the loads
+        point.value(store.value)
+    for point in points:
+        point.store(store)
 
 
 def _accumulated(fold: Fold, partial: Value, point: Point) -> Value:

@@ -3,15 +3,15 @@
 import math
 from dataclasses import replace
 
-from tilewright.core.dims import Sizes, ceil_div, evaluate
+from tilewright.core.dims import Sizes, ceil_div, evaluate, product
 from tilewright.core.dtypes import F32, F64
 from tilewright.cpu import jit
 from tilewright.cpu.block import runs_across
 from tilewright.cpu.isa import Isa
-from tilewright.cpu.nest import Blocks, Nest
+from tilewright.cpu.nest import BAND, STRIP, Blocks, Nest
 from tilewright.cpu.point import is_contiguous
-from tilewright.cpu.record import Call, Fields, Places
-from tilewright.kernels.formula import ZERO, axes_of, nodes, rewrite, size, total
+from tilewright.cpu.record import LOCAL_BYTES, Call, Fields, Places
+from tilewright.kernels.formula import ZERO, Expr, axes_of, nodes, rewrite, size, total
 from tilewright.kernels.loops import rearranged
 from tilewright.kernels.plan import Fold, Kernel, Reduce, Window
 
@@ -22,7 +22,12 @@ TRANSPOSED_BLOCK = 64
 class NestLaunch:
     def __init__(self, kernel: Kernel, isa: Isa) -> None:
         kernel, across_fold = _arranged(kernel, isa.lanes)
-        if isinstance(kernel, Reduce) and not across_fold and not kernel.spans:
+        terms = product(kernel.sizes[kernel.kept :])
+        is_long = isinstance(kernel, Reduce) and not kernel.spans and not (isinstance(terms, int) and terms <= BAND)
+        self.banded = (
+            is_long and bool(kernel.folds) and not (across_fold or kernel.slides or kernel.sizes[kernel.kept - 1] == 1)
+        )
+        if is_long and not across_fold and not self.banded:
             kernel = _with_wide_sums(kernel)
         self.sizes, self.kept = kernel.sizes, kernel.kept
         self.grain = 1 if across_fold else 4 * isa.lanes  # what a block's width is a multiple of
@@ -40,6 +45,7 @@ class NestLaunch:
         abstract = kernel.rewritten(self.fields.abstract)
         vector_axis = -1 if across_fold else self.kept - 1
         is_simple = all(is_contiguous(place, vector_axis % len(self.sizes), isa.lanes) for place in kernel.loads())
+        fits = isinstance(terms, int) and terms <= LOCAL_BYTES // 16
         code = Nest(
             isa,
             sizes=tuple(map(self.fields.number, kernel.sizes[: self.kept])),
@@ -49,6 +55,8 @@ class NestLaunch:
             across_fold=across_fold,
             unroll=1 if not is_simple or operations > 120 else 4 if operations < 20 or kernel.folds else 2,
             ragged=kernel.sizes[vector_axis] % isa.lanes != 0,
+            banded=self.banded,
+            remembered=_costly_term(abstract) if across_fold and kernel.reduced == 1 and fits else None,
         )
         self.codes: list[jit.Code] = [code]
         self.function = jit.load(code)
@@ -61,6 +69,10 @@ class NestLaunch:
         grain = self.grain
         if self.transposes:
             rows = columns = TRANSPOSED_BLOCK
+        elif self.banded:  # as wide as leaves work for every thread
+            parts = max(ceil_div(width, STRIP), ceil_div(threads, math.prod(outer) * height or 1))
+            columns = ceil_div(width, parts * grain) * grain or grain
+            rows = max(per_task // columns, 1)
         elif self.gathers_rows:  # down a strip of columns, so that what is gathered from stays in the cache
             rows, columns = ceil_div(height, ceil_div(4 * threads * grain, width or 1)) or 1, grain
         else:
@@ -72,6 +84,13 @@ class NestLaunch:
         header = Blocks(rows, columns, row_blocks, column_blocks, run, blocks)
         cycles = math.prod(extents[: self.kept]) * cycles_each
         return Call(self.function, ceil_div(blocks, run), [*header, *self.fields.filled(sizes, places)], cycles)
+
+
+def _costly_term(kernel: Kernel) -> Expr | None:
+    """The last fold's term, if the stores need it again and it is quicker to read back than to work out."""
+    term = kernel.folds[-1].term
+    is_needed = term in nodes(store.value for store in kernel.stores)
+    return term if is_needed and len(nodes([term])) > 20 else None
 
 
 def _with_wide_sums(kernel: Kernel) -> Kernel:
