@@ -83,7 +83,7 @@ class Pullback:
                     )
 
     def _unfused(self, node: Node) -> list[Node]:
-        """The operation, its dropout and each post-op on their own. Their results are computed only if they are read."""
+        """The operation, its dropout and each post-op on their own. A result is computed only if it is read."""
         operation = node.operation
         if operation.dst_scale is not None:
             raise Unsupported(f"vjp: {operation.name}: dst_scale: a quantized result cannot be differentiated")
