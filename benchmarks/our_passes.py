@@ -56,7 +56,7 @@ def _forward(problem: Pass, operands: Arrays) -> Step:
 
 def _backward(problem: Pass, operands: Arrays) -> Step:
     forward, inputs = _forward(problem, operands)
-    if problem.operation.endswith("_norm"):
+    if problem.operation.endswith("_norm") or problem.keywords.get("algorithm") == "max":
         saved = {"stats": forward(*inputs, return_stats=True)[1:]}
     else:
         saved = {"dst": forward(*inputs)}

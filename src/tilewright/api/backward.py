@@ -83,10 +83,10 @@ def _saved(trace: Trace, name: str, forward: Forward, dst: Any, stats: Any) -> d
     return saved
 
 
-def conv_bias(diff_dst: Any) -> Any:
+def conv_bias(diff_dst: Any, *, dtype: object = None) -> Any:
     """The sum over every axis but the channels."""
     rank = len(getattr(diff_dst, "shape", ()))
-    return norms.reduce(diff_dst, "sum", (0, *range(2, rank)))
+    return norms.reduce(diff_dst, "sum", (0, *range(2, rank)), dtype=dtype)
 
 
 deconv_bias = inner_product_bias = conv_bias

@@ -106,7 +106,7 @@ def _post_op(name: str, text: str) -> PostOp:
         case "prelu":
             return PostOp(kind, operands=(Operand("f32", *fields(text, (mask, 0))),))
         case "dw":
-            return PostOp(kind, tuple(fields(text, (str, ...), (dtype, "f32"))))
+            return PostOp(kind, tuple(fields(text, (_depthwise_window, ...), (dtype, "f32"))))
         case "select":
             other, _, condition = text.partition(":")
             where = (mask, 0), (tag, "any")
@@ -118,6 +118,12 @@ def _post_op(name: str, text: str) -> PostOp:
                 operand = replace(operand, tag="abx")
             return PostOp(kind, operands=(operand,))
     return PostOp(kind, tuple(fields(":".join(text.split(":")[:2]), (real, 0.0), (real, 0.0))))
+
+
+def _depthwise_window(text: str) -> tuple[int, ...]:
+    if not (match := re.fullmatch(r"k([1-9][0-9]*)s([1-9][0-9]*)p([0-9]+)", text)):
+        raise ValueError(f"expected a kernel, a stride and a padding, as in k3s1p1, got {text!r}")
+    return tuple(map(int, match.groups()))
 
 
 def fpmath(text: str) -> str:

@@ -35,26 +35,31 @@ class Computation:
     """A function of `tensors`, in order, to give to `tw.compile`.
 
     The result goes to the tensor named `out`. Where that is None, it is returned in a layout of the library's choice.
-    The tensors named in `written` are results too: a dropout mask, and scales that come from the data.
+    The tensors named in `written` are results too: the case's extras, a dropout mask, and scales from the data.
     """
 
     def __init__(self, problem: Problem) -> None:
-        _refuse_unimplemented(problem)
+        if problem["engine"].startswith("GPU"):
+            raise tw.Unsupported("the GPU engine")
         self.problem, self.case = problem, problem.driver.case(problem)
         self.post_ops: tuple[PostOp, ...] = problem["attr-post-ops"]
         self.tensors = dict(self.case.inputs)
+        self.middle = self.case.dst  # what a depthwise post-op reads
+        for index, op in enumerate(self.post_ops):
+            if op.kind == "dw":
+                self._add_depthwise(*op.parameters)
+            self._add_post_op(f"post{index}", op)
         self.out = self._destination()
-        self.written: list[str] = []
+        self.written = list(self.case.extras)
+        self.tensors |= {name: tensor for name, (tensor, _) in self.case.extras.items()}
         self._add_quantization("scale", problem["attr-scales"], _POWERS_OF_TWO)
         self._add_quantization("zero_point", problem["attr-zero-points"], among(0, 1, 2))
-        for index, op in enumerate(self.post_ops):
-            self._add_post_op(f"post{index}", op)
         if problem["attr-dropout"]:
             self._add_dropout(problem["attr-dropout"])
 
     def __call__(self, *arguments: Any, dtype: str | None = None) -> Any:
         given = dict(zip(self.tensors, arguments))
-        call = partial(self.case.call, *(self._operand(name, given) for name in self.case.inputs), **self._modes(given))
+        call = partial(self._call_case, given, **self._modes(given))
         post = []
         if self.case.scales_result and "src.scale" in given:
             post.append(tw.post.binary(given["src.scale"], "mul"))
@@ -64,12 +69,16 @@ class Computation:
                 other = tw.gather(other, np.repeat(np.arange(len(self.case.row_groups)), self.case.row_groups))
             if op.kind == "select":  # an operation of its own here, which takes over the rest of the chain
                 call, post = partial(tw.select, given[f"post{index}.if"] != 0, call(post=post, dtype="f32"), other), []
+            elif op.kind == "dw":
+                post += self._depthwise(op.parameters[0], given)
             else:
                 post.append(_post_op(op, other, given.get(self.out or "")))
         return self._store(partial(call, post=post), given, dtype)
 
-    def tolerance(self) -> Tolerance:
-        """The driver's tolerance, and what the attributes add to it."""
+    def tolerance(self, name: str = "dst") -> Tolerance:
+        """The driver's tolerance for a result, and what the attributes add to it."""
+        if name != "dst":
+            return self.case.extras[name][1] if name in self.case.extras else Tolerance()
         tolerance, kinds = self.case.tolerance, {op.kind.removesuffix("_dst") for op in self.post_ops}
         relative, absolute = tolerance.relative, tolerance.absolute
         scales = [scale.value for scale in self.problem["attr-scales"].values() if scale.value]
@@ -91,6 +100,14 @@ class Computation:
         if dropout:
             zeros = 1 - (1 - zeros) * (1 - dropout.p) / 2  # at least half of what should survive
         return replace(tolerance, relative=relative, absolute=absolute, zeros=zeros)
+
+    def _call_case(self, given: Mapping[str, Any], **keywords: Any) -> Any:
+        result = self.case.call(*(self._operand(name, given) for name in self.case.inputs), **keywords)
+        if not self.case.extras:
+            return result
+        for name, extra in zip(self.case.extras, result[1:], strict=True):
+            tw.reorder(extra, out=given[name])
+        return result[0]
 
     def _modes(self, given: Mapping[str, Any]) -> dict[str, Any]:
         modes = {"fpmath": self.problem["attr-fpmath"], "accumulation": self.problem["attr-acc-mode"]}
@@ -120,18 +137,24 @@ class Computation:
     def _destination(self) -> str | None:
         dst = self.case.dst
         if self.problem.options.get("inplace"):
-            src = self.tensors["src"]
+            name, src = next(iter(self.case.inputs.items()))
             if (src.shape, src.dtype) != (dst.shape, dst.dtype) or not (dst.any_layout or dst.desc() == src.desc()):
                 raise Senseless("in place, src and dst need one shape, type and layout")
-            return "src"
+            return name
         if dst.any_layout and not any(op.kind == "sum" for op in self.post_ops):
             return None
         self.tensors["dst"] = dst
         return "dst"
 
     def _add_quantization(self, part: str, operands: Mapping[str, Operand], fill: Fill) -> None:
-        for name, operand in operands.items():
-            if not (parent := {**self.case.inputs, "dst": self.case.dst}.get(name)):
+        parents, names = {**self.tensors, "dst": self.case.dst}, {}
+        if "dw" in self.tensors:
+            if part != "scale" and "dst" in operands:
+                raise Senseless("what a depthwise post-op reads has no zero point")
+            parents["middle"] = self.middle
+            names = {"dst": "middle", "attr_post_op_dw_wei": "dw", "attr_post_op_dw_dst": "dst"}
+        for argument, operand in operands.items():
+            if not (parent := parents.get(name := names.get(argument, argument))):
                 raise Senseless(f"{self.problem.driver.name} has no {name} for a {part.replace('_', ' ')}")
             data = fill if operand.value is None else among(operand.value)
             self.tensors[f"{name}.{part}"] = _derive(parent, operand, data, self.case.masks.get(name, {}))
@@ -148,6 +171,35 @@ class Computation:
             self.tensors["mask"] = Tensor(dst.shape, "u8", dropout.tag, hidden=dst.hidden)
             self.written.append("mask")
 
+    def _add_depthwise(self, window: tuple[int, ...], dtype: str) -> None:
+        case, (kernel, stride, _) = self.case, window
+        if self.problem.driver.name != "conv" or "wei" not in case.inputs or "dw" in self.tensors:
+            raise Senseless("dw follows a forward convolution, once")
+        (batch, channels, *sizes), weights_type = case.dst.shape, case.inputs["wei"].dtype
+        self.tensors["dw"] = Tensor((channels, 1, *[kernel] * len(sizes)), weights_type, "any", small(weights_type, 2))
+        if "bias" in case.inputs:
+            self.tensors["dw.bias"] = case.inputs["bias"]
+        self.case = replace(
+            case,
+            dst=replace(case.dst, shape=(batch, channels, *(-(-size // stride) for size in sizes)), dtype=dtype),
+            tolerance=replace(case.tolerance, of_largest=max(case.tolerance.of_largest, 8 * EPSILON)),
+            masks={**case.masks, "dw": {"per_oc": 1, "per_dim_01": 1, 3: 1}},
+        )
+
+    def _depthwise(self, window: tuple[int, ...], given: Mapping[str, Any]) -> list[Any]:
+        """The first convolution's result is stored with `dst`'s scale, and read with it again."""
+        (kernel, stride, before), weights = window, self._operand("dw", given)
+        spans = zip(self.middle.shape[2:], self.case.dst.shape[2:])
+        padding = [(before, (out - 1) * stride + kernel - size - before) for size, out in spans]
+        steps = []
+        if (scale := given.get("middle.scale")) is not None:
+            steps.append(tw.post.binary(scale, "div"))
+            weights = tw.Quantized(given["dw"], given.get("dw.scale", 1.0) * scale)
+        layer = tw.post.depthwise(
+            weights, given.get("dw.bias"), stride=stride, padding=padding, dtype=self.middle.dtype
+        )
+        return [*steps, layer]
+
     def _add_post_op(self, name: str, op: PostOp) -> None:
         dst = self.case.dst
         if op.kind == "sum" and (dtype := op.parameters[2]) not in (None, dst.dtype):
@@ -161,7 +213,7 @@ class Computation:
                 fill = among(1, 2, 4) if operand.dtype.startswith("u") else among(-2, -1, 1, 2, 4)
             else:
                 fill = small(operand.dtype, _ADDEND)
-            self.tensors[key] = _derive(dst, operand, fill, {})
+            self.tensors[key] = _derive(dst, operand, fill, self.case.masks.get("post", {}))
         if self._is_per_group(op):
             self.tensors[name] = replace(self.tensors[name], shape=(len(self.case.row_groups), 1))
 
@@ -170,24 +222,12 @@ class Computation:
         return bool(self.case.row_groups and op.operands) and op.operands[0].mask in (0, "common")
 
     def _operand(self, name: str, given: Mapping[str, Any]) -> Any:
-        tensor = self.tensors[name]
-        values = given[name].reshape(tensor.shape) if tensor.stored else given[name]
+        values = self.tensors[name].load(given[name])
         scale = None if self.case.scales_result else given.get(f"{name}.scale")
         zero_point = given.get(f"{name}.zero_point")
         if scale is None and zero_point is None:
             return values
         return tw.Quantized(values, 1.0 if scale is None else scale, zero_point)
-
-
-def _refuse_unimplemented(problem: Problem) -> None:
-    missing = {
-        "the GPU engine": problem["engine"].startswith("GPU"),
-        "backward propagation": problem.options.get("dir", "").startswith("BWD"),
-        "the depthwise post-op": any(op.kind == "dw" for op in problem["attr-post-ops"]),
-    }
-    for feature, wanted in missing.items():
-        if wanted:
-            raise tw.Unsupported(feature)
 
 
 def _derive(parent: Tensor, operand: Operand, fill: Fill, special: Mapping[Mask, int]) -> Tensor:

@@ -78,6 +78,8 @@ class Tensor:
     strides: Shape | None = None
     hidden: Mapping[int, str] = field(default_factory=dict)  # the names of the axes that are sized at run time
     stored: Shape | None = None  # the shape that the tag refers to, where oneDNN's is not ours
+    swapped: int | None = None  # an axis of `stored` that we have after the next one
+    shares: int = 1  # how many along the first axis have one scale
     host: bool = False  # passed as a Python number
     encoding: str = ""  # "csr" or "coo"
     density: float = 1  # the share of the values that are stored, or that may differ from zero
@@ -99,9 +101,28 @@ class Tensor:
             return tw.Desc(sizes, self.dtype, "any" if self.any_layout else None)
         return tw.Desc(sizes, self.dtype, expand_tag(self.tag, len(shape)))
 
+    def load(self, stored: Any) -> Any:
+        """From oneDNN's shape to ours."""
+        return self._swap(stored).reshape(self.shape) if self.stored else stored
+
+    def store(self, values: Any) -> Any:
+        """From our shape to oneDNN's."""
+        return self._swap(values.reshape([self.stored[axis] for axis in self._order])) if self.stored else values
+
+    @property
+    def _order(self) -> list[int]:
+        order = list(range(len(self.stored or ())))
+        if self.swapped is not None:
+            order.insert(self.swapped, order.pop(self.swapped + 1))
+        return order
+
+    def _swap(self, values: Any) -> Any:
+        return values.transpose(self._order)
+
     def along(self, mask: int, groups: Shape = ()) -> tuple[Shape, dict[int, str]]:
         """The shape and the run-time axes of a tensor that varies along `mask`, in `groups` over the last axes."""
         blocks = ((1,) * len(self.shape) + groups)[-len(self.shape) :]
+        blocks = blocks[0] * self.shares, *blocks[1:]
         shape = tuple(size // blocks[axis] if mask >> axis & 1 else 1 for axis, size in enumerate(self.shape))
         names = {axis: name if blocks[axis] == 1 else f"{name}_{blocks[axis]}" for axis, name in self.hidden.items()}
         return shape, {axis: name for axis, name in names.items() if mask >> axis & 1}

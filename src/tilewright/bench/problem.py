@@ -48,9 +48,10 @@ class Case:
     dst: Tensor
     tolerance: Tolerance
     operations: int = 0  # floating-point operations in one run
-    masks: Mapping[str, Mapping[Mask, int]] = field(default_factory=dict)  # per input, policies with special bits
+    masks: Mapping[str, Mapping[Mask, int]] = field(default_factory=dict)  # per input or "post", special policies
     scales_result: bool = False  # oneDNN applies the source's scale after the operation
     row_groups: Shape = ()  # the sizes of a grouped matmul's groups of rows
+    extras: Mapping[str, tuple[Tensor, Tolerance]] = field(default_factory=dict)  # `call` returns them after `dst`
 
 
 @dataclass(frozen=True)

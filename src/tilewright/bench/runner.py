@@ -126,6 +126,9 @@ class _Trial:
         function = partial(self.computation, dtype=None if rounded else "f64")
         return _in_f64(written | {"dst": tw.compile(function, *arguments, engine="reference")(*arguments)})
 
+    def unrounded(self, name: str) -> Array:
+        return self.reference(rounded=False)[name]
+
     def _argument(self, name: str) -> Any:
         return self.values(name).item() if self.computation.tensors[name].host else self.values(name)
 
@@ -145,13 +148,11 @@ def _compare(trial: _Trial, results: Mapping[str, Any]) -> Result:
     computation, reference = trial.computation, trial.reference()
     for name, got in _in_f64(results).items():
         declared = computation.case.dst if name == "dst" else computation.tensors[name]
-        expected, tolerance = reference[name], computation.tolerance() if name == "dst" else check.Tolerance()
+        expected, tolerance = reference[name], computation.tolerance(name)
         if not got.shape == expected.shape == declared.shape:
             shapes = f"expected shape {declared.shape}, got {got.shape}, reference {expected.shape}"
             return Result(Status.FAILED, f"{name}: {shapes}")
-        wrong = check.mismatches(
-            got, expected, declared.dtype, tolerance, lambda: trial.reference(rounded=False)["dst"]
-        )
+        wrong = check.mismatches(got, expected, declared.dtype, tolerance, partial(trial.unrounded, name))
         if wrong.any():
             places = (tuple(place) for place in np.argwhere(wrong)[:_SHOWN_MISMATCHES].tolist())
             details = tuple(f"{name}{list(at)}: expected {expected[at]:.10g}, got {got[at]:.10g}" for at in places)

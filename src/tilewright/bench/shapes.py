@@ -1,15 +1,19 @@
 """Parsers for problems: dims such as `2x16x7x7`, and descriptors such as `ic3oc16_ih5kh3`."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
-from tilewright.bench.values import Shape, sizes
+from tilewright.bench.values import Shape, natural, real, sizes
+
+_PAIR = r"([a-z]+)([0-9]+(?:\.[0-9]*)?(?:e[-+]?[0-9]+)?)"
 
 
 def dims(text: str, *counts: int) -> tuple[Shape, ...]:
     """The shapes of several tensors. Those of lower rank gain trailing ones."""
     shapes = [sizes(part) for part in text.split(":")]
-    if len(shapes) not in counts:
+    if counts and len(shapes) not in counts:
         raise ValueError(f"expected {' or '.join(map(str, counts))} shapes separated by ':', got {len(shapes)}")
     rank = max(map(len, shapes))
     return tuple(shape + (1,) * (rank - len(shape)) for shape in shapes)
@@ -22,12 +26,15 @@ def broadcast(*shapes: Shape) -> Shape:
     return tuple(span.pop() for span in spans)
 
 
-def descriptor(text: str, plain: dict[str, int | None], spatial: str) -> tuple[dict[str, int], list[dict[str, int]]]:
+def descriptor(
+    text: str, plain: Mapping[str, float | None], spatial: str
+) -> tuple[dict[str, Any], list[dict[str, int]]]:
     """The `plain` keys (a default of None: required), and for each spatial axis its keys out of `spatial`."""
     known = [*plain, *(letter + axis for letter in spatial for axis in "dhw")]
-    if not re.fullmatch(r"(_?[a-z]+[0-9]+)+_?", text):
+    if not re.fullmatch(f"(_?{_PAIR})+_?", text):
         raise ValueError(f"expected a problem: keys out of {' '.join(known)}, each followed by a number")
-    given = {key: int(number) for key, number in re.findall(r"([a-z]+)([0-9]+)", text)}
+    pairs = re.findall(_PAIR, text)
+    given: dict[str, Any] = {key: (real if isinstance(plain.get(key), float) else natural)(n) for key, n in pairs}
     if unknown := [key for key in given if key not in known]:
         raise ValueError(f"unknown key {unknown[0]!r}: expected one of {' '.join(known)}")
     if missing := [key for key, default in plain.items() if default is None and key not in given]:
@@ -56,11 +63,19 @@ class Axis:
         return [sum(0 <= start + k * self.dilation < self.size for k in range(self.kernel)) for start in starts]
 
 
-def windows(axes: list[dict[str, int]]) -> list[Axis]:
-    """Deduces each axis's missing output size or padding."""
+def windows(axes: list[dict[str, int]], transposed: bool = False) -> list[Axis]:
+    """Deduces each axis's missing output size or padding. A deconvolution gets the convolution that it transposes."""
     if not axes or any("i" not in keys or "k" not in keys for keys in axes):
         raise ValueError("each spatial axis needs its input and kernel sizes, as in ih7kh3")
-    return [_window(keys) for keys in axes]
+    return [_window(_exchanged(keys) if transposed else keys) for keys in axes]
+
+
+def _exchanged(keys: dict[str, int]) -> dict[str, int]:
+    extent = (keys["k"] - 1) * (keys.get("d", 0) + 1) + 1
+    out = keys.get("o", (keys["i"] - 1) * keys.get("s", 1) + extent - 2 * keys.get("p", 0))
+    if out <= 0:
+        raise ValueError(f"the output size must be positive, but is {out}")
+    return keys | {"i": out, "o": keys["i"]}
 
 
 def _window(keys: dict[str, int]) -> Axis:

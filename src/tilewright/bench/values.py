@@ -41,6 +41,10 @@ def several(parse: Parser[T], count: int, *, shared: bool = True) -> Parser[tupl
     return parse_all
 
 
+def any_number(parse: Parser[T]) -> Parser[tuple[T, ...]]:
+    return lambda text: tuple(map(parse, text.split(":")))
+
+
 def fields(text: str, *layout: tuple[Parser[Any], Any], separator: str = ":") -> list[Any]:
     """Positional fields, each given as (parser, default). A default of `...` makes the field required."""
     parts = text.split(separator)

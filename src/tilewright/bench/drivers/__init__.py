@@ -1,5 +1,31 @@
 """One record per benchdnn driver: its options, how its problems read, and the operation that they stand for."""
 
-from tilewright.bench.drivers import binary, conv, eltwise, ip, matmul, pool, reorder, softmax
+from tilewright.bench.drivers import (
+    binary,
+    concat,
+    conv,
+    eltwise,
+    ip,
+    lrn,
+    matmul,
+    norms,
+    pool,
+    prelu,
+    reduction,
+    reorder,
+    resampling,
+    rnn,
+    shuffle,
+    softmax,
+    sum,
+)
 
-DRIVERS = {module.DRIVER.name: module.DRIVER for module in (conv, ip, matmul, pool, eltwise, binary, softmax, reorder)}
+DRIVERS = {
+    driver.name: driver
+    for driver in (
+        *(conv.DRIVER, conv.DECONV_DRIVER, ip.DRIVER, matmul.DRIVER),
+        *(pool.DRIVER, resampling.DRIVER, eltwise.DRIVER, prelu.DRIVER, binary.DRIVER, sum.DRIVER),
+        *(softmax.DRIVER, reduction.DRIVER, lrn.DRIVER, norms.BATCH_DRIVER, norms.GROUP_DRIVER, norms.LAYER_DRIVER),
+        *(reorder.DRIVER, shuffle.DRIVER, concat.DRIVER, rnn.DRIVER),
+    )
+}

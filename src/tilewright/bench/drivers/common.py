@@ -1,12 +1,15 @@
 """What several drivers share."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from math import prod
 from typing import Any
 
+import tilewright as tw
 from tilewright.bench import values
+from tilewright.bench.check import Tolerance
 from tilewright.bench.data import Tensor, among, small
-from tilewright.bench.problem import Option, Problem
+from tilewright.bench.problem import Case, Option, Problem, Senseless
 from tilewright.bench.shapes import Axis, dims
 from tilewright.bench.values import Shape
 
@@ -15,6 +18,7 @@ TYPE = Option(values.dtype, "f32")
 PLAIN_TAG = Option(values.tag, "abx")
 ANY_TAG = Option(values.tag, "any")
 BATCH = Option(values.natural, "0")
+AXIS = Option(values.natural, "1")
 INPLACE = Option(values.boolean, "false")
 PRODUCT_OPTIONS = {
     "dt": Option(values.several(values.dtype, 3), "f32"),
@@ -40,6 +44,77 @@ def batched(problem: Problem, shape: Shape) -> Shape:
 
 def window_keywords(axes: Sequence[Axis]) -> dict[str, Any]:
     return {name: tuple(getattr(axis, name) for axis in axes) for name in ("stride", "padding", "dilation")}
+
+
+def image_shape(problem: Problem, key: str = "i") -> Shape:
+    """Of a problem that is a descriptor, with its spatial sizes under `key`."""
+    keys, axes = problem.shape
+    return batched(problem, (keys["mb"], keys["ic"], *(axis[key] for axis in axes)))
+
+
+def require_axis(shape: Shape, axis: int) -> None:
+    if axis >= len(shape):
+        raise Senseless(f"a tensor of rank {len(shape)} has no axis {axis}")
+
+
+def for_each_input(problem: Problem, option: str, count: int) -> tuple[Any, ...]:
+    given: tuple[Any, ...] = problem[option]
+    if len(given) not in (1, count):
+        raise tw.InvalidArgument(f"{problem.driver.name}: --{option}: expected 1 or {count} values, got {len(given)}")
+    return given * (count // len(given))
+
+
+def is_backward(problem: Problem) -> bool:
+    return bool(problem["dir"].startswith("BWD"))
+
+
+def stand_in(tensor: Tensor) -> tw.Desc:
+    """For an operand that a backward pass does not read."""
+    return tw.Desc(tensor.shape, tensor.dtype, "any") if tensor.stored else tensor.desc()
+
+
+def backward(function: Callable[..., Sequence[Any]]) -> Callable[..., Any]:
+    """A `Case.call` from a function that returns the gradients, which have their operands' types."""
+
+    def call(*inputs: Any, post: Sequence[Any], out: Any = None, dtype: str | None = None, **modes: Any) -> Any:
+        if post or not modes.keys() <= {"fpmath", "accumulation", "dropout"}:
+            raise Senseless("a backward pass has no post-ops, and its results no scales or rounding modes")
+        first, *others = function(*inputs, **modes)
+        if out is not None:
+            first = tw.reorder(first, out=out)
+        return (first, *others) if others else first
+
+    return call
+
+
+def product_gradients(
+    problem: Problem, name: str, tensors: Sequence[Tensor], operations: int, keywords: Mapping[str, Any]
+) -> Case:
+    """The backward pass of conv, deconv or inner_product, from the forward one's source, weights and result."""
+    (src, weights, dst), parts = tensors, problem["dir"].removeprefix("BWD_")
+    depth = max(prod(weights.shape) // max(src.shape[1], 1), prod(dst.shape) // max(dst.shape[1], 1), 1)
+    inputs, results = {"diff_dst": replace(dst, fill=small(dst.dtype, 2, density=2**16 / depth))}, {}
+    if "D" in parts:
+        inputs["wei"], results["diff_src"] = weights, src
+    if "W" in parts:
+        inputs["src"] = src
+        results["diff_wei"] = replace(weights, shape=weights.stored or weights.shape, stored=None)
+        results |= {f"diff_{key}": bias for key, bias in channel_bias(problem, dst.shape[1]).items()}
+
+    def gradients(diff_dst: Any, *others: Any, **modes: Any) -> list[Any]:
+        of_data, of_weights, of_bias = (getattr(tw.backward, f"{name}_{part}") for part in ("data", "weights", "bias"))
+        found = []
+        if "diff_src" in results:
+            found.append(of_data(diff_dst, stand_in(src), others[0], **keywords, **modes))
+        if "diff_wei" in results:
+            found.append(weights.store(of_weights(diff_dst, others[-1], stand_in(weights), **keywords, **modes)))
+        if "diff_bias" in results:
+            found.append(of_bias(diff_dst, dtype=results["diff_bias"].dtype))
+        return found
+
+    exact, (first, *others) = Tolerance(zeros=0.85), results
+    extras = {other: (results[other], exact) for other in others}
+    return Case(backward(gradients), inputs, results[first], exact, operations * (len(inputs) - 1), extras=extras)
 
 
 def product_tensors(problem: Problem, shapes: Sequence[Shape], depth: int) -> list[Tensor]:

@@ -1,16 +1,19 @@
+from dataclasses import replace
+
 import numpy as np
 
 import tilewright as tw
 from tilewright.bench import attributes, values
 from tilewright.bench.check import Tolerance
 from tilewright.bench.computation import eltwise_arguments
-from tilewright.bench.data import Array, Tensor, is_integer, small
+from tilewright.bench.data import Array, Tensor, among, is_integer, small
 from tilewright.bench.drivers import common
-from tilewright.bench.problem import Case, Driver, Option, Problem
+from tilewright.bench.problem import Case, Driver, Option, Problem, Senseless
 from tilewright.bench.values import Shape
 
 _LONG_FORMULAS = {"elu", "gelu_tanh", "log", "mish", "soft_relu", "swish", "tanh"}
 _CANCELLING = _LONG_FORMULAS - {"swish"} | {"gelu_erf", "hardsigmoid", "hardswish", "linear"}
+_SATURATING = {"logistic", "swish"}  # only their slopes cancel
 
 
 def _many_magnitudes(rng: np.random.Generator, shape: Shape) -> Array:
@@ -23,11 +26,18 @@ def _case(problem: Problem) -> Case:
     arguments = eltwise_arguments(problem["alg"], problem["alpha"], problem["beta"])
     name, shape, dtype = arguments[0], common.batched(problem, problem.shape), problem["dt"]
     flat = name.startswith("clip") or (name in ("linear", "pow") and not problem["alpha"])
+    src = Tensor(shape, dtype, problem["tag"], small(dtype, 100) if is_integer(dtype) else _many_magnitudes)
+    dst, relative = Tensor(shape, dtype, "any"), 4e-5 if name in _LONG_FORMULAS else 4e-6
+    if not common.is_backward(problem):
+        tolerance = Tolerance(relative, cancels=name in _CANCELLING, zeros=1 if flat else 0.65)
+        return Case(lambda src, **keywords: tw.eltwise(src, *arguments, **keywords), {"src": src}, dst, tolerance)
+    if name == "round" or is_integer(dtype):
+        raise Senseless("neither rounding nor integers have a gradient")
     return Case(
-        lambda src, **keywords: tw.eltwise(src, *arguments, **keywords),
-        {"src": Tensor(shape, dtype, problem["tag"], small(dtype, 100) if is_integer(dtype) else _many_magnitudes)},
-        Tensor(shape, dtype, "any"),
-        Tolerance(4e-5 if name in _LONG_FORMULAS else 4e-6, cancels=name in _CANCELLING, zeros=1 if flat else 0.65),
+        common.backward(lambda diff_dst, src, **modes: tw.backward.eltwise(diff_dst, src, *arguments, **modes)),
+        {"diff_dst": replace(src, fill=among(-2, -1, 1, 2)), "src": src},
+        dst,
+        Tolerance(relative, absolute=4e-6 if name in _CANCELLING | _SATURATING else 0, zeros=1 if flat else 0.75),
     )
 
 

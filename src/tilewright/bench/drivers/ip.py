@@ -13,12 +13,15 @@ def _case(problem: Problem) -> Case:
     batch, channels, inner = problem["mb"] or keys["mb"], keys["oc"], (keys["ic"], *(axis["i"] for axis in axes))
     shapes = (batch, *inner), (channels, *inner), (batch, channels)
     src, weights, dst = common.product_tensors(problem, shapes, prod(inner))
+    operations = 2 * batch * channels * prod(inner)
+    if common.is_backward(problem):
+        return common.product_gradients(problem, "inner_product", (src, weights, dst), operations, {})
     return Case(
         tw.inner_product,
         {"src": src, "wei": weights, **common.channel_bias(problem, channels)},
         dst,
         Tolerance(zeros=0.8),
-        operations=2 * batch * channels * prod(inner),
+        operations,
         masks={"wei": {"per_oc": 1}},
     )
 

@@ -1,9 +1,10 @@
+from dataclasses import replace
 from functools import partial
 
 import tilewright as tw
 from tilewright.bench import values
 from tilewright.bench.check import EPSILON, Tolerance
-from tilewright.bench.data import Tensor, small
+from tilewright.bench.data import Tensor, small, uniform
 from tilewright.bench.drivers import common
 from tilewright.bench.problem import Case, Driver, Option, Problem
 from tilewright.bench.shapes import Axis, descriptor, windows
@@ -22,11 +23,17 @@ def _case(problem: Problem) -> Case:
     # Post-ops run in f32, which rounds the lowest s32: the maximum of a window that lies wholly in the padding.
     of_max = EPSILON if src_type == "s32" and problem["attr-post-ops"] else 0
     outer, kernel = common.batched(problem, (keys["mb"], keys["ic"])), tuple(axis.kernel for axis in axes)
+    keywords = {"algorithm": algorithm, "kernel": kernel, **common.window_keywords(axes)}
+    src = Tensor((*outer, *(axis.size for axis in axes)), src_type, problem["tag"], small(src_type, 120))
+    dst = Tensor((*outer, *(axis.out for axis in axes)), dst_type, "any")
+    relative = of_max if algorithm == "max" else 10 * EPSILON
+    if not common.is_backward(problem):
+        return Case(partial(tw.pool, **keywords), {"src": src}, dst, Tolerance(relative, zeros=0.8))
     return Case(
-        partial(tw.pool, algorithm=algorithm, kernel=kernel, **common.window_keywords(axes)),
-        {"src": Tensor((*outer, *(axis.size for axis in axes)), src_type, problem["tag"], small(src_type, 120))},
-        Tensor((*outer, *(axis.out for axis in axes)), dst_type, "any"),
-        Tolerance(of_max if algorithm == "max" else 10 * EPSILON, zeros=0.8),
+        common.backward(partial(tw.backward.pool, **keywords)),
+        {"diff_dst": replace(dst, tag=src.tag, fill=uniform(1, 8)), "src": src},
+        src,
+        Tolerance(relative, zeros=1),  # a window's gradient may go to one of its taps, and some lie in no window
     )
 
 

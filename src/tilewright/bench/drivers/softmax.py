@@ -1,13 +1,15 @@
+from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
 import tilewright as tw
 from tilewright.bench import values
 from tilewright.bench.check import EPSILON, Tolerance
-from tilewright.bench.data import Array, Tensor, limits, small
+from tilewright.bench.data import Array, Tensor, limits, small, uniform
 from tilewright.bench.drivers import common
-from tilewright.bench.problem import Case, Driver, Option, Problem, Senseless
+from tilewright.bench.problem import Case, Driver, Option, Problem
 from tilewright.bench.values import Shape
 
 _ALGORITHMS = {
@@ -17,11 +19,30 @@ _ALGORITHMS = {
 }
 
 
+def _backward(problem: Problem, shape: Shape) -> Case:
+    axis, log = problem["axis"], problem["alg"] == "log"
+
+    def result(rng: np.random.Generator, shape: Shape) -> Array:
+        weights = uniform(1, 8)(rng, shape)
+        shares = weights / weights.sum(axis, keepdims=True)
+        return np.asarray(np.log(shares) if log else shares)
+
+    def gradients(diff_dst: Any, dst: Any, **modes: Any) -> Any:
+        operation = tw.backward.log_softmax if log else tw.backward.softmax
+        return operation(diff_dst, common.stand_in(src), axis, dst=dst, dtype=problem["ddt"], **modes)
+
+    src = Tensor(shape, problem["sdt"], problem["stag"])
+    dst = Tensor(shape, problem["ddt"], src.tag if problem["dtag"] == "any" else problem["dtag"], result)
+    inputs = {"diff_dst": replace(dst, fill=uniform(-4, 4, 0.25)), "forward_dst": dst}
+    tolerance = Tolerance(10 * EPSILON, of_largest=10 * EPSILON, zeros=1 if shape[axis] == 1 else 0.3)
+    return Case(common.backward(gradients), inputs, src, tolerance)
+
+
 def _case(problem: Problem) -> Case:
     shape, axis, algorithm = common.batched(problem, problem.shape), problem["axis"], problem["alg"]
-    if axis >= len(shape):
-        raise Senseless(f"a tensor of rank {len(shape)} has no axis {axis}")
-
+    common.require_axis(shape, axis)
+    if common.is_backward(problem):
+        return _backward(problem, shape)
     plain = small(problem["sdt"], 2, 0.125)
 
     def peaked(rng: np.random.Generator, shape: Shape) -> Array:
@@ -49,7 +70,7 @@ _OPTIONS = {
     "stag": common.PLAIN_TAG,
     "dtag": common.ANY_TAG,
     "alg": Option(values.lookup(_ALGORITHMS), "softmax"),
-    "axis": Option(values.natural, "1"),
+    "axis": common.AXIS,
     "inplace": common.INPLACE,
     "mb": common.BATCH,
 }
