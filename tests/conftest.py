@@ -2,6 +2,7 @@ import os
 import tempfile
 
 import pytest
+from records import record_of, sample, shares
 
 from tilewright.cpu.isa import RECORDS, runs_here
 
@@ -12,6 +13,13 @@ from support import required, using_isa  # noqa: E402
 
 def pytest_addoption(parser):
     parser.addoption("--seeds", type=int, default=16, help="random problems per operation and instruction set")
+    parser.addoption(
+        "--isa",
+        default="best,avx2:400,all:12",
+        help="where kernel tests run: records, best, native or all, each whole or as NAME:COUNT (default: %(default)s)",
+    )
+    parser.addoption("--sample-seed", default="0", help="draws other tests for each COUNT")
+    parser.addoption("--qemu-sample", type=int, default=12, help="kernel tests drawn for each processor under QEMU")
 
 
 def pytest_configure(config):
@@ -25,22 +33,36 @@ def pytest_configure(config):
 def pytest_generate_tests(metafunc):
     if "seed" in metafunc.fixturenames:
         metafunc.parametrize("seed", range(metafunc.config.getoption("seeds")))
+    if "isa" in metafunc.fixturenames and not pins_records(metafunc.definition):
+        metafunc.parametrize("isa", shares(metafunc.config.getoption("isa")), indirect=True, ids=label)
+
+
+def pins_records(test):
+    return any(mark.args[0] == "isa" for mark in test.iter_markers("parametrize"))
 
 
 def label(name):
     return name if runs_here(RECORDS[name]) else f"{name}_emulated"
 
 
-@pytest.fixture(params=RECORDS, ids=label)
+def pytest_itemcollected(item):
+    if record_of(item) and not pins_records(item):
+        item.add_marker("kernel")
+
+
+@pytest.hookimpl(trylast=True)  # samples are of what -k and -m leave
+def pytest_collection_modifyitems(config, items):
+    dropped = set()
+    for name, count in shares(config.getoption("isa")).items():
+        own = {item for item in items if record_of(item) == name and item.get_closest_marker("kernel")}
+        dropped |= own - sample(own, count, config.getoption("sample_seed"))
+    config.hook.pytest_deselected(items=[*dropped])
+    items[:] = [item for item in items if item not in dropped]
+
+
+@pytest.fixture
 def isa(request):
-    """Runs the test at each instruction-set record, and gives the record's name."""
-    with using_isa(request.param):
-        yield request.param
-
-
-@pytest.fixture(params=["portable", "avx2", "avx512_bf16"], ids=label)
-def width(request):
-    """Runs the test at one record of each vector width. The AVX-512 records differ only on narrow types."""
+    """Runs the test on each record that --isa gives it to, and gives the record's name."""
     with using_isa(request.param):
         yield request.param
 

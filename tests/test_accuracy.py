@@ -6,7 +6,7 @@ from support import reference
 
 import tilewright as tw
 
-pytestmark = pytest.mark.usefixtures("width")
+pytestmark = pytest.mark.usefixtures("isa")
 
 TINY = float(np.finfo(np.float32).tiny)
 EVERY_BINADE = np.arange(0, 1 << 32, 32_771).astype(np.uint32).view(np.float32)

@@ -33,7 +33,7 @@ def test_against_one_product_for_each_group():
     assert_same(grouped(src, weights, ends, bias), expected + bias[:, None])
 
 
-@pytest.mark.usefixtures("width")
+@pytest.mark.usefixtures("isa")
 @each_split
 @pytest.mark.parametrize("pair", [("f32", "f32"), ("bf16", "bf16"), ("s8", "s8"), ("f16", "f8_e4m3")], ids="x".join)
 def test_types_with_bias_and_post_ops(split, pair):
@@ -47,7 +47,7 @@ def test_types_with_bias_and_post_ops(split, pair):
     assert_same(tw.compile(lambda src: layer(src, weights, ENDS), src)(src), layer(src, weights, ENDS))
 
 
-@pytest.mark.usefixtures("width")
+@pytest.mark.usefixtures("isa")
 @each_split
 @pytest.mark.parametrize(("src_type", "name", "size"), [("f32", "u4", 32), ("u8", "s4", 16), ("u8", "s8", -1)])
 def test_quantized_operands(split, src_type, name, size):
@@ -63,7 +63,7 @@ def test_quantized_operands(split, src_type, name, size):
     assert_same(program(src, ENDS), grouped(src, weights, ENDS))
 
 
-@pytest.mark.usefixtures("width")
+@pytest.mark.usefixtures("isa")
 @each_split
 def test_one_program_serves_any_groups_on_any_threads_after_pickling(split):
     shapes = [("n", 37), ("groups", 37, 50)] if split == "rows" else [(37, "n"), ("n", 50)]
@@ -76,7 +76,7 @@ def test_one_program_serves_any_groups_on_any_threads_after_pickling(split):
         assert_same(result, reference(grouped, *arrays))
 
 
-@pytest.mark.usefixtures("width")
+@pytest.mark.usefixtures("isa")
 @each_split
 @pytest.mark.parametrize("side", ["start", "end"])
 @pytest.mark.parametrize("name", ["f32", "bf16", "s8"])

@@ -18,6 +18,8 @@ from support import (
 )
 
 import tilewright as tw
+from tilewright.core.dtypes import BF16
+from tilewright.cpu.isa import RECORDS
 from tilewright.reference.chance import philox
 
 JUST_OVER_ONE = np.full((8, 32), 1 + 2.0**-12, np.float32)  # which bf16 cannot hold
@@ -33,7 +35,8 @@ def print_products():
 
 @pytest.mark.parametrize("mode", ["strict", "tf32", "bf16", "f16", "any"])
 def test_fpmath_narrows_only_where_it_is_allowed_and_quicker(mode, isa):
-    assert product_in(fpmath=mode) == (32 if mode in ("bf16", "any") and isa == "avx512_bf16" else 32 + 2.0**-7)
+    has_bf16 = any(dot.a is BF16 for dot in RECORDS[isa].dots)
+    assert product_in(fpmath=mode) == (32 if mode in ("bf16", "any") and has_bf16 else 32 + 2.0**-7)
 
 
 def test_the_environment_sets_the_default_fpmath():
@@ -64,7 +67,7 @@ def test_stochastic_rounding_is_unbiased_among_subnormals_too(name):
         assert abs((result == high).mean() - fraction) < 5 * np.sqrt(fraction * (1 - fraction) / count)
 
 
-@pytest.mark.usefixtures("width")
+@pytest.mark.usefixtures("isa")
 @pytest.mark.parametrize("name", NARROW)
 def test_stochastic_rounding_keeps_what_the_type_holds_and_matches_the_reference(name):
     grid = every_value(name)
@@ -97,7 +100,7 @@ def test_chance_depends_on_neither_layout_nor_threads(keywords):
             assert_same(tw.relu(src, **keywords), expected)
 
 
-@pytest.mark.usefixtures("width")
+@pytest.mark.usefixtures("isa")
 @pytest.mark.parametrize("layout", [np.asarray, channels_last])
 @pytest.mark.parametrize(
     "operation",
@@ -131,7 +134,7 @@ DROPPING = {
 }
 
 
-@pytest.mark.usefixtures("width")
+@pytest.mark.usefixtures("isa")
 @pytest.mark.parametrize("operation", DROPPING.values(), ids=DROPPING)
 @pytest.mark.parametrize(
     "new_mask",

@@ -1,4 +1,4 @@
-"""Each operation against the reference, at each vector width."""
+"""Each operation against the reference, on each instruction set."""
 
 import numpy as np
 import pytest
@@ -8,7 +8,7 @@ from ways import check_against_reference
 
 import tilewright as tw
 
-pytestmark = pytest.mark.usefixtures("width")
+pytestmark = pytest.mark.usefixtures("isa")
 
 
 @pytest.mark.parametrize("kind", GENERATORS)
@@ -38,6 +38,7 @@ def test_short_forms(short, algorithm):
     assert_same(getattr(tw, short)(x), tw.eltwise(x, algorithm))
 
 
+@pytest.mark.large
 @pytest.mark.parametrize(
     ("rows", "columns", "depth"), [(1, 1000, 2048), (1301, 67, 130), (13, 4099, 70), (20, 70, 9001), (301, 530, 1100)]
 )
@@ -48,6 +49,7 @@ def test_matmul_over_several_cache_blocks(rows, columns, depth):
     assert_exact(layer, integers(rows, depth), integers(depth, columns), integers(columns))
 
 
+@pytest.mark.large
 @pytest.mark.parametrize("layout", [np.asarray, channels_last])
 @pytest.mark.parametrize(
     ("inputs", "outputs", "side", "taps", "stride"),

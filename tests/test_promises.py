@@ -1,4 +1,4 @@
-"""What results promise, at each vector width."""
+"""What results promise, on each instruction set."""
 
 import contextlib
 import ctypes
@@ -15,7 +15,7 @@ from ways import check_against_reference
 
 import tilewright as tw
 
-pytestmark = pytest.mark.usefixtures("width")
+pytestmark = pytest.mark.usefixtures("isa")
 
 NAN, INF = np.float32(np.nan), np.float32(np.inf)
 
@@ -70,6 +70,7 @@ def test_tails_stay_inside_their_operands(operation, shapes, side):
         assert_same(operation(*arrays, out=against_fence(np.full_like(expected, NAN), side)), expected)
 
 
+@pytest.mark.large
 @pytest.mark.parametrize(
     ("operation", "shapes"),
     [

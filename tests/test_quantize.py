@@ -34,7 +34,7 @@ def spread(part, group, shape):
     return part[: shape[0], : shape[1]] if group else part
 
 
-@pytest.mark.usefixtures("width")
+@pytest.mark.usefixtures("isa")
 @pytest.mark.parametrize("group", GROUPS, ids=str)
 @pytest.mark.parametrize(("name", "symmetric"), [("s8", True), ("u4", False), ("f8_e4m3", True)])
 def test_scales_from_the_data_match_the_reference(name, symmetric, group):
@@ -73,7 +73,7 @@ def test_an_asymmetric_scale_spans_the_data_and_holds_zero_exactly(name, shift):
     assert (abs(back - x) <= q.scale * (0.5 + 2.0**-15)).all() and not back[0].any()
 
 
-@pytest.mark.usefixtures("width")
+@pytest.mark.usefixtures("isa")
 @pytest.mark.parametrize("scale_dtype", ["f64", "f32", "bf16", "f16", "f8_e4m3", "f8_e5m2", "e8m0"])
 def test_each_scale_type_with_groups_that_are_zero_tiny_huge_or_not_finite(scale_dtype):
     def function(x):

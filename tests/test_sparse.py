@@ -36,7 +36,7 @@ def densely(src, weights):
     return src @ weights
 
 
-@pytest.mark.usefixtures("width")
+@pytest.mark.usefixtures("isa")
 @each_format
 @each_side
 @pytest.mark.parametrize("free", [(), (1,), (70,), (3, 5), (20, 1)], ids=str)
@@ -78,7 +78,7 @@ def test_the_number_of_entries_comes_at_run_time(form, side):
             assert_same(result, densely(*operands))
 
 
-@pytest.mark.usefixtures("width")
+@pytest.mark.usefixtures("isa")
 @each_format
 @each_side
 @pytest.mark.parametrize(
@@ -130,7 +130,7 @@ def test_the_same_bits_for_any_number_of_threads(form, side):
     assert len(results) == 1
 
 
-@pytest.mark.usefixtures("width")
+@pytest.mark.usefixtures("isa")
 @each_format
 @each_side
 @pytest.mark.parametrize("fence", ["start", "end"])

@@ -62,7 +62,7 @@ def test_each_type_in_and_out(operation, name):
     check(lambda x: operation(x, dtype=name), channels_last(integers(*SHAPE)))
 
 
-@pytest.mark.usefixtures("width")
+@pytest.mark.usefixtures("isa")
 @pytest.mark.parametrize("kind", GENERATORS)
 def test_random_problems_keep_the_precision_of_f64(kind):
     for seed in range(2):
@@ -71,7 +71,7 @@ def test_random_problems_keep_the_precision_of_f64(kind):
         problem.check(problem(problem.arrays, *out), problem.expected())
 
 
-@pytest.mark.usefixtures("width")
+@pytest.mark.usefixtures("isa")
 @pytest.mark.parametrize("operation", OPERATIONS.values(), ids=OPERATIONS)
 @pytest.mark.parametrize(("name", "group"), [("u8", (-1, -1, -1, -1)), ("s8", (-1, 1, -1, -1)), ("u4", (1, 8, -1, 2))])
 def test_quantized_in_and_out(operation, name, group):
@@ -133,7 +133,7 @@ def test_plain_integers_never_pass_through_float():
         assert_same(tw.matmul(x, np.eye(4, dtype=np.int8)), x)
 
 
-@pytest.mark.usefixtures("width")
+@pytest.mark.usefixtures("isa")
 @pytest.mark.parametrize("name", FLOATS)
 def test_nan_in_nan_out(name):
     x = typed(name, 1, 19, 4)
@@ -181,7 +181,7 @@ def check_inside_fences(function, *operands):
         assert_equal(function(*(fenced_like(operand, side) for operand in operands), out=out), expected)
 
 
-@pytest.mark.usefixtures("width")
+@pytest.mark.usefixtures("isa")
 @pytest.mark.parametrize("name", NARROW)
 def test_narrow_tails_stay_inside_their_operands(name):
     for n in 1, 3, 17, 32, 67:
@@ -195,7 +195,7 @@ def test_narrow_tails_stay_inside_their_operands(name):
 PRODUCTS = [("u8", "s8"), ("s8", "u4"), ("bf16", "bf16"), ("bf16", "s4"), ("f32", "u4"), ("f16", "f8_e4m3")]
 
 
-@pytest.mark.usefixtures("width")
+@pytest.mark.usefixtures("isa")
 @pytest.mark.parametrize(("src_type", "name"), PRODUCTS)
 @pytest.mark.parametrize("size", [None, -1, 16], ids=["plain", "per_column", "groups"])
 def test_sums_of_narrow_products_stay_inside_their_operands(src_type, name, size):
@@ -211,7 +211,7 @@ def test_sums_of_narrow_products_stay_inside_their_operands(src_type, name, size
         check_inside_fences(tw.matmul, src, weights, typed(src_type, columns))
 
 
-@pytest.mark.usefixtures("width")
+@pytest.mark.usefixtures("isa")
 @pytest.mark.parametrize(("src_type", "name"), [("u8", "s8"), ("s8", "s4"), ("bf16", "bf16")])
 @pytest.mark.parametrize("layout", [np.asarray, channels_last])
 def test_narrow_convolutions_stay_inside_their_operands(src_type, name, layout):
