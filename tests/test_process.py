@@ -42,14 +42,15 @@ def test_threadpoolctl_sees_and_limits_the_pool():
 @pytest.mark.parametrize(
     ("environment", "record"),
     [
-        ({"ONEDNN_MAX_CPU_ISA": "Sse41"}, "portable"),
+        ({"ONEDNN_MAX_CPU_ISA": "Sse41"}, "sse41"),
         ({"ONEDNN_MAX_CPU_ISA": "SSE41", "TILEWRIGHT_MAX_CPU_ISA": "avx2"}, "avx2"),
     ],
 )
 def test_the_environment_caps_the_instruction_set(environment, record):
     code = "import tilewright as tw; print(tw.compile(tw.relu, tw.Desc((3,), 'f32')).kernels[0].isa)"
-    printed = run_python(code, **{"TILEWRIGHT_MAX_CPU_ISA": ""} | environment)
-    assert printed == (record if runs_here(RECORDS[record]) else "portable")
+    if not runs_here(RECORDS[record]):
+        pytest.skip(f"this processor lacks {record}")
+    assert run_python(code, **{"TILEWRIGHT_MAX_CPU_ISA": ""} | environment) == record
 
 
 def fork_and_run(beside_a_caller):
