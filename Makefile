@@ -3,18 +3,24 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest --numprocesses=auto --maxprocesses=4
 
-.PHONY: demo test further bench lint
+.PHONY: demo test further qemu bench lint
 
 # ResNet-50's layers, checked and timed.
 demo: .venv/installed
 	$(BIN)/tilewright bench $(ARGS)
 
+# ARGS="--isa=avx2,all:50" chooses the instruction sets: see docs/targets.md.
 test: .venv/installed-test
-	$(PYTEST) -m "not further" $(ARGS)
+	$(PYTEST) -m "not further and not qemu" $(ARGS)
 
 # The tests that need torch, oneDNN, its benchdnn inputs or a model from the hub.
 further: .venv/installed-further
 	$(PYTEST) -m further $(ARGS)
+
+# A sample of the kernel tests as other processors. It needs Linux, qemu-user and micromamba.
+qemu: .venv/installed-test
+	$(BIN)/python -m tests.qemu
+	$(PYTEST) --maxschedchunk=1 tests/test_qemu.py $(ARGS)
 
 # The races against oneDNN and ONNX Runtime. It needs Linux and micromamba.
 bench: .venv/installed-bench
