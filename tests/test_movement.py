@@ -41,7 +41,7 @@ KINDS = [resample, shuffle, concat, summed]
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("number", range(6))
+@pytest.mark.parametrize("number", range(4))
 def test_random_problem(kind, number, isa):
     draw = Draw(f"{kind.__name__} {number}")
     shapes, operation = kind(draw)

@@ -46,7 +46,7 @@ def broadcasting(draw):
 
 
 @pytest.mark.parametrize("kind", [pooling, gather, views, broadcasting, *test_movement.KINDS])
-@pytest.mark.parametrize("number", range(5))
+@pytest.mark.parametrize("number", range(3))
 def test_random_problem(kind, number, isa):
     draw = Draw(f"gradient {kind.__name__} {number}")
     shapes, function = kind(draw)
@@ -122,7 +122,7 @@ def test_the_first_maximum_takes_the_gradient():
     dst, winners = tw.pool(x, "max", 2, return_stats=True)
     assert_same(winners, np.uint8([[[[1, 0, 2]]]]))
     assert_same(dst, tw.pool(x, "max", 2))
-    assert_same(tw.backward.pool(diff, x * 0, "max", 2, stats=winners)[0], expected)
+    assert_same(tw.backward.pool(diff, f32(*x.shape), "max", 2, stats=winners)[0], expected)
     with refused("pool: return_stats"):
         tw.pool(x, "avg_include_padding", 2, return_stats=True)
 

@@ -62,7 +62,7 @@ def conv(
         for place, step in enumerate(post):
             if isinstance(step, PostDepthwise):
                 modes: Any = {name: keywords.get(name) for name in ("fpmath", "accumulation")}
-                between = submit(record, {"post": post[:place], "dtype": step.dtype, **modes})
+                between = submit(record, modes | {"post": post[:place], "dtype": step.dtype})
                 rest: Any = keywords | {"post": post[place + 1 :]}
                 return conv(between, step.weights, step.bias, **step.settings(between.shape, place), **rest)
     return submit(record, keywords)

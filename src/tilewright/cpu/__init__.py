@@ -5,10 +5,13 @@ from tilewright.cpu import disk_cache, host, isa, threads
 from tilewright.cpu.contract_launch import ContractLaunch
 from tilewright.cpu.nest_launch import NestLaunch
 from tilewright.cpu.record import Launch
-from tilewright.kernels.plan import Contract, Kernel
+from tilewright.cpu.window_launch import WindowLaunch
+from tilewright.kernels.plan import Contract, Kernel, Window
 
 
 def launch(kernel: Kernel, record: isa.Isa) -> Launch:
+    if isinstance(kernel, Window) and (tiled := WindowLaunch.of(kernel, record)):
+        return tiled
     return ContractLaunch(kernel, record) if isinstance(kernel, Contract) else NestLaunch(kernel, record)
 
 

@@ -10,7 +10,7 @@ from tilewright.core.dtypes import F32, F64
 from tilewright.cpu.block import Range, points
 from tilewright.cpu.emitter import Carried, Emitter
 from tilewright.cpu.jit import Code
-from tilewright.cpu.point import Point, vectors
+from tilewright.cpu.point import Point, accumulated, vectors
 from tilewright.cpu.record import KERNEL_TYPES, Frame
 from tilewright.cpu.value import Value
 from tilewright.kernels.formula import Expr, axes_of, nodes
@@ -108,7 +108,7 @@ class Nest(Code):
 
     def _accumulate(self, stage: Sequence[Fold], partials: Carried, points: list[Point]) -> None:
         for number, (point, fold) in enumerate(itertools.product(points, stage)):
-            grown = _accumulated(fold, partials[number], point)
+            grown = accumulated(fold, partials[number], point)
             is_tail = self.across_fold and point.count is not None
             partials[number] = point.inside().select(grown, partials[number]) if is_tail else grown
 
@@ -216,14 +216,6 @@ def _store(store: Store, points: list[Point]) -> None:
         point.value(store.value)
     for point in points:
         point.store(store)
-
-
-def _accumulated(fold: Fold, partial: Value, point: Point) -> Value:
-    if fold.op == "sum" and fold.term.op == "mul":
-        a, b = map(point.value, fold.term.operands)
-        return a.fma(b, partial)
-    result: Value = fold.combine(partial, point.value(fold.term))
-    return result
 
 
 def _fold_lanes(fold: Fold, partials: list[Value]) -> Value:

@@ -8,7 +8,7 @@ from tilewright.cpu.emitter import Carried, Emitter
 from tilewright.cpu.record import Frame
 from tilewright.cpu.value import Value
 from tilewright.kernels.formula import ALWAYS, Expr, Term, axes_of, nodes
-from tilewright.kernels.plan import Store
+from tilewright.kernels.plan import Fold, Store
 
 
 @dataclass
@@ -157,6 +157,17 @@ class Point:
         if step.known != 0:
             offset = offset + self._numbers() * step
         return half(self._load(U8, base.at(offset >> 1), e.constant(0), mask, place), offset)
+
+
+def accumulated(fold: Fold, partial: Value, point: Point) -> Value:
+    if fold.op == "sum" and fold.term.op == "mul":
+        a, b = map(point.value, fold.term.operands)
+        return a.fma(b, partial)
+    if fold.op == "sum" and fold.term.op == "select" and fold.term.operands[2] is fold.term.lift(0):  # one masked add
+        condition, term, _ = map(point.value, fold.term.operands)
+        return condition.select(partial + term, partial)
+    result: Value = fold.combine(partial, point.value(fold.term))
+    return result
 
 
 def _size(place: Expr) -> int:

@@ -19,8 +19,6 @@ class Format(NamedTuple):
     ln2: tuple[float, float]  # split so that the first part times any exponent is exact
     expm1: tuple[float, ...]  # (e^r - 1 - r) / r², for |r| ≤ ln(2) / 2
     log: tuple[float, ...]  # (2 atanh(s) / s - 2) / s², in s², for |s| ≤ 3 - 2√2
-    erfc_knee: float
-    erfc: tuple[float, ...]  # erfc(z) e^(z²) / t, in 2t - 1, for t = knee / (knee + z), until erfc underflows
 
 
 # fmt: off
@@ -29,9 +27,6 @@ FORMATS = {
         S32, 23, 127, (0.693145751953125, 1.4286068203094173e-06),
         (0.5, 0.16666576989698775, 0.041666554617204574, 0.008363179052722578, 0.0013926183587713494),
         (0.6666668503957586, 0.3998878056602198, 0.2957994939197279),
-        3.0,
-        (0.35800232927442976, 0.29446463944404294, 0.19674045379616123, 0.1034900018943692, 0.03987104957446339,
-         0.008943052021859858, -0.0005235517800868774, -0.000988116062631116),
     ),
     F64: Format(
         S64, 52, 1023, (0.6931471803691238, 1.9082149292705877e-10),
@@ -40,14 +35,19 @@ FORMATS = {
          2.5105217004720745e-08, 2.0914686968086876e-09),
         (0.666666666666667, 0.39999999999899505, 0.28571428625975487, 0.2222221113479508, 0.18182889125261723,
          0.15331721600556042, 0.14616449685043406),
-        4.0,
-        (0.27399891525012254, 0.2441371822702216, 0.19330217556636617, 0.1352134578281829, 0.08271289696701818,
-         0.04350273431436793, 0.0190953787688125, 0.006592513265082799, 0.0015280135719532213, 7.024031826091802e-05,
-         -0.00011376163664908161, -4.420621279303387e-05, -9.125427678579055e-07, 4.724208018818354e-06,
-         1.1778082231153924e-06, -3.718448116572922e-07, -2.1111517631871983e-07, 3.395173993394924e-08,
-         2.5521015713141826e-08, -6.2571883212954694e-09),
     ),
 }
+# The normal distribution's tail beyond a, over e^(-a² / 2). For f32 it is a ratio of polynomials in a.
+_TAIL_RATIO = (0.5, 0.343761176, 0.109148718, 0.0146093092), (1, 1.48540354, 0.903517236, 0.273222723, 0.0366312231)
+# For f64 it is t / 2 times a polynomial in 2t - 1, for t = 4 / (4 + a / √2).
+_TAIL = (
+    0.27399891525012254, 0.2441371822702216, 0.19330217556636617, 0.1352134578281829, 0.08271289696701818,
+    0.04350273431436793, 0.0190953787688125, 0.006592513265082799, 0.0015280135719532213, 7.024031826091802e-05,
+    -0.00011376163664908161, -4.420621279303387e-05, -9.125427678579055e-07, 4.724208018818354e-06,
+    1.1778082231153924e-06, -3.718448116572922e-07, -2.1111517631871983e-07, 3.395173993394924e-08,
+    2.5521015713141826e-08, -6.2571883212954694e-09,
+)
+_EXP2 = (1, 0.6931470036506653, 0.24022242426872253, 0.05550733581185341, 0.00967151764780283, 0.0013264742447063327)
 # fmt: on
 
 SATURATED = 40.0  # beyond this, e^-x is lost beside 1 in either format
@@ -95,6 +95,13 @@ def exp(x: V) -> V:
     return m.fma(half, half) * _power_of_two(n - (n >> 1), x.dtype)
 
 
+def decay(x: V) -> V:
+    """e^x, for x ≤ 0, and 0 where that would be far into the subnormals. It is a third shorter than `exp`."""
+    n, m = _split_exp(x.maximum(-FORMATS[x.dtype].bias * math.log(2)))
+    scale = _power_of_two(n, x.dtype)
+    return m.fma(scale, scale)
+
+
 def expm1(x: V) -> V:
     """e^x - 1, for x ≤ 0."""
     n, m = _split_exp(x.maximum(-SATURATED))
@@ -131,12 +138,20 @@ def sigmoid(x: V) -> V:
     return 1 / (exp(-x) + 1)
 
 
-def erfc(x: V) -> V:
-    """1 - erf(x), which keeps its precision where erf is nearly 1."""
-    form = FORMATS[x.dtype]
-    t = form.erfc_knee / (abs(x) + form.erfc_knee)
-    tail = exp(-(x * x)) * (t * polynomial(t.fma(2, -1), form.erfc))
-    return (x < 0).select(2 - tail, tail)
+def normal_tail(x: V) -> tuple[V, V, V]:
+    """(a, e^(-a² / 2), r) for a = |x|, where the normal distribution has the mass `e^(-a² / 2) * r` beyond a.
+
+    `a` stops growing once the second is 0, so that it stays finite.
+    """
+    if x.dtype is F64:
+        a = x.magnitude().minimum(SATURATED)
+        t = 4 / a.fma(math.sqrt(0.5), 4)
+        return a, exp(a * a * -0.5), t * 0.5 * polynomial(t.fma(2, -1), _TAIL)
+    # Squaring has rounded the exponent already, so a short exponential loses little more. It ends at 2^-127, as 0.
+    a, slope, rounder = x.magnitude().minimum(13.27), -0.5 / math.log(2), x.lift(1.5 * 2**23 + 127)
+    shifted = (a * a).fma(slope, rounder)
+    bell = polynomial((a * a).fma(slope, rounder - shifted), _EXP2) * (shifted.bitcast(S32) << 23).bitcast(F32)
+    return a, bell, polynomial(a, _TAIL_RATIO[0]) / polynomial(a, _TAIL_RATIO[1])
 
 
 def power(x: V, exponent: float) -> V:

@@ -11,7 +11,7 @@ from tilewright.kernels.view import View
 from tilewright.primitives.checks import Checker
 from tilewright.primitives.graph import Operand, Value, is_integral, stored
 from tilewright.primitives.lowering import Lowering
-from tilewright.primitives.operation import Operation
+from tilewright.primitives.operation import Operation, first_type
 from tilewright.primitives.tape import Gradients, Tape
 
 
@@ -37,7 +37,7 @@ class Gather(Operation):
         plan.add(Map(sizes=dst.shape, stores=self.finish(plan, dst, plan.read_at(self.src, at))))
 
     def gradient(self, tape: Tape, diff: Value) -> Gradients:
-        return {"src": tape(GatherBackward(self.src, self.indices, self.axis, diff))}
+        return {"src": tape(GatherBackward(self.src, self.indices, self.axis, diff), first_type(self.src))}
 
     def positions(self, plan: Lowering) -> Expr:
         """The indices, checked and counted from the start."""
@@ -50,16 +50,16 @@ class Gather(Operation):
 
 @dataclass(eq=False)
 class GatherBackward(Gather):
-    """Adds each part of `diff_dst` to where it came from, in the order of the indices."""
+    """Adds each part of `diff_dst` to where it came from, in the order of the indices. `src` gives only a shape."""
 
-    name, operands = "gather_backward", ("src", "indices", "diff_dst")
+    name, operands = "gather_backward", ("diff_dst", "indices")
     diff_dst: Value
 
     def check(self, ask: Checker) -> Shape:
         return self.src.shape
 
     def lower(self, plan: Lowering) -> None:
-        dst, counts = plan.result(like=[self.src]), self.indices.shape
+        dst, counts = plan.result(like=[self.diff_dst] * (len(self.indices.shape) == 1)), self.indices.shape
         sums = dst if dst.dtype is plan.real else View.new(Desc.dense(dst.shape, plan.real, dst.desc.order))
         # The copy has no stride of 0, along which the sums would look constant and be loaded only once.
         positions = plan.stash(self.positions(plan), counts, S64, along=range(len(counts))).read()

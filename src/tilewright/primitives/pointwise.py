@@ -35,6 +35,11 @@ def _mish(x: Expr, *_: float) -> Expr:
     return fade(x, n / (n + 2))
 
 
+def _gelu_erf(x: Expr, *_: float) -> Expr:
+    a, bell, ratio = f.normal_tail(x)
+    return (-(a * bell)).fma(ratio, x.maximum(0))
+
+
 def _gelu_tanh(x: Expr, *_: float) -> Expr:
     return fade(x, f.sigmoid(x * (x * x).fma(GELU_CUBIC * GELU_SLOPE, GELU_SLOPE)))
 
@@ -51,7 +56,7 @@ ELTWISE = {
     "clip": Algorithm(lambda x, a, b: x.clamp(a, b), 0, 1, on_integers=True),
     "elu": Algorithm(lambda x, a, b: (x > 0).select(x, f.expm1(x.minimum(0)) * a), 1),
     "exp": Algorithm(lambda x, a, b: f.exp(x)),
-    "gelu_erf": Algorithm(lambda x, a, b: fade(x, f.erfc(x * -math.sqrt(0.5)) * 0.5)),
+    "gelu_erf": Algorithm(_gelu_erf),
     "gelu_tanh": Algorithm(_gelu_tanh),
     "hardsigmoid": Algorithm(lambda x, a, b: x.fma(a, b).clamp(0, 1), 1 / 6, 0.5),
     "hardswish": Algorithm(lambda x, a, b: fade(x, x.fma(a, b).clamp(0, 1)), 1 / 6, 0.5),

@@ -3,9 +3,9 @@
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
-from tilewright.core.dims import Shape, Symbolic, ceil_div, product
+from tilewright.core.dims import Shape, Symbolic, ceil_div, is_static, product
 from tilewright.core.dtypes import F64, S32, S64, U8
 from tilewright.kernels.conversion import LARGEST
 from tilewright.kernels.formula import Expr, index, loop, reindex, size, total
@@ -14,6 +14,7 @@ from tilewright.primitives import spreading
 from tilewright.primitives.checks import Checker
 from tilewright.primitives.graph import Value, stored
 from tilewright.primitives.lowering import Lowering
+from tilewright.primitives.operation import first_type
 from tilewright.primitives.tape import Gradients, Tape
 from tilewright.primitives.window import Sliding
 
@@ -24,7 +25,8 @@ ALGORITHMS = ("max", "avg_include_padding", "avg_exclude_padding")
 class Pool(Sliding):
     """A window that holds only padding gives the lowest finite value of `src`'s type for max, and 0 for averages."""
 
-    name, operands = "pool", ("src",)
+    name = "pool"
+    operands: ClassVar[tuple[str, ...]] = ("src",)
     algorithm: str
     kernel: Any
     ceil_mode: bool
@@ -57,7 +59,7 @@ class Pool(Sliding):
         if self.algorithm == "max":
             folds, value = [Fold("max", x)], total(x.dtype)
             dtype = self.src.dtype.logical if isinstance(self.src, Value) else plan.real
-            value = self._count(slides).eq(0).select(-LARGEST[dtype] if dtype.is_float else dtype.limits[0], value)
+            value = self._unless_empty(slides, value, -LARGEST[dtype] if dtype.is_float else dtype.limits[0])
         else:
             wide = not x.dtype.is_float and stored(self.src).dtype.bits > 8
             folds, real = [Fold("sum", x.to(S64) if wide else x)], F64 if wide else plan.real
@@ -66,7 +68,7 @@ class Pool(Sliding):
         if plan.node.extras and plan.wants(plan.node.extras[0]):
             last, number = size(product(self.kernel) - 1), self.tap_number([index(slide.tap) for slide in slides])
             folds.append(Fold("max", (x.eq(total(x.dtype)) | x.ne(x)).select((last - number).to(S32), 0)))
-            winner = self._count(slides).eq(0).select(0, last.to(S32) - total(S32, 1))
+            winner = self._unless_empty(slides, last.to(S32) - total(S32, 1), 0)
             stores += (plan.extra(0, self.channels_last).write(winner),)
         sizes = dst.shape + self.kernel
         plan.add(Window(sizes=sizes, reduced=len(slides), slides=slides, folds=tuple(folds), stores=stores))
@@ -75,10 +77,12 @@ class Pool(Sliding):
         settings = {name: getattr(self, name) for name in ("algorithm", "kernel", "stride", "padding", "dilation")}
         winners = tape.extras[0] if self.algorithm == "max" else None
         record = PoolBackward(src=self.src, diff_dst=diff, winners=winners, ceil_mode=self.ceil_mode, **settings)
-        return {"src": tape(record)}
+        return {"src": tape(record, first_type(self.src))}
 
     def divisor(self, slides: Sequence[Slide]) -> Expr:
         """Of an average."""
+        if self.algorithm == "avg_include_padding" and not self.ceil_mode:
+            return size(product(self.kernel))
         if self.algorithm == "avg_include_padding":  # the overhang of ceil_mode is not padding, and does not count
             slides = [s._replace(padding=0, extent=s.extent + sum(pair)) for s, pair in zip(slides, self.padding)]
         return self._count(slides).maximum(1)
@@ -90,6 +94,13 @@ class Pool(Sliding):
             number = number * size(count) + tap
         return number
 
+    def _unless_empty(self, slides: Sequence[Slide], value: Expr, otherwise: float) -> Expr:
+        """`otherwise` for a window that holds only padding, if there can be one."""
+        axes = zip(self.spatial, self.kernel, self.dilation, self.padding)
+        if all(is_static(n, k, *pair) and n and step == 1 and max(pair) < k for n, k, step, pair in axes):
+            return value
+        return self._count(slides).eq(0).select(otherwise, value)
+
     def _count(self, slides: Sequence[Slide]) -> Expr:
         """How many taps of this window lie inside."""
         ranges = (slide.taps(taps) for slide, taps in zip(slides, self.kernel))
@@ -98,9 +109,9 @@ class Pool(Sliding):
 
 @dataclass(eq=False, kw_only=True)
 class PoolBackward(Pool):
-    """Only the shape and layout of `src` matter."""
+    """`src` is no operand here: it gives only a shape."""
 
-    name, operands, optional = "pool_backward", ("src", "diff_dst", "winners"), (*Pool.optional, "winners")
+    name, operands, optional = "pool_backward", ("diff_dst", "winners"), (*Pool.optional, "winners")
     diff_dst: Value
     winners: Value | None
     has_winners: bool = False
@@ -111,7 +122,7 @@ class PoolBackward(Pool):
         return self.src.shape
 
     def lower(self, plan: Lowering) -> None:
-        dst = plan.result(like=[self.src])
+        dst = plan.result(like=[self.diff_dst])
         rank, results = dst.desc.ndim, self.diff_dst.shape[2:]
         slides = self.slides(2, rank)  # here the loops of the taps run over the results that read a pixel
         at = [loop(0), loop(1), *(loop(slide.tap) for slide in slides)]

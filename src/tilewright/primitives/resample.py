@@ -5,7 +5,7 @@ import itertools
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from tilewright.core.dims import Dim, Shape, Symbolic, ceil_div, maximum
+from tilewright.core.dims import Dim, Shape, Symbolic, ceil_div, evaluate, maximum
 from tilewright.core.dtypes import F64, DType
 from tilewright.kernels.formula import Expr, index, loop, reindex, size
 from tilewright.kernels.plan import Map
@@ -13,7 +13,7 @@ from tilewright.primitives import spreading
 from tilewright.primitives.checks import Checker
 from tilewright.primitives.graph import Operand, Value, is_integral, stored
 from tilewright.primitives.lowering import Lowering
-from tilewright.primitives.operation import Operation
+from tilewright.primitives.operation import Operation, first_type
 from tilewright.primitives.tape import Gradients, Tape
 
 
@@ -74,20 +74,25 @@ class Resample(Operation):
         plan.prefer(self.src, spreading.channels_last(len(self.src.shape)))
         dst = plan.result(like=[self.src])
         real = F64 if is_integral(self.src) and stored(self.src).dtype.bits > 8 else plan.real
+        # Vectors along a row would gather every tap. With enough channels, two transposes cost less.
+        transposes = self.algorithm == "linear" and evaluate(dst.shape[1]) >= 8
+        source = spreading.read_channels_last(plan, self.src) if transposes else plan.read(self.src)
         value = None
         for corner in itertools.product(*(axis.taps(2 + n, real) for n, axis in enumerate(self.axes(plan)))):
             positions, weights = zip(*corner)
-            x = plan.read_at(self.src, [loop(0), loop(1), *positions])
+            [x] = reindex([source], [loop(0), loop(1), *positions])
             if self.algorithm == "nearest":
                 value = x
             else:
                 weight = functools.reduce(Expr.__mul__, weights)
                 value = x.to(real) * weight if value is None else x.to(real).fma(weight, value)
         assert value is not None
+        if transposes and not spreading.has_channels_last(dst):
+            value = plan.stash(value, dst.shape, real, spreading.channels_last(dst.desc.ndim)).read()
         plan.add(Map(sizes=dst.shape, stores=self.finish(plan, dst, value)))
 
     def gradient(self, tape: Tape, diff: Value) -> Gradients:
-        return {"src": tape(ResampleBackward(self.src, self.size, self.algorithm, diff))}
+        return {"src": tape(ResampleBackward(self.src, self.size, self.algorithm, diff), first_type(self.src))}
 
     def axes(self, plan: Lowering) -> list[Axis]:
         return [Axis(plan, *pair, self.algorithm == "linear") for pair in zip(self.src.shape[2:], self.size)]
@@ -95,14 +100,16 @@ class Resample(Operation):
 
 @dataclass(eq=False)
 class ResampleBackward(Resample):
-    name, operands = "resample_backward", ("src", "diff_dst")
+    """`src` is no operand here: it gives only a shape."""
+
+    name, operands = "resample_backward", ("diff_dst",)
     diff_dst: Value
 
     def check(self, ask: Checker) -> Shape:
         return self.src.shape
 
     def lower(self, plan: Lowering) -> None:
-        dst, axes = plan.result(like=[self.src]), self.axes(plan)
+        dst, axes = plan.result(like=[self.diff_dst]), self.axes(plan)
         rank = dst.desc.ndim
         at = [loop(0), loop(1), *(loop(rank + n) for n in range(len(axes)))]
         term = reindex([spreading.read_channels_last(plan, self.diff_dst)], at)[0].to(plan.real)

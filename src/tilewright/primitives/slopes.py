@@ -25,8 +25,9 @@ def _bell(x: Expr) -> Expr:
 
 
 def _gelu_erf(dy: Expr, x: Expr, *_: float) -> Expr:
-    z = x * -math.sqrt(0.5)
-    return dy * f.erfc(z).fma(0.5, fade(x, f.exp(-(z * z)) * math.sqrt(0.5 / math.pi)))
+    a, bell, ratio = f.normal_tail(x)
+    slope = bell * a.fma(-math.sqrt(0.5 / math.pi), ratio)  # at -a
+    return dy * (x > 0).select(1 - slope, slope)
 
 
 def _gated(u: Expr, x_du: Expr) -> Expr:

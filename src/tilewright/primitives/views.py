@@ -101,23 +101,23 @@ class Slice(ViewOperation):
         return _sliced(plan.strided(self.src), self.index, plan.node.result.shape)
 
     def gradient(self, tape: Tape, diff: Value) -> Gradients:
-        return {"src": tape(SliceBackward(self.src, diff, self.index))}
+        return {"src": tape(SliceBackward(diff, self.src.shape, self.index))}
 
 
 @dataclass(eq=False)
 class SliceBackward(Operation):
-    """Zeros like `src`, with `diff_dst` where the slice was."""
+    """Zeros of this `shape`, with `diff_dst` where the slice was."""
 
-    name, operands = "slice_backward", ("diff_dst", "src")
-    src: Value
+    name, operands = "slice_backward", ("diff_dst",)
     diff_dst: Value
+    shape: Shape
     index: tuple[Any, ...]
 
     def check(self, ask: Checker) -> Shape:
-        return self.src.shape
+        return self.shape
 
     def lower(self, plan: Lowering) -> None:
-        dst = plan.result(like=[self.src])
+        dst = plan.result(like=[self.diff_dst])
         part = _sliced(dst, self.index, self.diff_dst.shape)
         plan.add(Map(sizes=dst.shape, stores=(dst.write(const(0, plan.real)),)))
         plan.add(Map(sizes=part.shape, stores=(part.write(plan.read(self.diff_dst)),)))

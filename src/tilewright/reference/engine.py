@@ -64,5 +64,5 @@ def _view(op: Operation, read: Operands) -> Array:
         case Reshape():
             return read.arrays[op.src].reshape(read.shape)
         case Slice():
-            return read.arrays[op.src][read.index(op.index)]
+            return np.asarray(read.arrays[op.src][read.index(op.index)])
     raise AssertionError(op.name)

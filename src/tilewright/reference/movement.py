@@ -3,6 +3,7 @@
 import functools
 import math
 from fractions import Fraction
+from typing import Any
 
 import numpy as np
 
@@ -23,7 +24,8 @@ def _blend(extent: int, size: int, algorithm: str) -> list[tuple[int, int, float
     entries = []
     for result in range(size):
         u = (result + Fraction(1, 2)) * extent / size - Fraction(1, 2)
-        u = Fraction(math.floor(u + Fraction(1, 2)) if algorithm == "nearest" else min(max(u, Fraction()), extent - 1))
+        u = Fraction(math.floor(u + Fraction(1, 2))) if algorithm == "nearest" else u
+        u = min(max(u, Fraction(0)), Fraction(extent - 1))
         entries += [(result, source, float(1 - abs(u - source))) for source in {math.floor(u), math.ceil(u)}]
     return entries
 
@@ -80,7 +82,8 @@ def _slice_backward(op: SliceBackward, read: Operands) -> Array:
 @formulas.compute.register
 def _gather_backward(op: GatherBackward, read: Operands) -> Array:
     result, indices = np.zeros(read.shape), formulas.within(read(op.indices), read.shape[op.axis])
-    np.add.at(result, (*[slice(None)] * op.axis, indices), read(op.diff_dst))
+    where: Any = (*[slice(None)] * op.axis, indices)
+    np.add.at(result, where, read(op.diff_dst))
     return result
 
 
