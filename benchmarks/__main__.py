@@ -19,6 +19,7 @@ SUITES = {
     "other": "MobileNet's, U-Net's and 3D U-Net's convolutions, and deconvolutions, against oneDNN",
     "backward": "the gradients of ResNet-50's convolutions, against oneDNN; names are like 'res3.3x3 weights'",
     "memory": "softmax, norms, pooling and the like, against oneDNN; names are like 'batch_norm backward'",
+    "rnn": "LSTM and GRU in inference, against oneDNN; names are like 'lstm 50x32x512'",
     "cliffs": "group norm backward and a reduction over the leading axis, against oneDNN's reference loops",
     "compressed": "f32 and bf16 times u4, s8, fp8 and fp4 weights, against oneDNN; names are like '1x4096x4096 f32:u4'",
     "widened": "f16 operands, fp8 and fp4 weights, and int8 to f16, against our f32",

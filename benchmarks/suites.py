@@ -14,7 +14,7 @@ import threadpoolctl
 import tilewright as tw
 from tilewright.cpu import limits
 
-from . import dnnl, onednn, onednn_passes, our_passes, ours, shapes, startup
+from . import dnnl, onednn, onednn_passes, our_passes, ours, recurrent, shapes, startup
 from .passes import Pass
 from .problems import ROTATION, Conv, Operands, Problem
 from .results import Figure, Group, Race, Result
@@ -22,6 +22,7 @@ from .tensors import Data, Tensor
 from .timing import Side, WrongResult, check, race
 
 Rivals = Callable[[Problem, Operands], Sequence[Side]]
+Raced = Problem | Pass | recurrent.Recurrence
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,16 @@ def backward(selection: Selection) -> Iterator[Result]:
 def memory(selection: Selection) -> Iterator[Result]:
     yield from _passes(selection, "memory-bound, forward", shapes.memory_forward(), itemized=True)
     yield from _passes(selection, "memory-bound, backward", shapes.memory_backward(), itemized=True)
+
+
+def rnn(selection: Selection) -> Iterator[Result]:
+    for threads in selection.each_thread_count():
+        group = Group("rnn", threads, "oneDNN", itemized=True)
+        for problem in recurrent.PROBLEMS:
+            if selection.wants(problem.name):
+                operands = problem.operands()
+                side, rival = recurrent.our_side(problem, operands), recurrent.onednn_side(problem, operands)
+                yield _race(selection, group, problem, [side], [rival])
 
 
 def cliffs(selection: Selection) -> Iterator[Result]:
@@ -239,9 +250,7 @@ def _passes(
                 yield _alone(selection, group, problem, sides, rivals[0])
 
 
-def _race(
-    selection: Selection, group: Group, problem: Problem | Pass, sides: Sequence[Side], rivals: Sequence[Side]
-) -> Race:
+def _race(selection: Selection, group: Group, problem: Raced, sides: Sequence[Side], rivals: Sequence[Side]) -> Race:
     """The fastest of our sides against the fastest of their rivals."""
     with _naming(problem, group):
         times = race([*sides, *rivals], problem.tolerance, selection.rounds)
@@ -251,7 +260,7 @@ def _race(
     return Race(group, problem.name, time, theirs, implementation, problem.flops, _limit(problem, group.threads))
 
 
-def _alone(selection: Selection, group: Group, problem: Problem | Pass, sides: Sequence[Side], oracle: Side) -> Race:
+def _alone(selection: Selection, group: Group, problem: Raced, sides: Sequence[Side], oracle: Side) -> Race:
     """Our sides of a problem that oneDNN has no fast implementation for. The oracle is named for what it has."""
     with _naming(problem, group):
         check([*sides, oracle], problem.tolerance)
@@ -275,14 +284,14 @@ def _exact(problem: Problem, operands: Operands) -> np.ndarray:
 
 
 @contextlib.contextmanager
-def _naming(problem: Problem | Pass, group: Group) -> Iterator[None]:
+def _naming(problem: Raced, group: Group) -> Iterator[None]:
     try:
         yield
     except WrongResult as error:
         raise WrongResult(f"{problem.name} ({group}): {error}") from None
 
 
-def _limit(problem: Problem | Pass, threads: int) -> float:
+def _limit(problem: Raced, threads: int) -> float:
     """The least time that the multiply-add peak and the bandwidth allow."""
     bandwidth = _bandwidth(threads, ROTATION if problem.rotates else problem.nbytes)
     return max(problem.flops / _peak_flops(threads, problem.arithmetic), problem.nbytes / bandwidth)

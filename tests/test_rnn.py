@@ -1,6 +1,8 @@
 """Recurrent networks and their gradients, against the reference; and the reference against PyTorch."""
 
 import pickle
+import runpy
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -163,6 +165,12 @@ def test_any_strides_post_ops_and_out():
     assert_close(got, expected)
 
 
+def test_an_operand_may_be_cut_into_groups_along_the_time():
+    arrays = problem("augru", steps=5)
+    arrays["attention"] = tw.quantize(arrays["attention"], "s8", group=(2, -1, -1))
+    assert_matches(network("augru"), arrays)
+
+
 def test_steps_and_batch_may_be_known_only_at_run_time():
     function, declared = with_gradients(network("lstm", "sum")), problem("lstm", "sum")
     state = tw.Desc((1, 2, "batch", 19), "f32")
@@ -247,6 +255,12 @@ def test_any_number_of_threads_gives_the_same_bits():
         with threads(count):
             results.append({path: array.tobytes() for path, array in leaves(program(arrays)).items()})
     assert results[0] == results[1] == results[2]
+
+
+def test_the_example_learns(capsys):
+    runpy.run_path(str(Path(__file__).parent.parent / "examples" / "rnn.py"), run_name="__main__")
+    first, *_, last = (float(line.split()[-1]) for line in capsys.readouterr().out.splitlines())
+    assert last < first / 100
 
 
 def zeros(*shape):

@@ -10,10 +10,10 @@ from tilewright.core.arrays import Array, address_of
 from tilewright.core.dims import Sizes, evaluate
 from tilewright.cpu.isa import Isa
 from tilewright.cpu.native import FAULT_BYTES, Bound, Parameter
-from tilewright.cpu.record import ABSOLUTE, FIRST_ARGUMENT, SCRATCH, Call, Launch, Places
+from tilewright.cpu.record import ABSOLUTE, FIRST_ARGUMENT, SCRATCH, Call, Places
 from tilewright.kernels.formula import Buffer
 from tilewright.kernels.plan import FAULT, Kernel
-from tilewright.kernels.repeat import STEP, gathered, groups
+from tilewright.kernels.repeat import STEP, gathered, groups, moves_evenly
 from tilewright.kernels.view import View
 
 
@@ -41,7 +41,7 @@ class Executable:
         for group in groups(self.kernels):
             if repeat := self.kernels[group[0]].repeat:
                 count = evaluate(repeat.count, sizes)
-                each = [_at_each_step(self.launches[number], count, sizes, places, threads) for number in group]
+                each = [self._at_each_step(number, count, sizes, places, threads) for number in group]
                 calls += [call for step in zip(*each) for call in step]
                 numbers += [*group] * count
             else:
@@ -50,10 +50,12 @@ class Executable:
         parameters = [Parameter(view.desc.at(sizes), flag) for view, flag in zip(self.arguments, self.is_written)]
         return Bound(calls, parameters, end, threads, [kernel.fault for kernel in self.kernels], numbers)
 
+    def _at_each_step(self, number: int, count: int, sizes: Sizes, places: Places, threads: int) -> list[Call]:
+        def call(step: int) -> Call:
+            return self.launches[number].call({**sizes, STEP: step}, places, threads)
 
-def _at_each_step(launch: Launch, count: int, sizes: Sizes, places: Places, threads: int) -> list[Call]:
-    """A record moves by the same amount at every step, so two of them give all the others."""
-    first, second = (launch.call({**sizes, STEP: step}, places, threads) for step in (0, 1))
-    start = np.array(first.record, np.int64)
-    records = start + np.arange(count)[:, None] * (np.array(second.record, np.int64) - start)
-    return [Call(first.function, first.tasks, record, first.cycles) for record in records.tolist()]
+        if count <= 2 or not moves_evenly(self.kernels[number]):
+            return list(map(call, range(count)))
+        function, tasks, first, cycles = call(0)  # two records give all the others
+        start, second = np.array([first, call(1).record], np.int64)
+        return [Call(function, tasks, record, cycles) for record in start + np.outer(range(count), second - start)]

@@ -65,7 +65,8 @@ class Bound:
         is_long = sum(call.cycles for call in calls) > PARALLEL_CYCLES
         control = address_of(threads.control)
         header = Table(control, id(np.ndarray), team, self._arena_bytes, len(parameters), steps_at, len(calls), is_long)
-        self._table = np.array([*header, *words, *(word for call in calls for word in call.record)], np.int64)
+        parts = [[*header, *words], *(call.record for call in calls)]
+        self._table = np.concatenate([np.asarray(part, np.int64) for part in parts])
 
     def run(self, arrays: Sequence[object], checks: Checks = Checks.ALL, spare: list[Array] = _arenas) -> int:
         """Returns one of the runner's statuses. Unless it is DONE, nothing has run."""

@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
+from tilewright.core.arrays import Array
 from tilewright.core.dims import Dim, Sizes, evaluate
 from tilewright.core.dtypes import S64
 from tilewright.cpu.emitter import Emitter
@@ -29,7 +30,7 @@ class Call(NamedTuple):
 
     function: Loaded
     tasks: int
-    record: list[int]
+    record: list[int] | Array
     cycles: float  # roughly, on one thread
 
 

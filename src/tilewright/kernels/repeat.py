@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tilewright.core.dims import Dim, Symbol, symbols
+from tilewright.core.dims import Call, Dim, Symbol, Symbolic, symbols
 from tilewright.kernels.formula import Buffer
 from tilewright.kernels.plan import Kernel, Repeat
 
-STEP = Symbol("step of a repeat", 0)  # only offsets depend on it, and only linearly
+STEP = Symbol("step of a repeat", 0)  # only offsets depend on it
 
 
 def repeated(body: Sequence[Kernel], count: Dim) -> list[Kernel]:
@@ -19,6 +19,12 @@ def repeated(body: Sequence[Kernel], count: Dim) -> list[Kernel]:
         moves = [flag or not changing.isdisjoint(kernel.buffers()) for kernel, flag in zip(body, moves)]
     repeat = Repeat(count)
     return gathered([replace(kernel, repeat=repeat) if flag else kernel for kernel, flag in zip(body, moves)])
+
+
+def moves_evenly(kernel: Kernel) -> bool:
+    """By the same amount at every step, as it does not along an axis that is cut into blocks or groups."""
+    atoms = (atom for dim in kernel.dims() if isinstance(dim, Symbolic) for product in dim.terms for atom in product)
+    return not any(STEP in symbols([atom.left, atom.right]) for atom in atoms if isinstance(atom, Call))
 
 
 def gathered(kernels: Sequence[Kernel]) -> list[Kernel]:

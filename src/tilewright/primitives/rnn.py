@@ -7,7 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 from tilewright.core.dims import Dim, Shape, is_static, product
 from tilewright.core.dtypes import BF16, F16, F32, F64, S8, U8, DType
 from tilewright.core.errors import Unsupported
-from tilewright.core.tree import leaves
+from tilewright.core.tree import leaves, outline
 from tilewright.kernels.formula import Expr, loop
 from tilewright.kernels.plan import Map, moved
 from tilewright.primitives.checks import Checker
@@ -83,7 +83,7 @@ class Rnn(Operation):
         if isinstance(src, Value):
             return src.dtype if src.dtype in (BF16, F16) else real
         has_one_scale = all(product(part.shape) == 1 for part in leaves((src.scale, src.zero_point)).values())
-        return src.values.dtype if has_one_scale and src.values.dtype in (S8, U8) else real  # type: ignore[no-any-return]
+        return src.values.dtype if has_one_scale and src.values.dtype in (S8, U8) else real
 
     def check(self, ask: Checker) -> Shape:
         self._check_settings(ask)
@@ -194,18 +194,9 @@ class Rnn(Operation):
 
     def _identity(self, plan: Lowering) -> tuple[Any, ...]:
         """Equal for records whose forward passes are the same."""
-        operands = leaves([getattr(self, name) for name in Rnn.operands])
-        groups = [getattr(getattr(self, name), "group", None) for name in Rnn.operands]
-        return (
-            *operands.items(),
-            *groups,
-            self.cell,
-            self.direction,
-            self.activation,
-            self.alpha,
-            self.fpmath,
-            plan.real,
-        )
+        operands = [getattr(self, name) for name in Rnn.operands]
+        settings = self.cell, self.direction, self.activation, self.alpha, self.fpmath, plan.real
+        return outline(operands), *leaves(operands).values(), *settings
 
 
 @dataclass(eq=False, kw_only=True)
@@ -245,10 +236,9 @@ class RnnBackward(Rnn):
 
     def _workspace(self, plan: Lowering) -> list[list[Layer]]:
         """That of a forward pass in the same program, unless an operand has been written since."""
-        stacks, since = plan.workspaces.get(self._identity(plan), (None, 0))
-        operands = {
-            plan.views[value].buffer for value in leaves([getattr(self, name) for name in Rnn.operands]).values()
-        }
-        if stacks and all(operands.isdisjoint(kernel.writes()) for kernel in plan.kernels[since:]):
-            return stacks  # type: ignore[no-any-return]
-        return forward(plan, self)
+        stacks: list[list[Layer]]
+        stacks, since = plan.workspaces.get(self._identity(plan), ([], 0))
+        written = {buffer for kernel in plan.kernels[since:] for buffer in kernel.writes()}
+        operands = leaves([getattr(self, name) for name in Rnn.operands]).values()
+        is_fresh = written.isdisjoint(plan.views[value].buffer for value in operands)
+        return stacks if stacks and is_fresh else forward(plan, self)

@@ -57,7 +57,7 @@ class LayerGradient:
     def run(self, last: Sequence[Operand | None], weights_iter: Operand, projection: Operand | None) -> None:
         layer, row, channel = self.layer, loop(0), loop(1)
         for state, given, width in zip((self.hidden, self.cells)[: layer.op.states], last, layer.widths[1]):
-            source = given and at(given, *layer.index, row, channel)
+            source = at(given, *layer.index, row, channel) if given else None
             copy(self.plan, (self.sizes.batch, width), at(state, layer.last, row, channel), source)
         with layer.each_step(backwards=True) as time:
             self._step(time, weights_iter, projection)

@@ -93,7 +93,7 @@ class Layer:
             self.input(time, row, depth),
             at(op.weights_layer, *self.index, depth, gate, column),
             at(self.sums, time, row, gate, column),
-            op.bias and at(op.bias, *self.index, gate, column),
+            self._bias(gate, column),
         )
         row, channel = loop(0), loop(1)
         for number, (state, width) in enumerate(zip(self.states, self.widths[0])):
@@ -103,12 +103,12 @@ class Layer:
             self._step(now, weights_iter, projection)
 
     def _step(self, time: Dim, weights_iter: Operand, projection: Operand | None) -> None:
-        plan, sizes, cell, bias = self.plan, self.sizes, self.cell, self.op.bias
+        plan, sizes, cell = self.plan, self.sizes, self.cell
         gate, row, column, depth = map(loop, range(4))
 
         def recur(src: Place, gates: range, apart: bool = False) -> None:
             sums = at(self.sums, time, row, gate + gates.start + apart, column)
-            addend = bias and at(bias, *self.index, gates.start + 1, column) if apart else sums
+            addend = self._bias(gates.start + 1, column) if apart else sums
             weights = at(weights_iter, *self.index, depth, gate + gates.start, column)
             multiply(plan, (len(gates), sizes.batch, sizes.hidden, sizes.recurrent), src, weights, sums, addend)
 
@@ -142,6 +142,9 @@ class Layer:
     @property
     def late_gates(self) -> range:
         return range(self.early_gates.stop, self.kind.gates)
+
+    def _bias(self, number: Position, channel: Position) -> Place | None:
+        return at(self.op.bias, *self.index, number, channel) if self.op.bias else None
 
     def _carried(self, steps: Dim, width: Dim) -> Operand:
         """Memory for values that go into products, which have the type of `src` and any one scale that it has."""

@@ -24,7 +24,7 @@ _CELLS = {
     "VANILLA_AUGRU": ("augru", 3),
     "LBR_AUGRU": ("lbr_augru", 3),
 }
-_FLOATS = {name: (name,) * 6 for name in ("f32", "bf16", "f16")}
+_FLOATS: dict[str, tuple[str, ...]] = {name: (name,) * 6 for name in ("f32", "bf16", "f16")}
 _FLOATS |= {f"{name}f32": (*[name] * 5, "f32") for name in ("bf16", "f16")}
 # The types of src_iter, src_layer, dst_iter, dst_layer, the weights, and the bias and cell state.
 _CONFIGURATIONS = _FLOATS | {
