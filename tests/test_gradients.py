@@ -68,7 +68,7 @@ def assert_like_autograd(torch, function, peer, *arrays):
 
 
 @pytest.mark.parametrize("operation", [tw.conv, tw.deconv])
-def test_windows_against_the_reference(operation, seed):
+def test_windows_against_the_reference(operation, seed, isa):
     arrays, keywords = window_problem(seed, operation is tw.deconv)
     both = with_gradients(lambda *arrays: operation(*arrays, **keywords))
     diff = integers(*operation(*arrays, **keywords).shape)

@@ -1,5 +1,6 @@
 """AMX: its real assembly, and its results with plain vector code for each tile instruction that cannot run here."""
 
+import functools
 import re
 import struct
 
@@ -121,3 +122,21 @@ def test_a_nan_in_a_tap_that_lies_in_the_padding_reaches_no_result(is_packed, is
     expected = reference(layer, src, weights)
     weights[..., 2] = expected[..., :-1] = np.nan
     assert_same(on_tiles(layer, src, weights, is_packed), expected)
+
+
+@pytest.mark.parametrize(
+    ("operation", "shapes", "wanted"),
+    [
+        (tw.matmul, [(40, 34), (34, 50)], 0),
+        (tw.matmul, [(40, 34), (34, 50)], 1),
+        (functools.partial(tw.conv, padding=1, stride=2), [(2, 20, 9, 9), (18, 20, 3, 3)], 0),
+        (functools.partial(tw.deconv, padding=1, stride=2), [(2, 20, 5, 5), (20, 18, 3, 3)], 0),
+    ],
+    ids=["matmul_data", "matmul_weights", "conv_data", "deconv_data"],
+)
+def test_gradients(operation, shapes, wanted, isa):
+    def gradient(src, weights):
+        result, backward = tw.vjp(operation, src, weights)
+        return backward(values("bf16", *result.shape))[wanted]
+
+    check(gradient, *(channels_last(values("bf16", *shape)) for shape in shapes), is_packed=False)
