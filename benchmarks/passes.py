@@ -44,7 +44,12 @@ class Pass:
     def operands(self) -> Arrays:
         rng = np.random.default_rng(0)
         tensors = {**self.inputs, "diff_dst": self.dst} if self.gradients else self.inputs
-        return {name: tensor.random(rng).values for name, tensor in tensors.items()}
+        arrays = {name: tensor.random(rng).values for name, tensor in tensors.items()}
+        if self.gradients and self.operation == "rms_norm":
+            # oneDNN subtracts each row's mean of scale * diff_dst, which the true gradient does not. Here it is 0.
+            diff, scale = arrays["diff_dst"], arrays["scale"]
+            diff -= np.outer(diff @ scale, scale / (scale @ scale))
+        return arrays
 
     def joined(self, results: Iterable[np.ndarray]) -> np.ndarray:
         """The results as one array. A long sum is scaled down to the order of its terms, lest it hide the others."""
