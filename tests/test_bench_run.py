@@ -53,6 +53,25 @@ def plant(monkeypatch, fault):
         "--binary --alg=div,ge,select --attr-scales=src1:common:0.5 4x1x5:1x3",
         "--softmax --alg=softmax,logsoftmax --attr-scales=src:common:64 --ddt=f32,s8 3x7x2",
         "--reorder --ddt=s8 --dtag=axb --attr-post-ops=sum --attr-scales=dst:per_dim_1 --runtime-dim-mask=5 2x3x4",
+        "--conv --dir=BWD_D,BWD_WB --wtag=abx g2ic4oc6_iw8kw3sw2pw1",
+        "--conv --dt=u8:s8:s8 --attr-post-ops=relu+dw:k3s2p1+add:f32:per_oc "
+        "--attr-scales=dst:common:2+attr_post_op_dw_wei:per_oc+attr_post_op_dw_dst:common:4 ic4oc6ih6kh1",
+        "--deconv --dt=u8:s8:f32 --wtag=any,abx --attr-scales=wei:per_oc g2ic4oc6_iw4ow8kw3sw2pw1",
+        "--deconv --dir=BWD_DW --wtag=abx ic3oc5_iw4kw3sw2",
+        "--ip --dir=BWD_DW --dt=bf16 --bia-dt=f32 mb3ic4ih2oc5",
+        "--pool --dir=BWD_D --alg=max,avg_np ic3_iw7kw3sw2pw1",
+        "--eltwise --dir=BWD_D --alg=tanh --inplace=true 3x50",
+        "--softmax --dir=BWD_D 3x7",
+        "--bnorm --dir=FWD_D,BWD_DW --flags=CHA ic5iw7eps0.5",
+        "--lnorm --dir=FWD_D,BWD_DW --flags=GCHM 3x20",
+        "--gnorm --dir=FWD_D,BWD_DW --flags=CH g2ic6iw5",
+        "--lrn --dir=FWD_D,BWD_D ic7iw3ls3beta0.5",
+        "--prelu --dir=FWD_D,BWD_DW 3x5x4:1x5",
+        "--reduction --alg=mul,norm_lp_sum --p=2 3x9x4:3x1x4",
+        "--resampling --dir=FWD_D,BWD_D --alg=linear ic3iw4ow7",
+        "--shuffle --dir=FWD_D,BWD_D --group=2 2x6x3",
+        "--concat --attr-scales=msrc1:common:1.5 2x3x4:2x5x4",
+        "--sum --sdt=f32:s8 --scales=0.25:2 --inplace=true 3x7",
         "--eltwise 0x3",
         "--mode=B --softmax --ctx-exe=1 3x7",
     ],
@@ -74,7 +93,7 @@ def test_problems_pass(command):
         ("--softmax --ddt=bf16 --inplace=true 4x4", "SKIPPED (in place", {"skipped"}, 0),
         ("--eltwise --impl=no_such_kernel 4x4", "SKIPPED (--impl", {"skipped"}, 0),
         ("--matmul --attr-post-ops=linear:0:0 4x4:4x4", "MISTRUSTED (100% zeros)", {"mistrusted"}, 0),
-        ("--eltwise --dir=BWD_D 4x4", "UNIMPLEMENTED (backward", {"unimplemented", "failed"}, 1),
+        ("--engine=gpu --eltwise 4x4", "UNIMPLEMENTED (the GPU", {"unimplemented", "failed"}, 1),
         ("--matmul --attr-scales=src:mx:e8m0:1x2 4x4:4x4", "SKIPPED (only dst's", {"skipped"}, 0),
         ("--matmul --grouped=0:2:1+1 3x4:2x4x5", "INVALID_ARGUMENTS (matmul", {"invalid_arguments", "failed"}, 1),
         ("--matmul 2x3:4x5", "INVALID_ARGUMENTS (matmul", {"invalid_arguments", "failed"}, 1),
@@ -113,6 +132,22 @@ def test_a_wrong_mask_or_scale_fails(monkeypatch, option, name):
     monkeypatch.setattr(Computation, "__call__", spoiling)
     code, lines = bench(f"--matmul {option} 4x2:2x32")
     assert (code, lines[0].partition(":")[0]) == (1, f"{name}[0, 0]")
+
+
+@pytest.mark.parametrize("command, name", [("--lnorm 4x8", "variance"), ("--prelu --dir=BWD_DW 4x8:1x8", "diff_wei")])
+def test_a_wrong_further_result_fails(monkeypatch, command, name):
+    call = Computation.__call__
+
+    def spoiling(computation, *arguments, **keywords):
+        result = call(computation, *arguments, **keywords)
+        if not keywords:  # the reference passes a dtype
+            further = dict(zip(computation.tensors, arguments))[name]
+            further *= 1.0001
+        return result
+
+    monkeypatch.setattr(Computation, "__call__", spoiling)
+    code, lines = bench(command)
+    assert (code, lines[0].partition("[")[0]) == (1, name)
 
 
 def test_a_result_that_changes_between_runs_fails(monkeypatch):

@@ -15,6 +15,7 @@ PARTS = 8  # of a long file, for parallel test processes to share
 # How many problems benchdnn finds in each driver's smoke and ci files.
 COUNTS = {
     "conv": (252, 49518),
+    "deconv": (224, 34368),
     "ip": (48, 28941),
     "matmul": (208, 13517),
     "pool": (396, 3840),
@@ -22,6 +23,16 @@ COUNTS = {
     "binary": (250, 6040),
     "softmax": (104, 13888),
     "reorder": (1152, 9834),
+    "bnorm": (100, 4445),
+    "lnorm": (188, 10128),
+    "gnorm": (188, 3440),
+    "lrn": (144, 432),
+    "prelu": (32, 1152),
+    "reduction": (784, 9120),
+    "resampling": (72, 704),
+    "shuffle": (20, 96),
+    "concat": (150, 2880),
+    "sum": (52, 1408),
 }
 
 
@@ -42,8 +53,8 @@ def test_files_expand_as_in_benchdnn(driver):
 
 
 @pytest.mark.parametrize("driver", COUNTS)
-def test_forward_smoke_problems_pass(driver):
-    assert not_passed(problem for problem in problems(driver, "smoke") if "--dir=BWD" not in problem.line) == {}
+def test_smoke_problems_pass(driver):
+    assert not_passed(problems(driver, "smoke")) == {}
 
 
 @pytest.mark.parametrize("part", range(PARTS))

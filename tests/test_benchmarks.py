@@ -1,5 +1,6 @@
 """The benchmarks' method and reporting, and that each suite runs. No test here judges a speed."""
 
+import platform
 import shutil
 import subprocess
 import sys
@@ -136,7 +137,7 @@ def test_a_rotating_side_takes_its_copies_in_turn():
     assert turns == [0, 1, 2, 0, 1]
 
 
-@pytest.mark.parametrize("arguments", [["--dtype", "s3"], ["convolution"], ["--threads", "0"]])
+@pytest.mark.parametrize("arguments", [["--dtype", "s3"], ["convolution"], ["--threads", "0"], ["--isa", "avx2"]])
 def test_a_bad_selection_is_explained(arguments):
     process = python("-m", "benchmarks", *arguments)
     assert process.returncode == 2
@@ -179,6 +180,11 @@ def test_dropout_masks_equal_onednns():
     [
         ("conv", "res5a.3x3", "against oneDNN"),
         ("matmul", "96x", "plain weights"),
+        ("other", "deconv.2x2", "conv, other"),
+        ("other", "depthwise.1024", "conv, other"),
+        ("backward", "res2a.reduce", "conv, backward"),
+        ("memory", "layer_norm 384", "memory-bound, backward"),
+        ("cliffs", "reduce", "cliff: reduce axis 0"),
         ("compressed", "1x4096x4096 bf16:u4", "u4 weights"),
         ("compressed", "1x4096x4096 f32:f4", "f4_e2m1 weights"),
         ("widened", "256x4096x4096 f16", "against our f32"),
@@ -198,3 +204,14 @@ def test_each_suite_runs(suite, match, expected):
     assert process.returncode == 0, process.stderr
     assert expected in process.stdout
     assert "Wrote" not in process.stdout
+
+
+@pytest.mark.further
+@pytest.mark.usefixtures("installable_peers")
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the instruction set is x86-64's")
+def test_both_libraries_are_held_to_one_instruction_set():
+    options = "--isa=sse41", "--match=res5a.3x3", "--dtype=f32", "--threads=1", "--batch=1", "--rounds=1"
+    process = python("-m", "benchmarks", "conv", *options)
+    assert process.returncode == 0, process.stderr
+    assert "conv f32, batch 1, in sse41" in process.stdout
+    assert "jit:sse41" in process.stdout

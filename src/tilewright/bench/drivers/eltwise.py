@@ -31,8 +31,12 @@ def _case(problem: Problem) -> Case:
     if not common.is_backward(problem):
         tolerance = Tolerance(relative, cancels=name in _CANCELLING, zeros=1 if flat else 0.65)
         return Case(lambda src, **keywords: tw.eltwise(src, *arguments, **keywords), {"src": src}, dst, tolerance)
-    if name == "round" or is_integer(dtype):
-        raise Senseless("neither rounding nor integers have a gradient")
+    if is_integer(dtype):
+        raise Senseless("integers have no gradient")
+    flat = flat or name == "round"
+    if name == "hardsigmoid" and problem["alpha"]:  # around the short stretch where it has a slope
+        levels = np.arange(-4, 13) / 8
+        src = replace(src, fill=among(*(levels - problem["beta"]) / problem["alpha"]))
     return Case(
         common.backward(lambda diff_dst, src, **modes: tw.backward.eltwise(diff_dst, src, *arguments, **modes)),
         {"diff_dst": replace(src, fill=among(-2, -1, 1, 2)), "src": src},

@@ -18,6 +18,9 @@ from tilewright.bench.shapes import descriptor
 from tilewright.bench.values import Shape
 
 _EPS = 1 / 16
+# Given statistics are not the data's own, so that ignoring them shows. No value equals such a mean, and no such
+# variance has a rational root, so no result is exactly 0, where rounding would decide a ReLU's slope.
+_MEANS, _VARIANCES = among(-1.875, -0.375, 0.125, 1.625), among(1, 2, 4, 7, 11)
 # A value near the mean keeps few digits, and so does a sum whose terms have both signs.
 _FORWARD = Tolerance(4 * EPSILON, of_largest=4 * EPSILON)
 _BACKWARD = Tolerance(4 * EPSILON, absolute=2e-6, of_largest=16 * EPSILON)
@@ -58,9 +61,8 @@ def _case(problem: Problem, norm: _Norm) -> Case:
     if "A" in flags:
         inputs["src1"] = replace(norm.src, fill=small(dtype, 2, 0.25))
     statistics = _statistics(norm, source)
-    if "G" in flags:  # not the data's own, so that ignoring them shows
-        fills = {"mean": uniform(-2, 2, 0.25), "variance": uniform(1, 16), "mean_square": uniform(1, 16)}
-        statistics = {name: replace(tensor, fill=fills[name]) for name, tensor in statistics.items()}
+    if "G" in flags:
+        statistics = {name: replace(t, fill=_MEANS if name == "mean" else _VARIANCES) for name, t in statistics.items()}
     # Few values to a statistic often equal their mean, and so do those rounded to integers.
     is_sparse = is_integer(norm.dst.dtype) or prod(norm.src.shape) < 3 * prod(norm.statistic.shape)
     zeros = 1 if is_sparse else 0.75 if {"R", "A"} & flags else 0.3

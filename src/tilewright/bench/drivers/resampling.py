@@ -27,11 +27,11 @@ def _case(problem: Problem) -> Case:
     if not common.is_backward(problem):
         return Case(partial(tw.resample, **keywords), {"src": src}, dst, tolerance)
 
-    def gradients(diff_dst: Any) -> Any:
-        return tw.backward.resample(diff_dst, common.stand_in(src), dtype=dst.dtype, **keywords)
+    def gradients(diff_dst: Any, src: Any) -> Any:
+        return tw.backward.resample(diff_dst, src, dtype=dst.dtype, **keywords)
 
     # Shrinking skips part of the source.
-    return Case(common.backward(gradients), {"diff_dst": dst}, src, replace(tolerance, zeros=0.9))
+    return Case(common.backward(gradients), {"diff_dst": dst, "src": src}, src, replace(tolerance, zeros=0.9))
 
 
 _OPTIONS = {
