@@ -12,7 +12,7 @@ import tilewright as tw
 
 KINDS = ["layer", "rms", "group", "batch"]
 # Short runs, whole vectors and tails; then one for each way of cutting a long fold, with a short last piece.
-SMALL = [(3, 12, 5, 7), (2, 68, 37), (7, 24)]
+SMALL = [(3, 12, 5, 7), (2, 68, 37), (7, 24), (2, 128, 2, 2)]
 LARGE = [(2, 8, 131, 137), (41, 4, 29, 31), (1, 4, 40009)]
 
 

@@ -13,9 +13,10 @@ from tilewright.cpu.jit import Code
 from tilewright.cpu.point import Point, accumulated, vectors
 from tilewright.cpu.record import KERNEL_TYPES, Frame
 from tilewright.cpu.value import Value
-from tilewright.kernels.formula import Expr, axes_of, nodes
+from tilewright.kernels.formula import ALWAYS, ZERO, Expr, axes_of, nodes
 from tilewright.kernels.plan import Fold, Store
 
+RUN = 2048  # terms that are summed apart, so that the error of a sum grows slowly with its length
 BAND = 16  # rows that are read side by side
 STRIP = 1024  # the most columns in a block that is folded in bands
 
@@ -41,7 +42,7 @@ class Nest(Code):
     unroll: int
     ragged: bool  # whether the last vector may be partial
     banded: bool = False
-    remembered: Expr | None = None  # a fold's costly term, which the stores find in the thread's own memory
+    remembered: tuple[Expr, ...] = ()  # at most one costly term, which the stores find in the thread's own memory
 
     def emit(self, e: Emitter) -> None:
         with e.function("kernel", *KERNEL_TYPES) as (record, bases, local, task):
@@ -58,7 +59,10 @@ class Nest(Code):
                         self._in_bands(frame, [*indices, row], columns, local)
                 else:
                     for group in self._points(frame, indices, rows, columns):
-                        self._body(e, group, local)
+                        if self.across_fold:
+                            self._across(e, group[0], local)
+                        else:
+                            self._down(e, group)
 
     def _points(self, frame: Frame, outer: list[Value], rows: Range, columns: Range) -> Iterator[list[Point]]:
         e = frame.e
@@ -79,38 +83,66 @@ class Nest(Code):
             targets=[store.place for store in self.stores],
         )
 
-    def _body(self, e: Emitter, group: list[Point], local: Value) -> None:
-        lanes, count = (self.isa.lanes, self.unroll) if self.across_fold else (group[0].lanes, len(group))
+    def _down(self, e: Emitter, group: list[Point]) -> None:
+        """Each lane has folds of its own."""
         for stage in _stages(self.folds):
-            partials = _identities(e, stage, lanes, count)
-            for inner in self._reduced(e, group, partials):
-                self._accumulate(stage, partials, inner)
-                if self.remembered in (fold.term for fold in stage):
-                    for point in inner:
-                        e.store(self._slot(local, point), point.value(self.remembered).splat(lanes))
-            for number, fold in enumerate(stage):
-                own = partials[number :: len(stage)]
-                for point, total in zip(group, [_fold_lanes(fold, own)] if self.across_fold else own):
-                    point.totals = (*point.totals, total)
+            partials = _identities(e, stage, group[0].lanes, len(group))
+            with self._loops(group[0], self.bounds, partials) as taps:
+                _accumulate(stage, partials, _moved(group, taps))
+            for number, point in enumerate(group):
+                point.totals = (*point.totals, *partials[number * len(stage) : (number + 1) * len(stage)])
         for store in self.stores:
-            for inner in self._reduced(e, group) if self._varies(store) else [group]:
-                if self.remembered is not None and self._varies(store):
-                    for point in inner:
-                        point.values[self.remembered] = e.load(self._slot(local, point), self.remembered.dtype, lanes)
-                _store(store, inner)
+            with self._loops(group[0], self.bounds if self._varies(store) else ()) as taps:
+                _store(store, _moved(group, taps) if taps else group)
 
-    def _slot(self, local: Value, point: Point) -> Value:
-        assert self.remembered is not None
-        return local.at(point.indices[-1] * (self.remembered.dtype.bits // 8))
+    def _across(self, e: Emitter, row: Point, local: Value) -> None:
+        """The lanes share each fold."""
+        lanes, stages, length = self.isa.lanes, _stages(self.folds), row.value(self.bounds[-1][1])
+
+        def along(
+            taps: list[Value], start: Value, stop: Value, carried: Carried | None = None
+        ) -> Iterator[list[Point]]:
+            outer = [*row.indices, *taps]
+            for found in vectors(e, start, stop, lanes, self.unroll, self.ragged, carried):
+                yield [Point(row.frame, [*outer, first], len(outer), lanes, n, row.totals) for first, n in found]
+
+        def slot(term: Expr, point: Point) -> Value:
+            return local.at(point.indices[-1] * (term.dtype.bits // 8))
+
+        for stage in stages:
+            totals = _identities(e, stage, lanes, 1)
+            with self._loops(row, self.bounds[:-1], totals) as taps, e.loop(0, length, RUN, totals) as start:
+                partials = _identities(e, stage, lanes, self.unroll)
+                for group in along(taps, start, (start + RUN).minimum(length), partials):
+                    _accumulate(stage, partials, group, drops_tail=True)
+                    if stage is stages[-1]:
+                        self._prefetch([store.place for store in self.stores], group, 0)
+                        for term, point in itertools.product(self.remembered, group):
+                            e.store(slot(term, point), point.value(term).splat(lanes))
+                for number, fold in enumerate(stage):
+                    totals[number] = fold.combine(totals[number], _paired(fold, partials[number :: len(stage)]))
+            row.totals = (*row.totals, *map(_fold_lanes, stage, totals))
+        for store in self.stores:
+            if not self._varies(store):
+                _store(store, [row])
+                continue
+            with self._loops(row, self.bounds[:-1]) as taps:
+                for group in along(taps, e.constant(0), length):
+                    for term, point in itertools.product(self.remembered, group):
+                        point.values[term] = e.load(slot(term, point), term.dtype, lanes)
+                    self._prefetch(nodes([fold.term for fold in self.folds], "load"), group, 1)
+                    _store(store, group)
+
+    def _prefetch(self, places: Sequence[Expr], points: list[Point], rows_ahead: int) -> None:
+        """Keeps memory busy in both directions, though one pass over a row only reads and another only writes."""
+        row = len(self.sizes) - 1
+        for place, point in itertools.product(places, points):
+            if place.operands == (ZERO, ALWAYS) and {row, point.axis} <= axes_of(place):
+                ahead = [index + rows_ahead * (axis == row) for axis, index in enumerate(point.indices)]
+                point.frame.e.prefetch(replace(point, indices=ahead, values={}).address(place), level=2)
 
     def _varies(self, store: Store) -> bool:
         return max(axes_of(store.place), default=0) >= len(self.sizes)
-
-    def _accumulate(self, stage: Sequence[Fold], partials: Carried, points: list[Point]) -> None:
-        for number, (point, fold) in enumerate(itertools.product(points, stage)):
-            grown = accumulated(fold, partials[number], point)
-            is_tail = self.across_fold and point.count is not None
-            partials[number] = point.inside().select(grown, partials[number]) if is_tail else grown
 
     def _in_bands(self, frame: Frame, outer: list[Value], columns: Range, local: Value) -> None:
         """Folds down a strip of columns a few rows at a time, which reads memory in long runs.
@@ -135,11 +167,10 @@ class Nest(Code):
                 yield group
 
         def bands() -> Iterator[tuple[list[Value], Value, Value]]:
-            *others, last = (Point(frame, []).value(stop) for _, stop in self.bounds)
-            with contextlib.ExitStack() as loops:
-                taps = [loops.enter_context(e.loop(0, stop)) for stop in others]
-                with e.loop(0, last, BAND) as first:
-                    yield taps, first, (first + BAND).minimum(last)
+            anywhere = Point(frame, [])
+            last = anywhere.value(self.bounds[-1][1])
+            with self._loops(anywhere, self.bounds[:-1]) as taps, e.loop(0, last, BAND) as first:
+                yield taps, first, (first + BAND).minimum(last)
 
         known = 0
         for stage in _stages(self.folds):
@@ -151,7 +182,7 @@ class Nest(Code):
                 for group in groups(known):
                     partials = _identities(e, stage, lanes, len(group))
                     with e.loop(first, stop, 1, partials) as tap:
-                        self._accumulate(stage, partials, _moved(group, [*taps, tap]))
+                        _accumulate(stage, partials, _moved(group, [*taps, tap]))
                     for partial, (point, (number, fold)) in zip(partials, itertools.product(group, numbered)):
                         held = e.load(slot(number, point), types[number], lanes)
                         e.store(slot(number, point), fold.combine(held, partial.to(held.dtype)))
@@ -165,24 +196,18 @@ class Nest(Code):
             for store in itertools.filterfalse(self._varies, self.stores):
                 _store(store, group)
 
-    def _reduced(self, e: Emitter, group: list[Point], carried: Carried | None = None) -> Iterator[list[Point]]:
-        """Emits the loops over the reduced axes, and yields the points in each innermost body."""
-        lead, lanes = group[0], self.isa.lanes
+    @staticmethod
+    @contextlib.contextmanager
+    def _loops(
+        lead: Point, bounds: Sequence[tuple[Expr, Expr]], carried: Carried | None = None
+    ) -> Iterator[list[Value]]:
+        """Emits loops over the first reduced axes, and gives their indices."""
         taps: list[Value] = []
-
-        def span(bounds: tuple[Expr, Expr]) -> list[Value]:
-            return [*map(Point(lead.frame, [*lead.indices, *taps]).value, bounds)]
-
         with contextlib.ExitStack() as loops:
-            for bounds in self.bounds[: len(self.bounds) - self.across_fold]:
-                start, stop = span(bounds)
-                taps.append(loops.enter_context(e.loop(start, stop, 1, carried)))
-            if not self.across_fold:
-                yield _moved(group, taps)
-                return
-            axis, (start, stop) = len(self.sizes) + len(taps), span(self.bounds[-1])
-            for inner in vectors(e, start, stop, lanes, self.unroll, self.ragged, carried):
-                yield [Point(lead.frame, [*lead.indices, *taps, i], axis, lanes, n, lead.totals) for i, n in inner]
+            for span in bounds:
+                start, stop = map(Point(lead.frame, [*lead.indices, *taps]).value, span)
+                taps.append(loops.enter_context(lead.frame.e.loop(start, stop, 1, carried)))
+            yield taps
 
 
 def unravel(flat: Value, sizes: list[Value]) -> list[Value]:
@@ -218,10 +243,20 @@ def _store(store: Store, points: list[Point]) -> None:
         point.store(store)
 
 
-def _fold_lanes(fold: Fold, partials: list[Value]) -> Value:
+def _accumulate(stage: Sequence[Fold], partials: Carried, points: list[Point], drops_tail: bool = False) -> None:
+    for number, (point, fold) in enumerate(itertools.product(points, stage)):
+        grown = accumulated(fold, partials[number], point)
+        is_tail = drops_tail and point.count is not None
+        partials[number] = point.inside().select(grown, partials[number]) if is_tail else grown
+
+
+def _paired(fold: Fold, partials: list[Value]) -> Value:
     while len(partials) > 1:
         partials = [fold.combine(a, b) for a, b in zip(partials[::2], partials[1::2])]
-    [vector] = partials
+    return partials[0]
+
+
+def _fold_lanes(fold: Fold, vector: Value) -> Value:
     while vector.lanes > 1:
         half = vector.lanes // 2
         vector = fold.combine(vector.shuffle([*range(half)]), vector.shuffle([*range(half, 2 * half)]))

@@ -56,7 +56,7 @@ class NestLaunch:
             unroll=1 if not is_simple or operations > 120 else 4 if operations < 20 or kernel.folds else 2,
             ragged=kernel.sizes[vector_axis] % isa.lanes != 0,
             banded=self.banded,
-            remembered=_costly_term(abstract) if across_fold and kernel.reduced == 1 and fits else None,
+            remembered=_costly_term(abstract) if across_fold and kernel.reduced == 1 and fits else (),
         )
         self.codes: list[jit.Code] = [code]
         self.function = jit.load(code)
@@ -86,11 +86,11 @@ class NestLaunch:
         return Call(self.function, ceil_div(blocks, run), [*header, *self.fields.filled(sizes, places)], cycles)
 
 
-def _costly_term(kernel: Kernel) -> Expr | None:
+def _costly_term(kernel: Kernel) -> tuple[Expr, ...]:
     """The last fold's term, if the stores need it again and it is quicker to read back than to work out."""
     term = kernel.folds[-1].term
     is_needed = term in nodes(store.value for store in kernel.stores)
-    return term if is_needed and len(nodes([term])) > 20 else None
+    return (term,) if is_needed and len(nodes([term])) > 20 else ()
 
 
 def _with_wide_sums(kernel: Kernel) -> Kernel:

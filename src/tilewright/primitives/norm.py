@@ -81,7 +81,7 @@ class Norm(Operation):
 
         inverse = 1 / (variance + self.eps).sqrt()
         offset = -(residue * inverse)
-        is_fused = last is not None and last.space is norm.space
+        is_fused = norm.can_write(last)
         if not is_fused:
             mean, inverse, offset = norm.settled(last, [mean, inverse, offset], stores)
         scale, shift = norm.read(self.scale, norm.parameter, 1), norm.read(self.shift, norm.parameter)

@@ -85,7 +85,7 @@ class NormGradient(Operation):
         slope = diff_variance * 2 / norm.count
         intercept = (-residue).fma(slope, diff_mean / norm.count) if is_centred else const(0, plan.real)
 
-        is_fused = wants_src and last is not None and last.space is norm.space
+        is_fused = wants_src and norm.can_write(last)
         if not is_fused:
             inverse, residue, slope, intercept = norm.settled(last, [inverse, residue, slope, intercept], stores)
         if wants_src:

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from tilewright.core.dims import Shape
+from tilewright.core.dims import Shape, evaluate, product
 from tilewright.kernels.formula import Affine, Expr, const, loop, reindex, rewrite, size
 from tilewright.kernels.plan import Store, moved
 from tilewright.primitives.graph import Operand
 from tilewright.primitives.lowering import Lowering
-from tilewright.primitives.space import Folding, Space
+from tilewright.primitives.space import SHORT, Folding, Space
 
 
 def statistics_shape(kind: str, shape: Shape, groups: int) -> Shape:
@@ -57,6 +57,12 @@ class NormSpace:
             for number in wanted
             for place in reindex([self.plan.extra(number).element()], at)
         ]
+
+    def can_write(self, last: Folding | None) -> bool:
+        """Whether the kernel that ends the folds should write the result too, while its data is in the cache."""
+        # A scale for each channel keeps a group's channels and pixels from being one loop, which small images need.
+        is_choppy = len(self.channels) > 1 and 1 < evaluate(product(self.space.shape[3:])) < SHORT
+        return last is not None and last.space is self.space and not is_choppy
 
     def settled(self, last: Folding | None, formulas: Sequence[Expr], stores: Sequence[Store]) -> list[Expr]:
         """Ends the folds, if any, and saves `formulas` of their totals for a pass over the whole tensor."""

@@ -39,8 +39,8 @@ class Softmax(Operation):
         if self.log:
             value = shifted - functions.log(mass)
         else:
-            value = functions.exp(shifted) * (mass.eq(0).select(0, 1 / mass) if self.inf_as_zero else 1 / mass)
-        folds = Fold("max", x), Fold("sum", functions.exp(shifted))
+            value = functions.decay(shifted) * (mass.eq(0).select(0, 1 / mass) if self.inf_as_zero else 1 / mass)
+        folds = Fold("max", x), Fold("sum", functions.decay(shifted))
         Folding(Space(plan, dst.shape, dst.desc.order), [self.axis], folds).store(self.finish(plan, dst, value))
 
     def gradient(self, tape: Tape, diff: Value) -> Gradients:

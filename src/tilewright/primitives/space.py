@@ -18,7 +18,7 @@ from tilewright.primitives.lowering import Lowering
 PIECE = 1 << 14
 LONGEST = 1 << 17  # what a second pass still finds in the cache
 STRIP = 1 << 10  # of neighbouring results, which are folded side by side
-LEAST_TERMS = 128  # in a piece, so that the pieces' totals are few beside the data
+LEAST_TERMS = 64  # in a piece, so that the pieces' totals are few beside the data
 SHORT = 32  # too few neighbours to fold with vectors
 ENOUGH_STRIPS = 32  # to keep the threads busy without a cut
 
