@@ -66,12 +66,11 @@ class Lrn(Operation):
 
     def around(self, space: Space, term: Expr, stores: Sequence[Store]) -> None:
         """Makes `stores`, whose total is the sum of `term` over the window. It is summed one axis at a time."""
-        *first, last = self.axes or [None]
-        for axis in first:
+        for axis in self.axes[:-1]:
             [view] = space.scratch([term])
             self._along(space, axis, term, [view.write_bits(total(term.dtype))])
             term = view.element()
-        self._along(space, last, term, stores)
+        self._along(space, max(self.axes, default=None), term, stores)
 
     def _along(self, space: Space, axis: int | None, term: Expr, stores: Sequence[Store]) -> None:
         # Guarded loads, and not a Slide, so that vectors may run along the window's own axis.

@@ -101,12 +101,12 @@ class Norm(Operation):
             norm.space.store(written)
 
     def gradient(self, tape: Tape, diff: Value) -> Gradients:
-        mean, variance = (None, *tape.extras)[-2:]
-        is_given = self.variance is not None
-        if is_given:
-            mean, variance = self.mean, self.variance
-        operands = diff, self.src, self.scale, mean, variance, *(None, *tape.extra_diffs)[-2:]
-        gradients = tape.all(NormGradient(*operands, self.kind, self.eps, self.groups, is_given))
+        mean = self.mean or (None if self.kind == "rms" else tape.extras[0])
+        variance, (diff_mean, diff_variance) = self.variance or tape.extras[-1], (None, *tape.extra_diffs)[-2:]
+        settings = self.kind, self.eps, self.groups, self.variance is not None
+        gradients = tape.all(
+            NormGradient(diff, self.src, self.scale, mean, variance, diff_mean, diff_variance, *settings)
+        )
         return {name: found for name, found in zip(self.operands, gradients) if getattr(self, name) is not None}
 
 
