@@ -105,6 +105,7 @@ MACHINES = {  # the architecture, the features, and the bits of SVE
     "skylake": ("x86_64", SKYLAKE, 0),
     "sapphire_rapids": ("x86_64", f"{SKYLAKE} avxvnni avx512vnni avx512bf16 amx-tile amx-int8 amx-bf16", 0),
     "graviton3": ("aarch64", "neon dotprod i8mm bf16 sve", 256),
+    "a64fx": ("aarch64", "neon sve", 512),
     "sve384": ("aarch64", "neon dotprod sve", 384),
 }
 # The best record here that lies within each of oneDNN's x86 levels, and whether the level has AVX-VNNI.
@@ -155,6 +156,7 @@ def choose(monkeypatch):
         ("graviton3", "SVE_128", "neon_i8mm"),
         ("graviton3", "ADVANCED_SIMD", "neon_i8mm"),
         ("graviton3", "neon", "neon"),
+        ("a64fx", "", "sve512"),
         ("sve384", "", "neon_dot"),
     ],
 )

@@ -33,6 +33,7 @@ def _best() -> Isa:
         allowed = [record for record in records if not record.tile_dots]
     elif ceiling := ceilings.get(name.lower()):
         features = {*ceiling.features, *["avxvnni"] * bool(_WITH_AVX_VNNI.search(name))}
+        features |= {"dotprod"} if ceiling.is_scalable else set()  # NEON's lie below SVE, which does not need them
         allowed = [r for r in records if {*r.features} <= features and r.vector_bits <= ceiling.vector_bits]
     else:
         valid = ", ".join(sorted([*ceilings, "default", "all"])).upper()

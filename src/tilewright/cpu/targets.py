@@ -96,7 +96,7 @@ def _arm(base: Isa, plain_name: str, family: str, types: str) -> tuple[Isa, Isa]
     dots = tuple(Dot(*pair, S32, 4, f"{prefix}{sign}dot.{types}") for sign, pair in signs.items())
     pairs = (*signs.items(), ("us", (U8, S8)), ("us", (S8, U8)))
     squares = tuple(Dot(*pair, S32, 8, f"{prefix}{sign}mmla.{types}", rows=2) for sign, pair in pairs)
-    plain = base.extended(plain_name, "dotprod", dots=dots)
+    plain = base.extended(plain_name, *["dotprod"] * (family == "neon"), dots=dots)  # A64FX has only SVE's
     bfloats = Dot(BF16, BF16, F32, 4, f"{prefix}bfmmla", rows=2)
     return plain, plain.extended(f"{base.name}_i8mm", "i8mm", "bf16", dots=(*squares, bfloats), converts=(F16, BF16))
 
