@@ -51,7 +51,7 @@ def test_bench_takes_benchdnn_arguments_and_prints_names_as_they_are(tilewright)
 
 
 def test_a_failure_exits_with_1(tilewright):
-    assert tilewright("bench", "--eltwise", "--dir=BWD_D", "4x4")[0] == 1
+    assert tilewright("bench", "--matmul", "2x3:4x5")[0] == 1
 
 
 def test_a_mistake_exits_with_2_before_anything_runs(tilewright):
