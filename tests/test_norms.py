@@ -152,10 +152,9 @@ def test_random_layouts(number):
 def test_run_time_dimensions_and_pickling(kind):
     function, image = both_ways(norm(kind)), f32("n", 8, "h", 6)
     program = pickle.loads(pickle.dumps(tw.compile(function, image, image, *operands(kind, (1, 8, 1, 6))[2:])))
-    for shape in [(3, 8, 5, 6), (2, 8, 3001, 6), (0, 8, 2, 6)]:
+    for shape in [(3, 8, 5, 6), (2, 8, 3001, 6), (0, 8, 2, 6), (2, 8, 0, 6)]:
         arrays = [against_fence(array, "end") for array in operands(kind, shape)]
-        expected = reference(function, *arrays)
-        assert_close(program(*arrays)[:2], expected[:2])
+        assert_close(program(*arrays), reference(function, *arrays))
 
 
 def test_a_new_shape_compiles_nothing():
@@ -197,6 +196,16 @@ def test_lrn(size, beta, across, layout):
 def test_lrn_reads_nothing_outside_and_pads_with_real_zeros(side):
     q = tw.quantize(normal(3, 21) + 1, "u8", symmetric=False)
     check(lambda q: [lrn()(q)], tw.Quantized(against_fence(q.values, side), q.scale, q.zero_point))
+
+
+def test_lrn_of_a_source_that_repeats_along_the_window():
+    check(lambda x: [lrn()(x)], np.broadcast_to(against_fence(normal(3, 1), "end"), (3, 21)))
+
+
+@pytest.mark.parametrize("length", [2048, 4101])
+def test_softmax_of_rows_that_are_summed_in_several_runs(length):
+    x = normal(3, length)
+    np.testing.assert_allclose(tw.softmax(x), reference(tw.softmax, x), rtol=16 * 2.0**-23)
 
 
 @pytest.mark.parametrize("axis", [0, 1, -1])

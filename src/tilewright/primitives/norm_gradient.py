@@ -76,7 +76,7 @@ class NormGradient(Operation):
         plain, product = sums[0], (-residue).fma(sums[0], sums[1]) if is_centred else sums[1]
         stores = []
         if self.kind == "batch":
-            stores += norm.extras({SCALE: product * inverse, SHIFT: plain}, norm.parameter)
+            stores += norm.extras({SCALE: _normalised(norm, product, inverse), SHIFT: plain}, norm.parameter)
             plain, product = plain * scale, product * scale
         diff_mean = norm.read(self.diff_mean, norm.statistic) - inverse * plain
         diff_variance = norm.read(self.diff_variance, norm.statistic) - inverse * product * inverse * inverse * 0.5
@@ -101,7 +101,7 @@ class NormGradient(Operation):
                 last.store([*written, *stores])
         if wants_parameters and self.kind != "batch":
             product = (-residue).fma(terms[0], terms[1]) if is_centred else terms[1]
-            self._sum_parameters(norm, space, {SCALE: product * inverse, SHIFT: terms[0]})
+            self._sum_parameters(norm, space, {SCALE: _normalised(norm, product, inverse), SHIFT: terms[0]})
 
     def _scaled(self, terms: list[Expr], scale: Expr) -> list[Expr]:
         return terms if self.scale is None else [terms[0] * scale, terms[1] * scale, *terms[2:]]
@@ -111,6 +111,11 @@ class NormGradient(Operation):
         terms = {number: term for number, term in terms.items() if norm.plan.wants(norm.plan.node.extras[number])}
         last, sums = _summed(space, [axis for axis in space.order if axis not in norm.channels], [*terms.values()])
         last.store(norm.extras(dict(zip(terms, sums)), norm.parameter))
+
+
+def _normalised(norm: NormSpace, product: Expr, inverse: Expr) -> Expr:
+    """An empty set's statistics are NaN, yet it adds nothing to the scale's gradient."""
+    return product * inverse if norm.is_by_row else norm.count.eq(0).select(0, product * inverse)
 
 
 def _summed(space: Space, axes: Collection[int], terms: list[Expr]) -> tuple[Folding, list[Expr]]:
