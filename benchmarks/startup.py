@@ -61,7 +61,8 @@ def peak_memory() -> Iterator[Figure]:
 
 def _run(script: str, cache: str) -> list[float]:
     """The numbers on the last line that the script prints."""
-    environment = os.environ | {"TILEWRIGHT_CACHE_DIR": cache}
+    # Bytecode is kept, as it is for any package that pip installs.
+    environment = os.environ | {"TILEWRIGHT_CACHE_DIR": cache, "PYTHONDONTWRITEBYTECODE": ""}
     process = subprocess.run([sys.executable, "-c", script], cwd=ROOT, env=environment, capture_output=True, text=True)
     if process.returncode:
         raise RuntimeError(f"a measuring process failed:\n{process.stderr}")

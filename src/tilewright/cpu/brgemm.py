@@ -22,7 +22,6 @@ from tilewright.kernels.plan import Dot
 
 MAX_ROWS = 8  # each row's address takes a general register
 BUSY_CHAINS = 8  # independent sums that keep two multiply-add units of latency 4 busy
-PREFETCH_PHASES = 4  # this many tiles take turns to fetch the next block of `b`
 
 
 class Tile(NamedTuple):
@@ -113,7 +112,7 @@ class Brgemm(Code):
     batches: int
     unit_step: bool  # whether `a` is contiguous in depth
     masks: tuple[bool, bool]  # whether `b`, and `scale`, may end within the panel
-    prefetches: bool
+    turns: int  # how many tiles share out the lines of the next block of `b` to prefetch; 0 for none
 
     def emit(self, e: Emitter) -> None:
         with Arguments.function(e) as given:
@@ -176,7 +175,7 @@ class Brgemm(Code):
                 points = self._points(e, given, given.b_fields, depth, self.masks[0])
                 for point, values in zip(points, steady):
                     point.values |= values
-                if self.prefetches and len(depths) == self.walk.unroll and depth is depths[0]:
+                if self.turns and len(depths) == self.walk.unroll and depth is depths[0]:
                     self._prefetch(e, given, points[0])
                 self._step(e, given, rows, points, sums)
 
@@ -202,7 +201,5 @@ class Brgemm(Code):
     def _prefetch(self, e: Emitter, given: Arguments, point: Point) -> None:
         [place] = nodes([self.b], "load")
         target = point.address(place).at(given.ahead)
-        for offset in range(
-            0, self.walk.unroll * self.tile.width * place.dtype.bits // 8, PREFETCH_PHASES * CACHE_LINE
-        ):
+        for offset in range(0, self.walk.unroll * self.tile.width * place.dtype.bits // 8, self.turns * CACHE_LINE):
             e.prefetch(target.at(offset), level=2)

@@ -13,7 +13,7 @@ from tilewright.core.arrays import CACHE_LINE
 from tilewright.core.dims import ceil_div
 from tilewright.core.dtypes import S64, DType
 from tilewright.cpu.block import Range
-from tilewright.cpu.brgemm import MAX_ROWS, PREFETCH_PHASES, Arguments, Run, Tile
+from tilewright.cpu.brgemm import MAX_ROWS, Arguments, Run, Tile
 from tilewright.cpu.emitter import Emitter
 from tilewright.cpu.epilogue import Epilogue
 from tilewright.cpu.jit import Code
@@ -45,6 +45,7 @@ class Header(NamedTuple):
     sums_step: Any  # from tile to tile; 0 where the depth is one block
     next_depth_block: Any  # bytes of `b`, for prefetching
     next_panel: Any
+    turns: Any
 
 
 class Region(NamedTuple):
@@ -158,7 +159,7 @@ class _Task:
             behind = start // header.depth_block * header.next_depth_block
             ahead = (stop < last).select(header.next_depth_block, self.panels_ahead * header.next_panel - behind)
             with e.loop(0, tiles) as number:
-                phase = (number * (e.constant(PREFETCH_PHASES << 16) // tiles) >> 16) * CACHE_LINE
+                phase = (number * ((header.turns << 16) // tiles) >> 16) * CACHE_LINE
                 self._tile(number, _Block(fields, start, stop, start > first, stop >= last, ahead + phase))
 
     def _entry(self, number: Value) -> Value:

@@ -78,6 +78,7 @@ class ContractLaunch:
         self.entry_bytes = entry_bytes(self.tile, len(row_terms))
         self.has_row_span = bool(parts["row_span"])
 
+        self.turns = 4 if evaluate(product(kernel.sizes[batches : kernel.column])) > 3 * self.tile.rows else 2
         self.fixed_boxes = regions.boxes(kernel, {}) if symbols(kernel.dims()) <= {STEP} else None
         self.codes: list[jit.Code] = []
         self.variants: dict[blocking.Source, tuple[jit.Loaded, dict[int, list[jit.Loaded]]]] = {}
@@ -140,6 +141,7 @@ class ContractLaunch:
             sums_step=sums_step,
             next_depth_block=cuts.depth_block * panel_row,
             next_panel=depth * panel_row,
+            turns=self.turns,
         )
         return Call(driver, batches * cuts.row_blocks * cuts.column_blocks, record, cycles)
 
@@ -194,9 +196,9 @@ class ContractLaunch:
         is_ragged = self.columns % tile.width != 0
         whole, last = (False, False), (is_ragged and not is_bare, is_ragged and self.scale is not None)
         is_large = evaluate(self.columns * self.depth) * b.dtype.bits // 8 > blocking.block_bytes()
-        prefetches = is_bare and source == "packed" and is_large
+        turns = self.turns * (is_bare and source == "packed" and is_large)
         code = Brgemm(
-            self.isa, tile, rows, 1, self.kernel.dot, b, self.scale, walk, batches, self.unit_step, whole, prefetches
+            self.isa, tile, rows, 1, self.kernel.dot, b, self.scale, walk, batches, self.unit_step, whole, turns
         )
         return [*map(self._load, (code, replace(code, panels=wide), replace(code, masks=last)))]
 
