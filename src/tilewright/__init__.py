@@ -2,8 +2,8 @@
 
 from tilewright.api import backward, post
 from tilewright.api.gradients import vjp
-from tilewright.api.movement import *  # noqa: F403
-from tilewright.api.norms import *  # noqa: F403
+from tilewright.api.movement import concat, resample, shuffle, sum
+from tilewright.api.norms import batch_norm, group_norm, layer_norm, lrn, reduce, rms_norm
 from tilewright.api.operations import (
     binary,
     conv,
@@ -26,7 +26,7 @@ from tilewright.api.operations import (
 )
 from tilewright.api.programs import compile
 from tilewright.api.quantization import dequantize, quantize
-from tilewright.api.recurrent import *  # noqa: F403
+from tilewright.api.recurrent import rnn
 from tilewright.compiler.program import Program
 from tilewright.core.desc import Desc
 from tilewright.core.errors import Error, InvalidArgument, Unsupported
@@ -44,30 +44,41 @@ __all__ = [
     "Program",
     "Quantized",
     "Unsupported",
+    "backward",
+    "batch_norm",
     "binary",
     "compile",
+    "concat",
     "conv",
-    "backward",
     "deconv",
-    "vjp",
     "dequantize",
     "eltwise",
     "gather",
     "gelu",
     "get_num_threads",
+    "group_norm",
     "inner_product",
+    "layer_norm",
     "log_softmax",
+    "lrn",
     "matmul",
     "pool",
     "post",
     "prelu",
     "quantize",
+    "reduce",
     "relu",
     "reorder",
+    "resample",
+    "rms_norm",
+    "rnn",
     "select",
     "set_num_threads",
+    "shuffle",
     "sigmoid",
     "silu",
     "softmax",
+    "sum",
     "tanh",
+    "vjp",
 ]
