@@ -64,7 +64,7 @@ class WindowCode(Code):
                     with contextlib.nullcontext(tiles * 0) if stretch.tiles == 1 else e.loop(0, tiles) as tile:
                         pixel = edge + tile * len(stretch.taps)
                         for columns in self._columns(frame, outer, pixel, start, stop, len(stretch.taps)):
-                            self._tile(e, columns, stretch.taps * self.vectors, tile * stretch.step)
+                            self._tile(e, columns, stretch.taps, tile * stretch.step)
                     edge = edge + tiles * len(stretch.taps)
 
     def _columns(
@@ -92,7 +92,7 @@ class WindowCode(Code):
                 others = [
                     loops.enter_context(e.loop(lead.value(a), lead.value(b), 1, partials)) for a, b in self.bounds
                 ]
-                for number, (point, own) in enumerate(zip(points, taps)):
+                for number, (point, own) in enumerate(zip(points, itertools.cycle(taps))):
                     for tap in own:
                         at = replace(point, indices=[*point.indices, *others, shift + tap], values={})
                         partials[number] = accumulated(fold, partials[number], at)
@@ -101,6 +101,7 @@ class WindowCode(Code):
         for point in points:  # every value before any store, which may alias and would order the loads
             for store in self.stores:
                 point.value(store.value)
-        for store in self.stores:
-            for point in points:
+        pixels = len(taps)
+        for store, pixel in itertools.product(self.stores, range(pixels)):
+            for point in points[pixel::pixels]:  # in the order of memory, which the prefetchers follow best
                 point.store(store)
