@@ -16,6 +16,7 @@ from tilewright.primitives.operation import Operation
 from tilewright.primitives.post import PostBinary, PostEltwise, PostOp, PostPrelu, PostSelect
 from tilewright.primitives.reduce import Reduction
 from tilewright.primitives.reorder import Reorder
+from tilewright.primitives.tape import Gradients
 from tilewright.primitives.views import Reshape, ViewOperation
 
 
@@ -68,12 +69,12 @@ class Pullback:
         tape = _Tape(self.trace, saved.get(node.result, node.result), extras, tuple(map(diffs.get, node.extras)))
         diff = diffs.get(node.result) or self._zeros(node.result)
         if operation.dropout is not None:  # it stands alone by now, and is its own gradient
-            gradients = {"src": tape(_with(operation, src=diff))}
+            gradients: Gradients = {"src": tape(_with(operation, src=diff))}
         else:
             gradients = operation.gradient(tape, diff)
         for name in operation.operands:
             operand, gradient = getattr(operation, name), gradients.get(name)
-            pairs = zip(operand, gradient) if isinstance(operand, tuple) and gradient else [(operand, gradient)]
+            pairs: Any = zip(operand, gradient) if isinstance(operand, tuple) and gradient else [(operand, gradient)]
             for part, found in pairs:
                 if isinstance(part, Value) and found is not None:
                     self._add(diffs, part, found)

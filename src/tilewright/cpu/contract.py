@@ -26,7 +26,6 @@ from tilewright.cpu.value import POINTER, Value
 from tilewright.kernels.formula import Expr, Term
 from tilewright.kernels.plan import Store
 
-LEADING_LINES = 4
 TILES_AT = 256  # in local scratch; before that lie the batch's indices and the record of the staged block
 
 
@@ -94,6 +93,7 @@ class Driver(Code):
     staging: Staging | None
     on_matrix_unit: bool
     has_many_runs: bool
+    leading_lines: int  # of each row of `a`, to prefetch
     row_span: tuple[Expr, ...]  # the start and stop of the only row axis, as formulas of the batch axes, or nothing
     depth_span: tuple[Expr, ...]
     ragged: bool
@@ -213,15 +213,15 @@ class _Task:
             min(tile.rows, MAX_ROWS)
         ):  # once a row of the next tile has begun, the processor foresees the rest
             start = a.at(block.start * a_step).at(e.load(self._offset(entry.at(self.entry_bytes), 0, row)) * a_size)
-            for line in range(LEADING_LINES):
+            for line in range(code.leading_lines):
                 e.prefetch(start.at(line * CACHE_LINE))
         done = [e.constant(0)]  # panels whose sums are ready
         with e.loop(0, self.panels, 1, done) as panel:
             column, columns_left = (self.first_panel + panel) * tile.width, self.width - panel * tile.width
             sums = self.local.at(self.header.sums_at).at(number * self.header.sums_step)
             sums = sums.at(panel * (tile.rows * self.panel_row))
-            row = functools.partial(self._row, entry)
-            epilogue = Epilogue(self.frame, tile, code.stores, self.batch, row, head.rows, column, columns_left)
+            offsets = functools.partial(self._row, entry)
+            epilogue = Epilogue(self.frame, tile, code.stores, self.batch, offsets, head.rows, column, columns_left)
             with e.when(block.is_last):
                 epilogue.prefetch()
             with e.when(panel >= done[0], done):

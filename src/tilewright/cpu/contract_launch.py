@@ -59,6 +59,7 @@ class ContractLaunch:
             "a_step": self.fields.number(a.stride(len(kernel.sizes) - 1), (kernel.dot.depth,)),
             "total": kernel.folds[0].term.dtype,
             "has_many_runs": evaluate(product(kernel.sizes[kernel.kept : -1])) > 27,
+            "leading_lines": min(evaluate(kernel.sizes[-1]) * self.b.dtype.bits // 8 // CACHE_LINE, 4),
             "row_span": spans.get(batches, ()),
             "depth_span": spans.get(len(kernel.sizes) - 1, ()),
             "row_terms": tuple(tuple(t._replace(stride=self.fields.number(t.stride)) for t in ts) for ts in row_terms),

@@ -10,9 +10,10 @@ from tilewright.cpu.point import Point
 from tilewright.cpu.record import ABSOLUTE, Field, Frame
 from tilewright.cpu.value import Value
 from tilewright.cpu.walk import Walk
-from tilewright.kernels.formula import ALWAYS, ZERO, Expr, IndexMap, Term
+from tilewright.kernels.formula import ALWAYS, ZERO, Expr, IndexMap, Term, nodes
 
 RECORD_BYTES = 24
+ROWS_AHEAD = 8
 
 
 class Staging(NamedTuple):
@@ -67,9 +68,20 @@ class Staging(NamedTuple):
                 e.loop(depths.start, depths.stop) as depth,
             ):  # stale bits may be slow subnormals
                 e.store(place(whole, depth), e.constant(0, self.b.dtype, tile.width))
+            streams = [
+                load
+                for load in nodes([self.b], "load")
+                if load.detail.stride(columns.axis) == 1
+                and load.detail.stride(depths.axis) != 0
+                and load.operands[0] is ZERO
+            ]
             indices = [*batch, columns.start, depths.start]
             for group in points(frame, indices, depths, columns, tile.lanes, tile.vectors, self.ragged, [self.b]):
                 store(group)
+                for stream in streams:  # short pieces of rows that lie far apart, which the processor does not foresee
+                    for point in group[:: max(8 * CACHE_LINE // (tile.lanes * stream.dtype.bits), 1)]:
+                        later = Point(frame, [*point.indices[:-1], point.indices[-1] + ROWS_AHEAD])
+                        e.prefetch(later.address(stream), level=2)
         for number, word in enumerate([e.constant(ABSOLUTE), origin, step // size - tile.width]):
             e.store(record.at(8 * number), word)
 

@@ -47,7 +47,7 @@ class Conv(Convolution):
     def gradient(self, tape: Tape, diff: Value) -> Gradients:
         if not is_static(*itertools.chain(*self.padding)):
             raise Unsupported('vjp: conv: padding: "same" cannot be differentiated with a stride and run-time sizes')
-        data = Deconv(src=diff, weights=self.weights, bias=None, size=self.spatial, **_window(self))
+        data = Deconv(src=diff, weights=self.weights, bias=None, size=self.spatial, **_window(self, self.padding))
         return _gradients(self, tape, diff, data, (self.src, diff), self.padding)
 
 
@@ -88,7 +88,7 @@ class Deconv(Convolution):
     def gradient(self, tape: Tape, diff: Value) -> Gradients:
         extents = zip(self.spatial, diff.shape[2:], self.weights.shape[2:], self.stride, self.dilation, self.padding)
         padding = tuple((p[0], (n - 1) * s + (k - 1) * d + 1 - p[0] - size) for n, size, k, s, d, p in extents)
-        data = Conv(src=diff, weights=self.weights, bias=None, algorithm="auto", **_window(self) | {"padding": padding})
+        data = Conv(src=diff, weights=self.weights, bias=None, algorithm="auto", **_window(self, padding))
         return _gradients(self, tape, diff, data, (diff, self.src), padding)
 
     def _phases(self, axis: int, size: Dim) -> Iterator[Pass]:
@@ -124,8 +124,8 @@ class Deconv(Convolution):
                 )
 
 
-def _window(op: Convolution) -> dict[str, Any]:
-    return {"stride": op.stride, "padding": op.padding, "dilation": op.dilation, "groups": op.groups}
+def _window(op: Convolution, padding: Any) -> dict[str, Any]:
+    return {"stride": op.stride, "padding": padding, "dilation": op.dilation, "groups": op.groups}
 
 
 def _gradients(
@@ -133,6 +133,6 @@ def _gradients(
 ) -> Gradients:
     """`pair` has the input and the result's gradient of the convolution whose weights these are."""
     data.fpmath = op.fpmath
-    weights = ConvWeights(src=pair[0], diff=pair[1], taps=op.weights.shape[2:], **_window(op) | {"padding": padding})
+    weights = ConvWeights(src=pair[0], diff=pair[1], taps=op.weights.shape[2:], **_window(op, padding))
     bias = Reduction(diff, "sum", (0, *range(2, len(diff.shape))), False)
     return op.recorded(tape, src=data, weights=weights, bias=bias)

@@ -32,7 +32,7 @@ def _deconv(op: Deconv, read: Operands) -> Array:
     total = np.zeros(read.shape, np.result_type(x, w))
     for tap, results, positions in windows.taps(_axes(op, read, read.shape, src.shape, weights.shape)):
         part = x[:, :, *results]
-        _grouped(total, op.groups)[:, :, *positions] += (_pixels(part) @ w[..., *tap]).reshape(
+        _grouped(total, op.groups)[:, :, *positions] += (_pixels(part) @ w[:, :, :, *tap]).reshape(
             *part.shape[:-1], w.shape[2]
         )
     return total if op.bias is None else total + read(op.bias).reshape(-1, *[1] * (total.ndim - 2))
@@ -43,5 +43,5 @@ def _conv_weights(op: ConvWeights, read: Operands) -> Array:
     src, diff = read(op.src), read(op.diff)
     x, y, total = _grouped(src, op.groups), _grouped(diff, op.groups), np.zeros(read.shape)
     for tap, results, positions in windows.taps(_axes(op, read, src.shape, diff.shape, read.shape)):
-        total[..., *tap] = (_pixels(y[:, :, *results]).mT @ _pixels(x[:, :, *positions])).reshape(read.shape[:2])
+        total[:, :, *tap] = (_pixels(y[:, :, *results]).mT @ _pixels(x[:, :, *positions])).reshape(read.shape[:2])
     return total
