@@ -85,6 +85,16 @@ def test_any_number_of_threads_gives_the_same_bits(kind, layout):
     assert results[0] == results[1] == results[2]
 
 
+@pytest.mark.parametrize("kind", ["layer", "rms"])
+def test_parameter_gradients_that_are_summed_along_with_the_rows(kind):
+    function, rows = both_ways(norm(kind)), f32(2, "tokens", 37)
+    program = tw.compile(function, rows, rows, f32(37), f32(37))
+    for tokens in (0, 1, 33, 64, 1000):
+        arrays = operands(kind, (2, tokens, 37))
+        assert_close(program(*arrays), reference(function, *arrays))
+    check(function, *operands(kind, (33, 40)))
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_given_statistics_are_constants_with_gradients_of_their_own(kind):
     diff, *arrays = operands(kind, SMALL[0])

@@ -122,16 +122,16 @@ class Nest(Code):
                 for number, fold in enumerate(stage):
                     totals[number] = fold.combine(totals[number], _paired(fold, partials[number :: len(stage)]))
             row.totals = (*row.totals, *map(_fold_lanes, stage, totals))
-        for store in self.stores:
-            if not self._varies(store):
-                _store(store, [row])
-                continue
+        if varying := [*filter(self._varies, self.stores)]:
             with self._loops(row, self.bounds[:-1]) as taps:
                 for group in along(taps, e.constant(0), length):
                     for term, point in itertools.product(self.remembered, group):
                         point.values[term] = e.load(slot(term, point), term.dtype, lanes)
                     self._prefetch(nodes([fold.term for fold in self.folds], "load"), group, 1)
-                    _store(store, group)
+                    for store in varying:
+                        _store(store, group)
+        for store in itertools.filterfalse(self._varies, self.stores):
+            _store(store, [row])
 
     def _prefetch(self, places: Sequence[Expr], points: list[Point], rows_ahead: int) -> None:
         """Keeps memory busy in both directions, though one pass over a row only reads and another only writes."""

@@ -34,6 +34,7 @@ class NestLaunch:
         self.transposes = not kernel.reduced and any(
             runs_across(place, self.kept - 2, self.kept - 1, isa.lanes) for place in kernel.loads()
         )
+        self.in_order = isinstance(kernel, Reduce) and kernel.in_order
         self.gathers_rows = bool(kernel.spans and kernel.folds)
         operations = len(nodes(kernel.formulas()))
         self.cycles_each = (1 + operations / 3) / isa.lanes
@@ -69,6 +70,8 @@ class NestLaunch:
         grain = self.grain
         if self.transposes:
             rows = columns = TRANSPOSED_BLOCK
+        elif self.in_order:
+            rows, columns = 1, width or 1
         elif self.banded:  # as wide as leaves work for every thread
             parts = max(ceil_div(width, STRIP), ceil_div(threads, math.prod(outer) * height or 1))
             columns = ceil_div(width, parts * grain) * grain or grain
@@ -112,6 +115,9 @@ def _arranged(kernel: Kernel, lanes: int) -> tuple[Kernel, bool]:
     def pace(axis: int) -> int:
         return -abs(evaluate(target.stride(axis)))
 
+    if isinstance(kernel, Reduce) and kernel.in_order:
+        parts = [range(kernel.kept - 1), [kernel.kept - 1], range(kernel.kept, len(kernel.sizes))]
+        return rearranged(kernel, parts, [1, 1, 1])[0], True
     kept, reduced = sorted(range(kernel.kept), key=pace), range(kernel.kept, len(kernel.sizes))
     kernel, _ = rearranged(kernel, [kept, reduced], [1, isinstance(kernel, Reduce | Window)])
     loads, places = kernel.loads(), [store.place for store in kernel.stores]

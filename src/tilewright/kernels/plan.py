@@ -162,7 +162,10 @@ class Reduce(Kernel):
     """Folds in order, each of which may read the totals before it.
 
     A store may vary along the reduced axes. Its points are then taken in order, so it may add to what it finds.
+    With `in_order`, so are the points along the last kept axis.
     """
+
+    in_order: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)

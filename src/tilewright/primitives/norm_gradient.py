@@ -7,7 +7,7 @@ from tilewright.core.dims import Shape
 from tilewright.core.dtypes import F32, F64, DType
 from tilewright.kernels.formula import Expr, const
 from tilewright.kernels.functions import FORMATS
-from tilewright.kernels.plan import Fold
+from tilewright.kernels.plan import Fold, Store
 from tilewright.primitives.checks import Checker
 from tilewright.primitives.graph import Node, Operand, Value
 from tilewright.primitives.lowering import Lowering
@@ -88,29 +88,34 @@ class NormGradient(Operation):
         is_fused = wants_src and norm.can_write(last)
         if not is_fused:
             inverse, residue, slope, intercept = norm.settled(last, [inverse, residue, slope, intercept], stores)
+        written: list[Store] = []
         if wants_src:
             line = [inverse * scale, *[slope, intercept] * (not self.is_given)]
             gain, *rest = line if is_fused or norm.is_by_row else norm.by_channel(line)
             value = diff * gain if self.is_given else diff.fma(gain, centred.fma(*rest))
-            written = norm.placed(self.finish(plan, plan.result(like=[self.src]), norm.blank), value)
-            if last is None or not is_fused:
-                norm.space.store(written)
-            elif wants_parameters and self.kind != "batch":
-                inverse, residue = last.saved([inverse, residue], [*written, *stores])
-            else:
-                last.store([*written, *stores])
-        if wants_parameters and self.kind != "batch":
+            written += norm.placed(self.finish(plan, plan.result(like=[self.src]), norm.blank), value)
+
+        # Only a batch norm's parameters sum over the same axes as its statistics.
+        numbers = [n for n in (SCALE, SHIFT) if self.kind != "batch" and plan.wants(plan.node.extras[n])]
+
+        def shares(inverse: Expr, residue: Expr) -> list[Expr]:
             product = (-residue).fma(terms[0], terms[1]) if is_centred else terms[1]
-            self._sum_parameters(norm, space, {SCALE: _normalised(norm, product, inverse), SHIFT: terms[0]})
+            return [_normalised(norm, product, inverse) if number == SCALE else terms[0] for number in numbers]
+
+        if last is None or not is_fused:
+            parts = shares(inverse, residue)
+            if written:
+                norm.space.store(written)
+        elif numbers and last.has_rows:
+            space, parts = last.store_and_sum([*written, *stores], shares(inverse, residue))
+        else:
+            parts = shares(*last.saved([inverse, residue], [*written, *stores]))
+        if numbers:
+            stage, sums = _summed(space, [axis for axis in space.order if axis not in norm.channels], parts)
+            stage.store(norm.extras(dict(zip(numbers, sums)), norm.parameter))
 
     def _scaled(self, terms: list[Expr], scale: Expr) -> list[Expr]:
         return terms if self.scale is None else [terms[0] * scale, terms[1] * scale, *terms[2:]]
-
-    @staticmethod
-    def _sum_parameters(norm: NormSpace, space: Space, terms: dict[int, Expr]) -> None:
-        terms = {number: term for number, term in terms.items() if norm.plan.wants(norm.plan.node.extras[number])}
-        last, sums = _summed(space, [axis for axis in space.order if axis not in norm.channels], [*terms.values()])
-        last.store(norm.extras(dict(zip(terms, sums)), norm.parameter))
 
 
 def _normalised(norm: NormSpace, product: Expr, inverse: Expr) -> Expr:

@@ -3,22 +3,25 @@
 import itertools
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from tilewright.core.desc import Desc
 from tilewright.core.dims import Dim, Shape, ceil_div, evaluate, is_static, product
 from tilewright.core.dtypes import F64
-from tilewright.kernels.formula import Expr, axes_of, loop, reindex, size, total
+from tilewright.kernels.formula import Expr, axes_of, index, loop, only_where, reindex, size, total
 from tilewright.kernels.plan import Fold, Map, Reduce, Store, moved
 from tilewright.kernels.view import View
 from tilewright.primitives.graph import Operand, stored
 from tilewright.primitives.lowering import Lowering
+
+T = TypeVar("T")
 
 # In elements. No cut depends on the number of threads, so no result does.
 PIECE = 1 << 14
 LONGEST = 1 << 17  # what a second pass still finds in the cache
 STRIP = 1 << 10  # of neighbouring results, which are folded side by side
 LEAST_TERMS = 64  # in a piece, so that the pieces' totals are few beside the data
+ROWS = 32  # that one thread adds up as it goes
 SHORT = 32  # too few neighbours to fold with vectors
 ENOUGH_STRIPS = 32  # to keep the threads busy without a cut
 
@@ -56,9 +59,9 @@ class Space:
     def read(self, operand: Operand) -> Expr:
         """An operand of this shape, from a copy if it lies in blocks or runs another way."""
         x, desc = self.plan.read(operand), self.plan.view(stored(operand)).desc
-        inner = self._live()[-1:]
+        inner = self.live()[-1:]
         runs_across = any(desc.strides[axis] not in (0, 1) and 1 in desc.strides for axis in inner)
-        if desc.blocks or (runs_across and replace(self, order=desc.order)._live()[-1:] != inner):
+        if desc.blocks or (runs_across and replace(self, order=desc.order).live()[-1:] != inner):
             [x] = self.saved([x])
         return x
 
@@ -115,7 +118,8 @@ class Space:
             self.plan.add(kernel)
         return space, [view.element() for view in views]
 
-    def _live(self) -> list[int]:
+    def live(self) -> list[int]:
+        """The axes whose size is not 1, outermost first."""
         return [axis for axis in self.order if self.shape[axis] != 1]
 
     def _cuts(self, axes: Collection[int]) -> list[int] | None:
@@ -126,7 +130,7 @@ class Space:
 
         if typical(self.order) == 0:
             return None
-        outwards = self._live()[::-1]
+        outwards = self.live()[::-1]
         folded = [axis for axis in outwards if axis in axes]
         inner = [*itertools.takewhile(lambda axis: axis in axes, outwards)]
         # As with a group's channels in a channels-last image: they are kept apart at first, and fill the vectors.
@@ -154,10 +158,11 @@ class Folding(NamedTuple):
     axes: Collection[int]
     folds: Sequence[Fold]
 
-    def store(self, stores: Sequence[Store]) -> None:
+    def store(self, stores: Sequence[Store], in_order: bool = False) -> None:
         order = sorted(self.space.order, key=lambda axis: axis in self.axes)
         sizes = tuple(self.space.shape[axis] for axis in order)
         kernel = Reduce(sizes=sizes, reduced=len(self.axes), folds=tuple(self.folds), stores=tuple(stores))
+        kernel = replace(kernel, in_order=in_order)
         at = [loop(order.index(axis)) for axis in range(len(order))]
         self.space.plan.add(kernel.rewritten(lambda formulas: reindex(formulas, at)))
 
@@ -166,3 +171,31 @@ class Folding(NamedTuple):
         views = self.space.folded(self.axes).scratch(formulas)
         self.store([*stores, *map(View.write_bits, views, formulas)])
         return [view.element() for view in views]
+
+    @property
+    def has_rows(self) -> bool:
+        """Whether it folds long rows, and many of them lie one after another."""
+        inner = self.space.live()[-2:]
+        is_long = all(evaluate(self.space.shape[axis]) >= ROWS for axis in inner)
+        return len(inner) == 2 and [*self.axes] == inner[1:] and is_long
+
+    def store_and_sum(self, stores: Sequence[Store], terms: Sequence[Expr]) -> tuple[Space, list[Expr]]:
+        """Also sums `terms` down each run of rows, which spares a pass. Returns the space of the runs, and the sums."""
+        plan, shape, order = self.space.plan, self.space.shape, self.space.order
+        row, within = self.space.live()[-2], len(shape)
+
+        def with_row(entries: Sequence[T], entry: T) -> tuple[T, ...]:
+            return *entries[:row], entry, *entries[row + 1 :]
+
+        space = Space(plan, with_row(shape, ceil_div(shape[row], ROWS)), order)
+        sums, same = [view.element() for view in space.scratch(terms)], [*map(loop, range(len(shape)))]
+        for run in runs_of(shape[row], ROWS):
+            at = with_row(same, loop(row) * run.length + loop(within) + run.start)
+            additions = [
+                Store(place, only_where(place, index(within) > 0) + term)
+                for place, term in zip(reindex(sums, with_row(same, loop(row) + run.first)), reindex(terms, at))
+            ]
+            split = Space(plan, (*with_row(shape, run.groups), run.length), [*order, within])
+            folds = [Fold(op, *reindex([term], at)) for op, term in self.folds]
+            Folding(split, self.axes, folds).store([*moved(stores, at), *additions], in_order=True)
+        return space, sums
