@@ -9,6 +9,7 @@ from layouts import Placed, against_fence, anywhere
 from support import assert_same, channels_last, f32, no_new_code, numpy_type, reference, refused, threads
 
 import tilewright as tw
+from tilewright.cpu import host
 
 KINDS = ["layer", "rms", "group", "batch"]
 # Short runs, whole vectors and tails; then one for each way of cutting a long fold, with a short last piece.
@@ -178,6 +179,15 @@ def test_out_may_be_the_source(kind):
     _, x, *parameters = operands(kind, SMALL[0])
     expected = norm(kind)(x, *parameters)
     assert_same(norm(kind, out=x)(x, *parameters), expected)
+
+
+@pytest.mark.parametrize("offset", [0, 1])
+def test_a_result_that_outgrows_the_cache_at_any_alignment(offset, isa, monkeypatch):
+    small = host.caches()._replace(l3=0)
+    monkeypatch.setattr(host, "caches", lambda: small)
+    x, out = normal(5, 80), against_fence(np.zeros(401, np.float32), "start")[offset:][:400].reshape(5, 80)
+    tw.compile(tw.layer_norm, x)(x, out=out)
+    assert_close([out], [reference(tw.layer_norm, x)])
 
 
 def test_constant_data_gives_the_shift_and_nan_stays_in_its_row():

@@ -11,6 +11,7 @@ from tilewright.core.dtypes import BOOL, S32, S64, DType
 from tilewright.cpu.isa import Isa
 from tilewright.cpu.value import POINTER, Scalable, Value, literal, mangled, type_name
 
+_METADATA = ("!0 = !{}", "!1 = !{i32 1}")
 Carried = list[Value]  # variables: replace an item inside a loop or branch, and it holds the outcome afterwards
 
 
@@ -35,7 +36,7 @@ class Emitter:
         # Without a frame pointer LLVM cannot align the stack, and each spilled vector straddles two cache lines.
         attributes = f'nounwind "frame-pointer"="all" "min-legal-vector-width"="{bits}" "prefer-vector-width"="{bits}"'
         attributes += f" vscale_range({bits // 128}, {bits // 128})" * self.isa.is_scalable
-        parts = [*self._declarations.values(), *self._functions, f"attributes #0 = {{ {attributes} }}", "!0 = !{}"]
+        parts = [*self._declarations.values(), *self._functions, f"attributes #0 = {{ {attributes} }}", *_METADATA]
         return "\n".join([f'target triple = "{self.isa.triple}"', *parts])
 
     @contextlib.contextmanager
@@ -154,6 +155,18 @@ class Emitter:
             f"llvm.masked.{'scatter' if pointer.lanes else 'store'}.{self._masked(value.dtype, value.lanes, pointer)}"
         )
         self.call(name, value, pointer, (self.constant(1, BOOL) if mask is None else mask).splat(value.lanes))
+
+    def stream(self, pointer: Value, vectors: Sequence[Value]) -> None:
+        """Stores neighbouring vectors, past the caches if they are aligned. Other threads see them after a `fence`."""
+        nbytes = vectors[0].lanes * vectors[0].dtype.bits // 8
+        is_aligned = (pointer.to(S64) & nbytes - 1).eq(0)
+        for condition, manner in ((is_aligned, f"align {nbytes}, !nontemporal !1"), (~is_aligned, "align 1")):
+            with self.when(condition):
+                for number, vector in enumerate(vectors):
+                    self.effect(f"store {vector}, {pointer.at(number * nbytes)}, {manner}")
+
+    def fence(self) -> None:
+        self.effect("fence seq_cst")
 
     def prefetch(self, pointer: Value, level: int = 1) -> None:
         self.call("llvm.prefetch.p0", pointer, *(self.constant(number, S32) for number in (0, 4 - level, 1)))

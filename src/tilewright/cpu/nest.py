@@ -42,6 +42,7 @@ class Nest(Code):
     unroll: int
     ragged: bool  # whether the last vector may be partial
     banded: bool = False
+    streams: bool = False  # whether the first store goes past the caches
     remembered: tuple[Expr, ...] = ()  # at most one costly term, which the stores find in the thread's own memory
 
     def emit(self, e: Emitter) -> None:
@@ -63,6 +64,8 @@ class Nest(Code):
                             self._across(e, group[0], local)
                         else:
                             self._down(e, group)
+            if self.streams:
+                e.fence()
 
     def _points(self, frame: Frame, outer: list[Value], rows: Range, columns: Range) -> Iterator[list[Point]]:
         e = frame.e
@@ -116,7 +119,7 @@ class Nest(Code):
                 for group in along(taps, start, (start + RUN).minimum(length), partials):
                     _accumulate(stage, partials, group, drops_tail=True)
                     if stage is stages[-1]:
-                        self._prefetch([store.place for store in self.stores], group, 0)
+                        self._prefetch([store.place for store in self.stores[self.streams :]], group, 0)
                         for term, point in itertools.product(self.remembered, group):
                             e.store(slot(term, point), point.value(term).splat(lanes))
                 for number, fold in enumerate(stage):
@@ -129,7 +132,10 @@ class Nest(Code):
                         point.values[term] = e.load(slot(term, point), term.dtype, lanes)
                     self._prefetch(nodes([fold.term for fold in self.folds], "load"), group, 1)
                     for store in varying:
-                        _store(store, group)
+                        if self.streams and store is self.stores[0] and group[0].count is None:
+                            e.stream(group[0].address(store.place), [p.value(store.value).splat(lanes) for p in group])
+                        else:
+                            _store(store, group)
         for store in itertools.filterfalse(self._varies, self.stores):
             _store(store, [row])
 

@@ -5,13 +5,13 @@ from dataclasses import replace
 
 from tilewright.core.dims import Sizes, ceil_div, evaluate, product
 from tilewright.core.dtypes import F32, F64
-from tilewright.cpu import jit
+from tilewright.cpu import host, jit
 from tilewright.cpu.block import runs_across
 from tilewright.cpu.isa import Isa
 from tilewright.cpu.nest import BAND, STRIP, Blocks, Nest
 from tilewright.cpu.point import is_contiguous
 from tilewright.cpu.record import LOCAL_BYTES, Call, Fields, Places
-from tilewright.kernels.formula import ZERO, Expr, axes_of, nodes, rewrite, size, total
+from tilewright.kernels.formula import ALWAYS, ZERO, Expr, axes_of, nodes, rewrite, size, total
 from tilewright.kernels.loops import rearranged
 from tilewright.kernels.plan import Fold, Kernel, Reduce, Window
 
@@ -57,6 +57,7 @@ class NestLaunch:
             unroll=1 if not is_simple or operations > 120 else 4 if operations < 20 or kernel.folds else 2,
             ragged=kernel.sizes[vector_axis] % isa.lanes != 0,
             banded=self.banded,
+            streams=across_fold and _outgrows_the_cache(kernel, isa.lanes),
             remembered=_costly_term(abstract) if across_fold and kernel.reduced == 1 and fits else (),
         )
         self.codes: list[jit.Code] = [code]
@@ -87,6 +88,19 @@ class NestLaunch:
         header = Blocks(rows, columns, row_blocks, column_blocks, run, blocks)
         cycles = math.prod(extents[: self.kept]) * cycles_each
         return Call(self.function, ceil_div(blocks, run), [*header, *self.fields.filled(sizes, places)], cycles)
+
+
+def _outgrows_the_cache(kernel: Kernel, lanes: int) -> bool:
+    """Whether its result, in whole lines, would only push out what is still to be read."""
+    target, last = kernel.stores[0].place, len(kernel.sizes) - 1
+    is_plain = (
+        target.detail.stride(last) == 1 and not target.detail.divisors(last) and target.operands == (ZERO, ALWAYS)
+    )
+    if not is_plain or lanes * target.dtype.bits < 256 or target.detail.buffer in kernel.reads():
+        return False
+    places = [target, *kernel.loads()]
+    bits = sum(place.dtype.bits * evaluate(product(kernel.sizes[axis] for axis in axes_of(place))) for place in places)
+    return kernel.sizes[last] % lanes == 0 and bits // 8 > host.caches().l3
 
 
 def _costly_term(kernel: Kernel) -> tuple[Expr, ...]:
