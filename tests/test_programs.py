@@ -369,3 +369,14 @@ def test_profile_writes_to_an_input_once():
 def test_explain_says_that_direct_convolution_ran_in_place_of_winograd():
     program = tw.compile(lambda x: tw.conv(x, integers(4, 3, 1), algorithm="winograd"), f32(1, 3, 9))
     assert "direct" in program.explain()
+
+
+def test_a_repeated_call_still_checks_how_its_inputs_are_nested():
+    values, scale = np.ones((4, 8), np.int8), np.float32([[1, 2]])
+    nest = {"q": tw.Quantized(values, scale, group=(-1, 4)), "by": [2.0, None]}
+    program = tw.compile(lambda nest: tw.dequantize(nest["q"]) * nest["by"][0], nest)
+    for factor in 2.0, 3.0, 4:
+        assert_same(program(nest | {"by": [factor, None]})[0], factor * np.float32([1] * 4 + [2] * 4))
+    for change in {"q": tw.Quantized(values, scale, group=(-1, 5))}, {"by": [2.0, 1.0]}, {"by": [2.0]}, {"other": 1}:
+        with pytest.raises(tw.InvalidArgument, match="nest"):
+            program(nest | change)

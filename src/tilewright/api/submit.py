@@ -62,7 +62,7 @@ def run_traced(record: Callable[..., Any], name: str, **arguments: Any) -> Any:
     arrays: dict[str, Any] = {}
 
     def set_aside(leaf: Any, path: str) -> Any:
-        if isinstance(leaf, Desc) or not hasattr(leaf, "shape") or isinstance(leaf, type | np.dtype):
+        if isinstance(leaf, Desc) or not hasattr(leaf, "shape") or isinstance(leaf, type | np.dtype | np.generic):
             return leaf
         arrays[path] = leaf
         return _operand_key(leaf, [], name)

@@ -14,7 +14,7 @@ from tilewright.compiler.signature import Signature
 from tilewright.core.arrays import addressable, is_addressable, is_torch
 from tilewright.core.errors import InvalidArgument, Unsupported, invalid
 from tilewright.core.memory import Data, Memory, as_float, desc_of, hand_back, is_number, layout_of, take_in
-from tilewright.core.tree import refill
+from tilewright.core.tree import flattener, refill
 from tilewright.cpu import isa
 from tilewright.cpu.threads import get_num_threads
 from tilewright.primitives.graph import Value
@@ -40,7 +40,9 @@ class Program:
         self._bounds = {number: graph.bounds[value] for number, value in self._scalars.items() if value in graph.bounds}
         self._written = [number for number, view in enumerate(plan.inputs) if view.buffer in plan.overwritten]
         self._runs: dict[Any, Callable[[Arrays], list[Data]]] = {}
-        self._is_flat = all(isinstance(nest, Value) for nest in (*signature.inputs, signature.outputs))
+        self._has_one_result = isinstance(signature.outputs, Value)
+        self._is_flat = not self._scalars and all(isinstance(nest, Value) for nest in signature.inputs)
+        self._flatten = flattener(signature.inputs, lambda value: _boxed if value.is_weak else None)
         self._shortcut: Shortcut | None = None  # for arrays like the last call's
 
     def __call__(self, *arrays: Any, out: Any = None) -> Any:
@@ -48,7 +50,7 @@ class Program:
             return result
         signature = self._signature
         results = self._run(signature.flat_inputs(arrays) + ([] if out is None else signature.flat_outputs(out)))
-        return out if out is not None else results[0] if self._is_flat else refill(signature.outputs, results)
+        return out if out is not None else results[0] if self._has_one_result else refill(signature.outputs, results)
 
     @functools.cached_property
     def kernels(self) -> tuple[report.KernelRecord, ...]:
@@ -77,6 +79,10 @@ class Program:
 
     def __repr__(self) -> str:
         return f"Program(inputs={self.inputs}, outputs={self.outputs})"
+
+    def _flattened(self, shortcut: Shortcut, arrays: tuple[Any, ...], out: Any) -> Any:
+        found: list[Any] = []
+        return shortcut(tuple(found), out) if self._flatten(arrays, found) else None
 
     def _run(self, given: list[Any]) -> list[Any]:
         """`given` has the inputs' leaves, then those of `out`."""
@@ -112,14 +118,18 @@ class Program:
             if len(self._runs) >= BINDINGS:
                 self._runs.clear()
             self._runs[key] = run
-        if isinstance(run, CpuRun) and self._is_flat and not self._scalars:
-            self._shortcut = run.shortcut
+        if isinstance(run, CpuRun) and run.shortcut and self._has_one_result and not self._bounds:
+            self._shortcut = run.shortcut if self._is_flat else functools.partial(self._flattened, run.shortcut)
         return run
 
 
 def restore(version: int, stored: Any, engine: str) -> Program:
     """Pickles name this function, so it stays where it is."""
     return Program(saved.decode(version, stored), engine)
+
+
+def _boxed(item: Any) -> Any:
+    return np.array(item) if is_number(item) else item
 
 
 def _scalar(item: Any, declared: Value | None, place: str) -> Any:

@@ -56,3 +56,45 @@ def outline(tree: Any) -> str:
     if isinstance(tree, tuple | list):
         return f"[{', '.join(map(outline, tree))}]"
     return "None" if tree is None else "array"
+
+
+def flattener(model: Any, take: Callable[[Any], Callable[[Any], Any] | None]) -> Callable[[Any, list[Any]], bool]:
+    """A quick `leaves` for nests like `model`: it appends them to a list, and says whether the nest was alike.
+
+    `take` gives, for each of the model's leaves, what to pass the leaf in its place through, if anything.
+    """
+    if model is None:
+        return lambda nest, _: nest is None
+    kind = type(model)
+    if not isinstance(model, Composite | dict | tuple | list):
+        convert = take(model)
+
+        def leaf(item: Any, found: list[Any]) -> bool:
+            found.append(convert(item) if convert else item)
+            return True
+
+        return leaf
+    is_record = isinstance(model, Composite)
+    items: Any = vars(model) if is_record else model
+    keys: Any = (
+        model.parts
+        if isinstance(model, Composite)
+        else sorted(model, key=repr)
+        if isinstance(model, dict)
+        else range(len(model))
+    )
+    steps = [(key, flattener(items[key], take)) for key in keys]
+    settings = [(key, items[key]) for key in items if key not in keys] if is_record else []
+
+    def nested(nest: Any, found: list[Any]) -> bool:
+        if type(nest) is not kind or (isinstance(nest, dict) and nest.keys() != items.keys()):
+            return False
+        given = vars(nest) if is_record else nest
+        if len(given) != len(items):
+            return False
+        for key, step in steps:
+            if not step(given[key], found):
+                return False
+        return all(given[key] == value for key, value in settings) if settings else True
+
+    return nested

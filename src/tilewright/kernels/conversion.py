@@ -126,8 +126,11 @@ def saturate(value: V, dtype: DType) -> V:
 def _low_bits(value: V, dtype: DType) -> V:
     """An integer that ends in the bits of the nearest value of a small integer type."""
     form, (low, high) = FORMATS[value.dtype], dtype.limits
-    raised = (value > 0).select(value, 0) if low == 0 else value.ne(value).select(0, value).maximum(low)
-    return (raised.minimum(high) + 1.5 * 2.0**form.mantissa).bitcast(form.integer)  # no bits are left for a fraction
+    rounder = 1.5 * 2.0**form.mantissa  # the sum has no bits left for a fraction
+    raised = (value if low == 0 else value.ne(value).select(0, value)).plus(rounder)
+    # Positive floats are in the order of their bits, and integer units are the less busy.
+    bits = (raised > rounder + low).select(raised, rounder + low).bitcast(form.integer)
+    return bits.minimum(value.lift(rounder + high).bitcast(form.integer))
 
 
 def small_float_bits(single: V, dtype: DType) -> V:

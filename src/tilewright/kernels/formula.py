@@ -69,6 +69,9 @@ class Expr(Operators):
     def constant(self, value: Any, dtype: DType) -> "Expr":
         return size(value).to(dtype) if isinstance(value, Symbolic) else const(value, dtype)
 
+    def plus(self, addend: Any) -> "Expr":
+        return self.operands[0].fma(self.operands[1], addend) if self.op == "mul" else self + addend
+
     @functools.cached_property
     def _digest(self) -> str:
         return hashlib.sha1(repr((self.op, self.dtype, self.operands, self.detail)).encode()).hexdigest()

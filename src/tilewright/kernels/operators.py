@@ -67,6 +67,10 @@ class Operators:
             return self * self.lift(factor) + self.lift(addend)
         return self.apply("fma", self.dtype, self, self.lift(factor), self.lift(addend))
 
+    def plus(self, addend: Any) -> Self:
+        """A sum that may drop the rounding of a product before it."""
+        return self + self.lift(addend)
+
     def to(self, dtype: DType) -> Self:
         """As C converts: floats truncate towards zero, and must fit; integers wrap."""
         if dtype is BOOL and self.dtype is not BOOL:
