@@ -80,7 +80,9 @@ def compute(op: Operation, read: Operands) -> Array | tuple[Array, ...]:
             peaks = windows.max_pool(src, axes, if_empty)
             return (peaks, windows.winners(src, peaks, axes)) if read.node.extras else peaks
         case Pool():
-            return windows.average_pool(read(op.src), window_axes(op, op.kernel, read), op.algorithm == "avg_include_padding")
+            return windows.average_pool(
+                read(op.src), window_axes(op, op.kernel, read), op.algorithm == "avg_include_padding"
+            )
     raise Unsupported(f"{op.name}: the reference engine has no formula for it")
 
 

@@ -19,6 +19,11 @@ def _pixels(array: Array) -> Array:
     return array.reshape(len(array), int(np.prod(array.shape[1:-1])), array.shape[-1])
 
 
+def _by_tap(weights: Array, tap: tuple[int, ...]) -> Array:
+    found: Array = np.moveaxis(weights, range(-len(tap), 0), range(len(tap)))[tap]
+    return found
+
+
 def _axes(op: Deconv | ConvWeights, read: Operands, *shapes: tuple[int, ...]) -> list[windows.Axis]:
     """`shapes` are those of the convolution's input, result and weights."""
     settings = zip(*(shape[2:] for shape in shapes), op.stride, op.dilation, *zip(*op.padding))
@@ -32,7 +37,7 @@ def _deconv(op: Deconv, read: Operands) -> Array:
     total = np.zeros(read.shape, np.result_type(x, w))
     for tap, results, positions in windows.taps(_axes(op, read, read.shape, src.shape, weights.shape)):
         part = x[:, :, *results]
-        _grouped(total, op.groups)[:, :, *positions] += (_pixels(part) @ w[:, :, :, *tap]).reshape(
+        _grouped(total, op.groups)[:, :, *positions] += (_pixels(part) @ _by_tap(w, tap)).reshape(
             *part.shape[:-1], w.shape[2]
         )
     return total if op.bias is None else total + read(op.bias).reshape(-1, *[1] * (total.ndim - 2))
@@ -43,5 +48,7 @@ def _conv_weights(op: ConvWeights, read: Operands) -> Array:
     src, diff = read(op.src), read(op.diff)
     x, y, total = _grouped(src, op.groups), _grouped(diff, op.groups), np.zeros(read.shape)
     for tap, results, positions in windows.taps(_axes(op, read, src.shape, diff.shape, read.shape)):
-        total[:, :, *tap] = (_pixels(y[:, :, *results]).mT @ _pixels(x[:, :, *positions])).reshape(read.shape[:2])
+        _by_tap(total, tap)[...] = (_pixels(y[:, :, *results]).mT @ _pixels(x[:, :, *positions])).reshape(
+            read.shape[:2]
+        )
     return total
