@@ -15,7 +15,7 @@ test: .venv/installed-test
 
 # The tests that need torch, oneDNN, its benchdnn inputs or a model from the hub.
 further: .venv/installed-further
-	$(PYTEST) -m further $(ARGS)
+	$(PYTEST) --dist=worksteal -m further $(ARGS)
 
 # A sample of the kernel tests as other processors. It needs Linux, qemu-user and micromamba.
 qemu: .venv/installed-test
