@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+import os
 
 import numpy as np
 
@@ -20,7 +21,7 @@ def fenced(count, side):
     """Bytes that touch an unreadable page at their "start" or their "end"."""
     page = mmap.PAGESIZE
     pages = np.frombuffer(mmap.mmap(-1, (count // page + 3) * page), np.uint8)
-    for fence in (pages[:page], pages[-page:]):
+    for fence in () if os.environ.get("TESTS_WITHOUT_FENCES") else (pages[:page], pages[-page:]):
         assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(fence.ctypes.data), ctypes.c_size_t(page), 0) == 0
     inside = pages[page:-page]
     return inside[:count] if side == "start" else inside[inside.size - count :]

@@ -40,10 +40,12 @@ def options(pytestconfig):
 
 
 @pytest.mark.parametrize("record", PROCESSORS)
-def test_kernels(record, request):
+def test_kernels(record, request, monkeypatch):
     architecture, cpu = PROCESSORS[record]
     if reason := qemu.missing(architecture):
         unavailable(reason)
+    if record == "avx2":  # QEMU's vmaskmov reads the lanes that it masks, and faults where no processor does
+        monkeypatch.setenv("TESTS_WITHOUT_FENCES", "1")
     done = qemu.run(*qemu.python(architecture, cpu), "-c", SCRIPT.format(request.getfixturevalue("options")))
     print(done.stdout, done.stderr)
     assert (done.returncode, done.stdout.partition("\n")[0]) == (0, f"Chosen: {record}")
