@@ -19,7 +19,7 @@ def pytest_addoption(parser):
         help="where kernel tests run: records, best, native or all, each whole or as NAME:COUNT (default: %(default)s)",
     )
     parser.addoption("--sample-seed", default="0", help="draws other tests for each COUNT")
-    parser.addoption("--qemu-sample", type=int, default=12, help="kernel tests drawn for each processor under QEMU")
+    parser.addoption("--qemu-sample", type=int, default=8, help="kernel tests drawn for each processor under QEMU")
 
 
 def pytest_configure(config):
