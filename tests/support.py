@@ -16,6 +16,7 @@ import pytest
 import tilewright as tw
 from tilewright.cpu import jit
 from tilewright.cpu.isa import RECORDS, emulated, runs_here, using
+from tilewright.cpu.threads import using_threads
 
 
 def unavailable(reason):
@@ -38,14 +39,7 @@ def using_isa(name):
     return using(record if runs_here(record) else emulated(record))
 
 
-@contextlib.contextmanager
-def threads(count):
-    before = tw.get_num_threads()
-    tw.set_num_threads(count)
-    try:
-        yield
-    finally:
-        tw.set_num_threads(before)
+threads = using_threads
 
 
 def reference(function, *inputs):

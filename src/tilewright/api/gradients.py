@@ -37,8 +37,8 @@ class Forward:
 
     def __init__(self, trace: Trace, function: Callable[..., Any], arrays: Sequence[Any], has_aux: bool) -> None:
         self.trace, self.inputs = trace, list[Value]()
-        arguments = _map_arrays(self._own, tuple(arrays), "arrays")
-        self._nest = _map_arrays(lambda leaf, _: leaf if self._is_input(leaf) else None, arguments, "", others=None)
+        arguments = map_leaves(self._own, tuple(arrays), "arrays", enters_records=False)
+        self._nest = map_leaves(lambda leaf, _: leaf if self._is_input(leaf) else None, arguments, enters_records=False)
         start = len(trace.graph.nodes)
         self.result, self.aux = function(*arguments), ()
         if has_aux:
@@ -69,6 +69,8 @@ class Forward:
         return refill(self._nest, gradients)
 
     def _own(self, leaf: Any, path: str) -> Any:
+        if isinstance(leaf, Composite):
+            return leaf
         value = self.trace.value(leaf, f"vjp: {path}")
         if value.is_weak or not value.dtype.is_float:
             return leaf if value.is_weak else Traced(self.trace, value)
@@ -77,21 +79,6 @@ class Forward:
 
     def _is_input(self, leaf: Any) -> bool:
         return isinstance(leaf, Traced) and leaf._value in self.inputs
-
-
-_SAME: Any = object()
-
-
-def _map_arrays(function: Callable[[Any, str], Any], nest: Any, path: str, others: Any = _SAME) -> Any:
-    """Like `map_leaves`, but a record of operands is kept whole, or replaced by `others`."""
-    return map_leaves(
-        lambda leaf, where: (
-            (leaf if others is _SAME else others) if isinstance(leaf, Composite) else function(leaf, where)
-        ),
-        nest,
-        path,
-        enters_records=False,
-    )
 
 
 def _run(function: Callable[..., Any], arrays: Sequence[Any], has_aux: bool) -> tuple[Any, ...]:

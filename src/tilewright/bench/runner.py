@@ -1,8 +1,8 @@
 """Runs one problem in its mode, and gives it a status."""
 
 import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from functools import cache, partial
@@ -16,6 +16,7 @@ from tilewright.bench.computation import Computation
 from tilewright.bench.data import Array
 from tilewright.bench.problem import Problem, Senseless
 from tilewright.bench.timing import Timing, measure
+from tilewright.cpu.threads import using_threads
 
 _FAST_SECONDS = 0.01
 _SHOWN_MISMATCHES = 5
@@ -162,14 +163,5 @@ def _compare(trial: _Trial, results: Mapping[str, Any]) -> Result:
     return Result(Status.PASSED)
 
 
-@contextmanager
-def _threads(count: int | None) -> Iterator[None]:
-    if not count:
-        yield
-        return
-    before = tw.get_num_threads()
-    tw.set_num_threads(count)
-    try:
-        yield
-    finally:
-        tw.set_num_threads(before)
+def _threads(count: int | None) -> AbstractContextManager[None]:
+    return using_threads(count) if count else nullcontext()

@@ -28,7 +28,7 @@ class ContractLaunch:
         batches, column, rank = kernel.batches, kernel.column, len(kernel.sizes)
         groups = [range(batches), range(batches, column), [column], range(column + 1, rank)]
         kernel, (batches, row_axes, _, _) = rearranged(kernel, groups, [0, 1, 1, 1])
-        self.kernel = kernel = kernel.rewritten(list, batches=batches)
+        self.kernel = kernel = replace(kernel, batches=batches)
         self.columns, self.depth = kernel.sizes[kernel.column], product(kernel.sizes[kernel.kept :])
 
         # From here on `b` is a formula of the batch axes, the column and one depth that counts the taps too.
@@ -67,19 +67,15 @@ class ContractLaunch:
             "ragged": self.columns % self.tile.lanes != 0,
         }
         self.unit_step = parts["a_step"] == kernel.dot.depth
-        self.tile_dot = None
-        if (
-            self.unit_step
-            and self.scale is None
-            and evaluate(product(kernel.sizes[batches : kernel.column])) > MAX_ROWS
-        ):
+        typical_rows, self.tile_dot = evaluate(product(kernel.sizes[batches : kernel.column])), None
+        if self.unit_step and self.scale is None and typical_rows > MAX_ROWS:
             self.tile_dot = next((dot for dot in isa.tile_dots if dot[:4] == kernel.dot[:4]), None)
         self.tile = self.tile._replace(rows=HEIGHT) if self.tile_dot else self.tile
         parts["on_matrix_unit"] = bool(self.tile_dot)
         self.entry_bytes = entry_bytes(self.tile, len(row_terms))
         self.has_row_span = bool(parts["row_span"])
 
-        self.turns = 4 if evaluate(product(kernel.sizes[batches : kernel.column])) > 3 * self.tile.rows else 2
+        self.turns = 4 if typical_rows > 3 * self.tile.rows else 2
         self.fixed_boxes = regions.boxes(kernel, {}) if symbols(kernel.dims()) <= {STEP} else None
         self.codes: list[jit.Code] = []
         self.variants: dict[blocking.Source, tuple[jit.Loaded, dict[int, list[jit.Loaded]]]] = {}

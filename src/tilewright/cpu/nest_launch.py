@@ -10,12 +10,11 @@ from tilewright.cpu.block import runs_across
 from tilewright.cpu.isa import Isa
 from tilewright.cpu.nest import BAND, STRIP, Blocks, Nest
 from tilewright.cpu.point import is_contiguous
-from tilewright.cpu.record import LOCAL_BYTES, Call, Fields, Places
-from tilewright.kernels.formula import ALWAYS, ZERO, Expr, axes_of, nodes, rewrite, size, total
+from tilewright.cpu.record import LOCAL_BYTES, TASK_CYCLES, Call, Fields, Places
+from tilewright.kernels.formula import ALWAYS, ZERO, Expr, axes_of, nodes, rewrite, total
 from tilewright.kernels.loops import rearranged
 from tilewright.kernels.plan import Fold, Kernel, Reduce, Window
 
-TASK_CYCLES = 20_000  # long enough to hide claiming a task, short enough to share out evenly
 TRANSPOSED_BLOCK = 64
 
 
@@ -40,9 +39,7 @@ class NestLaunch:
         self.cycles_each = (1 + operations / 3) / isa.lanes
 
         self.fields = Fields()
-        bounds = {axis: (ZERO, size(kernel.sizes[axis])) for axis in range(self.kept, len(kernel.sizes))}
-        bounds |= {slide.tap: slide.taps(kernel.sizes[slide.tap]) for slide in kernel.slides}
-        bounds |= {axis: (start, stop) for axis, start, stop in kernel.spans}
+        bounds = kernel.bounds()
         abstract = kernel.rewritten(self.fields.abstract)
         vector_axis = -1 if across_fold else self.kept - 1
         is_simple = all(is_contiguous(place, vector_axis % len(self.sizes), isa.lanes) for place in kernel.loads())

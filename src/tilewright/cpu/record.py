@@ -15,6 +15,7 @@ from tilewright.kernels.formula import Buffer, Expr, IndexMap, Term, rewrite
 ABSOLUTE, SCRATCH, FIRST_ARGUMENT = 0, 1, 2  # slots in the table of base addresses that each call fills
 LOCAL_BYTES = 4 << 20  # each thread's own scratch memory
 PARALLEL_CYCLES = 12_000  # a shorter kernel is over before other threads can help
+TASK_CYCLES = 20_000  # long enough to hide claiming a task, short enough to share out evenly
 KERNEL_TYPES = (POINTER, POINTER, POINTER, S64)  # record, base addresses, local scratch, task number
 
 Places: TypeAlias = Mapping[Buffer, tuple[int, int]]  # each buffer's slot, and its offset from that slot's address

@@ -1,6 +1,8 @@
 """The pool's memory and the number of its threads."""
 
+import contextlib
 import os
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -29,6 +31,16 @@ def set_num_threads(n: int) -> None:
     if not is_integer(n) or not 1 <= n <= MAX_THREADS:
         raise invalid("set_num_threads: n", f"an integer from 1 to {MAX_THREADS}", n)
     control[Control.WANTED] = n
+
+
+@contextlib.contextmanager
+def using_threads(count: int) -> Iterator[None]:
+    before = get_num_threads()
+    set_num_threads(count)
+    try:
+        yield
+    finally:
+        set_num_threads(before)
 
 
 def prepare_workers(threads: int) -> None:

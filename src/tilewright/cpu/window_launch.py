@@ -9,16 +9,15 @@ from tilewright.core.dims import Sizes, ceil_div, evaluate, is_static
 from tilewright.cpu import jit
 from tilewright.cpu.isa import Isa
 from tilewright.cpu.point import is_contiguous
-from tilewright.cpu.record import Call, Fields, Places
+from tilewright.cpu.record import TASK_CYCLES, Call, Fields, Places
 from tilewright.cpu.window import Rows, Stretch, WindowCode
-from tilewright.kernels.formula import ZERO, Affine, Expr, axes_of, loop, nodes, reindex, size
+from tilewright.kernels.formula import Affine, Expr, axes_of, loop, nodes, reindex
 from tilewright.kernels.plan import Window
 
 LEAST_TERMS = 100_000  # fewer take microseconds anyway, and would not repay the time to compile
 LONGEST_ROW = 4096
 MOST_OPERATIONS = 6000  # in the unrolled code
 LEAST_PIXELS, MOST_PIXELS = 4, 8
-TASK_CYCLES = 20_000
 
 _ON_INTEGERS: dict[str, Callable[..., Any]] = {
     **{op: getattr(operator, op) for op in ("add", "sub", "mul", "lt")},
@@ -31,9 +30,7 @@ class WindowLaunch:
     @staticmethod
     def of(kernel: Window, isa: Isa) -> "WindowLaunch | None":
         """None unless the channels lie side by side and the taps along a row follow a pattern that is known now."""
-        bounds = {axis: (ZERO, size(kernel.sizes[axis])) for axis in range(kernel.kept, len(kernel.sizes))}
-        bounds |= {slide.tap: slide.taps(kernel.sizes[slide.tap]) for slide in kernel.slides}
-        bounds |= {axis: (start, stop) for axis, start, stop in kernel.spans}
+        bounds = kernel.bounds()
         owners = {tap: axes_of(start) | axes_of(stop) for tap, (start, stop) in bounds.items()}
         sliding = {axis for axes in owners.values() for axis in axes}
         if not sliding or max(sliding) >= kernel.kept or math.prod(map(evaluate, kernel.sizes)) < LEAST_TERMS:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 
 from tilewright.core.dims import Dim, Shape, ceil_div, maximum
 from tilewright.core.dtypes import DType
-from tilewright.kernels.formula import Affine, Buffer, Expr, index, loop, nodes, reindex, size
+from tilewright.kernels.formula import ZERO, Affine, Buffer, Expr, index, loop, nodes, reindex, size
 
 
 class Store(NamedTuple):
@@ -109,6 +109,12 @@ class Kernel:
     @property
     def kept(self) -> int:
         return len(self.sizes) - self.reduced
+
+    def bounds(self) -> dict[int, tuple[Expr, Expr]]:
+        """Where each reduced axis's loop starts and stops."""
+        whole = {axis: (ZERO, size(self.sizes[axis])) for axis in range(self.kept, len(self.sizes))}
+        taps = {slide.tap: slide.taps(self.sizes[slide.tap]) for slide in self.slides}
+        return whole | taps | {axis: (start, stop) for axis, start, stop in self.spans}
 
     def formulas(self) -> list[Expr]:
         return [*self._controls(), *(formula for store in self.stores for formula in store)]
