@@ -7,7 +7,7 @@ from problems import generate
 from support import assert_exact, assert_same, channels_last, integers, numpy_type, threads
 
 import tilewright as tw
-from tilewright.cpu import window_launch
+from tilewright.cpu import host, window_launch
 
 
 @pytest.fixture
@@ -80,3 +80,20 @@ def test_threads_may_share_a_row_and_the_batch_may_be_empty(tiled):
         with threads(count):
             assert_same(program(x), tw.compile(layer, x, engine="reference")(x))
     assert tiled
+
+
+@pytest.mark.parametrize("dtype", ["f32", "u8"])
+def test_a_short_sum_over_one_input_channel(dtype, isa, tiled):
+    x, w = channels_last(abs(integers(2, 1, 6, 21)).astype(numpy_type(dtype))), integers(19, 1, 3, 3)
+    src, w = (tw.Quantized(x, 0.5, 2), w.astype(np.int8)) if dtype == "u8" else (x, w)
+    assert_exact(lambda x: tw.conv(x, w, integers(19), padding=1, post=["relu"]), src)
+    assert tiled
+
+
+@pytest.mark.parametrize("offset", [0, 1])
+def test_a_map_that_outgrows_the_cache_at_any_alignment(offset, isa, monkeypatch):
+    small = host.caches()._replace(l3=0)
+    monkeypatch.setattr(host, "caches", lambda: small)
+    x, out = integers(5, 80), against_fence(np.zeros(401, np.float32), "start")[offset:][:400].reshape(5, 80)
+    tw.compile(lambda x: x + x[0], x)(x, out=out)
+    assert_same(out, x + x[0])

@@ -96,7 +96,7 @@ class Nest(Code):
                 point.totals = (*point.totals, *partials[number * len(stage) : (number + 1) * len(stage)])
         for store in self.stores:
             with self._loops(group[0], self.bounds if self._varies(store) else ()) as taps:
-                _store(store, _moved(group, taps) if taps else group)
+                self._store(store, _moved(group, taps) if taps else group)
 
     def _across(self, e: Emitter, row: Point, local: Value) -> None:
         """The lanes share each fold."""
@@ -132,12 +132,17 @@ class Nest(Code):
                         point.values[term] = e.load(slot(term, point), term.dtype, lanes)
                     self._prefetch(nodes([fold.term for fold in self.folds], "load"), group, 1)
                     for store in varying:
-                        if self.streams and store is self.stores[0] and group[0].count is None:
-                            e.stream(group[0].address(store.place), [p.value(store.value).splat(lanes) for p in group])
-                        else:
-                            _store(store, group)
+                        self._store(store, group)
         for store in itertools.filterfalse(self._varies, self.stores):
             _store(store, [row])
+
+    def _store(self, store: Store, group: list[Point]) -> None:
+        """`group` has neighbouring vectors."""
+        first = group[0]
+        if self.streams and store is self.stores[0] and first.count is None:
+            first.frame.e.stream(first.address(store.place), [p.value(store.value).splat(first.lanes) for p in group])
+        else:
+            _store(store, group)
 
     def _prefetch(self, places: Sequence[Expr], points: list[Point], rows_ahead: int) -> None:
         """Keeps memory busy in both directions, though one pass over a row only reads and another only writes."""

@@ -44,6 +44,7 @@ class NestLaunch:
         vector_axis = -1 if across_fold else self.kept - 1
         is_simple = all(is_contiguous(place, vector_axis % len(self.sizes), isa.lanes) for place in kernel.loads())
         fits = isinstance(terms, int) and terms <= LOCAL_BYTES // 16
+        stores_rows = across_fold or not (kernel.reduced or self.transposes)
         code = Nest(
             isa,
             sizes=tuple(map(self.fields.number, kernel.sizes[: self.kept])),
@@ -54,7 +55,7 @@ class NestLaunch:
             unroll=1 if not is_simple or operations > 120 else 4 if operations < 20 or kernel.folds else 2,
             ragged=kernel.sizes[vector_axis] % isa.lanes != 0,
             banded=self.banded,
-            streams=across_fold and _outgrows_the_cache(kernel, isa.lanes),
+            streams=stores_rows and _outgrows_the_cache(kernel, isa.lanes),
             remembered=_costly_term(abstract) if across_fold and kernel.reduced == 1 and fits else (),
         )
         self.codes: list[jit.Code] = [code]

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tilewright.core.dims import Dim, Shape, is_static
+from tilewright.core.dims import Dim, Shape, evaluate, is_static, product
 from tilewright.kernels.formula import Affine, loop
 from tilewright.kernels.plan import Fold, Slide, Window
 from tilewright.kernels.view import View
@@ -11,7 +11,10 @@ from tilewright.primitives.checks import Checker
 from tilewright.primitives.contraction import Contraction
 from tilewright.primitives.factors import Loops, split
 from tilewright.primitives.lowering import Lowering
+from tilewright.primitives.spreading import has_channels_last
 from tilewright.primitives.window import Sliding
+
+SHORT_SUM = 32  # products, which cost less than setting up a Contract's tile for them
 
 
 @dataclass(frozen=True)
@@ -71,13 +74,14 @@ class Convolution(Contraction, Sliding):
             dst=[loop(1), channel, *(loop(slide.axis) * axis.dst[0] + axis.dst[1] for slide, axis in pairs)],
             slides=slides,
         )
-        if inputs == 1 and self.groups > 1 and outputs in (1, 2, 3):
+        is_short = self.groups == 1 and outputs != 1 and evaluate(product(a.taps for a in axes)) <= SHORT_SUM
+        if inputs == 1 and ((self.groups > 1 and outputs in (1, 2, 3)) or (is_short and has_channels_last(dst))):
             self._depthwise(plan, dst, loops, [channel])
         else:
             self.contract(plan, dst, loops, [channel])
 
     def _depthwise(self, plan: Lowering, dst: View, loops: Loops, bias_at: Sequence[Affine]) -> None:
-        """The vectors run across the groups."""
+        """For one input channel in each group. The vectors run across the result's channels."""
         plan.prefer(self.weights, (*range(1, dst.desc.ndim), 0))
         factors = split(plan, loops, self.src, self.weights, (), may_round=False)
         x, w = (
