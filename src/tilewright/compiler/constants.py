@@ -18,7 +18,7 @@ from tilewright.primitives.graph import Graph
 
 def fold(plan: Plan, graph: Graph, isa: Isa) -> tuple[list[Kernel], dict[Buffer, Array]]:
     """The kernels that are left, and the constants that they read. A constant that was packed replaces the graph's."""
-    data = {captured.buffer: bytes_of(graph.constants[value]) for value, (captured, _) in plan.constants.items()}
+    data = {captured.buffer: bytes_of(plan.graph.constants[value]) for value, (captured, _) in plan.constants.items()}
     for buffer in data:
         buffer.is_constant = True
     variable = plan.overwritten | {view.buffer for view in (*plan.inputs, *plan.outputs)}
@@ -36,7 +36,10 @@ def fold(plan: Plan, graph: Graph, isa: Isa) -> tuple[list[Kernel], dict[Buffer,
     data |= {buffer: block[offset : offset + evaluate(buffer.nbytes)] for buffer, offset in offsets.items()}
     if early:
         Executable(early, [], data, isa).bind({}, get_num_threads()).run_checked([])
-    graph.constants |= {value: Memory(view.desc, data[view.buffer]) for value, view in moved.items()}
+    for constants in (graph.constants, plan.graph.constants):
+        constants |= {
+            value: Memory(view.desc, data[view.buffer]) for value, view in moved.items() if value in constants
+        }
     return late, {buffer: data[buffer] for buffer in read}
 
 

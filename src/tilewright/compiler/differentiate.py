@@ -17,7 +17,7 @@ from tilewright.primitives.post import PostBinary, PostEltwise, PostOp, PostPrel
 from tilewright.primitives.reduce import Reduction
 from tilewright.primitives.reorder import Reorder
 from tilewright.primitives.tape import Gradients
-from tilewright.primitives.views import Reshape, ViewOperation
+from tilewright.primitives.views import Aliases, Reshape, ViewOperation
 
 
 @dataclass
@@ -118,33 +118,27 @@ class Pullback:
 
     def _refuse_stale(self, first: int, gradients: list[Value]) -> None:
         """A gradient reads forward values when it runs, and by then some may have been overwritten."""
-        nodes, bases = self.trace.graph.nodes, dict[Value, Value]()
-        for node in nodes:
-            if isinstance(node.operation, ViewOperation):
-                bases[node.result] = bases.get(node.operation.src, node.operation.src)
-        read = {bases.get(value, value) for value in needed(nodes[first:], gradients)[1]}
+        nodes = self.trace.graph.nodes
+        base = Aliases(nodes).base
+        read = set(map(base, needed(nodes[first:], gradients)[1]))
         used: set[Value] = set()
         for node in nodes[self.start : first]:
-            if node.in_place and bases.get(node.result, node.result) in read & used:
+            if node.in_place and base(node.result) in read & used:
                 raise InvalidArgument(
                     f"vjp: {node.operation.name}: out: expected no write to what a gradient still needs"
                 )
             if not node.in_place and not self.active.isdisjoint((node.result, *node.extras)):
-                used |= {bases.get(value, value) for value in (node.result, *leaves(node.operation).values())}
+                used |= set(map(base, (node.result, *leaves(node.operation).values())))
 
 
 def _is_read_later(write: Node, nodes: list[Node]) -> bool:
     """Whether what was written can reach a result. A running mean that is only updated cannot."""
-    shared = {write.result}
-    for node in (*reversed(nodes), *nodes):
-        if isinstance(node.operation, ViewOperation) and not shared.isdisjoint((node.result, node.operation.src)):
-            shared |= {node.result, node.operation.src}
+    base = Aliases(nodes).base
+    target = base(write.result)
     later = nodes[next(place for place, node in enumerate(nodes) if node is write) + 1 :]
     reading = (node for node in later if not node.in_place and not isinstance(node.operation, ViewOperation))
-    is_own = any(
-        node.result in shared and not node.in_place and not isinstance(node.operation, ViewOperation) for node in nodes
-    )
-    return is_own or any(not shared.isdisjoint(leaves(node.operation).values()) for node in reading)
+    is_own = any(node.result is target and not node.in_place for node in nodes)
+    return is_own or any(target in map(base, leaves(node.operation).values()) for node in reading)
 
 
 def _with(operation: Operation, **fields: Any) -> Operation:

@@ -16,11 +16,12 @@ from tilewright.kernels.view import View
 from tilewright.primitives.graph import Graph, Node, Value, needed
 from tilewright.primitives.lowering import Lowering
 from tilewright.primitives.reorder import Reorder
-from tilewright.primitives.views import ViewOperation
+from tilewright.primitives.views import Aliases
 
 
 @dataclass
 class Plan:
+    graph: Graph  # after the passes
     kernels: list[Kernel]
     inputs: list[View]
     outputs: list[View]  # one that is among `inputs` is handed back as it came
@@ -37,14 +38,15 @@ def lower(graph: Graph, isa: Isa) -> Plan:
     views |= captured
     lowering.movable |= captured.keys()
 
-    overwritten, bases = _lower_nodes(graph, lowering)
+    aliases = Aliases(graph.nodes)
+    overwritten = _lower_nodes(graph, lowering, aliases)
     inputs = [lowering.view(value) for value in graph.inputs]
     taken = {view.buffer for view in (*inputs, *(views[value] for value in captured))}
     outputs = []
     for value in graph.outputs:
         view = lowering.view(value)
         is_returned = value in graph.inputs and view.buffer in overwritten
-        is_whole = value not in bases or (view.desc.is_dense and view.offset == 0 and _fills_its_buffer(view))
+        is_whole = value not in aliases.bases or (view.desc.is_dense and view.offset == 0 and _fills_its_buffer(view))
         if not is_returned and (view.buffer in taken or not is_whole):
             desc = Desc.dense(view.shape, value.dtype, view.desc.order, view.desc.blocks)
             lowering.lower(Node(Reorder(value, desc), copy := Value(value.shape, value.dtype, value.is_weak)))
@@ -56,12 +58,12 @@ def lower(graph: Graph, isa: Isa) -> Plan:
     written = {buffer for kernel in lowering.kernels for buffer in kernel.writes()}
     kernels = sorted(lowering.kernels, key=lambda kernel: kernel.fault is None or bool(kernel.reads() & written))
     constants = {value: (view, views[value]) for value, view in captured.items()}
-    return Plan(kernels, inputs, outputs, constants, overwritten, lowering.notes)
+    return Plan(graph, kernels, inputs, outputs, constants, overwritten, lowering.notes)
 
 
-def _lower_nodes(graph: Graph, lowering: Lowering) -> tuple[set[Buffer], dict[Value, Value]]:
-    """Returns the buffers that are written in place, and what each view is a view of."""
-    views, overwritten, bases = lowering.views, set[Buffer](), dict[Value, Value]()
+def _lower_nodes(graph: Graph, lowering: Lowering, aliases: Aliases) -> set[Buffer]:
+    """Returns the buffers that are written in place."""
+    views, overwritten = lowering.views, set[Buffer]()
     stale: set[Value] = set()  # a slice of a blocked layout is a copy, which a later write leaves behind
 
     def refuse_stale(values: Iterable[Value]) -> None:
@@ -73,18 +75,16 @@ def _lower_nodes(graph: Graph, lowering: Lowering) -> tuple[set[Buffer], dict[Va
     for node in nodes:
         refuse_stale(leaves(node.operation).values())
         lowering.lower(node)
-        if isinstance(node.operation, ViewOperation):
-            bases[node.result] = bases.get(node.operation.src, node.operation.src)
         for argument, target in node.overwritten.items():
-            base = bases.get(target, target)
+            base = aliases.base(target)
             buffer = views[base].buffer
             if views[target].buffer is not buffer:
                 raise Unsupported(f"{node.operation.name}: {argument}: cannot write to a slice of a blocked layout")
             overwritten.add(buffer)
             if views[base].desc.blocks:
-                stale.update(value for value in bases if bases[value] is base and views[value].buffer is not buffer)
+                stale.update(v for v, view in views.items() if aliases.base(v) is base and view.buffer is not buffer)
     refuse_stale(graph.outputs)
-    return overwritten, bases
+    return overwritten
 
 
 def _fills_its_buffer(view: View) -> bool:

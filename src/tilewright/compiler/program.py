@@ -9,7 +9,7 @@ import numpy as np
 from tilewright.compiler import report, saved
 from tilewright.compiler.binding import bind
 from tilewright.compiler.engines import Arrays, CpuEngine, CpuRun, Engine, ReferenceEngine, Shortcut
-from tilewright.compiler.lower import lower
+from tilewright.compiler.passes import planned
 from tilewright.compiler.signature import Signature
 from tilewright.core.arrays import addressable, is_addressable, is_torch
 from tilewright.core.errors import InvalidArgument, Unsupported, invalid
@@ -27,7 +27,7 @@ class Program:
 
     def __init__(self, signature: Signature, engine: str = "cpu") -> None:
         self._signature, self._engine_name, record = signature, engine, isa.current()
-        self._plan = plan = lower(signature.graph, record)
+        self._plan = plan = planned(signature.graph, record)
         self._engine: Engine = (
             CpuEngine(signature, plan, record) if engine == "cpu" else ReferenceEngine(signature, plan)
         )

@@ -1,5 +1,6 @@
 """Reshape, transpose and slice. Their results share `src`'s memory where the strides allow."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ from tilewright.kernels.formula import const
 from tilewright.kernels.plan import Map
 from tilewright.kernels.view import View
 from tilewright.primitives.checks import Checker
-from tilewright.primitives.graph import Value
+from tilewright.primitives.graph import Node, Value
 from tilewright.primitives.lowering import Lowering
 from tilewright.primitives.operation import Operation
 from tilewright.primitives.tape import Gradients, Tape
@@ -121,6 +122,25 @@ class SliceBackward(Operation):
         part = _sliced(dst, self.index, self.diff_dst.shape)
         plan.add(Map(sizes=dst.shape, stores=(dst.write(const(0, plan.real)),)))
         plan.add(Map(sizes=part.shape, stores=(part.write(plan.read(self.diff_dst)),)))
+
+
+class Aliases:
+    """Which values of these nodes may share memory."""
+
+    def __init__(self, nodes: Sequence[Node]) -> None:
+        self.bases: dict[Value, Value] = {}  # of each view
+        for node in nodes:
+            if isinstance(node.operation, ViewOperation):
+                self.bases[node.result] = self.base(node.operation.src)
+        self._written = {self.base(value) for node in nodes for value in node.overwritten.values()}
+
+    def base(self, value: Value) -> Value:
+        """What it is a view of, or else itself."""
+        return self.bases.get(value, value)
+
+    def is_steady(self, *values: Value) -> bool:
+        """Whether nothing writes to them in place, so that they read the same anywhere in the program."""
+        return self._written.isdisjoint(map(self.base, values))
 
 
 def _sliced(source: View, index: tuple[Any, ...], shape: Shape) -> View:
