@@ -213,3 +213,15 @@ X, W = integers(4, 3), integers(3, 2)
 def test_errors_name_the_operation(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize("groups", [1, 2, 4])
+@pytest.mark.parametrize("images", [0, 3])
+def test_few_weights_are_summed_image_by_image(groups, images, isa):
+    def gradient(diff, x):
+        return tw.backward.conv_weights(diff, x, tw.Desc((4, 4 // groups, 3, 1), "f32"), padding=1, groups=groups)
+
+    program = tw.compile(gradient, tw.Desc(("n", 4, 9, 12), "f32", "nhwc"), tw.Desc(("n", 4, 9, 10), "f32", "nhwc"))
+    diff, x = integers(images, 4, 9, 12), integers(images, 4, 9, 10)
+    assert_same(program(diff, x), reference(gradient, diff, x))
+    assert [kernel.name for kernel in program.kernels][-1] == "reduce"

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from tilewright.core.dims import ceil_div
 from tilewright.cpu import host
-from tilewright.cpu.brgemm import Tile
+from tilewright.cpu.brgemm import STRIDED_BLOCK, Tile
 from tilewright.cpu.record import LOCAL_BYTES
 
 # How the micro-kernel comes by `b`: in panels made beforehand, where it lies, or in panels made block by block.
@@ -29,6 +29,7 @@ class Problem(NamedTuple):
     entry_bytes: int
     in_panels: bool  # whether `b`, or what it is computed from, lies in panels
     dot_depth: int
+    unit_step: bool
 
 
 class Cuts(NamedTuple):
@@ -44,7 +45,7 @@ def block_bytes() -> int:
 
 @functools.lru_cache(4096)
 def cut(problem: Problem, source: Source, threads: int) -> Cuts:
-    batches, tiles, panels, depth, tile, item_bytes, entry_bytes, in_panels, dot_depth = problem
+    batches, tiles, panels, depth, tile, item_bytes, entry_bytes, in_panels, dot_depth, unit_step = problem
     panel_row, budget, grain = tile.width * item_bytes, block_bytes(), _DEPTH_GRAIN
     from_memory = source == "direct" and depth * panels * panel_row > budget
     if tiles <= 2 and source == "packed":  # nothing is used again: stream each panel from end to end
@@ -57,6 +58,8 @@ def cut(problem: Problem, source: Source, threads: int) -> Cuts:
     elif tiles <= 8 and not in_panels:
         widest = min(panels, 4096 // panel_row)
         deepest = _STREAMS if from_memory else budget // (widest * panel_row)
+    elif not unit_step:  # the lines of `a` must stay for the next tile
+        deepest, widest = min(STRIDED_BLOCK, budget // panel_row), 0
     else:
         deepest, widest = budget // (min(panels * panel_row, 512)), 0
     depth_block = ceil_div(ceil_div(max(depth, 1), ceil_div(max(depth, 1), deepest)), grain) * grain

@@ -21,6 +21,7 @@ from tilewright.kernels.formula import Expr, nodes
 from tilewright.kernels.plan import Dot
 
 MAX_ROWS = 8  # each row's address takes a general register
+STRIDED_BLOCK = 512  # of the depth, where each step of `a` lies in a cache line of its own
 BUSY_CHAINS = 8  # independent sums that keep two multiply-add units of latency 4 busy
 
 
@@ -177,6 +178,8 @@ class Brgemm(Code):
                     point.values |= values
                 if self.turns and len(depths) == self.walk.unroll and depth is depths[0]:
                     self._prefetch(e, given, points[0])
+                if not self.unit_step:  # the next block, which the processor does not foresee
+                    e.prefetch(rows[-1].at((depth + STRIDED_BLOCK) * given.a_step), level=2)
                 self._step(e, given, rows, points, sums)
 
     def _points(self, e: Emitter, given: Arguments, fields: Value, depth: Value, masked: bool) -> list[Point]:

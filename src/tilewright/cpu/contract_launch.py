@@ -97,7 +97,16 @@ class ContractLaunch:
             return Call(driver, 0, [], 0)
         cycles = batches * tiles * panels * (depth + 8) * tile.rows * tile.vectors / 2
         problem = blocking.Problem(
-            batches, tiles, panels, depth, tile, item_bytes, self.entry_bytes, self.in_panels, self.kernel.dot.depth
+            batches,
+            tiles,
+            panels,
+            depth,
+            tile,
+            item_bytes,
+            self.entry_bytes,
+            self.in_panels,
+            self.kernel.dot.depth,
+            self.unit_step,
         )
         cuts = blocking.cut(problem, source, threads if cycles > PARALLEL_CYCLES else 1)
 

@@ -84,8 +84,9 @@ class Convolution(Contraction, Sliding):
         """For one input channel in each group. The vectors run across the result's channels."""
         plan.prefer(self.weights, (*range(1, dst.desc.ndim), 0))
         factors = split(plan, loops, self.src, self.weights, (), may_round=False)
+        across = 0 if self.groups > 1 else loops.column
         x, w = (
-            self.across_channels(plan, factor.operand, factor.exact(plan, factors.dot.total), axis, sizes, 0)
+            self.across_channels(plan, factor.operand, factor.exact(plan, factors.dot.total), axis, sizes, across)
             for factor, axis, sizes in ((factors.src, 1, loops.src_sizes), (factors.weights, 0, loops.sizes))
         )
         folds, stores = (Fold("sum", loops.slid(x) * w),), self.stores(plan, dst, loops, factors, bias_at)
