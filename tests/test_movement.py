@@ -193,3 +193,9 @@ def test_the_reference_agrees_with_torch(number, torch):
     np.testing.assert_allclose(reference(lambda x: tw.resample(x, size, "linear"), x), linear, 0, 1e-13)
     assert_same(reference(lambda x: tw.resample(x, size), x), functions.interpolate(tensor, size, mode="nearest-exact"))
     assert_same(reference(lambda x: tw.shuffle(x, 2), x), functions.channel_shuffle(tensor, 2))
+
+
+def test_linear_resampling_keeps_an_infinity_where_it_lands_on_it():
+    x = np.float32([[[[1, np.inf], [0.1, 3]]]])
+    assert_same(tw.resample(x, (2, 2), "linear"), x)
+    assert_same(tw.resample(x[:, :, 0], 4, "linear"), np.float32([[[1, np.inf, np.inf, np.inf]]]))

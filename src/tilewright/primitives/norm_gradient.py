@@ -72,18 +72,19 @@ class NormGradient(Operation):
 
         # The saved mean was rounded. The data shows by how much, which matters when it lies far from zero.
         reach = abs(mean) * 2.0 ** -FORMATS[plan.real].mantissa
-        residue = (sums[2] / norm.count).clamp(-reach, reach) if is_centred else const(0, plan.real)
+        each = 1 / norm.count  # a row's second pass would wait for each division
+        residue = (sums[2] * each).clamp(-reach, reach) if is_centred else const(0, plan.real)
         plain, product = sums[0], (-residue).fma(sums[0], sums[1]) if is_centred else sums[1]
         stores = []
         if self.kind == "batch":
             stores += norm.extras({SCALE: _normalised(norm, product, inverse), SHIFT: plain}, norm.parameter)
             plain, product = plain * scale, product * scale
         diff_mean = norm.read(self.diff_mean, norm.statistic) - inverse * plain
-        diff_variance = norm.read(self.diff_variance, norm.statistic) - inverse * product * inverse * inverse * 0.5
+        diff_variance = norm.read(self.diff_variance, norm.statistic) - inverse * product * (inverse * inverse * 0.5)
         if self.is_given:
             stores += norm.extras({MEAN: diff_mean, VARIANCE: diff_variance}, norm.statistic)
-        slope = diff_variance * 2 / norm.count
-        intercept = (-residue).fma(slope, diff_mean / norm.count) if is_centred else const(0, plan.real)
+        slope = diff_variance * (2 * each)
+        intercept = (-residue).fma(slope, diff_mean * each) if is_centred else const(0, plan.real)
 
         is_fused = wants_src and norm.can_write(last)
         if not is_fused:

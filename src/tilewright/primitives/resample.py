@@ -25,13 +25,15 @@ class Axis(NamedTuple):
     size: Dim
     is_linear: bool
 
-    def taps(self, result: int, real: DType) -> list[tuple[Expr, Expr | None]]:
+    def taps(self, result: int, real: DType, halves: bool = False) -> list[tuple[Expr, Expr | None]]:
         """What the result on that loop reads, and with which weight."""
         unit, twice = size(2 * self.size), (index(0) * 2 + 1) * size(self.extent)
         if not self.is_linear:
             return [(self._table(twice // unit, self.size, result), None)]
         place = (twice - size(self.size)).clamp(0, unit * size(self.extent - 1))
         beyond = place % unit
+        if halves:  # on a source, both taps read it. A weight of 0 would turn an infinity into NaN.
+            beyond = beyond.eq(0).select(size(self.size), beyond)
         taps = (place // unit, unit - beyond), (ceil_div(place, unit), beyond)
         weighted = ((at, (share.to(F64) / unit.to(F64)).to(real)) for at, share in taps)
         return [(self._table(at, self.size, result), self._table(w, self.size, result)) for at, w in weighted]
@@ -78,7 +80,9 @@ class Resample(Operation):
         transposes = self.algorithm == "linear" and evaluate(dst.shape[1]) >= 8
         source = spreading.read_channels_last(plan, self.src) if transposes else plan.read(self.src)
         value = None
-        for corner in itertools.product(*(axis.taps(2 + n, real) for n, axis in enumerate(self.axes(plan)))):
+        for corner in itertools.product(
+            *(axis.taps(2 + n, real, halves=True) for n, axis in enumerate(self.axes(plan)))
+        ):
             positions, weights = zip(*corner)
             [x] = reindex([source], [loop(0), loop(1), *positions])
             if self.algorithm == "nearest":
@@ -107,6 +111,9 @@ class ResampleBackward(Resample):
 
     def check(self, ask: Checker) -> Shape:
         return self.src.shape
+
+    def gradient(self, tape: Tape, diff: Value) -> Gradients:
+        return {"diff_dst": tape(Resample(diff, self.size, self.algorithm))}
 
     def lower(self, plan: Lowering) -> None:
         dst, axes = plan.result(like=[self.diff_dst]), self.axes(plan)
