@@ -1,6 +1,7 @@
 """Deep-learning kernels, generated from Python at run time."""
 
 from tilewright.api import backward, post
+from tilewright.api.attention import attention
 from tilewright.api.gradients import vjp
 from tilewright.api.movement import concat, resample, shuffle, sum
 from tilewright.api.norms import batch_norm, group_norm, layer_norm, lrn, reduce, rms_norm
@@ -44,6 +45,7 @@ __all__ = [
     "Program",
     "Quantized",
     "Unsupported",
+    "attention",
     "backward",
     "batch_norm",
     "binary",

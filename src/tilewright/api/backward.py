@@ -1,9 +1,11 @@
 """The backward primitives: `OP(diff_dst, *forward_arguments, **forward_keywords)` gives one gradient for each array.
 
 `dst=` and `stats=` take what the forward pass gave, which is otherwise computed again where it is needed. A Desc may
-stand for an operand that is not read. `conv_data`, `conv_weights` and the like give one gradient alone.
+stand for an operand that is not read. `conv_data`, `conv_weights` and the like give one gradient alone;
+those of the bias need only `diff_dst`.
 """
 
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -14,6 +16,7 @@ from tilewright.api.submit import run_traced
 from tilewright.compiler.trace import Trace
 from tilewright.compiler.traced import Traced
 from tilewright.core.desc import Desc
+from tilewright.core.dims import symbols
 from tilewright.core.errors import InvalidArgument, invalid, invalid_kind
 from tilewright.core.tree import leaves, map_leaves
 from tilewright.primitives.checks import Checker
@@ -34,6 +37,8 @@ def _of(forward: Callable[..., Any], only: str | None = None, suffix: str = "") 
 
         def stand_in(leaf: Any, path: str) -> Any:
             if isinstance(leaf, Desc):
+                if not symbols(leaf.shape) <= symbols(size for value in trace.graph.inputs for size in value.shape):
+                    raise invalid(f"{name}: {path}", "only run-time dimensions that the inputs have", leaf.shape)
                 absent[leaf := Value(leaf.shape, leaf.dtype)] = path
             return leaf
 
@@ -42,6 +47,8 @@ def _of(forward: Callable[..., Any], only: str | None = None, suffix: str = "") 
             for key, item in given.items()
             if key != "desc" and any(hasattr(leaf, "shape") for leaf in leaves(item).values())
         }
+        if only is not None and given.get(only) is None:
+            raise invalid_kind(f"{name}: {only}", "an array or a Desc", None)
         varying = [key for key in arrays if only in (None, key)]
         start = len(trace.graph.nodes)
 
@@ -72,6 +79,8 @@ def _of(forward: Callable[..., Any], only: str | None = None, suffix: str = "") 
 def _saved(trace: Trace, name: str, forward: Forward, dst: Any, stats: Any) -> dict[Value, Value]:
     result = next(iter(forward.results.values()))
     extras = next((node.extras for node in forward.pullback.nodes if node.result is result), ())
+    if isinstance(forward.result, tuple) and isinstance(dst, tuple) and dst:  # all that the forward pass returned
+        dst, stats = dst[0], [*leaves(dst[1:]).values()] if stats is None else stats
     stats = () if stats is None else stats if isinstance(stats, tuple | list) else (stats,)
     if stats and len(stats) != len(extras):
         raise invalid(f"{name}: stats", f"{len(extras)} arrays", len(stats))
@@ -83,13 +92,23 @@ def _saved(trace: Trace, name: str, forward: Forward, dst: Any, stats: Any) -> d
     return saved
 
 
-def conv_bias(diff_dst: Any, *, dtype: object = None) -> Any:
-    """The sum over every axis but the channels."""
-    rank = len(getattr(diff_dst, "shape", ()))
-    return norms.reduce(diff_dst, "sum", (0, *range(2, rank)), dtype=dtype)
+def _of_bias(forward: Callable[..., Any]) -> Callable[..., Any]:
+    with_arguments = _of(forward, "bias", "_bias")
+
+    @functools.wraps(with_arguments)
+    def backward(diff_dst: Any, *arguments: Any, **keywords: Any) -> Any:
+        if arguments or keywords.keys() - {"dtype"}:
+            return with_arguments(diff_dst, *arguments, **keywords)
+        if (rank := len(getattr(diff_dst, "shape", ()))) < 2:
+            name, got = f"backward.{with_arguments.__name__}: diff_dst", getattr(diff_dst, "shape", diff_dst)
+            raise invalid(name, "an array of shape (batch, channels, *spatial)", got)
+        return norms.reduce(diff_dst, "sum", (0, *range(2, rank)), **keywords)
+
+    return backward
 
 
-deconv_bias = inner_product_bias = conv_bias
+conv_bias, deconv_bias = _of_bias(operations.conv), _of_bias(operations.deconv)
+inner_product_bias = _of_bias(operations.inner_product)
 conv_data, conv_weights = _of(operations.conv, "src", "_data"), _of(operations.conv, "weights", "_weights")
 deconv_data, deconv_weights = _of(operations.deconv, "src", "_data"), _of(operations.deconv, "weights", "_weights")
 matmul_data, matmul_weights = _of(operations.matmul, "src", "_data"), _of(operations.matmul, "weights", "_weights")

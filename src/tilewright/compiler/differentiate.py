@@ -1,11 +1,12 @@
 """Recording the operations that take gradients back through part of a trace."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from tilewright.compiler.trace import Trace
+from tilewright.compiler.versions import remove_writes
 from tilewright.core.desc import Desc
 from tilewright.core.dtypes import F32, F64, DType
 from tilewright.core.errors import InvalidArgument, Unsupported
@@ -33,28 +34,46 @@ class _Tape:
     def all(self, operation: Operation, dtype: DType | None = None) -> tuple[Value, ...]:
         return self(operation, dtype), *self.trace.graph.nodes[-1].extras
 
+    def through(self, nodes: list[Node], src: Value, diff: Value) -> tuple[list[Node], Value]:
+        recorded, start = self.trace.graph.nodes, len(self.trace.graph.nodes)
+        recorded += nodes
+        [gradient] = Pullback(self.trace, start, [src])([(nodes[-1].result, diff)])
+        nodes, recorded[start:] = recorded[start:], []
+        return nodes, gradient
+
 
 class Pullback:
     """For the nodes of `trace` from `start` to its present end, which depend on `inputs`."""
 
     def __init__(self, trace: Trace, start: int, inputs: Sequence[Value]) -> None:
+        remove_writes(trace, start)
         self.trace, self.inputs, self.start, self.nodes = trace, inputs, start, trace.graph.nodes[start:]
-        self.active = set(inputs)
+        self.active, self.base = set(inputs), Aliases(trace.graph.nodes).base
+        self.written: dict[Value, Node] = {}  # what has been given active values in place, as a running mean is
         for node in self.nodes:
-            depends = not self.active.isdisjoint(leaves(node.operation).values())
-            if node.in_place and node.result.dtype.is_float and (depends or node.result in self.active):
-                if node.result in self.active or _is_read_later(node, self.nodes):
-                    raise Unsupported(f"vjp: {node.operation.name}: a write in place cannot be differentiated")
-            elif depends:
-                self.active |= {value for value in (node.result, *node.extras) if value.dtype.is_float}
+            operands = leaves(node.operation).values()
+            depends = not self.active.isdisjoint(operands)
+            if node.in_place:
+                if node.result in self.active:
+                    raise _unwritable(node)
+                if node.result.dtype.is_float and (depends or any(self.base(x) in self.written for x in operands)):
+                    self.written[self.base(node.result)] = node
+            elif not isinstance(node.operation, ViewOperation):
+                self._refuse_written(operands)
+            if depends:
+                made = node.extras if node.in_place else (node.result, *node.extras)
+                self.active |= {value for value in made if value.dtype.is_float}
 
     def __call__(self, seeds: Sequence[tuple[Value, Value]], saved: Mapping[Value, Value] = {}) -> list[Value]:
         """From (result, its gradient) pairs to the inputs' gradients. `saved` stands in for forward results."""
         first, diffs = len(self.trace.graph.nodes), dict[Value, Value]()
+        self._refuse_written(value for value, _ in seeds)
         for value, diff in seeds:
             self._add(diffs, value, diff)
         for node in reversed(self.nodes):
-            if not node.in_place and not diffs.keys().isdisjoint((node.result, *node.extras)):
+            if not diffs.keys().isdisjoint((node.result, *node.extras)):
+                if node.in_place:
+                    raise _unwritable(node)
                 for step in reversed(self._unfused(node)):
                     self._back(step, diffs, saved)
         gradients = [diffs.get(value) or self._zeros(value) for value in self.inputs]
@@ -116,6 +135,11 @@ class Pullback:
     def _zeros(self, like: Value) -> Value:
         return self.trace.record(Reorder(self.trace.value(0.0, "vjp"), Desc(like.shape, like.dtype, "any")))
 
+    def _refuse_written(self, values: Iterable[Value]) -> None:
+        for base in map(self.base, values):
+            if base in self.written:
+                raise _unwritable(self.written[base])
+
     def _refuse_stale(self, first: int, gradients: list[Value]) -> None:
         """A gradient reads forward values when it runs, and by then some may have been overwritten."""
         nodes = self.trace.graph.nodes
@@ -123,7 +147,7 @@ class Pullback:
         read = set(map(base, needed(nodes[first:], gradients)[1]))
         used: set[Value] = set()
         for node in nodes[self.start : first]:
-            if node.in_place and base(node.result) in read & used:
+            if node.in_place and base(node.result) in read and base(node.result) in used:
                 raise InvalidArgument(
                     f"vjp: {node.operation.name}: out: expected no write to what a gradient still needs"
                 )
@@ -131,14 +155,11 @@ class Pullback:
                 used |= set(map(base, (node.result, *leaves(node.operation).values())))
 
 
-def _is_read_later(write: Node, nodes: list[Node]) -> bool:
-    """Whether what was written can reach a result. A running mean that is only updated cannot."""
-    base = Aliases(nodes).base
-    target = base(write.result)
-    later = nodes[next(place for place, node in enumerate(nodes) if node is write) + 1 :]
-    reading = (node for node in later if not node.in_place and not isinstance(node.operation, ViewOperation))
-    is_own = any(node.result is target and not node.in_place for node in nodes)
-    return is_own or any(target in map(base, leaves(node.operation).values()) for node in reading)
+def _unwritable(write: Node) -> Unsupported:
+    return Unsupported(
+        f"vjp: {write.operation.name}: a write in place can be differentiated only if the function itself made the "
+        "array, and without tw.post.sum"
+    )
 
 
 def _with(operation: Operation, **fields: Any) -> Operation:

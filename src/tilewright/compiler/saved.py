@@ -17,6 +17,7 @@ from tilewright.core.memory import Memory
 from tilewright.core.quantized import Quantized
 from tilewright.core.sparse import Sparse
 from tilewright.core.tree import Composite
+from tilewright.primitives.attention_function import Function
 from tilewright.primitives.dropout import Dropout
 from tilewright.primitives.graph import Graph, Node, Requirement, Value
 from tilewright.primitives.operation import Operation
@@ -27,6 +28,7 @@ VERSION = 1
 
 _TUPLES: dict[str, Any] = {"node": Node, "requirement": Requirement, "span": Span, "symbol": Symbol, "call": Call}
 _RECORDS: dict[str, Any] = {"graph": Graph, "desc": Desc, "quantized": Quantized, "dropout": Dropout, "sparse": Sparse}
+_RECORDS["function"] = Function
 
 
 def _tags() -> dict[str, Any]:

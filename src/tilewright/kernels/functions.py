@@ -102,6 +102,15 @@ def decay(x: V) -> V:
     return m.fma(scale, scale)
 
 
+def short_exp(x: V) -> V:
+    """As `decay`, and shorter still in f32, where it adds an error as large as the rounding of `x`. Below overflow."""
+    if x.dtype is F64:
+        return decay(x)
+    x, slope, rounder = x.maximum(-127 * math.log(2)), 1 / math.log(2), x.lift(1.5 * 2**23 + 127)
+    shifted = x.fma(slope, rounder)
+    return polynomial(x.fma(slope, rounder - shifted), _EXP2) * (shifted.bitcast(S32) << 23).bitcast(F32)
+
+
 def expm1(x: V) -> V:
     """e^x - 1, for x ≤ 0."""
     n, m = _split_exp(x.maximum(-SATURATED))

@@ -48,13 +48,13 @@ def check(dropout: Dropout, ask: Checker, shape: Shape) -> None:
         ask.shape("dropout.mask", mask.shape, shape, f"the result's shape, {shape}")
 
 
-def apply(dropout: Dropout, plan: Lowering, value: Expr) -> tuple[Expr, tuple[Store, ...]]:
-    """What is left of a formula of the result's axes, and the store of the mask."""
+def apply(dropout: Dropout, plan: Lowering, value: Expr, shape: Shape | None = None) -> tuple[Expr, tuple[Store, ...]]:
+    """What is left of a formula of the result's axes, or those of `shape`, and the store of the mask."""
     p = plan.read(dropout.p).to(F32)
     message = f"{plan.node.operation.name}: dropout.p: expected {PROBABILITY}, got another number"
     plan.refuse(~((p >= 0) & (p <= 1)), (), message)
 
-    number = row_major_index(plan.node.result.shape)
+    number = row_major_index(plan.node.result.shape if shape is None else shape)
     words = philox(plan.read(dropout.offset), number & ~3, plan.read(dropout.seed))
     low, high = ((number & 1).eq(0).select(even, odd) for even, odd in (words[:2], words[2:]))
     keeps = (number & 2).eq(0).select(low, high) > (p.to(F64) * (2.0**32 - 1)).to(S64)

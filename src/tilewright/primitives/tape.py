@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 from tilewright.core.dtypes import DType
-from tilewright.primitives.graph import Value
+from tilewright.primitives.graph import Node, Value
 
 if TYPE_CHECKING:
     from tilewright.primitives.operation import Operation
@@ -25,3 +25,6 @@ class Tape(Protocol):
 
     def all(self, operation: "Operation", dtype: DType | None = None) -> tuple[Value, ...]:
         """The same, with the further results."""
+
+    def through(self, nodes: list[Node], src: Value, diff: Value) -> tuple[list[Node], Value]:
+        """For nodes that are not in the trace: they and those that take their last result's `diff` to `src`'s."""

@@ -22,7 +22,7 @@ def run(graph: Graph, inputs: list[Array], sizes: Sizes) -> list[Array]:
     with np.errstate(all="ignore"):
         for node in graph.nodes:
             read = Operands(node, arrays, sizes)
-            result = (_view if isinstance(node.operation, ViewOperation) else _result)(node.operation, read)
+            result = (_view if isinstance(node.operation, ViewOperation) else result_of)(node.operation, read)
             if node.in_place:
                 arrays[node.result][...] = result
             else:
@@ -30,14 +30,14 @@ def run(graph: Graph, inputs: list[Array], sizes: Sizes) -> list[Array]:
     return [arrays[value] for value in graph.outputs]
 
 
-def _result(op: Operation, read: Operands) -> Array:
+def result_of(op: Operation, read: Operands) -> Array:
     dtype = read.node.result.dtype
     computed = formulas.compute(op, read)
     value, *extras = computed if isinstance(computed, tuple) else (computed,)
     read.arrays |= {target: narrow(extra, target.dtype) for target, extra in zip(read.node.extras, extras, strict=True)}
     value = np.broadcast_to(value, read.shape)
     if op.dropout is not None:
-        value, keeps = _dropped(value, op.dropout, read)
+        value, keeps = dropped(value, op.dropout, read)
     for step in op.post:
         value = formulas.apply(step, value, read)
     if op.dst_scale is not None:
@@ -49,11 +49,11 @@ def _result(op: Operation, read: Operands) -> Array:
     return narrow(value, dtype)
 
 
-def _dropped(value: Array, dropout: Dropout, read: Operands) -> tuple[Array, Array]:
+def dropped(value: Array, dropout: Dropout, read: Operands) -> tuple[Array, Array]:
     p = read(dropout.p).astype(np.float32).item()
     if not 0 <= p <= 1:
         raise invalid(f"{read.node.operation.name}: dropout.p", PROBABILITY, p)
-    keeps = chance.kept(read.shape, p, read(dropout.seed).item(), read(dropout.offset).item())
+    keeps = chance.kept(value.shape, p, read(dropout.seed).item(), read(dropout.offset).item())
     return np.where(keeps, value / np.float64(1 - p), 0), keeps
 
 

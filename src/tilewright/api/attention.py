@@ -1,0 +1,86 @@
+"""Scaled dot-product attention."""
+
+from collections.abc import Callable
+from typing import Any, Literal, Unpack
+
+import numpy as np
+
+from tilewright.api.keywords import Keywords
+from tilewright.api.submit import submit
+from tilewright.compiler.trace import Handle, Trace, active
+from tilewright.compiler.traced import Traced
+from tilewright.core.dtypes import F32, F64
+from tilewright.core.errors import Unsupported, invalid, invalid_kind
+from tilewright.core.tree import leaves, map_leaves
+from tilewright.primitives.attention import Attention
+from tilewright.primitives.attention_function import Function
+from tilewright.primitives.checks import Checker
+from tilewright.primitives.dropout import Dropout
+from tilewright.primitives.graph import Value
+
+
+def attention(
+    query: Any,
+    key: Any,
+    value: Any,
+    *,
+    mask: Any = None,
+    causal: bool | Literal["bottom_right"] = False,
+    scale: Any = None,
+    score: Callable[[Any], Any] | Function | None = None,
+    return_stats: bool = False,
+    **keywords: Unpack[Keywords],
+) -> Any:
+    """`softmax(score(query @ key.T * scale) + mask) @ value`, on (batch, heads, tokens, size).
+
+    Key and value may have fewer heads. `scale` is 1 / √size by default. A boolean mask is true where a token may
+    attend, and any other is added. `causal=True` aligns the first query with the first key, and "bottom_right" the last
+    with the last. `score` is a pointwise function, which is traced. `return_stats` gives `(dst, log_sum_exp)`.
+    """
+    wants_all = return_stats is not False and Checker("attention", []).flag("return_stats", return_stats)
+    if not isinstance(dropout := keywords.pop("dropout", None), Dropout | None):
+        raise invalid("attention: dropout", "a tw.Dropout", dropout)
+    function = traced_score(score, query, key, value)
+    record = Attention(
+        query=query, key=key, value=value, mask=mask, causal=causal, scale=scale, score=function, inner_dropout=dropout
+    )
+    results = submit(record, keywords)
+    return results if wants_all else results[0]
+
+
+def traced_score(score: Any, query: Any, key: Any, value: Any) -> Function | None:
+    """Outside `tw.compile` it is traced at each call, since what it closes over may have changed."""
+    if score is None or isinstance(score, Function):
+        return score
+    if not callable(score):
+        raise invalid_kind("attention: score", "a function", score)
+    trace = active.get() or Trace()
+    shapes = {
+        name: Value(tuple(getattr(x, "shape", ())), F32) for name, x in zip(Attention.operands, (query, key, value))
+    }
+    plain = Attention(**shapes)  # type: ignore[arg-type]
+    plain.check(Checker("attention", []))
+    scores = Value(plain.scores(), F64 if "float64" in str(getattr(query, "dtype", "")) else F32)
+    start = len(trace.graph.nodes)
+    with trace.running():
+        outcome = score(Traced(trace, scores))
+    if not isinstance(outcome, Handle):
+        raise invalid_kind("attention: score", "a function that returns a traced value", outcome)
+
+    # What does not depend on the scores is computed beforehand, where there is a trace to do that.
+    inside, outside, varying = [], [], {scores}
+    for node in trace.graph.nodes[start:]:
+        if varying.isdisjoint(leaves(node.operation).values()) and trace is active.get():
+            outside.append(node)
+        elif Function.can_hold(node):
+            inside.append(node)
+            varying.add(node.result)
+        else:
+            raise Unsupported(f"attention: score: expected pointwise operations, got {node.operation.name}")
+    trace.graph.nodes[start:] = outside
+    function = Function.of(inside, [scores], trace.value(outcome, "attention: score"))
+    if trace is active.get():
+        return function
+    data = trace.graph.constants
+    function = map_leaves(lambda x, _: np.asarray(data[x]).item() if x.is_weak else data[x], function)
+    return function

@@ -1,0 +1,99 @@
+"""Attention: two contractions around a softmax whose scores are never stored, and its gradient."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tilewright.core.dtypes import DType
+from tilewright.kernels.formula import Expr, const, nodes, total
+from tilewright.kernels.plan import Dot, Kernel
+
+# The numbers of the totals that formulas read.
+PRODUCT, PEAK, MASS, MIXTURE, POWER = range(5)
+DIFF_PRODUCT, DIFF_QUERY, DIFF_KEY, DIFF_VALUE = range(1, 5)
+
+
+class Product(NamedTuple):
+    """The two factors of a fold, in the types that `dot` takes. Sums need not be a whole number of its steps."""
+
+    a: Expr
+    b: Expr
+    dot: Dot
+
+
+@dataclass(frozen=True, kw_only=True)
+class OverScores(Kernel):
+    """The axes are `batches` of them, then any that share keys and values, then the query, the column of a value, the
+    key and the depth. `spans` may have one, which stops the keys at a formula of the query that never falls."""
+
+    batches: int
+    reduced: int = 2
+
+    @property
+    def query(self) -> int:
+        return len(self.sizes) - 4
+
+    @property
+    def column(self) -> int:
+        return len(self.sizes) - 3
+
+    @property
+    def key(self) -> int:
+        return len(self.sizes) - 2
+
+    @property
+    def depth(self) -> int:
+        return len(self.sizes) - 1
+
+    @property
+    def real(self) -> DType:
+        return self.folds[PRODUCT].term.dtype
+
+    def product(self, fold: int) -> Product:
+        term = self.folds[fold].term
+        return Product(term.operands[0], term.operands[1], term.detail)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attention(OverScores):
+    """Four folds, then the stores, which read the last three.
+
+    - PRODUCT sums `query * key` over the depth.
+    - PEAK is the largest score, which is a formula of PRODUCT, over the keys.
+    - MASS sums POWER, which stands for e^(score - PEAK), and for 0 where every score is -inf.
+    - MIXTURE sums `weight * value` over the keys. The weight is a formula of POWER, and proportional to it, so the sum
+      can be rescaled as the peak grows. With `second_pass` it is any formula, and POWER in it is divided by MASS.
+    """
+
+    second_pass: bool = False
+
+    @property
+    def score(self) -> Expr:
+        return self.folds[PEAK].term
+
+    @property
+    def allowed(self) -> Expr | None:
+        """What is known without the product: where this is false, the score is -inf and the weight is 0."""
+        score = self.score
+        if self.second_pass or score.op != "select" or score.operands[2] is not const(-math.inf, score.dtype):
+            return None
+        return None if nodes(score.operands[:1], "total") else score.operands[0]
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionBackward(OverScores):
+    """Five sums of products. The `a` of the last three is a formula of the first two.
+
+    - PRODUCT sums `query * key` over the depth, and DIFF_PRODUCT sums `diff * value` over the columns.
+    - DIFF_QUERY sums `slope * key` over the keys.
+    - DIFF_KEY sums `slope * query`, and DIFF_VALUE `weight * diff`, over the queries and the axes that share keys.
+
+    Each store reads one of the last three, and one that no store reads is not needed. A store that reads none of them
+    is made at every score, and then there is no span.
+    """
+
+    def stores_of(self, fold: int | None) -> list[int]:
+        """Which stores read that sum; for None, which are made at every score."""
+        sums = {total(self.real, number): number for number in (DIFF_QUERY, DIFF_KEY, DIFF_VALUE)}
+        read = [{sums[node] for node in nodes(store, "total") if node in sums} for store in self.stores]
+        return [number for number, found in enumerate(read) if (fold in found if fold else not found)]

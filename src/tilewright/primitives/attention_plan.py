@@ -1,0 +1,190 @@
+"""From the attention records to their kernels."""
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from tilewright.core.dims import Dim
+from tilewright.core.dtypes import BF16, S64, U16
+from tilewright.kernels import attention as kernels
+from tilewright.kernels import functions
+from tilewright.kernels.conversion import encode
+from tilewright.kernels.formula import ZERO, Affine, Expr, index, loop, reindex, size, total
+from tilewright.kernels.plan import Dot, Fold, Map, Span, Store, moved
+from tilewright.primitives import dropout as dropping
+from tilewright.primitives.graph import Operand, Value
+from tilewright.primitives.lowering import Lowering
+
+if TYPE_CHECKING:
+    from tilewright.primitives.attention import Attention, AttentionGradient, Scored
+
+
+class _Loops:
+    """The kernel's axes, and where each tensor's stand in them. Formulas are of the scores' axes until `placed`."""
+
+    def __init__(self, op: "Scored", plan: Lowering) -> None:
+        self.op, self.plan, self.shape = op, plan, op.scores()
+        pairs = list(enumerate(zip(self.shape, op.shared())))
+        own = {axis: shared for axis, (_, shared) in pairs if shared != 1}
+        sharing: dict[int, Dim] = {
+            axis: n if shared == 1 else n // shared
+            for axis, (n, shared) in pairs
+            if n != shared and (shared == 1 or isinstance(n, int) and isinstance(shared, int))
+        }
+        self.batches, first = len(own), len(own) + len(sharing)
+        self.sizes = (*own.values(), *sharing.values(), self.shape[-2], op.value.shape[-1], *op.key.shape[-2:])
+        self.shared = [loop([*own].index(axis)) if axis in own else Affine() for axis, _ in pairs]
+        self.leading = [
+            at * sharing[axis] + loop(self.batches + [*sharing].index(axis)) if axis in sharing else at
+            for axis, at in enumerate(self.shared)
+        ]
+        query, column, key, depth = map(loop, range(first, first + 4))
+        self.of_rows, self.key_axis = [*self.leading, query], first + 2
+        self.of_query, self.of_result, self.of_scores = ([*self.of_rows, last] for last in (depth, column, key))
+        self.of_key, self.of_value = [*self.shared, key, depth], [*self.shared, key, column]
+
+    def placed(self, formula: Expr) -> Expr:
+        return reindex([formula], self.of_scores)[0]
+
+    def dot(self, *operands: Operand) -> Dot:
+        """A dot instruction, if they all come in its type or may be rounded to it."""
+        plan = self.plan
+        for dot in (dot for dot in plan.wishes.dots if dot.a.is_float and plan.real is dot.total):
+            if self.op.fpmath in (str(dot.a), "any") or all(
+                isinstance(x, Value) and x.dtype is dot.a for x in operands
+            ):
+                return dot
+        return Dot(plan.real, plan.real, plan.real)
+
+    def factor(self, operand: Operand, at: Sequence[Affine], dot: Dot) -> Expr:
+        if isinstance(operand, Value) and (view := self.plan.view(operand)).dtype is dot.a:
+            element = view.element()
+        else:
+            element = encode(self.plan.read(operand).to(self.plan.real), dot.a)
+        return reindex([element], at[len(at) - len(operand.shape) :])[0]
+
+    def computed_factor(self, formula: Expr, dot: Dot) -> Expr:
+        """A NaN that arithmetic has made needs no care."""
+        return self.placed(formula.to(BF16).bitcast(U16) if dot.a is BF16 else encode(formula, dot.a))
+
+    def scale(self) -> Expr:
+        if self.op.scale is not None:
+            return self.plan.read(self.op.scale).to(self.plan.real)
+        return 1 / size(self.op.key.shape[-1]).maximum(1).to(self.plan.real).sqrt()
+
+    def scaled(self) -> Expr:
+        return total(self.plan.real, kernels.PRODUCT) * self.scale()
+
+    def score(self) -> Expr:
+        op, plan, score = self.op, self.plan, self.scaled()
+        if op.score is not None:
+            score = op.score.formula(plan, self.shape, score)
+        if op.mask is None:
+            return score
+        rank = len(self.shape)
+        mask = plan.read_at(op.mask, [*map(loop, range(rank - len(op.mask.shape), rank))])
+        if op.has_boolean_mask:
+            return mask.ne(0).select(score, -math.inf)
+        return mask.to(plan.real).ne(-math.inf).select(score.plus(mask.to(plan.real)), -math.inf)
+
+    def causal_stop(self) -> Expr | None:
+        """The first key that a query does not see."""
+        *_, queries, keys = self.shape
+        if not self.op.causal or (self.op.causal, queries) == ("bottom_right", 1):
+            return None
+        reach = size(0 if self.op.causal == "top_left" else keys - queries)
+        if self.op.reach is not None:
+            reach = self.plan.read(self.op.reach).to(S64).clamp(-size(queries), size(keys))
+        return (index(len(self.shape) - 2) + reach + 1).clamp(0, size(keys))
+
+    def spans(self) -> tuple[Span, ...]:
+        stop = self.causal_stop()
+        return () if stop is None else (Span(self.key_axis, ZERO, self.placed(stop)),)
+
+    def dropped(self, value: Expr) -> Expr:
+        if self.op.inner_dropout is None:
+            return value
+        value, mask = dropping.apply(self.op.inner_dropout, self.plan, value, self.shape)
+        if mask:
+            self.plan.add(Map(sizes=self.shape, stores=mask))
+        return value
+
+    def weight(self, probability: Expr) -> Expr:
+        function, weight = self.op.probabilities, self.dropped(probability)
+        return weight if function is None else function.formula(self.plan, self.shape, weight)
+
+
+def forward(op: "Attention", plan: Lowering) -> None:
+    loops, real = _Loops(op, plan), plan.real
+    peak, mass, mixture, power = (total(real, n) for n in (kernels.PEAK, kernels.MASS, kernels.MIXTURE, kernels.POWER))
+    first, second = loops.dot(op.query, op.key), loops.dot(op.query, op.value)
+    query, key = loops.factor(op.query, loops.of_query, first), loops.factor(op.key, loops.of_key, first)
+    weight = loops.computed_factor(loops.weight(power), second)
+    folds = (
+        Fold.of_products(first, query, key),
+        Fold("max", loops.placed(loops.score())),
+        Fold("sum", power),
+        Fold.of_products(second, weight, loops.factor(op.value, loops.of_value, second)),
+    )
+    if_empty = 0 if op.inf_as_zero or loops.shape[-1] == 0 else math.nan
+    if op.probabilities is None:
+        result = mixture * mass.eq(0).select(if_empty, 1 / mass)
+    else:
+        result = mixture if op.inf_as_zero else mass.eq(0).select(if_empty, mixture)
+    stores = moved(op.finish(plan, plan.result(like=[op.query]), result), loops.of_result)
+    for number, statistic in enumerate((peak, mass) if op.splits_stats else (peak + functions.log(mass),)):
+        if plan.wants(plan.node.extras[number]):
+            stores += moved([plan.extra(number).write(statistic)], loops.of_rows)
+    # A function of the probabilities may make something of a zero, so it sees the masked keys too.
+    is_linear = op.probabilities is None
+    if not is_linear:
+        folds = (folds[0], Fold("max", loops.placed(_with_causal_mask(loops))), *folds[2:])
+    spans = loops.spans() if is_linear else ()
+    plan.add(
+        kernels.Attention(
+            sizes=loops.sizes, batches=loops.batches, folds=folds, spans=spans, stores=stores, second_pass=not is_linear
+        )
+    )
+
+
+def _with_causal_mask(loops: _Loops) -> Expr:
+    stop, score = loops.causal_stop(), loops.score()
+    return score if stop is None else (index(len(loops.shape) - 1) < stop).select(score, -math.inf)
+
+
+def backward(op: "AttentionGradient", plan: Lowering) -> None:
+    loops, real, node = _Loops(op, plan), plan.real, plan.node
+    dot = loops.dot(op.query, op.key, op.value, op.diff)
+    query, key, value, diff = (
+        loops.factor(operand, at, dot)
+        for operand, at in (
+            (op.query, loops.of_query),
+            (op.key, loops.of_key),
+            (op.value, loops.of_value),
+            (op.diff, loops.of_result),
+        )
+    )
+    sees_all = plan.wants(node.extras[2]) or op.probabilities is not None
+    stats, row_sums = plan.read(op.stats).to(real), plan.read(op.row_sums).to(real)
+    score = _with_causal_mask(loops) if sees_all else loops.score()
+    largest = functions.FORMATS[real].bias * math.log(2)  # given statistics may be any numbers
+    probability = functions.short_exp((score - stats.eq(-math.inf).select(0, stats)).minimum(largest))
+    diff_score = slope = probability * (loops.dropped(total(real, kernels.DIFF_PRODUCT)) - row_sums)
+    if op.slope is not None:
+        slope = op.slope.formula(plan, loops.shape, loops.scaled(), diff_score)
+    slope, weight = (loops.computed_factor(formula, dot) for formula in (slope, loops.weight(probability)))
+    pairs = (query, key), (diff, value), (slope, key), (slope, query), (weight, diff)
+
+    sums = [total(real, n) for n in (kernels.DIFF_QUERY, kernels.DIFF_KEY, kernels.DIFF_VALUE)]
+    stores: tuple[Store, ...] = ()
+    if plan.wants(node.result):
+        stores = moved(op.finish(plan, plan.result(like=[op.query]), sums[0] * loops.scale()), loops.of_query)
+    extras = (sums[1] * loops.scale(), loops.of_key), (sums[2], loops.of_value), (diff_score, loops.of_scores)
+    for number, (formula, at) in enumerate(extras):
+        if plan.wants(node.extras[number]):
+            stores += moved([plan.extra(number).write(formula)], at)
+    folds = tuple(Fold.of_products(dot, a, b) for a, b in pairs)
+    spans = () if sees_all else loops.spans()
+    plan.add(
+        kernels.AttentionBackward(sizes=loops.sizes, batches=loops.batches, folds=folds, spans=spans, stores=stores)
+    )
