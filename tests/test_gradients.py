@@ -183,10 +183,124 @@ def test_backward_reads_the_arrays_as_they_were():
     assert_same(backward(np.ones((4, 2), np.float32))[1], expected)
 
 
+def test_a_gradient_may_be_a_number_or_have_any_type():
+    x = integers(5)
+    _, backward = tw.vjp(lambda x: tw.reduce(x * x, "sum"), x)
+    for diff in 3, 3.0, np.float32(3), np.array(3.0), tw.Quantized(np.array(6, np.int8), 0.5):
+        assert_same(backward(diff)[0], 6 * x)
+    assert_same(tw.backward.eltwise(5.0, tw.Desc((), "f32"), "linear", 2)[0], np.array(10, np.float32))
+    assert_same(tw.backward.relu(tw.quantize(x, "s8", scale=0.5), x)[0], np.maximum(x, 0))
+
+
+def test_numbers_stay_numbers_and_aux_may_hold_anything():
+    x = integers(4, 3)
+    _, backward, aux = tw.vjp(lambda x, n: (x[n, :n], {"n": n, "name": "row", "twice": x * 2}), x, 2, has_aux=True)
+    expected = np.zeros_like(x)
+    expected[2, :2] = 1
+    assert_same(backward(np.ones(2, np.float32))[0], expected)
+    assert_same(aux.pop("twice"), 2 * x)
+    assert aux == {"n": 2, "name": "row"}
+
+
+def test_a_backward_function_can_be_compiled_and_used_again():
+    x, diff = integers(7), integers(7, seed=1)
+    _, backward = tw.vjp(lambda x: x * x * 3, x)
+    twice = tw.compile(lambda diff: backward(backward(diff)[0])[0], diff)
+    assert_same(twice(diff), 36 * x * x * diff)
+
+
+def test_a_new_seed_of_dropout_traces_nothing(monkeypatch):
+    x = np.ones(64, np.float32)
+    expected = [tw.eltwise(x, "abs", dropout=tw.Dropout(0.5, seed)) for seed in range(3)]
+    for seed, kept in enumerate(expected):
+        assert_same(tw.backward.eltwise(x, x, "abs", dropout=tw.Dropout(0.5, seed))[0], kept)
+        monkeypatch.setattr("tilewright.compiler.signature.trace", None)
+
+
+def test_deconv_of_run_time_sizes():
+    x, w, bias = integers(2, 3, 5), integers(3, 4, 3), integers(4)
+    diff, settings = integers(2, 4, 10), {"stride": 2, "padding": 1, "output_padding": 1}
+    descs = tw.Desc(("n", 4, "wide"), "f32"), tw.Desc(("n", 3, "narrow"), "f32")
+    program = tw.compile(lambda diff, x: tw.backward.deconv(diff, x, w, bias, **settings), *descs)
+    expected = tw.backward.deconv(diff, x, w, bias, **settings)
+    for got, wanted in zip(program(diff, x), expected, strict=True):
+        assert_same(got, wanted)
+    assert_same(tw.backward.deconv_bias(diff, x, w, bias, **settings), expected[2])
+
+
+@pytest.mark.parametrize(
+    "function",
+    [lambda x: tw.gather(x, np.array([3, 0, 3]), 2), lambda x: tw.resample(x, 8, "linear"), lambda x: x[..., ::-2]],
+)
+def test_the_gradient_of_a_linear_gradient_is_the_function(function):
+    x = integers(2, 3, 4)
+    _, backward = tw.vjp(lambda diff: tw.vjp(function, x)[1](diff)[0], function(x))
+    assert_same(backward(x)[0], function(x))
+
+
+def random_writes(seed):
+    """A function that NumPy can run too. It is linear, so its values at the unit vectors give its gradient."""
+
+    def function(x):
+        rng = np.random.default_rng(seed)
+        views = [x * 2, x.T * 3]
+        for _ in range(4):
+            view = views[rng.integers(len(views))]
+            views.append(view.T if rng.random() < 0.3 else view[[np.s_[::-1], np.s_[..., ::2]][rng.integers(2)]])
+        for _ in range(4):
+            target, source = (views[n] for n in rng.integers(len(views), size=2))
+            match rng.integers(4):
+                case 0:
+                    target += source[0, 0]
+                case 1:
+                    target[-1] = 0
+                case 2:
+                    target[:, 0] -= x[1, 1]
+                case 3:
+                    target[...] = target[::-1] * 2
+        return views
+
+    return function
+
+
+@pytest.mark.parametrize("number", range(6))
+def test_writes_to_the_functions_own_results(number):
+    function, x = random_writes(number), integers(3, 4)
+    results, backward = tw.vjp(function, x)
+    for got, expected in zip(results, function(x), strict=True):
+        assert_same(got, expected)
+    diffs = [integers(*result.shape, seed=place) for place, result in enumerate(results)]
+    units = np.eye(x.size, dtype=np.float32).reshape(-1, *x.shape)
+    slopes = [sum((diff * y).sum() for diff, y in zip(diffs, function(unit))) for unit in units]
+    assert_same(backward(diffs)[0], np.float32(slopes).reshape(x.shape))
+
+
+def test_a_gradient_reads_what_a_value_held_before_it_was_overwritten():
+    def block(x):
+        y = x * x
+        y *= y
+        y += x
+        return tw.relu(y, out=y)
+
+    x = integers(9)
+    program = tw.compile(with_gradients(block), tw.Desc(("n",), "f32"), tw.Desc(("n",), "f32"))
+    result, gradient = program(np.ones_like(x), x)
+    assert_same(result, x**4 + x)
+    assert_same(gradient, np.where(result > 0, 4 * x**3 + 1, 0))
+
+
 def overwrite(x):
-    y = x * 2
-    y[0] = 1
-    return y
+    x[0] = 1
+    return x * 2
+
+
+def through_a_buffer(x, buffer, other):
+    def function(x):
+        buffer[...] = x * 2
+        other[...] = buffer
+        return other
+
+    return tw.vjp(function, x)[1](x)
 
 
 def update_first(x, w):
@@ -205,6 +319,13 @@ X, W = integers(4, 3), integers(3, 2)
         (lambda: tw.backward.matmul(X, X, W), tw.InvalidArgument, r"backward.matmul: diff_dst: .*\(4, 2\)"),
         (lambda: tw.backward.matmul(X @ W, X, tw.Desc((3, 2), "f32")), tw.InvalidArgument, "backward.matmul: weights"),
         (lambda: tw.vjp(overwrite, X), tw.Unsupported, "vjp: reorder: a write in place"),
+        (lambda: tw.compile(through_a_buffer, X, X, X), tw.Unsupported, "vjp: reorder: a write in place"),
+        (lambda: tw.backward.matmul(X, X, W, dtype="s8", dst_scale=2.0), tw.Unsupported, "vjp: result: .*dst_scale"),
+        (lambda: tw.backward.relu(X, tw.Desc(("n", 3), "f32"), dst=X), tw.InvalidArgument, "backward.relu: src"),
+        (lambda: tw.backward.conv_bias(X[0]), tw.InvalidArgument, "backward.conv_bias: diff_dst"),
+        (lambda: tw.backward.inner_product_bias(X @ W, X, W.T), tw.InvalidArgument, "inner_product_bias: bias"),
+        (lambda: tw.backward.log_softmax(X, X, 2), tw.InvalidArgument, "log_softmax: axis"),
+        (lambda: tw.vjp(lambda x: tw.backward.pool(x, x, "max", 1), X[None]), tw.Unsupported, "vjp: pool_backward"),
         (lambda: tw.compile(update_first, X, W), tw.InvalidArgument, "vjp: binary: out"),
         (lambda: tw.vjp(lambda x: tw.dequantize(tw.quantize(x, "s8")), X), tw.Unsupported, "vjp: .*quantize"),
         (lambda: tw.vjp(lambda x: tw.matmul(x, W, group_ends=np.array([3])), X), tw.Unsupported, "vjp: matmul"),

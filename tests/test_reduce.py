@@ -91,6 +91,10 @@ def test_integers_are_exact_and_saturate():
     assert_same(tw.reduce(np.array([1, 2], np.int8), "mean"), np.float32(1.5))
 
 
+def test_the_mean_of_large_integers_does_not_wrap():
+    assert tw.reduce(np.full(3, 1 << 62), "mean") == 1 << 62
+
+
 def test_sums_of_narrow_floats_do_not_stall():
     assert tw.reduce(np.ones(4096, numpy_type("bf16")), "sum") == 4096
 

@@ -1,21 +1,25 @@
 """Differentiating a function."""
 
+import copy
 from collections.abc import Callable, Sequence
 from typing import Any
-
-import numpy as np
 
 from tilewright.compiler import signature
 from tilewright.compiler.differentiate import Pullback
 from tilewright.compiler.program import Program
-from tilewright.compiler.trace import Trace, active
+from tilewright.compiler.trace import Handle, Trace, active
 from tilewright.compiler.traced import Traced
-from tilewright.core.dims import evaluate
-from tilewright.core.errors import InvalidArgument, invalid, invalid_kind
-from tilewright.core.memory import desc_of, take_in
-from tilewright.core.tree import Composite, leaves, map_leaves, refill
+from tilewright.core.desc import Desc
+from tilewright.core.errors import InvalidArgument, Unsupported, invalid_kind
+from tilewright.core.memory import desc_of, is_number, take_in
+from tilewright.core.quantized import Quantized
+from tilewright.core.tree import Composite, leaves, map_leaves, outline, refill
 from tilewright.primitives.checks import Checker
-from tilewright.primitives.graph import Graph, Value, needed
+from tilewright.primitives.graph import Value, needed
+from tilewright.primitives.quantize import Dequantize
+from tilewright.primitives.reorder import Reorder
+
+DIFF_RESULT = "vjp: diff_result"
 
 
 def vjp(function: Callable[..., Any], *arrays: Any, has_aux: bool = False) -> tuple[Any, ...]:
@@ -38,32 +42,48 @@ class Forward:
     def __init__(self, trace: Trace, function: Callable[..., Any], arrays: Sequence[Any], has_aux: bool) -> None:
         self.trace, self.inputs = trace, list[Value]()
         arguments = map_leaves(self._own, tuple(arrays), "arrays", enters_records=False)
-        self._nest = map_leaves(lambda leaf, _: leaf if self._is_input(leaf) else None, arguments, enters_records=False)
+        inputs = set(self.inputs)
+        self._nest = map_leaves(
+            lambda leaf, _: leaf if isinstance(leaf, Traced) and leaf._value in inputs else None,
+            arguments,
+            enters_records=False,
+        )
         start = len(trace.graph.nodes)
         self.result, self.aux = function(*arguments), ()
         if has_aux:
             if not isinstance(self.result, tuple) or len(self.result) != 2:
                 raise invalid_kind("vjp: function", "a pair (result, aux), since has_aux is set", self.result)
             self.result, self.aux = self.result[0], self.result[1:]
-        self.results = {path: trace.value(leaf, f"vjp: {path}") for path, leaf in leaves(self.result).items()}
+        map_leaves(_refuse_quantized, self.result, enters_records=False)
+        self.results = {path: trace.value(leaf, f"vjp: result{path}") for path, leaf in leaves(self.result).items()}
         self.pullback = Pullback(trace, start, self.inputs)
 
-    def backward(
-        self, diff_result: Any, saved: dict[Value, Value] | None = None, name: str = "vjp: diff_result"
-    ) -> Any:
-        given = leaves(diff_result)
-        self.check_nest(given, name)
-        seeds = [(self.results[path], self.trace.value(leaf, name + path)) for path, leaf in given.items()]
-        operation, _, argument = name.partition(": ")
-        ask = Checker(operation, self.trace.graph.requirements)
-        for path, (result, diff) in zip(given, seeds):
-            ask.shape(argument + path, diff.shape, result.shape, f"the result's shape, {result.shape}")
+    def backward(self, diff_result: Any, saved: dict[Value, Value] | None = None, name: str = DIFF_RESULT) -> Any:
+        if active.get() is not self.trace:
+            raise InvalidArgument("vjp: backward: expected a call inside the tw.compile that made it, got one outside")
+        seeds = [(self.results[path], diff) for path, diff in self.seeds(self.trace, diff_result, name).items()]
         return self.nested(Traced(self.trace, value) for value in self.pullback(seeds, saved or {}))
 
-    def check_nest(self, given: dict[str, Any], name: str) -> None:
+    def seeds(self, trace: Trace, diff_result: Any, name: str) -> dict[str, Value]:
+        """The gradients that are given, checked, by their results' paths."""
+
+        def plain(leaf: Any, _: str) -> Any:
+            return trace.record(Dequantize(leaf)) if isinstance(leaf, Quantized) else leaf
+
+        given = leaves(map_leaves(plain, diff_result, enters_records=False))
         if not given or not given.keys() <= self.results.keys():
             expected = ", ".join(f"result{path}" for path in self.results)
-            raise InvalidArgument(f"{name}: expected arrays nested as the result is ({expected}), or None for zeros")
+            raise InvalidArgument(
+                f"{name}: expected at least one array, nested as the result is ({expected}), got {outline(diff_result)}"
+            )
+        seeds = {path: trace.value(leaf, name + path) for path, leaf in given.items()}
+        operation, _, argument = name.partition(": ")
+        for path, diff in seeds.items():
+            shape = self.results[path].shape
+            Checker(operation, trace.graph.requirements).shape(
+                argument + path, diff.shape, shape, f"the result's shape, {shape}"
+            )
+        return seeds
 
     def nested(self, gradients: Any) -> Any:
         return refill(self._nest, gradients)
@@ -77,49 +97,67 @@ class Forward:
         self.inputs.append(self.trace.twin(value))  # the function may also close over it, and that use is not counted
         return Traced(self.trace, self.inputs[-1])
 
-    def _is_input(self, leaf: Any) -> bool:
-        return isinstance(leaf, Traced) and leaf._value in self.inputs
+
+def _refuse_quantized(leaf: Any, path: str) -> None:
+    if isinstance(leaf, Quantized):
+        raise Unsupported(f"vjp: result{path}: a Quantized, as dst_scale and quantize give, cannot be differentiated")
 
 
-def _run(function: Callable[..., Any], arrays: Sequence[Any], has_aux: bool) -> tuple[Any, ...]:
+def _run(function: Callable[..., Any], arrays: tuple[Any, ...], has_aux: bool) -> tuple[Any, ...]:
     """As two programs: the first also returns what the second reads of it."""
-    traced: list[Any] = []
+    numbers = {path: leaf for path, leaf in leaves(arrays).items() if is_number(leaf)}
+    recordings: list[_Recording] = []
 
     def joint(*inputs: Any) -> Any:
         trace = active.get()
         assert trace is not None
-        forward = Forward(trace, function, inputs, has_aux)
-        first = len(trace.graph.nodes)
-        diffs = {path: Value(r.shape, r.dtype) for path, r in forward.results.items() if r.dtype.is_float}
-        gradients = forward.pullback([(forward.results[path], diff) for path, diff in diffs.items()])
-        nodes, read = needed(trace.without_twins(trace.graph.nodes[first:]), gradients)
-        del trace.graph.nodes[first:]
-        made = {value for node in nodes for value in (node.result, *node.extras)} | {*diffs.values()}
-        constants = {value: data for value, data in trace.graph.constants.items() if value in read}
-        kept = [value for value in read if value not in made and value not in constants]
-        traced.extend([forward, diffs, kept, Graph({}, constants, nodes, gradients)])
-        return forward.result, forward.aux, kept
+        # This runs only once, so a number may as well stay one.
+        forward = Forward(trace, function, map_leaves(lambda leaf, path: numbers.get(path, leaf), inputs), has_aux)
+        recordings.append(_Recording(forward))
+        traced_aux = {path: leaf for path, leaf in leaves(forward.aux).items() if isinstance(leaf, Handle)}
+        return forward.result, traced_aux, recordings[0].kept
 
-    result, aux, residuals = Program(signature.trace(joint, [*arrays], "vjp"))(*arrays)
-    forward, diffs, kept, graph = traced
-    programs: dict[Any, Program] = {}
+    names = [f"arrays[{place}]" for place in range(len(arrays))]
+    result, found, residuals = Program(signature.trace(joint, arrays, "vjp", names))(*arrays)
+    [recording], programs = recordings, dict[Any, Program]()
 
     def backward(diff_result: Any) -> Any:
-        name, given = "vjp: diff_result", leaves(diff_result)
-        forward.check_nest(given, name)
-        data = [*(given.get(path, _zeros(diff)) for path, diff in diffs.items()), *residuals]
-        descs = tuple(desc_of(take_in(item, name), name) for item in data)
-        for (path, diff), desc in zip(diffs.items(), descs):
-            if (desc.shape, desc.dtype) != (diff.shape, diff.dtype):
-                raise invalid(name + path, f"the result's shape and type, {diff.shape} {diff.dtype}", desc)
-        if descs not in programs:
-            inputs = (*diffs.values(), *kept)
-            own = Graph(dict(zip(inputs, descs)), dict(graph.constants), graph.nodes, graph.outputs)
-            programs[descs] = Program(signature.Signature(own, ("diff_result",) * len(inputs), inputs, own.outputs))
-        return forward.nested(programs[descs](*data))
+        if active.get():
+            return recording.replay(diff_result, residuals)
+        given = leaves(diff_result, DIFF_RESULT).items()
+        key = outline(diff_result), *((is_number(leaf), desc_of(take_in(leaf, path), path)) for path, leaf in given)
+        if key not in programs:
+            programs[key] = Program(signature.trace(recording.replay, (diff_result, residuals), "vjp"))
+        return programs[key](diff_result, residuals)
 
-    return result, backward, *aux
+    return result, backward, *map_leaves(lambda leaf, path: found.get(path, leaf), recording.forward.aux)
 
 
-def _zeros(like: Value) -> Any:
-    return np.broadcast_to(np.zeros((), like.dtype.numpy), tuple(map(evaluate, like.shape)))
+class _Recording:
+    """The way back through a function, taken out of its trace. `kept` is what it reads of the forward pass."""
+
+    def __init__(self, forward: Forward) -> None:
+        trace, first = forward.trace, len(forward.trace.graph.nodes)
+        self.forward = forward
+        self.diffs = {path: Value(result.shape, result.dtype) for path, result in forward.results.items()}
+        self.gradients = forward.pullback([(forward.results[path], diff) for path, diff in self.diffs.items()])
+        self.nodes, read = needed(trace.without_twins(trace.graph.nodes[first:]), self.gradients)
+        del trace.graph.nodes[first:]
+        self.made = [value for node in self.nodes for value in (node.result, *node.extras)]
+        self.constants = {value: data for value, data in trace.graph.constants.items() if value in read}
+        self.kept = [*read.difference(self.made, self.constants, self.diffs.values())]
+
+    def replay(self, diff_result: Any, residuals: list[Any]) -> Any:
+        """Records it in the active trace. `residuals` holds the data of `kept`."""
+        trace = active.get()
+        assert trace is not None
+        seeds = self.forward.seeds(trace, diff_result, DIFF_RESULT)
+        names = {value: copy.copy(value) for value in self.made}
+        names |= {value: trace.value(data, "vjp") for value, data in zip(self.kept, residuals)}
+        for path, diff in self.diffs.items():
+            seed = seeds.get(path) or trace.value(0.0, "vjp")
+            is_ready = seed.dtype is diff.dtype and not seed.is_weak
+            names[diff] = seed if is_ready else trace.record(Reorder(seed, Desc(diff.shape, diff.dtype, "any")))
+        trace.graph.constants |= self.constants
+        trace.graph.nodes += [node.renamed(lambda value: names.get(value, value)) for node in self.nodes]
+        return self.forward.nested(Traced(trace, names.get(value, value)) for value in self.gradients)

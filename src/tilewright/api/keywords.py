@@ -28,7 +28,7 @@ class Keywords(TypedDict, total=False):
 
 _KNOWN = Keywords.__optional_keys__
 _RARE = {"fpmath", "accumulation", "rounding", "seed", "dropout"}
-_ACCUMULATION_MODES = ("strict", "relaxed", "any", "f32", "f16", "s32")
+ACCUMULATION_MODES = ("strict", "relaxed", "any", "f32", "f16", "s32")
 _WITH_DROPOUT = ("matmul", "eltwise", "softmax", "log_softmax")
 
 
@@ -64,7 +64,7 @@ def _apply_modes(operation: Operation, keywords: Keywords) -> None:
     if (fpmath := keywords.get("fpmath")) is not None:
         operation.fpmath = ask.choice("fpmath", fpmath, FPMATH_MODES)
     if (accumulation := keywords.get("accumulation")) is not None:
-        ask.choice("accumulation", accumulation, _ACCUMULATION_MODES)  # each only permits, and a wide sum is as quick
+        ask.choice("accumulation", accumulation, ACCUMULATION_MODES)  # each only permits, and a wide sum is as quick
 
     rounding, seed = keywords.get("rounding"), keywords.get("seed")
     if rounding is not None and ask.choice("rounding", rounding, ("environment", "stochastic")) == "stochastic":

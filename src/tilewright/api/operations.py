@@ -23,10 +23,10 @@ from tilewright.primitives.pool import Pool
 from tilewright.primitives.post import PostDepthwise
 from tilewright.primitives.products import matrix_product
 from tilewright.primitives.reorder import Reorder
-from tilewright.primitives.softmax import Softmax
+from tilewright.primitives.softmax import LogSoftmax, Softmax
 
 Spatial: TypeAlias = int | Sequence[int]
-Padding: TypeAlias = int | Literal["same"] | Sequence[int | Sequence[int]]
+Padding: TypeAlias = int | Literal["same", "same_lower"] | Sequence[int | Sequence[int]]
 
 
 def matmul(src: Any, weights: Any, bias: Any = None, *, group_ends: Any = None, **keywords: Unpack[Keywords]) -> Any:
@@ -171,13 +171,19 @@ def prelu(src: Any, weights: Any, **keywords: Unpack[Keywords]) -> Any:
     return submit(Prelu(src, weights), keywords)
 
 
-def softmax(src: Any, axis: int = -1, *, inf_as_zero: bool = False, **keywords: Unpack[Keywords]) -> Any:
-    """With `inf_as_zero`, a row that is all -inf gives zeros, and not NaN."""
-    return submit(Softmax(src, axis, inf_as_zero), keywords)
+def softmax(
+    src: Any, axis: int = -1, *, inf_as_zero: bool = False, return_stats: bool = False, **keywords: Unpack[Keywords]
+) -> Any:
+    """With `inf_as_zero`, a row that is all -inf gives zeros, and not NaN.
+
+    `return_stats` gives `(dst, stats)`, where `dst` is `exp(src - stats)`, and `stats` keeps `axis` with size 1.
+    """
+    has_stats = return_stats is not False and Checker("softmax", []).flag("return_stats", return_stats)
+    return submit(Softmax(src, axis, inf_as_zero, has_stats=has_stats), keywords)
 
 
 def log_softmax(src: Any, axis: int = -1, **keywords: Unpack[Keywords]) -> Any:
-    return submit(Softmax(src, axis, log=True), keywords)
+    return submit(LogSoftmax(src, axis, log=True), keywords)
 
 
 def reorder(src: Any, desc: Any = None, *, engine: str | None = None, **keywords: Unpack[Keywords]) -> Any:

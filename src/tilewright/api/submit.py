@@ -12,7 +12,7 @@ from tilewright.compiler.trace import Handle, Trace, active, refuse_nests, stray
 from tilewright.compiler.traced import Traced
 from tilewright.core.desc import Desc
 from tilewright.core.dtypes import DType
-from tilewright.core.errors import Error, invalid_kind
+from tilewright.core.errors import Error
 from tilewright.core.memory import is_number, layout_of, take_in
 from tilewright.core.quantized import Quantized
 from tilewright.core.sparse import Sparse
@@ -62,18 +62,19 @@ def run_traced(record: Callable[..., Any], name: str, **arguments: Any) -> Any:
     arrays: dict[str, Any] = {}
 
     def set_aside(leaf: Any, path: str) -> Any:
-        if isinstance(leaf, Desc) or not hasattr(leaf, "shape") or isinstance(leaf, type | np.dtype | np.generic):
+        is_array = hasattr(leaf, "shape") and not isinstance(leaf, Desc | type | np.dtype | np.generic)
+        # A number is a setting, unless it is a seed or a record's part, as Dropout's are.
+        is_operand = isinstance(leaf, int | float | np.generic) and (path.endswith("['seed']") or path[-1] != "]")
+        if not is_array and not is_operand:
             return leaf
         arrays[path] = leaf
         return _operand_key(leaf, [], name)
 
     def function(*inputs: Traced) -> Any:
         traced = dict(zip(arrays, inputs))
-        return record(inputs[0]._trace, **map_leaves(lambda leaf, path: traced.get(path, leaf), arguments))
+        return record(active.get(), **map_leaves(lambda leaf, path: traced.get(path, leaf), arguments))
 
     key = record, repr(map_leaves(set_aside, arguments)), *isa.overrides
-    if not arrays:
-        raise invalid_kind(f"{name}: {next(iter(arguments))}", "an array", next(iter(arguments.values())))
     names = [path.replace("['", "", 1).replace("']", "", 1) for path in arrays]
     program = _programs.get(key) or _keep(key, Program(signature.trace(function, [*arrays.values()], name, names)))
     return program(*arrays.values())
@@ -98,7 +99,9 @@ def _compile(operation: Operation, dtype: DType | None, out: Any, arrays: list[A
     def function(*inputs: Traced) -> Any:
         traced = {path: inputs[order.index(place)] for path, place in places.items()}
         filled = map_leaves(lambda _, path: traced[path[1:]], operation)
-        return _recorded(inputs[0]._trace, filled, dtype, traced.get("out"))
+        trace = active.get()
+        assert trace is not None
+        return _recorded(trace, filled, dtype, traced.get("out"))
 
     for path, leaf in operands.items():
         take_in(leaf, f"{name}: {path}")

@@ -86,7 +86,8 @@ class Deconv(Convolution):
             self.convolve(plan, dst, passes, is_transposed=True)
 
     def gradient(self, tape: Tape, diff: Value) -> Gradients:
-        extents = zip(self.spatial, diff.shape[2:], self.weights.shape[2:], self.stride, self.dilation, self.padding)
+        sizes = tape.result.shape[2:]  # `diff` may call them by other run-time names
+        extents = zip(self.spatial, sizes, self.weights.shape[2:], self.stride, self.dilation, self.padding)
         padding = tuple((p[0], (n - 1) * s + (k - 1) * d + 1 - p[0] - size) for n, size, k, s, d, p in extents)
         data = Conv(src=diff, weights=self.weights, bias=None, algorithm="auto", **_window(self, padding))
         return _gradients(self, tape, diff, data, (diff, self.src), padding)

@@ -75,3 +75,6 @@ class GatherBackward(Gather):
         plan.add(Reduce(sizes=kept + counts, reduced=len(counts), folds=folds, stores=(Store(place, value),)))
         if sums is not dst:
             plan.add(Map(sizes=dst.shape, stores=(dst.write(sums.read()),)))
+
+    def gradient(self, tape: Tape, diff: Value) -> Gradients:
+        return {"diff_dst": tape(Gather(diff, self.indices, self.axis))}

@@ -1,6 +1,6 @@
 """What a trace records: operations on values, in program order."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
@@ -10,7 +10,7 @@ from tilewright.core.dims import Dim, Shape, Symbol
 from tilewright.core.dtypes import F64, DType
 from tilewright.core.memory import Memory
 from tilewright.core.quantized import Quantized
-from tilewright.core.tree import leaves
+from tilewright.core.tree import leaves, map_leaves
 
 if TYPE_CHECKING:
     from tilewright.primitives.operation import Operation
@@ -46,6 +46,11 @@ class Node(NamedTuple):
     def overwritten(self) -> dict[str, Value]:
         """The values that exist already and that it writes, by the argument's name."""
         return self.operation.filled | ({"out": self.result} if self.in_place else {})
+
+    def renamed(self, name: Callable[[Value], Value]) -> "Node":
+        """With `name(value)` for each operand and result."""
+        operation = map_leaves(lambda value, _: name(value), self.operation)
+        return self._replace(operation=operation, result=name(self.result), extras=tuple(map(name, self.extras)))
 
 
 class Requirement(NamedTuple):

@@ -14,7 +14,7 @@ from tilewright.primitives import spreading
 from tilewright.primitives.checks import Checker
 from tilewright.primitives.graph import Value, stored
 from tilewright.primitives.lowering import Lowering
-from tilewright.primitives.operation import first_type
+from tilewright.primitives.operation import Operation, first_type
 from tilewright.primitives.tape import Gradients, Tape
 from tilewright.primitives.window import Sliding
 
@@ -146,3 +146,6 @@ class PoolBackward(Pool):
         if conditions:
             term = functools.reduce(Expr.__and__, conditions).select(term, 0)
         spreading.gather(plan, dst, term, readers, tuple(counts))
+
+    def gradient(self, tape: Tape, diff: Value) -> Gradients:
+        return Operation.gradient(self, tape, diff)

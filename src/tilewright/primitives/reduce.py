@@ -79,7 +79,8 @@ class Reduction(Operation):
             # Exact wherever the result fits, and it saturates where integers would wrap. NaN is infinity times 0.
             last, [value] = space.fold(self.axis, [Fold("mul", x.to(F64))])
             return last, value.ne(value).select(0, value)
-        x = x.to(S64) if is_whole and self.algorithm not in ("max", "min") else x
+        if is_whole and self.algorithm not in ("max", "min"):
+            x = x.to(F64 if self.algorithm == "mean" and x.dtype is S64 else S64)  # a mean's sum must not wrap
         last, [value] = space.fold(self.axis, [Fold("sum" if self.algorithm == "mean" else self.algorithm, x)])
         if self.algorithm == "mean":
             value = value.to(F64 if is_whole else real) / size(space.count(self.axis)).to(F64 if is_whole else real)

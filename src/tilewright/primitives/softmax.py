@@ -4,12 +4,12 @@ import math
 from dataclasses import dataclass
 
 from tilewright.core.dims import Shape
-from tilewright.core.dtypes import F32, DType
+from tilewright.core.dtypes import F32, F64, DType
 from tilewright.kernels import functions
 from tilewright.kernels.formula import total
 from tilewright.kernels.plan import Fold
 from tilewright.primitives.checks import Checker
-from tilewright.primitives.graph import Operand, Value, is_integral
+from tilewright.primitives.graph import Node, Operand, Value, is_integral
 from tilewright.primitives.lowering import Lowering
 from tilewright.primitives.operation import Operation, first_type
 from tilewright.primitives.space import Folding, Space
@@ -23,6 +23,7 @@ class Softmax(Operation):
     axis: int
     inf_as_zero: bool = False
     log: bool = False
+    has_stats: bool = False  # a further result: the logarithm of the sum of exponentials, with `axis` kept
 
     def check(self, ask: Checker) -> Shape:
         self.axis = ask.axis(self.axis, len(self.src.shape))
@@ -31,6 +32,10 @@ class Softmax(Operation):
 
     def result_type(self) -> DType:
         return F32 if is_integral(self.src) else super().result_type()
+
+    def extra_results(self, result: Value) -> tuple[Value, ...]:
+        shape = tuple(1 if axis == self.axis else size for axis, size in enumerate(result.shape))
+        return (Value(shape, F64 if Node(self, result).has_f64 else F32),) if self.has_stats else ()
 
     def lower(self, plan: Lowering) -> None:
         dst = plan.result(like=[self.src])
@@ -41,10 +46,20 @@ class Softmax(Operation):
         else:
             value = functions.decay(shifted) * (mass.eq(0).select(0, 1 / mass) if self.inf_as_zero else 1 / mass)
         folds = Fold("max", x), Fold("sum", functions.decay(shifted))
-        Folding(Space(plan, dst.shape, dst.desc.order), [self.axis], folds).store(self.finish(plan, dst, value))
+        stores = self.finish(plan, dst, value)
+        if self.has_stats and plan.wants(plan.node.extras[0]):
+            stats = peak.eq(-math.inf).select(0 if self.inf_as_zero else peak, peak + functions.log(mass))
+            stores += (plan.extra(0, dst.desc.order).write(stats),)
+        Folding(Space(plan, dst.shape, dst.desc.order), [self.axis], folds).store(stores)
 
     def gradient(self, tape: Tape, diff: Value) -> Gradients:
         return {"src": tape(SoftmaxGradient(diff, tape.result, self.axis, self.log), first_type(self.src, diff))}
+
+
+class LogSoftmax(Softmax):
+    """With `log` set, under the name that its errors give."""
+
+    name = "log_softmax"
 
 
 @dataclass(eq=False)

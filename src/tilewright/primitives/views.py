@@ -41,8 +41,12 @@ class Transpose(ViewOperation):
         source = plan.view(self.src)
         return View(source.buffer, source.desc.permuted(self.axes), source.offset)
 
+    @property
+    def inverse(self) -> tuple[int, ...]:
+        return tuple(map(self.axes.index, range(len(self.axes))))
+
     def gradient(self, tape: Tape, diff: Value) -> Gradients:
-        return {"src": tape(Transpose(diff, tuple(map(self.axes.index, range(len(self.axes))))))}
+        return {"src": tape(Transpose(diff, self.inverse))}
 
 
 @dataclass(eq=False)
@@ -122,6 +126,9 @@ class SliceBackward(Operation):
         part = _sliced(dst, self.index, self.diff_dst.shape)
         plan.add(Map(sizes=dst.shape, stores=(dst.write(const(0, plan.real)),)))
         plan.add(Map(sizes=part.shape, stores=(part.write(plan.read(self.diff_dst)),)))
+
+    def gradient(self, tape: Tape, diff: Value) -> Gradients:
+        return {"diff_dst": tape(Slice(diff, self.index))}
 
 
 class Aliases:

@@ -30,7 +30,7 @@ def _reduce(op: Reduction, read: Operands) -> Array:
     result: Any
     match op.algorithm:
         case "mean":
-            result = x.sum(-1) / np.float64(x.shape[-1])
+            result = x.sum(-1, np.float64) / np.float64(x.shape[-1])
         case "mul" if is_exact(x) and read.node.result.dtype is not S64:
             result = np.where(x.all(-1), x.prod(-1, np.float64), 0)
         case "mul":
