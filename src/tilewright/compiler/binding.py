@@ -1,7 +1,7 @@
 """Checking the arrays of a call against a plan. The outcome holds for every later call with the same layouts."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,9 +10,9 @@ from tilewright.compiler.lower import Plan
 from tilewright.compiler.signature import Signature
 from tilewright.core.arrays import aligned_bytes, strided
 from tilewright.core.desc import MAX_ELEMENTS, Desc
-from tilewright.core.dims import Sizes, Symbol, Symbolic, evaluate, product
+from tilewright.core.dims import Dim, Sizes, Symbol, Symbolic, evaluate, product, symbols
 from tilewright.core.errors import InvalidArgument, invalid
-from tilewright.core.memory import Memory
+from tilewright.core.memory import Data, Memory, desc_of, layout_of
 
 _ALIGNED_FROM = 16 << 10  # bytes. Aligning a smaller result takes longer than it saves.
 
@@ -23,8 +23,40 @@ class Binding(NamedTuple):
     fits: list[bool]  # whether each came laid out that way
 
 
-def bind(signature: Signature, plan: Plan, given: Sequence[Desc | None], sizes: dict[Symbol, int]) -> Binding:
-    """`given` describes the inputs and then `out`. `sizes` has the run-time slice bounds."""
+class Binder:
+    """Slice bounds that shape no argument, such as a position in a cache, leave the checks of the arrays standing."""
+
+    def __init__(self, signature: Signature, plan: Plan) -> None:
+        self.signature, self.plan = signature, plan
+        self.gaps: dict[Dim, str] = {}  # what must not be negative, and the first message that says so
+        for low, high, message in dict.fromkeys(signature.graph.requirements):
+            self.gaps.setdefault(high - low, message)
+        descs = (view.desc for view in (*plan.inputs, *plan.outputs) if signature.graph.bounds)
+        self._shaping = symbols(dim for desc in descs for dim in (*desc.shape, *(desc.strides or ())))
+        self._latest: tuple[Hashable, Binding] | None = None
+
+    def bind(self, data: Sequence[Data], bounds: dict[Symbol, int]) -> Binding:
+        """`data` has the inputs, and then `out` if the caller gave one."""
+        key = (*map(layout_of, data), *(size for symbol, size in bounds.items() if symbol in self._shaping))
+        if (latest := self._latest) and latest[0] == key:
+            sizes = {**latest[1].sizes, **bounds}
+            _require(self.gaps.items(), sizes)
+            return latest[1]._replace(sizes=sizes)
+        places = self.signature.places
+        binding = _bind(self, [*map(desc_of, data, places), *[None] * (len(places) - len(data))], dict(bounds))
+        self._latest = key, binding
+        return binding
+
+
+def _require(gaps: Iterable[tuple[Dim, str]], sizes: Sizes) -> None:
+    for gap, message in gaps:
+        if evaluate(gap, sizes) < 0:
+            values = ", ".join(f"{symbol.name} = {size}" for symbol, size in sizes.items() if " " not in symbol.name)
+            raise InvalidArgument(f"{message}, where {values}")
+
+
+def _bind(binder: Binder, given: Sequence[Desc | None], sizes: dict[Symbol, int]) -> Binding:
+    signature, plan = binder.signature, binder.plan
     count, declared = len(plan.inputs), [*signature.graph.inputs.values(), *(view.desc for view in plan.outputs)]
     for name, want, got in zip(signature.places, declared, given):
         if got and got.ndim != want.ndim:
@@ -38,10 +70,7 @@ def bind(signature: Signature, plan: Plan, given: Sequence[Desc | None], sizes: 
     descs = [view.desc.at(sizes) for view in (*plan.inputs, *plan.outputs)]
     checks = [functools.partial(_fits, *parts) for parts in zip(signature.places, declared, descs, given)]
     fits = [check() for check in checks[:count]]
-    for low, high, message in signature.graph.requirements:
-        if evaluate(low, sizes) > evaluate(high, sizes):
-            values = ", ".join(f"{symbol.name} = {size}" for symbol, size in sizes.items() if " " not in symbol.name)
-            raise InvalidArgument(f"{message}, where {values}")
+    _require(binder.gaps.items(), sizes)
     fits += [check() for check in checks[count:]]
 
     for name, view, want, got, is_fit in zip(signature.places, plan.inputs, descs, given, fits):
@@ -75,6 +104,7 @@ def _fits(name: str, declared: Desc, want: Desc, got: Desc | None) -> bool:
     return got.dtype is want.dtype and want.same_layout(got)
 
 
+@functools.lru_cache(256)
 def allocator(desc: Desc) -> Callable[[], Any]:
     """Makes an array, or a Memory for what no array can hold."""
     if max(evaluate(product(desc.shape)), desc.nbytes) > MAX_ELEMENTS:

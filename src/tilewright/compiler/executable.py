@@ -1,13 +1,16 @@
 """Kernels with their machine code, ready to be bound to sizes."""
 
+import functools
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from tilewright import cpu
 from tilewright.compiler import scratch
+from tilewright.compiler.twins import Twins, twins
 from tilewright.core.arrays import Array, address_of
-from tilewright.core.dims import Sizes, evaluate
+from tilewright.core.dims import Dim, Sizes, evaluate, is_static, symbols
 from tilewright.cpu.isa import Isa
 from tilewright.cpu.native import FAULT_BYTES, Bound, Parameter
 from tilewright.cpu.record import ABSOLUTE, FIRST_ARGUMENT, SCRATCH, Call, Places
@@ -15,6 +18,14 @@ from tilewright.kernels.formula import Buffer
 from tilewright.kernels.plan import FAULT, Kernel
 from tilewright.kernels.repeat import STEP, gathered, groups, moves_evenly
 from tilewright.kernels.view import View
+
+
+class _Latest(NamedTuple):
+    sizes: Sizes
+    threads: int
+    room: dict[Dim, int]
+    places: Places
+    bound: Bound
 
 
 class Executable:
@@ -32,10 +43,42 @@ class Executable:
         self._places |= {view.buffer: (FIRST_ARGUMENT + number, 0) for number, view in enumerate(arguments)}
         self._places |= {buffer: (ABSOLUTE, address_of(data)) for buffer, data in resident.items()}
         self._lives = scratch.lives(kernels, self._places)
+        self._open_sizes = {buffer.nbytes for buffer in self._lives if not is_static(buffer.nbytes)}
+        self._shaping = symbols(dim for view in arguments for dim in (*view.shape, *view.desc.strides))
+        self._can_patch = not any(kernel.repeat for kernel in kernels)
+        self._latest: _Latest | None = None
 
     def bind(self, sizes: Sizes, threads: int) -> Bound:
-        offsets, end = scratch.place(self._lives, sizes, FAULT_BYTES)
-        places = self._places | {buffer: (SCRATCH, offset) for buffer, offset in offsets.items()}
+        """Where it can, by changing the latest binding, since a decoder comes with a new length at every token."""
+        latest = self._latest
+        had = latest.room if latest else {}
+        room = {dim: scratch.room_for(evaluate(dim, sizes), had.get(dim)) for dim in self._open_sizes}
+        if latest and (latest.threads, had) == (threads, room) and (bound := self._patched(latest, sizes)):
+            places = latest.places
+        else:
+            offsets, end = scratch.place(self._lives, room, FAULT_BYTES)
+            places = self._places | {buffer: (SCRATCH, offset) for buffer, offset in offsets.items()}
+            bound = self._bound(sizes, places, end, threads)
+        self._latest = _Latest(sizes, threads, room, places, bound) if self._can_patch else None
+        return bound
+
+    @functools.cached_property
+    def _twins(self) -> list[Twins]:
+        return twins(self.kernels, self.launches)
+
+    def _patched(self, latest: _Latest, sizes: Sizes) -> Bound | None:
+        changed = {symbol for symbol, size in sizes.items() if latest.sizes.get(symbol) != size}
+        changes = {
+            numbers: self.launches[numbers[0]].call(sizes, latest.places, latest.threads)
+            for numbers, depends_on in self._twins
+            if not changed.isdisjoint(depends_on)
+        }
+        return latest.bound.patched(changes, () if changed.isdisjoint(self._shaping) else self._parameters(sizes))
+
+    def _parameters(self, sizes: Sizes) -> list[Parameter]:
+        return [Parameter(view.desc.at(sizes), flag) for view, flag in zip(self.arguments, self.is_written)]
+
+    def _bound(self, sizes: Sizes, places: Places, scratch_bytes: int, threads: int) -> Bound:
         calls: list[Call] = []
         numbers: list[int] = []
         for group in groups(self.kernels):
@@ -47,8 +90,8 @@ class Executable:
             else:
                 calls.append(self.launches[group[0]].call(sizes, places, threads))
                 numbers += group
-        parameters = [Parameter(view.desc.at(sizes), flag) for view, flag in zip(self.arguments, self.is_written)]
-        return Bound(calls, parameters, end, threads, [kernel.fault for kernel in self.kernels], numbers)
+        faults = [kernel.fault for kernel in self.kernels]
+        return Bound(calls, self._parameters(sizes), scratch_bytes, threads, faults, numbers)
 
     def _at_each_step(self, number: int, count: int, sizes: Sizes, places: Places, threads: int) -> list[Call]:
         def call(step: int) -> Call:

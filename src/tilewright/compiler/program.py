@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from tilewright.compiler import report, saved
-from tilewright.compiler.binding import bind
+from tilewright.compiler.binding import Binder
 from tilewright.compiler.engines import Arrays, CpuEngine, CpuRun, Engine, ReferenceEngine, Shortcut
 from tilewright.compiler.passes import planned
 from tilewright.compiler.signature import Signature
 from tilewright.core.arrays import addressable, is_addressable, is_torch
 from tilewright.core.errors import InvalidArgument, Unsupported, invalid
-from tilewright.core.memory import Data, Memory, as_float, desc_of, hand_back, is_number, layout_of, take_in
+from tilewright.core.memory import Data, Memory, as_float, hand_back, is_number, layout_of, take_in
 from tilewright.core.tree import flattener, refill
 from tilewright.cpu import isa
 from tilewright.cpu.threads import get_num_threads
@@ -39,6 +39,7 @@ class Program:
         self._scalars = {number: value for number, value in enumerate(graph.inputs) if value.is_weak}
         self._bounds = {number: graph.bounds[value] for number, value in self._scalars.items() if value in graph.bounds}
         self._written = [number for number, view in enumerate(plan.inputs) if view.buffer in plan.overwritten]
+        self._binder = Binder(signature, plan)
         self._runs: dict[Any, Callable[[Arrays], list[Data]]] = {}
         self._has_one_result = isinstance(signature.outputs, Value)
         self._is_flat = not self._scalars and all(isinstance(nest, Value) for nest in signature.inputs)
@@ -110,9 +111,7 @@ class Program:
         threads = get_num_threads()
         key = (threads, *map(layout_of, data), *bounds.values())
         if (run := self._runs.get(key)) is None:
-            places = self._signature.places
-            given = [*map(desc_of, data, places), *[None] * (len(places) - len(data))]
-            run = self._engine.prepare(bind(self._signature, self._plan, given, bounds), threads)
+            run = self._engine.prepare(self._binder.bind(data, bounds), threads)
             if not all(isinstance(item, Memory) or is_addressable(item) for item in data):
                 run = functools.partial(_through_copies, run, self._written, len(self._plan.inputs))
             if len(self._runs) >= BINDINGS:

@@ -1,9 +1,10 @@
 """Python's side of the runner: its tables, its scratch memory, and stopping the pool for a fork."""
 
+import copy
 import ctypes
 import functools
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -23,6 +24,8 @@ from tilewright.cpu.runner import MISMATCH, SMALL_ARENA, Argument, Checks, Runne
 FAULT_BYTES = 64  # at the start of the scratch memory
 _SIGNAL_CYCLES = 300e6  # about 100 ms
 _METH_FASTCALL = 0x80
+_STEPS_AT, _STEPS, _RELEASES_GIL = map(Table._fields.index, ("steps_at", "steps", "releases_gil"))
+_RECORD_AT, _TASKS, _THREADS = map(Step._fields.index, ("record_at", "tasks", "threads"))
 _FUNCTION_SELVES = jit.immortal([(None,) * checks for checks in Checks])  # the runner reads their lengths
 _arenas: list[Array] = []  # not in use. One caller takes one, whichever program it runs.
 
@@ -48,7 +51,7 @@ class Bound:
     ) -> None:
         """`faults` has a message or None for each kernel, and `kernels` says which of them each call runs."""
         self._calls, self._kernels = calls, kernels  # the calls keep their code alive
-        self._parameters, self._scratch_bytes, self._team, self._faults = parameters, scratch_bytes, team, faults
+        self._team, self._faults = team, faults
         self._types = [(desc.dtype if desc.is_array else U8).numpy for desc, _ in parameters]
         self._arena_bytes = LOCAL_BYTES + max(scratch_bytes, FAULT_BYTES)
         self._enter = _native()
@@ -58,15 +61,62 @@ class Bound:
         steps_at = 8 * (len(Table._fields) + len(words))
         record_at, unchecked = steps_at + 8 * len(Step._fields) * len(calls), 0.0
         for call in calls:
-            helpers = min(team, call.tasks) if call.cycles > PARALLEL_CYCLES else 1
+            helpers = self._helpers(call)
             unchecked += call.cycles / helpers
             words += Step(call.function.address, record_at, call.tasks, helpers, unchecked > _SIGNAL_CYCLES)
             record_at, unchecked = record_at + 8 * len(call.record), unchecked * (unchecked <= _SIGNAL_CYCLES)
-        is_long = sum(call.cycles for call in calls) > PARALLEL_CYCLES
+        self._cycles = [call.cycles for call in calls]
+        is_long = sum(self._cycles) > PARALLEL_CYCLES
         control = address_of(threads.control)
         header = Table(control, id(np.ndarray), team, self._arena_bytes, len(parameters), steps_at, len(calls), is_long)
         parts = [[*header, *words], *(call.record for call in calls)]
         self._table = np.concatenate([np.asarray(part, np.int64) for part in parts])
+        self._steps_at = steps_at // 8
+        self._patches: dict[tuple[tuple[int, ...], ...], tuple[Array, Array, Array]] = {}
+
+    def patched(self, changes: Mapping[tuple[int, ...], Call], parameters: Sequence[Parameter]) -> "Bound | None":
+        """A copy for other sizes. `changes` has a new call for the first of some steps, whose others change as it does.
+
+        None if a call is of another kind than before, or if the program is so long that it looks for signals.
+        """
+        cycles, values = self._cycles.copy(), []
+        for steps, call in changes.items():
+            old = self._calls[steps[0]]
+            if call.function is not old.function or len(call.record) != len(old.record):
+                return None
+            values += [call.tasks, self._helpers(call), *call.record]
+            for step in steps:
+                cycles[step] = call.cycles
+        if max(sum(cycles), sum(self._cycles)) > _SIGNAL_CYCLES:
+            return None
+        other = copy.copy(self)
+        other._cycles, other._table = cycles, self._table.copy()
+        if changes:
+            words, sources, gaps = self._patch(tuple(changes))
+            other._table[words] = np.array(values, np.int64)[sources] + gaps
+        other._table[_RELEASES_GIL] = sum(cycles) > PARALLEL_CYCLES
+        if parameters:
+            expected = [word for parameter in parameters for word in _expectation(parameter)]
+            other._table[len(Table._fields) : self._steps_at] = expected
+        return other
+
+    def _patch(self, groups: tuple[tuple[int, ...], ...]) -> tuple[Array, Array, Array]:
+        """Which words of the table change, which new value each follows, and how far from that it stays."""
+        if groups not in self._patches:
+            parts, count = [], 0
+            for steps in groups:
+                at = self._steps_at + np.array(steps)[:, None] * len(Step._fields)
+                records = self._table[at + _RECORD_AT] // 8 + np.arange(len(self._calls[steps[0]].record))
+                words = np.hstack([at + _TASKS, at + _THREADS, records])
+                sources = np.broadcast_to(count + np.arange(words.shape[1]), words.shape)
+                parts.append(np.reshape([words, sources, self._table[words] - self._table[words[0]]], (3, -1)))
+                count += words.shape[1]
+            words, sources, gaps = np.hstack(parts)
+            self._patches[groups] = words, sources, gaps
+        return self._patches[groups]
+
+    def _helpers(self, call: Call) -> int:
+        return min(self._team, call.tasks) if call.cycles > PARALLEL_CYCLES else 1
 
     def run(self, arrays: Sequence[object], checks: Checks = Checks.ALL, spare: list[Array] = _arenas) -> int:
         """Returns one of the runner's statuses. Unless it is DONE, nothing has run."""
@@ -83,12 +133,9 @@ class Bound:
             raise InvalidArgument(self._faults[self._kernels[status - 1]])
         return status
 
-    def run_checked(self, arrays: Sequence[Data], may_overlap: bool = False, spare: list[Array] = _arenas) -> int:
+    def run_checked(self, arrays: Sequence[Data], may_overlap: bool = False) -> int:
         """For data that is known to fit. Returns DONE or OVERLAP."""
-        # The runner knows a type by the identity of NumPy's usual object for it.
-        flat = [data.buffer if isinstance(data, Memory) else data for data in arrays]
-        usual = [array if array.dtype is dtype else array.view(dtype) for array, dtype in zip(flat, self._types)]
-        status = self.run(usual, Checks.LAYOUTS if may_overlap else Checks.OVERLAP, spare)
+        status = self.run(self._usual(arrays), Checks.LAYOUTS if may_overlap else Checks.OVERLAP)
         assert status != MISMATCH, "an array changed its shape during the call"
         return status
 
@@ -96,13 +143,20 @@ class Bound:
         """Runs the kernels one by one, and returns the seconds that each took, over all its steps if it is repeated."""
         seconds, spare = [0.0] * len(self._faults), [aligned_bytes(self._arena_bytes, threads.HUGE_PAGE)]
         spare[0][:] = 0  # so that no kernel waits for pages
-        shared = self._parameters, self._scratch_bytes, self._team, self._faults
-        steps = [Bound([call], *shared, [kernel]) for call, kernel in zip(self._calls, self._kernels)]
-        for step, kernel in zip(steps, self._kernels):
+        step, usual = copy.copy(self), self._usual(arrays)
+        step._table = self._table.copy()
+        for number, kernel in enumerate(self._kernels):
+            step._kernels = [kernel]
+            step._table[[_STEPS_AT, _STEPS]] = 8 * (self._steps_at + number * len(Step._fields)), 1
             start = time.perf_counter()
-            step.run_checked(arrays, True, spare)
+            step.run(usual, Checks.LAYOUTS, spare)
             seconds[kernel] += time.perf_counter() - start
         return seconds
+
+    def _usual(self, arrays: Sequence[Data]) -> list[Array]:
+        """The runner knows a type by the identity of NumPy's usual object for it."""
+        flat = [data.buffer if isinstance(data, Memory) else data for data in arrays]
+        return [array if array.dtype is dtype else array.view(dtype) for array, dtype in zip(flat, self._types)]
 
 
 def _expectation(parameter: Parameter) -> list[int]:
