@@ -1,9 +1,10 @@
 """Deep-learning kernels, generated from Python at run time."""
 
+from tilewright import graph
 from tilewright.api import backward, post
 from tilewright.api.attention import attention
 from tilewright.api.gradients import vjp
-from tilewright.api.movement import concat, resample, shuffle, sum
+from tilewright.api.movement import concat, iota, resample, shuffle, sum
 from tilewright.api.norms import batch_norm, group_norm, layer_norm, lrn, reduce, rms_norm
 from tilewright.api.operations import (
     binary,
@@ -58,8 +59,10 @@ __all__ = [
     "gather",
     "gelu",
     "get_num_threads",
+    "graph",
     "group_norm",
     "inner_product",
+    "iota",
     "layer_norm",
     "log_softmax",
     "lrn",

@@ -8,16 +8,24 @@ from tilewright.api.submit import submit
 from tilewright.core.dims import Dim
 from tilewright.core.errors import invalid, invalid_kind
 from tilewright.primitives.concat import Concat
+from tilewright.primitives.iota import Iota
 from tilewright.primitives.resample import Resample
 from tilewright.primitives.shuffle import Shuffle
 from tilewright.primitives.sum import Sum
 
-__all__ = ["concat", "resample", "shuffle", "sum"]
+__all__ = ["concat", "iota", "resample", "shuffle", "sum"]
 
 
-def resample(src: Any, size: Dim | Sequence[Dim], algorithm: str = "nearest", **keywords: Unpack[Keywords]) -> Any:
-    """To the spatial `size`. `algorithm` is "nearest" or "linear"; both align the pixels' centres."""
-    return submit(Resample(src, size, algorithm), keywords)
+def resample(
+    src: Any,
+    size: Dim | Sequence[Dim],
+    algorithm: str = "nearest",
+    *,
+    align_corners: bool = False,
+    **keywords: Unpack[Keywords],
+) -> Any:
+    """To the spatial `size`, by "nearest" or "linear". The images' edges align, or else their corner pixels do."""
+    return submit(Resample(src, size, algorithm, align_corners=align_corners), keywords)
 
 
 def shuffle(src: Any, groups: int, axis: int = 1, **keywords: Unpack[Keywords]) -> Any:
@@ -28,6 +36,11 @@ def shuffle(src: Any, groups: int, axis: int = 1, **keywords: Unpack[Keywords]) 
 def concat(srcs: Sequence[Any], axis: int, **keywords: Unpack[Keywords]) -> Any:
     """`np.concatenate`, of a list of arrays."""
     return submit(Concat(_listed(srcs, "concat"), axis), keywords)
+
+
+def iota(shape: Dim | Sequence[Dim], axis: int = 0, **keywords: Unpack[Keywords]) -> Any:
+    """An array of this shape in which each element is its own position along `axis`; s32 by default."""
+    return submit(Iota(shape, axis), keywords)
 
 
 def sum(srcs: Sequence[Any], scales: Sequence[float] | None = None, **keywords: Unpack[Keywords]) -> Any:

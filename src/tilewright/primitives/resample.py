@@ -1,8 +1,11 @@
-"""Nearest and linear resampling. Result `o` of `O` stands at `(o + 1/2) * I / O - 1/2` in a source of `I`."""
+"""Nearest and linear resampling. Result `o` of `O` stands at `(o + 1/2) * I / O - 1/2` in a source of `I`.
+
+With aligned corners it stands at `o * (I - 1) / (O - 1)`.
+"""
 
 import functools
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from tilewright.core.dims import Dim, Shape, Symbolic, ceil_div, evaluate, maximum
@@ -24,29 +27,37 @@ class Axis(NamedTuple):
     extent: Dim
     size: Dim
     is_linear: bool
+    align_corners: bool
+
+    @property
+    def line(self) -> tuple[Expr, Expr, Expr]:
+        """Result `o` stands at `(slope * o + offset) / (2 * half)`."""
+        if self.align_corners:
+            return size(2 * self.extent - 2), size(0), size(maximum(self.size - 1, 1))
+        return size(2 * self.extent), size(self.extent - self.size), size(self.size)
 
     def taps(self, result: int, real: DType, halves: bool = False) -> list[tuple[Expr, Expr | None]]:
         """What the result on that loop reads, and with which weight."""
-        unit, twice = size(2 * self.size), (index(0) * 2 + 1) * size(self.extent)
+        slope, offset, half = self.line
+        unit, place = half * 2, index(0) * slope + offset
         if not self.is_linear:
-            return [(self._table(twice // unit, self.size, result), None)]
-        place = (twice - size(self.size)).clamp(0, unit * size(self.extent - 1))
+            return [(self._table((place + half) // unit, self.size, result), None)]
+        place = place.clamp(0, unit * size(self.extent - 1))
         beyond = place % unit
         if halves:  # on a source, both taps read it. A weight of 0 would turn an infinity into NaN.
-            beyond = beyond.eq(0).select(size(self.size), beyond)
+            beyond = beyond.eq(0).select(half, beyond)
         taps = (place // unit, unit - beyond), (ceil_div(place, unit), beyond)
         weighted = ((at, (share.to(F64) / unit.to(F64)).to(real)) for at, share in taps)
         return [(self._table(at, self.size, result), self._table(w, self.size, result)) for at, w in weighted]
 
     def readers(self, source: int) -> tuple[Expr, Expr]:
         """The range of results that give weight to the source on that loop."""
-        i, extent, count = index(0), size(self.extent), size(self.size)
-        if self.is_linear:
-            start, stop = ((i * 2 - 1) * count + extent).maximum(0), (i * 2 + 3) * count + extent - 1
-        else:
-            start, stop = (at * 2 * count + extent - 1 for at in (i, i + 1))
-        start, stop = (self._table((n // (extent * 2)).minimum(count), self.extent, source) for n in (start, stop))
-        return start, stop
+        slope, offset, half = self.line
+        centre, count = index(0) * 2 * half - offset, size(self.size)
+        ends = (centre - half * 2 + 1, centre + half * 2) if self.is_linear else (centre - half, centre + half)
+        start, stop = (ceil_div(end.maximum(0), slope.maximum(1)).minimum(count) for end in ends)
+        stop = slope.eq(0).select(count, stop)  # every result reads a lone source
+        return self._table(start, self.extent, source), self._table(stop, self.extent, source)
 
     def _table(self, formula: Expr, length: Dim, axis: int) -> Expr:
         return reindex([self.plan.stash(formula, (length,), formula.dtype).read()], [loop(axis)])[0]
@@ -58,6 +69,7 @@ class Resample(Operation):
     src: Operand
     size: Any
     algorithm: str
+    align_corners: bool = field(default=False, kw_only=True)
 
     def check(self, ask: Checker) -> Shape:
         shape = self.src.shape
@@ -65,6 +77,7 @@ class Resample(Operation):
         if not 3 <= len(shape) <= 5:
             raise ask.error("src", expected, shape)
         ask.choice("algorithm", self.algorithm, ("nearest", "linear"))
+        self.align_corners = ask.flag("align_corners", self.align_corners)
         given = ask.per_axis("size", self.size, len(shape) - 2)
         self.size = tuple(n if isinstance(n, Symbolic) else ask.integer("size", n, 1) for n in given)
         for extent, count in zip(shape[2:], self.size):
@@ -96,10 +109,12 @@ class Resample(Operation):
         plan.add(Map(sizes=dst.shape, stores=self.finish(plan, dst, value)))
 
     def gradient(self, tape: Tape, diff: Value) -> Gradients:
-        return {"src": tape(ResampleBackward(self.src, self.size, self.algorithm, diff), first_type(self.src))}
+        record = ResampleBackward(self.src, self.size, self.algorithm, diff, align_corners=self.align_corners)
+        return {"src": tape(record, first_type(self.src))}
 
     def axes(self, plan: Lowering) -> list[Axis]:
-        return [Axis(plan, *pair, self.algorithm == "linear") for pair in zip(self.src.shape[2:], self.size)]
+        is_linear = self.algorithm == "linear"
+        return [Axis(plan, *pair, is_linear, self.align_corners) for pair in zip(self.src.shape[2:], self.size)]
 
 
 @dataclass(eq=False)
@@ -113,7 +128,7 @@ class ResampleBackward(Resample):
         return self.src.shape
 
     def gradient(self, tape: Tape, diff: Value) -> Gradients:
-        return {"diff_dst": tape(Resample(diff, self.size, self.algorithm))}
+        return {"diff_dst": tape(Resample(diff, self.size, self.algorithm, align_corners=self.align_corners))}
 
     def lower(self, plan: Lowering) -> None:
         dst, axes = plan.result(like=[self.diff_dst]), self.axes(plan)

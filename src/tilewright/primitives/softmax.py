@@ -9,6 +9,7 @@ from tilewright.kernels import functions
 from tilewright.kernels.formula import total
 from tilewright.kernels.plan import Fold
 from tilewright.primitives.checks import Checker
+from tilewright.primitives.eltwise import Binary
 from tilewright.primitives.graph import Node, Operand, Value, is_integral
 from tilewright.primitives.lowering import Lowering
 from tilewright.primitives.operation import Operation, first_type
@@ -53,7 +54,13 @@ class Softmax(Operation):
         Folding(Space(plan, dst.shape, dst.desc.order), [self.axis], folds).store(stores)
 
     def gradient(self, tape: Tape, diff: Value) -> Gradients:
-        return {"src": tape(SoftmaxGradient(diff, tape.result, self.axis, self.log), first_type(self.src, diff))}
+        record, dtype = SoftmaxGradient(diff, tape.result, self.axis, self.log), first_type(self.src, diff)
+        if not any(tape.extra_diffs):
+            return {"src": tape(record, dtype)}
+        wide, [diff_stats] = tape.extras[0].dtype, tape.extra_diffs
+        assert diff_stats is not None
+        through_stats = tape(Binary(tape.result, diff_stats, "mul"), wide)
+        return {"src": tape(Binary(tape(record, wide), through_stats, "add"), dtype)}
 
 
 class LogSoftmax(Softmax):

@@ -79,8 +79,9 @@ class Sliding(Operation):
 def read_pair(ask: Checker, padding: Any, needed: Dim) -> tuple[Dim, Dim]:
     """`needed` is how much "same" asks for in all."""
     if isinstance(padding, str):
-        ask.choice("padding", padding, ["same"])
-        return needed // 2, needed - needed // 2
+        ask.choice("padding", padding, ["same", "same_lower"])
+        before = needed // 2 if padding == "same" else needed - needed // 2
+        return before, needed - before
     pair = padding if isinstance(padding, tuple | list) else (padding, padding)
     if len(pair) != 2:
         raise ask.error("padding", "a number or a (before, after) pair for each axis", padding)

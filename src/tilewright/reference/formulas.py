@@ -16,6 +16,7 @@ from tilewright.primitives.conv import Conv
 from tilewright.primitives.eltwise import Binary, Eltwise, Prelu, Select
 from tilewright.primitives.gather import Gather
 from tilewright.primitives.graph import Operand, Value
+from tilewright.primitives.iota import Iota
 from tilewright.primitives.matmul import GroupedMatmul, InnerProduct, Matmul
 from tilewright.primitives.operation import Operation
 from tilewright.primitives.pool import Pool
@@ -59,7 +60,11 @@ def compute(op: Operation, read: Operands) -> Array | tuple[Array, ...]:
         case Gather():
             return read(op.src).take(within(read(op.indices), read.size(op.src.shape[op.axis])), op.axis)
         case Softmax():
-            return _softmax(read(op.src).astype(np.float64), op.axis, op.inf_as_zero, op.log)
+            x = read(op.src).astype(np.float64)
+            result = _softmax(x, op.axis, op.inf_as_zero, op.log)
+            return (result, _log_sum_exp(x, op.axis, op.inf_as_zero)) if op.has_stats else result
+        case Iota():
+            return np.indices(read.shape, sparse=True)[op.axis]
         case Matmul():
             return _with_bias(matmul(read(op.src), read(op.weights)), op.bias, read)
         case GroupedMatmul():
@@ -117,6 +122,12 @@ def within(indices: Array, extent: int) -> Array:
     if outside.size:
         raise invalid("gather: indices", f"each from -n to n - 1, for an axis of size n = {extent}", int(outside[0]))
     return indices
+
+
+def _log_sum_exp(x: Array, axis: int, inf_as_zero: bool) -> Array:
+    peak = x.max(axis, keepdims=True, initial=-np.inf)
+    found = peak + np.log(np.exp(x - peak).sum(axis, keepdims=True))
+    return np.where(peak == -np.inf, 0 if inf_as_zero else -np.inf, found)
 
 
 def _softmax(x: Array, axis: int, inf_as_zero: bool, log: bool) -> Array:

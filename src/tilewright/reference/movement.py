@@ -19,12 +19,13 @@ from tilewright.reference import formulas, pointwise, windows
 from tilewright.reference.operands import Operands
 
 
-def _blend(extent: int, size: int, algorithm: str) -> list[tuple[int, int, float]]:
+def _blend(extent: int, size: int, op: Resample) -> list[tuple[int, int, float]]:
     """(result, source, weight) for each weight that is not zero."""
     entries = []
     for result in range(size):
         u = (result + Fraction(1, 2)) * extent / size - Fraction(1, 2)
-        u = Fraction(math.floor(u + Fraction(1, 2))) if algorithm == "nearest" else u
+        u = Fraction(result * (extent - 1), max(size - 1, 1)) if op.align_corners else u
+        u = Fraction(math.floor(u + Fraction(1, 2))) if op.algorithm == "nearest" else u
         u = min(max(u, Fraction(0)), Fraction(extent - 1))
         entries += [(result, source, float(1 - abs(u - source))) for source in {math.floor(u), math.ceil(u)}]
     return entries
@@ -42,7 +43,7 @@ def _along(x: Array, axis: int, length: int, entries: list[tuple[int, int, float
 def _resample(op: Resample, read: Operands) -> Array:
     x = read(op.src).astype(np.float64) if op.algorithm == "linear" else read(op.src)
     for axis, size in enumerate(read.shape[2:], 2):
-        x = _along(x, axis, size, _blend(x.shape[axis], size, op.algorithm))
+        x = _along(x, axis, size, _blend(x.shape[axis], size, op))
     return x
 
 
@@ -50,7 +51,7 @@ def _resample(op: Resample, read: Operands) -> Array:
 def _resample_backward(op: ResampleBackward, read: Operands) -> Array:
     x = read(op.diff_dst).astype(np.float64)
     for axis, extent in enumerate(read.shape[2:], 2):
-        x = _along(x, axis, extent, [(b, a, weight) for a, b, weight in _blend(extent, x.shape[axis], op.algorithm)])
+        x = _along(x, axis, extent, [(b, a, weight) for a, b, weight in _blend(extent, x.shape[axis], op)])
     return x
 
 

@@ -1,0 +1,8 @@
+"""oneDNN's Graph API: it translates ops into the public operations, and the compiler does the rest."""
+
+from tilewright.graph.graph import Graph, load
+from tilewright.graph.op import Op
+from tilewright.graph.partition import Partition
+from tilewright.graph.tensor import LogicalTensor
+
+__all__ = ["Graph", "LogicalTensor", "Op", "Partition", "load"]

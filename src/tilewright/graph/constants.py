@@ -1,0 +1,84 @@
+"""Programs with inputs of the constant property, which keep what they derive from those."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+from tilewright.api.operations import reorder
+from tilewright.compiler import report, signature
+from tilewright.compiler.program import Program
+from tilewright.compiler.trace import active
+from tilewright.compiler.traced import Traced
+from tilewright.core.arrays import address_of
+from tilewright.core.errors import invalid
+from tilewright.core.memory import Memory, desc_of, layout_of, take_in
+from tilewright.graph.translation import Translation
+
+
+class _Prepared(NamedTuple):
+    constants: list[Any]  # held, so that no other array can take the address of one
+    places: list[Hashable]
+    program: Program
+
+
+class ProgramWithConstants(Program):
+    """A call runs a second program, which closes over the constants, and is kept until other arrays come for them."""
+
+    def __init__(self, translation: Translation, constants: Sequence[int]) -> None:
+        super().__init__(translation.traced())
+        self._translation, self._constants = translation, constants
+        self._variables = [place for place in range(len(self.inputs)) if place not in constants]
+        self._latest: _Prepared | None = None
+
+    def __call__(self, *arrays: Any, out: Any = None) -> Any:
+        return self._program_for(arrays)(*[arrays[place] for place in self._variables], out=out)
+
+    @property
+    def kernels(self) -> tuple[report.KernelRecord, ...]:  # type: ignore[override]
+        """Those of the latest call. Before the first, they include the work on the constants."""
+        return self._latest.program.kernels if self._latest else super().kernels
+
+    def explain(self) -> str:
+        return self._latest.program.explain() if self._latest else super().explain()
+
+    def profile(self, *arrays: Any) -> str:
+        return self._program_for(arrays).profile(*[arrays[place] for place in self._variables])
+
+    def _program_for(self, arrays: Sequence[Any]) -> Program:
+        if len(arrays) != len(self.inputs):
+            self._signature.flat_inputs(arrays)  # which says so
+        constants, latest = [arrays[place] for place in self._constants], self._latest
+        if latest and all(new is old for new, old in zip(constants, latest.constants)):
+            return latest.program
+        places = [self._place(place, arrays[place]) for place in self._constants]
+        program = latest.program if latest and latest.places == places else self._closed_over(arrays)
+        self._latest = _Prepared(constants, places, program)
+        return program
+
+    def _place(self, number: int, array: Any) -> Hashable:
+        """Equal for views that show the same memory alike."""
+        where, wanted = self._signature.places[number], self.inputs[number]
+        data = take_in(array, where)
+        got = desc_of(data, where)
+        if (got.shape, got.dtype.logical) != (wanted.shape, wanted.dtype.logical):
+            raise invalid(where, f"shape {wanted.shape} and type {wanted.dtype}", got)
+        return address_of(data.buffer if isinstance(data, Memory) else data), layout_of(data)
+
+    def _closed_over(self, arrays: Sequence[Any]) -> Program:
+        """It takes and gives the layouts that this program has announced."""
+        translation = self._translation
+
+        def function(*variables: Any) -> Any:
+            trace = active.get()
+            assert trace is not None
+            given = dict(zip(self._variables, variables))
+            given |= {place: Traced(trace, trace.value(arrays[place], "constant")) for place in self._constants}
+            values = translation.values([given[place] for place in range(len(arrays))])
+            results = tuple(reorder(values[id], desc) for id, desc in zip(translation.outputs, self.outputs))
+            return results[0] if len(results) == 1 else results
+
+        ids = [translation.inputs[place] for place in self._variables]
+        declared = [
+            translation.declared(id) if translation.tensors[id].layout != "any" else self.inputs[place]
+            for id, place in zip(ids, self._variables)
+        ]
+        return Program(signature.trace(function, declared, names=translation.names(ids)))

@@ -1,0 +1,96 @@
+"""What an op kind is, and what the translations share."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+from tilewright.core.desc import Desc
+from tilewright.core.dtypes import DType
+from tilewright.core.errors import InvalidArgument, invalid
+from tilewright.graph.attributes import Attribute, one_of
+from tilewright.graph.tensor import LogicalTensor
+
+Count = int | tuple[int, int]
+Refusal = Callable[[Sequence[LogicalTensor], Sequence[LogicalTensor], Mapping[str, Any]], str | None]
+F = TypeVar("F", bound=Callable[..., Any])
+DATA_FORMAT = one_of("NXC", "NCX")
+
+
+@dataclass(frozen=True)
+class Call:
+    """An op, as its translation sees it."""
+
+    attributes: Mapping[str, Any]
+    outputs: Sequence[LogicalTensor]
+    fpmath: str
+
+    def __getitem__(self, name: str) -> Any:
+        return self.attributes.get(name)
+
+    @property
+    def dtype(self) -> DType | None:
+        return self.outputs[0].dtype
+
+    @property
+    def is_channels_last(self) -> bool:
+        return bool(self["data_format"] == "NXC")
+
+    def to_ncx(self, data: Any) -> Any:
+        """With the channels on axis 1, as operations want them. `data` is a traced value or a Desc."""
+        return permuted(data, (0, -1, *range(1, data.ndim - 1))) if self.is_channels_last and data.ndim > 2 else data
+
+    def from_ncx(self, data: Any) -> Any:
+        return permuted(data, (0, *range(2, data.ndim), 1)) if self.is_channels_last and data.ndim > 2 else data
+
+    def stated_shape(self, attribute: str) -> tuple[int, ...] | None:
+        """The result's shape, where no operand's tells it: from this attribute, or else as the output declares it."""
+        given = self[attribute] if any(self[attribute] or ()) else self.outputs[0].shape  # oneDNN's default is zeros
+        return None if given is None or None in given else tuple(given)
+
+    def result_like(self, attribute: str, operand: Any) -> Desc:
+        if (shape := self.stated_shape(attribute)) is None:
+            raise InvalidArgument(f"{attribute}: expected this attribute, or an output whose shape is known")
+        if len(shape) != operand.ndim:
+            raise invalid(attribute, f"{operand.ndim} sizes", shape)
+        return Desc(shape, self.dtype or operand.dtype)
+
+
+class Kind(NamedTuple):
+    """`translate` takes a Call and the inputs, and returns the output, or a tuple with at least the op's outputs."""
+
+    translate: Callable[..., Any]
+    inputs: tuple[int, int]  # the least and the most
+    outputs: tuple[int, int]
+    attributes: Mapping[str, Attribute]
+    refusal: Refusal
+
+
+KINDS: dict[str, Kind] = {}
+
+
+def kind(
+    name: str, inputs: Count = 1, outputs: Count = 1, refusal: Refusal = lambda *_: None, /, **attributes: Attribute
+) -> Callable[[F], F]:
+    def register(translate: F) -> F:
+        ranges = [(count, count) if isinstance(count, int) else count for count in (inputs, outputs)]
+        KINDS[name] = Kind(translate, ranges[0], ranges[1], attributes, refusal)
+        return translate
+
+    return register
+
+
+def permuted(data: Any, axes: Sequence[int]) -> Any:
+    order = [axis % data.ndim for axis in axes]
+    if order == sorted(order):
+        return data
+    return data.permuted(order) if isinstance(data, Desc) else data.transpose(order)
+
+
+def reshaped(data: Any, shape: Sequence[Any]) -> Any:
+    return data if data.shape == tuple(shape) else data.reshape(shape)
+
+
+def read_axis(call: Call, name: str, rank: int) -> int:
+    if not -rank <= call[name] < rank:
+        raise invalid(name, f"one of the {rank} axes", call[name])
+    return int(call[name] % rank)

@@ -1,0 +1,56 @@
+"""Quantizing and dequantizing, with scales that are attributes or inputs."""
+
+from typing import Any
+
+import numpy as np
+
+from tilewright.api import quantization
+from tilewright.core.errors import InvalidArgument, invalid
+from tilewright.core.quantized import Quantized
+from tilewright.graph.attributes import Attribute, one_of
+from tilewright.graph.kinds.kind import Call, kind, read_axis, reshaped
+
+_DYNAMIC = {"qtype": one_of("per_tensor", "per_channel"), "axis": Attribute("s64", 1)}
+_STATIC = {**_DYNAMIC, "scales": Attribute("f32[]"), "zps": Attribute("s64[]", None)}
+_GROUPED = {"qtype": one_of("per_tensor", "per_channel", "per_group"), "group_shape": Attribute("s64[]", None)}
+
+
+def _placed(call: Call, name: str, part: Any, src: Any) -> Any:
+    """Scales or zero points, with the shape that a Quantized wants."""
+    if part is None:
+        return None
+    if part.size == 1:
+        return part.item() if isinstance(part, np.ndarray) else reshaped(part, ())
+    if call["qtype"] == "per_tensor":
+        raise invalid(name, "one value, since qtype is per_tensor", part.size)
+    if call["qtype"] == "per_group":
+        return part
+    axis = read_axis(call, "axis", src.ndim)
+    if part.size != src.shape[axis]:
+        raise invalid(name, f"a value for each of the {src.shape[axis]} places on axis {axis}", part.size)
+    return reshaped(part, [part.size if other == axis else 1 for other in range(src.ndim)])
+
+
+def _parameters(call: Call, src: Any, scales: Any = None, zps: Any = None) -> dict[str, Any]:
+    if scales is None:
+        if any(abs(zp) >= 1 << 31 for zp in call["zps"] or ()):
+            raise invalid("zps", "32-bit integers", call["zps"])
+        with np.errstate(over="ignore"):
+            scales = np.array(call["scales"], np.float32)
+        zps = np.array(call["zps"], np.int32) if any(call["zps"] or ()) else None
+    group = call["group_shape"] if call["qtype"] == "per_group" else None
+    return {"scale": _placed(call, "scales", scales, src), "zero_point": _placed(call, "zps", zps, src), "group": group}
+
+
+@kind("Quantize", **_STATIC)
+@kind("DynamicQuantize", (2, 3), **_DYNAMIC)
+def _quantize(call: Call, src: Any, *parameters: Any) -> Any:
+    if call.dtype is None:
+        raise InvalidArgument("outputs: expected a tensor whose type is known")
+    return quantization.quantize(src, call.dtype, **_parameters(call, src, *parameters)).values
+
+
+@kind("Dequantize", **_STATIC)
+@kind("DynamicDequantize", (2, 3), **_DYNAMIC | _GROUPED)
+def _dequantize(call: Call, src: Any, *parameters: Any) -> Any:
+    return quantization.dequantize(Quantized(src, **_parameters(call, src, *parameters)), call.dtype or "f32")

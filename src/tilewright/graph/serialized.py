@@ -1,0 +1,191 @@
+"""oneDNN's JSON form of a graph, read and written."""
+
+import itertools
+import json
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tilewright.core.errors import InvalidArgument, Unsupported, invalid, invalid_kind
+from tilewright.graph.attributes import TYPES, Attribute, attribute_for
+from tilewright.graph.kinds import KINDS
+from tilewright.graph.op import Op
+from tilewright.graph.tensor import UNKNOWN, LogicalTensor, read_id
+
+VERSION = "3.13.4"  # of oneDNN, whose format this is
+MAX_BYTES = 64 << 20
+MAX_NESTING = 16
+MAX_OPS = 50_000
+
+_STRING = re.compile(r'"[^"\\]*+(?:\\.[^"\\]*+)*+"?', re.DOTALL)
+_NOTES = ("backend", "partition_id")  # oneDNN adds these attributes to its dumps of partitions
+_RESERVED = ("self", "kind", "inputs", "outputs", "id", "name")
+_NAMES = {dict: "an object", list: "a list", str: "a string"}
+
+
+class Document(NamedTuple):
+    ops: Sequence[Op]
+    fpmath: str
+    apply_to_int: bool
+    input_ports: Sequence[int]
+    output_ports: Sequence[int]
+
+
+def check_count(ops: int) -> None:
+    if ops > MAX_OPS:
+        raise invalid("graph", f"at most {MAX_OPS} ops", ops)
+
+
+def read(path: str | os.PathLike[str]) -> Document:
+    top = _typed(_parse(_text(path)), dict, "the file")
+    ops = _field(top, "graph", list, "the file")
+    check_count(len(ops))
+    inputs, outputs = (
+        [read_id(id, side) for id in _field(top, side, list, "the file", [])]
+        for side in ("input_ports", "output_ports")
+    )
+    apply_to_int = str(top.get("fpmath_mode_apply_to_int", "false")).lower()
+    if apply_to_int not in ("true", "false", "1", "0"):
+        raise invalid("fpmath_mode_apply_to_int", "true or false", top["fpmath_mode_apply_to_int"])
+    fpmath = _field(top, "fpmath_mode", str, "the file", "strict")
+    return Document(
+        [*itertools.starmap(_read_op, enumerate(ops))], fpmath, apply_to_int in ("true", "1"), inputs, outputs
+    )
+
+
+def write(path: str | os.PathLike[str], document: Document) -> None:
+    taken = {op.id for op in document.ops}
+    free = (id for id in itertools.count() if id not in taken)
+    top = {
+        "version": VERSION,
+        "engine_kind": "cpu",
+        "fpmath_mode": document.fpmath,
+        "fpmath_mode_apply_to_int": str(document.apply_to_int).lower(),
+        "input_ports": document.input_ports,
+        "output_ports": document.output_ports,
+        "graph": [_written_op(op, next(free) if op.id is None else op.id) for op in document.ops],
+    }
+    Path(path).write_text(json.dumps(top, indent=1) + "\n", encoding="utf-8")
+
+
+def _text(path: str | os.PathLike[str]) -> str:
+    if not isinstance(path, str | os.PathLike):
+        raise invalid_kind("load: path", "a path", path)
+    try:
+        with open(path, "rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except (OSError, ValueError) as error:
+        raise InvalidArgument(f"cannot read it: {getattr(error, 'strerror', error)}") from None
+    if len(data) > MAX_BYTES:
+        raise InvalidArgument(f"expected a file of at most {MAX_BYTES >> 20} MB")
+    try:
+        return re.sub("\r\n?", "\n", data.decode(json.detect_encoding(data)))
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise InvalidArgument(f"line {line}: expected JSON text in UTF-8: {error.reason}") from None
+
+
+def _parse(text: str) -> Any:
+    bare = np.frombuffer(_STRING.sub("", text).encode(errors="replace"), np.uint8)
+    marks = bare[np.isin(bare, list(b"[]{}\n"), kind="table")]
+    depths = np.cumsum(np.isin(marks, list(b"[{")).astype(np.int8) - np.isin(marks, list(b"]}")), dtype=np.int32)
+    if depths.max(initial=0) > MAX_NESTING:  # the parser recurses
+        line = np.count_nonzero(marks[: np.argmax(depths > MAX_NESTING)] == ord("\n")) + 1
+        raise InvalidArgument(f"line {line}: expected JSON nested at most {MAX_NESTING} deep")
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        raise InvalidArgument(f"line {error.lineno}, column {error.colno}: broken JSON: {error.msg}") from None
+    except ValueError:  # Python refuses integers of thousands of digits
+        line = text.count("\n", 0, max(re.finditer(r"\d+", text), key=lambda digits: len(digits[0])).start()) + 1
+        raise InvalidArgument(f"line {line}: broken JSON: a number is too long") from None
+
+
+def _typed(value: Any, kind: type, where: str) -> Any:
+    if not isinstance(value, kind):
+        raise invalid(where, _NAMES[kind], value)
+    return value
+
+
+def _field(record: dict[str, Any], key: str, kind: type, where: str, default: Any = ...) -> Any:
+    if key in record:
+        return _typed(record[key], kind, f"{where}: {key}")
+    if default is ...:
+        raise InvalidArgument(f'{where}: expected the key "{key}"')
+    return default
+
+
+def _read_op(place: int, record: Any) -> Op:
+    where = f"op number {place + 1} of the file"
+    id = read_id(_field(_typed(record, dict, where), "id", object, where), f"{where}: id")
+    where, attributes = f"op {id}", {}
+    kind, name = _field(record, "kind", str, where), _field(record, "name", str, where, "")
+    where = str(Op("", [], [], id=id, name=name)).replace("''", repr(kind[:80]).strip("'"), 1)
+    for key, entry in _field(record, "attrs", dict, where, {}).items():
+        at = f"{where}: attribute {key[:80]!r}"
+        type_name = _field(_typed(entry, dict, at), "type", str, at)
+        if type_name not in TYPES:
+            raise invalid(f"{at}: type", f"one of {', '.join(TYPES)}", type_name)
+        if key in _RESERVED:
+            raise Unsupported(f"{at}: an attribute cannot have this name")
+        if key not in _NOTES:
+            attributes[key] = Attribute(type_name).read(_field(entry, "value", object, at), at)
+    inputs, outputs = (
+        [_read_tensor(tensor, f"{where}: {side}") for tensor in _field(record, side, list, where)]
+        for side in ("inputs", "outputs")
+    )
+    return Op(kind, inputs, outputs, id=id, name=name or None, **attributes)
+
+
+def _read_tensor(record: Any, where: str) -> LogicalTensor:
+    id, dtype = _field(_typed(record, dict, where), "id", object, where), _field(record, "dtype", str, where)
+    shape, strides = (_field(record, key, list, where, [UNKNOWN]) for key in ("shape", "stride"))
+    layout, property = (_field(record, key, str, where, "undef") for key in ("layout_type", "property_type"))
+    if layout not in ("undef", "strided", "any", "opaque"):
+        raise invalid(f"{where}: layout_type", "one of undef, strided, any, opaque", layout)
+    is_any = layout in ("any", "opaque")  # an opaque layout means something only to the library that chose it
+    try:
+        return LogicalTensor(
+            id,
+            dtype,
+            None if shape == [UNKNOWN] else shape,
+            "any" if is_any else None,
+            strides=None if is_any else strides,
+            property=property,
+        )
+    except InvalidArgument as error:
+        raise InvalidArgument(f"{where}: {error}") from None
+
+
+def _written_op(op: Op, id: int) -> dict[str, Any]:
+    known = KINDS[op.kind].attributes if op.kind in KINDS else {}
+    attributes = {
+        key: {
+            "type": (known.get(key) or attribute_for(value)).type,
+            "value": int(value) if type(value) is bool else value,
+        }
+        for key, value in op.attributes.items()
+    }
+    inputs, outputs = ([*map(_written_tensor, tensors)] for tensors in (op.inputs, op.outputs))
+    return {"id": id, "name": op.name or "", "kind": op.kind, "attrs": attributes, "inputs": inputs, "outputs": outputs}
+
+
+def _written_tensor(tensor: LogicalTensor) -> dict[str, Any]:
+    # One unknown size alone is -1, to tell it from an unknown rank.
+    sizes: Sequence[int | None] = [None] if tensor.shape is None else [-1] if tensor.shape == (None,) else tensor.shape
+    layout, strides = "any" if tensor.layout == "any" else "strided", [UNKNOWN] * len(sizes)
+    if layout != "any" and tensor.shape is not None and None not in tensor.shape:
+        desc: Any = tensor.desc(sizes, "f32")
+        layout, strides = ("opaque", strides) if desc.blocks else (layout, desc.strides)
+    return {
+        "id": tensor.id,
+        "dtype": "boolean" if tensor.dtype == "bool" else tensor.dtype or "undef",
+        "shape": [UNKNOWN if size is None else size for size in sizes],
+        "stride": strides,
+        "layout_type": layout,
+        "property_type": tensor.property,
+    }

@@ -1,0 +1,89 @@
+"""From ops to a traced function of the public operations."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tilewright.api.operations import reorder
+from tilewright.compiler import signature
+from tilewright.core.desc import Desc
+from tilewright.core.dims import is_static
+from tilewright.core.errors import Error, InvalidArgument, Unsupported
+from tilewright.graph.kinds import KINDS, Call
+from tilewright.graph.op import Op
+from tilewright.graph.tensor import LogicalTensor
+
+
+@dataclass(frozen=True)
+class Translation:
+    """A function of the inputs, in order. `ops` come after those that feed them, and `tensors` has every edge."""
+
+    ops: Sequence[Op]
+    tensors: Mapping[int, LogicalTensor]
+    inputs: Sequence[int]
+    outputs: Sequence[int]
+    fpmath: str
+
+    def traced(self) -> signature.Signature:
+        return signature.trace(self, [*map(self.declared, self.inputs)], names=self.names(self.inputs))
+
+    @staticmethod
+    def names(ids: Sequence[int]) -> list[str]:
+        return [f"tensor {id}" for id in ids]
+
+    def __call__(self, *arguments: Any) -> Any:
+        values = self.values(arguments)
+        results = tuple(_laid_out(values[id], self.tensors[id]) for id in self.outputs)
+        return results[0] if len(results) == 1 else results
+
+    def values(self, arguments: Sequence[Any]) -> dict[int, Any]:
+        values = dict(zip(self.inputs, arguments))
+        for op in self.ops:
+            try:
+                values |= self._run(op, [values[tensor.id] for tensor in op.inputs])
+            except Error as error:
+                raise type(error)(f"{op}: {error}") from None
+        return values
+
+    def shapes(self) -> dict[int, Desc]:
+        """Each tensor's shape and type, as the operations find them."""
+        found: dict[int, Desc] = {}
+
+        def function(*arguments: Any) -> None:
+            found.update({id: Desc(value.shape, value.dtype) for id, value in self.values(arguments).items()})
+
+        signature.trace(function, [*map(self.declared, self.inputs)])
+        return found
+
+    def _run(self, op: Op, inputs: list[Any]) -> dict[int, Any]:
+        if reason := op.refusal:
+            raise Unsupported(reason)
+        outputs = [self.tensors[tensor.id] for tensor in op.outputs]
+        made = KINDS[op.kind].translate(Call(op.attributes, outputs, self.fpmath), *inputs)
+        values = {}
+        for tensor, value in zip(outputs, made if isinstance(made, tuple) else (made,)):
+            if not tensor.admits(value.shape):
+                raise InvalidArgument(
+                    f"tensor {tensor.id} has the shape {tensor.shape}, but the op gives {value.shape}"
+                )
+            is_typed = tensor.dtype is None or value.dtype == tensor.dtype.numpy
+            values[tensor.id] = value if is_typed else reorder(value, dtype=tensor.dtype)
+        return values
+
+    def declared(self, id: int) -> Any:
+        """What `tw.compile` takes for an input. An unknown size becomes a run-time dimension."""
+        tensor = self.tensors[id]
+        if tensor.dtype is not None and tensor.property == "host_scalar":
+            return 1.0 if tensor.dtype.is_float else True if tensor.dtype.kind == "bool" else 1
+        if tensor.dtype is None or tensor.shape is None:
+            reader = next((op for op in self.ops if any(each.id == id for each in op.inputs)), "compile")
+            raise InvalidArgument(f"{reader}: tensor {id}: expected an input's type and rank, here or in compile")
+        sizes = [f"t{id}_{axis}" if size is None else size for axis, size in enumerate(tensor.shape)]
+        return tensor.desc(sizes, tensor.dtype)
+
+
+def _laid_out(value: Any, tensor: LogicalTensor) -> Any:
+    if tensor.layout == "any" or not value.shape:
+        return value
+    is_usable = is_static(*value.shape) or not tensor.strides
+    return reorder(value, tensor.desc(value.shape, value.dtype) if is_usable else Desc(value.shape, value.dtype))

@@ -1,0 +1,31 @@
+"""Each element's own position along an axis."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from tilewright.core.dims import Shape, Symbolic
+from tilewright.core.dtypes import S32, DType
+from tilewright.kernels.formula import Expr, index
+from tilewright.primitives.checks import Checker
+from tilewright.primitives.lowering import Lowering
+from tilewright.primitives.operation import Pointwise
+
+
+@dataclass(eq=False)
+class Iota(Pointwise):
+    name, operands = "iota", ()
+    shape: Any
+    axis: int
+
+    def check(self, ask: Checker) -> Shape:
+        sizes = self.shape if isinstance(self.shape, tuple | list) else (self.shape,)
+        self.shape = shape = tuple(n if isinstance(n, Symbolic) else ask.integer("shape", n, 0) for n in sizes)
+        self.axis = ask.axis(self.axis, len(shape))
+        return shape
+
+    def result_type(self) -> DType:
+        return S32
+
+    def formula(self, plan: Lowering, *operands: Expr) -> Expr:
+        position = index(self.axis)
+        return position.to(S32) if plan.node.result.dtype is S32 else position
