@@ -10,6 +10,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+from tilewright.api import attention as attending
 from tilewright.api import movement, norms, operations, recurrent
 from tilewright.api.gradients import Forward
 from tilewright.api.submit import run_traced
@@ -92,6 +93,11 @@ def _saved(trace: Trace, name: str, forward: Forward, dst: Any, stats: Any) -> d
     return saved
 
 
+def attention(diff_dst: Any, query: Any, key: Any, value: Any, *, score: Any = None, **keywords: Any) -> Any:
+    """The gradients of `tw.attention`: for query, key, value, and the mask if there is one."""
+    return _attention(diff_dst, query, key, value, score=attending.traced_score(score, query, key, value), **keywords)
+
+
 def _of_bias(forward: Callable[..., Any]) -> Callable[..., Any]:
     with_arguments = _of(forward, "bias", "_bias")
 
@@ -115,6 +121,7 @@ matmul_data, matmul_weights = _of(operations.matmul, "src", "_data"), _of(operat
 inner_product_data = _of(operations.inner_product, "src", "_data")
 inner_product_weights = _of(operations.inner_product, "weights", "_weights")
 
+_attention = _of(attending.attention)
 batch_norm = _of(norms.batch_norm)
 binary = _of(operations.binary)
 concat = _of(movement.concat)

@@ -2,14 +2,20 @@
 
 from tilewright.core.settings import setting
 from tilewright.cpu import disk_cache, host, isa, threads
+from tilewright.cpu.attention_launch import AttentionBackwardLaunch, AttentionLaunch
 from tilewright.cpu.contract_launch import ContractLaunch
 from tilewright.cpu.nest_launch import NestLaunch
 from tilewright.cpu.record import Launch
 from tilewright.cpu.window_launch import WindowLaunch
+from tilewright.kernels.attention import Attention, AttentionBackward
 from tilewright.kernels.plan import Contract, Kernel, Window
 
 
 def launch(kernel: Kernel, record: isa.Isa) -> Launch:
+    if isinstance(kernel, Attention):
+        return AttentionLaunch(kernel, record)
+    if isinstance(kernel, AttentionBackward):
+        return AttentionBackwardLaunch(kernel, record)
     if isinstance(kernel, Window) and (tiled := WindowLaunch.of(kernel, record)):
         return tiled
     return ContractLaunch(kernel, record) if isinstance(kernel, Contract) else NestLaunch(kernel, record)

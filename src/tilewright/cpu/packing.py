@@ -8,9 +8,11 @@ from dataclasses import replace
 from tilewright.core.desc import Desc
 from tilewright.core.dims import evaluate, is_static
 from tilewright.core.dtypes import DType
+from tilewright.cpu.attention_launch import with_pieces
 from tilewright.cpu.brgemm import Tile
 from tilewright.cpu.isa import Isa
 from tilewright.cpu.words import in_words
+from tilewright.kernels.attention import Attention
 from tilewright.kernels.formula import ZERO, Expr, axes_of, nodes
 from tilewright.kernels.plan import Contract, Fold, Kernel, Map, Wishes
 from tilewright.kernels.view import View
@@ -48,7 +50,7 @@ def with_packing(kernel: Kernel, isa: Isa) -> list[Kernel]:
     """Adds a Map that packs `b` whole: where its taps and depth do not count as one axis, and where it is constant,
     unless it lies in panels already and is no larger as it is."""
     if not isinstance(kernel, Contract):
-        return [kernel]
+        return with_pieces(kernel) if isinstance(kernel, Attention) else [kernel]
     is_small = values_of(kernel.b, len(kernel.sizes) - 1).dtype.bits <= kernel.dot.b.bits
     kernel = in_words(kernel, isa)
     b, column, rank, width = kernel.b, kernel.column, len(kernel.sizes), tile_for(kernel, isa).width

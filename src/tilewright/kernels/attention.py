@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from tilewright.core.dtypes import DType
 from tilewright.kernels.formula import Expr, const, nodes, total
-from tilewright.kernels.plan import Dot, Kernel
+from tilewright.kernels.plan import Dot, Kernel, Store
 
 # The numbers of the totals that formulas read.
 PRODUCT, PEAK, MASS, MIXTURE, POWER = range(5)
@@ -92,8 +92,8 @@ class AttentionBackward(OverScores):
     is made at every score, and then there is no span.
     """
 
-    def stores_of(self, fold: int | None) -> list[int]:
-        """Which stores read that sum; for None, which are made at every score."""
+    def stores_of(self, fold: int | None) -> list[Store]:
+        """Those that read that sum; for None, those that are made at every score."""
         sums = {total(self.real, number): number for number in (DIFF_QUERY, DIFF_KEY, DIFF_VALUE)}
         read = [{sums[node] for node in nodes(store, "total") if node in sums} for store in self.stores]
-        return [number for number, found in enumerate(read) if (fold in found if fold else not found)]
+        return [store for store, found in zip(self.stores, read) if (fold in found if fold else not found)]

@@ -19,6 +19,7 @@ from tilewright.primitives.operation import Operation, first_type
 from tilewright.primitives.reduce import Reduction
 from tilewright.primitives.tape import Gradients, Tape
 
+MAX_SIZE = 1024  # of a head, so that a block of keys fits in a cache
 _SHARED = ("query", "key", "value", "mask", "scale", "score", "inner_dropout", "probabilities", "reach")
 
 
@@ -53,6 +54,8 @@ class Scored(Operation):
         query, key, value = self.query.shape, self.key.shape, self.value.shape
         ask.equal(key[-1], query[-1], "key", f"a last axis of {query[-1]}, as query {query} has", key)
         ask.equal(value[-2], key[-2], "value", f"{key[-2]} tokens, as key {key} has", value)
+        for name, shape in (("query", query), ("value", value)):
+            ask.at_most(shape[-1], MAX_SIZE, name, f"a last axis of at most {MAX_SIZE}", shape)
         scores = self.scores(ask)
         if isinstance(self.causal, str):
             ask.choice("causal", self.causal, ("top_left", "bottom_right"))

@@ -1,0 +1,265 @@
+"""Code for Attention.
+
+A task is a block of rows. It stages one block of keys and values at a time in the L2 cache, and takes each tile of rows
+through the first product, the online softmax and the second product, so that its scores never leave the L1 cache.
+"""
+
+import functools
+import math
+import operator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from tilewright.core.dims import ceil_div
+from tilewright.core.dtypes import BOOL, DType
+from tilewright.cpu.attention_parts import (
+    COLUMN,
+    DEPTH,
+    KEY,
+    ROW,
+    Extent,
+    Gemm,
+    Multiplier,
+    ScoresCode,
+    Task,
+    across_lanes,
+    or_else,
+    size_of,
+)
+from tilewright.cpu.emitter import Emitter
+from tilewright.cpu.record import KERNEL_TYPES, Frame
+from tilewright.cpu.value import Value
+from tilewright.kernels.attention import MIXTURE, POWER
+from tilewright.kernels.formula import Expr, nodes, total
+from tilewright.kernels.functions import short_exp
+from tilewright.kernels.plan import Store
+
+
+class Header(NamedTuple):
+    row_blocks: Any
+    key_block: Any
+    kernels_at: Any  # in the record: the two micro-kernels for each number of rows
+    queries: Any  # the rest are in local scratch
+    keys: Any
+    values: Any
+    scores: Any
+    weights: Any
+    mixtures: Any
+    peaks: Any  # each row's, and beside it what its last rise multiplies the sums by
+    masses: Any  # a vector for each row
+
+
+@dataclass(frozen=True)
+class Forward(ScoresCode):
+    first: Gemm
+    second: Gemm
+    query: Expr
+    key: Expr
+    value: Expr
+    score: Expr
+    weight: Expr
+    allowed: Expr | None
+    second_pass: bool
+    stores: tuple[Store, ...]
+
+    def emit(self, e: Emitter) -> None:
+        with e.function("kernel", *KERNEL_TYPES) as (record, bases, local, task):
+            header, frame = Frame.after(Header, e, record, bases)
+            _Task(self, header, frame, record, local, task).emit()
+
+
+class _Block(NamedTuple):
+    """One tile of rows against the staged keys. `start` and `stop` count from the first of those."""
+
+    top: Value  # from the task's first row
+    height: Value
+    origin: Value
+    start: Value
+    stop: Value
+
+
+class _Task(Task):
+    def __init__(self, code: Forward, header: Header, frame: Frame, record: Value, local: Value, task: Value) -> None:
+        super().__init__(code, frame, task // header.row_blocks)
+        self.code, self.header, self.kernels = code, header, record.at(header.kernels_at)
+        self.at = Header(*map(local.at, header))
+        self.tile, self.real = code.first.tile, code.first.dot.total
+        # Later rows see more keys, and the longest tasks should not come last.
+        block, tiles = header.row_blocks - 1 - task % header.row_blocks, ceil_div(self.rows, self.tile.rows)
+        self.top, bottom = (tiles * (block + n) // header.row_blocks * self.tile.rows for n in (0, 1))
+        self.height = bottom.minimum(self.rows) - self.top
+        self.query_pitch, self.weight_pitch = code.first.padded(self.sizes[DEPTH]), weight_pitch(header.key_block)
+        self.key_panel, self.value_panel = (
+            code.first.panel_bytes(self.sizes[DEPTH]),
+            code.second.panel_bytes(header.key_block),
+        )
+        self.strip = code.second.panels(self.sizes[COLUMN]) * code.second.tile_bytes
+        self.multiply = Multiplier(frame, code.first, self.query_pitch)
+        self.mix = Multiplier(frame, code.second, self.weight_pitch)
+
+    def emit(self) -> None:
+        e, code = self.e, self.code
+        self.stage_rows(code.first, code.query, DEPTH, self.top, self.top + self.height, self.at.queries)
+        self.clear(self.at.mixtures, ceil_div(self.height, self.tile.rows) * self.strip, code.second)
+        with e.loop(0, self.height) as row:
+            e.store(self._peak_at(row), e.constant(-math.inf, self.real))
+            e.store(self._mass_at(row), e.constant(0, self.real, self.tile.lanes))
+        if code.second_pass:
+            self._pass(sums=True, mixes=False)
+        self._pass(sums=not code.second_pass, mixes=True)
+        with e.loop(0, self.height) as row:
+            self._finish(row)
+
+    def _pass(self, sums: bool, mixes: bool) -> None:
+        e, code, zero = self.e, self.code, self.e.constant(0)
+        end = self.stop(self.top + self.height - 1)
+        with e.loop(0, end, self.header.key_block) as origin:
+            origin.multiple = self.tile.width
+            keys = Extent(KEY, origin, (end - origin).minimum(self.header.key_block))
+            depths, columns = (Extent(axis, zero, self.sizes[axis]) for axis in (DEPTH, COLUMN))
+            self.stage_panels(code.first, code.key, keys, depths, self.at.keys, self.key_panel)
+            if mixes:
+                self.stage_panels(code.second, code.value, columns, keys, self.at.values, self.value_panel)
+            with e.loop(0, self.height, self.tile.rows) as top:
+                height = (self.height - top).minimum(self.tile.rows)
+                stop = (self.stop(self.top + top + height - 1) - origin).minimum(keys.count)
+                block = self._trimmed(_Block(top, height, origin, zero, stop))
+                with e.when(block.start < block.stop):
+                    self._tile(block, sums, mixes)
+
+    def _trimmed(self, block: _Block) -> _Block:
+        """Without the panels at either end that are masked for every row."""
+        e, allowed, width = self.e, self.code.allowed, self.tile.width
+        if allowed is None:
+            return block
+
+        def is_needed(start: Value, stop: Value) -> Value:
+            found = [e.constant(0, BOOL, self.tile.lanes)]
+            with e.loop(0, block.height, 1, found) as row:
+                row = self.top + block.top + row
+                for group in self.over_keys(self.tile, row, block.origin, start, stop, stop, found):
+                    found[0] = functools.reduce(operator.or_, (or_else(p, allowed, 0) for _, p in group), found[0])
+            return across_lanes(found[0], operator.or_)
+
+        ends = [block.start, block.stop]
+        with e.when(ends[0] < ends[1], ends), e.repeat(ends) as again:
+            last = (ends[1] - 1) // width * width
+            is_kept = is_needed(last, ends[1])
+            ends[1] = is_kept.select(ends[1], last)
+            again(~is_kept & (last > 0))
+        with e.when(ends[1] > width, ends), e.repeat(ends) as again:
+            is_kept = is_needed(ends[0], ends[0] + width)
+            ends[0] = is_kept.select(ends[0], ends[0] + width)
+            again(~is_kept & (ends[0] + width < ends[1]))
+        return block._replace(start=ends[0], stop=ends[1])
+
+    def _tile(self, block: _Block, sums: bool, mixes: bool) -> None:
+        e, first, second = self.e, self.code.first, self.code.second
+        kernels = [e.load(self.kernels.at((block.height - 1) * 16).at(offset)) for offset in (0, 8)]
+        queries = self.at.queries.at(block.top * self.query_pitch * first.element_bytes)
+        with e.loop(block.start // self.tile.width, first.panels(block.stop)) as panel:
+            keys, scores = self.at.keys.at(panel * self.key_panel), self.at.scores.at(panel * first.tile_bytes)
+            self.multiply(kernels[0], queries, keys, (0, first.steps(self.sizes[DEPTH])), scores, adds=False)
+        with e.loop(0, block.height) as row:
+            self._score(block, row, sums)
+        mixtures = self.at.mixtures.at(block.top // self.tile.rows * self.strip)
+        with e.loop(0, block.height) as row:
+            self._weigh(block, row, sums, mixes)
+            if sums and mixes:
+                fade = e.load(self._peak_at(block.top + row).at(size_of(self.real)), self.real)
+                for group in self.along(COLUMN, second.tile):
+                    for place in (second.sum_at(mixtures, row, column) for column, _ in group):
+                        e.store(place, e.load(place, self.real, self.tile.lanes) * fade)
+        if mixes:
+            steps = block.start // second.dot.depth, second.steps(block.stop)
+            with e.loop(0, second.panels(self.sizes[COLUMN])) as panel:
+                values, target = self.at.values.at(panel * self.value_panel), mixtures.at(panel * second.tile_bytes)
+                self.mix(kernels[1], self.at.weights, values, steps, target, adds=True)
+
+    def _score(self, block: _Block, row: Value, rises: bool) -> None:
+        """Turns a row's products into scores, and raises its peak."""
+        e, tile, number = self.e, self.tile, self.top + block.top + row
+        old = e.load(self._peak_at(block.top + row), self.real)
+        peaks, stop = [old.splat(tile.lanes)], (self.stop(number) - block.origin).minimum(block.stop)
+        for group in self.over_keys(tile, number, block.origin, block.start, stop, block.stop, peaks):
+            scores = []
+            for offset, point in group:
+                place = self.code.first.sum_at(self.at.scores, row, offset)
+                point.totals = [e.load(place, self.real, tile.lanes)]
+                scores.append(or_else(point, self.code.score, -math.inf))
+                e.store(place, scores[-1])
+            peaks[0] = _larger(peaks[0], functools.reduce(_larger, scores))
+        if rises:
+            peak = across_lanes(peaks[0], _larger)
+            e.store(self._peak_at(block.top + row), e.vector([peak, short_exp(old - _finite(peak))]))
+
+    def _weigh(self, block: _Block, row: Value, sums: bool, mixes: bool) -> None:
+        e, code, tile, own = self.e, self.code, self.tile, block.top + row
+        peak, fade = (e.load(self._peak_at(own).at(n * size_of(self.real)), self.real) for n in (0, 1))
+        masses = [e.load(self._mass_at(own), self.real, tile.lanes)]
+        if sums:
+            masses[0] = masses[0] * fade
+        else:
+            mass = across_lanes(masses[0], operator.add)
+            share = mass.eq(0).select(0, 1 / mass)
+        weights = self.at.weights.at(row * self.weight_pitch * code.second.element_bytes)
+        for group in self.over_keys(tile, self.top + own, block.origin, block.start, block.stop, block.stop, masses):
+            powers = []
+            for offset, point in group:
+                score = e.load(code.first.sum_at(self.at.scores, row, offset), self.real, tile.lanes)
+                powers.append(short_exp(score - _finite(peak)))
+                if mixes:
+                    point.values[total(self.real, POWER)] = powers[-1] if sums else powers[-1] * share
+                    e.store(weights.at(offset * code.second.element_bytes), or_else(point, code.weight, 0))
+            if sums:
+                masses[0] = masses[0] + functools.reduce(operator.add, powers)
+        if sums:
+            e.store(self._mass_at(own), masses[0])
+
+    def _finish(self, row: Value) -> None:
+        e, code, rows = self.e, self.code, self.tile.rows
+        peak = e.load(self._peak_at(row), self.real)
+        mass = across_lanes(e.load(self._mass_at(row), self.real, self.tile.lanes), operator.add)
+        mixtures, at = self.at.mixtures.at(row // rows * self.strip), {ROW: self.top + row}
+
+        def totals(column: Value) -> list[Value]:
+            return [
+                peak,
+                peak,
+                mass,
+                e.load(code.second.sum_at(mixtures, row % rows, column), self.real, self.tile.lanes),
+            ]
+
+        wide = [store for store in code.stores if reads_mixture(store, self.real)]
+        self.store_sums(code.second, wide, at, COLUMN, totals)
+        point = self.point(at)
+        point.totals = [peak, peak, mass]
+        for store in (store for store in code.stores if store not in wide):
+            point.store(store)
+
+    def _peak_at(self, row: Value) -> Value:
+        place: Value = self.at.peaks.at(row * (2 * size_of(self.real)))
+        return place
+
+    def _mass_at(self, row: Value) -> Value:
+        place: Value = self.at.masses.at(row * (self.tile.lanes * size_of(self.real)))
+        return place
+
+
+def weight_pitch(key_block: Any) -> Any:
+    """In elements. The excess spreads the rows over the cache's sets."""
+    return key_block + 32
+
+
+def reads_mixture(store: Store, real: DType) -> bool:
+    """The others are statistics, one for each row."""
+    return total(real, MIXTURE) in nodes(store, "total") or not nodes(store, "total")
+
+
+def _larger(a: Value, b: Value) -> Value:
+    """It may pass over a NaN, which reaches the mass anyway."""
+    return (a < b).select(b, a)
+
+
+def _finite(peak: Value) -> Value:
+    return peak.eq(-math.inf).select(0, peak)

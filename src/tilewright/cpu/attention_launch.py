@@ -1,0 +1,197 @@
+"""Schedules both attention kernels. Blocks of keys depend on shape and processor alone, since they decide the bits."""
+
+import itertools
+from typing import Any
+
+from tilewright.core.arrays import CACHE_LINE
+from tilewright.core.dims import Sizes, ceil_div, evaluate, is_static, product
+from tilewright.cpu import attention, attention_backward, blocking, jit
+from tilewright.cpu.attention import weight_pitch
+from tilewright.cpu.attention_parts import Gemm, rounded_up, size_of
+from tilewright.cpu.brgemm import Tile
+from tilewright.cpu.isa import Isa
+from tilewright.cpu.record import LOCAL_BYTES, PARALLEL_CYCLES, Call, Fields, Places
+from tilewright.kernels.attention import (
+    DIFF_KEY,
+    DIFF_PRODUCT,
+    DIFF_QUERY,
+    DIFF_VALUE,
+    MIXTURE,
+    PRODUCT,
+    Attention,
+    AttentionBackward,
+    OverScores,
+)
+from tilewright.kernels.attention_pieces import in_pieces
+from tilewright.kernels.formula import Expr
+from tilewright.kernels.plan import Dot, Kernel, Store
+
+MOST_KEYS = 512  # in a block, so that a tile's scores and weights stay in the L1 cache
+ROW_TILES = 16  # in a block of the backward pass, so that a panel over those rows does too
+TASKS_PER_THREAD = 4
+FEW_ROWS, FEW_BATCHES, PIECE = 32, 64, 256  # below the first two, the keys are cut into pieces of this many
+
+
+def with_pieces(kernel: Attention) -> list[Kernel]:
+    batches, rows = product(kernel.sizes[: kernel.batches]), product(kernel.sizes[kernel.batches : kernel.column])
+    columns, keys = kernel.sizes[kernel.column : kernel.depth]
+    is_few = isinstance(rows, int) and rows <= FEW_ROWS and (not is_static(batches) or batches < FEW_BATCHES)
+    is_long = not is_static(keys) or keys > PIECE
+    can_merge = not kernel.second_pass and is_static(columns) and columns != 0
+    return in_pieces(kernel, PIECE) if is_few and is_long and can_merge else [kernel]
+
+
+class _Launch:
+    def __init__(self, kernel: OverScores, isa: Isa) -> None:
+        self.kernel, self.isa, self.fields, self.codes = kernel, isa, Fields(), list[jit.Code]()
+        # Head sizes are few, and the loops over them short, so each has code of its own.
+        heads = [kernel.sizes[axis] for axis in (kernel.column, kernel.depth)]
+        self.known = (0, 1, *filter(is_static, heads))
+        sizes = (
+            self.fields.number(n, self.known if axis in (kernel.column, kernel.depth) else (1,))
+            for axis, n in enumerate(kernel.sizes)
+        )
+        stop = self.fields.abstract([kernel.bounds()[kernel.key][1]])[0]
+        self.shared: Any = isa, tuple(sizes), kernel.batches, stop
+        self.rows = product(kernel.sizes[kernel.batches : kernel.column])
+        self.counts = product(kernel.sizes[: kernel.batches]), self.rows, *kernel.sizes[kernel.column :]
+        self.widest = Tile.choose(isa, kernel.real, MOST_KEYS)
+
+    def gemm(self, dot: Dot, axis: int) -> Gemm:
+        """All tiles are equally high, whatever their width."""
+        if axis == self.kernel.key:
+            return Gemm(self.widest, dot)
+        tile = Tile.choose(self.isa, dot.total, evaluate(self.kernel.sizes[axis]))
+        return Gemm(tile._replace(rows=self.widest.rows), dot)
+
+    def abstract(self, *formulas: Expr) -> list[Expr]:
+        return self.fields.abstract(formulas, self.known)
+
+    def stores(self, stores: Any) -> tuple[Store, ...]:
+        return tuple(Store(*self.abstract(*store)) for store in stores)
+
+    def load(self, code: jit.Code) -> jit.Loaded:
+        self.codes.append(code)
+        return jit.load(code)
+
+    def key_block(self, keys: int, bytes_each: int, budget: int) -> int:
+        """The keys cut evenly, into blocks of whole panels."""
+        most = min(max(budget // max(bytes_each, 1) // self.widest.width, 1) * self.widest.width, MOST_KEYS)
+        return int(rounded_up(ceil_div(max(keys, 1), ceil_div(max(keys, 1), most)), self.widest.width))
+
+
+def _laid_out(**nbytes: int) -> tuple[dict[str, int], int]:
+    """Where each part of local scratch memory starts, and where the last ends."""
+    *starts, end = itertools.accumulate((rounded_up(n, CACHE_LINE) + CACHE_LINE for n in nbytes.values()), initial=0)
+    return dict(zip(nbytes, starts)), end
+
+
+class AttentionLaunch(_Launch):
+    def __init__(self, kernel: Attention, isa: Isa) -> None:
+        super().__init__(kernel, isa)
+        first, second = kernel.product(PRODUCT), kernel.product(MIXTURE)
+        self.gemms = self.gemm(first.dot, kernel.key), self.gemm(second.dot, kernel.column)
+        formulas = self.abstract(first.a, first.b, second.b, kernel.score, second.a)
+        allowed = None if kernel.allowed is None else self.abstract(kernel.allowed)[0]
+        parts: Any = *self.gemms, *formulas, allowed, kernel.second_pass, self.stores(kernel.stores)
+        self.driver = self.load(attention.Forward(*self.shared, *parts))
+        full = self.widest.rows
+        heights = {min(self.rows, full), self.rows % full} if isinstance(self.rows, int) else range(1, full + 1)
+        self.kernels = {n: [self.load(gemm.code(isa, n)) for gemm in self.gemms] for n in sorted(heights) if n}
+        self.addresses = [
+            self.kernels[n][which].address if n in self.kernels else 0 for n in range(1, full + 1) for which in (0, 1)
+        ]
+
+    def call(self, sizes: Sizes, places: Places, threads: int) -> Call:
+        batches, rows, columns, keys, depth = (evaluate(count, sizes) for count in self.counts)
+        if not batches * rows:
+            return Call(self.driver, 0, [], 0)
+        (first, second), tile, real = self.gemms, self.widest, size_of(self.kernel.real)
+        staged = depth * first.element_bytes + columns * second.element_bytes
+        key_block = self.key_block(keys, staged, blocking.block_bytes() // 2)
+        cycles = batches * (rows + 4) * keys * (first.steps(depth) + second.steps(columns) + 12) / tile.lanes
+
+        # Each task stages every key, so its rows are as many as the cache and an even share of the work allow.
+        tiles, strip = ceil_div(rows, tile.rows), second.panels(columns) * second.tile_bytes
+        query_bytes = tile.rows * first.padded(depth) * first.element_bytes
+        row_blocks = ceil_div(tiles, max(blocking.block_bytes() // max(strip + query_bytes, CACHE_LINE * 16), 1))
+        if threads > 1 and cycles > PARALLEL_CYCLES:
+            row_blocks = min(
+                max(row_blocks, ceil_div(TASKS_PER_THREAD * threads, batches)), max(tiles // 4, row_blocks)
+            )
+        most = ceil_div(tiles, row_blocks)
+        local, end = _laid_out(
+            queries=most * query_bytes,
+            keys=first.panels(key_block) * first.panel_bytes(depth),
+            values=second.panels(columns) * second.panel_bytes(key_block),
+            scores=first.panels(key_block) * first.tile_bytes,
+            weights=tile.rows * weight_pitch(key_block) * second.element_bytes,
+            mixtures=most * strip,
+            peaks=most * tile.rows * 2 * real,
+            masses=most * tile.rows * tile.lanes * real,
+        )
+        assert end <= LOCAL_BYTES
+        fields = self.fields.filled(sizes, places)
+        header = attention.Header(row_blocks, key_block, 8 * (len(attention.Header._fields) + len(fields)), **local)
+        return Call(self.driver, batches * row_blocks, [*header, *fields, *self.addresses], cycles)
+
+
+class AttentionBackwardLaunch(_Launch):
+    def __init__(self, kernel: AttentionBackward, isa: Isa) -> None:
+        super().__init__(kernel, isa)
+        (query, key, dot), (diff, value, _) = kernel.product(PRODUCT), kernel.product(DIFF_PRODUCT)
+        self.gemms = [self.gemm(dot, axis) for axis in (kernel.key, kernel.depth, kernel.column)]
+        formulas = self.abstract(query, key, value, diff, kernel.product(DIFF_KEY).a, kernel.product(DIFF_VALUE).a)
+        stores = [self.stores(kernel.stores_of(fold)) for fold in (None, DIFF_QUERY, DIFF_KEY, DIFF_VALUE)]
+        self.has_row_work, self.has_key_work = any(stores[:2]), any(stores[2:])
+        parts: Any = *self.gemms, *formulas, *stores
+        self.driver = self.load(attention_backward.Backward(*self.shared, *parts))
+        uses = zip((self.gemms[n] for n in (0, 1, 1, 2)), (True, True, False, False))
+        self.kernels = [self.load(gemm.code(isa, self.widest.rows, unit_step)) for gemm, unit_step in uses]
+
+    def call(self, sizes: Sizes, places: Places, threads: int) -> Call:
+        batches, rows, columns, keys, depth = (evaluate(count, sizes) for count in self.counts)
+        (of_scores, of_depth, of_columns), tile = self.gemms, self.widest
+        size, real = of_scores.element_bytes, size_of(self.kernel.real)
+        key_block = self.key_block(keys, depth * (2 * size + real) + columns * (size + real), blocking.block_bytes())
+        grain = tile.rows * of_scores.dot.depth
+        row_block = grain * max(
+            min(ROW_TILES, blocking.block_bytes() // max(2 * grain * (depth + columns) * size, 1)), 1
+        )
+        strips = of_depth.panels(depth) * of_depth.tile_bytes, of_columns.panels(columns) * of_columns.tile_bytes
+        matrix = row_block * weight_pitch(key_block) * size + CACHE_LINE
+        local, end = _laid_out(
+            queries=row_block * of_scores.padded(depth) * size,
+            diffs=row_block * of_scores.padded(columns) * size,
+            turned_keys=of_scores.panels(key_block) * of_scores.panel_bytes(depth),
+            turned_values=of_scores.panels(key_block) * of_scores.panel_bytes(columns),
+            keys=of_depth.panels(depth) * of_depth.panel_bytes(key_block),
+            query_panels=of_depth.panels(depth) * of_depth.panel_bytes(row_block),
+            diff_panels=of_columns.panels(columns) * of_columns.panel_bytes(row_block),
+            products=of_scores.panels(key_block) * of_scores.tile_bytes,
+            diff_products=of_scores.panels(key_block) * of_scores.tile_bytes,
+            slopes=matrix,
+            weights=matrix,
+            words=matrix,
+            key_sums=ceil_div(key_block, tile.rows) * strips[0],
+            value_sums=ceil_div(key_block, tile.rows) * strips[1],
+            query_sums=0,
+        )
+        most_rows = (LOCAL_BYTES - end) // max(strips[0], 1) * tile.rows // row_block * row_block
+        assert most_rows > 0
+        cycles = batches * rows * keys * (of_scores.steps(3 * depth + 2 * columns) + 16) / tile.lanes
+        threads = threads if cycles > PARALLEL_CYCLES else 1
+        # Tasks of their own for the keys compute the scores again: seven products in place of five.
+        is_even = 5 * ceil_div(batches, threads) * threads <= 7 * batches
+        if self.has_row_work and 0 < rows <= most_rows and is_even:
+            row_tasks, key_tasks, task_rows = 1, 0, rows
+        else:
+            share = rounded_up(ceil_div(max(rows * batches, 1), TASKS_PER_THREAD * threads), row_block)
+            task_rows = min(share, most_rows, 8 * row_block)
+            row_tasks = ceil_div(rows, task_rows) * self.has_row_work
+            key_tasks = max(ceil_div(keys, key_block), 1) * self.has_key_work
+        addresses = (kernel.address for kernel in self.kernels)
+        header = attention_backward.Header(row_tasks, key_tasks, task_rows, row_block, key_block, *addresses, **local)
+        return Call(
+            self.driver, batches * (row_tasks + key_tasks), [*header, *self.fields.filled(sizes, places)], cycles
+        )

@@ -1,0 +1,256 @@
+"""What both attention kernels are made of: operands staged in local scratch memory, and calls of the micro-kernel."""
+
+import functools
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from tilewright.core.dims import ceil_div
+from tilewright.core.dtypes import U16, DType
+from tilewright.cpu.block import transposed
+from tilewright.cpu.brgemm import Arguments, Brgemm, Run, Tile
+from tilewright.cpu.dots import word_type
+from tilewright.cpu.emitter import Carried, Emitter
+from tilewright.cpu.isa import Isa
+from tilewright.cpu.jit import Code
+from tilewright.cpu.nest import unravel
+from tilewright.cpu.point import Point, is_contiguous, vectors
+from tilewright.cpu.record import ABSOLUTE, Frame
+from tilewright.cpu.staging import RECORD_BYTES, staged_load
+from tilewright.cpu.value import POINTER, Value
+from tilewright.cpu.walk import Walk
+from tilewright.kernels.formula import Expr, nodes
+from tilewright.kernels.plan import Dot, Store
+
+QUERY, COLUMN, KEY, DEPTH = range(-4, 0)  # the last axes
+ROW = 0  # stands for the query and the axes that share keys, counted together
+
+
+def rounded_up(number: Any, grain: Any) -> Any:
+    return ceil_div(number, grain) * grain
+
+
+class Gemm(NamedTuple):
+    """One of the products. Its methods take numbers, or values in emitted code."""
+
+    tile: Tile
+    dot: Dot
+
+    @property
+    def element_bytes(self) -> int:
+        return self.dot.a.bits // 8
+
+    @property
+    def step_bytes(self) -> int:
+        """Of a panel of `b`."""
+        return self.tile.width * self.dot.depth * self.element_bytes
+
+    @property
+    def tile_bytes(self) -> int:
+        return self.tile.rows * self.tile.width * self.dot.total.bits // 8
+
+    def steps(self, summed: Any) -> Any:
+        return ceil_div(summed, self.dot.depth)
+
+    def panels(self, columns: Any) -> Any:
+        return ceil_div(columns, self.tile.width)
+
+    def padded(self, summed: Any) -> Any:
+        """Staging writes whole vectors of words."""
+        return rounded_up(summed, self.tile.lanes * self.dot.depth)
+
+    def panel_bytes(self, summed: Any) -> Any:
+        return self.steps(self.padded(summed)) * self.step_bytes
+
+    def sum_at(self, sums: Value, row: Value, column: Value) -> Value:
+        """In a strip of tiles."""
+        size, width = self.dot.total.bits // 8, self.tile.width
+        return sums.at(row * (width * size)).at(column // width * self.tile_bytes).at(column % width * size)
+
+    def code(self, isa: Isa, rows: int, unit_step: bool = True) -> Brgemm:
+        b = staged_load(word_type(self.dot) if self.dot.depth > 1 else self.dot.b, self.tile, 0)
+        return Brgemm(isa, self.tile, rows, 1, self.dot, b, None, Walk(isa.unroll), 0, unit_step, (False, False), 0)
+
+
+@dataclass(frozen=True)
+class ScoresCode(Code):
+    """Sizes are as `Fields.number` gives them."""
+
+    sizes: tuple[Any, ...]
+    batches: int
+    stop: Expr  # the first key that a query does not see
+
+
+class Task:
+    """Rows count the queries, and within each the heads that share keys."""
+
+    def __init__(self, code: ScoresCode, frame: Frame, number: Value) -> None:
+        """`number` counts the batches."""
+        self.frame, self.e, self._stop = frame, frame.e, code.stop
+        self.sizes = [*map(frame.number, code.sizes)]
+        self.batch = unravel(number, self.sizes[: code.batches])
+        self._row_sizes = [self.sizes[QUERY], *self.sizes[code.batches : QUERY]]
+        self.rows = functools.reduce(operator.mul, self._row_sizes)
+
+    def point(self, at: dict[int, Value], axis: int | None = None, lanes: int = 0, count: Value | None = None) -> Point:
+        zero = self.e.constant(0)
+        query, *heads = unravel(at.get(ROW, zero), self._row_sizes)
+        indices = [*self.batch, *heads, query, *(at.get(last, zero) for last in (COLUMN, KEY, DEPTH))]
+        return Point(self.frame, indices, None if axis is None else axis + len(indices), lanes, count)
+
+    def stop(self, row: Value) -> Value:
+        return self.point({ROW: row}).value(self._stop)
+
+    def along(self, axis: int, tile: Tile) -> Iterator[list[tuple[Value, Value | None]]]:
+        """Emits the loops over the whole depth, or all columns."""
+        yield from self._vectors(self.sizes[axis], tile.lanes, tile.vectors)
+
+    def _vectors(self, extent: Value, lanes: int, unroll: int) -> Iterator[list[tuple[Value, Value | None]]]:
+        if extent.known is not None and extent.known <= 4 * unroll * lanes:
+            left = ((self.e.constant(first), extent - first) for first in range(0, extent.known, lanes))
+            yield [(first, count if count.known < lanes else None) for first, count in left]
+        else:
+            yield from vectors(self.e, self.e.constant(0), extent, lanes, unroll, not extent.divisible_by(lanes))
+
+    def over_keys(
+        self, tile: Tile, row: Value, origin: Value, start: Value, stop: Value, end: Value, carried: Carried
+    ) -> Iterator[list[tuple[Value, Point]]]:
+        """Emits the loops from `start` to `end`, which count from the key `origin`, and yields each body's vectors.
+
+        Only the keys before `stop` exist.
+        """
+        e, lanes = self.e, tile.lanes
+        whole = start + (stop - start).maximum(0) // tile.width * tile.width
+        with e.loop(start, whole, tile.width, carried) as first:
+            first.multiple = tile.width
+            offsets = [first + lane for lane in range(0, tile.width, lanes)]
+            yield [(offset, self.point({ROW: row, KEY: origin + offset}, KEY, lanes)) for offset in offsets]
+        with e.loop(whole, end, lanes, carried) as first:
+            key = origin + (first < stop).select(first, 0)
+            yield [(first, self.point({ROW: row, KEY: key}, KEY, lanes, stop - first))]
+
+    def stage_rows(self, gemm: Gemm, formula: Expr, axis: int, start: Value, stop: Value, target: Value) -> None:
+        """As `a`: row after row, each along `axis`."""
+        lanes, pitch = gemm.tile.lanes * gemm.dot.depth, gemm.padded(self.sizes[axis]) * gemm.element_bytes
+        with self.e.loop(start, stop) as row:
+            for group in self._vectors(self.sizes[axis], lanes, gemm.tile.vectors):
+                for first, count in group:
+                    value = or_else(self.point({ROW: row, axis: first}, axis, lanes, count), formula, 0)
+                    self.e.store(target.at((row - start) * pitch).at(first * gemm.element_bytes), value)
+
+    def stage_panels(
+        self, gemm: Gemm, formula: Expr, columns: "Extent", summed: "Extent", target: Value, panel_bytes: Value
+    ) -> None:
+        """As `b`: in panels of words, with zeros where the last word is short."""
+        word_bytes, width = gemm.step_bytes // gemm.tile.width, gemm.tile.width
+
+        def place(column: Value, step: Value) -> Value:
+            return target.at(column // width * panel_bytes).at(step * gemm.step_bytes).at(column % width * word_bytes)
+
+        def misfits(axis: int) -> int:
+            return sum(not is_contiguous(x, axis + len(self.sizes), gemm.tile.lanes) for x in nodes([formula], "load"))
+
+        is_turned = summed.axis != ROW and misfits(summed.axis) < misfits(columns.axis)
+        (self._stage_turned if is_turned else self._stage_straight)(gemm, formula, columns, summed, place)
+
+    def _stage_straight(
+        self, gemm: Gemm, formula: Expr, columns: "Extent", summed: "Extent", place: Callable[[Value, Value], Value]
+    ) -> None:
+        lanes, depth = gemm.tile.lanes, gemm.dot.depth
+        with self.e.loop(0, gemm.steps(summed.count)) as step:
+            for group in self._vectors(columns.count, lanes, gemm.tile.vectors):
+                for first, count in group:
+                    parts = []
+                    for within in range(depth):
+                        exists = step * depth + within < summed.count if within else self.e.constant(1).ne(0)
+                        position = summed.start + exists.select(step * depth + within, step * depth)
+                        at = {summed.axis: position, columns.axis: columns.start + first}
+                        part = self.point(at, columns.axis, lanes, count).value(formula).splat(lanes)
+                        parts.append(exists.select(part, 0))
+                    self.e.store(place(first, step), interleaved(gemm.dot, parts))
+
+    def _stage_turned(
+        self, gemm: Gemm, formula: Expr, columns: "Extent", summed: "Extent", place: Callable[[Value, Value], Value]
+    ) -> None:
+        e, lanes, depth = self.e, gemm.tile.lanes, gemm.dot.depth
+        is_ragged = not summed.count.divisible_by(lanes * depth)
+        with e.loop(0, columns.count, lanes) as column:
+            lines = [columns.start + (column + lane).minimum(columns.count - 1) for lane in range(lanes)]
+            for [(first, count)] in vectors(e, e.constant(0), summed.count, lanes * depth, 1, is_ragged):
+                places = ({columns.axis: line, summed.axis: summed.start + first} for line in lines)
+                square = [or_else(self.point(at, summed.axis, lanes * depth, count), formula, 0) for at in places]
+                words = [line.reinterpret(word_type(gemm.dot), lanes) for line in square]
+                for step, vector in enumerate(transposed(words)):
+                    e.store(place(column, first // depth + step), vector)
+
+    def store_sums(
+        self, gemm: Gemm, stores: Sequence[Store], at: dict[int, Value], axis: int, sums: Callable[[Value], list[Value]]
+    ) -> None:
+        """Makes the stores along `axis`. `sums` gives the totals at each place on it."""
+        for group in self.along(axis, gemm.tile._replace(vectors=1)):
+            for first, count in group:
+                point = self.point(at | {axis: first}, axis, gemm.tile.lanes, count)
+                point.totals = sums(first)
+                for store in stores:
+                    point.store(store)
+
+    def clear(self, target: Value, nbytes: Value, gemm: Gemm) -> None:
+        zeros = self.e.constant(0, gemm.dot.total, gemm.tile.width)
+        with self.e.loop(0, nbytes, gemm.tile_bytes // gemm.tile.rows) as offset:
+            self.e.store(target.at(offset), zeros)
+
+
+class Extent(NamedTuple):
+    axis: int
+    start: Value
+    count: Value
+
+
+class Multiplier:
+    """Calls a micro-kernel, on an `a` whose rows lie `pitch` elements apart, and its words `a_step` bytes."""
+
+    def __init__(self, frame: Frame, gemm: Gemm, pitch: Value | int, a_step: Value | int = 0) -> None:
+        e = frame.e
+        self.frame, self.gemm, self.a_step = frame, gemm, e.integer(a_step)
+        self.rows, self.run, self.record = (
+            e.stack(n) for n in (8 * gemm.tile.rows, 8 * len(Run._fields), RECORD_BYTES)
+        )
+        offsets = [e.integer(pitch) * row for row in range(gemm.tile.rows)]
+        for target, words in ((self.rows, offsets), (self.run, Run(0, 0, 1 << 40)), (self.record, (ABSOLUTE, 0, 0))):
+            for number, word in enumerate(words):
+                e.store(target.at(8 * number), word)
+
+    def __call__(
+        self, kernel: Value, a: Value, panel: Value, steps: tuple[Any, Value], sums: Value, adds: bool
+    ) -> None:
+        e, record, unused = self.frame.e, self.record, self.frame.e.constant(0)
+        e.store(record.at(8), panel)
+        pointers = record, record, self.frame.bases, record, a, self.rows, sums, self.run
+        numbers = unused, e.integer(steps[0]), steps[1], e.constant(int(adds)), unused, unused, self.a_step, unused
+        e.call(kernel.to(POINTER), *Arguments(*pointers, self.run.at(8 * len(Run._fields)), *numbers))
+
+
+def or_else(point: Point, formula: Expr, otherwise: float) -> Value:
+    """The formula in the lanes that exist."""
+    value = point.value(formula).splat(point.lanes)
+    return value if point.count is None else point.inside().select(value, otherwise)
+
+
+def interleaved(dot: Dot, parts: Sequence[Value]) -> Value:
+    """A vector of words, from one for each of their depths."""
+    if dot.depth == 1:
+        return parts[0]
+    fields = (part.bitcast(U16).to(word_type(dot)) << dot.a.bits * place for place, part in enumerate(parts))
+    return functools.reduce(operator.or_, fields)
+
+
+def across_lanes(vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
+    while vector.lanes > 1:
+        half = vector.lanes // 2
+        vector = combine(vector.shuffle([*range(half)]), vector.shuffle([*range(half, 2 * half)]))
+    return vector.lane(0)
+
+
+def size_of(dtype: DType) -> int:
+    return dtype.bits // 8

@@ -1,0 +1,39 @@
+"""Attention for few queries, with the keys cut into pieces that threads can share."""
+
+import math
+from dataclasses import replace
+
+from tilewright.core.desc import Desc
+from tilewright.core.dims import ceil_div, maximum
+from tilewright.kernels import functions
+from tilewright.kernels.attention import MASS, MIXTURE, PEAK, Attention
+from tilewright.kernels.formula import ZERO, index, loop, reindex, rewrite, total
+from tilewright.kernels.plan import Fold, Kernel, Reduce, Span, Store
+from tilewright.kernels.view import View
+
+
+def in_pieces(kernel: Attention, length: int) -> list[Kernel]:
+    """One kernel takes each piece of `length` keys as a batch of its own, and a second merges their sums."""
+    real, kept, rank = kernel.real, kernel.sizes[: kernel.kept], len(kernel.sizes)
+    pieces = maximum(ceil_div(kernel.sizes[kernel.key], length), 1)
+    shapes = {PEAK: (*kept[:-1], 1), MASS: (*kept[:-1], 1), MIXTURE: kept}
+    partials = {fold: View.new(Desc.dense((pieces, *shape), real)) for fold, shape in shapes.items()}
+
+    at = [loop(axis + 1) + (loop(0) * length if axis == kernel.key else 0) for axis in range(rank)]
+    [stop] = reindex([kernel.bounds()[kernel.key][1]], at)
+    first = replace(
+        kernel.rewritten(lambda formulas: reindex(formulas, at)),
+        sizes=(pieces, *kept, length, kernel.sizes[-1]),
+        batches=kernel.batches + 1,
+        spans=(Span(kernel.key + 1, ZERO, (stop - index(0) * length).clamp(0, length)),),
+        stores=tuple(view.write(total(real, fold)) for fold, view in partials.items()),
+    )
+
+    last = [loop(len(kept)), *map(loop, range(len(kept)))]
+    peak, mass, mixture = reindex([view.read() for view in partials.values()], last)
+    fade = functions.decay(peak - total(real, 0).eq(-math.inf).select(0, total(real, 0)))
+    folds = Fold("max", peak), Fold("sum", mass * fade), Fold("sum", mixture * fade)
+    merged = {total(real, fold): total(real, number) for number, fold in enumerate(partials)}
+    stores = tuple(Store(*rewrite(store, given=merged)) for store in kernel.stores)
+    second = Reduce(sizes=(*kept, pieces), reduced=1, folds=folds, stores=stores, ops=kernel.ops, repeat=kernel.repeat)
+    return [first, second]
