@@ -87,7 +87,7 @@ def test_any_number_of_threads_gives_the_same_bits(kind, layout):
 
 
 @pytest.mark.parametrize("kind", ["layer", "rms"])
-def test_parameter_gradients_that_are_summed_along_with_the_rows(kind):
+def test_parameter_gradients_that_are_summed_along_with_the_rows(kind, isa):
     function, rows = both_ways(norm(kind)), f32(2, "tokens", 37)
     program = tw.compile(function, rows, rows, f32(37), f32(37))
     for tokens in (0, 1, 33, 64, 1000):
@@ -153,7 +153,7 @@ def test_quantized_in_and_out(kind):
 
 
 @pytest.mark.parametrize("number", range(8))
-def test_random_layouts(number):
+def test_random_layouts(number, isa):
     kind, draw = KINDS[number % 4], Draw(f"norm {number}")
     arrays = [Placed(draw, a, lambda n: anywhere(draw, n)).operand for a in operands(kind, (3, 20, 2, 9))]
     check(both_ways(norm(kind)), *arrays)
@@ -207,13 +207,13 @@ def lrn(size=5, beta=0.75, **keywords):
 @pytest.mark.parametrize(
     ("size", "beta", "across"), [(5, 0.75, True), (4, 0.6, True), (3, 1, False), (99, 0.75, False)]
 )
-def test_lrn(size, beta, across, layout):
+def test_lrn(size, beta, across, layout, isa):
     arrays = [layout(normal(2, 19, 3, 17, seed=seed)) for seed in range(2)]
     check(both_ways(lrn(size, beta, across_channels=across)), *arrays)
 
 
 @pytest.mark.parametrize("side", ["start", "end"])
-def test_lrn_reads_nothing_outside_and_pads_with_real_zeros(side):
+def test_lrn_reads_nothing_outside_and_pads_with_real_zeros(side, isa):
     q = tw.quantize(normal(3, 21) + 1, "u8", symmetric=False)
     check(lambda q: [lrn()(q)], tw.Quantized(against_fence(q.values, side), q.scale, q.zero_point))
 
@@ -230,7 +230,7 @@ def test_softmax_of_rows_that_are_summed_in_several_runs(length):
 
 @pytest.mark.parametrize("axis", [0, 1, -1])
 @pytest.mark.parametrize("function", [tw.softmax, tw.log_softmax])
-def test_softmax_gradients(function, axis):
+def test_softmax_gradients(function, axis, isa):
     check(both_ways(lambda x: function(x, axis)), normal(5, 37, 19, seed=1), normal(5, 37, 19))
 
 

@@ -267,6 +267,13 @@ def test_an_empty_axis(operation, axis):
     assert_exact(operation, x)
 
 
+def test_empty_arrays_convert_to_and_from_blocked_layouts():
+    a, b = integers(3, 0), integers(0, 5)
+    chosen = tw.compile(tw.matmul, tw.Desc(a.shape, "f32", "any"), tw.Desc(b.shape, "f32", "any"))
+    assert_same(chosen(a, b), a @ b)
+    assert_same(tw.compile(tw.matmul, a, b)(a, tw.Memory(tw.Desc(b.shape, "f32", "aB16b"))), a @ b)
+
+
 def test_an_empty_sum_leaves_the_bias_and_the_post_ops():
     bias = integers(5)
     assert_same(tw.matmul(integers(3, 0), integers(0, 5), bias, post=["relu"]), np.tile(np.maximum(bias, 0), (3, 1)))

@@ -59,7 +59,7 @@ def test_the_error_of_a_sum_does_not_grow_with_its_length(axis):
 
 
 @pytest.mark.parametrize("number", range(16))
-def test_random_axes_types_and_layouts(number):
+def test_random_axes_types_and_layouts(number, isa):
     draw = Draw(f"reduce {number}")
     shape = [draw.choice([1, 2, 5, 19]) for _ in range(draw.randint(0, 4))]
     axes = tuple(draw.sample(range(-len(shape), 0), draw.randint(0, len(shape))))
@@ -70,20 +70,20 @@ def test_random_axes_types_and_layouts(number):
 
 
 @pytest.mark.parametrize("algorithm", DIFFERENTIABLE)
-def test_gradients_with_ties_and_zeros(algorithm):
+def test_gradients_with_ties_and_zeros(algorithm, isa):
     arrays = integers(3, 4), channels_last(integers(3, 6, 4) / 2)
     function = with_gradient(algorithm, 1, p=2.5, eps=10)
     for got, expected in zip(tw.compile(function, *arrays)(*arrays), reference(function, *arrays), strict=True):
         np.testing.assert_allclose(got, expected, rtol=8 * 2.0**-23, strict=True)
 
 
-def test_nan_wins_and_the_first_of_equals_is_found():
+def test_nan_wins_and_the_first_of_equals_is_found(isa):
     x = np.array([[1, np.nan, 7, np.nan], [3, 7, 7, -np.inf], [-np.inf] * 4], np.float32)
     for algorithm in ("max", "min", "argmax", "argmin"):
         assert_same(tw.reduce(x, algorithm, 1), getattr(x, algorithm)(1))
 
 
-def test_integers_are_exact_and_saturate():
+def test_integers_are_exact_and_saturate(isa):
     large = np.array([2**30 + 1, 2**30, -(2**30)], np.int32)
     assert_same(tw.reduce(large, "sum"), np.int32(2**30 + 1))
     assert_same(tw.reduce(large, "mul"), np.int32(-(2**31)))

@@ -107,8 +107,16 @@ def test_float_types(dtype, cell):
     assert_matches(with_gradients(network(cell)), problem(cell, dtype=dtype, layers=2, **options), TOLERANCES[dtype])
 
 
-def test_each_instruction_set(isa):
-    assert_matches(network("lstm"), problem("lstm", batch=2, size=35))
+@pytest.mark.parametrize("cell, dtype", [("lstm", "f32"), ("augru", "bf16")])
+def test_each_instruction_set(cell, dtype, isa):
+    assert_matches(with_gradients(network(cell)), problem(cell, batch=2, size=35, dtype=dtype), TOLERANCES[dtype])
+
+
+@pytest.mark.parametrize("empty", ["steps", "batch", "size", "channels"])
+def test_an_empty_axis(empty):
+    arrays, function = problem("lbr_gru", **{empty: 0}), with_gradients(network("lbr_gru"))
+    descs = {name: tw.Desc(array.shape, "f32", "any") for name, array in arrays.items()}
+    assert_close(tw.compile(function, descs)(arrays), reference(function, arrays))
 
 
 def in_int8(arrays, dtype, zero_point):
@@ -122,7 +130,7 @@ def in_int8(arrays, dtype, zero_point):
     "cell, dtype, zero_point, options",
     [("lstm", "u8", 100, {"projection": 12}), ("gru", "u8", 128, {}), ("lstm", "s8", None, {"size": 16})],
 )
-def test_int8_rounds_the_state_with_the_scale_of_src(cell, dtype, zero_point, options):
+def test_int8_rounds_the_state_with_the_scale_of_src(cell, dtype, zero_point, options, isa):
     arrays = problem(cell, layers=2, **options)
     quantized, function = in_int8(arrays, dtype, zero_point), network(cell)
     dst, _ = got = function(quantized)

@@ -151,7 +151,7 @@ class Desc:
     def same_layout(self, other: "Desc") -> bool:
         """For equal shapes: whether every element lies at the same offset in both."""
         pairs = zip(self.digits(), other.digits())
-        return 0 in self.shape or (self.blocks == other.blocks and all(a == b or a[2] == 1 for a, b in pairs))
+        return self.blocks == other.blocks and (0 in self.shape or all(a == b or a[2] == 1 for a, b in pairs))
 
     def permuted(self, axes: Sequence[int]) -> "Desc":
         shape, strides = (tuple(dims[axis] for axis in axes) for dims in (self.shape, self.strides))
