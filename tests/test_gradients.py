@@ -289,6 +289,39 @@ def test_a_gradient_reads_what_a_value_held_before_it_was_overwritten():
     assert_same(gradient, np.where(result > 0, 4 * x**3 + 1, 0))
 
 
+def test_each_gradient_may_be_scaled_in_place():
+    def clipped(diff, *arrays):
+        gradients = tw.vjp(lambda a, b, bias: a + b + bias, *arrays)[1](diff)
+        for gradient in gradients:
+            gradient *= 0.5
+        return gradients
+
+    diff, arrays = integers(4, 3), (integers(4, 3), integers(4, 3), integers(3))
+    halves = tw.compile(clipped, diff, *arrays)(diff, *arrays)
+    assert_same(diff, integers(4, 3))
+    for got, expected in zip(halves, (diff, diff, diff.sum(0)), strict=True):
+        assert_same(got, expected / 2)
+
+
+def test_a_result_that_no_gradient_reads_may_become_its_own_gradient():
+    def step(function, x):
+        result, backward = tw.vjp(function, x)
+        result -= 1
+        return backward(result)[0]
+
+    x = integers(4, 3)
+    assert_same(tw.compile(lambda x: step(lambda x: (x * x).T, x), x)(x), (x * x - 1) * 2 * x)
+    with pytest.raises(tw.InvalidArgument, match="still needs"):
+        tw.compile(lambda x: step(tw.tanh, x), x)
+
+
+def test_a_setting_may_be_a_numpy_scalar():
+    x = integers(5)
+    [gradient] = tw.backward.eltwise(x, x, "linear", np.float32(2))
+    assert_same(gradient, 2 * x)
+    assert_same(tw.backward.shuffle(x, x, np.int64(1), np.int64(0))[0], x)
+
+
 def overwrite(x):
     x[0] = 1
     return x * 2
@@ -328,7 +361,7 @@ X, W = integers(4, 3), integers(3, 2)
         (lambda: tw.vjp(lambda x: tw.backward.pool(x, x, "max", 1), X[None]), tw.Unsupported, "vjp: pool_backward"),
         (lambda: tw.compile(update_first, X, W), tw.InvalidArgument, "vjp: binary: out"),
         (lambda: tw.vjp(lambda x: tw.dequantize(tw.quantize(x, "s8")), X), tw.Unsupported, "vjp: .*quantize"),
-        (lambda: tw.vjp(lambda x: tw.matmul(x, W, group_ends=np.array([3])), X), tw.Unsupported, "vjp: matmul"),
+        (lambda: tw.vjp(lambda x: tw.matmul(x, W, group_ends=np.array([3])), X), tw.Unsupported, "vjp: grouped matmul"),
     ],
 )
 def test_errors_name_the_operation(call, error, message):

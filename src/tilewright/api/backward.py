@@ -7,7 +7,7 @@ those of the bias need only `diff_dst`.
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from tilewright.api import attention as attending
@@ -17,7 +17,6 @@ from tilewright.api.submit import run_traced
 from tilewright.compiler.trace import Trace
 from tilewright.compiler.traced import Traced
 from tilewright.core.desc import Desc
-from tilewright.core.dims import symbols
 from tilewright.core.errors import InvalidArgument, invalid, invalid_kind
 from tilewright.core.tree import leaves, map_leaves
 from tilewright.primitives.checks import Checker
@@ -26,6 +25,10 @@ from tilewright.primitives.graph import Value, needed
 
 def _of(forward: Callable[..., Any], only: str | None = None, suffix: str = "") -> Callable[..., Any]:
     name, parameters = f"backward.{forward.__name__}{suffix}", inspect.signature(forward)
+    # The others are settings, even where one is a NumPy scalar and so has a shape.
+    operands = {key for key, each in parameters.parameters.items() if each.annotation in (Any, Sequence[Any])} - {
+        "desc"
+    }
 
     def record(trace: Trace, diff_dst: Any, arguments: Any, keywords: Any, dst: Any, stats: Any) -> Any:
         if keywords.get("out") is not None:
@@ -38,7 +41,7 @@ def _of(forward: Callable[..., Any], only: str | None = None, suffix: str = "") 
 
         def stand_in(leaf: Any, path: str) -> Any:
             if isinstance(leaf, Desc):
-                if not symbols(leaf.shape) <= symbols(size for value in trace.graph.inputs for size in value.shape):
+                if not trace.knows(leaf.shape):
                     raise invalid(f"{name}: {path}", "only run-time dimensions that the inputs have", leaf.shape)
                 absent[leaf := Value(leaf.shape, leaf.dtype)] = path
             return leaf
@@ -46,7 +49,7 @@ def _of(forward: Callable[..., Any], only: str | None = None, suffix: str = "") 
         arrays = {
             key: map_leaves(stand_in, item, key)
             for key, item in given.items()
-            if key != "desc" and any(hasattr(leaf, "shape") for leaf in leaves(item).values())
+            if key in operands and any(hasattr(leaf, "shape") for leaf in leaves(item).values())
         }
         if only is not None and given.get(only) is None:
             raise invalid_kind(f"{name}: {only}", "an array or a Desc", None)

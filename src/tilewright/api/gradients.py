@@ -18,6 +18,7 @@ from tilewright.primitives.checks import Checker
 from tilewright.primitives.graph import Value, needed
 from tilewright.primitives.quantize import Dequantize
 from tilewright.primitives.reorder import Reorder
+from tilewright.primitives.views import Aliases
 
 DIFF_RESULT = "vjp: diff_result"
 
@@ -61,8 +62,11 @@ class Forward:
     def backward(self, diff_result: Any, saved: dict[Value, Value] | None = None, name: str = DIFF_RESULT) -> Any:
         if active.get() is not self.trace:
             raise InvalidArgument("vjp: backward: expected a call inside the tw.compile that made it, got one outside")
-        seeds = [(self.results[path], diff) for path, diff in self.seeds(self.trace, diff_result, name).items()]
-        return self.nested(Traced(self.trace, value) for value in self.pullback(seeds, saved or {}))
+        # A result may have been overwritten with its own gradient. A twin tells those two readings apart.
+        given = self.seeds(self.trace, diff_result, name).items()
+        seeds = [(self.results[path], diff if diff.is_weak else self.trace.twin(diff)) for path, diff in given]
+        first = len(self.trace.graph.nodes)
+        return self.handed_out(self.trace, first, self.pullback(seeds, saved or {}))
 
     def seeds(self, trace: Trace, diff_result: Any, name: str) -> dict[str, Value]:
         """The gradients that are given, checked, by their results' paths."""
@@ -85,8 +89,17 @@ class Forward:
             )
         return seeds
 
-    def nested(self, gradients: Any) -> Any:
-        return refill(self._nest, gradients)
+    def handed_out(self, trace: Trace, first: int, gradients: list[Value]) -> Any:
+        """Nested as the arrays are, each with memory of its own to write to. The nodes from `first` on made them."""
+        nodes, owned = trace.graph.nodes[first:], []
+        base = Aliases(nodes).base
+        free = {value for node in nodes for value in (node.result, *node.extras)}
+        for value in gradients:
+            own = value if base(value) in free else trace.record(Reorder(value))
+            free.discard(base(value))
+            trace.allow_writes(own)
+            owned.append(Traced(trace, own))
+        return refill(self._nest, owned)
 
     def _own(self, leaf: Any, path: str) -> Any:
         if isinstance(leaf, Composite):
@@ -159,5 +172,6 @@ class _Recording:
             is_ready = seed.dtype is diff.dtype and not seed.is_weak
             names[diff] = seed if is_ready else trace.record(Reorder(seed, Desc(diff.shape, diff.dtype, "any")))
         trace.graph.constants |= self.constants
+        first = len(trace.graph.nodes)
         trace.graph.nodes += [node.renamed(lambda value: names.get(value, value)) for node in self.nodes]
-        return self.forward.nested(Traced(trace, names.get(value, value)) for value in self.gradients)
+        return self.forward.handed_out(trace, first, [names.get(value, value) for value in self.gradients])

@@ -75,6 +75,14 @@ class Trace:
             self._captured[id(operand)] = operand, value  # holding it keeps its id its own
         return value
 
+    def knows(self, dims: Sequence[Dim]) -> bool:
+        """Whether a call gives a value to each run-time dimension in these."""
+        return symbols(dims) <= self._symbols
+
+    def allow_writes(self, value: Value) -> None:
+        """For a view whose base nobody else holds, so that it does not matter whether they share memory."""
+        self._writable.add(value)
+
     def twin(self, value: Value) -> Value:
         """Another name for it, whose uses can be told from its own."""
         twin = self.record(Transpose(value, tuple(range(len(value.shape)))))
@@ -108,7 +116,7 @@ class Trace:
         ask = Checker(name, self.graph.requirements)
         shape = operation.check(ask)
         for field, setting in vars(operation).items():
-            if not symbols(_dims_in(setting)) <= self._symbols:
+            if not self.knows(_dims_in(setting)):
                 raise ask.error(field, "only run-time dimensions that the inputs have", setting)
         if len(shape) > MAX_RANK:
             raise ask.error("result", f"at most {MAX_RANK} axes", shape)

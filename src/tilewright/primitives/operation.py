@@ -71,6 +71,11 @@ class Operation(Composite):
         return {} if self.dropout is None or self.dropout.mask is None else {"dropout.mask": self.dropout.mask}
 
     @property
+    def is_bare(self) -> bool:
+        """Whether its result is stored as it comes."""
+        return not self.post and self.dst_scale is None and self.dropout is None and self.seed is None
+
+    @property
     def labels(self) -> tuple[str, ...]:
         """What its kernels fuse."""
         steps = (getattr(step, "algorithm", step.name) for step in self.post)
@@ -89,7 +94,7 @@ class Operation(Composite):
 
     def gradient(self, tape: Tape, diff: Value) -> Gradients:
         """From the result's gradient to its operands'. Dropout and the post-ops have been gone through already."""
-        raise Unsupported(f"vjp: {self.name} cannot be differentiated")
+        raise Unsupported(f"vjp: {getattr(self, 'tag', self.name)} cannot be differentiated")
 
     def finish(self, plan: Lowering, dst: View, value: Expr) -> tuple[Store, ...]:
         """Takes a formula of the result's axes through dropout, the post-ops and quantization, and into `dst`."""
