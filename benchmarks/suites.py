@@ -7,6 +7,7 @@ import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 import threadpoolctl
@@ -21,8 +22,11 @@ from .results import Figure, Group, Race, Result
 from .tensors import Data, Tensor
 from .timing import Side, WrongResult, check, race
 
+if TYPE_CHECKING:
+    from .attention import Attention
+
 Rivals = Callable[[Problem, Operands], Sequence[Side]]
-Raced = Problem | Pass | recurrent.Recurrence
+Raced: TypeAlias = "Problem | Pass | recurrent.Recurrence | Attention"
 
 
 @dataclass(frozen=True)
@@ -81,6 +85,22 @@ def rnn(selection: Selection) -> Iterator[Result]:
                 operands = problem.operands()
                 side, rival = recurrent.our_side(problem, operands), recurrent.onednn_side(problem, operands)
                 yield _race(selection, group, problem, [side], [rival])
+
+
+def attention(selection: Selection) -> Iterator[Result]:
+    from . import attention as problems  # it needs torch, which is slow to import
+
+    passes = [(False, problems.PROBLEMS, "torch or oneDNN"), (True, problems.TRAINED, "torch")]
+    for (backward, shapes_of_pass, peer), dtype in itertools.product(passes, selection.among("f32", "bf16")):
+        for threads in selection.each_thread_count():
+            group = Group(f"attention{' backward' * backward} {dtype}", threads, peer, itemized=True)
+            for problem in (replace(shape, arithmetic=dtype, backward=backward) for shape in shapes_of_pass):
+                if selection.wants(f"{problem.name} {'backward' if backward else 'forward'}"):
+                    side, *rivals = problems.sides(problem, threads)
+                    yield _race(selection, group, problem, [side], rivals)
+    for name in filter(selection.wants, ("memory, forward", "memory, backward")):
+        problem = replace(problems.LONG, backward=name.endswith("backward"))
+        yield Figure(f"Attention {problem.name}: scratch {name}", problems.scratch_bytes(problem) / 1e6, "MB")
 
 
 def cliffs(selection: Selection) -> Iterator[Result]:

@@ -184,6 +184,7 @@ def test_dropout_masks_equal_onednns():
         ("other", "depthwise.1024", "conv, other"),
         ("backward", "res2a.reduce", "conv, backward"),
         ("memory", "layer_norm 384", "memory-bound, backward"),
+        ("attention", "1:4096", "against torch or oneDNN"),
         ("cliffs", "reduce", "cliff: reduce axis 0"),
         ("compressed", "1x4096x4096 bf16:u4", "u4 weights"),
         ("compressed", "1x4096x4096 f32:f4", "f4_e2m1 weights"),

@@ -29,7 +29,7 @@ class Keywords(TypedDict, total=False):
 _KNOWN = Keywords.__optional_keys__
 _RARE = {"fpmath", "accumulation", "rounding", "seed", "dropout"}
 ACCUMULATION_MODES = ("strict", "relaxed", "any", "f32", "f16", "s32")
-_WITH_DROPOUT = ("matmul", "eltwise", "softmax", "log_softmax")
+_WITH_DROPOUT = ("matmul", "eltwise", "softmax", "log_softmax", "attention")
 
 
 def apply_keywords(operation: Operation, keywords: Keywords) -> tuple[DType | None, Any]:
