@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -25,6 +26,16 @@ class Tolerance:
         tiny = 2 * EPSILON / self.relative if self.cancels else 1e-5
         floor = max(self.absolute, self.of_largest * size.max(initial=0))
         return np.asarray(np.maximum(self.relative * np.where(size > tiny, size, 1), floor))
+
+
+class Finding(NamedTuple):
+    """One result, beside the reference's."""
+
+    name: str
+    got: Array
+    expected: Array
+    wrong: Array
+    doubt: str = ""  # why a match would prove too little
 
 
 def epsilon(dtype: str) -> float:

@@ -39,8 +39,7 @@ class Computation:
     """
 
     def __init__(self, problem: Problem) -> None:
-        if problem["engine"].startswith("GPU"):
-            raise tw.Unsupported("the GPU engine")
+        assert problem.driver.case is not None
         self.problem, self.case = problem, problem.driver.case(problem)
         self.post_ops: tuple[PostOp, ...] = problem["attr-post-ops"]
         self.tensors = dict(self.case.inputs)

@@ -44,6 +44,11 @@ FILTERS = {
     "skip-impl": Option(values.words, product=False),
 }
 
+THREADS = {
+    "ctx-init": Option(_threads, "auto"),  # a program serves any number of threads
+    "ctx-exe": Option(_threads, "auto"),
+}
+
 SHARED = {
     "attr-scales": Option(attributes.per_argument("f32", values.real)),
     "attr-zero-points": Option(attributes.per_argument("s32", values.integer)),
@@ -55,8 +60,7 @@ SHARED = {
     "attr-dropout": Option(attributes.dropout),
     "attr-deterministic": Option(boolean, "false"),  # results always are
     "attr-scratchpad": Option(choice("library user"), "library"),  # a program always brings its own
-    "ctx-init": Option(_threads, "auto"),  # a program serves any number of threads
-    "ctx-exe": Option(_threads, "auto"),
+    **THREADS,
 }
 
 # They steer parts of oneDNN or of benchdnn that have no counterpart here.

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from tilewright.bench.attributes import Mask
 from tilewright.bench.check import Tolerance
@@ -13,6 +13,10 @@ from tilewright.bench.values import Parser, Shape
 
 class Senseless(Exception):
     """A product of options that means nothing, and is skipped."""
+
+
+class Wrong(Exception):
+    """A problem has failed before any value is compared."""
 
 
 class Setting(NamedTuple):
@@ -26,14 +30,18 @@ class Option:
     default_text: str = ""
     product: bool = True  # commas separate alternatives
     needs: str | None = None  # an option without which this one is not iterated
+    update: Literal["replace", "unless empty", "append"] = "replace"  # what a new value does to the old
 
     @cached_property
     def default(self) -> Setting:
         return Setting(self.default_text, self.parse(self.default_text))
 
-    def read(self, text: str) -> list[Setting]:
+    def read(self, text: str, old: list[Setting]) -> list[Setting]:
+        if not text and self.update == "unless empty":
+            return old
         items = text.split(",") if self.product else [text]
-        return [Setting(item, self.parse(item)) if item else self.default for item in items]
+        kept = old if self.update == "append" and old != [self.default] else []
+        return kept + [Setting(item, self.parse(item)) if item else self.default for item in items]
 
 
 @dataclass(frozen=True)
@@ -59,7 +67,7 @@ class Driver:
     name: str
     options: Mapping[str, Option]
     parse: Parser[Any]  # of a problem, without its name
-    case: Callable[["Problem"], Case]
+    case: Callable[["Problem"], Case] | None  # None where the problems are files, and take no attributes
 
 
 @dataclass(frozen=True)

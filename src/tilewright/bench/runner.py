@@ -1,20 +1,22 @@
 """Runs one problem in its mode, and gives it a status."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from functools import cache, partial
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
 import tilewright as tw
 from tilewright.bench import check
+from tilewright.bench.check import Finding
 from tilewright.bench.computation import Computation
 from tilewright.bench.data import Array
-from tilewright.bench.problem import Problem, Senseless
+from tilewright.bench.graph.trial import GraphTrial
+from tilewright.bench.problem import Problem, Senseless, Wrong
 from tilewright.bench.timing import Timing, measure
 from tilewright.cpu.threads import using_threads
 
@@ -47,6 +49,19 @@ class Result:
     timing: Timing | None = None
 
 
+class Trial(Protocol):
+    """A problem and its data."""
+
+    operations: int  # floating-point operations in one run
+
+    def compile(self) -> tw.Program: ...
+
+    def bind(self, program: tw.Program) -> tuple[Callable[[], Any], dict[str, Any]]:
+        """A call of the program on fresh operands, in the layouts that it reads; and the operands that it writes."""
+
+    def check(self, results: Mapping[str, Any]) -> Iterable[Finding]: ...
+
+
 def run(problem: Problem) -> Result:
     if problem["mode"] == "L":
         return Result(Status.LISTED)
@@ -55,6 +70,8 @@ def run(problem: Problem) -> Result:
             return _run(problem)
     except Senseless as error:
         return Result(Status.SKIPPED, str(error))
+    except Wrong as error:
+        return Result(Status.FAILED, str(error))
     except tw.Unsupported as error:
         return Result(Status.UNIMPLEMENTED, str(error))
     except tw.InvalidArgument as error:
@@ -64,11 +81,12 @@ def run(problem: Problem) -> Result:
 
 
 def _run(problem: Problem) -> Result:
-    mode, computation = problem["mode"], Computation(problem)
-    trial = _Trial(computation)
-    inputs = trial.inputs()
+    if problem["engine"].startswith("GPU"):
+        raise tw.Unsupported("the GPU engine")
+    mode = problem["mode"]
+    trial: Trial = _Trial(Computation(problem)) if problem.driver.case else GraphTrial(problem)
     start = time.perf_counter()
-    program = tw.compile(computation, *inputs)
+    program = trial.compile()
     creation = time.perf_counter() - start
     implementation = "+".join(f"{kernel.name}:{kernel.isa}" for kernel in program.kernels)
     wanted, avoided = (problem[f"global-{name}"] or problem[name] for name in ("impl", "skip-impl"))
@@ -89,7 +107,7 @@ def _run(problem: Problem) -> Result:
         return result
     seconds = _FAST_SECONDS if mode == "F" else problem["max-ms-per-prb"] / 1e3
     times = measure(execute, seconds, 1 if mode == "S" else problem["fix-times-per-prb"])
-    return replace(result, implementation=implementation, timing=Timing(*times, creation, computation.case.operations))
+    return replace(result, implementation=implementation, timing=Timing(*times, creation, trial.operations))
 
 
 class _Trial:
@@ -98,14 +116,14 @@ class _Trial:
     def __init__(self, computation: Computation) -> None:
         self.computation, self.rng = computation, np.random.default_rng(0)
         self.values = cache(lambda name: computation.tensors[name].values(self.rng))  # mode I makes little or none
+        self.operations, tensors = computation.case.operations, computation.tensors.items()
+        # Numbers and sparse arrays have no Desc, and stand for themselves.
+        self.inputs = [self._argument(name) if t.host or t.encoding else t.desc(symbolic=True) for name, t in tensors]
 
-    def inputs(self) -> list[Any]:
-        """What `tw.compile` takes. Numbers and sparse arrays have no Desc, and stand for themselves."""
-        tensors = self.computation.tensors.items()
-        return [self._argument(name) if t.host or t.encoding else t.desc(symbolic=True) for name, t in tensors]
+    def compile(self) -> tw.Program:
+        return tw.compile(self.computation, *self.inputs)
 
     def bind(self, program: tw.Program) -> tuple[Callable[[], Any], dict[str, Any]]:
-        """A call of the program on fresh operands, in the layouts that it reads; and the operands that it writes."""
         operands = {}
         for (name, tensor), desc in zip(self.computation.tensors.items(), program.inputs):
             operands[name] = self._argument(name)
@@ -117,6 +135,17 @@ class _Trial:
         # Filled, so that a value left unwritten shows.
         dst = tw.reorder(self.computation.case.dst.values(np.random.default_rng(1)), program.outputs[0])
         return partial(program, *operands.values(), out=dst), written | {"dst": dst}
+
+    def check(self, results: Mapping[str, Any]) -> Iterator[Finding]:
+        computation, reference = self.computation, self.reference()
+        for name, got in _in_f64(results).items():
+            declared = computation.case.dst if name == "dst" else computation.tensors[name]
+            expected, tolerance = reference[name], computation.tolerance(name)
+            if not got.shape == expected.shape == declared.shape:
+                raise Wrong(f"{name}: expected shape {declared.shape}, got {got.shape}, reference {expected.shape}")
+            wrong = check.mismatches(got, expected, declared.dtype, tolerance, partial(self.unrounded, name))
+            is_mistrusted = name == "dst" and check.mistrusted(expected, tolerance)
+            yield Finding(name, got, expected, wrong, f"{np.mean(expected == 0):.0%} zeros" * is_mistrusted)
 
     def reference(self, *, rounded: bool = True) -> dict[str, Array]:
         values, out = {name: self._argument(name) for name in self.computation.tensors}, self.computation.out
@@ -138,29 +167,23 @@ def _in_f64(results: Mapping[str, Any]) -> dict[str, Array]:
     return {name: np.asarray(result).astype(np.float64) for name, result in results.items()}
 
 
-def _repeat(trial: _Trial, program: tw.Program, results: Mapping[str, Any]) -> Result:
+def _repeat(trial: Trial, program: tw.Program, results: Mapping[str, Any]) -> Result:
     execute, again = trial.bind(program)
     execute()
     same = all(np.asarray(results[name]).tobytes() == np.asarray(again[name]).tobytes() for name in results)
     return Result(Status.PASSED) if same else Result(Status.FAILED, "two runs differ")
 
 
-def _compare(trial: _Trial, results: Mapping[str, Any]) -> Result:
-    computation, reference = trial.computation, trial.reference()
-    for name, got in _in_f64(results).items():
-        declared = computation.case.dst if name == "dst" else computation.tensors[name]
-        expected, tolerance = reference[name], computation.tolerance(name)
-        if not got.shape == expected.shape == declared.shape:
-            shapes = f"expected shape {declared.shape}, got {got.shape}, reference {expected.shape}"
-            return Result(Status.FAILED, f"{name}: {shapes}")
-        wrong = check.mismatches(got, expected, declared.dtype, tolerance, partial(trial.unrounded, name))
+def _compare(trial: Trial, results: Mapping[str, Any]) -> Result:
+    doubts = []
+    for name, got, expected, wrong, doubt in trial.check(results):
         if wrong.any():
             places = (tuple(place) for place in np.argwhere(wrong)[:_SHOWN_MISMATCHES].tolist())
-            details = tuple(f"{name}{list(at)}: expected {expected[at]:.10g}, got {got[at]:.10g}" for at in places)
+            pairs = ((list(at), float(expected[at]), float(got[at])) for at in places)
+            details = tuple(f"{name}{at}: expected {right:.10g}, got {ours:.10g}" for at, right, ours in pairs)
             return Result(Status.FAILED, f"errors:{wrong.sum()} total:{wrong.size}", details)
-    if check.mistrusted(reference["dst"], computation.tolerance()):
-        return Result(Status.MISTRUSTED, f"{np.mean(reference['dst'] == 0):.0%} zeros")
-    return Result(Status.PASSED)
+        doubts += [doubt] * bool(doubt)
+    return Result(Status.MISTRUSTED, doubts[0]) if doubts else Result(Status.PASSED)
 
 
 def _threads(count: int | None) -> AbstractContextManager[None]:

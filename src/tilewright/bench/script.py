@@ -10,7 +10,7 @@ from typing import Any
 
 from tilewright.bench import tokens
 from tilewright.bench.drivers import DRIVERS
-from tilewright.bench.options import FILTERS, GLOBAL, IGNORED, OLD_NAMES, SHARED
+from tilewright.bench.options import FILTERS, GLOBAL, IGNORED, OLD_NAMES, SHARED, THREADS
 from tilewright.bench.problem import Driver, Option, Problem, Setting
 
 State = Mapping[str, list[Setting]]
@@ -28,7 +28,7 @@ class _Entry:
     name: str
 
     def problems(self) -> Iterator[Problem]:
-        options = {**self.driver.options, **SHARED}
+        options = _options(self.driver)
         fixed = {name: self.state[name][0].value for name in (*GLOBAL, *FILTERS)}
         for product in itertools.product(*(self.state[name] for name in options)):
             chosen = dict(zip(options, product))
@@ -71,10 +71,10 @@ class Script:
         return ((index, problem) for index, problem in enumerate(problems) if index >= problem["start"])
 
     def _local_options(self) -> dict[str, Option]:
-        return {**self._driver.options, **SHARED, **FILTERS} if self._driver else {}
+        return _options(self._driver) | FILTERS if self._driver else {}
 
     def _read(self, text: str) -> None:
-        if not text.startswith("-"):
+        if text.startswith("--case=") or not text.startswith("-"):
             self._add_problem(text)
         elif text[2:] in DRIVERS and text.startswith("--"):
             if self._driver not in (None, DRIVERS[text[2:]]):
@@ -98,14 +98,23 @@ class Script:
             raise ValueError(f"not an option of --{self._driver.name}{hint}")
         if not equals:
             raise ValueError(f"expected --{name}=VALUE")
-        self._state = {**self._state, name: options[name].read(value)}
+        self._state = {**self._state, name: options[name].read(value, self._state[name])}
 
     def _add_problem(self, text: str) -> None:
         if not self._driver:
             raise ValueError(f"expected a driver before the first problem: {_DRIVER_NAMES}")
-        body, _, name = text.partition("n")
-        shape = self._driver.parse(body.removesuffix("_"))
+        if text.startswith("--case=") != (self._driver.case is None):
+            raise ValueError("--case=FILE.json is the problem of --graph, and of no other driver")
+        if self._driver.case is None:
+            shape, name = text.removeprefix("--case="), ""
+        else:
+            body, _, name = text.partition("n")
+            shape = self._driver.parse(body.removesuffix("_"))
         self._entries.append(_Entry(self._driver, self._state, text, shape, name.strip('"')))
+
+
+def _options(driver: Driver) -> dict[str, Option]:
+    return {**driver.options, **(SHARED if driver.case else THREADS)}
 
 
 def _defaults(options: Mapping[str, Option]) -> State:

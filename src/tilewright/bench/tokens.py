@@ -21,12 +21,15 @@ class UsageError(Exception):
 
 
 def stream(arguments: Iterable[str]) -> Iterator[Token]:
-    """The arguments, each `--batch=FILE` replaced by that file's tokens."""
+    """The arguments, each `--batch=FILE` replaced by that file's tokens, and each `--case=FILE` with its folder."""
     folders = [Path()]
 
     def splice(tokens: Iterable[Token], reading: tuple[Path, ...]) -> Iterator[Token]:
         for token in tokens:
             option, _, name = token.text.partition("=")
+            if option == "--case":  # oneDNN's files name these from the driver's own folder
+                homes = [home for folder in folders[1:] for home in folder.absolute().parents if home.name == "graph"]
+                token = replace(token, text=f"--case={_find(token, name, folders + homes)}")
             if option != "--batch":
                 yield token
                 continue

@@ -1,5 +1,6 @@
 """The `tilewright` command."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -12,6 +13,7 @@ from tilewright.bench.report import report
 from tilewright.bench.script import Script
 from tilewright.bench.tokens import UsageError
 from tilewright.cli.layers import show_layers
+from tilewright.cli.running import run_model
 
 app = typer.Typer(
     help="Deep-learning kernels, generated from Python at run time.",
@@ -34,8 +36,23 @@ def bench(
     tilewright bench --matmul --mode=P 384x768:768x768
 
     tilewright bench --conv --batch=FILE --sample=100
+
+    tilewright bench --graph --dt=bf16 --case=FILE.json
     """
     raise typer.Exit(report(Script(arguments), typer.echo) if arguments else show_layers(_console()))
+
+
+@app.command()
+def run(
+    model: Annotated[Path, typer.Argument(help="A graph in oneDNN's JSON.", show_default=False)],
+    inputs: Annotated[
+        list[str] | None, typer.Option("--input", metavar="NAME=FILE.npy", help="An input. The others are random.")
+    ] = None,
+    seed: Annotated[int, typer.Option(min=0, help="For the random inputs.")] = 0,
+    save: Annotated[Path | None, typer.Option(metavar="FILE.npz", help="Where to write the outputs.")] = None,
+) -> None:
+    """Run a model, and show the time that each kernel takes."""
+    run_model(model, inputs or [], seed, save, typer.echo)
 
 
 @app.command()

@@ -1,0 +1,1 @@
+"""The graph driver, whose problems are JSON files."""

@@ -1,0 +1,132 @@
+"""A file's graph, as the options change it."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import tilewright as tw
+from tilewright.bench import values
+from tilewright.bench.data import expand_tag
+from tilewright.bench.graph.driver import InputShape
+from tilewright.bench.graph.uses import WITH_WEIGHTS, Uses
+from tilewright.bench.problem import Problem
+from tilewright.graph import Graph, LogicalTensor, Op
+from tilewright.graph.kinds import KINDS
+
+Tensors = dict[int, LogicalTensor]
+_PARSERS: dict[str, Any] = {"bool": values.boolean, "s64": values.integer, "f32": values.real, "string": str}
+_BATCHED_SHAPES = ("dst_shape", "src_shape", "shape")
+
+
+def rewritten(problem: Problem) -> Graph:
+    graph = tw.graph.load(problem.shape)
+    tensors, inputs = dict(graph.tensors), {tensor.id for tensor in graph.inputs}
+    types = problem["dt"] if isinstance(problem["dt"], dict) else _all_floats(graph, problem["dt"])
+    for option, ids, known, what in (
+        ("in-shapes", problem["in-shapes"], inputs, "input"),
+        ("tensor-property", problem["tensor-property"], tensors, "tensor"),
+        ("dt", types, tensors, "tensor"),
+        ("op-attrs", problem["op-attrs"], {op.id for op in graph.ops}, "op"),
+        ("op-kind", problem["op-kind"], {op.id for op in graph.ops}, "op"),
+    ):
+        for id in ids.keys() - set(known):
+            raise tw.InvalidArgument(f"--{option}: the graph has no {what} with id {id}")
+    tensors |= {id: _reshaped(tensors[id], given) for id, given in problem["in-shapes"].items()}
+    tensors |= {id: replace(tensors[id], dtype=dtype) for id, dtype in types.items()}
+    tensors |= {id: replace(tensors[id], property=name) for id, name in problem["tensor-property"].items()}
+    ops = [_changed(op, problem["op-kind"].get(op.id, op.kind), problem["op-attrs"].get(op.id, {})) for op in graph.ops]
+    if problem["mb"]:
+        ops, tensors = _with_batch(graph, ops, tensors, problem["mb"])
+    graph.fpmath = problem["attr-fpmath"] or graph.fpmath
+    return with_shapes(graph, ops, tensors, any(problem[name] for name in ("mb", "in-shapes", "op-attrs", "op-kind")))
+
+
+def with_shapes(graph: Graph, ops: Sequence[Op], tensors: Tensors, is_stale: bool = False) -> Graph:
+    """A graph of these ops and tensors, with every shape written in. Stale ones are not checked, but found anew."""
+    ports: Any = {"input_ports": [t.id for t in graph.inputs], "output_ports": [t.id for t in graph.outputs]}
+    inputs, settled = set(ports["input_ports"]), dict(tensors)
+
+    def built(tensors: Tensors) -> Graph:
+        return Graph([_copy(op, tensors) for op in ops], fpmath=graph.fpmath, **ports)
+
+    forgotten = {id: replace(t, shape=None, strides=None) for id, t in tensors.items() if is_stale and id not in inputs}
+    for id, found in built(tensors | forgotten).whole().translation().shapes().items():
+        if not found.is_static:
+            raise tw.InvalidArgument(f"tensor {id} has a size that is not known: give it with --in-shapes")
+        if id not in inputs:
+            shape: Any = found.shape
+            strides = tensors[id].strides if tensors[id].shape == shape else None
+            settled[id] = replace(tensors[id], dtype=found.dtype, shape=shape, strides=strides)
+    return built(settled)
+
+
+def _copy(op: Op, tensors: Mapping[int, LogicalTensor]) -> Op:
+    inputs, outputs = ([tensors[tensor.id] for tensor in side] for side in (op.inputs, op.outputs))
+    return Op(op.kind, inputs, outputs, id=op.id, name=op.name, **op.attributes)
+
+
+def _reshaped(tensor: LogicalTensor, given: InputShape) -> LogicalTensor:
+    shape = tensor.shape if given.shape is None else given.shape
+    return replace(
+        tensor, shape=shape, layout=given.tag and expand_tag(given.tag, len(shape or ())), strides=given.strides
+    )
+
+
+def _all_floats(graph: Graph, dtype: str | None) -> dict[int, str]:
+    """Statistics, a norm's parameters and dropout's probability keep their type."""
+    kept: set[int] = set()
+    for op in graph.ops:
+        if "Norm" in op.kind or op.kind in ("SoftMax", "Dropout"):
+            data = 2 if op.kind.endswith("Backward") else 1
+            kept.update(tensor.id for tensor in (*op.inputs[data:], *op.outputs[1:]))
+    floats = (id for id, tensor in graph.tensors.items() if tensor.dtype in ("f32", "bf16", "f16"))
+    return {id: dtype for id in floats if dtype and id not in kept}
+
+
+def _changed(op: Op, kind: str, texts: Mapping[str, str]) -> Op:
+    """A new kind keeps the attributes that it shares with the old. The value "-" removes one."""
+    if kind not in KINDS:
+        return op
+    known = KINDS[kind].attributes
+    attributes = {name: value for name, value in op.attributes.items() if name in known}
+    for name, text in texts.items():
+        type_name = known[name].type if name in known else "string"
+        parse = _PARSERS[type_name.removesuffix("[]")]
+        try:
+            is_list = type_name.endswith("[]")
+            attributes[name] = None if text == "-" else [*map(parse, text.split("x"))] if is_list else parse(text)
+        except ValueError as error:
+            raise tw.InvalidArgument(f"--op-attrs: {op}: {name}: {error}") from None
+    return Op(kind, op.inputs, op.outputs, id=op.id, name=op.name, **attributes)
+
+
+def _with_batch(graph: Graph, ops: Iterable[Op], tensors: Tensors, size: int) -> tuple[list[Op], Tensors]:
+    uses, resized, old = Uses(graph), {}, set()
+    for id in (tensor.id for tensor in graph.inputs):
+        tensor = tensors[id]
+        if tensor.shape and any(_has_batch(tensor, op, slot) for op, slot in uses.of(id)):
+            is_placed = tensor.strides and None not in tensor.shape
+            layout = tensor.desc(tensor.shape, "f32").layout if is_placed else tensor.layout
+            resized[id] = replace(tensor, shape=(size, *tensor.shape[1:]), layout=layout, strides=None)
+            old.add(tensor.shape[0])
+
+    def with_batch(op: Op) -> Op:
+        shapes = {name: shape for name in _BATCHED_SHAPES if (shape := op.attributes.get(name)) and shape[0] in old}
+        attributes = {**op.attributes, **{name: (size, *shape[1:]) for name, shape in shapes.items()}}
+        return Op(op.kind, op.inputs, op.outputs, id=op.id, name=op.name, **attributes)
+
+    return [*map(with_batch, ops)], tensors | resized
+
+
+def _has_batch(tensor: LogicalTensor, op: Op | None, slot: int) -> bool:
+    """Whether the first axis of this operand is the batch."""
+    shape = tensor.shape or ()
+    if op is None or op.kind == "Concat" or (op.kind == "LayerNormBackward" and slot < 4):
+        return True
+    has_every_axis = len(shape) >= max(len(other.shape or ()) for other in op.inputs)
+    if "auto_broadcast" in op.attributes or op.kind == "MatMul":
+        is_stretched = slot > 0 and shape[0] == 1 and op.attributes.get("auto_broadcast") != "none"
+        return has_every_axis and not is_stretched and (op.kind != "MatMul" or slot == 0 or len(shape) > 2)
+    if op.kind.startswith("PReLU") and slot == 1:
+        return has_every_axis and shape[0] != 1
+    return slot == 0 or (has_every_axis and "Backward" in op.kind and op.kind not in WITH_WEIGHTS)

@@ -1,0 +1,111 @@
+"""A graph, its data, and how far its results may lie from the reference engine's."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+
+import tilewright as tw
+from tilewright.bench.check import EPSILON, Finding, epsilon
+from tilewright.bench.data import Array, is_integer, limits
+from tilewright.bench.graph import inputs
+from tilewright.bench.graph.rewriting import rewritten
+from tilewright.bench.graph.uses import WITH_WEIGHTS, Uses
+from tilewright.bench.problem import Problem, Wrong
+from tilewright.compiler.program import Program
+from tilewright.graph import LogicalTensor
+
+_F32_NOISE = 64 * EPSILON
+_RARE = 0.01  # the share of results that a rounding inside the graph may throw further off
+_NARROWED = {"strict": "f32", "tf32": "f16", "f16": "f16", "bf16": "bf16", "any": "bf16"}  # tf32 has f16's digits
+_BLOCK = 1 << 16  # elements compared at once, so that the temporaries stay in the cache
+
+
+class GraphTrial:
+    def __init__(self, problem: Problem) -> None:
+        self.graph = graph = rewritten(problem)
+        self.uses = Uses(graph)
+        products = ((inputs.depth(op), op.outputs[0].shape or ()) for op in graph.ops if op.kind in WITH_WEIGHTS)
+        self.operations = sum(2 * depth * math.prod(size or 0 for size in shape) for depth, shape in products)
+        # oneDNN's patterns are never larger than our partitions, so a file's count is a bound.
+        count, expected = len(graph.partitions()), problem["expected-n-partitions"]
+        if expected and not count <= expected <= len(graph.ops):
+            raise Wrong(f"expected {expected} partitions, got {count}")
+
+    @cached_property
+    def values(self) -> dict[int, Any]:
+        return inputs.values_for(self.graph)
+
+    def compile(self) -> tw.Program:
+        return self.graph.compile()
+
+    def bind(self, program: tw.Program) -> tuple[Callable[[], Any], dict[str, Any]]:
+        self.operands = inputs.operands(self.graph, program, self.values)
+        outs = tuple(tw.Memory(desc) for desc in program.outputs)
+        for out in outs:
+            out.buffer[:] = 0x7B  # a large number in every type, so that a value left unwritten shows
+        results = {f"tensor {tensor.id}": out for tensor, out in zip(self.graph.outputs, outs)}
+        return partial(program, *self.operands, out=outs[0] if len(outs) == 1 else outs), results
+
+    def check(self, results: Mapping[str, Any]) -> list[Finding]:
+        """The reference leaves its results unrounded, so that ours may be off by only half a step of their type."""
+        wide = [replace(t, dtype="f32") if self._is_rounded_last(t) else t for t in self.graph.outputs]
+        wide = [replace(tensor, layout="any", strides=None) for tensor in wide]
+        found = Program(self.graph.whole().translation(outputs=wide).traced(), "reference")(*self.operands)
+        triples = zip(results.items(), found if isinstance(found, tuple) else (found,), self.graph.outputs)
+        return [
+            self._finding(name, np.asarray(got), np.asarray(exact), str(t.dtype)) for (name, got), exact, t in triples
+        ]
+
+    def _is_rounded_last(self, tensor: LogicalTensor) -> bool:
+        return tensor.dtype not in ("bool", "f32", "f64", "s32", "s64") and not self.uses.readers[tensor.id]
+
+    @cached_property
+    def _noise(self) -> tuple[float, float]:
+        """The relative error that all results may have, and that a rare one may."""
+        inner = {str(self.graph.tensors[id].dtype) for id in self.uses.makers if self.uses.readers[id]}
+        inner -= {"bool", "s32", "s64"}
+        narrow = [epsilon(dtype) for dtype in (*inner, _NARROWED[self.graph.fpmath]) if dtype in ("bf16", "f16")]
+        noise = 2 * max(narrow) if narrow else _F32_NOISE
+        if any(limits(dtype).bits <= 8 for dtype in inner):
+            # An error of n steps moves a share n of the quantized values by a whole step: the root of n on average.
+            return math.sqrt(noise) / 2, 0.5
+        return noise, 8 * noise if narrow else noise
+
+    def _finding(self, name: str, got: Array, exact: Array, dtype: str) -> Finding:
+        if dtype in ("bool", "s32", "s64") or not got.size:
+            return Finding(name, got, exact, np.asarray(got != exact))
+        noise, rare_noise = self._noise
+        flat_got, flat_exact = got.reshape(-1), exact.reshape(-1)
+        sample = flat_exact[:: exact.size // _BLOCK | 1].astype(np.float64)
+        finite = sample[np.isfinite(sample)]
+        centre = finite.mean() if is_integer(dtype) and finite.size else 0  # the zero point, nearly
+        typical = math.sqrt(np.mean((finite - centre) ** 2)) if finite.size else 0
+        beyond, far = np.empty(got.size, bool), np.empty(got.size, bool)
+        for start in range(0, got.size, _BLOCK):
+            part = slice(start, start + _BLOCK)
+            expected = flat_exact[part].astype(np.float64)
+            error, size = _error(flat_got[part].astype(np.float64), expected, dtype), abs(expected - centre) + typical
+            size = np.where(np.isfinite(size), size, 0)
+            beyond[part], far[part] = error > noise * size, error > rare_noise * size
+        wrong = far if np.count_nonzero(beyond) <= _RARE * got.size else beyond
+        is_flat = len(self.graph.ops) > 1 and finite.size >= 10 and finite.min() == finite.max()
+        doubt = "mostly not finite" if 2 * finite.size < sample.size else "all alike" if is_flat else ""
+        return Finding(name, got, exact, wrong.reshape(got.shape), doubt)
+
+
+def _error(got: Array, exact: Array, dtype: str) -> Array:
+    """Beyond what rounding to `dtype` explains."""
+    info = limits(dtype)
+    with np.errstate(invalid="ignore"):
+        if is_integer(dtype):
+            rounding: Any = 0.5
+        else:
+            step = np.exp2(np.floor(np.log2(np.clip(abs(exact), float(info.tiny), float(info.max))))) * float(info.eps)
+            rounding = step / 2
+        saturated = np.clip(exact, float(info.min), float(info.max))
+        is_same = (got == exact) | (np.isnan(got) & np.isnan(exact)) | ((saturated != exact) & (got == exact * np.inf))
+        return np.where(is_same, 0, np.nan_to_num(abs(got - saturated) - rounding, nan=np.inf, posinf=np.inf))

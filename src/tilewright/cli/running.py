@@ -1,0 +1,54 @@
+"""`tilewright run`: runs a model of any format, and prints its results' ranges and its profile."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import tilewright as tw
+from tilewright.bench.data import Array
+from tilewright.cli.models import FORMATS
+from tilewright.core.errors import invalid
+
+
+def run_model(path: Path, inputs: Sequence[str], seed: int, save: Path | None, write: Callable[[str], object]) -> None:
+    if path.suffix.lower() not in FORMATS:
+        raise invalid("run: MODEL", f"a file that ends in {' or '.join(FORMATS)}", str(path))
+    given = dict(map(_read_input, inputs))
+    program, arguments, names = FORMATS[path.suffix.lower()](path, given, seed)
+    found = program(*arguments.values())
+    results = {name: _plain(result) for name, result in zip(names, found if isinstance(found, tuple) else (found,))}
+    if save is not None:
+        _save(save, results)
+    for name, desc in zip(arguments, program.inputs):
+        write(f"input {name}: {desc.dtype} {desc.shape}, {'given' if name in given else 'random'}")
+    for (name, result), desc in zip(results.items(), program.outputs):
+        span = f", from {result.min():.6g} to {result.max():.6g}" if result.size else ""
+        write(f"output {name}: {desc.dtype} {result.shape}{span}")
+    write("")
+    write(program.profile(*arguments.values()))
+
+
+def _read_input(text: str) -> tuple[str, Array]:
+    name, equals, file = text.partition("=")
+    if not equals:
+        raise invalid("--input", "NAME=FILE.npy", text)
+    try:
+        return name, np.asarray(np.lib.format.open_memmap(file, "r"))
+    except (OSError, ValueError) as error:
+        raise tw.InvalidArgument(f"--input {name}: cannot read {file} as an .npy file: {error}") from None
+
+
+def _plain(result: Any) -> Array:
+    """In a type that an .npz file can hold."""
+    array = np.asarray(result)
+    return array if array.dtype.isbuiltin == 1 else array.astype(np.float32)
+
+
+def _save(path: Path, results: dict[str, Any]) -> None:
+    try:
+        with path.open("wb") as file:
+            np.savez(file, **results)
+    except OSError as error:
+        raise tw.InvalidArgument(f"--save: cannot write {path}: {error.strerror}") from None
