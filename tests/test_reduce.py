@@ -77,6 +77,15 @@ def test_gradients_with_ties_and_zeros(algorithm, isa):
         np.testing.assert_allclose(got, expected, rtol=8 * 2.0**-23, strict=True)
 
 
+@pytest.mark.parametrize("engine", ["cpu", "reference"])
+def test_the_gradient_of_a_product_is_the_product_of_the_others(engine):
+    tiny, inf = 2.0**-100, np.inf
+    x = np.float32([[tiny, tiny, 2], [-inf, 3, 2], [0, inf, 2], [0, -3, 2], [0, 0, 2]])
+    expected = np.float32([[2 * tiny, 2 * tiny, 0], [6, -inf, -inf], [inf, 0, np.nan], [-6, 0, 0], [0, 0, 0]])
+    program = tw.compile(lambda x: tw.backward.reduce(np.ones(5, np.float32), x, "mul", 1)[0], x, engine=engine)
+    np.testing.assert_array_equal(program(x), expected)
+
+
 def test_nan_wins_and_the_first_of_equals_is_found(isa):
     x = np.array([[1, np.nan, 7, np.nan], [3, 7, 7, -np.inf], [-np.inf] * 4], np.float32)
     for algorithm in ("max", "min", "argmax", "argmin"):

@@ -1,5 +1,6 @@
 """Reductions over any axes, and their gradients."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -146,8 +147,13 @@ class ReductionGradient(Operation):
             chosen = x.eq(over(self.algorithm, x))
             return chosen.to(x.dtype) / over("sum", chosen.to(S32)).to(x.dtype)
         if self.algorithm == "mul":
-            is_zero, factor = x.eq(0).to(S32), x.eq(0).select(1, x)
-            return over("sum", is_zero).eq(is_zero).select(over("mul", factor) / factor, 0)
+            # The product of the others. Zeros and infinities cannot be divided out, so they are counted apart.
+            is_zero, is_infinite = x.eq(0), abs(x).eq(math.inf)
+            factor = (is_zero | is_infinite).select(functions.copysign(x.lift(1), x), x).to(F64)
+            others = over("mul", factor) / factor
+            for is_special, special in (is_zero.to(S32), 0), (is_infinite.to(S32), math.inf):
+                others = (over("sum", is_special) > is_special).select(others * special, others)
+            return others.to(x.dtype)
         mass = over("sum", _powers(x, self.p))
         held = mass.maximum(self.eps) if self.algorithm.endswith("max") else mass + self.eps
         outer = x.lift(self.p) if "power" in self.algorithm else functions.power(held, 1 / self.p - 1)

@@ -58,8 +58,10 @@ def _reduce_gradient(op: ReductionGradient, read: Operands) -> Array:
             chosen = x == getattr(x, op.algorithm)(op.axis, keepdims=True)
             slope = chosen / chosen.sum(op.axis, keepdims=True)
         case "mul":
-            zeros, rest = (x == 0).sum(op.axis, keepdims=True), x.prod(op.axis, keepdims=True, where=x != 0)
-            slope = np.where(zeros == 0, rest / x, np.where((zeros == 1) & (x == 0), rest, 0))
+            rows, ends = _rows(x, op.axis), range(-len(op.axis), 0)
+            before, after = (np.cumulative_prod(r, axis=-1, include_initial=True) for r in (rows, rows[..., ::-1]))
+            others = before[..., :-1] * after[..., :-1][..., ::-1]
+            slope = np.moveaxis(others.reshape(np.moveaxis(x, op.axis, ends).shape), ends, op.axis)
         case _:
             mass = (abs(x) ** op.p).sum(op.axis, keepdims=True)
             slope = op.p * abs(x) ** (op.p - 1) * np.sign(x)
