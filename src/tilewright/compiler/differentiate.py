@@ -1,20 +1,19 @@
 """Recording the operations that take gradients back through part of a trace."""
 
-import copy
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
+from tilewright.compiler.steps import alone, changed, steps_of
 from tilewright.compiler.trace import Trace
 from tilewright.compiler.versions import remove_writes
 from tilewright.core.desc import Desc
 from tilewright.core.dtypes import F32, F64, DType
 from tilewright.core.errors import InvalidArgument, Unsupported
 from tilewright.core.tree import leaves
-from tilewright.primitives.eltwise import Binary, Eltwise, Prelu, Select
+from tilewright.primitives.eltwise import Binary
 from tilewright.primitives.graph import Node, Value, needed
 from tilewright.primitives.operation import Operation
-from tilewright.primitives.post import PostBinary, PostEltwise, PostOp, PostPrelu, PostSelect
 from tilewright.primitives.reduce import Reduction
 from tilewright.primitives.reorder import Reorder
 from tilewright.primitives.tape import Gradients
@@ -77,7 +76,7 @@ class Pullback:
                 for step in reversed(self._unfused(node)):
                     self._back(step, diffs, saved)
         gradients = [diffs.get(value) or self._zeros(value) for value in self.inputs]
-        self._refuse_stale(first, gradients)
+        self._refuse_stale(first, gradients, [diff for _, diff in seeds])
         return gradients
 
     def _back(self, node: Node, diffs: dict[Value, Value], saved: Mapping[Value, Value]) -> None:
@@ -88,7 +87,7 @@ class Pullback:
         tape = _Tape(self.trace, saved.get(node.result, node.result), extras, tuple(map(diffs.get, node.extras)))
         diff = diffs.get(node.result) or self._zeros(node.result)
         if operation.dropout is not None:  # it stands alone by now, and is its own gradient
-            gradients: Gradients = {"src": tape(_with(operation, src=diff))}
+            gradients: Gradients = {"src": tape(changed(operation, src=diff))}
         else:
             gradients = operation.gradient(tape, diff)
         for name in operation.operands:
@@ -107,13 +106,12 @@ class Pullback:
         operation = node.operation
         if operation.dst_scale is not None:
             raise Unsupported(f"vjp: {operation.name}: dst_scale: a quantized result cannot be differentiated")
-        steps: list[Any] = [*[operation.dropout] * (operation.dropout is not None), *operation.post]
-        current, chain = _with(operation, post=(), dropout=None, seed=None), []
-        for step in steps:
+        current, chain = changed(operation, post=(), dropout=None, seed=None), []
+        for step in steps_of(operation):
             value = Value(node.result.shape, F64 if node.has_f64 else F32)
             self.trace.graph.nodes.append(Node(current, value, extras=current.extra_results(value)))
             chain.append(Node(current, value))
-            current = _alone(step, value) if isinstance(step, PostOp) else _dropping(step, value)
+            current = alone(step, value)
         chain.append(Node(current, node.result))
         for link in chain:
             if not self.active.isdisjoint(leaves(link.operation).values()):
@@ -140,11 +138,12 @@ class Pullback:
             if base in self.written:
                 raise _unwritable(self.written[base])
 
-    def _refuse_stale(self, first: int, gradients: list[Value]) -> None:
+    def _refuse_stale(self, first: int, gradients: list[Value], given: list[Value]) -> None:
         """A gradient reads forward values when it runs, and by then some may have been overwritten."""
         nodes = self.trace.graph.nodes
         base = Aliases(nodes).base
-        read = set(map(base, needed(nodes[first:], gradients)[1]))
+        made = (node.result for node in nodes[first:])
+        read = set(map(base, needed(nodes[first:], gradients)[1].difference(given, made)))
         used: set[Value] = set()
         for node in nodes[self.start : first]:
             if node.in_place and base(node.result) in read and base(node.result) in used:
@@ -160,26 +159,3 @@ def _unwritable(write: Node) -> Unsupported:
         f"vjp: {write.operation.name}: a write in place can be differentiated only if the function itself made the "
         "array, and without tw.post.sum"
     )
-
-
-def _with(operation: Operation, **fields: Any) -> Operation:
-    changed = copy.copy(operation)
-    vars(changed).update(fields)
-    return changed
-
-
-def _dropping(dropout: Any, src: Value) -> Operation:
-    return _with(Eltwise(src, "linear", 1.0, 0.0), dropout=replace(dropout, mask=None))
-
-
-def _alone(step: PostOp, src: Value) -> Operation:
-    match step:
-        case PostEltwise():
-            return Eltwise(src, step.algorithm, step.alpha, step.beta)
-        case PostBinary():
-            return Binary(src, step.other, step.algorithm)
-        case PostPrelu():
-            return Prelu(src, step.weights)
-        case PostSelect():
-            return Select(step.condition, src, step.other)
-    raise Unsupported(f"vjp: post: {step.name} cannot be differentiated")
