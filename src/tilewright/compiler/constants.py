@@ -1,12 +1,11 @@
 """Running once, at compile time, the kernels that read nothing but constants."""
 
-from collections.abc import Sequence
-
 from tilewright.compiler import scratch
 from tilewright.compiler.executable import Executable
 from tilewright.compiler.lower import Plan
+from tilewright.compiler.passes.folding import can_fold, mark_constants
 from tilewright.core.arrays import Array, aligned_bytes
-from tilewright.core.dims import evaluate, is_static
+from tilewright.core.dims import evaluate
 from tilewright.core.memory import Memory, bytes_of
 from tilewright.cpu.isa import Isa
 from tilewright.cpu.packing import with_packing
@@ -19,13 +18,10 @@ from tilewright.primitives.graph import Graph
 def fold(plan: Plan, graph: Graph, isa: Isa) -> tuple[list[Kernel], dict[Buffer, Array]]:
     """The kernels that are left, and the constants that they read. A constant that was packed replaces the graph's."""
     data = {captured.buffer: bytes_of(plan.graph.constants[value]) for value, (captured, _) in plan.constants.items()}
-    for buffer in data:
-        buffer.is_constant = True
-    variable = plan.overwritten | {view.buffer for view in (*plan.inputs, *plan.outputs)}
-    _mark(plan.kernels, variable)
+    mark_constants(plan, plan.kernels)
     kernels = [part for kernel in plan.kernels for part in with_packing(kernel, isa)]
-    _mark(kernels, variable)
-    is_early = [_can_fold(kernel) and all(b.is_constant for b in kernel.writes() - {FAULT}) for kernel in kernels]
+    mark_constants(plan, kernels)
+    is_early = [can_fold(kernel) and all(b.is_constant for b in kernel.writes() - {FAULT}) for kernel in kernels]
     early, late = ([kernel for kernel, flag in zip(kernels, is_early) if flag == when] for when in (True, False))
 
     moved = {value: view for value, (captured, view) in plan.constants.items() if view is not captured}
@@ -41,17 +37,3 @@ def fold(plan: Plan, graph: Graph, isa: Isa) -> tuple[list[Kernel], dict[Buffer,
             value: Memory(view.desc, data[view.buffer]) for value, view in moved.items() if value in constants
         }
     return late, {buffer: data[buffer] for buffer in read}
-
-
-def _can_fold(kernel: Kernel) -> bool:
-    return not kernel.repeat and all(buffer.is_constant for buffer in kernel.reads()) and is_static(*kernel.dims())
-
-
-def _mark(kernels: Sequence[Kernel], variable: set[Buffer]) -> None:
-    """A buffer is constant if every kernel that writes it can be folded. All of those come before any that reads it."""
-    for kernel in kernels:
-        written = kernel.writes()
-        if written - variable and not (_can_fold(kernel) and written.isdisjoint(variable)):
-            variable |= written
-        for buffer in written - {FAULT}:
-            buffer.is_constant = buffer not in variable

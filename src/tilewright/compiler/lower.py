@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from tilewright.core.desc import Desc
 from tilewright.core.dims import Symbol, Symbolic, evaluate, variable
+from tilewright.core.dtypes import BF16, F16, DType
 from tilewright.core.errors import Unsupported
 from tilewright.core.memory import desc_of
 from tilewright.core.tree import leaves
@@ -15,6 +16,7 @@ from tilewright.kernels.plan import Kernel
 from tilewright.kernels.view import View
 from tilewright.primitives.graph import Graph, Node, Value, needed
 from tilewright.primitives.lowering import Lowering
+from tilewright.primitives.quantize import Quantize
 from tilewright.primitives.reorder import Reorder
 from tilewright.primitives.views import Aliases
 
@@ -28,6 +30,7 @@ class Plan:
     constants: dict[Value, tuple[View, View]]  # as captured, and as the kernels read it
     overwritten: set[Buffer]  # by operations that work in place, or fill an operand
     notes: list[str]
+    roundings: dict[Buffer, DType]  # results whose rounding to 16 bits nobody asked for, so that fusion may drop it
 
 
 def lower(graph: Graph, isa: Isa) -> Plan:
@@ -58,7 +61,9 @@ def lower(graph: Graph, isa: Isa) -> Plan:
     written = {buffer for kernel in lowering.kernels for buffer in kernel.writes()}
     kernels = sorted(lowering.kernels, key=lambda kernel: kernel.fault is None or bool(kernel.reads() & written))
     constants = {value: (view, views[value]) for value, view in captured.items()}
-    return Plan(graph, kernels, inputs, outputs, constants, overwritten, lowering.notes)
+    return Plan(
+        graph, kernels, inputs, outputs, constants, overwritten, lowering.notes, _roundings(graph, views, aliases)
+    )
 
 
 def _lower_nodes(graph: Graph, lowering: Lowering, aliases: Aliases) -> set[Buffer]:
@@ -85,6 +90,18 @@ def _lower_nodes(graph: Graph, lowering: Lowering, aliases: Aliases) -> set[Buff
                 stale.update(v for v, view in views.items() if aliases.base(v) is base and view.buffer is not buffer)
     refuse_stale(graph.outputs)
     return overwritten
+
+
+def _roundings(graph: Graph, views: dict[Value, View], aliases: Aliases) -> dict[Buffer, DType]:
+    loose: dict[Value, None] = {}
+    for operation, result, *_ in graph.nodes:
+        if result.dtype not in (BF16, F16) or result not in views or result in aliases.bases:
+            continue
+        if isinstance(operation, Reorder) and isinstance(operation.src, Value):  # a cast, though it only copies bits
+            loose.pop(aliases.base(operation.src), None)
+        elif not isinstance(operation, Reorder | Quantize) and operation.dst_scale is None and operation.seed is None:
+            loose |= {result: None} if operation.result_type() is result.dtype else {}
+    return {views[value].buffer: value.dtype for value in loose}
 
 
 def _fills_its_buffer(view: View) -> bool:

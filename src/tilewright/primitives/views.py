@@ -77,6 +77,23 @@ class Reshape(ViewOperation):
         return {"src": tape(Reshape(diff, self.src.shape))}
 
 
+@dataclass(eq=False)
+class Arrange(ViewOperation):
+    """`src` with its axes in this `order` in memory, or in that of another value. Only a pass records it."""
+
+    name, tag = "reorder", "arrange"
+    order: tuple[int, ...] | Value
+
+    def view(self, plan: Lowering) -> View:
+        order = plan.view(self.order).desc.order if isinstance(self.order, Value) else self.order
+        plan.prefer(self.src, order)
+        source = plan.view(self.src)
+        dense = Desc.dense(source.shape, source.dtype, order)
+        if source.desc.same_layout(dense):
+            return View(source.buffer, dense, source.offset)
+        return source if source.desc.order == order and not source.desc.blocks else plan.copy(source, dense)
+
+
 class Span(NamedTuple):
     start: Dim
     length: Dim

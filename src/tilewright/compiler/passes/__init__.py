@@ -6,11 +6,22 @@ A pass returns a new graph or plan, and changes no record that it was given: pic
 from collections.abc import Callable
 
 from tilewright.compiler.lower import Plan, lower
+from tilewright.compiler.passes.batch_norm import fold_batch_norms
+from tilewright.compiler.passes.common import share_common
+from tilewright.compiler.passes.epilogue import fuse_epilogues
+from tilewright.compiler.passes.flow import Flow
+from tilewright.compiler.passes.folding import mark_constants
+from tilewright.compiler.passes.inline import inline, inline_generators, inline_into_passes
+from tilewright.compiler.passes.layouts import choose_layouts
+from tilewright.compiler.passes.quantized import keep_quantized
+from tilewright.compiler.passes.reuse import reuse_buffers
 from tilewright.cpu.isa import Isa
 from tilewright.primitives.graph import Graph
 
 # For what needs the operations' meaning, in order. Nodes that a pass leaves unread are never lowered.
-ON_RECORDS: list[Callable[[Graph], Graph]] = []
+ON_RECORDS: list[Callable[[Graph], Graph]] = [keep_quantized, fold_batch_norms, choose_layouts]
+# For the rest. These see only loops, formulas and index maps, so they serve every primitive and every engine.
+ON_KERNELS = [share_common, inline_generators, inline, fuse_epilogues, inline_into_passes, reuse_buffers]
 
 
 def planned(graph: Graph, isa: Isa) -> Plan:
@@ -18,4 +29,9 @@ def planned(graph: Graph, isa: Isa) -> Plan:
         return lower(graph, isa)
     for rewrite in ON_RECORDS:
         graph = rewrite(graph)
-    return lower(graph, isa)
+    plan = lower(graph, isa)
+    mark_constants(plan, plan.kernels)
+    flow = Flow(plan)
+    for improve in ON_KERNELS:
+        improve(flow)
+    return flow.finished()

@@ -1,0 +1,129 @@
+"""Inverting an index map: at which point does one kernel touch the element that another touches at a given point?
+
+This sees through any reshape, transpose or slice between the two, since those only change index maps.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tilewright.core.dims import Dim, Shape, ceil_div
+from tilewright.kernels.formula import ALWAYS, ZERO, Affine, Expr, Term, index, load, loop, reindex, rewrite
+from tilewright.kernels.loops import rearranged
+from tilewright.kernels.plan import Kernel, Map, Store
+
+
+class Filling(NamedTuple):
+    """A Map whose points and a buffer's elements go one to one, in row-major order."""
+
+    kernel: Kernel
+    strides: list[Dim]
+
+    @staticmethod
+    def of(kernel: Kernel, place: Expr) -> "Filling | None":
+        """With the loops in the order in which `place` runs through its buffer, and merged where they can be."""
+        if type(kernel) is not Map or not is_plain(place) or place.detail.offset != 0 or 0 in kernel.sizes:
+            return None
+        left, order = [axis for axis, extent in enumerate(kernel.sizes) if extent != 1], list[int]()
+        count: Dim = 1
+        while left:
+            if (axis := next((axis for axis in left if place.detail.stride(axis) == count), None)) is None:
+                return None
+            left.remove(axis)
+            order.insert(0, axis)
+            count *= kernel.sizes[axis]
+        if count * (place.dtype.bits // 8) != place.detail.buffer.nbytes:
+            return None
+        probed = Map(sizes=kernel.sizes, stores=(Store(place, place), *kernel.stores))
+        merged, _ = rearranged(probed, [order], [0], reducing=0)
+        strides = [merged.stores[0].place.detail.stride(axis) for axis in range(len(merged.sizes))]
+        return Filling(Map(sizes=merged.sizes, stores=merged.stores[1:], ops=kernel.ops), strides)
+
+
+class Position(NamedTuple):
+    """A Filling's indices, as sums of another kernel's indices and of their `quotients`, which count as further axes."""
+
+    at: list[Affine]
+    rank: int
+    quotients: list[tuple[int, int]]  # an axis and a divisor
+
+    def moved(self, formulas: Sequence[Expr]) -> list[Expr]:
+        def divided(term: Term) -> Term:
+            axis, divisor = self.quotients[term.axis - self.rank] if term.axis >= self.rank else (term.axis, 1)
+            return Term(axis, divisor * term.divisor, term.stride)
+
+        def change(node: Expr) -> Expr:
+            if node.op == "index" and node.detail >= self.rank:
+                axis, divisor = self.quotients[node.detail - self.rank]
+                return index(axis) // divisor
+            if node.op != "load":
+                return node
+            return load(
+                node.dtype, node.detail.buffer, node.detail.offset, map(divided, node.detail.terms), *node.operands
+            )
+
+        found = reindex(formulas, self.at)
+        return rewrite(found, change) if self.quotients else found
+
+
+def is_plain(place: Expr) -> bool:
+    is_affine = place.operands == (ZERO, ALWAYS) and all(term.divisor == 1 for term in place.detail.terms)
+    return is_affine and place.dtype.bits >= 8
+
+
+def position(filling: Filling, place: Expr, sizes: Shape) -> Position | None:
+    """Where `filling` meets the element that loops of these `sizes` find at `place`, if that can be proved."""
+    if not is_plain(place) or 0 in sizes:
+        return None
+    extents, strides = filling.kernel.sizes, filling.strides
+    at, rest = list[Affine](), place.detail.offset
+    for stride in strides:
+        shift = rest // stride
+        if not _is_natural(shift) and (at or shift * stride != rest):
+            shift = 0
+        at.append(Affine((), shift))
+        rest -= shift * stride
+    if rest != 0:
+        return None
+    highest, quotients = [start.shift for start in at], list[tuple[int, int]]()
+    for own, _, step in place.detail.terms:
+        axis, count, divisor = own, sizes[own], 1
+        while count != 1:
+            digit = next((n for n, stride in enumerate(strides) if _is_multiple(step, stride)), None)
+            if digit is None:
+                return None
+            factor = step // strides[digit]
+            at[digit] += loop(axis) * factor
+            if digit == 0 or _is_natural(extents[digit] - 1 - (count - 1) * factor):
+                highest[digit] += (count - 1) * factor
+                break
+            period = extents[digit] // factor  # it runs on into the next axis, after this many steps
+            if not isinstance(period, int) or period < 2 or period * factor != extents[digit]:
+                return None
+            axis, count, divisor = len(sizes) + len(quotients), ceil_div(count, period), divisor * period
+            quotients.append((own, divisor))
+            at[digit] += loop(axis) * -extents[digit]
+            highest[digit] += (period - 1) * factor
+            step = strides[digit - 1]
+    # No index carries into the next. The first needs no proof, since `place` stays inside the buffer.
+    is_proved = all(_is_natural(extent - 1 - high) for extent, high in zip(extents[1:], highest[1:]))
+    return Position(at, len(sizes), quotients) if is_proved else None
+
+
+def split_for(kernel: Kernel, found: Position) -> Kernel | None:
+    """A Map with one more loop, which spares it a quotient."""
+    for axis, divisor in found.quotients if type(kernel) is Map else ():
+        if kernel.sizes[axis] % divisor == 0:
+            at = [loop(n) if n != axis else loop(n) * divisor + loop(found.rank) for n in range(found.rank)]
+            sizes = (*(extent // divisor if n == axis else extent for n, extent in enumerate(kernel.sizes)), divisor)
+            return kernel.rewritten(lambda formulas: reindex(formulas, at), sizes=sizes)  # noqa: B023
+    return None
+
+
+def _is_multiple(step: Dim, stride: Dim) -> bool:
+    factor = step // stride
+    signs = [factor] if isinstance(factor, int) else factor.terms.values()
+    return min(signs) > 0 and factor * stride == step
+
+
+def _is_natural(dim: Dim) -> bool:
+    return isinstance(dim, int) and dim >= 0

@@ -1,0 +1,101 @@
+"""Letting a product or a pool read quantized values as they are stored, where the graph dequantizes them first.
+
+What follows the operation, a quantization included, then becomes its epilogue like any other Map.
+"""
+
+import copy
+from dataclasses import replace
+from typing import NamedTuple
+
+from tilewright.core.dims import Dim, is_static, product
+from tilewright.core.dtypes import BF16, F16, F32, DType
+from tilewright.core.quantized import Quantized
+from tilewright.core.tree import leaves, map_leaves
+from tilewright.primitives.conv import Conv, Deconv
+from tilewright.primitives.graph import Graph, Node, Value
+from tilewright.primitives.matmul import InnerProduct, Matmul
+from tilewright.primitives.operation import Operation
+from tilewright.primitives.pool import Pool
+from tilewright.primitives.quantize import Dequantize
+from tilewright.primitives.reorder import Reorder
+from tilewright.primitives.views import Aliases, Reshape, Transpose, ViewOperation
+
+DEEPEST = (1 << 31) // 255**2  # products of bytes that a 32-bit sum surely holds
+_PRODUCTS = Matmul, InnerProduct, Conv, Deconv
+
+
+class _Source(NamedTuple):
+    quantized: Quantized
+    casts: frozenset[DType] = frozenset()  # that rounded it on the way
+
+
+def keep_quantized(graph: Graph) -> Graph:
+    aliases, sources, nodes = Aliases(graph.nodes), dict[Value, _Source](), list[Node]()
+    for node in graph.nodes:
+        operation = node.operation
+        if node.result.dtype in (F32, BF16, F16) and operation.is_bare and not node.in_place:
+            source = _source(node, sources, nodes)
+            if source and aliases.is_steady(node.result, *leaves(operation).values()):
+                sources[node.result] = source
+        if sources and type(operation) in (*_PRODUCTS, Pool):
+            node = node._replace(operation=_reading(operation, sources))
+        nodes.append(node)
+    return replace(graph, nodes=nodes)
+
+
+def _source(node: Node, sources: dict[Value, _Source], nodes: list[Node]) -> _Source | None:
+    """What the node's result stands for. Views of the stored values join `nodes`."""
+    operation, dtype = node.operation, node.result.dtype
+    if isinstance(operation, Dequantize) and isinstance(operation.q, Quantized):
+        return _Source(operation.q)
+    if isinstance(operation, Reorder) and operation.src.shape == node.result.shape:
+        src = operation.src
+        source = _Source(src) if isinstance(src, Quantized) else sources.get(src)
+        return source and source._replace(casts=source.casts | {dtype} - {F32})
+    if not isinstance(operation, ViewOperation) or (source := sources.get(operation.src)) is None:
+        return None
+    q = source.quantized
+
+    def viewed(part: Value, _: str) -> Value:
+        view: ViewOperation = copy.copy(operation)
+        view.src, shape = part, node.result.shape
+        if part is not q.values and product(part.shape) == 1:
+            view, shape = Reshape(part, ()), ()
+        elif isinstance(operation, Transpose):
+            shape = tuple(part.shape[axis] for axis in operation.axes)
+        nodes.append(Node(view, Value(shape, part.dtype, part.is_weak)))
+        return nodes[-1].result
+
+    if isinstance(operation, Transpose):
+        group = q.group and tuple(q.group[axis] for axis in operation.axes)
+    elif all(product(part.shape) == 1 for part in (q.scale, q.zero_point) if part is not None):
+        group = None
+    else:
+        return None
+    return source._replace(quantized=Quantized(*map_leaves(viewed, (q.values, q.scale, q.zero_point)), group=group))
+
+
+def _reading(operation: Operation, sources: dict[Value, _Source]) -> Operation:
+    changed = copy.copy(operation)
+    for name in operation.operands:
+        operand = getattr(operation, name)
+        if not isinstance(operand, Value) or (source := sources.get(operand)) is None:
+            continue
+        # Only an operation whose `fpmath` makes light of that type may skip a cast to it.
+        if operation.fpmath != "any" and any(dtype != operation.fpmath for dtype in source.casts):
+            continue
+        if name == "bias" or (source.quantized.values.dtype.bits <= 8 and not _may_overflow(changed, name)):
+            setattr(changed, name, source.quantized)
+    return changed
+
+
+def _may_overflow(operation: Operation, name: str) -> bool:
+    """Whether the sum would turn from floats to integers that may not hold it."""
+    if not isinstance(operation, _PRODUCTS):
+        return False
+    other = operation.weights if name == "src" else operation.src
+    if isinstance(other, Value) and other.dtype.is_float:
+        return False
+    taps = product(operation.weights.shape[2:])
+    depth: Dim = operation.src.shape[-1] if isinstance(operation, Matmul) else operation.src.shape[1] * taps
+    return not is_static(depth) or depth > DEEPEST
