@@ -67,15 +67,19 @@ def traced_score(score: Any, query: Any, key: Any, value: Any) -> Function | Non
     if not isinstance(outcome, Handle):
         raise invalid_kind("attention: score", "a function that returns a traced value", outcome)
 
-    # What does not depend on the scores is computed beforehand, where there is a trace to do that.
-    inside, outside, varying = [], [], {scores}
+    # What does not depend on the scores is computed beforehand, where there is a trace to do that. What comes of
+    # positions alone would be as large as they are, so the kernel computes that too.
+    inside, outside, varying, unstored = [], [], {scores}, {scores}
     for node in trace.graph.nodes[start:]:
-        if varying.isdisjoint(leaves(node.operation).values()) and trace is active.get():
+        read = leaves(node.operation).values()
+        if varying.isdisjoint(read) and trace is active.get():
             outside.append(node)
-        elif Function.can_hold(node):
-            inside.append(node)
-            varying.add(node.result)
         else:
+            varying.add(node.result)
+        if Function.can_hold(node) and (node.result in varying or not read or not unstored.isdisjoint(read)):
+            inside.append(node)
+            unstored.add(node.result)
+        elif node.result in varying:
             raise Unsupported(f"attention: score: expected pointwise operations, got {node.operation.name}")
     trace.graph.nodes[start:] = outside
     function = Function.of(inside, [scores], trace.value(outcome, "attention: score"))

@@ -11,7 +11,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from tilewright.core.dims import ceil_div
-from tilewright.core.dtypes import BOOL, DType
+from tilewright.core.dtypes import BOOL
+from tilewright.cpu import attention_direct
 from tilewright.cpu.attention_parts import (
     COLUMN,
     DEPTH,
@@ -29,8 +30,8 @@ from tilewright.cpu.attention_parts import (
 from tilewright.cpu.emitter import Emitter
 from tilewright.cpu.record import KERNEL_TYPES, Frame
 from tilewright.cpu.value import Value
-from tilewright.kernels.attention import MIXTURE, POWER
-from tilewright.kernels.formula import Expr, nodes, total
+from tilewright.kernels.attention import POWER
+from tilewright.kernels.formula import Expr, total
 from tilewright.kernels.functions import short_exp
 from tilewright.kernels.plan import Store
 
@@ -60,7 +61,9 @@ class Forward(ScoresCode):
     weight: Expr
     allowed: Expr | None
     second_pass: bool
-    stores: tuple[Store, ...]
+    is_direct: bool  # whether keys and values are read where they lie. Every tile is then whole.
+    results: tuple[Store, ...]
+    statistics: tuple[Store, ...]
 
     def emit(self, e: Emitter) -> None:
         with e.function("kernel", *KERNEL_TYPES) as (record, bases, local, task):
@@ -76,6 +79,10 @@ class _Block(NamedTuple):
     origin: Value
     start: Value
     stop: Value
+
+    @property
+    def keys(self) -> Extent:
+        return Extent(KEY, self.origin + self.start, self.stop - self.start)
 
 
 class _Task(Task):
@@ -117,8 +124,9 @@ class _Task(Task):
             origin.multiple = self.tile.width
             keys = Extent(KEY, origin, (end - origin).minimum(self.header.key_block))
             depths, columns = (Extent(axis, zero, self.sizes[axis]) for axis in (DEPTH, COLUMN))
-            self.stage_panels(code.first, code.key, keys, depths, self.at.keys, self.key_panel)
-            if mixes:
+            if not code.is_direct:
+                self.stage_panels(code.first, code.key, keys, depths, self.at.keys, self.key_panel)
+            if mixes and not code.is_direct:
                 self.stage_panels(code.second, code.value, columns, keys, self.at.values, self.value_panel)
             with e.loop(0, self.height, self.tile.rows) as top:
                 height = (self.height - top).minimum(self.tile.rows)
@@ -154,12 +162,8 @@ class _Task(Task):
         return block._replace(start=ends[0], stop=ends[1])
 
     def _tile(self, block: _Block, sums: bool, mixes: bool) -> None:
-        e, first, second = self.e, self.code.first, self.code.second
-        kernels = [e.load(self.kernels.at((block.height - 1) * 16).at(offset)) for offset in (0, 8)]
-        queries = self.at.queries.at(block.top * self.query_pitch * first.element_bytes)
-        with e.loop(block.start // self.tile.width, first.panels(block.stop)) as panel:
-            keys, scores = self.at.keys.at(panel * self.key_panel), self.at.scores.at(panel * first.tile_bytes)
-            self.multiply(kernels[0], queries, keys, (0, first.steps(self.sizes[DEPTH])), scores, adds=False)
+        e, second = self.e, self.code.second
+        self._multiply(block)
         with e.loop(0, block.height) as row:
             self._score(block, row, sums)
         mixtures = self.at.mixtures.at(block.top // self.tile.rows * self.strip)
@@ -171,10 +175,32 @@ class _Task(Task):
                     for place in (second.sum_at(mixtures, row, column) for column, _ in group):
                         e.store(place, e.load(place, self.real, self.tile.lanes) * fade)
         if mixes:
-            steps = block.start // second.dot.depth, second.steps(block.stop)
-            with e.loop(0, second.panels(self.sizes[COLUMN])) as panel:
-                values, target = self.at.values.at(panel * self.value_panel), mixtures.at(panel * second.tile_bytes)
-                self.mix(kernels[1], self.at.weights, values, steps, target, adds=True)
+            self._mix(block, mixtures)
+
+    def _multiply(self, block: _Block) -> None:
+        e, code, gemm = self.e, self.code, self.code.first
+        queries = self.at.queries.at(block.top * self.query_pitch * gemm.element_bytes)
+        if code.is_direct:
+            scores = gemm.sum_at(self.at.scores, e.constant(0), block.start)
+            attention_direct.multiply(self, gemm, code.key, code.value, queries, block.keys, scores)
+            return
+        kernel = e.load(self.kernels.at((block.height - 1) * 16))
+        with e.loop(block.start // self.tile.width, gemm.panels(block.stop)) as panel:
+            keys, scores = self.at.keys.at(panel * self.key_panel), self.at.scores.at(panel * gemm.tile_bytes)
+            self.multiply(kernel, queries, keys, (0, gemm.steps(self.sizes[DEPTH])), scores, adds=False)
+
+    def _mix(self, block: _Block, mixtures: Value) -> None:
+        e, code, gemm = self.e, self.code, self.code.second
+        if code.is_direct:
+            starts = (self.weight_pitch * row + block.start for row in range(self.tile.rows))
+            weights = [self.at.weights.at(start * gemm.element_bytes) for start in starts]
+            attention_direct.mix(self, gemm, code.key, code.value, weights, block.keys, mixtures)
+            return
+        kernel = e.load(self.kernels.at((block.height - 1) * 16).at(8))
+        steps = block.start // gemm.dot.depth, gemm.steps(block.stop)
+        with e.loop(0, gemm.panels(self.sizes[COLUMN])) as panel:
+            values, target = self.at.values.at(panel * self.value_panel), mixtures.at(panel * gemm.tile_bytes)
+            self.mix(kernel, self.at.weights, values, steps, target, adds=True)
 
     def _score(self, block: _Block, row: Value, rises: bool) -> None:
         """Turns a row's products into scores, and raises its peak."""
@@ -230,11 +256,10 @@ class _Task(Task):
                 e.load(code.second.sum_at(mixtures, row % rows, column), self.real, self.tile.lanes),
             ]
 
-        wide = [store for store in code.stores if reads_mixture(store, self.real)]
-        self.store_sums(code.second, wide, at, COLUMN, totals)
+        self.store_sums(code.second, code.results, at, COLUMN, totals)
         point = self.point(at)
         point.totals = [peak, peak, mass]
-        for store in (store for store in code.stores if store not in wide):
+        for store in code.statistics:
             point.store(store)
 
     def _peak_at(self, row: Value) -> Value:
@@ -249,11 +274,6 @@ class _Task(Task):
 def weight_pitch(key_block: Any) -> Any:
     """In elements. The excess spreads the rows over the cache's sets."""
     return key_block + 32
-
-
-def reads_mixture(store: Store, real: DType) -> bool:
-    """The others are statistics, one for each row."""
-    return total(real, MIXTURE) in nodes(store, "total") or not nodes(store, "total")
 
 
 def _larger(a: Value, b: Value) -> Value:

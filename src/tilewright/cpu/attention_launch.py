@@ -7,7 +7,7 @@ from tilewright.core.arrays import CACHE_LINE
 from tilewright.core.dims import Sizes, ceil_div, evaluate, is_static, product
 from tilewright.cpu import attention, attention_backward, blocking, jit
 from tilewright.cpu.attention import weight_pitch
-from tilewright.cpu.attention_parts import Gemm, rounded_up, size_of
+from tilewright.cpu.attention_parts import Gemm, lies_along, rounded_up, size_of
 from tilewright.cpu.brgemm import Tile
 from tilewright.cpu.isa import Isa
 from tilewright.cpu.record import LOCAL_BYTES, PARALLEL_CYCLES, Call, Fields, Places
@@ -21,6 +21,7 @@ from tilewright.kernels.attention import (
     Attention,
     AttentionBackward,
     OverScores,
+    Product,
 )
 from tilewright.kernels.attention_pieces import in_pieces
 from tilewright.kernels.formula import Expr
@@ -90,17 +91,34 @@ class AttentionLaunch(_Launch):
     def __init__(self, kernel: Attention, isa: Isa) -> None:
         super().__init__(kernel, isa)
         first, second = kernel.product(PRODUCT), kernel.product(MIXTURE)
+        height = self._direct_height(first, second)
+        self.is_direct, self.widest = bool(height), self.widest._replace(rows=height or self.widest.rows)
         self.gemms = self.gemm(first.dot, kernel.key), self.gemm(second.dot, kernel.column)
         formulas = self.abstract(first.a, first.b, second.b, kernel.score, second.a)
         allowed = None if kernel.allowed is None else self.abstract(kernel.allowed)[0]
-        parts: Any = *self.gemms, *formulas, allowed, kernel.second_pass, self.stores(kernel.stores)
+        stores = map(self.stores, (kernel.results, kernel.statistics))
+        parts: Any = *self.gemms, *formulas, allowed, kernel.second_pass, self.is_direct, *stores
         self.driver = self.load(attention.Forward(*self.shared, *parts))
         full = self.widest.rows
         heights = {min(self.rows, full), self.rows % full} if isinstance(self.rows, int) else range(1, full + 1)
-        self.kernels = {n: [self.load(gemm.code(isa, n)) for gemm in self.gemms] for n in sorted(heights) if n}
+        self.kernels = {
+            n: [self.load(gemm.code(isa, n)) for gemm in self.gemms] for n in sorted(heights) if n and not height
+        }
         self.addresses = [
             self.kernels[n][which].address if n in self.kernels else 0 for n in range(1, full + 1) for which in (0, 1)
         ]
+
+    def _direct_height(self, first: Product, second: Product) -> int:
+        """Of the one or two whole tiles that hold all rows, if keys and values can be read in place; else 0."""
+        kernel, lanes = self.kernel, self.widest.lanes
+        heads = [kernel.sizes[axis] for axis in (kernel.column, kernel.depth)]
+        is_small = all(isinstance(size, int) and size <= 16 * lanes for size in heads)
+        is_turned = any(
+            lies_along(x.b, kernel.key, axis, lanes) for x, axis in ((first, kernel.depth), (second, kernel.column))
+        )
+        if not isinstance(self.rows, int) or not is_small or is_turned or first.dot.rows * second.dot.rows > 1:
+            return 0
+        return next((self.rows // n for n in (1, 2) if self.rows % n == 0 and self.rows // n <= self.widest.rows), 0)
 
     def call(self, sizes: Sizes, places: Places, threads: int) -> Call:
         batches, rows, columns, keys, depth = (evaluate(count, sizes) for count in self.counts)

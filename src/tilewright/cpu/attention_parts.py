@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from tilewright.core.dims import ceil_div
-from tilewright.core.dtypes import U16, DType
+from tilewright.core.dtypes import BOOL, DType
 from tilewright.cpu.block import transposed
 from tilewright.cpu.brgemm import Arguments, Brgemm, Run, Tile
 from tilewright.cpu.dots import word_type
-from tilewright.cpu.emitter import Carried, Emitter
+from tilewright.cpu.emitter import Carried
 from tilewright.cpu.isa import Isa
 from tilewright.cpu.jit import Code
 from tilewright.cpu.nest import unravel
@@ -104,14 +104,18 @@ class Task:
 
     def along(self, axis: int, tile: Tile) -> Iterator[list[tuple[Value, Value | None]]]:
         """Emits the loops over the whole depth, or all columns."""
-        yield from self._vectors(self.sizes[axis], tile.lanes, tile.vectors)
+        yield from self.vectors(self.sizes[axis], tile.lanes, tile.vectors)
 
-    def _vectors(self, extent: Value, lanes: int, unroll: int) -> Iterator[list[tuple[Value, Value | None]]]:
+    def vectors(
+        self, extent: Value, lanes: int, unroll: int, carried: Carried | None = None
+    ) -> Iterator[list[tuple[Value, Value | None]]]:
         if extent.known is not None and extent.known <= 4 * unroll * lanes:
             left = ((self.e.constant(first), extent - first) for first in range(0, extent.known, lanes))
             yield [(first, count if count.known < lanes else None) for first, count in left]
         else:
-            yield from vectors(self.e, self.e.constant(0), extent, lanes, unroll, not extent.divisible_by(lanes))
+            yield from vectors(
+                self.e, self.e.constant(0), extent, lanes, unroll, not extent.divisible_by(lanes), carried
+            )
 
     def over_keys(
         self, tile: Tile, row: Value, origin: Value, start: Value, stop: Value, end: Value, carried: Carried
@@ -134,7 +138,7 @@ class Task:
         """As `a`: row after row, each along `axis`."""
         lanes, pitch = gemm.tile.lanes * gemm.dot.depth, gemm.padded(self.sizes[axis]) * gemm.element_bytes
         with self.e.loop(start, stop) as row:
-            for group in self._vectors(self.sizes[axis], lanes, gemm.tile.vectors):
+            for group in self.vectors(self.sizes[axis], lanes, gemm.tile.vectors):
                 for first, count in group:
                     value = or_else(self.point({ROW: row, axis: first}, axis, lanes, count), formula, 0)
                     self.e.store(target.at((row - start) * pitch).at(first * gemm.element_bytes), value)
@@ -148,27 +152,38 @@ class Task:
         def place(column: Value, step: Value) -> Value:
             return target.at(column // width * panel_bytes).at(step * gemm.step_bytes).at(column % width * word_bytes)
 
-        def misfits(axis: int) -> int:
-            return sum(not is_contiguous(x, axis + len(self.sizes), gemm.tile.lanes) for x in nodes([formula], "load"))
-
-        is_turned = summed.axis != ROW and misfits(summed.axis) < misfits(columns.axis)
+        axes = summed.axis + len(self.sizes), columns.axis + len(self.sizes)
+        is_turned = summed.axis != ROW and lies_along(formula, *axes, gemm.tile.lanes)
         (self._stage_turned if is_turned else self._stage_straight)(gemm, formula, columns, summed, place)
 
     def _stage_straight(
         self, gemm: Gemm, formula: Expr, columns: "Extent", summed: "Extent", place: Callable[[Value, Value], Value]
     ) -> None:
-        lanes, depth = gemm.tile.lanes, gemm.dot.depth
-        with self.e.loop(0, gemm.steps(summed.count)) as step:
-            for group in self._vectors(columns.count, lanes, gemm.tile.vectors):
+        for step, is_whole in self.steps(gemm, summed.count):
+            for group in self.vectors(columns.count, gemm.tile.lanes, gemm.tile.vectors):
                 for first, count in group:
-                    parts = []
-                    for within in range(depth):
-                        exists = step * depth + within < summed.count if within else self.e.constant(1).ne(0)
-                        position = summed.start + exists.select(step * depth + within, step * depth)
-                        at = {summed.axis: position, columns.axis: columns.start + first}
-                        part = self.point(at, columns.axis, lanes, count).value(formula).splat(lanes)
-                        parts.append(exists.select(part, 0))
-                    self.e.store(place(first, step), interleaved(gemm.dot, parts))
+                    vector = Extent(columns.axis, columns.start + first, count)
+                    self.e.store(place(first, step), self.words(gemm, formula, vector, summed, step, is_whole))
+
+    def steps(self, gemm: Gemm, count: Value, carried: Carried | None = None) -> Iterator[tuple[Value, bool]]:
+        """Emits the loop over the whole words and then the short one, and yields the step and whether it is whole."""
+        whole = count // gemm.dot.depth
+        with self.e.loop(0, whole, 1, carried) as step:
+            yield step, True
+        if not count.divisible_by(gemm.dot.depth):
+            with self.e.when((count % gemm.dot.depth).ne(0), carried):
+                yield whole, False
+
+    def words(
+        self, gemm: Gemm, formula: Expr, vector: "Extent", summed: "Extent", step: Value, is_whole: bool
+    ) -> Value:
+        """One step of `b`, for one vector of columns."""
+        lanes, parts = gemm.tile.lanes, []
+        for position in (step * gemm.dot.depth + within for within in range(gemm.dot.depth)):
+            exists = self.e.constant(1, BOOL) if is_whole else position < summed.count
+            at = {summed.axis: summed.start + exists.select(position, 0), vector.axis: vector.start}
+            parts.append(exists.select(self.point(at, vector.axis, lanes, vector.count).value(formula), 0).splat(lanes))
+        return interleaved(gemm.dot, parts)
 
     def _stage_turned(
         self, gemm: Gemm, formula: Expr, columns: "Extent", summed: "Extent", place: Callable[[Value, Value], Value]
@@ -204,7 +219,7 @@ class Task:
 class Extent(NamedTuple):
     axis: int
     start: Value
-    count: Value
+    count: Any  # of a vector, None if it is whole
 
 
 class Multiplier:
@@ -231,6 +246,12 @@ class Multiplier:
         e.call(kernel.to(POINTER), *Arguments(*pointers, self.run.at(8 * len(Run._fields)), *numbers))
 
 
+def lies_along(formula: Expr, axis: int, other: int, lanes: int) -> bool:
+    """Whether vectors along `axis` reach more of its loads than vectors along `other` do."""
+    loads = nodes([formula], "load")
+    return sum(is_contiguous(place, axis, lanes) - is_contiguous(place, other, lanes) for place in loads) > 0
+
+
 def or_else(point: Point, formula: Expr, otherwise: float) -> Value:
     """The formula in the lanes that exist."""
     value = point.value(formula).splat(point.lanes)
@@ -241,8 +262,11 @@ def interleaved(dot: Dot, parts: Sequence[Value]) -> Value:
     """A vector of words, from one for each of their depths."""
     if dot.depth == 1:
         return parts[0]
-    fields = (part.bitcast(U16).to(word_type(dot)) << dot.a.bits * place for place, part in enumerate(parts))
-    return functools.reduce(operator.or_, fields)
+    lanes = parts[0].lanes
+    while len(parts) > 1:
+        picks = [lane // 2 + lane % 2 * parts[0].lanes for lane in range(2 * parts[0].lanes)]
+        parts = [a.shuffle(picks, b) for a, b in zip(parts, parts[len(parts) // 2 :])]
+    return parts[0].reinterpret(word_type(dot), lanes)
 
 
 def across_lanes(vector: Value, combine: Callable[[Value, Value], Value]) -> Value:

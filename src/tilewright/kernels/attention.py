@@ -72,6 +72,15 @@ class Attention(OverScores):
         return self.folds[PEAK].term
 
     @property
+    def results(self) -> list[Store]:
+        return [store for store in self.stores if total(self.real, MIXTURE) in nodes(store, "total")]
+
+    @property
+    def statistics(self) -> list[Store]:
+        """The other stores, which are made once for each query."""
+        return [store for store in self.stores if store not in self.results]
+
+    @property
     def allowed(self) -> Expr | None:
         """What is known without the product: where this is false, the score is -inf and the weight is 0."""
         score = self.score

@@ -34,6 +34,8 @@ def in_pieces(kernel: Attention, length: int) -> list[Kernel]:
     fade = functions.decay(peak - total(real, 0).eq(-math.inf).select(0, total(real, 0)))
     folds = Fold("max", peak), Fold("sum", mass * fade), Fold("sum", mixture * fade)
     merged = {total(real, fold): total(real, number) for number, fold in enumerate(partials)}
-    stores = tuple(Store(*rewrite(store, given=merged)) for store in kernel.stores)
-    second = Reduce(sizes=(*kept, pieces), reduced=1, folds=folds, stores=stores, ops=kernel.ops, repeat=kernel.repeat)
-    return [first, second]
+    kernels: list[Kernel] = [first]
+    for shape, stores, count in (kept, kernel.results, 3), (shapes[PEAK], kernel.statistics, 2):
+        if made := tuple(Store(*rewrite(store, given=merged)) for store in stores):
+            kernels.append(Reduce(sizes=(*shape, pieces), reduced=1, folds=folds[:count], stores=made, ops=kernel.ops))
+    return kernels

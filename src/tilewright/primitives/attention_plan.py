@@ -29,7 +29,7 @@ class _Loops:
         sharing: dict[int, Dim] = {
             axis: n if shared == 1 else n // shared
             for axis, (n, shared) in pairs
-            if n != shared and (shared == 1 or isinstance(n, int) and isinstance(shared, int))
+            if n != shared and (shared == 1 or (isinstance(n, int) and isinstance(shared, int)))
         }
         self.batches, first = len(own), len(own) + len(sharing)
         self.sizes = (*own.values(), *sharing.values(), self.shape[-2], op.value.shape[-1], *op.key.shape[-2:])
@@ -115,7 +115,7 @@ class _Loops:
 
 
 def forward(op: "Attention", plan: Lowering) -> None:
-    loops, real = _Loops(op, plan), plan.real
+    loops, real, dst = _Loops(op, plan), plan.real, plan.result(like=[op.query])
     peak, mass, mixture, power = (total(real, n) for n in (kernels.PEAK, kernels.MASS, kernels.MIXTURE, kernels.POWER))
     first, second = loops.dot(op.query, op.key), loops.dot(op.query, op.value)
     query, key = loops.factor(op.query, loops.of_query, first), loops.factor(op.key, loops.of_key, first)
@@ -131,7 +131,7 @@ def forward(op: "Attention", plan: Lowering) -> None:
         result = mixture * mass.eq(0).select(if_empty, 1 / mass)
     else:
         result = mixture if op.inf_as_zero else mass.eq(0).select(if_empty, mixture)
-    stores = moved(op.finish(plan, plan.result(like=[op.query]), result), loops.of_result)
+    stores = moved(op.finish(plan, dst, result), loops.of_result)
     for number, statistic in enumerate((peak, mass) if op.splits_stats else (peak + functions.log(mass),)):
         if plan.wants(plan.node.extras[number]):
             stores += moved([plan.extra(number).write(statistic)], loops.of_rows)

@@ -1,0 +1,80 @@
+"""Attention's two products for a few rows, which read keys and values where they lie.
+
+Each is used once, so staging it would cost more than its products. Memory decides the time: each product prefetches
+what the next will read.
+"""
+
+from tilewright.core.arrays import CACHE_LINE
+from tilewright.cpu.attention_parts import COLUMN, DEPTH, KEY, Extent, Gemm, Task, or_else
+from tilewright.cpu.dots import dot_step, word_type
+from tilewright.cpu.value import Value
+from tilewright.kernels.formula import ALWAYS, ZERO, Expr, nodes
+
+
+def multiply(task: Task, gemm: Gemm, key: Expr, value: Expr, queries: Value, keys: Extent, scores: Value) -> None:
+    """Vectors run along the depth, and those of neighbouring keys are then added up into one."""
+    e, dot, (rows, _, lanes) = task.e, gemm.dot, gemm.tile
+    together = min(1 << ((e.isa.registers - 2) // (rows + 1)).bit_length() - 1, lanes)
+    pitch, vector_bytes = gemm.padded(task.sizes[DEPTH]) * gemm.element_bytes, lanes * dot.total.bits // 8
+    partials = e.stack(lanes // together * rows * vector_bytes)
+    with e.loop(0, keys.count, lanes) as first:
+        with e.loop(0, lanes // together) as group:
+            lines = [keys.start + (first + group * together + n).minimum(keys.count - 1) for n in range(together)]
+            for line in lines:
+                _prefetch(task, value, line, COLUMN, e.constant(0), task.sizes[COLUMN])
+            sums = [e.constant(0, dot.total, lanes)] * (rows * together)
+            for vectors in task.vectors(task.sizes[DEPTH], lanes * dot.depth, gemm.tile.vectors, sums):
+                for depth, count in vectors:
+                    points = (task.point({KEY: line, DEPTH: depth}, DEPTH, lanes * dot.depth, count) for line in lines)
+                    words = [or_else(point, key, 0).reinterpret(word_type(dot), lanes) for point in points]
+                    for row in range(rows):
+                        a = e.load(queries.at(pitch * row).at(depth * gemm.element_bytes), word_type(dot), lanes)
+                        for number, b in enumerate(words, row * together):
+                            [sums[number]] = dot_step(dot, [a], b, [sums[number]])
+            for row in range(rows):
+                own = sums[row * together : (row + 1) * together]
+                e.store(partials.at((group * rows + row) * vector_bytes), _added_up(own, 1))
+        for row in range(rows):
+            places = (partials.at((group * rows + row) * vector_bytes) for group in range(lanes // together))
+            total = _added_up([e.load(place, dot.total, lanes) for place in places], together)
+            e.store(gemm.sum_at(scores, e.constant(row), first), total)
+
+
+def mix(task: Task, gemm: Gemm, key: Expr, value: Expr, weights: list[Value], keys: Extent, mixtures: Value) -> None:
+    """`weights` has each row's, from the first of `keys`."""
+    e, dot, tile, columns = task.e, gemm.dot, gemm.tile, task.sizes[COLUMN]
+    for left in range(0, columns.known, tile.width):
+        firsts = [e.constant(first) for first in range(left, min(left + tile.width, columns.known), tile.lanes)]
+        places = [gemm.sum_at(mixtures, e.constant(row), first) for first in firsts for row in range(tile.rows)]
+        sums = [e.load(place, dot.total, tile.lanes) for place in places]
+        share = [task.sizes[DEPTH] * min(edge, columns.known) // columns for edge in (left, left + tile.width)]
+        for step, is_whole in task.steps(gemm, keys.count, sums):
+            for within in range(dot.depth):
+                _prefetch(task, key, keys.start + keys.count + step * dot.depth + within, DEPTH, *share)
+            a = [e.load(row.at(step * (dot.depth * gemm.element_bytes)), word_type(dot)) for row in weights]
+            for vector, first in enumerate(firsts):
+                count = columns - first if first.known + tile.lanes > columns.known else None
+                b = task.words(gemm, value, Extent(COLUMN, first, count), keys, step, is_whole)
+                for number, word in enumerate(a, vector * tile.rows):
+                    [sums[number]] = dot_step(dot, [word], b, [sums[number]])
+        for place, total in zip(places, sums):
+            e.store(place, total)
+
+
+def _added_up(vectors: list[Value], span: int) -> Value:
+    """At each stage, lanes `span` apart are added, and that bit of the lane's number comes to say of which vector."""
+    while len(vectors) > 1:
+        lanes = vectors[0].lanes
+        low = [lane - span + lanes if lane & span else lane for lane in range(lanes)]
+        high = [pick + span for pick in low]
+        vectors = [a.shuffle(low, b) + a.shuffle(high, b) for a, b in zip(vectors[::2], vectors[1::2])]
+        span *= 2
+    return vectors[0]
+
+
+def _prefetch(task: Task, formula: Expr, key: Value, axis: int, start: Value, stop: Value) -> None:
+    """The key may lie beyond the last, so nothing is loaded to find it."""
+    plain = (place for place in nodes([formula], "load") if place.operands == (ZERO, ALWAYS))
+    for place in (place for place in plain if place.detail.stride(axis + len(task.sizes)) == 1):
+        for first in range(start.known, stop.known, 8 * CACHE_LINE // place.dtype.bits):
+            task.e.prefetch(task.point({KEY: key, axis: task.e.constant(first)}).address(place), level=2)
