@@ -6,6 +6,7 @@ A pass returns a new graph or plan, and changes no record that it was given: pic
 from collections.abc import Callable
 
 from tilewright.compiler.lower import Plan, lower
+from tilewright.compiler.passes.attention import recognise_attention
 from tilewright.compiler.passes.batch_norm import fold_batch_norms
 from tilewright.compiler.passes.common import share_common
 from tilewright.compiler.passes.epilogue import fuse_epilogues
@@ -19,7 +20,7 @@ from tilewright.cpu.isa import Isa
 from tilewright.primitives.graph import Graph
 
 # For what needs the operations' meaning, in order. Nodes that a pass leaves unread are never lowered.
-ON_RECORDS: list[Callable[[Graph], Graph]] = [keep_quantized, fold_batch_norms, choose_layouts]
+ON_RECORDS: list[Callable[[Graph], Graph]] = [recognise_attention, keep_quantized, fold_batch_norms, choose_layouts]
 # For the rest. These see only loops, formulas and index maps, so they serve every primitive and every engine.
 ON_KERNELS = [share_common, inline_generators, inline, fuse_epilogues, inline_into_passes, reuse_buffers]
 
