@@ -21,6 +21,7 @@ SUITES = {
     "memory": "softmax, norms, pooling and the like, against oneDNN; names are like 'batch_norm backward'",
     "rnn": "LSTM and GRU in inference, against oneDNN; names are like 'lstm 50x32x512'",
     "attention": "against the faster of torch and oneDNN's Graph API; names are like '8x12/12x384x64 backward'",
+    "fusion": "five binary operations on six large operands as one program, against one call for each",
     "cliffs": "group norm backward and a reduction over the leading axis, against oneDNN's reference loops",
     "compressed": "f32 and bf16 times u4, s8, fp8 and fp4 weights, against oneDNN; names are like '1x4096x4096 f32:u4'",
     "widened": "f16 operands, fp8 and fp4 weights, and int8 to f16, against our f32",

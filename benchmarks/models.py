@@ -49,7 +49,8 @@ def export(network: ResNet) -> tuple[bytes, int]:
         return output
 
     def conv(layer: Conv, x: str) -> str:
-        return node("Conv", x, layer.weights, layer.bias, strides=[layer.stride] * 2, pads=[layer.padding] * 4)
+        x = node("Conv", x, layer.weights, strides=[layer.stride] * 2, pads=[layer.padding] * 4)
+        return node("BatchNormalization", x, layer.scale, layer.shift, layer.mean, layer.variance)
 
     x = node("MaxPool", node("Relu", conv(network.stem, "pixels")), kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4)
     for block in network.blocks:

@@ -16,6 +16,7 @@ import tilewright as tw
 from tilewright.cpu import limits
 
 from . import dnnl, onednn, onednn_passes, our_passes, ours, recurrent, shapes, startup
+from .fusion import Chain
 from .passes import Pass
 from .problems import ROTATION, Conv, Operands, Problem
 from .results import Figure, Group, Race, Result
@@ -26,7 +27,7 @@ if TYPE_CHECKING:
     from .attention import Attention
 
 Rivals = Callable[[Problem, Operands], Sequence[Side]]
-Raced: TypeAlias = "Problem | Pass | recurrent.Recurrence | Attention"
+Raced: TypeAlias = "Problem | Pass | Chain | recurrent.Recurrence | Attention"
 
 
 @dataclass(frozen=True)
@@ -101,6 +102,15 @@ def attention(selection: Selection) -> Iterator[Result]:
     for name in filter(selection.wants, ("memory, forward", "memory, backward")):
         problem = replace(problems.LONG, backward=name.endswith("backward"))
         yield Figure(f"Attention {problem.name}: scratch {name}", problems.scratch_bytes(problem) / 1e6, "MB")
+
+
+def fusion(selection: Selection) -> Iterator[Result]:
+    if selection.wants((problem := Chain()).name):
+        for threads in selection.each_thread_count():
+            side, rival = problem.sides()
+            yield _race(
+                selection, Group("fusion", threads, "our separate calls", itemized=True), problem, [side], [rival]
+            )
 
 
 def cliffs(selection: Selection) -> Iterator[Result]:

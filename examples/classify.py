@@ -7,8 +7,7 @@ python examples/classify.py [PHOTOGRAPH] [--dtype f32|bf16|int8]
 import argparse
 import json
 import time
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -25,24 +24,74 @@ INPUT_SHAPE = (1, 3, 224, 224)
 CALIBRATION = "astronaut.png", "coffee.png", "motorcycle_left.png", "rocket.jpg"  # in scikit-image's package
 
 Tensor = Any  # an array, or the traced value that stands for one inside tw.compile
-RunConv = Callable[..., Tensor]  # (layer, x, *post): runs a convolution in some precision
 
 
 @dataclass(frozen=True, eq=False)
 class Conv:
-    """A convolution with its batch norm folded in."""
+    """A convolution and its batch norm."""
 
-    weights: Tensor
-    bias: np.ndarray
+    weights: np.ndarray
+    scale: np.ndarray
+    shift: np.ndarray
+    mean: np.ndarray
+    variance: np.ndarray
     stride: int
 
     @property
     def padding(self) -> int:
         return self.weights.shape[-1] // 2
 
-    def __call__(self, x: Tensor, *post: object, **result: object) -> Tensor:
-        # The bias and every post-op are applied in registers, before the result is stored.
-        return tw.conv(x, self.weights, self.bias, stride=self.stride, padding=self.padding, post=post, **result)
+    def __call__(self, x: Tensor, precision: "Precision", residual: Tensor = None, relu: bool = True) -> Tensor:
+        # tw.compile makes all of this one kernel.
+        x = tw.conv(x, precision.weights(self.weights), stride=self.stride, padding=self.padding)
+        x = tw.batch_norm(x, self.scale, self.shift, mean=self.mean, variance=self.variance)
+        if residual is not None:
+            x = x + residual
+        return precision.activations(tw.relu(x) if relu else x, self)
+
+
+class Precision:
+    """How weights, and the results of each layer or the pixels, are held. This one leaves them in f32."""
+
+    def weights(self, weights: np.ndarray) -> Tensor:
+        return weights
+
+    def activations(self, x: Tensor, layer: Conv | None) -> Tensor:
+        return x
+
+
+class Bf16(Precision):
+    def weights(self, weights: np.ndarray) -> Tensor:
+        return tw.reorder(weights, dtype="bf16")
+
+    def activations(self, x: Tensor, layer: Conv | None) -> Tensor:
+        return x if layer else x.astype("bf16")  # a result has its source's type
+
+
+class Int8(Precision):
+    """s8 weights with a scale for each channel, and u8 activations that span what f32 gives on a few photographs."""
+
+    def __init__(self, network: "ResNet") -> None:
+        photographs = (load_photograph(Path(skimage.data.data_dir, name)) for name in CALIBRATION)
+        self.calibration = Calibration()
+        network.logits(np.concatenate([*map(preprocess, photographs)]), self.calibration)
+
+    def weights(self, weights: np.ndarray) -> Tensor:
+        return tw.quantize(weights, "s8", group=(1, -1, -1, -1))
+
+    def activations(self, x: Tensor, layer: Conv | None) -> Tensor:
+        low, high = self.calibration.ranges[layer]
+        scale = (high - low) / 255
+        return tw.quantize(x, "u8", scale=scale, zero_point=round(-low / scale) or None)
+
+
+class Calibration(Precision):
+    def __init__(self) -> None:
+        self.ranges: dict[Conv | None, tuple[float, float]] = {}
+
+    def activations(self, x: np.ndarray, layer: Conv | None) -> np.ndarray:
+        self.ranges[layer] = min(float(x.min()), 0), float(x.max())
+        return x
 
 
 @dataclass(frozen=True)
@@ -52,11 +101,11 @@ class Bottleneck:
     widen: Conv
     shortcut: Conv | None
 
-    def __call__(self, x: Tensor, conv: RunConv) -> Tensor:
-        residual = conv(self.shortcut, x) if self.shortcut else x
-        x = conv(self.narrow, x, "relu")
-        x = conv(self.spatial, x, "relu")
-        return conv(self.widen, x, tw.post.binary(residual, "add"), "relu")
+    def __call__(self, x: Tensor, precision: Precision) -> Tensor:
+        residual = self.shortcut(x, precision, relu=False) if self.shortcut else x
+        x = self.narrow(x, precision)
+        x = self.spatial(x, precision)
+        return self.widen(x, precision, residual)
 
 
 @dataclass(frozen=True)
@@ -67,51 +116,18 @@ class ResNet:
     bias: np.ndarray
     labels: list[str]
 
-    def logits(self, x: Tensor, conv: RunConv = Conv.__call__) -> Tensor:
-        x = tw.pool(conv(self.stem, x, "relu"), "max", 3, stride=2, padding=1)
+    def logits(self, pixels: Tensor, precision: Precision) -> Tensor:
+        x = self.stem(precision.activations(pixels, None), precision)
+        x = tw.pool(x, "max", 3, stride=2, padding=1)
         for block in self.blocks:
-            x = block(x, conv)
+            x = block(x, precision)
         x = tw.pool(x, "avg_exclude_padding", x.shape[2:], dtype="f32")  # the small last layer is always in f32
         return tw.inner_product(x.reshape(x.shape[:2]), self.weights, self.bias)
 
     def compile(self, dtype: str = "f32") -> tw.Program:
         """The whole network as one native call. The weights are constants, so they are converted and packed once."""
-        function = self.logits if dtype == "f32" else {"bf16": in_bf16, "int8": in_int8}[dtype](self)
-        return tw.compile(function, tw.Desc(INPUT_SHAPE, "f32", "nhwc"))
-
-
-def in_bf16(network: ResNet) -> Callable[[Tensor], Tensor]:
-    """bf16 weights and activations. A result has its source's type, so one conversion of the pixels is enough."""
-
-    def conv(layer: Conv, x: Tensor, *post: object) -> Tensor:
-        return replace(layer, weights=tw.reorder(layer.weights, dtype="bf16"))(x, *post)
-
-    return lambda pixels: network.logits(pixels.astype("bf16"), conv)
-
-
-def in_int8(network: ResNet) -> Callable[[Tensor], Tensor]:
-    """s8 weights with a scale for each channel, and u8 activations that span what f32 gives on a few photographs."""
-    samples = np.concatenate([preprocess(load_photograph(Path(skimage.data.data_dir, name))) for name in CALIBRATION])
-    as_u8 = {}
-
-    def calibrate(layer: Conv, x: Tensor, *post: object) -> Tensor:
-        result = layer(x, *post)
-        as_u8[layer] = u8_keywords(result)
-        return result
-
-    def conv(layer: Conv, x: Tensor, *post: object) -> Tensor:
-        weights = tw.quantize(layer.weights, "s8", group=(1, -1, -1, -1))
-        return replace(layer, weights=weights)(x, *post, **as_u8[layer])  # a Quantized, which the next layer reads
-
-    network.logits(samples, calibrate)
-    return lambda pixels: network.logits(tw.reorder(pixels, **u8_keywords(samples)), conv)
-
-
-def u8_keywords(samples: np.ndarray) -> dict[str, Any]:
-    """What makes an operation store its result in u8, over the range of `samples`. After a ReLU, 0 stands for 0."""
-    low, high = min(float(samples.min()), 0), float(samples.max())
-    scale = (high - low) / 255
-    return {"dtype": "u8", "dst_scale": scale, "dst_zero_point": round(-low / scale) or None}
+        precision = Int8(self) if dtype == "int8" else Bf16() if dtype == "bf16" else Precision()
+        return tw.compile(lambda pixels: self.logits(pixels, precision), tw.Desc(INPUT_SHAPE, "f32", "nhwc"))
 
 
 def load_resnet() -> ResNet:
@@ -120,13 +136,9 @@ def load_resnet() -> ResNet:
     with safe_open(hf_hub_download(MODEL, "model.safetensors"), "numpy") as file:
 
         def conv(name: str, stride: int = 1) -> Conv:
-            scale, shift, mean, variance = (
-                file.get_tensor(f"resnet.{name}.normalization.{part}")
-                for part in ("weight", "bias", "running_mean", "running_var")
-            )
-            gain = scale / np.sqrt(variance + 1e-5)
-            weights = file.get_tensor(f"resnet.{name}.convolution.weight") * gain[:, None, None, None]
-            return Conv(weights, shift - mean * gain, stride)
+            parts = "weight", "bias", "running_mean", "running_var"
+            scale, shift, mean, variance = (file.get_tensor(f"resnet.{name}.normalization.{part}") for part in parts)
+            return Conv(file.get_tensor(f"resnet.{name}.convolution.weight"), scale, shift, mean, variance, stride)
 
         def block(stage: int, index: int) -> Bottleneck:
             name = f"encoder.stages.{stage}.layers.{index}"

@@ -147,7 +147,7 @@ def test_work_on_constants_is_done_once():
 
 def test_what_no_result_needs_does_not_run():
     program = tw.compile(lambda x: (tw.softmax(x), tw.relu(x))[1], f32(9))
-    assert [kernel.ops for kernel in program.kernels] == [("eltwise",)]
+    assert [kernel.ops for kernel in program.kernels] == [("relu",)]
 
 
 def test_a_call_with_out_allocates_no_arrays():

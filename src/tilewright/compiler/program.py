@@ -9,9 +9,12 @@ import numpy as np
 from tilewright.compiler import report, saved
 from tilewright.compiler.binding import Binder
 from tilewright.compiler.engines import Arrays, CpuEngine, CpuRun, Engine, ReferenceEngine, Shortcut
+from tilewright.compiler.nesting import call_traced
 from tilewright.compiler.passes import planned
 from tilewright.compiler.signature import Signature
+from tilewright.compiler.trace import Handle, active
 from tilewright.core.arrays import addressable, is_addressable, is_torch
+from tilewright.core.dims import Symbolic
 from tilewright.core.errors import InvalidArgument, Unsupported, invalid
 from tilewright.core.memory import Data, Memory, as_float, hand_back, is_number, layout_of, take_in
 from tilewright.core.tree import flattener, refill
@@ -50,7 +53,10 @@ class Program:
         if (shortcut := self._shortcut) and (result := shortcut(arrays, out)) is not None:
             return result
         signature = self._signature
-        results = self._run(signature.flat_inputs(arrays) + ([] if out is None else signature.flat_outputs(out)))
+        given = signature.flat_inputs(arrays) + ([] if out is None else signature.flat_outputs(out))
+        if (trace := active.get()) and any(isinstance(item, Handle | Symbolic) for item in given):
+            return call_traced(trace, signature, arrays, out)
+        results = self._run(given)
         return out if out is not None else results[0] if self._has_one_result else refill(signature.outputs, results)
 
     @functools.cached_property

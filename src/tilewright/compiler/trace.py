@@ -126,21 +126,26 @@ class Trace:
                 raise ask.error("out", "an array, for tw.post.sum to add what it holds", out)
         if out is None:
             result = Value(shape, dtype or operation.result_type(), is_weak)
-            # Whether a reshape shares memory depends on layouts that are not chosen yet, so it is never written.
-            if not isinstance(operation, ViewOperation) or (
-                not isinstance(operation, Reshape) and operation.src in self._writable
-            ):
-                self._writable.add(result)
         else:
             result = self._target(ask, out, dtype)
             ask.shape("out", result.shape, shape, f"shape {shape}")
         operation.check_result(ask, result)
-        for argument, value in operation.filled.items():
-            self._refuse_unwritable(value, f"{name}: {argument}")
-        extras = operation.extra_results(result)
-        self._writable.update(extras)
-        self.graph.nodes.append(Node(operation, result, out is not None, extras))
+        self.append(Node(operation, result, out is not None, operation.extra_results(result)))
         return result
+
+    def append(self, node: Node) -> None:
+        """Of an operation that has been checked."""
+        operation = node.operation
+        # Whether a reshape shares memory depends on layouts that are not chosen yet, so it is never written.
+        if not node.in_place and (
+            not isinstance(operation, ViewOperation)
+            or (not isinstance(operation, Reshape) and operation.src in self._writable)
+        ):
+            self._writable.add(node.result)
+        for argument, value in node.overwritten.items():
+            self._refuse_unwritable(value, f"{operation.name}: {argument}")
+        self._writable.update(node.extras)
+        self.graph.nodes.append(node)
 
     def _target(self, ask: Checker, out: Any, dtype: DType | None) -> Value:
         where = f"{ask.operation}: out"

@@ -166,6 +166,16 @@ def evaluate(dim: Dim, sizes: Sizes | None = None) -> int:
     return sum(factor * math.prod(map(atom, product)) for product, factor in dim.terms.items())
 
 
+def substitute(dim: Dim, dims: Mapping[Symbol, Dim]) -> Dim:
+    def atom(a: Symbol | Call) -> Dim:
+        if isinstance(a, Symbol):
+            return dims[a]
+        left, right = substitute(a.left, dims), substitute(a.right, dims)
+        return _choose(a.function, left, right) if a.function != "//" else 0 if right == 0 else left // right
+
+    return sum(factor * product(map(atom, atoms)) for atoms, factor in _terms(dim).items())
+
+
 def symbols(dims: Iterable[Dim]) -> set[Symbol]:
     found: set[Symbol] = set()
     for atom in (atom for dim in dims if isinstance(dim, Symbolic) for product in dim.terms for atom in product):

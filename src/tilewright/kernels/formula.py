@@ -78,6 +78,8 @@ class Expr(Operators):
 
     def __repr__(self) -> str:
         """Short however much is shared, and different for different formulas, so that it can key the disk cache."""
+        if not all("_digest" in vars(operand) for operand in self.operands):
+            _ = [part._digest for part in nodes([self])]  # operands first, since a fused formula is too deep to recurse
         return f"{self.op}:{self._digest}"
 
 

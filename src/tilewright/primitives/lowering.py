@@ -75,9 +75,13 @@ class Lowering:
             view = self.views[value] = View(view.buffer, desc)
         return view
 
-    def prefer(self, operand: Operand, order: Sequence[int], blocks: tuple[tuple[int, int], ...] = ()) -> None:
+    def prefer(
+        self, operand: Operand, order: Sequence[int], blocks: tuple[tuple[int, int], ...] = (), as_: DType | None = None
+    ) -> None:
+        """`as_` is another way for a constant to hold the same values, such as a byte for each nibble."""
         value = stored(operand)
         desc, held = Desc.dense(value.shape, value.dtype, order, blocks), self.views[value]
+        desc = desc.retyped(as_) if as_ and value in self.movable else desc
         if value in self.movable and not (held.dtype is desc.dtype and held.desc.same_layout(desc)):
             self.views[value] = self.copy(held, desc)
         self.view(value, desc)
@@ -207,7 +211,8 @@ class Lowering:
         """Copies stored values, bit for bit."""
         if target.dtype.bits != 4:
             self._clear_padding(target)
-            self.add(Map(sizes=target.shape, stores=(Store(target.element(), source.element()),)))
+            place = target.element()
+            self.add(Map(sizes=target.shape, stores=(Store(place, source.element().to(place.dtype)),)))
             return
         if source.desc != target.desc.retyped(source.dtype) or source.buffer.nbytes != target.buffer.nbytes * 2:
             source, values = self._bytes_for(target), source

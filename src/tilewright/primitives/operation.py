@@ -79,7 +79,8 @@ class Operation(Composite):
     def labels(self) -> tuple[str, ...]:
         """What its kernels fuse."""
         steps = (getattr(step, "algorithm", step.name) for step in self.post)
-        return self.name, *["dropout"] * (self.dropout is not None), *steps
+        name = vars(self)["algorithm"] if self.name in ("eltwise", "binary") else self.name
+        return name, *["dropout"] * (self.dropout is not None), *steps
 
     def result_type(self) -> DType:
         """When the user names none."""

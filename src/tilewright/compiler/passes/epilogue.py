@@ -1,6 +1,6 @@
 """Fusing a Map into the kernel that makes one of its operands, which then stores the Map's results too.
 
-A copy is a Map as well, so this is also how a producer comes to write straight into a concat, a cache or another layout.
+A copy is a Map as well, so this is how a producer comes to write straight into a concat, a cache or another layout.
 """
 
 from dataclasses import replace
@@ -10,7 +10,7 @@ from tilewright.compiler.passes.fusing import forwarded, is_sound, runs_along, u
 from tilewright.compiler.passes.inverse import Filling, is_plain, position, split_for
 from tilewright.core.dims import Shape
 from tilewright.kernels.attention import OverScores
-from tilewright.kernels.formula import ALWAYS, ZERO, Buffer, Expr, load, nodes, rewrite
+from tilewright.kernels.formula import ALWAYS, ZERO, Buffer, Expr, load, rewrite
 from tilewright.kernels.plan import Contract, Kernel, Map, Store
 
 MOST_STORES = 4
@@ -58,7 +58,7 @@ def _joined(flow: Flow, host: Kernel, guest: Filling, link: Expr, spent: set[Buf
         return None  # its results are ready at different times
     stored, given = {_bare(place, host.sizes): value for place, value in host.stores}, dict[Expr, Expr]()
     axis = _vector_axis(host, targets[0])
-    for place in nodes([*formulas[1::2], *(part for place in formulas[::2] for part in place.operands)], "load"):
+    for place in Map(sizes=host.sizes, stores=_paired(formulas)).loads():
         buffer = place.detail.buffer
         if buffer not in written:
             if not runs_along(place, axis):
@@ -67,13 +67,16 @@ def _joined(flow: Flow, host: Kernel, guest: Filling, link: Expr, spent: set[Buf
             given |= forwarded(flow, place, value, is_last_use=buffer in spent)
         else:
             return None
-    formulas = rewrite(formulas, given=given)
-    added = [*map(Store, formulas[::2], formulas[1::2])]
+    added = _paired(rewrite(formulas, given=given))
     if not all(_suits(host, place, axis) for place, _ in added):
         return None
     kept = [s for s in host.stores if s.place.detail.buffer not in spent or flow.maker(s.place.detail.buffer) is None]
     fused = replace(host, stores=(*added, *kept), ops=host.ops + guest.kernel.ops)
     return fused if len(fused.stores) <= MOST_STORES and is_sound(fused) else None
+
+
+def _paired(formulas: list[Expr]) -> tuple[Store, ...]:
+    return tuple(map(Store, formulas[::2], formulas[1::2]))
 
 
 def _bare(place: Expr, sizes: Shape) -> Expr:

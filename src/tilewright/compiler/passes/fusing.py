@@ -26,9 +26,9 @@ def forwarded(flow: Flow, place: Expr, stored: Expr, is_last_use: bool) -> dict[
 def is_sound(kernel: Kernel) -> bool:
     """Whether it is small enough, and reads nothing that it may have overwritten."""
     loads, written = kernel.loads(), kernel.writes()
-    if any(place.detail.buffer in written for place in loads):
-        if len(kernel.stores) > 1 or kernel.overwrites_its_input():
-            return False
+    is_in_place = any(place.detail.buffer in written for place in loads)
+    if is_in_place and (len(kernel.stores) > 1 or kernel.overwrites_its_input()):
+        return False
     streams = sum(len(place.detail.terms) > 0 for place in loads) + len(kernel.stores) - 1
     return streams <= MOST_STREAMS and len(nodes(kernel.formulas())) <= MOST_PARTS
 

@@ -40,7 +40,7 @@ class Filling(NamedTuple):
 
 
 class Position(NamedTuple):
-    """A Filling's indices, as sums of another kernel's indices and of their `quotients`, which count as further axes."""
+    """A Filling's indices, as sums of another kernel's indices and of their `quotients`, which are further axes."""
 
     at: list[Affine]
     rank: int
