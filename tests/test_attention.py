@@ -166,7 +166,7 @@ def test_shared_keywords(queries, keys):
 def test_a_score_function_sees_what_it_closes_over_now():
     arrays, slopes = operands(), normal(4, 1, 1)
     for cap in 1.0, 3.0:
-        slopes += 1
+        slopes[...] += 1
 
         def function(*arrays, cap=cap):
             return tw.attention(*arrays, score=lambda scores: tw.tanh(scores * (slopes * 2)) * cap)

@@ -86,5 +86,5 @@ def traced_score(score: Any, query: Any, key: Any, value: Any) -> Function | Non
     if trace is active.get():
         return function
     data = trace.graph.constants
-    function = map_leaves(lambda x, _: np.asarray(data[x]).item() if x.is_weak else data[x], function)
-    return function
+    own: Function = map_leaves(lambda x, _: np.asarray(data[x]).item() if x.is_weak else data[x], function)
+    return own

@@ -4,6 +4,7 @@ A task is a block of rows. It stages one block of keys and values at a time in t
 through the first product, the online softmax and the second product, so that its scores never leave the L1 cache.
 """
 
+import copy
 import functools
 import math
 import operator
@@ -30,8 +31,7 @@ from tilewright.cpu.attention_parts import (
 from tilewright.cpu.emitter import Emitter
 from tilewright.cpu.record import KERNEL_TYPES, Frame
 from tilewright.cpu.value import Value
-from tilewright.kernels.attention import POWER
-from tilewright.kernels.formula import Expr, total
+from tilewright.kernels.formula import Expr
 from tilewright.kernels.functions import short_exp
 from tilewright.kernels.plan import Store
 
@@ -91,10 +91,8 @@ class _Task(Task):
         self.code, self.header, self.kernels = code, header, record.at(header.kernels_at)
         self.at = Header(*map(local.at, header))
         self.tile, self.real = code.first.tile, code.first.dot.total
-        # Later rows see more keys, and the longest tasks should not come last.
-        block, tiles = header.row_blocks - 1 - task % header.row_blocks, ceil_div(self.rows, self.tile.rows)
-        self.top, bottom = (tiles * (block + n) // header.row_blocks * self.tile.rows for n in (0, 1))
-        self.height = bottom.minimum(self.rows) - self.top
+        self.top, self.height = self._rows_of(task)
+        self.next, self.next_top = Task(code, frame, (task + 1) // header.row_blocks), self._rows_of(task + 1)[0]
         self.query_pitch, self.weight_pitch = code.first.padded(self.sizes[DEPTH]), weight_pitch(header.key_block)
         self.key_panel, self.value_panel = (
             code.first.panel_bytes(self.sizes[DEPTH]),
@@ -103,6 +101,12 @@ class _Task(Task):
         self.strip = code.second.panels(self.sizes[COLUMN]) * code.second.tile_bytes
         self.multiply = Multiplier(frame, code.first, self.query_pitch)
         self.mix = Multiplier(frame, code.second, self.weight_pitch)
+
+    def _rows_of(self, task: Value) -> tuple[Value, Value]:
+        """Later rows see more keys, and the longest tasks should not come last."""
+        blocks, tiles = self.header.row_blocks, ceil_div(self.rows, self.tile.rows)
+        top, bottom = (tiles * (blocks - task % blocks - n) // blocks * self.tile.rows for n in (1, 0))
+        return top, bottom.minimum(self.rows) - top
 
     def emit(self) -> None:
         e, code = self.e, self.code
@@ -168,6 +172,8 @@ class _Task(Task):
             self._score(block, row, sums)
         mixtures = self.at.mixtures.at(block.top // self.tile.rows * self.strip)
         with e.loop(0, block.height) as row:
+            if mixes and not self.code.is_direct:
+                self._prefetch(block.origin, block.top + row)
             self._weigh(block, row, sums, mixes)
             if sums and mixes:
                 fade = e.load(self._peak_at(block.top + row).at(size_of(self.real)), self.real)
@@ -176,6 +182,20 @@ class _Task(Task):
                         e.store(place, e.load(place, self.real, self.tile.lanes) * fade)
         if mixes:
             self._mix(block, mixtures)
+
+    def _prefetch(self, origin: Value, row: Value) -> None:
+        """Each row brings in a little of what comes after this block of keys. A thread takes its tasks in order."""
+        code, following = self.code, origin + self.header.key_block
+        is_last = following >= self.stop(self.top + self.height - 1)
+        ahead = copy.copy(self.next)
+        ahead.batch = [is_last.select(*pair) for pair in zip(self.next.batch, self.batch)]
+        with self.e.when(row < self.header.key_block):
+            for formula, axis in (code.key, DEPTH), (code.value, COLUMN):
+                ahead.prefetch(formula, {KEY: is_last.select(0, following) + row}, axis)
+        with self.e.when(is_last):
+            self.next.prefetch(code.query, {ROW: self.next_top + row}, DEPTH)
+            for store in code.results:
+                self.prefetch(store.place, {ROW: self.top + row}, COLUMN)
 
     def _multiply(self, block: _Block) -> None:
         e, code, gemm = self.e, self.code, self.code.first
@@ -225,9 +245,7 @@ class _Task(Task):
         masses = [e.load(self._mass_at(own), self.real, tile.lanes)]
         if sums:
             masses[0] = masses[0] * fade
-        else:
-            mass = across_lanes(masses[0], operator.add)
-            share = mass.eq(0).select(0, 1 / mass)
+        mass = across_lanes(masses[0], operator.add)
         weights = self.at.weights.at(row * self.weight_pitch * code.second.element_bytes)
         for group in self.over_keys(tile, self.top + own, block.origin, block.start, block.stop, block.stop, masses):
             powers = []
@@ -235,7 +253,7 @@ class _Task(Task):
                 score = e.load(code.first.sum_at(self.at.scores, row, offset), self.real, tile.lanes)
                 powers.append(short_exp(score - _finite(peak)))
                 if mixes:
-                    point.values[total(self.real, POWER)] = powers[-1] if sums else powers[-1] * share
+                    point.totals = [score, peak, mass, score, powers[-1]]
                     e.store(weights.at(offset * code.second.element_bytes), or_else(point, code.weight, 0))
             if sums:
                 masses[0] = masses[0] + functools.reduce(operator.add, powers)

@@ -4,11 +4,10 @@ Each is used once, so staging it would cost more than its products. Memory decid
 what the next will read.
 """
 
-from tilewright.core.arrays import CACHE_LINE
 from tilewright.cpu.attention_parts import COLUMN, DEPTH, KEY, Extent, Gemm, Task, or_else
 from tilewright.cpu.dots import dot_step, word_type
 from tilewright.cpu.value import Value
-from tilewright.kernels.formula import ALWAYS, ZERO, Expr, nodes
+from tilewright.kernels.formula import Expr
 
 
 def multiply(task: Task, gemm: Gemm, key: Expr, value: Expr, queries: Value, keys: Extent, scores: Value) -> None:
@@ -21,7 +20,7 @@ def multiply(task: Task, gemm: Gemm, key: Expr, value: Expr, queries: Value, key
         with e.loop(0, lanes // together) as group:
             lines = [keys.start + (first + group * together + n).minimum(keys.count - 1) for n in range(together)]
             for line in lines:
-                _prefetch(task, value, line, COLUMN, e.constant(0), task.sizes[COLUMN])
+                task.prefetch(value, {KEY: line}, COLUMN)
             sums = [e.constant(0, dot.total, lanes)] * (rows * together)
             for vectors in task.vectors(task.sizes[DEPTH], lanes * dot.depth, gemm.tile.vectors, sums):
                 for depth, count in vectors:
@@ -47,10 +46,10 @@ def mix(task: Task, gemm: Gemm, key: Expr, value: Expr, weights: list[Value], ke
         firsts = [e.constant(first) for first in range(left, min(left + tile.width, columns.known), tile.lanes)]
         places = [gemm.sum_at(mixtures, e.constant(row), first) for first in firsts for row in range(tile.rows)]
         sums = [e.load(place, dot.total, tile.lanes) for place in places]
-        share = [task.sizes[DEPTH] * min(edge, columns.known) // columns for edge in (left, left + tile.width)]
+        share = slice(*(task.sizes[DEPTH].known * edge // columns.known for edge in (left, left + tile.width)))
         for step, is_whole in task.steps(gemm, keys.count, sums):
             for within in range(dot.depth):
-                _prefetch(task, key, keys.start + keys.count + step * dot.depth + within, DEPTH, *share)
+                task.prefetch(key, {KEY: keys.start + keys.count + step * dot.depth + within}, DEPTH, share)
             a = [e.load(row.at(step * (dot.depth * gemm.element_bytes)), word_type(dot)) for row in weights]
             for vector, first in enumerate(firsts):
                 count = columns - first if first.known + tile.lanes > columns.known else None
@@ -70,11 +69,3 @@ def _added_up(vectors: list[Value], span: int) -> Value:
         vectors = [a.shuffle(low, b) + a.shuffle(high, b) for a, b in zip(vectors[::2], vectors[1::2])]
         span *= 2
     return vectors[0]
-
-
-def _prefetch(task: Task, formula: Expr, key: Value, axis: int, start: Value, stop: Value) -> None:
-    """The key may lie beyond the last, so nothing is loaded to find it."""
-    plain = (place for place in nodes([formula], "load") if place.operands == (ZERO, ALWAYS))
-    for place in (place for place in plain if place.detail.stride(axis + len(task.sizes)) == 1):
-        for first in range(start.known, stop.known, 8 * CACHE_LINE // place.dtype.bits):
-            task.e.prefetch(task.point({KEY: key, axis: task.e.constant(first)}).address(place), level=2)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from tilewright.core.arrays import CACHE_LINE
 from tilewright.core.dims import ceil_div
 from tilewright.core.dtypes import BOOL, DType
 from tilewright.cpu.block import transposed
@@ -20,7 +21,7 @@ from tilewright.cpu.record import ABSOLUTE, Frame
 from tilewright.cpu.staging import RECORD_BYTES, staged_load
 from tilewright.cpu.value import POINTER, Value
 from tilewright.cpu.walk import Walk
-from tilewright.kernels.formula import Expr, nodes
+from tilewright.kernels.formula import ALWAYS, ZERO, Expr, nodes
 from tilewright.kernels.plan import Dot, Store
 
 QUERY, COLUMN, KEY, DEPTH = range(-4, 0)  # the last axes
@@ -101,6 +102,13 @@ class Task:
 
     def stop(self, row: Value) -> Value:
         return self.point({ROW: row}).value(self._stop)
+
+    def prefetch(self, formula: Expr, at: dict[int, Value], axis: int, part: slice = slice(None)) -> None:
+        """What is read along `axis`, if that is contiguous. `at` may lie outside, so nothing is loaded to find it."""
+        plain = (place for place in nodes([formula], "load") if place.operands == (ZERO, ALWAYS))
+        for place in (place for place in plain if place.detail.stride(axis + len(self.sizes)) == 1):
+            for first in range(self.sizes[axis].known or 0)[part][:: 8 * CACHE_LINE // place.dtype.bits]:
+                self.e.prefetch(self.point(at | {axis: self.e.constant(first)}).address(place), level=2)
 
     def along(self, axis: int, tile: Tile) -> Iterator[list[tuple[Value, Value | None]]]:
         """Emits the loops over the whole depth, or all columns."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from tilewright.core.dtypes import DType
-from tilewright.kernels.formula import Expr, const, nodes, total
+from tilewright.kernels.formula import Expr, axes_of, const, nodes, total
 from tilewright.kernels.plan import Dot, Kernel, Store
 
 # The numbers of the totals that formulas read.
@@ -62,7 +62,7 @@ class Attention(OverScores):
     - PEAK is the largest score, which is a formula of PRODUCT, over the keys.
     - MASS sums POWER, which stands for e^(score - PEAK), and for 0 where every score is -inf.
     - MIXTURE sums `weight * value` over the keys. The weight is a formula of POWER, and proportional to it, so the sum
-      can be rescaled as the peak grows. With `second_pass` it is any formula, and POWER in it is divided by MASS.
+      can be rescaled as the peak grows. With `second_pass` it is any formula of POWER and MASS.
     """
 
     second_pass: bool = False
@@ -73,7 +73,8 @@ class Attention(OverScores):
 
     @property
     def results(self) -> list[Store]:
-        return [store for store in self.stores if total(self.real, MIXTURE) in nodes(store, "total")]
+        mixture = total(self.real, MIXTURE)
+        return [store for store in self.stores if mixture in nodes(store) or self.column in axes_of(store.place)]
 
     @property
     def statistics(self) -> list[Store]:

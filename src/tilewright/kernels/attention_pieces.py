@@ -8,25 +8,27 @@ from tilewright.core.dims import ceil_div, maximum
 from tilewright.kernels import functions
 from tilewright.kernels.attention import MASS, MIXTURE, PEAK, Attention
 from tilewright.kernels.formula import ZERO, index, loop, reindex, rewrite, total
-from tilewright.kernels.plan import Fold, Kernel, Reduce, Span, Store
+from tilewright.kernels.plan import Fold, Kernel, Reduce, Span, Store, moved
 from tilewright.kernels.view import View
 
 
 def in_pieces(kernel: Attention, length: int) -> list[Kernel]:
     """One kernel takes each piece of `length` keys as a batch of its own, and a second merges their sums."""
-    real, kept, rank = kernel.real, kernel.sizes[: kernel.kept], len(kernel.sizes)
+    real, kept, piece = kernel.real, kernel.sizes[: kernel.kept], kernel.batches
     pieces = maximum(ceil_div(kernel.sizes[kernel.key], length), 1)
     shapes = {PEAK: (*kept[:-1], 1), MASS: (*kept[:-1], 1), MIXTURE: kept}
     partials = {fold: View.new(Desc.dense((pieces, *shape), real)) for fold, shape in shapes.items()}
 
-    at = [loop(axis + 1) + (loop(0) * length if axis == kernel.key else 0) for axis in range(rank)]
+    # The piece is the last batch axis, so that neighbouring tasks read neighbouring keys.
+    at = [loop(axis + (axis >= piece)) for axis in range(len(kernel.sizes))]
+    at[kernel.key] += loop(piece) * length
     [stop] = reindex([kernel.bounds()[kernel.key][1]], at)
     first = replace(
         kernel.rewritten(lambda formulas: reindex(formulas, at)),
-        sizes=(pieces, *kept, length, kernel.sizes[-1]),
-        batches=kernel.batches + 1,
-        spans=(Span(kernel.key + 1, ZERO, (stop - index(0) * length).clamp(0, length)),),
-        stores=tuple(view.write(total(real, fold)) for fold, view in partials.items()),
+        sizes=(*kept[:piece], pieces, *kept[piece:], length, kernel.sizes[-1]),
+        batches=piece + 1,
+        spans=(Span(kernel.key + 1, ZERO, (stop - index(piece) * length).clamp(0, length)),),
+        stores=moved([view.write(total(real, fold)) for fold, view in partials.items()], [loop(piece), *at]),
     )
 
     last = [loop(len(kept)), *map(loop, range(len(kept)))]

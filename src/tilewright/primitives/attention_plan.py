@@ -119,26 +119,23 @@ def forward(op: "Attention", plan: Lowering) -> None:
     peak, mass, mixture, power = (total(real, n) for n in (kernels.PEAK, kernels.MASS, kernels.MIXTURE, kernels.POWER))
     first, second = loops.dot(op.query, op.key), loops.dot(op.query, op.value)
     query, key = loops.factor(op.query, loops.of_query, first), loops.factor(op.key, loops.of_key, first)
-    weight = loops.computed_factor(loops.weight(power), second)
+    # A function of the probabilities needs their sum first. It may make something of a zero, so it sees every key.
+    is_linear = op.probabilities is None
+    share = mass.eq(0).select(0, 1 / mass)
+    if not op.inf_as_zero:
+        share = (mass.eq(0) & size(loops.shape[-1]).ne(0)).select(math.nan, share)
+    weight = loops.computed_factor(loops.weight(power if is_linear else power * share), second)
     folds = (
         Fold.of_products(first, query, key),
-        Fold("max", loops.placed(loops.score())),
+        Fold("max", loops.placed(loops.score() if is_linear else _with_causal_mask(loops))),
         Fold("sum", power),
         Fold.of_products(second, weight, loops.factor(op.value, loops.of_value, second)),
     )
-    if_empty = 0 if op.inf_as_zero or loops.shape[-1] == 0 else math.nan
-    if op.probabilities is None:
-        result = mixture * mass.eq(0).select(if_empty, 1 / mass)
-    else:
-        result = mixture if op.inf_as_zero else mass.eq(0).select(if_empty, mixture)
+    result = mixture * share if is_linear else mixture
     stores = moved(op.finish(plan, dst, result), loops.of_result)
     for number, statistic in enumerate((peak, mass) if op.splits_stats else (peak + functions.log(mass),)):
         if plan.wants(plan.node.extras[number]):
             stores += moved([plan.extra(number).write(statistic)], loops.of_rows)
-    # A function of the probabilities may make something of a zero, so it sees the masked keys too.
-    is_linear = op.probabilities is None
-    if not is_linear:
-        folds = (folds[0], Fold("max", loops.placed(_with_causal_mask(loops))), *folds[2:])
     spans = loops.spans() if is_linear else ()
     plan.add(
         kernels.Attention(
