@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from tilewright.core.arrays import CACHE_LINE
@@ -17,11 +17,12 @@ from tilewright.cpu.point import Point
 from tilewright.cpu.record import Frame
 from tilewright.cpu.value import POINTER, Value
 from tilewright.cpu.walk import Walk
-from tilewright.kernels.formula import Expr, nodes
+from tilewright.kernels.formula import Expr, axes_of, nodes
 from tilewright.kernels.plan import Dot
 
 MAX_ROWS = 8  # each row's address takes a general register
 STRIDED_BLOCK = 512  # of the depth, where each step of `a` lies in a cache line of its own
+STREAM_AHEAD = 2048  # bytes: what a core reads while memory answers
 BUSY_CHAINS = 8  # independent sums that keep two multiply-add units of latency 4 busy
 
 
@@ -108,12 +109,14 @@ class Brgemm(Code):
     panels: int
     dot: Dot
     b: Expr  # of the batch axes, the column and the depth
-    scale: Expr | None  # likewise. The sum over each group of the depth is multiplied by it.
+    scale: Expr | None  # likewise, and of the rows' offsets. The sum over each group of the depth is multiplied by it.
     walk: Walk
     batches: int
     unit_step: bool  # whether `a` is contiguous in depth
     masks: tuple[bool, bool]  # whether `b`, and `scale`, may end within the panel
     turns: int  # how many tiles share out the lines of the next block of `b` to prefetch; 0 for none
+    streamed: Expr | None = None  # a load of `b`, from panels, to prefetch a short way ahead instead
+    group_start: Expr | None = None  # like `scale`: what each group's sum starts from
 
     def emit(self, e: Emitter) -> None:
         with Arguments.function(e) as given:
@@ -160,13 +163,25 @@ class Brgemm(Code):
                 e.store(place, e.constant(0, scale.dtype, lanes))
         for start, stop in self.walk.groups(e, given.start, given.stop):
             sums = self._zeros(e)
+            if self.group_start is not None:  # a block of the depth may begin within a group
+                is_first, points = (start % self.walk.group).eq(0), self._at_each_sum(e, given, start, self.group_start)
+                sums = self._arranged([is_first.select(p.value(self.group_start), 0).splat(lanes) for p in points])
             self._run(e, given, given.a, start, stop, sums)
             sums = self._arranged(sums, back=True)
             # Nothing may hoist the scales above the sums, which need every register.
-            points = self._points(e, given, given.fields, e.opaque(start), self.masks[1])
-            for number in sorted(range(len(places)), key=lambda number: number % len(points)):
-                factor, held = points[number % len(points)].value(scale), e.load(places[number], scale.dtype, lanes)
+            points = self._at_each_sum(e, given, e.opaque(start), scale)
+            for number in sorted(range(len(places)), key=lambda number: number % (len(places) // self.rows)):
+                factor, held = points[number].value(scale), e.load(places[number], scale.dtype, lanes)
                 e.store(places[number], sums[number].to(scale.dtype).fma(factor, held))
+
+    def _at_each_sum(self, e: Emitter, given: Arguments, depth: Value, formula: Expr) -> list[Point]:
+        """Row by row. The rows share their points, unless `formula` tells them apart."""
+        points = self._points(e, given, given.fields, depth, self.masks[1])
+        count = max(axes_of(formula), default=0) - self.batches - 1
+        if count <= 0:
+            return points * self.rows
+        offsets = ([e.field(given.rows, n * self.tile.rows + row) for n in range(count)] for row in range(self.rows))
+        return [replace(point, indices=[*point.indices, *row], values={}) for row in offsets for point in points]
 
     def _run(self, e: Emitter, given: Arguments, a: Value, start: Value, stop: Value, sums: list[Value]) -> None:
         rows = [a.at(e.field(given.rows, row) * (self.dot.a.bits // 8)) for row in range(self.rows)]
@@ -178,6 +193,8 @@ class Brgemm(Code):
                     point.values |= values
                 if self.turns and len(depths) == self.walk.unroll and depth is depths[0]:
                     self._prefetch(e, given, points[0])
+                if self.streamed is not None and len(depths) == self.walk.unroll and depth is depths[0]:
+                    self._prefetch_near(e, self.streamed, points)
                 if not self.unit_step:  # the next block, which the processor does not foresee
                     e.prefetch(rows[-1].at((depth + STRIDED_BLOCK) * given.a_step), level=2)
                 self._step(e, given, rows, points, sums)
@@ -200,6 +217,12 @@ class Brgemm(Code):
             a = [e.read(row.at(offset), self.b.dtype) for row in rows[top : top + self.dot.rows]]
             together = slice(top * width + vector, (top + self.dot.rows) * width, width)
             sums[together] = dot_step(self.dot, a, b, sums[together])
+
+    def _prefetch_near(self, e: Emitter, place: Expr, points: list[Point]) -> None:
+        sharing = min((term.divisor for term in place.detail.terms if term.axis == self.batches + 1), default=1)
+        nbytes = ceil_div(self.walk.unroll, sharing) * self.tile.width * place.dtype.bits // 8
+        for point, offset in itertools.product(points[:: self.tile.vectors], range(0, nbytes, CACHE_LINE)):
+            e.prefetch(point.address(place).at(STREAM_AHEAD + offset), level=2)
 
     def _prefetch(self, e: Emitter, given: Arguments, point: Point) -> None:
         [place] = nodes([self.b], "load")

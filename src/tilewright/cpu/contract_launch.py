@@ -1,5 +1,6 @@
 """Schedules a Contract: compiles its driver and micro-kernels, and fills in its record at each new size."""
 
+import functools
 import math
 from dataclasses import replace
 from typing import Any
@@ -21,6 +22,8 @@ from tilewright.kernels.loops import rearranged
 from tilewright.kernels.plan import Contract, Store
 from tilewright.kernels.repeat import STEP
 
+STREAMED_ROWS = 2  # a tile of so few is alone, and waits for memory
+
 
 class ContractLaunch:
     def __init__(self, kernel: Contract, isa: Isa) -> None:
@@ -36,7 +39,8 @@ class ContractLaunch:
         deepest = max((axis for axis in reduced if kernel.sizes[axis] != 1), default=None)
         depth = [loop(batches + 1) if axis == deepest else Affine() for axis in reduced]
         at = [*map(loop, range(batches)), *[Affine()] * row_axes, loop(batches), *depth]
-        self.b, *scales = reindex(kernel.folds[0].term.operands[1:], at)
+        [self.b] = reindex([kernel.b], at)
+        row_terms, stores, scales = _with_row_offsets(kernel)
         self.unroll = isa.unroll if kernel.dot.accumulates else 1
         self.walk = Walk.of(self.b, next(iter(scales), None), batches + 1, self.unroll)
         self.in_panels = is_in_panels(self.b, batches, batches + 1, self.tile.width)
@@ -44,9 +48,8 @@ class ContractLaunch:
         self.fields = Fields()
         # These come first, so that their numbers are the same for any epilogue: micro-kernels know only them.
         b, *scales = self.fields.abstract([self.b, *scales], known=(0, 1, self.tile.width))
-        self.scale = next(iter(scales), None)
+        self.scale, self.group_start = [*scales, None, None][:2]
         spans = {span.axis: tuple(self.fields.abstract(span[1:])) for span in kernel.spans}
-        row_terms, stores = _with_row_offsets(kernel)
         a = kernel.a.detail
         [a_place] = self.fields.abstract(
             [load(kernel.a.dtype, a.buffer, a.offset, (t for t in a.terms if t.axis < batches))]
@@ -196,7 +199,7 @@ class ContractLaunch:
             b, walk = staged_load(b.dtype, tile, batches), Walk(self.unroll, 1, walk.group)
         if self.tile_dot:
             return [self._load(TileBrgemm(self.isa, tile, self.tile_dot, b, batches))] * 3
-        wide = tile.panels_for(rows)
+        wide = tile.panels_for(rows) if b.op == "load" or source != "packed" else 1  # decoding fills the waits
         if isinstance(self.columns, int) and self.columns < wide * tile.width:
             wide = 1
         is_ragged = self.columns % tile.width != 0
@@ -206,28 +209,37 @@ class ContractLaunch:
         code = Brgemm(
             self.isa, tile, rows, 1, self.kernel.dot, b, self.scale, walk, batches, self.unit_step, whole, turns
         )
+        code = replace(code, group_start=self.group_start)
+        if source == "packed" and (not is_bare or rows <= STREAMED_ROWS):
+            code = replace(code, turns=0, streamed=values_of(b, batches + 1))
         return [*map(self._load, (code, replace(code, panels=wide), replace(code, masks=last)))]
 
 
-def _with_row_offsets(kernel: Contract) -> tuple[list[tuple[Term, ...]], list[Store]]:
-    """The sums over the row axes that the kernel needs, and its stores with an axis standing for each of those sums."""
+def _with_row_offsets(kernel: Contract) -> tuple[list[tuple[Term, ...]], list[Store], list[Expr]]:
+    """The sums over the row axes that the kernel needs; and its stores, and the formulas for each group of the depth,
+    with an axis standing for each of those sums. Those axes follow the column's, and the depth's where there is one."""
     batches, column = kernel.batches, kernel.column
     sums: dict[tuple[Term, ...], int] = {}
 
-    def row_axis(terms: tuple[Term, ...]) -> int:
+    def row_sum(terms: tuple[Term, ...]) -> int:
         own = tuple(term._replace(axis=term.axis - batches) for term in terms if batches <= term.axis < column)
-        return sums.setdefault(own, batches + 1 + len(sums))
+        return sums.setdefault(own, len(sums))
 
-    def change(node: Expr) -> Expr:
-        if node.op == "index" and node.detail >= batches:
-            return index(batches if node.detail == column else row_axis((Term(node.detail, 1, 1),)))
+    def moved(axis: int) -> int:
+        return axis if axis < batches else batches + (axis > column)
+
+    def change(first: int, node: Expr) -> Expr:
+        if node.op == "index":
+            is_row = batches <= node.detail < column
+            return index(first + row_sum((Term(node.detail, 1, 1),)) if is_row else moved(node.detail))
         if node.op != "load":
             return node
         buffer, offset, terms = node.detail
-        kept = [t._replace(axis=min(t.axis, batches)) for t in terms if t.axis < batches or t.axis == column]
-        rows = [Term(row_axis(terms), 1, 1)] if len(kept) < len(terms) else []
+        kept = [t._replace(axis=moved(t.axis)) for t in terms if not batches <= t.axis < column]
+        rows = [Term(first + row_sum(terms), 1, 1)] if len(kept) < len(terms) else []
         return load(node.dtype, buffer, offset, kept + rows, *node.operands)
 
-    row_axis(kernel.a.detail.terms)
-    stores = [Store(*rewrite(store, change)) for store in kernel.stores]
-    return list(sums), stores
+    row_sum(kernel.a.detail.terms)
+    scales = rewrite(kernel.folds[0].term.operands[2:], functools.partial(change, batches + 2))
+    stores = [Store(*rewrite(store, functools.partial(change, batches + 1))) for store in kernel.stores]
+    return list(sums), stores, scales

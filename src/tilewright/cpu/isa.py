@@ -59,6 +59,7 @@ def emulated(record: Isa) -> Isa:
         features=tuple(feature for feature in here.features if feature != "sve"),
         converts=tuple(dtype for dtype in record.converts if dtype in here.converts),
         lookup=record.lookup if record.lookup == here.lookup else "",
+        lookup_halves=record.lookup_halves if record.lookup_halves == here.lookup_halves else "",
         is_scalable=False,
         is_emulated=True,
     )

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from tilewright.core.dtypes import F32, S32, S64, U8, DType
+from tilewright.core.dtypes import F32, S32, S64, U8, U16, U32, DType
 from tilewright.cpu.emitter import Carried, Emitter
 from tilewright.cpu.record import Frame
 from tilewright.cpu.value import Value
@@ -84,6 +84,10 @@ class Point:
             case "lookup":
                 e, lanes = self.frame.e, len(node.detail)
                 return e.intrinsic(e.isa.lookup, F32, lanes, e.constants(node.detail, F32), operands[0].splat(lanes))
+            case "lookup halves":  # in each half of each lane
+                e, lanes = self.frame.e, len(node.detail)
+                table, places = e.constants(node.detail, U16), operands[0].splat(lanes // 2).reinterpret(U16, lanes)
+                return e.intrinsic(e.isa.lookup_halves, U16, lanes, table, places).reinterpret(U32, lanes // 2)
             case "convert":
                 return operands[0].to(node.dtype)
         return operands[0].apply(node.op, node.dtype, *operands)

@@ -18,6 +18,7 @@ class Isa:
     tile_dots: tuple[Dot, ...] = ()  # those that a matrix unit does, a whole tile at a time
     converts: tuple[DType, ...] = ()  # the 16-bit floats that one instruction makes from f32
     lookup: str = ""  # the intrinsic that reads a table of 16 floats
+    lookup_halves: str = ""  # the one that reads a table of 32 values of 16 bits
     interleave: str = ""  # the intrinsic that alternates two vectors' 64-bit lanes, where LLVM finds no way itself
     unroll: int = 1  # steps of the depth in a loop's body. Elsewhere LLVM overlaps them, and runs out of registers.
     integer_bits: int = 0  # where integer vectors are the narrower
@@ -70,6 +71,7 @@ AVX512 = AVX2.extended(
     vector_bits=512,
     registers=32,
     lookup="llvm.x86.avx512.permvar.sf.512",
+    lookup_halves="llvm.x86.avx512.permvar.hi.512",
 )
 AVX512_VNNI = AVX512.extended("avx512_vnni", "avx512vnni", dots=_vnni(512))
 AVX512_BF16 = AVX512_VNNI.extended(

@@ -12,12 +12,12 @@ from dataclasses import replace
 from tilewright.core.dims import Dim
 from tilewright.core.dtypes import F4_E2M1, F32, S4, S64, U4, U8, U16, U32, U64
 from tilewright.cpu.dots import word_type
+from tilewright.cpu.fields import FP4, at_once
 from tilewright.cpu.isa import Isa
 from tilewright.kernels.conversion import decode
 from tilewright.kernels.formula import ALWAYS, ZERO, Expr, Term, const, index, load, loop, nodes, reindex, rewrite
 from tilewright.kernels.plan import Contract, Dot, Fold
 
-_FP4 = tuple(sign * value for sign in (1.0, -1.0) for value in (0, 0.5, 1, 1.5, 2, 3, 4, 6))
 _DEPTH = Expr("depth", S64)  # stands for the depth's index while loads are moved
 
 
@@ -36,9 +36,9 @@ def in_words(kernel: Contract, isa: Isa) -> Contract:
         [moved] = reindex([formula], [*map(loop, range(depth)), loop(depth) * dot.depth + within])
         return rewrite([moved], given={_DEPTH: index(depth) * dot.depth + within if dot.depth > 1 else index(depth)})[0]
 
-    if dot.depth == 1:
-        b = at(b)
-    elif (whole := words.get(kernel.b)) is not None:
+    whole = b if dot.depth == 1 else words.get(kernel.b)
+    whole = at_once(kernel, words, _DEPTH, isa) if whole is None and is_aligned else whole
+    if whole is not None:
         b = at(whole)
     else:
         bits = dot.b.bits
@@ -90,7 +90,7 @@ def _parts(place: Expr, word: Expr, isa: Isa | None) -> dict[Expr, Expr]:
         raised, offset = half & (exponent + (const(15, S64) << low)).to(U32), exponent + (const(bias, S64) << low)
         parts[decode(place, dtype).to(F32)] = raised.bitcast(F32) - offset.to(U32).bitcast(F32)
     if isa and isa.lookup:
-        parts[decode(place, F4_E2M1)] = Expr("lookup", F32, (shifted,), _FP4)
+        parts[decode(place, F4_E2M1)] = Expr("lookup", F32, (shifted,), FP4)
     return parts
 
 

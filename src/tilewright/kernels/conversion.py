@@ -145,6 +145,11 @@ def small_float_bits(single: V, dtype: DType) -> V:
     return single.ne(single).select(nan, code | sign)
 
 
+def truncated(single: V) -> V:
+    """f32 to bf16, for values that it holds exactly."""
+    return (single.bitcast(U32) >> 16).to(U16)
+
+
 def bfloat_bits(single: V) -> V:
     """f32 to bf16, for processors that lack the instruction. A NaN must be the usual one."""
     return _drop_bits(single.bitcast(U32), 16).to(U16)

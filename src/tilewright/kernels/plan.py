@@ -182,6 +182,7 @@ class Window(Kernel):
 @dataclass(frozen=True, kw_only=True)
 class Contract(Kernel):
     """One fold, the sum of `a * b`, then the stores. With a `scale`, the sum over each group of the depth is scaled.
+    A formula for what each group's sum starts from may follow the scale.
 
     The axes are `batches` of them, rows, one column axis, the taps of `slides`, and one depth axis.
     `a` does not vary along the columns, nor `b` along the rows. The depth is a whole number of the dot's steps.

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from tilewright.core.dims import Dim, ceil_div, evaluate
-from tilewright.core.dtypes import F32, S32, S64, DType
+from tilewright.core.dtypes import F32, S32, S64, UNPACKED, DType
 from tilewright.core.quantized import Quantized
 from tilewright.kernels.formula import (
     Affine,
@@ -72,7 +72,7 @@ class Contraction(Operation):
         if isinstance(self.weights, Quantized) and not is_turned:
             for part in filter(None, (self.weights.scale, self.weights.zero_point)):
                 if sum(extent != 1 for extent in part.shape) > 1:
-                    _prefer_panels(plan, part, loops, plan.real, 1)
+                    _prefer_panels(plan, part, loops, plan.real, 1, UNPACKED.get(part.dtype))
         dots = () if any(span.axis == loops.depth for span in loops.spans) else plan.wishes.dots
         factors = split(plan, loops, self.src, self.weights, dots, self.fpmath in ("bf16", "any"))
         dot, values = factors.dot, stored(self.weights)
@@ -91,7 +91,7 @@ class Contraction(Operation):
             a, b = _readable(plan, b, padded._replace(slides=()), depth, dot), loops.slid(a)
         else:
             a = _readable(plan, a, padded, depth, dot)
-        scale = () if factors.group_scale is None else (factors.group_scale,)
+        scale = [part for part in (factors.group_scale, factors.group_start) if part is not None]
         kernel = Contract(
             sizes=padded.sizes,
             batches=loops.batches,
@@ -126,14 +126,16 @@ class Contraction(Operation):
         return products * waste(probe.column - 1) <= products * waste(probe.column) + 32 * 32 / src.dtype.bits
 
 
-def _prefer_panels(plan: Lowering, value: Value, loops: Loops, summed_as: DType, per_word: int) -> None:
+def _prefer_panels(
+    plan: Lowering, value: Value, loops: Loops, summed_as: DType, per_word: int, held_as: DType | None = None
+) -> None:
     """For weights of layout "any" and constant ones, or their scales: the axes in the loops' order."""
     axes = [dict(position.factors) for position in loops.weights]
     column, depth = ([axis for axis, used in enumerate(axes) if used == {n: 1}] for n in (loops.column, loops.depth))
     if column and depth and value.shape[column[0]] == loops.sizes[loops.column]:
         order = sorted(range(len(axes)), key=lambda axis: max(axes[axis], default=-1))
         width = plan.wishes.width(summed_as, evaluate(loops.sizes[loops.column]))
-        plan.prefer(value, order, ((column[0], width), *[(depth[0], per_word)] * (per_word > 1)))
+        plan.prefer(value, order, ((column[0], width), *[(depth[0], per_word)] * (per_word > 1)), held_as)
 
 
 def _readable(plan: Lowering, a: Expr, loops: Loops, depth: Dim, dot: Dot) -> Expr:

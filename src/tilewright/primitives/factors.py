@@ -4,21 +4,22 @@ What cannot go through the instruction waits: a scale until after the sum or aft
 correction to the sum.
 """
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from tilewright.core.dims import Shape, evaluate, product
-from tilewright.core.dtypes import BF16, E8M0, F16, F32, S32, S64, U16, U32, DType
+from tilewright.core.dtypes import BF16, E8M0, F16, F32, S32, S64, DType
 from tilewright.core.quantized import Quantized
-from tilewright.kernels.conversion import computed_as, encode
-from tilewright.kernels.formula import Affine, Expr, axes_of, const, loop, nodes, reindex
+from tilewright.kernels.conversion import computed_as, encode, truncated
+from tilewright.kernels.formula import Affine, Expr, axes_of, const, index, loop, nodes, reindex
 from tilewright.kernels.plan import Dot, Slide, Span
 from tilewright.primitives.graph import Operand, stored
 from tilewright.primitives.lowering import Lowering
 
 LEAST_GROUP = 16  # smaller groups are scaled element by element
-FEW_ROWS = 4  # up to here, converting narrow weights to bf16 takes longer than its dot instruction saves
+FEW_ROWS = 4  # up to here, computing bf16 from narrow weights takes longer than its dot instruction saves
 
 
 class Loops(NamedTuple):
@@ -117,7 +118,7 @@ class Factor:
             return reindex([view.element()], self.at)[0]
         value = self.exact(plan, computed_as(dtype))
         if dtype is BF16:
-            return (value.bitcast(U32) >> 16).to(U16) if self.is_exact_in_bf16 else encode(value, BF16)
+            return truncated(value) if self.is_exact_in_bf16 else encode(value, BF16)
         return value.to(dtype)
 
 
@@ -125,7 +126,8 @@ class Factors(NamedTuple):
     src: Factor
     weights: Factor
     dot: Dot
-    group_scale: Expr | None  # the weights', where it changes along the depth
+    group_scale: Expr | None  # where it changes along the depth
+    group_start: Expr | None = None  # what each group's sum starts from
 
 
 def split(
@@ -134,6 +136,8 @@ def split(
     """`may_round` lets f32 operands lose precision."""
     a, b = _factor(plan, src, loops.src), _factor(plan, weights, loops.weights)
     inner = {*range(loops.kept, len(loops.sizes)), *(slide.axis for slide in loops.slides)}
+    if plan.real is F32 and (grouped := _in_integer_groups(plan, loops, replace(a), replace(b), dots)):
+        return grouped
     group_scale = None
     if b.scale is not None and _is_grouped(b.scale, loops):
         b.take_zero_in()
@@ -161,10 +165,36 @@ def split(
     common = plan.real if not (a.limits and b.limits) else S64 if S64 in (a.dtype, b.dtype) else S32
     rows = evaluate(product(loops.sizes[loops.batches : loops.column]))
     is_exact = a.is_exact_in_bf16 and b.is_exact_in_bf16
-    if common is F32 and (is_exact or may_round) and (b.dtype is BF16 or rows > FEW_ROWS):
-        for dot in (dot for dot in dots if dot.a is BF16):
+    is_in_a_table = b.dtype.bits == 4 and b.is_exact_in_bf16 and max(b.limits or [0]) < 16
+    for dot in (dot for dot in dots if dot.a is BF16 and common is F32 and (is_exact or may_round)):
+        if b.dtype is BF16 or rows > FEW_ROWS or (is_in_a_table and dot.depth == 2):
             return Factors(a, b, dot, group_scale)
     return Factors(a, b, Dot(common, common, common), group_scale)
+
+
+def _in_integer_groups(plan: Lowering, loops: Loops, a: Factor, b: Factor, dots: Sequence[Dot]) -> Factors | None:
+    """For a source whose scale changes along the depth, if an integer dot holds both operands."""
+    if a.scale is None or not _is_grouped(a.scale, loops):
+        return None
+    scale, a.scale = a.scale, None
+    if b.scale is not None and loops.depth in axes_of(b.scale):
+        if not _is_grouped(b.scale, loops):
+            return None
+        scale, b.scale = scale * b.scale, None
+    group = math.gcd(*(n for place in nodes([scale], "load") for n in place.detail.divisors(loops.depth)))
+    a.take_zero_in()
+    b.take_zero_in()
+    integer_dots = (dot for dot in dots if not dot.total.is_float and a.shift_into(dot.a) == 0)
+    options = [(-dot.depth, shift, dot) for dot in integer_dots if (shift := b.shift_into(dot.b)) is not None]
+    if not options or loops.sizes[-1] % group != 0:
+        return None
+    _, b.shift, dot = min(options)
+    if not b.shift:
+        return Factors(a, b, dot, scale)
+    outer = [*map(loop, range(loops.depth))]
+    [term] = reindex([a.exact(plan, S32) * -b.shift], [*outer, loop(loops.depth) * group + loop(loops.depth + 1)])
+    excess = plan.summed(term, (*loops.sizes[:-1], loops.sizes[-1] // group, group), 1)
+    return Factors(a, b, dot, scale, reindex([excess], [*outer, index(loops.depth) // group])[0])
 
 
 def _factor(plan: Lowering, operand: Operand, at: Sequence[Affine]) -> Factor:
