@@ -8,9 +8,10 @@ from tilewright.compiler import report, signature
 from tilewright.compiler.program import Program
 from tilewright.compiler.trace import active
 from tilewright.compiler.traced import Traced
-from tilewright.core.arrays import address_of
+from tilewright.core.arrays import address_of, is_torch
 from tilewright.core.errors import invalid
-from tilewright.core.memory import Memory, desc_of, layout_of, take_in
+from tilewright.core.memory import Memory, desc_of, hand_back, layout_of, take_in
+from tilewright.core.tree import map_leaves
 from tilewright.graph.translation import Translation
 
 
@@ -18,6 +19,7 @@ class _Prepared(NamedTuple):
     constants: list[Any]  # held, so that no other array can take the address of one
     places: list[Hashable]
     program: Program
+    has_torch: bool
 
 
 class ProgramWithConstants(Program):
@@ -30,7 +32,11 @@ class ProgramWithConstants(Program):
         self._latest: _Prepared | None = None
 
     def __call__(self, *arrays: Any, out: Any = None) -> Any:
-        return self._program_for(arrays)(*[arrays[place] for place in self._variables], out=out)
+        variables = [arrays[place] for place in self._variables if place < len(arrays)]
+        results = (prepared := self._prepared_for(arrays)).program(*variables, out=out)
+        if prepared.has_torch and out is None and not any(map(is_torch, variables)):
+            return map_leaves(lambda result, _: hand_back(result, as_torch=True), results)
+        return results
 
     @property
     def kernels(self) -> tuple[report.KernelRecord, ...]:  # type: ignore[override]
@@ -41,18 +47,18 @@ class ProgramWithConstants(Program):
         return self._latest.program.explain() if self._latest else super().explain()
 
     def profile(self, *arrays: Any) -> str:
-        return self._program_for(arrays).profile(*[arrays[place] for place in self._variables])
+        return self._prepared_for(arrays).program.profile(*[arrays[place] for place in self._variables])
 
-    def _program_for(self, arrays: Sequence[Any]) -> Program:
+    def _prepared_for(self, arrays: Sequence[Any]) -> _Prepared:
         if len(arrays) != len(self.inputs):
             self._signature.flat_inputs(arrays)  # which says so
         constants, latest = [arrays[place] for place in self._constants], self._latest
         if latest and all(new is old for new, old in zip(constants, latest.constants)):
-            return latest.program
+            return latest
         places = [self._place(place, arrays[place]) for place in self._constants]
         program = latest.program if latest and latest.places == places else self._closed_over(arrays)
-        self._latest = _Prepared(constants, places, program)
-        return program
+        self._latest = prepared = _Prepared(constants, places, program, any(map(is_torch, constants)))
+        return prepared
 
     def _place(self, number: int, array: Any) -> Hashable:
         """Equal for views that show the same memory alike."""

@@ -69,6 +69,15 @@ def _operands(call: Call, *operands: Any) -> tuple[Any, ...]:
     return operands
 
 
+def _unstretched(dst: Any, name: str, operand: Any, *others: Any) -> Any:
+    """Refuses an operand that has made `dst` larger than the others would."""
+    for axis in range(-dst.ndim, 0):
+        sizes = {other.shape[axis] for other in others if other.ndim >= -axis}
+        if not sizes or (sizes == {1} and dst.shape[axis] != 1):
+            raise invalid(name, "a shape that does not enlarge the result", operand.shape)
+    return dst
+
+
 def _binary(algorithm: str, call: Call, a: Any, b: Any) -> Any:
     a, b = _operands(call, a, b)
     return operations.binary(a, b, algorithm, dtype=call.dtype or ("bool" if algorithm == "ge" else None))
@@ -93,8 +102,9 @@ def _squared_difference(call: Call, a: Any, b: Any) -> Any:
 
 
 @kind("Select", 3, auto_broadcast=_BROADCAST)
-def _select(call: Call, *inputs: Any) -> Any:
-    return operations.select(*_operands(call, *inputs), dtype=call.dtype)
+def _select(call: Call, condition: Any, a: Any, b: Any) -> Any:
+    dst = operations.select(*_operands(call, condition, a, b), dtype=call.dtype)
+    return _unstretched(dst, "cond", condition, a, b)
 
 
 def _on_channels(call: Call, vector: Any, src: Any) -> Any:
@@ -107,7 +117,9 @@ def _on_channels(call: Call, vector: Any, src: Any) -> Any:
 def _bias_add(call: Call, src: Any, bias: Any) -> Any:
     if bias.ndim != 1 or src.ndim < 2:
         raise invalid("inputs", "a src with channels, and a bias with one axis", [src.shape, bias.shape])
-    return operations.binary(src, _on_channels(call, bias, src), "add", dtype=call.dtype)
+    return _unstretched(
+        operations.binary(src, _on_channels(call, bias, src), "add", dtype=call.dtype), "bias", bias, src
+    )
 
 
 @kind("BiasAddBackward", data_format=DATA_FORMAT)
@@ -118,7 +130,7 @@ def _bias_add_backward(call: Call, diff: Any) -> Any:
 @kind("PReLU", 2, data_format=DATA_FORMAT, per_channel_broadcast=Attribute("bool", True))
 def _prelu(call: Call, src: Any, slope: Any) -> Any:
     weights = _on_channels(call, slope, src) if call["per_channel_broadcast"] else slope
-    return operations.prelu(src, weights, dtype=call.dtype)
+    return _unstretched(operations.prelu(src, weights, dtype=call.dtype), "slope", slope, src)
 
 
 @kind("PReLUBackward", 3, 2, data_format=DATA_FORMAT)

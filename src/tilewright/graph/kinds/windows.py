@@ -1,6 +1,5 @@
 """Pooling and interpolation, and the attributes that every sliding window has."""
 
-import math
 from typing import Any
 
 import numpy as np
@@ -88,7 +87,7 @@ def _interpolate(call: Call, src: Any, sizes: Any = None) -> Any:
     elif not is_static(*data.shape[2:]):
         raise InvalidArgument("scales: expected a src whose spatial sizes are known")
     else:
-        size = [math.trunc(np.float32(extent) * np.float32(scale)) for extent, scale in zip(data.shape[2:], scales)]
+        size = [int(np.float32(extent) * np.float32(scale)) for extent, scale in zip(data.shape[2:], scales)]
     return call.from_ncx(movement.resample(data, size, dtype=call.dtype, **_resampling(call)))
 
 
