@@ -1,5 +1,6 @@
 """Seeded random graphs. Their values are whole numbers that every type on the way holds, so results are exact."""
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -146,7 +147,10 @@ class RandomGraph:
         outputs = channels[0] if groups > 1 or draw.chance(0.5) else 16
         weights = self.constant((outputs, channels[0] // groups, *[taps] * (len(x.shape) - 2)), x.value.dtype)
         bound = 2 * weights[0].size * x.bound
-        y = self.new(tw.conv(x.value, weights, padding=taps // 2, groups=groups, **self.holding(x, bound)), bound)
+        is_small = math.prod(size for size in x.shape if isinstance(size, int)) < 3000
+        is_transposed = is_small and outputs == channels[0] and draw.chance(0.3)
+        layer = functools.partial(tw.deconv, stride=draw.choice([1, 2])) if is_transposed else tw.conv
+        y = self.new(layer(x.value, weights, padding=taps // 2, groups=groups, **self.holding(x, bound)), bound)
         if draw.chance(0.4):
             scale, shift, mean = (self.constant((outputs,)) for _ in range(3))
             statistics = {"mean": mean, "variance": np.full(outputs, 0.25, np.float32), "eps": 0}
@@ -164,7 +168,12 @@ class RandomGraph:
         axis, keepdims = self.draw.randrange(len(x.shape)), len(x.shape) == 1 or self.draw.chance(0.6)
         is_short = isinstance(x.shape[axis], int) and x.shape[axis] <= 512
         algorithm, bound = ("sum", x.bound * x.shape[axis]) if is_short else ("max", x.bound)
-        self.new(tw.reduce(x.value, algorithm, axis, keepdims=keepdims, **self.holding(x, bound)), bound)
+        y = self.new(tw.reduce(x.value, algorithm, axis, keepdims=keepdims, **self.holding(x, bound)), bound)
+        if keepdims and self.draw.chance(0.5):
+            centred = self.new(tw.binary(x.value, y.value, "sub", dtype="f32"), bound + x.bound)
+            if self.draw.chance(0.5):
+                other = self.draw.choice([axis, axis, self.draw.randrange(len(x.shape))])
+                self.new(centred.value - tw.reduce(centred.value, "max", other, keepdims=True), 2 * centred.bound)
 
     def concat(self, x):
         others = [item for item in self.items if item.shape == x.shape and item.bound <= 500]

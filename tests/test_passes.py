@@ -71,6 +71,37 @@ def test_a_map_joins_the_reduction_that_reads_it():
     assert len(fused(lambda x, y: tw.softmax(x * 0.5 + y), integers(4, 50), integers(50), tolerance=1e-6)) == 1
 
 
+@pytest.mark.parametrize("axis", [0, 2])
+def test_a_spelled_out_softmax_or_norm_is_one_kernel(axis, isa):
+    def over(algorithm, x):
+        return tw.reduce(x, algorithm, axis, keepdims=True)
+
+    def softmax(x):
+        powers = tw.eltwise(x - over("max", x), "exp")
+        return powers / over("sum", powers)
+
+    def layer_norm(x):
+        centred = x - over("mean", x)
+        return centred / (over("mean", centred**2) + 0.1) ** 0.5 * integers(37) + 1
+
+    def rms_norm(x):
+        return x * (over("mean", x**2) + 0.1) ** -0.5
+
+    for function in softmax, layer_norm, rms_norm:
+        assert len(fused(function, integers(20, 3, 37), inputs=[f32(20, "n", 37)], tolerance=1e-5)) == 1
+
+
+def test_each_part_of_a_concat_or_a_deconvolution_takes_the_epilogue():
+    x = channels_last(integers(2, 16, 5, 5))
+    phases = fused(lambda x: tw.relu(tw.deconv(x, integers(16, 20, 3, 3), stride=2) + integers(20, 1, 1)), x)
+    assert phases == ["deconv add relu"] * 4
+    assert fused(lambda x: tw.relu(tw.concat([x, x - 1], 1)), x) == ["concat relu", "sub concat relu"]
+    fused(
+        lambda x: tw.concat([(y := x @ integers(8, 20))[None], (x @ integers(8, 20, seed=1))[None]], 0) * y,
+        integers(5, 8),
+    )
+
+
 def test_a_costly_formula_is_not_worked_out_again_under_broadcast():
     assert fused(lambda x, y: x * tw.tanh(y), integers(40, 20), integers(20), tolerance=1e-6) == ["tanh", "mul"]
 
@@ -85,11 +116,11 @@ def test_a_mask_of_indices_is_never_stored():
 
 def test_long_chains_are_cut():
     def chain(x):
-        for _ in range(400):
+        for _ in range(200):
             x = abs(x - 1)
         return x
 
-    assert 2 <= len(fused(chain, integers(3))) <= 8
+    assert 2 <= len(fused(chain, integers(3))) <= 4
     arrays = [integers(20, seed=seed) for seed in range(2 * MOST_STREAMS + 1)]
     assert len(fused(lambda *terms: sum(terms[1:], terms[0]), *arrays)) == 3
 
@@ -119,7 +150,6 @@ def test_producers_write_into_a_concat_or_a_cache():
 def test_writes_in_place_keep_their_order():
     def shifted(x):
         x[1:] = x[:-1] * 2
-
         return x + 0
 
     def overtaken(x, y):

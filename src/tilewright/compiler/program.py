@@ -23,6 +23,7 @@ from tilewright.cpu.threads import get_num_threads
 from tilewright.primitives.graph import Value
 
 BINDINGS = 256  # sets of run-time dimensions and layouts that a program remembers
+BINDINGS_WITH_BOUNDS = 8  # a position seldom comes again, and fresh memory for its table costs more than filling it
 
 
 class Program:
@@ -120,10 +121,10 @@ class Program:
             run = self._engine.prepare(self._binder.bind(data, bounds), threads)
             if not all(isinstance(item, Memory) or is_addressable(item) for item in data):
                 run = functools.partial(_through_copies, run, self._written, len(self._plan.inputs))
-            if len(self._runs) >= BINDINGS:
+            if len(self._runs) >= (BINDINGS_WITH_BOUNDS if bounds else BINDINGS):
                 self._runs.clear()
             self._runs[key] = run
-        if isinstance(run, CpuRun) and run.shortcut and self._has_one_result and not self._bounds:
+        if not bounds and isinstance(run, CpuRun) and run.shortcut and self._has_one_result:
             self._shortcut = run.shortcut if self._is_flat else functools.partial(self._flattened, run.shortcut)
         return run
 

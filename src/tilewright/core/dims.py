@@ -1,6 +1,6 @@
 """Sizes and strides that may be known only at run time."""
 
-import math
+import functools
 import operator
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
@@ -107,6 +107,10 @@ class Symbolic:
         return self.symbol is not None and isinstance(other, str) and other == self.symbol.name
 
     def __hash__(self) -> int:
+        return self._hash
+
+    @functools.cached_property
+    def _hash(self) -> int:
         return hash(self.symbol.name if self.symbol else frozenset(self.terms.items()))
 
     def _undecided(self, *_: object) -> Any:
@@ -157,13 +161,15 @@ def evaluate(dim: Dim, sizes: Sizes | None = None) -> int:
     """Without `sizes`, every symbol takes its typical value."""
     if not isinstance(dim, Symbolic):
         return dim
-
-    def atom(a: Symbol | Call) -> int:
-        if isinstance(a, Symbol):
-            return a.typical if sizes is None else sizes[a]
-        return _FUNCTIONS[a.function](evaluate(a.left, sizes), evaluate(a.right, sizes))
-
-    return sum(factor * math.prod(map(atom, product)) for product, factor in dim.terms.items())
+    total = 0
+    for product, factor in dim.terms.items():
+        for atom in product:
+            if isinstance(atom, Symbol):
+                factor *= atom.typical if sizes is None else sizes[atom]
+            else:
+                factor *= _FUNCTIONS[atom.function](evaluate(atom.left, sizes), evaluate(atom.right, sizes))
+        total += factor
+    return total
 
 
 def substitute(dim: Dim, dims: Mapping[Symbol, Dim]) -> Dim:

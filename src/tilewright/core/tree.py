@@ -36,8 +36,21 @@ def map_leaves(function: Callable[[Any, str], Any], tree: Any, path: str = "", e
 def leaves(tree: Any, path: str = "") -> dict[str, Any]:
     """Each leaf, by its path."""
     found: dict[str, Any] = {}
-    map_leaves(lambda leaf, where: found.setdefault(where, leaf), tree, path)
+    _gather(tree, path, found)
     return found
+
+
+def _gather(tree: Any, path: str, found: dict[str, Any]) -> None:
+    """In the order of `map_leaves`, without its copies: every pass asks this of every record."""
+    if isinstance(tree, Composite):
+        for part in tree.parts:
+            if (item := getattr(tree, part)) is not None:
+                _gather(item, f"{path}.{part}", found)
+    elif isinstance(tree, dict | tuple | list):
+        for key in sorted(tree, key=repr) if isinstance(tree, dict) else range(len(tree)):
+            _gather(tree[key], f"{path}[{key!r}]", found)
+    elif tree is not None:
+        found[path] = tree
 
 
 def refill(tree: Any, items: Any) -> Any:

@@ -120,14 +120,15 @@ def only_where(place: Expr, condition: Expr) -> Expr:
 def nodes(formulas: Iterable[Expr], op: str | None = None) -> list[Expr]:
     """Each part once, operands first."""
     seen: dict[Expr, None] = {}
-    pending = [(formula, False) for formula in formulas][::-1]
+    pending = list(formulas)[::-1]
     while pending:
-        node, ready = pending.pop()
-        if ready:
-            seen[node] = None
-        elif node not in seen:
-            pending += [(node, True), *((operand, False) for operand in reversed(node.operands))]
-    return [node for node in seen if op in (None, node.op)]
+        for operand in pending[-1].operands:
+            if operand not in seen:
+                pending.append(operand)
+                break
+        else:
+            seen[pending.pop()] = None
+    return list(seen) if op is None else [node for node in seen if node.op == op]
 
 
 def rewrite(

@@ -53,13 +53,13 @@ class Flow:
         """Whether it runs once, when the program is compiled."""
         return all(buffer.is_constant for buffer in self.kernels[number].writes())
 
-    def can_move(self, number: int, to: int) -> bool:
-        """Whether it would read and leave the same if it ran past the kernels between."""
+    def can_move(self, number: int, to: int, despite: Buffer | None = None) -> bool:
+        """Whether it would read and leave the same if it ran past the kernels between, but for reading `despite`."""
         low, high = sorted((number, to))
         written = self.kernels[number].writes()
         # What follows a check may rely on it, as a gather does.
         guards = [FAULT] * (to < number)
-        obstacles = [self.writers[buffer] for buffer in (*self.reads(number), *written, *guards)]
+        obstacles = [self.writers[buffer] for buffer in (*self.reads(number) - {despite}, *written, *guards)]
         obstacles += [self.readers[buffer] for buffer in written]
         return all(bisect.bisect_right(numbers, low) == bisect.bisect_left(numbers, high) for numbers in obstacles)
 

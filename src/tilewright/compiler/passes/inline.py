@@ -12,7 +12,7 @@ from tilewright.kernels.plan import Kernel, Map, Reduce
 FREE = 2  # operations that cost less than a load from memory
 CHEAP = 16  # those that may be done again in each pass over a row
 MOST_COPIES = 8
-_NO_WORK = ("load", "const", "size", "convert", "bitcast")
+_WORK = {"load": 0, "const": 0, "size": 0, "convert": 0, "bitcast": 0, "div": 6, "rem": 6, "sqrt": 6}  # else 1
 
 
 def inline_generators(flow: Flow) -> None:
@@ -47,7 +47,7 @@ def _inline(flow: Flow, number: int, may_repeat: bool = False, is_generator: boo
         return
     if not is_generator and any(map(flow.is_early, readers)):  # small and common kernels are quicker to compile
         return
-    work = sum(node.op not in _NO_WORK for node in nodes([value]))
+    work = sum(_WORK.get(node.op, 1) for node in nodes([value]))
     is_scalar = product(kernel.sizes) == 1 and not flow.is_early(number)
     is_free = is_scalar or (work <= (CHEAP if is_generator else FREE) and _reads_no_more(flow, number))
     if not is_free and (len(readers) > 1 or flow.is_early(number)):

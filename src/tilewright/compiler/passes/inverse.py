@@ -6,8 +6,9 @@ This sees through any reshape, transpose or slice between the two, since those o
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tilewright.core.dims import Dim, Shape, ceil_div
-from tilewright.kernels.formula import ALWAYS, ZERO, Affine, Expr, Term, index, load, loop, reindex, rewrite
+from tilewright.core.dims import Dim, Shape, ceil_div, evaluate
+from tilewright.core.dtypes import S64
+from tilewright.kernels.formula import ALWAYS, ZERO, Affine, Expr, Term, const, index, load, loop, reindex, rewrite
 from tilewright.kernels.loops import rearranged
 from tilewright.kernels.plan import Kernel, Map, Store
 
@@ -54,12 +55,11 @@ class Position(NamedTuple):
         def change(node: Expr) -> Expr:
             if node.op == "index" and node.detail >= self.rank:
                 axis, divisor = self.quotients[node.detail - self.rank]
-                return index(axis) // divisor
+                return index(axis) // const(divisor, S64)
             if node.op != "load":
                 return node
-            return load(
-                node.dtype, node.detail.buffer, node.detail.offset, map(divided, node.detail.terms), *node.operands
-            )
+            buffer, offset, terms = node.detail
+            return load(node.dtype, buffer, offset, map(divided, terms), *node.operands)
 
         found = reindex(formulas, self.at)
         return rewrite(found, change) if self.quotients else found
@@ -74,6 +74,12 @@ def position(filling: Filling, place: Expr, sizes: Shape) -> Position | None:
     """Where `filling` meets the element that loops of these `sizes` find at `place`, if that can be proved."""
     if not is_plain(place) or 0 in sizes:
         return None
+    if backwards := [term.axis for term in place.detail.terms if evaluate(term.stride) < 0]:
+        flips = [loop(n) * -1 + (extent - 1) if n in backwards else loop(n) for n, extent in enumerate(sizes)]
+        found = position(filling, reindex([place], flips)[0], sizes)
+        if found is None or found.quotients:
+            return None
+        return found._replace(at=[sum((flips[n] * f for n, f in at.factors), Affine((), at.shift)) for at in found.at])
     extents, strides = filling.kernel.sizes, filling.strides
     at, rest = list[Affine](), place.detail.offset
     for stride in strides:
@@ -93,11 +99,11 @@ def position(filling: Filling, place: Expr, sizes: Shape) -> Position | None:
                 return None
             factor = step // strides[digit]
             at[digit] += loop(axis) * factor
-            if digit == 0 or _is_natural(extents[digit] - 1 - (count - 1) * factor):
+            period = extents[digit] // factor  # after so many steps, it would run on into the next axis
+            if digit == 0 or not isinstance(period, int) or _is_natural(extents[digit] - 1 - (count - 1) * factor):
                 highest[digit] += (count - 1) * factor
                 break
-            period = extents[digit] // factor  # it runs on into the next axis, after this many steps
-            if not isinstance(period, int) or period < 2 or period * factor != extents[digit]:
+            if period < 2 or period * factor != extents[digit]:
                 return None
             axis, count, divisor = len(sizes) + len(quotients), ceil_div(count, period), divisor * period
             quotients.append((own, divisor))
