@@ -8,9 +8,10 @@ import contextlib
 from collections.abc import Iterator
 
 from tilewright.compiler.passes.attention.axes import Axis, Unfit, broadcast, finest
+from tilewright.compiler.passes.attention.backward import Backward
 from tilewright.compiler.passes.attention.editor import Editor
+from tilewright.compiler.passes.attention.forward import Forward
 from tilewright.compiler.passes.attention.match import Match
-from tilewright.compiler.passes.attention.records import Rewrite
 from tilewright.compiler.passes.attention.region import Region, products_behind
 from tilewright.core.tree import leaves
 from tilewright.primitives.eltwise import Binary, Eltwise
@@ -39,7 +40,9 @@ def _recognise(editor: Editor, node: Node) -> bool:
     for region in _regions(editor, node):
         if anchor := region.first_steps.get(node):
             with contextlib.suppress(Unfit):
-                Rewrite(Match(region, region.axes[anchor.result], _keys(region, anchor)), anchor).run()
+                match = Match(region, region.axes[anchor.result], _keys(region, anchor))
+                is_forward = [*map(match.sums_keys, match.sinks)] == [True]
+                (Forward if is_forward and len(match.pairs) == 1 else Backward)(match, anchor).run()
                 return True
     return False
 

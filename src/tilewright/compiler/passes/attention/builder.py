@@ -1,13 +1,13 @@
 """The nodes that replace a match: views that bring operands into the records' axes, and results back out."""
 
-from dataclasses import replace
-from typing import Any, TypeGuard
+from typing import Any, TypeGuard, TypeVar
 
 import numpy as np
 
 from tilewright.compiler.passes.attention.axes import (
     Axes,
     Axis,
+    Factor,
     Laid,
     Unfit,
     broadcast,
@@ -22,7 +22,7 @@ from tilewright.core.dims import Dim, Shape, Symbolic, product
 from tilewright.core.dtypes import F32, F64, S64, DType
 from tilewright.core.errors import InvalidArgument
 from tilewright.core.quantized import Quantized
-from tilewright.core.tree import leaves, map_leaves
+from tilewright.core.tree import leaves
 from tilewright.primitives.checks import Checker
 from tilewright.primitives.eltwise import Binary
 from tilewright.primitives.graph import Node, Operand, Value
@@ -30,6 +30,8 @@ from tilewright.primitives.operation import Operation
 from tilewright.primitives.quantize import Dequantize
 from tilewright.primitives.reorder import Reorder, Size
 from tilewright.primitives.views import Reshape, Transpose, ViewOperation
+
+Given = TypeVar("Given", bound=Operand)
 
 
 def recorded(operation: Operation, dtype: DType, is_weak: bool = False) -> Node:
@@ -76,7 +78,7 @@ class Builder:
         self.editor.graph.constants[value] = np.array(number, value.dtype.numpy)
         return value
 
-    def stretched(self, operand: Operand, shape: Shape, dtype: DType | None = None) -> Operand:
+    def stretched(self, operand: Given, shape: Shape, dtype: DType | None = None) -> Given | Value:
         own = operand.dtype if isinstance(operand, Value) else self.real
         if operand.shape == shape and dtype in (None, own):
             return operand
@@ -142,15 +144,18 @@ class Builder:
         if isinstance(operand, Value):
             return self.arranged(operand, axes, target)
         try:
-            return map_leaves(lambda part, _: self.arranged(part, axes, target), _without_group(operand))  # type: ignore[no-any-return]
+            parts = [getattr(operand, name) for name in operand.parts]
+            parts = [part and self.arranged(part, axes, target) for part in parts]
         except Unfit:
             return self.arranged(self.add(Dequantize(operand), self.real), axes, target)
+        groups = dict(zip(map(finest, axes), operand.group or ()))
+        return Quantized(*parts, group=operand.group and tuple(groups.get(finest(axis), 1) for axis in target))
 
     def arranged(self, value: Value, axes: Axes, target: Axes) -> Value:
         """Along an axis of one factor it may be shorter than that, as scales that groups share are."""
         if not value.shape:
             return value
-        sizes = {}
+        sizes: dict[Factor, Dim] = {}
         for axis, size in zip(map(finest, broadcast(axes, value.shape)), value.shape):
             if len(axis) > 1 and size != extent(axis):
                 raise Unfit
@@ -172,12 +177,3 @@ class Builder:
 
     def shaped(self, value: Value, shape: Shape) -> Value:
         return value if value.shape == shape else self.view(Reshape(value, shape))
-
-
-def _without_group(quantized: Quantized) -> Quantized:
-    """The shapes of its parts say the same, unless the last group is short."""
-    for part in leaves(quantized).values():
-        sizes = zip(part.shape, quantized.sharing(part), quantized.shape)
-        if any(shared and count * shared != size for count, shared, size in sizes):
-            raise Unfit
-    return replace(quantized, group=None)

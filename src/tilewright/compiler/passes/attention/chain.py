@@ -1,6 +1,6 @@
 """A region's steps in the axes of the records, with no view between them."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 from tilewright.compiler.passes.attention.axes import (
     Axes,
@@ -17,7 +17,7 @@ from tilewright.compiler.passes.attention.region import Region
 from tilewright.compiler.steps import changed
 from tilewright.core.dtypes import F64, DType
 from tilewright.core.quantized import Quantized
-from tilewright.core.tree import leaves, map_leaves
+from tilewright.core.tree import leaves, map_leaves, outline
 from tilewright.primitives.attention_function import Function
 from tilewright.primitives.dropout import Dropout
 from tilewright.primitives.eltwise import Binary, Eltwise
@@ -39,6 +39,7 @@ class Chain:
         self.products = [Value(tuple(map(extent, axes)), region.real) for _ in region.sources]
         self.made: dict[Value, Node] = {}  # in order
         self.names = {node.result: value for node, value in zip(region.sources, self.products)}
+        self._held: dict[Hashable, Value] = {}
         self._masks: dict[tuple[Value, Axes], Value] = {}
         for node in region.steps:
             self.names[node.result] = self._step(node, region.axes[node.result], DEEPEST_MASK)
@@ -91,9 +92,13 @@ class Chain:
         return value, None
 
     def hold(self, operation: Operation, dtype: DType) -> Value:
-        node = recorded(operation, dtype)
-        self.made[node.result] = self.builder.makers[node.result] = node
-        return node.result
+        """Equal steps are one, such as the softmax that a gradient computes again from before its dropout."""
+        key = outline(operation), dtype, *leaves(operation).values()
+        if key not in self._held or getattr(operation, "has_stats", False):
+            node = recorded(operation, dtype)
+            self.made[node.result] = self.builder.makers[node.result] = node
+            self._held[key] = node.result
+        return self._held[key]
 
     def _step(self, node: Node, axes: Axes, depth: int) -> Value:
         operation, dtype = node.operation, node.result.dtype
