@@ -1,4 +1,5 @@
 import os
+import sys
 import tempfile
 
 import pytest
@@ -70,3 +71,17 @@ def isa(request):
 @pytest.fixture
 def torch():
     return required("torch")
+
+
+@pytest.fixture
+def tilewright(monkeypatch, capsys):
+    """Runs the command, and gives its exit code and both streams."""
+    from tilewright.cli import main  # it loads the command-line libraries
+
+    def call(*arguments):
+        monkeypatch.setattr(sys, "argv", ["tilewright", *arguments])
+        with pytest.raises(SystemExit) as exit_:
+            main()
+        return exit_.value.code, *capsys.readouterr()
+
+    return call

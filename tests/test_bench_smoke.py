@@ -1,10 +1,12 @@
 """oneDNN's own benchdnn inputs, which are kept beside the repository."""
 
+import math
 from pathlib import Path
 
 import pytest
 from support import unavailable
 
+import tilewright as tw
 from tilewright.bench.runner import Status, run
 from tilewright.bench.script import Script
 
@@ -55,6 +57,19 @@ def test_files_expand_as_in_benchdnn(driver):
 @pytest.mark.parametrize("driver", COUNTS)
 def test_smoke_problems_pass(driver):
     assert not_passed(problems(driver, "smoke")) == {}
+
+
+@pytest.mark.parametrize("part", range(PARTS))
+def test_graph_problems_pass(part):
+    """All but those whose reference takes seconds."""
+    found = problems("graph", "ci")
+    assert len(found) == 215
+    sizes = (
+        [math.prod(size or 1 for size in t.shape or ()) for t in tw.graph.load(p.shape).tensors.values()] for p in found
+    )
+    small = [problem for problem, each in zip(found, sizes) if sum(each) < 6_000_000]
+    assert len(small) > 120
+    assert not_passed(small[part::PARTS]) == {}
 
 
 @pytest.mark.parametrize("part", range(PARTS))

@@ -12,21 +12,9 @@ import tilewright as tw
 from tilewright import cpu
 from tilewright.bench.resnet import LAYERS, Layer
 from tilewright.bench.script import Script
-from tilewright.cli import main
 from tilewright.cli.layers import show_layers
 
 SMALL_LAYERS = [Layer("first", 3, 8, 8, 3, 2, 1), Layer("second", 8, 8, 4, 1, 1, 2)]
-
-
-@pytest.fixture
-def tilewright(monkeypatch, capsys):
-    def call(*arguments):
-        monkeypatch.setattr(sys, "argv", ["tilewright", *arguments])
-        with pytest.raises(SystemExit) as exit_:
-            main()
-        return exit_.value.code, *capsys.readouterr()
-
-    return call
 
 
 def test_info(tilewright):

@@ -6,6 +6,7 @@ import pickle
 import random
 import re
 from graphlib import CycleError, TopologicalSorter
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from support import assert_same, integers, no_new_code
 
 import tilewright as tw
 from tilewright.graph import Graph, LogicalTensor, Op, load, partitioning, serialized
+from tilewright.graph.kinds import KINDS
 
 
 def t(id, shape=(2, 3), dtype="f32", **others):
@@ -102,21 +104,38 @@ def test_a_host_scalar_is_a_python_number():
 
 
 def test_what_derives_from_a_constant_is_kept_while_its_array_comes():
-    weights = [t(1, (3, 4), property="constant"), t(2, (3, 4))]
+    weights = [t(1, (3, 100), property="constant"), t(2, (3, 100))]
     program = Graph([Op("Abs", weights[:1], weights[1:]), Op("MatMul", [t(0), weights[1]], [t(3, None)])]).compile()
-    w, other = W.copy(), integers(4, 3, seed=1)
-    assert_same(program(w.T, X), X @ abs(W.T))
+    w, first, other = integers(100, 3), integers(100, 3), integers(100, 3, seed=1)
+    assert_same(program(w.T, X), X @ abs(first.T))
     assert [kernel.name for kernel in program.kernels] == ["contract"]
     assert "matmul" in program.profile(w.T, X)
     w[...] = 1  # not seen, even through a new view
-    assert_same(program(w.T, 2 * X), 2 * X @ abs(W.T))
-    assert_same(program(other.T, X, out=np.empty((2, 4), np.float32)), X @ abs(other.T))
+    assert_same(program(w.T, 2 * X), 2 * X @ abs(first.T))
+    assert_same(program(other.T, X, out=np.empty((2, 100), np.float32)), X @ abs(other.T))
     assert_same(program(w.T, X), X @ w.T)
     assert_same(pickle.loads(pickle.dumps(program))(other.T, X), X @ abs(other.T))
-    with fails(r"tensor 1: expected shape \(3, 4\)"):
+    with fails(r"tensor 1: expected shape \(3, 100\)"):
         program(w, X)
     with fails("arguments: expected 2"):
         program(w.T)
+
+
+@pytest.mark.parametrize("layout", [None, "any"])
+def test_constants_beside_run_time_sizes_and_any_layouts(layout):
+    x, w = t(0, (None, 40), layout=layout), t(1, (40, 70), layout=layout, property="constant")
+    program = Graph([Op("MatMul", [x, w], [t(2, None, layout=layout)])]).compile()
+    weights = tw.reorder(integers(40, 70), program.inputs[1])
+    for rows in 5, 33:
+        assert_same(program(integers(rows, 40), weights), integers(rows, 40) @ integers(40, 70))
+
+
+def test_an_equal_small_constant_is_not_prepared_again(monkeypatch):
+    program = Graph([Op("Multiply", [t(0), t(1, (1,), property="constant")], [t(2)])]).compile()
+    assert_same(program(X, np.float32([3])), X * 3)
+    assert_same(program(X, np.float32([2])), X * 2)
+    monkeypatch.setattr(tw.Program, "__init__", None)
+    assert_same(program(X, np.float32([2])), X * 2)
 
 
 def test_a_program_of_constants_alone_gives_new_results():
@@ -259,6 +278,14 @@ def test_wrong_ranks_and_lengths_are_errors_that_name_the_op():
 def file(tmp_path):
     Graph(layer(), fpmath="bf16").save(path := tmp_path / "layer.json")
     return path
+
+
+def test_the_examples_in_the_docs_run(tmp_path, monkeypatch):
+    page = (Path(__file__).parent.parent / "docs" / "graph.md").read_text(encoding="utf-8")
+    monkeypatch.chdir(tmp_path)
+    exec("".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), {})
+    named = set(re.findall(r"\w+", page))
+    assert KINDS.keys() <= named | {f"{kind}Backward" for kind in re.findall(r"(\w+)\\\*", page)}
 
 
 def test_the_json_is_onednns(tmp_path):

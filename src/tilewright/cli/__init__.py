@@ -69,6 +69,6 @@ def info() -> None:
 def main() -> None:
     try:
         app()
-    except (UsageError, tw.Error) as error:
+    except (UsageError, tw.Error, MemoryError) as error:
         typer.echo(f"error: {error}", err=True)
         raise SystemExit(2) from None

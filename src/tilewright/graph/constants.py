@@ -14,6 +14,8 @@ from tilewright.core.memory import Memory, desc_of, hand_back, layout_of, take_i
 from tilewright.core.tree import map_leaves
 from tilewright.graph.translation import Translation
 
+_SMALL = 1024  # bytes. Callers tend to make a scale anew for each call.
+
 
 class _Prepared(NamedTuple):
     constants: list[Any]  # held, so that no other array can take the address of one
@@ -39,7 +41,7 @@ class ProgramWithConstants(Program):
         return results
 
     @property
-    def kernels(self) -> tuple[report.KernelRecord, ...]:  # type: ignore[override]
+    def kernels(self) -> tuple[report.KernelRecord, ...]:
         """Those of the latest call. Before the first, they include the work on the constants."""
         return self._latest.program.kernels if self._latest else super().kernels
 
@@ -61,12 +63,14 @@ class ProgramWithConstants(Program):
         return prepared
 
     def _place(self, number: int, array: Any) -> Hashable:
-        """Equal for views that show the same memory alike."""
+        """Equal for views that show the same memory alike, and for small arrays of equal values."""
         where, wanted = self._signature.places[number], self.inputs[number]
         data = take_in(array, where)
         got = desc_of(data, where)
         if (got.shape, got.dtype.logical) != (wanted.shape, wanted.dtype.logical):
             raise invalid(where, f"shape {wanted.shape} and type {wanted.dtype}", got)
+        if not isinstance(data, Memory) and data.nbytes <= _SMALL:
+            return data.dtype, data.tobytes()
         return address_of(data.buffer if isinstance(data, Memory) else data), layout_of(data)
 
     def _closed_over(self, arrays: Sequence[Any]) -> Program:

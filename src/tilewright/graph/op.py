@@ -50,11 +50,9 @@ class Op:
 
     def __str__(self) -> str:
         """What errors call it."""
-        kind = self.kind if self.kind in KINDS else _brief.repr(self.kind)
-        title = f"{kind} {_brief.repr(self.name)}" if self.name else kind
-        if self.id is None:
-            return f"op {title}" + "".join(f" (which makes tensor {tensor.id})" for tensor in self.outputs[:1])
-        return f"op {self.id} ({title})"
+        if self.id is not None:
+            return f"op {self.id} ({title(self.kind, self.name)})"
+        return f"op {title(self.kind, self.name)}" + "".join(f" (which makes tensor {t.id})" for t in self.outputs[:1])
 
     def __repr__(self) -> str:
         inputs, outputs = ([tensor.id for tensor in tensors] for tensors in (self.inputs, self.outputs))
@@ -79,6 +77,12 @@ class Op:
             if value is not None:
                 attributes[key] = attribute.read(value, f"{self}: {key}")
         return attributes
+
+
+def title(kind: str, name: str | None) -> str:
+    """The user's own text is quoted, and cut short."""
+    shown = kind if kind in KINDS else _brief.repr(kind)
+    return f"{shown} {_brief.repr(name)}" if name else shown
 
 
 def _tensors(given: Any, where: str) -> tuple[LogicalTensor, ...]:

@@ -13,7 +13,7 @@ import numpy as np
 from tilewright.core.errors import InvalidArgument, Unsupported, invalid, invalid_kind
 from tilewright.graph.attributes import TYPES, Attribute, attribute_for
 from tilewright.graph.kinds import KINDS
-from tilewright.graph.op import Op
+from tilewright.graph.op import Op, title
 from tilewright.graph.tensor import UNKNOWN, LogicalTensor, read_id
 
 VERSION = "3.13.4"  # of oneDNN, whose format this is
@@ -24,7 +24,7 @@ MAX_OPS = 50_000
 _STRING = re.compile(r'"[^"\\]*+(?:\\.[^"\\]*+)*+"?', re.DOTALL)
 _NOTES = ("backend", "partition_id")  # oneDNN adds these attributes to its dumps of partitions
 _RESERVED = ("self", "kind", "inputs", "outputs", "id", "name")
-_NAMES = {dict: "an object", list: "a list", str: "a string"}
+_NAMES: dict[type, str] = {dict: "an object", list: "a list", str: "a string"}
 
 
 class Document(NamedTuple):
@@ -94,7 +94,7 @@ def _parse(text: str) -> Any:
     marks = bare[np.isin(bare, list(b"[]{}\n"), kind="table")]
     depths = np.cumsum(np.isin(marks, list(b"[{")).astype(np.int8) - np.isin(marks, list(b"]}")), dtype=np.int32)
     if depths.max(initial=0) > MAX_NESTING:  # the parser recurses
-        line = np.count_nonzero(marks[: np.argmax(depths > MAX_NESTING)] == ord("\n")) + 1
+        line = int(np.count_nonzero(marks[: np.argmax(depths > MAX_NESTING)] == ord("\n"))) + 1
         raise InvalidArgument(f"line {line}: expected JSON nested at most {MAX_NESTING} deep")
     try:
         return json.loads(text)
@@ -124,7 +124,7 @@ def _read_op(place: int, record: Any) -> Op:
     id = read_id(_field(_typed(record, dict, where), "id", object, where), f"{where}: id")
     where, attributes = f"op {id}", {}
     kind, name = _field(record, "kind", str, where), _field(record, "name", str, where, "")
-    where = str(Op("", [], [], id=id, name=name)).replace("''", repr(kind[:80]).strip("'"), 1)
+    where = f"op {id} ({title(kind, name)})"
     for key, entry in _field(record, "attrs", dict, where, {}).items():
         at = f"{where}: attribute {key[:80]!r}"
         type_name = _field(_typed(entry, dict, at), "type", str, at)

@@ -1,6 +1,6 @@
 """A file's graph, as the options change it."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -21,7 +21,7 @@ _BATCHED_SHAPES = ("dst_shape", "src_shape", "shape")
 def rewritten(problem: Problem) -> Graph:
     graph = tw.graph.load(problem.shape)
     tensors, inputs = dict(graph.tensors), {tensor.id for tensor in graph.inputs}
-    types = problem["dt"] if isinstance(problem["dt"], dict) else _all_floats(graph, problem["dt"])
+    types: dict[int, Any] = problem["dt"] if isinstance(problem["dt"], dict) else _all_floats(graph, problem["dt"])
     for option, ids, known, what in (
         ("in-shapes", problem["in-shapes"], inputs, "input"),
         ("tensor-property", problem["tensor-property"], tensors, "tensor"),
@@ -35,10 +35,14 @@ def rewritten(problem: Problem) -> Graph:
     tensors |= {id: replace(tensors[id], dtype=dtype) for id, dtype in types.items()}
     tensors |= {id: replace(tensors[id], property=name) for id, name in problem["tensor-property"].items()}
     ops = [_changed(op, problem["op-kind"].get(op.id, op.kind), problem["op-attrs"].get(op.id, {})) for op in graph.ops]
-    if problem["mb"]:
-        ops, tensors = _with_batch(graph, ops, tensors, problem["mb"])
     graph.fpmath = problem["attr-fpmath"] or graph.fpmath
-    return with_shapes(graph, ops, tensors, any(problem[name] for name in ("mb", "in-shapes", "op-attrs", "op-kind")))
+    graph = with_shapes(graph, ops, tensors, any(problem[name] for name in ("in-shapes", "op-attrs", "op-kind")))
+    if problem["mb"]:
+        graph = with_shapes(graph, *_with_batch(graph, problem["mb"]), is_stale=True)
+    for tensor in graph.inputs:
+        if None in (tensor.shape or ()):
+            raise tw.InvalidArgument(f"tensor {tensor.id} has a size that is not known: give it with --in-shapes")
+    return graph
 
 
 def with_shapes(graph: Graph, ops: Sequence[Op], tensors: Tensors, is_stale: bool = False) -> Graph:
@@ -51,10 +55,8 @@ def with_shapes(graph: Graph, ops: Sequence[Op], tensors: Tensors, is_stale: boo
 
     forgotten = {id: replace(t, shape=None, strides=None) for id, t in tensors.items() if is_stale and id not in inputs}
     for id, found in built(tensors | forgotten).whole().translation().shapes().items():
-        if not found.is_static:
-            raise tw.InvalidArgument(f"tensor {id} has a size that is not known: give it with --in-shapes")
         if id not in inputs:
-            shape: Any = found.shape
+            shape = tuple(size if isinstance(size, int) else None for size in found.shape)
             strides = tensors[id].strides if tensors[id].shape == shape else None
             settled[id] = replace(tensors[id], dtype=found.dtype, shape=shape, strides=strides)
     return built(settled)
@@ -100,14 +102,13 @@ def _changed(op: Op, kind: str, texts: Mapping[str, str]) -> Op:
     return Op(kind, op.inputs, op.outputs, id=op.id, name=op.name, **attributes)
 
 
-def _with_batch(graph: Graph, ops: Iterable[Op], tensors: Tensors, size: int) -> tuple[list[Op], Tensors]:
+def _with_batch(graph: Graph, size: int) -> tuple[list[Op], Tensors]:
     uses, resized, old = Uses(graph), {}, set()
-    for id in (tensor.id for tensor in graph.inputs):
-        tensor = tensors[id]
-        if tensor.shape and any(_has_batch(tensor, op, slot) for op, slot in uses.of(id)):
+    for tensor in graph.inputs:
+        if tensor.shape and any(_has_batch(tensor, op, slot) for op, slot in uses.of(tensor.id)):
             is_placed = tensor.strides and None not in tensor.shape
             layout = tensor.desc(tensor.shape, "f32").layout if is_placed else tensor.layout
-            resized[id] = replace(tensor, shape=(size, *tensor.shape[1:]), layout=layout, strides=None)
+            resized[tensor.id] = replace(tensor, shape=(size, *tensor.shape[1:]), layout=layout, strides=None)
             old.add(tensor.shape[0])
 
     def with_batch(op: Op) -> Op:
@@ -115,7 +116,7 @@ def _with_batch(graph: Graph, ops: Iterable[Op], tensors: Tensors, size: int) ->
         attributes = {**op.attributes, **{name: (size, *shape[1:]) for name, shape in shapes.items()}}
         return Op(op.kind, op.inputs, op.outputs, id=op.id, name=op.name, **attributes)
 
-    return [*map(with_batch, ops)], tensors | resized
+    return [*map(with_batch, graph.ops)], graph.tensors | resized
 
 
 def _has_batch(tensor: LogicalTensor, op: Op | None, slot: int) -> bool:

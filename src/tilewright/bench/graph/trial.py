@@ -1,9 +1,9 @@
 """A graph, its data, and how far its results may lie from the reference engine's."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from tilewright.bench.graph.rewriting import rewritten
 from tilewright.bench.graph.uses import WITH_WEIGHTS, Uses
 from tilewright.bench.problem import Problem, Wrong
 from tilewright.compiler.program import Program
+from tilewright.core.dtypes import F32
 from tilewright.graph import LogicalTensor
 
 _F32_NOISE = 64 * EPSILON
@@ -50,15 +51,31 @@ class GraphTrial:
         results = {f"tensor {tensor.id}": out for tensor, out in zip(self.graph.outputs, outs)}
         return partial(program, *self.operands, out=outs[0] if len(outs) == 1 else outs), results
 
-    def check(self, results: Mapping[str, Any]) -> list[Finding]:
-        """The reference leaves its results unrounded, so that ours may be off by only half a step of their type."""
-        wide = [replace(t, dtype="f32") if self._is_rounded_last(t) else t for t in self.graph.outputs]
-        wide = [replace(tensor, layout="any", strides=None) for tensor in wide]
-        found = Program(self.graph.whole().translation(outputs=wide).traced(), "reference")(*self.operands)
-        triples = zip(results.items(), found if isinstance(found, tuple) else (found,), self.graph.outputs)
-        return [
-            self._finding(name, np.asarray(got), np.asarray(exact), str(t.dtype)) for (name, got), exact, t in triples
-        ]
+    def check(self, results: Mapping[str, Any]) -> Iterator[Finding]:
+        """Fusion may drop any of the roundings between ops, so there are two references: with all, and with none."""
+        rounded, unrounded = self._reference(rounds_inside=True), cache(self._reference)
+        for number, ((name, result), tensor) in enumerate(zip(results.items(), self.graph.outputs)):
+            finding = partial(self._finding, name, np.asarray(result), dtype=str(tensor.dtype))
+            if (found := finding(rounded[number])).wrong.any() and self._droppable:
+                exact = unrounded(rounds_inside=False)[number]
+                with np.errstate(invalid="ignore"):  # with some of them dropped, a result lies about this far from both
+                    found = finding(exact, slack=_root_mean_square(_sample(exact) - _sample(rounded[number])) * 2)
+            yield found
+
+    def _reference(self, rounds_inside: bool) -> list[Array]:
+        """Its results stay unrounded, so that ours may be off by only half a step of their type."""
+        translation, outputs = self.graph.whole().translation(), self.graph.outputs
+        tensors = dict(translation.tensors) | {t.id: replace(t, layout="any", strides=None) for t in outputs}
+        wide = [tensor.id for tensor in outputs if self._is_rounded_last(tensor)]
+        tensors |= {id: replace(tensors[id], dtype=F32) for id in (*wide, *([] if rounds_inside else self._droppable))}
+        found = Program(replace(translation, tensors=tensors).traced(), "reference")(*self.operands)
+        return [*map(np.asarray, found if isinstance(found, tuple) else (found,))]
+
+    @cached_property
+    def _droppable(self) -> list[int]:
+        """The tensors that are rounded on their way from op to op, and not by a cast."""
+        inner = (id for id, op in self.uses.makers.items() if self.uses.readers[id] and op.kind != "TypeCast")
+        return [id for id in inner if self.graph.tensors[id].dtype in ("bf16", "f16")]
 
     def _is_rounded_last(self, tensor: LogicalTensor) -> bool:
         return tensor.dtype not in ("bool", "f32", "f64", "s32", "s64") and not self.uses.readers[tensor.id]
@@ -75,26 +92,35 @@ class GraphTrial:
             return math.sqrt(noise) / 2, 0.5
         return noise, 8 * noise if narrow else noise
 
-    def _finding(self, name: str, got: Array, exact: Array, dtype: str) -> Finding:
+    def _finding(self, name: str, got: Array, exact: Array, *, dtype: str, slack: float = 0) -> Finding:
         if dtype in ("bool", "s32", "s64") or not got.size:
             return Finding(name, got, exact, np.asarray(got != exact))
         noise, rare_noise = self._noise
         flat_got, flat_exact = got.reshape(-1), exact.reshape(-1)
-        sample = flat_exact[:: exact.size // _BLOCK | 1].astype(np.float64)
+        sample = _sample(exact)
         finite = sample[np.isfinite(sample)]
         centre = finite.mean() if is_integer(dtype) and finite.size else 0  # the zero point, nearly
-        typical = math.sqrt(np.mean((finite - centre) ** 2)) if finite.size else 0
+        typical = _root_mean_square(finite - centre)
         beyond, far = np.empty(got.size, bool), np.empty(got.size, bool)
         for start in range(0, got.size, _BLOCK):
             part = slice(start, start + _BLOCK)
             expected = flat_exact[part].astype(np.float64)
             error, size = _error(flat_got[part].astype(np.float64), expected, dtype), abs(expected - centre) + typical
             size = np.where(np.isfinite(size), size, 0)
-            beyond[part], far[part] = error > noise * size, error > rare_noise * size
+            beyond[part], far[part] = error > noise * size + slack, error > rare_noise * size + slack
         wrong = far if np.count_nonzero(beyond) <= _RARE * got.size else beyond
         is_flat = len(self.graph.ops) > 1 and finite.size >= 10 and finite.min() == finite.max()
         doubt = "mostly not finite" if 2 * finite.size < sample.size else "all alike" if is_flat else ""
         return Finding(name, got, exact, wrong.reshape(got.shape), doubt)
+
+
+def _sample(values: Array) -> Array:
+    return np.asarray(values.flat[:: values.size // _BLOCK | 1], np.float64)
+
+
+def _root_mean_square(values: Array) -> float:
+    finite = values[np.isfinite(values)]
+    return math.sqrt(np.mean(finite**2)) if finite.size else 0
 
 
 def _error(got: Array, exact: Array, dtype: str) -> Array:

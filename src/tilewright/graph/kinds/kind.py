@@ -44,7 +44,9 @@ class Call:
 
     def stated_shape(self, attribute: str) -> tuple[int, ...] | None:
         """The result's shape, where no operand's tells it: from this attribute, or else as the output declares it."""
-        given = self[attribute] if any(self[attribute] or ()) else self.outputs[0].shape  # oneDNN's default is zeros
+        given: Any = (
+            self[attribute] if any(self[attribute] or ()) else self.outputs[0].shape
+        )  # oneDNN's default is zeros
         return None if given is None or None in given else tuple(given)
 
     def result_like(self, attribute: str, operand: Any) -> Desc:
