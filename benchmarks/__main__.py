@@ -30,6 +30,8 @@ SUITES = {
     "held": "the bytes that a compiled matmul holds for each 4-bit weight",
     "nchw": "the same convolutions in NCHW, against our channels-last",
     "resnet": "the whole of ResNet-50, against ONNX Runtime",
+    "chat": "SmolLM2's tokens a second, against transformers; names are like 'int4 reply' and 'bf16 prompt'",
+    "perplexity": "SmolLM2's, with each type of weights; names are like 'int4 with int8 activations'",
     "scaling": "the most threads against one, on a large convolution and a large matmul",
     "calls": "the cost of a tiny matmul called from Python",
     "start": "import time, compile time and memory, in fresh processes",

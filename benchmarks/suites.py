@@ -99,18 +99,8 @@ def attention(selection: Selection) -> Iterator[Result]:
                 if selection.wants(f"{problem.name} {'backward' if backward else 'forward'}"):
                     side, *rivals = problems.sides(problem, threads)
                     yield _race(selection, group, problem, [side], rivals)
-    for name in filter(selection.wants, ("memory, forward", "memory, backward")):
-        problem = replace(problems.LONG, backward=name.endswith("backward"))
-        yield Figure(f"Attention {problem.name}: scratch {name}", problems.scratch_bytes(problem) / 1e6, "MB")
-
-
-def fusion(selection: Selection) -> Iterator[Result]:
-    if selection.wants((problem := Chain()).name):
-        for threads in selection.each_thread_count():
-            side, rival = problem.sides()
-            yield _race(
-                selection, Group("fusion", threads, "our separate calls", itemized=True), problem, [side], [rival]
-            )
+    if selection.wants("memory"):
+        yield from startup.attention_memory()
 
 
 def cliffs(selection: Selection) -> Iterator[Result]:
@@ -206,6 +196,28 @@ def resnet(selection: Selection) -> Iterator[Result]:
         times = race(sides, tolerance=1e-4, rounds=3 * selection.rounds)  # a burst holds few calls this long
         group = Group("ResNet-50 whole, batch 1", threads, "ONNX Runtime")
         yield Race(group, name, *times, sides[1].name, flops, flops / _peak_flops(threads))
+
+
+def chat(selection: Selection) -> Iterator[Result]:
+    from . import language  # slow to import
+
+    for name in language.PRECISIONS:
+        for threads in selection.each_thread_count():
+            for stage in language.STAGES:
+                if selection.wants(f"{name} {stage.name}"):
+                    group = Group(f"SmolLM2, {stage.title}", threads, "transformers in bf16", itemized=True)
+                    times = stage.race(name, threads, selection.rounds)
+                    flops, nbytes, arithmetic = stage.work(name)
+                    limit = max(flops / _peak_flops(threads, arithmetic), nbytes / _bandwidth(threads, ROTATION))
+                    yield Race(group, f"{name} {stage.name}", *times, "sdpa", flops, limit)
+
+
+def perplexity(selection: Selection) -> Iterator[Result]:
+    from . import language
+
+    tw.set_num_threads(max(selection.threads))
+    for name in filter(selection.wants, language.PRECISIONS):
+        yield Figure(f"SmolLM2's perplexity in {name}", language.perplexity(name), "")
 
 
 def scaling(selection: Selection) -> Iterator[Result]:

@@ -147,6 +147,15 @@ def test_producers_write_into_a_concat_or_a_cache():
     assert fused(cached, integers(5, 8), integers(9, 20)) == ["matmul add reorder", "mul"]
 
 
+def test_an_update_that_nobody_sees_fuses():
+    def layer(x):
+        h = x @ integers(8, 8)
+        h += x
+        return tw.relu(h, out=h)
+
+    assert fused(layer, integers(5, 8)) == ["matmul add relu"]
+
+
 def test_writes_in_place_keep_their_order():
     def shifted(x):
         x[1:] = x[:-1] * 2

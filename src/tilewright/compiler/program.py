@@ -1,5 +1,6 @@
 """A compiled function."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,14 +8,14 @@ from typing import Any
 import numpy as np
 
 from tilewright.compiler import report, saved
-from tilewright.compiler.binding import Binder
+from tilewright.compiler.binding import AHEAD, Binder, Foresight
 from tilewright.compiler.engines import Arrays, CpuEngine, CpuRun, Engine, ReferenceEngine, Shortcut
 from tilewright.compiler.nesting import call_traced
 from tilewright.compiler.passes import planned
 from tilewright.compiler.signature import Signature
 from tilewright.compiler.trace import Handle, active
 from tilewright.core.arrays import addressable, is_addressable, is_torch
-from tilewright.core.dims import Symbolic
+from tilewright.core.dims import Sizes, Symbolic
 from tilewright.core.errors import InvalidArgument, Unsupported, invalid
 from tilewright.core.memory import Data, Memory, as_float, hand_back, is_number, layout_of, take_in
 from tilewright.core.tree import flattener, refill
@@ -22,8 +23,7 @@ from tilewright.cpu import isa
 from tilewright.cpu.threads import get_num_threads
 from tilewright.primitives.graph import Value
 
-BINDINGS = 256  # sets of run-time dimensions and layouts that a program remembers
-BINDINGS_WITH_BOUNDS = 8  # a position seldom comes again, and fresh memory for its table costs more than filling it
+BINDINGS = 256  # sets of run-time dimensions and layouts that a program without slice bounds remembers
 
 
 class Program:
@@ -43,7 +43,7 @@ class Program:
         self._scalars = {number: value for number, value in enumerate(graph.inputs) if value.is_weak}
         self._bounds = {number: graph.bounds[value] for number, value in self._scalars.items() if value in graph.bounds}
         self._written = [number for number, view in enumerate(plan.inputs) if view.buffer in plan.overwritten]
-        self._binder = Binder(signature, plan)
+        self._binder, self._foresight = Binder(signature, plan), Foresight()
         self._runs: dict[Any, Callable[[Arrays], list[Data]]] = {}
         self._has_one_result = isinstance(signature.outputs, Value)
         self._is_flat = not self._scalars and all(isinstance(nest, Value) for nest in signature.inputs)
@@ -115,17 +115,23 @@ class Program:
 
     def _prepared(self, data: Arrays) -> Callable[[Arrays], list[Data]]:
         bounds = {symbol: int(np.asarray(data[number])) for number, symbol in self._bounds.items()}
-        threads = get_num_threads()
-        key = (threads, *map(layout_of, data), *bounds.values())
-        if (run := self._runs.get(key)) is None:
-            run = self._engine.prepare(self._binder.bind(data, bounds), threads)
-            if not all(isinstance(item, Memory) or is_addressable(item) for item in data):
-                run = functools.partial(_through_copies, run, self._written, len(self._plan.inputs))
-            if len(self._runs) >= (BINDINGS_WITH_BOUNDS if bounds else BINDINGS):
+        layouts = (get_num_threads(), *map(layout_of, data))
+        if (run := self._runs.get((layouts, *bounds.values()))) is None:
+            if len(self._runs) >= (AHEAD if bounds else BINDINGS):
                 self._runs.clear()
-            self._runs[key] = run
+            run = self._bind(data, layouts, bounds)
+            with contextlib.suppress(InvalidArgument):  # the end of a cache, which only a real call is told of
+                for later in self._foresight.after(layouts, bounds):
+                    self._bind(data, layouts, later)
         if not bounds and isinstance(run, CpuRun) and run.shortcut and self._has_one_result:
             self._shortcut = run.shortcut if self._is_flat else functools.partial(self._flattened, run.shortcut)
+        return run
+
+    def _bind(self, data: Arrays, layouts: tuple[Any, ...], bounds: Sizes) -> Callable[[Arrays], list[Data]]:
+        run = self._engine.prepare(self._binder.bind(data, bounds), layouts[0])
+        if not all(isinstance(item, Memory) or is_addressable(item) for item in data):
+            run = functools.partial(_through_copies, run, self._written, len(self._plan.inputs))
+        self._runs[(layouts, *bounds.values())] = run
         return run
 
 

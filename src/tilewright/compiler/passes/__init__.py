@@ -15,13 +15,20 @@ from tilewright.compiler.passes.folding import mark_constants
 from tilewright.compiler.passes.inline import inline, inline_generators, inline_into_passes
 from tilewright.compiler.passes.layouts import choose_layouts
 from tilewright.compiler.passes.quantized import keep_quantized
+from tilewright.compiler.passes.renaming import rename_updates
 from tilewright.compiler.passes.reuse import reuse_buffers
 from tilewright.compiler.passes.rows import fuse_rows
 from tilewright.cpu.isa import Isa
 from tilewright.primitives.graph import Graph
 
 # For what needs the operations' meaning, in order. Nodes that a pass leaves unread are never lowered.
-ON_RECORDS: list[Callable[[Graph], Graph]] = [recognise_attention, keep_quantized, fold_batch_norms, choose_layouts]
+ON_RECORDS: list[Callable[[Graph], Graph]] = [
+    rename_updates,
+    recognise_attention,
+    keep_quantized,
+    fold_batch_norms,
+    choose_layouts,
+]
 # For the rest. These see only loops, formulas and index maps, so they serve every primitive and every engine.
 ON_KERNELS = [share_common, inline_generators, inline, fuse_epilogues, fuse_rows, inline_into_passes, reuse_buffers]
 
