@@ -2,7 +2,6 @@
 
 import functools
 import math
-import tracemalloc
 from dataclasses import dataclass
 
 import numpy as np
@@ -62,7 +61,6 @@ class Attention:
 
 TRAINED = [Attention(8, 12, 12, 384, 384, 64), Attention(1, 32, 8, 1024, 1024, 128, causal=True)]
 PROBLEMS = [*TRAINED, Attention(1, 32, 8, 1, 4096, 128)]
-LONG = Attention(1, 2, 2, 16384, 16384, 64, causal=True)
 
 
 def sides(problem: Attention, threads: int) -> list[Side]:
@@ -78,19 +76,6 @@ def sides(problem: Attention, threads: int) -> list[Side]:
         *attention_onednn.sides(*operands, problem.causal),
         Side("torch", call, lambda: call().float().numpy()),
     ]
-
-
-def scratch_bytes(problem: Attention) -> int:
-    """What compiling and the first call allocate, beyond the operands and the results."""
-    *operands, diff = problem.operands()
-    out = problem.operands()[:3] if problem.backward else diff
-    function, inputs = (tw.backward.attention, [diff, *operands]) if problem.backward else (tw.attention, operands)
-    tracemalloc.start()
-    try:
-        tw.compile(functools.partial(function, causal=problem.causal), *inputs)(*inputs, out=out)
-        return tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
 
 
 def _our_backward(problem: Attention, operands: list[np.ndarray], diff: np.ndarray) -> Side:

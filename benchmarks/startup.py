@@ -36,6 +36,23 @@ classify.main()
 print(re.search(r"VmHWM:\\s*(\\d+) kB", open("/proc/self/status").read())[1])
 """
 
+# The results are written once beforehand, so that their pages count among the operands'.
+ATTENTION = """
+import re
+import numpy as np
+import tilewright as tw
+def peak():
+    return int(re.search(r"VmHWM:\\s*(\\d+) kB", open("/proc/self/status").read())[1])
+query, key, value, dst, *gradients = np.random.default_rng(0).random((7, 1, 2, 16384, 128), np.float32)
+operands, before = (query, key, value), peak()
+stats = tw.attention(*operands, causal=True, return_stats=True, out=dst)[1]
+forward = peak()
+def backward(dst, stats, *operands):
+    return tw.backward.attention(dst, *operands, causal=True, dst=dst, stats=stats)
+tw.compile(backward, dst, stats, *operands)(dst, stats, *operands, out=tuple(gradients))
+print(forward - before, peak() - before)
+"""
+
 
 def import_time() -> Iterator[Figure]:
     with tempfile.TemporaryDirectory() as cache:
@@ -57,6 +74,13 @@ def compile_times() -> Iterator[Figure]:
 def peak_memory() -> Iterator[Figure]:
     with tempfile.TemporaryDirectory() as cache:
         yield Figure("Peak memory of the example, with an empty cache", _run(MEMORY, cache)[0] * 1024 / 1e6, "MB")
+
+
+def attention_memory() -> Iterator[Figure]:
+    with tempfile.TemporaryDirectory() as cache:
+        for passes, grown in zip(("forward", "both passes"), _run(ATTENTION, cache)):
+            name = f"Attention over 16,384 tokens, {passes}: memory beyond its operands, compiling included"
+            yield Figure(name, grown * 1024 / 1e6, "MB")
 
 
 def _run(script: str, cache: str) -> list[float]:

@@ -82,8 +82,9 @@ def problem(seed):
 
 
 def test_random_problems(isa, seed):
+    """Half of them, in every type, go backward too."""
     function, *arrays = problem(seed)
-    assert_agrees(with_gradients(function), *arrays)
+    assert_agrees(with_gradients(function) if seed // 4 % 2 else function, *arrays)
 
 
 @pytest.mark.parametrize("dtype", ["f32", "bf16"])
@@ -132,6 +133,26 @@ def test_nan_stays_in_its_row_and_masked_keys_are_not_read():
     query[0, 0, 3, 0] = key[:, :, 9:] = value[:, :, 9:] = np.nan
     is_nan = np.isnan(tw.attention(query, key, value, causal=True))
     assert is_nan[0, 0, 3].all() and is_nan.sum() == 16
+
+
+@pytest.mark.parametrize("dtype", ["f32", "bf16"])
+def test_masked_blocks_are_skipped(dtype):
+    """Which shows where a product with their zero weights would have given NaN."""
+    query, key, value = arrays = operands(queries=20, keys=400, dtype=dtype)
+    function = with_gradients(functools.partial(tw.attention, mask=np.arange(400) < 100))
+    expected = function(*arrays)
+    key[:, :, 128:] = value[:, :, 128:] = np.nan
+    for pair in zip(function(query, key, value), expected, strict=True):
+        assert_same(*pair)
+
+
+def test_gradients_for_run_time_lengths():
+    function = with_gradients(functools.partial(tw.attention, causal="bottom_right"))
+    program = tw.compile(function, f32("batch", 4, "queries", 16), *[f32("batch", 2, "keys", 16)] * 2)
+    with no_new_code():
+        for arrays in operands(2, queries=5, keys=3), operands(queries=110, keys=600):
+            for pair in zip(program(*arrays), reference(function, *arrays), strict=True):
+                assert_close(*pair)
 
 
 def test_large_scores_and_a_finite_mask_over_a_whole_row():

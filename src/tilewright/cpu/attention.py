@@ -12,7 +12,6 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from tilewright.core.dims import ceil_div
-from tilewright.core.dtypes import BOOL
 from tilewright.cpu import attention_direct
 from tilewright.cpu.attention_parts import (
     COLUMN,
@@ -59,7 +58,6 @@ class Forward(ScoresCode):
     value: Expr
     score: Expr
     weight: Expr
-    allowed: Expr | None
     second_pass: bool
     is_direct: bool  # whether keys and values are read where they lie. Every tile is then whole.
     results: tuple[Store, ...]
@@ -135,35 +133,10 @@ class _Task(Task):
             with e.loop(0, self.height, self.tile.rows) as top:
                 height = (self.height - top).minimum(self.tile.rows)
                 stop = (self.stop(self.top + top + height - 1) - origin).minimum(keys.count)
-                block = self._trimmed(_Block(top, height, origin, zero, stop))
+                ends = self.trimmed(self.tile, Extent(ROW, self.top + top, height), Extent(KEY, origin, stop))
+                block = _Block(top, height, origin, *ends)
                 with e.when(block.start < block.stop):
                     self._tile(block, sums, mixes)
-
-    def _trimmed(self, block: _Block) -> _Block:
-        """Without the panels at either end that are masked for every row."""
-        e, allowed, width = self.e, self.code.allowed, self.tile.width
-        if allowed is None:
-            return block
-
-        def is_needed(start: Value, stop: Value) -> Value:
-            found = [e.constant(0, BOOL, self.tile.lanes)]
-            with e.loop(0, block.height, 1, found) as row:
-                row = self.top + block.top + row
-                for group in self.over_keys(self.tile, row, block.origin, start, stop, stop, found):
-                    found[0] = functools.reduce(operator.or_, (or_else(p, allowed, 0) for _, p in group), found[0])
-            return across_lanes(found[0], operator.or_)
-
-        ends = [block.start, block.stop]
-        with e.when(ends[0] < ends[1], ends), e.repeat(ends) as again:
-            last = (ends[1] - 1) // width * width
-            is_kept = is_needed(last, ends[1])
-            ends[1] = is_kept.select(ends[1], last)
-            again(~is_kept & (last > 0))
-        with e.when(ends[1] > width, ends), e.repeat(ends) as again:
-            is_kept = is_needed(ends[0], ends[0] + width)
-            ends[0] = is_kept.select(ends[0], ends[0] + width)
-            again(~is_kept & (ends[0] + width < ends[1]))
-        return block._replace(start=ends[0], stop=ends[1])
 
     def _tile(self, block: _Block, sums: bool, mixes: bool) -> None:
         e, second = self.e, self.code.second

@@ -141,6 +141,7 @@ class _Task(Task):
         with e.loop(self.top, self.bottom, header.row_block) as top:
             rows = Extent(ROW, top, (self.bottom - top).minimum(header.row_block))
             seen = keys._replace(count=(self.stop(top + rows.count - 1) - keys.start).minimum(keys.count))
+            seen = seen._replace(count=self.trimmed(self.tile, rows, seen)[1])
             with e.when(seen.count > 0):
                 self._block(rows, seen)
         with e.when(self.does_keys):

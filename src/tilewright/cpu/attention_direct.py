@@ -15,6 +15,7 @@ def multiply(task: Task, gemm: Gemm, key: Expr, value: Expr, queries: Value, key
     e, dot, (rows, _, lanes) = task.e, gemm.dot, gemm.tile
     together = min(1 << ((e.isa.registers - 2) // (rows + 1)).bit_length() - 1, lanes)
     pitch, vector_bytes = gemm.padded(task.sizes[DEPTH]) * gemm.element_bytes, lanes * dot.total.bits // 8
+    unroll = gemm.tile.vectors if key.op == "load" else 1  # decoding needs the registers
     partials = e.stack(lanes // together * rows * vector_bytes)
     with e.loop(0, keys.count, lanes) as first:
         with e.loop(0, lanes // together) as group:
@@ -22,7 +23,7 @@ def multiply(task: Task, gemm: Gemm, key: Expr, value: Expr, queries: Value, key
             for line in lines:
                 task.prefetch(value, {KEY: line}, COLUMN)
             sums = [e.constant(0, dot.total, lanes)] * (rows * together)
-            for vectors in task.vectors(task.sizes[DEPTH], lanes * dot.depth, gemm.tile.vectors, sums):
+            for vectors in task.vectors(task.sizes[DEPTH], lanes * dot.depth, unroll, sums):
                 for depth, count in vectors:
                     points = (task.point({KEY: line, DEPTH: depth}, DEPTH, lanes * dot.depth, count) for line in lines)
                     words = [or_else(point, key, 0).reinterpret(word_type(dot), lanes) for point in points]
@@ -60,12 +61,17 @@ def mix(task: Task, gemm: Gemm, key: Expr, value: Expr, weights: list[Value], ke
             e.store(place, total)
 
 
-def _added_up(vectors: list[Value], span: int) -> Value:
-    """At each stage, lanes `span` apart are added, and that bit of the lane's number comes to say of which vector."""
+def _added_up(vectors: list[Value], held: int) -> Value:
+    """Each vector has partial sums for `held` keys, and the outcome for all of theirs.
+
+    Neighbours are added, first within each 128 bits and then those blocks whole, since each takes one instruction.
+    """
     while len(vectors) > 1:
-        lanes = vectors[0].lanes
-        low = [lane - span + lanes if lane & span else lane for lane in range(lanes)]
-        high = [pick + span for pick in low]
-        vectors = [a.shuffle(low, b) + a.shuffle(high, b) for a, b in zip(vectors[::2], vectors[1::2])]
-        span *= 2
+        lanes, block = vectors[0].lanes, 128 // vectors[0].dtype.bits
+        unit, group = (1, block) if held < block else (block, lanes)
+        starts = (top + source for top in range(0, lanes, group) for source in (0, lanes))
+        even = [start + lane for start in starts for lane in range(group) if lane // unit % 2 == 0]
+        odd = [pick + unit for pick in even]
+        vectors = [a.shuffle(even, b) + a.shuffle(odd, b) for a, b in zip(vectors[::2], vectors[1::2])]
+        held *= 2
     return vectors[0]

@@ -4,7 +4,7 @@ import itertools
 from typing import Any
 
 from tilewright.core.arrays import CACHE_LINE
-from tilewright.core.dims import Sizes, ceil_div, evaluate, is_static, product
+from tilewright.core.dims import Sizes, ceil_div, evaluate, is_static, minimum, product
 from tilewright.cpu import attention, attention_backward, blocking, jit
 from tilewright.cpu.attention import weight_pitch
 from tilewright.cpu.attention_parts import Gemm, lies_along, rounded_up, size_of
@@ -23,7 +23,7 @@ from tilewright.kernels.attention import (
     OverScores,
     Product,
 )
-from tilewright.kernels.attention_pieces import in_pieces
+from tilewright.kernels.attention_pieces import in_pieces, with_queries
 from tilewright.kernels.formula import Expr
 from tilewright.kernels.plan import Dot, Kernel, Store
 
@@ -34,12 +34,18 @@ FEW_ROWS, FEW_BATCHES, PIECE = 32, 64, 256  # below the first two, the keys are 
 
 
 def with_pieces(kernel: Attention) -> list[Kernel]:
-    batches, rows = product(kernel.sizes[: kernel.batches]), product(kernel.sizes[kernel.batches : kernel.column])
-    columns, keys = kernel.sizes[kernel.column : kernel.depth]
-    is_few = isinstance(rows, int) and rows <= FEW_ROWS and (not is_static(batches) or batches < FEW_BATCHES)
-    is_long = not is_static(keys) or keys > PIECE
-    can_merge = not kernel.second_pass and is_static(columns) and columns != 0
-    return in_pieces(kernel, PIECE) if is_few and is_long and can_merge else [kernel]
+    """A run-time number of queries gets kernels for one query, as in decoding, and another for the other numbers."""
+    batches, heads = product(kernel.sizes[: kernel.batches]), product(kernel.sizes[kernel.batches : kernel.query])
+    queries, columns, keys = kernel.sizes[kernel.query : kernel.depth]
+    rows = heads * queries if is_static(queries) else heads
+    if kernel.second_pass or not is_static(columns) or columns == 0 or not isinstance(rows, int) or rows > FEW_ROWS:
+        return [kernel]
+    has_work_enough = isinstance(batches, int) and batches >= FEW_BATCHES
+    if is_static(queries):
+        is_short = isinstance(keys, int) and keys <= PIECE
+        return [kernel] if is_short or has_work_enough else in_pieces(kernel, PIECE)
+    is_one = 2 * minimum(queries, 1) - minimum(queries, 2)
+    return [with_queries(kernel, queries - is_one), *in_pieces(with_queries(kernel, 1), PIECE, runs=is_one)]
 
 
 class _Launch:
@@ -47,13 +53,14 @@ class _Launch:
         self.kernel, self.isa, self.fields, self.codes = kernel, isa, Fields(), list[jit.Code]()
         # Head sizes are few, and the loops over them short, so each has code of its own.
         heads = [kernel.sizes[axis] for axis in (kernel.column, kernel.depth)]
-        self.known = (0, 1, *filter(is_static, heads))
+        self.known = (0, 1, *(size for size in heads if isinstance(size, int)))
         sizes = (
             self.fields.number(n, self.known if axis in (kernel.column, kernel.depth) else (1,))
             for axis, n in enumerate(kernel.sizes)
         )
         stop = self.fields.abstract([kernel.bounds()[kernel.key][1]])[0]
-        self.shared: Any = isa, tuple(sizes), kernel.batches, stop
+        allowed = None if kernel.allowed is None else self.abstract(kernel.allowed)[0]
+        self.shared: Any = isa, tuple(sizes), kernel.batches, stop, allowed
         self.rows = product(kernel.sizes[kernel.batches : kernel.column])
         self.counts = product(kernel.sizes[: kernel.batches]), self.rows, *kernel.sizes[kernel.column :]
         self.widest = Tile.choose(isa, kernel.real, MOST_KEYS)
@@ -95,9 +102,8 @@ class AttentionLaunch(_Launch):
         self.is_direct, self.widest = bool(height), self.widest._replace(rows=height or self.widest.rows)
         self.gemms = self.gemm(first.dot, kernel.key), self.gemm(second.dot, kernel.column)
         formulas = self.abstract(first.a, first.b, second.b, kernel.score, second.a)
-        allowed = None if kernel.allowed is None else self.abstract(kernel.allowed)[0]
         stores = map(self.stores, (kernel.results, kernel.statistics))
-        parts: Any = *self.gemms, *formulas, allowed, kernel.second_pass, self.is_direct, *stores
+        parts: Any = *self.gemms, *formulas, kernel.second_pass, self.is_direct, *stores
         self.driver = self.load(attention.Forward(*self.shared, *parts))
         full = self.widest.rows
         heights = {min(self.rows, full), self.rows % full} if isinstance(self.rows, int) else range(1, full + 1)
@@ -121,9 +127,10 @@ class AttentionLaunch(_Launch):
         return next((self.rows // n for n in (1, 2) if self.rows % n == 0 and self.rows // n <= self.widest.rows), 0)
 
     def call(self, sizes: Sizes, places: Places, threads: int) -> Call:
-        batches, rows, columns, keys, depth = (evaluate(count, sizes) for count in self.counts)
-        if not batches * rows:
+        counts = (evaluate(count, sizes) for count in self.counts)
+        if not (batches := next(counts)) * (rows := next(counts)):
             return Call(self.driver, 0, [], 0)
+        columns, keys, depth = counts
         (first, second), tile, real = self.gemms, self.widest, size_of(self.kernel.real)
         staged = depth * first.element_bytes + columns * second.element_bytes
         key_block = self.key_block(keys, staged, blocking.block_bytes() // 2)

@@ -81,6 +81,7 @@ class ScoresCode(Code):
     sizes: tuple[Any, ...]
     batches: int
     stop: Expr  # the first key that a query does not see
+    allowed: Expr | None
 
 
 class Task:
@@ -88,7 +89,7 @@ class Task:
 
     def __init__(self, code: ScoresCode, frame: Frame, number: Value) -> None:
         """`number` counts the batches."""
-        self.frame, self.e, self._stop = frame, frame.e, code.stop
+        self.frame, self.e, self._stop, self._allowed = frame, frame.e, code.stop, code.allowed
         self.sizes = [*map(frame.number, code.sizes)]
         self.batch = unravel(number, self.sizes[: code.batches])
         self._row_sizes = [self.sizes[QUERY], *self.sizes[code.batches : QUERY]]
@@ -141,6 +142,30 @@ class Task:
         with e.loop(whole, end, lanes, carried) as first:
             key = origin + (first < stop).select(first, 0)
             yield [(first, self.point({ROW: row, KEY: key}, KEY, lanes, stop - first))]
+
+    def trimmed(self, tile: Tile, rows: "Extent", keys: "Extent") -> list[Value]:
+        """From where to where among the keys, without the panels at either end that are masked for every row."""
+        e, allowed, width, ends = self.e, self._allowed, tile.width, [self.e.constant(0), keys.count]
+        if allowed is None:
+            return ends
+
+        def is_needed(start: Value, stop: Value) -> Value:
+            found = [e.constant(0, BOOL, tile.lanes)]
+            with e.loop(rows.start, rows.start + rows.count, 1, found) as row:
+                for group in self.over_keys(tile, row, keys.start, start, stop, stop, found):
+                    found[0] = functools.reduce(operator.or_, (or_else(p, allowed, 0) for _, p in group), found[0])
+            return across_lanes(found[0], operator.or_)
+
+        with e.when(ends[1] > 0, ends), e.repeat(ends) as again:
+            last = (ends[1] - 1) // width * width
+            is_kept = is_needed(last, ends[1])
+            ends[1] = is_kept.select(ends[1], last)
+            again(~is_kept & (last > 0))
+        with e.when(ends[1] > width, ends), e.repeat(ends) as again:
+            is_kept = is_needed(ends[0], ends[0] + width)
+            ends[0] = is_kept.select(ends[0], ends[0] + width)
+            again(~is_kept & (ends[0] + width < ends[1]))
+        return ends
 
     def stage_rows(self, gemm: Gemm, formula: Expr, axis: int, start: Value, stop: Value, target: Value) -> None:
         """As `a`: row after row, each along `axis`."""

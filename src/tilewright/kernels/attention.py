@@ -49,6 +49,11 @@ class OverScores(Kernel):
     def real(self) -> DType:
         return self.folds[PRODUCT].term.dtype
 
+    @property
+    def allowed(self) -> Expr | None:
+        """What is known without any product: a score where this is false adds nothing to any sum."""
+        raise NotImplementedError
+
     def product(self, fold: int) -> Product:
         term = self.folds[fold].term
         return Product(term.operands[0], term.operands[1], term.detail)
@@ -83,11 +88,7 @@ class Attention(OverScores):
 
     @property
     def allowed(self) -> Expr | None:
-        """What is known without the product: where this is false, the score is -inf and the weight is 0."""
-        score = self.score
-        if self.second_pass or score.op != "select" or score.operands[2] is not const(-math.inf, score.dtype):
-            return None
-        return None if nodes(score.operands[:1], "total") else score.operands[0]
+        return None if self.second_pass else known_condition(self.score, -math.inf)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -102,8 +103,20 @@ class AttentionBackward(OverScores):
     is made at every score, and then there is no span.
     """
 
+    @property
+    def allowed(self) -> Expr | None:
+        slope, weight = (known_condition(self.product(fold).a, 0) for fold in (DIFF_KEY, DIFF_VALUE))
+        return slope if slope is weight and not self.stores_of(None) else None
+
     def stores_of(self, fold: int | None) -> list[Store]:
         """Those that read that sum; for None, those that are made at every score."""
         sums = {total(self.real, number): number for number in (DIFF_QUERY, DIFF_KEY, DIFF_VALUE)}
         read = [{sums[node] for node in nodes(store, "total") if node in sums} for store in self.stores]
         return [store for store, found in zip(self.stores, read) if (fold in found if fold else not found)]
+
+
+def known_condition(formula: Expr, otherwise: float) -> Expr | None:
+    """A condition that reads no total, and without which the formula is `otherwise`."""
+    if formula.op != "select" or formula.operands[2] is not const(otherwise, formula.dtype):
+        return None
+    return None if nodes(formula.operands[:1], "total") else formula.operands[0]

@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 
 from tilewright.core.desc import Desc
-from tilewright.core.dims import ceil_div, maximum
+from tilewright.core.dims import Dim, ceil_div, maximum
 from tilewright.kernels import functions
 from tilewright.kernels.attention import MASS, MIXTURE, PEAK, Attention
 from tilewright.kernels.formula import ZERO, index, loop, reindex, rewrite, total
@@ -12,10 +12,17 @@ from tilewright.kernels.plan import Fold, Kernel, Reduce, Span, Store, moved
 from tilewright.kernels.view import View
 
 
-def in_pieces(kernel: Attention, length: int) -> list[Kernel]:
-    """One kernel takes each piece of `length` keys as a batch of its own, and a second merges their sums."""
+def with_queries(kernel: Attention, count: Dim) -> Attention:
+    return replace(kernel, sizes=(*kernel.sizes[: kernel.query], count, *kernel.sizes[kernel.column :]))
+
+
+def in_pieces(kernel: Attention, length: int, runs: Dim = 1) -> list[Kernel]:
+    """One kernel takes each piece of `length` keys as a batch of its own, and a second merges their sums.
+
+    Where `runs` is 0 and not 1, they have nothing to do.
+    """
     real, kept, piece = kernel.real, kernel.sizes[: kernel.kept], kernel.batches
-    pieces = maximum(ceil_div(kernel.sizes[kernel.key], length), 1)
+    pieces = maximum(ceil_div(kernel.sizes[kernel.key], length), 1) * runs
     shapes = {PEAK: (*kept[:-1], 1), MASS: (*kept[:-1], 1), MIXTURE: kept}
     partials = {fold: View.new(Desc.dense((pieces, *shape), real)) for fold, shape in shapes.items()}
 
@@ -39,5 +46,6 @@ def in_pieces(kernel: Attention, length: int) -> list[Kernel]:
     kernels: list[Kernel] = [first]
     for shape, stores, count in (kept, kernel.results, 3), (shapes[PEAK], kernel.statistics, 2):
         if made := tuple(Store(*rewrite(store, given=merged)) for store in stores):
-            kernels.append(Reduce(sizes=(*shape, pieces), reduced=1, folds=folds[:count], stores=made, ops=kernel.ops))
+            sizes = (*shape[:-2], shape[-2] * runs, shape[-1], pieces)
+            kernels.append(Reduce(sizes=sizes, reduced=1, folds=folds[:count], stores=made, ops=kernel.ops))
     return kernels

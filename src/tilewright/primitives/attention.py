@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from tilewright.core.dims import Shape, is_static
+from tilewright.core.dims import Shape
 from tilewright.core.dtypes import BOOL, F32, F64, DType
 from tilewright.core.errors import Unsupported
 from tilewright.core.tree import map_leaves
@@ -96,9 +96,10 @@ class Scored(Operation):
 
 def scores_of(ask: Checker, query: Shape, shared: Shape, keys: Any) -> Shape:
     leading = query[:-2]
-    if leading and is_static(leading[-1], shared[-1]) and 1 not in (leading[-1], shared[-1]):
-        if leading[-1] != shared[-1] and (shared[-1] == 0 or leading[-1] % shared[-1] or leading[-1] == 0):
-            raise ask.error("key", f"a number of heads that divides query's {leading[-1]}", shared[-1])
+    heads, fewer = (leading[-1], shared[-1]) if leading else (1, 1)
+    if isinstance(heads, int) and isinstance(fewer, int) and heads != fewer and 1 not in (heads, fewer):
+        if 0 in (heads, fewer) or heads % fewer:
+            raise ask.error("key", f"a number of heads that divides query's {heads}", fewer)
         shared = (*shared[:-1], 1)
     return *ask.broadcast("key", shared, leading), query[-2], keys
 
@@ -122,7 +123,7 @@ class Attention(Scored):
 
     @property
     def filled(self) -> dict[str, Value]:
-        mask = self.inner_dropout and self.inner_dropout.mask
+        mask = None if self.inner_dropout is None else self.inner_dropout.mask
         return {} if mask is None else {"dropout.mask": mask}
 
     def lower(self, plan: Lowering) -> None:

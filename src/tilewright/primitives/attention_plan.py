@@ -170,6 +170,8 @@ def backward(op: "AttentionGradient", plan: Lowering) -> None:
     if op.slope is not None:
         slope = op.slope.formula(plan, loops.shape, loops.scaled(), diff_score)
     slope, weight = (loops.computed_factor(formula, dot) for formula in (slope, loops.weight(probability)))
+    if not sees_all and (allowed := kernels.known_condition(score, -math.inf)) is not None:
+        slope, weight = (loops.placed(allowed).select(factor, 0) for factor in (slope, weight))
     pairs = (query, key), (diff, value), (slope, key), (slope, query), (weight, diff)
 
     sums = [total(real, n) for n in (kernels.DIFF_QUERY, kernels.DIFF_KEY, kernels.DIFF_VALUE)]
