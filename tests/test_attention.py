@@ -216,7 +216,7 @@ def test_new_lengths_compile_and_copy_nothing(dtype, queries):
     keys = tw.Desc((1, 3, "keys", 64), dtype)
     program = tw.compile(function, tw.Desc((1, 9, queries, 64), dtype), keys, keys)
     with no_new_code():
-        for count, length in (1, 1), (3, 2), (40, 257), (2, 1999):
+        for count, length in (1, 0), (1, 1), (0, 5), (3, 2), (1, 600), (40, 257), (2, 1999):
             arrays = query[:, :, : 1 if queries == 1 else count].copy(), *(part[:, :, :length] for part in cache)
             assert_close(program(*arrays), reference(function, *arrays))
     assert peak_bytes(lambda: program(*arrays)) < cache[0].nbytes / 10

@@ -4,7 +4,7 @@ import itertools
 from typing import Any
 
 from tilewright.core.arrays import CACHE_LINE
-from tilewright.core.dims import Sizes, ceil_div, evaluate, is_static, minimum, product
+from tilewright.core.dims import Sizes, ceil_div, evaluate, is_static, product
 from tilewright.cpu import attention, attention_backward, blocking, jit
 from tilewright.cpu.attention import weight_pitch
 from tilewright.cpu.attention_parts import Gemm, lies_along, rounded_up, size_of
@@ -44,7 +44,7 @@ def with_pieces(kernel: Attention) -> list[Kernel]:
     if is_static(queries):
         is_short = isinstance(keys, int) and keys <= PIECE
         return [kernel] if is_short or has_work_enough else in_pieces(kernel, PIECE)
-    is_one = 2 * minimum(queries, 1) - minimum(queries, 2)
+    is_one = 1 // queries  # and 0 where there are none
     return [with_queries(kernel, queries - is_one), *in_pieces(with_queries(kernel, 1), PIECE, runs=is_one)]
 
 

@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 
 from tilewright.core.desc import Desc
-from tilewright.core.dims import Dim, ceil_div, maximum
+from tilewright.core.dims import Dim, ceil_div
 from tilewright.kernels import functions
 from tilewright.kernels.attention import MASS, MIXTURE, PEAK, Attention
 from tilewright.kernels.formula import ZERO, index, loop, reindex, rewrite, total
@@ -22,7 +22,7 @@ def in_pieces(kernel: Attention, length: int, runs: Dim = 1) -> list[Kernel]:
     Where `runs` is 0 and not 1, they have nothing to do.
     """
     real, kept, piece = kernel.real, kernel.sizes[: kernel.kept], kernel.batches
-    pieces = maximum(ceil_div(kernel.sizes[kernel.key], length), 1) * runs
+    pieces = ceil_div(kernel.sizes[kernel.key], length) * runs
     shapes = {PEAK: (*kept[:-1], 1), MASS: (*kept[:-1], 1), MIXTURE: kept}
     partials = {fold: View.new(Desc.dense((pieces, *shape), real)) for fold, shape in shapes.items()}
 
