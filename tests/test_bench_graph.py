@@ -101,6 +101,12 @@ def test_mb_wins_and_leaves_weights_alone():
     assert [tensor.shape for tensor in graph_of("--mb=3", "int8").inputs] == [(3, 64), (64, 16), (16,)]
 
 
+def test_scales_follow_the_number_of_channels():
+    options = "--in-shapes=0:5x64 --op-attrs=0:qtype:per_channel*axis:0*scales:0.5x0.25"
+    attributes = graph_of(options, "int8").ops[0].attributes
+    assert (attributes["scales"], attributes["zps"]) == ((0.5, 0.25, 0.5, 0.25, 0.5), (120,) * 5)
+
+
 def test_types_kinds_attributes_and_properties_are_rewritten():
     assert {tensor.dtype for tensor in graph_of("--dt=bf16", "attention").tensors.values()} == {"bf16", "bool"}
     assert [tensor.dtype for tensor in graph_of("--dt=1:f16").inputs] == ["f32", "f16", "f32"]

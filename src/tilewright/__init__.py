@@ -1,6 +1,8 @@
 """Deep-learning kernels, generated from Python at run time."""
 
-from tilewright import graph
+import importlib
+from typing import TYPE_CHECKING
+
 from tilewright.api import backward, post
 from tilewright.api.attention import attention
 from tilewright.api.gradients import vjp
@@ -36,6 +38,17 @@ from tilewright.core.memory import Memory
 from tilewright.core.quantized import Quantized
 from tilewright.cpu.threads import get_num_threads, set_num_threads
 from tilewright.primitives.dropout import Dropout
+
+if TYPE_CHECKING:
+    from tilewright import graph
+else:
+
+    def __getattr__(name):
+        """The translators load when they are first used, which keeps the import quick."""
+        if name == "graph":
+            return importlib.import_module(f"{__name__}.{name}")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
 
 __all__ = [
     "Desc",

@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 import tilewright as tw
 from tilewright.bench import values
 from tilewright.bench.data import expand_tag
@@ -36,9 +38,13 @@ def rewritten(problem: Problem) -> Graph:
     tensors |= {id: replace(tensors[id], property=name) for id, name in problem["tensor-property"].items()}
     ops = [_changed(op, problem["op-kind"].get(op.id, op.kind), problem["op-attrs"].get(op.id, {})) for op in graph.ops]
     graph.fpmath = problem["attr-fpmath"] or graph.fpmath
-    graph = with_shapes(graph, ops, tensors, any(problem[name] for name in ("in-shapes", "op-attrs", "op-kind")))
+    is_stale = any(problem[name] for name in ("in-shapes", "op-attrs", "op-kind", "mb"))
+    graph = with_shapes(graph, [_with_scales(op, op, 1) for op in ops] if is_stale else ops, tensors, is_stale)
     if problem["mb"]:
         graph = with_shapes(graph, *_with_batch(graph, problem["mb"]), is_stale=True)
+    if is_stale:
+        given = {op.id: op for op in ops}
+        graph = with_shapes(graph, [_with_scales(op, given[op.id], _channels(op)) for op in graph.ops], graph.tensors)
     for tensor in graph.inputs:
         if None in (tensor.shape or ()):
             raise tw.InvalidArgument(f"tensor {tensor.id} has a size that is not known: give it with --in-shapes")
@@ -65,6 +71,22 @@ def with_shapes(graph: Graph, ops: Sequence[Op], tensors: Tensors, is_stale: boo
 def _copy(op: Op, tensors: Mapping[int, LogicalTensor]) -> Op:
     inputs, outputs = ([tensors[tensor.id] for tensor in side] for side in (op.inputs, op.outputs))
     return Op(op.kind, inputs, outputs, id=op.id, name=op.name, **op.attributes)
+
+
+def _with(op: Op, attributes: Mapping[str, Any]) -> Op:
+    return Op(op.kind, op.inputs, op.outputs, id=op.id, name=op.name, **{**op.attributes, **attributes})
+
+
+def _with_scales(op: Op, source: Op, count: int) -> Op:
+    """With `source`'s scales and zero points, cut or repeated, since a rewrite may change the number of channels."""
+    lists = {name: source.attributes.get(name) for name in ("scales", "zps") if "qtype" in op.attributes}
+    return _with(op, {name: np.resize(items, count) for name, items in lists.items() if items})
+
+
+def _channels(op: Op) -> int:
+    shape, axis = op.inputs[0].shape or () if op.inputs else (), op.attributes.get("axis", 0)
+    is_per_channel = op.attributes.get("qtype") == "per_channel" and -len(shape) <= axis < len(shape)
+    return (shape[axis] or 1) if is_per_channel else 1
 
 
 def _reshaped(tensor: LogicalTensor, given: InputShape) -> LogicalTensor:
@@ -113,8 +135,7 @@ def _with_batch(graph: Graph, size: int) -> tuple[list[Op], Tensors]:
 
     def with_batch(op: Op) -> Op:
         shapes = {name: shape for name in _BATCHED_SHAPES if (shape := op.attributes.get(name)) and shape[0] in old}
-        attributes = {**op.attributes, **{name: (size, *shape[1:]) for name, shape in shapes.items()}}
-        return Op(op.kind, op.inputs, op.outputs, id=op.id, name=op.name, **attributes)
+        return _with(op, {name: (size, *shape[1:]) for name, shape in shapes.items()})
 
     return [*map(with_batch, graph.ops)], graph.tensors | resized
 
