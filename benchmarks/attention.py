@@ -13,6 +13,8 @@ from . import attention_onednn
 from .tensors import Tensor
 from .timing import Side
 
+TORCH = f"torch {torch.__version__.partition('+')[0]}"
+
 
 @dataclass(frozen=True)
 class Attention:
@@ -74,7 +76,7 @@ def sides(problem: Attention, threads: int) -> list[Side]:
     return [
         Side("tilewright", functools.partial(program, *operands, out=out), lambda: out),
         *attention_onednn.sides(*operands, problem.causal),
-        Side("torch", call, lambda: call().float().numpy()),
+        Side(TORCH, call, lambda: call().float().numpy()),
     ]
 
 
@@ -92,7 +94,7 @@ def _torch_backward(problem: Attention, operands: list[np.ndarray], diff: np.nda
     leaves = [_tensor(operand).requires_grad_() for operand in operands]
     result = _torch_attention(problem, *leaves)
     call = functools.partial(torch.autograd.grad, result, leaves, _tensor(diff), retain_graph=True)
-    return Side("torch", call, lambda: torch.cat([part.flatten() for part in call()]).float().numpy())
+    return Side(TORCH, call, lambda: torch.cat([part.flatten() for part in call()]).float().numpy())
 
 
 def _torch_attention(problem: Attention, *operands: torch.Tensor) -> torch.Tensor:
