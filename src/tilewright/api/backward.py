@@ -97,7 +97,7 @@ def _saved(trace: Trace, name: str, forward: Forward, dst: Any, stats: Any) -> d
 
 
 def attention(diff_dst: Any, query: Any, key: Any, value: Any, *, score: Any = None, **keywords: Any) -> Any:
-    """The gradients of `tw.attention`: for query, key, value, and the mask if there is one."""
+    """The gradients of `tw.attention`: for query, key and value, and then for each further argument with an array."""
     return _attention(diff_dst, query, key, value, score=attending.traced_score(score, query, key, value), **keywords)
 
 
