@@ -135,6 +135,14 @@ def test_heads_are_split_and_merged_without_a_copy(tokens, isa):
     assert len(fused(heads, integers(2, 12, 10), inputs=[f32(2, tokens, 10)])) == 2
 
 
+def test_an_axis_is_merged_with_a_run_time_one_inside_it():
+    def function(x, y):
+        return (x + 1).transpose(0, 2, 1).reshape(y.shape) * y
+
+    inputs = f32("m", "n", 16), f32("m", 16 * f32("n").shape[0])
+    assert len(fused(function, integers(2, 5, 16), integers(2, 80), inputs=inputs)) == 1
+
+
 def test_producers_write_into_a_concat_or_a_cache():
     def joined(x):
         return tw.concat([tw.relu(x @ integers(8, 20)), x @ integers(8, 7), x * 2], 1)

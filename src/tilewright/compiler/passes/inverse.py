@@ -100,7 +100,8 @@ def position(filling: Filling, place: Expr, sizes: Shape) -> Position | None:
             factor = step // strides[digit]
             at[digit] += loop(axis) * factor
             period = extents[digit] // factor  # after so many steps, it would run on into the next axis
-            if digit == 0 or not isinstance(period, int) or _is_natural(extents[digit] - 1 - (count - 1) * factor):
+            fits = _is_natural(period - count) or _is_natural(extents[digit] - 1 - (count - 1) * factor)
+            if fits or digit == 0 or not isinstance(period, int):
                 highest[digit] += (count - 1) * factor
                 break
             if period < 2 or period * factor != extents[digit]:
