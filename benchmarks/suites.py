@@ -103,6 +103,13 @@ def attention(selection: Selection) -> Iterator[Result]:
         yield from startup.attention_memory()
 
 
+def fusion(selection: Selection) -> Iterator[Result]:
+    if selection.wants((problem := Chain()).name):
+        for threads in selection.each_thread_count():
+            group, (side, rival) = Group("fusion", threads, "our separate calls", itemized=True), problem.sides()
+            yield _race(selection, group, problem, [side], [rival])
+
+
 def cliffs(selection: Selection) -> Iterator[Result]:
     for problem in *shapes.memory_backward(), *shapes.memory_forward():
         if problem.name in ("group_norm backward", "reduce axis 0"):
