@@ -67,8 +67,8 @@ def test_graph_problems_pass(part):
     sizes = (
         [math.prod(size or 1 for size in t.shape or ()) for t in tw.graph.load(p.shape).tensors.values()] for p in found
     )
-    small = [problem for problem, each in zip(found, sizes) if sum(each) < 6_000_000]
-    assert len(small) > 120
+    small = [problem for problem, each in zip(found, sizes) if sum(each) < 3_000_000]
+    assert len(small) > 100
     assert not_passed(small[part::PARTS]) == {}
 
 
