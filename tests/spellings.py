@@ -23,12 +23,12 @@ class Spelling:
         shapes = [(*self.scores[:3], size), *((self.batch, self.groups, self.keys, n) for n in (size, width))]
         self.arrays, self.others = [self.normal(*shape) for shape in shapes], []
         self.heads = self.pick(self.by_broadcasting, self.by_repeating, self.as_more_rows, self.as_one_batch)
+        self.inf_as_zero, self.has_mask = differentiable or self.pick(False, True), False
         self.swaps, self.copies = rng.random(2) < 0.3, rng.random(3) < 0.3
         kinds = self.scale, self.cap, self.bias, self.padding, self.causal, self.causal, self.detour
         self.on_scores = [self.pick(*kinds)() for _ in range(rng.integers(4))]
         kinds = (self.dropout, self.detour, *[self.gate, self.quantization] * (not differentiable))
         self.on_probabilities = [self.pick(*kinds)() for _ in range(rng.integers(2 if differentiable else 3))]
-        self.inf_as_zero = differentiable or self.pick(False, True)
 
     def __call__(self, query, key, value, others):
         operands = query, key, value
@@ -86,7 +86,7 @@ class Spelling:
     def scale(self):
         factor = self.operand(np.full(self.pick((), (1,)), self.pick(0.3, -0.4), np.float32))
         ways = lambda x, o: x * factor(o), lambda x, o: factor(o) * x, lambda x, o: x / (1 / factor(o))
-        if any(getattr(self, "masks", ())):  # a negative factor would turn -inf round
+        if self.has_mask:  # a negative factor would turn -inf round
             return lambda x, _: x / 3
         return self.pick(*ways, lambda x, _: tw.eltwise(x, "linear", 0.3))
 
@@ -98,7 +98,7 @@ class Spelling:
         return self.pick(lambda x, o: x + bias(o), lambda x, o: bias(o) + x, lambda x, o: x - tw.relu(bias(o)))
 
     def masking(self, seen):
-        self.masks = [True]
+        self.has_mask = True
         fill = self.pick(lambda _: -INF, self.operand(np.float32([self.pick(-INF, -INF, -1e9, -2)])))
         return self.pick(
             lambda x, o: tw.select(seen(o), x, fill(o)),
@@ -132,6 +132,7 @@ class Spelling:
         )
 
     def dropout(self):
+        self.inf_as_zero |= self.keys < 16  # or it might drop every NaN of a row, and the kernel would still give NaN
         return lambda x, _: tw.eltwise(x, "linear", dropout=tw.Dropout(0.25, 7, 3))
 
     def gate(self):
@@ -140,3 +141,69 @@ class Spelling:
 
     def quantization(self):
         return lambda x, _: tw.dequantize(tw.quantize(x, "u8", scale=0.137))
+
+
+class Lookalike:
+    """Graphs near attention and its gradient, on cubes, so that every mix-up of axes or operands has a valid shape."""
+
+    def __init__(self, seed):
+        self.seed = seed
+        self.arrays = list(np.random.default_rng(seed).standard_normal((5, 4, 4, 4)))
+
+    def __call__(self, *inputs):
+        self.rng, self.inputs, self.seen = np.random.default_rng(self.seed), inputs, list(inputs)
+        query, key, value, diff, other = inputs
+        kind, self.may_write = self.rng.integers(3), True
+        if kind == 0:
+            results = [self.forward(query, key, value, other)]
+        elif kind == 1:
+            self.may_write = False
+            result, backward = tw.vjp(self.forward, query, key, value, other)
+            results = [result, *backward(diff)]
+        else:
+            results = self.backward(query, key, value, diff, other)
+        results = [x for x in results if self.rng.random() < 0.8] or results
+        return tuple(self.astray(x) * 1 for x in results)
+
+    def astray(self, x):
+        """Mostly `x` itself."""
+        self.seen.append(x)
+        other, order = self.seen[self.rng.integers(len(self.seen))], self.rng.permutation(3)
+        if self.rng.random() < 0.88 or x.shape != (4, 4, 4):
+            return x
+        if self.may_write and self.rng.random() < 0.2:
+            self.inputs[self.rng.integers(5)][1] = other[2]
+            return x
+        ways = [
+            lambda: other,
+            lambda: x + other,
+            lambda: x * other[:1],
+            lambda: x.transpose(*order),
+            lambda: x.reshape(2, 2, 2, 2, 2, 2).transpose(*self.rng.permutation(6)).reshape(4, 4, 4),
+            lambda: x.reshape(8, 8).T.reshape(4, 4, 4),
+            lambda: tw.tanh(x) * 2,
+            lambda: tw.select(tw.iota(x.shape, order[0]) >= tw.iota(x.shape, order[1]), x, 0),
+            lambda: tw.eltwise(x, "linear", dropout=tw.Dropout(0.3, int(order[0]))),
+            lambda: x - tw.reduce(other, "sum", order[0], keepdims=True),
+        ]
+        return ways[self.rng.integers(len(ways))]()
+
+    def product(self, a, b):
+        a, b = self.astray(a), self.astray(b)
+        return self.astray(turned(turned(b) @ turned(a)) if self.rng.random() < 0.3 else a @ b)
+
+    def scores(self, query, key, bias):
+        scores = self.astray(self.product(query, turned(key)) * 0.5 + bias)
+        axes = self.rng.permutation(3) if self.rng.random() < 0.3 else (1, 2)
+        seen = tw.iota(scores.shape, axes[0]) >= tw.iota(scores.shape, axes[1])
+        return tw.select(seen, scores, -INF) if self.rng.random() < 0.5 else scores
+
+    def forward(self, query, key, value, bias):
+        axis = self.rng.choice([0, 1, 2, 2, 2, 2])
+        return self.product(tw.softmax(self.scores(query, key, bias), axis, inf_as_zero=True), value)
+
+    def backward(self, query, key, value, diff, other):
+        p = self.astray(tw.eltwise(self.scores(query, key, other) - other[:, :, :1], "exp"))
+        diff_scores = self.astray(p * (self.product(diff, turned(value)) - other[:, :, 1:2]))
+        slope = self.astray(diff_scores * 0.5)
+        return [diff_scores, *map(self.product, (turned(p), slope, turned(slope)), (diff, key, query))]

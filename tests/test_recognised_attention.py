@@ -3,13 +3,15 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from spellings import INF, Spelling, turned
+from spellings import INF, Lookalike, Spelling, turned
 from support import reference
 
 import tilewright as tw
+from tilewright.compiler.passes.attention import recognise_attention
 from tilewright.kernels.attention import Attention, AttentionBackward
 from tilewright.kernels.plan import Contract
 from tilewright.primitives.attention import Scored
+from tilewright.reference.engine import run
 
 BF16 = ml_dtypes.bfloat16
 
@@ -65,6 +67,19 @@ def test_gradients_of_random_spellings(seed):
     diff = spelling.normal(*spelling.scores[:3], spelling.arrays[2].shape[-1])
     program = checked(with_gradients(spelling), diff, *spelling.arrays, spelling.others)
     assert products(program) == [Attention, AttentionBackward]
+
+
+def test_lookalikes_keep_their_meaning(seed):
+    """The reference engine runs the graph from before the pass and from after it, so that many can be tried."""
+    recognised = 0
+    for case in map(Lookalike, range(seed * 20, seed * 20 + 20)):
+        before = tw.compile(case, *case.arrays, engine="reference")._signature.graph
+        after = recognise_attention(before)
+        recognised += after is not before
+        ours, theirs = ([x.copy() for x in case.arrays] for _ in range(2))
+        for got, expected in zip((*run(after, ours, {}), *ours), (*run(before, theirs, {}), *theirs), strict=True):
+            np.testing.assert_allclose(got, expected, rtol=1e-8, atol=1e-8, strict=True, err_msg=f"case {case.seed}")
+    assert recognised > 0
 
 
 def plain(query, key, value):
@@ -166,6 +181,7 @@ LEFT_ALONE = {
         turned(tw.eltwise(turned(tw.softmax(q @ turned(k))), "linear", dropout=tw.Dropout(0.5, 1))) @ v
     ),
     "a head too large": lambda q, k, v, _: tw.softmax(q @ turned(k)) @ normal(24, 1100),
+    "two layers of weights": lambda q, *_: tw.softmax(q @ normal(8, 4)) @ normal(4, 9),
     "integers": lambda q, k, v, _: tw.softmax(q.astype("s8") @ turned(k.astype("s8"))) @ v,
 }
 

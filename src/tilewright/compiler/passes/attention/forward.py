@@ -13,7 +13,7 @@ from tilewright.core.tree import leaves
 from tilewright.primitives.attention import Attention
 from tilewright.primitives.attention_function import Function
 from tilewright.primitives.eltwise import Binary, Eltwise, Select
-from tilewright.primitives.graph import Node, Operand, Value
+from tilewright.primitives.graph import Node, Operand, Value, stored
 from tilewright.primitives.operation import first_type
 from tilewright.primitives.reorder import Reorder
 from tilewright.primitives.softmax import Softmax
@@ -34,10 +34,16 @@ class Forward:
 
     def run(self) -> None:
         match = self.match
-        if self.softmax is None or match.region.escapes:
+        if self.softmax is None or match.region.escapes or self._has_layers_of_weights():
             raise Unfit
         self._forward(match.sinks[0], splits_stats=False)
         match.commit()
+
+    def _has_layers_of_weights(self) -> bool:
+        """Two constant matrices, as in a router among experts, are packed once by plain products, which are faster."""
+        match, [sink] = self.match, self.match.sinks
+        is_constant = all(stored(laid.operand) in match.editor.graph.constants for laid in (match.key, sink.other))
+        return is_constant and set(match.key.factors) <= {*match.keys, *match.depth}
 
     def _scoring(self, lifts_scale: bool, less: Value | None = None) -> dict[str, Any]:
         """The fields that make the scores, `less` something for each query."""
