@@ -47,7 +47,8 @@ def test_any_order_of_sizes_gives_the_right_results(program):
 
 def test_a_new_position_is_still_checked(program):
     caches, x = np.zeros((LAYERS, ROOM, WIDTH), np.float32), integers(1, WIDTH)
-    program(x * 0, ROOM - 1, caches)
+    for position in range(ROOM - 10, ROOM):
+        program(x * 0, position, caches)
     for position in ROOM, -1:
         with refused("slice: "):
             program(x, position, caches)
@@ -57,8 +58,8 @@ def test_a_new_position_is_still_checked(program):
 def test_a_new_position_is_bound_once_for_all_layers(monkeypatch):
     program = tw.compile(layers, f32(1, WIDTH), 0, f32(LAYERS, ROOM, WIDTH))
     caches, x, calls, call = integers(LAYERS, ROOM, WIDTH), integers(1, WIDTH), [], ContractLaunch.call
-    for position in 200, 201:
+    for position in 200, 202:
         program(x, position, caches)
     monkeypatch.setattr(ContractLaunch, "call", lambda *arguments: calls.append(1) or call(*arguments))
-    program(x, 202, caches)
+    program(x, 204, caches)
     assert 0 < len(calls) < LAYERS

@@ -14,6 +14,7 @@ from tilewright.core.dims import Dim, Sizes, Symbol, Symbolic, evaluate, product
 from tilewright.core.errors import InvalidArgument, invalid
 from tilewright.core.memory import Data, Memory, desc_of, layout_of
 
+AHEAD = 16  # the most positions that are bound before they come
 _ALIGNED_FROM = 16 << 10  # bytes. Aligning a smaller result takes longer than it saves.
 
 
@@ -35,7 +36,7 @@ class Binder:
         self._shaping = symbols(dim for desc in descs for dim in (*desc.shape, *(desc.strides or ())))
         self._latest: tuple[Hashable, Binding] | None = None
 
-    def bind(self, data: Sequence[Data], bounds: dict[Symbol, int]) -> Binding:
+    def bind(self, data: Sequence[Data], bounds: Sizes) -> Binding:
         """`data` has the inputs, and then `out` if the caller gave one."""
         key = (*map(layout_of, data), *(size for symbol, size in bounds.items() if symbol in self._shaping))
         if (latest := self._latest) and latest[0] == key:
@@ -46,6 +47,23 @@ class Binder:
         binding = _bind(self, [*map(desc_of, data, places), *[None] * (len(places) - len(data))], dict(bounds))
         self._latest = key, binding
         return binding
+
+
+class Foresight:
+    """A decoder's weights sweep Python out of the caches, so binding one position costs as much as the next five."""
+
+    def __init__(self) -> None:
+        self._latest: tuple[Hashable, Sizes, int] = None, {}, 0
+
+    def after(self, layouts: Hashable, bounds: Sizes) -> list[Sizes]:
+        """The bounds that will follow these, if they have been counting up: more of them, the longer that lasts."""
+        earlier_layouts, earlier, count = self._latest
+        steps = {symbol: size - earlier.get(symbol, size) for symbol, size in bounds.items()}
+        is_counting = layouts == earlier_layouts and {*steps.values()} - {0} == {1}
+        count = min(2 * count + 1, AHEAD) if is_counting else 0
+        coming = [{symbol: size + n * steps[symbol] for symbol, size in bounds.items()} for n in range(1, count + 1)]
+        self._latest = layouts, [bounds, *coming][-1], count
+        return coming
 
 
 def _require(gaps: Iterable[tuple[Dim, str]], sizes: Sizes) -> None:

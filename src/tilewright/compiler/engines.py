@@ -1,5 +1,6 @@
 """Running a plan on arrays that are known to fit it."""
 
+import functools
 import itertools
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -81,7 +82,6 @@ class CpuRun:
     def __init__(self, engine: CpuEngine, binding: Binding, bound: Bound, threads: int) -> None:
         self.engine, self.binding, self.bound, self.threads = engine, binding, bound, threads
         self.allocators = {n: allocator(binding.descs[n]) for n in engine.numbers if not binding.fits[n]}
-        self.shortcut = self._shortcut() if len(engine.results) == 1 else None
 
     def __call__(self, arrays: Arrays) -> list[Data]:
         engine, taken = self.engine, self.take(arrays)
@@ -110,8 +110,9 @@ class CpuRun:
                 taken.append(copy(arrays[number], self.allocators[number](), self.engine.isa, self.threads))
         return taken
 
-    def _shortcut(self) -> Shortcut | None:
-        if not all(desc.is_array for desc in self.binding.descs):
+    @functools.cached_property
+    def shortcut(self) -> Shortcut | None:
+        if len(self.engine.results) != 1 or not all(desc.is_array for desc in self.binding.descs):
             return None
         run, [place] = self.bound.run, self.engine.results
         if place < self.engine.count:  # the result is an input, written in place

@@ -80,6 +80,9 @@ class ContractLaunch:
 
         self.turns = 4 if typical_rows > 3 * self.tile.rows else 2
         self.fixed_boxes = regions.boxes(kernel, {}) if symbols(kernel.dims()) <= {STEP} else None
+        slides = (dim for slide in kernel.slides for dim in slide)
+        self._shaping = [*symbols([*kernel.sizes, *slides, *(term.stride for term in a.terms)])]
+        self._latest: tuple[tuple[int, ...], Call] | None = None
         self.codes: list[jit.Code] = []
         self.variants: dict[blocking.Source, tuple[jit.Loaded, dict[int, list[jit.Loaded]]]] = {}
         for source in self._sources():
@@ -89,6 +92,18 @@ class ContractLaunch:
             self.variants[source] = driver, {rows: self._kernels(rows, source, b) for rows in self._tile_heights()}
 
     def call(self, sizes: Sizes, places: Places, threads: int) -> Call:
+        """The latest schedule stands if only offsets have changed."""
+        key, fields = (threads, *(sizes[symbol] for symbol in self._shaping)), self.fields.filled(sizes, places)
+        latest = self._latest
+        if latest is None or latest[0] != key:
+            latest = self._latest = key, self._scheduled(sizes, fields, threads)
+        function, tasks, record, cycles = latest[1]
+        start = len(Header._fields)
+        return Call(
+            function, tasks, [*record[:start], *fields, *record[start + len(fields) :]] if tasks else [], cycles
+        )
+
+    def _scheduled(self, sizes: Sizes, fields: list[int], threads: int) -> Call:
         tile, item_bytes = self.tile, self.b.dtype.bits // 8
         boxes = regions.boxes(self.kernel, sizes) if self.fixed_boxes is None else self.fixed_boxes
         columns, depth = evaluate(self.columns, sizes), evaluate(self.depth, sizes)
@@ -113,7 +128,7 @@ class ContractLaunch:
         )
         cuts = blocking.cut(problem, source, threads if cycles > PARALLEL_CYCLES else 1)
 
-        record = [0] * len(Header._fields) + self.fields.filled(sizes, places)
+        record = [0] * len(Header._fields) + fields
         kernels_at = 8 * len(record)
         for rows in range(1, tile.rows + 1):
             narrow, wide, last = (function.address for function in kernels[rows]) if rows in kernels else (0, 0, 0)
@@ -173,17 +188,20 @@ class ContractLaunch:
         """Staging pays when its block is read often, unless that would need no arithmetic and stay in the L1 cache."""
         tiles = ceil_div(tiles, max(batches, 1)) if self.has_row_span else tiles
         is_small = self.b.op == "load" and elements * self.b.dtype.bits // 8 <= host.caches().l1 // 2
-        if tiles > self._most_unstaged_tiles() and not is_small:
+        if tiles > self._most_unstaged_tiles and not is_small:
             return "staged"
         return "packed" if self.in_panels else "direct"
 
+    @functools.cached_property
     def _most_unstaged_tiles(self) -> int:
         """A few steps of decoding hide behind a tile's multiply-adds, in the units that those leave idle."""
         if not self.in_panels:
             return 3 if self.b.op == "load" else 1
         values = values_of(self.b, self.kernel.batches + 1)
-        steps = [node for node in nodes([self.b]) if node.op != "bitcast" and values in nodes([node], "load")]
-        return 8 if len(steps) <= 6 else 1
+        steps = {values}
+        for node in nodes([self.b]):
+            steps |= set() if steps.isdisjoint(node.operands) else {node}
+        return 8 if sum(node.op != "bitcast" for node in steps) <= 6 else 1
 
     def _tile_heights(self) -> set[int]:
         if self.fixed_boxes is None or self.has_row_span:

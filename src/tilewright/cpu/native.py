@@ -1,6 +1,5 @@
 """Python's side of the runner: its tables, its scratch memory, and stopping the pool for a fork."""
 
-import copy
 import ctypes
 import functools
 import time
@@ -65,8 +64,8 @@ class Bound:
             unchecked += call.cycles / helpers
             words += Step(call.function.address, record_at, call.tasks, helpers, unchecked > _SIGNAL_CYCLES)
             record_at, unchecked = record_at + 8 * len(call.record), unchecked * (unchecked <= _SIGNAL_CYCLES)
-        self._cycles = [call.cycles for call in calls]
-        is_long = sum(self._cycles) > PARALLEL_CYCLES
+        self._cycles = sum(call.cycles for call in calls)
+        is_long = self._cycles > PARALLEL_CYCLES
         control = address_of(threads.control)
         header = Table(control, id(np.ndarray), team, self._arena_bytes, len(parameters), steps_at, len(calls), is_long)
         parts = [[*header, *words], *(call.record for call in calls)]
@@ -79,22 +78,21 @@ class Bound:
 
         None if a call is of another kind than before, or if the program is so long that it looks for signals.
         """
-        cycles, values = self._cycles.copy(), []
+        cycles, calls, values = self._cycles, list(self._calls), []
         for steps, call in changes.items():
-            old = self._calls[steps[0]]
+            old, calls[steps[0]] = calls[steps[0]], call
             if call.function is not old.function or len(call.record) != len(old.record):
                 return None
             values += [call.tasks, self._helpers(call), *call.record]
-            for step in steps:
-                cycles[step] = call.cycles
-        if max(sum(cycles), sum(self._cycles)) > _SIGNAL_CYCLES:
+            cycles += (call.cycles - old.cycles) * len(steps)
+        if max(cycles, self._cycles) > _SIGNAL_CYCLES:
             return None
-        other = copy.copy(self)
-        other._cycles, other._table = cycles, self._table.copy()
+        other = self._copy()
+        other._cycles, other._calls = cycles, calls
         if changes:
             words, sources, gaps = self._patch(tuple(changes))
             other._table[words] = np.array(values, np.int64)[sources] + gaps
-        other._table[_RELEASES_GIL] = sum(cycles) > PARALLEL_CYCLES
+        other._table[_RELEASES_GIL] = cycles > PARALLEL_CYCLES
         if parameters:
             expected = [word for parameter in parameters for word in _expectation(parameter)]
             other._table[len(Table._fields) : self._steps_at] = expected
@@ -114,6 +112,11 @@ class Bound:
             words, sources, gaps = np.hstack(parts)
             self._patches[groups] = words, sources, gaps
         return self._patches[groups]
+
+    def _copy(self) -> "Bound":
+        other = object.__new__(Bound)
+        vars(other).update(vars(self), _table=self._table.copy())
+        return other
 
     def _helpers(self, call: Call) -> int:
         return min(self._team, call.tasks) if call.cycles > PARALLEL_CYCLES else 1
@@ -143,8 +146,7 @@ class Bound:
         """Runs the kernels one by one, and returns the seconds that each took, over all its steps if it is repeated."""
         seconds, spare = [0.0] * len(self._faults), [aligned_bytes(self._arena_bytes, threads.HUGE_PAGE)]
         spare[0][:] = 0  # so that no kernel waits for pages
-        step, usual = copy.copy(self), self._usual(arrays)
-        step._table = self._table.copy()
+        step, usual = self._copy(), self._usual(arrays)
         for number, kernel in enumerate(self._kernels):
             step._kernels = [kernel]
             step._table[[_STEPS_AT, _STEPS]] = 8 * (self._steps_at + number * len(Step._fields)), 1

@@ -76,7 +76,9 @@ class Fields:
     def filled(self, sizes: Sizes, places: Places) -> list[int]:
         words = []
         for entry in self._entries:
-            if isinstance(entry, _Address):
+            if isinstance(entry, int):
+                words.append(entry)
+            elif isinstance(entry, _Address):
                 slot, start = places[entry.buffer]
                 words += [slot, start + evaluate(entry.offset, sizes)]
             else:
