@@ -58,7 +58,7 @@ class Checkpoint:
             settings |= self._json("generation_config.json")
         self.stops = np.ravel(settings.get("eos_token_id")).tolist()
 
-    def decoder(self, precision: Precision, context: int) -> Decoder:
+    def model(self, precision: Precision, context: int) -> Llama:
         tensors: dict[str, np.ndarray] = {}
         for path in sorted(self.folder.glob("model*.safetensors")):
             try:
@@ -67,7 +67,7 @@ class Checkpoint:
                 raise ModelError(f"{path.name}: {error}") from None
         if not tensors:
             raise ModelError("it has no model.safetensors")
-        return Decoder(Llama(self.config, tensors, precision, min(context, self.config.positions)))
+        return Llama(self.config, tensors, precision, min(context, self.config.positions))
 
     def prompt(self, messages: list[Message]) -> list[int]:
         """The tokens of a conversation, up to where the model's reply begins."""
@@ -206,7 +206,7 @@ def main() -> None:
     try:
         checkpoint, start = Checkpoint(options.model), time.perf_counter()
         checkpoint.prompt([{"role": "user", "content": ""}])  # a model that cannot chat is refused before compiling
-        decoder = checkpoint.decoder(precision, options.context)
+        decoder = Decoder(checkpoint.model(precision, options.context))
         print(f"[loaded and compiled in {time.perf_counter() - start:.1f} s]", file=sys.stderr)
         choose = sampler(options.temperature, options.top_p, options.seed)
         chat = Chat(checkpoint, decoder, choose, options.max_tokens, options.system)
