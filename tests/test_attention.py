@@ -104,6 +104,24 @@ def test_quantized_keys_and_values(isa, dtype, symmetric, queries):
     )
 
 
+@pytest.mark.parametrize("queries, dtype, symmetric", [(1, "s8", True), (20, "u8", False), (20, "f8_e5m2", True)])
+def test_a_scale_for_each_token_waits_until_after_the_product(isa, queries, dtype, symmetric):
+    *arrays, value = operands(queries=queries, size=33)
+    assert_agrees(
+        tw.attention, *(tw.quantize(x, dtype, group=(1, 1, 1, -1), symmetric=symmetric) for x in arrays), value
+    )
+
+
+@pytest.mark.parametrize("keys", [70, 1100])
+def test_a_function_of_the_probabilities_sees_them_normalised(keys):
+    def spelled(query, key, value):
+        return tw.tanh(tw.softmax(query @ key.transpose(0, 1, 3, 2)) * 4) @ value
+
+    arrays = operands(shared=4, keys=keys)
+    assert [kernel.name for kernel in tw.compile(spelled, *arrays).kernels] == ["attention"]
+    assert_agrees(spelled, *arrays)
+
+
 def test_leading_axes_broadcast():
     query, key, value = normal(2, 2, 3, 5, 8), normal(2, 2, 1, 9, 8), normal(2, 1, 9, 4)
     assert_agrees(with_gradients(tw.attention), query, key, value)

@@ -113,8 +113,9 @@ class _Task(Task):
         with e.loop(0, self.height) as row:
             e.store(self._peak_at(row), e.constant(-math.inf, self.real))
             e.store(self._mass_at(row), e.constant(0, self.real, self.tile.lanes))
-        if code.second_pass:
-            self._pass(sums=True, mixes=False)
+        if code.second_pass:  # one block of keys has its whole sum before its weights are needed
+            with e.when(self.sizes[KEY] > self.header.key_block):
+                self._pass(sums=True, mixes=False)
         self._pass(sums=not code.second_pass, mixes=True)
         with e.loop(0, self.height) as row:
             self._finish(row)
@@ -142,7 +143,10 @@ class _Task(Task):
         e, second = self.e, self.code.second
         self._multiply(block)
         with e.loop(0, block.height) as row:
-            self._score(block, row, sums)
+            self._score(block, row)
+        if not sums:
+            with e.when(self.sizes[KEY] <= self.header.key_block), e.loop(0, block.height) as row:
+                self._weigh(block, row, sums=True, mixes=False)
         mixtures = self.at.mixtures.at(block.top // self.tile.rows * self.strip)
         with e.loop(0, block.height) as row:
             if mixes and not self.code.is_direct:
@@ -195,7 +199,7 @@ class _Task(Task):
             values, target = self.at.values.at(panel * self.value_panel), mixtures.at(panel * gemm.tile_bytes)
             self.mix(kernel, self.at.weights, values, steps, target, adds=True)
 
-    def _score(self, block: _Block, row: Value, rises: bool) -> None:
+    def _score(self, block: _Block, row: Value) -> None:
         """Turns a row's products into scores, and raises its peak."""
         e, tile, number = self.e, self.tile, self.top + block.top + row
         old = e.load(self._peak_at(block.top + row), self.real)
@@ -208,9 +212,8 @@ class _Task(Task):
                 scores.append(or_else(point, self.code.score, -math.inf))
                 e.store(place, scores[-1])
             peaks[0] = _larger(peaks[0], functools.reduce(_larger, scores))
-        if rises:
-            peak = across_lanes(peaks[0], _larger)
-            e.store(self._peak_at(block.top + row), e.vector([peak, short_exp(old - _finite(peak))]))
+        peak = across_lanes(peaks[0], _larger)
+        e.store(self._peak_at(block.top + row), e.vector([peak, short_exp(old - _finite(peak))]))
 
     def _weigh(self, block: _Block, row: Value, sums: bool, mixes: bool) -> None:
         e, code, tile, own = self.e, self.code, self.tile, block.top + row

@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from tilewright.core.dims import Dim
-from tilewright.core.dtypes import BF16, S64, U16
+from tilewright.core.dtypes import BF16, E8M0, S64, U16, U32
+from tilewright.core.quantized import Quantized
 from tilewright.kernels import attention as kernels
 from tilewright.kernels import functions
 from tilewright.kernels.conversion import encode
-from tilewright.kernels.formula import ZERO, Affine, Expr, index, loop, reindex, size, total
+from tilewright.kernels.formula import ZERO, Affine, Expr, index, loop, reindex, rewrite, size, total
 from tilewright.kernels.plan import Dot, Fold, Map, Span, Store, moved
 from tilewright.primitives import dropout as dropping
 from tilewright.primitives.graph import Operand, Value
@@ -62,6 +63,23 @@ class _Loops:
         else:
             element = encode(self.plan.read(operand).to(self.plan.real), dot.a)
         return reindex([element], at[len(at) - len(operand.shape) :])[0]
+
+    def first_product(self) -> tuple[Fold, Expr]:
+        """The fold, and what its total stands for. Small quantized values are exact in bf16, and their scales wait."""
+        op, plan, product = self.op, self.plan, total(self.plan.real, kernels.PRODUCT)
+        pairs = (op.query, self.of_query), (op.key, self.of_key)
+        dot = self.dot(*(operand for operand, _ in pairs if not _has_small_values(operand)))
+        factors = []
+        for operand, at in pairs:
+            if dot.a is BF16 and isinstance(operand, Quantized) and _has_small_values(operand):
+                bits = (plan.centred(operand).to(plan.real).bitcast(U32) >> 16).to(U16)
+                scale = plan.parameter(operand, operand.scale).to(plan.real)
+                bits, scale = reindex([bits, scale], at[len(at) - len(operand.shape) :])
+                factors.append(bits)
+                product = product * scale
+            else:
+                factors.append(self.factor(operand, at, dot))
+        return Fold.of_products(dot, *factors), product
 
     def computed_factor(self, formula: Expr, dot: Dot) -> Expr:
         """A NaN that arithmetic has made needs no care."""
@@ -117,17 +135,17 @@ class _Loops:
 def forward(op: "Attention", plan: Lowering) -> None:
     loops, real, dst = _Loops(op, plan), plan.real, plan.result(like=[op.query])
     peak, mass, mixture, power = (total(real, n) for n in (kernels.PEAK, kernels.MASS, kernels.MIXTURE, kernels.POWER))
-    first, second = loops.dot(op.query, op.key), loops.dot(op.query, op.value)
-    query, key = loops.factor(op.query, loops.of_query, first), loops.factor(op.key, loops.of_key, first)
+    (first, product), second = loops.first_product(), loops.dot(op.query, op.value)
     # A function of the probabilities needs their sum first. It may make something of a zero, so it sees every key.
     is_linear = op.probabilities is None
     share = mass.eq(0).select(0, 1 / mass)
     if not op.inf_as_zero:
         share = (mass.eq(0) & size(loops.shape[-1]).ne(0)).select(math.nan, share)
     weight = loops.computed_factor(loops.weight(power if is_linear else power * share), second)
+    score = loops.placed(loops.score() if is_linear else _with_causal_mask(loops))
     folds = (
-        Fold.of_products(first, query, key),
-        Fold("max", loops.placed(loops.score() if is_linear else _with_causal_mask(loops))),
+        first,
+        Fold("max", rewrite([score], given={total(real, kernels.PRODUCT): product})[0]),
         Fold("sum", power),
         Fold.of_products(second, weight, loops.factor(op.value, loops.of_value, second)),
     )
@@ -142,6 +160,15 @@ def forward(op: "Attention", plan: Lowering) -> None:
             sizes=loops.sizes, batches=loops.batches, folds=folds, spans=spans, stores=stores, second_pass=not is_linear
         )
     )
+
+
+def _has_small_values(operand: Operand) -> bool:
+    """Whether bf16 holds them less their zero point, and one scale serves the whole depth."""
+    if not isinstance(operand, Quantized) or operand.scale.shape[-1:] not in ((), (1,)):
+        return False
+    dtype, zero_point = operand.values.dtype, operand.zero_point
+    is_centred = zero_point is None or (zero_point.dtype is dtype and not dtype.is_float)
+    return bool(dtype.bits <= 8 and dtype is not E8M0 and is_centred)
 
 
 def _with_causal_mask(loops: _Loops) -> Expr:
