@@ -22,7 +22,7 @@ from tilewright.kernels.plan import Dot
 
 MAX_ROWS = 8  # each row's address takes a general register
 STRIDED_BLOCK = 512  # of the depth, where each step of `a` lies in a cache line of its own
-STREAM_AHEAD = 2048  # bytes: what a core reads while memory answers
+STREAM_AHEAD = 4096  # bytes: what a core reads while memory answers
 BUSY_CHAINS = 8  # independent sums that keep two multiply-add units of latency 4 busy
 
 
