@@ -1,5 +1,7 @@
 """Attention as people and exporters spell it out, in seeded random ways."""
 
+import operator
+
 import numpy as np
 
 import tilewright as tw
@@ -55,7 +57,7 @@ class Spelling:
         if self.pick(True, False):
             return lambda _: array
         self.others.append(array)
-        return lambda others, place=len(self.others) - 1: others[place]
+        return operator.itemgetter(len(self.others) - 1)
 
     def some_shape(self):
         return tuple(self.pick(1, n) for n in self.scores)[self.rng.integers(4) :]

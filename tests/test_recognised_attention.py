@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from spellings import INF, Lookalike, Spelling, turned
-from support import reference
+from support import integers, reference
 
 import tilewright as tw
 from tilewright.compiler.passes.attention import recognise_attention
@@ -254,6 +254,21 @@ def test_probabilities_are_not_rounded_unless_the_graph_does_so():
         return tw.softmax(tw.matmul(q, turned(k), dtype="f32")) @ v
 
     assert products(checked(function, *(x.astype(BF16) for x in (Q, K, V)))) == [Attention]
+
+
+def test_a_rounding_to_eight_bits_is_kept():
+    def function(q, k, v):
+        scores = tw.binary(tw.matmul(q, turned(k), dtype="f8_e4m3"), 0.375, "mul", dtype="f8_e5m2")
+        return tw.matmul(tw.softmax(scores, dtype="f8_e4m3"), v, dtype="f32")
+
+    assert products(checked(function, integers(2, 20, 8), integers(2, 24, 8), V[0, :2])) == [Attention]
+
+
+def test_dropout_that_fills_its_mask_is_left_alone():
+    def function(q, k, v, mask):
+        return tw.softmax(q @ turned(k), dropout=tw.Dropout(0.5, 1, mask=mask)) @ v
+
+    assert products(checked(function, Q, K, V, np.zeros(BIAS.shape, bool))) == [Contract, Contract]
 
 
 def test_sizes_that_come_at_run_time():

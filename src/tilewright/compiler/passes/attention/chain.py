@@ -13,7 +13,7 @@ from tilewright.compiler.passes.attention.axes import (
     rearranges,
 )
 from tilewright.compiler.passes.attention.builder import Builder, is_scalar, recorded
-from tilewright.compiler.passes.attention.region import Region
+from tilewright.compiler.passes.attention.region import Region, is_coarse
 from tilewright.compiler.steps import changed
 from tilewright.core.dtypes import F64, DType
 from tilewright.core.quantized import Quantized
@@ -149,13 +149,15 @@ class Chain:
             return builder.arranged(value, axes, self.axes)
         operation = node.operation
         try:
-            if isinstance(operation, Iota) and operation.is_bare:
+            if isinstance(operation, Iota):
+                if not operation.is_bare:
+                    raise Unfit
                 positions = builder.add(Iota((value.shape[operation.axis],), 0), value.dtype)
                 return builder.arranged(positions, (axes[operation.axis],), self.axes)
             if rearranges(operation):
                 source = leaves(operation)[".src"]
                 return self._operand(source, of_source(operation, axes, source, finest(*axes)), depth - 1)
-            if Function.can_hold(node) and operation.dropout is None and not isinstance(operation, Iota):
+            if Function.can_hold(node) and operation.dropout is None and not is_coarse(value):
                 return self._step(node, axes, depth - 1)
         except Unfit:
             pass

@@ -22,7 +22,10 @@ from tilewright.primitives.eltwise import Binary, Eltwise, Select
 from tilewright.primitives.graph import Node, Value, is_integral, needed
 from tilewright.primitives.matmul import Matmul
 from tilewright.primitives.operation import Operation
+from tilewright.primitives.quantize import Quantize
+from tilewright.primitives.reorder import Reorder
 from tilewright.primitives.softmax import Softmax, SoftmaxGradient
+from tilewright.primitives.views import ViewOperation
 
 MOST_NODES = 128  # that are looked at for one match, which keeps the pass linear and the kernel's formulas short
 
@@ -83,6 +86,10 @@ class Region:
         bias = operation.bias if isinstance(operation, Matmul) else None
         is_pointwise = isinstance(operation, Eltwise | Binary | Select)
         needs_cast = operation.dst_scale is not None or not result.dtype.is_float
+        if is_coarse(result) and operation.dst_scale is None and not isinstance(operation, ViewOperation | Quantize):
+            yield from self._pieces(node._replace(result=(value := Value(result.shape, self.real))))
+            yield Node(Reorder(value), result)
+            return
         if node.overwritten or operation.seed is not None:
             raise Unfit
         if isinstance(operation, Matmul | Softmax | SoftmaxGradient) or (is_pointwise and not needs_cast):
@@ -119,6 +126,11 @@ class Region:
         if labels.keys() != made:
             raise Unfit
         return labels
+
+
+def is_coarse(value: Value) -> bool:
+    """Whether it has a float type so narrow that its rounding must be kept, as a cast."""
+    return value.dtype.is_float and value.dtype.bits < 16
 
 
 def finishing(operation: Operation, value: Value) -> Operation:
