@@ -9,6 +9,7 @@ import contextlib
 import itertools
 import json
 import math
+import os
 import re
 import sys
 import time
@@ -19,7 +20,7 @@ from typing import Any
 import jinja2.sandbox
 import ml_dtypes  # noqa: F401 - it gives NumPy the bfloat16 that safetensors asks for
 import numpy as np
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download, snapshot_download
 from llama import PRECISIONS, Choose, Config, ContextFull, Decoder, Llama, ModelError, Precision, sampler
 from safetensors import SafetensorError
 from safetensors.numpy import load_file
@@ -107,6 +108,8 @@ class Checkpoint:
 
 def _download(name: str) -> Path:
     try:
+        with open(hf_hub_download(name, "config.json"), "rb") as file:
+            Config.read(json.load(file))  # another architecture is refused before its weights come
         return Path(snapshot_download(name, allow_patterns=FILES))
     except (OSError, ValueError) as error:
         cause = str(error).strip().partition("\n")[0]
@@ -219,6 +222,8 @@ def main() -> None:
         parser.exit(1, f"cannot run {options.model}: {error}\n")
     except ContextFull as error:
         parser.exit(1, f"{error}. Run with a larger --context; this model allows {checkpoint.config.positions}.\n")
+    except BrokenPipeError:  # the reader has had enough, and nothing more may be flushed to it
+        os._exit(1)
     except KeyboardInterrupt:
         parser.exit(130, "\n")
 

@@ -73,7 +73,9 @@ class Config:
         def number(name: str, default: float | None = None, kind: Any = int) -> Any:
             value = default if settings.get(name) is None else settings[name]
             if not isinstance(value, kind) or not 0 < value < 2**31:
-                raise ModelError(f"expected a positive number for {name}, got {value!r}")
+                raise ModelError(
+                    f"expected a positive {'integer' if kind is int else 'number'} for {name}, got {value!r}"
+                )
             return value
 
         width, heads = number("hidden_size"), number("num_attention_heads")

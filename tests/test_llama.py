@@ -142,7 +142,7 @@ def test_sampling_draws_from_the_likeliest_tokens_in_proportion():
         ({"model_type": "gpt2"}, "expected model_type 'llama', got 'gpt2'"),
         ({"rope_scaling": {"rope_type": "llama3"}}, "expected rope_type 'default', got 'llama3'"),
         ({"attention_bias": True}, "expected attention_bias False"),
-        ({"hidden_size": "64"}, "a positive number for hidden_size, got '64'"),
+        ({"hidden_size": "64"}, "a positive integer for hidden_size, got '64'"),
         ({"num_hidden_layers": 10**9}, "expected a tensor model.layers.2.input_layernorm.weight"),
         ({"vocab_size": 65}, "floats of shape (65, 64), got float32 of shape (64, 64)"),
     ],

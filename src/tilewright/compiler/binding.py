@@ -55,7 +55,7 @@ class Foresight:
     def __init__(self) -> None:
         self._latest: tuple[Hashable, Sizes, int] = None, {}, 0
 
-    def after(self, layouts: Hashable, bounds: Sizes) -> list[Sizes]:
+    def after(self, layouts: Hashable, bounds: Sizes) -> Sequence[Sizes]:
         """The bounds that will follow these, if they have been counting up: more of them, the longer that lasts."""
         earlier_layouts, earlier, count = self._latest
         steps = {symbol: size - earlier.get(symbol, size) for symbol, size in bounds.items()}
