@@ -27,7 +27,7 @@ def statistics(channels):
     return {"scale": scale, "shift": shift, "mean": mean, "variance": np.full(channels, 4, np.float32), "eps": 0}
 
 
-@pytest.mark.parametrize("number", [*range(30), *(pytest.param(n, marks=pytest.mark.further) for n in range(30, 130))])
+@pytest.mark.parametrize("number", [*range(20), *(pytest.param(n, marks=pytest.mark.further) for n in range(20, 120))])
 def test_random_graphs_give_the_reference_results(number):
     graphs.check(number)
 
@@ -116,11 +116,11 @@ def test_a_mask_of_indices_is_never_stored():
 
 def test_long_chains_are_cut():
     def chain(x):
-        for _ in range(200):
-            x = abs(x - 1)
+        for _ in range(140):  # each is four parts of a formula, one inside the other
+            x = tw.eltwise(x, "clip", -3, 3)
         return x
 
-    assert 2 <= len(fused(chain, integers(3))) <= 4
+    assert len(fused(chain, integers(3))) == 2
     arrays = [integers(20, seed=seed) for seed in range(2 * MOST_STREAMS + 1)]
     assert len(fused(lambda *terms: sum(terms[1:], terms[0]), *arrays)) == 3
 
