@@ -5,6 +5,7 @@ import json
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import llama
 import pytest
@@ -61,7 +62,14 @@ def test_greedy_tokens_equal_those_of_transformers(chat, checkpoint, torch):
 
 
 def test_a_conversation_at_the_terminal_without_torch(checkpoint):
-    lines = ["My name is Zelda.", "What is my name?", "word " * 300, "/new", "", "What is the capital of France?"]
+    lines = [
+        "What is the capital of France?",
+        "And of Germany?",
+        "word " * 300,
+        "/new",
+        "",
+        "What is the capital of France?",
+    ]
     options = ["--model", checkpoint.folder, "--weights=int8", "--int8-activations", "--max-tokens=30", "--context=256"]
     done = subprocess.run(
         [sys.executable, "-c", WITHOUT_TORCH, *options],
@@ -72,8 +80,19 @@ def test_a_conversation_at_the_terminal_without_torch(checkpoint):
     )
     assert done.returncode == 0, done.stderr
     replies = done.stdout.splitlines()
-    assert "Zelda" in replies[1] and "Paris" in replies[-1]
+    assert "Paris" in replies[0] and "Germany" in replies[1] and replies[-1] == replies[0]
     assert "the context is full" in done.stderr and done.stderr.count("[first token in") == 3
+
+
+def test_a_reply_joins_the_next_prompt_and_streams_whole_characters(chat, checkpoint):
+    def generate(prompt, choose):
+        prompts.append(prompt)
+        return iter([*checkpoint.tokenizer.encode("Grüezi 🦉").ids, *checkpoint.stops, 100])
+
+    prompts, talk = [], chat.Chat(checkpoint, SimpleNamespace(generate=generate), llama.greedy, 99, "Be brief.")
+    assert ["".join(talk.reply(text)) for text in ("One", "Two")] == ["Grüezi 🦉"] * 2
+    said = [("system", "Be brief."), ("user", "One"), ("assistant", "Grüezi 🦉"), ("user", "Two")]
+    assert prompts[1] == checkpoint.prompt([{"role": role, "content": text} for role, text in said])
 
 
 def test_text_that_spells_a_mark_stays_text(checkpoint):
