@@ -69,17 +69,17 @@ def test_gradients_of_random_spellings(seed):
     assert products(program) == [Attention, AttentionBackward]
 
 
-def test_lookalikes_keep_their_meaning(seed):
+def test_lookalikes_keep_their_meaning(pytestconfig):
     """The reference engine runs the graph from before the pass and from after it, so that many can be tried."""
-    recognised = 0
-    for case in map(Lookalike, range(seed * 20, seed * 20 + 20)):
+    recognised, count = 0, 80 + pytestconfig.getoption("seeds")
+    for case in map(Lookalike, range(count)):
         before = tw.compile(case, *case.arrays, engine="reference")._signature.graph
         after = recognise_attention(before)
         recognised += after is not before
         ours, theirs = ([x.copy() for x in case.arrays] for _ in range(2))
         for got, expected in zip((*run(after, ours, {}), *ours), (*run(before, theirs, {}), *theirs), strict=True):
             np.testing.assert_allclose(got, expected, rtol=1e-8, atol=1e-8, strict=True, err_msg=f"case {case.seed}")
-    assert recognised > 0
+    assert recognised > count // 4
 
 
 def plain(query, key, value):
