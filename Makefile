@@ -11,7 +11,7 @@ demo: .venv/installed
 
 # ARGS="--isa=avx2,all:50" chooses the instruction sets: see docs/targets.md.
 test: .venv/installed-test
-	$(PYTEST) -m "not further and not qemu" $(ARGS)
+	$(PYTEST) -m "not further and not qemu and not gpu" $(ARGS)
 
 # The tests that need torch, oneDNN, its benchdnn inputs or a model from the hub.
 further: .venv/installed-further

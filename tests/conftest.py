@@ -3,7 +3,7 @@ import sys
 import tempfile
 
 import pytest
-from records import record_of, sample, shares
+from records import GPUS, record_of, sample, shares
 
 from tilewright.cpu.isa import RECORDS, runs_here
 
@@ -43,7 +43,7 @@ def pins_records(test):
 
 
 def label(name):
-    return name if runs_here(RECORDS[name]) else f"{name}_emulated"
+    return name if name in GPUS or runs_here(RECORDS[name]) else f"{name}_emulated"
 
 
 def pytest_itemcollected(item):
@@ -51,12 +51,17 @@ def pytest_itemcollected(item):
         item.add_marker("kernel")
 
 
+def suits_a_gpu(item, name):
+    return not item.get_closest_marker("cpu") and not (name == "interpreter" and item.get_closest_marker("large"))
+
+
 @pytest.hookimpl(trylast=True)  # samples are of what -k and -m leave
 def pytest_collection_modifyitems(config, items):
     dropped = set()
     for name, count in shares(config.getoption("isa")).items():
         own = {item for item in items if record_of(item) == name and item.get_closest_marker("kernel")}
-        dropped |= own - sample(own, count, config.getoption("sample_seed"))
+        fitting = {item for item in own if name not in GPUS or suits_a_gpu(item, name)}
+        dropped |= own - sample(fitting, count, config.getoption("sample_seed"))
     config.hook.pytest_deselected(items=[*dropped])
     items[:] = [item for item in items if item not in dropped]
 

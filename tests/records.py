@@ -8,6 +8,7 @@ import pytest
 
 from tilewright.cpu import isa
 
+GPUS = "interpreter", "cuda"  # stand for records too: see gpus.py
 GROUPS = {
     "best": lambda: [isa.current().name],
     "native": lambda: [name for name, record in isa.RECORDS.items() if isa.runs_here(record)],
@@ -20,7 +21,7 @@ def shares(text):
     found = {}
     for part in text.split(","):
         name, _, count = part.partition(":")
-        if name not in isa.RECORDS | GROUPS or not (count.isdecimal() or not count):
+        if name not in [*isa.RECORDS, *GROUPS, *GPUS] or not (count.isdecimal() or not count):
             raise pytest.UsageError(f"--isa: expected NAME[:COUNT], of {', '.join(GROUPS | isa.RECORDS)}, got {part!r}")
         for record in GROUPS[name]() if name in GROUPS else [name]:
             found[record] = max(found.get(record, 0), int(count) if count else math.inf)

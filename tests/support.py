@@ -35,6 +35,9 @@ def required(module):
 
 def using_isa(name):
     """A record that this processor cannot run keeps its widths and tiles, on the instructions that it has."""
+    if name not in RECORDS:
+        required("triton")
+        return importlib.import_module("gpus").using_gpu(name)
     record = RECORDS[name]
     return using(record if runs_here(record) else emulated(record))
 

@@ -33,7 +33,7 @@ from tilewright.api.quantization import dequantize, quantize
 from tilewright.api.recurrent import rnn
 from tilewright.compiler.program import Program
 from tilewright.core.desc import Desc
-from tilewright.core.errors import Error, InvalidArgument, Unsupported
+from tilewright.core.errors import Error, InvalidArgument, OutOfMemory, Unsupported
 from tilewright.core.memory import Memory
 from tilewright.core.quantized import Quantized
 from tilewright.cpu.threads import get_num_threads, set_num_threads
@@ -56,6 +56,7 @@ __all__ = [
     "Error",
     "InvalidArgument",
     "Memory",
+    "OutOfMemory",
     "Program",
     "Quantized",
     "Unsupported",

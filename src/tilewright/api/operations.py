@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias, Unpack
 
+from tilewright.api import transfer
 from tilewright.api.keywords import Keywords
-from tilewright.api.programs import read_engine
 from tilewright.api.submit import submit
 from tilewright.compiler.trace import active
 from tilewright.core.desc import Desc
@@ -187,8 +187,11 @@ def log_softmax(src: Any, axis: int = -1, **keywords: Unpack[Keywords]) -> Any:
 
 
 def reorder(src: Any, desc: Any = None, *, engine: str | None = None, **keywords: Unpack[Keywords]) -> Any:
-    """The same values in `desc`'s layout and type. For a Quantized of Descs, each part goes to its own."""
-    read_engine(engine, "reorder")
+    """The same values in `desc`'s layout and type, on `engine`. For a Quantized of Descs, each part goes to its own."""
+    if (moved := transfer.moved(src, engine, keywords.get("out"))) is not None:
+        if desc is None and not keywords:
+            return moved
+        src = moved
     if isinstance(desc, Quantized) and isinstance(src, Quantized) and leaves(src).keys() == leaves(desc).keys():
         if keywords or src.group != desc.group:
             raise invalid("reorder: desc", "src's groups and no other keyword, for a Quantized", desc)

@@ -1,5 +1,6 @@
 """The one path of every operation: into the active trace, or through a cached Program of its own."""
 
+import contextlib
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -10,6 +11,7 @@ from tilewright.compiler import signature
 from tilewright.compiler.program import Program
 from tilewright.compiler.trace import Handle, Trace, active, refuse_nests, stray
 from tilewright.compiler.traced import Traced
+from tilewright.core.arrays import is_torch
 from tilewright.core.desc import Desc
 from tilewright.core.dtypes import DType
 from tilewright.core.errors import Error
@@ -141,6 +143,9 @@ def _operand_key(operand: Any, arrays: list[Any], name: str) -> Any:
         return operand.shape, operand.strides, operand.dtype
     if isinstance(operand, Handle):
         raise stray(name)
+    if is_torch(operand) and not operand.is_cpu:
+        with contextlib.suppress(RuntimeError):  # a sparse one has no strides
+            return operand.shape, operand.stride(), operand.dtype, operand.device
     try:
         return layout_of(take_in(operand, name))
     except Error:

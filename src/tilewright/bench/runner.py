@@ -15,6 +15,7 @@ from tilewright.bench import check
 from tilewright.bench.check import Finding
 from tilewright.bench.computation import Computation
 from tilewright.bench.data import Array
+from tilewright.bench.engines import engine_of, on_host, waiting
 from tilewright.bench.graph.trial import GraphTrial
 from tilewright.bench.problem import Problem, Senseless, Wrong
 from tilewright.bench.timing import Timing, measure
@@ -81,10 +82,8 @@ def run(problem: Problem) -> Result:
 
 
 def _run(problem: Problem) -> Result:
-    if problem["engine"].startswith("GPU"):
-        raise tw.Unsupported("the GPU engine")
-    mode = problem["mode"]
-    trial: Trial = _Trial(Computation(problem)) if problem.driver.case else GraphTrial(problem)
+    mode, engine = problem["mode"], engine_of(problem)
+    trial: Trial = _Trial(Computation(problem), engine) if problem.driver.case else GraphTrial(problem)
     start = time.perf_counter()
     program = trial.compile()
     creation = time.perf_counter() - start
@@ -106,34 +105,40 @@ def _run(problem: Problem) -> Result:
     if result.status.failed or not set(mode) & set("PFS"):
         return result
     seconds = _FAST_SECONDS if mode == "F" else problem["max-ms-per-prb"] / 1e3
-    times = measure(execute, seconds, 1 if mode == "S" else problem["fix-times-per-prb"])
+    times = measure(waiting(execute, engine), seconds, 1 if mode == "S" else problem["fix-times-per-prb"])
     return replace(result, implementation=implementation, timing=Timing(*times, creation, trial.operations))
 
 
 class _Trial:
     """A computation and its data, which depends on nothing but the problem."""
 
-    def __init__(self, computation: Computation) -> None:
-        self.computation, self.rng = computation, np.random.default_rng(0)
+    def __init__(self, computation: Computation, engine: str) -> None:
+        self.computation, self.engine, self.rng = computation, engine, np.random.default_rng(0)
         self.values = cache(lambda name: computation.tensors[name].values(self.rng))  # mode I makes little or none
         self.operations, tensors = computation.case.operations, computation.tensors.items()
         # Numbers and sparse arrays have no Desc, and stand for themselves.
         self.inputs = [self._argument(name) if t.host or t.encoding else t.desc(symbolic=True) for name, t in tensors]
 
     def compile(self) -> tw.Program:
-        return tw.compile(self.computation, *self.inputs)
+        return tw.compile(self.computation, *self.inputs, engine=self.engine)
 
     def bind(self, program: tw.Program) -> tuple[Callable[[], Any], dict[str, Any]]:
         operands = {}
         for (name, tensor), desc in zip(self.computation.tensors.items(), program.inputs):
             operands[name] = self._argument(name)
             if not (tensor.host or tensor.encoding):
-                operands[name] = tw.reorder(operands[name], desc if tensor.any_layout else tensor.desc())
+                operands[name] = tw.reorder(
+                    operands[name], desc if tensor.any_layout else tensor.desc(), engine=self.engine
+                )
+            elif tensor.encoding and self.engine != "cpu":
+                operands[name] = tw.reorder(operands[name], engine=self.engine)
         written = {name: operands[name] for name in self.computation.written}
         if self.computation.out:
             return partial(program, *operands.values()), written | {"dst": operands[self.computation.out]}
         # Filled, so that a value left unwritten shows.
-        dst = tw.reorder(self.computation.case.dst.values(np.random.default_rng(1)), program.outputs[0])
+        dst = tw.reorder(
+            self.computation.case.dst.values(np.random.default_rng(1)), program.outputs[0], engine=self.engine
+        )
         return partial(program, *operands.values(), out=dst), written | {"dst": dst}
 
     def check(self, results: Mapping[str, Any]) -> Iterator[Finding]:
@@ -164,13 +169,13 @@ class _Trial:
 
 
 def _in_f64(results: Mapping[str, Any]) -> dict[str, Array]:
-    return {name: np.asarray(result).astype(np.float64) for name, result in results.items()}
+    return {name: on_host(result).astype(np.float64) for name, result in results.items()}
 
 
 def _repeat(trial: Trial, program: tw.Program, results: Mapping[str, Any]) -> Result:
     execute, again = trial.bind(program)
     execute()
-    same = all(np.asarray(results[name]).tobytes() == np.asarray(again[name]).tobytes() for name in results)
+    same = all(on_host(results[name]).tobytes() == on_host(again[name]).tobytes() for name in results)
     return Result(Status.PASSED) if same else Result(Status.FAILED, "two runs differ")
 
 

@@ -122,11 +122,15 @@ def _fits(name: str, declared: Desc, want: Desc, got: Desc | None) -> bool:
     return got.dtype is want.dtype and want.same_layout(got)
 
 
+def check_size(desc: Desc) -> None:
+    if max(evaluate(product(desc.shape)), desc.nbytes) > MAX_ELEMENTS:
+        raise invalid("program: result", "at most 2**56 elements", desc.shape)
+
+
 @functools.lru_cache(256)
 def allocator(desc: Desc) -> Callable[[], Any]:
     """Makes an array, or a Memory for what no array can hold."""
-    if max(evaluate(product(desc.shape)), desc.nbytes) > MAX_ELEMENTS:
-        raise invalid("program: result", "at most 2**56 elements", desc.shape)
+    check_size(desc)
     if not desc.is_array:
         return functools.partial(Memory, desc)
     nbytes, dtype = desc.nbytes, desc.dtype.numpy

@@ -1,39 +1,39 @@
 """Running once, at compile time, the kernels that read nothing but constants."""
 
+from typing import Any
+
 from tilewright.compiler import scratch
-from tilewright.compiler.executable import Executable
 from tilewright.compiler.lower import Plan
+from tilewright.compiler.machine import Machine
 from tilewright.compiler.passes.folding import can_fold, mark_constants
-from tilewright.core.arrays import Array, aligned_bytes
 from tilewright.core.dims import evaluate
-from tilewright.core.memory import Memory, bytes_of
-from tilewright.cpu.isa import Isa
-from tilewright.cpu.packing import with_packing
+from tilewright.core.memory import Memory, bytes_of, device_of, moved
 from tilewright.cpu.threads import get_num_threads
 from tilewright.kernels.formula import Buffer
 from tilewright.kernels.plan import FAULT, Kernel
 from tilewright.primitives.graph import Graph
 
 
-def fold(plan: Plan, graph: Graph, isa: Isa) -> tuple[list[Kernel], dict[Buffer, Array]]:
+def fold(plan: Plan, graph: Graph, machine: Machine) -> tuple[list[Kernel], dict[Buffer, Any]]:
     """The kernels that are left, and the constants that they read. A constant that was packed replaces the graph's."""
-    data = {captured.buffer: bytes_of(plan.graph.constants[value]) for value, (captured, _) in plan.constants.items()}
+    held = {captured.buffer: plan.graph.constants[value] for value, (captured, _) in plan.constants.items()}
+    data = {b: bytes_of(x if device_of(x) == machine.device else moved(x, machine.device)) for b, x in held.items()}
     mark_constants(plan, plan.kernels)
-    kernels = [part for kernel in plan.kernels for part in with_packing(kernel, isa)]
+    kernels = [part for kernel in plan.kernels for part in machine.with_packing(kernel)]
     mark_constants(plan, kernels)
     is_early = [can_fold(kernel) and all(b.is_constant for b in kernel.writes() - {FAULT}) for kernel in kernels]
     early, late = ([kernel for kernel, flag in zip(kernels, is_early) if flag == when] for when in (True, False))
 
-    moved = {value: view for value, (captured, view) in plan.constants.items() if view is not captured}
+    packed = {value: view for value, (captured, view) in plan.constants.items() if view is not captured}
     read = [buffer for kernel in late for buffer in kernel.buffers() if buffer.is_constant]
-    made = [buffer for buffer in (*read, *(view.buffer for view in moved.values())) if buffer not in data]
+    made = [buffer for buffer in (*read, *(view.buffer for view in packed.values())) if buffer not in data]
     offsets, end = scratch.place(dict.fromkeys(made, scratch.Life(0, 0)), {})
-    block = aligned_bytes(end)  # one allocation, so that it can lie in huge pages
+    block = machine.empty(end)  # one allocation, so that it can lie in huge pages
     data |= {buffer: block[offset : offset + evaluate(buffer.nbytes)] for buffer, offset in offsets.items()}
     if early:
-        Executable(early, [], data, isa).bind({}, get_num_threads()).run_checked([])
+        machine.executable(early, [], data).bind({}, get_num_threads()).run_checked([])
     for constants in (graph.constants, plan.graph.constants):
         constants |= {
-            value: Memory(view.desc, data[view.buffer]) for value, view in moved.items() if value in constants
+            value: Memory(view.desc, data[view.buffer]) for value, view in packed.items() if value in constants
         }
     return late, {buffer: data[buffer] for buffer in read}

@@ -2,24 +2,22 @@
 
 import functools
 
-from tilewright.compiler.executable import Executable
 from tilewright.compiler.lower import lower
+from tilewright.compiler.machine import Bound, Machine
 from tilewright.core.desc import Desc
 from tilewright.core.memory import Data, desc_of
-from tilewright.cpu.isa import Isa
-from tilewright.cpu.native import Bound
 from tilewright.primitives.graph import Graph, Node, Value
 from tilewright.primitives.reorder import Reorder
 
 
-def copy(source: Data, target: Data, isa: Isa, threads: int) -> Data:
+def copy(source: Data, target: Data, machine: Machine, threads: int) -> Data:
     """The two share no element. Returns `target`."""
-    _copier(desc_of(source, "source"), desc_of(target, "target"), isa, threads).run_checked([source, target], True)
+    _copier(desc_of(source, "source"), desc_of(target, "target"), machine, threads).run_checked([source, target], True)
     return target
 
 
 @functools.lru_cache(256)
-def _copier(source: Desc, target: Desc, isa: Isa, threads: int) -> Bound:
+def _copier(source: Desc, target: Desc, machine: Machine, threads: int) -> Bound:
     a, b = (Value(source.shape, source.dtype.logical) for _ in range(2))
-    plan = lower(Graph({a: source, b: target}, nodes=[Node(Reorder(a), b, in_place=True)]), isa)
-    return Executable(plan.kernels, plan.inputs, {}, isa).bind({}, threads)
+    plan = lower(Graph({a: source, b: target}, nodes=[Node(Reorder(a), b, in_place=True)]), machine.wishes)
+    return machine.executable(plan.kernels, plan.inputs, {}).bind({}, threads)

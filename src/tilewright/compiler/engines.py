@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import types
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -10,15 +11,14 @@ import numpy as np
 from tilewright.compiler import constants
 from tilewright.compiler.binding import Binding, allocator
 from tilewright.compiler.copying import copy
-from tilewright.compiler.executable import Executable
 from tilewright.compiler.lower import Plan
+from tilewright.compiler.machine import Bound, Machine
 from tilewright.compiler.signature import Signature
 from tilewright.core.arrays import Array, aligned_bytes, strided
+from tilewright.core.devices import HOST
 from tilewright.core.errors import InvalidArgument
-from tilewright.core.memory import Data, Memory, desc_of
+from tilewright.core.memory import Data, Memory, desc_of, moved, take_in
 from tilewright.core.settings import note
-from tilewright.cpu.isa import Isa
-from tilewright.cpu.native import Bound
 from tilewright.cpu.runner import DONE, OVERLAP
 
 Arrays = list[Data]  # the inputs, then `out` if the caller gave one
@@ -65,23 +65,24 @@ def _assign(target: Data, values: Array) -> Data:
     return target
 
 
-class CpuEngine:
-    def __init__(self, signature: Signature, plan: Plan, isa: Isa) -> None:
-        self.isa, self.names, self.count = isa, signature.places, len(plan.inputs)
-        kernels, resident = constants.fold(plan, signature.graph, isa)
+class CompiledEngine:
+    def __init__(self, signature: Signature, plan: Plan, machine: Machine, tune: bool) -> None:
+        self.machine, self.names, self.count = machine, signature.places, len(plan.inputs)
+        kernels, resident = constants.fold(plan, signature.graph, machine)
         views = [*plan.inputs, *plan.outputs]
         self.numbers = sorted({views.index(view) for view in views})  # which of those the runner takes
         self.results = [self.numbers.index(views.index(view)) for view in plan.outputs]
-        self.executable = Executable(kernels, [views[number] for number in self.numbers], resident, isa)
+        scalars = [view.buffer for view, value in zip(plan.inputs, signature.graph.inputs) if value.is_weak]
+        self.executable = machine.executable(kernels, [views[n] for n in self.numbers], resident, scalars, tune)
 
-    def prepare(self, binding: Binding, threads: int) -> "CpuRun":
-        return CpuRun(self, binding, self.executable.bind(binding.sizes, threads), threads)
+    def prepare(self, binding: Binding, threads: int) -> "Run":
+        return Run(self, binding, self.executable.bind(binding.sizes, threads), threads)
 
 
-class CpuRun:
-    def __init__(self, engine: CpuEngine, binding: Binding, bound: Bound, threads: int) -> None:
+class Run:
+    def __init__(self, engine: CompiledEngine, binding: Binding, bound: Bound, threads: int) -> None:
         self.engine, self.binding, self.bound, self.threads = engine, binding, bound, threads
-        self.allocators = {n: allocator(binding.descs[n]) for n in engine.numbers if not binding.fits[n]}
+        self.allocators = {n: engine.machine.allocator(binding.descs[n]) for n in engine.numbers if not binding.fits[n]}
 
     def __call__(self, arrays: Arrays) -> list[Data]:
         engine, taken = self.engine, self.take(arrays)
@@ -93,7 +94,7 @@ class CpuRun:
             if out is not results[number]:
                 # An input that is handed back may share memory with `out`.
                 source = _duplicate(results[number]) if _overlap(results[number], out) else results[number]
-                results[number] = copy(source, out, engine.isa, self.threads)
+                results[number] = copy(source, out, engine.machine, self.threads)
         return results
 
     def take(self, arrays: Arrays) -> Arrays:
@@ -103,12 +104,16 @@ class CpuRun:
             if number not in self.allocators:
                 taken.append(arrays[number])
             elif number >= self.engine.count:
-                taken.append(self.allocators[number]())
+                taken.append(self._fresh(number))
             else:
                 name = self.engine.names[number]
                 note(f"{name}: converted from {desc_of(arrays[number], name)} to {self.binding.descs[number]}")
-                taken.append(copy(arrays[number], self.allocators[number](), self.engine.isa, self.threads))
+                taken.append(copy(arrays[number], self._fresh(number), self.engine.machine, self.threads))
         return taken
+
+    def _fresh(self, number: int) -> Data:
+        made = self.allocators[number]()
+        return made if type(made) is np.ndarray else take_in(made, "result")
 
     @functools.cached_property
     def shortcut(self) -> Shortcut | None:
@@ -117,7 +122,7 @@ class CpuRun:
         run, [place] = self.bound.run, self.engine.results
         if place < self.engine.count:  # the result is an input, written in place
             return lambda arrays, out: arrays[place] if out is None and run(arrays) == DONE else None
-        allocate = allocator(self.binding.descs[-1])
+        allocate = self.engine.machine.allocator(self.binding.descs[-1])
 
         def shortcut(arrays: tuple[Any, ...], out: Any) -> Any:
             result = allocate() if out is None else out
@@ -143,7 +148,7 @@ class CpuRun:
 def _duplicate(data: Data) -> Data:
     """With the same strides, whatever they are."""
     if isinstance(data, Memory):
-        return Memory(data.desc, data.buffer.copy())
+        return Memory(data.desc, data.buffer.copy()) if data.device == HOST else moved(data, data.device)
     desc = desc_of(data, "copy")
     twin = strided(aligned_bytes(desc.nbytes), desc)
     twin[...] = data
@@ -151,8 +156,19 @@ def _duplicate(data: Data) -> Data:
 
 
 def _overlap(*pair: Data) -> bool:
-    a, b = (data.buffer if isinstance(data, Memory) else data for data in pair)
+    a, b = (_footprint(data) if isinstance(data, Memory) else data for data in pair)
     try:
         return bool(np.shares_memory(a, b, max_work=100_000))  # type: ignore[arg-type]
     except np.exceptions.TooHardError:
         return True
+
+
+def _footprint(memory: Memory) -> Array:
+    """An array at the same addresses, which is never read: they may be a GPU's."""
+    desc = memory.desc
+    size = desc.dtype.bits // 8 if desc.is_array else 1
+    shape, strides = (desc.shape, desc.strides) if desc.is_array else ((desc.nbytes,), (1,))
+    layout = {"shape": shape, "strides": tuple(stride * size for stride in strides), "typestr": f"|V{size}"}
+    return np.asarray(
+        types.SimpleNamespace(__array_interface__=layout | {"data": (memory.address or 1, True), "version": 3})
+    )

@@ -8,9 +8,11 @@ import numpy as np
 
 from tilewright import cpu
 from tilewright.compiler import scratch
+from tilewright.compiler.machine import KernelRecord
 from tilewright.compiler.twins import Twins, twins
 from tilewright.core.arrays import Array, address_of
 from tilewright.core.dims import Dim, Sizes, evaluate, is_static, symbols
+from tilewright.cpu import jit
 from tilewright.cpu.isa import Isa
 from tilewright.cpu.native import FAULT_BYTES, Bound, Parameter
 from tilewright.cpu.record import ABSOLUTE, FIRST_ARGUMENT, SCRATCH, Call, Places
@@ -47,6 +49,12 @@ class Executable:
         self._shaping = symbols(dim for view in arguments for dim in (*view.shape, *view.desc.strides))
         self._can_patch = not any(kernel.repeat for kernel in kernels)
         self._latest: _Latest | None = None
+
+    def records(self) -> tuple[KernelRecord, ...]:
+        return tuple(
+            KernelRecord(kernel.name, kernel.ops, launch.codes[0].isa.name, functools.partial(_assembly, launch.codes))
+            for kernel, launch in zip(self.kernels, self.launches)
+        )
 
     def bind(self, sizes: Sizes, threads: int) -> Bound:
         """Where it can, by changing the latest binding, since a decoder comes with a new length at every token."""
@@ -102,3 +110,7 @@ class Executable:
         function, tasks, first, cycles = call(0)  # two records give all the others
         start, second = np.array([first, call(1).record], np.int64)
         return [Call(function, tasks, record, cycles) for record in start + np.outer(range(count), second - start)]
+
+
+def _assembly(codes: Sequence[jit.Code]) -> str:
+    return "\n".join(map(jit.assembly, dict.fromkeys(codes)))

@@ -9,10 +9,8 @@ from tilewright.core.dtypes import BF16, F16, DType
 from tilewright.core.errors import Unsupported
 from tilewright.core.memory import desc_of
 from tilewright.core.tree import leaves
-from tilewright.cpu import packing
-from tilewright.cpu.isa import Isa
 from tilewright.kernels.formula import Buffer
-from tilewright.kernels.plan import Kernel
+from tilewright.kernels.plan import Kernel, Wishes
 from tilewright.kernels.view import View
 from tilewright.primitives.graph import Graph, Node, Value, needed
 from tilewright.primitives.lowering import Lowering
@@ -33,8 +31,8 @@ class Plan:
     roundings: dict[Buffer, DType]  # results whose rounding to 16 bits nobody asked for, so that fusion may drop it
 
 
-def lower(graph: Graph, isa: Isa) -> Plan:
-    lowering = Lowering(packing.wishes(isa))
+def lower(graph: Graph, wishes: Wishes) -> Plan:
+    lowering = Lowering(wishes)
     views = lowering.views
     views |= {value: View.new(_with_open_strides(desc, n)) for n, (value, desc) in enumerate(graph.inputs.items())}
     captured = {value: View.new(desc_of(data, "constant")) for value, data in graph.constants.items()}

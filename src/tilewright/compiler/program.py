@@ -9,15 +9,18 @@ import numpy as np
 
 from tilewright.compiler import report, saved
 from tilewright.compiler.binding import AHEAD, Binder, Foresight
-from tilewright.compiler.engines import Arrays, CpuEngine, CpuRun, Engine, ReferenceEngine, Shortcut
+from tilewright.compiler.cpu_machine import CpuMachine
+from tilewright.compiler.engines import Arrays, CompiledEngine, Engine, ReferenceEngine, Run, Shortcut
+from tilewright.compiler.machine import KernelRecord, Machine
 from tilewright.compiler.nesting import call_traced
 from tilewright.compiler.passes import planned
 from tilewright.compiler.signature import Signature
 from tilewright.compiler.trace import Handle, active
+from tilewright.core import devices
 from tilewright.core.arrays import addressable, is_addressable, is_torch
 from tilewright.core.dims import Sizes, Symbolic
 from tilewright.core.errors import InvalidArgument, Unsupported, invalid
-from tilewright.core.memory import Data, Memory, as_float, hand_back, is_number, layout_of, take_in
+from tilewright.core.memory import Data, Memory, as_float, device_of, hand_back, is_number, layout_of, take_in
 from tilewright.core.tree import flattener, refill
 from tilewright.cpu import isa
 from tilewright.cpu.threads import get_num_threads
@@ -29,11 +32,14 @@ BINDINGS = 256  # sets of run-time dimensions and layouts that a program without
 class Program:
     """Made by `tw.compile`. `inputs` and `outputs` are its Descs, with every "any" resolved for this processor."""
 
-    def __init__(self, signature: Signature, engine: str = "cpu") -> None:
-        self._signature, self._engine_name, record = signature, engine, isa.current()
-        self._plan = plan = planned(signature.graph, record)
+    def __init__(self, signature: Signature, engine: str | None = None, tune: bool = False) -> None:
+        self._signature, self._engine_name = signature, (engine := engine or signature.device)
+        self._machine = machine = machine_for(devices.HOST if engine == "reference" else engine)
+        self._plan = plan = planned(signature.graph, machine.wishes)
         self._engine: Engine = (
-            CpuEngine(signature, plan, record) if engine == "cpu" else ReferenceEngine(signature, plan)
+            ReferenceEngine(signature, plan)
+            if engine == "reference"
+            else CompiledEngine(signature, plan, machine, tune)
         )
         graph = signature.graph
         resolved = (view.desc if desc.is_any else desc for view, desc in zip(plan.inputs, graph.inputs.values()))
@@ -61,13 +67,13 @@ class Program:
         return out if out is not None else results[0] if self._has_one_result else refill(signature.outputs, results)
 
     @functools.cached_property
-    def kernels(self) -> tuple[report.KernelRecord, ...]:
+    def kernels(self) -> tuple[KernelRecord, ...]:
         """One record per kernel that runs, in order."""
-        return report.records(self._engine.executable) if isinstance(self._engine, CpuEngine) else ()
+        return self._engine.executable.records() if isinstance(self._engine, CompiledEngine) else ()
 
     def explain(self) -> str:
         """The plan, as a table."""
-        if not isinstance(self._engine, CpuEngine):
+        if not isinstance(self._engine, CompiledEngine):
             names = ", ".join(node.operation.name for node in self._signature.graph.nodes)
             return f"The reference engine runs: {names}"
         return "\n".join([report.explain(self._engine.executable), *dict.fromkeys(self._plan.notes)])
@@ -76,7 +82,7 @@ class Program:
         """The plan with each kernel's best time. A program that writes to its inputs runs once, as in a call."""
         data = _addressable(self._take(self._signature.flat_inputs(arrays)))
         run = self._prepared(data)
-        if not isinstance(run, CpuRun):
+        if not isinstance(run, Run):
             raise Unsupported("profile: the reference engine has no kernels to time")
         taken = run.take(data)
         times = [run.bound.time_steps(taken) for _ in range(1 if self._written else 7)]
@@ -109,7 +115,10 @@ class Program:
         data = [item if type(item) is np.ndarray else take_in(item, place) for item, place in zip(given, places)]
         for number in (*self._written, *range(len(self._plan.inputs), len(data))):
             item = data[number]
-            if not (item.buffer if isinstance(item, Memory) else item).flags.writeable:
+            if (
+                device_of(item) == devices.HOST
+                and not (item.buffer if isinstance(item, Memory) else item).flags.writeable
+            ):
                 raise InvalidArgument(f"{places[number]}: expected an array that can be written, got a read-only one")
         return data
 
@@ -117,13 +126,15 @@ class Program:
         bounds = {symbol: int(np.asarray(data[number])) for number, symbol in self._bounds.items()}
         layouts = (get_num_threads(), *map(layout_of, data))
         if (run := self._runs.get((layouts, *bounds.values()))) is None:
+            if self._engine_name != "reference":
+                self._check_devices(data)
             if len(self._runs) >= (AHEAD if bounds else BINDINGS):
                 self._runs.clear()
             run = self._bind(data, layouts, bounds)
             with contextlib.suppress(InvalidArgument):  # the end of a cache, which only a real call is told of
                 for later in self._foresight.after(layouts, bounds):
                     self._bind(data, layouts, later)
-        if not bounds and isinstance(run, CpuRun) and run.shortcut and self._has_one_result:
+        if not bounds and isinstance(run, Run) and run.shortcut and self._has_one_result:
             self._shortcut = run.shortcut if self._is_flat else functools.partial(self._flattened, run.shortcut)
         return run
 
@@ -133,6 +144,22 @@ class Program:
             run = functools.partial(_through_copies, run, self._written, len(self._plan.inputs))
         self._runs[(layouts, *bounds.values())] = run
         return run
+
+    def _check_devices(self, data: Arrays) -> None:
+        """A GPU takes single numbers from the host too."""
+        own = self._machine.device
+        for number, (item, place) in enumerate(zip(data, self._signature.places)):
+            is_scalar = item.shape == () and number < len(self._plan.inputs) and number not in self._written
+            if (found := device_of(item)) not in (own, devices.HOST if is_scalar else own):
+                raise InvalidArgument(f"{place}: expected data on {own}, where the rest is computed, got it on {found}")
+
+
+def machine_for(device: str) -> Machine:
+    if device == devices.HOST:
+        return CpuMachine(isa.current())
+    from tilewright.compiler.gpu_machine import machine_of  # it takes time to import
+
+    return machine_of(devices.resolved(device, "compile: engine"))
 
 
 def restore(version: int, stored: Any, engine: str) -> Program:

@@ -1,43 +1,21 @@
 """What a program says about its kernels."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 
-from tilewright.compiler.executable import Executable
+from tilewright.compiler.machine import Runnable
 from tilewright.core.dims import Dim, Sizes, evaluate, product
-from tilewright.cpu import jit
 from tilewright.kernels.plan import Contract, Kernel
 
 
-@dataclass(frozen=True)
-class KernelRecord:
-    name: str
-    ops: tuple[str, ...]
-    isa: str
-    _codes: Sequence[jit.Code] = field(repr=False)
-
-    def asm(self) -> str:
-        return "\n".join(map(jit.assembly, self._codes))
-
-
-def records(executable: Executable) -> tuple[KernelRecord, ...]:
-    return tuple(
-        KernelRecord(
-            type(kernel).__name__.lower(), kernel.ops, launch.codes[0].isa.name, [*dict.fromkeys(launch.codes)]
-        )
-        for kernel, launch in zip(executable.kernels, executable.launches)
-    )
-
-
-def explain(executable: Executable) -> str:
+def explain(executable: Runnable) -> str:
     rows = [
         [str(number), record.name, ", ".join(record.ops), _loops(kernel, str), record.isa]
-        for number, (record, kernel) in enumerate(zip(records(executable), executable.kernels), 1)
+        for number, (record, kernel) in enumerate(zip(executable.records(), executable.kernels), 1)
     ]
     return _table(["", "Kernel", "Operations", "Loops", "ISA"], rows, numeric_from=5)
 
 
-def profile(executable: Executable, sizes: Sizes, seconds: Sequence[float]) -> str:
+def profile(executable: Runnable, sizes: Sizes, seconds: Sequence[float]) -> str:
     def speed(time: float, operations: int, nbytes: int) -> list[str]:
         if not time:  # repeated no times
             return ["0.000", "", ""]
@@ -48,7 +26,7 @@ def profile(executable: Executable, sizes: Sizes, seconds: Sequence[float]) -> s
         ]
 
     rows, work = [], [_work(kernel, sizes) for kernel in executable.kernels]
-    for number, (record, kernel) in enumerate(zip(records(executable), executable.kernels)):
+    for number, (record, kernel) in enumerate(zip(executable.records(), executable.kernels)):
         loops = _loops(kernel, lambda size: str(evaluate(size, sizes)))
         rows.append(
             [str(number + 1), record.name, ", ".join(record.ops), loops, *speed(seconds[number], *work[number])]

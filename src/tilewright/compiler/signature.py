@@ -8,10 +8,11 @@ from typing import Any
 from tilewright.compiler.trace import Trace
 from tilewright.compiler.traced import Traced
 from tilewright.core.desc import Desc
+from tilewright.core.devices import HOST
 from tilewright.core.dims import Symbol, Symbolic, symbols, variable
 from tilewright.core.dtypes import S64
 from tilewright.core.errors import InvalidArgument, invalid, invalid_kind
-from tilewright.core.memory import desc_of, is_number, take_in
+from tilewright.core.memory import desc_of, is_number
 from tilewright.core.sparse import is_scipy, take_sparse
 from tilewright.core.tree import leaves, map_leaves, outline
 from tilewright.primitives.graph import Graph
@@ -26,6 +27,7 @@ class Signature:
     inputs: tuple[Any, ...]
     outputs: Any
     title: str = "program"
+    device: str = HOST  # the first GPU that its examples or constants lie on
 
     def __post_init__(self) -> None:
         nests = zip((*self.names, "out"), (*self.inputs, self.outputs))
@@ -50,7 +52,7 @@ def trace(
 
     def declare(example: Any, path: str) -> Traced:
         where = f"{title or 'compile'}: {path}"
-        desc = example if isinstance(example, Desc) else desc_of(take_in(example, where), where)
+        desc = example if isinstance(example, Desc) else desc_of(tracing.taken(example, where), where)
         value = tracing.declare(desc, is_number(example))
         if not value.is_weak or value.dtype is not S64:
             return Traced(tracing, value)
@@ -69,7 +71,7 @@ def trace(
     with tracing.running():
         outputs = map_leaves(lambda leaf, path: tracing.value(leaf, f"compile: {path}"), function(*arguments), "result")
     tracing.finish(list(leaves(outputs).values()))
-    return Signature(tracing.graph, names, inputs, outputs, title or "program")
+    return Signature(tracing.graph, names, inputs, outputs, title or "program", tracing.device)
 
 
 def _flat(name: str, nest: Any, expected: str) -> list[Any]:

@@ -5,12 +5,14 @@ from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
 
+from tilewright.core import devices
 from tilewright.core.arrays import Array, addressable, aligned_bytes, strided
 from tilewright.core.desc import MAX_RANK, Desc
+from tilewright.core.devices import HOST
 from tilewright.core.dims import Dim, Symbol, Symbolic, symbols
 from tilewright.core.dtypes import S64, DType
 from tilewright.core.errors import InvalidArgument, invalid_kind
-from tilewright.core.memory import Memory, desc_of, is_number, take_in
+from tilewright.core.memory import Data, DeviceArray, Memory, desc_of, device_of, is_number, moved, take_in
 from tilewright.core.quantized import Quantized
 from tilewright.core.settings import default_fpmath
 from tilewright.core.tree import Composite, map_leaves
@@ -35,10 +37,11 @@ class Trace:
     def __init__(self) -> None:
         self.graph = Graph()
         self.integers: dict[Symbol, Value] = {}  # the inputs that may serve as slice bounds
+        self.device = HOST  # or the first GPU that data came from
         self._symbols: set[Symbol] = set()  # all that a call gives a value to
         self._writable: set[Value] = set()
         self._twins: dict[Value, Value] = {}
-        self._captured: dict[int, tuple[Any, Value]] = {}
+        self._captured: dict[tuple[int, int | None], tuple[Any, Value]] = {}
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -66,13 +69,14 @@ class Trace:
             return operand._value
         if isinstance(operand, Symbolic):
             return self.record(Size(operand), S64, is_weak=True)
-        data = take_in(operand, where)
-        _, value = self._captured.get(id(operand), (None, None))
-        if value is None or _raw(self.graph.constants[value]) != _raw(data):
+        data = self.taken(operand, where)
+        key = id(operand), devices.writes_to(operand)
+        _, value = self._captured.get(key, (None, None))
+        if value is None or (device_of(data) == HOST and _raw(self.graph.constants[value]) != _raw(data)):
             desc = desc_of(data, where)
             value = Value(desc.shape, desc.dtype.logical, is_number(operand))
             self.graph.constants[value] = _copy(data, desc)
-            self._captured[id(operand)] = operand, value  # holding it keeps its id its own
+            self._captured[key] = operand, value  # holding it keeps its id its own
         return value
 
     def knows(self, dims: Sequence[Dim]) -> bool:
@@ -82,6 +86,11 @@ class Trace:
     def allow_writes(self, value: Value) -> None:
         """For a view whose base nobody else holds, so that it does not matter whether they share memory."""
         self._writable.add(value)
+
+    def taken(self, operand: Any, where: str) -> Data:
+        data = take_in(operand, where)
+        self.device = device_of(data) if self.device == HOST else self.device
+        return data
 
     def twin(self, value: Value) -> Value:
         """Another name for it, whose uses can be told from its own."""
@@ -199,6 +208,10 @@ def _raw(data: Array | Memory) -> tuple[Any, ...]:
 
 
 def _copy(data: Array | Memory, desc: Desc) -> Array | Memory:
+    if isinstance(data, DeviceArray):
+        return DeviceArray(data.tensor.detach().clone(), "constant")
+    if isinstance(data, Memory) and data.device != HOST:
+        return moved(data, data.device)
     if isinstance(data, Memory):
         copy = Memory(desc)
         copy.buffer[:] = data.buffer

@@ -20,6 +20,11 @@ def is_torch(value: object) -> bool:
     return torch is not None and isinstance(value, torch.Tensor)
 
 
+def is_on_host(value: Any) -> bool:
+    """Of a DLPack producer."""
+    return bool(value.is_cpu if is_torch(value) else value.__dlpack_device__()[0] in _HOST_DEVICES)
+
+
 def as_numpy(value: Any, where: str) -> Array:
     """A NumPy view of the same bytes."""
     if isinstance(value, np.ndarray):
@@ -29,11 +34,8 @@ def as_numpy(value: Any, where: str) -> Array:
     if not hasattr(value, "__dlpack__"):
         raise invalid_kind(where, "an array", value)
     try:
-        if is_torch(value):
-            if value.is_cpu:
-                return _from_torch(value, where)
-        elif value.__dlpack_device__()[0] in _HOST_DEVICES:
-            return np.from_dlpack(value)
+        if is_on_host(value):
+            return _from_torch(value, where) if is_torch(value) else np.from_dlpack(value)
     except InvalidArgument:
         raise
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
@@ -78,16 +80,20 @@ def addressable(array: Array) -> Array:
 
 
 @functools.cache
-def _element_type(dtype: np.dtype[Any], where: str) -> DType:
+def element_type(dtype: Any, where: str) -> DType:
     logical = as_dtype(dtype, where)
     return UNPACKED.get(logical, logical)
 
 
+def check_rank(rank: int, where: str) -> None:
+    if rank > MAX_RANK:
+        raise InvalidArgument(f"{where}: expected at most {MAX_RANK} axes, got {rank}")
+
+
 def describe(array: Array, where: str) -> Desc:
     """The layout of `addressable(array)`."""
-    if array.ndim > MAX_RANK:
-        raise InvalidArgument(f"{where}: expected at most {MAX_RANK} axes, got {array.ndim}")
-    dtype = _element_type(array.dtype, where)
+    check_rank(array.ndim, where)
+    dtype = element_type(array.dtype, where)
     if array.size == 0:
         return Desc.dense(array.shape, dtype)
     return Desc.of(array.shape, dtype, tuple(stride // array.itemsize for stride in addressable(array).strides))

@@ -15,6 +15,10 @@ class Unsupported(Error, NotImplementedError):
     """The request makes sense, but tilewright cannot serve it."""
 
 
+class OutOfMemory(Error, MemoryError):
+    """There is no room for a result, a constant or scratch memory."""
+
+
 def invalid(where: str, expected: str, got: object) -> InvalidArgument:
     """`where` is "operation: argument"."""
     return InvalidArgument(f"{where}: expected {expected}, got {_brief.repr(got)}")

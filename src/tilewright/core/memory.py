@@ -5,7 +5,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from tilewright.core.arrays import Array, aligned_bytes, as_numpy, describe, read_only, strided, to_torch
+from tilewright.core import devices
+from tilewright.core.arrays import Array, address_of, aligned_bytes, as_numpy, describe, read_only, strided, to_torch
 from tilewright.core.desc import Desc, read_permutation
 from tilewright.core.dims import evaluate
 from tilewright.core.dtypes import U8
@@ -22,15 +23,26 @@ class Memory:
             raise invalid("Memory: desc", 'known sizes, a layout other than "any" and no negative stride', desc)
         self._desc = desc
         self._buffer = aligned_bytes(desc.nbytes, zeroed=True) if buffer is None else _flat_bytes(buffer, desc.nbytes)
+        self._device = devices.HOST if isinstance(self._buffer, np.ndarray) else str(self._buffer.device)
+        if self._device != devices.HOST and self.address % (size := max(desc.dtype.bits // 8, 1)):
+            raise invalid("Memory: buffer", f"an address that is a multiple of {size}, on a GPU", self.address)
 
     @property
     def desc(self) -> Desc:
         return self._desc
 
     @property
-    def buffer(self) -> Array:
-        """The bytes, as a flat array."""
+    def buffer(self) -> Any:
+        """The bytes, as a flat array: NumPy's, or on a GPU torch's."""
         return self._buffer
+
+    @property
+    def device(self) -> str:
+        return self._device
+
+    @property
+    def address(self) -> int:
+        return address_of(self.buffer) if self.device == devices.HOST else int(self.buffer.data_ptr())
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -40,13 +52,19 @@ class Memory:
         return Memory(self.desc.permuted(read_permutation(axes, self.desc.ndim)), self.buffer)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        if copy is False and not self.desc.is_array:
+        if self.device != devices.HOST and copy is not False:
+            return np.asarray(moved(self, devices.HOST), dtype)
+        if copy is False and not (self.desc.is_array and self.device == devices.HOST):
             raise invalid("Memory: copy", "None or True, since no array can view this layout", copy)
         padded = self._digits(self._unpacked()).reshape(tuple(map(evaluate, self.desc.padded_shape)))
         return np.array(self._without_padding(padded), dtype, copy=copy)
 
     def assign(self, values: Array) -> None:
         """Stores logical values of its own shape and type, and zeros in the padding."""
+        if self.device != devices.HOST:
+            (twin := moved(self, devices.HOST)).assign(values)
+            self.buffer.copy_(devices.moved(twin.buffer, self.device))
+            return
         values = as_numpy(values, "Memory: values")
         if (got := (values.shape, values.dtype)) != (wanted := (self.shape, self.desc.dtype.numpy)):
             raise invalid("Memory: values", f"the shape and type {wanted}", got)
@@ -73,7 +91,22 @@ class Memory:
         return strided(data, Desc.of(tuple(d[2] for d in digits), self.desc.dtype, tuple(d[3] for d in digits)))
 
     def __repr__(self) -> str:
-        return f"Memory({self.desc})"
+        return f"Memory({self.desc}{'' if self.device == devices.HOST else f', on {self.device}'})"
+
+
+class DeviceArray(Memory):
+    """A torch tensor on a GPU, while it is inside the library."""
+
+    def __init__(self, tensor: Any, where: str) -> None:
+        self.tensor, self._desc, self._device = tensor, devices.describe(tensor, where), str(tensor.device)
+
+    @property
+    def buffer(self) -> Any:
+        return devices.flat_bytes(self.tensor, self.desc.nbytes)
+
+    @property
+    def address(self) -> int:
+        return int(self.tensor.data_ptr())
 
 
 Data: TypeAlias = Array | Memory
@@ -97,12 +130,24 @@ def take_in(value: Any, where: str) -> Data:
             raise invalid(where, "an integer that fits in 64 bits", value)
         return read_only(np.array(value))
     if isinstance(value, Memory):
-        return strided(value.buffer, value.desc) if value.desc.is_array else value
-    return as_numpy(value, where)
+        return strided(value.buffer, value.desc) if value.desc.is_array and value.device == devices.HOST else value
+    tensor = devices.tensor_of(value, where)
+    return as_numpy(value, where) if tensor is None else DeviceArray(tensor, where)
 
 
 def hand_back(data: Data, as_torch: bool) -> Any:
+    if isinstance(data, DeviceArray):
+        return data.tensor
     return to_torch(data) if as_torch and not isinstance(data, Memory) else data
+
+
+def device_of(data: Data) -> str:
+    return data.device if isinstance(data, Memory) else devices.HOST
+
+
+def moved(data: Data, device: str) -> Memory:
+    """A copy of the bytes of a Memory or a dense array, from one device to another."""
+    return Memory(desc_of(data, "reorder: src"), devices.moved(bytes_of(data), device))
 
 
 def desc_of(data: Data, where: str) -> Desc:
@@ -111,15 +156,19 @@ def desc_of(data: Data, where: str) -> Desc:
 
 def layout_of(data: Data) -> Hashable:
     """Equal only where the Descs are, and quicker to find."""
-    return data.desc if isinstance(data, Memory) else (data.shape, data.strides, data.dtype)
+    return (data.desc, data.device) if isinstance(data, Memory) else (data.shape, data.strides, data.dtype)
 
 
-def bytes_of(data: Data) -> Array:
+def bytes_of(data: Data) -> Any:
     """Of dense data, as they lie."""
     return data.buffer if isinstance(data, Memory) else data.ravel("K").view(np.uint8)
 
 
-def _flat_bytes(buffer: Any, needed: int) -> Array:
+def _flat_bytes(buffer: Any, needed: int) -> Any:
+    if (tensor := devices.tensor_of(buffer, "Memory: buffer")) is not None:
+        if not devices.describe(tensor, "Memory: buffer").is_dense or tensor.nbytes < needed:
+            raise invalid("Memory: buffer", f"at least {needed} contiguous bytes", tensor.shape)
+        return devices.flat_bytes(tensor, needed)
     try:
         array = np.asarray(memoryview(buffer))
     except (TypeError, ValueError):

@@ -4,9 +4,10 @@ import sys
 from dataclasses import dataclass, replace
 from typing import Any
 
-from tilewright.core.arrays import as_numpy, describe
+from tilewright.core.arrays import as_numpy
 from tilewright.core.desc import Desc
 from tilewright.core.errors import invalid
+from tilewright.core.memory import desc_of, take_in
 from tilewright.core.tree import Composite
 
 
@@ -27,7 +28,7 @@ class Sparse(Composite):
         """With a Desc for each array, and the number of entries as a run-time dimension."""
 
         def declare(part: str) -> Desc:
-            dtype = describe(getattr(self, part), where).dtype
+            dtype = desc_of(take_in(getattr(self, part), where), where).dtype
             is_pointers = part == "rows" and self.format == "csr"
             return Desc((self.shape[0] + 1 if is_pointers else f"entries of {where.partition(': ')[2]}",), dtype)
 

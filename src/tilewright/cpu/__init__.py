@@ -1,7 +1,8 @@
 """The CPU engine: turns a plan into machine code, and runs it."""
 
+from tilewright.core import disk_cache
 from tilewright.core.settings import setting
-from tilewright.cpu import disk_cache, host, isa, threads
+from tilewright.cpu import host, isa, threads
 from tilewright.cpu.attention_launch import AttentionBackwardLaunch, AttentionLaunch
 from tilewright.cpu.contract_launch import ContractLaunch
 from tilewright.cpu.nest_launch import NestLaunch

@@ -18,7 +18,7 @@ from tilewright.cpu.staging import Staging, staged_load
 from tilewright.cpu.tile_brgemm import HEIGHT, TileBrgemm
 from tilewright.cpu.walk import Walk
 from tilewright.kernels.formula import Affine, Expr, Term, index, load, loop, nodes, reindex, rewrite
-from tilewright.kernels.loops import rearranged
+from tilewright.kernels.loops import with_axes_merged
 from tilewright.kernels.plan import Contract, Store
 from tilewright.kernels.repeat import STEP
 
@@ -28,10 +28,8 @@ STREAMED_ROWS = 2  # a tile of so few is alone, and waits for memory
 class ContractLaunch:
     def __init__(self, kernel: Contract, isa: Isa) -> None:
         self.isa, self.tile = isa, tile_for(kernel, isa)
-        batches, column, rank = kernel.batches, kernel.column, len(kernel.sizes)
-        groups = [range(batches), range(batches, column), [column], range(column + 1, rank)]
-        kernel, (batches, row_axes, _, _) = rearranged(kernel, groups, [0, 1, 1, 1])
-        self.kernel = kernel = replace(kernel, batches=batches)
+        self.kernel = kernel = with_axes_merged(kernel)
+        batches, row_axes = kernel.batches, kernel.column - kernel.batches
         self.columns, self.depth = kernel.sizes[kernel.column], product(kernel.sizes[kernel.kept :])
 
         # From here on `b` is a formula of the batch axes, the column and one depth that counts the taps too.

@@ -10,7 +10,8 @@ from typing import Any, ClassVar
 
 import llvmlite.binding as llvm
 
-from tilewright.cpu import disk_cache, host
+from tilewright.core import disk_cache
+from tilewright.cpu import host
 from tilewright.cpu.emitter import Emitter
 from tilewright.cpu.isa import Isa
 

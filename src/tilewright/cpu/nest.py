@@ -13,6 +13,7 @@ from tilewright.cpu.jit import Code
 from tilewright.cpu.point import Point, accumulated, vectors
 from tilewright.cpu.record import KERNEL_TYPES, Frame
 from tilewright.cpu.value import Value
+from tilewright.kernels import plan
 from tilewright.kernels.formula import ALWAYS, ZERO, Expr, axes_of, nodes
 from tilewright.kernels.plan import Fold, Store
 
@@ -230,13 +231,7 @@ def unravel(flat: Value, sizes: list[Value]) -> list[Value]:
 
 
 def _stages(folds: Sequence[Fold]) -> list[list[Fold]]:
-    """Neighbouring folds that do not read each other share one pass."""
-    stages: list[list[Fold]] = []
-    for number, fold in enumerate(folds):
-        if not stages or any(node.detail >= number - len(stages[-1]) for node in nodes([fold.term], "total")):
-            stages.append([])
-        stages[-1].append(fold)
-    return stages
+    return [[folds[number] for number in stage] for stage in plan.stages(folds)]
 
 
 def _identities(e: Emitter, stage: Sequence[Fold], lanes: int, count: int) -> Carried:

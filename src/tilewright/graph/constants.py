@@ -4,7 +4,8 @@ from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 from tilewright.api.operations import reorder
-from tilewright.compiler import report, signature
+from tilewright.compiler import signature
+from tilewright.compiler.machine import KernelRecord
 from tilewright.compiler.program import Program
 from tilewright.compiler.trace import active
 from tilewright.compiler.traced import Traced
@@ -41,7 +42,7 @@ class ProgramWithConstants(Program):
         return results
 
     @property
-    def kernels(self) -> tuple[report.KernelRecord, ...]:
+    def kernels(self) -> tuple[KernelRecord, ...]:
         """Those of the latest call. Before the first, they include the work on the constants."""
         return self._latest.program.kernels if self._latest else super().kernels
 

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from tilewright.core.dims import Dim
 from tilewright.kernels.formula import Affine, loop, nodes, reindex
-from tilewright.kernels.plan import Kernel
+from tilewright.kernels.plan import Contract, Kernel
 
 K = TypeVar("K", bound=Kernel)
 
@@ -53,3 +53,10 @@ def rearranged(
         slides=tuple(slide._replace(axis=renamed[slide.axis], tap=renamed[slide.tap]) for slide in slides),
         spans=tuple(span._replace(axis=renamed[span.axis]) for span in kernel.spans),
     ), counts
+
+
+def with_axes_merged(kernel: Contract) -> Contract:
+    """With as few batch, row and reduced axes as its operands allow."""
+    groups = [range(kernel.batches), range(kernel.batches, kernel.column), [kernel.column]]
+    kernel, (batches, *_) = rearranged(kernel, [*groups, range(kernel.kept, len(kernel.sizes))], [0, 1, 1, 1])
+    return replace(kernel, batches=batches)

@@ -25,6 +25,11 @@ class Dot(NamedTuple):
     instruction: str = ""  # the engine's name for it
     accumulates: bool = True  # whether the instruction takes the total too
     rows: int = 1  # of `a`, that it takes at once
+    rounds_to: str = ""  # the narrower type that it multiplies in, if it rounds its operands itself
+
+    def may_round(self, fpmath: str | None) -> bool:
+        """Whether that mode lets f32 operands be narrowed to it. Every mode but "strict" allows tf32."""
+        return fpmath not in (None, "strict") if self.rounds_to else fpmath in (self.a, "any")
 
 
 class Span(NamedTuple):
@@ -105,6 +110,10 @@ class Kernel:
     ops: tuple[str, ...] = ()  # what it was lowered from
     fault: str | None = None  # a kernel that stores nonzero in FAULT stops the plan, with this message
     repeat: Repeat | None = None
+
+    @property
+    def name(self) -> str:
+        return type(self).__name__.lower()
 
     @property
     def kept(self) -> int:
@@ -217,6 +226,8 @@ class Wishes(NamedTuple):
 
     dots: Sequence[Dot]  # its dot instructions; any other sum is of multiply-adds
     width: Callable[[DType, int], int]  # columns of `b` that lie together, from the total's type and the columns
+    reads_any_stride: bool = False  # whether an operand is as well read where it lies as from a copy
+    square: int = 0  # if not 0, the side of the blocks that 4-bit weights lie in; others then lie in none
 
 
 FAULT = Buffer(4)
@@ -224,3 +235,13 @@ FAULT = Buffer(4)
 
 def moved(stores: Sequence[Store], at: Sequence[Affine]) -> tuple[Store, ...]:
     return tuple(Store(*reindex(store, at)) for store in stores)
+
+
+def stages(folds: Sequence[Fold]) -> list[list[int]]:
+    """The numbers of the folds in each pass. Neighbours that do not read each other share one."""
+    found: list[list[int]] = []
+    for number, fold in enumerate(folds):
+        if not found or any(node.detail >= found[-1][0] for node in nodes([fold.term], "total")):
+            found.append([])
+        found[-1].append(number)
+    return found

@@ -13,7 +13,7 @@ from tilewright.kernels.conversion import encode
 from tilewright.kernels.formula import ZERO, Affine, Expr, index, loop, reindex, rewrite, size, total
 from tilewright.kernels.plan import Dot, Fold, Map, Span, Store, moved
 from tilewright.primitives import dropout as dropping
-from tilewright.primitives.graph import Operand, Value
+from tilewright.primitives.graph import Operand
 from tilewright.primitives.lowering import Lowering
 
 if TYPE_CHECKING:
@@ -48,21 +48,10 @@ class _Loops:
         return reindex([formula], self.of_scores)[0]
 
     def dot(self, *operands: Operand) -> Dot:
-        """A dot instruction, if they all come in its type or may be rounded to it."""
-        plan = self.plan
-        for dot in (dot for dot in plan.wishes.dots if dot.a.is_float and plan.real is dot.total):
-            if self.op.fpmath in (str(dot.a), "any") or all(
-                isinstance(x, Value) and x.dtype is dot.a for x in operands
-            ):
-                return dot
-        return Dot(plan.real, plan.real, plan.real)
+        return self.plan.float_dot(self.op.fpmath, *operands)
 
     def factor(self, operand: Operand, at: Sequence[Affine], dot: Dot) -> Expr:
-        if isinstance(operand, Value) and (view := self.plan.view(operand)).dtype is dot.a:
-            element = view.element()
-        else:
-            element = encode(self.plan.read(operand).to(self.plan.real), dot.a)
-        return reindex([element], at[len(at) - len(operand.shape) :])[0]
+        return reindex([self.plan.factor(operand, dot.a)], at[len(at) - len(operand.shape) :])[0]
 
     def first_product(self) -> tuple[Fold, Expr]:
         """The fold, and what its total stands for. Small quantized values are exact in bf16, and their scales wait."""

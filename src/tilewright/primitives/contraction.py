@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import ClassVar
 
 from tilewright.core.dims import Dim, ceil_div, evaluate
@@ -20,7 +20,7 @@ from tilewright.kernels.formula import (
     size,
     total,
 )
-from tilewright.kernels.loops import rearranged
+from tilewright.kernels.loops import with_axes_merged
 from tilewright.kernels.plan import Contract, Dot, Fold, Store, moved
 from tilewright.kernels.view import View
 from tilewright.primitives import pointwise, zero_points
@@ -73,8 +73,9 @@ class Contraction(Operation):
             for part in filter(None, (self.weights.scale, self.weights.zero_point)):
                 if sum(extent != 1 for extent in part.shape) > 1:
                     _prefer_panels(plan, part, loops, plan.real, 1, UNPACKED.get(part.dtype))
-        dots = () if any(span.axis == loops.depth for span in loops.spans) else plan.wishes.dots
-        factors = split(plan, loops, self.src, self.weights, dots, self.fpmath in ("bf16", "any"))
+        is_cut = any(span.axis == loops.depth for span in loops.spans)  # anywhere, so also within a word
+        dots = [dot for dot in plan.wishes.dots if not is_cut or (dot.depth == 1 and dot.total.is_float)]
+        factors = split(plan, loops, self.src, self.weights, dots, self.fpmath)
         dot, values = factors.dot, stored(self.weights)
         is_turned = is_turned and factors.group_scale is None
         if not is_turned:
@@ -112,7 +113,7 @@ class Contraction(Operation):
         probe = Contract(
             sizes=loops.sizes, batches=loops.batches, reduced=loops.reduced, stores=(Store(place, element),)
         )
-        probe = _with_rows_merged(probe)
+        probe = with_axes_merged(probe)
         if probe.stores[0].place.detail.stride(probe.column - 1) != 1:
             return False
 
@@ -135,7 +136,11 @@ def _prefer_panels(
     if column and depth and value.shape[column[0]] == loops.sizes[loops.column]:
         order = sorted(range(len(axes)), key=lambda axis: max(axes[axis], default=-1))
         width = plan.wishes.width(summed_as, evaluate(loops.sizes[loops.column]))
-        plan.prefer(value, order, ((column[0], width), *[(depth[0], per_word)] * (per_word > 1)), held_as)
+        if square := plan.wishes.square:
+            is_scale = value.shape[depth[0]] != loops.sizes[-1]
+            width, per_word = (square, 1) if is_scale else (square, square) if value.dtype.bits == 4 else (1, 1)
+        blocks = ((column[0], width), (depth[0], per_word))
+        plan.prefer(value, order, tuple(block for block in blocks if block[1] > 1), held_as)
 
 
 def _readable(plan: Lowering, a: Expr, loops: Loops, depth: Dim, dot: Dot) -> Expr:
@@ -143,6 +148,7 @@ def _readable(plan: Lowering, a: Expr, loops: Loops, depth: Dim, dot: Dot) -> Ex
     slid, axes = loops.slid(a), range(len(loops.sizes))
     if slid.op == "load" and not axes_of(slid.operands[0]) and not any(map(slid.detail.divisors, axes)):
         is_short = loops.sizes[-1] == 1 or evaluate(loops.sizes[loops.column]) <= 16
+        is_short |= plan.wishes.reads_any_stride and not loops.has_taps
         if (slid.detail.stride(loops.depth) == 1 or (is_short and dot.depth == 1)) and loops.sizes[-1] == depth:
             return slid
     a = _zero_beyond(a, loops, depth, dot)
@@ -169,15 +175,9 @@ def _zero_beyond(formula: Expr, loops: Loops, depth: Dim, dot: Dot) -> Expr:
     return formula if formula.op == "load" and loops.depth in axes_of(formula) else inside.select(formula, 0)
 
 
-def _with_rows_merged(kernel: Contract) -> Contract:
-    groups = [range(kernel.batches), range(kernel.batches, kernel.column), [kernel.column]]
-    kernel, (batches, *_) = rearranged(kernel, [*groups, range(kernel.kept, len(kernel.sizes))], [0, 1, 1, 1])
-    return replace(kernel, batches=batches)
-
-
 def _turned(kernel: Contract) -> Contract:
     """Swaps the last row axis with the column axis. The other row axes become batches."""
-    kernel = _with_rows_merged(kernel)
+    kernel = with_axes_merged(kernel)
     row, column = kernel.column - 1, kernel.column
     order = [*range(row), column, row, column + 1]
     at = [loop(axis) for axis in order]

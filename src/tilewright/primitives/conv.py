@@ -135,5 +135,6 @@ def _gradients(
     """`pair` has the input and the result's gradient of the convolution whose weights these are."""
     data.fpmath = op.fpmath
     weights = ConvWeights(src=pair[0], diff=pair[1], taps=op.weights.shape[2:], **_window(op, padding))
+    weights.fpmath = op.fpmath
     bias = Reduction(diff, "sum", (0, *range(2, len(diff.shape))), False)
     return op.recorded(tape, src=data, weights=weights, bias=bias)

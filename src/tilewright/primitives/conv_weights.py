@@ -32,23 +32,27 @@ class ConvWeights(Sliding):
         shape, count = plan.node.result.shape, len(self.taps)
         dst = plan.result(Desc.dense(shape, plan.node.result.dtype, (*range(2, 2 + count), 1, 0)))
         outputs, inputs, column, images = shape[0] // self.groups, shape[1], count + 3, self.diff.shape[0]
+        is_depthwise = inputs == 1 and self.groups > 1 and outputs in (1, 2, 3)
+        dot = plan.float_dot(self.fpmath, self.src, self.diff)
+        if is_depthwise or dot.depth > 1:  # neighbouring pixels do not lie in one word
+            dot = Dot(plan.real, plan.real, plan.real)
         is_apart = self._sums_images_apart(shape)
         group, image = loop(1) if self.groups > 1 else Affine(), loop(0 if is_apart else column + 1)
         channel, source = group * outputs + loop(column), group * inputs + loop(column - 1)
         settings = zip(self.dilation, self.stride, (before for before, _ in self.padding), self.spatial)
         slides = tuple(Slide(2 + n, column + 2 + n, *setting) for n, setting in enumerate(settings))
-        [a] = reindex([self._in_place(plan, self.src)], [image, source, *(slide.position for slide in slides)])
-        [b] = reindex([self._in_place(plan, self.diff)], [image, channel, *(loop(slide.tap) for slide in slides)])
+        [a] = reindex([self._in_place(plan, self.src, dot)], [image, source, *(slide.position for slide in slides)])
+        [b] = reindex([self._in_place(plan, self.diff, dot)], [image, channel, *(loop(slide.tap) for slide in slides)])
         at = [channel, loop(column - 1), *(loop(slide.axis) for slide in slides)]
         last = self.finish(plan, dst, total(plan.real))
         parts = View.new(Desc.dense((*shape, images), plan.real, (len(shape), *dst.desc.order)))
         stores = moved([parts.write(total(plan.real))], [*at, image]) if is_apart else moved(last, at)
         outer, inner = (images, 1) if is_apart else (1, images)
         sizes = (outer, self.groups, *self.taps, inputs, outputs, inner, *self.diff.shape[2:])
-        if inputs == 1 and self.groups > 1 and outputs in (1, 2, 3):
+        if is_depthwise:
             plan.add(Window(sizes=sizes, reduced=count + 1, slides=slides, folds=(Fold("sum", a * b),), stores=stores))
         else:
-            folds = (Fold.of_products(Dot(plan.real, plan.real, plan.real), a, b),)
+            folds = (Fold.of_products(dot, a, b),)
             plan.add(Contract(sizes=sizes, batches=2, reduced=count + 1, slides=slides, folds=folds, stores=stores))
         if is_apart:
             plan.add(Reduce(sizes=parts.shape, reduced=1, folds=(Fold("sum", parts.read()),), stores=last))
@@ -58,10 +62,10 @@ class ConvWeights(Sliding):
         per_image = evaluate(product(self.diff.shape[1:]) + self.src.shape[1] * product(self.diff.shape[2:]))
         return self.diff.shape[0] != 1 and 4 * evaluate(product(shape)) <= per_image
 
-    def _in_place(self, plan: Lowering, operand: Operand) -> Expr:
+    def _in_place(self, plan: Lowering, operand: Operand, dot: Dot) -> Expr:
         """Channels last, and needing no arithmetic."""
-        formula = plan.read(operand).to(plan.real)
+        formula = plan.factor(operand, dot.a)
         is_plain = formula.op == "load" and not any(map(formula.detail.divisors, axes_of(formula)))
         if is_plain and formula.detail.stride(1) in (0, 1):
             return formula
-        return plan.stash(formula, operand.shape, plan.real, self.channels_last).read()
+        return plan.stash(formula, operand.shape, formula.dtype, self.channels_last).element()

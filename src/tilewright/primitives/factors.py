@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from tilewright.core.dims import Shape, evaluate, product
-from tilewright.core.dtypes import BF16, E8M0, F16, F32, S32, S64, DType
+from tilewright.core.dtypes import BF16, E8M0, F32, S32, S64, DType
 from tilewright.core.quantized import Quantized
 from tilewright.kernels.conversion import computed_as, encode, truncated
 from tilewright.kernels.formula import Affine, Expr, axes_of, const, index, loop, nodes, reindex
@@ -97,12 +97,12 @@ class Factor:
             else dtype.limits[0] - self.limits[0]
         )
 
-    @property
-    def is_exact_in_bf16(self) -> bool:
+    def is_exact_in(self, dtype: DType) -> bool:
+        """Of the 16-bit floats."""
         if self.limits:
-            return max(map(abs, self.limits)) <= 256
-        is_plain = self.inner_zero is None and self.inner_scale is None
-        return is_plain and self.dtype.bits <= 16 and self.dtype not in (F16, E8M0)
+            return dtype.bits == 16 and max(map(abs, self.limits)) <= (256 if dtype is BF16 else 2048)
+        is_plain = self.inner_zero is None and self.inner_scale is None and dtype.bits == 16
+        return is_plain and (self.dtype is dtype or (self.dtype.bits <= 8 and self.dtype is not E8M0))
 
     def exact(self, plan: Lowering, dtype: DType) -> Expr:
         """Its part of each product, in a type that formulas compute in."""
@@ -118,7 +118,7 @@ class Factor:
             return reindex([view.element()], self.at)[0]
         value = self.exact(plan, computed_as(dtype))
         if dtype is BF16:
-            return truncated(value) if self.is_exact_in_bf16 else encode(value, BF16)
+            return truncated(value) if self.is_exact_in(BF16) else encode(value, BF16)
         return value.to(dtype)
 
 
@@ -131,9 +131,8 @@ class Factors(NamedTuple):
 
 
 def split(
-    plan: Lowering, loops: Loops, src: Operand, weights: Operand, dots: Sequence[Dot], may_round: bool
+    plan: Lowering, loops: Loops, src: Operand, weights: Operand, dots: Sequence[Dot], fpmath: str | None
 ) -> Factors:
-    """`may_round` lets f32 operands lose precision."""
     a, b = _factor(plan, src, loops.src), _factor(plan, weights, loops.weights)
     inner = {*range(loops.kept, len(loops.sizes)), *(slide.axis for slide in loops.slides)}
     if plan.real is F32 and (grouped := _in_integer_groups(plan, loops, replace(a), replace(b), dots)):
@@ -164,10 +163,10 @@ def split(
     b.take_zero_in()
     common = plan.real if not (a.limits and b.limits) else S64 if S64 in (a.dtype, b.dtype) else S32
     rows = evaluate(product(loops.sizes[loops.batches : loops.column]))
-    is_exact = a.is_exact_in_bf16 and b.is_exact_in_bf16
-    is_in_a_table = b.dtype.bits == 4 and b.is_exact_in_bf16 and max(b.limits or [0]) < 16
-    for dot in (dot for dot in dots if dot.a is BF16 and common is F32 and (is_exact or may_round)):
-        if b.dtype is BF16 or rows > FEW_ROWS or (is_in_a_table and dot.depth == 2):
+    is_in_a_table = b.dtype.bits == 4 and b.is_exact_in(BF16) and max(b.limits or [0]) < 16
+    for dot in (dot for dot in dots if dot.total is common is F32):
+        is_exact = (a.is_exact_in(dot.a) and b.is_exact_in(dot.b)) or dot.may_round(fpmath)
+        if is_exact and (b.dtype is dot.b or rows > FEW_ROWS or dot.depth <= 1 + is_in_a_table):
             return Factors(a, b, dot, group_scale)
     return Factors(a, b, Dot(common, common, common), group_scale)
 

@@ -9,7 +9,7 @@ from tilewright.core.dims import Shape, evaluate, product
 from tilewright.core.dtypes import F32, F64, S32, U8, U16, UNPACKED, DType
 from tilewright.core.quantized import Quantized
 from tilewright.core.tree import leaves
-from tilewright.kernels.conversion import stored_as
+from tilewright.kernels.conversion import encode, stored_as
 from tilewright.kernels.formula import (
     Affine,
     Expr,
@@ -25,7 +25,7 @@ from tilewright.kernels.formula import (
     size,
     total,
 )
-from tilewright.kernels.plan import FAULT, Fold, Kernel, Map, Reduce, Slide, Store, Wishes
+from tilewright.kernels.plan import FAULT, Dot, Fold, Kernel, Map, Reduce, Slide, Store, Wishes
 from tilewright.kernels.view import View
 from tilewright.primitives.graph import Node, Operand, Value, stored
 
@@ -121,6 +121,20 @@ class Lowering:
 
     def read_at(self, operand: Operand, at: Sequence[Affine | Expr]) -> Expr:
         return reindex([self.read(operand)], at)[0]
+
+    def float_dot(self, fpmath: str | None, *operands: Operand) -> Dot:
+        """A dot instruction, if they all come in its type or may be rounded to it."""
+        for dot in (dot for dot in self.wishes.dots if dot.total is self.real):
+            is_exact = not dot.rounds_to and all(isinstance(x, Value) and x.dtype is dot.a for x in operands)
+            if is_exact or dot.may_round(fpmath):
+                return dot
+        return Dot(self.real, self.real, self.real)
+
+    def factor(self, operand: Operand, dtype: DType) -> Expr:
+        """As a dot instruction of that float type takes it."""
+        if isinstance(operand, Value) and (view := self.view(operand)).dtype is dtype:
+            return view.element()
+        return encode(self.read(operand).to(self.real), dtype)
 
     def result(self, desc: Desc | None = None, *, like: Sequence[Operand] = ()) -> View:
         """Where the node's kernels write: laid out as `desc`, or like the first of `like` that has every axis."""

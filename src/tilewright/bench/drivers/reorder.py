@@ -12,8 +12,6 @@ from tilewright.bench.values import Shape
 def _case(problem: Problem) -> Case:
     if problem["oflag"]:
         raise tw.Unsupported("oneDNN's compensation buffers")
-    if problem["cross-engine"] != "none":
-        raise tw.Unsupported("the GPU engine")
 
     def fill(rng: np.random.Generator, shape: Shape) -> Array:
         """Ties within the narrowest types, and values that saturate the 8-bit ones."""

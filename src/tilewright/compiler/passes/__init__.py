@@ -18,7 +18,7 @@ from tilewright.compiler.passes.quantized import keep_quantized
 from tilewright.compiler.passes.renaming import rename_updates
 from tilewright.compiler.passes.reuse import reuse_buffers
 from tilewright.compiler.passes.rows import fuse_rows
-from tilewright.cpu.isa import Isa
+from tilewright.kernels.plan import Wishes
 from tilewright.primitives.graph import Graph
 
 # For what needs the operations' meaning, in order. Nodes that a pass leaves unread are never lowered.
@@ -33,12 +33,12 @@ ON_RECORDS: list[Callable[[Graph], Graph]] = [
 ON_KERNELS = [share_common, inline_generators, inline, fuse_epilogues, fuse_rows, inline_into_passes, reuse_buffers]
 
 
-def planned(graph: Graph, isa: Isa) -> Plan:
+def planned(graph: Graph, wishes: Wishes) -> Plan:
     if len(graph.nodes) <= 1:  # a direct call, which its primitive has fused already
-        return lower(graph, isa)
+        return lower(graph, wishes)
     for rewrite in ON_RECORDS:
         graph = rewrite(graph)
-    plan = lower(graph, isa)
+    plan = lower(graph, wishes)
     mark_constants(plan, plan.kernels)
     flow = Flow(plan)
     for improve in ON_KERNELS:

@@ -1,4 +1,4 @@
-"""Object code kept between processes. It is disposable: whatever goes wrong with it costs only compile time."""
+"""Object code and tuned tiles, kept between processes. Whatever goes wrong with them costs only compile time."""
 
 import contextlib
 import functools
@@ -49,5 +49,5 @@ def _digest(path: Path, image: bytes) -> bytes:
 def _generator() -> bytes:
     """A digest of the source that turns a key into code."""
     package = Path(__file__).parent.parent
-    sources = sorted(path for layer in ("core", "kernels", "cpu") for path in (package / layer).glob("*.py"))
+    sources = sorted(path for layer in ("core", "kernels", "cpu", "gpu") for path in (package / layer).glob("*.py"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).digest()

@@ -1,0 +1,1 @@
+"""The GPU engine: turns a plan into Triton source, and launches it."""

@@ -1,0 +1,186 @@
+"""Code for Attention and its gradient. A program holds a tile of queries or of keys, and streams the other past it."""
+
+import math
+from collections.abc import Iterator
+from typing import Generic, TypeVar
+
+from tilewright.core.dims import Dim, ceil_div, evaluate, maximum, product
+from tilewright.core.dtypes import F32
+from tilewright.gpu import hardware
+from tilewright.gpu.code import Code, Facts, Tiles
+from tilewright.gpu.emitter import Emitter, Value, unravel
+from tilewright.gpu.nest import power_of_two
+from tilewright.gpu.target import Target
+from tilewright.gpu.tile import Stretch, Tile
+from tilewright.kernels import functions
+from tilewright.kernels.attention import MASS, MIXTURE, PEAK, POWER, PRODUCT, Attention, OverScores
+from tilewright.kernels.formula import Expr, axes_of, nodes, total
+
+K = TypeVar("K", bound=OverScores)
+FEW_QUERIES = 64  # fewer share a tile with those of the other heads that have the same keys
+
+
+class OverKeys(Generic[K]):
+    """`rows` of the tiles are held and `columns` streamed. A head that is wider than `depth` is taken in parts."""
+
+    def __init__(self, kernel: K, target: Target) -> None:
+        self.kernel, self.target = kernel, target
+        self.is_narrow = all(fold.term.detail.a.bits == 16 for fold in kernel.folds if fold.term.op == "product")
+        has_few = evaluate(kernel.sizes[kernel.query]) < FEW_QUERIES
+        self.queries = range(kernel.batches if has_few else kernel.query, kernel.query + 1)
+
+    def fitted(self, held: range, streamed: range, shapes: list[tuple[int, int, int, int]]) -> list[Tiles]:
+        """From rows, columns, warps and stages that suit heads of 128 in a 16-bit type."""
+        kernel = self.kernel
+        counts = [evaluate(product(kernel.sizes[axis] for axis in axes)) for axes in (held, streamed)]
+        head = power_of_two(
+            max(evaluate(kernel.sizes[a]) for a in (kernel.depth, kernel.column)),
+            256 if self.is_narrow else 128 if kernel.real is F32 else 16,
+        )
+        if not self.is_narrow or head > 128 or self.target.shared_bytes < 200_000:
+            shapes = [(64, 32, 8, 2) if self.is_narrow else (32, 32, 8, 1) if kernel.real is F32 else (16, 16, 4, 1)]
+        is_long = self.target.copies_tiles and self.is_narrow and evaluate(product(kernel.sizes)) > 3e9 * head
+        found = []
+        for *extents, warps, stages in shapes:
+            rows, columns = (max(power_of_two(*pair), hardware.LEAST_EXTENT) for pair in zip(counts, extents))
+            tiles = Tiles(rows, columns, max(head, hardware.LEAST_EXTENT), min(warps, max(rows // 16, 4)), stages)
+            found += [tiles._replace(descriptors=True)] * is_long + [tiles]
+        return list(dict.fromkeys(found))
+
+    def width(self, e: Emitter, axis: int) -> int:
+        return max(power_of_two(evaluate(self.kernel.sizes[axis]), e.tiles.depth), hardware.LEAST_EXTENT)
+
+    def parts(self, e: Emitter, axis: int) -> Dim:
+        count: Dim = ceil_div(self.kernel.sizes[axis], self.width(e, axis))
+        return count
+
+    def part(self, whole: Tile, axis: int, number: Value) -> Stretch:
+        e, width = whole.e, self.width(whole.e, axis)
+        start = e.integer(0) if self.parts(e, axis) == 1 else number * width
+        return Stretch((axis,), start, width, e.integer(whole.sizes[axis]))
+
+    def operand(self, whole: Tile, formula: Expr, fold: int, rows: Stretch, columns: Stretch) -> Value:
+        dtype = self.kernel.product(fold).dot.a
+        key = formula, dtype, *((s.axes, s.start.text, s.width, s.is_ragged) for s in (rows, columns))
+        return whole.e.once(key, lambda: whole.over(rows, columns).factor(formula, dtype))
+
+    def hold(self, whole: Tile, fold: int, axis: int, held: Stretch) -> None:
+        """Loads before a loop the factor that stays the same in it."""
+        a, b, _ = self.kernel.product(fold)
+        if self.parts(whole.e, axis) == 1:
+            part = self.part(whole, axis, whole.e.integer(0))
+            self.operand(whole, b if self.kernel.key in held.axes else a, fold, held, part)
+
+    def scores(self, whole: Tile, fold: int, axis: int, held: Stretch, streamed: Stretch) -> Value:
+        """The fold's sum over `axis`, for each pair of a query and a key."""
+        e, (a, b, dot) = whole.e, self.kernel.product(fold)
+        a, b = (b, a) if self.kernel.key in held.axes else (a, b)
+        sums = [e.constant(0, dot.total).broadcast((held.width, streamed.width))]
+        with e.loop(0, self.parts(e, axis), 1, sums) as number:
+            part = self.part(whole, axis, number)
+            left, right = self.operand(whole, a, fold, held, part), self.operand(whole, b, fold, streamed, part)
+            sums[0] = hardware.dot_step(dot, left, right.transposed(), sums[0])
+        return sums[0]
+
+    def mixed(self, whole: Tile, scores: Tile, fold: int, part: Stretch, sums: Value, is_masked: bool = False) -> Value:
+        """Adds the fold's products over the streamed axis. With `is_masked`, `a` is 0 already where no score exists."""
+        a, b, dot = self.kernel.product(fold)
+        right = self.operand(whole, b, fold, scores.stretches[1], part)
+        left = scores.value(a).bitcast(dot.a) if is_masked else scores.factor(a, dot.a)
+        return hardware.dot_step(dot, left, right, sums)
+
+    def start(self, whole: Tile, parts: Dim) -> tuple[Tile, Stretch, Value, Dim]:
+        """For a program that holds queries: its batch, its queries, its part of the result, and how many there are."""
+        e, outer = whole.e, self.kernel.sizes[: self.queries[0]]
+        blocks = ceil_div(whole.count(self.queries), e.tiles.rows)
+        *batch, block, part = unravel(e.program(), [*outer, blocks, parts])
+        start = (e.integer(blocks) - 1 - block) * e.tiles.rows  # later queries see more keys, so they start first
+        rows = Stretch(tuple(self.queries), start, e.tiles.rows, e.integer(whole.count(self.queries)))
+        return whole.at(dict(enumerate(batch))), rows, part, product([*outer, blocks, parts])
+
+    def keys(self, whole: Tile, rows: Stretch, carried: list[Value]) -> Iterator[Tile]:
+        """Emits the loops over the keys: those that every query sees, and then those that need a mask."""
+        e, kernel, width = whole.e, self.kernel, whole.e.tiles.columns
+        axes, start = (kernel.key,), e.integer(0)
+        stop = least = most = e.integer(kernel.sizes[kernel.key])
+        for span in kernel.spans:
+            tile = whole.over(rows)
+            start, stop = e.integer(whole.value(span.start)), e.integer(tile.value(span.stop))
+            least, most = stop.reduced("min"), stop.reduced("max")
+        is_cut = bool(stop.shape or stop.divisor % width or start.divisor % width)
+        if evaluate(kernel.sizes[kernel.key]) > 2 * width or not is_cut:
+            end = start + (least - start).maximum(0) // width * width
+            with e.loop(start, end, width, carried) as first:
+                yield whole.over(rows, Stretch(axes, first, width, None))
+            start = end
+        if is_cut:
+            with e.loop(start, most, width, carried) as first:
+                tile = whole.over(rows, Stretch(axes, first, width, e.integer(kernel.sizes[kernel.key])))
+                yield (
+                    tile.limited([kernel.query, kernel.key], tile.indices[kernel.key] < stop) if kernel.spans else tile
+                )
+
+
+class Forward(OverKeys[Attention]):
+    def schedules(self) -> list[Tiles]:
+        keys = range(self.kernel.key, self.kernel.key + 1)
+        return self.fitted(self.queries, keys, [(128, 128, 8, 3), (128, 64, 8, 3), (128, 64, 4, 3), (64, 64, 4, 3)])
+
+    def code(self, tiles: Tiles, facts: Facts, is_guarded: bool) -> Code:
+        e, kernel, real = Emitter(facts, tiles), self.kernel, self.kernel.real
+        parts = maximum(self.parts(e, kernel.column), 1)
+        whole, rows, number, programs = self.start(Tile.of(e, kernel, is_guarded), parts)
+        columns = self.part(whole, kernel.column, number)
+        self.hold(whole, PRODUCT, kernel.depth, rows)
+        gain = self._gain(whole)
+        unit = 1.0 if gain is None else hardware.LOG2_E  # of the peak
+        state = [e.constant(start, real).broadcast((rows.width, 1)) for start in (-math.inf, 0)]
+        state.append(e.constant(0, real).broadcast((rows.width, columns.width)))
+
+        def power(score: Value, peak: Value) -> Value:
+            return hardware.exp2(score - peak) if gain is not None else _exp(score - peak, self.is_narrow)
+
+        def scored(tile: Tile) -> tuple[Tile, Value]:
+            products = self.scores(whole, PRODUCT, kernel.depth, *tile.stretches)
+            tile = tile.given({total(real, PRODUCT): products})
+            score = (tile.value(kernel.score) if gain is None else products * gain).broadcast(tile.shape)
+            exists = tile.exists([kernel.query, kernel.key]) if kernel.spans else tile.exists([kernel.key])
+            return tile, score if exists is None else exists.select(score, -math.inf)
+
+        for tile in self.keys(whole, rows, state):
+            (peak, mass, mixture), (tile, score) = state, scored(tile)
+            top = score.reduced("max", 1)
+            state[0] = (top > peak).select(top, peak)
+            base = _finite(state[0])
+            shrink, powers = power(peak, base), power(score, base)
+            state[1] = mass.fma(shrink, powers.reduced("sum", 1))
+            if not kernel.second_pass:
+                tile = tile.given({total(real, POWER): powers})
+                state[2] = self.mixed(whole, tile, MIXTURE, columns, mixture * shrink, is_masked=True)
+        peak, mass, *sums = state
+        if kernel.second_pass:
+            base = _finite(peak)
+            for tile, score in map(scored, self.keys(whole, rows, sums)):
+                tile = tile.given({total(real, POWER): power(score, base), total(real, MASS): mass})
+                sums[0] = self.mixed(whole, tile, MIXTURE, columns, sums[0])
+        totals = {total(real, PEAK): peak * (1 / unit), total(real, MASS): mass, total(real, MIXTURE): sums[0]}
+        overwrites = not kernel.reads().isdisjoint(kernel.writes())
+        whole.over(rows, columns).given(totals).store(kernel.stores, overwrites)
+        return e.code("attention", programs)
+
+    def _gain(self, whole: Tile) -> Value | None:
+        """Where a score is the product times one number, that number in base 2, which spares a multiplication."""
+        score = self.kernel.score
+        if not self.is_narrow or score.op != "mul" or score.operands[0].op != "total":
+            return None
+        scale = score.operands[1]
+        return None if axes_of(scale) or nodes([scale], "total") else whole.value(scale) * hardware.LOG2_E
+
+
+def _exp(x: Value, is_narrow: bool) -> Value:
+    return hardware.exp2(x * hardware.LOG2_E) if is_narrow else functions.decay(x)
+
+
+def _finite(peak: Value) -> Value:
+    """A row that is wholly masked has powers of 0."""
+    return peak.eq(-math.inf).select(0, peak)

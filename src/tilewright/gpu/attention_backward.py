@@ -1,0 +1,101 @@
+"""Code for the gradient of Attention. One kernel gives the queries' and another the keys' and values', so no two
+programs add to one sum."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from tilewright.core.dims import Dim, ceil_div, maximum, product
+from tilewright.gpu.attention import OverKeys
+from tilewright.gpu.code import Code, Facts, Tiles
+from tilewright.gpu.emitter import Emitter, Value, unravel
+from tilewright.gpu.tile import Stretch, Tile
+from tilewright.kernels.attention import DIFF_KEY, DIFF_PRODUCT, DIFF_QUERY, DIFF_VALUE, PRODUCT, AttentionBackward
+from tilewright.kernels.formula import Expr, nodes, total
+
+_SEARCHED = 128  # tiles of queries whose span is looked at together
+
+
+def halves(kernel: AttentionBackward) -> list[AttentionBackward]:
+    groups = ([None, DIFF_QUERY], [DIFF_KEY, DIFF_VALUE])
+    stores = (tuple(store for fold in folds for store in kernel.stores_of(fold)) for folds in groups)
+    return [replace(kernel, stores=own) for own in stores if own]
+
+
+class Backward(OverKeys[AttentionBackward]):
+    @property
+    def holds_keys(self) -> bool:
+        return bool(self.kernel.stores_of(DIFF_KEY) or self.kernel.stores_of(DIFF_VALUE))
+
+    def schedules(self) -> list[Tiles]:
+        kernel = self.kernel
+        queries, keys = range(kernel.query, kernel.query + 1), range(kernel.key, kernel.key + 1)
+        if self.holds_keys:
+            return self.fitted(keys, queries, [(128, 64, 8, 3), (128, 32, 8, 3), (64, 64, 4, 2), (64, 32, 4, 3)])
+        return self.fitted(self.queries, keys, [(128, 64, 8, 3), (128, 128, 8, 2), (64, 64, 4, 2)])
+
+    def code(self, tiles: Tiles, facts: Facts, is_guarded: bool) -> Code:
+        e, kernel = Emitter(facts, tiles), self.kernel
+        whole = Tile.of(e, kernel, is_guarded)
+        axes = {DIFF_QUERY: kernel.depth, DIFF_KEY: kernel.depth, DIFF_VALUE: kernel.column}
+        axes = {fold: axis for fold, axis in axes.items() if kernel.stores_of(fold)}
+        parts: Dim = 1
+        for axis in axes.values():
+            parts = maximum(parts, self.parts(e, axis))
+        whole, held, number, programs = self._start_keys(whole, parts) if self.holds_keys else self.start(whole, parts)
+
+        used = [*(kernel.product(fold).a for fold in axes), *(store.value for store in kernel.stores_of(None))]
+        inner = {PRODUCT: kernel.depth, DIFF_PRODUCT: kernel.column}
+        inner = {fold: axis for fold, axis in inner.items() if total(kernel.real, fold) in nodes(used, "total")}
+        for fold, axis in inner.items():
+            self.hold(whole, fold, axis, held)
+        columns = [self.part(whole, axis, number) for axis in axes.values()]
+        sums = [e.constant(0, kernel.real).broadcast((held.width, part.width)) for part in columns]
+        streamed = (
+            self._queries(whole, held, sums) if self.holds_keys else ((whole, t) for t in self.keys(whole, held, sums))
+        )
+        for head, tile in streamed:
+            products = {fold: self.scores(head, fold, axis, *tile.stretches) for fold, axis in inner.items()}
+            tile = tile.given({total(kernel.real, fold): value for fold, value in products.items()})
+            if stores := kernel.stores_of(None):
+                tile.store(stores)
+            sums[:] = [self.mixed(head, tile, fold, part, partial) for fold, part, partial in zip(axes, columns, sums)]
+        overwrites = not kernel.reads().isdisjoint(kernel.writes())
+        for fold, part, result in zip(axes, columns, sums):
+            whole.over(held, part).given({total(kernel.real, fold): result}).store(kernel.stores_of(fold), overwrites)
+        return e.code("attention_backward", programs)
+
+    def _start_keys(self, whole: Tile, parts: Dim) -> tuple[Tile, Stretch, Value, Dim]:
+        e, kernel = whole.e, self.kernel
+        counts = [*kernel.sizes[: kernel.batches], ceil_div(kernel.sizes[kernel.key], e.tiles.rows), parts]
+        *batch, block, part = unravel(e.program(), counts)
+        keys = Stretch((kernel.key,), block * e.tiles.rows, e.tiles.rows, e.integer(kernel.sizes[kernel.key]))
+        return whole.at(dict(enumerate(batch))), keys, part, product(counts)
+
+    def _queries(self, whole: Tile, keys: Stretch, carried: list[Value]) -> Iterator[tuple[Tile, Tile]]:
+        """Emits the loops over the heads that share the keys, and over the queries that see some and that see all."""
+        e, kernel, width = whole.e, self.kernel, whole.e.tiles.columns
+        sharing, count = range(kernel.batches, kernel.query), e.integer(kernel.sizes[kernel.query])
+        ranges: list[tuple[Value, Value, Expr | None]] = [(e.integer(0), count, None)]
+        for span in kernel.spans:
+            none = self._tiles_before(whole, span.stop, width - 1, keys.start + 1) * width
+            some = (self._tiles_before(whole, span.stop, 0, keys.start + keys.width) * width).minimum(count)
+            ranges = [(none, some, span.stop), (some, count, None)]
+        with e.loop(0, whole.count(sharing), 1, carried) as number:
+            head = whole.at(dict(zip(sharing, unravel(number, kernel.sizes[kernel.batches : kernel.query]))))
+            for start, stop, limit in ranges:
+                with e.loop(start, stop, width, carried) as first:
+                    tile = head.over(keys, Stretch((kernel.query,), first, width, count))
+                    if limit is not None:
+                        sees = tile.indices[kernel.key] < e.integer(tile.value(limit))
+                        tile = tile.limited([kernel.query, kernel.key], sees)
+                    yield head, tile
+
+    def _tiles_before(self, whole: Tile, stop: Expr, lane: int, key: Value) -> Value:
+        """How many tiles have a query on that lane whose span stops before `key`."""
+        e, query, width = whole.e, self.kernel.query, whole.e.tiles.columns
+        count, found = e.integer(self.kernel.sizes[query]), [e.integer(0)]
+        with e.loop(0, count, _SEARCHED * width, found) as start:
+            first = start + e.lanes(_SEARCHED, 0) * width
+            stops = e.integer(whole.at({query: (first + lane).minimum(count - 1)}).value(stop))
+            found[0] += e.integer((first < count) & (stops < key)).reduced("sum")
+        return found[0]

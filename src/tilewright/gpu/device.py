@@ -1,0 +1,114 @@
+"""A GPU: compiling for it, launching on it and timing it. All that calls Triton is here."""
+
+import contextlib
+import functools
+import hashlib
+import linecache
+import math
+import subprocess
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from tilewright.core import devices
+from tilewright.gpu.code import Source
+from tilewright.gpu.target import Target
+
+_PRELUDE = "def multiply(a, b):\n    return a * b\n"
+_LIST = """
+import torch
+for kind in ("cuda", "xpu"):
+    for number in range(getattr(torch, kind).device_count()):
+        card = getattr(torch, kind).get_device_properties(number)
+        print(f"{kind}:{number} {card.name}, {card.total_memory >> 30} GiB")
+"""
+
+
+class Described(NamedTuple):
+    """As Triton reads a tensor descriptor at a launch."""
+
+    address: int
+    shape: list[int]
+    strides: list[int]
+    padding: str = "zero"
+
+    @property
+    def base(self) -> "Described":
+        return self
+
+    def data_ptr(self) -> int:
+        return self.address
+
+
+class Device:
+    def __init__(self, name: str) -> None:
+        self.name, (kind, _, number) = name, name.partition(":")
+        self.number, self._runtime = int(number), getattr(devices.needed("torch", name), kind)
+        self._driver = devices.needed("triton", name).runtime.driver.active
+        with self.current():
+            found = self._driver.utils.get_device_properties(self.number)
+            self.target = Target(
+                self._driver.get_current_target(), found["multiprocessor_count"], found["max_shared_mem"]
+            )
+        self.model: str = self._runtime.get_device_name(self.number)
+
+    def current(self) -> contextlib.AbstractContextManager[Any]:
+        is_current = self._runtime.current_device() == self.number
+        return contextlib.nullcontext() if is_current else self._runtime.device(self.number)
+
+    def stream(self) -> int:
+        return int(self._driver.get_current_stream(self.number))
+
+    def is_capturing(self) -> bool:
+        return bool(getattr(self._runtime, "is_current_stream_capturing", bool)())
+
+    def fits(self, source: Source) -> bool:
+        """Compiles it, and says whether a program has enough shared memory for it."""
+        return bool(compiled(source, self.target).metadata.shared <= self.target.shared_bytes)
+
+    def launcher(self, source: Source, programs: int) -> Callable[..., None]:
+        """Takes the arguments, and `stream=`."""
+        launch: Callable[..., None] = compiled(source, self.target)[programs, 1, 1]
+        return launch
+
+    def seconds(self, work: Callable[[], object], repeats: int = 1) -> float:
+        """Waits for the work, and returns how long the device took over each repeat."""
+        start, stop = (self._runtime.Event(enable_timing=True) for _ in range(2))
+        start.record()
+        for _ in range(repeats):
+            work()
+        stop.record()
+        stop.synchronize()
+        return float(start.elapsed_time(stop) / 1e3 / repeats) if repeats else math.inf
+
+
+@functools.lru_cache(4096)
+def compiled(source: Source, target: Target) -> Any:
+    """Needs no GPU. Triton keeps the result on disk."""
+    triton = devices.needed("triton", "compile")
+    function = defined(source.text, triton.JITFunction)
+    hints = {(number,): [["tt.divisibility", n]] for number, n in enumerate(source.divisors) if n > 1}
+    tree = triton.compiler.ASTSource(function, dict(zip(function.arg_names, source.types)), attrs=hints)
+    options = {"num_warps": source.warps, "num_stages": source.stages, "enable_fp_fusion": False}
+    return triton.compile(tree, target.triton, options)
+
+
+def assembly(source: Source, target: Target) -> str:
+    """The last form that is text: PTX, on NVIDIA's."""
+    return [form for form in compiled(source, target).asm.values() if isinstance(form, str)][-1]
+
+
+def defined(text: str, decorate: Callable[[Any], Any]) -> Any:
+    """Triton reads a function's source back through `inspect`, so the text needs a file name."""
+    name, text = f"<tilewright {hashlib.sha1(text.encode()).hexdigest()}>", _PRELUDE + text
+    linecache.cache[name] = len(text), None, text.splitlines(keepends=True), name
+    scope: dict[str, Any] = {"__name__": "tilewright_kernel", "tl": devices.needed("triton.language", "compile")}
+    exec(compile(text, name, "exec"), scope)
+    kernel = scope[next(reversed(scope))]
+    scope["multiply"] = decorate(scope["multiply"])
+    return decorate(kernel)
+
+
+def listed() -> list[str]:
+    """The GPUs. Another process asks, since one that has started CUDA cannot fork."""
+    return subprocess.run([sys.executable, "-c", _LIST], capture_output=True, text=True).stdout.splitlines()

@@ -1,0 +1,110 @@
+"""A kernel with its tiles chosen, and its launch for one set of run-time dimensions."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+from tilewright.core.dims import Sizes, evaluate, product, symbols
+from tilewright.gpu import nibbles
+from tilewright.gpu.attention import Forward
+from tilewright.gpu.attention_backward import Backward
+from tilewright.gpu.code import Address, Code, Descriptor, Facts, Number, Scalar, Tiles
+from tilewright.gpu.contract import Product
+from tilewright.gpu.device import Described, Device
+from tilewright.gpu.nest import Nest
+from tilewright.gpu.target import Target
+from tilewright.kernels.attention import Attention, AttentionBackward, OverScores
+from tilewright.kernels.formula import Buffer, nodes
+from tilewright.kernels.plan import Contract, Kernel
+
+Places = Mapping[Buffer, tuple[int, int]]  # each buffer's slot among a call's bases, and its offset from that
+_NARROW = (1 << 31) - (1 << 20)  # with room for the lanes beyond the end
+_ANYWHERE = 256  # an address for an empty tensor's descriptor, which is never followed
+
+
+class Generator(Protocol):
+    def schedules(self) -> list[Tiles]: ...
+
+    def code(self, tiles: Tiles, facts: Facts, is_guarded: bool) -> Code: ...
+
+
+class Step(NamedTuple):
+    """Lacks only what lies in a call's `bases`: addresses and host scalars."""
+
+    launch: Callable[..., None]
+    arguments: list[Any]
+    addresses: list[tuple[int, int, int]]  # position, slot and offset
+    scalars: list[tuple[int, int]]
+    descriptors: list[tuple[int, int, int]]
+
+    def run(self, bases: Sequence[Any], stream: int) -> None:
+        arguments = self.arguments.copy()
+        for position, slot, offset in self.addresses:
+            arguments[position] = bases[slot] + offset
+        for position, slot in self.scalars:
+            arguments[position] = bases[slot]
+        for position, slot, offset in self.descriptors:
+            arguments[position] = Described(bases[slot] + offset or _ANYWHERE, *arguments[position])
+        self.launch(*arguments, stream=stream)
+
+
+class Launch:
+    def __init__(self, kernel: Kernel, device: Device, is_guarded: bool) -> None:
+        self.kernel, self.device, self.is_guarded = kernel, device, is_guarded
+        self.generator = _generator(kernel, device.target)
+        self.schedules = self.generator.schedules()  # the one to use comes first
+        self._buffers, self._symbols = frozenset(kernel.buffers()), symbols(kernel.dims())
+        self._codes: dict[tuple[Tiles, Facts], Code] = {}
+
+    def facts(self, call: Facts, sizes: Sizes | None) -> Facts:
+        """Those of a call that concern this kernel."""
+        kernel, buffers = self.kernel, self._buffers
+        reaches = [8 * place.detail.buffer.nbytes // place.dtype.bits for place in nodes(kernel.formulas(), "load")]
+        kept = kernel.sizes[: kernel.kept]
+        reaches += [product(kept), 0 if isinstance(kernel, OverScores) else product(kernel.sizes[len(kept) :])]
+        is_wide = max(abs(evaluate(reach, sizes)) for reach in reaches) > _NARROW
+        return Facts(call.scalars & buffers, call.unaligned & buffers, call.aligned & self._symbols, is_wide)
+
+    def code(self, tiles: Tiles, facts: Facts) -> Code:
+        if (tiles, facts) not in self._codes:
+            self._codes[tiles, facts] = self.generator.code(tiles, facts, self.is_guarded)
+        return self._codes[tiles, facts]
+
+    def compiled(self, facts: Facts) -> Code:
+        """With the first schedule that the device has room for."""
+        last = self.schedules[-1]._replace(stages=1, descriptors=False)
+        codes = (self.code(tiles, facts) for tiles in self.schedules)
+        return next((code for code in codes if self.device.fits(code.source)), None) or self.code(last, facts)
+
+    def step(self, code: Code, sizes: Sizes | None, places: Places) -> Step | None:
+        """None if there is nothing to do."""
+        if (programs := evaluate(code.programs, sizes)) <= 0:
+            return None
+        step = Step(self.device.launcher(code.source, programs), [], [], [], [])
+
+        def place(address: Address) -> tuple[int, int, int]:
+            slot, start = places[address.buffer]
+            return len(step.arguments), slot, start + evaluate(address.offset, sizes)
+
+        for argument in code.arguments:
+            known: Any = None
+            match argument:
+                case Address():
+                    step.addresses.append(place(argument))
+                case Number(dim):
+                    known = evaluate(dim, sizes)
+                case Scalar(buffer):
+                    step.scalars.append((len(step.arguments), places[buffer][0]))
+                case Descriptor(address, shape, strides):
+                    step.descriptors.append(place(address))
+                    known = tuple([max(evaluate(dim, sizes), 1) for dim in dims] for dims in (shape, strides))
+            step.arguments.append(known)
+        return step
+
+
+def _generator(kernel: Kernel, target: Target) -> Generator:
+    if isinstance(kernel, Contract):
+        plain = Product(kernel, target)
+        return nibbles.NibbleProduct(kernel, target) if nibbles.suits(plain.kernel, plain.extents()[1]) else plain
+    if isinstance(kernel, Attention):
+        return Forward(kernel, target)
+    return Backward(kernel, target) if isinstance(kernel, AttentionBackward) else Nest(kernel, target)

@@ -1,0 +1,40 @@
+"""All that is particular to NVIDIA's GPUs. Triton's other back ends get the code that needs none of it."""
+
+from typing import Any
+
+from tilewright.core.dtypes import BF16, S4, DType
+from tilewright.gpu.emitter import Value, type_name
+
+
+def generation(target: Any) -> int:
+    """Its compute capability, such as 90, or 0 for another maker's."""
+    return int(target.arch) if target.backend == "cuda" else 0
+
+
+def has_tf32(target: Any) -> bool:
+    return generation(target) >= 80
+
+
+def copies_tiles(target: Any) -> bool:
+    """With the tensor memory accelerator."""
+    return generation(target) >= 90
+
+
+def has_paired_floats(target: Any) -> bool:
+    """Whether it adds two bf16 values at once."""
+    return generation(target) >= 90
+
+
+def decoded_nibbles(words: Value, place: int, kind: DType, dtype: DType, zero: Value | None) -> Value:
+    """That nibble of each 16-bit word, less `zero`, in a 16-bit float type. Two take three or four instructions.
+
+    A nibble is put under the exponent of a float whose last bit stands for 1, and that float is then taken away.
+    """
+    unit = ((0x4300 if dtype is BF16 else 0x6400) | 8 * (kind is S4)) * 0x10001
+    operands = [words] if zero is None else [words, zero.to(dtype)]
+    text = (
+        f"{{ .reg .b32 unit, n; mov.b32 unit, {unit}; shr.u32 n, $1, {4 * place}; lop3.b32 n, n, 0xF000F, unit, 0x6A; "
+        f"sub.{dtype}x2 n, n, unit; {'mov.b32 $0, n' if zero is None else f'sub.{dtype}x2 $0, n, $2'}; }}"
+    )
+    arguments = f"{text!r}, '=r{',r' * len(operands)}', [{', '.join(map(str, operands))}], {type_name(dtype)}"
+    return words.e.pure(dtype, f"tl.inline_asm_elementwise({arguments}, True, 2)", words.shape)

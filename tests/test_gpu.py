@@ -1,0 +1,187 @@
+"""The GPU engine on a GPU, with torch's tensors. `make gpu` runs these."""
+
+import pickle
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support import refused, required, run_python, unavailable
+
+import tilewright as tw
+from tilewright.bench.runner import Status, run
+from tilewright.bench.script import Script
+
+pytestmark = pytest.mark.gpu
+COMMANDS = (Path(__file__).parent / "gpu_problems.txt").read_text().split("\n\n")[1:]
+PROBLEMS = [problem for command in COMMANDS for _, problem in Script(["--engine=gpu", *command.split()])]
+
+
+@pytest.fixture(autouse=True)
+def torch():
+    torch = required("torch")
+    if not torch.cuda.is_available():
+        unavailable("there is no GPU")
+    torch.manual_seed(0)
+    return torch
+
+
+@pytest.fixture
+def whole(torch):
+    """Small whole numbers, whose sums and products are exact."""
+    return lambda *shape, dtype=torch.float32: torch.randint(-4, 5, shape, device="cuda").to(dtype)
+
+
+def assert_near(got, expected, tolerance):
+    assert (got.double() - expected).abs().max() <= tolerance * expected.abs().max()
+
+
+@pytest.mark.parametrize("problem", PROBLEMS, ids=[problem.line for problem in PROBLEMS])
+def test_problem(problem):
+    result = run(problem)
+    assert result.status is Status.PASSED, result
+
+
+@pytest.mark.parametrize("dtype, tolerance", [("float32", 2e-5), ("bfloat16", 2e-2), ("float16", 3e-3)])
+@pytest.mark.parametrize(
+    "heads, shared, queries, keys, size, masking",
+    [
+        (4, 4, 300, 300, 64, "none"),
+        (8, 2, 1000, 1000, 128, "causal"),
+        (8, 1, 3, 3000, 80, "bottom_right"),
+        (2, 2, 130, 77, 256, "boolean"),
+        (2, 1, 70, 200, 32, "added"),
+    ],
+)
+def test_attention_and_its_gradients(dtype, tolerance, heads, shared, queries, keys, size, masking, torch):
+    shapes = (2, heads, queries, size), (2, shared, keys, size), (2, shared, keys, size), (2, heads, queries, size)
+    *operands, diff = (torch.randn(shape, device="cuda").to(getattr(torch, dtype)) for shape in shapes)
+    noise = torch.randn(queries, keys, device="cuda")
+    mask = {"boolean": noise > -1, "added": noise}.get(masking)
+    causal = {"causal": True, "bottom_right": masking}.get(masking, False)
+    result, backward = tw.vjp(lambda *qkv: tw.attention(*qkv, mask=mask, causal=causal), *operands)
+
+    if causal:
+        mask = torch.ones_like(noise, dtype=torch.bool).tril(keys - queries)
+    wide = [x.double().requires_grad_() for x in operands]
+    mask = mask.double() if masking == "added" else mask
+    expected = torch.nn.functional.scaled_dot_product_attention(*wide, mask, enable_gqa=True)
+    for got, right in zip((result, *backward(diff)), (expected, *torch.autograd.grad(expected, wide, diff.double()))):
+        assert_near(got, right, tolerance)
+
+
+@pytest.mark.large
+def test_more_than_two_to_the_31_elements(torch, whole):
+    x = torch.randint(-4, 5, (66000, 32768), dtype=torch.int8, device="cuda")
+    assert x.numel() > 2**31
+    assert torch.equal(tw.relu(x), x.clamp(min=0))
+    assert torch.equal(tw.reduce(x, "sum", 1, dtype="s32"), x.sum(1, dtype=torch.int32))
+    weights = whole(32768, 16, dtype=torch.int8)
+    assert torch.equal(tw.matmul(x, weights)[-500:].float(), x[-500:].float() @ weights.float())
+
+
+def test_results_lie_where_the_data_does_and_like_it(torch, whole):
+    x, w = whole(2, 8, 9, 9).contiguous(memory_format=torch.channels_last), whole(4, 8, 3, 3)
+    y = tw.conv(x, w)
+    assert y.device == x.device and y.is_contiguous(memory_format=torch.channels_last)
+    assert torch.equal(y.double(), torch.nn.functional.conv2d(x.double(), w.double()))
+
+
+def test_f32_means_f32_unless_fpmath_allows_tf32(torch):
+    a, b = torch.randn(2, 256, 256, device="cuda")
+    expected = a.double() @ b.double()
+    assert_near(tw.matmul(a, b), expected, 1e-6)
+    assert 1e-5 < (tw.matmul(a, b, fpmath="tf32") - expected).abs().max() / expected.abs().max() < 2e-3
+
+
+def test_a_call_keeps_to_the_current_stream_and_waits_for_nothing(torch, whole):
+    x, w, stream = whole(64, 64), whole(64, 64), torch.cuda.Stream()
+    program = tw.compile(lambda x, gain: tw.softmax(x @ w * gain), x, 1.0)
+    expected = program(x + 1, 0.5), tw.binary(x + 1, np.float32(3), "mul")
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        torch.cuda._sleep(1_000_000_000)
+        x += 1
+        got = program(x, 0.5), tw.binary(x, np.float32(3), "mul")
+        assert not stream.query()
+    stream.synchronize()
+    assert all(map(torch.equal, got, expected))
+
+
+def test_a_program_can_be_captured_in_a_graph(torch, whole):
+    table, w, indices = whole(50, 32), whole(32, 48), torch.arange(20, device="cuda")
+    program = tw.compile(lambda indices: tw.relu(tw.gather(table, indices) @ w), indices)
+    program(indices)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        y = program(indices)
+    for shift in (7, 1 << 40):  # beyond the table, nothing is written
+        indices += shift
+        graph.replay()
+        assert torch.equal(y, (table[7:27] @ w).relu())
+
+
+def test_run_time_dimensions_and_writes_in_place(torch, whole):
+    def step(cache, x, position):
+        cache[position : position + x.shape[0]] = x
+        return tw.reduce(cache[: position + x.shape[0]], "sum", 0)
+
+    program = tw.compile(step, tw.Desc((99, 48), "f32"), tw.Desc(("n", 48), "f32"), 0, engine="cuda")
+    cache, x = whole(99, 48), whole(60, 48)
+    for start, stop in [(0, 33), (33, 34), (34, 60)]:
+        assert torch.equal(program(cache, x[start:stop], start), x[:stop].sum(0))
+
+
+def test_out_may_overlap_an_input_or_be_unaligned(torch, whole):
+    flat = whole(1001)
+    expected = flat[:-1].relu()
+    assert tw.relu(flat[:-1], out=flat[1:]).data_ptr() == flat[1:].data_ptr()
+    assert torch.equal(flat[1:], expected)
+
+
+def test_reorder_moves_data_between_engines(torch):
+    x = np.arange(120, dtype=np.float32).reshape(2, 20, 3)[:, ::-1]
+    there = tw.reorder(x, engine="cuda")
+    assert there.is_cuda and np.array_equal(tw.reorder(there, engine="cpu").numpy(), x)
+    blocked = tw.reorder(x, tw.Desc(x.shape, "bf16", "aBc16b"), engine="cuda")
+    assert blocked.buffer.is_cuda and np.array_equal(np.asarray(blocked), x)
+    assert np.array_equal(tw.reorder(blocked, out=np.empty(x.shape, np.float32)), x)
+
+
+@pytest.mark.parametrize("symmetric", [True, False])
+def test_weights_are_quantized_and_packed_on_the_gpu(symmetric, torch):
+    x, w = torch.randn(5, 512, device="cuda").bfloat16(), torch.randn(512, 96, device="cuda")
+    packed = tw.quantize(w, "u4", group=(16, 1), symmetric=symmetric)
+    on_host = tw.quantize(w.cpu(), "u4", group=(16, 1), symmetric=symmetric)
+    assert torch.equal(tw.dequantize(packed).cpu(), tw.dequantize(on_host))
+    program = tw.compile(lambda x: x @ packed, x)
+    assert_near(program(x), x.double() @ tw.dequantize(packed).double(), 1e-2)
+    assert torch.equal(pickle.loads(pickle.dumps(program))(x), program(x))
+
+
+def test_tiles_are_tuned_once(torch, whole, monkeypatch):
+    from tilewright.gpu import tuning
+
+    a, b = whole(500, 256, dtype=torch.bfloat16), whole(256, 700, dtype=torch.bfloat16)
+    assert torch.equal(tw.compile(tw.matmul, a, b, tune=True)(a, b), (a.float() @ b.float()).bfloat16())
+    monkeypatch.delattr(tuning, "_fastest")
+    program = tw.compile(tw.matmul, a, b, tune=True)
+    assert "mma" in program.kernels[0].asm() and "contract" in program.profile(a, b)
+
+
+def test_errors_name_their_cause(torch, whole):
+    x = whole(4, 4)
+    with refused("matmul: weights: expected data on cuda:0, where the rest is computed, got it on cpu"):
+        tw.matmul(x, x.cpu())
+    with refused("program: src: expected data on cpu, where the rest is computed, got it on cuda:0"):
+        tw.compile(lambda src: -src, x.cpu())(x)
+    with refused("compile: engine: expected one of the"):
+        tw.compile(tw.relu, x, engine="cuda:99")
+    with refused("gather: indices"):
+        tw.gather(x, torch.tensor([4], device="cuda"))
+    with pytest.raises(tw.OutOfMemory, match="too little device memory for 4,398,046,511,104 more bytes"):
+        tw.relu(x[:1, :1].expand(1 << 20, 1 << 20))
+    assert torch.equal(tw.relu(x), x.relu())
+
+
+def test_importing_and_listing_do_not_start_cuda():
+    code = "import torch, tilewright.gpu.device as d; print(d.listed()[0][:6], torch.cuda.is_initialized())"
+    assert run_python(code) == "cuda:0 False"
