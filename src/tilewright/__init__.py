@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from tilewright.api import backward, post
+from tilewright.api import backward, blas, post, ukernel
 from tilewright.api.attention import attention
 from tilewright.api.gradients import vjp
 from tilewright.api.movement import concat, iota, resample, shuffle, sum
@@ -64,6 +64,7 @@ __all__ = [
     "backward",
     "batch_norm",
     "binary",
+    "blas",
     "compile",
     "concat",
     "conv",
@@ -99,5 +100,6 @@ __all__ = [
     "softmax",
     "sum",
     "tanh",
+    "ukernel",
     "vjp",
 ]

@@ -2,6 +2,7 @@
 
 from tilewright.bench.drivers import (
     binary,
+    brgemm,
     concat,
     conv,
     eltwise,
@@ -24,7 +25,7 @@ from tilewright.bench.graph import driver as graph
 DRIVERS = {
     driver.name: driver
     for driver in (
-        *(conv.DRIVER, conv.DECONV_DRIVER, ip.DRIVER, matmul.DRIVER),
+        *(conv.DRIVER, conv.DECONV_DRIVER, ip.DRIVER, matmul.DRIVER, brgemm.DRIVER),
         *(pool.DRIVER, resampling.DRIVER, eltwise.DRIVER, prelu.DRIVER, binary.DRIVER, sum.DRIVER),
         *(softmax.DRIVER, reduction.DRIVER, lrn.DRIVER, norms.BATCH_DRIVER, norms.GROUP_DRIVER, norms.LAYER_DRIVER),
         *(reorder.DRIVER, shuffle.DRIVER, concat.DRIVER, rnn.DRIVER, graph.DRIVER),

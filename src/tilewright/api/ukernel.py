@@ -1,0 +1,97 @@
+"""The batch-reduce GEMM and its packing routine, for people who write their own loops."""
+
+import functools
+from typing import Any, Unpack
+
+from tilewright.api.keywords import Keywords
+from tilewright.api.operations import gather, inner_product, reorder
+from tilewright.api.post import binary
+from tilewright.api.programs import compile
+from tilewright.core.desc import Desc
+from tilewright.core.dims import Shape
+from tilewright.core.dtypes import as_dtype
+from tilewright.core.errors import invalid_kind
+from tilewright.core.quantized import Quantized
+from tilewright.cpu import isa
+from tilewright.primitives.checks import Checker
+
+__all__ = ["brgemm", "pack", "packed_desc"]
+
+# An inner product over channels and one spatial axis is this very sum. These are the axes that it sees.
+_OF_A, _OF_B = (1, 2, 0), (2, 1, 0)
+
+
+def brgemm(
+    a: Any,
+    b: Any,
+    c: Any = None,
+    *,
+    alpha: float = 1,
+    bias: Any = None,
+    pairs: Any = None,
+    **keywords: Unpack[Keywords],
+) -> Any:
+    """`alpha * sum(a[i] @ b[i]) + c + bias`, for `a` of shape (batch, M, K) and `b` of shape (batch, K, N).
+
+    Strides take the place of oneDNN's leading dimensions and offsets, and `out=c` accumulates. `pairs`, integers of
+    shape (batch, 2), picks the blocks of `a` and `b` to multiply where no stride reaches them; those are copied.
+    """
+    ask = Checker("brgemm", [])
+    a_shape, b_shape = _shape(ask, "a", a, "(batch, M, K)"), _shape(ask, "b", b, "(batch, K, N)")
+    ask.equal(b_shape[1], a_shape[2], "b", f"{a_shape[2]} rows in a block, as many as a {a_shape} has columns", b_shape)
+    if pairs is None:
+        ask.equal(b_shape[0], a_shape[0], "b", f"{a_shape[0]} blocks, as many as a {a_shape} has", b_shape)
+    elif getattr(pairs, "shape", ())[1:] != (2,):
+        raise ask.error("pairs", "an array of shape (batch, 2)", getattr(pairs, "shape", pairs))
+    else:
+        a, b = _picked(a, pairs[:, 0]), _picked(b, pairs[:, 1])
+    steps = [] if c is None else [binary(c, "add")]
+    if ask.number("alpha", alpha) != 1:
+        steps, bias = [binary(float(alpha), "mul"), *steps, *[binary(bias, "add")] * (bias is not None)], None
+    if steps:
+        post = keywords.get("post") or []
+        keywords["post"] = [*steps, *post] if isinstance(post, list | tuple) else post
+    return inner_product(_permuted(a, _OF_A), _permuted(b, _OF_B), bias, **keywords)
+
+
+def packed_desc(b: Any, a_dtype: object = None, *, fpmath: str | None = None) -> Desc:
+    """The layout in which `brgemm` reads a `b` of this shape and type as it lies. `a_dtype` defaults to that type."""
+    shape, dtype = _shape(Checker("pack", []), "b", b, "(batch, K, N)"), getattr(b, "desc", b).dtype
+    types = as_dtype(dtype if a_dtype is None else a_dtype, "pack: a_dtype"), as_dtype(dtype, "pack: b")
+    return _packed_desc(shape, *types, fpmath, isa.current())
+
+
+def pack(b: Any, a_dtype: object = None, *, fpmath: str | None = None) -> Any:
+    """`b` in panels as wide as this processor's register tile. Of a `Quantized`, the values are packed."""
+    if isinstance(b, Quantized):
+        return Quantized(pack(b.values, a_dtype, fpmath=fpmath), b.scale, b.zero_point, group=b.group)
+    return reorder(b, packed_desc(b, a_dtype, fpmath=fpmath))
+
+
+@functools.lru_cache(256)
+def _packed_desc(shape: Shape, a_dtype: str, b_dtype: str, fpmath: str | None, _: isa.Isa) -> Desc:
+    batch, depth, columns = shape
+    a, b = Desc((batch, "rows", depth), a_dtype).permuted(_OF_A), Desc((columns, depth, batch), b_dtype, "any")
+    # The reference engine resolves layouts as the others do, and generates no code.
+    weights: Desc = compile(functools.partial(inner_product, fpmath=fpmath), a, b, engine="reference").inputs[1]
+    return weights.permuted(_OF_B)
+
+
+def _shape(ask: Checker, name: str, operand: Any, expected: str) -> Shape:
+    if not hasattr(operand, "shape"):
+        raise invalid_kind(f"{ask.operation}: {name}", "an array", operand)
+    if len(shape := tuple(operand.shape)) != 3:
+        raise ask.error(name, f"a shape {expected}", shape)
+    return shape
+
+
+def _picked(blocks: Any, indices: Any) -> Any:
+    """Integers stay integers, unless their scales differ from block to block."""
+    parts = (blocks.scale, blocks.zero_point) if isinstance(blocks, Quantized) else ()
+    if parts and all(getattr(part, "shape", ())[:1] in ((), (1,)) for part in parts):
+        return Quantized(gather(blocks.values, indices), *parts, group=blocks.group)
+    return gather(blocks, indices)
+
+
+def _permuted(operand: Any, axes: tuple[int, ...]) -> Any:
+    return getattr(operand, "permute", operand.transpose)(axes)
