@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest --numprocesses=auto --maxprocesses=4
 
-.PHONY: demo test further qemu bench lint
+.PHONY: demo test further conformance qemu bench lint
 
 # ResNet-50's layers, checked and timed.
 demo: .venv/installed
@@ -16,6 +16,10 @@ test: .venv/installed-test
 # The tests that need torch, oneDNN, its benchdnn inputs or a model from the hub.
 further: .venv/installed-further
 	$(PYTEST) --dist=worksteal -m further $(ARGS)
+
+# oneDNN's benchdnn files, on all cores: see docs/bench.md. ARGS="--inputs=FOLDER" says where they are.
+conformance: .venv/installed-test
+	$(BIN)/python -m tests.conformance $(ARGS)
 
 # A sample of the kernel tests as other processors. It needs Linux, qemu-user and micromamba.
 qemu: .venv/installed-test

@@ -71,3 +71,11 @@ IGNORED = {
 }
 
 OLD_NAMES = {"bia_dt": "bia-dt"}
+
+
+def old_types(configuration: str) -> str:
+    """`--cfg=u8s8u8` as `--dt` spells it. A suffix chose benchdnn's data, and a fourth type is the accumulator's."""
+    types, name = re.sub("_(wino|full|no_limits)$", "", configuration.lower()), values.TYPES.replace(" ", "|")
+    if not re.fullmatch(f"({name}){{0,4}}", types):
+        raise ValueError(f"expected types run together, as in f32 or u8s8u8, got {configuration!r}")
+    return ":".join(re.findall(name, types)[:3])

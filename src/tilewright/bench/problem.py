@@ -77,6 +77,7 @@ class Problem:
     shape: Any
     name: str
     line: str  # the arguments that reproduce it
+    texts: Mapping[str, str]  # the options as they were written
 
     def __getitem__(self, option: str) -> Any:
         return self.options[option]

@@ -1,16 +1,19 @@
 """Turns the token stream into problems: options change the state, and a problem runs for their product."""
 
+import bisect
 import difflib
 import itertools
+import math
 import random
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from tilewright.bench import tokens
 from tilewright.bench.drivers import DRIVERS
-from tilewright.bench.options import FILTERS, GLOBAL, IGNORED, OLD_NAMES, SHARED, THREADS
+from tilewright.bench.options import FILTERS, GLOBAL, IGNORED, OLD_NAMES, SHARED, THREADS, old_types
 from tilewright.bench.problem import Driver, Option, Problem, Setting
 
 State = Mapping[str, list[Setting]]
@@ -27,20 +30,39 @@ class _Entry:
     shape: Any
     name: str
 
-    def problems(self) -> Iterator[Problem]:
+    @cached_property
+    def _axes(self) -> list[list[dict[str, Setting]]]:
+        """The lists of the product. An option that needs another shares that one's list."""
         options = _options(self.driver)
-        fixed = {name: self.state[name][0].value for name in (*GLOBAL, *FILTERS)}
-        for product in itertools.product(*(self.state[name] for name in options)):
-            chosen = dict(zip(options, product))
-            changed = [name for name, option in options.items() if chosen[name].value != option.default.value]
-            idle = [name for name, option in options.items() if option.needs and option.needs not in changed]
-            if any(chosen[name] is not self.state[name][0] for name in idle):
-                continue
-            words = (f"--{name}={chosen[name].text}" for name in changed if name not in idle)
-            line = " ".join([f"--{self.driver.name}", *words, self.text])
-            if fixed["match"].search(line):
-                values = fixed | {name: setting.value for name, setting in chosen.items()}
-                yield Problem(self.driver, values, self.shape, self.name, line)
+        axes = {name: [{name: setting} for setting in self.state[name]] for name in options}
+        for name, option in options.items():
+            if needed := option.needs:
+                own, absent = axes.pop(name), options[needed].default.value
+                axes[needed] = [
+                    first | second
+                    for first in axes[needed]
+                    for second in ([{name: option.default}] if first[needed].value == absent else own)
+                ]
+        return list(axes.values())
+
+    @cached_property
+    def kept(self) -> Sequence[int]:
+        """The places in the product that `--match` leaves."""
+        places, match = range(math.prod(map(len, self._axes))), self.state["match"][0].value
+        if not match.pattern or self.driver.name == "rnn":  # as in benchdnn
+            return places
+        return [place for place in places if match.search(self.problem(place).line)]
+
+    def problem(self, place: int) -> Problem:
+        chosen = {name: self.state[name][0] for name in (*GLOBAL, *FILTERS)}
+        for axis in reversed(self._axes):
+            place, index = divmod(place, len(axis))
+            chosen |= axis[index]
+        changed = (name for name, option in _options(self.driver).items() if chosen[name].value != option.default.value)
+        line = " ".join([f"--{self.driver.name}", *(f"--{name}={chosen[name].text}" for name in changed), self.text])
+        values = {name: setting.value for name, setting in chosen.items()}
+        texts = {name: setting.text for name, setting in chosen.items()}
+        return Problem(self.driver, values, self.shape, self.name, line, texts)
 
 
 class Script:
@@ -60,15 +82,14 @@ class Script:
 
     def __iter__(self) -> Iterator[tuple[int, Problem]]:
         """The problems to run. Each keeps its index, whichever others `--start` and `--sample` leave out."""
-        if not (size := self._state["sample"][0].value):
-            return self._numbered()
-        count = sum(1 for _ in self._numbered())
-        chosen = set(random.Random(0).sample(range(count), min(size, count)))
-        return (item for position, item in enumerate(self._numbered()) if position in chosen)
-
-    def _numbered(self) -> Iterator[tuple[int, Problem]]:
-        problems = (problem for entry in self._entries for problem in entry.problems())
-        return ((index, problem) for index, problem in enumerate(problems) if index >= problem["start"])
+        starts = [0, *itertools.accumulate(len(entry.kept) for entry in self._entries)]
+        indices: Sequence[int] = range(starts[-1])
+        if 0 < (size := self._state["sample"][0].value) < starts[-1]:
+            indices = sorted(random.Random(0).sample(indices, size))
+        for index in indices:
+            entry = self._entries[number := bisect.bisect(starts, index) - 1]
+            if index >= entry.state["start"][0].value:
+                yield index, entry.problem(entry.kept[index - starts[number]])
 
     def _local_options(self) -> dict[str, Option]:
         return _options(self._driver) | FILTERS if self._driver else {}
@@ -89,6 +110,8 @@ class Script:
     def _set(self, text: str) -> None:
         name, equals, value = text.removeprefix("--").partition("=")
         name, options = OLD_NAMES.get(name, name), GLOBAL | self._local_options()
+        if name == "cfg" and name not in options and "dt" in options:
+            name, value = "dt", ",".join(map(old_types, value.split(",")))
         if name in IGNORED:
             return
         if name not in options:
