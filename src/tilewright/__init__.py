@@ -6,7 +6,18 @@ from typing import TYPE_CHECKING
 from tilewright.api import backward, blas, post, ukernel
 from tilewright.api.attention import attention
 from tilewright.api.gradients import vjp
-from tilewright.api.movement import concat, iota, resample, shuffle, sum
+from tilewright.api.movement import (
+    broadcast_to,
+    concat,
+    cumsum,
+    gather_elements,
+    iota,
+    pad,
+    resample,
+    scatter_elements,
+    shuffle,
+    sum,
+)
 from tilewright.api.norms import batch_norm, group_norm, layer_norm, lrn, reduce, rms_norm
 from tilewright.api.operations import (
     binary,
@@ -65,13 +76,16 @@ __all__ = [
     "batch_norm",
     "binary",
     "blas",
+    "broadcast_to",
     "compile",
     "concat",
     "conv",
+    "cumsum",
     "deconv",
     "dequantize",
     "eltwise",
     "gather",
+    "gather_elements",
     "gelu",
     "get_num_threads",
     "graph",
@@ -82,6 +96,7 @@ __all__ = [
     "log_softmax",
     "lrn",
     "matmul",
+    "pad",
     "pool",
     "post",
     "prelu",
@@ -92,6 +107,7 @@ __all__ = [
     "resample",
     "rms_norm",
     "rnn",
+    "scatter_elements",
     "select",
     "set_num_threads",
     "shuffle",

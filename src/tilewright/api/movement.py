@@ -1,4 +1,4 @@
-"""Resampling, shuffling, joining and summing."""
+"""Resampling, shuffling, joining, padding, scattering and summing."""
 
 from collections.abc import Sequence
 from typing import Any, Unpack
@@ -7,13 +7,28 @@ from tilewright.api.keywords import Keywords
 from tilewright.api.submit import submit
 from tilewright.core.dims import Dim
 from tilewright.core.errors import invalid, invalid_kind
+from tilewright.primitives.broadcast import Broadcast
 from tilewright.primitives.concat import Concat
+from tilewright.primitives.cumsum import Cumsum
+from tilewright.primitives.elements import GatherElements, ScatterElements
 from tilewright.primitives.iota import Iota
+from tilewright.primitives.pad import Pad
 from tilewright.primitives.resample import Resample
 from tilewright.primitives.shuffle import Shuffle
 from tilewright.primitives.sum import Sum
 
-__all__ = ["concat", "iota", "resample", "shuffle", "sum"]
+__all__ = [
+    "broadcast_to",
+    "concat",
+    "cumsum",
+    "gather_elements",
+    "iota",
+    "pad",
+    "resample",
+    "scatter_elements",
+    "shuffle",
+    "sum",
+]
 
 
 def resample(
@@ -46,6 +61,35 @@ def iota(shape: Dim | Sequence[Dim], axis: int = 0, **keywords: Unpack[Keywords]
 def sum(srcs: Sequence[Any], scales: Sequence[float] | None = None, **keywords: Unpack[Keywords]) -> Any:
     """Adds up a list of arrays of one shape, each times its number in `scales`."""
     return submit(Sum(_listed(srcs, "sum"), scales), keywords)
+
+
+def broadcast_to(src: Any, shape: Dim | Sequence[Dim], **keywords: Unpack[Keywords]) -> Any:
+    """`np.broadcast_to`, as a new array."""
+    return submit(Broadcast(src, shape), keywords)
+
+
+def pad(
+    src: Any, padding: Sequence[Sequence[Dim]], mode: str = "constant", value: float = 0, **keywords: Unpack[Keywords]
+) -> Any:
+    """`np.pad`, with a pair (before, after) for each axis. `mode` is "constant", "edge", "reflect" or "wrap"."""
+    return submit(Pad(src, padding, mode, value), keywords)
+
+
+def cumsum(src: Any, axis: int = -1, *, reverse: bool = False, **keywords: Unpack[Keywords]) -> Any:
+    """`np.cumsum`, or with `reverse` the sums from each element to the end."""
+    return submit(Cumsum(src, axis, reverse), keywords)
+
+
+def gather_elements(src: Any, indices: Any, axis: int = 0, **keywords: Unpack[Keywords]) -> Any:
+    """`torch.gather`: the result has the shape of `indices`, which say where along `axis` each element comes from."""
+    return submit(GatherElements(src, indices, axis), keywords)
+
+
+def scatter_elements(
+    src: Any, indices: Any, updates: Any, axis: int = 0, algorithm: str = "set", **keywords: Unpack[Keywords]
+) -> Any:
+    """A copy of `src` in which `updates` went where `indices` say, by "set", "add", "mul", "max" or "min"."""
+    return submit(ScatterElements(src, indices, axis, updates, algorithm), keywords)
 
 
 def _listed(srcs: Any, name: str) -> tuple[Any, ...]:

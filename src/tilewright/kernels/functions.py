@@ -49,6 +49,7 @@ _TAIL = (
 )
 _EXP2 = (1, 0.6931470036506653, 0.24022242426872253, 0.05550733581185341, 0.00967151764780283, 0.0013264742447063327)
 # fmt: on
+_PI = (3.1415926534682512, 1.2154201012607932e-10, 4.044532497591901e-21)  # the first two have 33 bits each
 
 SATURATED = 40.0  # beyond this, e^-x is lost beside 1 in either format
 
@@ -180,3 +181,49 @@ def power(x: V, exponent: float) -> V:
         result = exp(log(magnitude.to(F64)) * exponent).to(x.dtype)
         result = copysign(result, x) if exponent % 2 == 1 else result
     return result if whole else ((x < 0) & (x > -math.inf)).select(math.nan, result)
+
+
+def power_of(x: V, exponent: V) -> V:
+    """As C's `pow`, with an exponent that varies."""
+    result = exp(log(x.magnitude().to(F64)) * exponent.to(F64)).to(x.dtype)
+    whole, half = round_even(exponent).eq(exponent), exponent * 0.5
+    result = (whole & round_even(half).ne(half)).select(copysign(result, x), result)
+    result = ((x < 0) & (x > -math.inf) & ~whole).select(math.nan, result)
+    return (exponent.eq(0) | x.eq(1) | x.eq(-1) & exponent.magnitude().eq(math.inf)).select(1, result)
+
+
+def floor(x: V) -> V:
+    nearest = round_even(x)
+    return (nearest > x).select(nearest - 1, nearest)
+
+
+def trunc(x: V) -> V:
+    return copysign(floor(x.magnitude()), x)
+
+
+def fmod(x: V, y: V) -> V:
+    """As C's. It is exact while the quotient fits a double's mantissa, given a fused multiply-add."""
+    a, b = x.magnitude().to(F64), y.magnitude().to(F64)
+    rest = (-round_even(a / b)).fma(b, a)
+    rest = (a < b).select(a, (rest < 0).select(rest + b, rest))
+    return copysign(rest.magnitude().to(x.dtype), x)
+
+
+def sin(x: V, is_cosine: bool = False) -> V:
+    """Whole half turns are taken off in f64, which leaves an f32 result accurate up to 1e9."""
+    wide, rounder = x.to(F64), 1.5 * 2.0**52
+    shifted = (wide.fma(1 / math.pi, 0.5) if is_cosine else wide * (1 / math.pi)) + rounder
+    turns = shifted - rounder - 0.5 if is_cosine else shifted - rounder
+    for part in _PI:
+        wide = turns.fma(-part, wide)
+    r = wide.clamp(-2, 2).to(x.dtype)
+    series = [(-1) ** n / math.factorial(2 * n + 1) for n in range(1, 11 if x.dtype is F64 else 7)]
+    result = (r * r * r).fma(polynomial(r * r, series), r)
+    return (shifted.bitcast(S64) & 1).ne(0).select(-result, result)
+
+
+def erf(x: V) -> V:
+    terms = range(13 if x.dtype is F64 else 6)
+    series = [(-1) ** n * 2 / math.sqrt(math.pi) / math.factorial(n) / (2 * n + 1) for n in terms]
+    _, bell, ratio = normal_tail(x * math.sqrt(2))
+    return (x.magnitude() < 0.5).select(x * polynomial(x * x, series), copysign((bell * -2).fma(ratio, 1), x))

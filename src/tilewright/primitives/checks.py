@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.core.dims import Dim, Shape, is_integer, is_static
+from tilewright.core.dims import Dim, Shape, Symbolic, is_integer, is_static
 from tilewright.core.errors import InvalidArgument, invalid, invalid_kind
 from tilewright.core.memory import as_float
 from tilewright.primitives.graph import Operand, Requirement, Value
@@ -90,6 +90,10 @@ class Checker:
         if not is_integer(value) or not least <= value <= MAX_SETTING:
             raise self.error(argument, f"an integer from {least} to {MAX_SETTING}", value)
         return int(value)
+
+    def sizes(self, argument: str, value: Any) -> Shape:
+        sizes = value if isinstance(value, tuple | list) else (value,)
+        return tuple(n if isinstance(n, Symbolic) else self.integer(argument, n, 0) for n in sizes)
 
     def axis(self, value: Any, rank: int) -> int:
         if not is_integer(value) or not -rank <= value < rank:

@@ -8,7 +8,7 @@ from tilewright.core.dtypes import F32, F64, DType
 from tilewright.kernels.formula import Expr
 from tilewright.primitives import pointwise, slopes
 from tilewright.primitives.checks import Checker
-from tilewright.primitives.graph import Operand, Value
+from tilewright.primitives.graph import Operand, Value, is_integral
 from tilewright.primitives.lowering import Lowering
 from tilewright.primitives.operation import Pointwise, first_type
 from tilewright.primitives.tape import Gradients, Tape
@@ -84,6 +84,9 @@ class Binary(Pointwise):
 
     def check(self, ask: Checker) -> Shape:
         ask.choice("algorithm", self.algorithm, pointwise.BINARY)
+        for name in self.operands if self.algorithm in pointwise.BITWISE else ():
+            if not is_integral(operand := getattr(self, name)):
+                raise ask.error(name, f"integers or booleans for {self.algorithm}", first_type(operand))
         return super().check(ask)
 
     def result_type(self) -> DType:
@@ -104,7 +107,11 @@ class Binary(Pointwise):
                 records = Binary(diff, b, "div"), BinaryBackward(b, a, diff, "divisor")
             case "max" | "min":
                 records = BinaryBackward(a, b, diff, self.algorithm), BinaryBackward(b, a, diff, self.algorithm)
-            case _:  # a comparison is flat
+            case "pow":
+                records = BinaryBackward(a, b, diff, "base"), BinaryBackward(b, a, diff, "exponent")
+            case "mod" | "fmod":
+                return {"a": diff, "b": tape(BinaryBackward(b, a, diff, self.algorithm), gradient_type(b, diff))}
+            case _:  # the rest are flat
                 return {}
         return _recorded(self, tape, diff, *records)
 

@@ -43,7 +43,7 @@ class Gather(Operation):
         """The indices, checked and counted from the start."""
         extent, given = size(self.src.shape[self.axis]), plan.read(self.indices).to(S64)
         expected = f"each from -n to n - 1, for an axis of size n = {self.src.shape[self.axis]}"
-        message = f"gather: indices: expected {expected}, got one outside"
+        message = f"{self.name.removesuffix('_backward')}: indices: expected {expected}, got one outside"
         plan.refuse((given < -extent) | (given >= extent), self.indices.shape, message)
         return (given < 0).select(given + extent, given)
 

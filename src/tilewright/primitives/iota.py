@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from tilewright.core.dims import Shape, Symbolic
+from tilewright.core.dims import Shape
 from tilewright.core.dtypes import S32, DType
 from tilewright.kernels.formula import Expr, index
 from tilewright.primitives.checks import Checker
@@ -18,8 +18,7 @@ class Iota(Pointwise):
     axis: int
 
     def check(self, ask: Checker) -> Shape:
-        sizes = self.shape if isinstance(self.shape, tuple | list) else (self.shape,)
-        self.shape = shape = tuple(n if isinstance(n, Symbolic) else ask.integer("shape", n, 0) for n in sizes)
+        self.shape = shape = ask.sizes("shape", self.shape)
         self.axis = ask.axis(self.axis, len(shape))
         return shape
 

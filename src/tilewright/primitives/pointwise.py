@@ -44,6 +44,19 @@ def _gelu_tanh(x: Expr, *_: float) -> Expr:
     return fade(x, f.sigmoid(x * (x * x).fma(GELU_CUBIC * GELU_SLOPE, GELU_SLOPE)))
 
 
+def _rounding(function: Callable[[Expr], Expr]) -> Callable[[Expr, float, float], Expr]:
+    return lambda x, *_: function(x) if x.dtype.is_float else x
+
+
+def _expm1(x: Expr, *_: float) -> Expr:
+    m = f.expm1(-abs(x))
+    return (x > 0).select(-m * f.exp(x), m)
+
+
+def _log1p(x: Expr, *_: float) -> Expr:
+    return ((x > -1) & (x < math.inf)).select(f.log1p(x), f.log(x + 1))
+
+
 class Algorithm(NamedTuple):
     formula: Callable[[Expr, float, float], Expr]
     alpha: float = 0.0
@@ -66,12 +79,23 @@ ELTWISE = {
     "mish": Algorithm(_mish),
     "pow": Algorithm(lambda x, a, b: f.power(x, b) * a, 1, 1),
     "relu": Algorithm(_relu, on_integers=True),
-    "round": Algorithm(lambda x, a, b: f.round_even(x) if x.dtype.is_float else x, on_integers=True),
+    "round": Algorithm(_rounding(f.round_even), on_integers=True),
     "soft_relu": Algorithm(_soft_relu, 1),
     "sqrt": Algorithm(lambda x, a, b: x.sqrt()),
     "square": Algorithm(lambda x, a, b: x * x, on_integers=True),
     "swish": Algorithm(lambda x, a, b: fade(x, f.sigmoid(x * a)) if a else x * 0.5, 1),
     "tanh": Algorithm(lambda x, a, b: f.tanh(x)),
+    # oneDNN lacks the rest.
+    "ceil": Algorithm(_rounding(lambda x: -f.floor(-x)), on_integers=True),
+    "cos": Algorithm(lambda x, a, b: f.sin(x, is_cosine=True)),
+    "erf": Algorithm(lambda x, a, b: f.erf(x)),
+    "expm1": Algorithm(_expm1),
+    "floor": Algorithm(_rounding(f.floor), on_integers=True),
+    "isnan": Algorithm(lambda x, a, b: x.ne(x).to(S32), on_integers=True),
+    "log1p": Algorithm(_log1p),
+    "sign": Algorithm(lambda x, a, b: (x > 0).select(1, (x < 0).select(-1, x)), on_integers=True),
+    "sin": Algorithm(lambda x, a, b: f.sin(x)),
+    "trunc": Algorithm(_rounding(f.trunc), on_integers=True),
 }
 ELTWISE["clip_v2"] = ELTWISE["clip"]  # they differ only in their gradients
 _SHORT_FORMS = {"gelu": "gelu_erf", "silu": "swish", "sigmoid": "logistic"}
@@ -81,8 +105,58 @@ COMPARISONS: dict[str, Callable[[Expr, Expr], Expr]] = {
     "eq": Expr.eq,
     "ne": Expr.ne,
 }
+
+
+def _divided(a: Expr, b: Expr, floors: bool) -> tuple[Expr, Expr]:
+    """The whole quotient and the remainder. Integers that are divided by 0 give 0 for both, as in NumPy."""
+    if a.dtype.is_float:
+        rest = f.fmod(a, b)
+        quotient = rest.eq(rest).select(f.round_even((a - rest) / b), a / b)
+    else:
+        whole = abs(a) // b.eq(0).select(1, abs(b))
+        quotient = b.eq(0).select(0, ((a ^ b) < 0).select(-whole, whole))
+        rest = b.eq(0).select(0, a - quotient * b)
+    is_high = (rest < 0) & (b > 0) | (rest > 0) & (b < 0)
+    return (is_high.select(quotient - 1, quotient), is_high.select(rest + b, rest)) if floors else (quotient, rest)
+
+
+def _power(a: Expr, b: Expr) -> Expr:
+    """Of integers, by squaring. Beyond an exponent of 63 only its parity can matter."""
+    if a.dtype.is_float:
+        return f.power_of(a, b)
+    result, square, exponent = a.lift(1), a, ((b < 0) | (b > 63)).select(b & 1 | 62, b)
+    for bit in range(6):
+        result, square = (exponent & 1 << bit).ne(0).select(result * square, result), square * square
+    return ((b < 0) & abs(a).ne(1)).select(0, result)
+
+
+def _shifted_right(a: Expr, b: Expr) -> Expr:
+    return a >> (b < 0).select(63, b.minimum(63))
+
+
+BITWISE: dict[str, Callable[[Expr, Expr], Expr]] = {
+    "and": operator.and_,
+    "or": operator.or_,
+    "xor": operator.xor,
+    "shl": lambda a, b: (b & -64).eq(0).select(a << (b & 63), 0),
+    "shr": _shifted_right,
+}
 _GROWING = {"add": operator.add, "sub": operator.sub, "mul": operator.mul}
-BINARY = {**_GROWING, "div": operator.truediv, "max": Expr.maximum, "min": Expr.minimum, **COMPARISONS}
+_WIDE = ("pow", "floor_div", "trunc_div", "mod", "fmod", "shl", "shr")  # on integers these work in s64
+BINARY = {
+    **_GROWING,
+    "div": operator.truediv,
+    "max": Expr.maximum,
+    "min": Expr.minimum,
+    **COMPARISONS,
+    "pow": _power,
+    "floor_div": lambda a, b: _divided(a, b, floors=True)[0],
+    "trunc_div": lambda a, b: _divided(a, b, floors=False)[0],
+    "mod": lambda a, b: _divided(a, b, floors=True)[1],
+    "fmod": lambda a, b: _divided(a, b, floors=False)[1],
+    **BITWISE,
+}
+STEPS = {name: BINARY[name] for name in BINARY if name not in BITWISE}  # for post-ops, which may meet floats
 
 
 def read_eltwise(ask: Checker, algorithm: Any, alpha: Any, beta: Any) -> tuple[str, float, float]:
@@ -110,7 +184,7 @@ def eltwise(x: Expr, algorithm: str, alpha: float, beta: float, real: DType) -> 
 
 def binary(a: Expr, b: Expr, algorithm: str, real: DType) -> Expr:
     common = real if algorithm == "div" else common_type(a, b, real)
-    if common is S32 and algorithm in _GROWING and not (_is_byte(a) and _is_byte(b)):
+    if common is S32 and (algorithm in _WIDE or (algorithm in _GROWING and not (_is_byte(a) and _is_byte(b)))):
         common = S64
     result: Expr = BINARY[algorithm](a.to(common), b.to(common))
     return result.to(S32) if algorithm in COMPARISONS else result

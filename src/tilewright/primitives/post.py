@@ -46,7 +46,7 @@ class PostBinary(PostOp):
 
     def check(self, ask: Checker, shape: Shape) -> None:
         super().check(ask, shape)
-        ask.choice("algorithm", self.algorithm, pointwise.BINARY)
+        ask.choice("algorithm", self.algorithm, pointwise.STEPS)
 
     def apply(self, plan: Lowering, value: Expr) -> Expr:
         return pointwise.binary(value, plan.broadcast(self.other), self.algorithm, plan.real)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from tilewright.kernels import functions as f
 from tilewright.kernels.formula import Expr
-from tilewright.primitives.pointwise import GELU_CUBIC, GELU_SLOPE, fade
+from tilewright.primitives.pointwise import BINARY, GELU_CUBIC, GELU_SLOPE, fade
 
 Rule = Callable[[Expr, Expr, float, float], Expr]  # of dy, the source or the result, alpha and beta
 
@@ -70,12 +70,17 @@ FROM_SOURCE: dict[str, Rule] = {
     "mish": _mish,
     "pow": lambda dy, x, a, b: dy * (f.power(x, b - 1) * (a * b)) if b else dy.lift(0),
     "relu": _relu,
-    "round": lambda dy, x, a, b: dy.lift(0),
     "soft_relu": lambda dy, x, a, b: dy * f.sigmoid(x * a),
     "sqrt": lambda dy, x, a, b: dy / (x.sqrt() * 2),
     "square": lambda dy, x, a, b: dy * (x * 2),
     "swish": lambda dy, x, a, b: dy * _gated(x * a, x * a) if a else dy * 0.5,
     "tanh": lambda dy, x, a, b: dy * (_bell(x * 2) * 4),
+    "cos": lambda dy, x, a, b: -dy * f.sin(x),
+    "erf": lambda dy, x, a, b: dy * (f.exp(-x * x) * (2 / math.sqrt(math.pi))),
+    "expm1": lambda dy, x, a, b: dy * f.exp(x),
+    "log1p": lambda dy, x, a, b: dy / (x + 1),
+    "sin": lambda dy, x, a, b: dy * f.sin(x, is_cosine=True),
+    **dict.fromkeys(("ceil", "floor", "isnan", "round", "sign", "trunc"), lambda dy, x, a, b: dy.lift(0)),
 }
 FROM_RESULT: dict[str, Rule] = {
     "clip_v2": _between,
@@ -98,6 +103,10 @@ OF_TWO: dict[str, Callable[[Expr, Expr, Expr], Expr]] = {
     "divisor": lambda dy, x, other: -dy * (other / x / x),
     "max": lambda dy, x, other: _winner(dy, x < other, x.eq(other)),
     "min": lambda dy, x, other: _winner(dy, x > other, x.eq(other)),
+    "base": lambda dy, x, other: other.eq(0).select(0, dy * (other * f.power_of(x, other - 1))),
+    "exponent": lambda dy, x, other: (other.eq(0) & (x >= 0)).select(0, dy * (f.power_of(other, x) * f.log(other))),
+    "mod": lambda dy, x, other: -dy * BINARY["floor_div"](other, x),
+    "fmod": lambda dy, x, other: -dy * BINARY["trunc_div"](other, x),
     "prelu src": lambda dy, x, other: (x > 0).select(dy, dy * other),
     "prelu weights": lambda dy, x, other: (other > 0).select(0, dy * other),
 }

@@ -8,8 +8,12 @@ from typing import Any
 import numpy as np
 
 from tilewright.core.arrays import Array
+from tilewright.primitives.broadcast import Broadcast
 from tilewright.primitives.concat import Concat
+from tilewright.primitives.cumsum import Cumsum
+from tilewright.primitives.elements import GatherElements, ScatterElements
 from tilewright.primitives.gather import GatherBackward
+from tilewright.primitives.pad import Pad
 from tilewright.primitives.pool import PoolBackward
 from tilewright.primitives.resample import Resample, ResampleBackward
 from tilewright.primitives.shuffle import Shuffle
@@ -71,6 +75,48 @@ def _concat(op: Concat, read: Operands) -> Array:
 def _sum(op: Sum, read: Operands) -> Array:
     terms = (pointwise.eltwise(read(src), "linear", scale, 0) for src, scale in zip(op.srcs, op.scales))
     return np.asarray(functools.reduce(np.add, terms))
+
+
+@formulas.compute.register
+def _broadcast(op: Broadcast, read: Operands) -> Array:
+    return read(op.src)
+
+
+@formulas.compute.register
+def _pad(op: Pad, read: Operands) -> Array:
+    x, pairs = read(op.src), [[*map(read.size, pair)] for pair in op.padding]
+    more: Any = {"mode": op.mode} | ({"constant_values": op.value} if op.mode == "constant" else {})
+    x = np.pad(x.astype(np.result_type(x, op.value)), np.maximum(pairs, 0), **more) if pairs else x
+    return x[tuple(slice(max(-before, 0), max(-before, 0) + n) for (before, _), n in zip(pairs, read.shape))]
+
+
+@formulas.compute.register
+def _cumsum(op: Cumsum, read: Operands) -> Array:
+    backwards = [op.axis] * op.reverse
+    return np.flip(np.cumsum(np.flip(read(op.src), backwards), op.axis), backwards)
+
+
+def _places(op: GatherElements, read: Operands) -> Any:
+    indices = formulas.within(read(op.indices), read.size(op.src.shape[op.axis]))
+    places = list(np.indices(indices.shape))
+    places[op.axis] = indices
+    return tuple(places)
+
+
+@formulas.compute.register
+def _gather_elements(op: GatherElements, read: Operands) -> Array:
+    return np.asarray(read(op.src)[_places(op, read)])
+
+
+@formulas.compute.register
+def _scatter_elements(op: ScatterElements, read: Operands) -> Array:
+    result = read(op.src).astype(np.result_type(read(op.src), read(op.updates)))
+    if op.algorithm == "set":
+        result[_places(op, read)] = read(op.updates)
+    else:
+        combine = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}[op.algorithm]
+        combine.at(result, _places(op, read), read(op.updates))
+    return result
 
 
 @formulas.compute.register

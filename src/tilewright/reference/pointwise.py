@@ -51,10 +51,32 @@ _ELTWISE: dict[str, Callable[[Array, float, float], Any]] = {
     "square": lambda x, a, b: x * x,
     "swish": lambda x, a, b: gated(x, logistic(a * x)) if a else x / 2,
     "tanh": lambda x, a, b: np.tanh(x),
+    "ceil": lambda x, a, b: np.ceil(x),
+    "cos": lambda x, a, b: np.cos(x),
+    "erf": lambda x, a, b: np.asarray(np.frompyfunc(math.erf, 1, 1)(x), np.float64),
+    "expm1": lambda x, a, b: np.expm1(x),
+    "floor": lambda x, a, b: np.floor(x),
+    "isnan": lambda x, a, b: np.isnan(x).astype(np.int64),
+    "log1p": lambda x, a, b: np.log1p(x),
+    "sign": lambda x, a, b: np.sign(x),
+    "sin": lambda x, a, b: np.sin(x),
+    "trunc": lambda x, a, b: np.trunc(x),
 }
-_KEEP_INTEGERS = {"abs", "clip", "clip_v2", "linear", "relu", "round", "square"}
+WHOLE = {"ceil", "floor", "isnan", "round", "sign", "trunc"}
+_KEEP_INTEGERS = {"abs", "clip", "clip_v2", "linear", "relu", "square", *WHOLE}
 
-_BINARY: dict[str, np.ufunc] = {
+
+def _power(a: Array, b: Array) -> Any:
+    if not (is_exact(a) and is_exact(b)):
+        return np.float_power(a, b)
+    return np.where((b < 0) & (abs(a) != 1), 0, np.power(a, abs(b)))
+
+
+def _trunc_div(a: Array, b: Array) -> Any:
+    return np.floor_divide(abs(a), abs(b)) * np.where(np.signbit(a) == np.signbit(b), 1, -1)
+
+
+_BINARY: dict[str, Callable[[Array, Array], Any]] = {
     "add": np.add,
     "sub": np.subtract,
     "mul": np.multiply,
@@ -67,6 +89,16 @@ _BINARY: dict[str, np.ufunc] = {
     "lt": np.less,
     "eq": np.equal,
     "ne": np.not_equal,
+    "pow": _power,
+    "floor_div": np.floor_divide,
+    "trunc_div": _trunc_div,
+    "mod": np.mod,
+    "fmod": np.fmod,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+    "shl": np.left_shift,
+    "shr": np.right_shift,
 }
 
 

@@ -10,7 +10,7 @@ from tilewright.core.arrays import Array
 from tilewright.primitives.eltwise import BinaryBackward, EltwiseBackward
 from tilewright.reference import formulas
 from tilewright.reference.operands import Operands
-from tilewright.reference.pointwise import gated, logistic, normal_cdf
+from tilewright.reference.pointwise import WHOLE, binary, gated, logistic, normal_cdf
 
 Slope = Callable[[Array, float, float], Any]
 
@@ -45,12 +45,17 @@ _OF_SOURCE: dict[str, Slope] = {
     "mish": lambda x, a, b: _mish(x),
     "pow": lambda x, a, b: a * b * np.float_power(x, b - 1) if b else 0,
     "relu": lambda x, a, b: np.where(x > 0, 1, a),
-    "round": lambda x, a, b: 0,
     "soft_relu": lambda x, a, b: logistic(a * x),
     "sqrt": lambda x, a, b: 0.5 / np.sqrt(x),
     "square": lambda x, a, b: 2 * x,
     "swish": lambda x, a, b: logistic(a * x) + gated(a * x, _bell(a * x)) if a else 0.5,
     "tanh": lambda x, a, b: np.cosh(x) ** -2.0,
+    "cos": lambda x, a, b: -np.sin(x),
+    "erf": lambda x, a, b: np.exp(-x * x) * 2 / math.sqrt(math.pi),
+    "expm1": lambda x, a, b: np.exp(x),
+    "log1p": lambda x, a, b: 1 / (1 + x),
+    "sin": lambda x, a, b: np.cos(x),
+    **dict.fromkeys(WHOLE, lambda x, a, b: 0),
 }
 _OF_RESULT: dict[str, Slope] = {
     "clip_v2": _OF_SOURCE["clip_v2"],
@@ -61,7 +66,7 @@ _OF_RESULT: dict[str, Slope] = {
     "sqrt": lambda y, a, b: 0.5 / y,
     "tanh": lambda y, a, b: 1 - y * y,
 }
-_FLAT_IN_PARTS = {"abs", "clip", "clip_v2", "hardsigmoid", "hardswish", "relu", "round"}  # even inf stops there
+_FLAT_IN_PARTS = {"abs", "clip", "clip_v2", "hardsigmoid", "hardswish", "relu", *WHOLE}  # even inf stops there
 
 
 @formulas.compute.register
@@ -77,6 +82,12 @@ def _binary(op: BinaryBackward, read: Operands) -> Array:
     match op.rule:
         case "divisor":
             return np.asarray(-diff * other / own / own)
+        case "base":
+            return np.where(other == 0, 0, diff * other * np.float_power(own, other - 1))
+        case "exponent":
+            return np.where((other == 0) & (own >= 0), 0, diff * np.float_power(other, own) * np.log(other))
+        case "mod" | "fmod":
+            return np.asarray(-diff * binary(other, own, "floor_div" if op.rule == "mod" else "trunc_div"))
         case "prelu src":
             return np.where(own > 0, diff, diff * other)
         case "prelu weights":

@@ -1,0 +1,92 @@
+"""`np.pad`."""
+
+import functools
+import operator
+from dataclasses import dataclass
+from typing import Any
+
+from tilewright.core.dims import Dim, Shape, Symbolic, maximum
+from tilewright.core.dtypes import S64
+from tilewright.kernels.formula import Affine, Expr, index, loop, only_where, rewrite, size
+from tilewright.kernels.plan import Map
+from tilewright.primitives import pointwise
+from tilewright.primitives.checks import Checker
+from tilewright.primitives.gather import GatherBackward
+from tilewright.primitives.graph import Operand, Value
+from tilewright.primitives.iota import Iota
+from tilewright.primitives.lowering import Lowering
+from tilewright.primitives.operation import Operation, first_type
+from tilewright.primitives.tape import Gradients, Tape
+
+MODES = ("constant", "edge", "reflect", "wrap")
+
+
+@dataclass(eq=False)
+class Pad(Operation):
+    """One Map, which finds where each element of the result comes from. Negative padding cuts."""
+
+    name, operands = "pad", ("src",)
+    src: Operand
+    padding: Any
+    mode: str
+    value: Any
+
+    def check(self, ask: Checker) -> Shape:
+        shape, given = self.src.shape, self.padding
+        ask.choice("mode", self.mode, MODES)
+        if not isinstance(self.value, int) and self.value == self.value:  # NaN is a value like any other
+            self.value = ask.number("value", self.value)
+        is_listed = isinstance(given, tuple | list) and len(given) == len(shape)
+        if not is_listed or not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in given):
+            raise ask.error("padding", f"a pair (before, after) for each of {len(shape)} axes", given)
+        self.padding = tuple(
+            tuple(n if isinstance(n, Symbolic) else ask.integer("padding", n) for n in pair) for pair in given
+        )
+        for extent, (before, after) in zip(shape, self.padding):
+            ask.at_most(0, before + extent + after, "padding", f"to cut at most what {shape} has", given)
+            if self.mode != "constant" and (before, after) != (0, 0):
+                ask.at_most(1, extent, "src", f"elements to repeat, in mode {self.mode}", shape)
+        return tuple(before + extent + after for extent, (before, after) in zip(shape, self.padding))
+
+    def lower(self, plan: Lowering) -> None:
+        dst = plan.result(like=[self.src])
+        at: list[Affine | Expr] = [loop(axis) + -before for axis, (before, _) in enumerate(self.padding)]
+        inside = []
+        for axis, before, extent in self._padded():
+            position = index(axis) - size(before)
+            if self.mode == "constant":
+                inside.append((position >= 0) & (position < size(extent)))
+            else:
+                at[axis] = _folded(position, extent, self.mode)
+        value = plan.read_at(self.src, at)
+        if inside:
+            valid = functools.reduce(operator.and_, inside)
+            [value] = rewrite([value], lambda node: only_where(node, valid) if node.op == "load" else node)
+            fill = value.constant(self.value, S64 if isinstance(self.value, int) else plan.real)
+            value = pointwise.select(valid, value, fill, plan.real)
+        plan.add(Map(sizes=dst.shape, stores=self.finish(plan, dst, value)))
+
+    def gradient(self, tape: Tape, diff: Value) -> Gradients:
+        if self.mode == "constant":
+            return {"src": tape(Pad(diff, [(-before, -after) for before, after in self.padding], "constant", 0))}
+        for axis, _, extent in self._padded():
+            sources = tape(Pad(tape(Iota((extent,), 0)), [self.padding[axis]], self.mode, 0))
+            like = Value((*diff.shape[:axis], extent, *diff.shape[axis + 1 :]), diff.dtype)
+            diff = tape(GatherBackward(like, sources, axis, diff), first_type(diff))
+        return {"src": diff}
+
+    def _padded(self) -> list[tuple[int, Dim, Dim]]:
+        """(axis, before, extent) for the axes that have padding."""
+        pairs = enumerate(zip(self.padding, self.src.shape))
+        return [(axis, pair[0], extent) for axis, (pair, extent) in pairs if pair != (0, 0)]
+
+
+def _folded(position: Expr, extent: Dim, mode: str) -> Expr:
+    """From a position anywhere to one inside."""
+    if mode == "edge":
+        return position.clamp(0, size(extent - 1))
+    period = size(maximum(extent if mode == "wrap" else 2 * extent - 2, 1))
+    if mode == "wrap":
+        return (position < 0).select(period - 1 - (abs(position + 1) % period), abs(position) % period)
+    phase = abs(position) % period
+    return phase.minimum(period - phase)
