@@ -42,7 +42,7 @@ from tilewright.api.operations import (
 from tilewright.api.programs import compile
 from tilewright.api.quantization import dequantize, quantize
 from tilewright.api.recurrent import rnn
-from tilewright.compiler.program import Program
+from tilewright.compiler.program import Program, set_verbose
 from tilewright.core.desc import Desc
 from tilewright.core.errors import Error, InvalidArgument, OutOfMemory, Unsupported
 from tilewright.core.memory import Memory
@@ -110,6 +110,7 @@ __all__ = [
     "scatter_elements",
     "select",
     "set_num_threads",
+    "set_verbose",
     "shuffle",
     "sigmoid",
     "silu",

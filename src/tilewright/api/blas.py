@@ -12,6 +12,7 @@ from tilewright.api.operations import matmul, reorder
 from tilewright.api.post import binary
 from tilewright.api.submit import run_traced
 from tilewright.compiler.trace import Trace
+from tilewright.core import verbose
 from tilewright.core.arrays import Array, as_numpy, strided
 from tilewright.core.desc import Desc
 from tilewright.core.dims import is_integer
@@ -22,6 +23,7 @@ from tilewright.primitives.checks import Checker
 __all__ = ["gemm_s8s8s32", "gemm_u8s8s32", "sgemm"]
 
 
+@verbose.called_as("gemm_api")
 def sgemm(
     transa: str, transb: str, M: int, N: int, K: int,
     alpha: float, A: Any, lda: int, B: Any, ldb: int, beta: float, C: Any, ldc: int,
@@ -59,6 +61,7 @@ def gemm_s8s8s32(
     _integer_gemm(ask, offsetc, alpha, a, ao, b, bo, beta, c, co)
 
 
+@verbose.called_as("gemm_api")
 def _integer_gemm(
     ask: Checker, offsetc: str, alpha: float, a: Array, ao: int, b: Array, bo: int, beta: float, c: Array, co: Any
 ) -> None:

@@ -17,12 +17,12 @@ from tilewright.core.dtypes import DType
 from tilewright.core.errors import Error
 from tilewright.core.memory import is_number, layout_of, take_in
 from tilewright.core.quantized import Quantized
+from tilewright.core.settings import number
 from tilewright.core.sparse import Sparse
 from tilewright.core.tree import Composite, leaves, map_leaves
 from tilewright.cpu import isa
 from tilewright.primitives.operation import Operation
 
-CAPACITY = 2048
 _programs: dict[Hashable, Program] = {}
 
 
@@ -83,9 +83,11 @@ def run_traced(record: Callable[..., Any], name: str, **arguments: Any) -> Any:
 
 
 def _keep(key: Hashable, program: Program) -> Program:
-    if len(_programs) >= CAPACITY:
-        _programs.clear()
+    """The oldest go first. Keeping count of their use would cost every call."""
     _programs[key] = program
+    if (excess := len(_programs) - number("PRIMITIVE_CACHE_CAPACITY", 1024)) > 0:
+        for old in list(_programs)[:excess]:
+            _programs.pop(old, None)
     return program
 
 

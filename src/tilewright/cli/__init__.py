@@ -9,10 +9,11 @@ from rich.table import Table
 
 import tilewright as tw
 from tilewright import cpu
-from tilewright.bench.report import report
+from tilewright.bench.report import report as run_script
 from tilewright.bench.script import Script
 from tilewright.bench.tokens import UsageError
 from tilewright.cli.layers import show_layers
+from tilewright.cli.logs import show_log
 from tilewright.cli.running import run_model
 
 app = typer.Typer(
@@ -39,7 +40,7 @@ def bench(
 
     tilewright bench --graph --dt=bf16 --case=FILE.json
     """
-    raise typer.Exit(report(Script(arguments), typer.echo) if arguments else show_layers(_console()))
+    raise typer.Exit(run_script(Script(arguments), typer.echo) if arguments else show_layers(_console()))
 
 
 @app.command()
@@ -53,6 +54,19 @@ def run(
 ) -> None:
     """Run a model, and show the time that each kernel takes."""
     run_model(model, inputs or [], seed, save, typer.echo)
+
+
+@app.command()
+def report(
+    log: Annotated[Path, typer.Argument(help="A file with a verbose log in it, or - for stdin.", show_default=False)],
+    top: Annotated[int | None, typer.Option(min=0, metavar="N", help="Only the N entries that took longest.")] = None,
+    commands: Annotated[bool, typer.Option("--commands", help="Only the bench lines, as a shell script.")] = False,
+) -> None:
+    """Show where the time went in a verbose log, ours or oneDNN's, with a bench line for each entry.
+
+    ONEDNN_VERBOSE=1 python model.py | tilewright report -
+    """
+    show_log(log, top, commands, typer.echo)
 
 
 @app.command()

@@ -12,12 +12,12 @@ from tilewright.primitives.reorder import Reorder
 
 def copy(source: Data, target: Data, machine: Machine, threads: int) -> Data:
     """The two share no element. Returns `target`."""
-    _copier(desc_of(source, "source"), desc_of(target, "target"), machine, threads).run_checked([source, target], True)
+    copier(desc_of(source, "source"), desc_of(target, "target"), machine, threads).run_checked([source, target], True)
     return target
 
 
 @functools.lru_cache(256)
-def _copier(source: Desc, target: Desc, machine: Machine, threads: int) -> Bound:
+def copier(source: Desc, target: Desc, machine: Machine, threads: int) -> Bound:
     a, b = (Value(source.shape, source.dtype.logical) for _ in range(2))
     plan = lower(Graph({a: source, b: target}, nodes=[Node(Reorder(a), b, in_place=True)]), machine.wishes)
     return machine.executable(plan.kernels, plan.inputs, {}).bind({}, threads)

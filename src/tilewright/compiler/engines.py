@@ -14,11 +14,11 @@ from tilewright.compiler.copying import copy
 from tilewright.compiler.lower import Plan
 from tilewright.compiler.machine import Bound, Machine
 from tilewright.compiler.signature import Signature
+from tilewright.core import verbose
 from tilewright.core.arrays import Array, aligned_bytes, strided
 from tilewright.core.devices import HOST
 from tilewright.core.errors import InvalidArgument
 from tilewright.core.memory import Data, Memory, desc_of, moved, take_in
-from tilewright.core.settings import note
 from tilewright.cpu.runner import DONE, OVERLAP
 
 Arrays = list[Data]  # the inputs, then `out` if the caller gave one
@@ -86,16 +86,22 @@ class Run:
 
     def __call__(self, arrays: Arrays) -> list[Data]:
         engine, taken = self.engine, self.take(arrays)
-        if self.bound.run_checked(taken) == OVERLAP:
-            self._separate(taken)
-            self.bound.run_checked(taken, may_overlap=True)
+        self.execute(taken)
         results = [taken[number] for number in engine.results]
         for number, out in enumerate(arrays[engine.count :]):
             if out is not results[number]:
                 # An input that is handed back may share memory with `out`.
                 source = _duplicate(results[number]) if _overlap(results[number], out) else results[number]
-                results[number] = copy(source, out, engine.machine, self.threads)
+                results[number] = self.copy(source, out)
         return results
+
+    def execute(self, taken: Arrays) -> None:
+        if self.bound.run_checked(taken) == OVERLAP:
+            self.separate(taken)
+            self.bound.run_checked(taken, may_overlap=True)
+
+    def copy(self, source: Data, target: Data) -> Data:
+        return copy(source, target, self.engine.machine, self.threads)
 
     def take(self, arrays: Arrays) -> Arrays:
         """What the runner takes, converted or newly made where the caller's own will not do."""
@@ -106,9 +112,12 @@ class Run:
             elif number >= self.engine.count:
                 taken.append(self._fresh(number))
             else:
-                name = self.engine.names[number]
-                note(f"{name}: converted from {desc_of(arrays[number], name)} to {self.binding.descs[number]}")
-                taken.append(copy(arrays[number], self._fresh(number), self.engine.machine, self.threads))
+                if verbose.warns("reorder"):
+                    name, wanted = self.engine.names[number], self.binding.descs[number]
+                    verbose.write(
+                        "common", "warn", f"{name}: converted from {desc_of(arrays[number], name)} to {wanted}"
+                    )
+                taken.append(self.copy(arrays[number], self._fresh(number)))
         return taken
 
     def _fresh(self, number: int) -> Data:
@@ -130,7 +139,7 @@ class Run:
 
         return shortcut
 
-    def _separate(self, taken: Arrays) -> None:
+    def separate(self, taken: Arrays) -> None:
         """An input that is only read, and shares memory with something written, is read from a copy."""
         engine, is_written = self.engine, self.engine.executable.is_written
         pairs = [(a, b) for a, b in itertools.permutations(range(len(taken)), 2) if is_written[a]]

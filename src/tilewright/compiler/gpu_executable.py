@@ -130,7 +130,7 @@ class GpuBound:
             room = devices.empty(self._scratch_bytes, gpu.name) if self._scratch_bytes else None
             bases, stream = [0, 0 if room is None else room.data_ptr(), *given], gpu.stream()
             for number, step in steps:
-                if seconds is None:
+                if seconds is None or gpu.is_capturing():
                     step.run(bases, stream)
                 else:
                     seconds[number] += gpu.seconds(functools.partial(step.run, bases, stream))

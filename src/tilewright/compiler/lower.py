@@ -29,6 +29,7 @@ class Plan:
     overwritten: set[Buffer]  # by operations that work in place, or fill an operand
     notes: list[str]
     roundings: dict[Buffer, DType]  # results whose rounding to 16 bits nobody asked for, so that fusion may drop it
+    views: dict[Value, View]  # where each value would lie if nothing were fused
 
 
 def lower(graph: Graph, wishes: Wishes) -> Plan:
@@ -59,9 +60,8 @@ def lower(graph: Graph, wishes: Wishes) -> Plan:
     written = {buffer for kernel in lowering.kernels for buffer in kernel.writes()}
     kernels = sorted(lowering.kernels, key=lambda kernel: kernel.fault is None or bool(kernel.reads() & written))
     constants = {value: (view, views[value]) for value, view in captured.items()}
-    return Plan(
-        graph, kernels, inputs, outputs, constants, overwritten, lowering.notes, _roundings(graph, views, aliases)
-    )
+    roundings = _roundings(graph, views, aliases)
+    return Plan(graph, kernels, inputs, outputs, constants, overwritten, lowering.notes, roundings, views)
 
 
 def _lower_nodes(graph: Graph, lowering: Lowering, aliases: Aliases) -> set[Buffer]:

@@ -2,8 +2,10 @@
 
 import contextlib
 import functools
+import time
+import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -16,23 +18,28 @@ from tilewright.compiler.nesting import call_traced
 from tilewright.compiler.passes import planned
 from tilewright.compiler.signature import Signature
 from tilewright.compiler.trace import Handle, active
-from tilewright.core import devices
+from tilewright.core import devices, verbose
 from tilewright.core.arrays import addressable, is_addressable, is_torch
 from tilewright.core.dims import Sizes, Symbolic
 from tilewright.core.errors import InvalidArgument, Unsupported, invalid
 from tilewright.core.memory import Data, Memory, as_float, device_of, hand_back, is_number, layout_of, take_in
 from tilewright.core.tree import flattener, refill
-from tilewright.cpu import isa
+from tilewright.cpu import isa, jit
 from tilewright.cpu.threads import get_num_threads
 from tilewright.primitives.graph import Value
 
+if TYPE_CHECKING:
+    from tilewright.compiler.verbose.running import Log
+
 BINDINGS = 256  # sets of run-time dimensions and layouts that a program without slice bounds remembers
+alive: "weakref.WeakSet[Program]" = weakref.WeakSet()
 
 
 class Program:
     """Made by `tw.compile`. `inputs` and `outputs` are its Descs, with every "any" resolved for this processor."""
 
     def __init__(self, signature: Signature, engine: str | None = None, tune: bool = False) -> None:
+        start, loaded = time.time(), jit.statistics.copy()
         self._signature, self._engine_name = signature, (engine := engine or signature.device)
         self._machine = machine = machine_for(devices.HOST if engine == "reference" else engine)
         self._plan = plan = planned(signature.graph, machine.wishes)
@@ -55,6 +62,9 @@ class Program:
         self._is_flat = not self._scalars and all(isinstance(nest, Value) for nest in signature.inputs)
         self._flatten = flattener(signature.inputs, lambda value: _boxed if value.is_weak else None)
         self._shortcut: Shortcut | None = None  # for arrays like the last call's
+        alive.add(self)
+        if verbose.options().flags & {verbose.CREATE, verbose.DISPATCH, verbose.DEBUG} and self._log:
+            self._log.created(start, loaded)
 
     def __call__(self, *arrays: Any, out: Any = None) -> Any:
         if (shortcut := self._shortcut) and (result := shortcut(arrays, out)) is not None:
@@ -94,6 +104,15 @@ class Program:
     def __repr__(self) -> str:
         return f"Program(inputs={self.inputs}, outputs={self.outputs})"
 
+    @functools.cached_property
+    def _log(self) -> "Log | None":
+        from tilewright.compiler.verbose.running import Log  # only a process that logs pays for the import
+
+        return Log(self._signature, self._plan, self._engine) if isinstance(self._engine, CompiledEngine) else None
+
+    def _forget_bindings(self) -> None:
+        self._shortcut, self._runs = None, {}
+
     def _flattened(self, shortcut: Shortcut, arrays: tuple[Any, ...], out: Any) -> Any:
         found: list[Any] = []
         return shortcut(tuple(found), out) if self._flatten(arrays, found) else None
@@ -130,7 +149,8 @@ class Program:
                 self._check_devices(data)
             if len(self._runs) >= (AHEAD if bounds else BINDINGS):
                 self._runs.clear()
-            run = self._bind(data, layouts, bounds)
+            with verbose.checking("exec"):
+                run = self._bind(data, layouts, bounds)
             with contextlib.suppress(InvalidArgument):  # the end of a cache, which only a real call is told of
                 for later in self._foresight.after(layouts, bounds):
                     self._bind(data, layouts, later)
@@ -139,7 +159,8 @@ class Program:
         return run
 
     def _bind(self, data: Arrays, layouts: tuple[Any, ...], bounds: Sizes) -> Callable[[Arrays], list[Data]]:
-        run = self._engine.prepare(self._binder.bind(data, bounds), layouts[0])
+        log = self._log if verbose.EXEC in verbose.options().flags else None
+        run: Callable[[Arrays], list[Data]] = (log or self._engine).prepare(self._binder.bind(data, bounds), layouts[0])
         if not all(isinstance(item, Memory) or is_addressable(item) for item in data):
             run = functools.partial(_through_copies, run, self._written, len(self._plan.inputs))
         self._runs[(layouts, *bounds.values())] = run
@@ -160,6 +181,17 @@ def machine_for(device: str) -> Machine:
     from tilewright.compiler.gpu_machine import machine_of  # it takes time to import
 
     return machine_of(devices.resolved(device, "compile: engine"))
+
+
+def set_verbose(flags: int | str | None) -> None:
+    """Takes what ONEDNN_VERBOSE does, and wins over it. None hands back to the environment."""
+    if not isinstance(flags, int | str | None):
+        raise invalid("set_verbose: flags", 'a level, or flags such as "profile_exec,filter=matmul"', flags)
+    text = flags if flags is None or isinstance(flags, str) else str(int(flags))
+    verbose.parsed(text or "")
+    verbose.chosen = text
+    for program in list(alive):
+        program._forget_bindings()
 
 
 def restore(version: int, stored: Any, engine: str) -> Program:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 from tilewright.compiler.machine import Runnable
 from tilewright.core.dims import Dim, Sizes, evaluate, product
+from tilewright.kernels.attention import OverScores
 from tilewright.kernels.plan import Contract, Kernel
 
 
@@ -12,7 +13,7 @@ def explain(executable: Runnable) -> str:
         [str(number), record.name, ", ".join(record.ops), _loops(kernel, str), record.isa]
         for number, (record, kernel) in enumerate(zip(executable.records(), executable.kernels), 1)
     ]
-    return _table(["", "Kernel", "Operations", "Loops", "ISA"], rows, numeric_from=5)
+    return table(["", "Kernel", "Operations", "Loops", "ISA"], rows, numeric_from=5)
 
 
 def profile(executable: Runnable, sizes: Sizes, seconds: Sequence[float]) -> str:
@@ -33,7 +34,7 @@ def profile(executable: Runnable, sizes: Sizes, seconds: Sequence[float]) -> str
         )
     if rows:
         rows.append(["", "all", "", "", *speed(sum(seconds), *map(sum, zip(*work)))])
-    return _table(["", "Kernel", "Operations", "Loops", "ms", "GFLOP/s", "GB/s"], rows, numeric_from=4)
+    return table(["", "Kernel", "Operations", "Loops", "ms", "GFLOP/s", "GB/s"], rows, numeric_from=4)
 
 
 def _loops(kernel: Kernel, text: Callable[[Dim], str]) -> str:
@@ -41,13 +42,15 @@ def _loops(kernel: Kernel, text: Callable[[Dim], str]) -> str:
 
 
 def _work(kernel: Kernel, sizes: Sizes) -> tuple[int, int]:
-    """The operations of a sum of products, and the bytes of the buffers that it touches."""
+    """The operations of its sums of products, masked ones included, and the bytes of the buffers that it touches."""
     operations = 2 * evaluate(product(kernel.sizes), sizes) * kernel.dot.depth if isinstance(kernel, Contract) else 0
+    if isinstance(kernel, OverScores):
+        operations = 2 * evaluate(kernel.multiplications, sizes)
     operations *= evaluate(kernel.repeat.count, sizes) if kernel.repeat else 1
     return operations, sum(abs(evaluate(buffer.nbytes, sizes)) for buffer in kernel.buffers())
 
 
-def _table(head: list[str], rows: list[list[str]], numeric_from: int) -> str:
+def table(head: list[str], rows: list[list[str]], numeric_from: int) -> str:
     widths = [max(map(len, column)) for column in zip(head, *rows)]
     aligners = [str.rjust if not 0 < place < numeric_from else str.ljust for place in range(len(head))]
     lines = ("  ".join(align(*cell) for align, cell in zip(aligners, zip(row, widths))) for row in (head, *rows))

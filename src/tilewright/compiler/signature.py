@@ -7,6 +7,7 @@ from typing import Any
 
 from tilewright.compiler.trace import Trace
 from tilewright.compiler.traced import Traced
+from tilewright.core import verbose
 from tilewright.core.desc import Desc
 from tilewright.core.devices import HOST
 from tilewright.core.dims import Symbol, Symbolic, symbols, variable
@@ -28,6 +29,7 @@ class Signature:
     outputs: Any
     title: str = "program"
     device: str = HOST  # the first GPU that its examples or constants lie on
+    partition: Callable[[], str] | None = None  # its fields in the verbose log, if it is one of a graph
 
     def __post_init__(self) -> None:
         nests = zip((*self.names, "out"), (*self.inputs, self.outputs))
@@ -43,6 +45,7 @@ class Signature:
         return _flat("out", out, self._outlines[1])
 
 
+@verbose.checking("create")
 def trace(
     function: Callable[..., Any], examples: Sequence[Any], title: str = "", names: Sequence[str] = ()
 ) -> Signature:

@@ -1,7 +1,8 @@
-"""Environment variables, and the log that one of them turns on."""
+"""Environment variables."""
 
 import functools
 import os
+import re
 
 from tilewright.core.errors import invalid
 
@@ -22,6 +23,9 @@ def default_fpmath() -> str:
     return mode.lower()
 
 
-def note(message: str) -> None:
-    if setting("VERBOSE").lower() not in ("", "0", "none", "error"):
-        print(f"onednn_verbose,v1,common,info,{message}", flush=True)
+def number(name: str, default: int) -> int:
+    if not (text := setting(name)):
+        return default
+    if not re.fullmatch("[0-9]{1,18}", text):
+        raise invalid(f"ONEDNN_{name}", "a whole number", text)
+    return int(text)

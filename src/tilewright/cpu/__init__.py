@@ -1,6 +1,6 @@
 """The CPU engine: turns a plan into machine code, and runs it."""
 
-from tilewright.core import disk_cache
+from tilewright.core import disk_cache, verbose
 from tilewright.core.settings import setting
 from tilewright.cpu import host, isa, threads
 from tilewright.cpu.attention_launch import AttentionBackwardLaunch, AttentionLaunch
@@ -20,6 +20,13 @@ def launch(kernel: Kernel, record: isa.Isa) -> Launch:
     if isinstance(kernel, Window) and (tiled := WindowLaunch.of(kernel, record)):
         return tiled
     return ContractLaunch(kernel, record) if isinstance(kernel, Contract) else NestLaunch(kernel, record)
+
+
+def _log_head() -> list[str]:
+    return [f"cpu,runtime:tilewright,nthr:{threads.get_num_threads()}", f"cpu,isa:{isa.current().name}"]
+
+
+verbose.facts.append(_log_head)
 
 
 def describe() -> dict[str, str]:

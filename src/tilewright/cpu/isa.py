@@ -38,6 +38,8 @@ def _best() -> Isa:
     else:
         valid = ", ".join(sorted([*ceilings, "default", "all"])).upper()
         raise InvalidArgument(f"ONEDNN_MAX_CPU_ISA: expected one of {valid}, got {name[:100]!r}")
+    if setting("CPU_ISA_HINTS").lower() == "prefer_ymm":
+        allowed = [record for record in allowed if record.vector_bits <= 256]
     return next(record for record in reversed(allowed) if runs_here(record) and _is_permitted(record))
 
 

@@ -4,13 +4,15 @@ import collections
 import ctypes
 import functools
 import itertools
+import re
 import threading
+import zlib
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import llvmlite.binding as llvm
 
-from tilewright.core import disk_cache
+from tilewright.core import disk_cache, dumps
 from tilewright.cpu import host
 from tilewright.cpu.emitter import Emitter
 from tilewright.cpu.isa import Isa
@@ -45,6 +47,20 @@ class Loaded:
             builder.export_symbol(name)
         self.library = builder.link(_linker(), f"tilewright{next(_library_numbers)}")
         self.address: int = self.library[code.exports[0]]
+        if dumps.is_wanted():
+            self._show(code, image)
+
+    def _show(self, code: Code, image: bytes) -> None:
+        functions = {function.name: function for function in dumps.functions(image)}
+        start = self.address - functions[code.exports[0]].offset
+        digest = f"{zlib.crc32(image):08x}"  # tells apart the many of one kind
+        for symbol, offset, body in functions.values():
+            parts = "tilewright", type(code).__name__, *[symbol] * (symbol != "kernel"), code.isa.name, digest
+            name = re.sub(r"\W+", "_", "_".join(parts).lower())
+            dumps.dump("cpu", name, body)
+            dumps.announce(name, start + offset, body, image)
+        if dumps.is_profiled():
+            immortal(self)  # a name holds for good, so no other code may take the address
 
 
 @functools.lru_cache(CAPACITY)

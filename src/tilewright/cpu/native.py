@@ -1,5 +1,6 @@
 """Python's side of the runner: its tables, its scratch memory, and stopping the pool for a fork."""
 
+import contextlib
 import ctypes
 import functools
 import time
@@ -144,8 +145,9 @@ class Bound:
 
     def time_steps(self, arrays: Sequence[Data]) -> list[float]:
         """Runs the kernels one by one, and returns the seconds that each took, over all its steps if it is repeated."""
-        seconds, spare = [0.0] * len(self._faults), [aligned_bytes(self._arena_bytes, threads.HUGE_PAGE)]
-        spare[0][:] = 0  # so that no kernel waits for pages
+        seconds, spare = [0.0] * len(self._faults), list[Array]()
+        with contextlib.suppress(IndexError):  # one arena for all the steps, which no other caller may take meanwhile
+            spare.append(_arenas.pop())
         step, usual = self._copy(), self._usual(arrays)
         for number, kernel in enumerate(self._kernels):
             step._kernels = [kernel]
@@ -153,6 +155,7 @@ class Bound:
             start = time.perf_counter()
             step.run(usual, Checks.LAYOUTS, spare)
             seconds[kernel] += time.perf_counter() - start
+        _arenas.extend(spare)
         return seconds
 
     def _usual(self, arrays: Sequence[Data]) -> list[Array]:

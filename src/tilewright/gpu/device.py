@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from tilewright.core import devices
+from tilewright.core import devices, dumps
 from tilewright.gpu.code import Source
 from tilewright.gpu.target import Target
 
@@ -90,7 +90,9 @@ def compiled(source: Source, target: Target) -> Any:
     hints = {(number,): [["tt.divisibility", n]] for number, n in enumerate(source.divisors) if n > 1}
     tree = triton.compiler.ASTSource(function, dict(zip(function.arg_names, source.types)), attrs=hints)
     options = {"num_warps": source.warps, "num_stages": source.stages, "enable_fp_fusion": False}
-    return triton.compile(tree, target.triton, options)
+    kernel = triton.compile(tree, target.triton, options)
+    dumps.dump("gpu", f"tilewright_{kernel.name}", kernel.kernel)
+    return kernel
 
 
 def assembly(source: Source, target: Target) -> str:

@@ -1,6 +1,9 @@
 """Programs with inputs of the constant property, which keep what they derive from those."""
 
+import re
+import weakref
 from collections.abc import Hashable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from tilewright.api.operations import reorder
@@ -12,10 +15,12 @@ from tilewright.compiler.traced import Traced
 from tilewright.core.arrays import address_of, is_torch
 from tilewright.core.errors import invalid
 from tilewright.core.memory import Memory, desc_of, hand_back, layout_of, take_in
+from tilewright.core.settings import setting
 from tilewright.core.tree import map_leaves
 from tilewright.graph.translation import Translation
 
 _SMALL = 1024  # bytes. Callers tend to make a scale anew for each call.
+_kept: "weakref.WeakKeyDictionary[Program, int]" = weakref.WeakKeyDictionary()  # the bytes of each one's constants
 
 
 class _Prepared(NamedTuple):
@@ -33,8 +38,11 @@ class ProgramWithConstants(Program):
         self._translation, self._constants = translation, constants
         self._variables = [place for place in range(len(self.inputs)) if place not in constants]
         self._latest: _Prepared | None = None
+        _kept[self] = _bytes(translation, constants)
 
     def __call__(self, *arrays: Any, out: Any = None) -> Any:
+        if active.get() and any(isinstance(array, Traced) for array in arrays):  # the caller's program folds constants
+            return super().__call__(*arrays, out=out)
         variables = [arrays[place] for place in self._variables if place < len(arrays)]
         results = (prepared := self._prepared_for(arrays)).program(*variables, out=out)
         if prepared.has_torch and out is None and not any(map(is_torch, variables)):
@@ -92,4 +100,21 @@ class ProgramWithConstants(Program):
             translation.declared(id) if translation.tensors[id].layout != "any" else self.inputs[place]
             for id, place in zip(ids, self._variables)
         ]
-        return Program(signature.trace(function, declared, names=translation.names(ids)))
+        traced = signature.trace(function, declared, names=translation.names(ids))
+        return Program(replace(traced, partition=self._signature.partition))
+
+
+def has_room(translation: Translation, constants: Sequence[int]) -> bool:
+    """Whether the capacity, if one is set, allows for these beside those that are kept."""
+    name = "GRAPH_CONSTANT_TENSOR_CACHE_CAPACITY"
+    if not (text := setting(name).lower()):
+        return True
+    if not re.fullmatch(r"0|((cpu|gpu):[0-9]{1,18}(;|$))+", text):
+        raise invalid(f"ONEDNN_{name}", "megabytes for each engine, as in cpu:1024;gpu:512", text)
+    megabytes = int(dict(re.findall(r"(\w+):(\d+)", text)).get("cpu", 0))
+    return sum(_kept.values()) + _bytes(translation, constants) <= megabytes << 20
+
+
+def _bytes(translation: Translation, constants: Sequence[int]) -> int:
+    declared = (translation.declared(translation.inputs[place]) for place in constants)
+    return sum(getattr(each, "nbytes", 1) for each in declared)

@@ -9,7 +9,7 @@ from tilewright.api.programs import read_engine
 from tilewright.compiler.program import Program
 from tilewright.core.errors import Error, InvalidArgument, invalid
 from tilewright.core.settings import FPMATH_MODES
-from tilewright.graph import partitioning, serialized
+from tilewright.graph import partitioning, serialized, tracing
 from tilewright.graph.op import Op
 from tilewright.graph.partition import Partition, Ports
 from tilewright.graph.tensor import LogicalTensor
@@ -58,7 +58,12 @@ class Graph:
         if Checker("partitions", []).choice("policy", policy, ("fusion", "debug")) == "fusion":
             groups = partitioning.fused(_sources(self.ops), [not op.refusal for op in self.ops])
         ranks = {tensor.id: rank for rank, tensor in enumerate((*self.inputs, *self.outputs))}
-        return [self._partition(group, ranks) for group in groups]
+        partitions = [self._partition(group, ranks) for group in groups]
+        if tracing.dumps("graph"):
+            id, owners = next(tracing.graph_ids), {op: each.id for each in partitions for op in each.ops}
+            tracing.dump(str(id), self._document())
+            tracing.dump(f"{id}-partitioning", self._document(), [owners[op] for op in self.ops])
+        return partitions
 
     def compile(self, inputs: Ports = None, outputs: Ports = None) -> Program:
         """The whole graph as one Program, as a partition compiles. Every op must be supported."""
@@ -69,11 +74,14 @@ class Graph:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes oneDNN's JSON."""
-        ports = ([tensor.id for tensor in tensors] for tensors in (self.inputs, self.outputs))
-        serialized.write(path, serialized.Document(self.ops, self.fpmath, self.apply_to_int, *ports))
+        serialized.write(path, self._document())
 
     def __repr__(self) -> str:
         return f"Graph({len(self.ops)} ops, inputs={self.inputs}, outputs={self.outputs})"
+
+    def _document(self) -> serialized.Document:
+        ports = ([tensor.id for tensor in tensors] for tensors in (self.inputs, self.outputs))
+        return serialized.Document(self.ops, self.fpmath, self.apply_to_int, *ports)
 
     def _tensors(self, ids: Iterable[int]) -> tuple[LogicalTensor, ...]:
         return tuple(self.tensors[id] for id in dict.fromkeys(ids))

@@ -6,8 +6,10 @@ from typing import Any
 
 from tilewright.compiler.program import Program
 from tilewright.core.errors import Unsupported, invalid
-from tilewright.graph.constants import ProgramWithConstants
+from tilewright.graph import tracing
+from tilewright.graph.constants import ProgramWithConstants, has_room
 from tilewright.graph.op import Op
+from tilewright.graph.serialized import Document
 from tilewright.graph.tensor import LogicalTensor
 from tilewright.graph.translation import Translation
 
@@ -24,6 +26,7 @@ class Partition:
     _tensors: Mapping[int, LogicalTensor] = field(repr=False)
     _engine: str = field(repr=False)
     _fpmath: str = field(repr=False)
+    id: int = field(default_factory=tracing.partition_ids.__next__)  # in the verbose log and in dumps
 
     @property
     def supported(self) -> bool:
@@ -36,9 +39,12 @@ class Partition:
         A logical tensor replaces the graph's. Where it has another shape, the shapes after it are found anew.
         """
         translation = self.translation(inputs, outputs)
+        if tracing.dumps("subgraph"):
+            document = Document(self.ops, self._fpmath, True, translation.inputs, translation.outputs)
+            tracing.dump_compiled(self.id, document, translation.tensors)
         declared = [translation.tensors[id] for id in translation.inputs]
         constants = [n for n, t in enumerate(declared) if t.property == "constant" and None not in (t.shape or ())]
-        if constants and self._engine == "cpu":
+        if constants and self._engine == "cpu" and has_room(translation, constants):
             return ProgramWithConstants(translation, constants)
         return Program(translation.traced(), self._engine)
 
@@ -59,7 +65,7 @@ class Partition:
             stated = own if tensor.property == "undef" else tensor
             shape = own.shape if tensor.shape is None else tensor.shape
             tensors[tensor.id] = replace(tensor, dtype=tensor.dtype or own.dtype, shape=shape, property=stated.property)
-        return Translation(self.ops, tensors, taken, returned, self._fpmath)
+        return Translation(self.ops, tensors, taken, returned, self._fpmath, self.id)
 
 
 def _ports(

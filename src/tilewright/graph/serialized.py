@@ -57,10 +57,13 @@ def read(path: str | os.PathLike[str]) -> Document:
     )
 
 
-def write(path: str | os.PathLike[str], document: Document) -> None:
+def write(path: str | os.PathLike[str], document: Document, partitions: Sequence[int] = ()) -> None:
+    """`partitions` has the id of each op's, for a dump."""
+    if not isinstance(path, str | os.PathLike):
+        raise invalid_kind("save: path", "a path", path)
     taken = {op.id for op in document.ops}
     free = (id for id in itertools.count() if id not in taken)
-    top = {
+    top: dict[str, Any] = {
         "version": VERSION,
         "engine_kind": "cpu",
         "fpmath_mode": document.fpmath,
@@ -69,6 +72,8 @@ def write(path: str | os.PathLike[str], document: Document) -> None:
         "output_ports": document.output_ports,
         "graph": [_written_op(op, next(free) if op.id is None else op.id) for op in document.ops],
     }
+    for op, id in zip(top["graph"], partitions):
+        op["attrs"]["partition_id"] = {"type": "string", "value": str(id)}
     Path(path).write_text(json.dumps(top, indent=1) + "\n", encoding="utf-8")
 
 

@@ -1,7 +1,8 @@
 """From ops to a traced function of the public operations."""
 
+import functools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tilewright.api.operations import reorder
@@ -9,6 +10,7 @@ from tilewright.compiler import signature
 from tilewright.core.desc import Desc
 from tilewright.core.dims import is_static
 from tilewright.core.errors import Error, InvalidArgument, Unsupported
+from tilewright.graph import tracing
 from tilewright.graph.kinds import KINDS, Call
 from tilewright.graph.op import Op
 from tilewright.graph.tensor import LogicalTensor
@@ -23,9 +25,23 @@ class Translation:
     inputs: Sequence[int]
     outputs: Sequence[int]
     fpmath: str
+    id: int = 0  # the partition's
 
     def traced(self) -> signature.Signature:
-        return signature.trace(self, [*map(self.declared, self.inputs)], names=self.names(self.inputs))
+        traced = signature.trace(self, [*map(self.declared, self.inputs)], names=self.names(self.inputs))
+        return replace(traced, partition=lambda: self.log_fields)
+
+    @functools.cached_property
+    def log_fields(self) -> str:
+        found = self.shapes()
+
+        def port(id: int) -> LogicalTensor:
+            shape = tuple(size if isinstance(size, int) else None for size in found[id].shape)
+            tensor = self.tensors[id]
+            return replace(tensor, dtype=tensor.dtype or found[id].dtype, shape=shape)
+
+        inputs, outputs = map(port, self.inputs), map(port, self.outputs)
+        return tracing.fields(self.id, self.ops, inputs, outputs, self.fpmath)
 
     @staticmethod
     def names(ids: Sequence[int]) -> list[str]:

@@ -30,6 +30,15 @@ from tilewright.kernels.view import View
 from tilewright.primitives.graph import Node, Operand, Value, stored
 
 
+class Label(str):
+    """An operation's name among a kernel's `ops`. It leads back to the operation, however the kernel is fused."""
+
+    node: Node
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return str, (str(self),)
+
+
 class Lowering:
     """Formulas are of their operand's own axes until `reindex` moves them to a kernel's loops."""
 
@@ -63,7 +72,10 @@ class Lowering:
             self._deliver(self._written, self.views[node.result])
 
     def add(self, kernel: Kernel) -> None:
-        self.kernels.append(replace(kernel, ops=self.node.operation.labels))
+        name, *steps = self.node.operation.labels
+        label = Label(name)
+        label.node = self.node
+        self.kernels.append(replace(kernel, ops=(label, *steps)))
 
     def view(self, value: Value, if_any: Desc | None = None) -> View:
         """The first to ask for an input of layout "any" decides it."""

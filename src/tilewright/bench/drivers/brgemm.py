@@ -29,7 +29,7 @@ def _leading(text: str) -> int:
 
 def _hints(text: str) -> dict[str, int]:
     pairs = (values.fields(entry, (str, ...), (values.integer, ...)) for entry in values.words(text.replace("+", ",")))
-    return {key: value for key, value in pairs}
+    return dict(pairs)
 
 
 def _tensors(problem: Problem) -> list[Tensor]:
@@ -78,12 +78,11 @@ def _earlier_sum(acc: Any, beta: float, a: Any, b: Any) -> Any:
     """oneDNN scales it along with the products."""
     scale = beta
     for operand, depth in (a, 2), (b, 1):
-        if isinstance(operand, tw.Quantized) and getattr(operand.scale, "shape", ()):
-            if operand.scale.shape[depth] != 1:
+        if isinstance(operand, tw.Quantized):
+            shape: Shape = getattr(operand.scale, "shape", ())
+            if shape and shape[depth] != 1:
                 raise Senseless("an earlier sum has no scale where the scales change along K")
-            scale = scale * operand.scale[0].astype("float32")
-        elif isinstance(operand, tw.Quantized):
-            scale = scale * operand.scale
+            scale = scale * (operand.scale[0].astype("float32") if shape else operand.scale)
     return acc if isinstance(scale, float) and scale == 1 else tw.Quantized(acc, scale)
 
 

@@ -1,0 +1,1 @@
+"""Programs in the words of oneDNN's verbose log. It is imported only once the log is on."""

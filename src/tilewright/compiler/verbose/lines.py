@@ -1,0 +1,124 @@
+"""A line for each operation of a plan, with what was fused into it as post-ops."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from tilewright.compiler.lower import Plan
+from tilewright.compiler.machine import Runnable
+from tilewright.compiler.steps import changed
+from tilewright.compiler.verbose.primitives import primitive
+from tilewright.compiler.verbose.tensors import Speller, quantization
+from tilewright.core.dims import Sizes
+from tilewright.core.quantized import Quantized
+from tilewright.primitives.eltwise import Binary, Eltwise, Prelu
+from tilewright.primitives.graph import Node, Value, needed
+from tilewright.primitives.lowering import Label
+from tilewright.primitives.operation import Operation, Pointwise
+from tilewright.primitives.post import PostBinary, PostEltwise, PostOp, PostPrelu
+from tilewright.primitives.quantize import Dequantize, Quantize
+from tilewright.primitives.reorder import Reorder
+from tilewright.primitives.views import Aliases, ViewOperation
+
+_COPIES = Reorder, Quantize, Dequantize, ViewOperation
+_COMMUTING = "add", "mul", "max", "min", "eq", "ne"
+
+
+class Line(NamedTuple):
+    kind: str
+    fields: tuple[str, ...]  # from the implementation to the problem
+    kernels: Sequence[int]  # whose time it has
+
+
+@dataclass
+class _Work:
+    node: Node  # with what follows it in the same kernels
+    kernels: list[int]
+    others: list[str]  # fused too, in ways that no attribute expresses
+
+
+class Lines:
+    def __init__(self, plan: Plan, executable: Runnable) -> None:
+        graph, self._aliases = plan.graph, Aliases(plan.graph.nodes)
+        self._records = executable.records()
+        given = {value for value, desc in graph.inputs.items() if not desc.is_any}
+        given |= {node.result for node in graph.nodes if getattr(node.operation, "desc", None)}
+        chosen = {value for value in plan.views if self._aliases.base(value) not in given}
+        self._speller = Speller(plan.views, chosen, needed(graph.nodes, graph.outputs)[1], None)
+        groups: dict[int, tuple[list[int], dict[int, Node]]] = {}
+        for number, record in enumerate(self._records):
+            nodes = [label.node for label in record.ops if isinstance(label, Label)]
+            numbers, members = groups.setdefault(id(head := min(nodes, key=_lightness)), ([], {id(head): head}))
+            numbers.append(number)
+            members |= {id(node): node for node in nodes}
+        self._works = [self._work(numbers, *members.values()) for numbers, members in groups.values()]
+
+    def at(self, sizes: Sizes | None) -> list[Line]:
+        spell = replace(self._speller, sizes=sizes)
+        return [self._line(work, spell) for work in self._works]
+
+    def _work(self, kernels: list[int], head: Node, *fused: Node) -> _Work:
+        work = _Work(head, kernels, [])
+        for node in fused:
+            if longer := self._followed(work.node, node):
+                work.node = longer
+            else:
+                work.others.append(node.operation.labels[0].replace(" ", "_"))
+        return work
+
+    def _followed(self, first: Node, then: Node) -> Node | None:
+        """One node that does the work of both."""
+        op, step = first.operation, then.operation
+
+        def is_link(operand: object) -> bool:
+            return isinstance(operand, Value) and self._aliases.base(operand) is self._aliases.base(first.result)
+
+        if (
+            then.result.shape != first.result.shape
+            or op.dst_scale is not None
+            or step.dropout
+            or isinstance(op, _COPIES)
+        ):
+            return None
+        steps: list[PostOp] = []
+        scaling = step.dst_scale, step.dst_zero_point, step.dst_group
+        if isinstance(step, Eltwise) and is_link(step.src):
+            steps.append(PostEltwise(step.algorithm, step.alpha, step.beta))
+        elif isinstance(step, Binary) and (is_link(step.a) or (is_link(step.b) and step.algorithm in _COMMUTING)):
+            steps.append(PostBinary(step.b if is_link(step.a) else step.a, step.algorithm))
+        elif isinstance(step, Prelu) and is_link(step.src):
+            steps.append(PostPrelu(step.weights))
+        elif isinstance(step, Quantize) and is_link(step.src):
+            scaling = step.scale, step.zero_point, step.group
+        elif not (isinstance(step, Reorder | ViewOperation) and is_link(step.src)):
+            return None
+        fields = dict(zip(("dst_scale", "dst_zero_point", "dst_group"), scaling))
+        return first._replace(operation=changed(op, post=(*op.post, *steps, *step.post), **fields), result=then.result)
+
+    def _line(self, work: _Work, spell: Speller) -> Line:
+        node, op, records = work.node, work.node.operation, [self._records[number] for number in work.kernels]
+        found, rank = primitive(op, node, spell), max(len(node.result.shape), 1)
+        scaled = dict(found.scaled)
+        if op.dst_scale is not None:
+            scaled["dst"] = Quantized(node.result, op.dst_scale, op.dst_zero_point, group=op.dst_group)
+        ordered = {name: scaled[name] for name in sorted(scaled, key=lambda name: name[0] == "w")}
+        attributes = [*_modes(op), *quantization(ordered, rank, found.masks)]
+        if op.post:
+            attributes.append("attr-post-ops:" + "+".join(spell.post_op(step, rank) for step in op.post))
+        if op.dropout:
+            attributes.append(f"attr-dropout:{'undef' if op.dropout.mask is None else 'any'}:s64:1:0")
+        kernels = "+".join(dict.fromkeys(record.name for record in records))
+        implementation = ":".join([f"tw_{kernels}", records[0].isa, *["+".join(work.others)] * bool(work.others)])
+        fields = implementation, found.propagation, " ".join(found.tensors), " ".join(attributes), found.auxiliary
+        return Line(found.kind, (*fields, found.problem), work.kernels)
+
+
+def _lightness(node: Node) -> int:
+    """A kernel's line is that of its heaviest operation."""
+    op = node.operation
+    return 2 if isinstance(op, _COPIES) or not op.operands else int(isinstance(op, Pointwise))
+
+
+def _modes(op: Operation) -> list[str]:
+    fpmath = [f"attr-fpmath:{op.fpmath}"] if op.fpmath not in (None, "strict") else []
+    return fpmath + ["attr-rounding-mode:dst:stochastic"] * (op.seed is not None)

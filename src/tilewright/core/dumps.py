@@ -1,0 +1,83 @@
+"""Generated code, for other tools: files for a disassembler, and names for Linux's `perf`."""
+
+import functools
+import itertools
+import mmap
+import os
+import struct
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+from tilewright.core.errors import invalid
+from tilewright.core.settings import number
+
+PERF_MAP, JITDUMP = 2, 4  # bits of ONEDNN_JIT_PROFILE
+_SECTION, _SYMBOL = struct.Struct("<IIQQQQIIQQ"), struct.Struct("<IBBHQQ")  # of ELF64
+_SYMBOL_TABLE, _FUNCTION = 2, 2
+_numbers = itertools.count()
+
+
+class Function(NamedTuple):
+    name: str
+    offset: int  # in its section
+    code: bytes
+
+
+def dump(engine: str, name: str, code: bytes) -> None:
+    """Into the working directory, under oneDNN's kind of name."""
+    if number("JIT_DUMP", 0):
+        with _opened(Path(f"dnnl_dump_{engine}_{name}.{next(_numbers)}.bin"), "JIT_DUMP", os.O_TRUNC) as file:
+            file.write(code)
+
+
+def is_wanted() -> bool:
+    return bool(number("JIT_DUMP", 0) or is_profiled())
+
+
+def is_profiled() -> bool:
+    return bool(number("JIT_PROFILE", 0) & (PERF_MAP | JITDUMP))
+
+
+def functions(image: bytes) -> Iterator[Function]:
+    """Of an ELF object file."""
+    [start], [count] = struct.unpack_from("<Q", image, 0x28), struct.unpack_from("<H", image, 0x3C)
+    sections = list(_SECTION.iter_unpack(image[start : start + count * _SECTION.size]))
+    contents = [image[offset : offset + size] for _, _, _, _, offset, size, *_ in sections]
+    for (_, kind, *_, names, _, _, _), table in zip(sections, contents):
+        for name, info, _, section, offset, size in _SYMBOL.iter_unpack(table if kind == _SYMBOL_TABLE else b""):
+            if info & 15 == _FUNCTION and size:
+                text = contents[names][name:].partition(b"\0")[0].decode()
+                yield Function(text, offset, contents[section][offset : offset + size])
+
+
+def announce(name: str, address: int, code: bytes, image: bytes) -> None:
+    """Tells `perf` what lies at an address. `image` is the object file, which names the architecture."""
+    bits, pid = number("JIT_PROFILE", 0), os.getpid()
+    if bits & PERF_MAP:
+        with _opened(Path(f"/tmp/perf-{pid}.map"), "JIT_PROFILE", os.O_APPEND) as file:  # perf looks nowhere else
+            file.write(f"{address:x} {len(code):x} {name}\n".encode())
+    if bits & JITDUMP:
+        body = struct.pack("<IIQQQQ", pid, threading.get_native_id(), address, address, len(code), next(_numbers))
+        body += name.encode() + b"\0" + code
+        file, _ = _jitdump(pid, int.from_bytes(image[0x12:0x14], "little"))
+        file.write(struct.pack("<IIQ", 0, 16 + len(body), time.monotonic_ns()) + body)
+
+
+@functools.cache
+def _jitdump(pid: int, machine: int) -> tuple[BinaryIO, mmap.mmap]:
+    """`perf record` finds the file by seeing it mapped as code."""
+    folder = Path(os.environ.get("JITDUMPDIR") or Path.home()) / ".debug" / "jit" / f"tilewright.{pid}"
+    file = _opened(folder / f"jit-{pid}.dump", "JIT_PROFILE", os.O_TRUNC)
+    file.write(struct.pack("<IIIIIIQQ", 0x4A695444, 1, 40, machine, 0, pid, time.monotonic_ns(), 0))
+    return file, mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVATE, mmap.PROT_READ | mmap.PROT_EXEC)
+
+
+def _opened(path: Path, variable: str, mode: int) -> BinaryIO:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        return open(os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW | mode, 0o600), "wb", buffering=0)
+    except OSError as error:
+        raise invalid(f"ONEDNN_{variable}", f"a file that can be written ({error.strerror})", str(path)) from None
