@@ -9,6 +9,7 @@ from layouts import against_fence
 from support import assert_same, f32, no_new_code, numpy_type, peak_bytes, reference, refused, threads
 
 import tilewright as tw
+from tilewright.compiler import report
 
 # Of the largest value. Sixteen-bit types round the result, and bf16 the probabilities and their gradients too.
 TOLERANCES = {"float64": 1e-12, "float32": 2e-5, "float16": 2e-3, "bfloat16": 2e-2}
@@ -331,3 +332,29 @@ def test_it_matches_torch(torch, causal):
     function = with_gradients(lambda q, k, v, mask=None: tw.attention(q, k, v, mask=mask, causal=causal))
     for ours, theirs in zip(function(*arrays), (expected, *torch.autograd.grad(expected, leaves, expected))):
         assert_close(ours, theirs.detach().numpy())
+
+
+def test_score_may_update_its_argument_and_nothing_else():
+    arrays, bias = operands(), normal(7, 70)
+
+    def score(scores):
+        scores *= 2
+        capped = tw.tanh(scores)
+        capped += bias
+        return capped
+
+    expected = tw.attention(*arrays, score=lambda scores: tw.tanh(scores * 2) + bias)
+    assert_same(tw.attention(*arrays, score=score), expected)
+    assert_same(tw.compile(lambda *arrays: tw.attention(*arrays, score=score), *arrays)(*arrays), expected)
+    with pytest.raises(tw.Unsupported, match="got a write to an array"):
+        tw.compile(lambda b, *x: tw.attention(*x, score=lambda s: tw.relu(s, out=b)), f32(1, 4, 7, 70), *arrays)
+
+
+def test_profile_counts_each_product_that_runs():
+    def operations(function):
+        arrays = operands(columns=5)
+        return [report._work(kernel, {})[0] for kernel in tw.compile(function, *arrays)._plan.kernels]
+
+    scores = 4 * 7 * 70
+    assert operations(tw.attention) == [2 * scores * (16 + 5)]
+    assert 2 * scores * (3 * 16 + 2 * 5) in operations(with_gradients(tw.attention))

@@ -138,6 +138,18 @@ def test_an_equal_small_constant_is_not_prepared_again(monkeypatch):
     assert_same(program(X, np.float32([2])), X * 2)
 
 
+def test_a_program_with_constants_can_be_traced_and_differentiated():
+    program, w = Graph(layer(property="constant")).compile(), integers(4, 3)
+    assert_same(tw.compile(lambda x, w: program(x, w) + 1, X, w)(X, w), np.maximum(X @ w.T, 0) + 1)
+    result, backward = tw.vjp(program, X, w)
+    assert_same(backward(result)[1], result.T @ X)
+
+
+def test_saving_needs_a_path():
+    with fails("save: path: expected a path, got None"):
+        Graph(layer()).save(None)
+
+
 def test_a_program_of_constants_alone_gives_new_results():
     program = Graph([Op("Square", [t(0, property="constant")], [t(1)])]).compile()
     program(X)[...] = 0

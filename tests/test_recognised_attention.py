@@ -340,3 +340,19 @@ def test_probabilities_summed_over_the_queries():
         return turned(tw.softmax(q[:, :1] @ turned(k))) @ x[:, :1]
 
     assert products(checked(function, Q, K, DIFF)) == [Attention, AttentionBackward]
+
+
+@pytest.mark.usefixtures("isa")
+@pytest.mark.parametrize("keys", [5, 600])
+@pytest.mark.parametrize("group", [None, (1, 1, -1, 1), (1, 1, 1, -1)])
+@pytest.mark.parametrize("dtype, zero_point", [("u8", None), ("s8", np.int8(-128)), ("u8", -300), ("f8_e4m3", None)])
+def test_quantized_probabilities_times_quantized_values(dtype, zero_point, group, keys):
+    """Each score is 0 or masked, so that no probability is near a tie."""
+
+    def function(q, k, mask, v):
+        probabilities = tw.softmax(tw.select(mask, q @ turned(k), -INF))
+        return tw.matmul(tw.quantize(probabilities, dtype, scale=2.0**-8, zero_point=zero_point), v)
+
+    mask = np.arange(keys) % (np.arange(20)[:, None] + 1) == 0
+    v = tw.quantize(normal(2, 3, keys, 5), "u8", group=group, symmetric=False)
+    assert products(checked(function, Q * 0, normal(2, 3, keys, 8), mask, v)) == [Attention]

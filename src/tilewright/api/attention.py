@@ -7,8 +7,10 @@ import numpy as np
 
 from tilewright.api.keywords import Keywords
 from tilewright.api.submit import submit
+from tilewright.compiler.passes.renaming import rename_updates
 from tilewright.compiler.trace import Handle, Trace, active
 from tilewright.compiler.traced import Traced
+from tilewright.core.desc import Desc
 from tilewright.core.dtypes import F32, F64
 from tilewright.core.errors import Unsupported, invalid, invalid_kind
 from tilewright.core.tree import leaves, map_leaves
@@ -16,7 +18,7 @@ from tilewright.primitives.attention import Attention
 from tilewright.primitives.attention_function import Function
 from tilewright.primitives.checks import Checker
 from tilewright.primitives.dropout import Dropout
-from tilewright.primitives.graph import Value
+from tilewright.primitives.graph import Graph, Value
 
 
 def attention(
@@ -62,15 +64,21 @@ def traced_score(score: Any, query: Any, key: Any, value: Any) -> Function | Non
     plain.check(Checker("attention", []))
     scores = Value(plain.scores(), F64 if "float64" in str(getattr(query, "dtype", "")) else F32)
     start = len(trace.graph.nodes)
+    trace.allow_writes(scores)
     with trace.running():
         outcome = score(Traced(trace, scores))
     if not isinstance(outcome, Handle):
         raise invalid_kind("attention: score", "a function that returns a traced value", outcome)
+    # `scores += bias` makes a new value. A write to anything that was there before stays one, and is refused.
+    nodes, result = trace.graph.nodes[start:], trace.value(outcome, "attention: score")
+    own = {scores, *(node.result for node in nodes if not node.in_place)}
+    others = {node.result: Desc((), F32) for node in nodes if node.result not in own}
+    body = rename_updates(Graph(inputs=others, nodes=nodes, outputs=[result]))
 
     # What does not depend on the scores is computed beforehand, where there is a trace to do that. What comes of
     # positions alone would be as large as they are, so the kernel computes that too.
     inside, outside, varying, unstored = [], [], {scores}, {scores}
-    for node in trace.graph.nodes[start:]:
+    for node in body.nodes:
         read = leaves(node.operation).values()
         if varying.isdisjoint(read) and trace is active.get():
             outside.append(node)
@@ -80,9 +88,10 @@ def traced_score(score: Any, query: Any, key: Any, value: Any) -> Function | Non
             inside.append(node)
             unstored.add(node.result)
         elif node.result in varying:
-            raise Unsupported(f"attention: score: expected pointwise operations, got {node.operation.name}")
+            got = "a write to an array or a slice" if node.overwritten else node.operation.name
+            raise Unsupported(f"attention: score: expected pointwise operations, got {got}")
     trace.graph.nodes[start:] = outside
-    function = Function.of(inside, [scores], trace.value(outcome, "attention: score"))
+    function = Function.of(inside, [scores], body.outputs[0])
     if trace is active.get():
         return function
     data = trace.graph.constants

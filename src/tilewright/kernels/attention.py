@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from tilewright.core.dims import Dim, product
 from tilewright.core.dtypes import DType
 from tilewright.kernels.formula import Expr, axes_of, const, nodes, total
 from tilewright.kernels.plan import Dot, Kernel, Store
@@ -53,6 +54,17 @@ class OverScores(Kernel):
     def allowed(self) -> Expr | None:
         """What is known without any product: a score where this is false adds nothing to any sum."""
         raise NotImplementedError
+
+    @property
+    def multiplications(self) -> Dim:
+        """In all of its products, were no score masked."""
+        scores = product(self.sizes[: self.column]) * self.sizes[self.key]
+        return scores * sum(self.sizes[axis] for axis in self._further_axes)
+
+    @property
+    def _further_axes(self) -> list[int]:
+        """For each product that is needed, the axis that it has beside the scores'."""
+        return [self.depth, self.column]
 
     def product(self, fold: int) -> Product:
         term = self.folds[fold].term
@@ -107,6 +119,11 @@ class AttentionBackward(OverScores):
     def allowed(self) -> Expr | None:
         slope, weight = (known_condition(self.product(fold).a, 0) for fold in (DIFF_KEY, DIFF_VALUE))
         return slope if slope is weight and not self.stores_of(None) else None
+
+    @property
+    def _further_axes(self) -> list[int]:
+        axes = {DIFF_QUERY: self.depth, DIFF_KEY: self.depth, DIFF_VALUE: self.column}
+        return [self.depth, self.column, *(axis for fold, axis in axes.items() if self.stores_of(fold))]
 
     def stores_of(self, fold: int | None) -> list[Store]:
         """Those that read that sum; for None, those that are made at every score."""

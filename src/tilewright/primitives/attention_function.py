@@ -6,7 +6,7 @@ from typing import Any
 
 from tilewright.core.desc import Desc
 from tilewright.core.dims import Shape
-from tilewright.core.dtypes import DType
+from tilewright.core.dtypes import F32, DType
 from tilewright.core.quantized import Quantized
 from tilewright.core.tree import Composite, leaves, map_leaves
 from tilewright.kernels.conversion import decode
@@ -15,7 +15,7 @@ from tilewright.kernels.view import View
 from tilewright.primitives.graph import Node, Operand, Value, needed
 from tilewright.primitives.lowering import Lowering
 from tilewright.primitives.operation import Operation, Pointwise
-from tilewright.primitives.quantize import Quantize
+from tilewright.primitives.quantize import Dequantize, Quantize
 from tilewright.primitives.reorder import Reorder
 
 
@@ -57,15 +57,35 @@ class Function(Composite):
 
     def formula(self, plan: Lowering, shape: Shape, *arguments: Expr) -> Expr:
         """The arguments and the outcome are formulas of the axes of `shape`."""
+        inner, last = self._lowered(plan, shape, arguments)
+        return _stretched(inner.read(last.result), last, shape).to(plan.real)
+
+    @property
+    def dequantized(self) -> Quantized | None:
+        """What its last step dequantizes to f32, if that is all that the step does."""
+        operation, result, *_ = self.nodes(Value((), F32))[-1]
+        if isinstance(operation, Dequantize) and operation.is_bare and result.dtype is F32:
+            return operation.q if isinstance(operation.q, Quantized) else None
+        return None
+
+    def unscaled(self, plan: Lowering, shape: Shape, argument: Expr) -> Expr:
+        """The formula of `dequantized`'s values less their zero point."""
+        inner, last = self._lowered(plan, shape, [argument])
+        assert isinstance(last.operation, Dequantize)
+        return _stretched(inner.centred(last.operation.q), last, shape)
+
+    def _lowered(self, plan: Lowering, shape: Shape, arguments: Sequence[Expr]) -> tuple[Lowering, Node]:
         values = [Value(shape, plan.real) for _ in arguments]
         inner = _Unstored(plan, dict(zip(values, arguments)))
         nodes = self.nodes(*values)
         for node in nodes:
             inner.lower(node)
-        rank = len(nodes[-1].result.shape)
-        return reindex([inner.read(nodes[-1].result)], [*map(loop, range(len(shape) - rank, len(shape)))])[0].to(
-            plan.real
-        )
+        return inner, nodes[-1]
+
+
+def _stretched(formula: Expr, node: Node, shape: Shape) -> Expr:
+    """From the axes of the node's result to those of `shape`."""
+    return reindex([formula], [*map(loop, range(len(shape) - len(node.result.shape), len(shape)))])[0]
 
 
 class _Unstored(Lowering):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from tilewright.core.dims import Dim
-from tilewright.core.dtypes import BF16, E8M0, S64, U16, U32
+from tilewright.core.dtypes import BF16, E8M0, F32, S64, U16, U32
 from tilewright.core.quantized import Quantized
 from tilewright.kernels import attention as kernels
 from tilewright.kernels import functions
@@ -55,20 +55,36 @@ class _Loops:
 
     def first_product(self) -> tuple[Fold, Expr]:
         """The fold, and what its total stands for. Small quantized values are exact in bf16, and their scales wait."""
-        op, plan, product = self.op, self.plan, total(self.plan.real, kernels.PRODUCT)
+        op, product = self.op, total(self.plan.real, kernels.PRODUCT)
         pairs = (op.query, self.of_query), (op.key, self.of_key)
-        dot = self.dot(*(operand for operand, _ in pairs if not _has_small_values(operand)))
+        dot = self.dot(*(operand for operand, _ in pairs if not _has_small_values(operand, -1)))
         factors = []
         for operand, at in pairs:
-            if dot.a is BF16 and isinstance(operand, Quantized) and _has_small_values(operand):
-                bits = (plan.centred(operand).to(plan.real).bitcast(U32) >> 16).to(U16)
-                scale = plan.parameter(operand, operand.scale).to(plan.real)
-                bits, scale = reindex([bits, scale], at[len(at) - len(operand.shape) :])
+            if dot.a is BF16 and isinstance(operand, Quantized) and _has_small_values(operand, -1):
+                bits, scale = self.unscaled(operand, at)
                 factors.append(bits)
                 product = product * scale
             else:
                 factors.append(self.factor(operand, at, dot))
         return Fold.of_products(dot, *factors), product
+
+    def second_product(self, probability: Expr) -> tuple[Fold, Expr]:
+        """The same, where the probabilities are quantized too."""
+        op, plan, mixture = self.op, self.plan, total(self.plan.real, kernels.MIXTURE)
+        if (function := op.probabilities) and (weights := function.dequantized) and isinstance(op.value, Quantized):
+            is_small = _has_small_values(weights, -1) and _has_small_values(op.value, -2)
+            if is_small and math.prod(weights.scale.shape) == 1 and (dot := self.dot()).a is BF16:
+                weight = self.placed(_exact_bf16(function.unscaled(plan, self.shape, self.dropped(probability))))
+                value, scale = self.unscaled(op.value, self.of_value)
+                return Fold.of_products(dot, weight, value), mixture * (scale * plan.read(weights.scale).to(plan.real))
+        dot = self.dot(op.query, op.value)
+        weight = self.computed_factor(self.weight(probability), dot)
+        return Fold.of_products(dot, weight, self.factor(op.value, self.of_value, dot)), mixture
+
+    def unscaled(self, operand: Quantized, at: Sequence[Affine]) -> list[Expr]:
+        """Its small values in bf16, and its scale."""
+        scale = self.plan.parameter(operand, operand.scale).to(self.plan.real)
+        return reindex([_exact_bf16(self.plan.centred(operand)), scale], at[len(at) - len(operand.shape) :])
 
     def computed_factor(self, formula: Expr, dot: Dot) -> Expr:
         """A NaN that arithmetic has made needs no care."""
@@ -123,20 +139,20 @@ class _Loops:
 
 def forward(op: "Attention", plan: Lowering) -> None:
     loops, real, dst = _Loops(op, plan), plan.real, plan.result(like=[op.query])
-    peak, mass, mixture, power = (total(real, n) for n in (kernels.PEAK, kernels.MASS, kernels.MIXTURE, kernels.POWER))
-    (first, product), second = loops.first_product(), loops.dot(op.query, op.value)
+    peak, mass, power = (total(real, n) for n in (kernels.PEAK, kernels.MASS, kernels.POWER))
+    first, product = loops.first_product()
     # A function of the probabilities needs their sum first. It may make something of a zero, so it sees every key.
     is_linear = op.probabilities is None
     share = mass.eq(0).select(0, 1 / mass)
     if not op.inf_as_zero:
         share = (mass.eq(0) & size(loops.shape[-1]).ne(0)).select(math.nan, share)
-    weight = loops.computed_factor(loops.weight(power if is_linear else power * share), second)
+    second, mixture = loops.second_product(power if is_linear else power * share)
     score = loops.placed(loops.score() if is_linear else _with_causal_mask(loops))
     folds = (
         first,
         Fold("max", rewrite([score], given={total(real, kernels.PRODUCT): product})[0]),
         Fold("sum", power),
-        Fold.of_products(second, weight, loops.factor(op.value, loops.of_value, second)),
+        second,
     )
     result = mixture * share if is_linear else mixture
     stores = moved(op.finish(plan, dst, result), loops.of_result)
@@ -151,9 +167,13 @@ def forward(op: "Attention", plan: Lowering) -> None:
     )
 
 
-def _has_small_values(operand: Operand) -> bool:
-    """Whether bf16 holds them less their zero point, and one scale serves the whole depth."""
-    if not isinstance(operand, Quantized) or operand.scale.shape[-1:] not in ((), (1,)):
+def _exact_bf16(values: Expr) -> Expr:
+    return (values.to(F32).bitcast(U32) >> 16).to(U16)
+
+
+def _has_small_values(operand: Operand, summed: int) -> bool:
+    """Whether bf16 holds them less their zero point, and one scale serves the whole axis `summed`."""
+    if not isinstance(operand, Quantized) or (operand.scale.shape and operand.scale.shape[summed] != 1):
         return False
     dtype, zero_point = operand.values.dtype, operand.zero_point
     is_centred = zero_point is None or (zero_point.dtype is dtype and not dtype.is_float)

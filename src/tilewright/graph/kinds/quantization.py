@@ -20,7 +20,7 @@ def _placed(call: Call, name: str, part: Any, src: Any) -> Any:
     if part is None:
         return None
     if part.size == 1:
-        return part.item() if isinstance(part, np.ndarray) else reshaped(part, ())
+        return part.item() if isinstance(part, np.ndarray) and part.itemsize > 1 else reshaped(part, ())
     if call["qtype"] == "per_tensor":
         raise invalid(name, "one value, since qtype is per_tensor", part.size)
     if call["qtype"] == "per_group":
@@ -38,6 +38,8 @@ def _parameters(call: Call, src: Any, scales: Any = None, zps: Any = None) -> di
         with np.errstate(over="ignore"):
             scales = np.array(call["scales"], np.float32)
         zps = np.array(call["zps"], np.int32) if any(call["zps"] or ()) else None
+        if zps is not None and src.dtype in (np.int8, np.uint8) and np.array_equal(zps.astype(src.dtype), zps):
+            zps = zps.astype(src.dtype)  # so that a sum of products knows how small the differences are
     group = call["group_shape"] if call["qtype"] == "per_group" else None
     return {"scale": _placed(call, "scales", scales, src), "zero_point": _placed(call, "zps", zps, src), "group": group}
 
