@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest --numprocesses=auto --maxprocesses=4
 
-.PHONY: demo test further conformance qemu bench lint
+.PHONY: demo test further conformance qemu gpu bench lint
 
 # ResNet-50's layers, checked and timed.
 demo: .venv/installed
@@ -25,6 +25,10 @@ conformance: .venv/installed-test
 qemu: .venv/installed-test
 	$(BIN)/python -m tests.qemu
 	$(PYTEST) --maxschedchunk=1 tests/test_qemu.py $(ARGS)
+
+# The GPU engine's tests, on a GPU.
+gpu: .venv/installed-gpu-test
+	$(BIN)/pytest --numprocesses=auto --maxprocesses=12 -m gpu $(ARGS)
 
 # The races against oneDNN and ONNX Runtime. It needs Linux and micromamba.
 bench: .venv/installed-bench

@@ -193,6 +193,7 @@ def main() -> None:
     add("--model", default=MODEL, help="a folder, or a name on the Hugging Face hub (default: %(default)s)")
     add("--weights", choices=PRECISIONS, default="bf16", help="default: %(default)s")
     add("--int8-activations", action="store_true", help="with int8 or int4 weights: faster, and a little less exact")
+    add("--engine", default="cpu", help='"cpu", or a GPU such as "cuda" (default: %(default)s)')
     add("--system", metavar="TEXT", help="the system prompt (default: the model's)")
     add("--temperature", type=within(float, 0, 100), default=0, help="default: 0, which takes the likeliest token")
     add("--top-p", type=within(float, 0.001, 1), default=0.9, help="the share of the probability to draw from")
@@ -209,7 +210,7 @@ def main() -> None:
     try:
         checkpoint, start = Checkpoint(options.model), time.perf_counter()
         checkpoint.prompt([{"role": "user", "content": ""}])  # a model that cannot chat is refused before compiling
-        decoder = Decoder(checkpoint.model(precision, options.context))
+        decoder = Decoder(checkpoint.model(precision, options.context), options.engine)
         print(f"[loaded and compiled in {time.perf_counter() - start:.1f} s]", file=sys.stderr)
         choose = sampler(options.temperature, options.top_p, options.seed)
         chat = Chat(checkpoint, decoder, choose, options.max_tokens, options.system)

@@ -124,10 +124,12 @@ class ResNet:
         x = tw.pool(x, "avg_exclude_padding", x.shape[2:], dtype="f32")  # the small last layer is always in f32
         return tw.inner_product(x.reshape(x.shape[:2]), self.weights, self.bias)
 
-    def compile(self, dtype: str = "f32") -> tw.Program:
+    def compile(self, dtype: str = "f32", engine: str = "cpu") -> tw.Program:
         """The whole network as one native call. The weights are constants, so they are converted and packed once."""
         precision = Int8(self) if dtype == "int8" else Bf16() if dtype == "bf16" else Precision()
-        return tw.compile(lambda pixels: self.logits(pixels, precision), tw.Desc(INPUT_SHAPE, "f32", "nhwc"))
+        return tw.compile(
+            lambda pixels: self.logits(pixels, precision), tw.Desc(INPUT_SHAPE, "f32", "nhwc"), engine=engine
+        )
 
 
 def load_resnet() -> ResNet:
@@ -184,6 +186,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("photograph", nargs="?", type=Path, help="an image file (default: scikit-image's cat)")
     parser.add_argument("--dtype", choices=["f32", "bf16", "int8"], default="f32", help="default: %(default)s")
+    parser.add_argument("--engine", default="cpu", help='"cpu", or a GPU such as "cuda" (default: %(default)s)')
     options = parser.parse_args()
     path = options.photograph
     try:
@@ -196,20 +199,24 @@ def main() -> None:
         parser.exit(1, f"cannot load {MODEL}: {error}\n")
 
     start = time.perf_counter()
-    program = network.compile(options.dtype)
+    try:
+        program = network.compile(options.dtype, options.engine)
+    except tw.Error as error:
+        parser.exit(1, f"{error}\n")
     compile_time = time.perf_counter() - start
 
     run_times = []
     for _ in range(5):
         start = time.perf_counter()
-        logits = program(pixels)
+        logits = np.asarray(tw.reorder(program(tw.reorder(pixels, engine=options.engine)), engine="cpu"))
         run_times.append(time.perf_counter() - start)
 
+    place = f"threads: {tw.get_num_threads()}" if options.engine == "cpu" else f"on {options.engine}"
     probabilities = tw.softmax(logits)[0]
     for index in np.argsort(-probabilities)[:5]:
         print(f"{probabilities[index]:6.1%}  {network.labels[index]}")
     print(f"\n{'Calibrated and compiled' if options.dtype == 'int8' else 'Compiled'} in {compile_time:.2f} s.")
-    print(f"Ran in {min(run_times) * 1e3:.1f} ms (best of {len(run_times)}; threads: {tw.get_num_threads()}).")
+    print(f"Ran in {min(run_times) * 1e3:.1f} ms (best of {len(run_times)}; {place}).")
 
 
 if __name__ == "__main__":

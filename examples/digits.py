@@ -1,9 +1,10 @@
 """Train a small convolutional network to read handwritten digits, with tilewright alone.
 
 pip install ".[examples]"
-python examples/digits.py
+python examples/digits.py [--engine cuda]
 """
 
+import argparse
 import time
 from typing import Any
 
@@ -20,6 +21,12 @@ RATE, MOMENTUM = 0.05, 0.9
 FORGETTING = 0.1  # how fast the running statistics follow those of the batches
 
 Arrays = dict[str, Any]  # NumPy arrays, or the traced values that stand for them while a function is compiled
+
+
+def placed(arrays: Any, engine: str) -> Any:
+    if isinstance(arrays, dict):
+        return {name: placed(array, engine) for name, array in arrays.items()}
+    return tw.reorder(arrays, engine=engine)
 
 
 def initial_weights(rng: np.random.Generator) -> Arrays:
@@ -68,10 +75,13 @@ def training_step(images: Any, targets: Any, rate: Any, weights: Arrays, velocit
     return loss
 
 
-def train(images: np.ndarray, labels: np.ndarray, rng: np.random.Generator) -> tuple[Arrays, Arrays]:
+def train(
+    images: np.ndarray, labels: np.ndarray, rng: np.random.Generator, engine: str = "cpu"
+) -> tuple[Arrays, Arrays]:
     targets = np.eye(CLASSES, dtype=np.float32)[labels]
     weights, running = initial_weights(rng), initial_statistics()
-    state = weights, {name: np.zeros_like(array) for name, array in weights.items()}, running
+    velocities = {name: np.zeros_like(array) for name, array in weights.items()}
+    images, targets, *state = (placed(arrays, engine) for arrays in (images, targets, weights, velocities, running))
     step = tw.compile(training_step, images[:BATCH], targets[:BATCH], RATE, *state)
 
     progress = trange(EPOCHS, desc="Training", unit="epoch")
@@ -79,21 +89,24 @@ def train(images: np.ndarray, labels: np.ndarray, rng: np.random.Generator) -> t
         rate = RATE * (1 - epoch / EPOCHS)
         batches = rng.choice(len(images), (len(images) // BATCH, BATCH), replace=False)
         losses = [step(images[batch], targets[batch], rate, *state) for batch in batches]
-        progress.set_postfix(loss=f"{np.mean(losses):.4f}")
-    return weights, running
+        progress.set_postfix(loss=f"{np.mean([*map(float, losses)]):.4f}")
+    return state[0], state[-1]
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--engine", default="cpu", help='"cpu", or a GPU such as "cuda" (default: %(default)s)')
+    engine = parser.parse_args().engine
     rng, digits = np.random.default_rng(0), load_digits()
     images = (digits.images[:, None] / 16).astype(np.float32)
     held_out, seen = np.split(rng.permutation(len(images)), [len(images) // 4])
 
     start = time.perf_counter()
-    weights, running = train(images[seen], digits.target[seen], rng)
+    weights, running = train(images[seen], digits.target[seen], rng, engine)
     print(f"Compiled and trained on {len(seen)} digits in {time.perf_counter() - start:.1f} s.")
 
-    scores, _ = network(images[held_out], weights, running)
-    right = tw.reduce(scores, "argmax", 1) == digits.target[held_out]
+    scores, _ = network(placed(images[held_out], engine), weights, running)
+    right = np.asarray(placed(tw.reduce(scores, "argmax", 1), "cpu")) == digits.target[held_out]
     print(f"{right.mean():.1%} right on {len(held_out)} digits that it did not train on.")
 
 

@@ -206,17 +206,18 @@ def converted(matrix: np.ndarray, dtype: str) -> Tensor:
 class Decoder:
     """A compiled model with its cache."""
 
-    def __init__(self, model: Llama) -> None:
-        self.program = tw.compile(model.logits, tw.Desc(("tokens",), "s64"), 0, 0, model.cache)
-        self.context, self.cache = model.context, np.zeros(model.cache.shape, model.cache.dtype.numpy)
+    def __init__(self, model: Llama, engine: str = "cpu") -> None:
+        self.program = tw.compile(model.logits, tw.Desc(("tokens",), "s64"), 0, 0, model.cache, engine=engine)
+        self.context, self.engine = model.context, engine
+        self.cache = self._placed(np.zeros(model.cache.shape, model.cache.dtype.numpy))
         self.tokens: list[int] = []  # those in the cache
 
     def feed(self, tokens: Sequence[int], skipped: int = 0) -> np.ndarray:
         """Adds `tokens` to the cache, and returns the logits after each but the first `skipped`."""
         self._require_room(len(self.tokens) + len(tokens))
-        logits = self.program(np.array(tokens, np.int64), len(self.tokens), skipped, self.cache)
+        logits = self.program(self._placed(np.array(tokens, np.int64)), len(self.tokens), skipped, self.cache)
         self.tokens += tokens
-        return logits
+        return logits if self.engine == "cpu" else np.asarray(tw.reorder(logits, engine="cpu"))
 
     def generate(self, prompt: Sequence[int], choose: Choose) -> Iterator[int]:
         """Yields tokens until the context is full. As much of `prompt` as the cache holds is not run again."""
@@ -229,6 +230,9 @@ class Decoder:
         while True:
             yield (token := choose(logits[0]))
             logits = self.feed([token])
+
+    def _placed(self, array: np.ndarray) -> Tensor:
+        return array if self.engine == "cpu" else tw.reorder(array, engine=self.engine)
 
     def _require_room(self, count: int) -> None:
         if count > self.context:

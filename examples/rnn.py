@@ -1,5 +1,7 @@
 """Trains a vanilla RNN to recall the number that it saw three steps before: python examples/rnn.py"""
 
+import argparse
+
 import numpy as np
 
 import tilewright as tw
@@ -33,14 +35,17 @@ def training_step(weights, velocities, sequences):
 
 
 def main():
-    rng = np.random.default_rng(0)
-    weights = initial_weights(rng)
-    velocities = {name: np.zeros_like(array) for name, array in weights.items()}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--engine", default="cpu", help='"cpu", or a GPU such as "cuda" (default: %(default)s)')
+    engine, rng = parser.parse_args().engine, np.random.default_rng(0)
+    weights = {name: tw.reorder(array, engine=engine) for name, array in initial_weights(rng).items()}
+    velocities = {name: tw.binary(array, 0, "mul") for name, array in weights.items()}
     step = tw.compile(training_step, weights, velocities, tw.Desc((STEPS, BATCH, 1), "f32"))
     for number in range(501):
-        errors = step(weights, velocities, rng.uniform(-1, 1, (STEPS, BATCH, 1)).astype(np.float32))
+        sequences = rng.uniform(-1, 1, (STEPS, BATCH, 1)).astype(np.float32)
+        errors = step(weights, velocities, tw.reorder(sequences, engine=engine))
         if number % 100 == 0:
-            print(f"step {number:3}: mean square error {np.mean(errors**2):.5f}")
+            print(f"step {number:3}: mean square error {float((errors**2).mean()):.5f}")
 
 
 if __name__ == "__main__":

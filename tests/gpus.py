@@ -98,8 +98,8 @@ def mended_interpreter(function):
 
     def nibbles(self, text, constraints, operands, types, *_):
         """By what `decoded_nibbles` promises, so its instructions are checked only on a GPU."""
-        (words, *zero), unit, bits = operands, *map(int, re.search(r"unit, (\d+);.*?\$1, (\d+);", text).groups())
-        values = (words.data >> bits & 15 ^ unit & 8).astype(np.float32) - (unit & 8) - sum(map(numbers, zero))
+        [words], unit, bits = operands, *map(int, re.search(r"unit, (\d+);.*?\$1, (\d+);", text).groups())
+        values = (words.data >> bits & 15 ^ unit & 8).astype(np.float32) - (unit & 8)
         result = cast(self, Handle(values, tl.float32), types[0])
         return mock.Mock(get_result=lambda _: result)
 

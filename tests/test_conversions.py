@@ -64,7 +64,8 @@ def test_f64_narrows_as_ml_dtypes_does(name):
     assert_same_bits(converted(x, name), x.astype(numpy_type(name)), x)
 
 
-@pytest.mark.parametrize("name", FLOATS)
+# For a NaN, f4 has a zero of the other sign, and a GPU's arithmetic drops that sign.
+@pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.cpu] * (n == "f4_e2m1")) for n in FLOATS])
 def test_every_code_converts_to_each_narrow_float(name):
     for other in [*FLOATS, "s8", "u4"]:
         x = every_code(other)

@@ -50,6 +50,7 @@ def test_problem(problem):
         (8, 1, 3, 3000, 80, "bottom_right"),
         (2, 2, 130, 77, 256, "boolean"),
         (2, 1, 70, 200, 32, "added"),
+        (2, 2, 65, 70, 5, "bottom_right"),
     ],
 )
 def test_attention_and_its_gradients(dtype, tolerance, heads, shared, queries, keys, size, masking, torch):
@@ -155,6 +156,26 @@ def test_weights_are_quantized_and_packed_on_the_gpu(symmetric, torch):
     program = tw.compile(lambda x: x @ packed, x)
     assert_near(program(x), x.double() @ tw.dequantize(packed).double(), 1e-2)
     assert torch.equal(pickle.loads(pickle.dumps(program))(x), program(x))
+
+
+@pytest.mark.parametrize("weights, tolerance", [("f32", 1e-4), ("int4", 5e-2)])
+def test_the_language_model_decodes_as_on_the_cpu(weights, tolerance):
+    import llama
+    from test_llama import CONFIG, CONTEXT, TOKENS, tensors
+
+    model = llama.Llama(CONFIG, tensors(), llama.PRECISIONS[weights], CONTEXT)
+    there, here = llama.Decoder(model, "cuda"), llama.Decoder(model)
+    for tokens in TOKENS[:70], TOKENS[70:71], TOKENS[71:72]:
+        expected = here.feed(tokens)
+        np.testing.assert_allclose(there.feed(tokens), expected, 0, tolerance * abs(expected).max())
+
+
+def test_a_graph_with_constants(torch, whole):
+    tensor, op = tw.graph.LogicalTensor, tw.graph.Op
+    operands = [tensor(0, "f32", (9, 32)), tensor(1, "f32", (32, 20), property="constant")]
+    ops = [op("MatMul", operands, [tensor(2, "f32")]), op("ReLU", [tensor(2, "f32")], [tensor(3, "f32")])]
+    x, w = whole(9, 32), whole(32, 20)
+    assert torch.equal(tw.graph.Graph(ops, engine="cuda").compile()(x, w), (x @ w).relu())
 
 
 def test_tiles_are_tuned_once(torch, whole, monkeypatch):

@@ -24,6 +24,7 @@ def test_each_dot_instruction_over_whole_and_ragged_tiles(pair):
 
 
 @pytest.mark.filterwarnings("ignore:.*multi-threaded")  # by pytest-xdist
+@pytest.mark.cpu
 def test_the_pool_works_before_and_after_a_fork():
     a, b = integers(96, 200), integers(200, 64)
     with threads(3):

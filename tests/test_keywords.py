@@ -34,6 +34,7 @@ def print_products():
 
 
 @pytest.mark.parametrize("mode", ["strict", "tf32", "bf16", "f16", "any"])
+@pytest.mark.cpu
 def test_fpmath_narrows_only_where_it_is_allowed_and_quicker(mode, isa):
     has_bf16 = any(dot.a is BF16 for dot in RECORDS[isa].dots)
     assert product_in(fpmath=mode) == (32 if mode in ("bf16", "any") and has_bf16 else 32 + 2.0**-7)

@@ -53,6 +53,7 @@ def test_a_pickle_names_one_function_and_no_class():
     assert names == ["tilewright.compiler.program restore"]
 
 
+@pytest.mark.cpu
 def test_a_pickle_compiles_for_the_processor_that_it_reaches(isa):
     with using_isa("avx2"):
         data = pickle.dumps(tw.compile(network, f32("n", 3, 9, 9, layout="nhwc")))

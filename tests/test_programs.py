@@ -318,6 +318,7 @@ def test_out_may_be_an_input(compile):
         assert_same(program(x, out=x), expected)
 
 
+@pytest.mark.cpu
 def test_any_is_resolved_to_what_needs_no_conversion(isa, capsys, monkeypatch):
     monkeypatch.setenv("TILEWRIGHT_VERBOSE", "1")
     x, w = integers(2, 20, 6, 6), integers(70, 20, 3, 3)
@@ -338,6 +339,7 @@ def test_a_last_reorder_fixes_the_results_layout(compile):
     assert_same(program(x), x + 1)
 
 
+@pytest.mark.cpu
 def test_kernels_explain_and_profile(isa):
     w = integers(30, 40)
     program = tw.compile(lambda x: tw.softmax(tw.matmul(x, w, post=["relu"])), f32("rows", 30))

@@ -194,6 +194,7 @@ def flushing(torch):
 
 
 @pytest.mark.parametrize("mode", ["rounding", "flushing"])
+@pytest.mark.cpu
 def test_every_thread_computes_in_the_callers_mode_and_leaves_it_as_found(mode, request):
     x = normal(1 << 20) * np.float32(2.0**-126)
     program = tw.compile(lambda x: x / 3, x)

@@ -9,6 +9,8 @@ from support import assert_exact, assert_same, channels_last, integers, numpy_ty
 import tilewright as tw
 from tilewright.cpu import host, window_launch
 
+pytestmark = pytest.mark.cpu
+
 
 @pytest.fixture
 def tiled(monkeypatch):

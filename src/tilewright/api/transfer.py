@@ -6,7 +6,7 @@ from tilewright.api.programs import read_engine
 from tilewright.api.submit import submit
 from tilewright.compiler.trace import active
 from tilewright.core import devices, memory
-from tilewright.core.arrays import is_torch
+from tilewright.core.arrays import is_addressable, is_torch
 from tilewright.core.memory import Memory, desc_of, device_of, hand_back, is_number, take_in
 from tilewright.core.sparse import take_sparse
 from tilewright.core.tree import leaves, map_leaves
@@ -32,7 +32,8 @@ def moved(src: Any, engine: object, out: Any) -> Any:
 def _moved(array: Any, device: str) -> Any:
     data = take_in(array, "reorder: src")
     desc = desc_of(data, "reorder: src")
-    if not desc.is_dense or desc.has_negative_stride or not (isinstance(data, Memory) or data.dtype.isnative):
+    is_plain = desc.is_dense and not desc.has_negative_stride and (isinstance(data, Memory) or is_addressable(data))
+    if not is_plain and not isinstance(array, Memory):
         data = take_in(submit(Reorder(array), {}), "reorder: src")
     copy = memory.moved(data, device)
     if device == devices.HOST:

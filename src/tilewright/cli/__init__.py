@@ -71,11 +71,13 @@ def report(
 
 @app.command()
 def info() -> None:
-    """Show the processor, the chosen instruction set, the threads and the caches."""
+    """Show the processor, the chosen instruction set, the threads, the caches and the GPUs."""
+    from tilewright.gpu.device import listed
+
     table = Table.grid(padding=(0, 2))
     table.add_column(style="bold", no_wrap=True)
     table.add_column(overflow="fold")
-    for label, text in cpu.describe().items():
+    for label, text in (cpu.describe() | {"GPUs": "\n".join(listed()) or "none"}).items():
         table.add_row(label, text)
     _console().print(table)
 

@@ -4,6 +4,7 @@ from collections.abc import Hashable
 from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
 from tilewright.core import devices
 from tilewright.core.arrays import Array, address_of, aligned_bytes, as_numpy, describe, read_only, strided, to_torch
@@ -146,8 +147,10 @@ def device_of(data: Data) -> str:
 
 
 def moved(data: Data, device: str) -> Memory:
-    """A copy of the bytes of a Memory or a dense array, from one device to another."""
-    return Memory(desc_of(data, "reorder: src"), devices.moved(bytes_of(data), device))
+    """A copy on another device, of data with no negative stride."""
+    desc = desc_of(data, "reorder: src")
+    flat = data.buffer if isinstance(data, Memory) else as_strided(data[..., None].view(np.uint8), (desc.nbytes,), (1,))
+    return Memory(desc, devices.moved(flat, device))
 
 
 def desc_of(data: Data, where: str) -> Desc:

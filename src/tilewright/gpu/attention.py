@@ -4,10 +4,10 @@ import math
 from collections.abc import Iterator
 from typing import Generic, TypeVar
 
-from tilewright.core.dims import Dim, ceil_div, evaluate, maximum, product
+from tilewright.core.dims import Dim, ceil_div, evaluate, is_static, maximum, product
 from tilewright.core.dtypes import F32
-from tilewright.gpu import hardware
-from tilewright.gpu.code import Code, Facts, Tiles
+from tilewright.gpu import hardware, nvidia
+from tilewright.gpu.code import ALIGNMENT, Code, Facts, Tiles
 from tilewright.gpu.emitter import Emitter, Value, unravel
 from tilewright.gpu.nest import power_of_two
 from tilewright.gpu.target import Target
@@ -29,7 +29,7 @@ class OverKeys(Generic[K]):
         has_few = evaluate(kernel.sizes[kernel.query]) < FEW_QUERIES
         self.queries = range(kernel.batches if has_few else kernel.query, kernel.query + 1)
 
-    def fitted(self, held: range, streamed: range, shapes: list[tuple[int, int, int, int]]) -> list[Tiles]:
+    def fitted(self, held: range, streamed: range, shape: tuple[int, int, int, int]) -> list[Tiles]:
         """From rows, columns, warps and stages that suit heads of 128 in a 16-bit type."""
         kernel = self.kernel
         counts = [evaluate(product(kernel.sizes[axis] for axis in axes)) for axes in (held, streamed)]
@@ -37,15 +37,32 @@ class OverKeys(Generic[K]):
             max(evaluate(kernel.sizes[a]) for a in (kernel.depth, kernel.column)),
             256 if self.is_narrow else 128 if kernel.real is F32 else 16,
         )
-        if not self.is_narrow or head > 128 or self.target.shared_bytes < 200_000:
-            shapes = [(64, 32, 8, 2) if self.is_narrow else (32, 32, 8, 1) if kernel.real is F32 else (16, 16, 4, 1)]
+        if not self.is_narrow:
+            shape = (32, 32, 4, 1) if kernel.real is F32 else (16, 16, 4, 1)
+        elif head > 128 or self.target.shared_bytes < 200_000:
+            shape = (64, 32, 4, 2)
+        rows, columns = (max(power_of_two(*pair), hardware.LEAST_EXTENT) for pair in zip(counts, shape))
         is_long = self.target.copies_tiles and self.is_narrow and evaluate(product(kernel.sizes)) > 3e9 * head
-        found = []
-        for *extents, warps, stages in shapes:
-            rows, columns = (max(power_of_two(*pair), hardware.LEAST_EXTENT) for pair in zip(counts, extents))
-            tiles = Tiles(rows, columns, max(head, hardware.LEAST_EXTENT), min(warps, max(rows // 16, 4)), stages)
-            found += [tiles._replace(descriptors=True)] * is_long + [tiles]
-        return list(dict.fromkeys(found))
+        return [Tiles(rows, columns, max(head, hardware.LEAST_EXTENT), *shape[2:], is_long)]
+
+    def emitter(self, tiles: Tiles, facts: Facts) -> Emitter:
+        """With few rows, unless every operand can be fetched ahead into shared memory of its own."""
+        kernel = self.kernel
+        products = [kernel.product(n) for n, fold in enumerate(kernel.folds) if fold.term.op == "product"]
+        operands = [factor for a, b, _ in products for factor in (a, b) if not nodes([factor], "total")]
+
+        def is_fetched(place: Expr) -> bool:
+            if place.op != "load" or place.detail.buffer in facts.unaligned:
+                return False
+            head = [axis for axis in (kernel.depth, kernel.column) if place.detail.stride(axis) == 1]
+            steps = [place.detail.offset, *(term.stride for term in place.detail.terms if term.axis not in head)]
+            extents = [kernel.sizes[axis] for axis in head if is_static(kernel.sizes[axis])]
+            is_whole = all(facts.divisor_of(dim) * place.dtype.bits % (8 * ALIGNMENT) == 0 for dim in steps + extents)
+            return len(extents) == 1 and evaluate(extents[0]) <= tiles.depth and is_whole
+
+        if not all(map(is_fetched, operands)):
+            tiles = tiles._replace(rows=min(tiles.rows, nvidia.SAFE_ROWS))
+        return Emitter(facts, tiles)
 
     def width(self, e: Emitter, axis: int) -> int:
         return max(power_of_two(evaluate(self.kernel.sizes[axis]), e.tiles.depth), hardware.LEAST_EXTENT)
@@ -124,10 +141,10 @@ class OverKeys(Generic[K]):
 class Forward(OverKeys[Attention]):
     def schedules(self) -> list[Tiles]:
         keys = range(self.kernel.key, self.kernel.key + 1)
-        return self.fitted(self.queries, keys, [(128, 128, 8, 3), (128, 64, 8, 3), (128, 64, 4, 3), (64, 64, 4, 3)])
+        return self.fitted(self.queries, keys, (64, 64, 4, 3))
 
     def code(self, tiles: Tiles, facts: Facts, is_guarded: bool) -> Code:
-        e, kernel, real = Emitter(facts, tiles), self.kernel, self.kernel.real
+        e, kernel, real = self.emitter(tiles, facts), self.kernel, self.kernel.real
         parts = maximum(self.parts(e, kernel.column), 1)
         whole, rows, number, programs = self.start(Tile.of(e, kernel, is_guarded), parts)
         columns = self.part(whole, kernel.column, number)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from tilewright.core.dims import Dim, ceil_div, maximum, product
 from tilewright.gpu.attention import OverKeys
 from tilewright.gpu.code import Code, Facts, Tiles
-from tilewright.gpu.emitter import Emitter, Value, unravel
+from tilewright.gpu.emitter import Value, unravel
 from tilewright.gpu.tile import Stretch, Tile
 from tilewright.kernels.attention import DIFF_KEY, DIFF_PRODUCT, DIFF_QUERY, DIFF_VALUE, PRODUCT, AttentionBackward
 from tilewright.kernels.formula import Expr, nodes, total
@@ -29,12 +29,10 @@ class Backward(OverKeys[AttentionBackward]):
     def schedules(self) -> list[Tiles]:
         kernel = self.kernel
         queries, keys = range(kernel.query, kernel.query + 1), range(kernel.key, kernel.key + 1)
-        if self.holds_keys:
-            return self.fitted(keys, queries, [(128, 64, 8, 3), (128, 32, 8, 3), (64, 64, 4, 2), (64, 32, 4, 3)])
-        return self.fitted(self.queries, keys, [(128, 64, 8, 3), (128, 128, 8, 2), (64, 64, 4, 2)])
+        return self.fitted(*((keys, queries) if self.holds_keys else (self.queries, keys)), (64, 64, 4, 2))
 
     def code(self, tiles: Tiles, facts: Facts, is_guarded: bool) -> Code:
-        e, kernel = Emitter(facts, tiles), self.kernel
+        e, kernel = self.emitter(tiles, facts), self.kernel
         whole = Tile.of(e, kernel, is_guarded)
         axes = {DIFF_QUERY: kernel.depth, DIFF_KEY: kernel.depth, DIFF_VALUE: kernel.column}
         axes = {fold: axis for fold, axis in axes.items() if kernel.stores_of(fold)}

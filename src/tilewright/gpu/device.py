@@ -3,8 +3,8 @@
 import contextlib
 import functools
 import hashlib
+import importlib.util
 import linecache
-import math
 import subprocess
 import sys
 from collections.abc import Callable
@@ -14,6 +14,7 @@ from tilewright.core import devices, dumps
 from tilewright.gpu.code import Source
 from tilewright.gpu.target import Target
 
+_LAUNCH_CYCLES = 200_000
 _PRELUDE = "def multiply(a, b):\n    return a * b\n"
 _LIST = """
 import torch
@@ -74,12 +75,14 @@ class Device:
     def seconds(self, work: Callable[[], object], repeats: int = 1) -> float:
         """Waits for the work, and returns how long the device took over each repeat."""
         start, stop = (self._runtime.Event(enable_timing=True) for _ in range(2))
+        if self.name.startswith("cuda"):  # keeps it busy while Python launches, so that the launches do not count
+            self._runtime._sleep(_LAUNCH_CYCLES * repeats)
         start.record()
         for _ in range(repeats):
             work()
         stop.record()
         stop.synchronize()
-        return float(start.elapsed_time(stop) / 1e3 / repeats) if repeats else math.inf
+        return float(start.elapsed_time(stop) / 1e3 / repeats)
 
 
 @functools.lru_cache(4096)
@@ -113,4 +116,6 @@ def defined(text: str, decorate: Callable[[Any], Any]) -> Any:
 
 def listed() -> list[str]:
     """The GPUs. Another process asks, since one that has started CUDA cannot fork."""
-    return subprocess.run([sys.executable, "-c", _LIST], capture_output=True, text=True).stdout.splitlines()
+    if not importlib.util.find_spec("torch"):
+        return []
+    return subprocess.run([sys.executable, "-P", "-c", _LIST], capture_output=True, text=True).stdout.splitlines()

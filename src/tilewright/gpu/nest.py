@@ -17,6 +17,7 @@ from tilewright.kernels.loops import rearranged
 from tilewright.kernels.plan import Fold, Kernel, Reduce, Store, stages
 
 _UNROLLED_OPERATIONS = 600
+_CACHED_ELEMENTS = 1 << 21  # so few are in the L2 cache, from which parts of a line come cheaply
 _LONGEST_HELD_ROW = 16384  # terms that stay in registers from one fold to the next
 
 
@@ -93,14 +94,17 @@ class Nest:
             if axes_of(node) or node is kernel.stores[0].place
         )
         elements = 4096 if crossing else 1024 if self.reduced or narrowest >= 32 else 2048
-        elements = min(elements, max(power_of_two(math.prod(sizes) // self.target.processors, elements), 128))
+        gathers = any(place.operands[0] is not ZERO for place in kernel.loads())  # each waits for its index first
+        elements = min(
+            elements >> gathers, max(power_of_two(math.prod(sizes) // self.target.processors, elements), 128)
+        )
         if crossing:
             rows = power_of_two(sizes[crossing[0]], max(64, elements // power_of_two(sizes[-1], elements)))
             columns = power_of_two(sizes[-1], max(elements // rows, 8))
         else:
             columns = snug(sizes[-1], elements, min(power_of_two(sizes[-1], 32), 32))
             rows = power_of_two(math.prod(sizes[:-1]), elements // columns)
-        return Tiles(rows, columns, warps=max(min(rows * columns // 128, 8 if crossing else 4), 1))
+        return Tiles(rows, columns, warps=max(min(rows * columns // 128, 8 if crossing else 4 >> gathers), 1))
 
     def _down(self, tile: Tile) -> None:
         for stage in stages(self.kernel.folds):
@@ -152,11 +156,14 @@ class Nest:
                 1 if self.in_order else power_of_two(results // (2 * self.target.processors), max(2048 // columns, 1))
             )
         else:
-            rows = snug(results, 128, min(power_of_two(results, 32), 32))
-            while rows > 16 and results // rows < 2 * self.target.processors:
+            width = evaluate(kernel.sizes[kernel.kept - 1])
+            rows = snug(width if width >= 32 else results, 128, power_of_two(results, 32))
+            narrowest = 16 if results * terms > _CACHED_ELEMENTS else 1
+            while rows > narrowest and results // rows < 2 * self.target.processors:
                 rows //= 2
-            columns = power_of_two(terms, 4096 // rows)
-        return Tiles(rows, columns, warps=max(min(rows * columns // 512, 16), 1))
+            is_held = len(stages(kernel.folds)) > 1 and rows * terms <= _LONGEST_HELD_ROW
+            columns = power_of_two(terms, (_LONGEST_HELD_ROW if is_held else 4096) // rows)
+        return Tiles(rows, columns, warps=max(min(rows * columns // 512, 16 if rows == 1 else 8), 1))
 
     def _across(self, rows: Tile) -> None:
         e, kernel, width = rows.e, self.kernel, rows.e.tiles.columns

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from tilewright.core.desc import Desc
 from tilewright.core.dims import evaluate
-from tilewright.core.dtypes import BF16, F16, F32, S4, U4, U8, U16
+from tilewright.core.dtypes import BF16, F16, F32, S4, U4, U8, U16, DType
 from tilewright.gpu import hardware, nvidia
 from tilewright.gpu.code import Tiles
 from tilewright.gpu.contract import Product
@@ -19,8 +19,21 @@ from tilewright.gpu.nest import power_of_two
 from tilewright.gpu.target import Target
 from tilewright.gpu.tile import Stretch, Tile
 from tilewright.kernels.conversion import decode, truncated
-from tilewright.kernels.formula import ALWAYS, ZERO, Expr, Term, axes_of, load, loop, nodes, reindex, rewrite
-from tilewright.kernels.plan import Contract, Fold, Kernel, Map
+from tilewright.kernels.formula import (
+    ALWAYS,
+    ZERO,
+    Expr,
+    Term,
+    axes_of,
+    const,
+    load,
+    loop,
+    nodes,
+    reindex,
+    rewrite,
+    total,
+)
+from tilewright.kernels.plan import Contract, Fold, Reduce, Store
 from tilewright.kernels.view import View
 
 MOST_ROWS = 256
@@ -54,46 +67,56 @@ def _per_word(kernel: Contract) -> int:
 
 
 def suits(kernel: Contract, rows: int) -> bool:
-    is_plain = len(kernel.folds[0].term.operands) <= 3 and not nodes(kernel.folds[0].term.operands[1:], "index")
+    is_plain = not nodes(kernel.folds[0].term.operands[1:], "index")
     is_whole = all(span.axis == kernel.kept and not nodes(span[1:], "load") for span in kernel.spans)
     return kernel.dot.a.bits == 16 and rows <= MOST_ROWS and is_plain and is_whole and _per_word(kernel) >= 2
 
 
-def with_copies(kernel: Contract) -> tuple[list[Kernel], Contract]:
-    copy, kernel = _with_a_dealt(kernel)
-    copies: list[Kernel] = [copy]
-    for place in nodes([kernel.b], "load"):
-        if place is not _nibbles(kernel) and (place.dtype.bits == 4 or kernel.column not in axes_of(place)):
-            copy, kernel = _with_a_row_of(place, kernel)
-            copies.append(copy)
-    return copies, kernel
+def _integers(kernel: Contract) -> tuple[DType | None, Expr, Expr | None]:
+    """The nibbles' type if they are whole numbers, `b` without their zero point, and that."""
+    nibbles, zero = _nibbles(kernel), None
+    pattern = truncated(ANY) if kernel.dot.b is BF16 else ANY.to(F16)
+    number = matched(pattern, kernel.b)
+    if number is not None and number.op == "sub":
+        number, zero = number.operands
+    for kind in U4, S4:
+        if nibbles is not None and number is decode(nibbles, kind).to(F32):
+            return kind, rewrite([pattern], given={ANY: number})[0], zero
+    return None, kernel.b, None
 
 
-def _with_a_row_of(place: Expr, kernel: Contract) -> tuple[Map, Contract]:
-    """Copies a zero point for each column. Triton decodes in the dot's own layout only what it loads as whole tiles."""
-    depth, step, dtype = kernel.kept, _step(kernel), U8 if place.dtype.bits == 4 else place.dtype
-    extents = (*kernel.sizes[:depth], kernel.sizes[depth] // step)
-    shape = tuple(extent if axis in {kernel.column, *axes_of(place)} else 1 for axis, extent in enumerate(extents))
-    view = View.new(Desc.dense(shape, dtype, (depth, *range(depth))))
-    [source] = reindex([place], [*map(loop, range(depth)), loop(depth) * step])
-    copy = Map(sizes=shape, stores=(view.write_bits(source.to(dtype)),), ops=kernel.ops, repeat=kernel.repeat)
-    terms = (Term(axis, step if axis == depth else 1, stride) for axis, _, stride in view.element().detail.terms)
-    a, b, *rest = kernel.folds[0].term.operands
-    [b] = rewrite([b], given={place: load(dtype, view.buffer, 0, terms)})
-    return copy, replace(kernel, folds=(Fold.of_products(kernel.dot, a, b, *rest),))
+def with_a_dealt(kernel: Contract) -> tuple[Reduce, Contract]:
+    """Copies `a` so that the depths which meet the same nibble of their words lie side by side.
 
-
-def _with_a_dealt(kernel: Contract) -> tuple[Map, Contract]:
-    """Copies `a` so that the depths which meet the same nibble of their words lie side by side."""
-    (a, *rest), count, depth = kernel.folds[0].term.operands, _per_word(kernel), kernel.kept
+    A zero point becomes a correction by the sum of `a`. Triton would otherwise decode through shared memory.
+    """
+    (a, _, *scaling), (_, b, zero) = kernel.folds[0].term.operands, _integers(kernel)
+    count, step, depth = _per_word(kernel), _step(kernel), kernel.kept
     outer = [extent if axis in axes_of(a) else 1 for axis, extent in enumerate(kernel.sizes[:depth])]
-    words = kernel.sizes[depth] // count
-    view = View.new(Desc.dense((*outer, count, words), a.dtype))
-    [dealt] = reindex([a], [*map(loop, range(depth)), loop(depth + 1) * count + loop(depth)])
-    copy = Map(sizes=view.shape, stores=(view.write_bits(dealt),), ops=kernel.ops, repeat=kernel.repeat)
-    terms = [term for term in view.element().detail.terms if term.axis < depth]
-    a = load(a.dtype, view.buffer, 0, [*terms, Term(depth, 1, words), Term(depth, count, 1 - count * words)])
-    return copy, replace(kernel, folds=(Fold.of_products(kernel.dot, a, *rest),))
+    steps, words, same = kernel.sizes[depth] // step, step // count, [*map(loop, range(depth))]
+    dealt, sums = (
+        View.new(Desc.dense((*outer, count, steps * words), a.dtype)),
+        View.new(Desc.dense((*outer, steps), F32)),
+    )
+    [source] = reindex([a], [*same, loop(depth) * step + loop(depth + 1) + loop(depth + 2) * count])
+    [place] = reindex([dealt.element()], [*same, loop(depth + 1), loop(depth) * words + loop(depth + 2)])
+    copy = Reduce(
+        sizes=(*outer, steps, count, words),
+        reduced=2,
+        folds=() if zero is None else (Fold("sum", decode(source, kernel.dot.a)),),
+        stores=(Store(place, source), *[sums.write(total(F32))] * (zero is not None)),
+        ops=kernel.ops,
+        repeat=kernel.repeat,
+    )
+
+    def read(view: View, *along_depth: Term) -> Expr:
+        element = view.element()
+        return load(element.dtype, view.buffer, 0, [*(t for t in element.detail.terms if t.axis < depth), *along_depth])
+
+    a = read(dealt, Term(depth, 1, steps * words), Term(depth, count, 1 - steps * step))
+    if zero is not None:
+        scaling = [*(scaling or [const(1, F32)]), -zero * read(sums, Term(depth, step, 1))]
+    return copy, replace(kernel, folds=(Fold.of_products(kernel.dot, a, b, *scaling),))
 
 
 class NibbleProduct(Product):
@@ -121,12 +144,13 @@ class NibbleProduct(Product):
             group = whole.at({depth: first}).over(columns, rows)
             stretch = Stretch((depth,), first // self.count, self.step // self.count, None)
             words = whole.over(columns, stretch).value(self._words())
-            part = sums[0] if kernel.scale is None else zeros
+            scaling = [*map(group.value, kernel.folds[0].term.operands[2:])]
+            part = zeros if scaling else sums[0]
             for place in range(self.count):
                 a = whole.over(rows, stretch).factor(self._by_words(kernel.a, place), dot.a)
                 b = self._decoded(group, words, place).broadcast((columns.width, stretch.width))
                 part = hardware.dot_step(dot, b, a.transposed(), part)
-            sums[0] = part if kernel.scale is None else part.fma(group.value(kernel.scale), sums[0])
+            sums[0] = sum(scaling[1:], part).fma(scaling[0], sums[0]) if scaling else part
         return sums[0].transposed()
 
     def _by_words(self, formula: Expr, place: int) -> Expr:
@@ -140,11 +164,7 @@ class NibbleProduct(Product):
         return load(U16 if self.count == 4 else U8, buffer, offset // self.count, terms)
 
     def _decoded(self, group: Tile, words: Value, place: int) -> Value:
-        b, dtype = self.kernel.b, self.kernel.dot.b
-        number, zero = matched(truncated(ANY) if dtype is BF16 else ANY.to(F16), b), None
-        if number is not None and number.op == "sub":
-            number, zero = number.operands
-        kind = next((kind for kind in (U4, S4) if number is decode(self.nibbles, kind).to(F32)), None)
+        dtype, kind = self.kernel.dot.b, _integers(self.kernel)[0]
         if kind and words.dtype is U16 and nvidia.has_paired_floats(self.target.triton):
-            return nvidia.decoded_nibbles(words, place, kind, dtype, zero if zero is None else group.value(zero))
-        return group.given({self.nibbles: (words >> 4 * place & 15).to(U8)}).value(b).bitcast(dtype)
+            return nvidia.decoded_nibbles(words, place, kind, dtype)
+        return group.given({self.nibbles: (words >> 4 * place & 15).to(U8)}).value(self.kernel.b).bitcast(dtype)

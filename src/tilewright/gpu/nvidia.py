@@ -5,6 +5,10 @@ from typing import Any
 from tilewright.core.dtypes import BF16, S4, DType
 from tilewright.gpu.emitter import Value, type_name
 
+# Where two dots of a loop take turns in one piece of shared memory, the assembler that Triton 3.6 ships can leave
+# wgmma's descriptors unset, and the results are wrong. A tile of this many rows uses the older instruction.
+SAFE_ROWS = 32
+
 
 def generation(target: Any) -> int:
     """Its compute capability, such as 90, or 0 for another maker's."""
@@ -25,16 +29,15 @@ def has_paired_floats(target: Any) -> bool:
     return generation(target) >= 90
 
 
-def decoded_nibbles(words: Value, place: int, kind: DType, dtype: DType, zero: Value | None) -> Value:
-    """That nibble of each 16-bit word, less `zero`, in a 16-bit float type. Two take three or four instructions.
+def decoded_nibbles(words: Value, place: int, kind: DType, dtype: DType) -> Value:
+    """That nibble of each 16-bit word, in a 16-bit float type. Two take three instructions.
 
     A nibble is put under the exponent of a float whose last bit stands for 1, and that float is then taken away.
     """
     unit = ((0x4300 if dtype is BF16 else 0x6400) | 8 * (kind is S4)) * 0x10001
-    operands = [words] if zero is None else [words, zero.to(dtype)]
     text = (
-        f"{{ .reg .b32 unit, n; mov.b32 unit, {unit}; shr.u32 n, $1, {4 * place}; lop3.b32 n, n, 0xF000F, unit, 0x6A; "
-        f"sub.{dtype}x2 n, n, unit; {'mov.b32 $0, n' if zero is None else f'sub.{dtype}x2 $0, n, $2'}; }}"
+        f"{{ .reg .b32 unit, n; mov.b32 unit, {unit}; shr.u32 n, $1, {4 * place}; "
+        f"lop3.b32 n, n, 0xF000F, unit, 0x6A; sub.{dtype}x2 $0, n, unit; }}"
     )
-    arguments = f"{text!r}, '=r{',r' * len(operands)}', [{', '.join(map(str, operands))}], {type_name(dtype)}"
-    return words.e.pure(dtype, f"tl.inline_asm_elementwise({arguments}, True, 2)", words.shape)
+    call = f"tl.inline_asm_elementwise({text!r}, '=r,r', [{words}], {type_name(dtype)}, True, 2)"
+    return words.e.pure(dtype, call, words.shape)

@@ -36,7 +36,8 @@ def _with_operands_copied(generator: Product) -> tuple[list[Kernel], Contract]:
     """The matrix units read straight from memory only what needs no arithmetic."""
     kernel, rows = generator.kernel, generator.extents()[1]
     if nibbles.suits(kernel, rows):
-        return nibbles.with_copies(kernel)
+        copy, kernel = nibbles.with_a_dealt(kernel)
+        return [copy], kernel
     is_bare = kernel.b.op == "load" and kernel.b.dtype.bits >= 8
     if is_bare or (kernel.dot.total is not F64 and (rows <= nibbles.MOST_ROWS or kernel.spans)):
         return [], kernel

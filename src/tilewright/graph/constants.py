@@ -33,8 +33,8 @@ class _Prepared(NamedTuple):
 class ProgramWithConstants(Program):
     """A call runs a second program, which closes over the constants, and is kept until other arrays come for them."""
 
-    def __init__(self, translation: Translation, constants: Sequence[int]) -> None:
-        super().__init__(translation.traced())
+    def __init__(self, translation: Translation, constants: Sequence[int], engine: str) -> None:
+        super().__init__(translation.traced(), engine)
         self._translation, self._constants = translation, constants
         self._variables = [place for place in range(len(self.inputs)) if place not in constants]
         self._latest: _Prepared | None = None
@@ -80,7 +80,7 @@ class ProgramWithConstants(Program):
             raise invalid(where, f"shape {wanted.shape} and type {wanted.dtype}", got)
         if not isinstance(data, Memory) and data.nbytes <= _SMALL:
             return data.dtype, data.tobytes()
-        return address_of(data.buffer if isinstance(data, Memory) else data), layout_of(data)
+        return data.address if isinstance(data, Memory) else address_of(data), layout_of(data)
 
     def _closed_over(self, arrays: Sequence[Any]) -> Program:
         """It takes and gives the layouts that this program has announced."""
@@ -101,17 +101,17 @@ class ProgramWithConstants(Program):
             for id, place in zip(ids, self._variables)
         ]
         traced = signature.trace(function, declared, names=translation.names(ids))
-        return Program(replace(traced, partition=self._signature.partition))
+        return Program(replace(traced, partition=self._signature.partition), self._engine_name)
 
 
-def has_room(translation: Translation, constants: Sequence[int]) -> bool:
+def has_room(translation: Translation, constants: Sequence[int], engine: str) -> bool:
     """Whether the capacity, if one is set, allows for these beside those that are kept."""
     name = "GRAPH_CONSTANT_TENSOR_CACHE_CAPACITY"
     if not (text := setting(name).lower()):
         return True
     if not re.fullmatch(r"0|((cpu|gpu):[0-9]{1,18}(;|$))+", text):
         raise invalid(f"ONEDNN_{name}", "megabytes for each engine, as in cpu:1024;gpu:512", text)
-    megabytes = int(dict(re.findall(r"(\w+):(\d+)", text)).get("cpu", 0))
+    megabytes = int(dict(re.findall(r"(\w+):(\d+)", text)).get("cpu" if engine == "cpu" else "gpu", 0))
     return sum(_kept.values()) + _bytes(translation, constants) <= megabytes << 20
 
 

@@ -44,8 +44,8 @@ class Partition:
             tracing.dump_compiled(self.id, document, translation.tensors)
         declared = [translation.tensors[id] for id in translation.inputs]
         constants = [n for n, t in enumerate(declared) if t.property == "constant" and None not in (t.shape or ())]
-        if constants and self._engine == "cpu" and has_room(translation, constants):
-            return ProgramWithConstants(translation, constants)
+        if constants and self._engine != "reference" and has_room(translation, constants, self._engine):
+            return ProgramWithConstants(translation, constants, self._engine)
         return Program(translation.traced(), self._engine)
 
     def translation(self, inputs: Ports = None, outputs: Ports = None) -> Translation:

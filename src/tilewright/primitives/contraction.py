@@ -88,7 +88,7 @@ class Contraction(Operation):
         depth = loops.sizes[-1]
         padded = loops._replace(sizes=(*loops.sizes[:-1], ceil_div(depth, dot.depth) * dot.depth))
         if is_turned:
-            dot = next((d for d in dots if (d.a, d.b) == (dot.b, dot.a)), dot)
+            dot = next((d for d in dots if d.b is dot.a is not dot.b is d.a), dot)
             a, b = _readable(plan, b, padded._replace(slides=()), depth, dot), loops.slid(a)
         else:
             a = _readable(plan, a, padded, depth, dot)

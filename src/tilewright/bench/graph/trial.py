@@ -11,12 +11,15 @@ import numpy as np
 import tilewright as tw
 from tilewright.bench.check import EPSILON, Finding, epsilon
 from tilewright.bench.data import Array, is_integer, limits
+from tilewright.bench.engines import engine_of, on_host
 from tilewright.bench.graph import inputs
 from tilewright.bench.graph.rewriting import rewritten
 from tilewright.bench.graph.uses import WITH_WEIGHTS, Uses
 from tilewright.bench.problem import Problem, Wrong
 from tilewright.compiler.program import Program
+from tilewright.core.devices import HOST
 from tilewright.core.dtypes import F32
+from tilewright.core.memory import is_number
 from tilewright.graph import LogicalTensor
 
 _F32_NOISE = 64 * EPSILON
@@ -28,7 +31,7 @@ _BLOCK = 1 << 16  # elements compared at once, so that the temporaries stay in t
 class GraphTrial:
     def __init__(self, problem: Problem) -> None:
         self.graph = graph = rewritten(problem)
-        self.uses = Uses(graph)
+        self.uses, graph.engine = Uses(graph), engine_of(problem)
         products = ((inputs.depth(op), op.outputs[0].shape or ()) for op in graph.ops if op.kind in WITH_WEIGHTS)
         self.operations = sum(2 * depth * math.prod(size or 0 for size in shape) for depth, shape in products)
         # oneDNN's patterns are never larger than our partitions, so a file's count is a bound.
@@ -48,14 +51,18 @@ class GraphTrial:
         outs = tuple(tw.Memory(desc) for desc in program.outputs)
         for out in outs:
             out.buffer[:] = 0x7B  # a large number in every type, so that a value left unwritten shows
+        operands = self.operands
+        if (engine := self.graph.engine) != HOST:
+            operands = [x if is_number(x) else tw.reorder(x, engine=engine) for x in operands]
+            outs = tuple(tw.reorder(out, engine=engine) for out in outs)
         results = {f"tensor {tensor.id}": out for tensor, out in zip(self.graph.outputs, outs)}
-        return partial(program, *self.operands, out=outs[0] if len(outs) == 1 else outs), results
+        return partial(program, *operands, out=outs[0] if len(outs) == 1 else outs), results
 
     def check(self, results: Mapping[str, Any]) -> Iterator[Finding]:
         """Fusion may drop any of the roundings between ops, so there are two references: with all, and with none."""
         rounded, unrounded = self._reference(rounds_inside=True), cache(self._reference)
         for number, ((name, result), tensor) in enumerate(zip(results.items(), self.graph.outputs)):
-            finding = partial(self._finding, name, np.asarray(result), dtype=str(tensor.dtype))
+            finding = partial(self._finding, name, on_host(result), dtype=str(tensor.dtype))
             if (found := finding(rounded[number])).wrong.any() and self._droppable:
                 exact = unrounded(rounds_inside=False)[number]
                 with np.errstate(invalid="ignore"):  # with some of them dropped, a result lies about this far from both
