@@ -13,14 +13,14 @@ from .passes import Arrays, Pass
 from .tensors import Tensor
 from .timing import Side
 
-# From dnnl_types.h.
-ARGUMENTS = {"src": dnnl.SRC, "src_1": 2, "dst": dnnl.DST, "weights": dnnl.WEIGHTS, "scale": 51, "shift": 52}
-ARGUMENTS |= {"mean": 49, "variance": 50, "workspace": 64}
-ARGUMENTS |= {"diff_src": 129, "diff_dst": 145, "diff_weights": 161, "diff_scale": 255, "diff_shift": 256}
-FORWARD_TRAINING, BACKWARD = 64, 128
-ALGORITHMS = {"gelu": 0x31, "softmax": 0x30000, "add": 0x1FFF0, "max": 0x1FF, "avg_include_padding": 0x2FF}
-ALGORITHMS |= {"linear": 0x2FFF1, "sum": 0x2FFF4}
-FLAGS = {"scale": 2, "shift": 4, "rms_norm": 32}
+_NAMES = (
+    "src src_1 dst weights scale shift mean variance workspace diff_src diff_dst diff_weights diff_scale diff_shift"
+)
+ARGUMENTS = {name: dnnl.ARGUMENTS[name] for name in _NAMES.split()}
+ALGORITHMS = {"gelu": "eltwise_gelu_erf", "softmax": "softmax_accurate", "add": "binary_add", "max": "pooling_max"}
+ALGORITHMS |= {"avg_include_padding": "pooling_avg_include_padding", "linear": "resampling_linear"}
+ALGORITHMS |= {"sum": "reduction_sum", "conv": "convolution_direct"}
+FLAGS = {"scale": "use_scale", "shift": "use_shift", "rms_norm": "rms_norm"}
 EPS = c_float(1e-5)
 
 Descs = Mapping[str, c_void_p]
@@ -51,7 +51,7 @@ def _side(
     memories = _memories(primitive, operands)
     if problem.gradients and problem.operation != "conv":
         saved = _memories(forward, operands)
-        dnnl.call("primitive_execute", *forward.bind(saved).args)
+        forward.run(saved)
         memories |= {argument: memory for argument, memory in saved.items() if argument in memories}
     results = {f"diff_{name}": problem.inputs[name] for name in problem.gradients} or {"dst": problem.dst}
 
@@ -75,7 +75,7 @@ def _memories(primitive: dnnl.Primitive, operands: Arrays) -> dict[int, dnnl.Mem
 
 def _forward(problem: Pass, descs: Descs) -> dnnl.Primitive:
     src, dst = descs["src"], descs["dst"]
-    purpose = FORWARD_TRAINING if problem.gradients else dnnl.FORWARD_INFERENCE
+    purpose = dnnl.FORWARD_TRAINING if problem.gradients else dnnl.FORWARD_INFERENCE
     kind, head, tail = _parts(problem)
     match kind:
         case "reorder":
@@ -97,20 +97,20 @@ def _backward(problem: Pass, descs: Descs, forward: dnnl.Primitive) -> dnnl.Prim
     elif kind == "convolution":
         direction, tensors = "backward_weights", (src, descs["weights"], None, dst)
     elif kind.endswith("normalization"):
-        head = (BACKWARD,)
+        head = (dnnl.CONSTANTS["backward"],)
     return dnnl.Primitive(f"{kind}_{direction}", dnnl.ENGINE, *head, *tensors, *tail, forward.desc, None)
 
 
 def _parts(problem: Pass) -> tuple[str, tuple[Any, ...], tuple[Any, ...]]:
     """The kind of primitive, and the arguments that go before and after its tensors in either direction."""
     keywords = problem.keywords
-    algorithm = ALGORITHMS.get(keywords.get("algorithm", problem.operation))
-    flags = sum(FLAGS.get(name, 0) for name in (problem.operation, *problem.inputs))
+    algorithm = dnnl.CONSTANTS.get(ALGORITHMS.get(keywords.get("algorithm", problem.operation)))
+    flags = sum(dnnl.CONSTANTS[FLAGS[name]] for name in (problem.operation, *problem.inputs) if name in FLAGS)
     stride, kernel, dense, padding = (
         dnnl.dims([keywords.get(name, 0)] * 2) for name in ("stride", "kernel", "dilation", "padding")
     )
     return {
-        "conv": ("convolution", (dnnl.DIRECT,), (stride, dense, padding, padding)),
+        "conv": ("convolution", (algorithm,), (stride, dense, padding, padding)),
         "softmax": ("softmax", (algorithm,), (len(problem.dst.shape) - 1,)),
         "layer_norm": ("layer_normalization", (), (None, EPS, flags)),
         "rms_norm": ("layer_normalization", (), (None, EPS, flags)),

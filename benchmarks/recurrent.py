@@ -13,9 +13,7 @@ from .passes import Arrays
 from .tensors import Tensor
 from .timing import Side
 
-# From dnnl_types.h.
-ARGUMENTS = {"src": dnnl.SRC, "weights_layer": dnnl.WEIGHTS, "weights_iter": 34, "bias": dnnl.BIAS}
-LEFT_TO_RIGHT = 1
+ARGUMENTS = {name: dnnl.ARGUMENTS[name] for name in ("src", "weights_layer", "weights_iter", "bias")}
 
 
 @dataclass(frozen=True)
@@ -67,7 +65,7 @@ def onednn_side(problem: Recurrence, operands: Arrays) -> Side:
     weights = dnnl.any_desc(operands["weights_iter"].shape, "f32")
     states, extras = ([None] * 2, [None] * 2) if problem.cell == "lstm" else ([None], [])
     descs = src, *states, weights, weights, *extras, bias, src, *states
-    settings = dnnl.ENGINE, dnnl.FORWARD_INFERENCE, LEFT_TO_RIGHT
+    settings = dnnl.ENGINE, dnnl.FORWARD_INFERENCE, dnnl.CONSTANTS["unidirectional_left2right"]
     primitive = dnnl.Primitive(f"{problem.cell}_forward", *settings, *descs, 0, None)
     memories = {n: dnnl.Memory.of(operands[name]).copy_to(primitive.allocate(n)) for name, n in ARGUMENTS.items()}
     out = problem.tensors["src"].zeros()

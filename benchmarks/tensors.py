@@ -17,6 +17,7 @@ DTYPES = {
     "f8_e5m2": ml_dtypes.float8_e5m2,
     "f8_e4m3": ml_dtypes.float8_e4m3fn,
     "f4_e2m1": ml_dtypes.float4_e2m1fn,
+    "e8m0": ml_dtypes.float8_e8m0fnu,
     "s64": np.int64,
     "s32": np.int32,
     "s8": np.int8,

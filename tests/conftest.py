@@ -1,15 +1,17 @@
 import os
+import shutil
 import sys
 import tempfile
 
 import pytest
 from records import GPUS, record_of, sample, shares
 
+from benchmarks import peers
 from tilewright.cpu.isa import RECORDS, runs_here
 
 pytest.register_assert_rewrite("support", "layouts", "problems")
 
-from support import required, using_isa  # noqa: E402
+from support import required, unavailable, using_isa  # noqa: E402
 
 
 def pytest_addoption(parser):
@@ -71,6 +73,12 @@ def isa(request):
     """Runs the test on each record that --isa gives it to, and gives the record's name."""
     with using_isa(request.param):
         yield request.param
+
+
+@pytest.fixture
+def installable_peers():
+    if sys.platform != "linux" or not (peers.ONEDNN_LIBRARY.exists() or shutil.which("micromamba")):
+        unavailable("oneDNN needs Linux and micromamba")
 
 
 @pytest.fixture

@@ -1,7 +1,6 @@
 """The benchmarks' method and reporting, and that each suite runs. No test here judges a speed."""
 
 import platform
-import shutil
 import subprocess
 import sys
 import time
@@ -9,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from support import required, unavailable
+from support import required
 
 from benchmarks import peers, report, results, timing
 from benchmarks.results import Figure, Group, Race
@@ -40,23 +39,6 @@ exact = timing.Side("NumPy", lambda: None, lambda: operands.src.real() @ operand
 timing.check([*onednn.sides(problem, operands), exact], problem.tolerance)
 """
 
-DROPOUT_AGAINST_ONEDNN = """
-from benchmarks import peers
-peers.set_up()
-import numpy as np
-import tilewright as tw
-from benchmarks import onednn
-
-for p, seed, offset in (0.5, 1, 1), (0.25, 843921, 1238976), (0.9, 2**62 + 5, 2**40 + 3):
-    expected, x = onednn.dropout_mask((37, 53), p, seed, offset), np.ones((37, 53), np.float32)
-    assert abs(expected.mean() - (1 - p)) < 0.05
-    for operation, *others in (tw.matmul, np.ones((53, 53), np.float32)), (tw.relu,), (tw.softmax,):
-        mask = np.full(x.shape, 2, np.uint8)
-        result = operation(x, *others, dropout=tw.Dropout(p, seed, offset, mask))
-        np.testing.assert_array_equal(mask, expected)
-        np.testing.assert_array_equal(result != 0, expected)
-"""
-
 
 def side(result, call=lambda: None, **fields) -> timing.Side:
     return timing.Side("side", call, lambda: np.array(result), **fields)
@@ -64,12 +46,6 @@ def side(result, call=lambda: None, **fields) -> timing.Side:
 
 def python(*arguments: str) -> subprocess.CompletedProcess[str]:
     return subprocess.run([sys.executable, *arguments], cwd=peers.ROOT, capture_output=True, text=True)
-
-
-@pytest.fixture
-def installable_peers():
-    if sys.platform != "linux" or not (peers.ONEDNN_LIBRARY.exists() or shutil.which("micromamba")):
-        unavailable("oneDNN needs Linux and micromamba")
 
 
 @pytest.mark.parametrize("wrong", [[1.0, 2.1], [1.0, np.nan], [[1.0, 2.0]]])
@@ -163,13 +139,6 @@ def test_the_chart_names_the_machine_and_the_classes(tmp_path):
 )
 def test_the_onednn_binding_matches_numpy(src, weights):
     process = python("-c", ONEDNN_AGAINST_NUMPY.format(src=src, weights=weights))
-    assert process.returncode == 0, process.stderr
-
-
-@pytest.mark.further
-@pytest.mark.usefixtures("installable_peers")
-def test_dropout_masks_equal_onednns():
-    process = python("-c", DROPOUT_AGAINST_ONEDNN)
     assert process.returncode == 0, process.stderr
 
 

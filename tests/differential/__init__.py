@@ -1,0 +1,1 @@
+"""Random problems for oneDNN and tilewright: `python -m tests.differential PRIMITIVE COUNT [FIRST_SEED]`."""
