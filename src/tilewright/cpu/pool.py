@@ -13,6 +13,7 @@ from tilewright.cpu.host import system
 from tilewright.cpu.value import POINTER, Value
 
 SLOTS_AT, SLOT_WORDS = 64, 32  # in words. Groups of words that different threads write lie 128 bytes apart.
+FLOAT_MODE_BYTES = 128  # room for any system's fenv_t
 SPINS = 8192  # before sleeping: a few hundred microseconds
 IDLE, OFFERED, RUNNING, QUIT = range(4)
 IMPORTS = (
@@ -29,6 +30,8 @@ IMPORTS = (
 
 class Control(IntEnum):
     WANTED = 0  # threads, the caller among them
+    FORK = 1  # if not 0, an OpenMP runtime's GOMP_parallel, whose threads then work in place of ours
+    MEMBER = 2  # and its omp_get_thread_num
     BUSY = 16
     WORKERS = 17  # how many are running
     FUNCTION = 32
@@ -84,6 +87,7 @@ def emit_pool(e: Emitter) -> None:
     """Defines `share(control, function, record, bases, local, tasks, threads)` and `stop(control)`."""
     _work(e)
     _worker(e)
+    _guest(e)
     _share(e)
     _stop(e)
 
@@ -124,6 +128,18 @@ def _worker(e: Emitter) -> None:
         slot[Slot.STATE] = IDLE
 
 
+def _guest(e: Emitter) -> None:
+    """What each thread of an OpenMP team does for one kernel."""
+    with e.function("guest", POINTER) as (pointer,):
+        control, own_mode = Words(e, pointer), e.stack(FLOAT_MODE_BYTES)
+        me = e.call(control.address(Control.MEMBER), returns=S32).to(S64)
+        with e.when(me < control[Control.THREADS]):
+            e.call("fegetenv", own_mode, returns=S32)
+            e.call("fesetenv", control.at(Control.FLOAT_MODE), returns=S32)
+            e.call("work", pointer, me, control.slot(me).address(Slot.LOCAL))
+            e.call("fesetenv", own_mode, returns=S32)
+
+
 def _share(e: Emitter) -> None:
     with e.function("share", *[POINTER] * 5, S64, S64) as (pointer, function, record, bases, local, tasks, wanted):
         control = Words(e, pointer)
@@ -133,20 +149,30 @@ def _share(e: Emitter) -> None:
         with e.when(~has_pool[0]), e.loop(0, tasks) as task:
             e.call(function, record, bases, local, task)
         with e.when(has_pool[0]):
-            _start_workers(e, control, wanted)
-            threads = wanted.minimum(control[Control.WORKERS] + 1)
+            fork, count = control[Control.FORK], [wanted]
+            with e.when(fork.eq(0), count):
+                _start_workers(e, control, wanted)
+                count[0] = wanted.minimum(control[Control.WORKERS] + 1)
+            [threads] = count
             control[Control.FUNCTION], control[Control.RECORD], control[Control.BASES] = function, record, bases
             control[Control.THREADS] = threads
             e.call("fegetenv", control.at(Control.FLOAT_MODE), returns=S32)
             with e.loop(0, threads) as number:
                 slot = control.slot(number)
                 slot[Slot.NEXT_TASK], slot[Slot.LAST_TASK] = (tasks * (number + n) // threads for n in (0, 1))
-            with e.loop(1, threads) as number:
-                _signal(e, control.slot(number), OFFERED)
-            e.call("work", pointer, 0, local)
-            with e.loop(1, threads) as number:
-                control.slot(number).swap_if(Slot.STATE, OFFERED, IDLE)
-                _await_idle(e, control.slot(number))
+            with e.when(fork.ne(0)):
+                control.slot(e.constant(0))[Slot.LOCAL] = local
+                # Always the whole team, since OpenMP ends the threads that one region leaves out.
+                e.call(
+                    fork.to(POINTER), e.symbol("guest"), pointer, control[Control.WANTED].to(S32), e.constant(0, S32)
+                )
+            with e.when(fork.eq(0)):
+                with e.loop(1, threads) as number:
+                    _signal(e, control.slot(number), OFFERED)
+                e.call("work", pointer, 0, local)
+                with e.loop(1, threads) as number:
+                    control.slot(number).swap_if(Slot.STATE, OFFERED, IDLE)
+                    _await_idle(e, control.slot(number))
             control[Control.BUSY] = 0
 
 

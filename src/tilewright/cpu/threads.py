@@ -43,6 +43,17 @@ def using_threads(count: int) -> Iterator[None]:
         set_num_threads(before)
 
 
+@contextlib.contextmanager
+def using_team(fork: int, member: int) -> Iterator[None]:
+    """Kernels run on an OpenMP runtime's threads, given the addresses of its GOMP_parallel and omp_get_thread_num."""
+    control[Control.MEMBER] = member
+    control[Control.FORK] = fork
+    try:
+        yield
+    finally:
+        control[Control.FORK] = 0
+
+
 def prepare_workers(threads: int) -> None:
     """Gives each its local scratch memory. They start when a kernel first needs them."""
     for slot in slots[1:threads]:

@@ -1,0 +1,114 @@
+"""The graph that runs: torch's own nodes, with a call of a segment between each two stages of them."""
+
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from operator import getitem
+from typing import Any
+
+import torch
+from torch.fx import Graph, GraphModule, Node
+from torch.utils._pytree import tree_leaves
+
+from tilewright.core.dims import Dim, Symbol, evaluate, symbols
+from tilewright.core.tags import Order
+from tilewright.torch.partition import Partition
+from tilewright.torch.segment import Segment
+from tilewright.torch.sizes import laid_out
+
+
+def assemble(
+    module: GraphModule, partition: Partition, weights: set[Node], loose: Mapping[Node, Order]
+) -> tuple[Callable[..., Any], list[Segment]]:
+    """`loose` inputs may come in another layout than the one that torch expects of them."""
+    assembly = _Assembly(partition, weights, loose)
+    return functools.partial(GraphModule(module, assembly.graph).forward, assembly.helpers), assembly.segments
+
+
+class _Assembly:
+    def __init__(self, partition: Partition, weights: set[Node], loose: Mapping[Node, Order]) -> None:
+        self.partition, self.weights, self.loose = partition, weights, dict(loose)
+        self.graph, self.helpers, self.segments = Graph(), list[Callable[..., Any]](), list[Segment]()
+        self._helpers = self.graph.placeholder("helpers")  # FX's code can name no other object
+        self._places = {node: place for place, node in enumerate(partition.graph.nodes)}
+        self._copies = {node: self.graph.node_copy(node) for node in partition.graph.find_nodes(op="placeholder")}
+
+        output, stages = partition.graph.output_node(), dict[int, list[Node]]()
+        self._leaving, self._exact = set(partition.bases(output)), set[Node]()
+        for node in output.all_input_nodes:
+            if node in partition.visible or node in partition.views:
+                self._exact.add(partition.views.get(node, node))
+        for node, stage in partition.stages.items():
+            stages.setdefault(stage, []).append(node)
+            self._leaving.update(base for base in partition.bases(node) if partition.stages[base] != stage)
+            self._exact.update(() if partition.is_ours(node) else partition.bases(node))
+
+        for stage, nodes in sorted(stages.items()):
+            if stage % 2:
+                self._add_segment(nodes)
+            else:
+                self._add_to_torch(node for node in nodes if node.op != "placeholder")
+        self._add_to_torch([output])
+
+    def _add_to_torch(self, nodes: Iterable[Node]) -> None:
+        for node in nodes:
+            for item in self._with_views([node]):
+                if item not in self._copies:
+                    self._copies[item] = self.graph.node_copy(item, self._for_torch)
+
+    def _for_torch(self, node: Node) -> Node:
+        if node in self.partition.formulas and node not in self._copies:
+            dim = self.partition.sizes.dim(node.meta["val"])
+            names = sorted(symbols([dim]))
+            self._copies[node] = self._call(functools.partial(_evaluated, dim, names), *map(self._size, names))
+        if node in self.loose:
+            self._copies[node] = self._call(functools.partial(laid_out, self.loose.pop(node)), self._copies[node])
+        return self._copies[node]
+
+    def _add_segment(self, own: list[Node]) -> None:
+        partition, members = self.partition, set(own)
+        nodes, outputs = self._with_views(own), [node for node in own if node in self._leaving]
+        if not outputs:
+            return
+        operands = dict.fromkeys(base for node in own for base in partition.bases(node) if base not in members)
+        weights = [node for node in operands if node in self.weights and _can_be_packed(node)]
+        inputs = [node for node in operands if node not in self.weights or not _can_be_packed(node)]
+        names = sorted(self._symbols([*nodes, *(item for node in nodes for item in node.all_input_nodes)]))
+        exact = [node in self._exact for node in outputs]
+        segment = Segment(nodes, inputs, weights, names, dict(zip(outputs, exact)), partition.sizes, partition.device)
+        self.segments.append(segment)
+        given = [[self._copies[node] for node in part] for part in (inputs, weights)]
+        results = self._call(segment, *given, [*map(self._size, segment.symbols)])
+        self._copies |= {node: self.graph.call_function(getitem, (results, n)) for n, node in enumerate(outputs)}
+
+    def _with_views(self, nodes: list[Node]) -> list[Node]:
+        """And the views that they read, in the graph's order."""
+        found, waiting = set(nodes), list(nodes)
+        while waiting:
+            views = [item for item in waiting.pop().all_input_nodes if item in self.partition.views]
+            waiting += [view for view in views if view not in found]
+            found.update(views)
+        return sorted(found, key=self._places.__getitem__)
+
+    def _symbols(self, nodes: list[Node]) -> set[Symbol]:
+        values, sizes = tree_leaves([node.meta.get("val") for node in nodes]), self.partition.sizes
+        found = [size for value in values for size in (value.shape if isinstance(value, torch.Tensor) else [value])]
+        return symbols(sizes.dim(size) for size in found if sizes.is_dim(size))
+
+    def _size(self, symbol: Symbol) -> Node:
+        node, axis = self.partition.sizes.sources[symbol]
+        return self._copies[node] if axis is None else self.graph.call_method("size", (self._copies[node], axis))
+
+    def _call(self, helper: Callable[..., Any], *arguments: Any) -> Node:
+        self.helpers.append(helper)
+        found = self.graph.call_function(getitem, (self._helpers, len(self.helpers) - 1))
+        return self.graph.call_method("__call__", (found, *arguments))
+
+
+def _evaluated(dim: Dim, names: list[Symbol], *sizes: int) -> int:
+    return evaluate(dim, dict(zip(names, sizes)))
+
+
+def _can_be_packed(node: Node) -> bool:
+    """A GPU reads weights where they lie, which saves its memory a copy."""
+    value = node.meta.get("val")
+    return isinstance(value, torch.Tensor) and value.is_cpu and all(isinstance(size, int) for size in value.shape)

@@ -1,0 +1,88 @@
+"""From a graph of Dynamo's to a function. Torch differentiates it and takes out its writes in place."""
+
+import functools
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch._dynamo.backends.common import aot_autograd
+from torch._guards import TracingContext
+from torch.fx import GraphModule, Node
+
+from tilewright.core import verbose
+from tilewright.core.errors import Unsupported, invalid
+from tilewright.torch import report
+from tilewright.torch.assembly import assemble
+from tilewright.torch.decompositions import decompositions
+from tilewright.torch.partition import Partition
+from tilewright.torch.sizes import laid_out, order_of
+
+
+def backend(module: GraphModule, examples: Sequence[Any], mode: str | None = None, options: Any = None) -> Any:
+    """`options={"pack_weights": False}` reads the weights anew at every call."""
+    if mode is not None:
+        raise invalid("torch.compile: mode", "none, since the modes are Inductor's", mode)
+    settings = {"pack_weights": True} | (options or {})
+    if settings.keys() != {"pack_weights"} or not isinstance(settings["pack_weights"], bool):
+        raise invalid("torch.compile: options", '{"pack_weights": True or False}', options)
+    forward = functools.partial(_forward, packs=settings["pack_weights"])
+    return aot_autograd(
+        inference_compiler=functools.partial(forward, is_training=False),
+        fw_compiler=functools.partial(forward, is_training=True),
+        bw_compiler=_backward,
+        decompositions=decompositions(),
+    )(module, examples)
+
+
+def _forward(module: GraphModule, _: Sequence[Any], packs: bool, is_training: bool) -> "CompiledGraph":
+    facts, inputs = TracingContext.get().fw_metadata, module.graph.find_nodes(op="placeholder")
+    assert facts is not None
+    steady = [
+        inputs[number]
+        for number in facts.static_input_indices
+        if not facts.input_info[number].mutates_data and not (is_training and facts.input_info[number].requires_grad)
+    ]
+    weights = {*steady, *module.graph.find_nodes(op="get_attr")} if packs else set()
+    return CompiledGraph(module, weights, facts.num_forward if is_training else None)
+
+
+def _backward(module: GraphModule, _: Sequence[Any]) -> "CompiledGraph":
+    return CompiledGraph(module, set(), None, is_backward=True)
+
+
+class CompiledGraph:
+    """Outputs after the first `visible` are only kept for the backward graph, so they stay in the layout that suits us.
+
+    That graph in turn gives them torch's layout before one of torch's operators sees them.
+    """
+
+    def __init__(self, module: GraphModule, weights: set[Node], visible: int | None, is_backward: bool = False) -> None:
+        self._boxed_call = True  # it takes one list. Torch's wrappers copy only the instance's attributes.
+        partition = Partition(module.graph, visible)
+        inputs = module.graph.find_nodes(op="placeholder")
+        self._orders = [order_of(node.meta.get("val")) if is_backward else None for node in inputs]
+        self._module, self.left = module, partition.left()
+        loose = {node: order for node, order in zip(inputs, self._orders) if order}
+        self._run: Callable[..., Any]
+        self._run, self.segments = assemble(module, partition, weights, loose)
+        self._say_what_is_left()
+
+    def __call__(self, arguments: list[Any]) -> Any:
+        start = time.perf_counter()
+        try:
+            results = self._run(*arguments)
+        except Unsupported as error:  # from the engine, when a segment was compiled. The graph writes to no input.
+            self._run, self.segments, self.left = self._in_torch, [], [("the whole graph", str(error))]
+            self._say_what_is_left()
+            results = self._run(*arguments)
+        arguments.clear()
+        report.add_graph(self, time.perf_counter() - start)
+        return results
+
+    def _in_torch(self, *arguments: torch.Tensor) -> Any:
+        return self._module(*(laid_out(order, item) if order else item for item, order in zip(arguments, self._orders)))
+
+    def _say_what_is_left(self) -> None:
+        for operator, reason in dict.fromkeys(self.left if verbose.warns("common") else ()):
+            verbose.write("common", "warn", f"torch.compile: {operator} stays with torch: {reason}")

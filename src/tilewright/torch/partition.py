@@ -1,0 +1,101 @@
+"""Sharing a graph's nodes out between torch and as few programs as their order allows."""
+
+from operator import getitem
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+from torch.utils._pytree import tree_leaves
+
+from tilewright.torch.sizes import Sizes
+from tilewright.torch.translation import refusal
+
+_ALIASES = torch.ops.aten.alias.default, torch.ops.aten.detach.default
+
+
+class Partition:
+    """Torch runs the even `stages`, and a program each odd one.
+
+    Two kinds of node have no stage, because whoever needs one works it out: the `sizes`' formulas, and `views`. So a
+    view that leaves a program is torch's own, and shares memory as it would in eager mode.
+    """
+
+    def __init__(self, graph: Graph, visible: int | None) -> None:
+        self.graph, self.sizes = graph, Sizes(graph)
+        self.visible = {item for item in tree_leaves(graph.output_node().args)[:visible] if isinstance(item, Node)}
+        for node in graph.nodes:
+            if node.target in _ALIASES and node not in self.visible:
+                node.replace_all_uses_with(node.args[0])
+                graph.erase_node(node)
+        tensors = [value for node in graph.nodes if isinstance(value := node.meta.get("val"), torch.Tensor)]
+        self.device = next((tensor.device for tensor in tensors if tensor.is_cuda), torch.device("cpu"))
+        self.formulas: set[Node] = set()
+        self.views: dict[Node, Node] = {}  # and what each is a view of, in the end
+        self.stages: dict[Node, int] = {}
+        self._reasons: dict[Node, str] = {}
+        self._place_early()
+        self._delay_ours()
+
+    def is_ours(self, node: Node) -> bool:
+        return self.stages.get(node, 0) % 2 == 1
+
+    def bases(self, node: Node) -> list[Node]:
+        """The nodes with a stage that it reads."""
+        return [self.views.get(item, item) for item in node.all_input_nodes if item not in self.formulas]
+
+    def left(self) -> list[tuple[str, str]]:
+        """The operator of each node that stays with torch, and why. Arithmetic on Python's numbers is not listed."""
+        return [
+            (str(node.target), reason)
+            for node, reason in self._reasons.items()
+            if any(isinstance(value, torch.Tensor) for value in tree_leaves(node.meta.get("val")))
+        ]
+
+    def _place_early(self) -> None:
+        ordered = 0  # the stage of the latest node that draws random numbers or has another effect
+        for node in self.graph.nodes:
+            first: Any = node.args[0] if node.args else None
+            if node.op in ("placeholder", "get_attr"):
+                self.stages[node] = 0
+            elif node.op == "output":
+                continue
+            elif self.sizes.is_dim(node.meta.get("val")):
+                self.formulas.add(node)
+            elif node.target is getitem and first in self.views:
+                self.views[node] = self.views[first]
+            elif node.target is getitem:
+                self.stages[node] = self.stages[first]
+            elif (reason := refusal(node, self.sizes, self.device)) or (self._is_view(node) and self.bases(node)[1:]):
+                self._reasons[node] = reason or "a bound is known only at run time"
+                stage = self._after(node, parity=0)
+                if node.is_impure():
+                    stage = ordered = max(stage, ordered)
+                self.stages[node] = stage
+            elif self._is_view(node):
+                self.views[node] = self.views.get(first, first)
+            else:
+                self.stages[node] = self._after(node, parity=1)
+
+    def _after(self, node: Node, parity: int) -> int:
+        stage = max((self.stages[base] for base in self.bases(node)), default=0)
+        return stage + (stage % 2 != parity)
+
+    def _delay_ours(self) -> None:
+        """Next to its first reader, a mask or a cast of weights is fused or folded, and does not pass through torch."""
+        last = max(self.stages.values(), default=0) | 1
+        last -= 2 * (last > 1 and last not in self.stages.values())
+        needed_by: dict[Node, int] = {}
+        for node in reversed(self.stages):
+            if self.is_ours(node) and node.target is not getitem:
+                self.stages[node] = needed_by.get(node, last)
+            is_part = self.is_ours(node) and node.target is getitem
+            stage = needed_by.get(node, last) if is_part else self.stages[node]
+            for base in self.bases(node):
+                needed_by[base] = min(needed_by.get(base, last), stage - (stage % 2 == 0))
+        for node in self.stages:
+            if node.target is getitem:
+                self.stages[node] = self.stages[node.all_input_nodes[0]]
+
+    @staticmethod
+    def _is_view(node: Node) -> bool:
+        return node.target is torch.ops.aten._unsafe_view.default or bool(getattr(node.target, "is_view", False))
