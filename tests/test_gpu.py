@@ -178,6 +178,13 @@ def test_a_graph_with_constants(torch, whole):
     assert torch.equal(tw.graph.Graph(ops, engine="cuda").compile()(x, w), (x @ w).relu())
 
 
+def test_winograd(torch):
+    x, w = torch.randn(3, 64, 30, 27, device="cuda"), torch.randn(48, 64, 3, 3, device="cuda")
+    program = tw.compile(lambda x: tw.conv(x, w, padding=1, algorithm="winograd"), x)
+    assert "Winograd F(" in program.explain()
+    assert_near(program(x), torch.nn.functional.conv2d(x.double(), w.double(), padding=1), 2e-5)
+
+
 def test_tiles_are_tuned_once(torch, whole, monkeypatch):
     from tilewright.gpu import tuning
 

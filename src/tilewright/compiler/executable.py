@@ -52,7 +52,9 @@ class Executable:
 
     def records(self) -> tuple[KernelRecord, ...]:
         return tuple(
-            KernelRecord(kernel.name, kernel.ops, launch.codes[0].isa.name, functools.partial(_assembly, launch.codes))
+            KernelRecord(
+                kernel.name, kernel.ops, launch.codes[0].isa.name, [*dict.fromkeys(launch.codes)], jit.assembly
+            )
             for kernel, launch in zip(self.kernels, self.launches)
         )
 
@@ -110,7 +112,3 @@ class Executable:
         function, tasks, first, cycles = call(0)  # two records give all the others
         start, second = np.array([first, call(1).record], np.int64)
         return [Call(function, tasks, record, cycles) for record in start + np.outer(range(count), second - start)]
-
-
-def _assembly(codes: Sequence[jit.Code]) -> str:
-    return "\n".join(map(jit.assembly, dict.fromkeys(codes)))

@@ -69,7 +69,7 @@ class GpuExecutable:
     def records(self) -> tuple[KernelRecord, ...]:
         target = self.gpu.target
         return tuple(
-            KernelRecord(kernel.name, kernel.ops, target.name, functools.partial(assembly, source, target))
+            KernelRecord(kernel.name, kernel.ops, target.name, [source], functools.partial(assembly, target=target))
             for kernel, source in zip(self.kernels, self._sources)
         )
 

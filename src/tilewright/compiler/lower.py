@@ -39,6 +39,7 @@ def lower(graph: Graph, wishes: Wishes) -> Plan:
     captured = {value: View.new(desc_of(data, "constant")) for value, data in graph.constants.items()}
     views |= captured
     lowering.movable |= captured.keys()
+    lowering.steady |= captured.keys()
 
     aliases = Aliases(graph.nodes)
     overwritten = _lower_nodes(graph, lowering, aliases)

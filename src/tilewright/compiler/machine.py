@@ -17,7 +17,11 @@ class KernelRecord:
     name: str
     ops: tuple[str, ...]
     isa: str
-    asm: Callable[[], str] = field(repr=False)
+    _codes: Sequence[Any] = field(repr=False)
+    _assembly: Callable[[Any], str] = field(repr=False)
+
+    def asm(self) -> str:
+        return "\n".join(map(self._assembly, self._codes))
 
 
 class Bound(Protocol):

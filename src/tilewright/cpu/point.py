@@ -47,6 +47,9 @@ class Point:
         if self.axis is None and mask is not None:
             with e.when(mask):
                 e.store(pointer, value)
+        elif mask is not None and not mask.lanes and step.known == 1 and not pointer.lanes:
+            with e.when(mask):
+                e.store(pointer, value.splat(self.lanes))
         elif self.axis is None or (step.known == 1 and not pointer.lanes):
             e.store(pointer, value.splat(self.lanes), mask)
         elif mask is None:

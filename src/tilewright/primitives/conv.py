@@ -8,6 +8,8 @@ from typing import Any
 
 from tilewright.core.dims import Dim, Shape, ceil_div, is_static
 from tilewright.core.errors import Unsupported
+from tilewright.kernels.formula import loop
+from tilewright.primitives import winograd
 from tilewright.primitives.checks import Checker
 from tilewright.primitives.conv_weights import ConvWeights
 from tilewright.primitives.convolution import Convolution, Pass
@@ -35,11 +37,14 @@ class Conv(Convolution):
         return a[0], b[0], *self.check_window(ask, "weights", b[2:])
 
     def lower(self, plan: Lowering) -> None:
-        if self.algorithm == "winograd":
-            plan.notes.append("conv: Winograd was asked for, and direct convolution runs")
         plan.prefer(self.src, self.channels_last)
         dst = plan.result(like=[self.src])
-        before = (pair[0] for pair in self.padding)
+        before = [pair[0] for pair in self.padding]
+        if tiling := winograd.tiling_for(self, plan, dst, self.algorithm):
+            winograd.convolve(self, plan, dst, tiling, before, plan.read(self.weights))
+            return
+        if self.algorithm == "winograd":
+            plan.notes.append("conv: Winograd was asked for, and direct convolution runs")
         self.convolve(
             plan, dst, [*map(Pass, dst.shape[2:], self.weights.shape[2:], self.stride, self.dilation, before)]
         )
@@ -48,6 +53,7 @@ class Conv(Convolution):
         if not is_static(*itertools.chain(*self.padding)):
             raise Unsupported('vjp: conv: padding: "same" cannot be differentiated with a stride and run-time sizes')
         data = Deconv(src=diff, weights=self.weights, bias=None, size=self.spatial, **_window(self, self.padding))
+        data.algorithm = self.algorithm
         return _gradients(self, tape, diff, data, (self.src, diff), self.padding)
 
 
@@ -58,6 +64,7 @@ class Deconv(Convolution):
     name = "deconv"
     output_padding: Any = 0
     size: Shape | None = None
+    algorithm: str = "direct"  # of the convolution whose gradient it is
 
     def check(self, ask: Checker) -> Shape:
         a, b = self.src.shape, self.check_weights(ask, "inputs, outputs / groups")
@@ -82,6 +89,10 @@ class Deconv(Convolution):
     def lower(self, plan: Lowering) -> None:
         plan.prefer(self.src, self.channels_last)
         dst = plan.result(like=[self.src])
+        if tiling := winograd.tiling_for(self, plan, dst, self.algorithm):
+            flipped = plan.read_at(self.weights, [loop(1), loop(0), loop(2) * -1 + 2, loop(3) * -1 + 2])
+            winograd.convolve(self, plan, dst, tiling, [2 - before for before, _ in self.padding], flipped)
+            return
         for passes in itertools.product(*(self._phases(n, size) for n, size in enumerate(dst.shape[2:]))):
             self.convolve(plan, dst, passes, is_transposed=True)
 
@@ -89,7 +100,7 @@ class Deconv(Convolution):
         sizes = tape.result.shape[2:]  # `diff` may call them by other run-time names
         extents = zip(self.spatial, sizes, self.weights.shape[2:], self.stride, self.dilation, self.padding)
         padding = tuple((p[0], (n - 1) * s + (k - 1) * d + 1 - p[0] - size) for n, size, k, s, d, p in extents)
-        data = Conv(src=diff, weights=self.weights, bias=None, algorithm="auto", **_window(self, padding))
+        data = Conv(src=diff, weights=self.weights, bias=None, algorithm=self.algorithm, **_window(self, padding))
         return _gradients(self, tape, diff, data, (diff, self.src), padding)
 
     def _phases(self, axis: int, size: Dim) -> Iterator[Pass]:

@@ -50,6 +50,7 @@ class Lowering:
         self.kernels: list[Kernel] = []
         self.views: dict[Value, View] = {}
         self.movable: set[Value] = set()  # constants that nothing has read yet, so any layout will do
+        self.steady: set[Value] = set()  # constants, and what is computed from them alone
         self.unused: set[Value] = set()  # results that nothing reads
         self.notes: list[str] = []
         self.workspaces: dict[Any, Any] = {}  # scratch memory that a forward pass leaves for its backward pass
@@ -58,6 +59,8 @@ class Lowering:
     def lower(self, node: Node) -> None:
         self.node, self._may_overwrite = node, node.in_place
         self.real = F64 if node.result.is_weak or node.has_f64 else F32
+        if not node.in_place and self.steady.issuperset(leaves(node.operation).values()):
+            self.steady.add(node.result)
         start, before = len(self.kernels), (dict(self.views), set(self.movable)) if node.in_place else None
         node.operation.lower(self)
         if before and any(kernel.overwrites_its_input() for kernel in self.kernels[start:]):

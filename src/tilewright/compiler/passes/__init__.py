@@ -14,6 +14,7 @@ from tilewright.compiler.passes.flow import Flow
 from tilewright.compiler.passes.folding import mark_constants
 from tilewright.compiler.passes.inline import inline, inline_generators, inline_into_passes
 from tilewright.compiler.passes.layouts import choose_layouts
+from tilewright.compiler.passes.post_ops import make_post_ops
 from tilewright.compiler.passes.quantized import keep_quantized
 from tilewright.compiler.passes.renaming import rename_updates
 from tilewright.compiler.passes.reuse import reuse_buffers
@@ -27,6 +28,7 @@ ON_RECORDS: list[Callable[[Graph], Graph]] = [
     recognise_attention,
     keep_quantized,
     fold_batch_norms,
+    make_post_ops,
     choose_layouts,
 ]
 # For the rest. These see only loops, formulas and index maps, so they serve every primitive and every engine.

@@ -1,0 +1,207 @@
+"""A 3x3 convolution of stride 1 by Winograd's method, which needs a quarter of the products at best.
+
+The image is cut into tiles. A Map transforms each, a Contract multiplies at each of a tile's points, and a Map transforms
+back. Those three are repeated over blocks of tiles, so that what passes between them stays in the cache.
+"""
+
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tilewright.core.desc import Desc
+from tilewright.core.dims import Dim, Shape, ceil_div, evaluate, is_static, product, variable
+from tilewright.core.dtypes import F32
+from tilewright.kernels.formula import Affine, Expr, axes_of, index, loop, only_where, reindex, rewrite, size, total
+from tilewright.kernels.plan import Contract, Dot, Fold, Map, Store, moved
+from tilewright.kernels.repeat import STEP, repeated
+from tilewright.kernels.view import View
+from tilewright.primitives import spreading, winograd_points
+from tilewright.primitives.convolution import Convolution
+from tilewright.primitives.graph import Value, stored
+from tilewright.primitives.lowering import Lowering
+from tilewright.primitives.winograd_points import along_both
+
+BLOCK_ELEMENTS = 1 << 20  # between the kernels of one block
+LEAST_CHANNELS = 32  # with fewer, the transforms take longer than the products that they save
+LEAST_TILES = 64  # in a block, which reads all the weights
+_PADDING = 16  # elements, which spread the tiles over the cache's sets
+
+# Costs, in multiply-adds: for each transformed element, for each transformed weight, and of reading a weight from memory.
+_TRANSFORM, _WEIGHT_TRANSFORM, _STREAMING = 16, 20, 9
+
+
+class Tiling(NamedTuple):
+    """Tiles of `size` by `size` results. A block has `images` by `rows` by `columns` of them."""
+
+    size: int
+    images: Dim
+    rows: Dim
+    columns: Dim
+    blocks: Dim
+    per_image: Dim  # blocks
+
+    @staticmethod
+    def of(size: int, shape: Shape, inputs: int) -> "Tiling":
+        images, outputs, (rows, columns) = shape[0], evaluate(shape[1]), (ceil_div(n, size) for n in shape[2:])
+        most = max(BLOCK_ELEMENTS // ((size + 2) ** 2 * (inputs + outputs)), LEAST_TILES)
+        if not is_static(rows, columns) or rows * columns > most:
+            band = max(most // max(evaluate(columns), 1), 1)
+            band = ceil_div(rows, ceil_div(rows, band)) if isinstance(rows, int) else min(band, 4)
+            return Tiling(size, 1, band, columns, images * ceil_div(rows, band), ceil_div(rows, band))
+        group = ceil_div(images, ceil_div(images, most // (rows * columns))) if isinstance(images, int) else 1
+        return Tiling(size, group, rows, columns, ceil_div(images, group), 1)
+
+    @property
+    def tiles(self) -> Dim:
+        return product([self.images, self.rows, self.columns])
+
+    def cost(self, inputs: int, outputs: int, has_steady_weights: bool) -> int:
+        tiles, weights = evaluate(self.tiles), inputs * outputs
+        block = max(tiles, _STREAMING) * weights + tiles * (inputs + outputs) * _TRANSFORM
+        return (self.size + 2) ** 2 * (
+            evaluate(self.blocks) * block + weights * _WEIGHT_TRANSFORM * (not has_steady_weights)
+        )
+
+
+def applies(op: Convolution, algorithm: str) -> bool:
+    src, weights = op.src, op.weights
+    if algorithm == "direct" or not (isinstance(src, Value) and isinstance(weights, Value)):
+        return False
+    is_plain = (weights.shape[2:], op.stride, op.dilation, op.groups) == ((3, 3), (1, 1), (1, 1), 1)
+    is_wide = min(map(evaluate, weights.shape[:2])) >= (1 if algorithm == "winograd" else LEAST_CHANNELS)
+    return is_plain and is_wide and src.dtype is weights.dtype is F32 and 0 not in src.shape
+
+
+def tiling_for(op: Convolution, plan: Lowering, dst: View, algorithm: str) -> Tiling | None:
+    """None where it does not apply, or where it was not asked for and would not clearly win."""
+    if not applies(op, algorithm) or plan.real is not F32 or 0 in dst.shape:
+        return None
+    if plan.view(stored(op.src)).buffer is dst.buffer:  # a later block would read what an earlier one has written
+        return None
+    inputs, outputs, is_steady = evaluate(op.src.shape[1]), evaluate(dst.shape[1]), op.weights in plan.steady
+    tilings = (Tiling.of(size, dst.shape, inputs) for size in winograd_points.POINTS)
+    cost, best = min(
+        ((tiling.cost(inputs, outputs, is_steady), tiling) for tiling in tilings), key=lambda pair: pair[0]
+    )
+    direct = 9 * inputs * evaluate(product(dst.shape))
+    may_win = not plan.wishes.reads_any_stride and plan.float_dot(op.fpmath, op.src).a is F32
+    return best if algorithm == "winograd" or (may_win and 1.2 * cost < direct) else None
+
+
+def convolve(op: Convolution, plan: Lowering, dst: View, tiling: Tiling, before: Sequence[Dim], weights: Expr) -> None:
+    """`weights` is a formula of the output channel, the input channel and the two taps."""
+    inputs, outputs, points = op.src.shape[1], dst.shape[1], (tiling.size + 2) ** 2
+    source = spreading.read_channels_last(plan, op.src)
+    filters = _transformed_weights(plan, weights, tiling.size, inputs, outputs)
+    order = spreading.channels_last(4)
+    sums = dst if spreading.has_channels_last(dst) else View.new(Desc.dense(dst.shape, F32, order))
+
+    def finished(value: Expr) -> tuple[Store, ...]:
+        biased = value if op.bias is None else value + plan.read_at(op.bias, [loop(1)]).to(F32)
+        return op.finish(plan, dst, biased)
+
+    stores = finished(total(F32)) if sums is dst else (sums.write(total(F32)),)
+    start, block = len(plan.kernels), _Block(tiling, dst.shape)
+    tiles, products = (_between(points, tiling.tiles, channels) for channels in (inputs, outputs))
+    plan.add(Map(sizes=block.sizes(inputs), stores=block.into(tiles, source, op.src.shape, before)))
+    a, b = (
+        reindex([tiles.element()], [loop(0), loop(1), loop(3)])[0],
+        reindex([filters], [loop(0), loop(3), loop(2)])[0],
+    )
+    folds, sizes = (Fold.of_products(Dot(F32, F32, F32), a, b),), (*products.shape, inputs)
+    plan.add(Contract(sizes=sizes, batches=1, reduced=1, folds=folds, stores=(products.write(total(F32)),)))
+    plan.add(Map(sizes=block.sizes(outputs), stores=block.out_of(products, stores)))
+    if tiling.blocks != 1:
+        plan.kernels[start:] = repeated(plan.kernels[start:], tiling.blocks)
+    if sums is not dst:
+        plan.add(Map(sizes=dst.shape, stores=finished(sums.read())))
+    plan.notes.append(f"{op.name}: Winograd F({tiling.size}x{tiling.size}, 3x3) runs")
+
+
+def _transformed_weights(plan: Lowering, weights: Expr, size: int, inputs: Dim, outputs: Dim) -> Expr:
+    """As a formula of the point, the input channel and the output channel."""
+    width = plan.wishes.width(F32, evaluate(outputs))
+    view = plan.scratch(Desc.dense(((size + 2) ** 2, inputs, outputs), F32, (0, 2, 1), ((2, width),) * (width > 1)))
+    taps = [[reindex([weights], [loop(1), loop(0), _at(i), _at(j)])[0] for j in range(3)] for i in range(3)]
+    values = itertools.chain(*along_both(functools.partial(winograd_points.of_weights, size), taps))
+    places = (reindex([view.element()], [_at(point), loop(0), loop(1)])[0] for point in itertools.count())
+    plan.add(Map(sizes=(inputs, outputs), stores=tuple(map(Store, places, values))))
+    return view.element()
+
+
+def _between(points: int, tiles: Dim, channels: Dim) -> View:
+    """A tile's points lie together, so the transforms read and write in one run."""
+    return View.new(Desc.of((points, tiles, channels), F32, (channels, points * channels + _PADDING, 1)))
+
+
+def _at(position: int) -> Affine:
+    return Affine((), position)
+
+
+class _Block:
+    """The loops of both transforms: image, row and column of tiles, then the channel."""
+
+    def __init__(self, tiling: Tiling, shape: Shape) -> None:
+        self.tiling, self.shape = tiling, shape
+        step = 0 if tiling.blocks == 1 else variable(STEP)
+        self.image = loop(0) + step // tiling.per_image * tiling.images
+        self.corner = (loop(1) + step % tiling.per_image * tiling.rows) * tiling.size, loop(2) * tiling.size
+        self.tile = (index(0) * size(tiling.rows) + index(1)) * size(tiling.columns) + index(2)
+        # How far the tiles may reach on the result's axes.
+        covered = tiling.blocks // tiling.per_image * tiling.images, tiling.per_image * tiling.rows * tiling.size
+        self.reach = (*covered, tiling.columns * tiling.size)
+
+    def sizes(self, channels: Dim) -> Shape:
+        return self.tiling.images, self.tiling.rows, self.tiling.columns, channels
+
+    def into(self, tiles: View, source: Expr, shape: Shape, before: Sequence[Dim]) -> tuple[Store, ...]:
+        """What lies outside the source is read at its edge, and replaced by 0."""
+        image, side = self.image.formula.minimum(size(shape[0] - 1)), range(self.tiling.size + 2)
+
+        def line(axis: int, offset: int) -> tuple[Expr, list[Expr]]:
+            position, extent = (self.corner[axis] + (offset - before[axis])).formula, shape[2 + axis]
+            last = self.reach[1 + axis] - self.tiling.size + offset - before[axis]
+            is_inside = _is_below(before[axis], offset + 1) and _is_below(last, extent)
+            clamped = position if is_inside else position.clamp(0, size(extent - 1))
+            return clamped, [clamped.eq(position)] * (not is_inside)
+
+        def element(row: int, column: int) -> Expr:
+            (y, down), (x, across) = line(0, row), line(1, column)
+            [value] = reindex([source], [image, loop(3), y, x])
+            return functools.reduce(Expr.__and__, down + across).select(value, 0) if down + across else value
+
+        square = [[element(row, column) for column in side] for row in side]
+        return tuple(map(Store, self._points(tiles), itertools.chain(*along_both(winograd_points.of_source, square))))
+
+    def out_of(self, products: View, stores: Sequence[Store]) -> tuple[Store, ...]:
+        """`stores` are of the result's axes, with a total for the sum."""
+        points, side = self._points(products), self.tiling.size + 2
+        square = along_both(winograd_points.of_products, [points[row * side :][:side] for row in range(side)])
+        found = []
+        for row, column in itertools.product(range(self.tiling.size), repeat=2):
+            at = self.image, self.corner[0] + row, self.corner[1] + column
+            short = 1, self.tiling.size - row, self.tiling.size - column
+            edges = zip(at, self.reach, short, (self.shape[0], *self.shape[2:]))
+            limits = [position.formula < size(n) for position, reach, gap, n in edges if not _is_below(reach - gap, n)]
+            for store in moved(stores, [at[0], loop(3), *at[1:]]):
+                place, value = rewrite(store, functools.partial(_guarded, limits, store.place))
+                found.append(Store(place, *rewrite([value], given={total(F32): square[row][column]})))
+        return tuple(found)
+
+    def _points(self, view: View) -> list[Expr]:
+        return [
+            reindex([view.element()], [_at(point), self.tile, loop(3)])[0] for point in range(evaluate(view.shape[0]))
+        ]
+
+
+def _is_below(low: Dim, high: Dim) -> bool:
+    """Provably."""
+    gap = high - low
+    return isinstance(gap, int) and gap > 0
+
+
+def _guarded(limits: Sequence[Expr], place: Expr, node: Expr) -> Expr:
+    """For a result that may lie beyond the edge. What is read for each channel exists anyway."""
+    is_exposed = node.op == "load" and (node is place or axes_of(node) - {3} or node.detail.offset != 0)
+    return functools.reduce(only_where, limits, node) if is_exposed else node
