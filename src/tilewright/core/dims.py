@@ -44,18 +44,22 @@ def _terms(dim: Dim) -> Mapping[_Product, int]:
 
 
 def _sum(terms: Iterable[tuple[_Product, int]]) -> Dim:
-    total: Counter[_Product] = Counter()
+    total: dict[_Product, int] = {}
     for product, factor in terms:
-        total[product] += factor
+        total[product] = total.get(product, 0) + factor
     kept = {product: factor for product, factor in total.items() if factor}
     return Symbolic(kept) if any(kept) else kept.get((), 0)
 
 
 def _add(a: Dim, b: Dim) -> Dim:
+    if type(b) is int and not b:
+        return a
     return _sum([*_terms(a).items(), *_terms(b).items()])
 
 
 def _multiply(a: Dim, b: Dim) -> Dim:
+    if type(b) is int:
+        return a if b == 1 else _sum((product, factor * b) for product, factor in _terms(a).items())
     return _sum((tuple(sorted(p + q, key=repr)), f * g) for p, f in _terms(a).items() for q, g in _terms(b).items())
 
 
@@ -63,6 +67,8 @@ def _divide(a: Dim, b: Dim) -> Dim:
     """Takes out what divides exactly, so that equal sizes reached by different routes compare equal."""
     if a == b:
         return 1
+    if type(b) is int and b == 1:
+        return a
     quotient: Dim = 0
     if len(_terms(b)) == 1 and b != 0:
         [(divisor, scale)] = _terms(b).items()
