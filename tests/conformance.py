@@ -18,7 +18,6 @@ from typing import NamedTuple
 
 from benchmarks.peers import ROOT
 from benchmarks.report import CLOSING, OPENING, table
-
 from tilewright.bench.runner import Status
 from tilewright.bench.script import Script
 

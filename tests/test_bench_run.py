@@ -23,7 +23,9 @@ def plant(monkeypatch, fault):
     compile_ = tw.compile
 
     def faulty(function, *inputs, engine=None):
-        return compile_(function if engine else lambda *args: fault(function(*args)), *inputs, engine=engine)
+        return compile_(
+            function if engine == "reference" else lambda *args: fault(function(*args)), *inputs, engine=engine
+        )
 
     monkeypatch.setattr(tw, "compile", faulty)
 
@@ -93,7 +95,7 @@ def test_problems_pass(command):
         ("--softmax --ddt=bf16 --inplace=true 4x4", "SKIPPED (in place", {"skipped"}, 0),
         ("--eltwise --impl=no_such_kernel 4x4", "SKIPPED (--impl", {"skipped"}, 0),
         ("--matmul --attr-post-ops=linear:0:0 4x4:4x4", "MISTRUSTED (100% zeros)", {"mistrusted"}, 0),
-        ("--engine=gpu --eltwise 4x4", "UNIMPLEMENTED (the GPU", {"unimplemented", "failed"}, 1),
+        ("--engine=gpu:99 --eltwise 4x4", "UNIMPLEMENTED (", {"unimplemented", "failed"}, 1),
         ("--matmul --attr-scales=src:mx:e8m0:1x2 4x4:4x4", "SKIPPED (only dst's", {"skipped"}, 0),
         ("--matmul --grouped=0:2:1+1 3x4:2x4x5", "INVALID_ARGUMENTS (matmul", {"invalid_arguments", "failed"}, 1),
         ("--matmul 2x3:4x5", "INVALID_ARGUMENTS (matmul", {"invalid_arguments", "failed"}, 1),

@@ -9,8 +9,10 @@ from tilewright.bench import values
 from tilewright.bench.values import Shape, boolean, choice, dtype, fields, integer, natural, real, tag
 
 Mask = int | str  # bits, or a policy whose bits depend on the tensor
-POLICIES = {"common": 0, "host_scalar": 0, "per_oc": 2, "per_ocic": 3, "per_dim_01": 3}
-POLICIES |= {f"per_dim_{axis}": 1 << axis for axis in range(4)} | dict.fromkeys(["per_tensor", "mx", "dynamic_fp"], -1)
+_POLICIES = {"common": 0, "host_scalar": 0, "per_oc": 2, "per_ocic": 3, "per_tensor": -1, "mx": -1, "dynamic_fp": -1}
+_POLICIES |= {
+    f"per_dim_{axes}": sum(1 << int(axis) for axis in axes) for axes in ("0", "1", "2", "3", "01", "03", "23", "023")
+}
 
 # How many of alpha and beta each algorithm reads.
 ELTWISE = {
@@ -33,7 +35,7 @@ BINARY = "add sub mul div min max eq ne lt le gt ge select"
 eltwise_algorithm = values.lookup(_ELTWISE_NAMES, "eltwise_")
 binary_algorithm = choice(BINARY, "binary_")
 _post_op_kind = values.lookup(_ELTWISE_NAMES | {name: name for name in f"{BINARY} sum prelu dw".split()})
-_policy = choice(" ".join(POLICIES))
+_policy = choice(" ".join(_POLICIES))
 
 
 @dataclass(frozen=True)
@@ -67,13 +69,17 @@ def mask(text: str) -> Mask:
     return natural(text) if text[:1].isdigit() else _policy(text)
 
 
+def bits_of(mask: Mask) -> int:
+    return _POLICIES[mask] if isinstance(mask, str) else mask
+
+
 def _entries(text: str) -> list[tuple[str, str]]:
     """Each entry's head and the rest. No entry starts with a digit, so `1e+5` stays whole."""
     return [entry.partition(":")[::2] for entry in re.split(r"\+(?![0-9])", text) if text]
 
 
 def _argument(text: str) -> str:
-    if not re.fullmatch(r"src[012]?|wei|dst|diff_(src|wei)|msrc[0-9]+|attr_post_op_dw_(wei|dst)", text):
+    if not re.fullmatch(r"src[012]?|wei|dst|diff_(src|wei|dst)|msrc[0-9]+|attr_post_op_dw_(wei|dst)", text):
         raise ValueError(f"expected an argument such as src, src1, wei or dst, got {text!r}")
     return "src" if text == "src0" else text
 
@@ -86,7 +92,7 @@ def per_argument(default_dtype: str, number: Callable[[str], float]) -> Callable
         bits, value = mask(head), None
         if bits in (0, "common", "host_scalar"):
             head, _, rest = rest.partition(":")
-            value = number(head)
+            value = number(head.removesuffix("*"))  # which once marked a run-time value
         kind, groups = fields(rest, (dtype, default_dtype), (values.sizes, ()))
         if 0 in groups:
             raise ValueError(f"group sizes must be positive, got {text!r}")

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 import tilewright as tw
-from tilewright.bench.attributes import ELTWISE, POLICIES, Dropout, Mask, Operand, PostOp
+from tilewright.bench.attributes import ELTWISE, Dropout, Mask, Operand, PostOp, bits_of
 from tilewright.bench.check import EPSILON, Tolerance, epsilon
 from tilewright.bench.data import Fill, Tensor, among, limits, small
 from tilewright.bench.problem import Problem, Senseless
@@ -48,6 +48,7 @@ class Computation:
             if op.kind == "dw":
                 self._add_depthwise(*op.parameters)
             self._add_post_op(f"post{index}", op)
+        self.reads_dst = any(op.kind == "sum" for op in self.post_ops)
         self.out = self._destination()
         self.written = list(self.case.extras)
         self.tensors |= {name: tensor for name, (tensor, _) in self.case.extras.items()}
@@ -140,7 +141,7 @@ class Computation:
             if (src.shape, src.dtype) != (dst.shape, dst.dtype) or not (dst.any_layout or dst.desc() == src.desc()):
                 raise Senseless("in place, src and dst need one shape, type and layout")
             return name
-        if dst.any_layout and not any(op.kind == "sum" for op in self.post_ops):
+        if dst.any_layout and not self.reads_dst:
             return None
         self.tensors["dst"] = dst
         return "dst"
@@ -230,7 +231,7 @@ class Computation:
 
 
 def _derive(parent: Tensor, operand: Operand, fill: Fill, special: Mapping[Mask, int]) -> Tensor:
-    mask = special.get(operand.mask, POLICIES[operand.mask] if isinstance(operand.mask, str) else operand.mask)
+    mask = special.get(operand.mask, bits_of(operand.mask))
     if any(size % group for size, group in zip(parent.shape[::-1], operand.groups[::-1])):
         raise Senseless(f"groups of {operand.groups} do not divide {parent.shape}")
     shape, hidden = parent.along(mask, operand.groups)

@@ -90,6 +90,11 @@ class Tensor:
         """Whether the layout is the library's to choose. Run-time dimensions leave it row-major."""
         return self.tag in ("any", "undef") and not self.strides and not self.hidden
 
+    @property
+    def nbytes(self) -> int:
+        """Of its values, without padding or indices."""
+        return math.ceil(math.prod(self.shape) * (self.density if self.encoding else 1) * limits(self.dtype).bits / 8)
+
     def desc(self, *, symbolic: bool = False) -> tw.Desc:
         shape = self.stored or self.shape
         sizes = tuple(self.hidden.get(axis, size) for axis, size in enumerate(shape)) if symbolic else shape

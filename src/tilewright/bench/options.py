@@ -2,7 +2,7 @@
 
 import re
 
-from tilewright.bench import attributes, timing, values
+from tilewright.bench import attributes, perf, values
 from tilewright.bench.problem import Option
 from tilewright.bench.values import boolean, choice, natural, positive
 
@@ -32,7 +32,7 @@ GLOBAL = {
     "repeats-per-prb": Option(positive, "1", product=False),
     "max-ms-per-prb": Option(values.real, "3000", product=False),
     "fix-times-per-prb": Option(natural, "0", product=False),
-    "perf-template": Option(timing.template, "def", product=False),
+    "perf-template": Option(perf.template, "def", product=False),
     "global-impl": Option(values.words, product=False),
     "global-skip-impl": Option(values.words, product=False),
 }

@@ -30,6 +30,7 @@ class Option:
     default_text: str = ""
     product: bool = True  # commas separate alternatives
     needs: str | None = None  # an option without which this one is not iterated
+    displaces: str | None = None  # an option that a new value of this one sets back to its default
     update: Literal["replace", "unless empty", "append"] = "replace"  # what a new value does to the old
 
     @cached_property
@@ -78,6 +79,10 @@ class Problem:
     name: str
     line: str  # the arguments that reproduce it
     texts: Mapping[str, str]  # the options as they were written
+
+    @property
+    def is_checked(self) -> bool:
+        return self["mode"] not in ("R", "F", "B") and "M" not in self["mode-modifier"]
 
     def __getitem__(self, option: str) -> Any:
         return self.options[option]

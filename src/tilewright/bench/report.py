@@ -4,9 +4,9 @@ import time
 from collections import Counter
 from collections.abc import Callable
 
+from tilewright.bench.perf import perf_line
 from tilewright.bench.runner import Status, run
 from tilewright.bench.script import Script
-from tilewright.bench.timing import perf_line
 
 
 def report(script: Script, write: Callable[[str], object]) -> int:

@@ -121,6 +121,8 @@ class Script:
             raise ValueError(f"not an option of --{self._driver.name}{hint}")
         if not equals:
             raise ValueError(f"expected --{name}=VALUE")
+        if other := options[name].displaces:
+            self._state = {**self._state, other: [options[other].default]}
         self._state = {**self._state, name: options[name].read(value, self._state[name])}
 
     def _add_problem(self, text: str) -> None:

@@ -23,17 +23,20 @@ class UsageError(Exception):
 def stream(arguments: Iterable[str]) -> Iterator[Token]:
     """The arguments, each `--batch=FILE` replaced by that file's tokens, and each `--case=FILE` with its folder."""
     folders = [Path()]
+    own: list[Path] = []  # where benchdnn keeps the driver's files, below its own folder
 
     def splice(tokens: Iterable[Token], reading: tuple[Path, ...]) -> Iterator[Token]:
         for token in tokens:
             option, _, name = token.text.partition("=")
+            if token.text == option != "--reset" and option.startswith("--") and not own:  # the driver
+                own.append(Path("inputs", option[2:]))
             if option == "--case":  # oneDNN's files name these from the driver's own folder
                 homes = [home for folder in folders[1:] for home in folder.absolute().parents if home.name == "graph"]
-                token = replace(token, text=f"--case={_find(token, name, folders + homes)}")
+                token = replace(token, text=f"--case={_find(token, name, folders + homes + own)}")
             if option != "--batch":
                 yield token
                 continue
-            path = _find(token, name, folders)
+            path = _find(token, name, folders + own)
             if path.resolve() in reading:
                 raise UsageError(token, "this batch file includes itself")
             if path.parent not in folders:

@@ -19,6 +19,7 @@ from tilewright.bench.drivers import (
     shuffle,
     softmax,
     sum,
+    zeropad,
 )
 from tilewright.bench.graph import driver as graph
 
@@ -28,6 +29,6 @@ DRIVERS = {
         *(conv.DRIVER, conv.DECONV_DRIVER, ip.DRIVER, matmul.DRIVER, brgemm.DRIVER),
         *(pool.DRIVER, resampling.DRIVER, eltwise.DRIVER, prelu.DRIVER, binary.DRIVER, sum.DRIVER),
         *(softmax.DRIVER, reduction.DRIVER, lrn.DRIVER, norms.BATCH_DRIVER, norms.GROUP_DRIVER, norms.LAYER_DRIVER),
-        *(reorder.DRIVER, shuffle.DRIVER, concat.DRIVER, rnn.DRIVER, graph.DRIVER),
+        *(reorder.DRIVER, shuffle.DRIVER, concat.DRIVER, zeropad.DRIVER, rnn.DRIVER, graph.DRIVER),
     )
 }

@@ -4,7 +4,7 @@ from typing import Any
 import tilewright as tw
 from tilewright.bench import attributes, values
 from tilewright.bench.check import EPSILON, Tolerance
-from tilewright.bench.data import Tensor, among, small, uniform
+from tilewright.bench.data import Tensor, among, is_integer, small, uniform
 from tilewright.bench.drivers import common
 from tilewright.bench.problem import Case, Driver, Option, Problem
 from tilewright.bench.shapes import broadcast, dims
@@ -25,7 +25,12 @@ def _select(a: Any, b: Any, condition: Any, **keywords: Any) -> Any:
 def _case(problem: Problem) -> Case:
     algorithm, types = problem["alg"], (*problem["sdt"], problem["ddt"])
     reach = 2 if algorithm in _COMPARISONS else 16  # so that equal pairs occur
-    fills = small(types[0], reach, 0.25), uniform(1, 7) if algorithm == "div" else small(types[1], reach, 0.25), None
+    fills = [small(types[0], reach, 0.25), small(types[1], reach, 0.25), None]
+    is_unsigned = types[2].startswith("u") and algorithm not in _COMPARISONS  # negative results would all be 0
+    if is_unsigned and not types[0].startswith("u"):
+        fills[0] = uniform(-4, 24, 1 if is_integer(types[0]) else 0.25)
+    if is_unsigned or algorithm == "div":
+        fills[1] = uniform(1, 7)
     tags = *problem["stag"], problem["dtag"]
     a, b, dst = (Tensor(*parts) for parts in zip(problem.shape, types, tags, fills, problem["strides"]))
     tolerance = Tolerance(EPSILON, zeros=1 if algorithm in _COMPARISONS else 0.8)

@@ -74,18 +74,41 @@ def _groups(text: str) -> tuple[int, Shape] | None:
     return axis, tuple(map(values.natural, sizes.split("+")))
 
 
+def _ends(sizes: Shape) -> Tensor:
+    return Tensor((len(sizes),), "s32", fill=lambda *_: np.cumsum(sizes))
+
+
+def _column_groups_case(problem: Problem, sizes: Shape) -> Case:
+    """Each group of columns has a source of its own: the transpose of groups of rows."""
+    src_shape, weights_shape, *_ = problem.shape
+    if len(src_shape) != 3 or weights_shape != (src_shape[2], sum(sizes), 1):
+        raise tw.InvalidArgument(f"matmul: expected GxMxK:KxN with N = {sum(sizes)}, got {src_shape}, {weights_shape}")
+    _, rows, depth = src_shape
+    src, weights, dst = common.product_tensors(problem, (src_shape, weights_shape[:2], (rows, sum(sizes))), depth)
+    inputs = {"src": src, "wei": weights, "ends": _ends(sizes)}
+    if problem["bia-dt"]:
+        inputs["bias"] = Tensor(dst.along(problem["bia_mask"])[0], problem["bia-dt"])
+
+    def call(src: Any, weights: Any, ends: Any, *bias: Any, post: list[Any], **keywords: Any) -> Any:
+        modes = {name: keywords.pop(name) for name in ("fpmath", "accumulation") if name in keywords}
+        product = tw.matmul(weights.T, src.transpose(0, 2, 1), group_ends=ends, dtype="f32", **modes).T
+        return tw.reorder(product, post=[*(tw.post.binary(each, "add") for each in bias), *post], **keywords)
+
+    return Case(call, inputs, dst, _TOLERANCE, 2 * depth * prod(dst.shape), _masks(src=src, wei=weights, dst=dst))
+
+
 def _grouped_case(problem: Problem) -> Case:
     (axis, sizes), (src_shape, weights_shape, *_) = problem["grouped"], problem.shape
+    if any(problem["runtime_dims_masks"]):
+        raise Senseless("a grouped matmul is not sized at run time")
     if axis == 2:
-        raise tw.Unsupported("groups of columns")
-    if problem["encoding"] != _OPTIONS["encoding"].default.value or any(problem["runtime_dims_masks"]):
-        raise Senseless("a grouped matmul is neither sparse nor sized at run time")
+        return _column_groups_case(problem, sizes)
     if prod(src_shape[2:]) != 1 or sum(sizes) != src_shape[axis]:
         raise tw.InvalidArgument(f"matmul: src: expected a matrix with {sum(sizes)} along axis {axis}, got {src_shape}")
     (rows, depth), columns = src_shape[:2], weights_shape[-1]
     shapes = (rows, depth), weights_shape, (len(sizes), rows, columns)[1 - axis :]
     src, weights, dst = common.product_tensors(problem, shapes, depth)
-    inputs = {"src": src, "wei": weights, "ends": Tensor((len(sizes),), "s32", fill=lambda *_: np.cumsum(sizes))}
+    inputs = {"src": src, "wei": weights, "ends": _ends(sizes)}
     if problem["bia-dt"]:
         inputs["bias"] = Tensor((len(sizes), columns), problem["bia-dt"])
 
@@ -101,7 +124,7 @@ def _case(problem: Problem) -> Case:
         return _grouped_case(problem)
     shapes = *problem.shape[:2], _result_shape(*problem.shape)
     if problem["encoding"][2] != _encoding(""):
-        raise tw.Unsupported("a sparse result")
+        raise Senseless("only a source or weights can be sparse")
     stored = prod(density for _, density in problem["encoding"])
     depth = shapes[0][-1] * stored
     tensors = _hide(common.product_tensors(problem, shapes, ceil(depth)), *problem["runtime_dims_masks"])
@@ -125,7 +148,7 @@ _OPTIONS = {
     "strides": common.strides_option(3),
     "bia_mask": Option(values.natural, "2", needs="bia-dt"),
     "runtime_dims_masks": Option(values.several(values.natural, 2), "0"),
-    "encoding": Option(values.several(_encoding, 3, shared=False), "::"),
-    "grouped": Option(_groups),
+    "encoding": Option(values.several(_encoding, 3, shared=False), "::", displaces="grouped"),
+    "grouped": Option(_groups, displaces="encoding"),
 }
 DRIVER = Driver("matmul", _OPTIONS, _parse, _case)

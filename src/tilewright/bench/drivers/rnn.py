@@ -38,9 +38,15 @@ _RELU_SLOPE = 0.9
 
 
 def _parse(text: str) -> dict[str, int]:
-    keys, _ = descriptor(text, {"l": 1, "t": 1, "mb": None, "sic": None, "slc": 0, "dhc": 0, "dic": 0}, "")
+    keys, _ = descriptor(text, {"l": 1, "t": 1, "mb": 2, "sic": None, "slc": 0, "dhc": 0, "dic": 0}, "")
     keys |= {key: keys[key] or keys["sic"] for key in ("slc", "dhc")}
     return keys | {"dic": keys["dic"] or keys["dhc"]}
+
+
+def _activation(problem: Problem) -> tuple[str, float | None]:
+    """Of a vanilla cell. Gates stay as they are: benchdnn makes them linear only to compare large problems."""
+    name = problem["activation"].lower()
+    return ("relu", 1) if problem["skip-nonlinear"] else (name, _RELU_SLOPE if name == "relu" else None)
 
 
 def _sizes(problem: Problem) -> dict[str, int]:
@@ -52,9 +58,8 @@ def _sizes(problem: Problem) -> dict[str, int]:
         "sic is dic in a GRU, or with several steps": sizes["sic"] != sizes["dic"]
         and (sizes["t"] > 1 or "gru" in cell),
         "with several layers, slc is dic": sizes["l"] > 1 and sizes["slc"] != sizes["dic"],
-        "a vanilla RNN needs an activation": cell == "vanilla" and problem["activation"] == "UNDEF",
+        "a vanilla RNN needs an activation": cell == "vanilla" and _activation(problem)[0] == "undef",
         "int8 has no backward pass": problem["prop"] == "BWD_DW" and is_integer(problem["cfg"][1]),
-        "linear gates are a mode of oneDNN's own tests": problem["skip-nonlinear"],
     }
     for reason, applies in reasons.items():
         if applies:
@@ -126,8 +131,7 @@ def _arguments(problem: Problem, inputs: dict[str, Tensor], arrays: tuple[Any, .
     hidden = given.pop("src_iter")
     given["state"] = (hidden, given.pop("src_iter_c")) if cell == "lstm" else hidden
     if cell == "vanilla":
-        given["activation"] = problem["activation"].lower()
-        given["alpha"] = _RELU_SLOPE if given["activation"] == "relu" else None
+        given["activation"], given["alpha"] = _activation(problem)
     return given | {"cell": cell, "direction": problem["direction"]}
 
 

@@ -58,6 +58,9 @@ class GraphTrial:
         results = {f"tensor {tensor.id}": out for tensor, out in zip(self.graph.outputs, outs)}
         return partial(program, *operands, out=outs[0] if len(outs) == 1 else outs), results
 
+    def traffic(self, program: tw.Program) -> tuple[int, int]:
+        return sum(desc.nbytes for desc in program.inputs), sum(desc.nbytes for desc in program.outputs)
+
     def check(self, results: Mapping[str, Any]) -> Iterator[Finding]:
         """Fusion may drop any of the roundings between ops, so there are two references: with all, and with none."""
         rounded, unrounded = self._reference(rounds_inside=True), cache(self._reference)
