@@ -276,6 +276,12 @@ def test_a_sum_that_integers_might_not_hold_stays_in_floats():
     fused(lambda x: (y := tw.dequantize(tw.Quantized(x, 1.0))) @ y.T, x)
 
 
+def test_a_far_zero_point_keeps_a_short_sum_in_floats():
+    x = np.zeros((2, 4), np.int8)
+    program = tw.compile(lambda x: (y := tw.dequantize(tw.Quantized(x, 1.0, 1 << 17))) @ y.T, x)
+    assert (program(x) == 4 * 2.0**34).all()
+
+
 def test_a_network_runs_channels_last_between_its_edges():
     def network(x):
         y = tw.relu(tw.conv(x, integers(16, 16, 3, 3), padding=1))

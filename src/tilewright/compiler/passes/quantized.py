@@ -4,15 +4,20 @@ What follows the operation, a quantization included, then becomes its epilogue l
 """
 
 import copy
+import math
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
+
+from tilewright.core.devices import HOST
 from tilewright.core.dims import Dim, is_static, product
 from tilewright.core.dtypes import BF16, F16, F32, DType
+from tilewright.core.memory import device_of, moved
 from tilewright.core.quantized import Quantized
 from tilewright.core.tree import leaves, map_leaves
 from tilewright.primitives.conv import Conv, Deconv
-from tilewright.primitives.graph import Graph, Node, Value
+from tilewright.primitives.graph import Graph, Node, Operand, Value
 from tilewright.primitives.matmul import InnerProduct, Matmul
 from tilewright.primitives.operation import Operation
 from tilewright.primitives.pool import Pool
@@ -20,12 +25,12 @@ from tilewright.primitives.quantize import Dequantize
 from tilewright.primitives.reorder import Reorder
 from tilewright.primitives.views import Aliases, Reshape, Transpose, ViewOperation
 
-DEEPEST = (1 << 31) // 255**2  # products of bytes that a 32-bit sum surely holds
 _PRODUCTS = Matmul, InnerProduct, Conv, Deconv
 
 
 class _Source(NamedTuple):
     quantized: Quantized
+    origin: Quantized  # before any view
     casts: frozenset[DType] = frozenset()  # that rounded it on the way
 
 
@@ -38,7 +43,7 @@ def keep_quantized(graph: Graph) -> Graph:
             if source and aliases.is_steady(node.result, *leaves(operation).values()):
                 sources[node.result] = source
         if sources and type(operation) in (*_PRODUCTS, Pool):
-            node = node._replace(operation=_reading(operation, sources))
+            node = node._replace(operation=_reading(operation, sources, graph))
         nodes.append(node)
     return replace(graph, nodes=nodes)
 
@@ -47,10 +52,10 @@ def _source(node: Node, sources: dict[Value, _Source], nodes: list[Node]) -> _So
     """What the node's result stands for. Views of the stored values join `nodes`."""
     operation, dtype = node.operation, node.result.dtype
     if isinstance(operation, Dequantize) and isinstance(operation.q, Quantized):
-        return _Source(operation.q)
+        return _Source(operation.q, operation.q)
     if isinstance(operation, Reorder) and operation.src.shape == node.result.shape:
         src = operation.src
-        source = _Source(src) if isinstance(src, Quantized) else sources.get(src)
+        source = _Source(src, src) if isinstance(src, Quantized) else sources.get(src)
         return source and source._replace(casts=source.casts | {dtype} - {F32})
     if not isinstance(operation, ViewOperation) or (source := sources.get(operation.src)) is None:
         return None
@@ -75,8 +80,8 @@ def _source(node: Node, sources: dict[Value, _Source], nodes: list[Node]) -> _So
     return source._replace(quantized=Quantized(*map_leaves(viewed, (q.values, q.scale, q.zero_point)), group=group))
 
 
-def _reading(operation: Operation, sources: dict[Value, _Source]) -> Operation:
-    changed = copy.copy(operation)
+def _reading(operation: Operation, sources: dict[Value, _Source], graph: Graph) -> Operation:
+    changed, origins = copy.copy(operation), {name: getattr(operation, name) for name in operation.operands}
     for name in operation.operands:
         operand = getattr(operation, name)
         if not isinstance(operand, Value) or (source := sources.get(operand)) is None:
@@ -84,18 +89,30 @@ def _reading(operation: Operation, sources: dict[Value, _Source]) -> Operation:
         # Only an operation whose `fpmath` makes light of that type may skip a cast to it.
         if operation.fpmath != "any" and any(dtype != operation.fpmath for dtype in source.casts):
             continue
-        if name == "bias" or (source.quantized.values.dtype.bits <= 8 and not _may_overflow(changed, name)):
+        tried = origins | {name: source.origin}
+        if name == "bias" or (source.origin.values.dtype.bits <= 8 and not _may_overflow(operation, tried, graph)):
             setattr(changed, name, source.quantized)
+            origins = tried
     return changed
 
 
-def _may_overflow(operation: Operation, name: str) -> bool:
+def _may_overflow(operation: Operation, operands: dict[str, Operand], graph: Graph) -> bool:
     """Whether the sum would turn from floats to integers that may not hold it."""
     if not isinstance(operation, _PRODUCTS):
         return False
-    other = operation.weights if name == "src" else operation.src
-    if isinstance(other, Value) and other.dtype.is_float:
+    factors = operands["src"], operands["weights"]
+    if any(isinstance(factor, Value) and factor.dtype.is_float for factor in factors):
         return False
     taps = product(operation.weights.shape[2:])
     depth: Dim = operation.src.shape[-1] if isinstance(operation, Matmul) else operation.src.shape[1] * taps
-    return not is_static(depth) or depth > DEEPEST
+    return not is_static(depth) or depth * math.prod(_reach(factor, graph) for factor in factors) >= 1 << 31
+
+
+def _reach(operand: Operand, graph: Graph) -> float:
+    """How far a byte may lie from its zero point. One that comes at run time is taken to lie among the values."""
+    if not isinstance(operand, Quantized) or operand.zero_point not in graph.constants:
+        return 255
+    middle = 127.5 if operand.values.dtype.kind == "unsigned" else -0.5
+    data = graph.constants[operand.zero_point]
+    zero_points = np.asarray(data if device_of(data) == HOST else moved(data, HOST)).astype(float)
+    return float(127.5 + abs(zero_points - middle).max(initial=127.5))
