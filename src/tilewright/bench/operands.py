@@ -1,6 +1,5 @@
 """Lays a problem's data out in memory, and checks the bytes between the values. No kernel takes part."""
 
-import os
 from collections.abc import Iterable
 from math import prod
 from typing import Any
@@ -11,6 +10,7 @@ import tilewright as tw
 from tilewright.bench.data import Array, Tensor
 from tilewright.bench.problem import Senseless
 from tilewright.core.memory import take_in
+from tilewright.cpu import host
 
 _JUNK = 0xFF  # NaN in every float type that has one
 _USABLE = 0.75  # of the machine's memory, as in benchdnn
@@ -52,5 +52,5 @@ def require_room(tensors: Iterable[Tensor], *, checked: bool) -> None:
     """Skips a problem that would have the process killed."""
     elements = sum(prod(tensor.shape) * (tensor.density if tensor.encoding else 1) for tensor in tensors)
     needed = elements * (_BYTES_TO_CHECK if checked else _BYTES_TO_FILL)
-    if needed > (room := _USABLE * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
+    if needed > (room := _USABLE * host.system.memory_bytes()):
         raise Senseless(f"not enough memory: it needs about {needed / 1e9:.0f} GB of {room / 1e9:.0f}")

@@ -56,6 +56,10 @@ def cores() -> int:
     return len(os.sched_getaffinity(0))
 
 
+def memory_bytes() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
 def await_exit(thread_id: int) -> None:
     """A thread is still counted for a moment after its last instruction, and Python warns of it at a fork."""
     deadline = time.monotonic() + 1
