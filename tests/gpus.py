@@ -137,13 +137,18 @@ class HostedBound(GpuBound):
     def run(self, arrays):
         return MISMATCH
 
-    def run_checked(self, arrays, may_overlap=False):
+    def time_steps(self, arrays):
+        self.run_checked(arrays, True, seconds := [0.0] * len(self._executable.kernels))
+        return seconds
+
+    def run_checked(self, arrays, may_overlap=False, seconds=None):
         if arrays and not may_overlap:
             return OVERLAP  # so that the caller looks
         extents, is_real = [*map(extent, arrays)], self._gpu.name != "cpu"
         copies = [uploaded(flat) if is_real else flat for flat, _ in extents]
         starts = [(copy.data_ptr() if is_real else address_of(copy)) + at for copy, (_, at) in zip(copies, extents)]
-        self.launch([data.item() if flag else at for data, at, flag in zip(arrays, starts, self._is_scalar)], True)
+        given = [data.item() if flag else at for data, at, flag in zip(arrays, starts, self._is_scalar)]
+        self.launch(given, True, seconds)
         for (flat, _), copy in itertools.compress(zip(extents, copies), self._executable.is_written * is_real):
             flat[:] = copy.cpu().numpy()
         return DONE

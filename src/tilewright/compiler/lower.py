@@ -30,6 +30,7 @@ class Plan:
     notes: list[str]
     roundings: dict[Buffer, DType]  # results whose rounding to 16 bits nobody asked for, so that fusion may drop it
     views: dict[Value, View]  # where each value would lie if nothing were fused
+    by_winograd: set[Value]
 
 
 def lower(graph: Graph, wishes: Wishes) -> Plan:
@@ -62,7 +63,9 @@ def lower(graph: Graph, wishes: Wishes) -> Plan:
     kernels = sorted(lowering.kernels, key=lambda kernel: kernel.fault is None or bool(kernel.reads() & written))
     constants = {value: (view, views[value]) for value, view in captured.items()}
     roundings = _roundings(graph, views, aliases)
-    return Plan(graph, kernels, inputs, outputs, constants, overwritten, lowering.notes, roundings, views)
+    return Plan(
+        graph, kernels, inputs, outputs, constants, overwritten, lowering.notes, roundings, views, lowering.by_winograd
+    )
 
 
 def _lower_nodes(graph: Graph, lowering: Lowering, aliases: Aliases) -> set[Buffer]:

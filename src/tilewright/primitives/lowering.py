@@ -53,6 +53,7 @@ class Lowering:
         self.steady: set[Value] = set()  # constants, and what is computed from them alone
         self.unused: set[Value] = set()  # results that nothing reads
         self.notes: list[str] = []
+        self.by_winograd: set[Value] = set()  # the results of convolutions
         self.workspaces: dict[Any, Any] = {}  # scratch memory that a forward pass leaves for its backward pass
         self._waiting: dict[View, View] = {}  # further results, and the scratch memory that holds each for now
 

@@ -116,6 +116,7 @@ def convolve(op: Convolution, plan: Lowering, dst: View, tiling: Tiling, before:
         plan.kernels[start:] = repeated(plan.kernels[start:], tiling.blocks)
     if sums is not dst:
         plan.add(Map(sizes=dst.shape, stores=finished(sums.read())))
+    plan.by_winograd.add(plan.node.result)
     plan.notes.append(f"{op.name}: Winograd F({tiling.size}x{tiling.size}, 3x3) runs")
 
 

@@ -11,6 +11,7 @@ from tilewright.compiler.verbose.primitives import primitive
 from tilewright.compiler.verbose.tensors import Speller, quantization
 from tilewright.core.dims import Sizes
 from tilewright.core.quantized import Quantized
+from tilewright.primitives.convolution import Convolution
 from tilewright.primitives.eltwise import Binary, Eltwise, Prelu
 from tilewright.primitives.graph import Node, Value, needed
 from tilewright.primitives.lowering import Label
@@ -40,7 +41,7 @@ class _Work:
 class Lines:
     def __init__(self, plan: Plan, executable: Runnable) -> None:
         graph, self._aliases = plan.graph, Aliases(plan.graph.nodes)
-        self._records = executable.records()
+        self._records, self._by_winograd = executable.records(), plan.by_winograd
         given = {value for value, desc in graph.inputs.items() if not desc.is_any}
         given |= {node.result for node in graph.nodes if getattr(node.operation, "desc", None)}
         chosen = {value for value in plan.views if self._aliases.base(value) not in given}
@@ -58,6 +59,9 @@ class Lines:
         return [self._line(work, spell) for work in self._works]
 
     def _work(self, kernels: list[int], head: Node, *fused: Node) -> _Work:
+        if isinstance(head.operation, Convolution):
+            algorithm = "winograd" if head.result in self._by_winograd else "direct"
+            head = head._replace(operation=changed(head.operation, algorithm=algorithm))
         work = _Work(head, kernels, [])
         for node in fused:
             if longer := self._followed(work.node, node):
@@ -99,24 +103,25 @@ class Lines:
         node, op, records = work.node, work.node.operation, [self._records[number] for number in work.kernels]
         found, rank = primitive(op, node, spell), max(len(node.result.shape), 1)
         scaled = dict(found.scaled)
-        if op.dst_scale is not None:
+        if op.dst_scale is not None and found.kind != "rnn":  # oneDNN's has its types alone say so
             scaled["dst"] = Quantized(node.result, op.dst_scale, op.dst_zero_point, group=op.dst_group)
         ordered = {name: scaled[name] for name in sorted(scaled, key=lambda name: name[0] == "w")}
         attributes = [*_modes(op), *quantization(ordered, rank, found.masks)]
         if op.post:
             attributes.append("attr-post-ops:" + "+".join(spell.post_op(step, rank) for step in op.post))
         if op.dropout:
-            attributes.append(f"attr-dropout:{'undef' if op.dropout.mask is None else 'any'}:s64:1:0")
+            mask = op.dropout.mask and spell.desc(op.dropout.mask).layout
+            attributes.append(f"attr-dropout:{mask or 'undef'}:s64:1:0")
         kernels = "+".join(dict.fromkeys(record.name for record in records))
         implementation = ":".join([f"tw_{kernels}", records[0].isa, *["+".join(work.others)] * bool(work.others)])
         fields = implementation, found.propagation, " ".join(found.tensors), " ".join(attributes), found.auxiliary
         return Line(found.kind, (*fields, found.problem), work.kernels)
 
 
-def _lightness(node: Node) -> int:
-    """A kernel's line is that of its heaviest operation."""
+def _lightness(node: Node) -> tuple[bool, ...]:
+    """A kernel's line is that of its heaviest operation. A gradient outweighs what is computed again for it."""
     op = node.operation
-    return 2 if isinstance(op, _COPIES) or not op.operands else int(isinstance(op, Pointwise))
+    return isinstance(op, _COPIES) or not op.operands, isinstance(op, Pointwise), not op.name.endswith("backward")
 
 
 def _modes(op: Operation) -> list[str]:

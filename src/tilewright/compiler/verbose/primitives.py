@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tilewright.compiler.verbose.tensors import Speller, mask_of, type_name, widened, with_axes
@@ -15,7 +15,7 @@ from tilewright.primitives.attention import Attention, AttentionGradient
 from tilewright.primitives.concat import Concat
 from tilewright.primitives.conv import Conv, Deconv
 from tilewright.primitives.conv_weights import ConvWeights
-from tilewright.primitives.eltwise import Binary, Eltwise, EltwiseBackward, Prelu, Select
+from tilewright.primitives.eltwise import Binary, BinaryBackward, Eltwise, EltwiseBackward, Prelu, Select
 from tilewright.primitives.graph import Node, Operand, Value, stored
 from tilewright.primitives.lrn import Lrn, LrnGradient
 from tilewright.primitives.matmul import GroupedMatmul, InnerProduct, Matmul
@@ -86,7 +86,8 @@ def _convolution(op: Conv | Deconv | ConvWeights, node: Node, spell: Speller) ->
     head = f"g{op.groups}" * (op.groups > 1) + spell.keys(mb=src.shape[0], _ic=src.shape[1], oc=dst.shape[1])
     problem = "_".join([head, *_window(op, spell, src.shape, dst.shape, weights.shape[2:])])
     scaled, masks = {"src0": src, "wei": weights}, {"wei": 3 if op.groups > 1 else 1}
-    return Primitive(kind, propagation, tensors, f"alg:{kind}_direct", problem, scaled, masks)
+    auxiliary = f"alg:{kind}_{getattr(op, 'algorithm', 'direct')}"
+    return Primitive(kind, propagation, tensors, auxiliary, problem, scaled, masks)
 
 
 def _grouped(desc: Desc, groups: int, is_transposed: bool) -> Desc:
@@ -180,6 +181,14 @@ def _prelu(op: Prelu, node: Node, spell: Speller) -> Primitive:
     rank = len(shape := node.result.shape)
     problem = spell.dims(shape, widened(spell.desc(op.weights), rank).shape)
     return Primitive("prelu", INFERENCE, spell.tensors(max(rank, 1), data=op.src, wei=op.weights), "", problem)
+
+
+@primitive.register
+def _gradient_of_two(op: BinaryBackward, node: Node, spell: Speller) -> Primitive:
+    if op.rule != "prelu src":
+        return primitive.dispatch(Operation)(op, node, spell)
+    forward = _prelu(Prelu(op.own, op.other), node, spell)
+    return replace(forward, propagation="backward", tensors=[*forward.tensors, spell.tensor("diff", node.result)])
 
 
 @primitive.register
