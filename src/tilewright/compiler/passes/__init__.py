@@ -13,7 +13,7 @@ from tilewright.compiler.passes.epilogue import fuse_epilogues
 from tilewright.compiler.passes.flow import Flow
 from tilewright.compiler.passes.folding import mark_constants
 from tilewright.compiler.passes.inline import inline, inline_generators, inline_into_passes
-from tilewright.compiler.passes.layouts import choose_layouts
+from tilewright.compiler.passes.layouts import arrange_results, choose_layouts
 from tilewright.compiler.passes.post_ops import make_post_ops
 from tilewright.compiler.passes.quantized import keep_quantized
 from tilewright.compiler.passes.renaming import rename_updates
@@ -30,6 +30,7 @@ ON_RECORDS: list[Callable[[Graph], Graph]] = [
     fold_batch_norms,
     make_post_ops,
     choose_layouts,
+    arrange_results,
 ]
 # For the rest. These see only loops, formulas and index maps, so they serve every primitive and every engine.
 ON_KERNELS = [share_common, inline_generators, inline, fuse_epilogues, fuse_rows, inline_into_passes, reuse_buffers]

@@ -13,7 +13,7 @@ from tilewright.primitives.graph import Graph, Node, Value
 from tilewright.primitives.pool import Pool
 from tilewright.primitives.reorder import Reorder
 from tilewright.primitives.spreading import channels_last
-from tilewright.primitives.views import Arrange, Slice, ViewOperation
+from tilewright.primitives.views import Aliases, Arrange, Slice, ViewOperation
 
 _SLIDING = Conv, Deconv, Pool
 
@@ -48,6 +48,22 @@ def choose_layouts(graph: Graph) -> Graph:
     leaving = entries.keys() - leads_to_window
     outputs = [arranged(Arrange(value, entries[value])) if value in leaving else value for value in graph.outputs]
     return replace(graph, nodes=nodes, outputs=outputs)
+
+
+def arrange_results(graph: Graph) -> Graph:
+    """A reorder that only fixes a result's layout is no copy where the result has that layout anyway."""
+    aliases, outputs, nodes = Aliases(graph.nodes), set(graph.outputs), []
+    for node in graph.nodes:
+        operation = node.operation
+        if node.result in outputs and type(operation) is Reorder and operation.is_bare:
+            src, desc = operation.src, operation.desc
+            if isinstance(src, Value) and desc and not desc.is_any and desc.is_array and desc.is_dense:
+                is_made = aliases.base(src) not in graph.inputs and aliases.base(src) not in graph.constants
+                is_same = (src.shape, src.dtype) == (node.result.shape, node.result.dtype)
+                if is_made and is_same and aliases.is_steady(src, node.result):
+                    node = Node(Arrange(src, desc.order), node.result)
+        nodes.append(node)
+    return replace(graph, nodes=nodes)
 
 
 def _images(node: Node) -> dict[str, Value]:
