@@ -55,12 +55,12 @@ class Partition:
         ordered = 0  # the stage of the latest node that draws random numbers or has another effect
         for node in self.graph.nodes:
             first: Any = node.args[0] if node.args else None
-            if node.op in ("placeholder", "get_attr"):
-                self.stages[node] = 0
-            elif node.op == "output":
+            if node.op == "output":
                 continue
-            elif self.sizes.is_dim(node.meta.get("val")):
+            if self.sizes.is_dim(node.meta.get("val")):
                 self.formulas.add(node)
+            elif node.op in ("placeholder", "get_attr"):
+                self.stages[node] = 0
             elif node.target is getitem and first in self.views:
                 self.views[node] = self.views[first]
             elif node.target is getitem:

@@ -61,6 +61,8 @@ def rule_for(target: Any) -> Callable[..., Any]:
         name = str(target).removeprefix("aten.")
         if found := RULES.get(name) or RULES.get(name.rpartition(".")[0]):
             return found
+        if "empty" in name:
+            raise Unsupported("it only allocates memory")
     raise Unsupported("tilewright has no such operation")
 
 
