@@ -52,11 +52,12 @@ from tilewright.primitives.dropout import Dropout
 
 if TYPE_CHECKING:
     from tilewright import graph
+    from tilewright import onnx as onnx  # not in __all__, since it needs an extra
 else:
 
     def __getattr__(name):
         """The translators load when they are first used, which keeps the import quick."""
-        if name == "graph":
+        if name in ("graph", "onnx"):
             return importlib.import_module(f"{__name__}.{name}")
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 

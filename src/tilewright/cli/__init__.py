@@ -45,7 +45,7 @@ def bench(
 
 @app.command()
 def run(
-    model: Annotated[Path, typer.Argument(help="A graph in oneDNN's JSON.", show_default=False)],
+    model: Annotated[Path, typer.Argument(help="An ONNX model, or a graph in oneDNN's JSON.", show_default=False)],
     inputs: Annotated[
         list[str] | None, typer.Option("--input", metavar="NAME=FILE.npy", help="An input. The others are random.")
     ] = None,

@@ -5,6 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 import tilewright as tw
 from tilewright.bench.data import Array
 from tilewright.bench.graph import inputs
@@ -39,5 +41,24 @@ def graph_model(path: Path, given: Mapping[str, Array], seed: int) -> Model:
     return Model(program, arguments, [str(tensor.id) for tensor in graph.outputs])
 
 
+def onnx_model(path: Path, given: Mapping[str, Array], seed: int) -> Model:
+    """A size that no given array tells is 1 on the first axis, and else 64. Random integers are 0 or 1."""
+    model, rng, feeds = tw.onnx.load(path), np.random.default_rng(seed), dict(given)
+    shapes = {each.name: each.shape or [] for each in model.get_inputs()}
+    sizes = {n: size for name in given for n, size in zip(shapes.get(name, ()), given[name].shape) if n is not None}
+    for each in model.get_inputs():
+        if each.name in given:
+            continue
+        if each.shape is None:
+            raise invalid("--input", "an array for each input of which the model has no shape", each.name)
+        shape = [
+            n if isinstance(n, int) else sizes.setdefault(n or f"{axis}", 64 if axis else 1)
+            for axis, n in enumerate(each.shape)
+        ]
+        values = rng.standard_normal(shape) if "float" in str(each.dtype) else rng.integers(0, 2, shape)
+        feeds[each.name] = np.asarray(values, each.dtype)
+    return Model(*model.program_for(feeds), [each.name for each in model.get_outputs()])
+
+
 # By the file's suffix. A function takes the path, the arrays that the user gave, and a seed for the others.
-FORMATS: dict[str, Callable[[Path, Mapping[str, Array], int], Model]] = {".json": graph_model}
+FORMATS: dict[str, Callable[[Path, Mapping[str, Array], int], Model]] = {".onnx": onnx_model, ".json": graph_model}

@@ -21,8 +21,8 @@ def run_model(path: Path, inputs: Sequence[str], seed: int, save: Path | None, w
     results = {name: _plain(result) for name, result in zip(names, found if isinstance(found, tuple) else (found,))}
     if save is not None:
         _save(save, results)
-    for name, desc in zip(arguments, program.inputs):
-        write(f"input {name}: {desc.dtype} {desc.shape}, {'given' if name in given else 'random'}")
+    for (name, argument), desc in zip(arguments.items(), program.inputs):
+        write(f"input {name}: {desc.dtype} {getattr(argument, 'shape', ())}, {'given' if name in given else 'random'}")
     for (name, result), desc in zip(results.items(), program.outputs):
         span = f", from {result.min():.6g} to {result.max():.6g}" if result.size else ""
         write(f"output {name}: {desc.dtype} {result.shape}{span}")

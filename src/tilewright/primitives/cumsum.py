@@ -35,6 +35,8 @@ class Cumsum(Operation):
     def lower(self, plan: Lowering) -> None:
         dst, axis, dtype = plan.result(like=[self.src]), self.axis, S64 if is_integral(self.src) else F64
         kept, extent = (*dst.shape[:axis], *dst.shape[axis + 1 :]), dst.shape[axis]
+        if extent == 0:
+            return
         sums = View.new(Desc.dense((extent + 1, *kept), dtype))
         loops = [loop(number) for number in range(len(kept))]
         plan.add(Map(sizes=kept, stores=(Store(*reindex([sums.element()], [loop(0) * 0, *loops]), const(0, dtype)),)))

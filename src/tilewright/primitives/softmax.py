@@ -42,11 +42,13 @@ class Softmax(Operation):
         dst = plan.result(like=[self.src])
         x, peak, mass = plan.read(self.src).to(plan.real), total(plan.real, 0), total(plan.real, 1)
         shifted = x - (peak.eq(-math.inf).select(0, peak) if self.inf_as_zero else peak)
-        if self.log:
-            value = shifted - functions.log(mass)
+        terms = [functions.decay(shifted)]
+        if self.log:  # the peaks are counted apart, or their 1 would swallow small terms
+            terms = [shifted.eq(0).select(0, terms[0]), shifted.eq(0).to(plan.real)]
+            value = shifted - functions.log1p(mass + (total(plan.real, 2) - 1))
         else:
-            value = functions.decay(shifted) * (mass.eq(0).select(0, 1 / mass) if self.inf_as_zero else 1 / mass)
-        folds = Fold("max", x), Fold("sum", functions.decay(shifted))
+            value = terms[0] * (mass.eq(0).select(0, 1 / mass) if self.inf_as_zero else 1 / mass)
+        folds = Fold("max", x), *(Fold("sum", term) for term in terms)
         stores = self.finish(plan, dst, value)
         if self.has_stats and plan.wants(plan.node.extras[0]):
             stats = peak.eq(-math.inf).select(0 if self.inf_as_zero else peak, peak + functions.log(mass))

@@ -1,0 +1,13 @@
+"""ONNX models, run as ONNX Runtime runs them."""
+
+from tilewright.core.errors import Unsupported
+
+try:
+    import onnx  # noqa: F401
+except ModuleNotFoundError:
+    raise Unsupported('onnx: the onnx package is missing: install "tilewright[onnx]"') from None
+
+from tilewright.onnx.model import Model, load
+from tilewright.onnx.reading import Argument
+
+__all__ = ["Argument", "Model", "load"]

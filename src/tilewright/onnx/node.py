@@ -1,0 +1,141 @@
+"""What the translation of an operator works with."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+
+import tilewright as tw
+from tilewright.core.arrays import Array
+from tilewright.core.dims import is_static
+from tilewright.core.errors import invalid
+from tilewright.onnx import values
+from tilewright.onnx.reading import Body
+from tilewright.onnx.values import Tensor, Type
+
+MS = "com.microsoft."
+
+
+class Surroundings(Protocol):
+    def traced(self, tensor: Tensor) -> Any:
+        """The same traced value for each reader."""
+
+    def known(self, tensor: Tensor) -> Array: ...
+
+    def run(self, body: Body, inputs: Sequence[Tensor | None]) -> list[Tensor]:
+        """Translates a graph that an attribute holds."""
+
+
+@dataclass
+class Node:
+    """`node[i]` is an input, traced. `attributes` has ONNX's defaults too."""
+
+    kind: str
+    inputs: list[Tensor | None]
+    attributes: dict[str, Any]
+    outputs: list[str]
+    opset: int
+    scope: Surroundings
+
+    def has(self, place: int) -> bool:
+        return place < len(self.inputs) and self.inputs[place] is not None
+
+    def wants(self, place: int) -> bool:
+        return place < len(self.outputs) and self.outputs[place] != ""
+
+    def tensor(self, place: int) -> Tensor:
+        if place >= len(self.inputs) or (tensor := self.inputs[place]) is None:
+            raise invalid(f"input {place}", "a tensor", None)
+        return tensor
+
+    def __getitem__(self, place: int) -> Any:
+        return self.scope.traced(self.tensor(place))
+
+    def optional(self, place: int) -> Any:
+        return self[place] if self.has(place) else None
+
+    def all(self) -> list[Any]:
+        return [self[place] for place in range(len(self.inputs))]
+
+    def raw(self, place: int = 0) -> Any:
+        """For views, under which a constant stays a constant. Nothing may be computed from it by NumPy."""
+        return self.tensor(place).data
+
+    def dtype(self, place: int = 0) -> Type:
+        return self.tensor(place).dtype
+
+    def constant(self, place: int) -> float | None:
+        """The input's value, if it is a single constant number."""
+        data = self.raw(place)
+        is_number = isinstance(data, np.ndarray) and data.size == 1 and data.dtype != object
+        return data.item() if is_number else None
+
+    def known(self, place: int) -> Array:
+        return self.scope.known(self.tensor(place))
+
+    def setting(self, name: str, place: int, default: Any = None) -> Any:
+        """A list of what older opsets have as an attribute, and newer ones as an input."""
+        if self.has(place):
+            return self.known(place).ravel().tolist()
+        given = self.attributes.get(name, default)
+        return given if isinstance(given, list | None) else [given]
+
+    def sizes(self, place: int) -> list[Any]:
+        """An input's elements, which may be symbolic."""
+        return list(self.known(place).ravel().tolist())
+
+    def static(self, sizes: Sequence[Any]) -> list[int]:
+        if not is_static(*sizes):
+            raise values.Undetermined([])
+        return list(sizes)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self.attributes.get(name, default)
+
+    def attribute(self, name: str) -> Any:
+        if name not in self.attributes:
+            raise invalid(f"attribute {name}", "a value", None)
+        return self.attributes[name]
+
+    def choice(self, name: str, choices: dict[Any, Any], default: Any = None) -> Any:
+        if (given := self.get(name, default)) not in choices:
+            raise tw.Unsupported(f"{name}={given!r} is not supported")
+        return choices[given]
+
+    def refuse(self, *names: str) -> None:
+        """Attributes that must be absent or 0."""
+        for name in names:
+            self.choice(name, {None: None, 0: None})
+
+    def axis(self, rank: int, default: int | None = None) -> int:
+        return counted(self.get("axis", default), rank)
+
+
+def counted(axis: Any, rank: int) -> int:
+    """From the start."""
+    if not isinstance(axis, int) or not -rank <= axis < rank:
+        raise invalid("axis", f"an axis of a tensor that has {rank}", axis)
+    return axis % rank
+
+
+def along(x: Any, axis: int, rank: int) -> Any:
+    """A vector or a scalar, shaped to broadcast along this axis."""
+    return x.reshape([x.size if each == axis else 1 for each in range(rank)])
+
+
+def cut(x: Any, axis: int, *bounds: Any) -> Any:
+    return x[(*[slice(None)] * axis, slice(*bounds))]
+
+
+# Each returns its node's outputs: one, or a tuple. A bare value has the type that its data has.
+Translate = Callable[[Node], Any]
+OPERATORS: dict[str, Translate] = {}
+
+
+def operator(*kinds: str) -> Callable[[Translate], Translate]:
+    def register(function: Translate) -> Translate:
+        OPERATORS.update(dict.fromkeys(kinds, function))
+        return function
+
+    return register

@@ -1,0 +1,126 @@
+"""Gathering, scattering and selecting by position."""
+
+from typing import Any
+
+import numpy as np
+
+import tilewright as tw
+from tilewright.core.dims import product
+from tilewright.onnx.node import Node, along, counted, cut, operator
+from tilewright.onnx.values import INT64, Tensor, is_float
+
+_REDUCTIONS = {"none": "set", "add": "add", "mul": "mul", "max": "max", "min": "min"}
+
+
+@operator("Gather")
+def _gather(node: Node) -> Any:
+    x, position = node[0], node.constant(1)
+    axis = node.axis(x.ndim)
+    if position is not None and node.raw(1).ndim == 0:
+        return x[(*[slice(None)] * axis, position)]
+    return tw.gather(x, node[1], axis)
+
+
+@operator("GatherElements")
+def _gather_elements(node: Node) -> Any:
+    return tw.gather_elements(node[0], node[1], node.attribute("axis"))
+
+
+@operator("ScatterElements", "Scatter")
+def _scatter_elements(node: Node) -> Any:
+    return _scattered(node, node[0], node[1], node[2], node.attribute("axis"))
+
+
+def _scattered(node: Node, x: Any, positions: Any, updates: Any, axis: int) -> Any:
+    if node.get("reduction") != "mean":
+        return tw.scatter_elements(x, positions, updates, axis, node.choice("reduction", _REDUCTIONS, "none"))
+    counts = tw.scatter_elements(tw.broadcast_to(1, x.shape), positions, 1, axis, "add")
+    totals = tw.scatter_elements(x, positions, updates, axis, "add", dtype="f64" if is_float(x.dtype) else "s64")
+    return tw.binary(totals, counts, "div" if is_float(x.dtype) else "floor_div", dtype=x.dtype)
+
+
+def _rows(x: Any, indices: Any, batches: int = 0) -> tuple[Any, Any]:
+    """`x` with the axes that `indices` point into made one, and the positions along that."""
+    depth, shape = batches + int(indices.shape[-1]), indices.shape[:-1]
+    flat = tw.broadcast_to(0, shape, dtype="s64")
+    for axis, extent in enumerate(x.shape[:depth]):
+        # Gathering from the axis's own positions checks each index, and counts it from the start.
+        own = tw.iota(shape, axis) if axis < batches else tw.gather(tw.iota(extent), indices[..., axis - batches])
+        flat = flat * extent + own
+    return x.reshape(product(x.shape[:depth]), *x.shape[depth:]), flat
+
+
+@operator("GatherND")
+def _gather_slices(node: Node) -> Any:
+    return tw.gather(*_rows(node[0], node[1], node.get("batch_dims", 0)))
+
+
+@operator("ScatterND")
+def _scatter_slices(node: Node) -> Any:
+    rows, flat = _rows(node[0], node[1])
+    updates = node[2].reshape(flat.size, *rows.shape[1:])
+    positions = tw.broadcast_to(along(flat, 0, rows.ndim), updates.shape)
+    return _scattered(node, rows, positions, updates, 0).reshape(node[0].shape)
+
+
+@operator("TensorScatter")
+def _update_cache(node: Node) -> Any:
+    cache, update = node[0], node[1]
+    axis = node.axis(cache.ndim)
+    positions = tw.iota(update.shape, axis) + (along(node[2], 0, cache.ndim) if node.has(2) else 0)
+    if node.choice("mode", {"linear": False, "circular": True}):
+        positions = tw.binary(positions, cache.shape[axis], "mod")
+    return tw.scatter_elements(cache, positions, update, axis)
+
+
+@operator("OneHot")
+def _one_hot(node: Node) -> Tensor:
+    indices, [depth] = tw.eltwise(node[0], "trunc", dtype="s64"), node.sizes(1)
+    axis, depth = node.axis(indices.ndim + 1), int(depth) if isinstance(depth, float) else depth
+    indices = tw.select(indices < 0, indices + depth, indices)[(*[slice(None)] * axis, None)]
+    is_hot = indices == along(tw.iota(depth), axis, indices.ndim)
+    return Tensor(tw.select(is_hot, node[2][1], node[2][0]), node.dtype(2))
+
+
+@operator("ReverseSequence")
+def _reverse(node: Node) -> Any:
+    x, axis = node[0], node.attribute("time_axis")
+    time, lengths = tw.iota(x.shape, axis), along(node[1], node.attribute("batch_axis"), x.ndim)
+    return tw.gather_elements(x, tw.select(time < lengths, lengths - 1 - time, time), axis)
+
+
+@operator("TopK")
+def _top(node: Node) -> tuple[Any, Tensor]:
+    """Each element's rank is the number of those that come before it."""
+    x, [count] = node[0], node.setting("k", 1)
+    axis = node.axis(x.ndim)
+    key = tw.select(x != x, np.inf, x) if is_float(x.dtype) else x
+    own, other = key[(*[slice(None)] * (axis + 1), None)], key[(*[slice(None)] * axis, None)]
+    is_earlier = along(tw.iota(x.shape[axis]), axis + 1, own.ndim) < along(tw.iota(x.shape[axis]), axis, own.ndim)
+    is_before = (other > own if node.get("largest", 1) else other < own) | (other == own) & is_earlier
+    ranks, positions = tw.reduce(is_before, "sum", axis + 1, dtype="s32"), tw.iota(x.shape, axis, dtype="s64")
+    chosen = cut(tw.scatter_elements(positions, ranks, positions, axis), axis, count)
+    return tw.gather_elements(x, chosen, axis), Tensor(chosen, INT64)
+
+
+def _true_positions(node: Node, condition: Any) -> Any:
+    """In row-major order. How many there are is a size, so it must be known."""
+    is_true = condition.reshape(condition.size) != 0
+    count = int(node.scope.known(Tensor(tw.reduce(is_true, "sum", dtype="s64"), INT64)))
+    places, spare = tw.select(is_true, tw.cumsum(is_true) - 1, count), tw.iota(count + 1, dtype="s64")
+    return tw.scatter_elements(spare, places, tw.iota(condition.size))[:count]
+
+
+@operator("NonZero")
+def _non_zero(node: Node) -> Tensor:
+    shape, flat = node[0].shape or (1,), _true_positions(node, node[0])[None]
+    strides = [product(shape[axis + 1 :]) for axis in range(len(shape))]
+    rows = [tw.binary(tw.binary(flat, stride, "floor_div"), extent, "mod") for stride, extent in zip(strides, shape)]
+    return Tensor(tw.concat(rows, 0), INT64)
+
+
+@operator("Compress")
+def _compress(node: Node) -> Any:
+    x, axis = node[0], node.get("axis")
+    x, axis = (x.reshape(x.size), 0) if axis is None else (x, counted(axis, x.ndim))
+    return tw.gather(x, _true_positions(node, node[1]), axis)

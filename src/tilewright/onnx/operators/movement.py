@@ -1,0 +1,218 @@
+"""Constants, shapes, views, and what joins or repeats."""
+
+import itertools
+import math
+from typing import Any
+
+import numpy as np
+
+import tilewright as tw
+from tilewright.core.dims import ceil_div, is_static, maximum, product
+from tilewright.core.errors import invalid
+from tilewright.onnx.node import Node, counted, cut, operator
+from tilewright.onnx.reading import element_type
+from tilewright.onnx.sizes import LONGEST, least
+from tilewright.onnx.values import INT64, Tensor, carrier, is_float
+
+ENDLESS = 2**31 - 1  # a slice bound from here on means the end of any axis
+
+
+@operator("Constant")
+def _constant(node: Node) -> Any:
+    [(name, value)] = node.attributes.items()
+    if name != "value" and not name.startswith(("value_float", "value_int")):
+        raise tw.Unsupported(f"a constant's {name} is not supported")
+    array = value if name == "value" else np.array(value, np.float32 if "float" in name else np.int64)
+    carrier(array.dtype)
+    return array
+
+
+@operator("Identity")
+def _identity(node: Node) -> Tensor:
+    return node.tensor(0)
+
+
+@operator("Shape")
+def _shape(node: Node) -> Tensor:
+    return Tensor(np.array(node.raw().shape[node.get("start") : node.get("end")], object), INT64)
+
+
+@operator("Size")
+def _size(node: Node) -> Tensor:
+    return Tensor(np.array(node.raw().size, object), INT64)
+
+
+def _is_like_a_shape(x: Any, shape: list[Any]) -> bool:
+    is_whole = isinstance(x, np.ndarray) and x.dtype.kind in "Oib"
+    return is_whole and is_static(*shape) and math.prod(shape) <= LONGEST
+
+
+def _expanded(node: Node, x: Tensor, shape: list[Any]) -> Tensor:
+    if tuple(shape) == x.data.shape:
+        return x
+    if _is_like_a_shape(x.data, shape):
+        return Tensor(np.broadcast_to(x.data, shape), x.dtype)
+    return Tensor(tw.broadcast_to(node.scope.traced(x), shape), x.dtype)
+
+
+@operator("ConstantOfShape")
+def _filled(node: Node) -> Tensor:
+    value = node.get("value", np.zeros(1, np.float32))
+    return _expanded(node, Tensor(value.reshape(()), value.dtype), node.sizes(0))
+
+
+@operator("Expand")
+def _expand(node: Node) -> Tensor:
+    pairs = itertools.zip_longest(node.raw().shape[::-1], node.sizes(1)[::-1], fillvalue=1)
+    return _expanded(node, node.tensor(0), [wanted if own == 1 or wanted != 1 else own for own, wanted in pairs][::-1])
+
+
+@operator("Range")
+def _range(node: Node) -> Any:
+    dtype, [start], [stop], [step] = node.dtype(), node.sizes(0), node.sizes(1), node.static(node.sizes(2))
+    if is_float(dtype):
+        count = max(math.ceil((stop - start) / step), 0)
+        return (tw.iota(count, dtype="f64") * step + start).astype(dtype)
+    count = ceil_div(stop - start if step > 0 else start - stop, abs(step))
+    count = count if least(count) >= 0 else maximum(count, 0)
+    if is_static(start, count) and count <= LONGEST:
+        return np.arange(start, stop, step, dtype)
+    positions = tw.iota(count, dtype=carrier(dtype))
+    positions = positions if step == 1 else positions * step
+    return positions if start == 0 else positions + start
+
+
+@operator("EyeLike")
+def _eye(node: Node) -> Tensor:
+    shape, dtype = node.raw().shape, element_type(node.get("dtype")) if node.get("dtype") else node.dtype()
+    return Tensor(tw.binary(tw.iota(shape, 0) + node.get("k"), tw.iota(shape, 1), "eq", dtype=carrier(dtype)), dtype)
+
+
+@operator("Trilu")
+def _triangle(node: Node) -> Any:
+    x, [offset] = node[0], node.sizes(1) if node.has(1) else [0]
+    rows, columns = tw.iota((x.shape[-2], 1), 0) + offset, tw.iota((1, x.shape[-1]), 1)
+    return tw.select(columns >= rows if node.get("upper") else columns <= rows, x, 0)
+
+
+def _reshaped(node: Node, shape: list[Any]) -> Tensor:
+    return Tensor((node.raw() if is_static(*shape) else node[0]).reshape(shape), node.dtype())
+
+
+@operator("Reshape")
+def _reshape(node: Node) -> Tensor:
+    own, shape = node.raw().shape, node.setting("shape", 1)
+    return _reshaped(node, [own[axis] if n == 0 and not node.get("allowzero") else n for axis, n in enumerate(shape)])
+
+
+@operator("Flatten")
+def _flatten(node: Node) -> Tensor:
+    shape, axis = node.raw().shape, node.attribute("axis")
+    axis = axis if axis == len(shape) else counted(axis, len(shape))
+    return _reshaped(node, [product(shape[:axis]), product(shape[axis:])])
+
+
+@operator("Squeeze")
+def _squeeze(node: Node) -> Tensor:
+    shape, axes = node.raw().shape, node.setting("axes", 1)
+    axes = [counted(axis, len(shape)) for axis in axes or ()] or [a for a, n in enumerate(node.static(shape)) if n == 1]
+    return _reshaped(node, [size for axis, size in enumerate(shape) if axis not in axes])
+
+
+@operator("Unsqueeze")
+def _unsqueeze(node: Node) -> Tensor:
+    shape, axes = list(node.raw().shape), node.setting("axes", 1)
+    for axis in sorted([counted(axis, len(shape) + len(axes)) for axis in axes]):
+        shape.insert(axis, 1)
+    return _reshaped(node, shape)
+
+
+@operator("Transpose")
+def _transpose(node: Node) -> Tensor:
+    return Tensor(node.raw().transpose(*node.get("perm", ())), node.dtype())
+
+
+def _span(start: Any, stop: Any, step: int, extent: Any) -> slice:
+    """ONNX clamps the bounds. A symbolic one is taken to lie inside, which each call then checks."""
+
+    def bound(value: Any, low: Any, high: Any) -> Any:
+        if not isinstance(value, int):
+            return value + extent if least(-value) >= 0 else value
+        if abs(value) >= ENDLESS:
+            return high if value > 0 else low
+        value = value + extent if value < 0 else value
+        return min(max(value, low), high) if isinstance(extent, int) else value
+
+    if step > 0:
+        return slice(bound(start, 0, extent), bound(stop, 0, extent), step)
+    start, stop = bound(start, 0, extent - 1), bound(stop, -1, extent - 1)
+    return slice(start, None if stop == -1 else stop, step)
+
+
+@operator("Slice")
+def _slice(node: Node) -> Tensor:
+    shape, starts, stops = node.raw().shape, node.setting("starts", 1), node.setting("ends", 2)
+    axes, steps = node.setting("axes", 3) or range(len(starts)), node.setting("steps", 4) or [1] * len(starts)
+    index = [slice(None)] * len(shape)
+    for axis, start, stop, step in zip(axes, starts, stops, node.static(steps), strict=True):
+        index[counted(axis, len(shape))] = _span(start, stop, step, shape[axis])
+    return Tensor((node.raw() if is_static(*starts, *stops) else node[0])[tuple(index)], node.dtype())
+
+
+@operator("Split")
+def _split(node: Node) -> tuple[Tensor, ...]:
+    axis, count = node.axis(node.raw().ndim, 0), len(node.outputs)
+    extent = node.raw().shape[axis]
+    each = ceil_div(extent, count)
+    lengths = node.setting("split", 1) or [*[each] * (count - 1), extent - each * (count - 1)]
+    if is_static(extent, *lengths) and (sum(lengths) != extent or min(lengths) < 0):
+        raise invalid("split", f"lengths that add up to {extent}", lengths)
+    x, ends = node.raw() if is_static(*lengths) else node[0], itertools.accumulate(lengths, initial=0)
+    return tuple(Tensor(cut(x, axis, *span), node.dtype()) for span in itertools.pairwise(ends))
+
+
+@operator("Concat")
+def _concat(node: Node) -> Any:
+    parts = [x for x in node.all() if x.shape != (0,)] or [node[0]]  # exports join an empty list to any shape
+    return tw.concat(parts, node.get("axis", 1)) if parts[1:] else parts[0]
+
+
+@operator("Tile")
+def _tile(node: Node) -> Any:
+    x = node[0]
+    for axis, count in zip(range(x.ndim), node.sizes(1), strict=True):
+        if count != 1:
+            before, (extent, *after) = x.shape[:axis], x.shape[axis:]
+            repeated = tw.broadcast_to(x.reshape(*before, 1, extent, *after), (*before, count, extent, *after))
+            x = repeated.reshape(*before, count * extent, *after)
+    return x
+
+
+@operator("Pad")
+def _pad(node: Node) -> Any:
+    x, amounts = node[0], node.setting("pads", 1) or node.get("paddings", [])
+    axes = [counted(axis, x.ndim) for axis in node.setting("axes", 3) or range(x.ndim)]
+    pairs = dict(zip(axes, zip(amounts[: len(axes)], amounts[len(axes) :], strict=True), strict=True))
+    padding, mode = [pairs.get(axis, (0, 0)) for axis in range(x.ndim)], node.get("mode", "constant")
+    if mode != "constant" and any(isinstance(n, int) and n < 0 for n in amounts):  # ONNX cuts first
+        x = tw.pad(x, [[min(n, 0) for n in pair] for pair in padding])
+        padding = [(max(before, 0), max(after, 0)) for before, after in padding]
+    value = node.constant(2) if node.has(2) and node.raw(2).size != 0 else node.get("value", 0)
+    if value is not None or mode != "constant":
+        return tw.pad(x, padding, mode, value or 0)
+    inside = tw.pad(tw.broadcast_to(True, x.shape, dtype="bool"), padding)
+    return tw.select(inside, tw.pad(x, padding), node[2].reshape(()))
+
+
+@operator("DepthToSpace", "SpaceToDepth")
+def _blocks(node: Node) -> Any:
+    (batch, channels, height, width), side = node[0].shape, node.attribute("blocksize")
+    is_depth_first = node.choice("mode", {"DCR": False, "CRD": True}, "DCR")
+    if node.kind == "SpaceToDepth":
+        x = node[0].reshape(batch, channels, height // side, side, width // side, side)
+        x = x.transpose((0, 1, 3, 5, 2, 4) if is_depth_first else (0, 3, 5, 1, 2, 4))
+        return x.reshape(batch, channels * side * side, height // side, width // side)
+    channels //= side * side
+    x = node[0].reshape(batch, *((channels, side, side) if is_depth_first else (side, side, channels)), height, width)
+    x = x.transpose((0, 1, 4, 2, 5, 3) if is_depth_first else (0, 3, 4, 1, 5, 2))
+    return x.reshape(batch, channels, height * side, width * side)

@@ -1,0 +1,103 @@
+"""Matrix products."""
+
+import collections
+from typing import Any
+
+import tilewright as tw
+from tilewright.core.dims import product
+from tilewright.core.errors import invalid
+from tilewright.onnx.node import MS, Node, operator
+from tilewright.onnx.values import is_float
+
+
+def _product(a: Any, b: Any) -> Any:
+    return tw.matmul(a, b, dtype=a.dtype)
+
+
+@operator("MatMul")
+def _matmul(node: Node) -> Any:
+    return _product(node[0], node[1])
+
+
+def activated(node: Node, x: Any) -> Any:
+    """For the operators of ONNX Runtime's that have an activation fused."""
+    if not node.get("activation"):
+        return x
+    names = {"Relu": "relu", "LeakyRelu": "relu", "Clip": "clip", "HardSigmoid": "hardsigmoid"}
+    algorithm = node.choice("activation", names | {"Tanh": "tanh", "Sigmoid": "logistic", "HardSwish": "hardswish"})
+    settings = node.get("activation_params", [node.get("activation_alpha"), node.get("activation_beta")])
+    return tw.eltwise(x, algorithm, *settings)
+
+
+def _turned(node: Node, x: Any, name: str) -> Any:
+    axes = list(range(len(x.shape)))
+    axes = [*axes[1:-1], 0, axes[-1]] if node.get(f"transBatch{name}") else axes
+    axes = [*axes[:-2], *axes[:-3:-1]] if node.get(f"trans{name}") else axes
+    return x if axes == sorted(axes) else x.transpose(axes)
+
+
+def gemm(node: Node, a: Any, b: Any) -> Any:
+    result = tw.matmul(_turned(node, a, "A"), _turned(node, b, "B"))
+    return result if node.get("alpha", 1) == 1 else result * node.get("alpha")
+
+
+@operator("Gemm", MS + "FusedGemm")
+def _gemm(node: Node) -> Any:
+    result, beta = gemm(node, node[0], node[1]), node.get("beta", 1)
+    if node.has(2) and beta != 0:
+        result = result + (node[2] if beta == 1 else node[2] * beta)
+    return activated(node, result) if is_float(node.dtype()) else result.astype(node[0].dtype)
+
+
+@operator(MS + "FusedMatMul")
+def _fused_matmul(node: Node) -> Any:
+    return gemm(node, node[0], node[1])
+
+
+@operator("Einsum")
+def _einsum(node: Node) -> Any:
+    """One batched product for each further operand, from the left."""
+    equation, operands = node.attribute("equation").replace(" ", ""), node.all()
+    left, arrow, right = equation.partition("->")
+    if len(left.split(",")) != len(operands):
+        raise invalid("equation", f"a term for each of {len(operands)} inputs", equation)
+    terms = [_labels(term, x.ndim - len(term.replace("...", ""))) for term, x in zip(left.split(","), operands)]
+    counts = collections.Counter(label for term in terms for label in term)
+    once = "".join(sorted(label for label in counts if counts[label] == 1 and label.isalpha()))
+    wanted = _labels(right if arrow else "..." + once, sum(not label.isalpha() for label in counts))
+    x, labels = _summed(operands[0], terms[0], {*wanted, *(label for term in terms[1:] for label in term)})
+    for place in range(1, len(terms)):
+        later = {*wanted, *(label for term in terms[place + 1 :] for label in term)}
+        x, labels = _contracted(x, labels, *_summed(operands[place], terms[place], later | {*labels}), later)
+    return x.transpose([*map(labels.index, wanted)]) if labels else x
+
+
+def _labels(term: str, unnamed: int) -> list[str]:
+    """The axes of an ellipsis are numbered from its end."""
+    before, dots, after = term.partition("...")
+    return [*before, *(str(n) for n in range(unnamed if dots else 0, 0, -1)), *after]
+
+
+def _summed(x: Any, labels: list[str], kept: set[str]) -> tuple[Any, list[str]]:
+    """Without the axes that nothing else has, and with one axis for a label that repeats."""
+    firsts = [labels.index(label) for label in labels]
+    for axis, first in enumerate(firsts):
+        x = x if axis == first else tw.select(tw.iota(x.shape, axis) == tw.iota(x.shape, first), x, 0)
+    gone = tuple(axis for axis, first in enumerate(firsts) if axis != first or labels[axis] not in kept)
+    rest = [label for axis, label in enumerate(labels) if axis not in gone]
+    return tw.reduce(x, "sum", gone) if gone else x, rest
+
+
+def _contracted(a: Any, of_a: list[str], b: Any, of_b: list[str], kept: set[str]) -> tuple[Any, list[str]]:
+    batch, depth = ([label for label in of_a if label in of_b and (label in kept) == stays] for stays in (True, False))
+    rows, columns = ([label for label in own if label not in other] for own, other in ((of_a, of_b), (of_b, of_a)))
+
+    def sizes(x: Any, labels: list[str], chosen: list[str]) -> list[Any]:
+        return [x.shape[labels.index(label)] for label in chosen]
+
+    def matrices(x: Any, labels: list[str], *groups: list[str]) -> Any:
+        turned = x.transpose([labels.index(label) for group in (batch, *groups) for label in group]) if labels else x
+        return turned.reshape(*sizes(x, labels, batch), *(product(sizes(x, labels, group)) for group in groups))
+
+    result = _product(matrices(a, of_a, rows, depth), matrices(b, of_b, depth, columns))
+    return result.reshape([*result.shape[:-2], *sizes(a, of_a, rows), *sizes(b, of_b, columns)]), batch + rows + columns

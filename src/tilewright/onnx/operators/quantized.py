@@ -1,0 +1,192 @@
+"""QDQ, the integer and QLinear operators, dynamic quantization and 4-bit weights."""
+
+from collections.abc import Callable
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+import tilewright as tw
+from tilewright.core.dims import ceil_div
+from tilewright.onnx.node import MS, Node, along, counted, operator
+from tilewright.onnx.operators import windows
+from tilewright.onnx.operators.products import gemm
+from tilewright.onnx.operators.reductions import over_rows
+from tilewright.onnx.reading import element_type
+from tilewright.onnx.values import Tensor, Type, carrier, is_float
+
+UINT8 = np.dtype(np.uint8)
+
+
+def _parameter(node: Node, place: int | None, axis: int, rank: int) -> Any:
+    """A scale or a zero point, with no axes or the values' number."""
+    if place is None or not node.has(place):
+        return None
+    part = node[place]
+    if part.size == 1:
+        return part.reshape(())
+    return along(part, counted(axis, rank), rank) if part.ndim == 1 and not node.get("block_size") else part
+
+
+def _zero_point(node: Node, place: int | None, axis: int, rank: int) -> Any:
+    is_zero = place is not None and node.has(place) and isinstance(node.raw(place), np.ndarray)
+    return None if is_zero and not node.raw(place or 0).any() else _parameter(node, place, axis, rank)
+
+
+def operand(node: Node, values: int, scale: int | None, zero_point: int | None, axis: int = 1) -> tw.Quantized:
+    """From the inputs at these places. A vector of scales or zero points lies along `axis`."""
+    x, group = node[values], None
+    if block := node.get("block_size"):
+        group = tuple(block if each == counted(axis, x.ndim) else 1 for each in range(x.ndim))
+    factor = 1 if scale is None else _parameter(node, scale, axis, x.ndim)
+    return tw.Quantized(x, factor, _zero_point(node, zero_point, axis, x.ndim), group=group)
+
+
+def _rounded(x: Any, scale: Any, zero_point: Any, dtype: Type) -> Tensor:
+    """ONNX rounds before it adds the zero point, which decides ties otherwise than `tw.quantize` does."""
+    steps: list[Any] = [] if is_float(dtype) else ["round"]
+    steps += [] if zero_point is None else [tw.post.binary(zero_point, "add")]
+    if dtype != carrier(dtype) or (is_float(dtype) and dtype.itemsize == 1):
+        limits = ml_dtypes.finfo(dtype) if is_float(dtype) else ml_dtypes.iinfo(dtype)
+        steps.append(tw.post.eltwise("clip", float(limits.min), float(limits.max)))
+    return Tensor(tw.binary(x, scale, "div", post=steps, dtype=carrier(dtype)), dtype)
+
+
+def _requantized(node: Node, x: Any, scale: int, axis: int = 1, dtype: Type | None = None) -> Tensor:
+    """By the scale at this place, and the zero point after it."""
+    parts = [_parameter(node, scale, axis, x.ndim), _zero_point(node, scale + 1, axis, x.ndim)]
+    if block := node.get("block_size"):
+        blocks = tw.binary(tw.iota(x.shape[axis]), block, "floor_div")
+        parts = [part if part is None or part.ndim == 0 else tw.gather(part, blocks, axis) for part in parts]
+    return _rounded(x, parts[0], parts[1], node.dtype(scale + 1) if node.has(scale + 1) else dtype or node.dtype())
+
+
+@operator("QuantizeLinear", MS + "QuantizeLinear")
+def _quantize(node: Node) -> Tensor:
+    node.choice("saturate", {1: None}, 1)
+    dtype = element_type(node.get("output_dtype")) if node.get("output_dtype") else UINT8
+    return _requantized(node, node[0], 1, node.get("axis", 1), dtype)
+
+
+@operator("DequantizeLinear", MS + "DequantizeLinear")
+def _dequantize(node: Node) -> Tensor:
+    dtype = element_type(node.get("output_dtype")) if node.get("output_dtype") else node.dtype(1)
+    return Tensor(tw.dequantize(operand(node, 0, 1, 2, node.get("axis", 1)), dtype), dtype)
+
+
+def dynamic(x: Any) -> tw.Quantized:
+    fitted = tw.quantize(x, "u8", symmetric=False)
+    scale, zero_point = fitted.scale.reshape(()), fitted.zero_point.reshape(())
+    return tw.Quantized(_rounded(x, scale, zero_point, UINT8).data, scale, zero_point)
+
+
+@operator("DynamicQuantizeLinear")
+def _dynamic(node: Node) -> tuple[Any, ...]:
+    q = dynamic(node[0])
+    return q.values, q.scale, q.zero_point
+
+
+@operator("MatMulInteger")
+def _matmul_integer(node: Node) -> Any:
+    return tw.matmul(operand(node, 0, None, 2, -2), operand(node, 1, None, 3, -1), dtype="s32")
+
+
+@operator("ConvInteger")
+def _conv_integer(node: Node) -> Any:
+    return windows.conv(node, operand(node, 0, None, 2), operand(node, 1, None, 3, 0), dtype="s32")
+
+
+@operator("QLinearMatMul")
+def _linear_matmul(node: Node) -> Tensor:
+    return _requantized(node, tw.matmul(operand(node, 0, 1, 2, -2), operand(node, 3, 4, 5, -1)), 6, -2)
+
+
+@operator("QLinearConv")
+def _linear_conv(node: Node) -> Tensor:
+    bias = tw.Quantized(node[8], (node[1] * node[4]).reshape(-1)) if node.has(8) else None
+    return _requantized(node, windows.conv(node, operand(node, 0, 1, 2), operand(node, 3, 4, 5, 0), bias), 6)
+
+
+@operator(MS + "QGemm")
+def _linear_gemm(node: Node) -> Any:
+    result = gemm(node, operand(node, 0, 1, 2), operand(node, 3, 4, 5, 0 if node.get("transB") else 1))
+    if node.has(6):
+        result = result + tw.binary(node[6], node[1] * node[4] * node.get("alpha", 1), "mul")
+    return _requantized(node, result, 7) if node.has(7) else result
+
+
+@operator(MS + "DynamicQuantizeMatMul")
+def _dynamic_matmul(node: Node) -> Any:
+    return tw.matmul(dynamic(node[0]), operand(node, 1, 2, 3, -1), node.optional(4))
+
+
+@operator(MS + "MatMulIntegerToFloat")
+def _matmul_to_float(node: Node) -> Any:
+    return tw.matmul(operand(node, 0, 2, 4, -2), operand(node, 1, 3, 5, -1), node.optional(6), dtype=node.dtype(2))
+
+
+@operator(MS + "QLinearAdd", MS + "QLinearMul")
+def _linear_binary(node: Node) -> Tensor:
+    return _requantized(node, tw.binary(operand(node, 0, 1, 2), operand(node, 3, 4, 5), node.kind[-3:].lower()), 6)
+
+
+@operator(MS + "QLinearConcat")
+def _linear_concat(node: Node) -> Tensor:
+    parts = [operand(node, place, place + 1, place + 2) for place in range(2, len(node.inputs), 3)]
+    return _requantized(node, tw.concat(parts, node.attribute("axis")), 0)
+
+
+_OF_ONE: dict[str, Callable[[Node, Any], Any]] = {
+    MS + "QLinearAveragePool": windows.average,
+    MS + "QLinearGlobalAveragePool": lambda _, x: windows.over_space(x, "mean"),
+    MS + "QLinearLeakyRelu": lambda node, x: tw.eltwise(x, "relu", node.get("alpha", 0.01)),
+    MS + "QLinearSigmoid": lambda _, x: tw.sigmoid(x),
+    MS + "QLinearSoftmax": lambda node, x: over_rows(tw.softmax, x, node.get("axis", -1), node.attribute("opset")),
+}
+
+
+@operator(*_OF_ONE)
+def _linear_unary(node: Node) -> Tensor:
+    node.refuse("channels_last")
+    return _requantized(node, _OF_ONE[node.kind](node, tw.dequantize(operand(node, 0, 1, 2))), 3)
+
+
+def _columns(packed: Any, rows: int, columns: int, bits: int) -> tw.Memory:
+    """A matrix whose columns lie one after another, each padded alike."""
+    data = np.ascontiguousarray(packed).reshape(columns, -1)
+    desc = tw.Desc((rows, columns), f"u{bits}", strides=(1, data.shape[1] * 8 // bits))
+    return tw.Memory(desc, data.reshape(-1)[: desc.nbytes])
+
+
+@operator(MS + "MatMulNBits")
+def _narrow_matmul(node: Node) -> Any:
+    depth, width, block = map(node.attribute, ("K", "N", "block_size"))
+    bits, blocks = node.choice("bits", {4: 4, 8: 8}, 4), ceil_div(depth, block)
+    if node.has(4):
+        raise tw.Unsupported("the input g_idx is not supported")
+    zero_point: Any = np.array(1 << bits - 1, np.uint8 if bits == 8 else ml_dtypes.uint4)
+    if node.has(3):
+        is_packed = node.dtype(3) == UINT8
+        zero_point = _columns(node.known(3), blocks, width, bits) if is_packed else node[3].reshape(width, blocks).T
+    scale = node[2].reshape(width, blocks).T
+    weights = tw.Quantized(_columns(node.known(1), depth, width, bits), scale, zero_point, group=(block, 1))
+    return tw.matmul(node[0], weights, node.optional(5), dtype=node.dtype())
+
+
+@operator(MS + "GatherBlockQuantized")
+def _narrow_gather(node: Node) -> Any:
+    """Bytes may hold two values each, along the last axis."""
+    axis, block, scale = counted(node.get("quantize_axis", 1), node[2].ndim), node.get("block_size", 128), node[2]
+    bits = node.choice("bits", {4: 4, 8: 8}, 4)
+
+    def unpacked(place: int, length: int) -> Any:
+        if node.dtype(place) != UINT8 or bits == 8:
+            return node[place]
+        *outer, count = node.raw(place).shape
+        data = np.ascontiguousarray(node.known(place)).reshape(-1)
+        return node.scope.traced(Tensor(tw.Memory(tw.Desc((*outer, 2 * count), "u4"), data), UINT8))[..., :length]
+
+    values = unpacked(0, 2 * node.raw().shape[-1])
+    zero_point = unpacked(3, scale.shape[-1]) if node.has(3) else 1 << bits - 1 if node.dtype() == UINT8 else None
+    table = tw.Quantized(values, scale, zero_point, group=tuple(block if n == axis else 1 for n in range(scale.ndim)))
+    return tw.gather(table, node[1], node.get("gather_axis", 0), dtype=scale.dtype)

@@ -1,0 +1,129 @@
+"""Resize. The usual forms are `resample`; any other gathers along each axis from a table of positions."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+import tilewright as tw
+from tilewright.core.arrays import Array
+from tilewright.core.dims import is_static
+from tilewright.core.errors import invalid
+from tilewright.onnx.node import Node, along, counted, operator
+
+_NEAREST = {
+    "round_prefer_floor": lambda at: np.ceil(at - 0.5),
+    "round_prefer_ceil": lambda at: np.floor(at + 0.5),
+    "floor": np.floor,
+    "ceil": np.ceil,
+}
+
+
+@dataclass
+class _Axis:
+    number: int
+    extent: Any
+    size: Any
+    scale: float | None = None  # where it is not `size / extent`
+    region: tuple[float, float] = (0, 1)
+
+    @property
+    def factor(self) -> float:
+        return self.scale or int(self.size) / int(self.extent)
+
+
+@operator("Resize", "Upsample")
+def _resize(node: Node) -> Any:
+    x, axes = node[0], _axes(node)
+    mode = node.choice("mode", {"nearest": "nearest", "linear": "linear", "bilinear": "linear", "cubic": "cubic"})
+    placing = node.get("coordinate_transformation_mode", "asymmetric")
+    changed = [axis for axis in axes if axis.size != axis.extent or axis.scale or axis.region != (0, 1)]
+    if changed and 3 <= x.ndim <= 5 and all(_is_plain(node, axis, mode, placing) for axis in changed):
+        sizes = {axis.number: axis.size for axis in changed}
+        spatial = [sizes.get(number, x.shape[number]) for number in range(2, x.ndim)]
+        return tw.resample(x, spatial, mode, align_corners=placing == "align_corners")
+    inside = []
+    for axis in changed:
+        node.static([axis.extent, axis.size])
+        at = _positions(node, axis)
+        inside.append(along((at >= 0) & (at <= axis.extent - 1), axis.number, x.ndim))
+        x = _nearest(node, x, axis, at) if mode == "nearest" else _blended(node, x, axis, at, mode == "cubic")
+    for mask in inside if placing == "tf_crop_and_resize" else ():
+        x = tw.select(mask, x, node.get("extrapolation_value"))
+    return x if x.dtype == node[0].dtype else x.astype(node[0].dtype)
+
+
+def _axes(node: Node) -> list[_Axis]:
+    shape, has_region = node[0].shape, node.kind == "Resize" and node.opset > 10
+    numbers = [counted(axis, len(shape)) for axis in node.get("axes", range(len(shape)))]
+    axes = [_Axis(number, shape[number], shape[number]) for number in numbers]
+    if node.get("coordinate_transformation_mode") == "tf_crop_and_resize":
+        region = node.sizes(1)
+        for axis, start, end in zip(axes, region[: len(axes)], region[len(axes) :], strict=True):
+            axis.region = start, end
+    if scales := node.setting("scales", 1 + has_region):
+        if min(scales) <= 0:
+            raise invalid("scales", "positive numbers", scales)
+        for axis, scale in zip(axes, scales, strict=True):
+            is_whole = scale % 1 == 0
+            axis.size = axis.extent * int(scale) if is_whole else math.floor(node.static([axis.extent])[0] * scale)
+            axis.scale = None if is_whole or axis.size == axis.extent * scale else scale
+        return axes
+    for axis, size in zip(axes, node.sizes(3), strict=True):
+        axis.size = size
+    if choose := node.choice(
+        "keep_aspect_ratio_policy", {"stretch": None, "not_larger": min, "not_smaller": max}, "stretch"
+    ):
+        scale = choose(axis.factor for axis in axes)
+        for axis in axes:
+            axis.size, axis.scale = math.floor(axis.extent * scale + 0.5), scale
+    return axes
+
+
+def _is_plain(node: Node, axis: _Axis, mode: str, placing: str) -> bool:
+    if axis.number < 2 or axis.scale or mode == "cubic" or node.get("antialias"):
+        return False
+    is_centred = placing == "half_pixel" or (placing == "pytorch_half_pixel" and axis.size != 1)
+    if mode == "linear":
+        return is_centred or placing == "align_corners"
+    repeats = axis.extent != 0 and is_static(axis.size // axis.extent) and axis.size % axis.extent == 0
+    rounding = node.get("nearest_mode", "floor")
+    return repeats and (rounding.startswith("round") if is_centred else (placing, rounding) == ("asymmetric", "floor"))
+
+
+def _positions(node: Node, axis: _Axis) -> Array:
+    """Where in the source each result stands."""
+    steps, scale, (start, end) = np.arange(axis.size, dtype=np.float64), axis.factor, axis.region
+    length, last = axis.size, axis.extent - 1
+    centred, share = (steps + 0.5) / scale - 0.5, steps / (length - 1) if length != 1 else steps * 0
+    choices = {
+        "half_pixel": centred,
+        "half_pixel_symmetric": centred + axis.extent / 2 * (1 - length / (axis.extent * scale)),
+        "pytorch_half_pixel": centred if length > 1 else steps * 0,
+        "align_corners": share * last,
+        "asymmetric": steps / scale,
+        "tf_half_pixel_for_nn": centred + 0.5,
+        "tf_crop_and_resize": (start + (end - start) * (share if length != 1 else share + 0.5)) * last,
+    }
+    return np.asarray(node.choice("coordinate_transformation_mode", choices, "asymmetric"))
+
+
+def _nearest(node: Node, x: Any, axis: _Axis, at: Array) -> Any:
+    chosen = node.choice("nearest_mode", _NEAREST, "floor" if axis.factor >= 1 else "ceil")(at.round(9))
+    return tw.gather(x, chosen.clip(0, axis.extent - 1).astype(np.int64), axis.number)
+
+
+def _blended(node: Node, x: Any, axis: _Axis, at: Array, is_cubic: bool) -> Any:
+    squeeze = min(axis.factor, 1) if node.get("antialias") else 1
+    reach = math.ceil((2 if is_cubic else 1) / squeeze)
+    taps = np.floor(at).astype(np.int64) + np.arange(1 - reach, reach + 1)[:, None]
+    gap, a = abs(taps - at) * squeeze, node.get("cubic_coeff_a", -0.75)
+    near, far = ((a + 2) * gap - a - 3) * gap**2 + 1, a * (gap - 1) * (gap - 2) ** 2
+    weights = np.select([gap < 1, gap < 2], [near, far]) if is_cubic else np.maximum(1 - gap, 0)
+    if node.get("exclude_outside"):
+        weights = weights * ((taps >= 0) & (taps < axis.extent))
+    with np.errstate(invalid="ignore"):  # a result that lies wholly outside is replaced anyway
+        weights = (weights / weights.sum(0)).astype(np.float64 if x.dtype == np.float64 else np.float32)
+    rows = zip(taps.clip(0, axis.extent - 1), weights)
+    return tw.sum([tw.gather(x, row, axis.number) * along(weight, axis.number, x.ndim) for row, weight in rows])

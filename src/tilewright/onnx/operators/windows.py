@@ -1,0 +1,93 @@
+"""Convolution and pooling."""
+
+from typing import Any
+
+import tilewright as tw
+from tilewright.core.dims import product
+from tilewright.onnx.node import MS, Node, along, operator
+from tilewright.onnx.operators.products import activated
+from tilewright.onnx.values import INT64, Tensor
+
+_SAME = {"NOTSET": None, "": None, "VALID": 0, "SAME_UPPER": "same", "SAME_LOWER": "same_lower"}
+
+
+def window(node: Node, count: int) -> dict[str, Any]:
+    """The keywords for this many spatial axes."""
+    pads, padding = node.get("pads") or [0] * 2 * count, node.choice("auto_pad", _SAME, "NOTSET")
+    return {
+        "stride": node.get("strides") or [1] * count,
+        "dilation": node.get("dilations") or [1] * count,
+        "padding": [*zip(pads[:count], pads[count:], strict=True)] if padding is None else padding,
+    }
+
+
+def conv(node: Node, x: Any, weights: Any, bias: Any = None, **keywords: Any) -> Any:
+    return tw.conv(x, weights, bias, groups=node.get("group", 1), **window(node, len(x.shape) - 2), **keywords)
+
+
+@operator("Conv", MS + "FusedConv")
+def _conv(node: Node) -> Any:
+    result = conv(node, node[0], node[1], node.optional(2))
+    return activated(node, result + node[3] if node.has(3) else result)
+
+
+@operator("ConvTranspose")
+def _deconv(node: Node) -> Any:
+    x, weights = node[0], node[1]
+    settings, extra = window(node, x.ndim - 2), node.get("output_padding") or [0] * (x.ndim - 2)
+    wanted = node.get("output_shape", [])[2 - x.ndim :]
+    if wanted or isinstance(settings["padding"], str):
+        is_upper, settings["padding"], extra = settings["padding"] == "same", [], list(extra)
+        axes = zip(x.shape[2:], weights.shape[2:], settings["stride"], settings["dilation"])
+        for axis, (extent, taps, stride, dilation) in enumerate(axes):
+            whole = (extent - 1) * stride + (taps - 1) * dilation + 1 + extra[axis]
+            [spare] = node.static([whole - (wanted[axis] if wanted else extent * stride)])
+            spare, extra[axis] = max(spare, 0), extra[axis] + max(-spare, 0)
+            before = spare // 2 if is_upper else spare - spare // 2
+            settings["padding"].append((before, spare - before))
+    return tw.deconv(x, weights, node.optional(2), output_padding=extra, groups=node.get("group"), **settings)
+
+
+def _pooled(node: Node, x: Any, algorithm: str, **keywords: Any) -> Any:
+    settings = window(node, len(x.shape) - 2)
+    ceil_mode = bool(node.get("ceil_mode")) and not isinstance(settings["padding"], str)
+    return tw.pool(x, algorithm, node.attribute("kernel_shape"), ceil_mode=ceil_mode, **settings, **keywords)
+
+
+def average(node: Node, x: Any) -> Any:
+    return _pooled(node, x, "avg_include_padding" if node.get("count_include_pad") else "avg_exclude_padding")
+
+
+@operator("AveragePool")
+def _average(node: Node) -> Any:
+    return average(node, node[0])
+
+
+@operator("MaxPool")
+def _max_pool(node: Node) -> Any:
+    x = node[0]
+    if not node.wants(1):
+        return _pooled(node, x, "max")
+    peaks, winners = _pooled(node, x, "max", return_stats=True)
+    settings, kernel, extents = window(node, x.ndim - 2), node.attribute("kernel_shape"), x.shape[2:]
+    if isinstance(settings["padding"], str):
+        raise tw.Unsupported("indices together with auto_pad are not supported")
+    flat = (tw.iota(peaks.shape, 0, dtype="s64") * x.shape[1] + tw.iota(peaks.shape, 1)) * product(extents)
+    for axis, taps in enumerate(kernel):
+        tap = tw.binary(tw.binary(winners, product(kernel[axis + 1 :]), "floor_div", dtype="s64"), taps, "mod")
+        start = along(tw.iota(peaks.shape[axis + 2]), axis + 2, x.ndim) * settings["stride"][axis]
+        position = start + tap * settings["dilation"][axis] - (settings["padding"] and settings["padding"][axis][0])
+        flat = flat + position * product(extents[:axis] if node.get("storage_order") else extents[axis + 1 :])
+    return peaks, Tensor(flat, INT64)
+
+
+def over_space(x: Any, algorithm: str) -> Any:
+    spatial = x.shape[2:]
+    if len(spatial) > 3:
+        return tw.reduce(x, algorithm, tuple(range(2, len(x.shape))), keepdims=True)
+    return tw.pool(x, "avg_include_padding" if algorithm == "mean" else algorithm, spatial)
+
+
+@operator("GlobalAveragePool", "GlobalMaxPool")
+def _global_pool(node: Node) -> Any:
+    return over_space(node[0], "max" if node.kind == "GlobalMaxPool" else "mean")

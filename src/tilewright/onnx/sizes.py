@@ -1,0 +1,134 @@
+"""The arithmetic that exported models do on shapes. It is done here, on symbolic sizes, and becomes no kernel."""
+
+import functools
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tilewright.core import dims
+from tilewright.core.arrays import Array
+from tilewright.core.dims import Dim, Symbol, is_static
+from tilewright.onnx.node import Node
+from tilewright.onnx.reading import element_type
+from tilewright.onnx.values import Tensor
+
+LONGEST = 2 * 12  # a pair of sizes for each axis
+BOOL = np.dtype(np.bool)
+
+
+class _Undecided(Exception):
+    pass
+
+
+def worked_out(node: Node) -> Tensor | None:
+    """The result, if the node does arithmetic on shapes."""
+    if (rule := _RULES.get(node.kind)) is None or not all(map(_is_shape, node.inputs)) or node.get("broadcast"):
+        return None
+    try:
+        return rule(node, *(np.asarray(node.raw(place), object) for place in range(len(node.inputs))))
+    except (_Undecided, OverflowError):
+        return None
+
+
+def _is_shape(tensor: Tensor | None) -> bool:
+    is_whole = tensor is not None and tensor.dtype.name in ("int64", "int32", "bool")
+    return is_whole and tensor is not None and isinstance(tensor.data, np.ndarray) and tensor.data.size <= LONGEST
+
+
+def least(dim: Dim) -> float:
+    """A lower bound."""
+    if isinstance(dim, int):
+        return dim
+    grows = all(factor > 0 and all(map(_is_natural, atoms)) for atoms, factor in dim.terms.items() if atoms)
+    return dim.terms.get((), 0) if grows else -math.inf
+
+
+def _is_natural(atom: Symbol | dims.Call) -> bool:
+    return isinstance(atom, Symbol) or min(least(atom.left), least(atom.right)) >= 0
+
+
+def _less(a: Dim, b: Dim) -> bool:
+    if least(b - a) > 0 or least(a - b) >= 0:
+        return least(b - a) > 0
+    raise _Undecided
+
+
+def _equal(a: Dim, b: Dim) -> bool:
+    """No size is taken for a negative number, which is how exports ask whether one is given."""
+    if is_static(a - b) or any(isinstance(n, int) and n < 0 and not _is_negated(m) for n, m in ((a, b), (b, a))):
+        return a == b
+    return not (_less(a, b) or _less(b, a))
+
+
+def _is_negated(dim: Dim) -> bool:
+    return least(-dim) >= 0
+
+
+def _quotient(a: Dim, b: Dim) -> Dim:
+    """Towards zero."""
+    if b == 0 or (not is_static(a, b) and any(map(_is_negated, (a, b)))):
+        raise _Undecided
+    return -(-a // b) if isinstance(a, int) and isinstance(b, int) and a * b < 0 else a // b
+
+
+def _each(function: Callable[..., Any], dtype: np.dtype[Any] | None = None) -> Callable[..., Tensor]:
+    def rule(node: Node, *operands: Array) -> Tensor:
+        result = np.asarray(np.frompyfunc(function, len(operands), 1)(*operands), object)
+        return _typed(result, dtype or node.dtype(len(operands) - 1))
+
+    return rule
+
+
+def _typed(result: Array, dtype: np.dtype[Any]) -> Tensor:
+    return Tensor(result.astype(dtype) if is_static(*result.flat) else result, dtype)
+
+
+def _cast(node: Node, x: Array) -> Tensor | None:
+    to = node.attribute("to")
+    dtype = element_type(to) if isinstance(to, int) else None
+    if dtype is None or dtype.name not in ("int64", "int32", "bool"):
+        return None
+    return _each(lambda n: not _equal(n, 0), BOOL)(node, x) if dtype == BOOL else _typed(x, dtype)
+
+
+def _gather(node: Node, x: Array, indices: Array) -> Tensor | None:
+    return Tensor(x.take(node.raw(1), node.axis(x.ndim, 0)), node.dtype()) if is_static(*indices.flat) else None
+
+
+def _product(node: Node, x: Array, *_: Array) -> Tensor | None:
+    if x.ndim != 1 or node.get("noop_with_empty_axes"):
+        return None
+    return _typed(np.full([1] * node.get("keepdims", 1), dims.product(x), object), node.dtype())
+
+
+def _remainder(node: Node, *operands: Array) -> Tensor:
+    return _each(lambda a, b: a - b * (_quotient(a, b) if node.get("fmod") or b == 0 else a // b))(node, *operands)
+
+
+_RULES: dict[str, Callable[..., Tensor | None]] = {
+    "Add": _each(operator.add),
+    "Sub": _each(operator.sub),
+    "Mul": _each(operator.mul),
+    "Div": _each(_quotient),
+    "Mod": _remainder,
+    "Neg": _each(operator.neg),
+    "Abs": _each(lambda n: -n if _less(n, 0) else n),
+    "Min": _each(lambda *sizes: functools.reduce(dims.minimum, sizes)),
+    "Max": _each(lambda *sizes: functools.reduce(dims.maximum, sizes)),
+    "Equal": _each(_equal, BOOL),
+    "Less": _each(_less, BOOL),
+    "Greater": _each(lambda a, b: _less(b, a), BOOL),
+    "LessOrEqual": _each(lambda a, b: not _less(b, a), BOOL),
+    "GreaterOrEqual": _each(lambda a, b: not _less(a, b), BOOL),
+    "Not": _each(operator.not_),
+    "And": _each(operator.and_),
+    "Or": _each(operator.or_),
+    "Where": _each(lambda condition, a, b: a if condition else b),
+    "Cast": _cast,
+    "Gather": _gather,
+    "Concat": lambda node, *parts: Tensor(np.concatenate(parts, node.axis(parts[0].ndim)), node.dtype()),
+    "ReduceProd": _product,
+}

@@ -1,0 +1,94 @@
+"""What a name stands for while a model is traced.
+
+It is a traced value, a constant array, or an array of objects that holds sizes, some of them symbolic.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+import tilewright as tw
+from tilewright.compiler.signature import Signature
+from tilewright.compiler.trace import Trace, active
+from tilewright.compiler.traced import Traced
+from tilewright.core.arrays import Array
+from tilewright.core.dims import is_static
+from tilewright.core.dtypes import PUBLIC
+from tilewright.primitives.graph import Graph, needed
+from tilewright.primitives.reorder import Size
+
+Type: TypeAlias = np.dtype[Any]
+INT64 = np.dtype(np.int64)
+
+# The integers that our operations lack travel in wider ones.
+_CARRIERS = {"int16": "int32", "uint16": "int32", "uint32": "int64", "uint64": "int64"}
+_NAMES = {*_CARRIERS, *(dtype.long_name for dtype in PUBLIC)}
+
+
+class Tensor(NamedTuple):
+    """`dtype` is ONNX's, which is not the data's where that is carried or holds sizes."""
+
+    data: Any
+    dtype: Type
+
+
+@dataclass
+class Undetermined(Exception):
+    """A shape depends on the values of the program's inputs at these places, or on sizes in a way that no Dim holds."""
+
+    inputs: list[int]
+
+
+def is_supported(dtype: Type | None) -> bool:
+    return dtype is not None and dtype.name in _NAMES
+
+
+def carrier(dtype: Type) -> Type:
+    if not is_supported(dtype):
+        raise tw.Unsupported(f"the type {dtype} is not supported")
+    return np.dtype(_CARRIERS.get(dtype.name, dtype))
+
+
+def is_float(dtype: Type) -> bool:
+    return "float" in dtype.name
+
+
+def settled(data: Any, dtype: Type) -> Tensor:
+    """Sizes of which none is symbolic are an ordinary constant."""
+    if isinstance(data, Traced):
+        return Tensor(data, dtype)
+    array = np.asarray(data)
+    return Tensor(array.astype(dtype) if array.dtype == object and is_static(*array.flat) else array, dtype)
+
+
+def traced(tensor: Tensor) -> Traced:
+    data, dtype = tensor.data, carrier(tensor.dtype)
+    if isinstance(data, Traced):
+        return data
+    if isinstance(data, tw.Memory):
+        return Traced(_trace(), _trace().value(data, "constant"))
+    if data.dtype == object:
+        parts = [tw.broadcast_to(size, (1,), dtype=dtype) for size in data.flat]
+        joined: Traced = (tw.concat(parts, 0) if parts[1:] else parts[0]).reshape(data.shape)
+        return joined
+    return Traced(_trace(), _trace().value(data.astype(dtype, copy=False), "constant"))
+
+
+def known(tensor: Tensor) -> Array:
+    """The values, now. What is traced but follows from constants alone is compiled and run for them."""
+    if not isinstance(tensor.data, Traced):
+        return np.asarray(tensor.data)
+    graph, value = _trace().graph, tensor.data._value
+    nodes, read = needed(graph.nodes, [value])
+    inputs = [place for place, each in enumerate(graph.inputs) if each in read]
+    if inputs or any(isinstance(node.operation, Size) or not is_static(*node.result.shape) for node in nodes):
+        raise Undetermined(inputs)
+    constants = {each: data for each, data in graph.constants.items() if each in read}
+    return np.asarray(tw.Program(Signature(Graph({}, constants, nodes, [value]), (), (), value))())
+
+
+def _trace() -> Trace:
+    trace = active.get()
+    assert trace is not None
+    return trace
