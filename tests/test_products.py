@@ -9,7 +9,6 @@ import pytest
 from support import assert_same, reference, threads
 
 import tilewright as tw
-from tilewright.cpu.isa import RECORDS
 
 pytestmark = pytest.mark.usefixtures("isa")
 
@@ -71,7 +70,7 @@ def run(way, function, src, weights):
 @pytest.mark.parametrize("way", range(3), ids=["direct", "constant", "any"])
 def test_matmul(pair, way, isa, request):
     for seed in range(request.config.getoption("seeds") // 16):
-        rng = np.random.default_rng([seed, way, PAIRS.index(pair), [*RECORDS].index(isa)])
+        rng = np.random.default_rng([seed, way, PAIRS.index(pair), *isa.encode()])
         rows, depth = rng.choice([1, 2, 5, 13, 40]), rng.choice([1, 3, 16, 33, 64, 130, 256])
         columns, is_plain = rng.choice([1, 7, 48, 64, 150]), rng.random() < 0.25
         src_groups = [(-1, -1), (-1, -1), (1, -1), (1, 32)]
@@ -90,7 +89,7 @@ def test_matmul(pair, way, isa, request):
 @pytest.mark.parametrize("pair", [pair for pair in PAIRS if pair[0] in ("u8", "s8", "bf16")], ids="x".join)
 def test_conv(pair, isa, request):
     for seed in range(request.config.getoption("seeds") // 16):
-        rng = np.random.default_rng([seed, PAIRS.index(pair), [*RECORDS].index(isa)])
+        rng = np.random.default_rng([seed, PAIRS.index(pair), *isa.encode()])
         axes, groups, is_plain = rng.integers(1, 3), rng.choice([1, 1, 1, 2, 5]), rng.random() < 0.2
         inputs, outputs = rng.choice([1, 3, 4, 16, 18]), rng.choice([1, 8, 20, 64])
         taps, sizes = rng.choice([1, 1, 2, 3], axes), rng.integers(5, 19, axes)

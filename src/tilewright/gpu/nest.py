@@ -45,7 +45,12 @@ class Nest:
         self.others = [store for store in kernel.stores if store not in self.varying]
         self.terms = product(kernel.sizes[kernel.kept :])
         takes_turns = kernel.spans or (self.overwrites and any(map(self._may_repeat, self.varying)))
-        is_long = not isinstance(self.terms, int) or self.terms > (8 if isinstance(kernel, Reduce) else 256)
+        self.results = evaluate(product(kernel.sizes[: kernel.kept - self.in_order]))
+        places = (node.detail for node in nodes(kernel.formulas(), "load"))
+        self.runs_along_terms = any(place.stride(len(kernel.sizes) - 1) in (1, -1) for place in places)
+        is_wide = self.results >= 1024 * target.processors and len(stages(kernel.folds)) == 1
+        most = 256 if not isinstance(kernel, Reduce) or (is_wide and not self.runs_along_terms) else 8
+        is_long = not isinstance(self.terms, int) or self.terms > most
         self.across = self.in_order or (is_long and not takes_turns)
 
     def schedules(self) -> list[Tiles]:
@@ -146,10 +151,8 @@ class Nest:
     # A tile of results by terms
 
     def _tiles_across(self) -> Tiles:
-        kernel, terms = self.kernel, evaluate(self.terms)
-        results = evaluate(product(kernel.sizes[: kernel.kept - self.in_order]))
-        places = [node.detail for node in nodes(kernel.formulas(), "load")]
-        if any(place.stride(len(kernel.sizes) - 1) in (1, -1) for place in places) or results == 1:
+        kernel, terms, results = self.kernel, evaluate(self.terms), self.results
+        if self.runs_along_terms or results == 1:
             is_held = isinstance(self.terms, int) and terms <= _LONGEST_HELD_ROW // (1 + self.in_order)
             columns = power_of_two(terms, _LONGEST_HELD_ROW if is_held else 4096)
             rows = (

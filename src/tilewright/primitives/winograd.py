@@ -1,7 +1,7 @@
 """A 3x3 convolution of stride 1 by Winograd's method, which needs a quarter of the products at best.
 
-The image is cut into tiles. A Map transforms each, a Contract multiplies at each of a tile's points, and a Map transforms
-back. Those three are repeated over blocks of tiles, so that what passes between them stays in the cache.
+The image is cut into tiles. A Map transforms each, a Contract multiplies at each of a tile's points, and a Map
+transforms back. Those three are repeated over blocks of tiles, so that what passes between them stays in the cache.
 """
 
 import functools
@@ -27,7 +27,7 @@ LEAST_CHANNELS = 32  # with fewer, the transforms take longer than the products 
 LEAST_TILES = 64  # in a block, which reads all the weights
 _PADDING = 16  # elements, which spread the tiles over the cache's sets
 
-# Costs, in multiply-adds: for each transformed element, for each transformed weight, and of reading a weight from memory.
+# Costs in multiply-adds: of transforming an element, of transforming a weight, and of reading a weight from memory.
 _TRANSFORM, _WEIGHT_TRANSFORM, _STREAMING = 16, 20, 9
 
 
