@@ -145,6 +145,13 @@ def test_a_program_with_constants_can_be_traced_and_differentiated():
     assert_same(backward(result)[1], result.T @ X)
 
 
+@pytest.mark.parametrize("zero_point, is_narrow", [(134, True), (-3, False), (300, False)])
+def test_a_zero_point_that_fits_takes_its_values_type(zero_point, is_narrow):
+    program = Graph([Op("Dequantize", [t(0, dtype="u8")], [t(1)], scales=[0.5], zps=[zero_point])]).compile()
+    assert_same(program(abs(X).astype(np.uint8)), (abs(X) - zero_point) / 2)
+    assert (program._signature.graph.nodes[0].operation.q.zero_point.dtype.bits == 8) == is_narrow
+
+
 def test_saving_needs_a_path():
     with fails("save: path: expected a path, got None"):
         Graph(layer()).save(None)

@@ -69,7 +69,8 @@ def _layer(trial, kind, shapes, head=(), window=(), as_ours=lambda weights: weig
     operands, out = [src.ours, as_ours(weights.values), bias and bias.ours], dst.ours
     if is_integer(src.dtype):
         points = (None, None) if name == "inner_product" else [_per_channel(trial, x) for x in (src, dst)]
-        operands[0] = trial.maybe_scaled("src", src, zero_point=points[0])
+        is_faulty = (name, src.dtype) == ("deconv", "s8")  # in oneDNN, under a zero point, and it has no reference
+        operands[0] = trial.maybe_scaled("src", src, zero_point=None if is_faulty else points[0])
         out = trial.maybe_scaled("dst", dst, zero_point=points[1])
         if trial.chance(0.7):
             outer = 1 + len(weights.shape) - len(src.shape)

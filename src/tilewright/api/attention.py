@@ -71,8 +71,8 @@ def traced_score(score: Any, query: Any, key: Any, value: Any) -> Function | Non
         raise invalid_kind("attention: score", "a function that returns a traced value", outcome)
     # `scores += bias` makes a new value. A write to anything that was there before stays one, and is refused.
     nodes, result = trace.graph.nodes[start:], trace.value(outcome, "attention: score")
-    own = {scores, *(node.result for node in nodes if not node.in_place)}
-    others = {node.result: Desc((), F32) for node in nodes if node.result not in own}
+    made = {scores, *(node.result for node in nodes if not node.in_place)}
+    others = {node.result: Desc((), F32) for node in nodes if node.result not in made}
     body = rename_updates(Graph(inputs=others, nodes=nodes, outputs=[result]))
 
     # What does not depend on the scores is computed beforehand, where there is a trace to do that. What comes of

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tilewright.core.devices import HOST
-from tilewright.core.dims import Dim, is_static, product
+from tilewright.core.dims import Dim, product
 from tilewright.core.dtypes import BF16, F16, F32, DType
 from tilewright.core.memory import device_of, moved
 from tilewright.core.quantized import Quantized
@@ -105,7 +105,7 @@ def _may_overflow(operation: Operation, operands: dict[str, Operand], graph: Gra
         return False
     taps = product(operation.weights.shape[2:])
     depth: Dim = operation.src.shape[-1] if isinstance(operation, Matmul) else operation.src.shape[1] * taps
-    return not is_static(depth) or depth * math.prod(_reach(factor, graph) for factor in factors) >= 1 << 31
+    return not isinstance(depth, int) or depth * math.prod(_reach(factor, graph) for factor in factors) >= 1 << 31
 
 
 def _reach(operand: Operand, graph: Graph) -> float:
