@@ -96,7 +96,7 @@ def files(inputs, sample, logs):
 def counts(outcomes):
     found = Counter(outcome.status.name for outcome in outcomes)
     row = {"Run": len(outcomes)} | {name.title(): found[name] for name in _COLUMNS}
-    return row | {"Failed or unimplemented": sum(outcome.status.failed for outcome in outcomes)}
+    return row | {"Failed": sum(outcome.status.failed for outcome in outcomes)}
 
 
 def tables(results):

@@ -11,6 +11,9 @@ from tilewright.bench.check import EPSILON, Tolerance, mismatches
 from tilewright.bench.computation import Computation
 from tilewright.bench.report import report
 from tilewright.bench.script import Script
+from tilewright.bench.trial import PrimitiveTrial
+from tilewright.cli import main
+from tilewright.primitives.operation import Operation
 
 
 def bench(command):
@@ -22,10 +25,8 @@ def plant(monkeypatch, fault):
     """Makes the generated code, but not the reference, compute `fault(result)`."""
     compile_ = tw.compile
 
-    def faulty(function, *inputs, engine=None):
-        return compile_(
-            function if engine == "reference" else lambda *args: fault(function(*args)), *inputs, engine=engine
-        )
+    def faulty(function, *inputs, engine):
+        return compile_(lambda *arguments: fault(function(*arguments)), *inputs, engine=engine)
 
     monkeypatch.setattr(tw, "compile", faulty)
 
@@ -75,6 +76,15 @@ def plant(monkeypatch, fault):
         "--concat --attr-scales=msrc1:common:1.5 2x3x4:2x5x4",
         "--sum --sdt=f32:s8 --scales=0.25:2 --inplace=true 3x7",
         "--eltwise 0x3",
+        "--ip --dir=BWD_WB mb0ic3oc4",
+        "--zeropad --dt=f32,s4 --tag=ABx4a4b 5x3x2",
+        "--reorder --ddt=s8 --oflag=s8s8_comp:1+zp_comp:3 --attr-scales=dst:common:2 --dtag=ABx4b16a4b 17x5x3",
+        "--matmul --grouped=2:2:3+5 --bia-dt=f32 --attr-post-ops=sum 2x8x4:4x8",
+        "--matmul --strides=8x1:16x1:32x1 --runtime_dims_masks=3:3,1:0 7x6:6x10",
+        "--conv --cfg=u8s8u8 --attr-scales=src:common:0.3*+wei:per_oc --attr-post-ops=round g16ic16oc16ih7kh3ph1",
+        "--conv --dir=BWD_D --dt=s8:s8:u8 ic4oc6iw5kw3",
+        "--prelu --dir=BWD_DW --sdt=s8 4x16:1x16",
+        "--rnn --skip-nonlinear=true --activation=UNDEF t3sic8",
         "--mode=B --softmax --ctx-exe=1 3x7",
     ],
 )
@@ -98,6 +108,7 @@ def test_problems_pass(command):
         ("--engine=gpu:99 --eltwise 4x4", "UNIMPLEMENTED (", {"unimplemented", "failed"}, 1),
         ("--matmul --attr-scales=src:mx:e8m0:1x2 4x4:4x4", "SKIPPED (only dst's", {"skipped"}, 0),
         ("--matmul --grouped=0:2:1+1 3x4:2x4x5", "INVALID_ARGUMENTS (matmul", {"invalid_arguments", "failed"}, 1),
+        ("--reorder 1000000x1000000x1000", "SKIPPED (not enough memory", {"skipped"}, 0),
         ("--matmul 2x3:4x5", "INVALID_ARGUMENTS (matmul", {"invalid_arguments", "failed"}, 1),
     ],
 )
@@ -150,6 +161,48 @@ def test_a_wrong_further_result_fails(monkeypatch, command, name):
     monkeypatch.setattr(Computation, "__call__", spoiling)
     code, lines = bench(command)
     assert (code, lines[0].partition("[")[0]) == (1, name)
+
+
+def test_a_wrong_kernel_makes_the_command_exit_with_1(monkeypatch, capsys):
+    def exit_code():
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return stop.value.code
+
+    monkeypatch.setattr("sys.argv", ["tilewright", "bench", "--eltwise", "--alg=abs", "4x8"])
+    assert exit_code() == 0
+    finish = Operation.finish  # every kernel's last step, which the reference never runs
+    monkeypatch.setattr(Operation, "finish", lambda op, plan, dst, value: finish(op, plan, dst, value + 1))
+    assert exit_code() == 1
+    *_, line, summary = capsys.readouterr().out.splitlines()
+    assert line.startswith("0:FAILED (errors:32 total:32)")
+    assert summary.endswith("failed:1 listed:0")
+
+
+@pytest.mark.parametrize("command", ["--zeropad --tag=aB4b 2x3", "--reorder --strides=:4x1 2x3"])
+def test_a_stray_write_between_the_values_fails(monkeypatch, command):
+    bind = PrimitiveTrial.bind
+
+    def scribbling(trial, program):
+        execute, results = bind(trial, program)
+        return lambda: (execute(), results["dst"].buffer[12:13].fill(1)), results
+
+    monkeypatch.setattr(PrimitiveTrial, "bind", scribbling)
+    assert bench(command)[1][0].startswith("0:FAILED (dst: 1 wrong bytes in the padding")
+
+
+def test_compensations_are_the_negated_sums():
+    ((_, problem),) = Script(["--reorder", "--ddt=s8", "--oflag=s8s8_comp:1+zp_comp:2", "3x5"])
+    found = PrimitiveTrial(Computation(problem), "cpu").reference()
+    np.testing.assert_array_equal(found["s8s8_comp"], -128 * found["dst"].sum(1, keepdims=True))
+    np.testing.assert_array_equal(found["zp_comp"], -found["dst"].sum(0, keepdims=True))
+
+
+def test_perf_fields():
+    fields = "%driver% %idx% %dir% %cfg% %stag% %axis% %attr% %desc% %DESC% %Kops% %ibytes% %obytes% %Kiobytes%"
+    options = f"--mode=S --perf-template={fields.replace(' ', '|')} --ip --dt=u8:s8:f32 --attr-post-ops=sum"
+    code, (_, perf, _) = bench(f"{options} mb5ic20oc10")
+    assert (code, perf) == (0, "ip|0|FWD_B|u8:s8:f32|any||--attr-post-ops=sum|mb5ic20oc10|5,20,10|2|540|200|0.74")
 
 
 def test_a_result_that_changes_between_runs_fails(monkeypatch):

@@ -64,6 +64,39 @@ def test_a_sample_is_seeded_and_keeps_indices():
     assert [index for index, _ in Script(["--sample=500", "--start=98", *arguments])] == [98, 99]
 
 
+def test_a_sample_of_a_huge_product_is_found_without_expanding_it():
+    values = ",".join(map(str, range(1000)))
+    script = Script(["--eltwise", "--sample=3", *(f"--{name}={values}" for name in ("alpha", "beta", "mb")), "4"])
+    places = [(index, p["alpha"] * 1e6 + p["beta"] * 1e3 + p["mb"]) for index, p in script]
+    assert [index == place for index, place in places] == [True] * 3
+
+
+def test_a_sample_can_be_resumed():
+    arguments = ["--eltwise", "--sample=7", *map(str, range(100))]
+    indices = [index for index, _ in Script(arguments)]
+    assert [index for index, _ in Script([f"--start={indices[3]}", *arguments])] == indices[3:]
+
+
+def test_the_old_spelling_of_types():
+    assert lines("--ip --cfg=u8s8u8,bf16bf16f32,f32_full,f8_e5m2,u8s8s32s32 ic1oc1") == [
+        *("--dt=u8:s8:u8 ic1oc1", "--dt=bf16:bf16:f32 ic1oc1", "ic1oc1"),
+        *("--dt=f8_e5m2 ic1oc1", "--dt=u8:s8:s32 ic1oc1"),
+    ]
+    assert problems("--pool --cfg=s8u8 ic1iw1kw1")[0]["dt"] == ("s8", "u8")
+
+
+def test_groups_and_encodings_replace_each_other():
+    assert lines("--matmul --encoding=csr:: --grouped=1:1:2 2x2:2x2 --encoding=coo:: 2x2:2x2") == [
+        *("--grouped=1:1:2 2x2:2x2", "--encoding=coo:: 2x2:2x2")
+    ]
+
+
+def test_a_drivers_own_folder_is_searched_last(tmp_path):
+    (tmp_path / "inputs/eltwise").mkdir(parents=True)
+    (tmp_path / "inputs/eltwise/shapes").write_text("7")
+    assert lines("--eltwise --batch=shapes") == ["7"]
+
+
 def test_files_nest_and_state_flows_both_ways(tmp_path):
     (tmp_path / "set").mkdir()
     (tmp_path / "set/outer").write_text("--alg=abs --batch=inner 2")
@@ -107,6 +140,7 @@ def test_an_error_names_the_file_the_line_and_the_token(tmp_path, content, messa
         ("--conv --stga=abx", "did you mean --stag"),
         ("--conv --mb", "expected --mb=VALUE"),
         ("--conv --match=(", "regular expression"),
+        ("--conv --cfg=u8s9", "expected types run together"),
         ("--conv --dt=f32:f32", "1 or 3 values"),
         ("--conv --perf-template=%speed%", "unknown field %speed%"),
         ("--conv --attr-scales=src:common", "expected a number"),

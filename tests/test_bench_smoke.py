@@ -1,9 +1,9 @@
 """oneDNN's own benchdnn inputs, which are kept beside the repository."""
 
 import math
-from pathlib import Path
 
 import pytest
+from conformance import INPUTS, files
 from support import unavailable
 
 import tilewright as tw
@@ -11,7 +11,6 @@ from tilewright.bench.runner import Status, run
 from tilewright.bench.script import Script
 
 pytestmark = pytest.mark.further
-INPUTS = Path(__file__).resolve().parents[2] / "shared" / "benchdnn-inputs"
 PARTS = 8  # of a long file, for parallel test processes to share
 
 # How many problems benchdnn finds in each driver's smoke and ci files.
@@ -35,12 +34,17 @@ COUNTS = {
     "shuffle": (20, 96),
     "concat": (150, 2880),
     "sum": (52, 1408),
+    "brgemm": (704, 56448),
 }
 
 
-def problems(driver, suite):
+@pytest.fixture(autouse=True)
+def inputs():
     if not INPUTS.is_dir():
         unavailable(f"oneDNN's benchdnn inputs are not in {INPUTS}")
+
+
+def problems(driver, suite):
     return [problem for _, problem in Script([f"--{driver}", f"--batch={INPUTS / driver}/test_{driver}_{suite}"])]
 
 
@@ -57,6 +61,14 @@ def test_files_expand_as_in_benchdnn(driver):
 @pytest.mark.parametrize("driver", COUNTS)
 def test_smoke_problems_pass(driver):
     assert not_passed(problems(driver, "smoke")) == {}
+
+
+@pytest.mark.parametrize("driver", [*COUNTS, "rnn"])
+def test_a_sample_of_the_ci_files_passes(driver):
+    chosen = [file for file in files(INPUTS, 8, None) if file.sample and file.path.parent.name == driver]
+    failed = not_passed(problem for file in chosen for _, problem in Script(file.arguments))
+    assert chosen
+    assert {line: result for line, result in failed.items() if result.status is not Status.SKIPPED} == {}
 
 
 @pytest.mark.parametrize("part", range(PARTS))

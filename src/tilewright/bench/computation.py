@@ -16,7 +16,8 @@ from tilewright.bench.problem import Problem, Senseless
 
 _POWERS_OF_TWO = among(0.25, 0.5, 1, 2, 4)
 _ADDEND = 4  # the reach of a post-op's operand
-_PIECEWISE_LINEAR = "abs", "clip", "clip_v2", "linear", "relu"
+_PIECEWISE_LINEAR = "abs", "clip", "clip_v2", "linear", "relu", "round"
+_STEPS = "round", "eq", "ne", "lt", "le", "gt", "ge"  # a rounding error before one of these can change its result by 1
 
 
 def eltwise_arguments(algorithm: str, alpha: float, beta: float) -> tuple[Any, ...]:
@@ -57,7 +58,8 @@ class Computation:
         if problem["attr-dropout"]:
             self._add_dropout(problem["attr-dropout"])
 
-    def __call__(self, *arguments: Any, dtype: str | None = None) -> Any:
+    def __call__(self, *arguments: Any, dtype: str | None = None, nudge: float = 0) -> Any:
+        """For the reference: `dtype` keeps the result unrounded, and `nudge` is a relative error before each step."""
         given = dict(zip(self.tensors, arguments))
         call = partial(self._call_case, given, **self._modes(given))
         post = []
@@ -65,6 +67,8 @@ class Computation:
             post.append(tw.post.binary(given["src.scale"], "mul"))
         for index, op in enumerate(self.post_ops):
             other = given.get(f"post{index}")
+            if nudge and op.kind in _STEPS:
+                post.append(tw.post.eltwise("linear", 1 + nudge, 0))
             if self._is_per_group(op):
                 other = tw.gather(other, np.repeat(np.arange(len(self.case.row_groups)), self.case.row_groups))
             if op.kind == "select":  # an operation of its own here, which takes over the rest of the chain
@@ -74,6 +78,10 @@ class Computation:
             else:
                 post.append(_post_op(op, other, given.get(self.out or "")))
         return self._store(partial(call, post=post), given, dtype)
+
+    @property
+    def has_steps(self) -> bool:
+        return any(op.kind in _STEPS for op in self.post_ops)
 
     def tolerance(self, name: str = "dst") -> Tolerance:
         """The driver's tolerance for a result, and what the attributes add to it."""
@@ -210,7 +218,8 @@ class Computation:
             if key != name:
                 fill = among(0, 1)
             elif op.kind in ("mul", "div", "prelu"):
-                fill = among(1, 2, 4) if operand.dtype.startswith("u") else among(-2, -1, 1, 2, 4)
+                is_unsigned = "u" in (operand.dtype[0], dst.dtype[0])
+                fill = among(1, 2, 4) if is_unsigned else among(-2, -1, 1, 2, 4)
             else:
                 fill = small(operand.dtype, _ADDEND)
             self.tensors[key] = _derive(dst, operand, fill, self.case.masks.get("post", {}))

@@ -101,7 +101,11 @@ class Tensor:
         if self.strides:
             if self.tag not in ("any", "abx"):
                 raise tw.InvalidArgument(f"a tensor takes strides or a tag, got both {self.strides} and {self.tag}")
-            return tw.Desc(sizes, self.dtype, strides=self.strides)
+            desc = tw.Desc(shape, self.dtype, strides=self.strides)
+            if not symbolic or self.hidden.keys() <= set(desc.order[:1]):
+                return tw.Desc(sizes, self.dtype, strides=self.strides)
+            # Strides outside a run-time dimension are read at the call.
+            return tw.Desc(sizes, self.dtype, "".join(string.ascii_lowercase[axis] for axis in desc.order))
         if self.tag in ("any", "undef"):
             return tw.Desc(sizes, self.dtype, "any" if self.any_layout else None)
         return tw.Desc(sizes, self.dtype, expand_tag(self.tag, len(shape)))

@@ -62,25 +62,29 @@ class PrimitiveTrial:
             got, expected, tolerance = on_host(result).astype(np.float64), reference[name], computation.tolerance(name)
             if not got.shape == expected.shape == declared.shape:
                 raise Wrong(f"{name}: expected shape {declared.shape}, got {got.shape}, reference {expected.shape}")
-            wrong = check.mismatches(got, expected, declared.dtype, tolerance, partial(self.unrounded, name))
+            differs = partial(check.mismatches, got, dtype=declared.dtype, tolerance=tolerance)
+            wrong = differs(expected, unrounded=partial(self.unrounded, name))
+            if wrong.any() and computation.has_steps and (error := tolerance.relative):
+                for nudge in -error, error:
+                    wrong &= differs(self.reference(nudge=nudge)[name], unrounded=partial(self.unrounded, name, nudge))
             is_mistrusted = name == "dst" and not self._has_empty_input and check.mistrusted(expected, tolerance)
             yield Finding(name, got, expected, wrong, f"{np.mean(expected == 0):.0%} zeros" if is_mistrusted else "")
             if count := operands.stray_bytes(result):
                 raise Wrong(f"{name}: {count} wrong bytes in the padding, or between the strides")
 
-    def reference(self, *, rounded: bool = True) -> dict[str, Array]:
+    def reference(self, *, rounded: bool = True, nudge: float = 0) -> dict[str, Array]:
         """Straight from the trace, so that no pass or lowering has a part in it."""
         values, out = {name: self._argument(name) for name in self.computation.tensors}, self.computation.out
         written = {name: values[name].copy() for name in self.computation.written}
         if out:
             values[out] = values[out].copy() if rounded else values[out].astype(np.float64)
         arguments = [*(values | written).values()]
-        traced = signature.trace(partial(self.computation, dtype=None if rounded else "f64"), arguments)
+        traced = signature.trace(partial(self.computation, dtype=None if rounded else "f64", nudge=nudge), arguments)
         (dst,) = reference.run(traced.graph, [*map(np.asarray, traced.flat_inputs(arguments))], {})
         return {name: result.astype(np.float64) for name, result in (written | {"dst": dst}).items()}
 
-    def unrounded(self, name: str) -> Array:
-        return self.reference(rounded=False)[name]
+    def unrounded(self, name: str, nudge: float = 0) -> Array:
+        return self.reference(rounded=False, nudge=nudge)[name]
 
     def _argument(self, name: str) -> Any:
         return self.values(name).item() if self.computation.tensors[name].host else self.values(name)

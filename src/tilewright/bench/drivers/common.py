@@ -8,7 +8,7 @@ from typing import Any
 import tilewright as tw
 from tilewright.bench import values
 from tilewright.bench.check import Tolerance
-from tilewright.bench.data import Tensor, among, small
+from tilewright.bench.data import Tensor, among, is_integer, small
 from tilewright.bench.problem import Case, Option, Problem, Senseless
 from tilewright.bench.shapes import Axis, dims
 from tilewright.bench.values import Shape
@@ -70,7 +70,13 @@ def is_backward(problem: Problem) -> bool:
 
 def stand_in(tensor: Tensor) -> tw.Desc:
     """For an operand that a backward pass does not read."""
+    tensor = replace(tensor, dtype="f32") if is_integer(tensor.dtype) else tensor
     return tw.Desc(tensor.shape, tensor.dtype, "any") if tensor.stored else tensor.desc()
+
+
+def differentiable(operand: Any) -> Any:
+    """Integers have no gradient here. oneDNN gives them that of the same numbers in f32."""
+    return operand if tw.Desc((), operand.dtype).dtype.is_float else tw.reorder(operand, dtype="f32")
 
 
 def backward(function: Callable[..., Sequence[Any]]) -> Callable[..., Any]:
@@ -82,6 +88,8 @@ def backward(function: Callable[..., Sequence[Any]]) -> Callable[..., Any]:
         first, *others = function(*inputs, **modes)
         if out is not None:
             first = tw.reorder(first, out=out)
+        elif dtype and is_integer(dtype):
+            first = tw.reorder(first, dtype=dtype)
         return (first, *others) if others else first
 
     return call
@@ -103,7 +111,7 @@ def product_gradients(
 
     def gradients(diff_dst: Any, *others: Any, **modes: Any) -> list[Any]:
         of_data, of_weights, of_bias = (getattr(tw.backward, f"{name}_{part}") for part in ("data", "weights", "bias"))
-        found = []
+        diff_dst, found = differentiable(diff_dst), []
         if "diff_src" in results:
             found.append(of_data(diff_dst, stand_in(src), others[0], **keywords, **modes))
         if "diff_wei" in results:

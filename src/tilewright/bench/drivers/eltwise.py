@@ -33,9 +33,9 @@ def _case(problem: Problem) -> Case:
         return Case(lambda src, **keywords: tw.eltwise(src, *arguments, **keywords), {"src": src}, dst, tolerance)
     if is_integer(dtype):
         raise Senseless("integers have no gradient")
-    flat = flat or name == "round"
+    flat = flat or name == "round" or (name == "pow" and not problem["beta"])
     if name == "hardsigmoid" and problem["alpha"]:  # around the short stretch where it has a slope
-        levels = np.arange(-4, 13) / 8
+        levels = np.r_[-4:13, [4] * 4] / 8  # the coarsest types hold only the middle
         src = replace(src, fill=among(*(levels - problem["beta"]) / problem["alpha"]))
     return Case(
         common.backward(lambda diff_dst, src, **modes: tw.backward.eltwise(diff_dst, src, *arguments, **modes)),

@@ -57,7 +57,7 @@ def _case(problem: Problem, norm: _Norm) -> Case:
     if "C" in flags:
         inputs["scale"] = replace(norm.parameter, fill=among(-1.5, 0.5, 1, 2))
     if "H" in flags:
-        inputs["shift"] = replace(norm.parameter, fill=uniform(-2, 2, 0.25))
+        inputs["shift"] = replace(norm.parameter, fill=uniform(-0.5 if {"R", "A"} & flags else -2, 2, 0.25))
     if "A" in flags:
         inputs["src1"] = replace(norm.src, fill=small(dtype, 2, 0.25))
     statistics = _statistics(norm, source)

@@ -17,7 +17,8 @@ def _case(problem: Problem) -> Case:
     if not common.is_backward(problem):
         return Case(tw.prelu, inputs, src, tolerance)
     inputs = {"diff_dst": replace(src, fill=among(-2, -1, 1, 2)), **inputs}
-    return Case(common.backward(tw.backward.prelu), inputs, src, tolerance, extras={"diff_wei": (weights, tolerance)})
+    call = common.backward(lambda *operands: tw.backward.prelu(*map(common.differentiable, operands)))
+    return Case(call, inputs, src, tolerance, extras={"diff_wei": (weights, tolerance)})
 
 
 _OPTIONS = {

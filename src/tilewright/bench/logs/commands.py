@@ -4,11 +4,13 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import tilewright as tw
 from tilewright.bench.logs import fields
 from tilewright.bench.logs.fields import Tensor
 from tilewright.bench.logs.reading import Entry
 from tilewright.bench.script import Script
 from tilewright.bench.tokens import UsageError
+from tilewright.bench.values import sizes
 
 Options = dict[str, str]
 
@@ -59,7 +61,9 @@ def command(entry: Entry) -> list[str]:
     driver, translate = _DRIVERS[entry.kind]
     try:
         direction = _DIRECTIONS.get(entry.propagation, "")
-        line = _Line(fields.tensors(entry.tensors), fields.auxiliary(entry.auxiliary), direction, entry.problem)
+        problem = re.sub("p[dhw]-[0-9]+", "", entry.problem)  # negative padding can only be deduced
+        tensors = _without_overlaps(fields.tensors(entry.tensors), problem)
+        line = _Line(tensors, fields.auxiliary(entry.auxiliary), direction, problem)
         options = translate(line) | dict(fields.attributes(entry.attributes))
     except ValueError as error:
         raise NoCommand(f"it cannot be read: {error}") from None
@@ -71,6 +75,15 @@ def command(entry: Entry) -> list[str]:
     except UsageError as error:
         raise NoCommand(f"benchdnn has no words for {str(error).split(': ')[1]}") from None
     return ["--engine=gpu"] * ("gpu" in entry.engine) + words
+
+
+def _without_overlaps(tensors: list[Tensor], problem: str) -> list[Tensor]:
+    """A problem of dims has the shapes of the first tensors. benchdnn gives each element a place of its own."""
+    for place, (tensor, shape) in enumerate(zip(tensors, problem.split(":"))):
+        if tensor.own_strides and shape[:1].isdecimal():
+            desc = tw.Desc(sizes(shape), "u8", strides=sizes(tensor.strides))
+            tensors[place] = tensor._replace(strides="") if desc.overlaps_itself else tensor
+    return tensors
 
 
 def _types(*tensors: Tensor) -> str:
@@ -108,6 +121,8 @@ def _matmul(line: _Line) -> Options:
         return options | {"grouped": _even_groups(line), "strides": ""}
     operands = src, line.need("wei")
     encodings = [f"{tensor.tag}+0.99" if tensor.format == "sparse" else "" for tensor in operands]
+    if any(encodings) and line.problem.count("x") != 2:
+        raise NoCommand("benchdnn's sparse products have no batches")
     return options | {"encoding": ":".join([*encodings, ""])} | line.said("runtime_dims_masks")
 
 
