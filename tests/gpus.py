@@ -35,7 +35,7 @@ class Interpreter(device.Device):
     def __init__(self):
         self.name, self.model, self.target, self.sources = "cpu", "interpreter", H100, {}
 
-    current, stream = staticmethod(contextlib.nullcontext), staticmethod(int)
+    current, stream, wait = staticmethod(contextlib.nullcontext), staticmethod(int), staticmethod(int)
 
     def is_capturing(self):
         return False
@@ -177,7 +177,7 @@ class HostedMachine(GpuMachine):
         super().__init__(gpu)
         self.device = "cpu"
 
-    def executable(self, kernels, arguments, resident, scalars=(), tune=False):
+    def executable(self, kernels, arguments, resident, scalars=(), tune="none"):
         return HostedExecutable(kernels, arguments, resident, self.gpu, scalars, tune)
 
 

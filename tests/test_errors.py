@@ -276,12 +276,6 @@ def test_a_traced_value_ends_with_its_trace():
             use()
 
 
-@pytest.mark.parametrize("keywords", [{"engine": "cuda:0"}, {"tune": True}])
-def test_what_compile_cannot_do(keywords):
-    with pytest.raises(tw.Unsupported, match=f"compile: {next(iter(keywords))}"):
-        tw.compile(tw.relu, A, **keywords)
-
-
 @pytest.mark.parametrize(
     ("argument", "call"),
     [

@@ -6,17 +6,16 @@ from typing import Any
 from tilewright.compiler import signature
 from tilewright.compiler.program import Program
 from tilewright.core import devices
-from tilewright.core.errors import Unsupported, invalid
+from tilewright.core.errors import invalid
 
 
 def compile(function: Callable[..., Any], *inputs: Any, engine: str | None = None, tune: bool = False) -> Program:
     """Traces `function`, which takes one argument for each of `inputs`: a Desc, an array, a Quantized, a Python number
-    (which declares a run-time scalar), or a nest of these. What it closes over is constant, and is packed once."""
+    (which declares a run-time scalar), or a nest of these. What it closes over is constant, and is packed once.
+
+    `tune` times a few schedules of each product, and remembers the best on disk."""
     name = None if engine is None else read_engine(engine, "compile")
-    program = signature.trace(function, inputs)
-    if tune and (name or program.device) in (devices.HOST, "reference"):
-        raise Unsupported("compile: tune: on the CPU, schedules come from a model of the machine and cannot be tuned")
-    return Program(program, name, tune)
+    return Program(signature.trace(function, inputs), name, tune)
 
 
 def read_engine(engine: object, operation: str) -> str:

@@ -4,8 +4,10 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from tilewright.compiler import cpu_tuning
 from tilewright.compiler.binding import allocator
 from tilewright.compiler.executable import Executable
+from tilewright.compiler.machine import Tuning
 from tilewright.core.arrays import aligned_bytes
 from tilewright.core.devices import HOST
 from tilewright.cpu import packing
@@ -35,6 +37,9 @@ class CpuMachine:
         arguments: Sequence[View],
         resident: Mapping[Buffer, Any],
         scalars: Collection[Buffer] = (),
-        tune: bool = False,
+        tune: Tuning = "none",
     ) -> Executable:
-        return Executable(kernels, arguments, resident, self.isa)
+        executable = Executable(kernels, arguments, resident, self.isa)
+        if tune == "all":
+            cpu_tuning.tune(executable)
+        return executable

@@ -12,11 +12,12 @@ from tilewright.compiler import constants
 from tilewright.compiler.binding import Binding, allocator
 from tilewright.compiler.copying import copy
 from tilewright.compiler.lower import Plan
-from tilewright.compiler.machine import Bound, Machine
+from tilewright.compiler.machine import Bound, Machine, Tuning
 from tilewright.compiler.signature import Signature
 from tilewright.core import verbose
 from tilewright.core.arrays import Array, aligned_bytes, strided
 from tilewright.core.devices import HOST
+from tilewright.core.dims import evaluate
 from tilewright.core.errors import InvalidArgument
 from tilewright.core.memory import Data, Memory, desc_of, moved, take_in
 from tilewright.cpu.runner import DONE, OVERLAP
@@ -73,7 +74,10 @@ class CompiledEngine:
         self.numbers = sorted({views.index(view) for view in views})  # which of those the runner takes
         self.results = [self.numbers.index(views.index(view)) for view in plan.outputs]
         scalars = [view.buffer for view, value in zip(plan.inputs, signature.graph.inputs) if value.is_weak]
-        self.executable = machine.executable(kernels, [views[n] for n in self.numbers], resident, scalars, tune)
+        # Tuning runs kernels with the typical run-time dimensions, at which a slice may lie outside its array.
+        may_run = all(evaluate(low) <= evaluate(high) for low, high, _ in signature.graph.requirements)
+        tuning: Tuning = "none" if not may_run else "all" if tune else "large"
+        self.executable = machine.executable(kernels, [views[n] for n in self.numbers], resident, scalars, tuning)
 
     def prepare(self, binding: Binding, threads: int) -> "Run":
         return Run(self, binding, self.executable.bind(binding.sizes, threads), threads)

@@ -72,15 +72,20 @@ class Executable:
         self._latest = _Latest(sizes, threads, room, places, bound) if self._can_patch else None
         return bound
 
+    def bind_afresh(self, sizes: Sizes, threads: int) -> Bound:
+        """For kernels whose schedules change. It leaves nothing for a later binding to build on."""
+        bound, self._latest = self.bind(sizes, threads), None
+        return bound
+
     @functools.cached_property
-    def _twins(self) -> list[Twins]:
+    def twins(self) -> list[Twins]:
         return twins(self.kernels, self.launches)
 
     def _patched(self, latest: _Latest, sizes: Sizes) -> Bound | None:
         changed = {symbol for symbol, size in sizes.items() if latest.sizes.get(symbol) != size}
         changes = {
             numbers: self.launches[numbers[0]].call(sizes, latest.places, latest.threads)
-            for numbers, depends_on in self._twins
+            for numbers, depends_on in self.twins
             if not changed.isdisjoint(depends_on)
         }
         return latest.bound.patched(changes, () if changed.isdisjoint(self._shaping) else self._parameters(sizes))

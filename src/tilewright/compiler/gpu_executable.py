@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tilewright.compiler import scratch
-from tilewright.compiler.machine import KernelRecord
+from tilewright.compiler.machine import KernelRecord, Tuning
 from tilewright.core import devices
 from tilewright.core.dims import Sizes, Symbolic, evaluate, is_static
 from tilewright.core.errors import InvalidArgument
@@ -35,7 +35,7 @@ class GpuExecutable:
         resident: Mapping[Buffer, Any],
         gpu: Device,
         scalars: frozenset[Buffer],
-        tune: bool,
+        tune: Tuning,
     ) -> None:
         self.kernels = kernels = [part for kernel in gathered(kernels) for part in rewrites.fitted(kernel, gpu.target)]
         self.arguments, self.resident, self.gpu, self.scalars = arguments, resident, gpu, scalars
@@ -52,7 +52,11 @@ class GpuExecutable:
         facts = [launch.facts(expected, None) for launch in self.launches]
         with gpu.current():
             for launch, own in zip(self.launches, facts):
-                tuning.tune(launch, own, tune)
+                if tune != "none":
+                    tuning.tune(launch, own, tune == "all")
+                launch.code(launch.schedules[0], own)
+            if resident:  # calls may come on other streams than the one that packs the constants
+                gpu.wait()
         with ThreadPoolExecutor() as pool:  # Triton's compiler leaves the GIL
             self._sources = [code.source for code in pool.map(Launch.compiled, self.launches, facts)]
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from tilewright.compiler.binding import check_size
 from tilewright.compiler.gpu_executable import GpuExecutable
+from tilewright.compiler.machine import Tuning
 from tilewright.core import devices
 from tilewright.core.desc import Desc
 from tilewright.core.memory import Memory
@@ -28,7 +29,7 @@ class GpuMachine:
         arguments: Sequence[View],
         resident: Mapping[Buffer, Any],
         scalars: Collection[Buffer] = (),
-        tune: bool = False,
+        tune: Tuning = "none",
     ) -> GpuExecutable:
         return GpuExecutable(kernels, arguments, resident, self.gpu, frozenset(scalars), tune)
 

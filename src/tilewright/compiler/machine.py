@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 from tilewright.core.desc import Desc
 from tilewright.core.dims import Sizes
@@ -10,6 +10,9 @@ from tilewright.core.memory import Data
 from tilewright.kernels.formula import Buffer
 from tilewright.kernels.plan import Kernel, Wishes
 from tilewright.kernels.view import View
+
+# Which products are timed. The CPU leaves "large" ones to its model, which is seldom far off.
+Tuning = Literal["none", "large", "all"]
 
 
 @dataclass(frozen=True)
@@ -64,7 +67,7 @@ class Machine(Hashable, Protocol):
         arguments: Sequence[View],
         resident: Mapping[Buffer, Any],
         scalars: Collection[Buffer] = (),
-        tune: bool = False,
+        tune: Tuning = "none",
     ) -> Runnable:
         """`resident` has flat bytes, and `scalars` are the arguments that come as Python numbers."""
 

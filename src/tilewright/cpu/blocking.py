@@ -38,15 +38,23 @@ class Cuts(NamedTuple):
     depth_block: int
 
 
-def block_bytes() -> int:
+class Leaning(NamedTuple):
+    """How far tuning departs from the model."""
+
+    room: float = 1  # times the bytes for a block of `b`
+    tasks: int = 1  # times the threads that the work is cut for
+
+
+def block_bytes(room: float = 1) -> int:
     """The most that a block of `b` may take."""
-    return min(host.caches().l2 // 2, LOCAL_BYTES // 4)
+    return min(int(host.caches().l2 // 2 * room), LOCAL_BYTES // 4)
 
 
 @functools.lru_cache(4096)
-def cut(problem: Problem, source: Source, threads: int) -> Cuts:
+def cut(problem: Problem, source: Source, threads: int, leaning: Leaning) -> Cuts:
     batches, tiles, panels, depth, tile, item_bytes, entry_bytes, in_panels, dot_depth, unit_step = problem
-    panel_row, budget, grain = tile.width * item_bytes, block_bytes(), _DEPTH_GRAIN
+    panel_row, budget, grain = tile.width * item_bytes, block_bytes(leaning.room), _DEPTH_GRAIN
+    threads *= leaning.tasks
     from_memory = source == "direct" and depth * panels * panel_row > budget
     if tiles <= 2 and source == "packed":  # nothing is used again: stream each panel from end to end
         deepest, widest = max(depth, 1), panels

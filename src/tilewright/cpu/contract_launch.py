@@ -26,6 +26,8 @@ STREAMED_ROWS = 2  # a tile of so few is alone, and waits for memory
 
 
 class ContractLaunch:
+    _leaning = blocking.Leaning()
+
     def __init__(self, kernel: Contract, isa: Isa) -> None:
         self.isa, self.tile = isa, tile_for(kernel, isa)
         self.kernel = kernel = with_axes_merged(kernel)
@@ -89,6 +91,14 @@ class ContractLaunch:
             driver = self._load(Driver(isa, self.tile, staging=staging, **parts))
             self.variants[source] = driver, {rows: self._kernels(rows, source, b) for rows in self._tile_heights()}
 
+    @property
+    def may_lean(self) -> bool:
+        """Whether any block of the depth gives the same bits, as one that cuts a group or a tile step does not."""
+        return self.scale is None and not self.tile_dot
+
+    def lean(self, leaning: blocking.Leaning) -> None:
+        self._leaning, self._latest = leaning, None
+
     def call(self, sizes: Sizes, places: Places, threads: int) -> Call:
         """The latest schedule stands if only offsets have changed."""
         key, fields = (threads, *(sizes[symbol] for symbol in self._shaping)), self.fields.filled(sizes, places)
@@ -124,7 +134,7 @@ class ContractLaunch:
             self.kernel.dot.depth,
             self.unit_step,
         )
-        cuts = blocking.cut(problem, source, threads if cycles > PARALLEL_CYCLES else 1)
+        cuts = blocking.cut(problem, source, threads if cycles > PARALLEL_CYCLES else 1, self._leaning)
 
         record = [0] * len(Header._fields) + fields
         kernels_at = 8 * len(record)

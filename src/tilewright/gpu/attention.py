@@ -23,6 +23,8 @@ FEW_QUERIES = 64  # fewer share a tile with those of the other heads that have t
 class OverKeys(Generic[K]):
     """`rows` of the tiles are held and `columns` streamed. A head that is wider than `depth` is taken in parts."""
 
+    widest = 256  # head, whose sums fit the registers
+
     def __init__(self, kernel: K, target: Target) -> None:
         self.kernel, self.target = kernel, target
         self.is_narrow = all(fold.term.detail.a.bits == 16 for fold in kernel.folds if fold.term.op == "product")
@@ -35,7 +37,7 @@ class OverKeys(Generic[K]):
         counts = [evaluate(product(kernel.sizes[axis] for axis in axes)) for axes in (held, streamed)]
         head = power_of_two(
             max(evaluate(kernel.sizes[a]) for a in (kernel.depth, kernel.column)),
-            256 if self.is_narrow else 128 if kernel.real is F32 else 16,
+            self.widest if self.is_narrow else 128 if kernel.real is F32 else 16,
         )
         if not self.is_narrow:
             shape = (32, 32, 4, 1) if kernel.real is F32 else (16, 16, 4, 1)

@@ -22,6 +22,8 @@ def halves(kernel: AttentionBackward) -> list[AttentionBackward]:
 
 
 class Backward(OverKeys[AttentionBackward]):
+    widest = 128
+
     @property
     def holds_keys(self) -> bool:
         return bool(self.kernel.stores_of(DIFF_KEY) or self.kernel.stores_of(DIFF_VALUE))

@@ -63,6 +63,10 @@ class Device:
     def is_capturing(self) -> bool:
         return bool(getattr(self._runtime, "is_current_stream_capturing", bool)())
 
+    def wait(self) -> None:
+        if not self.is_capturing():
+            self._runtime.current_stream().synchronize()
+
     def fits(self, source: Source) -> bool:
         """Compiles it, and says whether a program has enough shared memory for it."""
         return bool(compiled(source, self.target).metadata.shared <= self.target.shared_bytes)

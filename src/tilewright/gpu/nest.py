@@ -49,7 +49,7 @@ class Nest:
         places = (node.detail for node in nodes(kernel.formulas(), "load"))
         self.runs_along_terms = any(place.stride(len(kernel.sizes) - 1) in (1, -1) for place in places)
         is_wide = self.results >= 1024 * target.processors and len(stages(kernel.folds)) == 1
-        most = 256 if not isinstance(kernel, Reduce) or (is_wide and not self.runs_along_terms) else 8
+        most = 256 if not isinstance(kernel, Reduce) else 64 if is_wide and not self.runs_along_terms else 8
         is_long = not isinstance(self.terms, int) or self.terms > most
         self.across = self.in_order or (is_long and not takes_turns)
 
