@@ -37,7 +37,7 @@ def limits(dtype: str) -> Any:
     return info(numpy_type)
 
 
-def uniform(low: int, high: int, step: float = 1, density: float = 1) -> Fill:
+def uniform(low: float, high: float, step: float = 1, density: float = 1) -> Fill:
     """Multiples of `step` from `low` to `high`, all but `density` of them replaced by zero."""
 
     def fill(rng: np.random.Generator, shape: Shape) -> Array:
@@ -93,7 +93,8 @@ class Tensor:
     @property
     def nbytes(self) -> int:
         """Of its values, without padding or indices."""
-        return math.ceil(math.prod(self.shape) * (self.density if self.encoding else 1) * limits(self.dtype).bits / 8)
+        bits: int = limits(self.dtype).bits
+        return math.ceil(math.prod(self.shape) * (self.density if self.encoding else 1) * bits / 8)
 
     def desc(self, *, symbolic: bool = False) -> tw.Desc:
         shape = self.stored or self.shape
