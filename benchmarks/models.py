@@ -18,12 +18,17 @@ def tilewright_side(network: ResNet, pixels: np.ndarray) -> Side:
     return Side("tilewright", lambda: program(src, out=out), lambda: out)
 
 
-def onnxruntime_side(network: ResNet, model: bytes, pixels: np.ndarray, threads: int) -> Side:
-    """With every graph optimisation, and bound buffers so that a call neither allocates nor copies them."""
+def best_session(model: bytes | str, threads: int) -> onnxruntime.InferenceSession:
+    """With every graph optimisation."""
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
     options.intra_op_num_threads = threads
-    session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+    return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+
+
+def onnxruntime_side(network: ResNet, model: bytes, pixels: np.ndarray, threads: int) -> Side:
+    """With bound buffers, so that a call neither allocates nor copies them."""
+    session = best_session(model, threads)
     src, out = _buffers(network, pixels, channels_last=False)
     binding = session.io_binding()
     binding.bind_cpu_input(session.get_inputs()[0].name, src)

@@ -56,7 +56,7 @@ print(forward - before, peak() - before)
 
 def import_time() -> Iterator[Figure]:
     with tempfile.TemporaryDirectory() as cache:
-        yield Figure("`import tilewright`, NumPy included", min(_run(IMPORT, cache)[0] for _ in range(5)))
+        yield Figure("`import tilewright`, NumPy included", min(numbers_from(IMPORT, cache)[0] for _ in range(5)))
 
 
 def compile_times() -> Iterator[Figure]:
@@ -64,7 +64,7 @@ def compile_times() -> Iterator[Figure]:
     for _ in range(2):
         with tempfile.TemporaryDirectory() as cache:
             for times in runs.values():
-                times.append(_run(COMPILE, cache))
+                times.append(numbers_from(COMPILE, cache))
     for state, times in runs.items():
         compiling, first_call = min(times)
         yield Figure(f"Compiling ResNet-50 with {state} cache", compiling)
@@ -73,17 +73,17 @@ def compile_times() -> Iterator[Figure]:
 
 def peak_memory() -> Iterator[Figure]:
     with tempfile.TemporaryDirectory() as cache:
-        yield Figure("Peak memory of the example, with an empty cache", _run(MEMORY, cache)[0] * 1024 / 1e6, "MB")
+        yield Figure("Peak memory of the example, with an empty cache", numbers_from(MEMORY, cache)[0] * 1024 / 1e6, "MB")
 
 
 def attention_memory() -> Iterator[Figure]:
     with tempfile.TemporaryDirectory() as cache:
-        for passes, grown in zip(("forward", "both passes"), _run(ATTENTION, cache)):
+        for passes, grown in zip(("forward", "both passes"), numbers_from(ATTENTION, cache)):
             name = f"Attention over 16,384 tokens, {passes}: memory beyond its operands, compiling included"
             yield Figure(name, grown * 1024 / 1e6, "MB")
 
 
-def _run(script: str, cache: str) -> list[float]:
+def numbers_from(script: str, cache: str) -> list[float]:
     """The numbers on the last line that the script prints."""
     # Bytecode is kept, as it is for any package that pip installs.
     environment = os.environ | {"TILEWRIGHT_CACHE_DIR": cache, "PYTHONDONTWRITEBYTECODE": ""}

@@ -205,6 +205,21 @@ def resnet(selection: Selection) -> Iterator[Result]:
         yield Race(group, name, *times, sides[1].name, flops, flops / _peak_flops(threads))
 
 
+def onnx(selection: Selection) -> Iterator[Result]:
+    from . import loaded  # slow to import
+
+    for threads in selection.each_thread_count():
+        yield from loaded.races(selection.wants, threads, selection.rounds, _peak_flops(threads))
+    yield from loaded.figures(selection.wants)
+
+
+def torch(selection: Selection) -> Iterator[Result]:
+    from . import compiled  # slow to import
+
+    for threads in selection.each_thread_count():
+        yield from compiled.results(selection.wants, threads, selection.rounds, _peak_flops(threads))
+
+
 def chat(selection: Selection) -> Iterator[Result]:
     from . import language  # slow to import
 

@@ -3,12 +3,13 @@
 import numpy as np
 import pytest
 import scipy.special
+from support import channels_last, integers, reference
 
 import tilewright as tw
 
 SPECIAL = [0.0, -0.0, 0.5, -0.5, 1, -1, 2, -2, 3, -2.5, 1e-20, np.inf, -np.inf, np.nan]
 NUMPY = (np.sin, np.cos, np.expm1, np.log1p, np.floor, np.ceil, np.trunc, np.sign, np.isnan)
-UNARY = {function.__name__: function for function in (*NUMPY, scipy.special.erf)}
+UNARY = {function.__name__: function for function in (*NUMPY, scipy.special.erf)} | {"atan": np.arctan}
 DIVISIONS = {"floor_div": np.floor_divide, "mod": np.mod, "fmod": np.fmod}
 BITS = {"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor, "shl": np.left_shift, "shr": np.right_shift}
 
@@ -54,6 +55,17 @@ def test_integers_stay_exact(algorithm, rng):
         np.testing.assert_array_equal(result, exact)
 
 
+def test_a_product_with_whole_scales_stays_exact(rng):
+    a, b = rng.integers(250, 256, (2, 3, 4000), np.uint8)
+    result = tw.matmul(tw.Quantized(a, 1, np.uint8(1)), tw.Quantized(b.T, 2), dtype="s32")
+    np.testing.assert_array_equal(result, (a.astype(int) - 1) @ b.T * 2)
+
+
+def test_log_softmax_keeps_what_is_small_beside_the_peak():
+    x = np.float32([[0, -20, -21], [3, 3, -np.inf]])
+    np.testing.assert_allclose(tw.log_softmax(x), scipy.special.log_softmax(x.astype(float), 1), rtol=1e-6)
+
+
 def test_powers_and_quotients_of_integers():
     a, b = np.array([3, -3, 2, -1, -1, 5, 0, 7]), np.array([39, 3, -1, -3, 1000, 0, 0, -2])
     for powers, quotients in on_both_engines(lambda a, b: [tw.binary(a, b, n) for n in ("pow", "trunc_div")], a, b):
@@ -69,6 +81,19 @@ def test_pad(mode, rng):
         np.testing.assert_array_equal(result, np.pad(x * 2, padding, mode, **fill) + 1)
     cut = tw.compile(lambda x: tw.pad(x, [(0, 0), (0, 0), (-2, 1)], mode, 1.5), tw.Desc((3, 1, "n"), "f32"))
     np.testing.assert_array_equal(cut(x), np.pad(x, [(0, 0), (0, 0), (0, 1)], mode, **fill)[..., 2:])
+
+
+@pytest.mark.parametrize(("value", "kernels"), [(0, 1), (1, 2)])
+def test_a_convolution_absorbs_padding_with_zeros(value, kernels):
+    def function(x):
+        return tw.conv(
+            tw.pad(x, [(0, 0), (0, 0), (0, 1), (4, 2)], value=value), integers(4, 3, 3, 3), stride=2, padding=1
+        )
+
+    x = channels_last(integers(2, 3, 6, 5))
+    program = tw.compile(function, x)
+    np.testing.assert_array_equal(program(x), reference(function, x))
+    assert len(program.kernels) == kernels
 
 
 @pytest.mark.parametrize("shape", [(1,), (40,), (3, 40), (40, 1, 21), (2, 0)])
@@ -101,7 +126,7 @@ def test_gather_and_scatter_by_elements(shape, axis, rng):
 
 INDICES = np.array([[0, 2, 2, 1], [3, 0, 1, 1]])
 DIFFERENTIABLE = {
-    **{name: lambda x, n=name: tw.eltwise(x, n) for name in ("sin", "cos", "erf", "expm1", "log1p", "floor")},
+    **{name: lambda x, n=name: tw.eltwise(x, n) for name in UNARY},
     **{name: lambda x, n=name: tw.binary(x * 3, x[::-1], n) for name in ("pow", "mod", "fmod")},
     **{name: lambda x, n=name: tw.pad(x, [(1, 2), (5, -1)], n) for name in ("constant", "reflect")},
     "broadcast_to": lambda x: tw.broadcast_to(x[:, None], (3, 2, 2, 4)),

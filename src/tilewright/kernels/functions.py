@@ -227,3 +227,13 @@ def erf(x: V) -> V:
     series = [(-1) ** n * 2 / math.sqrt(math.pi) / math.factorial(n) / (2 * n + 1) for n in terms]
     _, bell, ratio = normal_tail(x * math.sqrt(2))
     return (x.magnitude() < 0.5).select(x * polynomial(x * x, series), copysign((bell * -2).fma(ratio, 1), x))
+
+
+def atan(x: V) -> V:
+    """Halving the angle twice leaves a tangent below 0.2, where the series is short."""
+    a = x.magnitude()
+    t = (a > 1).select(1 / a, a)
+    for _ in range(2):
+        t = t / (t.fma(t, 1).sqrt() + 1)
+    angle = t * polynomial(t * t, [4 * (-1) ** n / (2 * n + 1) for n in range(11 if x.dtype is F64 else 5)])
+    return copysign((a > 1).select(math.pi / 2 - angle, angle), x)

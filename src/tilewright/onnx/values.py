@@ -1,6 +1,7 @@
 """What a name stands for while a model is traced.
 
-It is a traced value, a constant array, or an array of objects that holds sizes, some of them symbolic.
+It is a traced value, a constant array, or an array of objects that holds sizes, some of them symbolic. A
+sequence is a list of such tensors.
 """
 
 from dataclasses import dataclass
@@ -56,7 +57,7 @@ def is_float(dtype: Type) -> bool:
 
 def settled(data: Any, dtype: Type) -> Tensor:
     """Sizes of which none is symbolic are an ordinary constant."""
-    if isinstance(data, Traced):
+    if isinstance(data, Traced | list):
         return Tensor(data, dtype)
     array = np.asarray(data)
     return Tensor(array.astype(dtype) if array.dtype == object and is_static(*array.flat) else array, dtype)

@@ -58,7 +58,12 @@ class Contraction(Operation):
         value = total(factors.dot.total if factors.group_scale is None else plan.real)
         value = zero_points.corrected(plan, value, loops, factors)
         bias = None if self.bias is None else plan.read_at(self.bias, bias_at[len(bias_at) - len(self.bias.shape) :])
-        if scales := [factor.scale for factor in (factors.src, factors.weights) if factor.scale is not None]:
+        scales = [factor.scale for factor in (factors.src, factors.weights) if factor.scale is not None]
+        if not (value.dtype.is_float or dst.dtype.is_float) and all(map(_is_whole, scales)):  # it stays exact
+            for scale in scales:
+                value = pointwise.binary(value, scale.operands[0], "mul", plan.real)
+            scales = []
+        if scales:
             value, scale = value.to(plan.real), functools.reduce(Expr.__mul__, scales)
             value = value * scale if bias is None else value.fma(scale, bias.to(plan.real))
         elif bias is not None:
@@ -125,6 +130,10 @@ class Contraction(Operation):
         # In multiply-adds for each element of the result: transposing it and `src` costs about as much as 32.
         products = evaluate(probe.sizes[-1])
         return products * waste(probe.column - 1) <= products * waste(probe.column) + 32 * 32 / src.dtype.bits
+
+
+def _is_whole(scale: Expr) -> bool:
+    return scale.op == "convert" and not scale.operands[0].dtype.is_float
 
 
 def _prefer_panels(

@@ -86,6 +86,7 @@ ELTWISE = {
     "swish": Algorithm(lambda x, a, b: fade(x, f.sigmoid(x * a)) if a else x * 0.5, 1),
     "tanh": Algorithm(lambda x, a, b: f.tanh(x)),
     # oneDNN lacks the rest.
+    "atan": Algorithm(lambda x, a, b: f.atan(x)),
     "ceil": Algorithm(_rounding(lambda x: -f.floor(-x)), on_integers=True),
     "cos": Algorithm(lambda x, a, b: f.sin(x, is_cosine=True)),
     "erf": Algorithm(lambda x, a, b: f.erf(x)),

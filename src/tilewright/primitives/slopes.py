@@ -75,6 +75,7 @@ FROM_SOURCE: dict[str, Rule] = {
     "square": lambda dy, x, a, b: dy * (x * 2),
     "swish": lambda dy, x, a, b: dy * _gated(x * a, x * a) if a else dy * 0.5,
     "tanh": lambda dy, x, a, b: dy * (_bell(x * 2) * 4),
+    "atan": lambda dy, x, a, b: dy / x.fma(x, 1),
     "cos": lambda dy, x, a, b: -dy * f.sin(x),
     "erf": lambda dy, x, a, b: dy * (f.exp(-x * x) * (2 / math.sqrt(math.pi))),
     "expm1": lambda dy, x, a, b: dy * f.exp(x),

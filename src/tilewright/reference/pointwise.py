@@ -51,6 +51,7 @@ _ELTWISE: dict[str, Callable[[Array, float, float], Any]] = {
     "square": lambda x, a, b: x * x,
     "swish": lambda x, a, b: gated(x, logistic(a * x)) if a else x / 2,
     "tanh": lambda x, a, b: np.tanh(x),
+    "atan": lambda x, a, b: np.arctan(x),
     "ceil": lambda x, a, b: np.ceil(x),
     "cos": lambda x, a, b: np.cos(x),
     "erf": lambda x, a, b: np.asarray(np.frompyfunc(math.erf, 1, 1)(x), np.float64),

@@ -50,6 +50,7 @@ _OF_SOURCE: dict[str, Slope] = {
     "square": lambda x, a, b: 2 * x,
     "swish": lambda x, a, b: logistic(a * x) + gated(a * x, _bell(a * x)) if a else 0.5,
     "tanh": lambda x, a, b: np.cosh(x) ** -2.0,
+    "atan": lambda x, a, b: 1 / (1 + x * x),
     "cos": lambda x, a, b: -np.sin(x),
     "erf": lambda x, a, b: np.exp(-x * x) * 2 / math.sqrt(math.pi),
     "expm1": lambda x, a, b: np.exp(x),

@@ -14,6 +14,7 @@ from tilewright.compiler.passes.flow import Flow
 from tilewright.compiler.passes.folding import mark_constants
 from tilewright.compiler.passes.inline import inline, inline_generators, inline_into_passes
 from tilewright.compiler.passes.layouts import arrange_results, choose_layouts
+from tilewright.compiler.passes.padding import absorb_padding
 from tilewright.compiler.passes.post_ops import make_post_ops
 from tilewright.compiler.passes.quantized import keep_quantized
 from tilewright.compiler.passes.renaming import rename_updates
@@ -26,6 +27,7 @@ from tilewright.primitives.graph import Graph
 ON_RECORDS: list[Callable[[Graph], Graph]] = [
     rename_updates,
     recognise_attention,
+    absorb_padding,
     keep_quantized,
     fold_batch_norms,
     make_post_ops,

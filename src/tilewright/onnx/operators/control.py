@@ -1,10 +1,90 @@
-"""Branches. Only the one that is taken is translated."""
+"""Branches and loops. Only the branch that is taken is translated, and a loop is unrolled."""
 
-from tilewright.onnx.node import Node, operator
-from tilewright.onnx.values import Tensor
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+import tilewright as tw
+from tilewright.onnx.node import Node, counted, operator
+from tilewright.onnx.values import INT64, Tensor
+
+MOST_TURNS = 1024
 
 
 @operator("If")
 def _if(node: Node) -> tuple[Tensor, ...]:
     [condition] = node.sizes(0)
     return tuple(node.scope.run(node.attribute("then_branch" if condition else "else_branch"), []))
+
+
+@operator("Loop")
+def _loop(node: Node) -> tuple[Tensor, ...]:
+    [count] = node.static(node.sizes(0)) if node.has(0) else [None]
+    going = node.tensor(1) if node.has(1) else Tensor(np.array(True), np.dtype(bool))
+    state, turns = [*map(node.tensor, range(2, len(node.inputs)))], list[Sequence[Tensor]]()
+    while (count is None or len(turns) < count) and (not node.has(1) or node.scope.known(going).all()):
+        if len(turns) == MOST_TURNS:
+            raise tw.Unsupported(f"a loop of more than {MOST_TURNS} turns is not supported")
+        going, *results = node.scope.run(node.attribute("body"), [Tensor(np.array(len(turns)), INT64), going, *state])
+        state = results[: len(state)]
+        turns.append(results[len(state) :])
+    return *state, *(stacked(node, column, 0) for column in zip(*turns))
+
+
+def stacked(node: Node, parts: Sequence[Tensor], axis: int) -> Tensor:
+    axis = counted(axis, parts[0].data.ndim + 1)
+    return Tensor(tw.concat([node.scope.traced(x)[(*[slice(None)] * axis, None)] for x in parts], axis), parts[0].dtype)
+
+
+# A sequence is a Tensor whose data is a list of Tensors. It never leaves the model.
+
+
+def _items(node: Node) -> list[Tensor]:
+    if not isinstance(items := node.raw(), list):
+        raise tw.InvalidArgument("input 0: expected a sequence, got a tensor")
+    return list(items)
+
+
+@operator("SequenceEmpty", "SequenceConstruct")
+def _sequence(node: Node) -> Tensor:
+    return Tensor(list(node.inputs), INT64)
+
+
+@operator("SequenceAt")
+def _item(node: Node) -> Tensor:
+    return _items(node)[node.static(node.sizes(1))[0]]
+
+
+@operator("SequenceLength")
+def _length(node: Node) -> Tensor:
+    return Tensor(np.array(len(_items(node))), INT64)
+
+
+@operator("SequenceInsert")
+def _insert(node: Node) -> Tensor:
+    items = _items(node)
+    items.insert(node.static(node.sizes(2))[0] if node.has(2) else len(items), node.tensor(1))
+    return Tensor(items, INT64)
+
+
+@operator("ConcatFromSequence")
+def _join(node: Node) -> Tensor:
+    items, axis = _items(node), node.attribute("axis")
+    if node.get("new_axis"):
+        return stacked(node, items, axis)
+    return Tensor(tw.concat([*map(node.scope.traced, items)], axis), items[0].dtype)
+
+
+@operator("SplitToSequence")
+def _pieces(node: Node) -> Tensor:
+    x, lengths = node[0], node.sizes(1) if node.has(1) else [1]
+    axis = node.axis(x.ndim)
+    ends: Any = itertools.accumulate(lengths, initial=0)
+    if not node.has(1) or node.raw(1).ndim == 0:
+        extent, each = node.static([x.shape[axis], *lengths])
+        ends = [*range(0, extent, each), extent]
+    keeps = node.has(1) or node.get("keepdims")
+    spans = (slice(start, stop) if keeps else start for start, stop in itertools.pairwise(ends))
+    return Tensor([Tensor(x[(*[slice(None)] * axis, span)], node.dtype()) for span in spans], INT64)

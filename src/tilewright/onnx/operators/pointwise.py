@@ -14,7 +14,7 @@ from tilewright.onnx.node import MS, OPERATORS, Node, operator
 from tilewright.onnx.reading import element_type
 from tilewright.onnx.values import Tensor, Type, carrier, is_float
 
-_ELTWISE = "Abs Ceil Cos Erf Exp Expm1 Floor Log Log1p Mish Relu Round Sigmoid Sign Sin Sqrt Tanh"
+_ELTWISE = "Abs Atan Ceil Cos Erf Exp Expm1 Floor Log Log1p Mish Relu Round Sigmoid Sign Sin Sqrt Tanh"
 _COMPARISONS = {"Equal": "eq", "Less": "lt", "Greater": "gt", "LessOrEqual": "le", "GreaterOrEqual": "ge"}
 _BITS = {name: name.removeprefix("Bitwise").lower() for op in ("And", "Or", "Xor") for name in (op, f"Bitwise{op}")}
 
@@ -30,6 +30,8 @@ def _gelu_with_bias(algorithm: str) -> Callable[[Any, Node], Any]:
 
 ACTIVATIONS: dict[str, Callable[[Any, Node], Any]] = {
     **{name: functools.partial(lambda name, x, _: tw.eltwise(x, name), name.lower()) for name in _ELTWISE.split()},
+    "Acos": lambda x, _: tw.eltwise(((1 - x) / (1 + x)) ** 0.5, "atan") * 2,
+    "Asin": lambda x, _: tw.eltwise(x / ((1 - x) * (1 + x)) ** 0.5, "atan"),
     "Acosh": lambda x, _: tw.eltwise(x + (x - 1) ** 0.5 * (x + 1) ** 0.5, "log"),
     "Asinh": lambda x, _: _asinh(x),
     "Atanh": lambda x, _: (tw.eltwise(x, "log1p") - tw.eltwise(-x, "log1p")) * 0.5,

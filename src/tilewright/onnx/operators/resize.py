@@ -1,5 +1,7 @@
-"""Resize. The usual forms are `resample`; any other gathers along each axis from a table of positions."""
+"""Resize and GridSample. The usual forms are `resample`; any other gathers its taps, and weighs them."""
 
+import functools
+import itertools
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +10,7 @@ import numpy as np
 
 import tilewright as tw
 from tilewright.core.arrays import Array
-from tilewright.core.dims import is_static
+from tilewright.core.dims import is_static, product
 from tilewright.core.errors import invalid
 from tilewright.onnx.node import Node, along, counted, operator
 
@@ -114,12 +116,17 @@ def _nearest(node: Node, x: Any, axis: _Axis, at: Array) -> Any:
     return tw.gather(x, chosen.clip(0, axis.extent - 1).astype(np.int64), axis.number)
 
 
+def _cubic(gap: Any, a: float) -> tuple[Any, Any]:
+    """The weight of a tap that is less than 1 away, and of one that is from 1 to 2."""
+    return ((a + 2) * gap - a - 3) * gap**2 + 1, a * (gap - 1) * (gap - 2) ** 2
+
+
 def _blended(node: Node, x: Any, axis: _Axis, at: Array, is_cubic: bool) -> Any:
     squeeze = min(axis.factor, 1) if node.get("antialias") else 1
     reach = math.ceil((2 if is_cubic else 1) / squeeze)
     taps = np.floor(at).astype(np.int64) + np.arange(1 - reach, reach + 1)[:, None]
     gap, a = abs(taps - at) * squeeze, node.get("cubic_coeff_a", -0.75)
-    near, far = ((a + 2) * gap - a - 3) * gap**2 + 1, a * (gap - 1) * (gap - 2) ** 2
+    near, far = _cubic(gap, a)
     weights = np.select([gap < 1, gap < 2], [near, far]) if is_cubic else np.maximum(1 - gap, 0)
     if node.get("exclude_outside"):
         weights = weights * ((taps >= 0) & (taps < axis.extent))
@@ -127,3 +134,39 @@ def _blended(node: Node, x: Any, axis: _Axis, at: Array, is_cubic: bool) -> Any:
         weights = (weights / weights.sum(0)).astype(np.float64 if x.dtype == np.float64 else np.float32)
     rows = zip(taps.clip(0, axis.extent - 1), weights)
     return tw.sum([tw.gather(x, row, axis.number) * along(weight, axis.number, x.ndim) for row, weight in rows])
+
+
+@operator("GridSample")
+def _sample(node: Node) -> Any:
+    x, grid = node[0], node[1]
+    (batch, channels, *extents), points = x.shape, product(grid.shape[1:-1])
+    places = grid.reshape(batch, 1, points, len(extents)).astype("f64" if grid.dtype == np.float64 else "f32")
+    taps = [_taps(node, places[..., -1 - axis], extent) for axis, extent in enumerate(node.static(extents))]
+    rows, terms = x.reshape(batch, channels, product(extents)), []
+    for corner in itertools.product(*taps):
+        positions, weights = zip(*corner)
+        flat = functools.reduce(lambda total, pair: total * pair[1] + pair[0], zip(positions, extents), 0)
+        found = tw.gather_elements(rows, tw.broadcast_to(flat, (batch, channels, points)), 2)
+        terms.append(functools.reduce(lambda a, b: a * b, weights) * found)
+    return tw.sum(terms, dtype=x.dtype).reshape(batch, channels, *grid.shape[1:-1])
+
+
+def _taps(node: Node, place: Any, extent: int) -> list[tuple[Any, Any]]:
+    """Along one axis, from places between -1 and 1: each tap's position, and its weight."""
+    low, span = (0, extent - 1) if node.get("align_corners") else (-0.5, extent)
+    at, padding = (place + 1) * (span / 2) + low, node.attribute("padding_mode")
+    mode = node.choice("mode", {"nearest": 1, "linear": 2, "bilinear": 2, "cubic": 4, "bicubic": 4})
+
+    def inside(at: Any) -> Any:
+        if padding == "reflection" and span:
+            at = low + span - abs(tw.binary(at - low, 2 * span, "mod") - span)
+        return tw.eltwise(at, "clip", 0, extent - 1)
+
+    at = at if padding == "zeros" or mode == 4 else inside(at)
+    first, taps = tw.eltwise(at, "round" if mode == 1 else "floor"), []
+    for step in (0,) if mode == 1 else range(1 - mode // 2, 1 + mode // 2):
+        tap, gap = first + step, abs(first + step - at)
+        weight = gap * 0 + 1 if mode == 1 else 1 - gap if mode == 2 else _cubic(gap, -0.75)[step not in (0, 1)]
+        weight = tw.select((tap >= 0) & (tap < extent), weight, 0) if padding == "zeros" else weight
+        taps.append((inside(tap).astype("s32"), weight))
+    return taps
