@@ -62,6 +62,8 @@ def _layer(trial, kind, shapes, head=(), window=(), as_ours=lambda weights: weig
     """`shapes` are oneDNN's, and `as_ours` arranges its weights, or their scales, as tilewright's."""
     *types, trains = _types(trial)
     tag = trial.tag(len(shapes[0]), blocked=trial.chance()) if trial.chance(0.7) else "any"
+    if kind == "deconvolution" and is_integer(types[0]) and tag == plain(len(shapes[0])):
+        tag = "any"  # oneDNN can be wrong with channels first, and right on the same values with channels last
     tags = tag, "any", None, tag if len(shapes[2]) > 2 else "ab"
     src, weights, bias, dst = map(trial.tensor, (*shapes[:2], shapes[2][1:2], shapes[2]), types, tags)
     bias = bias if trial.chance(0.7) else None
