@@ -1,6 +1,8 @@
 """Loading ONNX files: symbolic sizes, functions, external data, errors, the backend and the command."""
 
 import importlib
+import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -23,6 +25,15 @@ def fails(message, kind=tw.InvalidArgument):
 
 def test_importing_tilewright_does_not_import_onnx():
     assert run_python("import sys, tilewright; print('onnx' in sys.modules)") == "False"
+
+
+@further
+def test_the_docs_list_the_operators():
+    required("onnx")
+    page = (Path(__file__).parent.parent / "docs" / "onnx.md").read_text(encoding="utf-8")
+    listed = re.findall(r"^\|[^|]*\| `([\w ]+)` \|$", page.partition("## Operators")[2], re.MULTILINE)
+    kinds = importlib.import_module("tilewright.onnx.operators").OPERATORS
+    assert sorted(" ".join(listed).split()) == sorted(kind.rpartition(".")[2] for kind in kinds)
 
 
 @further

@@ -123,7 +123,7 @@ class Model:
 
     def _compiled(self, shapes: Mapping[str, Sequence[Any]], fixed: Mapping[str, Array]) -> _Compiled:
         dtypes: dict[str, Any] = {name: each.dtype for name, each in self._inputs.items()}
-        types = []
+        types: list[values.Type] = []
 
         def function(*inputs: Any) -> tuple[Any, ...]:
             given = {name: Tensor(data, dtypes[name]) for name, data in (*zip(shapes, inputs), *fixed.items())}

@@ -129,6 +129,7 @@ def cut(x: Any, axis: int, *bounds: Any) -> Any:
 
 
 # Each returns its node's outputs: one, or a tuple. A bare value has the type that its data has.
+# None leaves the node to the function of other operators that ONNX defines it to be.
 Translate = Callable[[Node], Any]
 OPERATORS: dict[str, Translate] = {}
 

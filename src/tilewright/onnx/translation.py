@@ -2,7 +2,7 @@
 
 import collections
 import functools
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -10,9 +10,9 @@ import numpy as np
 import onnx
 
 import tilewright as tw
-from tilewright.core.arrays import Array
-from tilewright.onnx import operators, sizes, values
-from tilewright.onnx.node import OPERATORS, Node
+from tilewright.onnx import sizes, values
+from tilewright.onnx.node import Node
+from tilewright.onnx.operators import OPERATORS
 from tilewright.onnx.reading import Body, File, Reader, Reference, Step
 from tilewright.onnx.values import Tensor
 
@@ -27,7 +27,7 @@ def check_supported(file: File) -> None:
         lacking.update(f"the type {x.dtype}" for x in body.constants.values() if not values.is_supported(x.dtype))
         for step in body.steps:
             function = file.functions.get((step.kind, step.overload))
-            if function is None and step.kind not in operators.SUPPORTED:
+            if function is None and step.kind not in OPERATORS:
                 lacking[step.kind] += 1
             inner = {*step.bodies, *filter(None, [function])} - seen
             pending += inner
@@ -52,19 +52,18 @@ class Scope:
     opset: int
     attributes: Mapping[str, Any] = field(default_factory=dict)  # of the function that this is in
     depth: int = 0
-    # By the data's id. Holding the tensor keeps that its own.
-    _traced: dict[int, tuple[Tensor, Any]] = field(default_factory=dict)
-    _known: dict[int, tuple[Tensor, Array]] = field(default_factory=dict)
+    _made: dict[Hashable, tuple[Tensor, Any]] = field(default_factory=dict)
 
     def traced(self, tensor: Tensor) -> Any:
-        if id(tensor.data) not in self._traced:
-            self._traced[id(tensor.data)] = tensor, values.traced(tensor)
-        return self._traced[id(tensor.data)][1]
+        return self._once(values.traced, tensor)
 
-    def known(self, tensor: Tensor) -> Array:
-        if id(tensor.data) not in self._known:
-            self._known[id(tensor.data)] = tensor, values.known(tensor)
-        return self._known[id(tensor.data)][1]
+    def known(self, tensor: Tensor) -> Any:
+        return self._once(values.known, tensor)
+
+    def _once(self, make: Callable[[Tensor], Any], tensor: Tensor) -> Any:
+        if (key := (make, id(tensor.data), tensor.dtype)) not in self._made:
+            self._made[key] = tensor, make(tensor)  # holding the tensor keeps the id its own
+        return self._made[key][1]
 
     def run(self, body: Body, inputs: Sequence[Tensor | None]) -> list[Any]:
         """A function's outputs may be None, like its inputs."""
@@ -101,12 +100,10 @@ class Scope:
         inputs = [self.tensors[name] for name in step.inputs]
         node = Node(step.kind, inputs, _defaults(step.kind, self.opset) | given, step.outputs, self.opset, self)
         function = self.file.functions.get((step.kind, step.overload))
-        if function is None and step.kind not in OPERATORS:
-            function = _definition(node, given)
-        if function is not None:
-            return replace(self, tensors={}, attributes=function.defaults | node.attributes).run(function, inputs)
-        results = sizes.worked_out(node) or OPERATORS[step.kind](node)
-        return [_typed(result, node) for result in (results if type(results) is tuple else (results,))]
+        if function is None and (results := sizes.worked_out(node) or OPERATORS[step.kind](node)) is not None:
+            return [_typed(result, node) for result in (results if type(results) is tuple else (results,))]
+        function = function or _definition(node, given)
+        return replace(self, tensors={}, attributes=function.defaults | node.attributes).run(function, inputs)
 
 
 def _typed(result: Any, node: Node) -> Tensor:

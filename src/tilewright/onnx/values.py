@@ -7,6 +7,7 @@ sequence is a list of such tensors.
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
+import ml_dtypes
 import numpy as np
 
 import tilewright as tw
@@ -34,7 +35,7 @@ class Tensor(NamedTuple):
     dtype: Type
 
 
-@dataclass
+@dataclass(eq=False)
 class Undetermined(Exception):
     """A shape depends on the values of the program's inputs at these places, or on sizes in a way that no Dim holds."""
 
@@ -53,6 +54,12 @@ def carrier(dtype: Type) -> Type:
 
 def is_float(dtype: Type) -> bool:
     return "float" in dtype.name
+
+
+def limits(dtype: Type) -> Any:
+    """With `min`, `max` and `bits`."""
+    describe: Any = ml_dtypes.finfo if is_float(dtype) else ml_dtypes.iinfo
+    return describe(dtype)
 
 
 def settled(data: Any, dtype: Type) -> Tensor:

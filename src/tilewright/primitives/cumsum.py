@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from tilewright.core.desc import Desc
 from tilewright.core.dims import Shape
 from tilewright.core.dtypes import F64, S32, S64, DType
-from tilewright.kernels.formula import const, loop, reindex
+from tilewright.kernels.formula import Affine, const, loop, reindex
 from tilewright.kernels.plan import Map, Reduce, Store
 from tilewright.kernels.view import View
 from tilewright.primitives.checks import Checker
@@ -39,7 +39,8 @@ class Cumsum(Operation):
             return
         sums = View.new(Desc.dense((extent + 1, *kept), dtype))
         loops = [loop(number) for number in range(len(kept))]
-        plan.add(Map(sizes=kept, stores=(Store(*reindex([sums.element()], [loop(0) * 0, *loops]), const(0, dtype)),)))
+        [first] = reindex([sums.element()], [Affine(), *loops])
+        plan.add(Map(sizes=kept, stores=(Store(first, const(0, dtype)),)))
 
         step = loop(len(kept))
         position = step * -1 + (extent - 1) if self.reverse else step

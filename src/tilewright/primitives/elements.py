@@ -1,7 +1,7 @@
 """Gathering and scattering along one axis, with an index for each element."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from tilewright.core.desc import Desc
 from tilewright.core.dims import Shape
@@ -51,7 +51,8 @@ class GatherElements(Gather):
 class ScatterElements(GatherElements):
     """A copy of `src`, with `updates` put in or combined with it, in the order of the indices."""
 
-    name, operands = "scatter_elements", ("src", "indices", "updates")
+    name = "scatter_elements"
+    operands: ClassVar[tuple[str, ...]] = ("src", "indices", "updates")
     updates: Operand
     algorithm: str
 

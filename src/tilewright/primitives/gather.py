@@ -1,6 +1,7 @@
 """`np.take`."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 from tilewright.core.desc import Desc
 from tilewright.core.dims import Shape
@@ -17,7 +18,8 @@ from tilewright.primitives.tape import Gradients, Tape
 
 @dataclass(eq=False)
 class Gather(Operation):
-    name, operands = "gather", ("src", "indices")
+    name = "gather"
+    operands: ClassVar[tuple[str, ...]] = ("src", "indices")
     src: Operand
     indices: Operand
     axis: int

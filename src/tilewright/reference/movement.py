@@ -92,13 +92,13 @@ def _pad(op: Pad, read: Operands) -> Array:
 
 @formulas.compute.register
 def _cumsum(op: Cumsum, read: Operands) -> Array:
-    backwards = [op.axis] * op.reverse
+    backwards = (op.axis,) * op.reverse
     return np.flip(np.cumsum(np.flip(read(op.src), backwards), op.axis), backwards)
 
 
 def _places(op: GatherElements, read: Operands) -> Any:
     indices = formulas.within(read(op.indices), read.size(op.src.shape[op.axis]))
-    places = list(np.indices(indices.shape))
+    places: list[Any] = list(np.indices(indices.shape))
     places[op.axis] = indices
     return tuple(places)
 

@@ -16,9 +16,10 @@ from tilewright.onnx.operators import (  # noqa: F401
     windows,
 )
 
-# These run as the functions of other operators that ONNX defines them to be.
+__all__ = ["OPERATORS"]
+
 _BY_DEFINITION = """
-    AffineGrid Attention BlackmanWindow CausalConvWithState CenterCropPad GeGLU HammingWindow HannWindow
+    AffineGrid BlackmanWindow CausalConvWithState CenterCropPad GeGLU HammingWindow HannWindow
     MeanVarianceNormalization NegativeLogLikelihoodLoss RotaryEmbedding SoftmaxCrossEntropyLoss SwiGLU
 """
-SUPPORTED = frozenset([*OPERATORS, *_BY_DEFINITION.split()])
+OPERATORS.update(dict.fromkeys(_BY_DEFINITION.split(), lambda _: None))

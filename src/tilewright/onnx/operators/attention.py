@@ -1,9 +1,10 @@
-"""The attention operators that ONNX Runtime's optimiser and its model builder write."""
+"""ONNX's Attention, and the operators that ONNX Runtime's optimiser and its model builder write."""
 
+from collections.abc import Callable
 from typing import Any
 
 import tilewright as tw
-from tilewright.core.dims import maximum
+from tilewright.core.dims import is_static, maximum
 from tilewright.onnx.node import MS, Node, operator
 from tilewright.onnx.operators import quantized
 
@@ -25,6 +26,30 @@ def _thirds(x: Any, first: int, second: int) -> list[Any]:
 def _refuse_inputs(node: Node, *places: int) -> None:
     for place in filter(node.has, places):
         raise tw.Unsupported(f"input {place} is not supported")
+
+
+def _capped(node: Node) -> Callable[[Any], Any] | None:
+    return (lambda scores: tw.tanh(scores / cap) * cap) if (cap := node.get("softcap")) else None
+
+
+@operator("Attention")
+def _standard(node: Node) -> tuple[Any, ...] | None:
+    """The rarer forms are left to its definition."""
+    heads = [node.get(name) for name in ("q_num_heads", "kv_num_heads", "kv_num_heads")]
+    query, key, value = (_heads(node[place], count) for place, count in enumerate(heads))
+    causal: Any = bool(node.get("is_causal")) and ("bottom_right" if node.has(4) else True)
+    is_rare = (
+        node.has(6) or node.wants(3) or max(node.get(f"{side}_window_size", -1) for side in ("left", "right")) >= 0
+    )
+    if is_rare or (causal == "bottom_right" and query.shape[2] != key.shape[2]):
+        return None
+    if node.has(4):
+        key, value = tw.concat([node[4], key], 2), tw.concat([node[5], value], 2)
+    mask = node.optional(3)
+    if mask is not None and is_static(mask.shape[-1], key.shape[2]) and mask.shape[-1] != key.shape[2]:
+        return None
+    result = tw.attention(query, key, value, mask=mask, causal=causal, scale=node.get("scale"), score=_capped(node))
+    return result if node[0].ndim == 4 else _joined(result), key, value
 
 
 def _attended(node: Node, query: Any, key: Any, value: Any, mask: Any, bias: Any) -> Any:
@@ -119,5 +144,5 @@ def _grouped(node: Node) -> tuple[Any, ...]:
     seen = keys <= own
     if (reach := node.get("local_window_size", -1)) >= 0:
         seen = seen & (keys > own - reach)
-    score = (lambda scores: tw.tanh(scores / cap) * cap) if (cap := node.get("softcap")) else None
-    return _joined(tw.attention(query, key, value, mask=seen, scale=node.get("scale") or None, score=score)), key, value
+    result = tw.attention(query, key, value, mask=seen, scale=node.get("scale") or None, score=_capped(node))
+    return _joined(result), key, value

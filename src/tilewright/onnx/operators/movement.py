@@ -76,7 +76,7 @@ def _range(node: Node) -> Any:
     count = ceil_div(stop - start if step > 0 else start - stop, abs(step))
     count = count if least(count) >= 0 else maximum(count, 0)
     if is_static(start, count) and count <= LONGEST:
-        return np.arange(start, stop, step, dtype)
+        return np.arange(start, stop, step, dtype=dtype)
     positions = tw.iota(count, dtype=carrier(dtype))
     positions = positions if step == 1 else positions * step
     return positions if start == 0 else positions + start

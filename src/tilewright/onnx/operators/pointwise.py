@@ -5,14 +5,13 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 import onnx
 
 import tilewright as tw
 from tilewright.onnx.node import MS, OPERATORS, Node, operator
 from tilewright.onnx.reading import element_type
-from tilewright.onnx.values import Tensor, Type, carrier, is_float
+from tilewright.onnx.values import Tensor, Type, carrier, is_float, limits
 
 _ELTWISE = "Abs Atan Ceil Cos Erf Exp Expm1 Floor Log Log1p Mish Relu Round Sigmoid Sign Sin Sqrt Tanh"
 _COMPARISONS = {"Equal": "eq", "Less": "lt", "Greater": "gt", "LessOrEqual": "le", "GreaterOrEqual": "ge"}
@@ -62,21 +61,21 @@ OPERATORS.update(dict.fromkeys(ACTIVATIONS, lambda node: ACTIVATIONS[node.kind](
 
 def wrapped(x: Any, dtype: Type) -> Tensor:
     """From s64 to another integer type, as C converts."""
-    limits = ml_dtypes.iinfo(dtype)
-    if limits.bits < 64:
-        x = tw.binary(x - limits.min, (1 << limits.bits) - 1, "and") + limits.min
+    span = limits(dtype)
+    if span.bits < 64:
+        x = tw.binary(x - span.min, (1 << span.bits) - 1, "and") + span.min
     return Tensor(x if x.dtype == carrier(dtype) else x.astype(carrier(dtype)), dtype)
 
 
 def cast(x: Any, dtype: Type, saturates: bool = False) -> Tensor:
     target = carrier(dtype)
     if dtype.name in ("int4", "uint4") and is_float(x.dtype):  # out of range is 0, as in ml_dtypes
-        limits = ml_dtypes.iinfo(dtype)
-        x = tw.select((x > limits.min - 1) & (x < limits.max + 1), x, 0)
+        span = limits(dtype)
+        x = tw.select((x > span.min - 1) & (x < span.max + 1), x, 0)
     if dtype != np.bool and not is_float(dtype):
         return wrapped(tw.eltwise(x, "trunc", dtype="s64") if x.dtype != np.int64 else x, dtype)
     if saturates and is_float(dtype) and dtype.itemsize == 1:
-        largest = float(ml_dtypes.finfo(dtype).max)
+        largest = float(limits(dtype).max)
         return Tensor(tw.eltwise(x, "clip", -largest, largest, dtype=target), dtype)
     return Tensor(x.astype(target), dtype)
 

@@ -13,7 +13,7 @@ from tilewright.onnx.operators import windows
 from tilewright.onnx.operators.products import gemm
 from tilewright.onnx.operators.reductions import over_rows
 from tilewright.onnx.reading import element_type
-from tilewright.onnx.values import Tensor, Type, carrier, is_float
+from tilewright.onnx.values import Tensor, Type, carrier, is_float, limits
 
 UINT8 = np.dtype(np.uint8)
 
@@ -29,8 +29,8 @@ def _parameter(node: Node, place: int | None, axis: int, rank: int) -> Any:
 
 
 def _zero_point(node: Node, place: int | None, axis: int, rank: int) -> Any:
-    is_zero = place is not None and node.has(place) and isinstance(node.raw(place), np.ndarray)
-    return None if is_zero and not node.raw(place or 0).any() else _parameter(node, place, axis, rank)
+    data = node.raw(place) if place is not None and node.has(place) else None
+    return None if isinstance(data, np.ndarray) and not data.any() else _parameter(node, place, axis, rank)
 
 
 def operand(node: Node, values: int, scale: int | None, zero_point: int | None, axis: int = 1) -> tw.Quantized:
@@ -47,8 +47,7 @@ def _rounded(x: Any, scale: Any, zero_point: Any, dtype: Type) -> Tensor:
     steps: list[Any] = [] if is_float(dtype) else ["round"]
     steps += [] if zero_point is None else [tw.post.binary(zero_point, "add")]
     if dtype != carrier(dtype) or (is_float(dtype) and dtype.itemsize == 1):
-        limits = ml_dtypes.finfo(dtype) if is_float(dtype) else ml_dtypes.iinfo(dtype)
-        steps.append(tw.post.eltwise("clip", float(limits.min), float(limits.max)))
+        steps.append(tw.post.eltwise("clip", float(limits(dtype).min), float(limits(dtype).max)))
     return Tensor(tw.binary(x, scale, "div", post=steps, dtype=carrier(dtype)), dtype)
 
 
