@@ -138,8 +138,13 @@ OLD_CONV = f"exec,cpu,convolution,jit:avx2,forward_training,{OLD_TENSORS},{{}},a
             f"{NEW}cpu,reorder,x,undef,src:s8::blocked:ab::f0 dst:s8:p:blocked:BA16a16b4a::f9:s8m2:zpm2,,,4x8,1",
             "--reorder --sdt=s8 --ddt=s8 --stag=ab --dtag=BA16a16b4a --oflag=s8s8_comp:2+zp_comp:2 4x8",
         ),
+        (
+            f"{NEW}cpu,reorder,x,undef,src:f32::blocked:ab:2x1:f0 dst:f32::blocked:ab:9x1:f0,,,4x8,1",
+            "--reorder --sdt=f32 --ddt=f32 --stag=ab --strides=:9x1 4x8",
+        ),
+        (CONV.replace("ph1", "ph-1"), CONV_LINE.replace("ph1", "")),
     ],
-    ids=range(8),
+    ids=range(10),
 )
 def test_the_formats_that_onednn_has_had(line, expected):
     [entry] = read(io.BytesIO(line.encode())).executions

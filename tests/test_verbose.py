@@ -80,7 +80,8 @@ def test_types_strides_scales_and_vectors(logged):
         "",
         "5x64:64x7",
     ]
-    assert logged(lambda: tw.matmul(integers(3), integers(2, 3, 4)))[0][9] == "1x1x3:2x3x4"
+    [line] = logged(lambda: tw.matmul(integers(3), integers(2, 3, 4), post=[tw.post.prelu(integers(2, 4))]))
+    assert (line[7], line[9]) == ("attr-post-ops:prelu:5", "1x1x3:2x3x4")
 
 
 @pytest.mark.parametrize("engine", ["cpu", pytest.param("interpreter", marks=pytest.mark.further)])

@@ -101,14 +101,15 @@ class Lines:
 
     def _line(self, work: _Work, spell: Speller) -> Line:
         node, op, records = work.node, work.node.operation, [self._records[number] for number in work.kernels]
-        found, rank = primitive(op, node, spell), max(len(node.result.shape), 1)
+        found, rank = primitive(op, node, spell), len(node.result.shape)
         scaled = dict(found.scaled)
         if op.dst_scale is not None and found.kind != "rnn":  # oneDNN's has its types alone say so
             scaled["dst"] = Quantized(node.result, op.dst_scale, op.dst_zero_point, group=op.dst_group)
         ordered = {name: scaled[name] for name in sorted(scaled, key=lambda name: name[0] == "w")}
-        attributes = [*_modes(op), *quantization(ordered, rank, found.masks)]
+        attributes = [*_modes(op), *quantization(ordered, len(found.axes) or rank, found.masks)]
         if op.post:
-            attributes.append("attr-post-ops:" + "+".join(spell.post_op(step, rank) for step in op.post))
+            steps = (spell.post_op(step, rank, found.axes or range(rank)) for step in op.post)
+            attributes.append("attr-post-ops:" + "+".join(steps))
         if op.dropout:
             mask = op.dropout.mask and spell.desc(op.dropout.mask).layout
             attributes.append(f"attr-dropout:{mask or 'undef'}:s64:1:0")

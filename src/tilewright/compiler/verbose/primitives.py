@@ -47,6 +47,7 @@ class Primitive:
     problem: str
     scaled: Mapping[str, Any] = field(default_factory=dict)  # the operands that may be Quantized, by oneDNN's names
     masks: Mapping[str, int] = field(default_factory=dict)
+    axes: Sequence[int | None] = ()  # of the result, where oneDNN's has more
 
 
 @functools.singledispatch
@@ -129,7 +130,7 @@ def _matmul(op: Matmul | SparseMatmul, node: Node, spell: Speller) -> Primitive:
     if op.bias is not None:
         tensors.append(f"{operand('bia', op.bias)}_mask{mask_of(op.bias.shape, rank - (not has_columns))}")
     tensors.append(spell.tensor("dst", node.result, with_axes(dst, axes)))
-    return Primitive("matmul", "undef", tensors, "", spell.dims(*shapes), {"src0": a, "wei": b})
+    return Primitive("matmul", "undef", tensors, "", spell.dims(*shapes), {"src0": a, "wei": b}, axes=axes)
 
 
 @primitive.register

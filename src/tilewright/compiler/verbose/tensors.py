@@ -58,16 +58,18 @@ class Speller:
     def tensors(self, rank: int = 1, **operands: Operand | None) -> list[str]:
         return [self.tensor(name, operand, rank=rank) for name, operand in operands.items() if operand is not None]
 
-    def post_op(self, step: PostOp, rank: int) -> str:
+    def post_op(self, step: PostOp, rank: int, axes: Sequence[int | None]) -> str:
+        """`rank` is the result's, and `axes` are its axes as oneDNN has them."""
         match step:
             case PostEltwise():
                 return _with_numbers(f"eltwise_{step.algorithm}", (step.alpha, 0), (step.beta, 0))
             case PostSum():
                 return _with_numbers("sum", (step.scale, 1), (step.zero_point, 0))
-            case PostPrelu():
-                return f"prelu:{mask_of(step.weights.shape, rank)}"
-        assert isinstance(step, PostBinary | PostSelect)
-        desc, mask = widened(self.desc(step.other), rank), mask_of(step.other.shape, rank)
+        assert isinstance(step, PostBinary | PostSelect | PostPrelu)
+        desc = with_axes(widened(self.desc(step.weights if isinstance(step, PostPrelu) else step.other), rank), axes)
+        mask = mask_of(desc.shape, len(axes))
+        if isinstance(step, PostPrelu):
+            return f"prelu:{mask}"
         tag = f":{format_tag(desc.order, desc.blocks)}" if mask.bit_count() > 1 else ""
         return f"binary_{getattr(step, 'algorithm', 'select')}:{type_name(desc.dtype)}:{mask}{tag}"
 
