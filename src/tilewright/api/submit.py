@@ -145,7 +145,7 @@ def _operand_key(operand: Any, arrays: list[Any], name: str) -> Any:
         return operand.shape, operand.strides, operand.dtype
     if isinstance(operand, Handle):
         raise stray(name)
-    if is_torch(operand) and not operand.is_cpu:
+    if is_torch(operand):
         with contextlib.suppress(RuntimeError):  # a sparse one has no strides
             return operand.shape, operand.stride(), operand.dtype, operand.device
     try:

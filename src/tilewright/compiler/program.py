@@ -19,7 +19,7 @@ from tilewright.compiler.passes import planned
 from tilewright.compiler.signature import Signature
 from tilewright.compiler.trace import Handle, active
 from tilewright.core import devices, verbose
-from tilewright.core.arrays import addressable, is_addressable, is_torch
+from tilewright.core.arrays import addressable, is_addressable, is_torch, plain_views, to_torch
 from tilewright.core.dims import Sizes, Symbolic
 from tilewright.core.errors import InvalidArgument, Unsupported, invalid
 from tilewright.core.memory import Data, Memory, as_float, device_of, hand_back, is_number, layout_of, take_in
@@ -69,6 +69,10 @@ class Program:
     def __call__(self, *arrays: Any, out: Any = None) -> Any:
         if (shortcut := self._shortcut) and (result := shortcut(arrays, out)) is not None:
             return result
+        if shortcut and not self._written and (views := plain_views(arrays if out is None else (*arrays, out))):
+            result = shortcut(views, None) if out is None else shortcut(views[:-1], views[-1])
+            if result is not None:
+                return to_torch(result) if out is None else out
         signature = self._signature
         given = signature.flat_inputs(arrays) + ([] if out is None else signature.flat_outputs(out))
         if (trace := active.get()) and any(isinstance(item, Handle | Symbolic) for item in given):

@@ -60,6 +60,14 @@ def _from_torch(tensor: Any, where: str) -> Array:
     return array
 
 
+def plain_views(tensors: tuple[Any, ...]) -> tuple[Array, ...] | None:
+    """The quick way in, if all are torch's, on the CPU, of NumPy's types and with no gradient."""
+    try:
+        return tuple(map(sys.modules["torch"].Tensor.numpy, tensors))
+    except (KeyError, RuntimeError, TypeError):
+        return None
+
+
 def to_torch(array: Array) -> Any:
     """The array itself, if torch has no such type."""
     torch = sys.modules["torch"]
