@@ -1,3 +1,4 @@
+import importlib.util
 import os
 import shutil
 import sys
@@ -12,6 +13,9 @@ from tilewright.cpu.isa import RECORDS, runs_here
 pytest.register_assert_rewrite("support", "layouts", "problems")
 
 from support import required, unavailable, using_isa  # noqa: E402
+
+# These need torch even to be collected. Without it, the fixture `torch` still tells of the gap.
+collect_ignore_glob = [] if importlib.util.find_spec("torch") else ["test_torch_*.py"]
 
 
 def pytest_addoption(parser):

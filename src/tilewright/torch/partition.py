@@ -7,7 +7,7 @@ import torch
 from torch.fx import Graph, Node
 from torch.utils._pytree import tree_leaves
 
-from tilewright.torch.sizes import Sizes
+from tilewright.torch.sizes import Sizes, order_of
 from tilewright.torch.translation import refusal
 
 _ALIASES = torch.ops.aten.alias.default, torch.ops.aten.detach.default
@@ -29,6 +29,7 @@ class Partition:
                 graph.erase_node(node)
         tensors = [value for node in graph.nodes if isinstance(value := node.meta.get("val"), torch.Tensor)]
         self.device = next((tensor.device for tensor in tensors if tensor.is_cuda), torch.device("cpu"))
+        self._reads_storage = any("as_strided" in str(node.target) for node in graph.nodes)
         self.formulas: set[Node] = set()
         self.views: dict[Node, Node] = {}  # and what each is a view of, in the end
         self.stages: dict[Node, int] = {}
@@ -65,8 +66,8 @@ class Partition:
                 self.views[node] = self.views[first]
             elif node.target is getitem:
                 self.stages[node] = self.stages[first]
-            elif (reason := refusal(node, self.sizes, self.device)) or (self._is_view(node) and self.bases(node)[1:]):
-                self._reasons[node] = reason or "a bound is known only at run time"
+            elif reason := self._refusal(node):
+                self._reasons[node] = reason
                 stage = self._after(node, parity=0)
                 if node.is_impure():
                     stage = ordered = max(stage, ordered)
@@ -75,6 +76,18 @@ class Partition:
                 self.views[node] = self.views.get(first, first)
             else:
                 self.stages[node] = self._after(node, parity=1)
+
+    def _refusal(self, node: Node) -> str | None:
+        if reason := refusal(node, self.sizes, self.device):
+            return reason
+        if self._is_view(node):
+            return "a bound is known only at run time" if self.bases(node)[1:] else None
+        value = node.meta["val"]
+        if self._reads_storage and isinstance(value, torch.Tensor):
+            offset = value.storage_offset()
+            if order_of(value) is None or not isinstance(offset, int) or offset:
+                return "its result has gaps, which as_strided may count on"
+        return None
 
     def _after(self, node: Node, parity: int) -> int:
         stage = max((self.stages[base] for base in self.bases(node)), default=0)

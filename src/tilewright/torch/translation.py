@@ -40,9 +40,7 @@ def translate(nodes: Iterable[Node], values: dict[Node, Any], sizes: Sizes) -> N
         if node.target is getitem:
             values[node] = values[first][node.args[1]]
         elif node.target in _TURNS and isinstance(values[first], torch.Tensor):
-            values[node] = node.target(
-                values[first], *node.args[1:]
-            )  # so that its reader chooses its layout
+            values[node] = node.target(values[first], *node.args[1:])  # so that its reader chooses its layout
         else:
             arguments: Any = map_arg((node.args, node.kwargs), operand)
             values[node] = rule_for(node.target)(Call(node, sizes), *arguments[0], **arguments[1])

@@ -209,7 +209,7 @@ def _scalar_tensor(call: Call, value: Any, **_: Any) -> Any:
     return _filled(call, (), value)
 
 
-@rule("zeros zeros_like new_zeros zero")
+@rule("zeros zeros_like new_zeros zero new_empty_strided")
 def _zeros(call: Call, shape: Any, *_: Any, **__: Any) -> Any:
     return _filled(call, shape, 0)
 
