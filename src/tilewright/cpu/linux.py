@@ -22,7 +22,7 @@ _ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA = 158, 0x1023, 18
 def openmp_team(library: str) -> list[int]:
     """GOMP_parallel and omp_get_thread_num, of the runtime that this library was linked with. Zeros if it has none."""
     loaded, names = ctypes.CDLL(library), ("GOMP_parallel", "omp_get_thread_num")
-    return [ctypes.cast(getattr(loaded, name, None), ctypes.c_void_p).value or 0 for name in names]
+    return [ctypes.cast(getattr(loaded, name, 0), ctypes.c_void_p).value or 0 for name in names]
 
 
 def cache_sizes() -> dict[str, int]:

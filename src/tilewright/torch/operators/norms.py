@@ -86,7 +86,7 @@ def _batch_norm_alone(call: Call, x: Any, scale: Any, shift: Any, _: bool, __: f
 def _batch_norm_updating(call: Call, x: Any, scale: Any, shift: Any, *arguments: Any) -> Any:
     *running, is_training, momentum, eps = arguments
     if not is_training:
-        return *_batch_norm(call, x, scale, shift, *running, momentum, eps), *running
+        return *_batch_norm(call, x, scale, shift, running[0], running[1], momentum, eps), *running
     dst, mean, variance = tw.batch_norm(x, scale, shift, eps=eps, return_stats=True)
     count = product((x.shape[0], *x.shape[2:]))
     updated = [

@@ -46,7 +46,7 @@ for _rule, _algorithms in (
     (_position, {"argmax": "max", "argmin": "min"}),
     (_best, {"max.dim": "max", "min.dim": "min"}),
 ):
-    RULES |= {name: functools.partial(_rule, algorithm=algorithm) for name, algorithm in _algorithms.items()}  # type: ignore[arg-type]
+    RULES |= {name: functools.partial(_rule, algorithm=algorithm) for name, algorithm in _algorithms.items()}
 
 
 def _moments(call: Call, x: Any, axes: Axes = None, *, correction: Any = None, **_: Any) -> tuple[Any, Any]:

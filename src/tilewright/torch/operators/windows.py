@@ -55,7 +55,7 @@ def _max_pool(shape: Shape, x: Any, *settings: Any) -> Any:
     """Torch numbers the winner among the image's pixels, and we among the window's taps."""
     window = _window(x, *settings)
     dst, winners = tw.pool(x, "max", **window, return_stats=True)
-    taps, positions = tw.reorder(winners, dtype=S32), []
+    taps, positions = tw.reorder(winners, dtype=S32), list[Any]()
     for axis in reversed(range(x.ndim - 2)):
         count, stride, padding, dilation = (window[name][axis] for name in ("kernel", "stride", "padding", "dilation"))
         start = iota((shape[axis + 2], *[1] * (x.ndim - 3 - axis))) * stride - padding
@@ -72,7 +72,7 @@ def _max_pool_backward(shape: Shape, diff: Any, x: Any, *settings: Any) -> Any:
 
 
 def _average(x: Any, kernel: Any, stride: Any = (), padding: Any = 0, ceil_mode: bool = False, *counting: Any) -> Any:
-    counts_padding, divisor = (*counting, *(True, None)[len(counting) :])
+    counts_padding, divisor = [*counting, *[True, None][len(counting) :]]
     need(divisor is None, "an average without divisor_override")
     algorithm = "avg_include_padding" if counts_padding else "avg_exclude_padding"
     return _window(x, kernel, stride, padding, 1, ceil_mode) | {"algorithm": algorithm}
@@ -87,7 +87,7 @@ def _avg_pool_backward(shape: Shape, diff: Any, x: Any, *settings: Any) -> Any:
 
 
 def _even_windows(source: Shape, result: Shape) -> list[Dim]:
-    pairs = [*zip(source[2:], result[2:])]
+    pairs: list[Any] = [*zip(source[2:], result[2:])]
     is_even = all(is_static(n, count) and count and n % count == 0 for n, count in pairs)
     need(is_even, "an adaptive pool whose windows are fixed and all alike")
     return [n // count for n, count in pairs]
