@@ -30,7 +30,7 @@ SUITES = {
     "held": "the bytes that a compiled matmul holds for each 4-bit weight",
     "nchw": "the same convolutions in NCHW, against our channels-last",
     "resnet": "the whole of ResNet-50, against ONNX Runtime",
-    "onnx": "`tw.onnx.load` against ONNX Runtime; names are like 'MiniLM quantized', 'MiniLM start' and 'MiniLM length'",
+    "onnx": "`tw.onnx.load` against ONNX Runtime; names are like 'MiniLM quantized' and 'MiniLM start'",
     "torch": "torch.compile against eager mode and Inductor; names are like 'MiniLM training' and 'ViT share'",
     "chat": "SmolLM2's tokens a second, against transformers; names are like 'int4 reply' and 'bf16 prompt'",
     "perplexity": "SmolLM2's, with each type of weights; names are like 'int4 with int8 activations'",

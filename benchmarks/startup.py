@@ -73,7 +73,9 @@ def compile_times() -> Iterator[Figure]:
 
 def peak_memory() -> Iterator[Figure]:
     with tempfile.TemporaryDirectory() as cache:
-        yield Figure("Peak memory of the example, with an empty cache", numbers_from(MEMORY, cache)[0] * 1024 / 1e6, "MB")
+        yield Figure(
+            "Peak memory of the example, with an empty cache", numbers_from(MEMORY, cache)[0] * 1024 / 1e6, "MB"
+        )
 
 
 def attention_memory() -> Iterator[Figure]:

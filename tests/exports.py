@@ -7,6 +7,7 @@ import numpy as np
 import torch
 import transformers as hf
 from torch import nn
+from torch.nn.functional import interpolate as resize
 
 TEXT = {"vocab_size": 97, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 64}
 TOKENS = {"input_ids": ("batch", "tokens"), "attention_mask": ("batch", "tokens")}
@@ -27,12 +28,12 @@ class Detector(nn.Module):
         a, b = (fine := stem(pixel_values)).chunk(2, 1)
         coarse = down(torch.cat([a, b, b + inner(b)], 1))
         coarse = pyramid(torch.cat([coarse, nn.functional.max_pool2d(coarse, 5, 1, 2)], 1))
-        x = head(torch.cat([nn.functional.interpolate(coarse, scale_factor=2), fine], 1))
+        x = head(torch.cat([resize(coarse, scale_factor=2), fine], 1))
         grid = torch.stack(torch.meshgrid(*(torch.arange(n) + 0.5 for n in x.shape[2:]), indexing="ij")).view(1, 2, -1)
         boxes, scores = x.flatten(2).split([16, 4], 1)
         near, far = (boxes.view(x.shape[0], 4, 4, -1).softmax(2) * torch.arange(4.0)[:, None]).sum(2).chunk(2, 1)
-        mask = nn.functional.interpolate(x, pixel_values.shape[2:], mode="bilinear")
-        return torch.cat([grid - near, grid + far, scores.sigmoid()], 1), mask
+        mask = resize(x, pixel_values.shape[2:], mode="bilinear")
+        return torch.cat([grid - near, grid + far, scores.sigmoid()], 1), mask, resize(pixel_values, coarse.shape[2:])
 
 
 class Tagger(nn.Module):

@@ -47,6 +47,10 @@ def _resize(node: Node) -> Any:
         return tw.resample(x, spatial, mode, align_corners=placing == "align_corners")
     inside = []
     for axis in changed:
+        if (mode, placing, node.get("nearest_mode"), axis.scale) == ("nearest", "asymmetric", "floor", None):
+            sources = tw.binary(tw.iota(axis.size, dtype="s64") * axis.extent, axis.size, "floor_div")
+            x = tw.gather(x, sources, axis.number)
+            continue
         node.static([axis.extent, axis.size])
         at = _positions(node, axis)
         inside.append(along((at >= 0) & (at <= axis.extent - 1), axis.number, x.ndim))
