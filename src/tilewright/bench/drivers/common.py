@@ -130,7 +130,11 @@ def product_tensors(problem: Problem, shapes: Sequence[Shape], depth: int) -> li
     types = problem["dt"]
     reach = (64, 128) if set(types) <= {"f32", "f64"} else (4, 2)
     density = 2**24 / (reach[0] * reach[1] * max(depth, 1))
-    weights = small(types[1], reach[1]) if prod(shapes[1]) > 4 else among(1, 2)  # so few could all be zero
+    weights = small(types[1], reach[1])
+    if prod(shapes[1]) <= 4:  # so few could all be zero, or equal their zero point
+        weights = among(3, 4)
+    elif types[2].startswith("u") and prod(shapes[1]) <= 2 * depth:  # so few columns could all sum to less than zero
+        weights = among(-1, 1, 2)
     fills = small(types[0], reach[0], density=density), weights, None
     tags = problem["stag"], problem["wtag"], problem["dtag"]
     strides = problem.options.get("strides", [None] * 3)
