@@ -29,6 +29,28 @@ def test_activations_and_their_gradients():
     assert_translated(function, normal(2, 3, 6) * 3, normal(3), gradients=True)
 
 
+def test_roots_and_comparisons_at_the_edges():
+    def function(x, i):
+        return x**0.5, x**-0.5, x.rsqrt(), x**-1, x**0, x.clamp(1, 0), x.max(0), x < 1e300, i > 2**40, i * 2**31
+
+    assert_translated(function, torch.tensor([0, -0.0, -2, INF, -INF, NAN]), torch.tensor([-5, 2**30, 7]).int())
+
+
+@pytest.mark.parametrize("is_norm_first", [False, True])
+@torch.no_grad()
+def test_the_fused_operators_of_torchs_own_transformer(is_norm_first):
+    torch.manual_seed(0)
+    settings = {"activation": "gelu" if is_norm_first else "relu", "norm_first": is_norm_first}
+    layer = torch.nn.TransformerEncoderLayer(8, 2, 12, batch_first=True, **settings).eval()
+
+    def function(x, padding, future):
+        masks = {"src_mask": future} if is_norm_first else {"src_key_padding_mask": padding}
+        return layer(x, **masks), layer.self_attn(x, x, x, padding, need_weights=is_norm_first)
+
+    padding, future = torch.arange(5) > torch.tensor([[4], [2]]), torch.ones(5, 5).triu(1).bool()
+    assert_translated(function, normal(2, 5, 8), padding, future)
+
+
 def test_type_promotion():
     def function(f, h, i, u, b, scalar):
         sums = f + i, h + f, h * 0.1, h + scalar, i * 0.5, i / 3, u + i, b + b, b * 2, b + 1.5, 1 - u, u * u, -u, ~u

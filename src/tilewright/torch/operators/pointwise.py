@@ -4,6 +4,7 @@ import functools
 import math
 from typing import Any
 
+import numpy as np
 import torch
 from torch.fx.node import map_arg
 
@@ -11,7 +12,7 @@ import tilewright.api.operations as tw
 from tilewright.api import backward
 from tilewright.api.movement import broadcast_to, iota
 from tilewright.compiler.traced import Traced
-from tilewright.core.dtypes import BOOL, F64, S64, as_dtype
+from tilewright.core.dtypes import BOOL, F64, S64, DType, as_dtype
 from tilewright.torch.operators.rule import RULES, Call, cast, need, promoted, rule, stored, type_of, wide
 
 _SAME_NAME = "abs ceil cos erf exp expm1 floor log log1p mish relu sigmoid sign silu sin sqrt tanh trunc"
@@ -21,7 +22,6 @@ _ELTWISE: dict[str, tuple[Any, ...]] = {name: (name,) for name in _SAME_NAME.spl
     "hardswish": ("hardswish",),
     "neg": ("linear", -1),
     "reciprocal": ("pow", 1, -1),
-    "rsqrt": ("pow", 1, -0.5),
 }
 _BINARY = {"mul": "mul", "maximum": "max", "minimum": "min", "remainder": "mod", "fmod": "fmod"}
 _BINARY |= {"floor_divide": "floor_div"} | {f"bitwise_{name}": name for name in ("and", "or", "xor")}
@@ -40,11 +40,14 @@ def _compare(call: Call, *operands: Any, algorithm: str) -> Any:
     given: Any = map_arg(call.node.args, lambda node: node.meta["val"])
     stand_ins = {torch.SymInt: 1, torch.SymFloat: 1.0, torch.SymBool: True}
     common = as_dtype(torch.result_type(*(stand_ins.get(type(value), value) for value in given)), "comparison")
-    a, b = (
-        cast(x, common) if isinstance(x, Traced) else float(common.numpy.type(x)) if isinstance(x, float) else x
-        for x in operands
-    )
+    a, b = (cast(x, common) if isinstance(x, Traced) else _rounded(x, common) for x in operands)
     return tw.binary(a, b, algorithm, dtype=BOOL)
+
+
+def _rounded(number: Any, dtype: DType) -> Any:
+    """Torch compares with a number as the tensor's type holds it."""
+    with np.errstate(over="ignore"):
+        return np.array(number).astype(dtype.numpy).item() if isinstance(number, int | float) else number
 
 
 def _logical(call: Call, a: Any, b: Any, *, algorithm: str) -> Any:
@@ -88,8 +91,15 @@ def _div(call: Call, a: Any, b: Any, rounding_mode: str | None = None) -> Any:
     return _binary(call, a, b, algorithm=_DIVISIONS[rounding_mode])
 
 
+@rule("rsqrt")
+def _rsqrt(call: Call, x: Any) -> Any:
+    return tw.binary(1, tw.eltwise(x, "sqrt", dtype=wide(call.dtype)), "div", dtype=call.dtype)
+
+
 @rule("pow")
 def _pow(call: Call, x: Any, exponent: Any) -> Any:
+    if isinstance(exponent, float) and abs(exponent) == 0.5:  # torch takes roots, which differ at -0 and -inf
+        return _eltwise(call, x, settings=("sqrt",)) if exponent > 0 else _rsqrt(call, x)
     if isinstance(exponent, int | float) and call.dtype.is_float:
         return _eltwise(call, x, settings=("pow", 1, exponent))
     return _binary(call, x, exponent, algorithm="pow")
