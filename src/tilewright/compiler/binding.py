@@ -8,20 +8,22 @@ import numpy as np
 
 from tilewright.compiler.lower import Plan
 from tilewright.compiler.signature import Signature
-from tilewright.core.arrays import aligned_bytes, strided
+from tilewright.core.arrays import aligned_bytes, is_addressable, overlaps_itself, require_room, strided
 from tilewright.core.desc import MAX_ELEMENTS, Desc
 from tilewright.core.dims import Dim, Sizes, Symbol, Symbolic, evaluate, product, symbols
 from tilewright.core.errors import InvalidArgument, invalid
-from tilewright.core.memory import Data, Memory, desc_of, layout_of
+from tilewright.core.memory import Data, Memory, desc_of, layout_of, overlap
 
 AHEAD = 16  # the most positions that are bound before they come
 _ALIGNED_FROM = 16 << 10  # bytes. Aligning a smaller result takes longer than it saves.
+Pairs = Sequence[tuple[int, int]]
 
 
 class Binding(NamedTuple):
     sizes: Sizes
     descs: list[Desc]  # what the kernels take: the inputs, then the outputs
     fits: list[bool]  # whether each came laid out that way
+    unseen: Pairs = ()  # of written arrays, whose overlap the runner would miss since it gets a copy of one
 
 
 class Binder:
@@ -45,8 +47,38 @@ class Binder:
             return latest[1]._replace(sizes=sizes)
         places = self.signature.places
         binding = _bind(self, [*map(desc_of, data, places), *[None] * (len(places) - len(data))], dict(bounds))
+        binding = binding._replace(unseen=self._check_written(data, binding.fits))
         self._latest = key, binding
         return binding
+
+    def run_if_apart(self, pairs: Pairs, run: Callable[[list[Data]], list[Data]], data: list[Data]) -> list[Data]:
+        for a, b in pairs:
+            if overlap(data[a], data[b]):
+                raise written_twice(self.signature.places[a], self.signature.places[b])
+        return run(data)
+
+    def _check_written(self, data: Sequence[Data], fits: Sequence[bool]) -> Pairs:
+        """Returns the pairs that each call must compare. An input that is handed back may lie in its own `out`."""
+        views, count = (*self.plan.inputs, *self.plan.outputs), len(self.plan.inputs)
+        written = [n for n in range(len(data)) if n >= count or views[n].buffer in self.plan.overwritten]
+        firsts: dict[Hashable, int] = {}
+        copied = []
+        for number in written:
+            item = data[number]
+            if item.desc.overlaps_itself if isinstance(item, Memory) else overlaps_itself(item):
+                expected = "strides that give each element a place of its own"
+                layout = item.desc if isinstance(item, Memory) else f"strides of {item.strides} bytes"
+                raise invalid(self.signature.places[number], expected, layout)
+            is_taken = fits[number] and (isinstance(item, Memory) or is_addressable(item))
+            if firsts.setdefault(views[number].buffer, number) != number or not is_taken:
+                copied.append(number)
+        pairs = {(min(a, b), max(a, b)) for a in copied for b in written if a != b}
+        return sorted((a, b) for a, b in pairs if a >= count or views[a].buffer is not views[b].buffer)
+
+
+def written_twice(first: str, second: str) -> InvalidArgument:
+    other = first.partition(": ")[2]
+    return InvalidArgument(f"{second}: expected memory of its own, got some of {other}, which is written too")
 
 
 class Foresight:
@@ -96,9 +128,6 @@ def _bind(binder: Binder, given: Sequence[Desc | None], sizes: dict[Symbol, int]
             raise invalid(name, f"the layout {want}, since the program writes to it", got)
         if not is_fit and want.overlaps_itself:
             raise invalid(name, f"the layout {want}, which repeats elements, so no other converts to it", got)
-    for number, (name, got) in enumerate(zip(signature.places, given)):
-        if got and (number >= count or plan.inputs[number].buffer in plan.overwritten) and got.overlaps_itself:
-            raise invalid(name, "strides that give each element a place of its own", got)
     return Binding(sizes, descs, fits)
 
 
@@ -131,6 +160,7 @@ def check_size(desc: Desc) -> None:
 def allocator(desc: Desc) -> Callable[[], Any]:
     """Makes an array, or a Memory for what no array can hold."""
     check_size(desc)
+    require_room(desc.nbytes)
     if not desc.is_array:
         return functools.partial(Memory, desc)
     nbytes, dtype = desc.nbytes, desc.dtype.numpy

@@ -2,24 +2,22 @@
 
 import functools
 import itertools
-import types
 from collections.abc import Callable
 from typing import Any, Protocol
 
 import numpy as np
 
 from tilewright.compiler import constants
-from tilewright.compiler.binding import Binding, allocator
+from tilewright.compiler.binding import Binding, allocator, written_twice
 from tilewright.compiler.copying import copy
 from tilewright.compiler.lower import Plan
-from tilewright.compiler.machine import Bound, Machine, Tuning
+from tilewright.compiler.machine import Machine, Tuning
 from tilewright.compiler.signature import Signature
 from tilewright.core import verbose
 from tilewright.core.arrays import Array, aligned_bytes, strided
 from tilewright.core.devices import HOST
 from tilewright.core.dims import evaluate
-from tilewright.core.errors import InvalidArgument
-from tilewright.core.memory import Data, Memory, desc_of, moved, take_in
+from tilewright.core.memory import Data, Memory, desc_of, moved, overlap, take_in
 from tilewright.cpu.runner import DONE, OVERLAP
 
 Arrays = list[Data]  # the inputs, then `out` if the caller gave one
@@ -80,13 +78,15 @@ class CompiledEngine:
         self.executable = machine.executable(kernels, [views[n] for n in self.numbers], resident, scalars, tuning)
 
     def prepare(self, binding: Binding, threads: int) -> "Run":
-        return Run(self, binding, self.executable.bind(binding.sizes, threads), threads)
+        return Run(self, binding, threads)
 
 
 class Run:
-    def __init__(self, engine: CompiledEngine, binding: Binding, bound: Bound, threads: int) -> None:
-        self.engine, self.binding, self.bound, self.threads = engine, binding, bound, threads
+    def __init__(self, engine: CompiledEngine, binding: Binding, threads: int) -> None:
+        self.engine, self.binding, self.threads = engine, binding, threads
+        # These come first, since they refuse a result that is too large, and binding may take time in proportion.
         self.allocators = {n: engine.machine.allocator(binding.descs[n]) for n in engine.numbers if not binding.fits[n]}
+        self.bound = engine.executable.bind(binding.sizes, threads)
 
     def __call__(self, arrays: Arrays) -> list[Data]:
         engine, taken = self.engine, self.take(arrays)
@@ -95,7 +95,7 @@ class Run:
         for number, out in enumerate(arrays[engine.count :]):
             if out is not results[number]:
                 # An input that is handed back may share memory with `out`.
-                source = _duplicate(results[number]) if _overlap(results[number], out) else results[number]
+                source = _duplicate(results[number]) if overlap(results[number], out) else results[number]
                 results[number] = self.copy(source, out)
         return results
 
@@ -148,13 +148,9 @@ class Run:
         engine, is_written = self.engine, self.engine.executable.is_written
         pairs = [(a, b) for a, b in itertools.permutations(range(len(taken)), 2) if is_written[a]]
         for a, b in sorted(pairs, key=lambda pair: not is_written[pair[1]]):
-            if _overlap(taken[a], taken[b]):
+            if overlap(taken[a], taken[b]):
                 if is_written[b]:
-                    first, second = (engine.names[engine.numbers[n]] for n in (a, b))
-                    other = first.partition(": ")[2]
-                    raise InvalidArgument(
-                        f"{second}: expected memory of its own, got some of {other}, which is written too"
-                    )
+                    raise written_twice(*(engine.names[engine.numbers[n]] for n in (a, b)))
                 taken[b] = _duplicate(taken[b])
 
 
@@ -166,22 +162,3 @@ def _duplicate(data: Data) -> Data:
     twin = strided(aligned_bytes(desc.nbytes), desc)
     twin[...] = data
     return twin
-
-
-def _overlap(*pair: Data) -> bool:
-    a, b = (_footprint(data) if isinstance(data, Memory) else data for data in pair)
-    try:
-        return bool(np.shares_memory(a, b, max_work=100_000))  # type: ignore[arg-type]
-    except np.exceptions.TooHardError:
-        return True
-
-
-def _footprint(memory: Memory) -> Array:
-    """An array at the same addresses, which is never read: they may be a GPU's."""
-    desc = memory.desc
-    size = desc.dtype.bits // 8 if desc.is_array else 1
-    shape, strides = (desc.shape, desc.strides) if desc.is_array else ((desc.nbytes,), (1,))
-    layout = {"shape": shape, "strides": tuple(stride * size for stride in strides), "typestr": f"|V{size}"}
-    return np.asarray(
-        types.SimpleNamespace(__array_interface__=layout | {"data": (memory.address or 1, True), "version": 3})
-    )

@@ -10,7 +10,7 @@ from tilewright import cpu
 from tilewright.compiler import scratch
 from tilewright.compiler.machine import KernelRecord
 from tilewright.compiler.twins import Twins, twins
-from tilewright.core.arrays import Array, address_of
+from tilewright.core.arrays import Array, address_of, require_room
 from tilewright.core.dims import Dim, Sizes, evaluate, is_static, symbols
 from tilewright.cpu import jit
 from tilewright.cpu.isa import Isa
@@ -67,6 +67,7 @@ class Executable:
             places = latest.places
         else:
             offsets, end = scratch.place(self._lives, room, FAULT_BYTES)
+            require_room(end)
             places = self._places | {buffer: (SCRATCH, offset) for buffer, offset in offsets.items()}
             bound = self._bound(sizes, places, end, threads)
         self._latest = _Latest(sizes, threads, room, places, bound) if self._can_patch else None

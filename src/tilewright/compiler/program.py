@@ -67,12 +67,15 @@ class Program:
             self._log.created(start, loaded)
 
     def __call__(self, *arrays: Any, out: Any = None) -> Any:
-        if (shortcut := self._shortcut) and (result := shortcut(arrays, out)) is not None:
-            return result
-        if shortcut and not self._written and (views := plain_views(arrays if out is None else (*arrays, out))):
-            result = shortcut(views, None) if out is None else shortcut(views[:-1], views[-1])
-            if result is not None:
-                return to_torch(result) if out is None else out
+        try:
+            if (shortcut := self._shortcut) and (result := shortcut(arrays, out)) is not None:
+                return result
+            if shortcut and not self._written and (views := plain_views(arrays if out is None else (*arrays, out))):
+                result = shortcut(views, None) if out is None else shortcut(views[:-1], views[-1])
+                if result is not None:
+                    return to_torch(result) if out is None else out
+        except MemoryError:  # it allocates for the last call's sizes before it looks at this one's, and nothing has run
+            self._shortcut = None
         signature = self._signature
         given = signature.flat_inputs(arrays) + ([] if out is None else signature.flat_outputs(out))
         if (trace := active.get()) and any(isinstance(item, Handle | Symbolic) for item in given):
@@ -164,9 +167,12 @@ class Program:
 
     def _bind(self, data: Arrays, layouts: tuple[Any, ...], bounds: Sizes) -> Callable[[Arrays], list[Data]]:
         log = self._log if verbose.EXEC in verbose.options().flags else None
-        run: Callable[[Arrays], list[Data]] = (log or self._engine).prepare(self._binder.bind(data, bounds), layouts[0])
+        binding = self._binder.bind(data, bounds)
+        run: Callable[[Arrays], list[Data]] = (log or self._engine).prepare(binding, layouts[0])
         if not all(isinstance(item, Memory) or is_addressable(item) for item in data):
             run = functools.partial(_through_copies, run, self._written, len(self._plan.inputs))
+        if binding.unseen:
+            run = functools.partial(self._binder.run_if_apart, binding.unseen, run)
         self._runs[(layouts, *bounds.values())] = run
         return run
 

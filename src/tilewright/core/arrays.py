@@ -7,11 +7,12 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tilewright.core.desc import MAX_RANK, Desc
-from tilewright.core.dtypes import UNPACKED, DType, as_dtype
-from tilewright.core.errors import InvalidArgument, Unsupported, invalid_kind
+from tilewright.core.dtypes import U8, UNPACKED, DType, as_dtype
+from tilewright.core.errors import InvalidArgument, OutOfMemory, Unsupported, invalid_kind
 
 Array: TypeAlias = np.ndarray[Any, Any]
 CACHE_LINE = 64
+_SELDOM_REFUSED = 1 << 30  # bytes
 _HOST_DEVICES = (1, 3)  # DLPack's codes for ordinary and pinned memory
 
 
@@ -83,6 +84,11 @@ def is_addressable(array: Array) -> bool:
     return array.dtype.isnative and all(stride % size == 0 or n < 2 for n, stride in zip(array.shape, array.strides))
 
 
+def overlaps_itself(array: Array) -> bool:
+    """Byte by byte, so of any array."""
+    return Desc.of((*array.shape, array.itemsize), U8, (*array.strides, 1)).overlaps_itself
+
+
 def addressable(array: Array) -> Array:
     return array if is_addressable(array) else array.astype(array.dtype.newbyteorder("="))
 
@@ -108,9 +114,18 @@ def describe(array: Array, where: str) -> Desc:
 
 
 def aligned_bytes(count: int, alignment: int = CACHE_LINE, *, zeroed: bool = False) -> Array:
-    raw = (np.zeros if zeroed else np.empty)(count + alignment, np.uint8)
+    try:
+        raw = (np.zeros if zeroed else np.empty)(count + alignment, np.uint8)
+    except (MemoryError, ValueError):  # the second, for a count beyond 64 bits
+        raise OutOfMemory(f"cpu: too little memory for {count:,} more bytes") from None
     start = -address_of(raw) % alignment
     return raw[start : start + count]
+
+
+def require_room(count: int) -> None:
+    """Fails now, ahead of work that grows with the size. The trial touches no page."""
+    if count >= _SELDOM_REFUSED:
+        aligned_bytes(count)
 
 
 def address_of(array: Array) -> int:

@@ -1,5 +1,6 @@
 """A `Desc` and its bytes."""
 
+import types
 from collections.abc import Hashable
 from typing import Any, TypeAlias
 
@@ -165,6 +166,25 @@ def layout_of(data: Data) -> Hashable:
 def bytes_of(data: Data) -> Any:
     """Of dense data, as they lie."""
     return data.buffer if isinstance(data, Memory) else data.ravel("K").view(np.uint8)
+
+
+def overlap(*pair: Data) -> bool:
+    a, b = (_footprint(data) if isinstance(data, Memory) else data for data in pair)
+    try:
+        return bool(np.shares_memory(a, b, max_work=100_000))  # type: ignore[arg-type]
+    except np.exceptions.TooHardError:
+        return True
+
+
+def _footprint(memory: Memory) -> Array:
+    """An array at the same addresses, which is never read: they may be a GPU's."""
+    desc = memory.desc
+    size = desc.dtype.bits // 8 if desc.is_array else 1
+    shape, strides = (desc.shape, desc.strides) if desc.is_array else ((desc.nbytes,), (1,))
+    layout = {"shape": shape, "strides": tuple(stride * size for stride in strides), "typestr": f"|V{size}"}
+    return np.asarray(
+        types.SimpleNamespace(__array_interface__=layout | {"data": (memory.address or 1, True), "version": 3})
+    )
 
 
 def _flat_bytes(buffer: Any, needed: int) -> Any:

@@ -1,9 +1,12 @@
 """From a description of code to its address, through the cache in memory and the one on disk."""
 
 import collections
+import contextlib
 import ctypes
+import errno
 import functools
 import itertools
+import mmap
 import re
 import threading
 import zlib
@@ -13,11 +16,13 @@ from typing import Any, ClassVar
 import llvmlite.binding as llvm
 
 from tilewright.core import disk_cache, dumps
+from tilewright.core.errors import OutOfMemory, Unsupported
 from tilewright.cpu import host
 from tilewright.cpu.emitter import Emitter
 from tilewright.cpu.isa import Isa
 
 CAPACITY = 1024  # functions kept in memory, beyond those that programs hold
+_HEADROOM, _MAPPINGS = 64 << 20, 8
 statistics: collections.Counter[str] = collections.Counter()
 lock = threading.RLock()
 host.system.around_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
@@ -66,6 +71,7 @@ class Loaded:
 @functools.lru_cache(CAPACITY)
 def load(code: Code) -> Loaded:
     with lock:
+        _try_what_llvm_needs()
         key = repr((code, llvm.llvm_version_info))
         image = disk_cache.read(key)
         statistics["from disk" if image else "compiled"] += 1
@@ -82,6 +88,7 @@ def object_code(code: Code) -> bytes:
 
 def assembly(code: Code) -> str:
     with lock:
+        _try_what_llvm_needs()
         return str(_machine(code.isa).emit_assembly(_module(code)))
 
 
@@ -89,6 +96,22 @@ def immortal(value: Any) -> Any:
     """Workers outlive the interpreter, so what they touch is never freed."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
     return value
+
+
+def _try_what_llvm_needs() -> None:
+    """LLVM aborts the process if the system refuses it memory, a mapping, or the right to execute one."""
+    try:
+        with contextlib.ExitStack() as trials:
+            trials.enter_context(mmap.mmap(-1, _HEADROOM, access=mmap.ACCESS_COPY))
+            for _ in range(_MAPPINGS):  # shared ones never merge, so each counts towards the system's limit
+                trials.enter_context(mmap.mmap(-1, 1))
+            llvm.check_jit_execution()
+    except OSError as error:
+        if error.errno in (errno.EACCES, errno.EPERM):
+            causes = "SELinux, a seccomp filter or systemd's MemoryDenyWriteExecute"
+            raise Unsupported(f"cpu: the system forbids executable memory, which kernels need: see {causes}") from error
+        needs = f"{_HEADROOM >> 20} MB of address space and {_MAPPINGS} mappings"
+        raise OutOfMemory(f"cpu: too little memory to generate code, which needs {needs} to spare") from error
 
 
 def _module(code: Code) -> Any:

@@ -63,7 +63,7 @@ class _LoggedRun(Run):
     shortcut = None
 
     def __init__(self, log: Log, binding: Binding, threads: int) -> None:
-        super().__init__(log.engine, binding, log.engine.executable.bind(binding.sizes, threads), threads)
+        super().__init__(log.engine, binding, threads)
         self.log, self.lines = log, log.lines.at(binding.sizes)
 
     def execute(self, taken: Arrays) -> None:
