@@ -1,6 +1,5 @@
 """Running a plan on arrays that are known to fit it."""
 
-import functools
 import itertools
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -17,6 +16,7 @@ from tilewright.core import verbose
 from tilewright.core.arrays import Array, aligned_bytes, strided
 from tilewright.core.devices import HOST
 from tilewright.core.dims import evaluate
+from tilewright.core.locks import cached_property, importing
 from tilewright.core.memory import Data, Memory, desc_of, moved, overlap, take_in
 from tilewright.cpu.runner import DONE, OVERLAP
 
@@ -37,7 +37,8 @@ class ReferenceEngine:
         self.graph, self.plan = signature.graph, plan
 
     def prepare(self, binding: Binding, threads: int) -> Callable[[Arrays], list[Data]]:
-        from tilewright import reference  # few programs need it, and importing it takes time
+        with importing:
+            from tilewright import reference  # few programs need it, and importing it takes time
 
         count = len(self.plan.inputs)
 
@@ -128,7 +129,7 @@ class Run:
         made = self.allocators[number]()
         return made if type(made) is np.ndarray else take_in(made, "result")
 
-    @functools.cached_property
+    @cached_property
     def shortcut(self) -> Shortcut | None:
         if len(self.engine.results) != 1 or not all(desc.is_array for desc in self.binding.descs):
             return None

@@ -1,6 +1,5 @@
 """Kernels with their machine code, ready to be bound to sizes."""
 
-import functools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -12,6 +11,7 @@ from tilewright.compiler.machine import KernelRecord
 from tilewright.compiler.twins import Twins, twins
 from tilewright.core.arrays import Array, address_of, require_room
 from tilewright.core.dims import Dim, Sizes, evaluate, is_static, symbols
+from tilewright.core.locks import cached_property
 from tilewright.cpu import jit
 from tilewright.cpu.isa import Isa
 from tilewright.cpu.native import FAULT_BYTES, Bound, Parameter
@@ -78,7 +78,7 @@ class Executable:
         bound, self._latest = self.bind(sizes, threads), None
         return bound
 
-    @functools.cached_property
+    @cached_property
     def twins(self) -> list[Twins]:
         return twins(self.kernels, self.launches)
 

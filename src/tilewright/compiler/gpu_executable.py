@@ -13,6 +13,7 @@ from tilewright.compiler.machine import KernelRecord, Tuning
 from tilewright.core import devices
 from tilewright.core.dims import Sizes, Symbolic, evaluate, is_static
 from tilewright.core.errors import InvalidArgument
+from tilewright.core.locks import cached_property
 from tilewright.core.memory import Data, Memory
 from tilewright.cpu.native import FAULT_BYTES
 from tilewright.cpu.record import ABSOLUTE, FIRST_ARGUMENT, SCRATCH
@@ -98,7 +99,7 @@ class GpuBound:
         ]
         self._steps: dict[tuple[bool, ...], list[tuple[int, Step]]] = {}  # by which arguments are unaligned
 
-    @functools.cached_property
+    @cached_property
     def _expected(self) -> list[Any]:
         device = devices.needed("torch", self._gpu.name).device(self._gpu.name)
         return [(desc.shape, desc.strides, devices.tensor_type(desc), device) for desc in self._descs]

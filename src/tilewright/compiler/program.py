@@ -22,6 +22,7 @@ from tilewright.core import devices, verbose
 from tilewright.core.arrays import addressable, is_addressable, is_torch, plain_views, to_torch
 from tilewright.core.dims import Sizes, Symbolic
 from tilewright.core.errors import InvalidArgument, Unsupported, invalid
+from tilewright.core.locks import cached_property, importing
 from tilewright.core.memory import Data, Memory, as_float, device_of, hand_back, is_number, layout_of, take_in
 from tilewright.core.tree import flattener, refill
 from tilewright.cpu import isa, jit
@@ -32,7 +33,7 @@ if TYPE_CHECKING:
     from tilewright.compiler.verbose.running import Log
 
 BINDINGS = 256  # sets of run-time dimensions and layouts that a program without slice bounds remembers
-alive: "weakref.WeakSet[Program]" = weakref.WeakSet()
+alive: "weakref.WeakValueDictionary[int, Program]" = weakref.WeakValueDictionary()
 
 
 class Program:
@@ -62,7 +63,7 @@ class Program:
         self._is_flat = not self._scalars and all(isinstance(nest, Value) for nest in signature.inputs)
         self._flatten = flattener(signature.inputs, lambda value: _boxed if value.is_weak else None)
         self._shortcut: Shortcut | None = None  # for arrays like the last call's
-        alive.add(self)
+        alive[id(self)] = self
         if verbose.options().flags & {verbose.CREATE, verbose.DISPATCH, verbose.DEBUG} and self._log:
             self._log.created(start, loaded)
 
@@ -83,7 +84,7 @@ class Program:
         results = self._run(given)
         return out if out is not None else results[0] if self._has_one_result else refill(signature.outputs, results)
 
-    @functools.cached_property
+    @cached_property
     def kernels(self) -> tuple[KernelRecord, ...]:
         """One record per kernel that runs, in order."""
         return self._engine.executable.records() if isinstance(self._engine, CompiledEngine) else ()
@@ -111,18 +112,15 @@ class Program:
     def __repr__(self) -> str:
         return f"Program(inputs={self.inputs}, outputs={self.outputs})"
 
-    @functools.cached_property
+    @cached_property
     def _log(self) -> "Log | None":
-        from tilewright.compiler.verbose.running import Log  # only a process that logs pays for the import
+        with importing:
+            from tilewright.compiler.verbose.running import Log  # only a process that logs pays for the import
 
         return Log(self._signature, self._plan, self._engine) if isinstance(self._engine, CompiledEngine) else None
 
     def _forget_bindings(self) -> None:
         self._shortcut, self._runs = None, {}
-
-    def _flattened(self, shortcut: Shortcut, arrays: tuple[Any, ...], out: Any) -> Any:
-        found: list[Any] = []
-        return shortcut(tuple(found), out) if self._flatten(arrays, found) else None
 
     def _run(self, given: list[Any]) -> list[Any]:
         """`given` has the inputs' leaves, then those of `out`."""
@@ -162,7 +160,8 @@ class Program:
                 for later in self._foresight.after(layouts, bounds):
                     self._bind(data, layouts, later)
         if not bounds and isinstance(run, Run) and run.shortcut and self._has_one_result:
-            self._shortcut = run.shortcut if self._is_flat else functools.partial(self._flattened, run.shortcut)
+            quick = run.shortcut
+            self._shortcut = quick if self._is_flat else functools.partial(_flattened, self._flatten, quick)
         return run
 
     def _bind(self, data: Arrays, layouts: tuple[Any, ...], bounds: Sizes) -> Callable[[Arrays], list[Data]]:
@@ -200,13 +199,20 @@ def set_verbose(flags: int | str | None) -> None:
     text = flags if flags is None or isinstance(flags, str) else str(int(flags))
     verbose.parsed(text or "")
     verbose.chosen = text
-    for program in list(alive):
-        program._forget_bindings()
+    for reference in alive.valuerefs():  # a copy made in one step, while other threads may be compiling
+        if program := reference():
+            program._forget_bindings()
 
 
 def restore(version: int, stored: Any, engine: str) -> Program:
     """Pickles name this function, so it stays where it is."""
     return Program(saved.decode(version, stored), engine)
+
+
+def _flattened(flatten: Callable[..., bool], shortcut: Shortcut, arrays: tuple[Any, ...], out: Any) -> Any:
+    """No method, since a program that held itself would keep its weights until the collector ran."""
+    found: list[Any] = []
+    return shortcut(tuple(found), out) if flatten(arrays, found) else None
 
 
 def _boxed(item: Any) -> Any:

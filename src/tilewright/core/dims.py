@@ -1,12 +1,12 @@
 """Sizes and strides that may be known only at run time."""
 
-import functools
 import operator
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, TypeAlias, Union
 
 from tilewright.core.errors import InvalidArgument
+from tilewright.core.locks import cached_property
 
 Dim: TypeAlias = Union[int, "Symbolic"]
 Shape: TypeAlias = tuple[Dim, ...]
@@ -115,7 +115,7 @@ class Symbolic:
     def __hash__(self) -> int:
         return self._hash
 
-    @functools.cached_property
+    @cached_property
     def _hash(self) -> int:
         return hash(self.symbol.name if self.symbol else frozenset(self.terms.items()))
 

@@ -1,13 +1,13 @@
 """Element types."""
 
 import contextlib
-import functools
 import importlib
 from typing import Any, Literal, Self
 
 import numpy as np
 
 from tilewright.core.errors import invalid
+from tilewright.core.locks import cached_property, importing
 
 Kind = Literal["float", "signed", "unsigned", "bool", "pointer"]
 _NAMED: dict[str, "DType"] = {}
@@ -39,10 +39,11 @@ class DType(str):
         bits = 1 if self.kind == "bool" else self.logical.bits
         return (-(1 << bits - 1), (1 << bits - 1) - 1) if self.kind == "signed" else (0, (1 << bits) - 1)
 
-    @functools.cached_property
+    @cached_property
     def numpy(self) -> np.dtype[Any]:
         # ml_dtypes is slow to import, so it waits until one of its types is asked for.
-        home = np if hasattr(np, self.long_name) else importlib.import_module("ml_dtypes")
+        with importing:
+            home = np if hasattr(np, self.long_name) else importlib.import_module("ml_dtypes")
         dtype: np.dtype[Any] = np.dtype(getattr(home, self.long_name))
         return dtype
 

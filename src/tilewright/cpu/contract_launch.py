@@ -7,6 +7,7 @@ from typing import Any
 
 from tilewright.core.arrays import CACHE_LINE
 from tilewright.core.dims import Sizes, ceil_div, evaluate, product, symbols
+from tilewright.core.locks import cached_property
 from tilewright.cpu import blocking, host, jit, regions
 from tilewright.cpu.brgemm import MAX_ROWS, Brgemm, Run
 from tilewright.cpu.contract import TILES_AT, Driver, Header, Kernels, Region, entry_bytes
@@ -200,7 +201,7 @@ class ContractLaunch:
             return "staged"
         return "packed" if self.in_panels else "direct"
 
-    @functools.cached_property
+    @cached_property
     def _most_unstaged_tiles(self) -> int:
         """A few steps of decoding hide behind a tile's multiply-adds, in the units that those leave idle."""
         if not self.in_panels:

@@ -17,7 +17,6 @@ import llvmlite.binding as llvm
 
 from tilewright.core import disk_cache, dumps
 from tilewright.core.errors import OutOfMemory, Unsupported
-from tilewright.cpu import host
 from tilewright.cpu.emitter import Emitter
 from tilewright.cpu.isa import Isa
 
@@ -25,7 +24,6 @@ CAPACITY = 1024  # functions kept in memory, beyond those that programs hold
 _HEADROOM, _MAPPINGS = 64 << 20, 8
 statistics: collections.Counter[str] = collections.Counter()
 lock = threading.RLock()
-host.system.around_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
 _library_numbers = itertools.count()
 
 

@@ -1,8 +1,10 @@
 """Everything that assumes Linux."""
 
 import ctypes
+import math
 import os
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 YIELD = "sched_yield"  # the C function that lets another thread have this core
@@ -58,8 +60,30 @@ def model_name() -> str | None:
     return next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), None)
 
 
-def cores() -> int:
-    return len(os.sched_getaffinity(0))
+def cores(root: Path = Path("/")) -> int:
+    """Those that the process may run on, or as many as its share of their time keeps busy."""
+    return min([len(os.sched_getaffinity(0)), *_quotas(root)])
+
+
+def _quotas(root: Path) -> Iterator[int]:
+    """Of the process's control groups and those above them. A container may see its own group as the topmost."""
+    for line in _text(root / "proc/self/cgroup").splitlines():
+        _, controllers, name = line.split(":", 2)
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        top, files = ("cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"]) if controllers else ("", ["cpu.max"])
+        group = Path(name.lstrip("/"))
+        for folder in (root / "sys/fs/cgroup" / top / each for each in (group, *group.parents)):
+            match " ".join(_text(folder / file) for file in files).split():
+                case quota, period if quota.isdecimal():  # "max" and "-1" are no limit
+                    yield math.ceil(int(quota) / int(period))
+
+
+def _text(path: Path) -> str:
+    try:
+        return os.fsdecode(path.read_bytes())
+    except OSError:
+        return ""
 
 
 def memory_bytes() -> int:

@@ -1,8 +1,9 @@
-"""Python's side of the runner: its tables, its scratch memory, and stopping the pool for a fork."""
+"""Python's side of the runner: its tables and its scratch memory."""
 
 import contextlib
 import ctypes
 import functools
+import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
@@ -15,14 +16,14 @@ from tilewright.core.dims import evaluate
 from tilewright.core.dtypes import U8
 from tilewright.core.errors import InvalidArgument
 from tilewright.core.memory import Data, Memory
-from tilewright.cpu import host, jit, threads
+from tilewright.cpu import forking, jit, threads
 from tilewright.cpu.isa import PORTABLE
-from tilewright.cpu.pool import Control, Slot
 from tilewright.cpu.record import LOCAL_BYTES, PARALLEL_CYCLES, Call
 from tilewright.cpu.runner import MISMATCH, SMALL_ARENA, Argument, Checks, Runner, Step, Table
 
 FAULT_BYTES = 64  # at the start of the scratch memory
 _SIGNAL_CYCLES = 300e6  # about 100 ms
+_STRETCH_CYCLES = 1e9  # of a kernel that is longer still. Threads wait for each other at the end of each.
 _METH_FASTCALL = 0x80
 _STEPS_AT, _STEPS, _RELEASES_GIL = map(Table._fields.index, ("steps_at", "steps", "releases_gil"))
 _RECORD_AT, _TASKS, _THREADS = map(Step._fields.index, ("record_at", "tasks", "threads"))
@@ -63,7 +64,8 @@ class Bound:
         for call in calls:
             helpers = self._helpers(call)
             unchecked += call.cycles / helpers
-            words += Step(call.function.address, record_at, call.tasks, helpers, unchecked > _SIGNAL_CYCLES)
+            stretch = _stretch(call, helpers)
+            words += Step(call.function.address, record_at, call.tasks, helpers, unchecked > _SIGNAL_CYCLES, stretch)
             record_at, unchecked = record_at + 8 * len(call.record), unchecked * (unchecked <= _SIGNAL_CYCLES)
         self._cycles = sum(call.cycles for call in calls)
         is_long = self._cycles > PARALLEL_CYCLES
@@ -164,6 +166,13 @@ class Bound:
         return [array if array.dtype is dtype else array.view(dtype) for array, dtype in zip(flat, self._types)]
 
 
+def _stretch(call: Call, helpers: int) -> int:
+    """How many tasks run between two looks for signals. For most kernels, more than a patch could give them."""
+    if call.cycles / helpers <= _STRETCH_CYCLES:
+        return 1 << 62
+    return math.ceil(call.tasks * _STRETCH_CYCLES / call.cycles) * helpers
+
+
 def _expectation(parameter: Parameter) -> list[int]:
     desc = parameter.desc if parameter.desc.is_array else Desc.dense((parameter.desc.nbytes,), U8)
     size = desc.dtype.numpy.itemsize
@@ -179,23 +188,6 @@ def _native() -> list[Callable[..., int]]:
     name = jit.immortal(ctypes.create_string_buffer(b"enter"))
     method = jit.immortal((ctypes.c_size_t * 4)(ctypes.addressof(name), loaded.address, _METH_FASTCALL, 0))
     new_function = ctypes.PYFUNCTYPE(ctypes.py_object, *[ctypes.c_void_p] * 3)(("PyCFunction_NewEx", ctypes.pythonapi))
-    _stop_workers[:] = [ctypes.CFUNCTYPE(None, ctypes.c_void_p)(loaded.library["stop"])]
+    with jit.lock:
+        forking.stop_workers[:] = [ctypes.CFUNCTYPE(None, ctypes.c_void_p)(loaded.library["stop"])]
     return [new_function(method, id(_FUNCTION_SELVES[checks]), None) for checks in Checks]
-
-
-_stop_workers: list[Callable[[int], None]] = []  # empty until the runner is loaded
-
-
-def _before_fork() -> None:
-    for stop in _stop_workers:
-        stop(address_of(threads.control))
-        for thread_id in filter(None, threads.slots[:, Slot.THREAD_ID].tolist()):
-            host.system.await_exit(thread_id)
-        threads.slots[:, Slot.THREAD_ID] = 0
-
-
-def _after_fork() -> None:
-    threads.control[Control.BUSY] = 0
-
-
-host.system.around_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork)

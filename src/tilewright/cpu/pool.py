@@ -84,7 +84,7 @@ class Words:
 
 
 def emit_pool(e: Emitter) -> None:
-    """Defines `share(control, function, record, bases, local, tasks, threads)` and `stop(control)`."""
+    """Defines `share(control, function, record, bases, local, first_task, last_task, threads)` and `stop(control)`."""
     _work(e)
     _worker(e)
     _guest(e)
@@ -141,12 +141,13 @@ def _guest(e: Emitter) -> None:
 
 
 def _share(e: Emitter) -> None:
-    with e.function("share", *[POINTER] * 5, S64, S64) as (pointer, function, record, bases, local, tasks, wanted):
+    with e.function("share", *[POINTER] * 5, S64, S64, S64) as arguments:
+        pointer, function, record, bases, local, first, last, wanted = arguments
         control = Words(e, pointer)
         has_pool = [e.constant(0, BOOL)]
         with e.when(wanted > 1, has_pool):
             has_pool[0] = control.update(Control.BUSY, "xchg", 1).eq(0)
-        with e.when(~has_pool[0]), e.loop(0, tasks) as task:
+        with e.when(~has_pool[0]), e.loop(first, last) as task:
             e.call(function, record, bases, local, task)
         with e.when(has_pool[0]):
             fork, count = control[Control.FORK], [wanted]
@@ -159,7 +160,8 @@ def _share(e: Emitter) -> None:
             e.call("fegetenv", control.at(Control.FLOAT_MODE), returns=S32)
             with e.loop(0, threads) as number:
                 slot = control.slot(number)
-                slot[Slot.NEXT_TASK], slot[Slot.LAST_TASK] = (tasks * (number + n) // threads for n in (0, 1))
+                ends = (first + (last - first) * (number + n) // threads for n in (0, 1))
+                slot[Slot.NEXT_TASK], slot[Slot.LAST_TASK] = ends
             with e.when(fork.ne(0)):
                 control.slot(e.constant(0))[Slot.LOCAL] = local
                 # Always the whole team, since OpenMP ends the threads that one region leaves out.

@@ -56,7 +56,8 @@ class Step(NamedTuple):
     record_at: Any
     tasks: Any
     threads: Any
-    checks_signals: Any  # afterwards
+    checks_signals: Any  # after each stretch
+    stretch: Any  # of tasks
 
 
 @dataclass(frozen=True)
@@ -156,12 +157,14 @@ def _run_steps(e: Emitter, table: Table, start: Value, bases: Value, arena: Valu
     with e.loop(0, table.steps) as number:
         step = _read(Step, e, start.at(table.steps_at).at(number * (8 * len(Step._fields))))
         function, record = step.function.to(POINTER), start.at(step.record_at)
-        e.call("share", table.control.to(POINTER), function, record, bases, arena, step.tasks, step.threads)
-        with e.when(e.load(fault, S32).ne(0)):
-            finish(number + 1)
-        with e.when(step.checks_signals.ne(0)):
-            e.call("PyEval_RestoreThread", thread_state[0])
-            with e.when(e.call("PyErr_CheckSignals", returns=S32).ne(0)):
-                e.leave(e.constant(0, POINTER))
-            e.call("PyEval_SaveThread", returns=POINTER)
+        with e.loop(0, step.tasks, step.stretch) as first:
+            last = (first + step.stretch).minimum(step.tasks)
+            e.call("share", table.control.to(POINTER), function, record, bases, arena, first, last, step.threads)
+            with e.when(e.load(fault, S32).ne(0)):
+                finish(number + 1)
+            with e.when(step.checks_signals.ne(0)):
+                e.call("PyEval_RestoreThread", thread_state[0])
+                with e.when(e.call("PyErr_CheckSignals", returns=S32).ne(0)):
+                    e.leave(e.constant(0, POINTER))
+                e.call("PyEval_SaveThread", returns=POINTER)
     finish(DONE)

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import threading
 from collections.abc import Iterator
 
 import numpy as np
@@ -20,6 +21,8 @@ HUGE_PAGE = 2 << 20
 
 control: Array = immortal(aligned_bytes(8 * (SLOTS_AT + MAX_THREADS * SLOT_WORDS), 128, zeroed=True).view(np.int64))
 slots = control[SLOTS_AT:].reshape(MAX_THREADS, SLOT_WORDS)
+team_lock = threading.RLock()
+_own_counts: list[int] = []  # the number of threads outside a team, once for each caller inside one
 
 
 def get_num_threads() -> int:
@@ -44,14 +47,29 @@ def using_threads(count: int) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def using_team(fork: int, member: int) -> Iterator[None]:
-    """Kernels run on an OpenMP runtime's threads, given the addresses of its GOMP_parallel and omp_get_thread_num."""
-    control[Control.MEMBER] = member
-    control[Control.FORK] = fork
+def using_team(count: int, fork: int, member: int) -> Iterator[None]:
+    """Kernels run on an OpenMP runtime's threads, given the addresses of its GOMP_parallel and omp_get_thread_num.
+
+    Callers in several threads come and go in any order, and the last to leave puts back the pool's own number.
+    """
+    with team_lock:
+        _own_counts.append(_own_counts[0] if _own_counts else get_num_threads())
+        control[Control.WANTED], control[Control.MEMBER], control[Control.FORK] = count, member, fork
     try:
         yield
     finally:
-        control[Control.FORK] = 0
+        with team_lock:
+            if len(_own_counts) > 1:
+                _own_counts.pop()
+            else:
+                leave_teams()
+
+
+def leave_teams() -> None:
+    """For all callers at once, as in a forked child, where they and OpenMP's threads are gone."""
+    if _own_counts:
+        control[Control.FORK], control[Control.WANTED] = 0, _own_counts[0]
+        _own_counts.clear()
 
 
 def prepare_workers(threads: int) -> None:

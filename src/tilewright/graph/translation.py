@@ -1,6 +1,5 @@
 """From ops to a traced function of the public operations."""
 
-import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,6 +9,7 @@ from tilewright.compiler import signature
 from tilewright.core.desc import Desc
 from tilewright.core.dims import is_static
 from tilewright.core.errors import Error, InvalidArgument, Unsupported
+from tilewright.core.locks import cached_property
 from tilewright.graph import tracing
 from tilewright.graph.kinds import KINDS, Call
 from tilewright.graph.op import Op
@@ -31,7 +31,7 @@ class Translation:
         traced = signature.trace(self, [*map(self.declared, self.inputs)], names=self.names(self.inputs))
         return replace(traced, partition=lambda: self.log_fields)
 
-    @functools.cached_property
+    @cached_property
     def log_fields(self) -> str:
         found = self.shapes()
 

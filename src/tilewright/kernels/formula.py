@@ -9,6 +9,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from tilewright.core.dims import Dim, Symbolic, evaluate, is_static
 from tilewright.core.dtypes import BOOL, S64, DType
+from tilewright.core.locks import cached_property, interning
 from tilewright.kernels.operators import Operators
 
 
@@ -59,8 +60,10 @@ class Expr(Operators):
         key = (op, dtype, operands, repr(detail) if op == "const" else detail)  # repr tells -0.0 from 0.0
         self = cls._known.get(key)
         if self is None:
-            self = cls._known[key] = super().__new__(cls)
-            self.op, self.dtype, self.operands, self.detail = op, dtype, operands, detail
+            new = super().__new__(cls)
+            new.op, new.dtype, new.operands, new.detail = op, dtype, operands, detail
+            with interning:
+                self = cls._known.setdefault(key, new)
         return self
 
     def apply(self, op: str, dtype: DType, *operands: "Expr") -> "Expr":
@@ -72,7 +75,7 @@ class Expr(Operators):
     def plus(self, addend: Any) -> "Expr":
         return self.operands[0].fma(self.operands[1], addend) if self.op == "mul" else self + addend
 
-    @functools.cached_property
+    @cached_property
     def _digest(self) -> str:
         return hashlib.sha1(repr((self.op, self.dtype, self.operands, self.detail)).encode()).hexdigest()
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 
 from tilewright.cpu.host import system
-from tilewright.cpu.threads import MAX_THREADS, using_team, using_threads
+from tilewright.cpu.threads import MAX_THREADS, using_team
 
 _TEAM = system.openmp_team(torch._C.__file__)
 
@@ -14,5 +14,5 @@ _TEAM = system.openmp_team(torch._C.__file__)
 @contextlib.contextmanager
 def on_torch_threads() -> Iterator[None]:
     """On as many of our own, where torch has no OpenMP."""
-    with using_threads(min(torch.get_num_threads(), MAX_THREADS)), using_team(*_TEAM):
+    with using_team(min(torch.get_num_threads(), MAX_THREADS), *_TEAM):
         yield
