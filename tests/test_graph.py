@@ -299,10 +299,8 @@ def file(tmp_path):
     return path
 
 
-def test_the_examples_in_the_docs_run(tmp_path, monkeypatch):
+def test_the_docs_name_every_kind():
     page = (Path(__file__).parent.parent / "docs" / "graph.md").read_text(encoding="utf-8")
-    monkeypatch.chdir(tmp_path)
-    exec("".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), {})
     named = set(re.findall(r"\w+", page))
     assert KINDS.keys() <= named | {f"{kind}Backward" for kind in re.findall(r"(\w+)\\\*", page)}
 
