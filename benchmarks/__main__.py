@@ -23,6 +23,7 @@ SUITES = {
     "attention": "against the faster of torch and oneDNN's Graph API; names are like '8x12/12x384x64 backward'",
     "fusion": "five binary operations on six large operands as one program, against one call for each",
     "cliffs": "group norm backward and a reduction over the leading axis, against oneDNN's reference loops",
+    "hunt": "500 seeded random problems against oneDNN, worst first; names are like '#17 matmul ...'",
     "compressed": "f32 and bf16 times u4, s8, fp8 and fp4 weights, against oneDNN; names are like '1x4096x4096 f32:u4'",
     "widened": "f16 operands, fp8 and fp4 weights, and int8 to f16, against our f32",
     "f64": "matmul, against NumPy",
@@ -110,6 +111,8 @@ def main() -> None:
         sys.exit(f"Wrong result: {error}")
     if not results:
         sys.exit("The selection holds no problem.")
+    if slowest := report.slowest(results):
+        print(f"\nWorst first:\n\n{report.table(slowest)}")
     if classes(results):
         print(f"\n{report.table(report.summary(results))}")
     print(f"\nIt took {time.monotonic() - start:.0f} s.")

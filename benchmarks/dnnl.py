@@ -83,7 +83,7 @@ def any_desc(shape: Sequence[int], dtype: str) -> c_void_p:
 
 
 def is_reference(implementation: str) -> bool:
-    return "ref" in re.split("[:_ ]", implementation)
+    return "ref" in re.split("[:_+ ]", implementation)
 
 
 def type_name(array: np.ndarray) -> str:

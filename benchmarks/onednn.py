@@ -9,16 +9,18 @@ import numpy as np
 
 from . import dnnl
 from .problems import Conv, Deconv, Operands, Problem
+from .tensors import Tensor
 from .timing import Side, burst
 
 _ALGORITHMS = {Conv: ("convolution_direct", "convolution_winograd"), Deconv: ("deconvolution_direct",)}
+_ADDEND = dnnl.ARGUMENTS["attr_multiple_post_op_base"] | dnnl.ARGUMENTS["src_1"]
 
 
 def sides(problem: Problem, operands: Operands) -> list[Side]:
     """One side for each way that may be oneDNN's fastest. It raises Unimplemented if none is more than a reference."""
+    values, scale = (part if part is None else _weights(problem, part) for part in operands.weights[:2])
+    operands = operands._replace(weights=operands.weights._replace(values=values, scale=scale))
     attributes = _attributes(problem, operands)
-    values = _weights(problem, operands.weights.values)
-    operands = operands._replace(weights=operands.weights._replace(values=values))
     primitives, layouts = [], [dnnl.any_desc(values.shape, problem.weights.dtype)] if problem.packed else []
     if not problem.packed or _expands_weights(problem):  # it can be faster on row-major ones than on its own choice
         layouts.append(dnnl.array_desc(values))
@@ -42,7 +44,8 @@ def _weights(problem: Problem, values: np.ndarray) -> np.ndarray:
 
 
 def _side(problem: Problem, operands: Operands, primitive: dnnl.Primitive, memories: dict[int, dnnl.Memory]) -> Side:
-    for argument, data in {dnnl.SRC: operands.src, dnnl.WEIGHTS: operands.weights, dnnl.BIAS: operands.bias}.items():
+    given = {dnnl.SRC: operands.src, dnnl.WEIGHTS: operands.weights, dnnl.BIAS: operands.bias, _ADDEND: operands.addend}
+    for argument, data in given.items():
         if data:
             memories[argument] = dnnl.Memory.of(data.values).copy_to(primitive.allocate(argument))
     dst = memories[dnnl.DST] = primitive.allocate(dnnl.DST)
@@ -58,6 +61,10 @@ def _side(problem: Problem, operands: Operands, primitive: dnnl.Primitive, memor
     return side.rotating([primitive.bind(with_copied_weights()) for _ in range(problem.copies - 1)])
 
 
+def _desc(problem: Problem, tensor: Tensor) -> c_void_p:
+    return dnnl.array_desc(tensor.zeros()) if problem.keeps_layouts else dnnl.any_desc(tensor.shape, tensor.dtype)
+
+
 def _expands_weights(problem: Problem) -> bool:
     return problem.weights.is_integer and not problem.src.is_integer
 
@@ -65,8 +72,7 @@ def _expands_weights(problem: Problem) -> bool:
 def _primitive(
     problem: Problem, weights: c_void_p, algorithm: str | None, attributes: dnnl.Attributes
 ) -> dnnl.Primitive:
-    tensors = problem.src, problem.bias, problem.dst
-    src, bias, dst = (tensor and dnnl.any_desc(tensor.shape, tensor.dtype) for tensor in tensors)
+    src, bias, dst = (tensor and _desc(problem, tensor) for tensor in (problem.src, problem.bias, problem.dst))
     if not isinstance(problem, Conv):
         return dnnl.Primitive("matmul", dnnl.ENGINE, src, weights, bias, dst, attributes)
     axes = len(problem.src.shape) - 2
@@ -88,6 +94,8 @@ def _primitive(
 
 def _attributes(problem: Problem, operands: Operands) -> dnnl.Attributes:
     attributes = dnnl.Attributes()
+    if problem.addend:
+        attributes.append("binary", dnnl.CONSTANTS["binary_add"], _desc(problem, problem.addend))
     for name in problem.post:
         attributes.append_eltwise(name)
     if _expands_weights(problem):  # it must be told that it may, and to which type

@@ -17,9 +17,10 @@ _NAMES = (
     "src src_1 dst weights scale shift mean variance workspace diff_src diff_dst diff_weights diff_scale diff_shift"
 )
 ARGUMENTS = {name: dnnl.ARGUMENTS[name] for name in _NAMES.split()}
-ALGORITHMS = {"gelu": "eltwise_gelu_erf", "softmax": "softmax_accurate", "add": "binary_add", "max": "pooling_max"}
-ALGORITHMS |= {"avg_include_padding": "pooling_avg_include_padding", "linear": "resampling_linear"}
-ALGORITHMS |= {"sum": "reduction_sum", "conv": "convolution_direct"}
+KINDS = {"conv": "convolution", "pool": "pooling", "resample": "resampling", "reduce": "reduction"}
+KINDS |= {f"{name}_norm": f"{name}_normalization" for name in ("layer", "batch", "group")}
+KINDS |= {"rms_norm": "layer_normalization"}
+ALGORITHMS = {"conv": "direct", "softmax": "accurate", "lrn": "across_channels"}  # where the keywords name none
 FLAGS = {"scale": "use_scale", "shift": "use_shift", "rms_norm": "rms_norm"}
 EPS = c_float(1e-5)
 
@@ -76,16 +77,18 @@ def _memories(primitive: dnnl.Primitive, operands: Arrays) -> dict[int, dnnl.Mem
 def _forward(problem: Pass, descs: Descs) -> dnnl.Primitive:
     src, dst = descs["src"], descs["dst"]
     purpose = dnnl.FORWARD_TRAINING if problem.gradients else dnnl.FORWARD_INFERENCE
-    kind, head, tail = _parts(problem)
+    (kind, head, tail), attributes = _parts(problem), dnnl.Attributes()
+    for name in problem.keywords.get("post", ()):
+        attributes.append_eltwise(name)
     match kind:
         case "reorder":
-            return dnnl.Primitive(kind, src, dnnl.ENGINE, dst, dnnl.ENGINE, None)
+            return dnnl.Primitive(kind, src, dnnl.ENGINE, dst, dnnl.ENGINE, attributes)
         case "binary":
-            return dnnl.Primitive(kind, dnnl.ENGINE, *head, src, descs["src_1"], dst, None)
+            return dnnl.Primitive(kind, dnnl.ENGINE, *head, src, descs["src_1"], dst, attributes)
         case "reduction":
-            return dnnl.Primitive(kind, dnnl.ENGINE, *head, src, dst, *tail, None)
+            return dnnl.Primitive(kind, dnnl.ENGINE, *head, src, dst, *tail, attributes)
     tensors = (src, descs["weights"], None, dst) if kind == "convolution" else (src, dst)
-    return dnnl.Primitive(f"{kind}_forward", dnnl.ENGINE, purpose, *head, *tensors, *tail, None)
+    return dnnl.Primitive(f"{kind}_forward", dnnl.ENGINE, purpose, *head, *tensors, *tail, attributes)
 
 
 def _backward(problem: Pass, descs: Descs, forward: dnnl.Primitive) -> dnnl.Primitive:
@@ -103,23 +106,23 @@ def _backward(problem: Pass, descs: Descs, forward: dnnl.Primitive) -> dnnl.Prim
 
 def _parts(problem: Pass) -> tuple[str, tuple[Any, ...], tuple[Any, ...]]:
     """The kind of primitive, and the arguments that go before and after its tensors in either direction."""
-    keywords = problem.keywords
-    algorithm = dnnl.CONSTANTS.get(ALGORITHMS.get(keywords.get("algorithm", problem.operation)))
+    keywords, kind = problem.keywords, KINDS.get(problem.operation, problem.operation)
+    algorithm = dnnl.CONSTANTS.get(f"{kind}_{keywords.get('algorithm', ALGORITHMS.get(problem.operation))}")
     flags = sum(dnnl.CONSTANTS[FLAGS[name]] for name in (problem.operation, *problem.inputs) if name in FLAGS)
     stride, kernel, dense, padding = (
         dnnl.dims([keywords.get(name, 0)] * 2) for name in ("stride", "kernel", "dilation", "padding")
     )
-    return {
-        "conv": ("convolution", (algorithm,), (stride, dense, padding, padding)),
-        "softmax": ("softmax", (algorithm,), (len(problem.dst.shape) - 1,)),
-        "layer_norm": ("layer_normalization", (), (None, EPS, flags)),
-        "rms_norm": ("layer_normalization", (), (None, EPS, flags)),
-        "batch_norm": ("batch_normalization", (), (EPS, flags)),
-        "group_norm": ("group_normalization", (), (c_int64(keywords.get("groups", 1)), EPS, flags)),
-        "gelu": ("eltwise", (algorithm,), (c_float(0), c_float(0))),
-        "binary": ("binary", (algorithm,), ()),
-        "pool": ("pooling", (algorithm,), (stride, kernel, dense, padding, padding)),
-        "resample": ("resampling", (algorithm, None), ()),
-        "reduce": ("reduction", (algorithm,), (c_float(0), c_float(0))),
-        "reorder": ("reorder", (), ()),
-    }[problem.operation]
+    neighbours = (c_float(keywords.get(name, 0)) for name in ("alpha", "beta", "k"))
+    tail = {
+        "convolution": (stride, dense, padding, padding),
+        "softmax": (keywords.get("axis"),),
+        "layer_normalization": (None, EPS, flags),
+        "batch_normalization": (EPS, flags),
+        "group_normalization": (c_int64(keywords.get("groups", 1)), EPS, flags),
+        "eltwise": (c_float(0), c_float(0)),
+        "pooling": (stride, kernel, dense, padding, padding),
+        "reduction": (c_float(0), c_float(0)),
+        "lrn": (c_int64(keywords["size"]), *neighbours) if kind == "lrn" else (),
+    }.get(kind, ())
+    head = () if algorithm is None else (algorithm, None) if kind == "resampling" else (algorithm,)
+    return kind, head, tail

@@ -50,8 +50,9 @@ def _apply(problem: Pass, function: Callable[..., Any], *arrays: Any, **saved: A
 def _forward(problem: Pass, operands: Arrays) -> Step:
     inputs = tuple(operands[name] for name in problem.inputs)
     if problem.operation == "reorder":
-        return lambda src: tw.reorder(src, tw.Desc(src.shape, "f32", "nhwc")), inputs
-    return functools.partial(_apply, problem, getattr(tw, problem.operation)), inputs
+        desc = tw.Desc(problem.dst.shape, problem.dst.dtype, "nhwc" if problem.dst.channels_last else "nchw")
+        return lambda src: tw.reorder(src, desc), inputs
+    return functools.partial(_apply, problem, getattr(tw, problem.operation), dtype=problem.dst.dtype), inputs
 
 
 def _backward(problem: Pass, operands: Arrays) -> Step:

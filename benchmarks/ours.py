@@ -15,7 +15,7 @@ from .timing import Side
 def side(problem: Problem, operands: Operands, name: str = "tilewright") -> Side:
     """A compiled program that writes to a preallocated result. Packed weights are the constants that it closes over."""
     src, weights, bias = (data and _operand(data) for data in (operands.src, operands.weights, operands.bias))
-    keywords = {"post": list(problem.post), "dtype": problem.dst.dtype}
+    keywords = {"dtype": problem.dst.dtype}
     if problem.dst.scale:
         keywords |= {"dst_scale": operands.dst.scale, "dst_zero_point": operands.dst.zero_point}
     operation = tw.matmul
@@ -23,11 +23,13 @@ def side(problem: Problem, operands: Operands, name: str = "tilewright") -> Side
         keywords |= {"stride": problem.stride, "padding": problem.padding, "groups": problem.groups}
         operation = tw.deconv if isinstance(problem, Deconv) else tw.conv
 
-    def function(src: Any, weights: Any = weights) -> Any:
-        dst = operation(src, weights, bias, **keywords)
+    def function(src: Any, *others: Any) -> Any:
+        post = [tw.post.binary(others[-1], "add")] if problem.addend else []
+        dst = operation(src, weights if problem.packed else others[0], bias, post=[*post, *problem.post], **keywords)
         return dst.values if problem.dst.scale else dst
 
     inputs = (src,) if problem.packed else (src, weights)
+    inputs += (operands.addend.values,) if operands.addend else ()
     out = problem.dst.zeros()
     call, *others = (functools.partial(tw.compile(function, *inputs), *inputs, out=out) for _ in range(problem.copies))
     return Side(name, call, lambda: out).rotating(others)

@@ -24,8 +24,16 @@ class Pass:
     gradients: tuple[str, ...] = ()  # of these inputs
     rereads: tuple[str, ...] = ()  # what any backward pass must read of the forward one's tensors
     flops: int = 0
+    keeps_layouts: bool = False  # both sides read and write the images as they are given
 
-    arithmetic, tolerance, rotates = "f32", 1e-4, False
+    arithmetic, rotates = "f32", False
+
+    @property
+    def tolerance(self) -> float:
+        """Sums in another order, and a rounding or two."""
+        if self.dst.is_integer:
+            return 0.01
+        return 1e-4 + 2 * float(self.dst.limits.eps)
 
     @property
     def tensors(self) -> dict[str, Tensor]:
@@ -39,7 +47,7 @@ class Pass:
 
     @property
     def has_free_layout(self) -> bool:
-        return len(self.dst.shape) == 4 and self.operation != "reorder"
+        return len(self.dst.shape) == 4 and self.operation != "reorder" and not self.keeps_layouts
 
     def operands(self) -> Arrays:
         rng = np.random.default_rng(0)
@@ -54,4 +62,4 @@ class Pass:
     def joined(self, results: Iterable[np.ndarray]) -> np.ndarray:
         """The results as one array. A long sum is scaled down to the order of its terms, lest it hide the others."""
         size = math.prod(self.dst.shape)
-        return np.concatenate([result.ravel() * math.sqrt(result.size / size) for result in results])
+        return np.concatenate([np.float32(result).ravel() * math.sqrt(result.size / size) for result in results])

@@ -18,6 +18,7 @@ class Operands(NamedTuple):
     weights: Data
     bias: Data | None
     dst: Data
+    addend: Data | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,7 +30,9 @@ class Problem:
     weights: Tensor
     dst: Tensor
     bias: Tensor | None = None
+    addend: Tensor | None = None  # a residual, added before `post`
     post: tuple[str, ...] = ()
+    keeps_layouts: bool = False  # the peer too reads and writes the images as they are given
     packed: bool = True
     rotates: bool = False  # each call takes the next of many copies of the weights, so that they come from memory
 
@@ -54,7 +57,7 @@ class Problem:
     @property
     def nbytes(self) -> int:
         """The least that must be read and written."""
-        return self.src.nbytes + self.weights.nbytes + self.dst.nbytes
+        return self.src.nbytes + self.weights.nbytes + self.dst.nbytes + (self.addend.nbytes if self.addend else 0)
 
     @property
     def tolerance(self) -> float:
@@ -68,7 +71,8 @@ class Problem:
         src, weights = self.src.random(rng), self.weights.random(rng, self.depth**-0.5)
         if self.src.is_integer and self.weights.dtype == "s8":
             weights.values[...] //= 2  # without VNNI, oneDNN's sums of two products saturate at 16 bits
-        return Operands(src, weights, self.bias and self.bias.random(rng, 0.25), self.dst.blank(rng, 2))
+        bias, dst = self.bias and self.bias.random(rng, 0.25), self.dst.blank(rng, 2)
+        return Operands(src, weights, bias, dst, self.addend and self.addend.random(rng))
 
 
 @dataclass(frozen=True, kw_only=True)

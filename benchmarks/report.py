@@ -9,6 +9,7 @@ from .results import Figure, Race, Result, classes, mean_ratio, worst
 Row = dict[str, str]
 
 OPENING, CLOSING = "<!-- figures -->", "<!-- /figures -->"
+LONG_CLASS, WORST_SHOWN = 100, 20
 RACE_COLUMNS = {
     "Problem": "<28",
     "Ours": ">9",
@@ -53,6 +54,12 @@ def summary(results: Sequence[Result]) -> list[Row]:
     ]
 
 
+def slowest(results: Sequence[Result]) -> list[Row]:
+    """Of each class that is too long to read through, the problems that fare worst."""
+    long = (races for races in classes(results).values() if len(races) > LONG_CLASS)
+    return [race_row(race) for races in long for race in sorted(races, key=lambda race: race.ratio)[:WORST_SHOWN]]
+
+
 def progress(result: Result, previous: Result | None) -> str:
     """A result's line in the terminal, under a heading if it starts a group."""
     if isinstance(result, Figure):
@@ -87,6 +94,7 @@ def markdown(results: Sequence[Result], setting: str, chart: str, record: str) -
         table(summary(results)),
         classes(results) and f"![The ratio of every problem, by class]({chart})",
         table([figure_row(result) for result in results if isinstance(result, Figure)]),
+        slowest(results) and f"<details><summary>Worst first</summary>\n\n{table(slowest(results))}\n\n</details>",
         *(
             f"<details><summary>{group}</summary>\n\n{table([race_row(r) for r in races if r.group == group])}"
             "\n\n</details>"

@@ -94,7 +94,7 @@ def resnet_layers(batch: int, channels_last: bool = True) -> list[Conv]:
     return [conv(layer, batch, channels_last) for layer in LAYERS]
 
 
-def _layer(
+def layer(
     name: str, src: Shape, channels: int, kernel: int, stride: int = 1, padding: int = 0, groups: int = 1
 ) -> Conv:
     batch, in_channels, *sizes = src
@@ -112,39 +112,33 @@ def _layer(
     )
 
 
-def _transposed(layer: Conv) -> Deconv:
+def transposed(layer: Conv) -> Deconv:
     return Deconv(**vars(layer) | {"src": layer.dst, "dst": layer.src, "bias": Tensor(layer.src.shape[1:2])})
 
 
 def other_layers() -> list[Conv]:
     return [
-        _layer("mobilenet.first", (32, 3, 224, 224), 32, 3, stride=2, padding=1),
-        *(_layer(f"mobilenet.{ic}to{oc}", (32, ic, side, side), oc, 1) for ic, oc, side in POINTWISE),
+        layer("mobilenet.first", (32, 3, 224, 224), 32, 3, stride=2, padding=1),
+        *(layer(f"mobilenet.{ic}to{oc}", (32, ic, side, side), oc, 1) for ic, oc, side in POINTWISE),
         *(
-            _layer(f"depthwise.{c}.stride{stride}", (1, c, side, side), c, 3, stride, padding=1, groups=c)
+            layer(f"depthwise.{c}.stride{stride}", (1, c, side, side), c, 3, stride, padding=1, groups=c)
             for c, side, stride in DEPTHWISE
         ),
-        *(_layer(name, src, channels, 3) for name, (src, channels) in UNET.items()),
-        _transposed(_layer("deconv.2x2", (1, 32, 272, 272), 64, 2, stride=2)),  # U-Net's
-        _transposed(_layer("deconv.4x4", (16, 128, 16, 16), 256, 4, stride=2, padding=1)),  # DCGAN's
+        *(layer(name, src, channels, 3) for name, (src, channels) in UNET.items()),
+        transposed(layer("deconv.2x2", (1, 32, 272, 272), 64, 2, stride=2)),  # U-Net's
+        transposed(layer("deconv.4x4", (16, 128, 16, 16), 256, 4, stride=2, padding=1)),  # DCGAN's
     ]
+
+
+def gradient(layer: Conv, part: str) -> Pass:
+    """`part` is "data" or "weights"."""
+    written, read = ("src", "weights") if part == "data" else ("weights", "src")
+    inputs, keywords = {"src": layer.src, "weights": layer.weights}, {"stride": layer.stride, "padding": layer.padding}
+    return Pass(f"{layer.name} {part}", "conv", inputs, layer.dst, keywords, (written,), (read,), layer.flops)
 
 
 def resnet_gradients(batch: int) -> list[Pass]:
-    return [
-        Pass(
-            f"{layer.name} {part}",
-            "conv",
-            {"src": layer.src, "weights": layer.weights},
-            layer.dst,
-            {"stride": layer.stride, "padding": layer.padding},
-            gradients=(written,),
-            rereads=(read,),
-            flops=layer.flops,
-        )
-        for part, written, read in (("data", "src", "weights"), ("weights", "weights", "src"))
-        for layer in resnet_layers(batch)
-    ]
+    return [gradient(each, part) for part in ("data", "weights") for each in resnet_layers(batch)]
 
 
 def _norm(operation: str, shape: Shape, **keywords: int) -> Pass:
@@ -159,9 +153,9 @@ def _differentiable() -> list[Pass]:
     halved, doubled = (Tensor((*IMAGES[:2], side, side)) for side in (28, 112))
     window = {"kernel": 3, "stride": 2, "padding": 1}
     return [
-        Pass("softmax", "softmax", {"src": scores}, scores, rereads=("dst",)),
+        Pass("softmax", "softmax", {"src": scores}, scores, {"axis": 1}, rereads=("dst",)),
         *(_norm(name, shape) for name in ("layer_norm", "rms_norm") for shape in ((384, 768), (4096, 4096))),
-        Pass("gelu", "gelu", {"src": hidden}, hidden, rereads=("src",)),
+        Pass("gelu", "eltwise", {"src": hidden}, hidden, {"algorithm": "gelu_erf"}, rereads=("src",)),
         _norm("batch_norm", IMAGES),
         _norm("group_norm", IMAGES, groups=32),
         Pass("pool max", "pool", {"src": images}, halved, {"algorithm": "max", **window}),
@@ -195,8 +189,8 @@ def memory_backward() -> list[Pass]:
 
 def large(batch: int) -> list[Conv | Matmul]:
     """A convolution and a matmul with work enough for every thread."""
-    layer = next(layer for layer in LAYERS if layer.name == "res3.3x3")
-    return [replace(conv(layer, batch), name=f"{layer.name}, batch {batch}"), matmul(2048, 2048, 2048, packed=True)]
+    middle = next(each for each in LAYERS if each.name == "res3.3x3")
+    return [replace(conv(middle, batch), name=f"{middle.name}, batch {batch}"), matmul(2048, 2048, 2048, packed=True)]
 
 
 def typed(problem: Problem, dtype: str) -> Problem:
@@ -211,7 +205,8 @@ def typed(problem: Problem, dtype: str) -> Problem:
         return replace(problem, src=src, weights=weights, dst=dst)
     ones = (1,) * len(src.shape)
     if isinstance(problem, Conv):
-        channels, dst = (weights.shape[0], *ones[1:]), replace(dst, dtype="u8", scale=ones)
+        channels = (1, dst.shape[1], *ones[2:]) if isinstance(problem, Deconv) else (dst.shape[1], *ones[1:])
+        dst = replace(dst, dtype="u8", scale=ones)
     else:
         channels = (*ones[1:], weights.shape[-1])
     src, weights = replace(src, dtype="u8", scale=ones), replace(weights, dtype="s8", scale=channels)

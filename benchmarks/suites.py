@@ -15,7 +15,7 @@ import threadpoolctl
 import tilewright as tw
 from tilewright.cpu import limits
 
-from . import dnnl, onednn, onednn_passes, our_passes, ours, recurrent, shapes, startup
+from . import dnnl, draws, onednn, onednn_passes, our_passes, ours, recurrent, shapes, startup
 from .fusion import Chain
 from .passes import Pass
 from .problems import ROTATION, Conv, Operands, Problem
@@ -25,6 +25,8 @@ from .timing import Side, WrongResult, check, race
 
 if TYPE_CHECKING:
     from .attention import Attention
+
+HUNTED = 500
 
 Rivals = Callable[[Problem, Operands], Sequence[Side]]
 Raced: TypeAlias = "Problem | Pass | Chain | recurrent.Recurrence | Attention"
@@ -114,6 +116,21 @@ def cliffs(selection: Selection) -> Iterator[Result]:
     for problem in *shapes.memory_backward(), *shapes.memory_forward():
         if problem.name in ("group_norm backward", "reduce axis 0"):
             yield from _passes(selection, f"cliff: {problem.name}", [problem], races_references=True)
+
+
+def hunt(selection: Selection) -> Iterator[Result]:
+    """Seeds are taken in turn until oneDNN has had more than a reference loop for enough of them."""
+    for threads in selection.each_thread_count():
+        group, raced = Group("random problems", threads, "oneDNN"), 0
+        for problem in map(draws.problem, range(4 * HUNTED)):
+            if raced < HUNTED and selection.wants(problem.name):
+                operands, is_pass = problem.operands(), isinstance(problem, Pass)
+                with contextlib.suppress(dnnl.Unimplemented):
+                    rivals = (onednn_passes if is_pass else onednn).sides(problem, operands)
+                    if rivals and not dnnl.is_reference(rivals[0].name):
+                        sides = our_passes.sides(problem, operands) if is_pass else [ours.side(problem, operands)]
+                        yield _race(selection, group, problem, sides, rivals)
+                        raced += 1
 
 
 def compressed(selection: Selection) -> Iterator[Result]:
