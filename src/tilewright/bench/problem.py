@@ -10,6 +10,8 @@ from tilewright.bench.check import Tolerance
 from tilewright.bench.data import Tensor
 from tilewright.bench.values import Parser, Shape
 
+MAX_ALTERNATIVES = 1024
+
 
 class Senseless(Exception):
     """A product of options that means nothing, and is skipped."""
@@ -42,6 +44,8 @@ class Option:
             return old
         items = text.split(",") if self.product else [text]
         kept = old if self.update == "append" and old != [self.default] else []
+        if len(kept) + len(items) > MAX_ALTERNATIVES:
+            raise ValueError(f"expected a list of at most {MAX_ALTERNATIVES} values")
         return kept + [Setting(item, self.parse(item)) if item else self.default for item in items]
 
 

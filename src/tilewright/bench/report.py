@@ -7,10 +7,15 @@ from collections.abc import Callable
 from tilewright.bench.perf import perf_line
 from tilewright.bench.runner import Status, run
 from tilewright.bench.script import Script
+from tilewright.core.errors import printable
 
 
-def report(script: Script, write: Callable[[str], object]) -> int:
+def report(script: Script, echo: Callable[[str], object]) -> int:
     """Returns the exit code: 1 if any problem failed, else 0."""
+
+    def write(line: str) -> None:
+        echo("\t".join(map(printable, line.split("\t"))))  # a tab can only be from the user's own --perf-template
+
     counts: Counter[Status] = Counter()
     for index, problem in script:
         for _ in range(problem["repeats-per-prb"]):

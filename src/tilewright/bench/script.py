@@ -17,6 +17,7 @@ from tilewright.bench.options import FILTERS, GLOBAL, IGNORED, OLD_NAMES, SHARED
 from tilewright.bench.problem import Driver, Option, Problem, Setting
 
 State = Mapping[str, list[Setting]]
+MAX_PROBLEMS, MAX_SEARCHED = 10**10, 10**7  # --match must spell out each problem, and --sample need not
 _DRIVER_NAMES = ", ".join(f"--{name}" for name in DRIVERS)
 
 
@@ -72,7 +73,8 @@ class Script:
         self._driver: Driver | None = None
         self._state: State = _defaults(GLOBAL)
         self._entries: list[_Entry] = []
-        for token in tokens.stream(arguments):
+        self._problems = self._searched = 0
+        for token in list(tokens.stream(arguments, DRIVERS)):  # so that the limits on files are met first
             try:
                 self._read(token.text)
             except ValueError as error:
@@ -135,6 +137,11 @@ class Script:
         else:
             body, _, name = text.partition("n")
             shape = self._driver.parse(body.removesuffix("_"))
+        count = math.prod(map(len, self._state.values()))
+        self._problems += count
+        self._searched += count * bool(self._state["match"][0].value.pattern)
+        if self._problems > MAX_PROBLEMS or self._searched > MAX_SEARCHED:
+            raise ValueError(f"expected lists that make at most {MAX_PROBLEMS} problems, {MAX_SEARCHED} under --match")
         self._entries.append(_Entry(self._driver, self._state, text, shape, name.strip('"')))
 
 

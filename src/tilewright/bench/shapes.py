@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from tilewright.bench.values import Shape, natural, real, sizes
 
 _PAIR = r"([a-z]+)([0-9]+(?:\.[0-9]*)?(?:e[-+]?[0-9]+)?)"
@@ -31,7 +33,8 @@ def descriptor(
 ) -> tuple[dict[str, Any], list[dict[str, int]]]:
     """The `plain` keys (a default of None: required), and for each spatial axis its keys out of `spatial`."""
     known = [*plain, *(letter + axis for letter in spatial for axis in "dhw")]
-    if not re.fullmatch(f"(_?{_PAIR})+_?", text):
+    # No second try at a pair, or each `e1` would be tried both as an exponent and as a key.
+    if not re.fullmatch(f"(?>_?{_PAIR})+_?", text):
         raise ValueError(f"expected a problem: keys out of {' '.join(known)}, each followed by a number")
     pairs = re.findall(_PAIR, text)
     given: dict[str, Any] = {key: (real if isinstance(plain.get(key), float) else natural)(n) for key, n in pairs}
@@ -57,10 +60,11 @@ class Axis:
     dilation: int
     padding: tuple[int, int]
 
-    def taps(self) -> list[int]:
-        """How many taps fall inside the source, at each output position."""
-        starts = (position * self.stride - self.padding[0] for position in range(self.out))
-        return [sum(0 <= start + k * self.dilation < self.size for k in range(self.kernel)) for start in starts]
+    def taps(self) -> int:
+        """How many taps fall inside the source, at all output positions together."""
+        starts = np.arange(self.out) * self.stride - self.padding[0]
+        first, end = (np.clip(-((starts - edge) // self.dilation), 0, self.kernel) for edge in (0, self.size))
+        return int((end - first).sum())
 
 
 def windows(axes: list[dict[str, int]], transposed: bool = False) -> list[Axis]:

@@ -6,6 +6,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from tilewright.core.desc import MAX_RANK
+
 T = TypeVar("T")
 Parser = Callable[[str], T]
 Shape = tuple[int, ...]
@@ -55,8 +57,8 @@ def fields(text: str, *layout: tuple[Parser[Any], Any], separator: str = ":") ->
 
 
 def integer(text: str) -> int:
-    if not re.fullmatch(r"[-+]?[0-9]+", text):
-        raise ValueError(f"expected an integer, got {text!r}")
+    if not re.fullmatch(r"[-+]?[0-9]{1,40}", text) or abs(int(text)) >= 1 << 64:
+        raise ValueError(f"expected an integer of at most 64 bits, got {text!r}")
     return int(text)
 
 
@@ -84,7 +86,9 @@ def real(text: str) -> float:
 def sizes(text: str) -> Shape:
     if not re.fullmatch(r"[0-9]+(x[0-9]+)*", text):
         raise ValueError(f"expected sizes such as 2x16x7x7, got {text!r}")
-    return tuple(map(int, text.split("x")))
+    if text.count("x") >= MAX_RANK:
+        raise ValueError(f"expected at most {MAX_RANK} axes, got {text!r}")
+    return tuple(map(integer, text.split("x")))
 
 
 def strides(text: str) -> Shape | None:
@@ -100,7 +104,7 @@ def tag(text: str) -> str:
 def regex(text: str) -> re.Pattern[str]:
     try:
         return re.compile(text)
-    except re.error as error:
+    except (re.error, OverflowError, RecursionError) as error:
         raise ValueError(f"expected a regular expression: {error}") from None
 
 

@@ -11,7 +11,6 @@ import tilewright as tw
 from tilewright import cpu
 from tilewright.bench.report import report as run_script
 from tilewright.bench.script import Script
-from tilewright.bench.tokens import UsageError
 from tilewright.cli.layers import show_layers
 from tilewright.cli.logs import show_log
 from tilewright.cli.running import run_model
@@ -85,6 +84,6 @@ def info() -> None:
 def main() -> None:
     try:
         app()
-    except (UsageError, tw.Error, MemoryError) as error:
+    except (tw.Error, MemoryError) as error:
         typer.echo(f"error: {error}", err=True)
         raise SystemExit(2) from None

@@ -8,8 +8,7 @@ from pathlib import Path
 from tilewright.bench.logs.commands import NoCommand, command
 from tilewright.bench.logs.reading import Entry, Log, Total, read
 from tilewright.compiler.report import table
-from tilewright.core.errors import InvalidArgument
-from tilewright.core.verbose import printable
+from tilewright.core.errors import InvalidArgument, printable
 
 _WIDEST = 120  # of one field's text
 
@@ -19,13 +18,11 @@ def show_log(path: Path, top: int | None, commands_only: bool, echo: Callable[[s
         with sys.stdin.buffer if str(path) == "-" else path.open("rb") as file:
             log = read(file)
     except OSError as error:
-        raise InvalidArgument(f"report: cannot read {printable(str(path))}: {error.strerror}") from None
+        raise InvalidArgument(f"report: cannot read {path}: {error.strerror}") from None
     entries = log.executions or log.creations
     if not entries and not log.partitions and not log.compilations:
         damage = f", only {_count(log.damaged, 'damaged one')}" * bool(log.damaged)
-        raise InvalidArgument(
-            f"report: {printable(str(path))} has no line that ONEDNN_VERBOSE=1 makes a program print{damage}"
-        )
+        raise InvalidArgument(f"report: {path} has no line that ONEDNN_VERBOSE=1 makes a program print{damage}")
     if commands_only:
         lines = [*dict.fromkeys(_command(entry) for entry, _ in _ranked(entries)[:top])]
     else:

@@ -43,6 +43,8 @@ def graph_model(path: Path, given: Mapping[str, Array], seed: int) -> Model:
 
 def onnx_model(path: Path, given: Mapping[str, Array], seed: int) -> Model:
     """A size that no given array tells is 1 on the first axis, and else 64. Random integers are 0 or 1."""
+    from tilewright.onnx import limits  # it needs an extra
+
     model, rng, feeds = tw.onnx.load(path), np.random.default_rng(seed), dict(given)
     shapes = {each.name: each.shape or [] for each in model.get_inputs()}
     sizes = {n: size for name in given for n, size in zip(shapes.get(name, ()), given[name].shape) if n is not None}
@@ -55,6 +57,7 @@ def onnx_model(path: Path, given: Mapping[str, Array], seed: int) -> Model:
             n if isinstance(n, int) else sizes.setdefault(n or f"{axis}", 64 if axis else 1)
             for axis, n in enumerate(each.shape)
         ]
+        limits.check_shape(shape, f"run: input {each.name!r}")
         values = rng.standard_normal(shape) if "float" in str(each.dtype) else rng.integers(0, 2, shape)
         feeds[each.name] = np.asarray(values, each.dtype)
     return Model(*model.program_for(feeds), [each.name for each in model.get_outputs()])

@@ -1,5 +1,7 @@
 """`tilewright run`: runs a model of any format, and prints its results' ranges and its profile."""
 
+import re
+import zipfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,7 +11,7 @@ import numpy as np
 import tilewright as tw
 from tilewright.bench.data import Array
 from tilewright.cli.models import FORMATS
-from tilewright.core.errors import invalid
+from tilewright.core.errors import invalid, printable
 
 
 def run_model(path: Path, inputs: Sequence[str], seed: int, save: Path | None, write: Callable[[str], object]) -> None:
@@ -18,14 +20,15 @@ def run_model(path: Path, inputs: Sequence[str], seed: int, save: Path | None, w
     given = dict(map(_read_input, inputs))
     program, arguments, names = FORMATS[path.suffix.lower()](path, given, seed)
     found = program(*arguments.values())
-    results = {name: _plain(result) for name, result in zip(names, found if isinstance(found, tuple) else (found,))}
+    results = [*zip(names, map(_plain, found if isinstance(found, tuple) else (found,)))]
     if save is not None:
         _save(save, results)
     for (name, argument), desc in zip(arguments.items(), program.inputs):
-        write(f"input {name}: {desc.dtype} {getattr(argument, 'shape', ())}, {'given' if name in given else 'random'}")
-    for (name, result), desc in zip(results.items(), program.outputs):
+        source = "given" if name in given else "random"
+        write(f"input {printable(name)}: {desc.dtype} {getattr(argument, 'shape', ())}, {source}")
+    for (name, result), desc in zip(results, program.outputs):
         span = f", from {result.min():.6g} to {result.max():.6g}" if result.size else ""
-        write(f"output {name}: {desc.dtype} {result.shape}{span}")
+        write(f"output {printable(name)}: {desc.dtype} {result.shape}{span}")
     write("")
     write(program.profile(*arguments.values()))
 
@@ -46,9 +49,18 @@ def _plain(result: Any) -> Array:
     return array if array.dtype.isbuiltin == 1 else array.astype(np.float32)
 
 
-def _save(path: Path, results: dict[str, Any]) -> None:
+def _save(path: Path, results: Sequence[tuple[str, Array]]) -> None:
+    """A key is a file's name to whoever unpacks the archive. `np.savez` would take some for its own arguments."""
+    keyed: dict[str, Array] = {}
+    for place, (name, result) in enumerate(results):
+        key = re.sub(r"[^\w.-]|^[.-]", "_", name[:200])
+        while key in keyed:
+            key += f"_{place}"
+        keyed[key] = result
     try:
-        with path.open("wb") as file:
-            np.savez(file, **results)
+        with zipfile.ZipFile(path, "w") as archive:
+            for key, result in keyed.items():
+                with archive.open(f"{key}.npy", "w", force_zip64=True) as member:
+                    np.lib.format.write_array(member, result)
     except OSError as error:
         raise tw.InvalidArgument(f"--save: cannot write {path}: {error.strerror}") from None

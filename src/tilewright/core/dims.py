@@ -10,6 +10,7 @@ from tilewright.core.locks import cached_property
 
 Dim: TypeAlias = Union[int, "Symbolic"]
 Shape: TypeAlias = tuple[Dim, ...]
+MOST_TERMS = 10_000  # a few products of sums would otherwise fill the memory
 
 
 class Symbol(NamedTuple):
@@ -60,6 +61,8 @@ def _add(a: Dim, b: Dim) -> Dim:
 def _multiply(a: Dim, b: Dim) -> Dim:
     if type(b) is int:
         return a if b == 1 else _sum((product, factor * b) for product, factor in _terms(a).items())
+    if len(_terms(a)) * len(_terms(b)) > MOST_TERMS:
+        raise InvalidArgument(f"compile: expected a product of run-time sizes to have at most {MOST_TERMS} terms")
     return _sum((tuple(sorted(p + q, key=repr)), f * g) for p, f in _terms(a).items() for q, g in _terms(b).items())
 
 

@@ -4,7 +4,10 @@ import reprlib
 
 
 class Error(Exception):
-    """Base of every error that tilewright raises."""
+    """Base of every error that tilewright raises. Its text is one plain line, whatever names it quotes."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
 
 
 class InvalidArgument(Error, ValueError):
@@ -26,6 +29,11 @@ def invalid(where: str, expected: str, got: object) -> InvalidArgument:
 
 def invalid_kind(where: str, expected: str, got: object) -> InvalidArgument:
     return InvalidArgument(f"{where}: expected {expected}, got {'None' if got is None else type(got).__name__}")
+
+
+def printable(text: str) -> str:
+    """With all that a terminal would act on, or hide, spelled out."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 _brief = reprlib.Repr()

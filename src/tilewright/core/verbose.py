@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from tilewright.core.errors import Error, invalid
+from tilewright.core.errors import Error, invalid, printable
 from tilewright.core.settings import number, setting
 
 EXEC, CREATE, DISPATCH, CHECK, WARN, DEBUG = "profile_exec", "profile_create", "dispatch", "check", "warn", "debuginfo"
@@ -103,10 +103,6 @@ def called_as(kind: str) -> Iterator[None]:
         yield
     finally:
         interface.reset(token)
-
-
-def printable(text: str) -> str:
-    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 @functools.cache

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 import os
 import re
 from collections.abc import Sequence
@@ -20,6 +21,9 @@ VERSION = "3.13.4"  # of oneDNN, whose format this is
 MAX_BYTES = 64 << 20
 MAX_NESTING = 16
 MAX_OPS = 50_000
+# JSON has no infinity, and oneDNN reads no number that overflows f32. To it this is the largest f32, which nobody
+# would spell so.
+INFINITY = 3.40282356e38
 
 _STRING = re.compile(r'"[^"\\]*+(?:\\.[^"\\]*+)*+"?', re.DOTALL)
 _NOTES = ("backend", "partition_id")  # oneDNN adds these attributes to its dumps of partitions
@@ -74,7 +78,8 @@ def write(path: str | os.PathLike[str], document: Document, partitions: Sequence
     }
     for op, id in zip(top["graph"], partitions):
         op["attrs"]["partition_id"] = {"type": "string", "value": str(id)}
-    Path(path).write_text(json.dumps(top, indent=1) + "\n", encoding="utf-8")
+    text = json.dumps(top, indent=1, allow_nan=False, ensure_ascii=False)  # oneDNN knows no \u
+    Path(path).write_text(text + "\n", encoding="utf-8", errors="backslashreplace")
 
 
 def _text(path: str | os.PathLike[str]) -> str:
@@ -102,12 +107,17 @@ def _parse(text: str) -> Any:
         line = int(np.count_nonzero(marks[: np.argmax(depths > MAX_NESTING)] == ord("\n"))) + 1
         raise InvalidArgument(f"line {line}: expected JSON nested at most {MAX_NESTING} deep")
     try:
-        return json.loads(text)
+        return json.loads(text, parse_float=_read_number)
     except json.JSONDecodeError as error:
         raise InvalidArgument(f"line {error.lineno}, column {error.colno}: broken JSON: {error.msg}") from None
     except ValueError:  # Python refuses integers of thousands of digits
         line = text.count("\n", 0, max(re.finditer(r"\d+", text), key=lambda digits: len(digits[0])).start()) + 1
         raise InvalidArgument(f"line {line}: broken JSON: a number is too long") from None
+
+
+def _read_number(text: str) -> float:
+    number = float(text)
+    return math.copysign(math.inf, number) if abs(number) == INFINITY else number
 
 
 def _typed(value: Any, kind: type, where: str) -> Any:
@@ -169,14 +179,21 @@ def _read_tensor(record: Any, where: str) -> LogicalTensor:
 def _written_op(op: Op, id: int) -> dict[str, Any]:
     known = KINDS[op.kind].attributes if op.kind in KINDS else {}
     attributes = {
-        key: {
-            "type": (known.get(key) or attribute_for(value)).type,
-            "value": int(value) if type(value) is bool else value,
-        }
+        key: {"type": (known.get(key) or attribute_for(value)).type, "value": _written(value, f"save: {op}: {key}")}
         for key, value in op.attributes.items()
     }
     inputs, outputs = ([*map(_written_tensor, tensors)] for tensors in (op.inputs, op.outputs))
     return {"id": id, "name": op.name or "", "kind": op.kind, "attrs": attributes, "inputs": inputs, "outputs": outputs}
+
+
+def _written(value: Any, where: str) -> Any:
+    if isinstance(value, tuple):
+        return [_written(item, where) for item in value]
+    if isinstance(value, float) and math.isnan(value):
+        raise Unsupported(f"{where}: JSON cannot hold NaN")
+    if isinstance(value, float) and math.isinf(value):
+        return math.copysign(INFINITY, value)
+    return int(value) if type(value) is bool else value
 
 
 def _written_tensor(tensor: LogicalTensor) -> dict[str, Any]:

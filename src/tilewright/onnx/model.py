@@ -9,7 +9,7 @@ import numpy as np
 import tilewright as tw
 from tilewright.compiler import signature
 from tilewright.core.arrays import Array
-from tilewright.core.errors import invalid, invalid_kind
+from tilewright.core.errors import invalid, invalid_kind, printable
 from tilewright.onnx import reading, translation, values
 from tilewright.onnx.reading import Argument, Source
 from tilewright.onnx.values import Tensor, Undetermined
@@ -99,7 +99,7 @@ class Model:
         for each in self.get_inputs():
             if each.shape is None:
                 return None
-            shapes[each.name] = [f"{each.name}[{axis}]" if n is None else n for axis, n in enumerate(each.shape)]
+            shapes[each.name] = [_size(f"{each.name}[{axis}]" if n is None else n) for axis, n in enumerate(each.shape)]
         is_symbolic = any(isinstance(size, str) for shape in shapes.values() for size in shape)
         with contextlib.suppress(Undetermined, *[tw.InvalidArgument] * is_symbolic):  # `run` reports what is wrong
             return self._compiled(shapes, {})
@@ -135,6 +135,11 @@ class Model:
 
         descs = [tw.Desc(tuple(shape), values.carrier(dtypes[name])) for name, shape in shapes.items()]
         return _Compiled(tw.Program(signature.trace(function, descs, "run", list(shapes))), list(shapes), types)
+
+
+def _size(declared: int | str) -> int | str:
+    """Tables show a dimension's name, and the compiler's own have spaces. Two that become one only cost a compile."""
+    return declared if isinstance(declared, int) else printable(declared[-120:]).replace(" ", "")
 
 
 def _array(argument: Argument, feed: Any) -> Array:

@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,6 +13,8 @@ from google.protobuf.message import DecodeError
 
 from tilewright.core.arrays import Array
 from tilewright.core.errors import InvalidArgument, Unsupported, invalid, invalid_kind
+from tilewright.onnx import limits
+from tilewright.onnx.external import ExternalData
 
 Source = str | os.PathLike[str] | bytes | onnx.ModelProto
 
@@ -70,7 +72,7 @@ class File(NamedTuple):
 
 def read(source: Source) -> File:
     proto, path = _parsed(source)
-    reader, graph = Reader(path), proto.graph
+    reader, graph = Reader(ExternalData(path)), proto.graph
     body = reader.graph(graph)
     body.opset = _opset(proto.opset_import)
     if not graph.output or not proto.opset_import:
@@ -91,24 +93,27 @@ def element_type(code: int) -> np.dtype[Any]:
 
 @dataclass
 class Reader:
-    path: Path | None = None
+    external: ExternalData = field(default_factory=lambda: ExternalData(None))
+    depth: int = 0
 
     def graph(self, graph: onnx.GraphProto) -> Body:
+        if self.depth > limits.MAX_SUBGRAPHS:
+            raise InvalidArgument(f"onnx.load: expected subgraphs nested at most {limits.MAX_SUBGRAPHS} deep")
         if graph.sparse_initializer:
             raise Unsupported("onnx.load: sparse initializers are not supported")
-        constants = {tensor.name: self._array(tensor) for tensor in graph.initializer}
-        inputs, outputs = ([value.name for value in values] for values in (graph.input, graph.output))
+        constants = {_text(tensor.name): self._array(tensor) for tensor in graph.initializer}
+        inputs, outputs = ([_text(value.name) for value in values] for values in (graph.input, graph.output))
         return Body(inputs, outputs, constants, *self._steps(graph.node, [*inputs, *constants], outputs), {})
 
     def function(self, function: onnx.FunctionProto) -> Body:
-        inputs, outputs = list(function.input), list(function.output)
-        defaults = {attribute.name: self.attribute(attribute) for attribute in function.attribute_proto}
+        inputs, outputs = _texts(function.input), _texts(function.output)
+        defaults = {_text(attribute.name): self.attribute(attribute) for attribute in function.attribute_proto}
         steps, free = self._steps(function.node, inputs, outputs)
         return Body(inputs, outputs, {}, steps, free, defaults, _opset(function.opset_import))
 
     def attribute(self, attribute: onnx.AttributeProto) -> Any:
         if attribute.ref_attr_name:
-            return Reference(attribute.ref_attr_name)
+            return Reference(_text(attribute.ref_attr_name))
         if attribute.type not in onnx.AttributeProto.AttributeType.values():
             raise invalid(f"onnx.load: attribute {attribute.name!r}", "a type that ONNX defines", attribute.type)
         return self._plain(onnx.helper.get_attribute_value(attribute))
@@ -118,53 +123,38 @@ class Reader:
             case list():
                 return [*map(self._plain, value)]
             case bytes():
-                return value.decode(errors="replace")
+                return _text(value)
             case onnx.TensorProto():
                 return self._array(value)
             case onnx.GraphProto():
-                return self.graph(value)
+                return replace(self, depth=self.depth + 1).graph(value)
         return value
 
     def _steps(
-        self, nodes: Iterable[onnx.NodeProto], given: Sequence[str], outputs: Sequence[str]
+        self, nodes: Sequence[onnx.NodeProto], given: Sequence[str], outputs: Sequence[str]
     ) -> tuple[list[Step], list[str]]:
+        limits.check_nodes(len(nodes))
         makers = {}
         for node in nodes:
-            attributes = {attribute.name: self.attribute(attribute) for attribute in node.attribute}
-            kind, name = _kind(node.domain, node.op_type), node.name or next(iter(node.output), "")
-            step = Step(kind, name, list(node.input), list(node.output), attributes, node.overload)
+            attributes = {_text(attribute.name): self.attribute(attribute) for attribute in node.attribute}
+            kind, name = _kind(node.domain, node.op_type), _text(node.name or next(iter(node.output), ""))
+            step = Step(kind, name, _texts(node.input), _texts(node.output), attributes, node.overload)
             makers.update(dict.fromkeys(step.outputs, step))
         return _ordered(makers, {"", *given}, outputs)
 
     def _array(self, tensor: onnx.TensorProto) -> Array:
         dtype = element_type(tensor.data_type)
+        limits.check_shape(list(tensor.dims), f"onnx.load: tensor {tensor.name!r}")
         try:
             if tensor.data_location != onnx.TensorProto.EXTERNAL:
                 return onnx.numpy_helper.to_array(tensor)
-            data = self._external(tensor)
-            if data.size >= math.prod(tensor.dims) * dtype.itemsize:
-                return data[: math.prod(tensor.dims) * dtype.itemsize].view(dtype).reshape(tensor.dims)
+            data = self.external.bytes_of(tensor, dtype.itemsize)
+            if data.size == math.prod(tensor.dims) * dtype.itemsize:
+                return data.view(dtype).reshape(tensor.dims)
             packed = onnx.TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=data.tobytes())
             return onnx.numpy_helper.to_array(packed)
         except (ValueError, TypeError, OSError) as error:
             raise InvalidArgument(f"onnx.load: the data of tensor {tensor.name!r} cannot be read: {error}") from None
-
-    def _external(self, tensor: onnx.TensorProto) -> Array:
-        entries = {entry.key: entry.value for entry in tensor.external_data}
-        location = entries.get("location", "")
-        if self.path is None:
-            raise ValueError(f"it is external data, in {location!r}, so the model must be loaded by its path")
-        # A hub's cache holds the model and its data as links into one other folder.
-        file, homes = (self.path.parent / location).resolve(), (self.path.parent.resolve(), self.path.resolve().parent)
-        if Path(location).is_absolute() or not any(map(file.is_relative_to, homes)):
-            raise ValueError(f"its external data, {location!r}, lies outside the model's folder")
-        if not file.is_file():
-            raise ValueError(f"its external data file {location!r} is missing from {self.path.parent}")
-        size, offset = file.stat().st_size, int(entries.get("offset", 0))
-        length = int(entries.get("length", size - offset))
-        if min(offset, length) < 0 or offset + length > size:
-            raise ValueError(f"its external data file {location!r} is truncated: {size} bytes, of {offset + length}")
-        return np.fromfile(file, np.uint8, length, offset=offset)
 
 
 def _parsed(source: Source) -> tuple[onnx.ModelProto, Path | None]:
@@ -174,11 +164,18 @@ def _parsed(source: Source) -> tuple[onnx.ModelProto, Path | None]:
         raise invalid_kind("onnx.load: path", "a path, a model's bytes or a ModelProto", source)
     path = None if isinstance(source, bytes) else Path(source)
     try:
-        return onnx.ModelProto.FromString(source if isinstance(source, bytes) else Path(source).read_bytes()), path
-    except OSError as error:
-        raise InvalidArgument(f"onnx.load: cannot read {path}: {error.strerror}") from None
+        return onnx.ModelProto.FromString(source if isinstance(source, bytes) else _contents(Path(source))), path
+    except (OSError, ValueError) as error:
+        raise InvalidArgument(f"onnx.load: cannot read {path}: {getattr(error, 'strerror', error)}") from None
     except DecodeError:
-        raise InvalidArgument(f"onnx.load: {path or 'the model'} is truncated, damaged or not ONNX") from None
+        faults = "truncated, damaged, nested too deep or not ONNX"
+        raise InvalidArgument(f"onnx.load: {path or 'the model'} is {faults}") from None
+
+
+def _contents(path: Path) -> bytes:
+    if path.stat().st_size > limits.MAX_BYTES or not path.is_file():
+        raise ValueError("expected a regular file of less than 2 GB")
+    return path.read_bytes()
 
 
 def _ordered(makers: Mapping[str, Step], given: set[str], outputs: Sequence[str]) -> tuple[list[Step], list[str]]:
@@ -203,7 +200,16 @@ def _ordered(makers: Mapping[str, Step], given: set[str], outputs: Sequence[str]
 
 
 def _kind(domain: str, name: str) -> str:
-    return name if domain in ("", "ai.onnx") else f"{domain}.{name}"
+    return _text(name) if domain in ("", "ai.onnx") else f"{_text(domain)}.{_text(name)}"
+
+
+def _text(name: str | bytes) -> str:
+    """protobuf hands over a string that is not UTF-8 as bytes."""
+    return name if isinstance(name, str) else name.decode(errors="backslashreplace")
+
+
+def _texts(names: Iterable[str | bytes]) -> list[str]:
+    return [*map(_text, names)]
 
 
 def _opset(imports: Iterable[onnx.OperatorSetIdProto]) -> int | None:
@@ -211,11 +217,13 @@ def _opset(imports: Iterable[onnx.OperatorSetIdProto]) -> int | None:
 
 
 def _argument(value: onnx.ValueInfoProto) -> Argument:
-    tensor = value.type.tensor_type
+    name, tensor = _text(value.name), value.type.tensor_type
     if not tensor.elem_type:
-        return Argument(value.name, (value.type.WhichOneof("value") or "").removesuffix("_type"), None, None)
-    dtype, name = element_type(tensor.elem_type), onnx.TensorProto.DataType.Name(tensor.elem_type).lower()
+        return Argument(name, (value.type.WhichOneof("value") or "").removesuffix("_type"), None, None)
+    dtype, kind = element_type(tensor.elem_type), onnx.TensorProto.DataType.Name(tensor.elem_type).lower()
     sizes = [
-        n.dim_value if n.HasField("dim_value") and n.dim_value >= 0 else n.dim_param or None for n in tensor.shape.dim
+        n.dim_value if n.HasField("dim_value") and n.dim_value >= 0 else _text(n.dim_param) or None
+        for n in tensor.shape.dim
     ]
-    return Argument(value.name, f"tensor({name})", sizes if tensor.HasField("shape") else None, dtype)
+    limits.check_shape(sizes, f"onnx.load: {name!r}")
+    return Argument(name, f"tensor({kind})", sizes if tensor.HasField("shape") else None, dtype)

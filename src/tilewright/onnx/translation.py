@@ -10,13 +10,11 @@ import numpy as np
 import onnx
 
 import tilewright as tw
-from tilewright.onnx import sizes, values
+from tilewright.onnx import limits, sizes, values
 from tilewright.onnx.node import Node
 from tilewright.onnx.operators import OPERATORS
 from tilewright.onnx.reading import Body, File, Reader, Reference, Step
 from tilewright.onnx.values import Tensor
-
-DEEPEST = 64  # functions and branches inside one another
 
 
 def check_supported(file: File) -> None:
@@ -37,12 +35,33 @@ def check_supported(file: File) -> None:
     if lacking:
         listed = ", ".join(f"{name} ({count})" for name, count in sorted(lacking.items()))
         raise tw.Unsupported(f"onnx.load: the model uses what is not supported, this many times: {listed}")
+    _inlined_size(file, file.body, {}, 0)
+
+
+def _inlined_size(file: File, body: Body, known: dict[Body, int], depth: int) -> int:
+    """Functions that each call the next twice are few to count, and too many to translate."""
+    _check_depth(depth)
+    if body not in known:
+        called = (file.functions.get((step.kind, step.overload)) for step in body.steps)
+        inner = [*filter(None, called), *(each for step in body.steps for each in step.bodies)]
+        known[body] = len(body.steps) + sum(_inlined_size(file, each, known, depth + 1) for each in inner)
+        limits.check_nodes(known[body])
+    return known[body]
+
+
+def _check_depth(depth: int) -> None:
+    if depth > limits.DEEPEST:
+        raise tw.InvalidArgument(f"functions or branches are nested more than {limits.DEEPEST} deep")
 
 
 def translate(file: File, inputs: Mapping[str, Tensor]) -> list[Tensor]:
     """Inside a trace."""
     scope = Scope(file, {}, file.body.opset or onnx.defs.onnx_opset_version())
-    return scope.run(file.body, [inputs.get(name) for name in file.body.inputs])
+    results = scope.run(file.body, [inputs.get(name) for name in file.body.inputs])
+    for name, result in zip(file.body.outputs, results):
+        if result is None or isinstance(result.data, list):
+            raise tw.InvalidArgument(f"output {name!r}: expected a tensor, got {'a sequence' if result else 'none'}")
+    return results
 
 
 @dataclass
@@ -53,6 +72,12 @@ class Scope:
     attributes: Mapping[str, Any] = field(default_factory=dict)  # of the function that this is in
     depth: int = 0
     _made: dict[Hashable, tuple[Tensor, Any]] = field(default_factory=dict)
+    _spent: list[int] = field(default_factory=lambda: [0])  # which inner scopes share
+
+    def spend(self, nodes: int) -> int:
+        self._spent[0] += nodes
+        limits.check_nodes(self._spent[0])
+        return self._spent[0]
 
     def traced(self, tensor: Tensor) -> Any:
         return self._once(values.traced, tensor)
@@ -67,8 +92,8 @@ class Scope:
 
     def run(self, body: Body, inputs: Sequence[Tensor | None]) -> list[Any]:
         """A function's outputs may be None, like its inputs."""
-        if self.depth > DEEPEST:
-            raise tw.InvalidArgument(f"functions or branches are nested more than {DEEPEST} deep")
+        _check_depth(self.depth)
+        self.spend(len(body.steps) or 1)
         own: dict[str, Tensor | None] = dict.fromkeys(["", *body.inputs])
         own |= {name: Tensor(array, array.dtype) for name, array in body.constants.items()}
         own |= {name: tensor for name, tensor in zip(body.inputs, inputs) if tensor is not None}
@@ -101,7 +126,7 @@ class Scope:
         node = Node(step.kind, inputs, _defaults(step.kind, self.opset) | given, step.outputs, self.opset, self)
         function = self.file.functions.get((step.kind, step.overload))
         if function is None and (results := sizes.worked_out(node) or OPERATORS[step.kind](node)) is not None:
-            return [_typed(result, node) for result in (results if type(results) is tuple else (results,))]
+            return [_limited(_typed(result, node)) for result in (results if type(results) is tuple else (results,))]
         function = function or _definition(node, given)
         return replace(self, tensors={}, attributes=function.defaults | node.attributes).run(function, inputs)
 
@@ -113,6 +138,14 @@ def _typed(result: Any, node: Node) -> Tensor:
     held = getattr(result, "dtype", np.dtype(object))
     alike = (each for each in node.inputs if each and held in (each.data.dtype, values.carrier(each.dtype)))
     return values.settled(result, next((each.dtype for each in alike), held))
+
+
+def _limited(result: Tensor) -> Tensor:
+    if not isinstance(data := result.data, list):
+        limits.check_shape(data.shape, "result")
+        if limits.is_unwieldy([*data.shape, *(data.flat if data.dtype == object else ())]):
+            raise values.Undetermined([])  # numbers for the sizes, then
+    return result
 
 
 def _schema(kind: str, opset: int) -> onnx.defs.OpSchema | None:

@@ -41,7 +41,7 @@ def _case(problem: Problem) -> Case:
     (keys, axes, grouped), name = problem.shape, problem.driver.name
     src, weights, dst = tensors = _tensors(problem, transposed := name == "deconv")
     keywords = {"groups": keys["g"], **common.window_keywords(axes)}
-    operations = 2 * src.shape[0] * prod(weights.shape[:2]) * prod(sum(axis.taps()) for axis in axes)
+    operations = 2 * src.shape[0] * prod(weights.shape[:2]) * prod(axis.taps() for axis in axes)
     if common.is_backward(problem):
         return common.product_gradients(problem, name, tensors, operations, keywords)
     # oneDNN's groups axis and its output channels: one axis of a convolution's weights here, two of a deconvolution's.

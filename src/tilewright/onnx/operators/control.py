@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 import tilewright as tw
+from tilewright.onnx import limits
 from tilewright.onnx.node import Node, counted, operator
 from tilewright.onnx.values import INT64, Tensor
 
@@ -24,12 +25,15 @@ def _loop(node: Node) -> tuple[Tensor, ...]:
     [count] = node.static(node.sizes(0)) if node.has(0) else [None]
     going = node.tensor(1) if node.has(1) else Tensor(np.array(True), np.dtype(bool))
     state, turns = [*map(node.tensor, range(2, len(node.inputs)))], list[Sequence[Tensor]]()
+    start = node.scope.spend(0)
     while (count is None or len(turns) < count) and (not node.has(1) or node.scope.known(going).all()):
         if len(turns) == MOST_TURNS:
             raise tw.Unsupported(f"a loop of more than {MOST_TURNS} turns is not supported")
         going, *results = node.scope.run(node.attribute("body"), [Tensor(np.array(len(turns)), INT64), going, *state])
         state = results[: len(state)]
         turns.append(results[len(state) :])
+        if len(turns) == 1 and count is not None and count <= MOST_TURNS:  # the other turns will cost as much
+            limits.check_nodes(start + (node.scope.spend(0) - start) * count)
     return *state, *(stacked(node, column, 0) for column in zip(*turns))
 
 
@@ -84,6 +88,7 @@ def _pieces(node: Node) -> Tensor:
     ends: Any = itertools.accumulate(lengths, initial=0)
     if not node.has(1) or node.raw(1).ndim == 0:
         extent, each = node.static([x.shape[axis], *lengths])
+        node.scope.spend(len(range(0, extent, each)))
         ends = [*range(0, extent, each), extent]
     keeps = node.has(1) or node.get("keepdims")
     spans = (slice(start, stop) if keeps else start for start, stop in itertools.pairwise(ends))

@@ -35,6 +35,7 @@ def _recurrent(node: Node) -> tuple[Any, ...]:
     else:  # each row by itself
         if len(lengths) != batch or not all(0 < length <= steps for length in lengths):
             raise invalid("sequence_lens", f"{batch} lengths from 1 to {steps}", lengths)
+        node.scope.spend(batch)
         rows = [run(x[:n, row : row + 1], [s[:, :, row : row + 1] for s in state]) for row, n in enumerate(lengths)]
         results, *parts = zip(*rows)
         result = tw.concat([tw.pad(y, [(0, steps - y.shape[0]), (0, 0), (0, 0)]) for y in results], 1)

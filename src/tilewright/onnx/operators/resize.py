@@ -14,6 +14,7 @@ from tilewright.core.dims import is_static, product
 from tilewright.core.errors import invalid
 from tilewright.onnx.node import Node, along, counted, operator
 
+LONGEST_TABLE = 1 << 24  # of positions along an axis
 _NEAREST = {
     "round_prefer_floor": lambda at: np.ceil(at - 0.5),
     "round_prefer_ceil": lambda at: np.floor(at + 0.5),
@@ -51,7 +52,8 @@ def _resize(node: Node) -> Any:
             sources = tw.binary(tw.iota(axis.size, dtype="s64") * axis.extent, axis.size, "floor_div")
             x = tw.gather(x, sources, axis.number)
             continue
-        node.static([axis.extent, axis.size])
+        if max(node.static([axis.extent, axis.size])) > LONGEST_TABLE:
+            raise tw.Unsupported(f"in this form, an axis of more than {LONGEST_TABLE} is not supported")
         at = _positions(node, axis)
         inside.append(along((at >= 0) & (at <= axis.extent - 1), axis.number, x.ndim))
         x = _nearest(node, x, axis, at) if mode == "nearest" else _blended(node, x, axis, at, mode == "cubic")
@@ -128,6 +130,7 @@ def _cubic(gap: Any, a: float) -> tuple[Any, Any]:
 def _blended(node: Node, x: Any, axis: _Axis, at: Array, is_cubic: bool) -> Any:
     squeeze = min(axis.factor, 1) if node.get("antialias") else 1
     reach = math.ceil((2 if is_cubic else 1) / squeeze)
+    node.scope.spend(2 * reach)
     taps = np.floor(at).astype(np.int64) + np.arange(1 - reach, reach + 1)[:, None]
     gap, a = abs(taps - at) * squeeze, node.get("cubic_coeff_a", -0.75)
     near, far = _cubic(gap, a)
@@ -147,6 +150,7 @@ def _sample(node: Node) -> Any:
     places = grid.reshape(batch, 1, points, len(extents)).astype("f64" if grid.dtype == np.float64 else "f32")
     taps = [_taps(node, places[..., -1 - axis], extent) for axis, extent in enumerate(node.static(extents))]
     rows, terms = x.reshape(batch, channels, product(extents)), []
+    node.scope.spend(math.prod(map(len, taps)) * len(taps))
     for corner in itertools.product(*taps):
         positions, weights = zip(*corner)
         flat = functools.reduce(lambda total, pair: total * pair[1] + pair[0], zip(positions, extents), 0)
