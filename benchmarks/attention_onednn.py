@@ -1,5 +1,6 @@
 """Attention through oneDNN's Graph API, spelled as its documentation spells it."""
 
+import contextlib
 import ctypes
 import functools
 import itertools
@@ -81,7 +82,11 @@ class Graph:
 
 def sides(query: np.ndarray, key: np.ndarray, value: np.ndarray, causal: bool) -> list[Side]:
     """A causal mask can be made of indices or be given, and either may be the faster."""
-    return [_side(query, key, value, mask) for mask in (("implicit", "explicit") if causal else ("no",))]
+    found = []
+    for mask in ("implicit", "explicit") if causal else ("no",):
+        with contextlib.suppress(dnnl.Unimplemented):  # as for bf16 on a processor without it
+            found.append(_side(query, key, value, mask))
+    return found
 
 
 def _side(query: np.ndarray, key: np.ndarray, value: np.ndarray, mask: str) -> Side:

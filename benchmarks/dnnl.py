@@ -83,7 +83,8 @@ def any_desc(shape: Sequence[int], dtype: str) -> c_void_p:
 
 
 def is_reference(implementation: str) -> bool:
-    return "ref" in re.split("[:_+ ]", implementation)
+    """Whether it is a plain loop over the elements."""
+    return "ref" in re.split("[:_+ ]", implementation) or implementation == "simple:any"
 
 
 def type_name(array: np.ndarray) -> str:

@@ -1,7 +1,7 @@
 """Fuzzes our parsers with atheris: `python tests/fuzz.py [PARSER...] [--seconds N]`.
 
-A parser may raise `tw.Error`. Any other error is a finding, and so are a slow input and text that is not plain. No code is
-generated. One input for each place that fails is left in the folder that it prints.
+A parser may raise `tw.Error`. Any other error is a finding, and so are a slow input and text that is not plain. No code
+is generated. One input for each place that fails is left in the folder that it prints.
 """
 
 import argparse
@@ -116,9 +116,11 @@ class Models:
             kind = type(value[0] if field.is_repeated else value)
             names = [*TEXTS, *(text for _, _, text in places if isinstance(text, str))]
             new = rng.choice({int: NUMBERS, float: REALS, str: names, bytes: [*map(str.encode, names)]}[kind])
-            value.__setitem__(rng.randrange(len(value)), new) if field.is_repeated else setattr(
-                message, field.name, new
-            )
+            with contextlib.suppress(ValueError):  # an enumeration, or a narrow integer, that cannot hold it
+                if field.is_repeated:
+                    value[rng.randrange(len(value))] = new
+                else:
+                    setattr(message, field.name, new)
         return model.SerializeToString()
 
     def read(self, data):

@@ -33,6 +33,7 @@ def session(source, **settings):
     options = runtime.SessionOptions()
     for name, value in {"intra_op_num_threads": 1, "log_severity_level": 3, **settings}.items():
         setattr(options, name, value)
+    options.add_session_config_entry("session.x64quantprecision", "1")  # or its sums saturate where there is no VNNI
     return runtime.InferenceSession(source.SerializeToString() if hasattr(source, "graph") else source, options)
 
 

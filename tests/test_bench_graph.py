@@ -200,7 +200,7 @@ def test_run_takes_inputs_and_saves_outputs(tilewright):
     "arguments, message",
     [
         ("absent.json", "absent.json: cannot read it"),
-        ("x.npy", "expected a file that ends in .json"),
+        ("x.npy", "expected a file that ends in .onnx or .json"),
         ("foreign.json", "op 0 ('Mine')"),
         ("conv.json --input 9=x.npy", "one of the inputs 0, 1, 3"),
         ("conv.json --input 3=x.npy", "--input 3: expected shape (8,)"),

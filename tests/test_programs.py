@@ -11,6 +11,7 @@ import pytest
 from support import assert_same, channels_last, f32, integers, network, no_new_code, peak_bytes, reference, threads
 
 import tilewright as tw
+from tilewright.core.tree import leaves, map_leaves
 
 IMAGES = [(1, 3, 1, 1), (1, 3, 32, 32), (5, 3, 7, 19), (0, 3, 4, 4), (2, 3, 65, 2), (17, 3, 5, 6), (1, 3, 2, 131)]
 Pair = collections.namedtuple("Pair", "first second")
@@ -382,3 +383,30 @@ def test_a_repeated_call_still_checks_how_its_inputs_are_nested():
     for change in {"q": tw.Quantized(values, scale, group=(-1, 5))}, {"by": [2.0, 1.0]}, {"by": [2.0]}, {"other": 1}:
         with pytest.raises(tw.InvalidArgument, match="nest"):
             program(nest | change)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, y: (x + y, x - y),
+        lambda x, y: [x + y],
+        lambda x, y: {"b": x * y, "a": (x + y, None)},
+        lambda x, y: (x, x + y, y),
+        lambda x, y: (x + y,) * 2,
+    ],
+    ids=["tuple", "list", "dict", "inputs", "twice"],
+)
+def test_later_calls_with_several_results_are_like_the_first(function):
+    x, y = integers(3, 5), integers(5, 3).T.copy()
+    program, expected = tw.compile(function, x, y), function(x, y)
+    for _ in range(3):
+        out = map_leaves(lambda array, _: np.zeros_like(array), expected)
+        results = program(x, y)
+        assert program(x, y, out=out) is out and type(results) is type(expected)
+        for nest in results, out:
+            assert leaves(nest).keys() == leaves(expected).keys()
+            [*map(assert_same, leaves(nest).values(), leaves(expected).values())]
+        with pytest.raises(tw.InvalidArgument):
+            program(x, y, y)
+        with pytest.raises(tw.InvalidArgument):
+            program(x, y, out=[x.copy()] * 4)

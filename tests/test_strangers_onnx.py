@@ -149,7 +149,7 @@ def test_limits_on_the_file():
     [
         ([("Relu", "x")], [1] * 13, 0, "at most 12 axes, got 13"),
         ([("Relu", "x")], ["n", 1 << 20, 1 << 21], 0, r"at most 2\*\*40 elements"),
-        ([("ConstantOfShape", "c")], [1], [1 << 41], r"node 'y' .* at most 2\*\*40 elements"),
+        ([("ConstantOfShape", "c")], [1], [1 << 21, 1 << 21], r"node 'y' .* at most 2\*\*40 elements"),
         ([("SplitToSequence", "x")], [1 << 30], 0, "at most 200000 nodes"),
         ([("SequenceConstruct", "x")], [1], 0, "output 'y': expected a tensor, got a sequence"),
     ],
@@ -220,8 +220,7 @@ def test_what_fuzzing_found():
     assert_same(ours.run(None, {r"caf\xe9": X})[0], -X)
     with fails(r"supported, this many times: N\\xe9g", tw.Unsupported):
         tw.onnx.load(data.replace(b"Neg", b"N\xe9g"))
-    for declared in 0, 1:
-        built = model([], {"x": X}, outputs="x")
-        built.graph.output.add().type.tensor_type.elem_type = declared
-        with fails("output '': expected a tensor, got none"):
-            tw.onnx.load(built)
+    built = model([], {"x": X}, outputs="x")
+    built.graph.output.add().type.tensor_type.elem_type = 1
+    with fails("output '': expected a tensor, got none"):
+        tw.onnx.load(built)

@@ -220,7 +220,7 @@ def matmul_compressed(trial):
 def matmul_mx(trial):
     """The result's scales come from its values. Quirk: oneDNN overflows where tilewright saturates."""
     dtype, rows, groups, depth = trial.choose("f8_e4m3", "f8_e5m2", "f4_e2m1"), *trial.sizes(2, 4), trial.size(40)
-    src, weights = trial.tensor((rows, depth), "bf16"), trial.tensor((depth, 32 * groups), "bf16")
+    src, weights = trial.tensor((rows, depth), "f32"), trial.tensor((depth, 32 * groups), "f32")
     dst, scale = trial.tensor((rows, 32 * groups), dtype), Tensor(trial.scales((rows, groups), "e8m0"))
     mode = dnnl.TYPES["e8m0"], False, CONSTANTS["quantization_mode_dynamic_mx"]
     trial.attributes.set("scales_v3", dnnl.DST, 3, 2, dnnl.dims([1, 32]), *mode)

@@ -16,7 +16,7 @@ PRIMITIVES = {
     for module in (elementwise, movement, norms, products, recurrent)
     for name in module.__all__
 }
-DRAWS_PER_PROBLEM = 4
+DRAWS_PER_PROBLEM = 32  # without AVX-512, oneDNN refuses most problems that have a 16-bit or 8-bit float
 
 
 def main(names, count, first_seed=0):

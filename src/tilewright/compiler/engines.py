@@ -21,7 +21,7 @@ from tilewright.core.memory import Data, Memory, desc_of, moved, overlap, take_i
 from tilewright.cpu.runner import DONE, OVERLAP
 
 Arrays = list[Data]  # the inputs, then `out` if the caller gave one
-# From a call's arguments and `out` to its one result, or to None if the runner finds them unlike those it expects.
+# From a call's arguments and `out` to its result, or to None if the runner finds them unlike those it expects.
 Shortcut = Callable[[tuple[Any, ...], Any], Any]
 
 
@@ -131,7 +131,8 @@ class Run:
 
     @cached_property
     def shortcut(self) -> Shortcut | None:
-        if len(self.engine.results) != 1 or not all(desc.is_array for desc in self.binding.descs):
+        """For a program with one result."""
+        if not self._takes_arrays:
             return None
         run, [place] = self.bound.run, self.engine.results
         if place < self.engine.count:  # the result is an input, written in place
@@ -143,6 +144,28 @@ class Run:
             return result if run((*arrays, result)) == DONE else None
 
         return shortcut
+
+    @cached_property
+    def shortcut_to_many(self) -> Shortcut | None:
+        """Its `out` and its result are lists."""
+        engine, run = self.engine, self.bound.run
+        if not self._takes_arrays or not engine.results:
+            return None
+        count, places = engine.count, engine.results
+        allocators = [engine.machine.allocator(self.binding.descs[number]) for number in engine.numbers[count:]]
+        are_distinct = places == [*range(count, count + len(places))]  # from the inputs, and from each other
+
+        def shortcut(arrays: tuple[Any, ...], out: list[Any] | None) -> Any:
+            if len(arrays) != count or not (out is None or are_distinct):
+                return None
+            taken = (*arrays, *(out or [allocate() for allocate in allocators]))
+            return (out or [taken[place] for place in places]) if run(taken) == DONE else None
+
+        return shortcut
+
+    @property
+    def _takes_arrays(self) -> bool:
+        return all(desc.is_array for desc in self.binding.descs)
 
     def separate(self, taken: Arrays) -> None:
         """An input that is only read, and shares memory with something written, is read from a copy."""

@@ -24,7 +24,7 @@ from tilewright.core.dims import Sizes, Symbolic
 from tilewright.core.errors import InvalidArgument, Unsupported, invalid
 from tilewright.core.locks import cached_property, importing
 from tilewright.core.memory import Data, Memory, as_float, device_of, hand_back, is_number, layout_of, take_in
-from tilewright.core.tree import flattener, refill
+from tilewright.core.tree import flattener, map_leaves, refill
 from tilewright.cpu import isa, jit
 from tilewright.cpu.threads import get_num_threads
 from tilewright.primitives.graph import Value
@@ -73,8 +73,10 @@ class Program:
                 return result
             if shortcut and not self._written and (views := plain_views(arrays if out is None else (*arrays, out))):
                 result = shortcut(views, None) if out is None else shortcut(views[:-1], views[-1])
+                if result is not None and out is None:
+                    return to_torch(result) if self._has_one_result else map_leaves(lambda x, _: to_torch(x), result)
                 if result is not None:
-                    return to_torch(result) if out is None else out
+                    return out
         except MemoryError:  # it allocates for the last call's sizes before it looks at this one's, and nothing has run
             self._shortcut = None
         signature = self._signature
@@ -159,10 +161,21 @@ class Program:
             with contextlib.suppress(InvalidArgument):  # the end of a cache, which only a real call is told of
                 for later in self._foresight.after(layouts, bounds):
                     self._bind(data, layouts, later)
-        if not bounds and isinstance(run, Run) and run.shortcut and self._has_one_result:
-            quick = run.shortcut
+        if not bounds and isinstance(run, Run) and (quick := self._quick(run)):
             self._shortcut = quick if self._is_flat else functools.partial(_flattened, self._flatten, quick)
         return run
+
+    def _quick(self, run: Run) -> Shortcut | None:
+        if self._has_one_result:
+            return run.shortcut
+        return run.shortcut_to_many and functools.partial(_nested, *self._nesting, run.shortcut_to_many)
+
+    @cached_property
+    def _nesting(self) -> tuple[Callable[..., bool], Callable[[list[Any]], Any]]:
+        """From a nest like the results' to its leaves, and back."""
+        model = self._signature.outputs
+        is_flat = type(model) in (tuple, list) and all(isinstance(item, Value) for item in model)
+        return flattener(model, lambda _: None), type(model) if is_flat else functools.partial(refill, model)
 
     def _bind(self, data: Arrays, layouts: tuple[Any, ...], bounds: Sizes) -> Callable[[Arrays], list[Data]]:
         log = self._log if verbose.EXEC in verbose.options().flags else None
@@ -213,6 +226,15 @@ def _flattened(flatten: Callable[..., bool], shortcut: Shortcut, arrays: tuple[A
     """No method, since a program that held itself would keep its weights until the collector ran."""
     found: list[Any] = []
     return shortcut(tuple(found), out) if flatten(arrays, found) else None
+
+
+def _nested(
+    flatten: Callable[..., bool], build: Callable[..., Any], shortcut: Shortcut, arrays: tuple[Any, ...], out: Any
+) -> Any:
+    if out is None:
+        return (results := shortcut(arrays, None)) and build(results)
+    found: list[Any] = []
+    return out if flatten(out, found) and shortcut(arrays, found) else None
 
 
 def _boxed(item: Any) -> Any:

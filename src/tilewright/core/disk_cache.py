@@ -35,10 +35,12 @@ def read(key: str) -> bytes | None:
     if (path := _path(key)) is None:
         return None
     try:
-        with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:
+        if not path.is_file():  # a pipe would keep its reader waiting
+            return None
+        with path.open("rb") as file:
             status = os.fstat(file.fileno())
             # Anyone can work out a checksum, so in a shared folder it would not keep another user's code from running.
-            if status.st_uid not in (0, os.geteuid()) or not 0 < status.st_size <= _LARGEST:
+            if (status.st_uid and status.st_uid != os.geteuid()) or not 0 < status.st_size <= _LARGEST:
                 return None
             content = file.read()
     except OSError:

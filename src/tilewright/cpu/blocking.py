@@ -65,7 +65,9 @@ def cut(problem: Problem, source: Source, threads: int, leaning: Leaning) -> Cut
         widest = panels
     elif tiles <= 8 and not in_panels:
         widest = min(panels, 4096 // panel_row)
-        deepest = _STREAMS if from_memory else budget // (widest * panel_row)
+        deepest = budget // (widest * panel_row)
+        if from_memory:  # whole rows lie one after another, as one stream
+            deepest = _STREAMS if widest < panels else max(_STREAMS, host.caches().l1 // (panels * panel_row))
     elif not unit_step:  # the lines of `a` must stay for the next tile
         deepest, widest = min(STRIDED_BLOCK, budget // panel_row), 0
     else:

@@ -7,7 +7,7 @@ transforms back. Those three are repeated over blocks of tiles, so that what pas
 import functools
 import itertools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tilewright.core.desc import Desc
 from tilewright.core.dims import Dim, Shape, ceil_div, evaluate, is_static, product, variable
@@ -145,7 +145,7 @@ class _Block:
 
     def __init__(self, tiling: Tiling, shape: Shape) -> None:
         self.tiling, self.shape = tiling, shape
-        step = 0 if tiling.blocks == 1 else variable(STEP)
+        step: Any = 0 if tiling.blocks == 1 else variable(STEP)
         self.image = loop(0) + step // tiling.per_image * tiling.images
         self.corner = (loop(1) + step % tiling.per_image * tiling.rows) * tiling.size, loop(2) * tiling.size
         self.tile = (index(0) * size(tiling.rows) + index(1)) * size(tiling.columns) + index(2)

@@ -35,11 +35,9 @@ def of_weights(size: int, g: Line) -> Line:
 def of_products(m: Line) -> Line:
     size, pairs = len(m) - 2, list(zip(m[1:-1:2], m[2:-1:2]))
     parts = [a + b for a, b in pairs], [a - b for a, b in pairs]
-    ends = {0: m[0], size - 1: m[-1]}
+    ends = {0: [m[0]], size - 1: [m[-1]]}
     return [
-        _combined(
-            [*(point**power for point in POINTS[size]), 1], [*parts[power % 2], *[ends.get(power)][: power in ends]]
-        )
+        _combined([*(point**power for point in POINTS[size]), 1], [*parts[power % 2], *ends.get(power, ())])
         for power in range(size)
     ]
 

@@ -44,7 +44,7 @@ def _attended(sources: Any, heads: int, parameters: Any, mask: Any, mask_type: i
     """The result and the probabilities. A mask is true where it hides; of type 1, it has a row for each sequence."""
     weights, bias, *projection = parameters
     q, k, v = (
-        F.linear(*operands).unflatten(-1, (heads, -1)).transpose(1, 2)
+        torch.unflatten(F.linear(*operands), -1, (heads, -1)).transpose(1, 2)
         for operands in zip(sources, weights.chunk(3), bias.chunk(3))
     )
     scores = q @ k.mT * q.shape[-1] ** -0.5
@@ -56,7 +56,7 @@ def _attended(sources: Any, heads: int, parameters: Any, mask: Any, mask_type: i
 
 def _multi_head_attention(q: Any, k: Any, v: Any, _: int, heads: int, *arguments: Any) -> Any:
     """What nn.MultiheadAttention runs as one operator in inference."""
-    mask, needs_weights, averages, mask_type = [*arguments[4:], *[None, True, True, None][len(arguments) - 4 :]]
+    mask, needs_weights, averages, mask_type = arguments[4:] + (None, True, True, None)[len(arguments) - 4 :]
     result, weights = _attended((q, k, v), heads, arguments[:4], mask, mask_type)
     return result, (weights.mean(1) if averages else weights) if needs_weights else None
 

@@ -60,7 +60,7 @@ class Log:
 class _LoggedRun(Run):
     """Runs the kernels one at a time. Nothing in `Run` asks whether the log is on."""
 
-    shortcut = None
+    shortcut = shortcut_to_many = None
 
     def __init__(self, log: Log, binding: Binding, threads: int) -> None:
         super().__init__(log.engine, binding, threads)

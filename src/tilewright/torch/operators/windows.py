@@ -72,7 +72,7 @@ def _max_pool_backward(shape: Shape, diff: Any, x: Any, *settings: Any) -> Any:
 
 
 def _average(x: Any, kernel: Any, stride: Any = (), padding: Any = 0, ceil_mode: bool = False, *counting: Any) -> Any:
-    counts_padding, divisor = [*counting, *[True, None][len(counting) :]]
+    counts_padding, divisor = counting + (True, None)[len(counting) :]
     need(divisor is None, "an average without divisor_override")
     algorithm = "avg_include_padding" if counts_padding else "avg_exclude_padding"
     return _window(x, kernel, stride, padding, 1, ceil_mode) | {"algorithm": algorithm}
