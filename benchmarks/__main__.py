@@ -15,6 +15,8 @@ CHART, RECORD = PAGE.with_suffix(".svg"), PAGE.with_suffix(".jsonl")
 # The functions of suites.py, which cannot be imported until the peers are set up.
 SUITES = {
     "conv": "ResNet-50's convolutions, against oneDNN",
+    "sequence": "all 53 of them in f32, each reading an earlier one's result, against oneDNN",
+    "small": "matmuls from 16x16x16 to 128x128x128, against oneDNN; our time includes the call from Python",
     "matmul": "with packed and with plain weights, against oneDNN",
     "other": "MobileNet's, U-Net's and 3D U-Net's convolutions, and deconvolutions, against oneDNN",
     "backward": "the gradients of ResNet-50's convolutions, against oneDNN; names are like 'res3.3x3 weights'",
@@ -33,7 +35,8 @@ SUITES = {
     "resnet": "the whole of ResNet-50, against ONNX Runtime",
     "onnx": "`tw.onnx.load` against ONNX Runtime; names are like 'MiniLM quantized' and 'MiniLM start'",
     "torch": "torch.compile against eager mode and Inductor; names are like 'MiniLM training' and 'ViT share'",
-    "chat": "SmolLM2's tokens a second, against transformers; names are like 'int4 reply' and 'bf16 prompt'",
+    "models": "ResNet-50 and MiniLM, against the fastest of ONNX Runtime, OpenVINO and torch",
+    "chat": "SmolLM2, against transformers and llama.cpp; names are like 'int4 reply' and 'bf16 prompt'",
     "perplexity": "SmolLM2's, with each type of weights; names are like 'int4 with int8 activations'",
     "scaling": "the most threads against one, on a large convolution and a large matmul",
     "calls": "the cost of a tiny matmul called from Python",
@@ -61,7 +64,12 @@ def parse() -> argparse.Namespace:
     add = parser.add_argument
     add("suites", nargs="*", metavar="SUITE", help="default: all")
     add("--match", action="append", default=[], metavar="TEXT", help="only names that contain TEXT; may be repeated")
-    add("--dtype", action="append", choices=DTYPES, help="for conv, matmul, compressed and nchw; may be repeated")
+    add(
+        "--dtype",
+        action="append",
+        choices=DTYPES,
+        help="may be repeated (default: those that the processor multiplies)",
+    )
     add("--threads", action="append", type=positive, metavar="N", help="may be repeated (default: 1 and all)")
     add("--batch", action="append", type=positive, metavar="N", help="may be repeated (default: 1 and 16)")
     add("--rounds", type=positive, metavar="N", help="bursts for each side (default: 5, or 3 with no selection)")
@@ -90,7 +98,7 @@ def main() -> None:
     from . import suites, timing
 
     threads = options.threads or sorted({1, len(os.sched_getaffinity(0))})
-    dtypes, batches = options.dtype or (("f32", "int8") if options.isa else DTYPES), options.batch or (1, 16)
+    dtypes, batches = options.dtype or (DTYPES if suites.has_bf16() else ("f32", "int8")), options.batch or (1, 16)
     selection = suites.Selection(options.match, dtypes, threads, batches, options.rounds)
     facts = tilewright.cpu.describe()
     machine = f"Processor: {facts['Processor']}; Instruction sets: {facts['Available']}; Caches: {facts['Caches']}"

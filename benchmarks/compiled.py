@@ -80,18 +80,24 @@ def _flops(call: Callable[[], object]) -> int:
     return counter.get_total_flops()
 
 
-def _inference(model: Model) -> tuple[str, int, Side, list[tuple[str, Side]]]:
+def inference_sides(model: Model, module: torch.nn.Module, inputs: dict, dtype: str = "f32") -> list[Side]:
+    """Ours, Inductor's, and eager mode's in each layout."""
+
     def side(name: str, module: Callable, inputs: dict) -> Side:
         call = torch.no_grad()(lambda: module(**inputs)[0])
-        return Side(name, call, lambda: call().numpy())
+        call = torch.autocast("cpu", torch.bfloat16)(call) if dtype == "bf16" else call
+        return Side(name, call, lambda: call().float().numpy())
 
-    module, inputs = model.load(), model.inputs()
-    inductor = side("freezing", torch.compile(module, dynamic=False), inputs)
+    inductor = side("Inductor, freezing", torch.compile(module, dynamic=False), inputs)
     with torch._inductor.config.patch(freezing=True):
         inductor.call()
-    eager = [("eager torch", side(*layout)) for layout in _layouts(model, module, inputs)]
-    ours = side("tilewright", torch.compile(module, backend="tilewright", dynamic=False), inputs)
-    return model.problem(), _flops(eager[0][1].call), ours, [("Inductor", inductor), *eager]
+    eager = [side(f"eager, {name}", *rest) for name, *rest in _layouts(model, module, inputs)]
+    return [side("tilewright", torch.compile(module, backend="tilewright", dynamic=False), inputs), inductor, *eager]
+
+
+def _inference(model: Model) -> tuple[str, int, Side, list[tuple[str, Side]]]:
+    ours, inductor, *eager = inference_sides(model, model.load(), model.inputs())
+    return model.problem(), _flops(eager[0].call), ours, [("Inductor", inductor), *(("eager torch", s) for s in eager)]
 
 
 def _training(model: Model) -> tuple[str, int, Side, list[tuple[str, Side]]]:

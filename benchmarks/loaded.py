@@ -32,7 +32,7 @@ print(time.perf_counter() - start)
 """
 
 
-def _minilm(file: str = "model") -> str:
+def minilm(file: str = "model") -> str:
     return hf_hub_download("Xenova/all-MiniLM-L6-v2", f"onnx/{file}.onnx")
 
 
@@ -58,9 +58,9 @@ def races(wants: Callable[[str], bool], threads: int, rounds: int, peak_flops: f
         yield raced("ResNet-50, 1 x 224 x 224", model, {"pixels": pixels}, flops)
     size, feeds = f"{BATCH} x {TOKENS} tokens", _text(BATCH, TOKENS)
     if wants("MiniLM f32"):
-        yield raced(f"MiniLM, {size}", _minilm(), feeds, MINILM_FLOPS)
+        yield raced(f"MiniLM, {size}", minilm(), feeds, MINILM_FLOPS)
     if wants("MiniLM quantized"):  # once one near tie falls the other way, the later layers' ties are drawn anew
-        yield raced(f"MiniLM quantized, {size}", _minilm("model_quantized"), feeds, MINILM_FLOPS, 0.1, gain=4)
+        yield raced(f"MiniLM quantized, {size}", minilm("model_quantized"), feeds, MINILM_FLOPS, 0.1, gain=4)
 
 
 def figures(wants: Callable[[str], bool]) -> Iterator[Result]:
@@ -69,11 +69,11 @@ def figures(wants: Callable[[str], bool]) -> Iterator[Result]:
         for _ in range(2):
             with tempfile.TemporaryDirectory() as cache:
                 for state, spent in best.items():
-                    best[state] = min(spent, *numbers_from(START.format(path=_minilm()), cache))
+                    best[state] = min(spent, *numbers_from(START.format(path=minilm()), cache))
         for state, spent in best.items():
             yield Figure(f"MiniLM from ONNX: load to first result, with {state} cache", spent)
     if wants("MiniLM length"):
-        model, extras = tw.onnx.load(_minilm()), []
+        model, extras = tw.onnx.load(minilm()), []
         model.run(None, _text(1, TOKENS))
         for tokens in range(5, 100, 11):
             feeds, clock = _text(1, tokens), [time.perf_counter()]

@@ -34,6 +34,12 @@ def sides(problem: Problem, operands: Operands) -> list[Side]:
     return [_side(problem, operands, primitive, dict(attributes.memories)) for primitive in fast]
 
 
+def convolution(problem: Conv, operands: Operands, src: c_void_p | None) -> dnnl.Primitive:
+    """A direct one, which chooses every layout but that of `src`, if that is given."""
+    weights = dnnl.any_desc(problem.weights.shape, problem.weights.dtype)
+    return _primitive(problem, weights, "convolution_direct", _attributes(problem, operands), src)
+
+
 def _weights(problem: Problem, values: np.ndarray) -> np.ndarray:
     """In oneDNN's shape: output channels come before input channels, and after any groups."""
     if isinstance(problem, Deconv):
@@ -70,9 +76,14 @@ def _expands_weights(problem: Problem) -> bool:
 
 
 def _primitive(
-    problem: Problem, weights: c_void_p, algorithm: str | None, attributes: dnnl.Attributes
+    problem: Problem,
+    weights: c_void_p,
+    algorithm: str | None,
+    attributes: dnnl.Attributes,
+    given: c_void_p | None = None,
 ) -> dnnl.Primitive:
     src, bias, dst = (tensor and _desc(problem, tensor) for tensor in (problem.src, problem.bias, problem.dst))
+    src = given or src
     if not isinstance(problem, Conv):
         return dnnl.Primitive("matmul", dnnl.ENGINE, src, weights, bias, dst, attributes)
     axes = len(problem.src.shape) - 2

@@ -13,9 +13,10 @@ import numpy as np
 import threadpoolctl
 
 import tilewright as tw
-from tilewright.cpu import limits
+from tilewright.cpu import isa, limits
 
 from . import dnnl, draws, onednn, onednn_passes, our_passes, ours, recurrent, shapes, startup
+from . import sequence as chain
 from .fusion import Chain
 from .passes import Pass
 from .problems import ROTATION, Conv, Operands, Problem
@@ -55,10 +56,36 @@ class Selection:
             yield threads
 
 
+def has_bf16() -> bool:
+    """Whether the processor multiplies it. Elsewhere oneDNN refuses it, and torch is many times slower than in f32."""
+    return any(dot.a == "bf16" for dot in isa.current().dots)
+
+
 def conv(selection: Selection) -> Iterator[Result]:
     for dtype, batch in itertools.product(selection.dtypes, selection.batches):
-        problems = (shapes.typed(problem, dtype) for problem in shapes.resnet_layers(batch))
-        yield from _races(selection, f"conv {dtype}, batch {batch}", problems, "oneDNN", onednn.sides)
+        classes: dict[str, list[Problem]] = {}
+        for problem in shapes.resnet_layers(batch):  # Winograd's method makes a class of its own
+            is_3x3 = problem.weights.shape[2] == 3 and problem.stride == 1
+            kind = "" if dtype != "f32" else ", 3x3 of stride 1" if is_3x3 else ", the others"
+            classes.setdefault(f"conv {dtype}{kind}, batch {batch}", []).append(shapes.typed(problem, dtype))
+        for title, problems in classes.items():
+            yield from _races(selection, title, problems, "oneDNN", onednn.sides)
+
+
+def sequence(selection: Selection) -> Iterator[Result]:
+    for threads in selection.each_thread_count():
+        group = Group("ResNet-50's 53 convolutions in sequence", threads, "oneDNN", itemized=True)
+        for batch in selection.batches:
+            if selection.wants(name := f"batch {batch}"):
+                links = chain.links(batch)
+                sides, flops = (chain.our_side(links), chain.onednn_side(links)), sum(k.layer.flops for k in links)
+                times = race(sides, tolerance=1e-4, rounds=2 * selection.rounds)
+                yield Race(group, name, *times, sides[1].name, flops, flops / _peak_flops(threads))
+
+
+def small(selection: Selection) -> Iterator[Result]:
+    problems = (shapes.matmul(size, size, size, packed=False) for size in (16, 32, 64, 128))
+    yield from _races(selection, "small", problems, "oneDNN", onednn.sides, itemized=True)
 
 
 def matmul(selection: Selection) -> Iterator[Result]:
@@ -134,10 +161,10 @@ def hunt(selection: Selection) -> Iterator[Result]:
 
 
 def compressed(selection: Selection) -> Iterator[Result]:
-    for dtype in shapes.COMPRESSED_TYPES:
-        cases = itertools.product(selection.among("f32", "bf16"), shapes.LANGUAGE_ROWS, shapes.LANGUAGE_WEIGHTS)
+    for dtype, (title, rows) in itertools.product(shapes.COMPRESSED_TYPES, shapes.LANGUAGE_ROWS.items()):
+        cases = itertools.product(selection.among("f32", "bf16"), rows, shapes.LANGUAGE_WEIGHTS)
         problems = (shapes.compressed(m, k, n, activations, dtype) for activations, m, (k, n) in cases)
-        yield from _races(selection, f"{dtype} weights", problems, "oneDNN", onednn.sides, itemized=True)
+        yield from _races(selection, f"{dtype} weights, {title}", problems, "oneDNN", onednn.sides, itemized=True)
 
 
 def widened(selection: Selection) -> Iterator[Result]:
@@ -211,12 +238,12 @@ def resnet(selection: Selection) -> Iterator[Result]:
         return
     from examples import classify  # slow to import, like ONNX Runtime, and no other suite needs them
 
-    from . import models
+    from . import models as files
 
     network, pixels = classify.load_resnet(), classify.preprocess(classify.load_photograph())
-    model, flops = models.export(network)
+    model, flops = files.export(network)
     for threads in selection.each_thread_count():
-        sides = models.tilewright_side(network, pixels), models.onnxruntime_side(network, model, pixels, threads)
+        sides = files.tilewright_side(network, pixels), files.onnxruntime_side(network, model, pixels, threads)
         times = race(sides, tolerance=1e-4, rounds=3 * selection.rounds)  # a burst holds few calls this long
         group = Group("ResNet-50 whole, batch 1", threads, "ONNX Runtime")
         yield Race(group, name, *times, sides[1].name, flops, flops / _peak_flops(threads))
@@ -237,26 +264,29 @@ def torch(selection: Selection) -> Iterator[Result]:
         yield from compiled.results(selection.wants, threads, selection.rounds, _peak_flops(threads))
 
 
+def models(selection: Selection) -> Iterator[Result]:
+    from . import contest  # slow to import
+
+    for threads in selection.each_thread_count():
+        dtypes, peak = selection.among("f32", "bf16"), functools.partial(_peak_flops, threads)
+        yield from contest.races(selection.wants, dtypes, threads, selection.rounds, peak)
+
+
 def chat(selection: Selection) -> Iterator[Result]:
     from . import language  # slow to import
 
-    for name in language.PRECISIONS:
-        for threads in selection.each_thread_count():
-            for stage in language.STAGES:
-                if selection.wants(f"{name} {stage.name}"):
-                    group = Group(f"SmolLM2, {stage.title}", threads, "transformers in bf16", itemized=True)
-                    times = stage.race(name, threads, selection.rounds)
-                    flops, nbytes, arithmetic = stage.work(name)
-                    limit = max(flops / _peak_flops(threads, arithmetic), nbytes / _bandwidth(threads, ROTATION))
-                    yield Race(group, f"{name} {stage.name}", *times, "sdpa", flops, limit)
+    for threads in selection.each_thread_count():
+        limit = functools.partial(_limit_from_memory, threads)
+        for stage in language.STAGES:
+            if names := [name for name in language.PRECISIONS if selection.wants(f"{name} {stage.name}")]:
+                yield from stage.races(names, threads, selection.rounds, has_bf16(), limit)
 
 
 def perplexity(selection: Selection) -> Iterator[Result]:
     from . import language
 
-    tw.set_num_threads(max(selection.threads))
-    for name in filter(selection.wants, language.PRECISIONS):
-        yield Figure(f"SmolLM2's perplexity in {name}", language.perplexity(name), "")
+    tw.set_num_threads(threads := max(selection.threads))
+    yield from language.perplexities(selection.wants, threads)
 
 
 def scaling(selection: Selection) -> Iterator[Result]:
@@ -376,6 +406,10 @@ def _limit(problem: Raced, threads: int) -> float:
     """The least time that the multiply-add peak and the bandwidth allow."""
     bandwidth = _bandwidth(threads, ROTATION if problem.rotates else problem.nbytes)
     return max(problem.flops / _peak_flops(threads, problem.arithmetic), problem.nbytes / bandwidth)
+
+
+def _limit_from_memory(threads: int, flops: int, nbytes: int, arithmetic: str) -> float:
+    return max(flops / _peak_flops(threads, arithmetic), nbytes / _bandwidth(threads, ROTATION))
 
 
 @functools.cache

@@ -59,7 +59,7 @@ class Checkpoint:
             settings |= self._json("generation_config.json")
         self.stops = np.ravel(settings.get("eos_token_id")).tolist()
 
-    def model(self, precision: Precision, context: int) -> Llama:
+    def tensors(self) -> dict[str, np.ndarray]:
         tensors: dict[str, np.ndarray] = {}
         for path in sorted(self.folder.glob("model*.safetensors")):
             try:
@@ -68,7 +68,10 @@ class Checkpoint:
                 raise ModelError(f"{path.name}: {error}") from None
         if not tensors:
             raise ModelError("it has no model.safetensors")
-        return Llama(self.config, tensors, precision, min(context, self.config.positions))
+        return tensors
+
+    def model(self, precision: Precision, context: int) -> Llama:
+        return Llama(self.config, self.tensors(), precision, min(context, self.config.positions))
 
     def prompt(self, messages: list[Message]) -> list[int]:
         """The tokens of a conversation, up to where the model's reply begins."""

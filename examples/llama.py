@@ -219,11 +219,15 @@ class Decoder:
         self.tokens += tokens
         return logits if self.engine == "cpu" else np.asarray(tw.reorder(logits, engine="cpu"))
 
+    def rewind(self, count: int) -> None:
+        """Forgets all but the first `count` tokens."""
+        del self.tokens[count:]
+
     def generate(self, prompt: Sequence[int], choose: Choose) -> Iterator[int]:
         """Yields tokens until the context is full. As much of `prompt` as the cache holds is not run again."""
         self._require_room(len(prompt))
         matches = [old == new for old, new in zip(self.tokens, prompt[:-1])]
-        del self.tokens[[*matches, False].index(False) :]
+        self.rewind([*matches, False].index(False))
         for start in range(len(self.tokens), len(prompt), CHUNK):
             chunk = prompt[start : start + CHUNK]
             logits = self.feed(chunk, skipped=len(chunk) - 1)

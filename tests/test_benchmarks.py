@@ -148,6 +148,9 @@ def test_the_onednn_binding_matches_numpy(src, weights):
     "suite, match, expected",
     [
         ("conv", "res5a.3x3", "against oneDNN"),
+        ("sequence", "", "53 convolutions in sequence"),
+        ("small", "32x", "small, 2 threads"),
+        ("hunt", "#19 ", "random problems"),
         ("matmul", "96x", "plain weights"),
         ("other", "deconv.2x2", "conv, other"),
         ("other", "depthwise.1024", "conv, other"),
@@ -155,7 +158,7 @@ def test_the_onednn_binding_matches_numpy(src, weights):
         ("memory", "layer_norm 384", "memory-bound, backward"),
         ("attention", "1:4096", "against torch or oneDNN"),
         ("cliffs", "reduce", "cliff: reduce axis 0"),
-        ("compressed", "1x4096x4096 bf16:u4", "u4 weights"),
+        ("compressed", "1x4096x4096 f32:u4", "u4 weights"),
         ("compressed", "1x4096x4096 f32:f4", "f4_e2m1 weights"),
         ("widened", "256x4096x4096 f16", "against our f32"),
         ("widened", "128x", "against our int8 to f32"),
