@@ -1,13 +1,17 @@
 """From a graph to a plan: kernels over buffers, and which of those buffers the caller brings."""
 
+import functools
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+import numpy as np
+
 from tilewright.core.desc import Desc
+from tilewright.core.devices import HOST
 from tilewright.core.dims import Symbol, Symbolic, evaluate, variable
-from tilewright.core.dtypes import BF16, F16, DType
+from tilewright.core.dtypes import BF16, F16, S8, U8, DType
 from tilewright.core.errors import Unsupported
-from tilewright.core.memory import desc_of
+from tilewright.core.memory import desc_of, device_of
 from tilewright.core.tree import leaves
 from tilewright.kernels.formula import Buffer
 from tilewright.kernels.plan import Kernel, Wishes
@@ -34,7 +38,8 @@ class Plan:
 
 
 def lower(graph: Graph, wishes: Wishes) -> Plan:
-    lowering = Lowering(wishes)
+    aliases = Aliases(graph.nodes)
+    lowering = Lowering(wishes, functools.cache(functools.partial(_extremes, graph, aliases)))
     views = lowering.views
     views |= {value: View.new(_with_open_strides(desc, n)) for n, (value, desc) in enumerate(graph.inputs.items())}
     captured = {value: View.new(desc_of(data, "constant")) for value, data in graph.constants.items()}
@@ -42,7 +47,6 @@ def lower(graph: Graph, wishes: Wishes) -> Plan:
     lowering.movable |= captured.keys()
     lowering.steady |= captured.keys()
 
-    aliases = Aliases(graph.nodes)
     overwritten = _lower_nodes(graph, lowering, aliases)
     inputs = [lowering.view(value) for value in graph.inputs]
     taken = {view.buffer for view in (*inputs, *(views[value] for value in captured))}
@@ -66,6 +70,14 @@ def lower(graph: Graph, wishes: Wishes) -> Plan:
     return Plan(
         graph, kernels, inputs, outputs, constants, overwritten, lowering.notes, roundings, views, lowering.by_winograd
     )
+
+
+def _extremes(graph: Graph, aliases: Aliases, value: Value) -> tuple[int, int] | None:
+    data = graph.constants.get(base := aliases.base(value))
+    if data is None or device_of(data) != HOST or value.dtype not in (S8, U8) or base.dtype is not value.dtype:
+        return None
+    values = np.asarray(data)
+    return int(values.min(initial=0)), int(values.max(initial=0))
 
 
 def _lower_nodes(graph: Graph, lowering: Lowering, aliases: Aliases) -> set[Buffer]:

@@ -53,6 +53,9 @@ def _instruction(dot: Dot, a: Value, b: Value, total: Value) -> Value:
     pair = [word.reinterpret(dtype, word.lanes * dot.depth) for word, dtype in operands]
     if dot.accumulates:
         return e.target_intrinsic(dot.instruction, total, total, *pair)
+    if dot.widening:
+        ones = e.constant(1, S16, 2 * total.lanes)
+        return total + e.target_intrinsic(dot.widening, total, e.target_intrinsic(dot.instruction, ones, *pair), ones)
     return total + e.target_intrinsic(dot.instruction, total, *pair)
 
 

@@ -9,7 +9,7 @@ from tilewright.core.dims import ceil_div
 from tilewright.core.dtypes import DType
 from tilewright.cpu.block import transposed
 from tilewright.cpu.brgemm import Tile
-from tilewright.cpu.point import Point, is_contiguous, vectors
+from tilewright.cpu.point import Point, evaluate_together, is_contiguous, vectors
 from tilewright.cpu.record import Frame
 from tilewright.cpu.value import Value
 from tilewright.kernels.formula import ALWAYS, Expr, axes_of, nodes
@@ -63,8 +63,8 @@ class Epilogue:
                 total = e.load(self._in_tile(sums, dtype, row, within), dtype, tile.lanes)
                 indices = [*self.batch, self.column + within, *offsets]
                 points.append(Point(self.frame, indices, len(self.batch), tile.lanes, count, [total]))
-                for store in self.stores:  # every value before any store, which may alias and would order the loads
-                    points[-1].value(store.value)
+            # Before any store, which may alias and would order the loads.
+            evaluate_together([store.value for store in self.stores], points)
             for point, (within, _) in zip(points, group):
                 for store in self.stores:
                     if store in waiting:

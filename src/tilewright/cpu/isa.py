@@ -62,6 +62,7 @@ def emulated(record: Isa) -> Isa:
         converts=tuple(dtype for dtype in record.converts if dtype in here.converts),
         lookup=record.lookup if record.lookup == here.lookup else "",
         lookup_halves=record.lookup_halves if record.lookup_halves == here.lookup_halves else "",
+        masked_bits=here.masked_bits,
         is_scalable=False,
         is_emulated=True,
     )

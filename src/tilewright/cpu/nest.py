@@ -10,7 +10,7 @@ from tilewright.core.dtypes import F32, F64
 from tilewright.cpu.block import Range, points
 from tilewright.cpu.emitter import Carried, Emitter
 from tilewright.cpu.jit import Code
-from tilewright.cpu.point import Point, accumulated, vectors
+from tilewright.cpu.point import Point, accumulated, evaluate_together, vectors
 from tilewright.cpu.record import KERNEL_TYPES, Frame
 from tilewright.cpu.value import Value
 from tilewright.kernels import plan
@@ -141,6 +141,7 @@ class Nest(Code):
         """`group` has neighbouring vectors."""
         first = group[0]
         if self.streams and store is self.stores[0] and first.count is None:
+            evaluate_together([store.value], group)
             first.frame.e.stream(first.address(store.place), [p.value(store.value).splat(first.lanes) for p in group])
         else:
             _store(store, group)
@@ -243,13 +244,13 @@ def _moved(group: list[Point], taps: list[Value]) -> list[Point]:
 
 
 def _store(store: Store, points: list[Point]) -> None:
-    for point in points:  # every value before any store, which may alias and would order the loads
-        point.value(store.value)
+    evaluate_together([store.value], points)  # before any store, which may alias and would order the loads
     for point in points:
         point.store(store)
 
 
 def _accumulate(stage: Sequence[Fold], partials: Carried, points: list[Point], drops_tail: bool = False) -> None:
+    evaluate_together([fold.term for fold in stage], points)
     for number, (point, fold) in enumerate(itertools.product(points, stage)):
         grown = accumulated(fold, partials[number], point)
         is_tail = drops_tail and point.count is not None

@@ -10,12 +10,13 @@ from tilewright.cpu.block import runs_across
 from tilewright.cpu.isa import Isa
 from tilewright.cpu.nest import BAND, STRIP, Blocks, Nest
 from tilewright.cpu.point import is_contiguous
-from tilewright.cpu.record import LOCAL_BYTES, TASK_CYCLES, Call, Fields, Places
+from tilewright.cpu.record import LOCAL_BYTES, PARALLEL_CYCLES, TASK_CYCLES, Call, Fields, Places
 from tilewright.kernels.formula import ALWAYS, ZERO, Expr, axes_of, nodes, rewrite, total
 from tilewright.kernels.loops import rearranged
 from tilewright.kernels.plan import Fold, Kernel, Reduce, Window
 
 TRANSPOSED_BLOCK = 64
+_LEAST_SHARE = PARALLEL_CYCLES / 2  # of a kernel, for a thread
 
 
 class NestLaunch:
@@ -36,7 +37,7 @@ class NestLaunch:
         self.in_order = isinstance(kernel, Reduce) and kernel.in_order
         self.gathers_rows = bool(kernel.spans and kernel.folds)
         operations = len(nodes(kernel.formulas()))
-        self.cycles_each = (1 + operations / 3) / isa.lanes
+        self.cycles_each = (1 + 2 * self.transposes + operations / 3) / isa.lanes
 
         self.fields = Fields()
         bounds = kernel.bounds()
@@ -52,7 +53,7 @@ class NestLaunch:
             folds=abstract.folds,
             stores=abstract.stores,
             across_fold=across_fold,
-            unroll=1 if not is_simple or operations > 120 else 4 if operations < 20 or kernel.folds else 2,
+            unroll=1 if not is_simple or operations > 120 else 4 if operations < 64 or kernel.folds else 2,
             ragged=kernel.sizes[vector_axis] % isa.lanes != 0,
             banded=self.banded,
             streams=stores_rows and _outgrows_the_cache(kernel, isa.lanes),
@@ -65,7 +66,9 @@ class NestLaunch:
         extents = [evaluate(extent, sizes) for extent in self.sizes]
         *outer, height, width = extents[: self.kept]
         cycles_each = self.cycles_each * max(math.prod(extents[self.kept :]), 1)
-        per_task = max(int(TASK_CYCLES / cycles_each), 1)
+        cycles = math.prod(extents[: self.kept]) * cycles_each
+        team = min(threads, max(int(cycles / _LEAST_SHARE), 1))
+        per_task = max(math.ceil(cycles / cycles_each / (team * (math.ceil(cycles / team / TASK_CYCLES) or 1))), 1)
         grain = self.grain
         if self.transposes:
             rows = columns = TRANSPOSED_BLOCK
@@ -79,12 +82,11 @@ class NestLaunch:
             rows, columns = ceil_div(height, ceil_div(4 * threads * grain, width or 1)) or 1, grain
         else:
             columns = ceil_div(ceil_div(width, ceil_div(width, per_task) or 1), grain) * grain or grain
-            rows = max(per_task // columns, 1)
+            rows = ceil_div(height, ceil_div(height * min(columns, width), per_task) or 1) or 1
         row_blocks, column_blocks = ceil_div(height, rows), ceil_div(width, columns)
         blocks = math.prod(outer) * row_blocks * column_blocks
-        run = max(per_task // max(min(rows, height) * min(columns, width), 1), 1)
+        run = max(min(per_task // max(min(rows, height) * min(columns, width), 1), ceil_div(blocks, team)), 1)
         header = Blocks(rows, columns, row_blocks, column_blocks, run, blocks)
-        cycles = math.prod(extents[: self.kept]) * cycles_each
         return Call(self.function, ceil_div(blocks, run), [*header, *self.fields.filled(sizes, places)], cycles)
 
 

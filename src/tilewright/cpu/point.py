@@ -1,9 +1,10 @@
 """Formulas, evaluated at one vector of points in a kernel's loops."""
 
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from tilewright.core.dtypes import F32, S32, S64, U8, U16, U32, DType
+from tilewright.core.dtypes import BOOL, F32, S32, S64, U8, U16, U32, DType
 from tilewright.cpu.emitter import Carried, Emitter
 from tilewright.cpu.record import Frame
 from tilewright.cpu.value import Value
@@ -93,7 +94,29 @@ class Point:
                 return e.intrinsic(e.isa.lookup_halves, U16, lanes, table, places).reinterpret(U32, lanes // 2)
             case "convert":
                 return operands[0].to(node.dtype)
+            case "lt" | "le" if self.lanes and (mask := self._bounded(node, *operands)) is not None:
+                return mask
         return operands[0].apply(node.op, node.dtype, *operands)
+
+    def _bounded(self, comparison: Expr, left: Value, right: Value) -> Value | None:
+        """A position that counts up along the lanes, against one bound: that needs no vectors of 64 bits."""
+        low, high = map(self._ramp_start, comparison.operands)
+        lanes, is_strict = self.frame.e.constants(range(self.lanes), S32), comparison.op == "lt"
+        if low is not None and not right.lanes:
+            return lanes < (right - low + int(not is_strict)).clamp(0, self.lanes).to(S32)
+        if high is not None and not left.lanes:
+            return lanes > (left - high - int(not is_strict)).clamp(-1, self.lanes).to(S32)
+        return None
+
+    def _ramp_start(self, formula: Expr) -> Value | None:
+        """Its value in the first lane, if it is one more in each next."""
+        if formula.op == "index" and formula.detail == self.axis:
+            return self.indices[formula.detail]
+        if formula.op == "add" and formula.dtype is S64:
+            for ramp, other in formula.operands, formula.operands[::-1]:
+                if not self.value(other).lanes and (start := self._ramp_start(ramp)) is not None:
+                    return start + self.value(other)
+        return None
 
     def _numbers(self) -> Value:
         return self.frame.e.constants(range(self.lanes), S64)
@@ -143,12 +166,24 @@ class Point:
             with e.when(mask, found):
                 found[0] = e.load(pointer, dtype)
             return found[0]
+        if not pointer.lanes and step.known == 1 and mask is not None and is_guarded and dtype.bits < e.isa.masked_bits:
+            return self._load_mostly_whole(dtype, pointer, mask)
         if not pointer.lanes and step.known == 1:
             return e.read(pointer, dtype, self.lanes) if mask is None else e.load(pointer, dtype, self.lanes, mask)
         step = step * (dtype.bits // 8)
         if mask is None:
             return e.vector([e.read(address, dtype) for address in self._each_lane(pointer, step)])
         return e.load(pointer.at(self._numbers() * step).splat(self.lanes), dtype, self.lanes, mask)
+
+    def _load_mostly_whole(self, dtype: DType, pointer: Value, mask: Value) -> Value:
+        e, found = self.frame.e, [self.frame.e.constant(0, dtype, self.lanes)]
+        is_whole = e.intrinsic(f"llvm.vector.reduce.and.v{mask.lanes}i1", BOOL, 0, mask) if mask.lanes else mask
+        with e.when(is_whole, found):
+            found[0] = e.load(pointer, dtype, self.lanes)
+        if mask.lanes:
+            with e.when(~is_whole, found):
+                found[0] = e.load(pointer, dtype, self.lanes, mask)
+        return found[0]
 
     def _load_nibbles(self, place: Expr) -> Value:
         """The even offset is the low half of a byte."""
@@ -164,6 +199,13 @@ class Point:
         if step.known != 0:
             offset = offset + self._numbers() * step
         return half(self._load(U8, base.at(offset >> 1), e.constant(0), mask, place), offset)
+
+
+def evaluate_together(formulas: Iterable[Expr], points: Sequence[Point]) -> None:
+    """Step by step across the points. One's chain alone would fill the processor's queue with work that must wait."""
+    for node, point in itertools.product(nodes(formulas), points):
+        if node not in point.values:
+            point.values[node] = point._compute(node)
 
 
 def accumulated(fold: Fold, partial: Value, point: Point) -> Value:

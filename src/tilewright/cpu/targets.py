@@ -22,6 +22,7 @@ class Isa:
     interleave: str = ""  # the intrinsic that alternates two vectors' 64-bit lanes, where LLVM finds no way itself
     unroll: int = 1  # steps of the depth in a loop's body. Elsewhere LLVM overlaps them, and runs out of registers.
     integer_bits: int = 0  # where integer vectors are the narrower
+    masked_bits: int = 128  # the narrowest elements that a load can mask. For others, LLVM branches at each lane.
     is_scalable: bool = False  # whether its intrinsics take vectors of unstated length
     is_emulated: bool = False  # whether plain vector code stands in for its dot and tile instructions
 
@@ -47,9 +48,11 @@ def _triple(architecture: str) -> str:
     return host.TRIPLE if architecture == host.ARCHITECTURE else f"{architecture}-unknown-linux-gnu"
 
 
-def _pairs(instruction: str) -> tuple[Dot, ...]:
-    """Bytes are widened for these, because x86's own instruction for bytes saturates."""
-    return (Dot(S16, S16, S32, 2, f"llvm.x86.{instruction}", accumulates=False),)
+def _pairs(of_bytes: str, of_halves: str) -> tuple[Dot, ...]:
+    """The instruction for bytes saturates, so those that use their whole range are widened for the other."""
+    halves = Dot(S16, S16, S32, 2, f"llvm.x86.{of_halves}", accumulates=False)
+    quads = halves._replace(depth=4, instruction=f"llvm.x86.{of_bytes}", widening=halves.instruction)
+    return quads._replace(a=U8, b=S8), quads._replace(a=S8, b=U8), halves
 
 
 def _vnni(bits: int) -> tuple[Dot, ...]:
@@ -58,18 +61,26 @@ def _vnni(bits: int) -> tuple[Dot, ...]:
 
 
 PORTABLE = Isa("portable", 128, 16, host.TRIPLE)
-SSE41 = Isa("sse41", 128, 16, _triple("x86_64"), ("sse4.1",), _pairs("sse2.pmadd.wd"))
-AVX = SSE41.extended("avx", "avx", vector_bits=256, integer_bits=128)
+SSE41 = Isa("sse41", 128, 16, _triple("x86_64"), ("sse4.1",), _pairs("ssse3.pmadd.ub.sw.128", "sse2.pmadd.wd"))
+AVX = SSE41.extended("avx", "avx", vector_bits=256, integer_bits=128, masked_bits=32)
 AVX2 = AVX.extended(
-    "avx2", "avx2", "fma", "f16c", dots=_pairs("avx2.pmadd.wd"), converts=(F16,), unroll=4, integer_bits=0
+    "avx2",
+    "avx2",
+    "fma",
+    "f16c",
+    dots=_pairs("avx2.pmadd.ub.sw", "avx2.pmadd.wd"),
+    converts=(F16,),
+    unroll=4,
+    integer_bits=0,
 )
 AVX2_VNNI = AVX2.extended("avx2_vnni", "avxvnni", dots=_vnni(256))
 AVX512 = AVX2.extended(
     "avx512",
     *("avx512f", "avx512bw", "avx512dq", "avx512vl"),
-    dots=_pairs("avx512.pmaddw.d.512"),
+    dots=_pairs("avx512.pmaddubs.w.512", "avx512.pmaddw.d.512"),
     vector_bits=512,
     registers=32,
+    masked_bits=8,
     lookup="llvm.x86.avx512.permvar.sf.512",
     lookup_halves="llvm.x86.avx512.permvar.hi.512",
 )
@@ -106,7 +117,7 @@ def _arm(base: Isa, plain_name: str, family: str, types: str) -> tuple[Isa, Isa]
 def _sve(bits: int) -> tuple[Isa, Isa]:
     name = f"sve{bits}"
     base = NEON.extended(name, "sve", vector_bits=bits, is_scalable=True, interleave="llvm.aarch64.sve.zip1.nxv2i64")
-    return _arm(base, name, "sve", "nxv4i32")
+    return _arm(replace(base, masked_bits=8), name, "sve", "nxv4i32")
 
 
 _X86 = (SSE41, AVX, AVX2, AVX2_VNNI, AVX512, AVX512_VNNI, AVX512_BF16, AVX512_AMX)

@@ -26,6 +26,11 @@ class Dot(NamedTuple):
     accumulates: bool = True  # whether the instruction takes the total too
     rows: int = 1  # of `a`, that it takes at once
     rounds_to: str = ""  # the narrower type that it multiplies in, if it rounds its operands itself
+    widening: str = ""  # if it first sums pairs in 16 bits, which saturate: the instruction that adds those up
+
+    def stays_exact(self, a: tuple[int, int], b: tuple[int, int]) -> bool:
+        """For integers within these limits."""
+        return not self.widening or all(-(1 << 15) <= 2 * x * y < 1 << 15 for x in a for y in b)
 
     def may_round(self, fpmath: str | None) -> bool:
         """Whether that mode lets f32 operands be narrowed to it. Every mode but "strict" allows tf32."""

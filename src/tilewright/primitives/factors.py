@@ -97,6 +97,12 @@ class Factor:
             else dtype.limits[0] - self.limits[0]
         )
 
+    def extremes(self, plan: Lowering, shift: int) -> tuple[int, int]:
+        """Of the shifted integers. A constant's may lie well inside its type's, as those quantized to 7 bits do."""
+        assert self.limits
+        low, high = (self.inner_zero is None and plan.extremes(stored(self.operand))) or self.limits
+        return low + shift, high + shift
+
     def is_exact_in(self, dtype: DType) -> bool:
         """Of the 16-bit floats."""
         if self.limits:
@@ -150,7 +156,9 @@ def split(
     options = []
     for dot in (dot for dot in dots if not dot.total.is_float):
         shifts = a.shift_into(dot.a), b.shift_into(dot.b)
-        if shifts[0] is not None and shifts[1] is not None and not (shifts[1] and group_scale is not None):
+        if shifts[0] is None or shifts[1] is None or (shifts[1] and group_scale is not None):
+            continue
+        if not dot.widening or dot.stays_exact(a.extremes(plan, shifts[0]), b.extremes(plan, shifts[1])):
             options.append((-dot.depth, bool(shifts[1]), bool(shifts[0]), shifts[0], shifts[1], dot))
     if options and plan.real is F32:
         *_, a.shift, b.shift, dot = min(options)
@@ -184,7 +192,12 @@ def _in_integer_groups(plan: Lowering, loops: Loops, a: Factor, b: Factor, dots:
     a.take_zero_in()
     b.take_zero_in()
     integer_dots = (dot for dot in dots if not dot.total.is_float and a.shift_into(dot.a) == 0)
-    options = [(-dot.depth, shift, dot) for dot in integer_dots if (shift := b.shift_into(dot.b)) is not None]
+    options = [
+        (-dot.depth, shift, dot)
+        for dot in integer_dots
+        if (shift := b.shift_into(dot.b)) is not None
+        and (not dot.widening or dot.stays_exact(a.extremes(plan, 0), b.extremes(plan, shift)))
+    ]
     if not options or loops.sizes[-1] % group != 0:
         return None
     _, b.shift, dot = min(options)

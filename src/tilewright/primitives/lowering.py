@@ -1,6 +1,6 @@
 """The plan under construction, as primitives see it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -45,8 +45,9 @@ class Lowering:
     node: Node
     real: DType  # the float type that this node computes in
 
-    def __init__(self, wishes: Wishes) -> None:
+    def __init__(self, wishes: Wishes, extremes: Callable[[Value], tuple[int, int] | None] = lambda _: None) -> None:
         self.wishes = wishes
+        self.extremes = extremes  # the least and the greatest of a constant's bytes, where they are known
         self.kernels: list[Kernel] = []
         self.views: dict[Value, View] = {}
         self.movable: set[Value] = set()  # constants that nothing has read yet, so any layout will do

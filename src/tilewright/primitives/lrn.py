@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from tilewright.core.dims import Shape, minimum
-from tilewright.core.dtypes import F32, DType
+from tilewright.core.dtypes import F32, S32, DType
 from tilewright.kernels import functions
-from tilewright.kernels.formula import Expr, axes_of, loop, nodes, only_where, reindex, rewrite, size, total
+from tilewright.kernels.formula import Expr, axes_of, index, loop, nodes, only_where, reindex, rewrite, size, total
 from tilewright.kernels.plan import Fold, Store, Window
 from tilewright.kernels.view import View
 from tilewright.primitives.checks import Checker
@@ -78,7 +78,10 @@ class Lrn(Operation):
         if axis is not None:
             position = loop(axis) + loop(rank) + -reach
             [term] = reindex([term], [position if a == axis else loop(a) for a in range(rank)])
-            inside = (position.formula >= 0) & (position.formula < size(space.shape[axis]))
+            # From a table, since comparing a vector of 64-bit positions costs more than all the rest of a tap.
+            within = (index(0) >= size(reach)) & (index(0) < size(space.shape[axis] + reach))
+            table = space.plan.stash(within.to(S32), (space.shape[axis] + 2 * reach,), S32)
+            inside = reindex([table.element()], [loop(axis) + loop(rank)])[0].ne(0)
             moving = [node for node in nodes([term], "load") if rank in axes_of(node)]
             [term] = rewrite([term], given={node: only_where(node, inside) for node in moving})
             term = inside.select(term, 0)
