@@ -39,6 +39,7 @@ SUITES = {
     "chat": "SmolLM2, against transformers and llama.cpp; names are like 'int4 reply' and 'bf16 prompt'",
     "perplexity": "SmolLM2's, with each type of weights; names are like 'int4 with int8 activations'",
     "scaling": "the most threads against one, on a large convolution and a large matmul",
+    "balance": "how evenly 16 and 64 threads share each class's work, counted; and that results keep their bits",
     "calls": "the cost of a tiny matmul called from Python",
     "start": "import time, compile time and memory, in fresh processes",
 }

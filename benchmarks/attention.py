@@ -71,13 +71,18 @@ def sides(problem: Attention, threads: int) -> list[Side]:
     *operands, diff = problem.operands()
     if problem.backward:
         return [_our_backward(problem, operands, diff), _torch_backward(problem, operands, diff)]
-    program, out = tw.compile(functools.partial(tw.attention, causal=problem.causal), *operands), diff
     call = functools.partial(_torch_attention, problem, *map(_tensor, operands))
     return [
-        Side("tilewright", functools.partial(program, *operands, out=out), lambda: out),
+        our_side(problem, [*operands, diff]),
         *attention_onednn.sides(*operands, problem.causal),
         Side(TORCH, call, lambda: call().float().numpy()),
     ]
+
+
+def our_side(problem: Attention, arrays: list[np.ndarray]) -> Side:
+    *operands, out = arrays
+    program = tw.compile(functools.partial(tw.attention, causal=problem.causal), *operands)
+    return Side("tilewright", functools.partial(program, *operands, out=out), lambda: out)
 
 
 def _our_backward(problem: Attention, operands: list[np.ndarray], diff: np.ndarray) -> Side:

@@ -73,6 +73,10 @@ def matmuls(packed: bool) -> list[Matmul]:
     return [matmul(*sizes, packed=packed) for sizes in MATMULS]
 
 
+def small() -> list[Matmul]:
+    return [matmul(size, size, size, packed=False) for size in (16, 32, 64, 128)]
+
+
 def sparse() -> list[Sparse]:
     return [Sparse(**vars(matmul(*sizes, packed=False)), density=0.05) for sizes in SPARSE_MATMULS]
 

@@ -84,8 +84,7 @@ def sequence(selection: Selection) -> Iterator[Result]:
 
 
 def small(selection: Selection) -> Iterator[Result]:
-    problems = (shapes.matmul(size, size, size, packed=False) for size in (16, 32, 64, 128))
-    yield from _races(selection, "small", problems, "oneDNN", onednn.sides, itemized=True)
+    yield from _races(selection, "small", shapes.small(), "oneDNN", onednn.sides, itemized=True)
 
 
 def matmul(selection: Selection) -> Iterator[Result]:
@@ -301,6 +300,12 @@ def scaling(selection: Selection) -> Iterator[Result]:
             yield _race(
                 selection, Group("scaling", threads, "our one thread", itemized=True), problem, sides[:1], sides[1:]
             )
+
+
+def balance(selection: Selection) -> Iterator[Result]:
+    from .balance import figures  # it needs torch, which is slow to import
+
+    yield from figures(selection.wants)
 
 
 def calls(selection: Selection) -> Iterator[Result]:

@@ -168,6 +168,7 @@ def test_the_onednn_binding_matches_numpy(src, weights):
         ("nchw", "res5a.3x3", "against our channels-last"),
         ("resnet", "", "against ONNX Runtime"),
         ("scaling", "3x3", "against our one thread"),
+        ("balance", "batch 1 res5", "Balance on 64 threads, conv, batch 1: worst"),
         ("calls", "", "tw.matmul(a, b)"),
         ("start", "import", "import tilewright"),
     ],

@@ -169,3 +169,12 @@ def test_a_long_sum_along_a_strided_axis_keeps_its_precision():
     x[0] = 0
     powers = np.exp(x.astype(np.float64))
     np.testing.assert_allclose(tw.softmax(x, 0), powers / powers.sum(0), rtol=4 * 2.0**-23)
+
+
+@pytest.mark.parametrize("source", ["u8", "s8"])
+@pytest.mark.parametrize("weight", [63, 64, -64, 65, -65, -128])
+def test_constant_weights_at_the_edge_of_what_pairs_of_bytes_can_sum(source, weight):
+    low, high = RANGES[source]
+    src = np.repeat([[low], [high - 1]], 37, 1).astype(tw.Desc((), source).dtype.numpy)
+    weights = np.full((19, 37), weight, np.int8)
+    assert_same(tw.compile(lambda x: tw.matmul(x, weights.T), src)(src), np.int32(src) @ np.int32(weights).T)

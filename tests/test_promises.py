@@ -89,7 +89,7 @@ def test_tails_stay_inside_their_operands(operation, shapes, side):
 )
 def test_the_same_bits_for_any_number_of_threads(operation, shapes):
     arrays, results = [normal(*shape) for shape in shapes], set()
-    for count in (1, 2, 2, 3, 7):
+    for count in (1, 2, 2, 3, 7, 16, 64):
         with threads(count):
             results.add(operation(*arrays).tobytes())
     assert len(results) == 1

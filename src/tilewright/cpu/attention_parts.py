@@ -275,7 +275,8 @@ class Multiplier:
         e, record, unused = self.frame.e, self.record, self.frame.e.constant(0)
         e.store(record.at(8), panel)
         pointers = record, record, self.frame.bases, record, a, self.rows, sums, self.run
-        numbers = unused, e.integer(steps[0]), steps[1], e.constant(int(adds)), unused, unused, self.a_step, unused
+        columns = e.constant(0), e.constant(self.gemm.tile.width)
+        numbers = unused, e.integer(steps[0]), steps[1], e.constant(int(adds)), *columns, self.a_step, unused
         e.call(kernel.to(POINTER), *Arguments(*pointers, self.run.at(8 * len(Run._fields)), *numbers))
 
 

@@ -83,7 +83,7 @@ class Arguments(NamedTuple):
     stop: Value
     resumes: Value  # whether the sums go on from what they hold
     column: Value
-    columns_left: Value
+    columns: Value  # how many to sum: whole panels, or what exists of the last
     a_step: Value
     ahead: Value  # bytes from what is read of `b` to what is prefetched
 
@@ -119,9 +119,12 @@ class Brgemm(Code):
     group_start: Expr | None = None  # like `scale`: what each group's sum starts from
 
     def emit(self, e: Emitter) -> None:
-        with Arguments.function(e) as given:
+        dtype, lanes = self.dot.total if self.scale is None else self.scale.dtype, self.tile.lanes
+        width = self.panels * self.tile.width
+        with Arguments.function(e) as first, e.loop(0, first.columns, width) as moved:
+            sums = first.sums.at(moved * (self.tile.rows * dtype.bits // 8))
+            given = first._replace(column=first.column + moved, sums=sums)
             given.column.multiple = self.tile.width
-            dtype, lanes = self.dot.total if self.scale is None else self.scale.dtype, self.tile.lanes
             places = [
                 given.sums.at(((panel * self.tile.rows + row) * self.tile.vectors + vector) * lanes * dtype.bits // 8)
                 for row in range(self.rows)
@@ -202,7 +205,7 @@ class Brgemm(Code):
     def _points(self, e: Emitter, given: Arguments, fields: Value, depth: Value, masked: bool) -> list[Point]:
         frame, batch = Frame(e, fields, given.bases), [e.field(given.batch, axis) for axis in range(self.batches)]
         columns = (given.column + panel * self.tile.width for panel in range(self.panels))
-        left = given.columns_left if masked else None
+        left = given.columns if masked else None
         return [point for column in columns for point in self.tile.points(frame, batch, column, depth, left)]
 
     def _step(self, e: Emitter, given: Arguments, rows: list[Value], points: list[Point], sums: list[Value]) -> None:

@@ -217,15 +217,13 @@ class _Task:
                 e.prefetch(start.at(line * CACHE_LINE))
         done = [e.constant(0)]  # panels whose sums are ready
         with e.loop(0, self.panels, 1, done) as panel:
-            column, columns_left = (self.first_panel + panel) * tile.width, self.width - panel * tile.width
             sums = self.local.at(self.header.sums_at).at(number * self.header.sums_step)
-            sums = sums.at(panel * (tile.rows * self.panel_row))
-            offsets = functools.partial(self._row, entry)
-            epilogue = Epilogue(self.frame, tile, code.stores, self.batch, offsets, head.rows, column, columns_left)
-            with e.when(block.is_last):
-                epilogue.prefetch()
+            sums, epilogue = sums.at(panel * (tile.rows * self.panel_row)), self._epilogue(entry, head.rows, panel)
             with e.when(panel >= done[0], done):
                 is_wide = panel + kernels.wide_panels <= whole_panels
+                count = is_wide.select(kernels.wide_panels, 1)
+                with e.when(block.is_last), e.loop(panel, panel + count) as coming:
+                    self._epilogue(entry, head.rows, coming).prefetch()
                 function = is_wide.select(kernels.wide, (panel < whole_panels).select(kernels.narrow, kernels.last))
                 arguments = Arguments(
                     b_fields=block.fields,
@@ -241,15 +239,20 @@ class _Task:
                     start=block.start,
                     stop=block.stop,
                     resumes=block.resumes.to(S64),
-                    column=column,
-                    columns_left=columns_left,
+                    column=epilogue.column,
+                    columns=epilogue.columns.minimum(count * tile.width),
                     a_step=a_step,
                     ahead=block.ahead,
                 )
                 e.call(function.to(POINTER), *arguments)
-                done[0] = panel + is_wide.select(kernels.wide_panels, 1)
+                done[0] = panel + count
             with e.when(block.is_last):
                 epilogue.emit(sums, self.dtype, code.ragged)
+
+    def _epilogue(self, entry: Value, rows: Value, panel: Value) -> Epilogue:
+        column, left = (self.first_panel + panel) * self.tile.width, self.width - panel * self.tile.width
+        offsets = functools.partial(self._row, entry)
+        return Epilogue(self.frame, self.tile, self.code.stores, self.batch, offsets, rows, column, left)
 
     def _first_run(self, start: Value, end: Value, is_found: Callable[[Run], Value]) -> Value:
         e, cursor, size = self.e, [start.to(S64)], 8 * len(Run._fields)

@@ -23,6 +23,7 @@ from tilewright.kernels.loops import with_axes_merged
 from tilewright.kernels.plan import Contract, Store
 from tilewright.kernels.repeat import STEP
 
+CALL_COLUMNS = 64  # narrower panels share a call of the micro-kernel, whose set-up shows in a short sum
 STREAMED_ROWS = 2  # a tile of so few is alone, and waits for memory
 
 
@@ -138,10 +139,10 @@ class ContractLaunch:
         cuts = blocking.cut(problem, source, threads if cycles > PARALLEL_CYCLES else 1, self._leaning)
 
         record = [0] * len(Header._fields) + fields
-        kernels_at = 8 * len(record)
+        kernels_at, in_turn = 8 * len(record), 1 if self.tile_dot else ceil_div(CALL_COLUMNS, tile.width)
         for rows in range(1, tile.rows + 1):
             narrow, wide, last = (function.address for function in kernels[rows]) if rows in kernels else (0, 0, 0)
-            record += Kernels(narrow, wide, 1 if wide == narrow else tile.panels_for(rows), last)
+            record += Kernels(narrow, wide, in_turn if wide == narrow else tile.panels_for(rows), last)
         regions_at = 8 * len(record)
         regions_end = runs_at = regions_at + 8 * sum(len(Region._fields) + 2 * len(box.rows) for box in boxes)
         first_tile = 0

@@ -121,6 +121,13 @@ class Bound:
         vars(other).update(vars(self), _table=self._table.copy())
         return other
 
+    def cycles(self) -> tuple[float, float]:
+        """The work that the schedules estimate: in all, and of each kernel's busiest thread."""
+        rounds = (
+            call.cycles / call.tasks * math.ceil(call.tasks / self._helpers(call)) for call in self._calls if call.tasks
+        )
+        return self._cycles, sum(rounds)
+
     def _helpers(self, call: Call) -> int:
         return min(self._team, call.tasks) if call.cycles > PARALLEL_CYCLES else 1
 
