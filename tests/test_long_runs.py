@@ -99,6 +99,6 @@ def cost_of_compiling(function):
 
 @pytest.mark.parametrize("graph", [residual_blocks, pointwise_chain, wide_fan, training_step])
 def test_a_graph_ten_times_as_large_costs_about_ten_times_as_much(graph):
-    tw.compile(graph(9), f32(16, 16))(integers(16, 16))  # so that imports and machine code count for neither
+    tw.compile(graph(60), f32(16, 16))(integers(16, 16))  # so that imports, machine code and the arena are there
     small, large = (cost_of_compiling(graph(count)) for count in (6, 60))
     assert (large / small < 12.5).all(), large / small

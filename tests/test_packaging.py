@@ -1,4 +1,7 @@
-"""Each way to install, outside the checkout and with no compiler in reach. TILEWRIGHT_TEST_PYTHON names another Python."""
+"""Each way to install, outside the checkout and with no compiler in reach.
+
+TILEWRIGHT_TEST_PYTHON may name another Python to install for.
+"""
 
 import os
 import subprocess

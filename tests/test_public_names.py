@@ -5,6 +5,7 @@
 
 import enum
 import inspect
+import re
 import types
 from pathlib import Path
 
@@ -16,6 +17,9 @@ import tilewright as tw
 
 PINNED = Path(__file__).parent / "data" / "public-names.txt"
 WITH_EXTRAS = "onnx", "torch"
+# Of a class's members, only those that the manual names are public.
+MANUAL = "".join(page.read_text("utf-8") for page in (Path(__file__).parents[1] / "docs").glob("*.md"))
+DOCUMENTED = {*re.findall(r"(?:\.|`(?=\w+[(`]))(\w+)", MANUAL)}
 
 
 def signature(function):
@@ -23,12 +27,19 @@ def signature(function):
         parameters = inspect.signature(function).parameters.values()
     except ValueError:  # an exception's
         return ""
+    if any(each.name.startswith("_") for each in parameters):  # only the library makes these
+        return ""
     return str(inspect.Signature([each.replace(annotation=each.empty) for each in parameters if each.name != "self"]))
+
+
+def defined_in(module):
+    own = (name for name, item in vars(module).items() if getattr(item, "__module__", "") == module.__name__)
+    return [name for name in own if not name.startswith("_")]
 
 
 def described(name, item):
     if isinstance(item, types.ModuleType):
-        for member in sorted(item.__all__):
+        for member in sorted(getattr(item, "__all__", None) or defined_in(item)):
             if f"{name}.{member}" not in (f"tw.{extra}" for extra in WITH_EXTRAS):
                 yield from described(f"{name}.{member}", getattr(item, member))
     elif isinstance(item, enum.EnumType):
@@ -37,9 +48,9 @@ def described(name, item):
         bases = [base.__name__ for base in item.__bases__ if issubclass(base, Exception)]
         yield f"{name}{signature(item)}" + f" < {', '.join(bases)}" * bool(bases)
         own = {key for base in item.__mro__ if base.__module__.startswith("tilewright") for key in vars(base)}
-        for member in sorted(key for key in own if not key.startswith("_")):
+        for member in sorted(key for key in own if key in DOCUMENTED and not key.startswith("_")):
             found = getattr(item, member)
-            yield f"{name}.{member}{signature(found) if inspect.isroutine(found) else ''}"
+            yield f"{name}.{member}{signature(found) if callable(found) else ''}"
     else:
         yield f"{name}{signature(item) if callable(item) else ''}"
 
