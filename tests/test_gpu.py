@@ -213,3 +213,23 @@ def test_errors_name_their_cause(torch, whole):
 def test_importing_and_listing_do_not_start_cuda():
     code = "import torch, tilewright.gpu.device as d; print(d.listed()[0][:6], torch.cuda.is_initialized())"
     assert run_python(code) == "cuda:0 False"
+
+
+def test_the_torch_backend_trains_on_the_gpu(torch):
+    from tilewright.torch import backend, record
+
+    nn = torch.nn
+    model = nn.Sequential(nn.Conv2d(3, 16, 3), nn.BatchNorm2d(16), nn.GELU(), nn.Flatten(), nn.Linear(576, 5)).cuda()
+    x, found = torch.randn(4, 3, 8, 8, device="cuda"), []
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False), record() as report:
+        for module in torch.compile(model, backend=backend), model:
+            result = module(x)
+            found.append([result, *torch.autograd.grad(result.square().sum(), [model[0].weight, model[4].weight])])
+    for got, expected in zip(*found):
+        assert_near(got, expected, 1e-4)
+    assert report.programs
+
+
+def test_the_verbose_log_names_the_engine():
+    code = "import torch, tilewright as tw; tw.relu(torch.ones(3, 5, device='cuda'))"
+    assert ",exec,gpu" in run_python(code, ONEDNN_VERBOSE="1")
