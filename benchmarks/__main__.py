@@ -41,7 +41,7 @@ SUITES = {
     "scaling": "the most threads against one, on a large convolution and a large matmul",
     "balance": "how evenly 16 and 64 threads share each class's work, counted; and that results keep their bits",
     "calls": "the cost of a tiny matmul called from Python",
-    "start": "import time, compile time and memory, in fresh processes",
+    "start": "in fresh processes: 'import', 'compile', 'memory', compiling's 'growth' with the graph, and 'crowding'",
 }
 # To stay short, a run with no selection races the other suites on the most threads only.
 ALSO_ON_ONE_THREAD = "conv", "matmul", "memory"

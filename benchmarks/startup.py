@@ -54,6 +54,55 @@ print(forward - before, peak() - before)
 """
 
 
+GROWTH = """
+import time
+import numpy as np
+import tilewright as tw
+x = np.ones((16, 16), np.float32)
+def seconds(blocks):
+    def function(x):
+        for _ in range(blocks):
+            y = tw.layer_norm(x) @ np.eye(16, dtype=np.float32)
+            x = x + tw.softmax(y @ y.T) @ tw.relu(y)
+        return x
+    start = time.perf_counter()
+    tw.compile(function, x)(x)
+    return time.perf_counter() - start
+print(min(seconds(600) for _ in range(2)) / min(seconds(60) for _ in range(5)))
+"""
+
+# Many short kernels, so that a thread that waits for one without a core would show.
+CROWDING = """
+import os, time
+import numpy as np
+import tilewright as tw
+x, weights = np.ones((2, 128, 128), np.float32)
+program = tw.compile(lambda x: tw.softmax(tw.softmax(x @ weights) @ weights), x)
+def seconds(processes):
+    start = time.perf_counter()
+    for _ in range(processes):
+        if not os.fork():
+            for _ in range(5000):
+                program(x)
+            os._exit(0)
+    for _ in range(processes):
+        os.wait()
+    return time.perf_counter() - start
+program(x)
+print(min(seconds(8) for _ in range(2)) / min(seconds(1) for _ in range(2)))
+"""
+
+
+def growth() -> Iterator[Figure]:
+    with tempfile.TemporaryDirectory() as cache:
+        yield Figure("Compiling a graph of 4,800 operations, against one of 480", *numbers_from(GROWTH, cache), "times")
+
+
+def crowding() -> Iterator[Figure]:
+    with tempfile.TemporaryDirectory() as cache:
+        yield Figure("8 processes with a thread on every core, against one", *numbers_from(CROWDING, cache), "times")
+
+
 def import_time() -> Iterator[Figure]:
     with tempfile.TemporaryDirectory() as cache:
         yield Figure("`import tilewright`, NumPy included", min(numbers_from(IMPORT, cache)[0] for _ in range(5)))

@@ -328,6 +328,7 @@ def calls(selection: Selection) -> Iterator[Result]:
 
 def start(selection: Selection) -> Iterator[Result]:
     measures = {"import": startup.import_time, "compile": startup.compile_times, "memory": startup.peak_memory}
+    measures |= {"growth": startup.growth, "crowding": startup.crowding}
     for name, measure in measures.items():
         if selection.wants(name):
             yield from measure()

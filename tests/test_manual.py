@@ -82,8 +82,7 @@ def test_the_files_that_it_names_exist(page):
 
 
 def test_the_readme_lists_every_page():
-    drafts = {*ROOT.glob("docs/safety-*.md")}
-    assert PAGES.keys() - drafts <= {README, *(file for file, _ in links_of(README))}
+    assert PAGES.keys() <= {README, *(file for file, _ in links_of(README))}
 
 
 def test_every_public_name_and_algorithm_is_mentioned():
