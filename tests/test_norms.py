@@ -304,3 +304,10 @@ def test_against_torch(name, number, torch):
     expected = [tensor.detach().numpy() for tensor in (result, *gradients)]
     assert_close(tw.compile(both_ways(ours), diff, *arrays)(diff, *arrays), expected)
     assert_close(reference(both_ways(ours), *(a.astype(float) for a in (diff, *arrays))), expected, 256)
+
+
+@pytest.mark.parametrize("length", [1024, 30_000])
+@pytest.mark.parametrize("step", [1, 2])
+def test_a_variance_is_as_accurate_in_narrow_vectors_and_with_gaps(length, step, isa):
+    x = (np.random.default_rng(0).integers(-20, 33, (64, length * step)) / np.float32(4)).astype("f4")[:, ::step]
+    np.testing.assert_allclose(tw.layer_norm(x, return_stats=True)[2], x.var(1, dtype="f8"), rtol=4 * 2**-23)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from tilewright.core.dtypes import F32, F64
+from tilewright.core.dtypes import F32, F64, DType
 from tilewright.cpu.block import Range, points
 from tilewright.cpu.emitter import Carried, Emitter
 from tilewright.cpu.jit import Code
@@ -17,7 +17,7 @@ from tilewright.kernels import plan
 from tilewright.kernels.formula import ALWAYS, ZERO, Expr, axes_of, nodes
 from tilewright.kernels.plan import Fold, Store
 
-RUN = 2048  # terms that are summed apart, so that the error of a sum grows slowly with its length
+RUN = 16  # terms that a lane sums apart, so that the error of a sum grows slowly with its length, in any vectors
 BAND = 16  # rows that are read side by side
 STRIP = 1024  # the most columns in a block that is folded in bands
 
@@ -43,6 +43,7 @@ class Nest(Code):
     unroll: int
     ragged: bool  # whether the last vector may be partial
     banded: bool = False
+    is_long: bool = False  # whether a fold across the lanes has so many runs that their sum needs f64
     streams: bool = False  # whether the first store goes past the caches
     remembered: tuple[Expr, ...] = ()  # at most one costly term, which the stores find in the thread's own memory
 
@@ -102,6 +103,7 @@ class Nest(Code):
     def _across(self, e: Emitter, row: Point, local: Value) -> None:
         """The lanes share each fold."""
         lanes, stages, length = self.isa.lanes, _stages(self.folds), row.value(self.bounds[-1][1])
+        run = RUN * lanes * self.unroll
 
         def along(
             taps: list[Value], start: Value, stop: Value, carried: Carried | None = None
@@ -114,18 +116,20 @@ class Nest(Code):
             return local.at(point.indices[-1] * (term.dtype.bits // 8))
 
         for stage in stages:
-            totals = _identities(e, stage, lanes, 1)
-            with self._loops(row, self.bounds[:-1], totals) as taps, e.loop(0, length, RUN, totals) as start:
+            types = [_widened(fold) if self.is_long else fold.term.dtype for fold in stage]
+            totals = [e.constant(fold.identity(), dtype, lanes) for fold, dtype in zip(stage, types)]
+            with self._loops(row, self.bounds[:-1], totals) as taps, e.loop(0, length, run, totals) as start:
                 partials = _identities(e, stage, lanes, self.unroll)
-                for group in along(taps, start, (start + RUN).minimum(length), partials):
+                for group in along(taps, start, (start + run).minimum(length), partials):
                     _accumulate(stage, partials, group, drops_tail=True)
                     if stage is stages[-1]:
                         self._prefetch([store.place for store in self.stores[self.streams :]], group, 0)
                         for term, point in itertools.product(self.remembered, group):
                             e.store(slot(term, point), point.value(term).splat(lanes))
                 for number, fold in enumerate(stage):
-                    totals[number] = fold.combine(totals[number], _paired(fold, partials[number :: len(stage)]))
-            row.totals = (*row.totals, *map(_fold_lanes, stage, totals))
+                    part = _paired(fold, partials[number :: len(stage)])
+                    totals[number] = fold.combine(totals[number], part.to(types[number]))
+            row.totals = (*row.totals, *(_fold_lanes(f, total).to(f.term.dtype) for f, total in zip(stage, totals)))
         if varying := [*filter(self._varies, self.stores)]:
             with self._loops(row, self.bounds[:-1]) as taps:
                 for group in along(taps, e.constant(0), length):
@@ -164,7 +168,7 @@ class Nest(Code):
         """
         e, lanes = frame.e, self.isa.lanes
         columns.start.multiple = lanes
-        types = [F64 if fold.op == "sum" and fold.term.dtype is F32 else fold.term.dtype for fold in self.folds]
+        types = [*map(_widened, self.folds)]
 
         def slot(number: int, point: Point) -> Value:
             column = point.indices[columns.axis] - columns.start
@@ -233,6 +237,10 @@ def unravel(flat: Value, sizes: list[Value]) -> list[Value]:
 
 def _stages(folds: Sequence[Fold]) -> list[list[Fold]]:
     return [[folds[number] for number in stage] for stage in plan.stages(folds)]
+
+
+def _widened(fold: Fold) -> DType:
+    return F64 if fold.op == "sum" and fold.term.dtype is F32 else fold.term.dtype
 
 
 def _identities(e: Emitter, stage: Sequence[Fold], lanes: int, count: int) -> Carried:

@@ -8,7 +8,7 @@ from tilewright.core.dtypes import F32, F64
 from tilewright.cpu import host, jit
 from tilewright.cpu.block import runs_across
 from tilewright.cpu.isa import Isa
-from tilewright.cpu.nest import BAND, STRIP, Blocks, Nest
+from tilewright.cpu.nest import BAND, RUN, STRIP, Blocks, Nest
 from tilewright.cpu.point import is_contiguous
 from tilewright.cpu.record import LOCAL_BYTES, PARALLEL_CYCLES, TASK_CYCLES, Call, Fields, Places
 from tilewright.kernels.formula import ALWAYS, ZERO, Expr, axes_of, nodes, rewrite, total
@@ -46,6 +46,8 @@ class NestLaunch:
         is_simple = all(is_contiguous(place, vector_axis % len(self.sizes), isa.lanes) for place in kernel.loads())
         fits = isinstance(terms, int) and terms <= LOCAL_BYTES // 16
         stores_rows = across_fold or not (kernel.reduced or self.transposes)
+        unroll = 1 if not is_simple or operations > 120 else 4 if operations < 64 or kernel.folds else 2
+        runs = product(kernel.sizes[kernel.kept : -1]) * ceil_div(kernel.sizes[-1], RUN * isa.lanes * unroll)
         code = Nest(
             isa,
             sizes=tuple(map(self.fields.number, kernel.sizes[: self.kept])),
@@ -53,9 +55,10 @@ class NestLaunch:
             folds=abstract.folds,
             stores=abstract.stores,
             across_fold=across_fold,
-            unroll=1 if not is_simple or operations > 120 else 4 if operations < 64 or kernel.folds else 2,
+            unroll=unroll,
             ragged=kernel.sizes[vector_axis] % isa.lanes != 0,
             banded=self.banded,
+            is_long=across_fold and not (isinstance(runs, int) and runs <= RUN),
             streams=stores_rows and _outgrows_the_cache(kernel, isa.lanes),
             remembered=_costly_term(abstract) if across_fold and kernel.reduced == 1 and fits else (),
         )

@@ -77,6 +77,8 @@ def _tensors(problem: Problem) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
     def data(shape: Shape, dtype: str, tag: str = "abx") -> Tensor:
         middle = _ZERO_POINTS.get(dtype) or 0
         fill = uniform(middle - 100, middle + 100) if is_integer(dtype) else uniform(-1, 1, 2**-7)
+        if is_integer(src_type) and not is_integer(dtype):  # it is quantized: no value may lie at a tie
+            fill = uniform(-1, 1, _SCALE / 3)
         if problem["trivial-strides"]:
             return Tensor(shape, dtype, tag, fill)
         wider = Tensor((*shape[:-1], shape[-1] + 1), dtype, tag).desc()
