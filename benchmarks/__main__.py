@@ -108,6 +108,7 @@ def main() -> None:
     print(setting)
 
     results: list[Result] = []
+    earlier = [] if options.whole else load(RECORD, setting)
     try:
         for name in dict.fromkeys(options.suites or SUITES):
             is_short = options.whole and name not in ALSO_ON_ONE_THREAD
@@ -116,6 +117,8 @@ def main() -> None:
                     result = replace(result, group=replace(result.group, title=result.group.title + held_to))
                 print(report.progress(result, results[-1] if results else None), flush=True)
                 results.append(result)
+            if options.write:  # so that a run that is stopped keeps what it has measured
+                save(RECORD, setting, merged(earlier, results))
     except timing.WrongResult as error:
         sys.exit(f"Wrong result: {error}")
     if not results:
@@ -129,9 +132,7 @@ def main() -> None:
     if options.write:
         from . import chart
 
-        PAGE.parent.mkdir(exist_ok=True)
-        results = merged([] if options.whole else load(RECORD, setting), results)
-        save(RECORD, setting, results)
+        results = merged(earlier, results)
         if classes(results):
             chart.draw(results, setting, CHART)
         report.write(PAGE, report.markdown(results, setting, CHART.name, RECORD.name))

@@ -57,7 +57,7 @@ def _shares(problem: object) -> list[float]:
         tw.set_num_threads(team)
         side.call()
         results.add(side.result().tobytes())
-        [run] = (run for run in side.call.func._runs.values() if isinstance(run, Run) and run.threads == team)
+        *_, run = (run for run in side.call.func._runs.values() if isinstance(run, Run) and run.threads == team)
         work, longest = run.bound.cycles()
         shares.append(work / team / longest)
     if len(results) > 1:

@@ -410,7 +410,9 @@ def _naming(problem: Raced, group: Group) -> Iterator[None]:
 
 def _limit(problem: Raced, threads: int) -> float:
     """The least time that the multiply-add peak and the bandwidth allow."""
-    bandwidth = _bandwidth(threads, ROTATION if problem.rotates else problem.nbytes)
+    bandwidth = _bandwidth(
+        threads, ROTATION if problem.rotates else int(2 ** (round(4 * math.log2(problem.nbytes)) / 4))
+    )
     return max(problem.flops / _peak_flops(threads, problem.arithmetic), problem.nbytes / bandwidth)
 
 

@@ -242,7 +242,7 @@ def fused_convolutions(draw):
 
     def function(x, first, second, scale, **out):
         y = tw.tanh(tw.conv(tw.pad(x, [(0, 0), (0, 0), (1, 1), (1, 1)]), first) / channels)
-        y = tw.batch_norm(tw.conv(y, second, padding=1, groups=channels), scale, mean=scale, variance=scale * scale + 1)
+        y = tw.batch_norm(tw.conv(y, second, padding=1, groups=channels), scale, mean=scale, variance=tw.sigmoid(scale))
         return tw.pool(tw.concat([y + x, y[:, ::-2]], 1), "avg_exclude_padding", 2, padding=1, **out)
 
     shapes = (2, channels, height, width), (channels, channels, 3, 3), (channels, 1, 3, 3), (channels,)
