@@ -29,6 +29,11 @@ def test_each_kind_of_kernel_with_strides_beyond_32_bits(kind):
     check(kind, 0, far_apart)
 
 
+@pytest.mark.cpu
+def test_attentions_gradient_with_values_narrower_than_a_panel_of_the_keys(isa):
+    check("attention_backward", "portable 0", between_fences)
+
+
 def long_row(dtype):
     """Zeros, but for the numbers 1 to 5 at each of these places."""
     row, places = untouched(FAR * np.dtype(dtype).itemsize).view(dtype), [0, 2**30, 2**31, 2**32, FAR - 1]

@@ -275,7 +275,7 @@ class Multiplier:
         e, record, unused = self.frame.e, self.record, self.frame.e.constant(0)
         e.store(record.at(8), panel)
         pointers = record, record, self.frame.bases, record, a, self.rows, sums, self.run
-        columns = e.constant(0), e.constant(self.gemm.tile.width)
+        columns = e.constant(0), e.constant(1)  # one panel, however wide this kernel's is
         numbers = unused, e.integer(steps[0]), steps[1], e.constant(int(adds)), *columns, self.a_step, unused
         e.call(kernel.to(POINTER), *Arguments(*pointers, self.run.at(8 * len(Run._fields)), *numbers))
 
