@@ -19,16 +19,17 @@ LLVM = peers.ROOT / ".peers" / "llvm-22"
 MCA = LLVM / "bin" / "llvm-mca"
 
 
-def codes(record: isa.Isa, src: str, weights: str) -> list[jit.Code]:
+def codes(record: isa.Isa, src: str, weights: str, weight: int = 100) -> list[jit.Code]:
     """Those of a matmul with packed weights and whole tiles, for any processor."""
     with isa.using(isa.emulated(record)):
-        w = np.ones((256, 192), tw.Desc((), weights).dtype.numpy)
+        w = np.full((256, 192), weight, tw.Desc((), weights).dtype.numpy)
         program = tw.compile(lambda x: tw.matmul(x, w), tw.Desc((96, 256), src))
     return [replace(code, isa=record) for code in program.kernels[-1]._codes]
 
 
-def micro_kernel(record: isa.Isa, src: str, weights: str) -> Brgemm:
-    return next(code for code in codes(record, src, weights) if isinstance(code, Brgemm))
+def micro_kernel(record: isa.Isa, src: str, weights: str, weight: int = 100) -> Brgemm:
+    kernels = (code for code in codes(record, src, weights, weight) if isinstance(code, Brgemm))
+    return max(kernels, key=lambda code: code.rows)
 
 
 def inner_loop(code: jit.Code) -> list[str]:

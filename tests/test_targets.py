@@ -36,8 +36,9 @@ STACK = r"%rsp|%rbp|\[sp|\[x29"
 
 @pytest.mark.parametrize(
     ("name", "types", "instruction"),
-    [(name, *case) for name in RECORDS for case in zip(TYPES, INSTRUCTIONS[name]) if case[1]],
-    ids=lambda value: "x".join(value) if isinstance(value, tuple) else None,
+    [(name, *case) for name in RECORDS for case in zip(TYPES, INSTRUCTIONS[name]) if case[1]]
+    + [(name, ("u8", "s8", 64), "v?pmaddubsw") for name in ("sse41", "avx", "avx2", "avx512")],
+    ids=lambda value: "x".join(map(str, value)) if isinstance(value, tuple) else None,
 )
 def test_the_inner_loop_uses_its_instruction_and_spills_nothing(name, types, instruction):
     record = RECORDS[name]

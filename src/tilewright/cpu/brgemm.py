@@ -34,12 +34,13 @@ class Tile(NamedTuple):
     lanes: int
 
     @staticmethod
-    def choose(isa: Isa, dtype: DType, columns: int) -> "Tile":
+    def choose(isa: Isa, dtype: DType, columns: int, spare: int = 2) -> "Tile":
+        """`spare` registers hold neither sums nor `b`."""
         bits = isa.vector_bits if dtype.is_float else isa.integer_bits or isa.vector_bits
         lanes, widest = bits // dtype.bits, isa.registers // 8
         needed = max(ceil_div(columns, lanes), 1)
         vectors = ceil_div(needed, ceil_div(needed, widest))
-        return Tile(min((isa.registers - vectors - 2) // vectors, MAX_ROWS), vectors, lanes)
+        return Tile(min((isa.registers - vectors - spare) // vectors, MAX_ROWS), vectors, lanes)
 
     @property
     def width(self) -> int:

@@ -27,7 +27,8 @@ def _width(isa: Isa, total: DType, columns: int) -> int:
 
 
 def tile_for(kernel: Contract, isa: Isa) -> Tile:
-    return Tile.choose(isa, kernel.dot.total, evaluate(kernel.sizes[kernel.column]))
+    spare = 2 + bool(kernel.dot.widening)  # for `a`, a product, and the ones that widen it
+    return Tile.choose(isa, kernel.dot.total, evaluate(kernel.sizes[kernel.column]), spare)
 
 
 def values_of(b: Expr, depth: int) -> Expr:
