@@ -68,10 +68,11 @@ def cut(problem: Problem, source: Source, threads: int, leaning: Leaning) -> Cut
         deepest = budget // (widest * panel_row)
         if from_memory:  # whole rows lie one after another, as one stream
             deepest = _STREAMS if widest < panels else max(_STREAMS, host.caches().l1 // (panels * panel_row))
-    elif not unit_step:  # the lines of `a` must stay for the next tile
-        deepest, widest = min(STRIDED_BLOCK, budget // panel_row), 0
+    elif not unit_step:
+        deepest, widest = budget // panel_row, 0
     else:
         deepest, widest = budget // (min(panels * panel_row, 512)), 0
+    deepest = deepest if unit_step else min(deepest, STRIDED_BLOCK)  # the lines of `a` must stay for the next tile
     depth_block = ceil_div(ceil_div(max(depth, 1), ceil_div(max(depth, 1), deepest)), grain) * grain
     widest = widest or max(budget // (depth_block * panel_row), 1)
     widest = min(widest, LOCAL_BYTES // 16 // (tile.rows * panel_row))

@@ -21,7 +21,7 @@ from tilewright.kernels.formula import Expr, axes_of, nodes
 from tilewright.kernels.plan import Dot
 
 MAX_ROWS = 8  # each row's address takes a general register
-STRIDED_BLOCK = 512  # of the depth, where each step of `a` lies in a cache line of its own
+STRIDED_BLOCK = 256  # of the depth, where each step of `a` lies in a cache line of its own
 STREAM_AHEAD = 4096  # bytes: what a core reads while memory answers
 BUSY_CHAINS = 8  # independent sums that keep two multiply-add units of latency 4 busy
 
@@ -103,6 +103,27 @@ def runs(e: Emitter, given: Arguments, carried: Carried | None = None) -> Iterat
         yield given.a.at(run.a_offset), run.start.maximum(given.start), run.stop.minimum(given.stop)
 
 
+def gathered(e: Emitter, given: Arguments, dtype: DType) -> Value:
+    """Copies a tile of `a` so that its steps lie together, where each lay in a line of its own. Those lines fall into
+    few of the cache's sets, so every panel would fetch them again. Returns where depth 0 would be in the copy."""
+    size, part = dtype.bits // 8, MAX_ROWS // 2
+    origin = e.stack(STRIDED_BLOCK * MAX_ROWS * size).at(given.start * (-MAX_ROWS * size))
+    first, is_whole = e.load(given.rows), [given.height >= part]
+    with e.loop(1, given.height, 1, is_whole) as row:
+        is_whole[0] &= e.load(given.rows.at(row * 8)).eq(first + row)
+    for a, start, stop in runs(e, given):
+        with e.when(is_whole[0]), e.loop(start, stop) as depth:
+            source, target = a.at(first * size).at(depth * given.a_step), origin.at(depth * (MAX_ROWS * size))
+            e.prefetch(source.at(CACHE_LINE), level=2)  # for later tiles
+            for offset in e.constant(0), (given.height - part) * size:  # they overlap, so as not to read too far
+                e.store(target.at(offset), e.load(source.at(offset), dtype, part))
+        with e.when(~is_whole[0]), e.loop(0, given.height) as row:
+            source = a.at(e.load(given.rows.at(row * 8)) * size)
+            with e.loop(start, stop) as depth:
+                e.store(origin.at((depth * MAX_ROWS + row) * size), e.load(source.at(depth * given.a_step), dtype))
+    return origin
+
+
 @dataclass(frozen=True)
 class Brgemm(Code):
     tile: Tile
@@ -118,6 +139,7 @@ class Brgemm(Code):
     turns: int  # how many tiles share out the lines of the next block of `b` to prefetch; 0 for none
     streamed: Expr | None = None  # a load of `b`, from panels, to prefetch a short way ahead instead
     group_start: Expr | None = None  # like `scale`: what each group's sum starts from
+    is_gathered: bool = False  # whether `a` is as `gathered` leaves it
 
     def emit(self, e: Emitter) -> None:
         dtype, lanes = self.dot.total if self.scale is None else self.scale.dtype, self.tile.lanes
@@ -142,7 +164,7 @@ class Brgemm(Code):
         with e.when(given.resumes.ne(0), sums):
             sums[:] = self._arranged([e.load(place, self.dot.total, self.tile.lanes) for place in places])
         for a, start, stop in runs(e, given, sums):
-            self._run(e, given, a, start, stop, sums)
+            self._run(e, given, given.a if self.is_gathered else a, start, stop, sums)
         for place, total in zip(places, self._arranged(sums, back=True)):
             e.store(place, total)
 
@@ -188,7 +210,8 @@ class Brgemm(Code):
         return [replace(point, indices=[*point.indices, *row], values={}) for row in offsets for point in points]
 
     def _run(self, e: Emitter, given: Arguments, a: Value, start: Value, stop: Value, sums: list[Value]) -> None:
-        rows = [a.at(e.field(given.rows, row) * (self.dot.a.bits // 8)) for row in range(self.rows)]
+        offsets = (row if self.is_gathered else e.field(given.rows, row) for row in range(self.rows))
+        rows = [a.at(offset * (self.dot.a.bits // 8)) for offset in offsets]
         steady = [self.walk.steady(self.b, p) for p in self._points(e, given, given.b_fields, start, self.masks[0])]
         for depths in self.walk.steps(e, start, stop, sums):
             for depth in depths:
@@ -199,7 +222,7 @@ class Brgemm(Code):
                     self._prefetch(e, given, points[0])
                 if self.streamed is not None and len(depths) == self.walk.unroll and depth is depths[0]:
                     self._prefetch_near(e, self.streamed, points)
-                if not self.unit_step:  # the next block, which the processor does not foresee
+                if not (self.unit_step or self.is_gathered):  # the next block, which the processor does not foresee
                     e.prefetch(rows[-1].at((depth + STRIDED_BLOCK) * given.a_step), level=2)
                 self._step(e, given, rows, points, sums)
 
@@ -211,7 +234,8 @@ class Brgemm(Code):
 
     def _step(self, e: Emitter, given: Arguments, rows: list[Value], points: list[Point], sums: list[Value]) -> None:
         depth, width = points[0].indices[-1], len(points)
-        offset = depth * (self.b.dtype.bits // 8) if self.unit_step else depth * given.a_step
+        step = self.b.dtype.bits // 8 * (MAX_ROWS if self.is_gathered else 1)
+        offset = depth * (step if self.unit_step or self.is_gathered else given.a_step)
         tops, rows = range(0, self.rows, self.dot.rows), rows + rows[-1:]
         pairs = list(itertools.product(tops, range(width)))
         if len(tops) < width * self.dot.rows:  # hold the fewer of the two operands in registers, and stream the other

@@ -13,7 +13,7 @@ from tilewright.core.arrays import CACHE_LINE
 from tilewright.core.dims import ceil_div
 from tilewright.core.dtypes import S64, DType
 from tilewright.cpu.block import Range
-from tilewright.cpu.brgemm import MAX_ROWS, Arguments, Run, Tile
+from tilewright.cpu.brgemm import MAX_ROWS, Arguments, Run, Tile, gathered
 from tilewright.cpu.emitter import Emitter
 from tilewright.cpu.epilogue import Epilogue
 from tilewright.cpu.jit import Code
@@ -92,6 +92,7 @@ class Driver(Code):
     total: DType
     staging: Staging | None
     on_matrix_unit: bool
+    gathers: bool  # each tile of `a`, before its panels
     has_many_runs: bool
     leading_lines: int  # of each row of `a`, to prefetch
     row_span: tuple[Expr, ...]  # the start and stop of the only row axis, as formulas of the batch axes, or nothing
@@ -215,36 +216,39 @@ class _Task:
             start = a.at(block.start * a_step).at(e.load(self._offset(entry.at(self.entry_bytes), 0, row)) * a_size)
             for line in range(code.leading_lines):
                 e.prefetch(start.at(line * CACHE_LINE))
+        arguments = Arguments(
+            b_fields=block.fields,
+            fields=self.frame.fields,
+            bases=self.frame.bases,
+            batch=self.local,
+            a=a,
+            rows=self._offset(entry, 0, 0),
+            sums=self.local.at(self.header.sums_at).at(number * self.header.sums_step),
+            runs=head.runs,
+            runs_end=head.runs_end,
+            height=head.rows,
+            start=block.start,
+            stop=block.stop,
+            resumes=block.resumes.to(S64),
+            column=self.left,
+            columns=self.width,
+            a_step=a_step,
+            ahead=block.ahead,
+        )
+        if code.gathers:
+            arguments = arguments._replace(a=gathered(e, arguments, code.a.dtype))
         done = [e.constant(0)]  # panels whose sums are ready
         with e.loop(0, self.panels, 1, done) as panel:
-            sums = self.local.at(self.header.sums_at).at(number * self.header.sums_step)
-            sums, epilogue = sums.at(panel * (tile.rows * self.panel_row)), self._epilogue(entry, head.rows, panel)
+            sums = arguments.sums.at(panel * (tile.rows * self.panel_row))
+            epilogue = self._epilogue(entry, head.rows, panel)
             with e.when(panel >= done[0], done):
                 is_wide = panel + kernels.wide_panels <= whole_panels
                 count = is_wide.select(kernels.wide_panels, 1)
                 with e.when(block.is_last), e.loop(panel, panel + count) as coming:
                     self._epilogue(entry, head.rows, coming).prefetch()
                 function = is_wide.select(kernels.wide, (panel < whole_panels).select(kernels.narrow, kernels.last))
-                arguments = Arguments(
-                    b_fields=block.fields,
-                    fields=self.frame.fields,
-                    bases=self.frame.bases,
-                    batch=self.local,
-                    a=a,
-                    rows=self._offset(entry, 0, 0),
-                    sums=sums,
-                    runs=head.runs,
-                    runs_end=head.runs_end,
-                    height=head.rows,
-                    start=block.start,
-                    stop=block.stop,
-                    resumes=block.resumes.to(S64),
-                    column=epilogue.column,
-                    columns=epilogue.columns.minimum(count * tile.width),
-                    a_step=a_step,
-                    ahead=block.ahead,
-                )
-                e.call(function.to(POINTER), *arguments)
+                columns = epilogue.columns.minimum(count * tile.width)
+                e.call(function.to(POINTER), *arguments._replace(sums=sums, column=epilogue.column, columns=columns))
                 done[0] = panel + count
             with e.when(block.is_last):
                 epilogue.emit(sums, self.dtype, code.ragged)

@@ -72,6 +72,10 @@ class ContractLaunch:
             "ragged": self.columns % self.tile.lanes != 0,
         }
         self.unit_step = parts["a_step"] == kernel.dot.depth
+        is_reread = evaluate(self.columns) > 2 * self.tile.width
+        self.gathers = parts["gathers"] = (
+            not self.unit_step and is_reread and self.scale is None and kernel.dot.depth == 1
+        )
         typical_rows, self.tile_dot = evaluate(product(kernel.sizes[batches : kernel.column])), None
         if self.unit_step and self.scale is None and typical_rows > MAX_ROWS:
             self.tile_dot = next((dot for dot in isa.tile_dots if dot[:4] == kernel.dot[:4]), None)
@@ -237,7 +241,7 @@ class ContractLaunch:
         code = Brgemm(
             self.isa, tile, rows, 1, self.kernel.dot, b, self.scale, walk, batches, self.unit_step, whole, turns
         )
-        code = replace(code, group_start=self.group_start)
+        code = replace(code, group_start=self.group_start, is_gathered=self.gathers)
         if source == "packed" and (not is_bare or rows <= STREAMED_ROWS):
             code = replace(code, turns=0, streamed=values_of(b, batches + 1))
         return [*map(self._load, (code, replace(code, panels=wide), replace(code, masks=last)))]

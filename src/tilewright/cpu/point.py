@@ -105,7 +105,7 @@ class Point:
         if low is not None and not right.lanes:
             return lanes < (right - low + int(not is_strict)).clamp(0, self.lanes).to(S32)
         if high is not None and not left.lanes:
-            return lanes > (left - high - int(not is_strict)).clamp(-1, self.lanes).to(S32)
+            return (left - high - int(not is_strict)).clamp(-1, self.lanes).to(S32) < lanes
         return None
 
     def _ramp_start(self, formula: Expr) -> Value | None:
