@@ -199,3 +199,10 @@ def test_linear_resampling_keeps_an_infinity_where_it_lands_on_it():
     x = np.float32([[[[1, np.inf], [0.1, 3]]]])
     assert_same(tw.resample(x, (2, 2), "linear"), x)
     assert_same(tw.resample(x[:, :, 0], 4, "linear"), np.float32([[[1, np.inf, np.inf, np.inf]]]))
+
+
+@pytest.mark.parametrize("algorithm", ["lt", "le", "gt", "ge"])
+def test_positions_against_any_bound(algorithm, isa):
+    bounds = np.int64([-(2**63), -1, 0, 7, 8, 9, 36, 37, 2**32, 2**63 - 1])[:, None]
+    program = tw.compile(lambda bounds: tw.binary(tw.iota((10, 37), 1, dtype="s64"), bounds, algorithm), bounds)
+    assert (program(bounds) == getattr(np.arange(37), f"__{algorithm}__")(bounds)).all()

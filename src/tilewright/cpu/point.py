@@ -102,16 +102,17 @@ class Point:
         """A position that counts up along the lanes, against one bound: that needs no vectors of 64 bits."""
         low, high = map(self._ramp_start, comparison.operands)
         lanes, is_strict = self.frame.e.constants(range(self.lanes), S32), comparison.op == "lt"
+        mask: Value | None = None
         if low is not None and not right.lanes:
-            return lanes < (right - low + int(not is_strict)).clamp(0, self.lanes).to(S32)
-        if high is not None and not left.lanes:
-            return (left - high - int(not is_strict)).clamp(-1, self.lanes).to(S32) < lanes
-        return None
+            mask = lanes < (right.clamp(low - 1, low + self.lanes) - low + int(not is_strict)).to(S32)
+        elif high is not None and not left.lanes:
+            mask = lanes > (left.clamp(high - 1, high + self.lanes) - high - int(not is_strict)).to(S32)
+        return mask
 
     def _ramp_start(self, formula: Expr) -> Value | None:
         """Its value in the first lane, if it is one more in each next."""
         if formula.op == "index" and formula.detail == self.axis:
-            return self.indices[formula.detail]
+            return self.indices[int(formula.detail)]
         if formula.op == "add" and formula.dtype is S64:
             for ramp, other in formula.operands, formula.operands[::-1]:
                 if not self.value(other).lanes and (start := self._ramp_start(ramp)) is not None:
