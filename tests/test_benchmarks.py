@@ -187,5 +187,5 @@ def test_both_libraries_are_held_to_one_instruction_set():
     options = "--isa=sse41", "--match=res5a.3x3", "--dtype=f32", "--threads=1", "--batch=1", "--rounds=1"
     process = python("-m", "benchmarks", "conv", *options)
     assert process.returncode == 0, process.stderr
-    assert "3x3 of stride 1, batch 1, in sse41" in process.stdout
+    assert "conv f32, the others, batch 1, in sse41" in process.stdout
     assert "jit:sse41" in process.stdout

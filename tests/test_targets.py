@@ -202,3 +202,12 @@ def test_what_was_found_is_told_apart_from_what_was_chosen(choose):
 def test_the_docs_list_every_record():
     page = (Path(__file__).parent.parent / "docs" / "targets.md").read_text(encoding="utf-8")
     assert {*RECORDS} <= {*re.findall(r"`(\w+)`", page)}
+
+
+@pytest.mark.parametrize("name", ["sve256_i8mm", "sve512"])
+def test_guarded_gathers_of_bytes_compile_for_sve(name):
+    """LLVM aborts on some of these if it is left to gather them."""
+    with isa.using(isa.emulated(RECORDS[name])):
+        program = tw.compile(tw.conv, tw.Desc((2, 5, 9, 9), "s8"), tw.Desc((19, 5, 3, 3), "u8"))
+    for code in (replace(code, isa=RECORDS[name]) for kernel in program.kernels for code in kernel._codes):
+        assert not re.search(r"masked\.gather\.v\d+i(8|16)", str(jit._module(code))) and jit.object_code(code)

@@ -65,7 +65,7 @@ def plain_views(tensors: tuple[Any, ...]) -> tuple[Array, ...] | None:
     """The quick way in, if all are torch's, on the CPU, of NumPy's types and with no gradient."""
     try:
         return tuple(map(sys.modules["torch"].Tensor.numpy, tensors))
-    except (KeyError, RuntimeError, TypeError):
+    except (KeyError, AttributeError, RuntimeError, TypeError):  # a module of None is one that may not be imported
         return None
 
 

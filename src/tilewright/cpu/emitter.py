@@ -135,6 +135,9 @@ class Emitter:
             return self.effect(f"load {type_name(dtype, lanes)}, {pointer}, align 1", dtype, lanes)
         name = f"llvm.masked.{'gather' if pointer.lanes else 'load'}.{self._masked(dtype, lanes, pointer)}"
         mask = self.constant(1, BOOL) if mask is None else mask
+        if pointer.lanes and dtype.bits < 32:  # only SVE gathers these, and there LLVM aborts on some uses of them
+            self.store(zero := self.stack(8), 0)
+            return self.vector([self.load(mask.lane(n).select(pointer.lane(n), zero), dtype) for n in range(lanes)])
         return self.call(name, pointer, mask.splat(lanes), self.constant(0, dtype, lanes), returns=dtype, lanes=lanes)
 
     def read(self, pointer: Value, dtype: DType = S64, lanes: int = 0) -> Value:
