@@ -162,6 +162,7 @@ X = integers(2, 6, 4)
         (lambda: tw.resample(X, 2, "cubic"), "resample: algorithm: expected one of nearest, linear"),
         (lambda: tw.shuffle(X, 4), "shuffle: groups: expected a divisor of the axis's size, 6"),
         (lambda: tw.shuffle(X, 2, 3), "shuffle: axis"),
+        (lambda: tw.pad(X[0, 0], [(1, 1)], value=X), "pad: value: expected a number"),
         (lambda: tw.concat([], 0), "concat: srcs: expected at least one array"),
         (
             lambda: tw.concat([X, X[:1]], 1),

@@ -133,6 +133,29 @@ def test_plain_integers_never_pass_through_float():
         assert_same(tw.matmul(x, np.eye(4, dtype=np.int8)), x)
 
 
+@pytest.mark.parametrize("run", [lambda function, x: function(x), reference], ids=["direct", "reference"])
+@pytest.mark.parametrize(("dtype", "odd"), [(np.int32, 2**24 + 1), (np.int64, 2**60 + 1)])
+def test_a_large_or_float_setting_keeps_integers_exact(run, dtype, odd):
+    x = dtype([odd, -odd, 5])
+    for settings, expected in [
+        (("clip", 0, np.inf), [odd, 0, 5]),
+        (("clip", -1e30, 2**24), [2**24, -odd, 5]),
+        (("clip_v2", 2**25, 2**62), [max(odd, 2**25), 2**25, 2**25]),
+        (("clip", 1e30, np.inf), [np.iinfo(dtype).max] * 3),
+        (("linear", 1, 2**24), [odd + 2**24, 2**24 - odd, 2**24 + 5]),
+        (("abs", 0.5, 0.5), [odd, odd, 5]),
+    ]:
+        assert_same(run(lambda x, settings=settings: tw.eltwise(x, *settings), x), dtype(expected))
+    for value in 1.0, np.True_, dtype(odd):
+        assert_same(run(lambda x, value=value: tw.pad(x, [(1, 0)], value=value), x), dtype([value, odd, -odd, 5]))
+
+
+def test_a_padding_value_beyond_the_integers():
+    assert tw.pad(np.int32([2**24 + 1]), [(1, 0)], value=-np.inf).tolist() == [-(2**31), 2**24 + 1]
+    assert_same(tw.pad(np.float32([1]), [(1, 0)], value=2**70), np.float32([2.0**70, 1]))
+    assert_same(tw.pad(np.float32([1]), [(1, 0)], value=np.float32("nan")), np.float32([np.nan, 1]))
+
+
 @pytest.mark.usefixtures("isa")
 @pytest.mark.parametrize("name", FLOATS)
 def test_nan_in_nan_out(name):

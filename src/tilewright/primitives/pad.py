@@ -1,13 +1,16 @@
 """`np.pad`."""
 
 import functools
+import math
 import operator
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from tilewright.core.dims import Dim, Shape, Symbolic, maximum
-from tilewright.core.dtypes import S64
-from tilewright.kernels.formula import Affine, Expr, index, loop, only_where, rewrite, size
+from tilewright.core.dtypes import F64, S64
+from tilewright.kernels.formula import Affine, Expr, const, index, loop, only_where, rewrite, size
 from tilewright.kernels.plan import Map
 from tilewright.primitives import pointwise
 from tilewright.primitives.checks import Checker
@@ -34,8 +37,7 @@ class Pad(Operation):
     def check(self, ask: Checker) -> Shape:
         shape, given = self.src.shape, self.padding
         ask.choice("mode", self.mode, MODES)
-        if not isinstance(self.value, int) and self.value == self.value:  # NaN is a value like any other
-            self.value = ask.number("value", self.value)
+        self.value = _read_value(ask, self.value)
         is_listed = isinstance(given, tuple | list) and len(given) == len(shape)
         if not is_listed or not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in given):
             raise ask.error("padding", f"a pair (before, after) for each of {len(shape)} axes", given)
@@ -62,8 +64,10 @@ class Pad(Operation):
         if inside:
             valid = functools.reduce(operator.and_, inside)
             [value] = rewrite([value], lambda node: only_where(node, valid) if node.op == "load" else node)
-            fill = value.constant(self.value, S64 if isinstance(self.value, int) else plan.real)
-            value = pointwise.select(valid, value, fill, plan.real)
+            is_whole = self.value % 1 == 0 and S64.limits[0] <= self.value <= S64.limits[1]
+            real = plan.real if value.dtype.is_float else F64  # which holds every s32
+            fill = const(self.value, S64 if is_whole and not value.dtype.is_float else real)
+            value = pointwise.select(valid, value, fill, real)
         plan.add(Map(sizes=dst.shape, stores=self.finish(plan, dst, value)))
 
     def gradient(self, tape: Tape, diff: Value) -> Gradients:
@@ -79,6 +83,13 @@ class Pad(Operation):
         """(axis, before, extent) for the axes that have padding."""
         pairs = enumerate(zip(self.padding, self.src.shape))
         return [(axis, pair[0], extent) for axis, (pair, extent) in pairs if pair != (0, 0)]
+
+
+def _read_value(ask: Checker, value: Any) -> float:
+    """An integer keeps all its bits, and NaN is a value like any other."""
+    if isinstance(value, int | np.integer | np.bool) and S64.limits[0] <= int(value) <= S64.limits[1]:
+        return int(value)
+    return math.nan if isinstance(value, float | np.floating) and math.isnan(value) else ask.number("value", value)
 
 
 def _folded(position: Expr, extent: Dim, mode: str) -> Expr:

@@ -177,9 +177,16 @@ def read_eltwise(ask: Checker, algorithm: Any, alpha: Any, beta: Any) -> tuple[s
 def eltwise(x: Expr, algorithm: str, alpha: float, beta: float, real: DType) -> Expr:
     """`real` is the float type that the operation computes in."""
     chosen = ELTWISE[algorithm]
-    if x.dtype.is_float or not chosen.on_integers or any(n % 1 or abs(n) >= 1 << 23 for n in (alpha, beta)):
+    if x.dtype.is_float or not chosen.on_integers:
         return chosen.formula(x.to(real), alpha, beta)
-    cannot_grow = algorithm in ("clip", "clip_v2", "round") or (algorithm == "relu" and alpha == 0)
+    if chosen is ELTWISE["clip"]:
+        low, high = max(alpha, x.dtype.limits[0]), min(beta, x.dtype.limits[1])  # a bound beyond the type never acts
+        is_exact = low <= high and low % 1 == high % 1 == 0
+        return x.clamp(low, high) if is_exact else x.to(real).clamp(alpha, beta)
+    factor, addend = alpha if algorithm in ("linear", "relu") else 0, beta if algorithm == "linear" else 0
+    if factor % 1 or addend % 1 or abs(factor) >= 1 << 23 or abs(addend) > 1 << 53:  # s64 would wrap, and not saturate
+        return chosen.formula(x.to(real), alpha, beta)
+    cannot_grow = algorithm == "round" or (algorithm == "relu" and alpha == 0)
     return chosen.formula(x if cannot_grow else x.to(S64), alpha, beta)
 
 

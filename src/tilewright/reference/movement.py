@@ -20,6 +20,7 @@ from tilewright.primitives.shuffle import Shuffle
 from tilewright.primitives.sum import Sum
 from tilewright.primitives.views import SliceBackward
 from tilewright.reference import formulas, pointwise, windows
+from tilewright.reference.numbers import is_exact
 from tilewright.reference.operands import Operands
 
 
@@ -85,8 +86,9 @@ def _broadcast(op: Broadcast, read: Operands) -> Array:
 @formulas.compute.register
 def _pad(op: Pad, read: Operands) -> Array:
     x, pairs = read(op.src), [[*map(read.size, pair)] for pair in op.padding]
-    more: Any = {"mode": op.mode} | ({"constant_values": op.value} if op.mode == "constant" else {})
-    x = np.pad(x.astype(np.result_type(x, op.value)), np.maximum(pairs, 0), **more) if pairs else x
+    fill = int(op.value) if is_exact(x) and op.value % 1 == 0 and abs(op.value) < 2**63 else op.value
+    more: Any = {"mode": op.mode} | ({"constant_values": fill} if op.mode == "constant" else {})
+    x = np.pad(x.astype(np.result_type(x, fill)), np.maximum(pairs, 0), **more) if pairs else x
     return x[tuple(slice(max(-before, 0), max(-before, 0) + n) for (before, _), n in zip(pairs, read.shape))]
 
 

@@ -104,8 +104,16 @@ _BINARY: dict[str, Callable[[Array, Array], Any]] = {
 
 
 def eltwise(x: Array, algorithm: str, alpha: float, beta: float) -> Array:
-    if is_exact(x) and algorithm in _KEEP_INTEGERS and all(n % 1 == 0 and abs(n) < 2**31 for n in (alpha, beta)):
-        return np.asarray(_ELTWISE[algorithm](x, int(alpha), int(beta)))
+    if is_exact(x) and algorithm in _KEEP_INTEGERS:
+        a, b = alpha, beta
+        if algorithm in ("clip", "clip_v2"):
+            a, b = max(a, -(2**63)), min(b, 2**63 - 1)
+            fits = a <= b
+        else:
+            a, b = {"linear": (a, b), "relu": (a, 0)}.get(algorithm, (0, 0))
+            fits = abs(a) < 2**31 and abs(b) <= 2**53
+        if fits and a % 1 == b % 1 == 0:
+            return np.asarray(_ELTWISE[algorithm](x, int(a), int(b)))
     return np.asarray(_ELTWISE[algorithm](np.asarray(x, np.float64), alpha, beta))
 
 
