@@ -4,7 +4,7 @@ import pickle
 
 import numpy as np
 import pytest
-from support import assert_same, f32, integers, peak_bytes, refused
+from support import assert_same, f32, integers, peak_bytes, refused, run_python
 
 import tilewright as tw
 
@@ -138,3 +138,15 @@ def test_a_mapped_file_is_an_operand(tmp_path):
     np.save(tmp_path / "weights.npy", integers(5, 7))
     result = tw.matmul(integers(3, 5), np.load(tmp_path / "weights.npy", mmap_mode="r"))
     assert_same(result, integers(3, 5) @ integers(5, 7))
+
+
+def test_a_desc_with_run_time_sizes_equals_its_like_in_another_process():
+    [n] = f32("n").shape
+    hash(desc := f32(n, (n + 1) // 2 // 3))
+    code = f"""
+import pickle, tilewright as tw
+[n] = tw.Desc(["n"], "f32").shape
+assert pickle.loads({pickle.dumps(desc)}) in {{tw.Desc((n, (n + 1) // 2 // 3), "f32")}}
+print("found")
+"""
+    assert run_python(code, PYTHONHASHSEED="7").strip() == "found"

@@ -118,6 +118,9 @@ class Symbolic:
     def __hash__(self) -> int:
         return self._hash
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Symbolic, (self.terms,)  # without `_hash`, since each process hashes names its own way
+
     @cached_property
     def _hash(self) -> int:
         return hash(self.symbol.name if self.symbol else frozenset(self.terms.items()))
