@@ -102,6 +102,17 @@ def test_a_dlpack_producer_gives_numpy():
     assert_same(result, np.maximum(integers(4, 6)[:, ::2], 0))
 
 
+def test_operands_of_any_kind_have_gradients_and_a_score_function(wrap):
+    for seed in range(3):  # new data, in objects that may lie where the last ones did
+        x, diff = integers(4, 6, seed=seed), integers(4, 6, seed=seed + 3)
+        [gradient] = tw.backward.relu(wrap(diff), wrap(x))
+        assert_same(gradient, diff * (x > 0))
+    assert_same(tw.backward.inner_product_bias(wrap(diff)), diff.sum(0))
+    assert_same(
+        tw.attention(wrap(x), wrap(x), wrap(diff), score=lambda scores: scores * 0), np.tile(diff.mean(0), (4, 1))
+    )
+
+
 def test_torch_in_torch_out_and_laid_out_like_src(torch):
     x = torch.from_numpy(integers(2, 3, 6, 6)).contiguous(memory_format=torch.channels_last)
     w = torch.nn.Parameter(torch.from_numpy(integers(4, 3, 3, 3)))

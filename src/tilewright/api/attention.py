@@ -13,6 +13,7 @@ from tilewright.compiler.traced import Traced
 from tilewright.core.desc import Desc
 from tilewright.core.dtypes import F32, F64
 from tilewright.core.errors import Unsupported, invalid, invalid_kind
+from tilewright.core.memory import shape_of
 from tilewright.core.tree import leaves, map_leaves
 from tilewright.primitives.attention import Attention
 from tilewright.primitives.attention_function import Function
@@ -57,9 +58,8 @@ def traced_score(score: Any, query: Any, key: Any, value: Any) -> Function | Non
     if not callable(score):
         raise invalid_kind("attention: score", "a function", score)
     trace = active.get() or Trace()
-    shapes = {
-        name: Value(tuple(getattr(x, "shape", ())), F32) for name, x in zip(Attention.operands, (query, key, value))
-    }
+    given = zip(Attention.operands, (query, key, value))
+    shapes = {name: Value(shape_of(operand, f"attention: {name}"), F32) for name, operand in given}
     plain = Attention(**shapes)  # type: ignore[arg-type]
     plain.check(Checker("attention", []))
     scores = Value(plain.scores(), F64 if "float64" in str(getattr(query, "dtype", "")) else F32)

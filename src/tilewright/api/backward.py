@@ -16,8 +16,10 @@ from tilewright.api.gradients import Forward
 from tilewright.api.submit import run_traced
 from tilewright.compiler.trace import Trace
 from tilewright.compiler.traced import Traced
+from tilewright.core.arrays import is_array_like
 from tilewright.core.desc import Desc
 from tilewright.core.errors import InvalidArgument, invalid, invalid_kind
+from tilewright.core.memory import shape_of
 from tilewright.core.tree import leaves, map_leaves
 from tilewright.primitives.checks import Checker
 from tilewright.primitives.graph import Value, needed
@@ -26,9 +28,8 @@ from tilewright.primitives.graph import Value, needed
 def _of(forward: Callable[..., Any], only: str | None = None, suffix: str = "") -> Callable[..., Any]:
     name, parameters = f"backward.{forward.__name__}{suffix}", inspect.signature(forward)
     # The others are settings, even where one is a NumPy scalar and so has a shape.
-    operands = {key for key, each in parameters.parameters.items() if each.annotation in (Any, Sequence[Any])} - {
-        "desc"
-    }
+    operands = {key for key, each in parameters.parameters.items() if each.annotation in (Any, Sequence[Any])}
+    operands.discard("desc")
 
     def record(trace: Trace, diff_dst: Any, arguments: Any, keywords: Any, dst: Any, stats: Any) -> Any:
         if keywords.get("out") is not None:
@@ -49,7 +50,7 @@ def _of(forward: Callable[..., Any], only: str | None = None, suffix: str = "") 
         arrays = {
             key: map_leaves(stand_in, item, key)
             for key, item in given.items()
-            if key in operands and any(hasattr(leaf, "shape") for leaf in leaves(item).values())
+            if key in operands and any(map(is_array_like, leaves(item).values()))
         }
         if only is not None and given.get(only) is None:
             raise invalid_kind(f"{name}: {only}", "an array or a Desc", None)
@@ -108,10 +109,10 @@ def _of_bias(forward: Callable[..., Any]) -> Callable[..., Any]:
     def backward(diff_dst: Any, *arguments: Any, **keywords: Any) -> Any:
         if arguments or keywords.keys() - {"dtype"}:
             return with_arguments(diff_dst, *arguments, **keywords)
-        if (rank := len(getattr(diff_dst, "shape", ()))) < 2:
-            name, got = f"backward.{with_arguments.__name__}: diff_dst", getattr(diff_dst, "shape", diff_dst)
-            raise invalid(name, "an array of shape (batch, channels, *spatial)", got)
-        return norms.reduce(diff_dst, "sum", (0, *range(2, rank)), **keywords)
+        where = f"backward.{with_arguments.__name__}: diff_dst"
+        if len(shape := shape_of(diff_dst, where)) < 2:
+            raise invalid(where, "an array of shape (batch, channels, *spatial)", shape)
+        return norms.reduce(diff_dst, "sum", (0, *range(2, len(shape))), **keywords)
 
     return backward
 

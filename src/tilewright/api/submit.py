@@ -11,7 +11,7 @@ from tilewright.compiler import signature
 from tilewright.compiler.program import Program
 from tilewright.compiler.trace import Handle, Trace, active, refuse_nests, stray
 from tilewright.compiler.traced import Traced
-from tilewright.core.arrays import is_torch
+from tilewright.core.arrays import is_array_like, is_torch
 from tilewright.core.desc import Desc
 from tilewright.core.dtypes import DType
 from tilewright.core.errors import Error
@@ -64,7 +64,7 @@ def run_traced(record: Callable[..., Any], name: str, **arguments: Any) -> Any:
     arrays: dict[str, Any] = {}
 
     def set_aside(leaf: Any, path: str) -> Any:
-        is_array = hasattr(leaf, "shape") and not isinstance(leaf, Desc | type | np.dtype | np.generic)
+        is_array = is_array_like(leaf) and not isinstance(leaf, Desc | type | np.dtype | np.generic)
         # A number is a setting, unless it is a seed or a record's part, as Dropout's are.
         is_operand = isinstance(leaf, int | float | np.generic) and (path.endswith("['seed']") or path[-1] != "]")
         if not is_array and not is_operand:

@@ -21,6 +21,11 @@ def is_torch(value: object) -> bool:
     return torch is not None and isinstance(value, torch.Tensor)
 
 
+def is_array_like(value: object) -> bool:
+    """A DLPack producer need not have a shape."""
+    return hasattr(value, "shape") or hasattr(value, "__dlpack__")
+
+
 def is_on_host(value: Any) -> bool:
     """Of a DLPack producer."""
     return bool(value.is_cpu if is_torch(value) else value.__dlpack_device__()[0] in _HOST_DEVICES)

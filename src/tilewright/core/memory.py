@@ -10,7 +10,7 @@ from numpy.lib.stride_tricks import as_strided
 from tilewright.core import devices
 from tilewright.core.arrays import Array, address_of, aligned_bytes, as_numpy, describe, read_only, strided, to_torch
 from tilewright.core.desc import Desc, read_permutation
-from tilewright.core.dims import evaluate
+from tilewright.core.dims import Shape, evaluate
 from tilewright.core.dtypes import U8
 from tilewright.core.errors import InvalidArgument, invalid, invalid_kind
 
@@ -156,6 +156,11 @@ def moved(data: Data, device: str) -> Memory:
 
 def desc_of(data: Data, where: str) -> Desc:
     return data.desc if isinstance(data, Memory) else describe(data, where)
+
+
+def shape_of(operand: Any, where: str) -> Shape:
+    """Of anything that may stand for an array, traced or not."""
+    return tuple((operand if hasattr(operand, "shape") else take_in(operand, where)).shape)
 
 
 def layout_of(data: Data) -> Hashable:
