@@ -109,6 +109,13 @@ def test_max_pooling_and_views_keep_a_quantized_as_it_is(name):
     assert function(q)[0].scale is q.scale and np.shares_memory(q.T.scale, q.scale)
 
 
+@pytest.mark.parametrize("scale", [-2.0, np.float32(-2), np.float32([[[1], [-2]]])])
+def test_max_pooling_under_a_negative_scale(scale):
+    values = integers(1, 2, 8)
+    expected = (values * scale).reshape(1, 2, 4, 2).max(-1)
+    assert_same(tw.pool(tw.Quantized(np.int8(values), scale), "max", 2), expected)
+
+
 @pytest.mark.parametrize("name", ["s4", "f4_e2m1"])
 def test_a_slice_of_4_bit_values_is_read_and_written_without_its_neighbours(name):
     def function(x):

@@ -3,10 +3,13 @@
 from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias, Unpack
 
+import numpy as np
+
 from tilewright.api import transfer
 from tilewright.api.keywords import Keywords
 from tilewright.api.submit import submit
 from tilewright.compiler.trace import active
+from tilewright.core.arrays import as_numpy, element_type, is_on_host, is_torch
 from tilewright.core.desc import Desc
 from tilewright.core.dims import Dim, Shape, Symbolic, is_static, symbols
 from tilewright.core.dtypes import as_dtype
@@ -106,11 +109,12 @@ def pool(
 
     With `return_stats`, max pooling also returns which tap won each window, for the `stats` of `tw.backward.pool`.
     """
-    if Checker("pool", []).flag("return_stats", return_stats) and algorithm != "max":
+    is_max = isinstance(algorithm, str) and algorithm == "max"
+    if Checker("pool", []).flag("return_stats", return_stats) and not is_max:
         raise invalid("pool: return_stats", 'False, since only "max" saves anything', return_stats)
     given = (value for name, value in keywords.items() if name not in ("fpmath", "accumulation", "rounding", "seed"))
     is_plain = all(value is None or (isinstance(value, list | tuple) and not value) for value in given)
-    keeps_scale = isinstance(src, Quantized) and algorithm == "max" and _is_same_in_space(src) and is_plain
+    keeps_scale = isinstance(src, Quantized) and is_max and is_plain and _is_ordered_as_stored(src)
     record = Pool(
         src=src.values if keeps_scale else src,
         algorithm=algorithm,
@@ -212,8 +216,17 @@ def gather(src: Any, indices: Any, axis: int = 0, **keywords: Unpack[Keywords]) 
     return submit(Gather(src, indices, axis), keywords)
 
 
-def _is_same_in_space(src: Quantized) -> bool:
-    return all(size == 1 for part in (src.scale, src.zero_point) for size in getattr(part, "shape", ())[2:])
+def _is_ordered_as_stored(src: Quantized) -> bool:
+    """Whether a window's greatest stored value stands for its greatest. A scale that cannot be read yet is trusted."""
+    if any(size != 1 for part in (src.scale, src.zero_point) for size in getattr(part, "shape", ())[2:]):
+        return False
+    if isinstance(scale := src.scale, int | float):
+        return not scale < 0
+    if not isinstance(scale, np.ndarray | np.generic) and not (is_torch(scale) and is_on_host(scale)):
+        return True
+    scale = as_numpy(scale, "pool: src.scale")
+    element_type(scale.dtype, "pool: src.scale")
+    return not np.signbit(scale).any()
 
 
 def _sized_like(desc: Desc, shape: Shape) -> Desc:
