@@ -112,6 +112,7 @@ def test_brgemm_takes_pairs_scales_and_post_ops():
     a, b, c, bias = integers(4, 5, 6).astype(np.int8), integers(2, 6, 9).astype(np.int8), integers(5, 9), integers(9)
     pairs, scale = np.array([[3, 0], [0, 1], [3, 1]]), 2.0 ** integers(1, 1, 9)
     weights = tw.ukernel.pack(tw.Quantized(b, scale), "s8")
+    assert tw.ukernel.packed_desc(tw.Quantized(b, scale), "s8") == tw.ukernel.packed_desc(b, "s8")
     got = tw.ukernel.brgemm(tw.Quantized(a, 0.5, 1), weights, c, alpha=2, bias=bias, pairs=pairs, post=["relu"])
     assert_same(got, np.maximum(sum((a[i] - 1) @ (b[j] * scale[0]) for i, j in pairs) + c + bias, 0))
 
@@ -126,6 +127,14 @@ def test_brgemm_refuses():
         tw.ukernel.brgemm(a, a[:, :2])
     with refused("gather: indices"):
         tw.ukernel.brgemm(a, a, pairs=np.array([[0, 2]]))
+    with refused("brgemm: pairs: expected an array, got Desc"):
+        tw.ukernel.brgemm(a, a, pairs=tw.Desc((1, 2), "s32"))
+    with refused("inner_product: src: expected an array, got Desc"):
+        tw.ukernel.brgemm(tw.Desc(a.shape, "f32"), a)
+    with refused("inner_product: post: expected"):
+        tw.ukernel.brgemm(a, a, alpha=2, post=a)
+    with refused("pack: fpmath: expected"):
+        tw.ukernel.pack(a, fpmath=["bf16"])
 
 
 @pytest.mark.parametrize(

@@ -137,6 +137,10 @@ def test_any_source(source, group):
     assert_same_parts(function(x), reference(function, x))
 
 
+def test_groups_along_an_empty_axis():
+    assert tw.dequantize(tw.Quantized(np.zeros((0, 2), np.int8), np.ones((4, 2), np.float32))).shape == (0, 2)
+
+
 def test_a_scalar():
     assert tw.dequantize(tw.quantize(np.float32(-127), "s8")) == -127
 

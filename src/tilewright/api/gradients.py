@@ -31,6 +31,7 @@ def vjp(function: Callable[..., Any], *arrays: Any, has_aux: bool = False) -> tu
     """
     if not callable(function):
         raise invalid_kind("vjp: function", "a function", function)
+    has_aux = Checker("vjp", []).flag("has_aux", has_aux)
     if trace := active.get():
         forward = Forward(trace, function, arrays, has_aux)
         return forward.result, forward.backward, *forward.aux

@@ -7,6 +7,7 @@ from tilewright.compiler import signature
 from tilewright.compiler.program import Program
 from tilewright.core import devices
 from tilewright.core.errors import invalid
+from tilewright.primitives.checks import Checker
 
 
 def compile(function: Callable[..., Any], *inputs: Any, engine: str | None = None, tune: bool = False) -> Program:
@@ -15,6 +16,7 @@ def compile(function: Callable[..., Any], *inputs: Any, engine: str | None = Non
 
     `tune` times a few schedules of each product, and remembers the best on disk."""
     name = None if engine is None else read_engine(engine, "compile")
+    tune = Checker("compile", []).flag("tune", tune)
     return Program(signature.trace(function, inputs), name, tune)
 
 

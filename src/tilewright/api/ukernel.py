@@ -7,11 +7,12 @@ from tilewright.api.keywords import Keywords
 from tilewright.api.operations import gather, inner_product, reorder
 from tilewright.api.post import binary
 from tilewright.api.programs import compile
-from tilewright.core.desc import Desc
+from tilewright.core.desc import Desc, transposed
 from tilewright.core.dims import Shape
 from tilewright.core.dtypes import as_dtype
 from tilewright.core.errors import invalid_kind
 from tilewright.core.quantized import Quantized
+from tilewright.core.settings import FPMATH_MODES
 from tilewright.cpu import isa
 from tilewright.primitives.checks import Checker
 
@@ -43,20 +44,24 @@ def brgemm(
         ask.equal(b_shape[0], a_shape[0], "b", f"{a_shape[0]} blocks, as many as a {a_shape} has", b_shape)
     elif getattr(pairs, "shape", ())[1:] != (2,):
         raise ask.error("pairs", "an array of shape (batch, 2)", getattr(pairs, "shape", pairs))
+    elif not hasattr(pairs, "__getitem__"):
+        raise invalid_kind("brgemm: pairs", "an array", pairs)
     else:
         a, b = _picked(a, pairs[:, 0]), _picked(b, pairs[:, 1])
     steps = [] if c is None else [binary(c, "add")]
     if ask.number("alpha", alpha) != 1:
         steps, bias = [binary(float(alpha), "mul"), *steps, *[binary(bias, "add")] * (bias is not None)], None
     if steps:
-        post = keywords.get("post") or []
+        post = () if keywords.get("post") is None else keywords["post"]
         keywords["post"] = [*steps, *post] if isinstance(post, list | tuple) else post
-    return inner_product(_permuted(a, _OF_A), _permuted(b, _OF_B), bias, **keywords)
+    return inner_product(transposed(a, _OF_A), transposed(b, _OF_B), bias, **keywords)
 
 
 def packed_desc(b: Any, a_dtype: object = None, *, fpmath: str | None = None) -> Desc:
     """The layout in which `brgemm` reads a `b` of this shape and type as it lies. `a_dtype` defaults to that type."""
-    shape, dtype = _shape(Checker("pack", []), "b", b, "(batch, K, N)"), getattr(b, "desc", b).dtype
+    ask, b = Checker("pack", []), b.values if isinstance(b, Quantized) else b
+    shape, dtype = _shape(ask, "b", b, "(batch, K, N)"), getattr(b, "desc", b).dtype
+    fpmath = None if fpmath is None else ask.choice("fpmath", fpmath, FPMATH_MODES)
     types = as_dtype(dtype if a_dtype is None else a_dtype, "pack: a_dtype"), as_dtype(dtype, "pack: b")
     return _packed_desc(shape, *types, fpmath, isa.current())
 
@@ -91,7 +96,3 @@ def _picked(blocks: Any, indices: Any) -> Any:
     if parts and all(getattr(part, "shape", ())[:1] in ((), (1,)) for part in parts):
         return Quantized(gather(blocks.values, indices), *parts, group=blocks.group)
     return gather(blocks, indices)
-
-
-def _permuted(operand: Any, axes: tuple[int, ...]) -> Any:
-    return getattr(operand, "permute", operand.transpose)(axes)

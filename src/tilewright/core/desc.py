@@ -206,6 +206,13 @@ def read_permutation(axes: Sequence[Any], rank: int) -> Order:
     return order
 
 
+def transposed(operand: Any, order: Order) -> Any:
+    """Of a Desc or any kind of array. Torch's `transpose` only swaps two axes."""
+    if isinstance(operand, Desc):
+        return operand.permuted(order)
+    return getattr(operand, "permute", operand.transpose)(order)
+
+
 def _is_dim(value: object) -> bool:
     return isinstance(value, Symbolic) or is_integer(value)
 

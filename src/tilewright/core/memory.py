@@ -67,6 +67,8 @@ class Memory:
             (twin := moved(self, devices.HOST)).assign(values)
             self.buffer.copy_(devices.moved(twin.buffer, self.device))
             return
+        if not self.buffer.flags.writeable:
+            raise InvalidArgument("Memory: buffer: expected bytes that can be written, got read-only ones")
         values = as_numpy(values, "Memory: values")
         if (got := (values.shape, values.dtype)) != (wanted := (self.shape, self.desc.dtype.numpy)):
             raise invalid("Memory: values", f"the shape and type {wanted}", got)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
-from tilewright.core.desc import Desc, read_permutation
+from tilewright.core.desc import read_permutation, transposed
 from tilewright.core.dims import Dim, Shape, ceil_div, is_integer
 from tilewright.core.errors import InvalidArgument, invalid, invalid_kind
 from tilewright.core.tree import Composite
@@ -28,10 +28,7 @@ class Quantized(Composite):
             raise invalid_kind("Quantized: values", "an array", self.values)
         object.__setattr__(self, "group", read_group(self.group, len(self.shape), "Quantized: group"))
         self.sharing(self.scale, "Quantized: scale")
-        if isinstance(self.zero_point, Quantized):
-            raise invalid_kind("Quantized: zero_point", "a number or an array", self.zero_point)
-        if self.zero_point is not None:
-            self.sharing(self.zero_point, "Quantized: zero_point")
+        self.check_zero_point(self.zero_point, "Quantized: zero_point")
 
     @property
     def shape(self) -> Shape:
@@ -52,13 +49,17 @@ class Quantized(Composite):
             )
         return shared
 
+    def check_zero_point(self, zero_point: Any, where: str) -> None:
+        if isinstance(zero_point, Quantized):
+            raise invalid_kind(where, "a number or an array", zero_point)
+        if zero_point is not None:
+            self.sharing(zero_point, where)
+
     def transpose(self, *axes: Any) -> "Quantized":
         order = read_permutation(axes, len(self.shape))
 
         def turn(part: Any) -> Any:
-            if not getattr(part, "shape", ()):
-                return part
-            return part.permuted(order) if isinstance(part, Desc) else getattr(part, "permute", part.transpose)(order)
+            return transposed(part, order) if getattr(part, "shape", ()) else part
 
         group = self.group and tuple(self.group[axis] for axis in order)
         return Quantized(turn(self.values), turn(self.scale), turn(self.zero_point), group=group)
@@ -86,7 +87,7 @@ def _sharing(size: Dim, count: Dim, group: int | None) -> int:
     if group is not None:
         return group if group > 0 and count == ceil_div(size, group) else -1
     quotient = size // count if count != 0 else 0
-    return quotient if isinstance(quotient, int) and quotient * count == size else -1
+    return max(quotient, 1) if isinstance(quotient, int) and quotient * count == size else -1
 
 
 def _fitting(size: Dim, group: int | None) -> str:

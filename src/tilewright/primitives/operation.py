@@ -55,9 +55,8 @@ class Operation(Composite):
     def check_result(self, ask: Checker, result: Value) -> None:
         if self.dst_scale is not None:
             target = Quantized(result, 1, group=self.dst_group)
-            for name in ("dst_scale", "dst_zero_point"):
-                if (part := getattr(self, name)) is not None:
-                    target.sharing(part, f"{ask.operation}: {name}")
+            target.sharing(self.dst_scale, f"{ask.operation}: dst_scale")
+            target.check_zero_point(self.dst_zero_point, f"{ask.operation}: dst_zero_point")
         if self.dropout is not None:
             dropping.check(self.dropout, ask, result.shape)
             if self.dropout.mask is result:

@@ -31,9 +31,9 @@ class Quantize(Operation):
 
     def check_result(self, ask: Checker, result: Value) -> None:
         super().check_result(ask, result)
-        for name in ("scale", "zero_point"):
-            if (part := getattr(self, name)) is not None:
-                Quantized(result, 1, group=self.group).sharing(part, f"quantize: {name}")
+        target = Quantized(result, 1, group=self.group)
+        target.sharing(self.scale, "quantize: scale")
+        target.check_zero_point(self.zero_point, "quantize: zero_point")
 
     def lower(self, plan: Lowering) -> None:
         dst = plan.result(like=[self.src])
