@@ -13,9 +13,9 @@ from tilewright.primitives.attention_function import Function
 from tilewright.primitives.checks import Checker
 from tilewright.primitives.dropout import Dropout
 from tilewright.primitives.eltwise import Binary
-from tilewright.primitives.graph import Operand, Value, is_integral
+from tilewright.primitives.graph import Operand, Value
 from tilewright.primitives.lowering import Lowering
-from tilewright.primitives.operation import Operation, first_type
+from tilewright.primitives.operation import Operation, float_type
 from tilewright.primitives.reduce import Reduction
 from tilewright.primitives.tape import Gradients, Tape
 
@@ -91,7 +91,7 @@ class Scored(Operation):
         return name, *["dropout"] * (self.inner_dropout is not None), *rest
 
     def result_type(self) -> DType:
-        return _float_type(self.query)
+        return float_type(self.query)
 
 
 def scores_of(ask: Checker, query: Shape, shared: Shape, keys: Any) -> Shape:
@@ -179,13 +179,9 @@ class AttentionGradient(Scored):
         return *rows, self.query.shape[-1]
 
     def extra_results(self, result: Value) -> tuple[Value, ...]:
-        types = self.types or (_float_type(self.key), _float_type(self.value), F64 if result.dtype is F64 else F32)
+        types = self.types or (float_type(self.key), float_type(self.value), F64 if result.dtype is F64 else F32)
         shapes = *((*self.shared(), *operand.shape[-2:]) for operand in (self.key, self.value)), self.scores()
         return tuple(map(Value, shapes, types))
 
     def lower(self, plan: Lowering) -> None:
         attention_plan.backward(self, plan)
-
-
-def _float_type(operand: Operand) -> DType:
-    return F32 if is_integral(operand) else first_type(operand)

@@ -5,15 +5,15 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from tilewright.core.dims import Shape, minimum
-from tilewright.core.dtypes import F32, S32, DType
+from tilewright.core.dtypes import S32, DType
 from tilewright.kernels import functions
 from tilewright.kernels.formula import Expr, axes_of, index, loop, nodes, only_where, reindex, rewrite, size, total
 from tilewright.kernels.plan import Fold, Store, Window
 from tilewright.kernels.view import View
 from tilewright.primitives.checks import Checker
-from tilewright.primitives.graph import Operand, Value, is_integral
+from tilewright.primitives.graph import Operand, Value
 from tilewright.primitives.lowering import Lowering
-from tilewright.primitives.operation import Operation
+from tilewright.primitives.operation import Operation, float_type
 from tilewright.primitives.space import Space
 from tilewright.primitives.tape import Gradients, Tape
 
@@ -40,7 +40,7 @@ class Lrn(Operation):
         return self.src.shape
 
     def result_type(self) -> DType:
-        return F32 if is_integral(self.src) else super().result_type()
+        return float_type(self.src)
 
     @property
     def axes(self) -> Sequence[int]:

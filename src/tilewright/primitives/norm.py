@@ -8,11 +8,11 @@ from tilewright.core.dtypes import F32, F64, DType
 from tilewright.kernels.formula import Expr, const, total
 from tilewright.kernels.plan import Fold
 from tilewright.primitives.checks import Checker
-from tilewright.primitives.graph import Node, Operand, Value, is_integral
+from tilewright.primitives.graph import Node, Operand, Value
 from tilewright.primitives.lowering import Lowering
 from tilewright.primitives.norm_gradient import NormGradient
 from tilewright.primitives.norm_space import NormSpace, parameter_shape, statistics_shape
-from tilewright.primitives.operation import Operation
+from tilewright.primitives.operation import Operation, float_type
 from tilewright.primitives.space import Folding
 from tilewright.primitives.tape import Gradients, Tape
 
@@ -52,7 +52,7 @@ class Norm(Operation):
         return shape
 
     def result_type(self) -> DType:
-        return F32 if is_integral(self.src) else super().result_type()
+        return float_type(self.src)
 
     def extra_results(self, result: Value) -> tuple[Value, ...]:
         shape = statistics_shape(self.kind, result.shape, self.groups)

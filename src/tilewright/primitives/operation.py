@@ -16,7 +16,7 @@ from tilewright.primitives import dropout as dropping
 from tilewright.primitives import pointwise
 from tilewright.primitives.checks import Checker
 from tilewright.primitives.dropout import Dropout
-from tilewright.primitives.graph import Operand, Value
+from tilewright.primitives.graph import Operand, Value, is_integral
 from tilewright.primitives.lowering import Lowering
 from tilewright.primitives.post import PostOp
 from tilewright.primitives.rounding import write_stochastically
@@ -148,3 +148,8 @@ def first_type(*operands: Any) -> DType:
     first = min(operands, key=rank)
     dtype: DType = F32 if isinstance(first, Quantized) or (first.is_weak and first.dtype.is_float) else first.dtype
     return dtype
+
+
+def float_type(operand: Operand) -> DType:
+    """Its own, or f32 for integers and for a Quantized."""
+    return F32 if is_integral(operand) else first_type(operand)

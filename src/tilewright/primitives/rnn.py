@@ -11,9 +11,9 @@ from tilewright.core.tree import leaves, outline
 from tilewright.kernels.formula import Expr, loop
 from tilewright.kernels.plan import Map, moved
 from tilewright.primitives.checks import Checker
-from tilewright.primitives.graph import Operand, Value, is_integral
+from tilewright.primitives.graph import Operand, Value
 from tilewright.primitives.lowering import Lowering
-from tilewright.primitives.operation import Operation, first_type
+from tilewright.primitives.operation import Operation, float_type
 from tilewright.primitives.rnn_backward import backward
 from tilewright.primitives.rnn_cells import KINDS, SLOPES
 from tilewright.primitives.rnn_layers import Layer, forward
@@ -151,12 +151,12 @@ class Rnn(Operation):
             ask.shape(argument, getattr(self, argument).shape, shape, f"shape {shape}, which is ({ranks[argument]})")
 
     def result_type(self) -> DType:
-        return F32 if is_integral(self.src) else first_type(self.src)
+        return float_type(self.src)
 
     def extra_results(self, result: Value) -> tuple[Value, ...]:
         """Each has the type of the float state that it follows on from, so that it can be given to the next call."""
         sizes = self.sizes
-        types = [F32 if is_integral(state) else first_type(state) for state in self.state or [self.src] * self.states]
+        types = map(float_type, self.state or [self.src] * self.states)
         widths = zip((sizes.outputs, sizes.hidden), types)
         return tuple(Value((sizes.layers, sizes.directions, sizes.batch, width), dtype) for width, dtype in widths)
 

@@ -10,9 +10,9 @@ from tilewright.kernels.formula import total
 from tilewright.kernels.plan import Fold
 from tilewright.primitives.checks import Checker
 from tilewright.primitives.eltwise import Binary
-from tilewright.primitives.graph import Node, Operand, Value, is_integral
+from tilewright.primitives.graph import Node, Operand, Value
 from tilewright.primitives.lowering import Lowering
-from tilewright.primitives.operation import Operation, first_type
+from tilewright.primitives.operation import Operation, first_type, float_type
 from tilewright.primitives.space import Folding, Space
 from tilewright.primitives.tape import Gradients, Tape
 
@@ -32,7 +32,7 @@ class Softmax(Operation):
         return self.src.shape
 
     def result_type(self) -> DType:
-        return F32 if is_integral(self.src) else super().result_type()
+        return float_type(self.src)
 
     def extra_results(self, result: Value) -> tuple[Value, ...]:
         shape = tuple(1 if axis == self.axis else size for axis, size in enumerate(result.shape))
