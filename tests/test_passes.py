@@ -233,6 +233,19 @@ def test_a_result_takes_the_place_of_a_spent_operand():
     assert sum(bool(kernel.reads() & kernel.writes()) for kernel in kernels) == 1
 
 
+def test_what_fusion_makes_constant_may_share_memory_with_what_is_not():
+    first, weights = integers(4, 16), integers(16, 16, seed=1)
+
+    def function(x, y, iota=lambda shape: tw.iota(shape, 1, dtype="f32")):
+        table = (iota((x.shape[0], 4))[:1] + 1) @ first  # the run-time size drops out only when the slice is fused
+        derived = table @ weights @ weights
+        return (y @ weights + table) @ weights + derived
+
+    x, y = integers(3), integers(1, 16)
+    expected = function(x, y, lambda shape: np.indices(shape, np.float32)[1])
+    assert_same(tw.compile(function, f32("n"), y)(x, y), expected)
+
+
 @pytest.mark.parametrize(
     "layer, shape",
     [
@@ -280,6 +293,13 @@ def test_a_far_zero_point_keeps_a_short_sum_in_floats():
     x = np.zeros((2, 4), np.int8)
     program = tw.compile(lambda x: (y := tw.dequantize(tw.Quantized(x, 1.0, 1 << 17))) @ y.T, x)
     assert (program(x) == 4 * 2.0**34).all()
+
+
+@pytest.mark.parametrize("wrap", [lambda weights: weights, lambda weights: tw.Quantized(weights, 1.0)])
+def test_a_product_with_wide_integers_stays_in_floats(wrap):
+    x, weights = np.full((2, 4), 100, np.int8), np.full((4, 3), 1 << 28, np.int32)
+    program = tw.compile(lambda x: tw.dequantize(tw.Quantized(x, 0.5)) @ wrap(weights), x)
+    assert_same(program(x), np.float32(x * 0.5 @ weights))
 
 
 def test_a_network_runs_channels_last_between_its_edges():

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from tilewright.compiler.lower import Plan
 from tilewright.core.dims import is_static
+from tilewright.kernels.formula import Buffer
 from tilewright.kernels.plan import FAULT, Kernel
 
 
@@ -12,13 +13,22 @@ def can_fold(kernel: Kernel) -> bool:
 
 
 def mark_constants(plan: Plan, kernels: Sequence[Kernel]) -> None:
-    """A buffer is constant if every kernel that writes it can be folded. All of those come before any that reads it."""
+    """A buffer is constant if every kernel that writes it can be folded."""
     for captured, _ in plan.constants.values():
         captured.buffer.is_constant = True
     variable = plan.overwritten | {view.buffer for view in (*plan.inputs, *plan.outputs)}
+    while _mark(kernels, variable):
+        pass
+
+
+def _mark(kernels: Sequence[Kernel], variable: set[Buffer]) -> bool:
+    """Whether it must go round again, since a buffer that it took for constant was then written with something else."""
+    constant: set[Buffer] = set()
     for kernel in kernels:
-        written = kernel.writes()
+        written = kernel.writes() - {FAULT}
         if written - variable and not (written.isdisjoint(variable) and can_fold(kernel)):
             variable |= written
-        for buffer in written - {FAULT}:
+        constant |= written - variable
+        for buffer in written:
             buffer.is_constant = buffer not in variable
+    return not constant.isdisjoint(variable)

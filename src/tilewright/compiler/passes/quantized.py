@@ -17,7 +17,7 @@ from tilewright.core.memory import device_of, moved
 from tilewright.core.quantized import Quantized
 from tilewright.core.tree import leaves, map_leaves
 from tilewright.primitives.conv import Conv, Deconv
-from tilewright.primitives.graph import Graph, Node, Operand, Value
+from tilewright.primitives.graph import Graph, Node, Operand, Value, stored
 from tilewright.primitives.matmul import InnerProduct, Matmul
 from tilewright.primitives.operation import Operation
 from tilewright.primitives.pool import Pool
@@ -109,7 +109,9 @@ def _may_overflow(operation: Operation, operands: dict[str, Operand], graph: Gra
 
 
 def _reach(operand: Operand, graph: Graph) -> float:
-    """How far a byte may lie from its zero point. One that comes at run time is taken to lie among the values."""
+    """How far a value may lie from its zero point. One that comes at run time is taken to lie among the values."""
+    if not (dtype := stored(operand).dtype).is_float and dtype.bits > 8:
+        return math.inf
     if not isinstance(operand, Quantized) or operand.zero_point not in graph.constants:
         return 255
     middle = 127.5 if operand.values.dtype.kind == "unsigned" else -0.5
