@@ -1,4 +1,4 @@
-"""Fusing a Map into the kernels that read it, which then compute its formula and load nothing."""
+"""Fusing a Map into the one kernel that reads it, which then computes its formula and loads nothing."""
 
 from dataclasses import replace
 
@@ -11,7 +11,6 @@ from tilewright.kernels.plan import Kernel, Map, Reduce
 
 FREE = 2  # operations that cost less than a load from memory
 CHEAP = 16  # those that may be done again in each pass over a row
-MOST_COPIES = 8
 _WORK = {"load": 0, "const": 0, "size": 0, "convert": 0, "bitcast": 0, "div": 6, "rem": 6, "sqrt": 6}  # else 1
 
 
@@ -41,27 +40,23 @@ def _inline(flow: Flow, number: int, may_repeat: bool = False, is_generator: boo
     [(target, value)] = kernel.stores
     buffer = target.detail.buffer
     readers = flow.readers[buffer]
-    if buffer in flow.outside or flow.maker(buffer) is None or len(readers) > MOST_COPIES:
+    if buffer in flow.outside or flow.maker(buffer) is None or len(readers) > 1:
         return
-    if not all(_takes_formulas(flow.kernels[reader]) and flow.can_move(number, reader) for reader in readers):
+    if readers and not (_takes_formulas(flow.kernels[readers[0]]) and flow.can_move(number, readers[0])):
         return
     if not is_generator and any(map(flow.is_early, readers)):  # small and common kernels are quicker to compile
         return
     work = sum(_WORK.get(node.op, 1) for node in nodes([value]))
     is_scalar = product(kernel.sizes) == 1 and not flow.is_early(number)
     is_free = is_scalar or (work <= (CHEAP if is_generator else FREE) and _reads_no_more(flow, number))
-    if not is_free and (len(readers) > 1 or flow.is_early(number)):
+    if (not is_free and flow.is_early(number)) or (filling := Filling.of(kernel, target)) is None:
         return
-    if (filling := Filling.of(kernel, target)) is None:
-        return
-    fused = {}
-    for reader in readers:
-        if (found := _into(flow, filling, flow.kernels[reader], is_free, may_repeat and work <= CHEAP)) is None:
+    if readers:  # with none, it only goes
+        reader = readers[0]
+        if (fused := _into(flow, filling, flow.kernels[reader], is_free, may_repeat and work <= CHEAP)) is None:
             return
-        fused[reader] = replace(found, ops=kernel.ops + found.ops)
+        flow.put(reader, replace(fused, ops=kernel.ops + fused.ops))
     flow.take(number)
-    for reader, found in fused.items():
-        flow.put(reader, found)
 
 
 def _takes_formulas(kernel: Kernel) -> bool:
@@ -83,7 +78,7 @@ def _into(flow: Flow, filling: Filling, reader: Kernel, is_free: bool, may_repea
     buffer, given = target.detail.buffer, dict[Expr, Expr]()
     places = [place for place in reader.loads() if place.detail.buffer is buffer]
     visits = [evaluate(product(reader.sizes)) * len(places), evaluate(product(filling.kernel.sizes))]
-    is_once = visits[0] <= visits[1] and len(flow.readers[buffer]) == 1 and not buffer.is_constant
+    is_once = visits[0] <= visits[1] and not buffer.is_constant
     if not is_free and not (is_once and (may_repeat or _passes(reader, places[0]) == 1)):
         return None
     for place in places:
@@ -99,7 +94,7 @@ def _into(flow: Flow, filling: Filling, reader: Kernel, is_free: bool, may_repea
             axis = unit_axis(place, reader.sizes)
             if not all(runs_along(each, axis) for each in nodes([moved], "load")):
                 return None
-        given |= forwarded(flow, place, moved, is_last_use=len(flow.readers[buffer]) == 1)
+        given |= forwarded(flow, place, moved, is_last_use=True)
     fused = reader.rewritten(lambda formulas: rewrite(formulas, given=given))
     return fused if is_sound(fused) else None
 
