@@ -303,6 +303,22 @@ def test_each_gradient_may_be_scaled_in_place():
         assert_same(got, expected / 2)
 
 
+@pytest.mark.parametrize("use", ["alone", "called", "differentiated"])
+def test_a_gradient_that_is_a_reshape_may_be_written(use):
+    def clipped(diff):
+        [gradient] = tw.vjp(lambda x: x.reshape(2, 3).T * 2, integers(6))[1](diff)
+        gradient *= 3
+        gradient[:2] = 0
+        return gradient
+
+    diff, factors = integers(3, 2), np.float32([0, 0, 6, 6, 6, 6])
+    inner, expected = tw.compile(clipped, diff), diff.T.ravel() * factors
+    if use == "differentiated":
+        assert_same(tw.vjp(clipped, diff)[1](expected)[0], (expected * factors).reshape(2, 3).T)
+    else:
+        assert_same((inner if use == "alone" else tw.compile(lambda diff: inner(diff), diff))(diff), expected)
+
+
 def test_a_result_that_no_gradient_reads_may_become_its_own_gradient():
     def step(function, x):
         result, backward = tw.vjp(function, x)

@@ -96,11 +96,10 @@ def _lower_nodes(graph: Graph, lowering: Lowering, aliases: Aliases) -> set[Buff
         lowering.lower(node)
         for argument, target in node.overwritten.items():
             base = aliases.base(target)
-            buffer = views[base].buffer
-            if views[target].buffer is not buffer:
-                raise Unsupported(f"{node.operation.name}: {argument}: cannot write to a slice of a blocked layout")
-            overwritten.add(buffer)
+            overwritten.add(buffer := views[target].buffer)  # a gradient that a reshape has copied is not in its base's
             if views[base].desc.blocks:
+                if buffer is not views[base].buffer:
+                    raise Unsupported(f"{node.operation.name}: {argument}: cannot write to a slice of a blocked layout")
                 stale.update(v for v, view in views.items() if aliases.base(v) is base and view.buffer is not buffer)
     refuse_stale(graph.outputs)
     return overwritten

@@ -56,6 +56,9 @@ def call_traced(trace: Trace, signature: Signature, arguments: Sequence[Any], ou
     if written := [own for own in graph.inputs if not aliases.is_steady(own)]:
         _separate(trace, values, written, [*graph.inputs])
     for node in graph.nodes:
+        for own in node.overwritten.values():
+            if aliases.base(own) not in graph.inputs:  # its own trace has allowed it, as it does for a gradient
+                trace.allow_writes(values[own])
         trace.append(moved(node))
 
     # As from any call, each result has memory of its own, except an input that was written and is handed back.

@@ -9,7 +9,7 @@ from tilewright.primitives.eltwise import Select
 from tilewright.primitives.graph import Node, Value
 from tilewright.primitives.post import PostSum
 from tilewright.primitives.reorder import Reorder
-from tilewright.primitives.views import Aliases, Slice, SliceBackward, Transpose, ViewOperation
+from tilewright.primitives.views import Aliases, Reshape, Slice, SliceBackward, Transpose, ViewOperation
 
 
 def remove_writes(trace: Trace, start: int) -> None:
@@ -64,12 +64,14 @@ class _Versions:
         return self.makers[value].operation
 
     def _replace(self, target: Value, new: Value) -> None:
-        """Goes from a view out to its base. Only slices and transposes are ever written."""
+        """Goes from a view out to its base. The only reshapes that are ever written are gradients."""
         record, true = self.trace.record, self.trace.value(True, "vjp")
         while target in self.shown:
-            view: Slice | Transpose = self._view(target)
+            view: Reshape | Slice | Transpose = self._view(target)
             if isinstance(view, Transpose):
                 new = record(Transpose(new, view.inverse))
+            elif isinstance(view, Reshape):
+                new = record(Reshape(new, view.src.shape))
             else:
                 parts = record(Reorder(true, Desc(new.shape, BOOL, "any"))), new
                 is_written, placed = (record(SliceBackward(part, view.src.shape, view.index)) for part in parts)
