@@ -277,6 +277,7 @@ def test_a_cache_is_written_in_program_order(compile):
         "x[...] = x.T",
         "x[::2, 1] += y[0, :3]",
         "x.T[0] = y[1]",
+        "x[0] = y[None, :1]; x[1, 1:] = y[2:3, 1:]",
         "row = x[0]; x[...] = y; x[1] = row * 2",
         "z = y * 2; z[0] = 7; x[...] = z",
         "mask = x > 0; same = mask; mask &= y > 0; mask |= y < -3; x[...] = same",
@@ -292,6 +293,26 @@ def test_writes_to_an_input_follow_numpy(statement, compile):
         assert program(x, y) is None
         function(expected, y)
         assert_same(x, expected)
+
+
+def test_a_run_time_integer_may_be_a_divisor(compile):
+    def function(x, parts):
+        return x[: x.shape[0] // parts] + 7 % parts
+
+    program = compile(function, f32("n"), 1)
+    for size, parts in (9, 2), (4, 5):
+        assert_same(program(integers(size), parts), function(integers(size), parts))
+
+
+def test_inputs_that_are_written_may_not_overlap(compile):
+    def function(a, b):
+        a += 1
+        b += 2
+
+    x = integers(9)
+    with pytest.raises(tw.InvalidArgument, match="program: b: expected memory of its own"):
+        compile(function, x[:5], x[4:])(x[:5], x[4:])
+    assert_same(x, integers(9))
 
 
 def test_an_input_that_is_written_and_returned_is_handed_back(compile):
@@ -367,6 +388,13 @@ def test_profile_writes_to_an_input_once():
     x = integers(9)
     tw.compile(lambda x: tw.binary(x, 1, "add", out=x), x).profile(x)
     assert_same(x, integers(9) + 1)
+
+
+@pytest.mark.parametrize("dtype", ["<f4", ">f4"])
+def test_profile_writes_what_a_call_would(dtype):
+    x = integers(1001).astype(dtype)
+    tw.compile(lambda a, b: tw.binary(b, 2, "mul", out=a), f32(1000), f32(1000)).profile(x[1:], x[:-1])
+    assert_same(x[1:].astype(np.float32), integers(1001)[:-1] * 2)
 
 
 def test_explain_says_that_direct_convolution_ran_in_place_of_winograd():

@@ -15,6 +15,7 @@ EXPRESSIONS = [
     *("x.astype(np.int32) * 3", "x.astype('float64') + y", "x.astype('int8') + y.astype('int32')"),
     *("x.T", "x.transpose(1, 0, 2)", "x.transpose((-1, 0, 1)) + 1", "x.T.reshape(-1)", "x.reshape((4, 6)).T * 2"),
     *("x.reshape(-1, 2, 1, 2)", "(x + 1).reshape(6, 4) @ c", "x[:, ::2].reshape(2, 8)", "x[0, 0, :1].reshape(())"),
+    *("x.reshape(np.array([4, 6]))", "x.reshape(np.array(24))"),
     *("x[1]", "x[-1, 2, -3]", "x[..., 1]", "x[:, None, 1:]", "x[::-1, :, ::-2]", "x[:, 1:99]", "x[:, 2:1]", "x[()]"),
     *("x[1][::-1][1:, None] - y", "sum(x)", "x * x.size / x.ndim * 3 + len(x)", "y.astype(x.dtype)"),
 ]

@@ -29,8 +29,9 @@ class Binding(NamedTuple):
 class Binder:
     """Slice bounds that shape no argument, such as a position in a cache, leave the checks of the arrays standing."""
 
-    def __init__(self, signature: Signature, plan: Plan) -> None:
-        self.signature, self.plan = signature, plan
+    def __init__(self, signature: Signature, plan: Plan, copies_all: bool) -> None:
+        """With `copies_all`, the engine works on copies of the arrays, and so sees no overlap between them."""
+        self.signature, self.plan, self._copies_all = signature, plan, copies_all
         self.gaps: dict[Dim, str] = {}  # what must not be negative, and the first message that says so
         for low, high, message in dict.fromkeys(signature.graph.requirements):
             self.gaps.setdefault(high - low, message)
@@ -69,7 +70,7 @@ class Binder:
                 expected = "strides that give each element a place of its own"
                 layout = item.desc if isinstance(item, Memory) else f"strides of {item.strides} bytes"
                 raise invalid(self.signature.places[number], expected, layout)
-            is_taken = fits[number] and (isinstance(item, Memory) or is_addressable(item))
+            is_taken = not self._copies_all and fits[number] and (isinstance(item, Memory) or is_addressable(item))
             if firsts.setdefault(views[number].buffer, number) != number or not is_taken:
                 copied.append(number)
         pairs = {(min(a, b), max(a, b)) for a in copied for b in written if a != b}

@@ -57,7 +57,7 @@ class Program:
         self._scalars = {number: value for number, value in enumerate(graph.inputs) if value.is_weak}
         self._bounds = {number: graph.bounds[value] for number, value in self._scalars.items() if value in graph.bounds}
         self._written = [number for number, view in enumerate(plan.inputs) if view.buffer in plan.overwritten]
-        self._binder, self._foresight = Binder(signature, plan), Foresight()
+        self._binder, self._foresight = Binder(signature, plan, engine == "reference"), Foresight()
         self._runs: dict[Any, Callable[[Arrays], list[Data]]] = {}
         self._has_one_result = isinstance(signature.outputs, Value)
         self._is_flat = not self._scalars and all(isinstance(nest, Value) for nest in signature.inputs)
@@ -100,12 +100,13 @@ class Program:
 
     def profile(self, *arrays: Any) -> str:
         """The plan with each kernel's best time. A program that writes to its inputs runs once, as in a call."""
-        data = _addressable(self._take(self._signature.flat_inputs(arrays)))
-        run = self._prepared(data)
+        data = self._take(self._signature.flat_inputs(arrays))
+        run = self._prepared(copies := _addressable(data))
         if not isinstance(run, Run):
             raise Unsupported("profile: the reference engine has no kernels to time")
-        taken = run.take(data)
+        run.separate(taken := run.take(copies))
         times = [run.bound.time_steps(taken) for _ in range(1 if self._written else 7)]
+        _copy_back(copies, data, self._written)
         return report.profile(run.engine.executable, run.binding.sizes, [*map(min, zip(*times))])
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -256,11 +257,15 @@ def _addressable(data: Arrays) -> Arrays:
     return [item if isinstance(item, Memory) else addressable(item) for item in data]
 
 
+def _copy_back(copies: Arrays, data: Arrays, written: list[int]) -> None:
+    for number in written:
+        if copies[number] is not data[number]:
+            np.asarray(data[number])[...] = copies[number]
+
+
 def _through_copies(run: Callable[[Arrays], list[Data]], written: list[int], count: int, data: Arrays) -> list[Data]:
     """For byte-swapped arrays, and those whose strides cut an element."""
     copies = _addressable(data)
     results = run(copies)
-    for number in (*written, *range(count, len(data))):
-        if copies[number] is not data[number]:
-            np.asarray(data[number])[...] = copies[number]
+    _copy_back(copies, data, [*written, *range(count, len(data))])
     return [next((item for item, copy in zip(data, copies) if copy is result), result) for result in results]

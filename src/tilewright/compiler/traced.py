@@ -51,16 +51,20 @@ def _binary(algorithm: str, flipped: bool = False, logical: bool = False) -> Cal
     return method
 
 
-def _on_integers(function: Callable[[Any, Any], Dim]) -> Callable[["Traced", Any], Any]:
+def _on_integers(function: Callable[[Any, Any], Dim], flipped: bool = False) -> Callable[["Traced", Any], Any]:
     """For run-time integers alone, whose values are known before any kernel runs."""
 
     def method(self: "Traced", other: Any) -> Any:
         if _as_size(self) is None or _as_size(other) is None:
             return NotImplemented
-        dim = function(self._trace.bound(self), self._trace.bound(other))
+        dim = function(*map(self._trace.bound, (other, self) if flipped else (self, other)))
         return Traced(self._trace, self._trace.value(dim, "//: operand"), dim)
 
     return method
+
+
+def _remainder(a: Dim, b: Dim) -> Dim:
+    return a - a // b * b
 
 
 def _in_place(algorithm: str) -> Callable[["Traced", Any], Any]:
@@ -110,7 +114,8 @@ class Traced(Handle):
         return self._record(Transpose, self, axes)
 
     def reshape(self, *shape: Any) -> "Traced":
-        sizes = shape[0] if len(shape) == 1 and isinstance(shape[0], Sequence) else shape
+        is_packed = len(shape) == 1 and (isinstance(shape[0], Sequence) or getattr(shape[0], "ndim", 0) == 1)
+        sizes = shape[0] if is_packed else shape
         return self._record(Reshape, self, tuple(map(self._trace.bound, sizes)))
 
     def astype(self, dtype: object) -> "Traced":
@@ -128,13 +133,17 @@ class Traced(Handle):
 
     def __setitem__(self, index: Any, values: Any) -> None:
         target = self if index is ... else self[index]
+        extra = getattr(values, "ndim", 0) - target.ndim
+        if extra > 0 and isinstance(values, Traced | np.ndarray) and values.shape[:extra] == (1,) * extra:
+            values = values[(0,) * extra + (...,)]  # NumPy drops leading axes of size 1
         self._record(Reorder, values, Desc(target.shape, target._value.dtype, "any"), out=target)
 
     __add__, __radd__, __iadd__ = _binary("add"), _binary("add", flipped=True), _in_place("add")
     __sub__, __rsub__, __isub__ = _binary("sub"), _binary("sub", flipped=True), _in_place("sub")
     __mul__, __rmul__, __imul__ = _binary("mul"), _binary("mul", flipped=True), _in_place("mul")
     __truediv__, __rtruediv__, __itruediv__ = _binary("div"), _binary("div", flipped=True), _in_place("div")
-    __floordiv__, __mod__ = _on_integers(operator.floordiv), _on_integers(operator.mod)
+    __floordiv__, __rfloordiv__ = _on_integers(operator.floordiv), _on_integers(operator.floordiv, flipped=True)
+    __mod__, __rmod__ = _on_integers(_remainder), _on_integers(_remainder, flipped=True)
     __lt__, __le__, __gt__, __ge__ = _binary("lt"), _binary("le"), _binary("gt"), _binary("ge")
     __eq__, __ne__ = _binary("eq"), _binary("ne")
     __and__ = __rand__ = _binary("min", logical=True)
