@@ -64,6 +64,14 @@ def test_ports_choose_the_order_and_further_outputs():
         Graph(layer()).compile(None, [9])
 
 
+def test_ports_are_ids():
+    assert_same(Graph(layer()).compile([*np.array([1, 0])])(W, X), Y)
+    assert ids(Graph(layer(), input_ports=np.array([1, 0])).inputs) == [1, 0]
+    for ports in 1, None, [[1]], [t(1)]:
+        with fails("Graph: input_ports: expected"):
+            Graph(layer(), input_ports=ports)
+
+
 def test_end_keeps_a_tensor_as_an_output():
     graph = Graph([*layer(), Op("End", [t(2, None)], [])])
     assert [ids(partition.outputs) for partition in graph.partitions()] == [[2, 3]]
@@ -86,6 +94,23 @@ def test_an_unknown_size_is_given_at_compile_or_at_the_call(unknown):
     program = graph.compile()
     for rows in 7, 1:
         assert_same(program(x[:rows], W), np.maximum(x[:rows] @ W.T, 0))
+
+
+@pytest.mark.parametrize("rows", [1, None])
+def test_unknown_sizes_that_may_not_broadcast_are_compared_at_the_call(rows):
+    program = Graph([Op("Add", [t(0, (None, 3)), t(1, (rows, 3))], [t(2, None)], auto_broadcast="none")]).compile()
+    assert_same(program(X[:1], W[1:2]), X[:1] + W[1:2])
+    with fails("inputs: expected equal shapes"):
+        program(X, W[:1])
+
+
+@pytest.mark.parametrize("qtype, count", [("per_channel", 3), ("per_tensor", 1)])
+def test_the_number_of_dynamic_scales_may_be_unknown(qtype, count):
+    op = Op("DynamicDequantize", [t(0, (2, None), "s8"), t(1, (None,))], [t(2, None)], qtype=qtype)
+    program, scales = Graph([op]).compile(), np.float32([2, 3, 4, 5])
+    assert_same(program(X.astype(np.int8), scales[:count]), X * scales[:count])
+    with fails("scales: expected"):
+        program(X.astype(np.int8), scales)
 
 
 def test_other_shapes_at_compile_replace_the_graphs():

@@ -68,12 +68,8 @@ class Product:
             time = ceil_div(programs, target.processors) * rows * columns / speed
             tiles = Tiles(rows, columns, step, warps, max(stages, 1))
             times[tiles] = min(time, times.get(tiles, math.inf))
-            if stages == 4 and (rows, columns, warps) == (
-                128,
-                128,
-                4,
-            ):  # two then fit a processor, and overlap their ends
-                tiles = tiles._replace(stages=3)
+            if stages == 4 and (rows, columns, warps) == (128, 128, 4):
+                tiles = tiles._replace(stages=3)  # two then fit a processor, and overlap their ends
                 times[tiles] = time * 1.02
             if target.copies_tiles and dot in hardware.DOTS and rows >= 64 and speed > 0.6:
                 is_long = 2 * batches * height * width * depth > 1e10  # a descriptor costs microseconds at each launch

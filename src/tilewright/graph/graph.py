@@ -12,7 +12,7 @@ from tilewright.core.settings import FPMATH_MODES
 from tilewright.graph import partitioning, serialized, tracing
 from tilewright.graph.op import Op
 from tilewright.graph.partition import Partition, Ports
-from tilewright.graph.tensor import LogicalTensor
+from tilewright.graph.tensor import LogicalTensor, read_id
 from tilewright.primitives.checks import Checker
 
 
@@ -39,6 +39,7 @@ class Graph:
         if given is None or not all(isinstance(op, Op) for op in given):
             raise invalid("Graph: ops", "a list of ops", ops)
         serialized.check_count(len(given))
+        input_ports, output_ports = _ids(input_ports, "Graph: input_ports"), _ids(output_ports, "Graph: output_ports")
         self.tensors = _edges(given)
         self.ops = _in_running_order(given)
         self._makers = _makers(self.ops)
@@ -105,6 +106,12 @@ def load(path: str | os.PathLike[str], *, engine: str = "cpu") -> Graph:
         )
     except Error as error:
         raise type(error)(f"{path}: {error}") from None
+
+
+def _ids(ports: object, where: str) -> list[int]:
+    if not isinstance(ports, Iterable):
+        raise invalid(where, "a list of ids", ports)
+    return [read_id(id, where) for id in ports]
 
 
 def _edges(ops: Sequence[Op]) -> dict[int, LogicalTensor]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tilewright.compiler.program import Program
+from tilewright.core.dims import is_integer
 from tilewright.core.errors import Unsupported, invalid
 from tilewright.graph import tracing
 from tilewright.graph.constants import ProgramWithConstants, has_room
@@ -78,6 +79,6 @@ def _ports(
         raise invalid(f"compile: {side}", "a list of logical tensors or ids", given)
     ids = [port.id if isinstance(port, LogicalTensor) else port for port in given]
     for id in ids:
-        if not isinstance(id, int) or id not in known:
+        if not is_integer(id) or int(id) not in known:
             raise invalid(f"compile: {side}", "logical tensors that the ops read or make, or their ids", id)
-    return ids, [port for port in given if isinstance(port, LogicalTensor)]
+    return [*map(int, ids)], [port for port in given if isinstance(port, LogicalTensor)]

@@ -4,11 +4,14 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
+from tilewright.compiler.trace import active
 from tilewright.core.desc import Desc
+from tilewright.core.dims import Shape
 from tilewright.core.dtypes import DType
 from tilewright.core.errors import InvalidArgument, invalid
 from tilewright.graph.attributes import Attribute, one_of
 from tilewright.graph.tensor import LogicalTensor
+from tilewright.primitives.graph import Requirement
 
 Count = int | tuple[int, int]
 Refusal = Callable[[Sequence[LogicalTensor], Sequence[LogicalTensor], Mapping[str, Any]], str | None]
@@ -44,9 +47,8 @@ class Call:
 
     def stated_shape(self, attribute: str) -> tuple[int, ...] | None:
         """The result's shape, where no operand's tells it: from this attribute, or else as the output declares it."""
-        given: Any = (
-            self[attribute] if any(self[attribute] or ()) else self.outputs[0].shape
-        )  # oneDNN's default is zeros
+        # oneDNN's default is zeros.
+        given: Any = self[attribute] if any(self[attribute] or ()) else self.outputs[0].shape
         return None if given is None or None in given else tuple(given)
 
     def result_like(self, attribute: str, operand: Any) -> Desc:
@@ -90,6 +92,15 @@ def permuted(data: Any, axes: Sequence[int]) -> Any:
 
 def reshaped(data: Any, shape: Sequence[Any]) -> Any:
     return data if data.shape == tuple(shape) else data.reshape(shape)
+
+
+def require_shape(got: Shape, wanted: Shape, error: InvalidArgument) -> None:
+    """Sizes that are not known yet are compared at each call."""
+    trace, pairs = active.get(), [(a, b) for a, b in zip(got, wanted) if a != b]
+    assert trace is not None
+    if len(got) != len(wanted) or any(isinstance(a - b, int) for a, b in pairs):
+        raise error
+    trace.graph.requirements += [Requirement(*sides, str(error)) for a, b in pairs for sides in ((a, b), (b, a))]
 
 
 def read_axis(call: Call, name: str, rank: int) -> int:

@@ -11,7 +11,7 @@ from tilewright.core.desc import Desc
 from tilewright.core.dims import product
 from tilewright.core.errors import invalid
 from tilewright.graph.attributes import Attribute, one_of
-from tilewright.graph.kinds.kind import DATA_FORMAT, Call, kind, read_axis, reshaped
+from tilewright.graph.kinds.kind import DATA_FORMAT, Call, kind, read_axis, require_shape, reshaped
 from tilewright.graph.tensor import LogicalTensor
 
 _TRUE, _LAST, _EPSILON = Attribute("bool", True), Attribute("s64", -1), Attribute("f32", 1e-5)
@@ -85,8 +85,7 @@ def _layer_norm(call: Call, src: Any, *affine: Any) -> Any:
 
 @kind("LayerNormBackward", (4, 6), (1, 3), **_LAYER)
 def _layer_norm_backward(call: Call, src: Any, diff: Any, mean: Any, variance: Any, *affine: Any) -> Any:
-    if not LogicalTensor(0, None, [size if isinstance(size, int) else None for size in src.shape]).admits(diff.shape):
-        raise invalid("diff_dst", f"src's shape, {src.shape}", diff.shape)
+    require_shape(diff.shape, src.shape, invalid("diff_dst", f"src's shape, {src.shape}", diff.shape))
     rows, scale = _rows(call, src), next(iter(_affine(call, affine)), None)
     diff_src, *others = _gradients(
         backward.layer_norm, call, rows, _rows(call, diff), (mean, variance), scale, rows.shape[-1:]

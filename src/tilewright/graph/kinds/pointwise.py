@@ -7,7 +7,7 @@ from tilewright.api import backward, norms, operations, post
 from tilewright.core.desc import Desc
 from tilewright.core.errors import invalid
 from tilewright.graph.attributes import Attribute, one_of
-from tilewright.graph.kinds.kind import DATA_FORMAT, Call, kind, reshaped
+from tilewright.graph.kinds.kind import DATA_FORMAT, Call, kind, require_shape, reshaped
 from tilewright.primitives.dropout import Dropout
 from tilewright.primitives.pointwise import USE_DST
 
@@ -63,9 +63,9 @@ def _reciprocal(call: Call, src: Any) -> Any:
 
 def _operands(call: Call, *operands: Any) -> tuple[Any, ...]:
     shapes = [operand.shape for operand in operands]
-    known = {tuple(size if isinstance(size, int) else None for size in shape) for shape in shapes}
-    if call["auto_broadcast"] == "none" and len(known) > 1:
-        raise invalid("inputs", "equal shapes, since auto_broadcast is none", shapes)
+    if call["auto_broadcast"] == "none":
+        for shape in shapes[1:]:
+            require_shape(shape, shapes[0], invalid("inputs", "equal shapes, since auto_broadcast is none", shapes))
     return operands
 
 

@@ -8,7 +8,7 @@ from tilewright.api import quantization
 from tilewright.core.errors import InvalidArgument, invalid
 from tilewright.core.quantized import Quantized
 from tilewright.graph.attributes import Attribute, one_of
-from tilewright.graph.kinds.kind import Call, kind, read_axis, reshaped
+from tilewright.graph.kinds.kind import Call, kind, read_axis, require_shape, reshaped
 
 _DYNAMIC = {"qtype": one_of("per_tensor", "per_channel"), "axis": Attribute("s64", 1)}
 _STATIC = {**_DYNAMIC, "scales": Attribute("f32[]"), "zps": Attribute("s64[]", None)}
@@ -22,13 +22,17 @@ def _placed(call: Call, name: str, part: Any, src: Any) -> Any:
     if part.size == 1:
         return part.item() if isinstance(part, np.ndarray) and part.itemsize > 1 else reshaped(part, ())
     if call["qtype"] == "per_tensor":
-        raise invalid(name, "one value, since qtype is per_tensor", part.size)
+        require_shape((part.size,), (1,), invalid(name, "one value, since qtype is per_tensor", part.size))
+        return reshaped(part, ())
     if call["qtype"] == "per_group":
         return part
     axis = read_axis(call, "axis", src.ndim)
-    if part.size != src.shape[axis]:
-        raise invalid(name, f"a value for each of the {src.shape[axis]} places on axis {axis}", part.size)
-    return reshaped(part, [part.size if other == axis else 1 for other in range(src.ndim)])
+    count = src.shape[axis]
+    error = invalid(name, f"a value for each of the {count} places on axis {axis}", part.size)
+    if isinstance(part, np.ndarray) and part.size != count:  # an attribute cannot take a run-time size
+        raise error
+    require_shape((part.size,), (count,), error)
+    return reshaped(part, [count if other == axis else 1 for other in range(src.ndim)])
 
 
 def _parameters(call: Call, src: Any, scales: Any = None, zps: Any = None) -> dict[str, Any]:
