@@ -139,6 +139,14 @@ def test_constants_are_copied_as_they_are_when_read(compile):
     assert_same(program(x), expected)
 
 
+def test_a_constant_that_is_packed_is_returned_as_an_array(compile):
+    x, weights = integers(8, 40), integers(40, 100)
+    results = compile(lambda x: (x @ weights, weights), x)(x)
+    assert type(results[1]) is np.ndarray
+    assert results[1].strides == weights.strides
+    assert_same(results[1], weights)
+
+
 def test_work_on_constants_is_done_once():
     x, w = integers(50, 40), integers(70, 40)
     program = tw.compile(lambda x: x @ tw.relu(w).T, x)

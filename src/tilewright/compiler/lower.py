@@ -56,7 +56,9 @@ def lower(graph: Graph, wishes: Wishes) -> Plan:
         is_returned = value in graph.inputs and view.buffer in overwritten
         is_whole = value not in aliases.bases or (view.desc.is_dense and view.offset == 0 and _fills_its_buffer(view))
         if not is_returned and (view.buffer in taken or not is_whole):
-            desc = Desc.dense(view.shape, value.dtype, view.desc.order, view.desc.blocks)
+            like, origin = captured.get(value, view).desc, captured.get(aliases.base(value), view).desc
+            blocks = origin.blocks and like.blocks  # not those that a product has packed a constant in
+            desc = Desc.dense(view.shape, value.dtype, like.order, blocks)
             lowering.lower(Node(Reorder(value, desc), copy := Value(value.shape, value.dtype, value.is_weak)))
             view = views[copy]
         taken.add(view.buffer)
