@@ -86,6 +86,14 @@ def plant(monkeypatch, fault):
         "--prelu --dir=BWD_DW --sdt=s8 4x16:1x16",
         "--rnn --skip-nonlinear=true --activation=UNDEF t3sic8",
         "--mode=B --softmax --ctx-exe=1 3x7",
+        "--matmul --attr-post-ops=add:f16:5:abc:40x40x1+mul:f32:7:abc:50x9x1 2x3x4:2x4x8",
+        "--matmul --attr-post-ops=sum:2+select:f32.3:3 3x4:4x5",
+        "--matmul --dt=f8_e4m3 --attr-scales=src:mx:e8m0:1x32+dst:mx:e8m0:1x32 --attr-post-ops=sum 3x32:32x64",
+        "--matmul --grouped=1:2:3+5 4x8:8x6:2x4x6",
+        "--eltwise --dir=BWD_D --dt=f32,bf16 --alg=hardsigmoid,hardswish --alpha=0.2 --beta=3 16x64x7",
+        "--pool --dir=BWD_D --dt=s8:u8 --alg=max,avg_p ic3iw7kw3",
+        "--resampling --dir=BWD_D --sdt=s8,f32 --ddt=u8 ic3iw4ow7",
+        "--brgemm --brgemm-attr=use_uker:true+max_bs:4 3x4:4x5",
     ],
 )
 def test_problems_pass(command):
@@ -106,7 +114,14 @@ def test_problems_pass(command):
         ("--eltwise --impl=no_such_kernel 4x4", "SKIPPED (--impl", {"skipped"}, 0),
         ("--matmul --attr-post-ops=linear:0:0 4x4:4x4", "MISTRUSTED (100% zeros)", {"mistrusted"}, 0),
         ("--engine=gpu:99 --eltwise 4x4", "UNIMPLEMENTED (", {"unimplemented", "failed"}, 1),
-        ("--matmul --attr-scales=src:mx:e8m0:1x2 4x4:4x4", "SKIPPED (only dst's", {"skipped"}, 0),
+        ("--matmul --attr-scales=dst:mx:e8m0:1x2 4x4:4x4", "SKIPPED (mx scales are for", {"skipped"}, 0),
+        ("--matmul --dt=f16:f4_e3m0:f16 4x4:4x4", "SKIPPED (there is no type", {"skipped"}, 0),
+        ("--matmul --dt=undef 4x4:4x4", "INVALID_ARGUMENTS (", {"invalid_arguments", "failed"}, 1),
+        ("--matmul --runtime_dims_masks=2:1 --attr-scales=wei:3:f32:2x1 4x4:4x4", "SKIPPED (groups", {"skipped"}, 0),
+        ("--conv --attr-post-ops=sum+dw:k3s1p1 ic2oc2iw4kw1", "SKIPPED (what a depthwise", {"skipped"}, 0),
+        ("--ip --dir=BWD_D --attr-rounding-mode=diff_src:stochastic ic2oc2", "SKIPPED (only dst", {"skipped"}, 0),
+        ("--softmax --dir=BWD_D --ddt=u8 4x4", "SKIPPED (integers have no", {"skipped"}, 0),
+        ("--softmax --dir=BWD_D --attr-dropout=0.5 4x4", "SKIPPED (only softmax's forward", {"skipped"}, 0),
         ("--matmul --grouped=0:2:1+1 3x4:2x4x5", "INVALID_ARGUMENTS (matmul", {"invalid_arguments", "failed"}, 1),
         ("--reorder 1000000x1000000x1000", "SKIPPED (not enough memory", {"skipped"}, 0),
         ("--matmul 2x3:4x5", "INVALID_ARGUMENTS (matmul", {"invalid_arguments", "failed"}, 1),
@@ -196,6 +211,15 @@ def test_compensations_are_the_negated_sums():
     found = PrimitiveTrial(Computation(problem), "cpu").reference()
     np.testing.assert_array_equal(found["s8s8_comp"], -128 * found["dst"].sum(1, keepdims=True))
     np.testing.assert_array_equal(found["zp_comp"], -found["dst"].sum(0, keepdims=True))
+
+
+def test_a_sum_before_a_select_adds_what_dst_held():
+    ((_, problem),) = Script(["--matmul", "--attr-post-ops=sum:2+select:f32.3:3", "3x4:4x5"])
+    trial = PrimitiveTrial(Computation(problem), "cpu")
+    execute, results = trial.bind(trial.compile())
+    execute()
+    src, weights, dst, other, condition = map(trial.values, ("src", "wei", "dst", "post1", "post1.if"))
+    np.testing.assert_array_equal(results["dst"], np.where(condition, src @ weights + 2 * dst, other))
 
 
 def test_perf_fields():

@@ -55,6 +55,15 @@ def test_a_line_reproduces_its_problem():
         assert problem.name == "a:b*2"
 
 
+def test_a_line_names_its_engine():
+    assert lines("--engine=gpu:1 --eltwise 4 --engine=cpu 5") == ["--engine=gpu:1 4", "5"]
+
+
+@pytest.mark.parametrize("number", ["0.125", ".125", "125e-3", "1.25E-1"])
+def test_numbers_in_descriptors(number):
+    assert problems(f"--bnorm ic3eps{number}iw2")[0].shape[0]["eps"] == 0.125
+
+
 def test_a_sample_is_seeded_and_keeps_indices():
     arguments = ["--eltwise", *map(str, range(100))]
     first, second = ([(index, p.shape) for index, p in Script([*arguments, "--sample=7"])] for _ in range(2))
@@ -170,6 +179,7 @@ def test_mistakes_are_explained(command, message):
     [
         ("iw9kw3", [Axis(9, 7, 3, 1, 1, (0, 0))]),
         ("iw9kw3dw1pw2", [Axis(9, 9, 3, 1, 2, (2, 2))]),
+        ("iw9kw3_sh1ph0dh0", [Axis(9, 7, 3, 1, 1, (0, 0))]),
         ("ih8oh4kh3sh2", [Axis(8, 4, 3, 2, 1, (0, 1))] * 2),
         ("id9od4kd1sd2", [Axis(9, 4, 1, 2, 1, (-1, -1))] * 3),
         ("ih8oh4kh1sh2_iw5kw2", [Axis(8, 4, 1, 2, 1, (0, -1)), Axis(5, 4, 2, 1, 1, (0, 0))]),

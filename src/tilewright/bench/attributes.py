@@ -120,7 +120,8 @@ def _post_op(name: str, text: str) -> PostOp:
             return PostOp(kind, operands=(first, Operand("s8", *fields(condition, *where, separator="."))))
         case _ if kind in BINARY.split():
             operand = Operand(*fields(text, (dtype, ...), (mask, 0), (tag, "any"), (values.strides, None)))
-            if operand.tag == "grouped":  # the groups' rows, one after another
+            # Groups have their rows one after another. Strides come after a tag, and overrule it.
+            if operand.tag == "grouped" or operand.strides:
                 operand = replace(operand, tag="abx")
             return PostOp(kind, operands=(operand,))
     return PostOp(kind, tuple(fields(":".join(text.split(":")[:2]), (real, 0.0), (real, 0.0))))

@@ -47,6 +47,8 @@ class Computation:
         self.middle = self.case.dst  # what a depthwise post-op reads
         for index, op in enumerate(self.post_ops):
             if op.kind == "dw":
+                if any(earlier.kind in ("sum", "select") for earlier in self.post_ops[:index]):
+                    raise Senseless("what a depthwise post-op reads is never stored, so no sum or select comes first")
                 self._add_depthwise(*op.parameters)
             self._add_post_op(f"post{index}", op)
         self.reads_dst = any(op.kind == "sum" for op in self.post_ops)
@@ -55,6 +57,8 @@ class Computation:
         self.tensors |= {name: tensor for name, (tensor, _) in self.case.extras.items()}
         self._add_quantization("scale", problem["attr-scales"], _POWERS_OF_TWO)
         self._add_quantization("zero_point", problem["attr-zero-points"], among(0, 1, 2))
+        if others := problem["attr-rounding-mode"].keys() - {"dst"}:
+            raise Senseless(f"only dst is rounded stochastically, and not {min(others)}")
         if problem["attr-dropout"]:
             self._add_dropout(problem["attr-dropout"])
 
@@ -76,7 +80,7 @@ class Computation:
             elif op.kind == "dw":
                 post += self._depthwise(op.parameters[0], given)
             else:
-                post.append(_post_op(op, other, given.get(self.out or "")))
+                post.append(_post_op(op, other, given.get(self.out or ""), self._reaches_store(index)))
         return self._store(partial(call, post=post), given, dtype)
 
     @property
@@ -108,6 +112,10 @@ class Computation:
         if dropout:
             zeros = 1 - (1 - zeros) * (1 - dropout.p) / 2  # at least half of what should survive
         return replace(tolerance, relative=relative, absolute=absolute, zeros=zeros)
+
+    def _reaches_store(self, index: int) -> bool:
+        """Whether this post-op belongs to the call that writes `out`."""
+        return "dst.scale" not in self.written and all(op.kind != "select" for op in self.post_ops[index:])
 
     def _call_case(self, given: Mapping[str, Any], **keywords: Any) -> Any:
         result = self.case.call(*(self._operand(name, given) for name in self.case.inputs), **keywords)
@@ -166,9 +174,9 @@ class Computation:
                 raise Senseless(f"{self.problem.driver.name} has no {name} for a {part.replace('_', ' ')}")
             data = fill if operand.value is None else among(operand.value)
             self.tensors[f"{name}.{part}"] = _derive(parent, operand, data, self.case.masks.get(name, {}))
-            if operand.mask in ("mx", "dynamic_fp"):
-                if (name, part) != ("dst", "scale"):
-                    raise Senseless(f"only dst's scales can be {operand.mask}")
+            if operand.mask in ("mx", "dynamic_fp") and (name, part) == ("dst", "scale"):
+                if limits(self.case.dst.dtype).bits > 8:
+                    raise Senseless(f"{operand.mask} scales are for a dst of at most 8 bits")
                 self.written.append("dst.scale")
 
     def _add_dropout(self, dropout: Dropout) -> None:
@@ -244,13 +252,15 @@ def _derive(parent: Tensor, operand: Operand, fill: Fill, special: Mapping[Mask,
     if any(size % group for size, group in zip(parent.shape[::-1], operand.groups[::-1])):
         raise Senseless(f"groups of {operand.groups} do not divide {parent.shape}")
     shape, hidden = parent.along(mask, operand.groups)
+    if any(shape[axis] != parent.shape[axis] for axis in hidden):
+        raise Senseless("groups cannot cut a run-time dimension")
     return Tensor(shape, operand.dtype, operand.tag, fill, operand.strides, hidden, host=operand.mask == "host_scalar")
 
 
-def _post_op(op: PostOp, other: Any, dst: Any) -> Any:
+def _post_op(op: PostOp, other: Any, dst: Any, reaches_store: bool) -> Any:
     if op.kind == "sum":
         scale, zero_point, _ = op.parameters
-        if other is None and not zero_point:
+        if other is None and not zero_point and reaches_store:
             return tw.post.sum(scale)
         return tw.post.binary(tw.Quantized(dst if other is None else other, scale, zero_point), "add")
     if op.kind == "prelu":

@@ -134,8 +134,7 @@ class Tensor:
         blocks = ((1,) * len(self.shape) + groups)[-len(self.shape) :]
         blocks = blocks[0] * self.shares, *blocks[1:]
         shape = tuple(size // blocks[axis] if mask >> axis & 1 else 1 for axis, size in enumerate(self.shape))
-        names = {axis: name if blocks[axis] == 1 else f"{name}_{blocks[axis]}" for axis, name in self.hidden.items()}
-        return shape, {axis: name for axis, name in names.items() if mask >> axis & 1}
+        return shape, {axis: name for axis, name in self.hidden.items() if mask >> axis & 1}
 
     def values(self, rng: np.random.Generator) -> Any:
         """Row-major or sparse data in the tensor's own type."""

@@ -14,9 +14,11 @@ from tilewright.bench.check import Finding
 from tilewright.bench.computation import Computation
 from tilewright.bench.engines import engine_of, on_host, waiting
 from tilewright.bench.graph.trial import GraphTrial
+from tilewright.bench.options import FILTERS
 from tilewright.bench.problem import Problem, Senseless, Wrong
 from tilewright.bench.timing import Timing, measure
 from tilewright.bench.trial import PrimitiveTrial
+from tilewright.bench.values import DROPPED_TYPE
 from tilewright.cpu.threads import using_threads
 
 _FAST_SECONDS = 0.01
@@ -83,6 +85,8 @@ def run(problem: Problem) -> Result:
 
 
 def _run(problem: Problem) -> Result:
+    if any(DROPPED_TYPE in problem.texts[name].lower() for name in problem.texts.keys() - FILTERS.keys()):
+        raise Senseless(f"there is no type {DROPPED_TYPE}")
     mode, engine = problem["mode"], engine_of(problem)
     trial: Trial = PrimitiveTrial(Computation(problem), engine) if problem.driver.case else GraphTrial(problem)
     start = time.perf_counter()

@@ -59,7 +59,8 @@ class _Entry:
         for axis in reversed(self._axes):
             place, index = divmod(place, len(axis))
             chosen |= axis[index]
-        changed = (name for name, option in _options(self.driver).items() if chosen[name].value != option.default.value)
+        shown = {"engine": GLOBAL["engine"], **_options(self.driver)}
+        changed = (name for name, option in shown.items() if chosen[name].value != option.default.value)
         line = " ".join([f"--{self.driver.name}", *(f"--{name}={chosen[name].text}" for name in changed), self.text])
         values = {name: setting.value for name, setting in chosen.items()}
         texts = {name: setting.text for name, setting in chosen.items()}

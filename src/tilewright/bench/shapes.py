@@ -9,7 +9,8 @@ import numpy as np
 
 from tilewright.bench.values import Shape, natural, real, sizes
 
-_PAIR = r"([a-z]+)([0-9]+(?:\.[0-9]*)?(?:e[-+]?[0-9]+)?)"
+_PAIR = r"([a-z]+)((?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]+)?)"
+_NEUTRAL = {"s": 1, "p": 0, "d": 0}  # these alone do not make an axis
 
 
 def dims(text: str, *counts: int) -> tuple[Shape, ...]:
@@ -42,7 +43,8 @@ def descriptor(
         raise ValueError(f"unknown key {unknown[0]!r}: expected one of {' '.join(known)}")
     if missing := [key for key, default in plain.items() if default is None and key not in given]:
         raise ValueError(f"{missing[0]} is missing")
-    d, h, w = ({letter: given[letter + axis] for letter in spatial if letter + axis in given} for axis in "dhw")
+    found = ({letter: given[letter + axis] for letter in spatial if letter + axis in given} for axis in "dhw")
+    d, h, w = ({} if keys.items() <= _NEUTRAL.items() else keys for keys in found)
     if d and bool(h) != bool(w):
         raise ValueError("with keys for d, give keys for both h and w, or for neither")
     axes = [d, h or d, w or d] if d else [h, w or h] if h else [w] if w else []

@@ -113,7 +113,9 @@ def words(text: str) -> tuple[str, ...]:
 
 
 TYPES = "f64 f32 bf16 f16 f8_e5m2 f8_e4m3 f4_e2m1 e8m0 s32 s8 u8 s4 u4"
-dtype = choice(TYPES)
-optional_dtype = lookup({"undef": None} | {name: name for name in TYPES.split()})
+DROPPED_TYPE = "f4_e3m0"  # oneDNN has deprecated it. Its problems are skipped, so that a file's others still run.
+_TYPES = {name: name for name in (*TYPES.split(), DROPPED_TYPE, "undef")}
+dtype = lookup(_TYPES)
+optional_dtype = lookup({**_TYPES, "undef": None})
 boolean = lookup({"true": True, "false": False, "1": True, "0": False})
 direction = choice("FWD_B FWD_D FWD_I BWD_D BWD_W BWD_WB BWD_DW")

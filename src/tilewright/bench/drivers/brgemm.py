@@ -27,8 +27,12 @@ def _leading(text: str) -> int:
     return values.natural(text) if text else 0
 
 
+def _hint(text: str) -> int:
+    return values.boolean(text) if text.isalpha() else values.integer(text)
+
+
 def _hints(text: str) -> dict[str, int]:
-    pairs = (values.fields(entry, (str, ...), (values.integer, ...)) for entry in values.words(text.replace("+", ",")))
+    pairs = (values.fields(entry, (str, ...), (_hint, ...)) for entry in values.words(text.replace("+", ",")))
     return dict(pairs)
 
 

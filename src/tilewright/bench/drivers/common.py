@@ -57,10 +57,16 @@ def require_axis(shape: Shape, axis: int) -> None:
         raise Senseless(f"a tensor of rank {len(shape)} has no axis {axis}")
 
 
+def require_floats(*types: str) -> None:
+    if any(map(is_integer, types)):
+        raise Senseless("integers have no gradient")
+
+
 def for_each_input(problem: Problem, option: str, count: int) -> tuple[Any, ...]:
     given: tuple[Any, ...] = problem[option]
     if len(given) not in (1, count):
-        raise tw.InvalidArgument(f"{problem.driver.name}: --{option}: expected 1 or {count} values, got {len(given)}")
+        expected = f"one value, or one for each input ({count})"
+        raise tw.InvalidArgument(f"{problem.driver.name}: --{option}: expected {expected}, got {len(given)}")
     return given * (count // len(given))
 
 

@@ -4,11 +4,11 @@ import numpy as np
 
 import tilewright as tw
 from tilewright.bench import attributes, values
-from tilewright.bench.check import Tolerance
+from tilewright.bench.check import EPSILON, Tolerance
 from tilewright.bench.computation import eltwise_arguments
-from tilewright.bench.data import Array, Tensor, among, is_integer, small
+from tilewright.bench.data import Array, Fill, Tensor, among, is_integer, small
 from tilewright.bench.drivers import common
-from tilewright.bench.problem import Case, Driver, Option, Problem, Senseless
+from tilewright.bench.problem import Case, Driver, Option, Problem
 from tilewright.bench.values import Shape
 
 _LONG_FORMULAS = {"elu", "gelu_tanh", "log", "mish", "soft_relu", "swish", "tanh"}
@@ -22,6 +22,17 @@ def _many_magnitudes(rng: np.random.Generator, shape: Shape) -> Array:
     return np.where(rng.random(shape) < 0.2, rng.integers(-8, 9, shape) / 2, spread)
 
 
+def _clear_of_corners(src: Tensor, alpha: float, beta: float) -> Fill:
+    """The slope jumps where `alpha * x + beta` is 0 or 1. Zeros replace the values that rounding could take across."""
+
+    def fill(rng: np.random.Generator, shape: Shape) -> Array:
+        x = src.values(rng).astype(np.float64)
+        distance = np.minimum(abs(alpha * x + beta), abs(alpha * x + beta - 1))
+        return np.where((distance > 0) & (distance < 4 * EPSILON * (1 + abs(beta))), 0, x)
+
+    return fill
+
+
 def _case(problem: Problem) -> Case:
     arguments = eltwise_arguments(problem["alg"], problem["alpha"], problem["beta"])
     name, shape, dtype = arguments[0], common.batched(problem, problem.shape), problem["dt"]
@@ -31,12 +42,13 @@ def _case(problem: Problem) -> Case:
     if not common.is_backward(problem):
         tolerance = Tolerance(relative, cancels=name in _CANCELLING, zeros=1 if flat else 0.65)
         return Case(lambda src, **keywords: tw.eltwise(src, *arguments, **keywords), {"src": src}, dst, tolerance)
-    if is_integer(dtype):
-        raise Senseless("integers have no gradient")
+    common.require_floats(dtype)
     flat = flat or name == "round" or (name == "pow" and not problem["beta"])
     if name == "hardsigmoid" and problem["alpha"]:  # around the short stretch where it has a slope
         levels = np.r_[-4:13, [4] * 4] / 8  # the coarsest types hold only the middle
         src = replace(src, fill=among(*(levels - problem["beta"]) / problem["alpha"]))
+    if name in ("hardsigmoid", "hardswish"):
+        src = replace(src, fill=_clear_of_corners(src, problem["alpha"], problem["beta"]))
     return Case(
         common.backward(lambda diff_dst, src, **modes: tw.backward.eltwise(diff_dst, src, *arguments, **modes)),
         {"diff_dst": replace(src, fill=among(-2, -1, 1, 2)), "src": src},

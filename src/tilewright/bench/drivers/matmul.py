@@ -105,6 +105,8 @@ def _grouped_case(problem: Problem) -> Case:
         return _column_groups_case(problem, sizes)
     if prod(src_shape[2:]) != 1 or sum(sizes) != src_shape[axis]:
         raise tw.InvalidArgument(f"matmul: src: expected a matrix with {sum(sizes)} along axis {axis}, got {src_shape}")
+    if axis and prod(weights_shape[2:]) == 1:  # a result's shape has lent it a third axis
+        weights_shape = weights_shape[:2]
     (rows, depth), columns = src_shape[:2], weights_shape[-1]
     shapes = (rows, depth), weights_shape, (len(sizes), rows, columns)[1 - axis :]
     src, weights, dst = common.product_tensors(problem, shapes, depth)

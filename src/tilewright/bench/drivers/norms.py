@@ -13,7 +13,7 @@ from tilewright.bench import values
 from tilewright.bench.check import EPSILON, Tolerance
 from tilewright.bench.data import Array, Tensor, among, is_integer, small, uniform
 from tilewright.bench.drivers import common
-from tilewright.bench.problem import Case, Driver, Option, Problem, Senseless
+from tilewright.bench.problem import Case, Driver, Option, Problem
 from tilewright.bench.shapes import descriptor
 from tilewright.bench.values import Shape
 
@@ -101,8 +101,7 @@ def _forward(problem: Problem, norm: _Norm, inputs: dict[str, Tensor], stats: di
 
 def _backward(problem: Problem, norm: _Norm, inputs: dict[str, Tensor], stats: dict[str, Tensor], zeros: float) -> Case:
     flags = problem["flags"]
-    if is_integer(norm.src.dtype):
-        raise Senseless("integers have no gradient")
+    common.require_floats(norm.src.dtype, norm.dst.dtype)
     wanted = [name for name in inputs if problem["dir"] != "BWD_D" or name in ("src", "src1")]
 
     def gradients(diff_dst: Any, *arrays: Any, **modes: Any) -> list[Any]:

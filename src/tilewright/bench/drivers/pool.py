@@ -1,5 +1,6 @@
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import tilewright as tw
 from tilewright.bench import values
@@ -29,8 +30,12 @@ def _case(problem: Problem) -> Case:
     relative = of_max if algorithm == "max" else 10 * EPSILON
     if not common.is_backward(problem):
         return Case(partial(tw.pool, **keywords), {"src": src}, dst, Tolerance(relative, zeros=0.8))
+
+    def gradients(*operands: Any, **modes: Any) -> Any:
+        return tw.backward.pool(*map(common.differentiable, operands), **keywords, **modes)
+
     return Case(
-        common.backward(partial(tw.backward.pool, **keywords)),
+        common.backward(gradients),
         {"diff_dst": replace(dst, tag=src.tag, fill=uniform(1, 8)), "src": src},
         src,
         Tolerance(relative, zeros=1),  # a window's gradient may go to one of its taps, and some lie in no window

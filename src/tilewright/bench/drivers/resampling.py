@@ -28,7 +28,8 @@ def _case(problem: Problem) -> Case:
         return Case(partial(tw.resample, **keywords), {"src": src}, dst, tolerance)
 
     def gradients(diff_dst: Any, src: Any) -> Any:
-        return tw.backward.resample(diff_dst, src, dtype=dst.dtype, **keywords)
+        diff_dst = common.differentiable(diff_dst)
+        return tw.backward.resample(diff_dst, common.differentiable(src), dtype=diff_dst.dtype, **keywords)
 
     # Shrinking skips part of the source.
     return Case(common.backward(gradients), {"diff_dst": dst, "src": src}, src, replace(tolerance, zeros=0.9))

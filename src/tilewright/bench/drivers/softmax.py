@@ -9,7 +9,7 @@ from tilewright.bench import values
 from tilewright.bench.check import EPSILON, Tolerance
 from tilewright.bench.data import Array, Tensor, limits, small, uniform
 from tilewright.bench.drivers import common
-from tilewright.bench.problem import Case, Driver, Option, Problem
+from tilewright.bench.problem import Case, Driver, Option, Problem, Senseless
 from tilewright.bench.values import Shape
 
 _ALGORITHMS = {
@@ -21,6 +21,9 @@ _ALGORITHMS = {
 
 def _backward(problem: Problem, shape: Shape) -> Case:
     axis, log = problem["axis"], problem["alg"] == "log"
+    common.require_floats(problem["sdt"], problem["ddt"])
+    if problem["attr-dropout"]:
+        raise Senseless("only softmax's forward pass has dropout")
 
     def result(rng: np.random.Generator, shape: Shape) -> Array:
         weights = uniform(1, 8)(rng, shape)
