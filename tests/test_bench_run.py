@@ -222,6 +222,15 @@ def test_a_sum_before_a_select_adds_what_dst_held():
     np.testing.assert_array_equal(results["dst"], np.where(condition, src @ weights + 2 * dst, other))
 
 
+def test_stochastic_rounding_reaches_a_result_with_computed_scales():
+    options = "--matmul --dt=f8_e4m3 --attr-scales=dst:mx:e8m0:1x32 --attr-rounding-mode=,dst:stochastic 4x64:64x32"
+    nearest, stochastic = (PrimitiveTrial(Computation(p), "cpu").reference() for _, p in Script(options.split()))
+    np.testing.assert_array_equal(stochastic["dst.scale"], nearest["dst.scale"])
+    np.testing.assert_allclose(stochastic["dst"], nearest["dst"], rtol=2**-3)
+    assert (stochastic["dst"] != nearest["dst"]).any()
+    assert " passed:2 " in bench(options)[1][-1]
+
+
 def test_perf_fields():
     fields = "%driver% %idx% %dir% %cfg% %stag% %axis% %attr% %desc% %DESC% %Kops% %ibytes% %obytes% %Kiobytes%"
     options = f"--mode=S --perf-template={fields.replace(' ', '|')} --ip --dt=u8:s8:f32 --attr-post-ops=sum"

@@ -169,6 +169,12 @@ def test_an_entry_without_a_bench_line_says_why(report, line, reason):
     assert code == 0 and out.startswith("# No bench line for ") and reason in out and out.count("\n") == 1
 
 
+def test_clearing_padding_has_a_bench_line(report):
+    line = f"{NEW}gpu,zero_pad,ocl:ref,undef,data:f16::blocked:aBc16b::f0,,,2x3x4,0.1"
+    expected = "tilewright bench --engine=gpu --zeropad --dt=f16 --tag=aBc16b 2x3x4\n"
+    assert report(line, "--commands") == (0, expected, "")
+
+
 def test_a_file_without_a_log_is_an_error(report, tilewright):
     code, out, err = report("hello\n")
     assert (code, out) == (2, "") and "has no line that ONEDNN_VERBOSE=1 makes a program print" in err

@@ -135,19 +135,19 @@ class Computation:
     def _store(self, call: Callable[..., Any], given: Mapping[str, Any], dtype: str | None) -> Any:
         """Makes the call, with what decides how its result is rounded and where it goes."""
         keywords = {"out": given[self.out]} if self.out else {"dtype": dtype or self.case.dst.dtype}
+        seed = self.problem["attr-rounding-mode"].get("dst")
+        rounding = {} if seed is None or dtype else {"rounding": "stochastic", "seed": seed}
         if "dst.scale" in self.written:
             scale, dst = self.problem["attr-scales"]["dst"], self.case.dst
             group = ((1,) * len(dst.shape) + scale.groups)[-len(dst.shape) :]
             exact = call(dtype="f32")
-            quantized = tw.quantize(exact, dst.dtype, group=group, scale_dtype=scale.dtype)
+            quantized = tw.quantize(exact, dst.dtype, group=group, scale_dtype=scale.dtype, **rounding)
             tw.reorder(quantized.scale, out=given["dst.scale"])
             if not dtype:
                 return tw.reorder(quantized.values, **keywords)
             return tw.reorder(exact, dst_scale=quantized.scale, **keywords).values
         keywords |= {f"dst_{part}": given[f"dst.{part}"] for part in ("scale", "zero_point") if f"dst.{part}" in given}
-        if "dst" in (seeds := self.problem["attr-rounding-mode"]) and not dtype:
-            keywords |= {"rounding": "stochastic", "seed": seeds["dst"]}
-        result = call(**keywords)
+        result = call(**keywords, **rounding)
         return result.values if isinstance(result, tw.Quantized) else result
 
     def _destination(self) -> str | None:

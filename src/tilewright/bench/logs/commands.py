@@ -262,6 +262,7 @@ _DRIVERS: dict[str, tuple[str, Callable[[_Line], Options]]] = {
     "logsoftmax": ("softmax", _log_softmax),
     "reduction": ("reduction", _reduction),
     "reorder": ("reorder", _reorder),
+    "zero_pad": ("zeropad", _simple()),
     "binary": ("binary", _binary),
     "prelu": ("prelu", _prelu),
     "sum": ("sum", _sum),
