@@ -18,6 +18,8 @@ SHARES = 8
 REFUSED = {f"test_training_dropout{form}" for form in ("", "_mask", "_default", "_default_mask")}
 # Its average counts taps beyond the padding. ONNX Runtime's and PyTorch's do not.
 AS_THE_RUNTIME = "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
+# They expect the rounding errors of NumPy's transform in f32, where the true value is 0.
+IN_F64 = {"test_dft_inverse", "test_dft_inverse_opset19"}
 
 
 @functools.cache
@@ -36,6 +38,9 @@ def check(case):
         inputs, outputs = ([onnx.numpy_helper.to_array(x) if hasattr(x, "dims") else x for x in xs] for xs in pair)
         if case.name == AS_THE_RUNTIME:
             outputs = session(case.model).run(None, {"x": inputs[0]})
+        if case.name in IN_F64:
+            exact = np.fft.ifft(inputs[0].astype(np.float64) @ [1, 1j], axis=1)
+            outputs = [np.stack([exact.real, exact.imag], -1).astype(np.float32)]
         results = prepared.run(inputs)
         runner = importlib.import_module("onnx.backend.test.runner").Runner
         runner.assert_similar_outputs([*map(np.asarray, outputs)], results, case.rtol, case.atol)

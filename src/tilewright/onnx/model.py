@@ -70,7 +70,7 @@ class Model:
         return compiled.program, {name: arrays[name] for name in compiled.names}
 
     def _called(self, arrays: dict[str, Array]) -> tuple[_Compiled, Sequence[Any]]:
-        """The general program assumes that sizes of one name agree, never broadcast, and are not clamped by slices."""
+        """The general program assumes that sizes of one name agree, and none broadcasts, is clamped or negative."""
         refusal = None
         if self._general and len(arrays) == len(self._required):
             try:

@@ -11,6 +11,7 @@ import numpy as np
 from tilewright.core import dims
 from tilewright.core.arrays import Array
 from tilewright.core.dims import Dim, Symbol, is_static
+from tilewright.onnx import values
 from tilewright.onnx.node import Node
 from tilewright.onnx.reading import element_type
 from tilewright.onnx.values import Tensor
@@ -50,6 +51,12 @@ def _is_natural(atom: Symbol | dims.Call) -> bool:
     return isinstance(atom, Symbol) or min(least(atom.left), least(atom.right)) >= 0
 
 
+def assume_natural(dim: Dim) -> None:
+    """A call that finds it negative gets a program of its own."""
+    if least(dim) < 0:
+        values.require(0, dim, f"run: expected the size {dim} not to be negative")
+
+
 def _less(a: Dim, b: Dim) -> bool:
     if least(b - a) > 0 or least(a - b) >= 0:
         return least(b - a) > 0
@@ -58,8 +65,12 @@ def _less(a: Dim, b: Dim) -> bool:
 
 def _equal(a: Dim, b: Dim) -> bool:
     """No size is taken for a negative number, which is how exports ask whether one is given."""
-    if is_static(a - b) or any(isinstance(n, int) and n < 0 and not _is_negated(m) for n, m in ((a, b), (b, a))):
+    if is_static(a - b):
         return a == b
+    for number, size in (a, b), (b, a):
+        if isinstance(number, int) and number < 0 and not _is_negated(size):
+            assume_natural(size - number - 1)
+            return False
     return not (_less(a, b) or _less(b, a))
 
 
@@ -71,7 +82,12 @@ def _quotient(a: Dim, b: Dim) -> Dim:
     """Towards zero."""
     if b == 0 or (not is_static(a, b) and any(map(_is_negated, (a, b)))):
         raise _Undecided
-    return -(-a // b) if isinstance(a, int) and isinstance(b, int) and a * b < 0 else a // b
+    if isinstance(a, int) and isinstance(b, int):
+        return -(-a // b) if a * b < 0 else a // b
+    if a % b != 0:
+        assume_natural(a)
+        assume_natural(b)
+    return a // b
 
 
 def _each(function: Callable[..., Any], dtype: np.dtype[Any] | None = None) -> Callable[..., Tensor]:

@@ -15,9 +15,9 @@ from tilewright.compiler.signature import Signature
 from tilewright.compiler.trace import Trace, active
 from tilewright.compiler.traced import Traced
 from tilewright.core.arrays import Array
-from tilewright.core.dims import is_static
+from tilewright.core.dims import Dim, is_static
 from tilewright.core.dtypes import PUBLIC
-from tilewright.primitives.graph import Graph, needed
+from tilewright.primitives.graph import Graph, Requirement, needed
 from tilewright.primitives.reorder import Size
 
 Type: TypeAlias = np.dtype[Any]
@@ -54,6 +54,11 @@ def carrier(dtype: Type) -> Type:
 
 def is_float(dtype: Type) -> bool:
     return "float" in dtype.name
+
+
+def widened(x: Any) -> Any:
+    """For steps whose values a 16-bit float would not hold, though it holds the result."""
+    return x.astype("f32") if is_float(x.dtype) and x.dtype.itemsize < 4 else x
 
 
 def limits(dtype: Type) -> Any:
@@ -94,6 +99,10 @@ def known(tensor: Tensor) -> Array:
         raise Undetermined(inputs)
     constants = {each: data for each, data in graph.constants.items() if each in read}
     return np.asarray(tw.Program(Signature(Graph({}, constants, nodes, [value]), (), (), value))())
+
+
+def require(low: Dim, high: Dim, message: str) -> None:
+    _trace().graph.requirements.append(Requirement(low, high, message))
 
 
 def _trace() -> Trace:

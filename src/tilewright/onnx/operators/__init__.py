@@ -4,6 +4,7 @@ from tilewright.onnx.node import OPERATORS
 from tilewright.onnx.operators import (  # noqa: F401
     attention,
     control,
+    fourier,
     indexing,
     movement,
     norms,
@@ -19,7 +20,8 @@ from tilewright.onnx.operators import (  # noqa: F401
 __all__ = ["OPERATORS"]
 
 _BY_DEFINITION = """
-    AffineGrid BlackmanWindow CausalConvWithState CenterCropPad GeGLU HammingWindow HannWindow
+    AffineGrid BlackmanWindow CausalConvWithState CenterCropPad GeGLU GroupedMatMul HammingWindow HannWindow
+    LinearAttention
     MeanVarianceNormalization NegativeLogLikelihoodLoss RotaryEmbedding SoftmaxCrossEntropyLoss SwiGLU
 """
 OPERATORS.update(dict.fromkeys(_BY_DEFINITION.split(), lambda _: None))

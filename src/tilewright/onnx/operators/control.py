@@ -1,7 +1,7 @@
 """Branches and loops. Only the branch that is taken is translated, and a loop is unrolled."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -27,14 +27,56 @@ def _loop(node: Node) -> tuple[Tensor, ...]:
     state, turns = [*map(node.tensor, range(2, len(node.inputs)))], list[Sequence[Tensor]]()
     start = node.scope.spend(0)
     while (count is None or len(turns) < count) and (not node.has(1) or node.scope.known(going).all()):
-        if len(turns) == MOST_TURNS:
-            raise tw.Unsupported(f"a loop of more than {MOST_TURNS} turns is not supported")
+        _check_turns(len(turns) + 1)
         going, *results = node.scope.run(node.attribute("body"), [Tensor(np.array(len(turns)), INT64), going, *state])
         state = results[: len(state)]
         turns.append(results[len(state) :])
         if len(turns) == 1 and count is not None and count <= MOST_TURNS:  # the other turns will cost as much
             limits.check_nodes(start + (node.scope.spend(0) - start) * count)
+    if not turns and any(node.outputs[len(state) :]):  # only the body knows the shapes of what it would have left
+        results = node.scope.run(node.attribute("body"), [Tensor(np.array(0), INT64), going, *state])
+        return *state, *(Tensor(node.scope.traced(x)[None][:0], x.dtype) for x in results[1 + len(state) :])
     return *state, *(stacked(node, column, 0) for column in zip(*turns))
+
+
+@operator("Scan")
+def _scan(node: Node) -> tuple[Tensor, ...]:
+    if node.opset >= 9:
+        return _scanned(node, [*map(node.tensor, range(len(node.inputs)))])
+    if node.has(0):
+        raise tw.Unsupported("the input sequence_lens is not supported")
+    rows = zip(*(_unstacked(node, node.tensor(place), 0) for place in range(1, len(node.inputs))), strict=True)
+    return tuple(stacked(node, column, 0) for column in zip(*(_scanned(node, row) for row in rows)))
+
+
+def _scanned(node: Node, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    def setting(name: str) -> Iterable[int]:
+        return node.get(name) or itertools.repeat(0)
+
+    kept = len(inputs) - node.attribute("num_scan_inputs")
+    state, turns = inputs[:kept], []
+    ways = zip(inputs[kept:], setting("scan_input_axes"), node.get("directions") or setting("scan_input_directions"))
+    for items in zip(*(_unstacked(node, x, axis)[:: -1 if is_back else 1] for x, axis, is_back in ways), strict=True):
+        results = node.scope.run(node.attribute("body"), [*state, *items])
+        state = results[:kept]
+        turns.append(results[kept:])
+    if not turns and any(node.outputs[kept:]):
+        raise tw.Unsupported("scan outputs of no turns are not supported")
+    columns = zip(zip(*turns), setting("scan_output_axes"), setting("scan_output_directions"))
+    return *state, *(stacked(node, column[:: -1 if is_back else 1], axis) for column, axis, is_back in columns)
+
+
+def _unstacked(node: Node, tensor: Tensor, axis: int) -> list[Tensor]:
+    x = node.scope.traced(tensor)
+    axis = counted(axis, x.ndim)
+    [count] = node.static([x.shape[axis]])
+    _check_turns(count)
+    return [Tensor(x[(*[slice(None)] * axis, turn)], tensor.dtype) for turn in range(count)]
+
+
+def _check_turns(count: int) -> None:
+    if count > MOST_TURNS:
+        raise tw.Unsupported(f"a loop of more than {MOST_TURNS} turns is not supported")
 
 
 def stacked(node: Node, parts: Sequence[Tensor], axis: int) -> Tensor:
@@ -70,6 +112,13 @@ def _length(node: Node) -> Tensor:
 def _insert(node: Node) -> Tensor:
     items = _items(node)
     items.insert(node.static(node.sizes(2))[0] if node.has(2) else len(items), node.tensor(1))
+    return Tensor(items, INT64)
+
+
+@operator("SequenceErase")
+def _erase(node: Node) -> Tensor:
+    items = _items(node)
+    del items[node.static(node.sizes(1))[0] if node.has(1) else -1]
     return Tensor(items, INT64)
 
 

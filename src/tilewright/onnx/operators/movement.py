@@ -11,7 +11,7 @@ from tilewright.core.dims import ceil_div, is_static, maximum, product
 from tilewright.core.errors import invalid
 from tilewright.onnx.node import Node, counted, cut, operator
 from tilewright.onnx.reading import element_type
-from tilewright.onnx.sizes import LONGEST, least
+from tilewright.onnx.sizes import LONGEST, assume_natural, least
 from tilewright.onnx.values import INT64, Tensor, carrier, is_float
 
 ENDLESS = 2**31 - 1  # a slice bound from here on means the end of any axis
@@ -137,7 +137,9 @@ def _span(start: Any, stop: Any, step: int, extent: Any) -> slice:
 
     def bound(value: Any, low: Any, high: Any) -> Any:
         if not isinstance(value, int):
-            return value + extent if least(-value) >= 0 else value
+            is_from_end = least(-value) >= 0
+            assume_natural(-value - 1 if is_from_end else value)
+            return value + extent if is_from_end else value
         if abs(value) >= ENDLESS:
             return high if value > 0 else low
         value = value + extent if value < 0 else value

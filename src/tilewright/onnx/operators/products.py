@@ -65,6 +65,11 @@ def _einsum(node: Node) -> Any:
     counts = collections.Counter(label for term in terms for label in term)
     once = "".join(sorted(label for label in counts if counts[label] == 1 and label.isalpha()))
     wanted = _labels(right if arrow else "..." + once, sum(not label.isalpha() for label in counts))
+    long = {label for term, x in zip(terms, operands) for label, size in zip(term, x.shape) if size != 1} - {*wanted}
+    for place, (term, x) in enumerate(zip(terms, operands)):  # an axis that is summed over may broadcast too
+        terms[place] = [
+            f"{place}:{label}" if size == 1 and label in long else label for label, size in zip(term, x.shape)
+        ]
     x, labels = _summed(operands[0], terms[0], {*wanted, *(label for term in terms[1:] for label in term)})
     for place in range(1, len(terms)):
         later = {*wanted, *(label for term in terms[place + 1 :] for label in term)}

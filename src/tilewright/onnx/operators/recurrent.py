@@ -27,14 +27,19 @@ def _recurrent(node: Node) -> tuple[Any, ...]:
     lengths, settings = node.sizes(4) if node.has(4) else [], _settings(node, directions, hidden)
 
     def run(x: Any, state: list[Any]) -> list[Any]:
+        if x.shape[0] == 0:  # as in ONNX Runtime, the first state is not passed on
+            return [
+                tw.broadcast_to(0.0, shape, dtype=x.dtype)
+                for shape in ((0, x.shape[1], directions * hidden), *(s.shape for s in state))
+            ]
         result, last = tw.rnn(x, state=tuple(state) if state[1:] else state[0], **settings)
         return [result, *(last if state[1:] else [last])]
 
     if all(length == steps for length in lengths):
         result, *state = run(x, state)
     else:  # each row by itself
-        if len(lengths) != batch or not all(0 < length <= steps for length in lengths):
-            raise invalid("sequence_lens", f"{batch} lengths from 1 to {steps}", lengths)
+        if len(lengths) != batch or not all(0 <= length <= steps for length in lengths):
+            raise invalid("sequence_lens", f"{batch} lengths from 0 to {steps}", lengths)
         node.scope.spend(batch)
         rows = [run(x[:n, row : row + 1], [s[:, :, row : row + 1] for s in state]) for row, n in enumerate(lengths)]
         results, *parts = zip(*rows)

@@ -1,4 +1,4 @@
-"""Resize and GridSample. The usual forms are `resample`; any other gathers its taps, and weighs them."""
+"""Resize, GridSample and RoiAlign. The usual forms are `resample`; any other gathers its taps, and weighs them."""
 
 import functools
 import itertools
@@ -13,6 +13,7 @@ from tilewright.core.arrays import Array
 from tilewright.core.dims import is_static, product
 from tilewright.core.errors import invalid
 from tilewright.onnx.node import Node, along, counted, operator
+from tilewright.onnx.values import INT64, Tensor
 
 LONGEST_TABLE = 1 << 24  # of positions along an axis
 _NEAREST = {
@@ -74,9 +75,11 @@ def _axes(node: Node) -> list[_Axis]:
         if min(scales) <= 0:
             raise invalid("scales", "positive numbers", scales)
         for axis, scale in zip(axes, scales, strict=True):
-            is_whole = scale % 1 == 0
-            axis.size = axis.extent * int(scale) if is_whole else math.floor(node.static([axis.extent])[0] * scale)
-            axis.scale = None if is_whole or axis.size == axis.extent * scale else scale
+            if scale % 1 == 0:
+                axis.size = axis.extent * int(scale)
+            else:  # in f32, the scale's own type, where 10 * 0.7 is 7 and no less
+                size = float(np.float32(node.static([axis.extent])[0] * scale))
+                axis.size, axis.scale = math.floor(size), scale if size % 1 else None
         return axes
     for axis, size in zip(axes, node.sizes(3), strict=True):
         axis.size = size
@@ -104,14 +107,16 @@ def _positions(node: Node, axis: _Axis) -> Array:
     """Where in the source each result stands."""
     steps, scale, (start, end) = np.arange(axis.size, dtype=np.float64), axis.factor, axis.region
     length, last = axis.size, axis.extent - 1
-    centred, share = (steps + 0.5) / scale - 0.5, steps / (length - 1) if length != 1 else steps * 0
+    exact = np.float32 if axis.scale and node.get("mode") == "nearest" else np.float64  # hides the scale's own rounding
+    corners, centres = (((steps + shift) / scale).astype(exact).astype(np.float64) for shift in (0, 0.5))
+    centred, share = centres - 0.5, steps / (length - 1) if length != 1 else steps * 0
     choices = {
         "half_pixel": centred,
         "half_pixel_symmetric": centred + axis.extent / 2 * (1 - length / (axis.extent * scale)),
         "pytorch_half_pixel": centred if length > 1 else steps * 0,
         "align_corners": share * last,
-        "asymmetric": steps / scale,
-        "tf_half_pixel_for_nn": centred + 0.5,
+        "asymmetric": corners,
+        "tf_half_pixel_for_nn": centres,
         "tf_crop_and_resize": (start + (end - start) * (share if length != 1 else share + 0.5)) * last,
     }
     return np.asarray(node.choice("coordinate_transformation_mode", choices, "asymmetric"))
@@ -178,3 +183,40 @@ def _taps(node: Node, place: Any, extent: int) -> list[tuple[Any, Any]]:
         weight = tw.select((tap >= 0) & (tap < extent), weight, 0) if padding == "zeros" else weight
         taps.append((inside(tap).astype("s32"), weight))
     return taps
+
+
+@operator("RoiAlign")
+def _align(node: Node) -> Any:
+    (batch, channels, height, width), boxes = node[0].shape, node[1].astype("f32") * node.attribute("spatial_scale")
+    is_max = node.choice("mode", {"avg": False, "max": True})
+    rows, of_rows = _bins(node, boxes[:, 1], boxes[:, 3], height, node.attribute("output_height"))
+    columns, of_columns = _bins(node, boxes[:, 0], boxes[:, 2], width, node.attribute("output_width"))
+    down, across = np.s_[:, :, None, :, None], np.s_[:, None, :, None, :]
+    pixels = node[0].transpose(0, 2, 3, 1).reshape(batch * height * width, channels)
+    found = tw.gather(pixels, (along(node[2], 0, 5) * height + rows[down]) * width + columns[across])
+    terms = (of_rows[down] * of_columns[across])[..., None] * found
+    return tw.reduce(terms, "max" if is_max else "sum", (3, 4), dtype=pixels.dtype).transpose(0, 3, 1, 2)
+
+
+def _bins(node: Node, start: Any, end: Any, extent: Any, count: int) -> tuple[Any, Any]:
+    """Along one axis: the positions and the weights of the taps, as (boxes, bins, two for each sample)."""
+    shift = node.choice(
+        "coordinate_transformation_mode", {"half_pixel": 0.5, "output_half_pixel": 0}, "output_half_pixel"
+    )
+    size = along(end - start if shift else tw.binary(end - start, 1, "max"), 0, 3) / count
+    most = samples = node.attribute("sampling_ratio")
+    if samples <= 0:  # one for each pixel of a bin
+        samples = tw.eltwise(size, "ceil")
+        largest = tw.reduce(tw.pad(samples.reshape(size.size), [(1, 0)], value=1), "max", dtype="s64")
+        most = int(node.scope.known(Tensor(largest, INT64)))
+    sample, side = (tw.binary(tw.iota((1, 1, 2 * most), 2), 2, part, dtype="f32") for part in ("floor_div", "mod"))
+    shared = tw.binary(sample * 0 + samples, 1, "max")
+    at = (
+        along(start - shift, 0, 3)
+        + (tw.iota((count, 1)) + (tw.binary(sample, shared - 1, "min") + 0.5) / shared) * size
+    )
+    counts = (at >= -1) & (at <= extent) & (sample * (node.get("mode") == "avg") < samples)
+    at = tw.binary(at, 0, "max", post=[tw.post.binary(extent - 1, "min")])
+    tap = tw.eltwise(at, "floor") + side
+    weights = tw.select(counts, 1 - abs(tap - at), 0)
+    return tw.binary(tap, extent - 1, "min", dtype="s64"), weights / shared if node.get("mode") == "avg" else weights

@@ -6,7 +6,7 @@ import tilewright as tw
 from tilewright.core.dims import product
 from tilewright.onnx.node import MS, Node, along, operator
 from tilewright.onnx.operators.products import activated
-from tilewright.onnx.values import INT64, Tensor
+from tilewright.onnx.values import INT64, Tensor, widened
 
 _SAME = {"NOTSET": None, "": None, "VALID": 0, "SAME_UPPER": "same", "SAME_LOWER": "same_lower"}
 
@@ -61,6 +61,39 @@ def average(node: Node, x: Any) -> Any:
 @operator("AveragePool")
 def _average(node: Node) -> Any:
     return average(node, node[0])
+
+
+@operator("LpPool", "GlobalLpPool")
+def _norm_pool(node: Node) -> Any:
+    x, p = node[0], node.attribute("p")
+    if node.kind == "GlobalLpPool":
+        return tw.reduce(x, "norm_lp_sum", tuple(range(2, x.ndim)), p=p, keepdims=True)
+    powers = abs(widened(x)) ** p
+    settings, kernel = window(node, x.ndim - 2), node.attribute("kernel_shape")
+    if node.get("ceil_mode") and not isinstance(settings["padding"], str):  # an average would not count its extra taps
+        pairs = zip(settings["padding"] or [(0, 0)] * len(kernel), settings["stride"])
+        settings["padding"] = [(before, after + stride - 1) for (before, after), stride in pairs]
+    mean = tw.pool(powers, "avg_include_padding", kernel, **settings)
+    mean = mean[(..., *map(slice, _pooled(node, x, "max").shape[2:]))]
+    return tw.eltwise(mean * product(kernel), "pow", 1, 1 / p, dtype=x.dtype)
+
+
+@operator("Col2Im")
+def _fold(node: Node) -> Any:
+    x, extents, block = node[0], node.sizes(1), node.static(node.sizes(2))
+    settings, rank = window(node, len(block)), len(block)
+    padded = [extent + before + after for extent, (before, after) in zip(extents, settings["padding"], strict=True)]
+    flat: Any = 0
+    for axis, (extent, taps, stride, dilation) in enumerate(
+        zip(padded, block, settings["stride"], settings["dilation"])
+    ):
+        starts = tw.iota((extent - (taps - 1) * dilation - 1) // stride + 1) * stride
+        flat = flat * extent + along(tw.iota(taps) * dilation, axis, 2 * rank) + along(starts, rank + axis, 2 * rank)
+    images = x.shape[0], x.shape[1] // product(block)
+    updates, zeros = x.reshape(*images, flat.size), tw.broadcast_to(0, (*images, product(padded)), dtype=x.dtype)
+    sums = tw.scatter_elements(zeros, tw.broadcast_to(flat.reshape(flat.size), updates.shape), updates, 2, "add")
+    spans = (slice(before, before + extent) for extent, (before, _) in zip(extents, settings["padding"]))
+    return sums.reshape(*images, *padded)[(..., *spans)]
 
 
 @operator("MaxPool")
