@@ -39,6 +39,16 @@ def test_a_slice_from_minus_a_size_of_zero():
     assert_like_the_runtime(built, *({"x": integers(5), "z": integers(n)} for n in (2, 0)))
 
 
+@pytest.mark.parametrize(("dtype", "largest"), [("f4", 1), ("i8", 0)])
+def test_the_top_of_a_long_axis_keeps_ties_in_order(dtype, largest):
+    x = integers(700, 3).astype(dtype)
+    x[:, 0] = -np.inf if largest else np.iinfo(dtype).max
+    built = model([node("TopK", "x,k", "y,places", axis=0, largest=largest)], {"x": x}, {"k": [30]}, "y,places")
+    assert (
+        tw.onnx.load(built).run(["places"], {"x": x})[0] == np.argsort(-x if largest else x, 0, "stable")[:30]
+    ).all()
+
+
 def test_einsum_broadcasts_what_it_sums_over():
     feeds = {"a": integers(2, 1), "b": integers(3, 2)}
     assert_like_the_runtime(model([node("Einsum", "a,b", equation="ij,jk")], feeds), feeds)

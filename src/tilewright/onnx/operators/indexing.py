@@ -5,10 +5,12 @@ from typing import Any
 import numpy as np
 
 import tilewright as tw
-from tilewright.core.dims import product
+from tilewright.core.dims import ceil_div, is_static, product
+from tilewright.core.errors import invalid
 from tilewright.onnx.node import Node, along, counted, cut, operator
-from tilewright.onnx.values import INT64, Tensor, is_float
+from tilewright.onnx.values import INT64, Tensor, is_float, limits
 
+SHORTEST_PIECE = 128  # of an axis that TopK cuts up
 _REDUCTIONS = {"none": "set", "add": "add", "mul": "mul", "max": "max", "min": "min"}
 
 
@@ -91,16 +93,38 @@ def _reverse(node: Node) -> Any:
 
 @operator("TopK")
 def _top(node: Node) -> tuple[Any, Tensor]:
-    """Each element's rank is the number of those that come before it."""
     x, [count] = node[0], node.setting("k", 1)
     axis = node.axis(x.ndim)
+    if is_static(count, x.shape[axis]) and not 0 <= count <= x.shape[axis]:
+        raise invalid("k", f"from 0 to {x.shape[axis]}", count)
     key = tw.select(x != x, np.inf, x) if is_float(x.dtype) else x
-    own, other = key[(*[slice(None)] * (axis + 1), None)], key[(*[slice(None)] * axis, None)]
-    is_earlier = along(tw.iota(x.shape[axis]), axis + 1, own.ndim) < along(tw.iota(x.shape[axis]), axis, own.ndim)
-    is_before = (other > own if node.get("largest", 1) else other < own) | (other == own) & is_earlier
-    ranks, positions = tw.reduce(is_before, "sum", axis + 1, dtype="s32"), tw.iota(x.shape, axis, dtype="s64")
-    chosen = cut(tw.scatter_elements(positions, ranks, positions, axis), axis, count)
+    chosen = _best(key, axis, count, bool(node.get("largest", 1)))
     return tw.gather_elements(x, chosen, axis), Tensor(chosen, INT64)
+
+
+def _best(key: Any, axis: int, count: Any, is_largest: bool) -> Any:
+    """Their positions, in order. Ranking is quadratic, so a long axis is first thinned to the best of each piece."""
+    before, (extent, *after) = key.shape[:axis], key.shape[axis:]
+    if not is_static(count, extent) or extent <= (piece := max(4 * count, SHORTEST_PIECE)):
+        return _ranked(key, axis, count, is_largest)
+    pieces, span = (
+        ceil_div(extent, piece),
+        (-np.inf, np.inf) if is_float(key.dtype) else (limits(key.dtype).min, limits(key.dtype).max),
+    )
+    padding = [(0, pieces * piece - extent if each == axis else 0) for each in range(key.ndim)]
+    key = tw.pad(key, padding, value=span[not is_largest])
+    inside = _ranked(key.reshape(*before, pieces, piece, *after), axis + 1, count, is_largest)
+    kept = (inside + along(tw.iota(pieces) * piece, axis, inside.ndim)).reshape(*before, pieces * count, *after)
+    return tw.gather_elements(kept, _best(tw.gather_elements(key, kept, axis), axis, count, is_largest), axis)
+
+
+def _ranked(key: Any, axis: int, count: Any, is_largest: bool) -> Any:
+    """Each element's rank is the number of those that come before it."""
+    own, other = key[(*[slice(None)] * (axis + 1), None)], key[(*[slice(None)] * axis, None)]
+    is_earlier = along(tw.iota(key.shape[axis]), axis + 1, own.ndim) < along(tw.iota(key.shape[axis]), axis, own.ndim)
+    is_before = (other > own if is_largest else other < own) | (other == own) & is_earlier
+    ranks, positions = tw.reduce(is_before, "sum", axis + 1, dtype="s32"), tw.iota(key.shape, axis, dtype="s64")
+    return cut(tw.scatter_elements(positions, ranks, positions, axis), axis, count)
 
 
 def _true_positions(node: Node, condition: Any) -> Any:
