@@ -127,8 +127,13 @@ def along(x: Any, axis: int, rank: int) -> Any:
     return x.reshape([x.size if each == axis else 1 for each in range(rank)])
 
 
+def indexed(x: Any, axis: int, entry: Any) -> Any:
+    """By a position, a slice, or None for a new axis."""
+    return x[(*[slice(None)] * axis, entry)]
+
+
 def cut(x: Any, axis: int, *bounds: Any) -> Any:
-    return x[(*[slice(None)] * axis, slice(*bounds))]
+    return indexed(x, axis, slice(*bounds))
 
 
 # Each returns its node's outputs: one, or a tuple. A bare value has the type that its data has.

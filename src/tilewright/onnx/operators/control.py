@@ -8,7 +8,7 @@ import numpy as np
 
 import tilewright as tw
 from tilewright.onnx import limits
-from tilewright.onnx.node import Node, counted, operator
+from tilewright.onnx.node import Node, counted, indexed, operator
 from tilewright.onnx.values import INT64, Tensor
 
 MOST_TURNS = 1024
@@ -71,7 +71,7 @@ def _unstacked(node: Node, tensor: Tensor, axis: int) -> list[Tensor]:
     axis = counted(axis, x.ndim)
     [count] = node.static([x.shape[axis]])
     _check_turns(count)
-    return [Tensor(x[(*[slice(None)] * axis, turn)], tensor.dtype) for turn in range(count)]
+    return [Tensor(indexed(x, axis, turn), tensor.dtype) for turn in range(count)]
 
 
 def _check_turns(count: int) -> None:
@@ -81,7 +81,7 @@ def _check_turns(count: int) -> None:
 
 def stacked(node: Node, parts: Sequence[Tensor], axis: int) -> Tensor:
     axis = counted(axis, parts[0].data.ndim + 1)
-    return Tensor(tw.concat([node.scope.traced(x)[(*[slice(None)] * axis, None)] for x in parts], axis), parts[0].dtype)
+    return Tensor(tw.concat([indexed(node.scope.traced(x), axis, None) for x in parts], axis), parts[0].dtype)
 
 
 # A sequence is a Tensor whose data is a list of Tensors. It never leaves the model.
@@ -141,4 +141,4 @@ def _pieces(node: Node) -> Tensor:
         ends = [*range(0, extent, each), extent]
     keeps = node.has(1) or node.get("keepdims")
     spans = (slice(start, stop) if keeps else start for start, stop in itertools.pairwise(ends))
-    return Tensor([Tensor(x[(*[slice(None)] * axis, span)], node.dtype()) for span in spans], INT64)
+    return Tensor([Tensor(indexed(x, axis, span), node.dtype()) for span in spans], INT64)

@@ -7,7 +7,7 @@ import numpy as np
 import tilewright as tw
 from tilewright.core.dims import ceil_div, is_static, product
 from tilewright.core.errors import invalid
-from tilewright.onnx.node import Node, along, counted, cut, operator
+from tilewright.onnx.node import Node, along, counted, cut, indexed, operator
 from tilewright.onnx.values import INT64, Tensor, is_float, limits
 
 SHORTEST_PIECE = 128  # of an axis that TopK cuts up
@@ -19,7 +19,7 @@ def _gather(node: Node) -> Any:
     x, position = node[0], node.constant(1)
     axis = node.axis(x.ndim)
     if position is not None and node.raw(1).ndim == 0:
-        return x[(*[slice(None)] * axis, position)]
+        return indexed(x, axis, position)
     return tw.gather(x, node[1], axis)
 
 
@@ -79,7 +79,7 @@ def _update_cache(node: Node) -> Any:
 def _one_hot(node: Node) -> Tensor:
     indices, [depth] = tw.eltwise(node[0], "trunc", dtype="s64"), node.sizes(1)
     axis, depth = node.axis(indices.ndim + 1), int(depth) if isinstance(depth, float) else depth
-    indices = tw.select(indices < 0, indices + depth, indices)[(*[slice(None)] * axis, None)]
+    indices = indexed(tw.select(indices < 0, indices + depth, indices), axis, None)
     is_hot = indices == along(tw.iota(depth), axis, indices.ndim)
     return Tensor(tw.select(is_hot, node[2][1], node[2][0]), node.dtype(2))
 
@@ -120,7 +120,7 @@ def _best(key: Any, axis: int, count: Any, is_largest: bool) -> Any:
 
 def _ranked(key: Any, axis: int, count: Any, is_largest: bool) -> Any:
     """Each element's rank is the number of those that come before it."""
-    own, other = key[(*[slice(None)] * (axis + 1), None)], key[(*[slice(None)] * axis, None)]
+    own, other = indexed(key, axis + 1, None), indexed(key, axis, None)
     is_earlier = along(tw.iota(key.shape[axis]), axis + 1, own.ndim) < along(tw.iota(key.shape[axis]), axis, own.ndim)
     is_before = (other > own if is_largest else other < own) | (other == own) & is_earlier
     ranks, positions = tw.reduce(is_before, "sum", axis + 1, dtype="s32"), tw.iota(key.shape, axis, dtype="s64")
