@@ -104,3 +104,10 @@ def test_fourier_transforms_cut_or_pad_as_numpys_do(length):
 def test_one_program_takes_the_spectrogram_of_any_signal():
     built = model([node("STFT", "x,step,window")], {"x": ("f4", ["n", "t", 1])}, {"step": 3, "window": integers(10)})
     assert assert_like_the_runtime(built, {"x": integers(2, 50, 1)}, {"x": integers(1, 10, 1)}).program
+
+
+def test_erasing_from_a_sequence():
+    nodes = [node("SplitToSequence", "x", "all"), node("SequenceErase", "all,one", "fewer")]
+    nodes += [node("SequenceErase", "fewer", "rest"), node("ConcatFromSequence", "rest", axis=0)]
+    feeds = {"x": integers(4, 3)}
+    assert_like_the_runtime(model(nodes, feeds, {"one": 1}), feeds)

@@ -84,7 +84,7 @@ def _quotient(a: Dim, b: Dim) -> Dim:
         raise _Undecided
     if isinstance(a, int) and isinstance(b, int):
         return -(-a // b) if a * b < 0 else a // b
-    if a % b != 0:
+    if a // b * b != a:
         assume_natural(a)
         assume_natural(b)
     return a // b
