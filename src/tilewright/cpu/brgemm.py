@@ -46,8 +46,10 @@ class Tile(NamedTuple):
     def width(self) -> int:
         return self.vectors * self.lanes
 
-    def panels_for(self, rows: int) -> int:
+    def panels_for(self, rows: int, decodes: bool = False) -> int:
         """A tile of few rows spans several panels, or it would wait on its own sums."""
+        if decodes:  # that fills half of the waits, and needs registers of its own
+            return max(BUSY_CHAINS // (max(rows, 2) * self.vectors), 1)
         return int(ceil_div(BUSY_CHAINS, rows * self.vectors))
 
     def points(self, frame: Frame, batch: list[Value], column: Value, depth: Value, left: Value | None) -> list[Point]:

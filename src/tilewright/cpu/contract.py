@@ -207,7 +207,7 @@ class _Task:
                 runs=runs, runs_end=self._first_run(runs, head.runs_end, lambda r: r.start >= block.stop)
             )
         kernels = Kernels(*(e.load(head.kernels.at(8 * place)) for place in range(len(Kernels._fields))))
-        whole_panels = self.width // tile.width
+        whole_panels = kernels.last.eq(kernels.narrow).select(self.panels, self.width // tile.width)  # or padded ones
         a, a_size = Point(self.frame, self.batch).address(code.a), code.a.dtype.bits // 8
         a_step = self.frame.number(code.a_step) * a_size
         for row in range(

@@ -90,7 +90,7 @@ class ContractLaunch:
         self._shaping = [*symbols([*kernel.sizes, *slides, *(term.stride for term in a.terms)])]
         self._latest: tuple[tuple[int, ...], Call] | None = None
         self.codes: list[jit.Code] = []
-        self.variants: dict[blocking.Source, tuple[jit.Loaded, dict[int, list[jit.Loaded]]]] = {}
+        self.variants: dict[blocking.Source, tuple[jit.Loaded, dict[int, Kernels]]] = {}
         for source in self._sources():
             by_panel = self.in_panels or self.walk.period > 1
             staging = Staging(b, self.walk if by_panel else None, parts["ragged"]) if source == "staged" else None
@@ -143,10 +143,9 @@ class ContractLaunch:
         cuts = blocking.cut(problem, source, threads if cycles > PARALLEL_CYCLES else 1, self._leaning)
 
         record = [0] * len(Header._fields) + fields
-        kernels_at, in_turn = 8 * len(record), 1 if self.tile_dot else ceil_div(CALL_COLUMNS, tile.width)
+        kernels_at = 8 * len(record)
         for rows in range(1, tile.rows + 1):
-            narrow, wide, last = (function.address for function in kernels[rows]) if rows in kernels else (0, 0, 0)
-            record += Kernels(narrow, wide, in_turn if wide == narrow else tile.panels_for(rows), last)
+            record += (getattr(word, "address", word) for word in kernels.get(rows, Kernels(0, 0, 0, 0)))
         regions_at = 8 * len(record)
         regions_end = runs_at = regions_at + 8 * sum(len(Region._fields) + 2 * len(box.rows) for box in boxes)
         first_tile = 0
@@ -223,19 +222,19 @@ class ContractLaunch:
         shares = [box.count / ceil_div(box.count, self.tile.rows) for box in self.fixed_boxes]
         return {rounded(share) for share in shares for rounded in (math.floor, math.ceil)}
 
-    def _kernels(self, rows: int, source: blocking.Source, b: Expr) -> list[jit.Loaded]:
-        """The narrow, the wide and the last micro-kernel."""
+    def _kernels(self, rows: int, source: blocking.Source, b: Expr) -> Kernels:
         batches, tile, walk = self.kernel.batches, self.tile, self.walk
         is_bare = source == "staged" or (source == "packed" and b.op == "load")  # whole panels, ready to multiply
         if source == "staged":
             b, walk = staged_load(b.dtype, tile, batches), Walk(self.unroll, 1, walk.group)
         if self.tile_dot:
-            return [self._load(TileBrgemm(self.isa, tile, self.tile_dot, b, batches))] * 3
-        wide = tile.panels_for(rows) if b.op == "load" or source != "packed" else 1  # decoding fills the waits
-        if isinstance(self.columns, int) and self.columns < wide * tile.width:
-            wide = 1
+            only = self._load(TileBrgemm(self.isa, tile, self.tile_dot, b, batches))
+            return Kernels(only, only, 1, only)
         is_ragged = self.columns % tile.width != 0
         whole, last = (False, False), (is_ragged and not is_bare, is_ragged and self.scale is not None)
+        wide = tile.panels_for(rows, decodes=source == "packed" and not is_bare)
+        if isinstance(self.columns, int):
+            wide = min(wide, ceil_div(self.columns, tile.width) - any(last)) or 1
         is_large = evaluate(self.columns * self.depth) * b.dtype.bits // 8 > blocking.block_bytes()
         turns = self.turns * (is_bare and source == "packed" and is_large)
         code = Brgemm(
@@ -244,7 +243,8 @@ class ContractLaunch:
         code = replace(code, group_start=self.group_start, is_gathered=self.gathers)
         if source == "packed" and (not is_bare or rows <= STREAMED_ROWS):
             code = replace(code, turns=0, streamed=values_of(b, batches + 1))
-        return [*map(self._load, (code, replace(code, panels=wide), replace(code, masks=last)))]
+        narrow, widest, partial = map(self._load, (code, replace(code, panels=wide), replace(code, masks=last)))
+        return Kernels(narrow, widest, wide if wide > 1 else ceil_div(CALL_COLUMNS, tile.width), partial)
 
 
 def _with_row_offsets(kernel: Contract) -> tuple[list[tuple[Term, ...]], list[Store], list[Expr]]:

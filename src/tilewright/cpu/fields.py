@@ -51,8 +51,8 @@ def at_once(kernel: Contract, words: Mapping[Expr, Expr | None], depth: Expr, is
         return _looked_up(_pairs(word, depth, each(16, 0x01010101)), range(-16, 16)) if fits else None
     if dtype.bits == 4:
         word = _pairs(word, depth) & 0x00FF00FF if dot.depth == 2 else _quads(word, depth)
-    elif dot.b.bits != 8:
-        return None
+    elif dot.depth == 2:
+        word = _spread(word >> (depth % 4 * 8).to(U32))
     ones, least = 0x00010001 if dot.depth == 2 else 0x01010101, dot.b.limits[0]
     if zero is None and shift + dtype.limits[0] == 0:
         return word
@@ -86,9 +86,13 @@ def _pairs(word: Expr, depth: Expr, addend: Expr | None = None) -> Expr:
 
 def _quads(word: Expr, depth: Expr) -> Expr:
     """Four nibbles, in a byte each."""
-    half = word >> (depth % 8 * 4).to(U32) & 0xFFFF
-    half = (half | half << 8) & 0x00FF00FF
-    return (half | half << 4) & 0x0F0F0F0F
+    halves = _spread(word >> (depth % 8 * 4).to(U32))
+    return (halves | halves << 4) & 0x0F0F0F0F
+
+
+def _spread(word: Expr) -> Expr:
+    """Its two low bytes, in a half each. Written so, LLVM makes it one shuffle."""
+    return word & 0x000000FF | word << 8 & 0x00FF0000
 
 
 def _looked_up(places: Expr, table: Iterable[float]) -> Expr:
