@@ -156,19 +156,26 @@ class Brgemm(Code):
                 for panel in range(self.panels)
                 for vector in range(self.tile.vectors)
             ]
-            if self.scale is None:
-                self._sum(e, given, places)
-            else:
-                self._sum_groups(e, given, places, self.scale)
+            self.panel(e, given, places)
 
-    def _sum(self, e: Emitter, given: Arguments, places: list[Value]) -> None:
+    def panel(self, e: Emitter, given: Arguments, places: list[Value]) -> None:
+        if self.scale is not None:
+            self._sum_groups(e, given, places, self.scale)
+            return
+        for place, total in zip(places, self.summed(e, given, places)):
+            e.store(place, total)
+
+    def offsets(self, e: Emitter, given: Arguments, count: int, row: Value | int) -> list[Value]:
+        """A row's first `count` sums over the row axes."""
+        return [e.field(given.rows.at(row * 8), number * self.tile.rows) for number in range(count)]
+
+    def summed(self, e: Emitter, given: Arguments, places: list[Value]) -> list[Value]:
         sums = self._zeros(e)
         with e.when(given.resumes.ne(0), sums):
             sums[:] = self._arranged([e.load(place, self.dot.total, self.tile.lanes) for place in places])
         for a, start, stop in runs(e, given, sums):
             self._run(e, given, given.a if self.is_gathered else a, start, stop, sums)
-        for place, total in zip(places, self._arranged(sums, back=True)):
-            e.store(place, total)
+        return self._arranged(sums, back=True)
 
     def _zeros(self, e: Emitter) -> list[Value]:
         rows: int = ceil_div(self.rows, self.dot.rows) * self.dot.rows
@@ -208,7 +215,7 @@ class Brgemm(Code):
         count = max(axes_of(formula), default=0) - self.batches - 1
         if count <= 0:
             return points * self.rows
-        offsets = ([e.field(given.rows, n * self.tile.rows + row) for n in range(count)] for row in range(self.rows))
+        offsets = (self.offsets(e, given, count, row) for row in range(self.rows))
         return [replace(point, indices=[*point.indices, *row], values={}) for row in offsets for point in points]
 
     def _run(self, e: Emitter, given: Arguments, a: Value, start: Value, stop: Value, sums: list[Value]) -> None:

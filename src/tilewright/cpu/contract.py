@@ -64,6 +64,7 @@ class Kernels(NamedTuple):
     wide: Any
     wide_panels: Any
     last: Any  # for a partial panel
+    finishing: Any = 0  # if there is one
 
 
 class Entry(NamedTuple):
@@ -237,8 +238,11 @@ class _Task:
         )
         if code.gathers:
             arguments = arguments._replace(a=gathered(e, arguments, code.a.dtype))
-        done = [e.constant(0)]  # panels whose sums are ready
-        with e.loop(0, self.panels, 1, done) as panel:
+        finished = (block.is_last & kernels.finishing.ne(0)).select(self.width // tile.width, 0)
+        with e.when(finished > 0):
+            e.call(kernels.finishing.to(POINTER), *arguments._replace(columns=finished * tile.width))
+        done = [finished]  # panels whose sums are ready
+        with e.loop(finished, self.panels, 1, done) as panel:
             sums = arguments.sums.at(panel * (tile.rows * self.panel_row))
             epilogue = self._epilogue(entry, head.rows, panel)
             with e.when(panel >= done[0], done):

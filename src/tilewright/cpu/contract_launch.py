@@ -11,6 +11,7 @@ from tilewright.core.locks import cached_property
 from tilewright.cpu import blocking, host, jit, regions
 from tilewright.cpu.brgemm import MAX_ROWS, Brgemm, Run
 from tilewright.cpu.contract import TILES_AT, Driver, Header, Kernels, Region, entry_bytes
+from tilewright.cpu.finishing import FinishingBrgemm, is_worth_it
 from tilewright.cpu.isa import Isa
 from tilewright.cpu.packing import is_in_panels, tile_for, values_of
 from tilewright.cpu.point import is_contiguous
@@ -71,6 +72,7 @@ class ContractLaunch:
             "stores": tuple(Store(*self.fields.abstract(store)) for store in stores),
             "ragged": self.columns % self.tile.lanes != 0,
         }
+        self.stores, self.row_sums = parts["stores"], len(row_terms)
         self.unit_step = parts["a_step"] == kernel.dot.depth
         is_reread = evaluate(self.columns) > 2 * self.tile.width
         self.gathers = parts["gathers"] = (
@@ -244,7 +246,18 @@ class ContractLaunch:
         if source == "packed" and (not is_bare or rows <= STREAMED_ROWS):
             code = replace(code, turns=0, streamed=values_of(b, batches + 1))
         narrow, widest, partial = map(self._load, (code, replace(code, panels=wide), replace(code, masks=last)))
-        return Kernels(narrow, widest, wide if wide > 1 else ceil_div(CALL_COLUMNS, tile.width), partial)
+        kernels = Kernels(narrow, widest, wide if wide > 1 else ceil_div(CALL_COLUMNS, tile.width), partial)
+        if rows == tile.rows and self._finishes:
+            return kernels._replace(
+                finishing=self._load(FinishingBrgemm(**vars(code), stores=self.stores, row_sums=self.row_sums))
+            )
+        return kernels
+
+    @cached_property
+    def _finishes(self) -> bool:
+        kernel, results = self.kernel, evaluate(product(self.kernel.sizes[: self.kernel.kept]))
+        is_whole = self.scale is None and evaluate(self.columns) >= self.tile.width
+        return is_whole and is_worth_it(kernel.stores, kernel.column, self.tile.lanes, results, evaluate(self.depth))
 
 
 def _with_row_offsets(kernel: Contract) -> tuple[list[tuple[Term, ...]], list[Store], list[Expr]]:

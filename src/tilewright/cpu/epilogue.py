@@ -1,7 +1,8 @@
 """What follows a tile's last sums: scales, bias, post-ops and the store."""
 
 import functools
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from tilewright.core.arrays import CACHE_LINE
@@ -15,6 +16,8 @@ from tilewright.cpu.value import Value
 from tilewright.kernels.formula import ALWAYS, Expr, axes_of, nodes
 from tilewright.kernels.plan import Store
 
+Group = Sequence[tuple[Value, Value | None]]  # vectors of a row: each one's first column, and how many it has if not all
+
 
 @dataclass
 class Epilogue:
@@ -25,7 +28,7 @@ class Epilogue:
     stores: Sequence[Store]
     batch: list[Value]
     row: Callable[[Value | int], list[Value]]
-    rows: Value
+    rows: Value | int  # a number unrolls the loops over them
     column: Value
     columns: Value  # how many exist from `column` on
 
@@ -37,7 +40,7 @@ class Epilogue:
         along = [place for place in places if place.detail.stride(axis) == 1 and self._is_contiguous(place)]
         across = [place for place in places if self._runs_across(place)]
         if along:
-            with e.loop(0, self.rows) as row:
+            for row in self._each_row():
                 point = self._point(row, self.column)
                 for place in along:
                     for line in range(ceil_div(self.tile.width * place.dtype.bits // 8, CACHE_LINE)):
@@ -57,15 +60,9 @@ class Epilogue:
             if self._runs_across(store.place)
         }
 
-        def finish(row: Value, group: Sequence[tuple[Value, Value | None]]) -> None:
-            offsets, points = self.row(row), []
-            for within, count in group:
-                total = e.load(self._in_tile(sums, dtype, row, within), dtype, tile.lanes)
-                indices = [*self.batch, self.column + within, *offsets]
-                points.append(Point(self.frame, indices, len(self.batch), tile.lanes, count, [total]))
-            # Before any store, which may alias and would order the loads.
-            evaluate_together([store.value for store in self.stores], points)
-            for point, (within, _) in zip(points, group):
+        def finish(row: Value, group: Group) -> None:
+            totals = [e.load(self._in_tile(sums, dtype, row, within), dtype, tile.lanes) for within, _ in group]
+            for point, (within, _) in zip(self._evaluated(row, group, totals), group):
                 for store in self.stores:
                     if store in waiting:
                         place = self._in_tile(waiting[store], store.place.dtype, row, within)
@@ -74,12 +71,37 @@ class Epilogue:
                         point.store(store)
 
         with e.when(self.columns >= tile.width), e.loop(0, self.rows) as row:
-            finish(row, [(e.constant(start), None) for start in range(0, tile.width, tile.lanes)])
+            finish(row, self._whole_row())
         with e.when(self.columns < tile.width), e.loop(0, self.rows) as row:
             for group in vectors(e, e.constant(0), self.columns, tile.lanes, 1, ragged):
                 finish(row, group)
         for store, held in waiting.items():
             self._store_across(store.place, held)
+
+    def finish(self, row: int, totals: Sequence[Value]) -> None:
+        """A whole row, from sums in registers."""
+        for point, store in itertools.product(self._evaluated(row, self._whole_row(), totals), self.stores):
+            point.store(store)
+
+    def _whole_row(self) -> Group:
+        return [(self.frame.e.constant(start), None) for start in range(0, self.tile.width, self.tile.lanes)]
+
+    def _each_row(self) -> Iterator[Value | int]:
+        if isinstance(self.rows, int):
+            yield from range(self.rows)
+            return
+        with self.frame.e.loop(0, self.rows) as row:
+            yield row
+
+    def _evaluated(self, row: Value | int, group: Group, totals: Sequence[Value]) -> list[Point]:
+        """With every value worked out before any store, which may alias and would order the loads."""
+        offsets, axis = self.row(row), len(self.batch)
+        points = [
+            Point(self.frame, [*self.batch, self.column + within, *offsets], axis, self.tile.lanes, count, [total])
+            for (within, count), total in zip(group, totals)
+        ]
+        evaluate_together([store.value for store in self.stores], points)
+        return points
 
     def _store_across(self, place: Expr, held: Value) -> None:
         e, tile, dtype = self.frame.e, self.tile, place.dtype
