@@ -6,6 +6,7 @@ The values are small and the scales are powers of two, so every result is exact 
 import ml_dtypes
 import numpy as np
 import pytest
+from layouts import against_fence
 from support import assert_same, reference, threads
 
 import tilewright as tw
@@ -178,3 +179,61 @@ def test_constant_weights_at_the_edge_of_what_pairs_of_bytes_can_sum(source, wei
     src = np.repeat([[low], [high - 1]], 37, 1).astype(tw.Desc((), source).dtype.numpy)
     weights = np.full((19, 37), weight, np.int8)
     assert_same(tw.compile(lambda x: tw.matmul(x, weights.T), src)(src), np.int32(src) @ np.int32(weights).T)
+
+
+def same_as_the_reference(rng, layer, src, weights):
+    """With run-time sizes too, whose tiles and blocks no one has foreseen."""
+    assert_same(run(rng.integers(3), layer, src, weights), reference(layer, src, weights))
+    program = tw.compile(
+        layer, tw.Desc(("rows", *src.shape[1:]), src.dtype, "nhwc" if src.ndim == 4 else None), weights
+    )
+    for part in src, src[:1]:
+        assert_same(program(part, weights), reference(layer, part, weights))
+
+
+@pytest.mark.parametrize("name", ["f32", "f64", "f16"])
+@pytest.mark.parametrize("columns", [1, 2, 3, 4, 7])
+def test_few_columns_of_a_matmul(name, columns):
+    rng = np.random.default_rng(columns)
+    for rows, depth in (37, 64), (33, 16_400):  # the second is summed in several blocks
+        src, weights, bias = (values(rng, shape, name) for shape in [(rows, depth), (depth, columns), columns])
+        same_as_the_reference(rng, lambda x, w, b=bias: tw.matmul(x, w, b, post=["relu"]), src, placed(rng, weights))
+
+
+@pytest.mark.parametrize("operation", [tw.conv, tw.deconv])
+@pytest.mark.parametrize(("outputs", "groups"), [(1, 1), (2, 2), (3, 1), (4, 1)])
+def test_few_output_channels(operation, outputs, groups):
+    rng = np.random.default_rng(outputs)
+    shape = (outputs * groups, 32) if operation is tw.conv else (32 * groups, outputs)
+    src, weights = values(rng, (2, 32 * groups, 11, 10), "f32"), values(rng, (*shape, 3, 4), "f32")
+    same_as_the_reference(rng, lambda x, w: operation(x, w, stride=2, padding=1, groups=groups), src, weights)
+
+
+@pytest.mark.parametrize("pair", [("f32", "f32"), ("bf16", "bf16"), ("u8", "s8"), ("f64", "f64")], ids="x".join)
+@pytest.mark.parametrize(("inputs", "taps"), [(3, 3), (40, 1)])
+def test_a_short_sum_with_many_results_adds_to_what_it_overwrites(pair, inputs, taps):
+    rng = np.random.default_rng(inputs)
+    src, held = (
+        values(rng, (2, 17, 17, n), name).transpose(0, 3, 1, 2) for n, name in [(inputs, pair[0]), (150, "f32")]
+    )
+    weights, bias = values(rng, (150, inputs, taps, taps), pair[1], small=True), values(rng, 150, "f32")
+
+    def layer(src, out):
+        return tw.conv(src, weights, bias, padding=taps // 2, post=[tw.post.sum(2.0), "relu"], out=out)
+
+    assert_same(tw.compile(layer, src, held)(src, held.copy("K")), reference(layer, src, held.copy("K")))
+
+
+@pytest.mark.parametrize(
+    ("inputs", "taps", "height"), [(3, 3, 17), (13, 3, 17), (131, 1, 17), (110, 2, 17), (12, 3, 1)]
+)
+def test_a_gradient_of_weights_whose_tiles_are_gathered_in_groups(inputs, taps, height):
+    """In an image one pixel high, some taps meet nothing but padding."""
+    rng, weights = np.random.default_rng(inputs), tw.Desc((140, inputs, taps, taps), "f32")
+    src, diff = values(rng, (2, height, 17, inputs), "f32"), values(rng, (2, height + 3 - taps, 20 - taps, 140), "f32")
+
+    def layer(diff, src):
+        return tw.backward.conv_weights(diff.transpose(0, 3, 1, 2), src.transpose(0, 3, 1, 2), weights, padding=1)
+
+    for side in "start", "end":
+        assert_same(layer(diff, against_fence(src, side)), reference(layer, diff, src))

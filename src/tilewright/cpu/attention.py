@@ -23,11 +23,11 @@ from tilewright.cpu.attention_parts import (
     Multiplier,
     ScoresCode,
     Task,
-    across_lanes,
     or_else,
     size_of,
 )
 from tilewright.cpu.emitter import Emitter
+from tilewright.cpu.lanes import across_lanes
 from tilewright.cpu.record import KERNEL_TYPES, Frame
 from tilewright.cpu.value import Value
 from tilewright.kernels.formula import Expr

@@ -6,6 +6,7 @@ what the next will read.
 
 from tilewright.cpu.attention_parts import COLUMN, DEPTH, KEY, Extent, Gemm, Task, or_else
 from tilewright.cpu.dots import dot_step, word_type
+from tilewright.cpu.lanes import added_up
 from tilewright.cpu.value import Value
 from tilewright.kernels.formula import Expr
 
@@ -33,10 +34,10 @@ def multiply(task: Task, gemm: Gemm, key: Expr, value: Expr, queries: Value, key
                             [sums[number]] = dot_step(dot, [a], b, [sums[number]])
             for row in range(rows):
                 own = sums[row * together : (row + 1) * together]
-                e.store(partials.at((group * rows + row) * vector_bytes), _added_up(own, 1))
+                e.store(partials.at((group * rows + row) * vector_bytes), added_up(own))
         for row in range(rows):
             places = (partials.at((group * rows + row) * vector_bytes) for group in range(lanes // together))
-            total = _added_up([e.load(place, dot.total, lanes) for place in places], together)
+            total = added_up([e.load(place, dot.total, lanes) for place in places], together)
             e.store(gemm.sum_at(scores, e.constant(row), first), total)
 
 
@@ -59,19 +60,3 @@ def mix(task: Task, gemm: Gemm, key: Expr, value: Expr, weights: list[Value], ke
                     [sums[number]] = dot_step(dot, [word], b, [sums[number]])
         for place, total in zip(places, sums):
             e.store(place, total)
-
-
-def _added_up(vectors: list[Value], held: int) -> Value:
-    """Each vector has partial sums for `held` keys, and the outcome for all of theirs.
-
-    Neighbours are added, first within each 128 bits and then those blocks whole, since each takes one instruction.
-    """
-    while len(vectors) > 1:
-        lanes, block = vectors[0].lanes, 128 // vectors[0].dtype.bits
-        unit, group = (1, block) if held < block else (block, lanes)
-        starts = (top + source for top in range(0, lanes, group) for source in (0, lanes))
-        even = [start + lane for start in starts for lane in range(group) if lane // unit % 2 == 0]
-        odd = [pick + unit for pick in even]
-        vectors = [a.shuffle(even, b) + a.shuffle(odd, b) for a, b in zip(vectors[::2], vectors[1::2])]
-        held *= 2
-    return vectors[0]

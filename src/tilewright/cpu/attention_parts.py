@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 from tilewright.core.arrays import CACHE_LINE
 from tilewright.core.dims import ceil_div
 from tilewright.core.dtypes import BOOL, DType
-from tilewright.cpu.block import transposed
 from tilewright.cpu.brgemm import Arguments, Brgemm, Run, Tile
 from tilewright.cpu.dots import word_type
 from tilewright.cpu.emitter import Carried
 from tilewright.cpu.isa import Isa
 from tilewright.cpu.jit import Code
+from tilewright.cpu.lanes import across_lanes, transposed
 from tilewright.cpu.nest import unravel
 from tilewright.cpu.point import Point, is_contiguous, vectors
 from tilewright.cpu.record import ABSOLUTE, Frame
@@ -301,13 +301,6 @@ def interleaved(dot: Dot, parts: Sequence[Value]) -> Value:
         picks = [lane // 2 + lane % 2 * parts[0].lanes for lane in range(2 * parts[0].lanes)]
         parts = [a.shuffle(picks, b) for a, b in zip(parts, parts[len(parts) // 2 :])]
     return parts[0].reinterpret(word_type(dot), lanes)
-
-
-def across_lanes(vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
-    while vector.lanes > 1:
-        half = vector.lanes // 2
-        vector = combine(vector.shuffle([*range(half)]), vector.shuffle([*range(half, 2 * half)]))
-    return vector.lane(0)
 
 
 def size_of(dtype: DType) -> int:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from tilewright.cpu.lanes import transposed
 from tilewright.cpu.point import Point, is_contiguous, vectors
 from tilewright.cpu.record import Frame
 from tilewright.cpu.value import Value
@@ -73,21 +74,3 @@ def points(
         start.multiple = lanes
         for group in vectors(e, start, columns.stop, lanes, 1, ragged):
             yield [point(row, *vector) for vector in group]
-
-
-def transposed(square: list[Value]) -> list[Value]:
-    """Swaps one bit of the row number with the same bit of the lane number at each stage.
-
-    With fewer rows than lanes, each square of them is transposed where it is.
-    """
-    lanes, span = square[0].lanes, 1
-    square = list(square)
-    while span < len(square):
-        low = [lane - span + lanes if lane & span else lane for lane in range(lanes)]
-        high = [pick + span for pick in low]
-        for row in range(len(square)):
-            if not row & span:
-                a, b = square[row], square[row + span]
-                square[row], square[row + span] = a.shuffle(low, b), a.shuffle(high, b)
-        span *= 2
-    return square

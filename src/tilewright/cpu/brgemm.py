@@ -105,27 +105,6 @@ def runs(e: Emitter, given: Arguments, carried: Carried | None = None) -> Iterat
         yield given.a.at(run.a_offset), run.start.maximum(given.start), run.stop.minimum(given.stop)
 
 
-def gathered(e: Emitter, given: Arguments, dtype: DType) -> Value:
-    """Copies a tile of `a` so that its steps lie together, where each lay in a line of its own. Those lines fall into
-    few of the cache's sets, so every panel would fetch them again. Returns where depth 0 would be in the copy."""
-    size, part = dtype.bits // 8, MAX_ROWS // 2
-    origin = e.stack(STRIDED_BLOCK * MAX_ROWS * size).at(given.start * (-MAX_ROWS * size))
-    first, is_whole = e.load(given.rows), [given.height >= part]
-    with e.loop(1, given.height, 1, is_whole) as row:
-        is_whole[0] &= e.load(given.rows.at(row * 8)).eq(first + row)
-    for a, start, stop in runs(e, given):
-        with e.when(is_whole[0]), e.loop(start, stop) as depth:
-            source, target = a.at(first * size).at(depth * given.a_step), origin.at(depth * (MAX_ROWS * size))
-            e.prefetch(source.at(CACHE_LINE), level=2)  # for later tiles
-            for offset in e.constant(0), (given.height - part) * size:  # they overlap, so as not to read too far
-                e.store(target.at(offset), e.load(source.at(offset), dtype, part))
-        with e.when(~is_whole[0]), e.loop(0, given.height) as row:
-            source = a.at(e.load(given.rows.at(row * 8)) * size)
-            with e.loop(start, stop) as depth:
-                e.store(origin.at((depth * MAX_ROWS + row) * size), e.load(source.at(depth * given.a_step), dtype))
-    return origin
-
-
 @dataclass(frozen=True)
 class Brgemm(Code):
     tile: Tile
@@ -141,7 +120,7 @@ class Brgemm(Code):
     turns: int  # how many tiles share out the lines of the next block of `b` to prefetch; 0 for none
     streamed: Expr | None = None  # a load of `b`, from panels, to prefetch a short way ahead instead
     group_start: Expr | None = None  # like `scale`: what each group's sum starts from
-    is_gathered: bool = False  # whether `a` is as `gathered` leaves it
+    is_gathered: bool = False  # whether `a` is as `Gathering` leaves it
 
     def emit(self, e: Emitter) -> None:
         dtype, lanes = self.dot.total if self.scale is None else self.scale.dtype, self.tile.lanes

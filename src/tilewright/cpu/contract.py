@@ -13,20 +13,22 @@ from tilewright.core.arrays import CACHE_LINE
 from tilewright.core.dims import ceil_div
 from tilewright.core.dtypes import S64, DType
 from tilewright.cpu.block import Range
-from tilewright.cpu.brgemm import MAX_ROWS, Arguments, Run, Tile, gathered
+from tilewright.cpu.brgemm import MAX_ROWS, Arguments, Run, Tile
 from tilewright.cpu.emitter import Emitter
 from tilewright.cpu.epilogue import Epilogue
+from tilewright.cpu.gathering import GATHERED_BYTES, Gathering, Outline
 from tilewright.cpu.jit import Code
 from tilewright.cpu.matrix_unit import MatrixUnit
 from tilewright.cpu.nest import unravel
 from tilewright.cpu.point import Point
-from tilewright.cpu.record import KERNEL_TYPES, Frame
+from tilewright.cpu.record import KERNEL_TYPES, LOCAL_BYTES, Frame
 from tilewright.cpu.staging import RECORD_BYTES, Staging
 from tilewright.cpu.value import POINTER, Value
 from tilewright.kernels.formula import Expr, Term
 from tilewright.kernels.plan import Store
 
 TILES_AT = 256  # in local scratch; before that lie the batch's indices and the record of the staged block
+GATHERED_AT = LOCAL_BYTES - GATHERED_BYTES
 
 
 class Header(NamedTuple):
@@ -74,6 +76,7 @@ class Entry(NamedTuple):
     runs: Any
     runs_end: Any
     kernels: Any
+    region: Any
 
 
 def entry_bytes(tile: Tile, offsets: int) -> int:
@@ -160,9 +163,15 @@ class _Task:
                 self.code.staging.emit(self.frame, self.tile, self.batch, *block, room, header.depth_block, fields)
             behind = start // header.depth_block * header.next_depth_block
             ahead = (stop < last).select(header.next_depth_block, self.panels_ahead * header.next_panel - behind)
-            with e.loop(0, tiles) as number:
+            gathering = Gathering(e, self.code.a.dtype, self.local.at(GATHERED_AT), self._outline, tiles)
+            copied = [e.constant(0)] * 2 * self.code.gathers
+            with e.loop(0, tiles, 1, copied) as number:
                 phase = (number * ((header.turns << 16) // tiles) >> 16) * CACHE_LINE
-                self._tile(number, _Block(fields, start, stop, start > first, stop >= last, ahead + phase))
+                part = _Block(fields, start, stop, start > first, stop >= last, ahead + phase)
+                arguments = self._arguments(number, part)
+                if self.code.gathers:
+                    arguments = arguments._replace(a=gathering.place(arguments, number, copied))
+                self._tile(number, part, arguments)
 
     def _entry(self, number: Value) -> Value:
         return self.local.at(TILES_AT).at(number * self.entry_bytes)
@@ -188,7 +197,7 @@ class _Task:
                     entry = self._entry(number + region.first_tile - self.first_tile)
                     rows = least + (number < longer).to(S64)
                     kernels = self.record.at(self.header.kernels_at).at((rows - 1) * (8 * len(Kernels._fields)))
-                    head = Entry(rows, self.record.at(region.runs_at), self.record.at(region.runs_end), kernels)
+                    head = Entry(rows, self.record.at(region.runs_at), self.record.at(region.runs_end), kernels, at)
                     for place, word in enumerate(head):
                         e.store(entry.at(8 * place), word)
                     with e.loop(0, rows, 1, position) as row:
@@ -197,27 +206,30 @@ class _Task:
                             e.store(self._offset(entry, which, row), point.offset(terms))
                         _advance(position, extents)
 
-    def _tile(self, number: Value, block: _Block) -> None:
-        e, tile, code = self.e, self.tile, self.code
-        entry = self._entry(number)
-        head = Entry(e.load(entry), *(e.load(entry.at(8 * place), POINTER) for place in (1, 2, 3)))
+    def _head(self, number: Value) -> Entry:
+        entry, types = self._entry(number), Entry(S64, POINTER, POINTER, POINTER, S64)
+        return Entry(*(self.e.load(entry.at(8 * place), dtype) for place, dtype in enumerate(types)))
+
+    def _outline(self, number: Value) -> Outline:
+        head = self._head(number)
+        return Outline(head.rows, self._offset(self._entry(number), 0, 0), head.region)
+
+    def _arguments(self, number: Value, block: _Block) -> Arguments:
+        e, tile, code, entry, head = self.e, self.tile, self.code, self._entry(number), self._head(number)
         if code.has_many_runs:  # so that each block of the depth sees only its own
             runs = self._first_run(head.runs, head.runs_end, lambda run: run.stop > block.start)
             e.store(entry.at(8), runs)
             head = head._replace(
                 runs=runs, runs_end=self._first_run(runs, head.runs_end, lambda r: r.start >= block.stop)
             )
-        kernels = Kernels(*(e.load(head.kernels.at(8 * place)) for place in range(len(Kernels._fields))))
-        whole_panels = kernels.last.eq(kernels.narrow).select(self.panels, self.width // tile.width)  # or padded ones
         a, a_size = Point(self.frame, self.batch).address(code.a), code.a.dtype.bits // 8
         a_step = self.frame.number(code.a_step) * a_size
-        for row in range(
-            min(tile.rows, MAX_ROWS)
-        ):  # once a row of the next tile has begun, the processor foresees the rest
+        # Once a row of the next tile has begun, the processor foresees the rest.
+        for row in range(min(tile.rows, MAX_ROWS)):
             start = a.at(block.start * a_step).at(e.load(self._offset(entry.at(self.entry_bytes), 0, row)) * a_size)
             for line in range(code.leading_lines):
                 e.prefetch(start.at(line * CACHE_LINE))
-        arguments = Arguments(
+        return Arguments(
             b_fields=block.fields,
             fields=self.frame.fields,
             bases=self.frame.bases,
@@ -236,8 +248,11 @@ class _Task:
             a_step=a_step,
             ahead=block.ahead,
         )
-        if code.gathers:
-            arguments = arguments._replace(a=gathered(e, arguments, code.a.dtype))
+
+    def _tile(self, number: Value, block: _Block, arguments: Arguments) -> None:
+        e, tile, code, entry, head = self.e, self.tile, self.code, self._entry(number), self._head(number)
+        kernels = Kernels(*(e.load(head.kernels.at(8 * place)) for place in range(len(Kernels._fields))))
+        whole_panels = kernels.last.eq(kernels.narrow).select(self.panels, self.width // tile.width)  # or padded ones
         finished = (block.is_last & kernels.finishing.ne(0)).select(self.width // tile.width, 0)
         with e.when(finished > 0):
             e.call(kernels.finishing.to(POINTER), *arguments._replace(columns=finished * tile.width))

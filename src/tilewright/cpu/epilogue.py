@@ -8,15 +8,15 @@ from dataclasses import dataclass
 from tilewright.core.arrays import CACHE_LINE
 from tilewright.core.dims import ceil_div
 from tilewright.core.dtypes import DType
-from tilewright.cpu.block import transposed
 from tilewright.cpu.brgemm import Tile
+from tilewright.cpu.lanes import transposed
 from tilewright.cpu.point import Point, evaluate_together, is_contiguous, vectors
 from tilewright.cpu.record import Frame
 from tilewright.cpu.value import Value
 from tilewright.kernels.formula import ALWAYS, Expr, axes_of, nodes
 from tilewright.kernels.plan import Store
 
-Group = Sequence[tuple[Value, Value | None]]  # vectors of a row: each one's first column, and how many it has if not all
+Group = Sequence[tuple[Value, Value | None]]  # vectors of a row: each one's first column, and its count if partial
 
 
 @dataclass
@@ -109,7 +109,7 @@ class Epilogue:
         columns, square = self.columns.minimum(tile.width), 1 << (tile.rows - 1).bit_length()
         done = [e.constant(0)]
         if square <= tile.lanes:
-            with e.when(self.rows.eq(tile.rows), done):
+            with e.when(e.integer(self.rows).eq(tile.rows), done):
                 gaps = (self._corner(place, row)[0].to(step.dtype) - first.to(step.dtype) for row in range(tile.rows))
                 in_line = functools.reduce(
                     Value.__and__, (gap.eq(row * dtype.bits // 8) for row, gap in enumerate(gaps))

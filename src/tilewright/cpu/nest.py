@@ -10,6 +10,7 @@ from tilewright.core.dtypes import F32, F64, DType
 from tilewright.cpu.block import Range, points
 from tilewright.cpu.emitter import Carried, Emitter
 from tilewright.cpu.jit import Code
+from tilewright.cpu.lanes import across_lanes
 from tilewright.cpu.point import Point, accumulated, evaluate_together, vectors
 from tilewright.cpu.record import KERNEL_TYPES, Frame
 from tilewright.cpu.value import Value
@@ -129,7 +130,8 @@ class Nest(Code):
                 for number, fold in enumerate(stage):
                     part = _paired(fold, partials[number :: len(stage)])
                     totals[number] = fold.combine(totals[number], part.to(types[number]))
-            row.totals = (*row.totals, *(_fold_lanes(f, total).to(f.term.dtype) for f, total in zip(stage, totals)))
+            folded = (across_lanes(total, fold.combine).to(fold.term.dtype) for fold, total in zip(stage, totals))
+            row.totals = (*row.totals, *folded)
         if varying := [*filter(self._varies, self.stores)]:
             with self._loops(row, self.bounds[:-1]) as taps:
                 for group in along(taps, e.constant(0), length):
@@ -269,10 +271,3 @@ def _paired(fold: Fold, partials: list[Value]) -> Value:
     while len(partials) > 1:
         partials = [fold.combine(a, b) for a, b in zip(partials[::2], partials[1::2])]
     return partials[0]
-
-
-def _fold_lanes(fold: Fold, vector: Value) -> Value:
-    while vector.lanes > 1:
-        half = vector.lanes // 2
-        vector = fold.combine(vector.shuffle([*range(half)]), vector.shuffle([*range(half, 2 * half)]))
-    return vector.lane(0)

@@ -11,9 +11,10 @@ from tilewright.core.dtypes import DType
 from tilewright.cpu.attention_launch import with_pieces
 from tilewright.cpu.brgemm import Tile
 from tilewright.cpu.isa import Isa
+from tilewright.cpu.narrow import narrow_tile
 from tilewright.cpu.words import in_words
 from tilewright.kernels.attention import Attention
-from tilewright.kernels.formula import ZERO, Expr, axes_of, nodes
+from tilewright.kernels.formula import ALWAYS, ZERO, Expr, axes_of, nodes
 from tilewright.kernels.plan import Contract, Fold, Kernel, Map, Wishes
 from tilewright.kernels.view import View
 
@@ -47,6 +48,12 @@ def is_in_panels(b: Expr, column: int, depth: int, width: int) -> bool:
     return is_blocked and place.operands[0] is ZERO and steps in ([], [width])
 
 
+def lies_along(b: Expr, depth: int) -> bool:
+    """Whether it is in memory as it is, with its depths side by side."""
+    is_bare = b.op == "load" and b.operands == (ZERO, ALWAYS)
+    return is_bare and b.detail.stride(depth) == 1 and not b.detail.divisors(depth)
+
+
 def with_packing(kernel: Kernel, isa: Isa) -> list[Kernel]:
     """Adds a Map that packs `b` whole: where its taps and depth do not count as one axis, and where it is constant,
     unless it lies in panels already and is no larger as it is."""
@@ -57,10 +64,12 @@ def with_packing(kernel: Kernel, isa: Isa) -> list[Kernel]:
     b, column, rank, width = kernel.b, kernel.column, len(kernel.sizes), tile_for(kernel, isa).width
     varying = axes_of(b) | {*range(column, rank)}
     shape = tuple(extent if axis in varying else 1 for axis, extent in enumerate(kernel.sizes))
-    packed = View.new(Desc.dense(shape, b.dtype, None, ((column, width),)))
+    is_narrow = narrow_tile(kernel, isa) is not None
+    packed = View.new(Desc.dense(shape, b.dtype, None, () if is_narrow else ((column, width),)))
     packing = Map(sizes=shape, stores=(packed.write_bits(b),), ops=kernel.ops)
     is_constant = all(buffer.is_constant for buffer in packing.reads()) and is_static(*packing.dims())
-    if _is_flat(kernel) and (not is_constant or (is_small and is_in_panels(b, column, rank - 1, width))):
+    may_stay = not is_constant or (is_small and is_in_panels(b, column, rank - 1, width))
+    if _is_flat(kernel) and (lies_along(b, rank - 1) if is_narrow else may_stay):
         return [kernel]
     a, _, *scale = kernel.folds[0].term.operands
     return [packing, replace(kernel, folds=(Fold.of_products(kernel.dot, a, packed.element(), *scale),))]
