@@ -13,7 +13,7 @@ from tilewright.cpu.record import LOCAL_BYTES
 Source = Literal["packed", "direct", "staged"]
 
 _B_CYCLES = {"packed": 0.02, "direct": 0.05, "staged": 0.1}  # to bring one byte of `b` into a task
-_A_CYCLES = 0.03
+_A_CYCLES = {True: 0.03, False: 0.4}  # likewise, by whether its steps lie side by side
 _TASK_CYCLES = 600
 _DEPTH_GRAIN = 16
 _STREAMS = 16  # rows of `b` that the processor can follow through memory at once
@@ -79,7 +79,8 @@ def cut(problem: Problem, source: Source, threads: int, leaning: Leaning) -> Cut
 
     def time(row_blocks: int, column_blocks: int) -> float:
         rows, columns = tiles / row_blocks * tile.rows, ceil_div(panels, column_blocks) * tile.width
-        task = rows * columns / (2 * tile.lanes) + (columns * _B_CYCLES[source] + rows * _A_CYCLES) * item_bytes
+        task = rows * columns / (2 * tile.lanes)
+        task += (columns * _B_CYCLES[source] + rows * _A_CYCLES[unit_step]) * item_bytes
         rounds = math.ceil(batches * row_blocks * column_blocks / threads)
         return float((rounds + 0.25 * (threads > 1)) * (task * depth + _TASK_CYCLES))  # threads never end together
 
