@@ -1,8 +1,9 @@
 """Walking a rectangle of two loops, with vectors along one. Operands that run the other way are transposed."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from tilewright.cpu.emitter import Emitter
 from tilewright.cpu.lanes import transposed
 from tilewright.cpu.point import Point, is_contiguous, vectors
 from tilewright.cpu.record import Frame
@@ -10,6 +11,7 @@ from tilewright.cpu.value import Value
 from tilewright.kernels.formula import ALWAYS, Expr, nodes
 
 AHEAD = 256  # bytes
+SHORT = 8  # the parts of a formula that is unrolled over the rows of a square
 
 
 class Range(NamedTuple):
@@ -53,24 +55,38 @@ def points(
         return
 
     row_end, column_end = (span.start + (span.stop - span.start) // lanes * lanes for span in (rows, columns))
-    tiles = {place: e.stack(lanes * lanes * place.dtype.bits // 8) for place in across}
+    turned = {}
     with e.loop(rows.start, row_end, lanes) as top, e.loop(columns.start, column_end, lanes) as column:
-        for place, tile in tiles.items():
+        for place in across:
             lines = [point(top, column + lane, axis=rows.axis) for lane in range(lanes)]
             square = [line.value(place) for line in lines]
             for line in lines:  # these are too many streams for the processor to foresee
                 e.prefetch(line.address(place).at(AHEAD), level=2)
-            for lane, vector in enumerate(transposed(square)):
-                e.store(tile.at(lane * lanes * place.dtype.bits // 8), vector)
-        with e.loop(0, lanes) as row:
+            turned[place] = transposed(square)
+        if len(across) == 1 and len(nodes(formulas)) <= SHORT:
+            found: Iterable[tuple[Value | int, Sequence[Value]]] = enumerate(zip(*turned.values()))
+        else:
+            found = _in_turn(e, [*turned.values()])
+        for row, loaded in found:
             here = point(top + row, column)
             for place in targets:
                 e.prefetch(point(top + row + lanes, column).address(place))
-            for place, tile in tiles.items():
-                here.values[place] = e.load(tile.at(row * (lanes * place.dtype.bits // 8)), place.dtype, lanes)
+            here.values |= zip(across, loaded)
             yield [here]
-    with e.loop(rows.start, rows.stop) as row:
+    with e.loop(column_end.eq(columns.stop).select(row_end, rows.start), rows.stop) as row:
         start = (row < row_end).select(column_end, columns.start)
         start.multiple = lanes
         for group in vectors(e, start, columns.stop, lanes, 1, ragged):
             yield [point(row, *vector) for vector in group]
+
+
+def _in_turn(e: Emitter, squares: Sequence[list[Value]]) -> Iterator[tuple[Value, list[Value]]]:
+    """Emits a loop over the squares' rows, which wait on the stack."""
+    held = []
+    for square in squares:
+        dtype, lanes = square[0].dtype, len(square)
+        held.append((room := e.stack(lanes * (pitch := lanes * dtype.bits // 8)), pitch, dtype))
+        for row, vector in enumerate(square):
+            e.store(room.at(row * pitch), vector)
+    with e.loop(0, lanes) as number:
+        yield number, [e.load(room.at(number * pitch), dtype, lanes) for room, pitch, dtype in held]

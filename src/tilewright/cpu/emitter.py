@@ -159,6 +159,19 @@ class Emitter:
         )
         self.call(name, value, pointer, (self.constant(1, BOOL) if mask is None else mask).splat(value.lanes))
 
+    def store_first(self, pointer: Value, vector: Value, count: Value) -> None:
+        """The first `count` lanes, in a piece for each bit of that number. No processor masks a store faster unless it
+        has registers for masks, and some take dozens of cycles."""
+        count, size = count.clamp(0, vector.lanes), vector.dtype.bits // 8
+        with self.when(count.eq(vector.lanes)):
+            self.store(pointer, vector)
+        while (half := vector.lanes // 2) > 0:
+            low, high = (vector.shuffle([*range(start, start + half)]) for start in (0, half))
+            is_stored = (count & half).ne(0)
+            with self.when(is_stored):
+                self.store(pointer, low)
+            vector, pointer = is_stored.select(high, low), pointer.at((count & half) * size)
+
     def stream(self, pointer: Value, vectors: Sequence[Value]) -> None:
         """Stores neighbouring vectors, past the caches if they are aligned. Other threads see them after a `fence`."""
         nbytes = vectors[0].lanes * vectors[0].dtype.bits // 8

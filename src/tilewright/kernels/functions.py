@@ -145,7 +145,7 @@ def tanh(x: V) -> V:
 
 
 def sigmoid(x: V) -> V:
-    return 1 / (exp(-x) + 1)
+    return 1 / (exp(-x.minimum(SATURATED)) + 1)  # the bound spares large values the slow path of subnormals
 
 
 def normal_tail(x: V) -> tuple[V, V, V]:
