@@ -5,6 +5,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from tilewright.core.arrays import CACHE_LINE
 from tilewright.core.dims import Sizes, ceil_div, evaluate, is_static
 from tilewright.cpu import jit
 from tilewright.cpu.isa import Isa
@@ -121,7 +122,10 @@ def _tiling(kernel: Window, taps: list[range], channels: int, isa: Isa) -> tuple
     widest = max(fold.term.dtype.bits for fold in kernel.folds) // 32
     accumulators = max(isa.registers // 2 // len(kernel.folds) // widest, 1)
     whole, rest = divmod(channels, isa.lanes)
-    vectors = next(n for n in range(max(accumulators // LEAST_PIXELS, 1), 0, -1) if (whole or 1) % n == 0)
+    room = accumulators // LEAST_PIXELS
+    if any(slide.stride != 1 for slide in kernel.slides):  # pixels share few loads, so take more of each one's lines
+        room = max(room, min(2 * 8 * CACHE_LINE // isa.vector_bits, accumulators // 2))
+    vectors = next(n for n in range(max(room, 1), 0, -1) if (whole or 1) % n == 0)
     for most in range(min(MOST_PIXELS, accumulators // vectors), 0, -1):
         pixels = most if len(taps) > 2 * most else ceil_div(len(taps), ceil_div(len(taps), most))
         stretches = _stretches(taps, pixels)
