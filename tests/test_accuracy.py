@@ -78,3 +78,11 @@ def test_gated_functions_keep_their_precision_in_the_tail(algorithm, ulps, argum
 def test_softmax_of_logits_that_would_overflow_exp():
     x = np.float32([[1e4, 1e4, -1e4, 1e4, 1e4], [-3e38, 3e38, 0, 0, 0]])
     np.testing.assert_array_equal(tw.softmax(x), [[0.25, 0.25, 0, 0.25, 0.25], [0, 1, 0, 0, 0]])
+
+
+@pytest.mark.parametrize("algorithm", ["nearest", "linear"])
+def test_the_gradient_of_a_great_enlargement_keeps_its_precision(algorithm):
+    """Each source pixel gathers thousands of terms, and by symmetry a quarter of the whole."""
+    diff, src = np.full((1, 3, 200, 200), 0.1, np.float32), np.zeros((1, 3, 2, 2), np.float32)
+    (gradient,) = tw.backward.resample(diff, src, (200, 200), algorithm)
+    np.testing.assert_allclose(gradient, 100 * 100 * float(np.float32(0.1)), rtol=4 * 2.0**-23)

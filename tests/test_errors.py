@@ -258,7 +258,7 @@ def test_two_arrays_that_are_written_must_not_overlap():
         ("slice: index", lambda x: x[[0, 1]]),
         ("slice: index", lambda x: x[x > 0]),
         ("**: exponent", lambda x: x**x),
-        ("&, | and ~: operand", lambda x: ~x),
+        ("&, |, ^ and ~: operand", lambda x: ~x),
         ("eltwise: out", lambda x: tw.relu(x, out=A)),
         ("eltwise: out", lambda x: tw.relu(x[0], out=x[1].reshape(5))),
     ],

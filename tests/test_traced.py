@@ -11,6 +11,7 @@ EXPRESSIONS = [
     *(f"x {sign} y" for sign in ("+", "-", "*", "<", "<=", ">", ">=", "==", "!=")),
     *(f"{left} {sign} x" for left in ("3", "0.5", "c[0]", "np.float32(2)") for sign in ("-", "*", "<")),
     *("x / 4", "2 / (abs(x) + 1)", "-x", "+x", "x ** 2", "abs(x) ** 0.5", "x @ c", "c[:, :3] @ x", "x @ y"),
+    *("(x > 0) ^ (y > 0)", "x + 7 % x.shape[0]"),
     *("(x > 0) & (y > 0)", "(x > 0) | ~(y > 0)", "(x > 0) * y", "(x > 0) + 1", "+(x > 0).astype('int32')"),
     *("x.astype(np.int32) * 3", "x.astype('float64') + y", "x.astype('int8') + y.astype('int32')"),
     *("x.T", "x.transpose(1, 0, 2)", "x.transpose((-1, 0, 1)) + 1", "x.T.reshape(-1)", "x.reshape((4, 6)).T * 2"),

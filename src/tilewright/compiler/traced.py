@@ -40,7 +40,7 @@ def _binary(algorithm: str, flipped: bool = False, logical: bool = False) -> Cal
         )
         values = [Value((), F32) if isinstance(x, Quantized) else x._value for x in (a, b)]
         if logical and any(value.dtype is not BOOL for value in values):
-            raise invalid("&, | and ~: operand", "booleans", [value.dtype for value in values])
+            raise invalid("&, |, ^ and ~: operand", "booleans", [value.dtype for value in values])
         dtype = BOOL if algorithm in COMPARISONS else _promoted(values, algorithm == "div")
         result = self._record(Binary, a, b, algorithm, dtype=dtype, is_weak=all(value.is_weak for value in values))
         sizes = [*map(_as_size, pair)]
@@ -61,10 +61,6 @@ def _on_integers(function: Callable[[Any, Any], Dim], flipped: bool = False) -> 
         return Traced(self._trace, self._trace.value(dim, "//: operand"), dim)
 
     return method
-
-
-def _remainder(a: Dim, b: Dim) -> Dim:
-    return a - a // b * b
 
 
 def _in_place(algorithm: str) -> Callable[["Traced", Any], Any]:
@@ -143,12 +139,13 @@ class Traced(Handle):
     __mul__, __rmul__, __imul__ = _binary("mul"), _binary("mul", flipped=True), _in_place("mul")
     __truediv__, __rtruediv__, __itruediv__ = _binary("div"), _binary("div", flipped=True), _in_place("div")
     __floordiv__, __rfloordiv__ = _on_integers(operator.floordiv), _on_integers(operator.floordiv, flipped=True)
-    __mod__, __rmod__ = _on_integers(_remainder), _on_integers(_remainder, flipped=True)
+    __mod__, __rmod__ = _on_integers(operator.mod), _on_integers(operator.mod, flipped=True)
     __lt__, __le__, __gt__, __ge__ = _binary("lt"), _binary("le"), _binary("gt"), _binary("ge")
     __eq__, __ne__ = _binary("eq"), _binary("ne")
     __and__ = __rand__ = _binary("min", logical=True)
     __or__ = __ror__ = _binary("max", logical=True)
-    __iand__, __ior__ = _written_back(operator.and_), _written_back(operator.or_)
+    __xor__ = __rxor__ = _binary("ne", logical=True)
+    __iand__, __ior__, __ixor__ = map(_written_back, (operator.and_, operator.or_, operator.xor))
     __ipow__, __imatmul__ = _written_back(operator.pow), _written_back(operator.matmul)
 
     def __invert__(self) -> Any:

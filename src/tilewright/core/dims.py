@@ -29,6 +29,10 @@ _Product: TypeAlias = tuple[Symbol | Call, ...]
 _FUNCTIONS: dict[str, Callable[[int, int], int]] = {"//": lambda a, b: a // b if b else 0, "min": min, "max": max}
 
 
+def _remainder(a: Dim, b: Dim) -> Dim:
+    return a - a // b * b
+
+
 def _arithmetic(function: Callable[[Dim, Dim], Dim], flipped: bool = False) -> Callable[["Symbolic", Dim], Dim]:
     def method(self: "Symbolic", other: Any) -> Any:
         if not isinstance(other, Symbolic):
@@ -105,7 +109,8 @@ class Symbolic:
     __rsub__ = _arithmetic(lambda a, b: a + b * -1, flipped=True)
     __floordiv__ = _arithmetic(_divide)
     __rfloordiv__ = _arithmetic(_divide, flipped=True)
-    __mod__ = _arithmetic(lambda a, b: a - a // b * b)
+    __mod__ = _arithmetic(_remainder)
+    __rmod__ = _arithmetic(_remainder, flipped=True)
 
     def __neg__(self) -> Dim:
         return self * -1

@@ -27,7 +27,7 @@ from tilewright.primitives import pointwise, zero_points
 from tilewright.primitives.factors import Factors, Loops, split
 from tilewright.primitives.graph import Operand, Value, is_integral, stored
 from tilewright.primitives.lowering import Lowering
-from tilewright.primitives.operation import Operation, first_type
+from tilewright.primitives.operation import Operation, float_type
 from tilewright.primitives.tape import Gradients, Tape
 
 
@@ -44,7 +44,7 @@ class Contraction(Operation):
             if isinstance(self.bias, Quantized):
                 return F32
             return S64 if S64 in (stored(self.src).dtype, stored(self.weights).dtype) else S32
-        return F32 if is_integral(self.src) else first_type(self.src)
+        return float_type(self.src)
 
     def recorded(self, tape: Tape, **operations: Operation) -> Gradients:
         """Each operand's gradient, straight in that operand's type."""

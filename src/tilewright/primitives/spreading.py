@@ -3,13 +3,15 @@
 from collections.abc import Sequence
 
 from tilewright.core.desc import Desc
-from tilewright.core.dims import Dim, Shape
-from tilewright.core.dtypes import S64
+from tilewright.core.dims import Dim, Shape, evaluate, product
+from tilewright.core.dtypes import F64, S64
 from tilewright.kernels.formula import Expr, const, size, total
 from tilewright.kernels.plan import Fold, Map, Span, Window
 from tilewright.kernels.view import View
 from tilewright.primitives.graph import Operand, stored
 from tilewright.primitives.lowering import Lowering
+
+LONG_SUM = 256  # terms, beyond which adding them one by one in f32 would lose digits
 
 
 def known(dim: Dim) -> Expr:
@@ -41,6 +43,8 @@ def gather(plan: Lowering, dst: View, term: Expr, readers: Sequence[tuple[Expr, 
     rank = dst.desc.ndim
     sums = dst if has_channels_last(dst) else View.new(Desc.dense(dst.shape, term.dtype, channels_last(rank)))
     spans = tuple(Span(rank + axis, *bounds) for axis, bounds in enumerate(readers))
+    if evaluate(product(counts)) > LONG_SUM:
+        term = term.to(F64)
     folds, stores = (Fold("sum", term),), (sums.write(total(term.dtype)),)
     plan.add(Window(sizes=dst.shape + counts, reduced=len(spans), spans=spans, folds=folds, stores=stores))
     if sums is not dst:
