@@ -121,6 +121,7 @@ class Brgemm(Code):
     streamed: Expr | None = None  # a load of `b`, from panels, to prefetch a short way ahead instead
     group_start: Expr | None = None  # like `scale`: what each group's sum starts from
     is_gathered: bool = False  # whether `a` is as `Gathering` leaves it
+    prefetches_a: bool = False  # its next block, which the processor does not foresee if the steps lie far apart
 
     def emit(self, e: Emitter) -> None:
         dtype, lanes = self.dot.total if self.scale is None else self.scale.dtype, self.tile.lanes
@@ -210,7 +211,7 @@ class Brgemm(Code):
                     self._prefetch(e, given, points[0])
                 if self.streamed is not None and len(depths) == self.walk.unroll and depth is depths[0]:
                     self._prefetch_near(e, self.streamed, points)
-                if not (self.unit_step or self.is_gathered):  # the next block, which the processor does not foresee
+                if self.prefetches_a:
                     e.prefetch(rows[-1].at((depth + STRIDED_BLOCK) * given.a_step), level=2)
                 self._step(e, given, rows, points, sums)
 

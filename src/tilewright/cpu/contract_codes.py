@@ -13,7 +13,7 @@ from tilewright.cpu.brgemm import MAX_ROWS, Brgemm
 from tilewright.cpu.contract import Driver, Kernels
 from tilewright.cpu.isa import Isa
 from tilewright.cpu.narrow import NarrowBrgemm, narrow_tile
-from tilewright.cpu.packing import is_in_panels, lies_along, tile_for, values_of
+from tilewright.cpu.packing import is_bare_along, is_in_panels, tile_for, values_of
 from tilewright.cpu.point import is_contiguous
 from tilewright.cpu.record import Fields
 from tilewright.cpu.staging import Staging, staged_load
@@ -53,7 +53,7 @@ class ContractCodes:
         typical_rows, self.tile_dot = evaluate(product(kernel.sizes[column : kernel.column])), None
         if self.unit_step and self.scale is None and typical_rows > MAX_ROWS:
             self.tile_dot = next((dot for dot in isa.tile_dots if dot[:4] == kernel.dot[:4]), None)
-        self.narrow = narrow_tile(kernel, isa) if lies_along(self.b, column + 1) else None
+        self.narrow = narrow_tile(kernel, isa) if is_bare_along(self.b, column + 1) else None
         self.tile = self.tile._replace(rows=HEIGHT) if self.tile_dot else self.narrow or self.tile
         self.turns = 4 if typical_rows > 3 * self.tile.rows else 2
 
@@ -162,17 +162,16 @@ class ContractCodes:
         code = Brgemm(
             self.isa, tile, rows, 1, self.kernel.dot, b, self.scale, walk, batches, self.unit_step, whole, turns
         )
-        code = replace(code, group_start=self.group_start, is_gathered=self.driver.gathers)
+        is_far = not (self.unit_step or self.driver.gathers)
+        code = replace(code, group_start=self.group_start, is_gathered=self.driver.gathers, prefetches_a=is_far)
         if source == "packed" and (not is_bare or rows <= STREAMED_ROWS):
             code = replace(code, turns=0, streamed=values_of(b, batches + 1))
         narrow, widest, partial = map(self._load, (code, replace(code, panels=wide), replace(code, masks=last)))
         kernels = Kernels(narrow, widest, wide if wide > 1 else ceil_div(CALL_COLUMNS, tile.width), partial)
-        if rows == tile.rows and self._finishes:
-            fused = finishing.FinishingBrgemm(
-                **vars(code), stores=self.driver.stores, row_sums=len(self.driver.row_terms)
-            )
-            return kernels._replace(finishing=self._load(fused))
-        return kernels
+        if rows < tile.rows or not self._finishes:
+            return kernels
+        fused = finishing.FinishingBrgemm(**vars(code), stores=self.driver.stores, row_sums=len(self.driver.row_terms))
+        return kernels._replace(finishing=self._load(fused))
 
     @cached_property
     def _finishes(self) -> bool:

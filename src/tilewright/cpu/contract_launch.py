@@ -31,11 +31,8 @@ class ContractLaunch:
 
     def call(self, sizes: Sizes, places: Places, threads: int) -> Call:
         """The latest schedule stands if only offsets have changed."""
-        key, fields = (
-            (threads, *(sizes[symbol] for symbol in self._shaping)),
-            self.compiled.fields.filled(sizes, places),
-        )
-        latest = self._latest
+        key, latest = (threads, *(sizes[symbol] for symbol in self._shaping)), self._latest
+        fields = self.compiled.fields.filled(sizes, places)
         if latest is None or latest[0] != key:
             latest = self._latest = key, self._scheduled(sizes, fields, threads)
         function, tasks, record, cycles = latest[1]

@@ -21,7 +21,7 @@ LEAST_VECTORS = 4  # of the depth, which repay adding up the lanes
 def narrow_tile(kernel: Contract, isa: Isa) -> Tile | None:
     """If this micro-kernel suits. It needs each run of the depth to be whole vectors of `a`."""
     dot, columns, depth = kernel.dot, kernel.sizes[kernel.column], len(kernel.sizes) - 1
-    lanes, is_plain = isa.vector_bits // dot.total.bits, dot.depth == 1 and len(kernel.folds[0].term.operands) == 2
+    lanes, is_plain = isa.vector_bits // dot.total.bits, dot.depth == 1 and kernel.scale is None
     if not (is_plain and dot.total.is_float and isinstance(columns, int) and 0 < columns <= lanes // 2):
         return None
     is_cut = depth in (*(slide.tap for slide in kernel.slides), *(span.axis for span in kernel.spans))

@@ -48,7 +48,7 @@ def is_in_panels(b: Expr, column: int, depth: int, width: int) -> bool:
     return is_blocked and place.operands[0] is ZERO and steps in ([], [width])
 
 
-def lies_along(b: Expr, depth: int) -> bool:
+def is_bare_along(b: Expr, depth: int) -> bool:
     """Whether it is in memory as it is, with its depths side by side."""
     is_bare = b.op == "load" and b.operands == (ZERO, ALWAYS)
     return is_bare and b.detail.stride(depth) == 1 and not b.detail.divisors(depth)
@@ -69,7 +69,7 @@ def with_packing(kernel: Kernel, isa: Isa) -> list[Kernel]:
     packing = Map(sizes=shape, stores=(packed.write_bits(b),), ops=kernel.ops)
     is_constant = all(buffer.is_constant for buffer in packing.reads()) and is_static(*packing.dims())
     may_stay = not is_constant or (is_small and is_in_panels(b, column, rank - 1, width))
-    if _is_flat(kernel) and (lies_along(b, rank - 1) if is_narrow else may_stay):
+    if _is_flat(kernel) and (is_bare_along(b, rank - 1) if is_narrow else may_stay):
         return [kernel]
     a, _, *scale = kernel.folds[0].term.operands
     return [packing, replace(kernel, folds=(Fold.of_products(kernel.dot, a, packed.element(), *scale),))]
