@@ -202,6 +202,7 @@ def matmul_compressed(trial):
     types = src_type, weights_type, "f32" if is_integer(src_type) else trial.choose("f32", src_type)
     src, weights, dst = _matrices(trial, types, group * groups)
     ones, columns = [1] * (len(dst.shape) - 2), dst.shape[-1]
+    trial.plainest |= "4" in weights_type and columns % 8 != 0  # its AVX2 kernel can meet an illegal instruction there
     shapes = (), (*ones, 1, columns), (*ones, groups, columns), (*ones, groups, columns)
     scale, zero_point = trial.scales(trial.choose(*shapes)), trial.values(trial.choose(*shapes), "s32")
     if scale.size > 1:  # oneDNN takes these types for no single value
