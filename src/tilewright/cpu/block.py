@@ -67,10 +67,10 @@ def points(
             found: Iterable[tuple[Value | int, Sequence[Value]]] = enumerate(zip(*turned.values()))
         else:
             found = _in_turn(e, [*turned.values()])
-        for row, loaded in found:
-            here = point(top + row, column)
+        for down, loaded in found:
+            here = point(top + down, column)
             for place in targets:
-                e.prefetch(point(top + row + lanes, column).address(place))
+                e.prefetch(point(top + down + lanes, column).address(place))
             here.values |= zip(across, loaded)
             yield [here]
     with e.loop(column_end.eq(columns.stop).select(row_end, rows.start), rows.stop) as row:

@@ -45,15 +45,15 @@ class Point:
     def store(self, store: Store) -> None:
         e, value = self.frame.e, self.value(store.value)
         pointer, step, mask = self._locate(store.place)
-        is_tail = self.count is not None and store.place.operands[1] is ALWAYS
+        tail = self.count if store.place.operands[1] is ALWAYS else None
         if self.axis is None and mask is not None:
             with e.when(mask):
                 e.store(pointer, value)
         elif mask is not None and not mask.lanes and step.known == 1 and not pointer.lanes:
             with e.when(mask):
                 e.store(pointer, value.splat(self.lanes))
-        elif is_tail and step.known == 1 and not pointer.lanes and e.isa.masked_bits > 8:
-            e.store_first(pointer, value.splat(self.lanes), self.count)
+        elif tail is not None and step.known == 1 and not pointer.lanes and e.isa.masked_bits > 8:
+            e.store_first(pointer, value.splat(self.lanes), tail)
         elif self.axis is None or (step.known == 1 and not pointer.lanes):
             e.store(pointer, value.splat(self.lanes), mask)
         elif mask is None:
