@@ -92,6 +92,19 @@ def test_a_short_sum_over_one_input_channel(dtype, isa, tiled):
     assert tiled
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: tw.conv(x, integers(19, 1, 5, 5), integers(19), groups=19, post=["relu"]),
+        lambda x: tw.pool(x, "max", 3, stride=2, padding=1),
+        lambda x: tw.pool(x, "avg_include_padding", 2, stride=1),
+    ],
+)
+def test_nchw_is_tiled_too(function, isa, tiled):
+    assert_exact(function, integers(2, 19, 7, 22))
+    assert tiled
+
+
 @pytest.mark.parametrize("offset", [0, 1])
 def test_a_map_that_outgrows_the_cache_at_any_alignment(offset, isa, monkeypatch):
     small = host.caches()._replace(l3=0)

@@ -11,7 +11,7 @@ from tilewright.primitives.checks import Checker
 from tilewright.primitives.contraction import Contraction
 from tilewright.primitives.factors import Loops, split
 from tilewright.primitives.lowering import Lowering
-from tilewright.primitives.spreading import has_channels_last
+from tilewright.primitives.spreading import add_window, has_channels_last
 from tilewright.primitives.window import Sliding
 
 SHORT_SUM = 32  # products, which cost less than setting up a Contract's tile for them
@@ -90,4 +90,5 @@ class Convolution(Contraction, Sliding):
             for factor, axis, sizes in ((factors.src, 1, loops.src_sizes), (factors.weights, 0, loops.sizes))
         )
         folds, stores = (Fold("sum", loops.slid(x) * w),), self.stores(plan, dst, loops, factors, bias_at)
-        plan.add(Window(sizes=loops.sizes, reduced=loops.reduced, slides=loops.slides, folds=folds, stores=stores))
+        kernel = Window(sizes=loops.sizes, reduced=loops.reduced, slides=loops.slides, folds=folds, stores=stores)
+        add_window(plan, kernel, dst, across)

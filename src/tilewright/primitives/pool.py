@@ -71,7 +71,8 @@ class Pool(Sliding):
             winner = self._unless_empty(slides, last.to(S32) - total(S32, 1), 0)
             stores += (plan.extra(0, self.channels_last).write(winner),)
         sizes = dst.shape + self.kernel
-        plan.add(Window(sizes=sizes, reduced=len(slides), slides=slides, folds=tuple(folds), stores=stores))
+        kernel = Window(sizes=sizes, reduced=len(slides), slides=slides, folds=tuple(folds), stores=stores)
+        spreading.add_window(plan, kernel, dst, 1)
 
     def gradient(self, tape: Tape, diff: Value) -> Gradients:
         settings = {name: getattr(self, name) for name in ("algorithm", "kernel", "stride", "padding", "dilation")}

@@ -1,12 +1,13 @@
-"""Gradients of operations that read windows. Each pixel gathers from the results that read it, so none is shared."""
+"""Windows with channels last, and their gradients, where each pixel gathers from the results that read it."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from tilewright.core.desc import Desc
 from tilewright.core.dims import Dim, Shape, evaluate, product
 from tilewright.core.dtypes import F64, S64
-from tilewright.kernels.formula import Expr, const, size, total
-from tilewright.kernels.plan import Fold, Map, Span, Window
+from tilewright.kernels.formula import Expr, const, rewrite, size, total
+from tilewright.kernels.plan import Fold, Map, Span, Store, Window
 from tilewright.kernels.view import View
 from tilewright.primitives.graph import Operand, stored
 from tilewright.primitives.lowering import Lowering
@@ -35,17 +36,28 @@ def read_channels_last(plan: Lowering, operand: Operand) -> Expr:
     return plan.stash(formula, operand.shape, formula.dtype, channels_last(len(operand.shape))).read()
 
 
+def add_window(plan: Lowering, kernel: Window, dst: View, channels: int) -> None:
+    """Its vectors run across the loop `channels`. If `dst`'s lie apart, a Map transposes the totals and stores."""
+    if has_channels_last(dst) or dst.desc.blocks or plan.wishes.reads_any_stride:
+        plan.add(kernel)
+        return
+    sizes, order = kernel.sizes[: kernel.kept], sorted(range(kernel.kept), key=lambda axis: axis == channels)
+    totals = (total(fold.term.dtype, number) for number, fold in enumerate(kernel.folds))
+    held = {value: View.new(Desc.dense(sizes, value.dtype, order)) for value in totals}
+    plan.add(replace(kernel, stores=tuple(view.write(value) for value, view in held.items())))
+    given = {value: view.read() for value, view in held.items()}
+    plan.add(Map(sizes=sizes, stores=tuple(Store(*rewrite(store, given=given)) for store in kernel.stores)))
+
+
 def gather(plan: Lowering, dst: View, term: Expr, readers: Sequence[tuple[Expr, Expr]], counts: Shape) -> None:
     """Sums `term`, a formula of `dst`'s axes and then the forward result's spatial ones, into `dst`.
 
     `readers` has the range on each of those axes, and `counts` roughly how long each is.
     """
     rank = dst.desc.ndim
-    sums = dst if has_channels_last(dst) else View.new(Desc.dense(dst.shape, term.dtype, channels_last(rank)))
     spans = tuple(Span(rank + axis, *bounds) for axis, bounds in enumerate(readers))
     if evaluate(product(counts)) > LONG_SUM:
         term = term.to(F64)
-    folds, stores = (Fold("sum", term),), (sums.write(total(term.dtype)),)
-    plan.add(Window(sizes=dst.shape + counts, reduced=len(spans), spans=spans, folds=folds, stores=stores))
-    if sums is not dst:
-        plan.add(Map(sizes=dst.shape, stores=(dst.write(sums.read()),)))
+    folds, stores = (Fold("sum", term),), (dst.write(total(term.dtype)),)
+    kernel = Window(sizes=dst.shape + counts, reduced=len(spans), spans=spans, folds=folds, stores=stores)
+    add_window(plan, kernel, dst, 1)
