@@ -20,8 +20,8 @@ def known(dim: Dim) -> Expr:
     return const(dim, S64) if isinstance(dim, int) else size(dim)
 
 
-def channels_last(rank: int) -> tuple[int, ...]:
-    return (0, *range(2, rank), 1)
+def channels_last(rank: int, channels: int = 1) -> tuple[int, ...]:
+    return (*range(channels), *range(channels + 1, rank), channels)
 
 
 def has_channels_last(view: View) -> bool:
@@ -41,7 +41,7 @@ def add_window(plan: Lowering, kernel: Window, dst: View, channels: int) -> None
     if has_channels_last(dst) or dst.desc.blocks or plan.wishes.reads_any_stride:
         plan.add(kernel)
         return
-    sizes, order = kernel.sizes[: kernel.kept], sorted(range(kernel.kept), key=lambda axis: axis == channels)
+    sizes, order = kernel.sizes[: kernel.kept], channels_last(kernel.kept, channels)
     totals = (total(fold.term.dtype, number) for number, fold in enumerate(kernel.folds))
     held = {value: View.new(Desc.dense(sizes, value.dtype, order)) for value in totals}
     plan.add(replace(kernel, stores=tuple(view.write(value) for value, view in held.items())))

@@ -73,7 +73,7 @@ class Sliding(Operation):
         view = plan.view(stored(operand))
         if view.shape[own] == 1 or (view.desc.strides[own] == 1 and not view.desc.blocks):
             return formula
-        return plan.stash(formula, sizes, formula.dtype, sorted(range(len(sizes)), key=lambda a: a == axis)).read()
+        return plan.stash(formula, sizes, formula.dtype, spreading.channels_last(len(sizes), axis)).read()
 
 
 def read_pair(ask: Checker, padding: Any, needed: Dim) -> tuple[Dim, Dim]:
