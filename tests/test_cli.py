@@ -29,7 +29,7 @@ def test_info_names_the_valid_instruction_sets(tilewright, monkeypatch):
     monkeypatch.setattr(cpu.isa, "_best", cpu.isa._best.__wrapped__)
     code, out, err = tilewright("info")
     assert (code, out) == (2, "")
-    assert re.fullmatch(r"error: ONEDNN_MAX_CPU_ISA: expected one of ALL, .*, got 'AVX3'\n", err)
+    assert re.fullmatch(r"error: TILEWRIGHT_MAX_CPU_ISA: expected one of ALL, .*, got 'AVX3'\n", err)
 
 
 def test_bench_takes_benchdnn_arguments_and_prints_names_as_they_are(tilewright):

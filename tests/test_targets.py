@@ -119,6 +119,7 @@ ONEDNN = {
     "AVX512_CORE_VNNI": ("avx512_vnni", False),
     "AVX512_CORE_BF16": ("avx512_bf16", False),
     **dict.fromkeys(["AVX512_CORE_FP16", "AVX10_1_512", "AVX10_2", "AVX10_2_512"], ("avx512_bf16", True)),
+    "AVX10_2_ACE": ("avx512_bf16", True),
     **dict.fromkeys(["AVX512_CORE_AMX", "AVX512_CORE_AMX_FP16", "AVX10_1_512_AMX"], ("avx512_amx", True)),
     **dict.fromkeys(["AVX10_1_512_AMX_FP16", "AVX10_2_AMX_2", "AVX10_2_512_AMX_2"], ("avx512_amx", True)),
 }
@@ -182,9 +183,12 @@ def test_amx_needs_the_systems_permission(choose):
 
 
 @pytest.mark.parametrize(("machine", "name"), [("skylake", "AVX3"), ("skylake", "SVE_256"), ("graviton3", "AVX2")])
-def test_an_unknown_name_is_answered_with_the_valid_ones(machine, name, choose):
-    with refused("ONEDNN_MAX_CPU_ISA: expected one of ") as error:
-        choose(machine, name)
+def test_an_unknown_name_is_passed_over_unless_it_is_meant_for_us(machine, name, choose, monkeypatch):
+    assert choose(machine) == choose(machine, name)
+    assert cpu.describe()["MAX_CPU_ISA"] == f"{name} (not known here, so passed over)"
+    with monkeypatch.context() as patch, refused("TILEWRIGHT_MAX_CPU_ISA: expected one of ") as error:
+        patch.setenv("TILEWRIGHT_MAX_CPU_ISA", name)
+        choose(machine)
     valid, got = str(error.value).partition("one of ")[2].split(", got ")
     assert got == repr(name)
     assert {*valid.split(", ")} > ({*ONEDNN} if machine == "skylake" else {"SVE_256"})

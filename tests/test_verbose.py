@@ -155,12 +155,12 @@ def test_creation_hides_run_time_sizes_and_tells_of_the_cache(logged):
 
 
 def test_bad_settings_are_named(monkeypatch):
-    with refused("ONEDNN_VERBOSE: filter: expected a regular expression"):
+    with refused("set_verbose: flags: expected a regular expression as the filter"):
         tw.set_verbose("1,filter=(")
     with refused("set_verbose: flags"):
         tw.set_verbose(1.5)
-    monkeypatch.setenv("DNNL_PRIMITIVE_CACHE_CAPACITY", "many")
-    with refused("ONEDNN_PRIMITIVE_CACHE_CAPACITY: expected a whole number, got 'many'"):
+    monkeypatch.setenv("TILEWRIGHT_PRIMITIVE_CACHE_CAPACITY", "many")
+    with refused("TILEWRIGHT_PRIMITIVE_CACHE_CAPACITY: expected a whole number, got 'many'"):
         tw.relu(integers(1, 1, 1, 1, 1, 7))
 
 
@@ -191,10 +191,10 @@ def test_the_head_timestamps_and_the_rotating_file(tmp_path):
 
 
 def test_a_log_file_keeps_the_console_quiet(logged, monkeypatch, tmp_path):
-    monkeypatch.setenv("ONEDNN_VERBOSE_LOGFILE", str(tmp_path / "none" / "log"))
-    with refused("ONEDNN_VERBOSE_LOGFILE: expected a file that can be written"):
+    monkeypatch.setenv("TILEWRIGHT_VERBOSE_LOGFILE", str(tmp_path / "none" / "log"))
+    with refused("TILEWRIGHT_VERBOSE_LOGFILE: expected a file that can be written"):
         logged(convolve)
-    monkeypatch.setenv("ONEDNN_VERBOSE_LOGFILE", str(tmp_path / "log"))
+    monkeypatch.setenv("TILEWRIGHT_VERBOSE_LOGFILE", str(tmp_path / "log"))
     assert logged(convolve) == []
     assert ",exec,cpu,convolution," in (tmp_path / "log").read_text()
 

@@ -211,7 +211,8 @@ def set_verbose(flags: int | str | None) -> None:
     if not isinstance(flags, int | str | None):
         raise invalid("set_verbose: flags", 'a level, or flags such as "profile_exec,filter=matmul"', flags)
     text = flags if flags is None or isinstance(flags, str) else str(int(flags))
-    verbose.parsed(text or "")
+    if problem := verbose.parsed(text or "").problem:
+        raise invalid("set_verbose: flags", problem, text)
     verbose.chosen = text
     for reference in alive.valuerefs():  # a copy made in one step, while other threads may be compiling
         if program := reference():

@@ -1,5 +1,6 @@
 """Generated code, for other tools: files for a disassembler, and names for Linux's `perf`."""
 
+import contextlib
 import functools
 import itertools
 import mmap
@@ -11,8 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from tilewright.core.errors import invalid
-from tilewright.core.settings import number
+from tilewright.core.settings import cannot_write, number
 
 PERF_MAP, JITDUMP = 2, 4  # bits of ONEDNN_JIT_PROFILE
 _SECTION, _SYMBOL = struct.Struct("<IIQQQQIIQQ"), struct.Struct("<IBBHQQ")  # of ELF64
@@ -29,8 +29,17 @@ class Function(NamedTuple):
 def dump(engine: str, name: str, code: bytes) -> None:
     """Into the working directory, under oneDNN's kind of name."""
     if number("JIT_DUMP", 0):
-        with _opened(Path(f"dnnl_dump_{engine}_{name}.{next(_numbers)}.bin"), "JIT_DUMP", os.O_TRUNC) as file:
+        path = Path(f"dnnl_dump_{engine}_{name}.{next(_numbers)}.bin")
+        with writing("JIT_DUMP"), _opened(path, os.O_TRUNC) as file:
             file.write(code)
+
+
+@contextlib.contextmanager
+def writing(variable: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        cannot_write(variable, error)
 
 
 def is_wanted() -> bool:
@@ -53,11 +62,12 @@ def functions(image: bytes) -> Iterator[Function]:
                 yield Function(text, offset, contents[section][offset : offset + size])
 
 
+@writing("JIT_PROFILE")
 def announce(name: str, address: int, code: bytes, image: bytes) -> None:
     """Tells `perf` what lies at an address. `image` is the object file, which names the architecture."""
     bits, pid = number("JIT_PROFILE", 0), os.getpid()
     if bits & PERF_MAP:
-        with _opened(Path(f"/tmp/perf-{pid}.map"), "JIT_PROFILE", os.O_APPEND) as file:  # perf looks nowhere else
+        with _opened(Path(f"/tmp/perf-{pid}.map"), os.O_APPEND) as file:  # perf looks nowhere else
             file.write(f"{address:x} {len(code):x} {name}\n".encode())
     if bits & JITDUMP:
         body = struct.pack("<IIQQQQ", pid, threading.get_native_id(), address, address, len(code), next(_numbers))
@@ -70,14 +80,11 @@ def announce(name: str, address: int, code: bytes, image: bytes) -> None:
 def _jitdump(pid: int, machine: int) -> tuple[BinaryIO, mmap.mmap]:
     """`perf record` finds the file by seeing it mapped as code."""
     folder = Path(os.environ.get("JITDUMPDIR") or Path.home()) / ".debug" / "jit" / f"tilewright.{pid}"
-    file = _opened(folder / f"jit-{pid}.dump", "JIT_PROFILE", os.O_TRUNC)
+    file = _opened(folder / f"jit-{pid}.dump", os.O_TRUNC)
     file.write(struct.pack("<IIIIIIQQ", 0x4A695444, 1, 40, machine, 0, pid, time.monotonic_ns(), 0))
     return file, mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVATE, mmap.PROT_READ | mmap.PROT_EXEC)
 
 
-def _opened(path: Path, variable: str, mode: int) -> BinaryIO:
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        return open(os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW | mode, 0o600), "wb", buffering=0)
-    except OSError as error:
-        raise invalid(f"ONEDNN_{variable}", f"a file that can be written ({error.strerror})", str(path)) from None
+def _opened(path: Path, mode: int) -> BinaryIO:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return open(os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW | mode, 0o600), "wb", buffering=0)

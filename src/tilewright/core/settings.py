@@ -1,8 +1,9 @@
-"""Environment variables."""
+"""Environment variables. Under oneDNN's names no value stops a program, since none would stop oneDNN."""
 
 import functools
 import os
 import re
+import sys
 
 from tilewright.core.errors import invalid
 
@@ -15,17 +16,40 @@ def setting(name: str) -> str:
     return next(filter(None, values), "").strip()
 
 
+def pass_over(name: str, expected: str) -> None:
+    """For a value that makes no sense. It is an error under our own prefix, where it cannot be meant for oneDNN."""
+    if value := os.environ.get(f"TILEWRIGHT_{name}"):
+        raise invalid(f"TILEWRIGHT_{name}", expected, value)
+
+
+def cannot_write(name: str, error: OSError) -> None:
+    """For a file that the variable asks for, which the program then goes without."""
+    pass_over(name, f"a file that can be written ({error.filename}: {error.strerror})")
+    _say_once(f"tilewright: ONEDNN_{name}: cannot write its file: {error.strerror}")
+
+
+@functools.cache
+def _say_once(text: str) -> None:
+    print(text, file=sys.stderr)
+
+
 @functools.cache
 def default_fpmath() -> str:
-    mode = setting("DEFAULT_FPMATH_MODE") or "strict"
-    if mode.lower() not in FPMATH_MODES:
-        raise invalid("ONEDNN_DEFAULT_FPMATH_MODE", "one of " + ", ".join(FPMATH_MODES).upper(), mode)
-    return mode.lower()
+    mode = setting("DEFAULT_FPMATH_MODE").lower() or "strict"
+    if mode in FPMATH_MODES:
+        return mode
+    pass_over("DEFAULT_FPMATH_MODE", "one of " + ", ".join(FPMATH_MODES).upper())
+    return "strict"
 
 
 def number(name: str, default: int) -> int:
-    if not (text := setting(name)):
-        return default
-    if not re.fullmatch("[0-9]{1,18}", text):
-        raise invalid(f"ONEDNN_{name}", "a whole number", text)
-    return int(text)
+    text = setting(name)
+    if text and not re.fullmatch("[0-9]{1,18}", text):
+        pass_over(name, "a whole number")
+    return leading_number(text, default)
+
+
+def leading_number(text: str, default: int) -> int:
+    """As C's `atoi` finds it, whatever follows."""
+    found = re.match(r"\s*\+?([0-9]{1,18})", text)
+    return int(found[1]) if found else default

@@ -10,8 +10,8 @@ import time
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from tilewright.core.errors import Error, invalid, printable
-from tilewright.core.settings import number, setting
+from tilewright.core.errors import Error, printable
+from tilewright.core.settings import cannot_write, leading_number, number, pass_over, setting
 
 EXEC, CREATE, DISPATCH, CHECK, WARN, DEBUG = "profile_exec", "profile_create", "dispatch", "check", "warn", "debuginfo"
 _FLAGS = {
@@ -35,13 +35,17 @@ _first = threading.Lock()  # taken for good by whoever writes the head
 class Options(NamedTuple):
     flags: frozenset[str]
     filter: re.Pattern[str]
+    problem: str = ""  # what was expected of a filter that is passed over
 
     def shows(self, flag: str, *components: str) -> bool:
         return flag in self.flags and (not components or any(map(self.filter.search, components)))
 
 
 def options() -> Options:
-    return parsed(setting("VERBOSE") if chosen is None else chosen)
+    found = parsed(setting("VERBOSE") if chosen is None else chosen)
+    if found.problem:
+        pass_over("VERBOSE", found.problem)
+    return found
 
 
 @functools.lru_cache(16)
@@ -54,13 +58,13 @@ def parsed(text: str) -> Options:
             flags.clear()
         elif name == "filter":
             pattern = value
-        elif name == DEBUG and value.strip("0"):
+        elif name == DEBUG and leading_number(value, 0):
             flags.add(DEBUG)
         flags |= _FLAGS.get(name, set())
     try:
         return Options(frozenset(flags), re.compile(pattern, re.IGNORECASE))
-    except re.error as error:
-        raise invalid("ONEDNN_VERBOSE: filter", f"a regular expression ({error})", pattern) from None
+    except (re.error, OverflowError) as error:
+        return Options(frozenset(flags), re.compile(""), f"a regular expression as the filter ({error})")
 
 
 def write(api: str, *fields: str, seconds: float | None = None, start: float | None = None) -> None:
@@ -73,9 +77,10 @@ def write(api: str, *fields: str, seconds: float | None = None, start: float | N
     stamp = [f"{(start or time.time()) * 1e3:.6f}"] if has_stamps else []
     lines.append(",".join([*stamp, api, *fields, *([] if seconds is None else [f"{seconds * 1e3:.6g}"])]))
     text = "\n".join(f"onednn_verbose,v1,{printable(line)}" for line in lines)
-    if path := setting("VERBOSE_LOGFILE"):
-        _log_file(path, number("VERBOSE_LOGFILE_SIZE", 50 << 20), number("VERBOSE_NUM_LOGFILES", 5))(text)
-    if sys.stdout and (not path or number("VERBOSE_LOG_WITH_CONSOLE", 0)):
+    path = setting("VERBOSE_LOGFILE")
+    if file := path and _log_file(path, number("VERBOSE_LOGFILE_SIZE", 50 << 20), number("VERBOSE_NUM_LOGFILES", 5)):
+        file(text)
+    if sys.stdout and (not file or number("VERBOSE_LOG_WITH_CONSOLE", 0)):
         print(text + "\n", end="", flush=True)  # in one piece, since other threads print too
 
 
@@ -106,11 +111,12 @@ def called_as(kind: str) -> Iterator[None]:
 
 
 @functools.cache
-def _log_file(path: str, size: int, count: int) -> Callable[[str], object]:
+def _log_file(path: str, size: int, count: int) -> Callable[[str], object] | None:
     import logging.handlers  # it takes time, and few need it
 
     try:
         handler = logging.handlers.RotatingFileHandler(path, maxBytes=size, backupCount=count, encoding="utf-8")
     except OSError as error:
-        raise invalid("ONEDNN_VERBOSE_LOGFILE", f"a file that can be written ({error.strerror})", path) from None
+        cannot_write("VERBOSE_LOGFILE", error)
+        return None
     return lambda text: handler.handle(logging.makeLogRecord({"msg": text}))

@@ -31,11 +31,13 @@ verbose.facts.append(_log_head)
 
 def describe() -> dict[str, str]:
     caches, records = host.caches(), isa.RECORDS.values()
+    ceiling = setting("MAX_CPU_ISA")
+    remark = " (not known here, so passed over)" * (ceiling.lower() not in isa.ceilings())
     return {
         "Processor": host.processor(),
         "Features": " ".join(dict.fromkeys(f for r in records for f in r.features if f in host.features())),
         "Available": ", ".join(r.name + " (if named)" * bool(r.tile_dots) for r in records if isa.runs_here(r)),
-        "MAX_CPU_ISA": setting("MAX_CPU_ISA") or "not set",
+        "MAX_CPU_ISA": ceiling + remark if ceiling else "not set",
         "Instruction set": isa.current().name,
         "Threads": str(threads.get_num_threads()),
         "Caches": ", ".join(f"{level.upper()} {size >> 10} KiB" for level, size in caches._asdict().items()),

@@ -17,6 +17,7 @@ stop_workers: list[Callable[[int], None]] = []  # empty until the runner is load
 
 
 def _before() -> None:
+    threads.note_binding()  # both sides start their workers again, and may do so without binding anything
     with contextlib.ExitStack() as held:
         for lock in _LOCKS:
             held.enter_context(lock)

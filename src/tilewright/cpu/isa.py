@@ -6,15 +6,14 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
-from tilewright.core.errors import InvalidArgument
-from tilewright.core.settings import setting
+from tilewright.core.settings import pass_over, setting
 from tilewright.cpu import host
 from tilewright.cpu.targets import ONEDNN_NAMES, PORTABLE, RECORDS, Isa
 
-__all__ = ["PORTABLE", "RECORDS", "Isa", "current", "emulated", "overrides", "runs_here", "using"]
+__all__ = ["PORTABLE", "RECORDS", "Isa", "ceilings", "current", "emulated", "overrides", "runs_here", "using"]
 
 overrides: list[Isa] = []
-_WITH_AVX_VNNI = re.compile("fp16|amx|avx10", re.IGNORECASE)  # oneDNN's levels of AVX-512 that include it
+_WITH_AVX_VNNI = re.compile("fp16|amx|avx10")  # oneDNN's levels of AVX-512 that include it
 
 
 def runs_here(record: Isa) -> bool:
@@ -23,21 +22,25 @@ def runs_here(record: Isa) -> bool:
     return not record.is_scalable or record.vector_bits == host.system.sve_bits()
 
 
+def ceilings() -> dict[str, Isa | None]:
+    """The names that MAX_CPU_ISA may have on this architecture, and the best record that each allows."""
+    own = {name: record for name, record in RECORDS.items() if record.architecture == host.ARCHITECTURE}
+    aliases = {alias: own[name] for alias, name in ONEDNN_NAMES.items() if name in own}
+    return {**own, **aliases, "default": None, "all": None}
+
+
 @functools.cache
 def _best() -> Isa:
     records = [record for record in RECORDS.values() if record.architecture == host.ARCHITECTURE]
-    ceilings = {record.name: record for record in records}
-    ceilings |= {alias: ceilings[name] for alias, name in ONEDNN_NAMES.items() if name in ceilings}
-    name = setting("MAX_CPU_ISA") or "default"
-    if name.lower() in ("default", "all"):  # a matrix unit is used only where it is asked for by name
-        allowed = [record for record in records if not record.tile_dots]
-    elif ceiling := ceilings.get(name.lower()):
+    name = setting("MAX_CPU_ISA").lower() or "default"
+    if name not in ceilings():
+        pass_over("MAX_CPU_ISA", "one of " + ", ".join(sorted(ceilings())).upper())
+    if ceiling := ceilings().get(name):
         features = {*ceiling.features, *["avxvnni"] * bool(_WITH_AVX_VNNI.search(name))}
         features |= {"dotprod"} if ceiling.is_scalable else set()  # NEON's lie below SVE, which does not need them
         allowed = [r for r in records if {*r.features} <= features and r.vector_bits <= ceiling.vector_bits]
-    else:
-        valid = ", ".join(sorted([*ceilings, "default", "all"])).upper()
-        raise InvalidArgument(f"ONEDNN_MAX_CPU_ISA: expected one of {valid}, got {name[:100]!r}")
+    else:  # a matrix unit is used only where it is asked for by name
+        allowed = [record for record in records if not record.tile_dots]
     if setting("CPU_ISA_HINTS").lower() == "prefer_ymm":
         allowed = [record for record in allowed if record.vector_bits <= 256]
     return next(record for record in reversed(allowed) if runs_here(record) and _is_permitted(record))

@@ -1,14 +1,23 @@
 """Everything that assumes Linux."""
 
+import contextlib
 import ctypes
+import functools
 import math
 import os
+import re
+import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 YIELD = "sched_yield"  # the C function that lets another thread have this core
+GET_MASK, SET_MASK = "sched_getaffinity", "sched_setaffinity"  # of a thread, or 0 for the caller; the bytes; a mask
+MASK_BYTES = 1024  # a bit for each of the most cores that a kernel can have
 
+_BINDING_VARIABLES = "OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY"
+_OPENMP_RUNTIME = re.compile(r" (/.*/lib(?:gomp|omp|iomp5)\b[^/\n]*\.so[.0-9]*)$", re.MULTILINE)
 _AT_HWCAP, _AT_HWCAP2 = 16, 26
 _ARM_FEATURES = {  # LLVM's name for each bit of the kernel's
     "neon": (_AT_HWCAP, 1),
@@ -25,6 +34,62 @@ def openmp_team(library: str) -> list[int]:
     """GOMP_parallel and omp_get_thread_num, of the runtime that this library was linked with. Zeros if it has none."""
     loaded, names = ctypes.CDLL(library), ("GOMP_parallel", "omp_get_thread_num")
     return [ctypes.cast(getattr(loaded, name, 0), ctypes.c_void_p).value or 0 for name in names]
+
+
+class Binding(NamedTuple):
+    """A thread's cores, since OpenMP has bound it and before."""
+
+    place: frozenset[int]
+    given: frozenset[int]
+
+
+def openmp_binding() -> Binding | None:
+    """Of the calling thread, or of the one that it has its mask from. Any other mask is the user's own choice."""
+    if not any(map(os.environ.get, _BINDING_VARIABLES)):
+        return None
+    return _binding(frozenset(os.sched_getaffinity(0)))
+
+
+@functools.cache
+def _binding(mask: frozenset[int]) -> Binding | None:
+    given = set(mask)
+    for path in set(_OPENMP_RUNTIME.findall(_text(Path("/proc/self/maps")))):
+        with contextlib.suppress(OSError, AttributeError, RuntimeError):  # too old to ask, or no thread to spare
+            runtime = ctypes.CDLL(path, os.RTLD_NOLOAD)
+            is_llvm = hasattr(runtime, "kmp_set_thread_affinity_mask_initial")
+            first = _first_mask_of_llvm(runtime) if is_llvm else _first_mask_of_gnu(runtime)
+            if first > mask and _place(runtime) == mask:
+                given |= first
+    return Binding(mask, frozenset(given)) if given != mask else None
+
+
+def _place(runtime: ctypes.CDLL) -> set[int]:
+    """A thread that the runtime does not know has inherited the first."""
+    number = max(runtime.omp_get_place_num(), 0)
+    cores = (ctypes.c_int * runtime.omp_get_place_num_procs(number))()
+    runtime.omp_get_place_proc_ids(number, cores)
+    return set(cores)
+
+
+def _first_mask_of_gnu(runtime: ctypes.CDLL) -> set[int]:
+    """libgomp describes a thread that it has not placed by the mask that it found when it was loaded."""
+    text = ctypes.create_string_buffer(32 * MASK_BYTES)
+    asker = threading.Thread(target=runtime.omp_capture_affinity, args=(text, ctypes.c_size_t(len(text)), b"%A"))
+    asker.start()
+    asker.join()
+    await_exit(asker.native_id or 0)
+    spans = re.findall(rb"([0-9]+)-?([0-9]*)", text.value)
+    return {core for first, last in spans for core in range(int(first), int(last or first) + 1)}
+
+
+def _first_mask_of_llvm(runtime: ctypes.CDLL) -> set[int]:
+    """And of Intel's. It answers only threads that it knows. Any other question would start it, if nothing has yet."""
+    mask = os.sched_getaffinity(0)
+    try:
+        runtime.kmp_set_thread_affinity_mask_initial()
+        return os.sched_getaffinity(0)
+    finally:
+        os.sched_setaffinity(0, mask)
 
 
 def cache_sizes() -> dict[str, int]:
@@ -61,8 +126,9 @@ def model_name() -> str | None:
 
 
 def cores(root: Path = Path("/")) -> int:
-    """Those that the process may run on, or as many as its share of their time keeps busy."""
-    return min([len(os.sched_getaffinity(0)), *_quotas(root)])
+    """Those that the process was given, or as many as its share of their time keeps busy."""
+    binding = openmp_binding()
+    return min([len(binding.given if binding else os.sched_getaffinity(0)), *_quotas(root)])
 
 
 def _quotas(root: Path) -> Iterator[int]:

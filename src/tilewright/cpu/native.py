@@ -90,6 +90,8 @@ class Bound:
             cycles += (call.cycles - old.cycles) * len(steps)
         if max(cycles, self._cycles) > _SIGNAL_CYCLES:
             return None
+        if cycles > PARALLEL_CYCLES:
+            threads.note_binding(self._team)
         other = self._copy()
         other._cycles, other._calls = cycles, calls
         if changes:

@@ -4,6 +4,8 @@ Each thread starts on its own stretch of a kernel's tasks, then helps with the o
 has its offer taken back, so a caller waits only for threads that are really working.
 """
 
+import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import IntEnum
 
@@ -23,6 +25,9 @@ IMPORTS = (
     "PyThread_release_lock",
     "PyThread_get_thread_native_id",
     system.YIELD,
+    system.GET_MASK,
+    system.SET_MASK,
+    "memcmp",
     "fegetenv",
     "fesetenv",
 )
@@ -32,6 +37,7 @@ class Control(IntEnum):
     WANTED = 0  # threads, the caller among them
     FORK = 1  # if not 0, an OpenMP runtime's GOMP_parallel, whose threads then work in place of ours
     MEMBER = 2  # and its omp_get_thread_num
+    MASKS = 3  # if not 0, two affinity masks: one that OpenMP has bound a thread to, and what it had before
     BUSY = 16
     WORKERS = 17  # how many are running
     FUNCTION = 32
@@ -199,8 +205,30 @@ def _start_workers(e: Emitter, control: Words, wanted: Value) -> None:
             slot[Slot.LOCK] = e.call("PyThread_allocate_lock", returns=POINTER)
             _acquire(e, slot)
         slot[Slot.NUMBER] = number
-        with e.when(e.call("PyThread_start_new_thread", e.symbol("worker"), slot.pointer, returns=S64).ne(-1)):
+        with _unbound(e, control):
+            thread = e.call("PyThread_start_new_thread", e.symbol("worker"), slot.pointer, returns=S64)
+        with e.when(thread.ne(-1)):
             control[Control.WORKERS] = number
+
+
+@contextlib.contextmanager
+def _unbound(e: Emitter, control: Words) -> Iterator[None]:
+    """Lifts OpenMP's binding of the caller for a moment, since a new thread inherits its mask."""
+    masks, own, is_bound = control[Control.MASKS], e.stack(system.MASK_BYTES), [e.constant(0, BOOL)]
+    place, given = masks.to(POINTER), masks.to(POINTER).at(system.MASK_BYTES)
+
+    def call(function: str, mask: Value) -> Value:
+        return e.call(function, e.constant(0, S32), system.MASK_BYTES, mask, returns=S32)
+
+    with e.when(masks.ne(0), is_bound):
+        is_bound[0] = call(system.GET_MASK, own).eq(0) & e.call(
+            "memcmp", own, place, system.MASK_BYTES, returns=S32
+        ).eq(0)
+    with e.when(is_bound[0]):
+        call(system.SET_MASK, given)
+    yield
+    with e.when(is_bound[0]):
+        call(system.SET_MASK, own)
 
 
 def _acquire(e: Emitter, slot: Words) -> None:

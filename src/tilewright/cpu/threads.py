@@ -1,6 +1,7 @@
 """The pool's memory and the number of its threads."""
 
 import contextlib
+import functools
 import os
 import threading
 from collections.abc import Iterator
@@ -10,6 +11,7 @@ import numpy as np
 from tilewright.core.arrays import Array, address_of, aligned_bytes
 from tilewright.core.dims import is_integer
 from tilewright.core.errors import invalid
+from tilewright.core.settings import leading_number
 from tilewright.cpu import host
 from tilewright.cpu.jit import immortal
 from tilewright.cpu.pool import SLOT_WORDS, SLOTS_AT, Control, Slot
@@ -77,11 +79,24 @@ def prepare_workers(threads: int) -> None:
     for slot in slots[1:threads]:
         if not slot[Slot.LOCAL]:
             slot[Slot.LOCAL] = address_of(immortal(aligned_bytes(LOCAL_BYTES, HUGE_PAGE)))
+    note_binding(threads)
+
+
+def note_binding(threads: int = MAX_THREADS) -> None:
+    """Tells the pool if OpenMP has bound this thread, so that the workers still to start do not share its core."""
+    if control[Control.WORKERS] + 1 < threads and (binding := host.system.openmp_binding()):
+        control[Control.MASKS] = _masks(binding)
+
+
+@functools.cache
+def _masks(sets: tuple[frozenset[int], ...]) -> int:
+    bits = [np.isin(np.arange(8 * host.system.MASK_BYTES), [*cores]) for cores in sets]
+    return address_of(immortal(np.packbits(bits, bitorder="little")))
 
 
 def _default_count() -> int:
-    first = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()  # later items are for nested teams
-    return min(int(first) if first.isdecimal() and int(first) else host.system.cores(), MAX_THREADS)
+    asked = leading_number(os.environ.get("OMP_NUM_THREADS", ""), 0)  # later items are for nested teams
+    return min(asked or host.system.cores(), MAX_THREADS)
 
 
 def _register_with_threadpoolctl() -> None:

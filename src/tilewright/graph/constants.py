@@ -15,7 +15,7 @@ from tilewright.compiler.traced import Traced
 from tilewright.core.arrays import address_of, is_torch
 from tilewright.core.errors import invalid
 from tilewright.core.memory import Memory, desc_of, hand_back, layout_of, take_in
-from tilewright.core.settings import setting
+from tilewright.core.settings import leading_number, pass_over, setting
 from tilewright.core.tree import map_leaves
 from tilewright.graph.translation import Translation
 
@@ -110,8 +110,8 @@ def has_room(translation: Translation, constants: Sequence[int], engine: str) ->
     if not (text := setting(name).lower()):
         return True
     if not re.fullmatch(r"0|((cpu|gpu):[0-9]{1,18}(;|$))+", text):
-        raise invalid(f"ONEDNN_{name}", "megabytes for each engine, as in cpu:1024;gpu:512", text)
-    megabytes = int(dict(re.findall(r"(\w+):(\d+)", text)).get("cpu" if engine == "cpu" else "gpu", 0))
+        pass_over(name, "megabytes for each engine, as in cpu:1024;gpu:512")
+    megabytes = leading_number(text.partition("cpu:" if engine == "cpu" else "gpu:")[2], 0)
     return sum(_kept.values()) + _bytes(translation, constants) <= megabytes << 20
 
 

@@ -4,7 +4,7 @@ import itertools
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
 
-from tilewright.core.errors import invalid
+from tilewright.core.dumps import writing
 from tilewright.core.settings import setting
 from tilewright.graph import serialized
 from tilewright.graph.op import Op
@@ -43,10 +43,8 @@ def dumps(what: str) -> bool:
 
 def dump(name: str, document: serialized.Document, partitions: Sequence[int] = ()) -> None:
     """`partitions` has each op's."""
-    try:
+    with writing("GRAPH_DUMP"):
         serialized.write(f"graph-{name}.json", document, partitions)
-    except OSError as error:
-        raise invalid("ONEDNN_GRAPH_DUMP", f"a file that can be written ({error.strerror})", error.filename) from None
 
 
 def dump_compiled(id: int, document: serialized.Document, tensors: Mapping[int, LogicalTensor]) -> None:
