@@ -8,8 +8,8 @@ from support import channels_last, integers, reference
 import tilewright as tw
 
 SPECIAL = [0.0, -0.0, 0.5, -0.5, 1, -1, 2, -2, 3, -2.5, 1e-20, np.inf, -np.inf, np.nan]
-NUMPY = (np.sin, np.cos, np.expm1, np.log1p, np.floor, np.ceil, np.trunc, np.sign, np.isnan)
-UNARY = {function.__name__: function for function in (*NUMPY, scipy.special.erf)} | {"atan": np.arctan}
+NUMPY = "exp2 expm1 log2 log10 log1p sin cos tan asin acos atan sinh cosh asinh acosh atanh floor ceil trunc sign isnan"
+UNARY = {name: getattr(np, name) for name in NUMPY.split()} | {"erf": scipy.special.erf}
 DIVISIONS = {"floor_div": np.floor_divide, "mod": np.mod, "fmod": np.fmod}
 BITS = {"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor, "shl": np.left_shift, "shr": np.right_shift}
 
@@ -40,9 +40,8 @@ def test_functions_of_two_floats(algorithm, rng):
     oracles = {"pow": np.float_power, "trunc_div": lambda a, b: np.trunc(a / b), **DIVISIONS}
     with np.errstate(all="ignore"):
         exact = oracles[algorithm](a.astype(np.float64), b).astype(np.float32)
-    agreed = ~np.isinf(a) | ("div" not in algorithm)  # libraries differ over an infinite dividend
     for result in on_both_engines(lambda a, b: tw.binary(a, b, algorithm), a, b):
-        np.testing.assert_allclose(np.where(agreed, result, exact), exact, rtol=2e-7)
+        np.testing.assert_allclose(result, exact, rtol=2e-7)
 
 
 @pytest.mark.parametrize("algorithm", [*DIVISIONS, *BITS])
@@ -126,7 +125,7 @@ def test_gather_and_scatter_by_elements(shape, axis, rng):
 
 INDICES = np.array([[0, 2, 2, 1], [3, 0, 1, 1]])
 DIFFERENTIABLE = {
-    **{name: lambda x, n=name: tw.eltwise(x, n) for name in UNARY},
+    **{name: lambda x, n=name: tw.eltwise(x / 3 + (n == "acosh"), n) for name in UNARY},
     **{name: lambda x, n=name: tw.binary(x * 3, x[::-1], n) for name in ("pow", "mod", "fmod")},
     **{name: lambda x, n=name: tw.pad(x, [(1, 2), (5, -1)], n) for name in ("constant", "reflect")},
     "broadcast_to": lambda x: tw.broadcast_to(x[:, None], (3, 2, 2, 4)),

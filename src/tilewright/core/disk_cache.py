@@ -19,7 +19,7 @@ _OWN_NAME = re.compile(r"[0-9a-f]{40}\.(kernel|[0-9a-f]{16})")  # of an entry or
 
 # The source that turns a key into code. It is read now, since an upgrade may replace it under a running process.
 _SOURCES = sorted(
-    path for layer in ("core", "kernels", "cpu", "gpu") for path in (Path(__file__).parents[1] / layer).glob("*.py")
+    path for layer in ("core", "kernels", "cpu", "gpu") for path in (Path(__file__).parents[1] / layer).rglob("*.py")
 )
 _GENERATOR = hashlib.sha256(b"".join(path.read_bytes() for path in _SOURCES)).digest()
 

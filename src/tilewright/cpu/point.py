@@ -4,11 +4,11 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from tilewright.core.dtypes import BOOL, F32, S32, S64, U8, U16, U32, DType
+from tilewright.core.dtypes import F32, S32, S64, U8, U16, U32, DType
 from tilewright.cpu.emitter import Carried, Emitter
 from tilewright.cpu.record import Frame
 from tilewright.cpu.value import Value
-from tilewright.kernels.formula import ALWAYS, Expr, Term, axes_of, nodes
+from tilewright.kernels.formula import ALWAYS, Expr, Term, axes_of, nodes, siblings
 from tilewright.kernels.plan import Fold, Store
 
 
@@ -95,11 +95,26 @@ class Point:
                 e, lanes = self.frame.e, len(node.detail)
                 table, places = e.constants(node.detail, U16), operands[0].splat(lanes // 2).reinterpret(U16, lanes)
                 return e.intrinsic(e.isa.lookup_halves, U16, lanes, table, places).reinterpret(U32, lanes // 2)
+            case "iterate":
+                return self._iterate(node, *operands)
             case "convert":
                 return operands[0].to(node.dtype)
             case "lt" | "le" if self.lanes and (mask := self._bounded(node, *operands)) is not None:
                 return mask
         return operands[0].apply(node.op, node.dtype, *operands)
+
+    def _iterate(self, node: Expr, *operands: Value) -> Value:
+        e, (iteration, number), lanes = self.frame.e, node.detail, max(operand.lanes for operand in operands)
+        count = 1 + len(iteration.results)
+        carried = [operand.splat(lanes) for operand in operands[:count]]
+        with e.when(carried[0].any(), carried), e.repeat(carried) as again:
+            running, *state = carried
+            turn = Point(self.frame, [], values=dict(zip(iteration.arguments, [*state, *operands[count:]])))
+            carried[0] = (running & turn.value(iteration.again)).splat(lanes)
+            carried[1:] = (running.select(turn.value(new), old) for new, old in zip(iteration.results, state))
+            again(carried[0].any())
+        self.values.update(zip(siblings(node), carried[1:]))
+        return carried[1 + int(number)]
 
     def _bounded(self, comparison: Expr, left: Value, right: Value) -> Value | None:
         """A position that counts up along the lanes, against one bound: that needs no vectors of 64 bits."""
@@ -181,7 +196,7 @@ class Point:
 
     def _load_mostly_whole(self, dtype: DType, pointer: Value, mask: Value) -> Value:
         e, found = self.frame.e, [self.frame.e.constant(0, dtype, self.lanes)]
-        is_whole = e.intrinsic(f"llvm.vector.reduce.and.v{mask.lanes}i1", BOOL, 0, mask) if mask.lanes else mask
+        is_whole = mask.all()
         with e.when(is_whole, found):
             found[0] = e.load(pointer, dtype, self.lanes)
         if mask.lanes:

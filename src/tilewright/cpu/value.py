@@ -107,6 +107,15 @@ class Value(Operators):
     def lane(self, number: int) -> "Value":
         return self.emitter.pure(self.dtype, 0, f"extractelement {self}, i32 {number}", self) if self.lanes else self
 
+    def any(self) -> "Value":
+        return self._across("or")
+
+    def all(self) -> "Value":
+        return self._across("and")
+
+    def _across(self, op: str) -> "Value":
+        return self.emitter.intrinsic(f"llvm.vector.reduce.{op}.v{self.lanes}i1", BOOL, 0, self) if self.lanes else self
+
     def reinterpret(self, dtype: DType, lanes: int) -> "Value":
         return self.emitter.pure(dtype, lanes, f"bitcast {self} to {type_name(dtype, lanes)}", self)
 

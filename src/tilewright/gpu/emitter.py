@@ -211,15 +211,29 @@ class Emitter:
         if start.known is not None and stop.known is not None and 0 < stop.known - start.known <= step:
             yield start
             return
-        held = carried[:] = [self.assign(value.dtype, value.text, value.shape) for value in carried]
-        held = list(held)
+        carried[:] = map(self._copy, carried)
         counter = Value(self, self.index_type, f"v{len(self._lines)}")
         counter.divisor = math.gcd(start.divisor, step)
-        with self._block(f"for {counter} in tl.range({start}, {stop}, {step}{', ' * bool(manner)}{manner}):"):
+        with self._turns(f"for {counter} in tl.range({start}, {stop}, {step}{', ' * bool(manner)}{manner}):", carried):
             yield counter
+
+    def while_any(self, carried: list[Value]) -> contextlib.AbstractContextManager[None]:
+        """A loop that goes on while the first of `carried` holds anywhere in the tile."""
+        carried[:] = map(self._copy, carried)
+        test = f"tl.max({carried[0]}.to(tl.int32)) != 0" if carried[0].shape else carried[0].text
+        return self._turns(f"while {test}:", carried)
+
+    @contextlib.contextmanager
+    def _turns(self, head: str, carried: list[Value]) -> Iterator[None]:
+        held = list(carried)
+        with self._block(head):
+            yield
             for variable, value in zip(held, [new.broadcast(old.shape) for old, new in zip(held, carried)]):
                 self.line(f"{variable} = {value}")
-        carried[:] = [self.assign(value.dtype, value.text, value.shape) for value in held]
+        carried[:] = map(self._copy, held)
+
+    def _copy(self, value: Value) -> Value:
+        return self.assign(value.dtype, value.text, value.shape)
 
     def leave_if(self, condition: Value) -> None:
         with self._block(f"if {condition}:"):

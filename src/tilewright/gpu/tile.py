@@ -11,7 +11,7 @@ from tilewright.core.dtypes import S64, U8, DType
 from tilewright.gpu.code import ALIGNMENT, Address, Descriptor
 from tilewright.gpu.emitter import Emitter, Value, shape_of, type_name, unravel
 from tilewright.gpu.native import native
-from tilewright.kernels.formula import ALWAYS, ZERO, Expr, axes_of, nodes
+from tilewright.kernels.formula import ALWAYS, ZERO, Expr, axes_of, nodes, siblings
 from tilewright.kernels.plan import FAULT, Kernel, Slide, Store
 
 _MOST_DESCRIBED_AXES, _WIDEST_DESCRIBED_BLOCK = 5, 256
@@ -164,7 +164,21 @@ class Tile:
                 return value if node.operands[1] is ALWAYS else operands[1].select(value, 0)
             case "load":
                 return self._load_nibbles(node) if node.dtype.bits == 4 else self._load(node, node.dtype)
+            case "iterate":
+                return self._iterate(node, *operands)
         return operands[0].apply(node.op, node.dtype, *operands)
+
+    def _iterate(self, node: Expr, *operands: Value) -> Value:
+        (iteration, number), shape = node.detail, shape_of(*operands)
+        count = 1 + len(iteration.results)
+        carried = [operand.broadcast(shape) for operand in operands[:count]]
+        with self.e.while_any(carried):
+            running, *state = carried
+            turn = Tile(self.e, self.sizes, values=dict(zip(iteration.arguments, [*state, *operands[count:]])))
+            carried[0] = running & turn.value(iteration.again)
+            carried[1:] = (running.select(turn.value(new), old) for new, old in zip(iteration.results, state))
+        self.values.update(zip(siblings(node), carried[1:]))
+        return carried[1 + int(number)]
 
     def _offsets(self, place: Expr) -> list[Value]:
         """Scalars first, then what varies along each of the tile's axes."""

@@ -120,6 +120,31 @@ def only_where(place: Expr, condition: Expr) -> Expr:
     return Expr("load", place.dtype, (further, condition if valid is ALWAYS else valid & condition), place.detail)
 
 
+class Iteration(NamedTuple):
+    """One turn of a loop, as formulas of `arguments`: the values that it changes, then those that it reads."""
+
+    arguments: tuple[Expr, ...]
+    again: Expr
+    results: tuple[Expr, ...]
+
+
+def iterate(turn: Callable[..., Sequence[Expr]], condition: Expr, state: Sequence[Expr], *context: Expr) -> list[Expr]:
+    """`while condition: condition, *state = turn(*state, *context)`, for each element by itself.
+
+    A vector costs only the test while none of its elements meets the condition, so this suits rare, long cases too.
+    """
+    arguments = tuple(Expr("argument", value.dtype, (), number) for number, value in enumerate([*state, *context]))
+    again, *results = turn(*arguments)
+    iteration = Iteration(arguments, again, tuple(results))
+    return siblings(Expr("iterate", state[0].dtype, (condition, *state, *context), (iteration, 0)))
+
+
+def siblings(node: Expr) -> list[Expr]:
+    """All the results of the loop that `node` is one result of."""
+    iteration = node.detail[0]
+    return [Expr("iterate", new.dtype, node.operands, (iteration, n)) for n, new in enumerate(iteration.results)]
+
+
 def nodes(formulas: Iterable[Expr], op: str | None = None) -> list[Expr]:
     """Each part once, operands first."""
     seen: dict[Expr, None] = {}

@@ -5,7 +5,7 @@ import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from tilewright.core.dtypes import S32, S64, DType
+from tilewright.core.dtypes import S32, S64, U64, DType
 from tilewright.kernels import functions as f
 from tilewright.kernels.formula import Expr
 from tilewright.primitives.checks import Checker
@@ -26,7 +26,7 @@ def _relu(x: Expr, alpha: float, _: float) -> Expr:
 
 def _soft_relu(x: Expr, alpha: float, _: float) -> Expr:
     y = x * alpha
-    return (y.maximum(0) + f.log1p(f.exp(-abs(y)))) * (1 / alpha)
+    return (y.maximum(0) + f.log1p_of_finite(f.exp(-abs(y)))) * (1 / alpha)
 
 
 def _mish(x: Expr, *_: float) -> Expr:
@@ -41,20 +41,11 @@ def _gelu_erf(x: Expr, *_: float) -> Expr:
 
 
 def _gelu_tanh(x: Expr, *_: float) -> Expr:
-    return fade(x, f.sigmoid(x * (x * x).fma(GELU_CUBIC * GELU_SLOPE, GELU_SLOPE)))
+    return f.times_sigmoid(x, x * (x * x).fma(GELU_CUBIC * GELU_SLOPE, GELU_SLOPE))
 
 
 def _rounding(function: Callable[[Expr], Expr]) -> Callable[[Expr, float, float], Expr]:
     return lambda x, *_: function(x) if x.dtype.is_float else x
-
-
-def _expm1(x: Expr, *_: float) -> Expr:
-    m = f.expm1(-abs(x))
-    return (x > 0).select(-m * f.exp(x), m)
-
-
-def _log1p(x: Expr, *_: float) -> Expr:
-    return ((x > -1) & (x < math.inf)).select(f.log1p(x), f.log(x + 1))
 
 
 class Algorithm(NamedTuple):
@@ -64,17 +55,19 @@ class Algorithm(NamedTuple):
     on_integers: bool = False  # exact on integers, given whole alpha and beta
 
 
+def _of_floats(function: Callable[[Expr], Expr]) -> Algorithm:
+    return Algorithm(lambda x, *_: function(x))
+
+
 ELTWISE = {
     "abs": Algorithm(lambda x, a, b: abs(x), on_integers=True),
     "clip": Algorithm(lambda x, a, b: x.clamp(a, b), 0, 1, on_integers=True),
-    "elu": Algorithm(lambda x, a, b: (x > 0).select(x, f.expm1(x.minimum(0)) * a), 1),
-    "exp": Algorithm(lambda x, a, b: f.exp(x)),
+    "elu": Algorithm(lambda x, a, b: (x > 0).select(x, f.expm1_of_negative(x.minimum(0)) * a), 1),
     "gelu_erf": Algorithm(_gelu_erf),
     "gelu_tanh": Algorithm(_gelu_tanh),
     "hardsigmoid": Algorithm(lambda x, a, b: x.fma(a, b).clamp(0, 1), 1 / 6, 0.5),
     "hardswish": Algorithm(lambda x, a, b: fade(x, x.fma(a, b).clamp(0, 1)), 1 / 6, 0.5),
     "linear": Algorithm(lambda x, a, b: x.fma(a, b) if b else x * a, 1, on_integers=True),
-    "log": Algorithm(lambda x, a, b: f.log(x)),
     "logistic": Algorithm(lambda x, a, b: f.sigmoid(x)),
     "mish": Algorithm(_mish),
     "pow": Algorithm(lambda x, a, b: f.power(x, b) * a, 1, 1),
@@ -83,21 +76,31 @@ ELTWISE = {
     "soft_relu": Algorithm(_soft_relu, 1),
     "sqrt": Algorithm(lambda x, a, b: x.sqrt()),
     "square": Algorithm(lambda x, a, b: x * x, on_integers=True),
-    "swish": Algorithm(lambda x, a, b: fade(x, f.sigmoid(x * a)) if a else x * 0.5, 1),
-    "tanh": Algorithm(lambda x, a, b: f.tanh(x)),
-    # oneDNN lacks the rest.
-    "atan": Algorithm(lambda x, a, b: f.atan(x)),
+    "swish": Algorithm(lambda x, a, b: f.times_sigmoid(x, x * a) if a else x * 0.5, 1),
     "ceil": Algorithm(_rounding(lambda x: -f.floor(-x)), on_integers=True),
-    "cos": Algorithm(lambda x, a, b: f.sin(x, is_cosine=True)),
-    "erf": Algorithm(lambda x, a, b: f.erf(x)),
-    "expm1": Algorithm(_expm1),
     "floor": Algorithm(_rounding(f.floor), on_integers=True),
     "isnan": Algorithm(lambda x, a, b: x.ne(x).to(S32), on_integers=True),
-    "log1p": Algorithm(_log1p),
     "sign": Algorithm(lambda x, a, b: (x > 0).select(1, (x < 0).select(-1, x)), on_integers=True),
-    "sin": Algorithm(lambda x, a, b: f.sin(x)),
     "trunc": Algorithm(_rounding(f.trunc), on_integers=True),
 }
+_ELEMENTARY = (
+    f.exp,
+    f.exp2,
+    f.expm1,
+    f.log,
+    f.log2,
+    f.log10,
+    f.log1p,
+    f.erf,
+    f.sin,
+    f.cos,
+    f.tan,
+    f.asin,
+    f.acos,
+    f.atan,
+)
+_HYPERBOLIC = f.sinh, f.cosh, f.tanh, f.asinh, f.acosh, f.atanh
+ELTWISE |= {function.__name__: _of_floats(function) for function in (*_ELEMENTARY, *_HYPERBOLIC)}
 ELTWISE["clip_v2"] = ELTWISE["clip"]  # they differ only in their gradients
 _SHORT_FORMS = {"gelu": "gelu_erf", "silu": "swish", "sigmoid": "logistic"}
 
@@ -109,16 +112,23 @@ COMPARISONS: dict[str, Callable[[Expr, Expr], Expr]] = {
 
 
 def _divided(a: Expr, b: Expr, floors: bool) -> tuple[Expr, Expr]:
-    """The whole quotient and the remainder. Integers that are divided by 0 give 0 for both, as in NumPy."""
+    """The whole quotient and the remainder, as NumPy has them. Integers that are divided by 0 give 0 for both."""
     if a.dtype.is_float:
         rest = f.fmod(a, b)
-        quotient = rest.eq(rest).select(f.round_even((a - rest) / b), a / b)
+        quotient = (a - rest) / b
     else:
-        whole = abs(a) // b.eq(0).select(1, abs(b))
+        whole = (abs(a).to(U64) // b.eq(0).select(1, abs(b)).to(U64)).to(S64)
         quotient = b.eq(0).select(0, ((a ^ b) < 0).select(-whole, whole))
         rest = b.eq(0).select(0, a - quotient * b)
-    is_high = (rest < 0) & (b > 0) | (rest > 0) & (b < 0)
-    return (is_high.select(quotient - 1, quotient), is_high.select(rest + b, rest)) if floors else (quotient, rest)
+    if floors:
+        is_high = (rest < 0) & (b > 0) | (rest > 0) & (b < 0)
+        quotient, rest = is_high.select(quotient - 1, quotient), is_high.select(rest + b, rest)
+    if not a.dtype.is_float:
+        return quotient, rest
+    below = f.floor(quotient)  # the division may have rounded it off a whole number
+    quotient = f.copysign(abs((quotient - below > 0.5).select(below + 1, below)), a / b)
+    is_plain = b.eq(0) if floors else rest.ne(rest)
+    return is_plain.select(a / b, quotient), f.copysign(abs(rest), b) if floors else rest
 
 
 def _power(a: Expr, b: Expr) -> Expr:

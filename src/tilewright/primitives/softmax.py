@@ -45,7 +45,7 @@ class Softmax(Operation):
         terms = [functions.decay(shifted)]
         if self.log:  # the peaks are counted apart, or their 1 would swallow small terms
             terms = [shifted.eq(0).select(0, terms[0]), shifted.eq(0).to(plan.real)]
-            value = shifted - functions.log1p(mass + (total(plan.real, 2) - 1))
+            value = shifted - functions.log1p_of_finite(mass + (total(plan.real, 2) - 1))
         else:
             value = terms[0] * (mass.eq(0).select(0, 1 / mass) if self.inf_as_zero else 1 / mass)
         folds = Fold("max", x), *(Fold("sum", term) for term in terms)

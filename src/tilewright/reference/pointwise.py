@@ -1,5 +1,6 @@
 """The eltwise and binary algorithms."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -33,36 +34,25 @@ _ELTWISE: dict[str, Callable[[Array, float, float], Any]] = {
     "clip": np.clip,
     "clip_v2": np.clip,
     "elu": lambda x, a, b: np.where(x > 0, x, a * np.expm1(x)),
-    "exp": lambda x, a, b: np.exp(x),
     "gelu_erf": lambda x, a, b: gated(x, normal_cdf(x)),
     "gelu_tanh": lambda x, a, b: _gelu_tanh(x),
     "hardsigmoid": lambda x, a, b: np.clip(a * x + b, 0, 1),
     "hardswish": lambda x, a, b: gated(x, np.clip(a * x + b, 0, 1)),
     "linear": lambda x, a, b: a * x + b,
-    "log": lambda x, a, b: np.log(x),
     "logistic": lambda x, a, b: logistic(x),
     "mish": lambda x, a, b: gated(x, np.tanh(np.logaddexp(0, x))),
     # With a scalar exponent of 0.5 NumPy takes a square root, which differs from C's pow at -inf.
     "pow": lambda x, a, b: a * np.float_power(x, b),
     "relu": lambda x, a, b: np.where(x > 0, x, a * x) if a else np.maximum(x, 0),
-    "round": lambda x, a, b: np.round(x),
     "soft_relu": lambda x, a, b: np.logaddexp(0, a * x) / a,
-    "sqrt": lambda x, a, b: np.sqrt(x),
     "square": lambda x, a, b: x * x,
     "swish": lambda x, a, b: gated(x, logistic(a * x)) if a else x / 2,
-    "tanh": lambda x, a, b: np.tanh(x),
-    "atan": lambda x, a, b: np.arctan(x),
-    "ceil": lambda x, a, b: np.ceil(x),
-    "cos": lambda x, a, b: np.cos(x),
     "erf": lambda x, a, b: np.asarray(np.frompyfunc(math.erf, 1, 1)(x), np.float64),
-    "expm1": lambda x, a, b: np.expm1(x),
-    "floor": lambda x, a, b: np.floor(x),
     "isnan": lambda x, a, b: np.isnan(x).astype(np.int64),
-    "log1p": lambda x, a, b: np.log1p(x),
-    "sign": lambda x, a, b: np.sign(x),
-    "sin": lambda x, a, b: np.sin(x),
-    "trunc": lambda x, a, b: np.trunc(x),
 }
+_IN_NUMPY = """acos acosh asin asinh atan atanh ceil cos cosh exp exp2 expm1 floor log log10 log1p log2 round sign
+sin sinh sqrt tan tanh trunc"""
+_ELTWISE |= {name: functools.partial(lambda name, x, *_: getattr(np, name)(x), name) for name in _IN_NUMPY.split()}
 WHOLE = {"ceil", "floor", "isnan", "round", "sign", "trunc"}
 _KEEP_INTEGERS = {"abs", "clip", "clip_v2", "linear", "relu", "square", *WHOLE}
 
@@ -74,7 +64,10 @@ def _power(a: Array, b: Array) -> Any:
 
 
 def _trunc_div(a: Array, b: Array) -> Any:
-    return np.floor_divide(abs(a), abs(b)) * np.where(np.signbit(a) == np.signbit(b), 1, -1)
+    whole = np.floor_divide(a - np.fmod(a, b), b)
+    if is_exact(whole):
+        return whole
+    return np.where(np.isnan(whole), a / b, np.copysign(np.floor_divide(abs(a), abs(b)), a / b))
 
 
 _BINARY: dict[str, Callable[[Array, Array], Any]] = {

@@ -56,6 +56,17 @@ _OF_SOURCE: dict[str, Slope] = {
     "expm1": lambda x, a, b: np.exp(x),
     "log1p": lambda x, a, b: 1 / (1 + x),
     "sin": lambda x, a, b: np.cos(x),
+    "tan": lambda x, a, b: np.cos(x) ** -2.0,
+    "asin": lambda x, a, b: 1 / np.sqrt(1 - x * x),
+    "acos": lambda x, a, b: -1 / np.sqrt(1 - x * x),
+    "sinh": lambda x, a, b: np.cosh(x),
+    "cosh": lambda x, a, b: np.sinh(x),
+    "asinh": lambda x, a, b: 1 / np.hypot(x, 1),
+    "acosh": lambda x, a, b: 1 / np.sinh(np.arccosh(x)),
+    "atanh": lambda x, a, b: 1 / (1 - x * x),
+    "exp2": lambda x, a, b: np.exp2(x) * math.log(2),
+    "log2": lambda x, a, b: 1 / x / math.log(2),
+    "log10": lambda x, a, b: 1 / x / math.log(10),
     **dict.fromkeys(WHOLE, lambda x, a, b: 0),
 }
 _OF_RESULT: dict[str, Slope] = {
