@@ -158,7 +158,7 @@ class Trace:
 
     def _target(self, ask: Checker, out: Any, dtype: DType | None) -> Value:
         where = f"{ask.operation}: out"
-        value = self._refuse_unwritable(self.value(out, where) if isinstance(out, Handle) else None, where)
+        value = self._refuse_unwritable(self.value(out, where) if isinstance(out, Handle | Value) else None, where)
         if dtype not in (None, value.dtype):
             raise ask.error("dtype", f"out's type, {value.dtype}", dtype)
         return value

@@ -7,19 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.compiler.trace import Handle, active, stray
-from tilewright.core.desc import Desc
+from tilewright.compiler import arithmetic
+from tilewright.compiler.trace import Handle, Trace, active, stray
 from tilewright.core.dims import Dim, Shape, Symbolic, is_integer, product
-from tilewright.core.dtypes import BOOL, F32, F64, PUBLIC, S32, S64, DType, as_dtype
+from tilewright.core.dtypes import BOOL, as_dtype
 from tilewright.core.errors import InvalidArgument, invalid
-from tilewright.core.memory import as_float
-from tilewright.core.quantized import Quantized
-from tilewright.primitives.eltwise import Binary, Eltwise
 from tilewright.primitives.graph import Value
 from tilewright.primitives.operation import Operation
-from tilewright.primitives.pointwise import COMPARISONS
-from tilewright.primitives.products import matrix_product
-from tilewright.primitives.reorder import Reorder
 from tilewright.primitives.views import Reshape, Slice, Transpose
 
 _ON_SIZES = {"add": operator.add, "sub": operator.sub, "mul": operator.mul}
@@ -35,14 +29,12 @@ def _as_size(operand: Any) -> Dim | None:
 def _binary(algorithm: str, flipped: bool = False, logical: bool = False) -> Callable[["Traced", Any], Any]:
     def method(self: "Traced", other: Any) -> "Traced":
         pair = (other, self) if flipped else (self, other)
-        a, b = (
-            x if isinstance(x, Quantized) else self._wrap(self._trace.value(x, f"{algorithm}: operand")) for x in pair
-        )
-        values = [Value((), F32) if isinstance(x, Quantized) else x._value for x in (a, b)]
-        if logical and any(value.dtype is not BOOL for value in values):
-            raise invalid("&, |, ^ and ~: operand", "booleans", [value.dtype for value in values])
-        dtype = BOOL if algorithm in COMPARISONS else _promoted(values, algorithm == "div")
-        result = self._record(Binary, a, b, algorithm, dtype=dtype, is_weak=all(value.is_weak for value in values))
+        trace = self._tracing(algorithm)
+        a, b = (arithmetic.operand(trace, x, f"{algorithm}: operand") for x in pair)
+        types = [arithmetic.described(x).dtype for x in (a, b)]
+        if logical and types != [BOOL, BOOL]:
+            raise invalid("&, |, ^ and ~: operand", "booleans", types)
+        result = self._wrap(arithmetic.binary(trace, algorithm, a, b))
         sizes = [*map(_as_size, pair)]
         if algorithm in _ON_SIZES and None not in sizes:
             result._dim = _ON_SIZES[algorithm](*sizes)
@@ -67,7 +59,9 @@ def _in_place(algorithm: str) -> Callable[["Traced", Any], Any]:
     def method(self: "Traced", other: Any) -> Any:
         if self._value.is_weak:  # like a Python number, it is replaced
             return NotImplemented
-        self._record(Binary, self, other, algorithm, out=self)
+        trace = self._tracing(algorithm)
+        other = arithmetic.operand(trace, other, f"{algorithm}: operand")
+        arithmetic.binary(trace, algorithm, self._value, other, out=self._value)
         return self
 
     return method
@@ -77,7 +71,9 @@ def _written_back(function: Callable[[Any, Any], Any]) -> Callable[["Traced", An
     def method(self: "Traced", other: Any) -> Any:
         if self._value.is_weak:
             return NotImplemented
-        self[...] = function(self, other)
+        result = function(self, other)
+        arithmetic.check_in_place(function.__name__, result._value.dtype, self._value)
+        self[...] = result
         return self
 
     return method
@@ -119,7 +115,7 @@ class Traced(Handle):
             raise invalid(
                 "astype: dtype", f'"{_AMBIGUOUS[dtype]}", since NumPy reads the short name differently', dtype
             )
-        return self._record(Reorder, self, dtype=as_dtype(dtype, "astype: dtype"))
+        return self._wrap(arithmetic.cast(self._tracing("astype"), self._value, as_dtype(dtype, "astype: dtype")))
 
     def __getitem__(self, index: Any) -> "Traced":
         bound = self._trace.bound
@@ -132,7 +128,8 @@ class Traced(Handle):
         extra = getattr(values, "ndim", 0) - target.ndim
         if extra > 0 and isinstance(values, Traced | np.ndarray) and values.shape[:extra] == (1,) * extra:
             values = values[(0,) * extra + (...,)]  # NumPy drops leading axes of size 1
-        self._record(Reorder, values, Desc(target.shape, target._value.dtype, "any"), out=target)
+        trace, out = self._tracing("x[...] = value"), target._value
+        arithmetic.cast(trace, arithmetic.operand(trace, values, "reorder: src"), out.dtype, out)
 
     __add__, __radd__, __iadd__ = _binary("add"), _binary("add", flipped=True), _in_place("add")
     __sub__, __rsub__, __isub__ = _binary("sub"), _binary("sub", flipped=True), _in_place("sub")
@@ -152,18 +149,19 @@ class Traced(Handle):
         return _binary("eq", logical=True)(self, False)
 
     def __neg__(self) -> Any:
-        return self * -1
+        return self * -1 if self._value.is_weak else self._unary("neg")
 
     def __pos__(self) -> Any:
-        return self * 1
+        return self * 1 if self._value.is_weak else self._unary("pos")
 
     def __abs__(self) -> "Traced":
-        return self._eltwise("abs")
+        return self._unary("abs")
 
     def __pow__(self, exponent: Any) -> "Traced":
-        if not isinstance(exponent, numbers.Real):
+        is_scalar = isinstance(exponent, np.ndarray | np.generic) and not exponent.shape
+        if not is_scalar and not isinstance(exponent, numbers.Real):
             raise invalid("**: exponent", "a number that is known when compiling", exponent)
-        return self._eltwise("square") if exponent == 2 else self._eltwise("pow", 1, as_float(exponent, "**: exponent"))
+        return self._wrap(arithmetic.power(self._tracing("pow"), self._value, exponent))
 
     def __matmul__(self, other: Any) -> "Traced":
         return self._product(self, other)
@@ -172,7 +170,7 @@ class Traced(Handle):
         return self._product(other, self)
 
     def _product(self, src: Any, weights: Any) -> "Traced":
-        return self._record(matrix_product, src, weights)
+        return self._wrap(arithmetic.product(self._tracing("matmul"), src, weights))
 
     def __len__(self) -> int:
         if not self.shape:
@@ -195,28 +193,14 @@ class Traced(Handle):
     def _wrap(self, value: Value) -> "Traced":
         return Traced(self._trace, value)
 
-    def _eltwise(self, algorithm: str, *settings: float) -> "Traced":
-        dtype = _promoted([self._value], needs_float=algorithm == "pow" and (settings[1] % 1 != 0 or settings[1] < 0))
-        return self._record(Eltwise, self, algorithm, *settings, dtype=dtype, is_weak=self._value.is_weak)
+    def _unary(self, algorithm: str) -> "Traced":
+        return self._wrap(arithmetic.unary(self._tracing(algorithm), algorithm, self._value))
 
-    def _record(self, kind: Callable[..., Operation], *fields: Any, **keywords: Any) -> "Traced":
+    def _record(self, kind: Callable[..., Operation], *fields: Any) -> "Traced":
         operation = kind(*fields)
+        return self._wrap(self._tracing(operation.name).record(operation))
+
+    def _tracing(self, where: str) -> Trace:
         if active.get() is not self._trace:
-            raise stray(operation.name)
-        return self._wrap(self._trace.record(operation, **keywords))
-
-
-def _promoted(values: list[Value], needs_float: bool) -> DType:
-    """By NumPy's rules, except that integers turn to f32 where they meet a Python float or a division."""
-    needs_float = needs_float or any(value.dtype.is_float for value in values)
-    arrays = [value.dtype for value in values if not value.is_weak]
-    if not arrays:
-        return F64 if needs_float else S64
-    if arrays == [BOOL] and any(value.dtype is S64 for value in values):
-        arrays = [S64]
-    try:
-        name = np.result_type(*(dtype.numpy for dtype in arrays)).name
-    except TypeError:  # no type of ml_dtypes holds both
-        name = ""
-    dtype = next((dtype for dtype in PUBLIC if dtype.long_name == name), S32)
-    return F32 if needs_float and not dtype.is_float else dtype
+            raise stray(where)
+        return self._trace

@@ -111,6 +111,23 @@ def encode(value: V, dtype: DType) -> V:
     return small_float_bits(single, logical).to(U8)
 
 
+def cast(value: V, dtype: DType) -> V:
+    """The value that NumPy's `astype` would store in an integer type or e8m0, so that `encode` leaves it as it is.
+
+    Floats truncate, and integers wrap. A float that does not fit gives what NumPy does on x86, on every processor.
+    """
+    if dtype is E8M0:
+        value = value if value.dtype.is_float else value.to(F32)
+        below = decode(encode(value, dtype), dtype).to(value.dtype)
+        return (value >= below * 1.5).select(below * 2, below)
+    is_nibble, wide = dtype.logical.bits == 4, computed_as(dtype)
+    if value.dtype.is_float and is_nibble:
+        value = ((value > dtype.limits[0] - 1) & (value < dtype.limits[1] + 1)).select(value, 0).to(wide)
+    elif value.dtype.is_float:
+        value = (abs(value) < -wide.limits[0]).select(value, wide.limits[0]).to(wide)
+    return decode(value.to(S32), dtype) if is_nibble else value.to(dtype)
+
+
 def saturate(value: V, dtype: DType) -> V:
     """The nearest value of an integer type, as s32 or s64."""
     low, high = dtype.limits

@@ -8,7 +8,7 @@ from tilewright.core.dtypes import F32, DType
 from tilewright.core.errors import Unsupported
 from tilewright.core.quantized import Quantized
 from tilewright.core.tree import Composite
-from tilewright.kernels.conversion import LARGEST
+from tilewright.kernels.conversion import LARGEST, cast
 from tilewright.kernels.formula import Expr
 from tilewright.kernels.plan import Map, Store
 from tilewright.kernels.view import View
@@ -44,6 +44,7 @@ class Operation(Composite):
     dst_group: tuple[int, ...] | None = field(default=None, init=False)
     dropout: Dropout | None = field(default=None, init=False)
     seed: Value | None = field(default=None, init=False)  # of stochastic rounding
+    casts_as_numpy: bool = field(default=False, init=False)  # its result, as the operators of traced values do
 
     def __init_subclass__(cls) -> None:
         cls.parts = (*getattr(cls, "operands", ()), "post", "dst_scale", "dst_zero_point", "dropout", "seed")
@@ -106,6 +107,8 @@ class Operation(Composite):
         if self.dst_scale is not None:
             target = Quantized(plan.node.result, self.dst_scale, self.dst_zero_point, group=self.dst_group)
             value = self.quantized(plan, value, target)
+        if self.casts_as_numpy:
+            value = cast(value, dst.dtype)
         store = dst.write(value) if self.seed is None else write_stochastically(dst, value, plan.read(self.seed))
         return store, *further
 

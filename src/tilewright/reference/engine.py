@@ -10,7 +10,7 @@ from tilewright.primitives.graph import Graph
 from tilewright.primitives.operation import Operation
 from tilewright.primitives.views import Reshape, Slice, Transpose, ViewOperation
 from tilewright.reference import chance, formulas
-from tilewright.reference.numbers import narrow
+from tilewright.reference.numbers import cast, narrow
 from tilewright.reference.operands import Operands
 from tilewright.reference.quantization import quantized
 
@@ -46,7 +46,7 @@ def result_of(op: Operation, read: Operands) -> Array:
         value = chance.rounded(np.asarray(value), dtype, read(op.seed).item())
     if op.dropout is not None and op.dropout.mask is not None:  # only now, since a post-op may read what it held
         read.arrays[op.dropout.mask][...] = keeps
-    return narrow(value, dtype)
+    return cast(value, dtype) if op.casts_as_numpy else narrow(value, dtype)
 
 
 def dropped(value: Array, dropout: Dropout, read: Operands) -> tuple[Array, Array]:

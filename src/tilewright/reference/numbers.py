@@ -52,6 +52,14 @@ def narrow(values: Array, dtype: DType) -> Array:
     return np.asarray(result).astype(dtype.numpy)
 
 
+def cast(values: Array, dtype: DType) -> Array:
+    """NumPy's own conversion. It leaves floats that do not fit to the processor, so those are settled first."""
+    if not is_exact(values) and not dtype.is_float and dtype.bits > 4:
+        bound = 2.0 ** (max(dtype.bits, 32) - 1)
+        values = np.where(abs(values) < bound, values, -bound).astype(np.int64)
+    return np.asarray(values).astype(dtype.numpy)
+
+
 def _nearest_integer(values: Array) -> Array:
     whole = np.rint(np.where(np.isnan(values), 0, values))
     above = whole >= 2.0**63  # float64 cannot hold the greatest int64, so clipping to it would overflow

@@ -90,7 +90,7 @@ def _cast(node: Node) -> Tensor:
     if dtype.name != "float8_e8m0fnu":
         return cast(node[0], dtype, node.get("saturate", 1))
     x = tw.eltwise(node[0], "clip", 2.0**-127, 2.0**127, dtype="f32") if node.get("saturate") else node[0].astype("f32")
-    below = x.astype(dtype).astype("f32")
+    below = tw.reorder(x, dtype=dtype).astype("f32")
     rises = node.choice("round_mode", {"up": x > below, "nearest": x >= below * 1.5, "down": False})
     return Tensor(tw.select(rises, below * 2, below, dtype=dtype), dtype)
 
@@ -160,7 +160,7 @@ def _pow(node: Node) -> Any:
             return cast(tw.binary(x, node[1], "pow", dtype="f64"), node.dtype())
         return _arithmetic(node, "pow", *_operands(node))
     if exponent is not None and math.isfinite(exponent) and node.raw(1).ndim <= x.ndim:
-        return x**exponent
+        return tw.eltwise(x, "square") if exponent == 2 else tw.eltwise(x, "pow", 1, exponent)
     return tw.binary(*_operands(node), "pow")
 
 

@@ -60,7 +60,7 @@ def _resize(node: Node) -> Any:
         x = _nearest(node, x, axis, at) if mode == "nearest" else _blended(node, x, axis, at, mode == "cubic")
     for mask in inside if placing == "tf_crop_and_resize" else ():
         x = tw.select(mask, x, node.get("extrapolation_value"))
-    return x if x.dtype == node[0].dtype else x.astype(node[0].dtype)
+    return x if x.dtype == node[0].dtype else tw.reorder(x, dtype=node[0].dtype)
 
 
 def _axes(node: Node) -> list[_Axis]:
@@ -181,7 +181,7 @@ def _taps(node: Node, place: Any, extent: int) -> list[tuple[Any, Any]]:
         tap, gap = first + step, abs(first + step - at)
         weight = gap * 0 + 1 if mode == 1 else 1 - gap if mode == 2 else _cubic(gap, -0.75)[step not in (0, 1)]
         weight = tw.select((tap >= 0) & (tap < extent), weight, 0) if padding == "zeros" else weight
-        taps.append((inside(tap).astype("s32"), weight))
+        taps.append((tw.reorder(inside(tap), dtype="s32"), weight))
     return taps
 
 
