@@ -113,15 +113,35 @@ def test_files_nest_and_state_flows_both_ways(tmp_path):
     assert lines("--eltwise --batch=set/outer --batch=inner") == ["--alg=abs 1", "--alg=exp 2", "--alg=exp 1"]
 
 
-@pytest.mark.parametrize(
-    "resave",
-    [str, lambda text: "\ufeff" + text, lambda text: text.replace("\n", "\r\n"), lambda text: text.replace(" ", "\t")],
-    ids=["clean", "bom", "crlf", "tabs"],
-)
-def test_comments_and_continued_lines(tmp_path, resave):
-    text = "--alg=abs, \\\n  exp,\\\n  log # --dt=s8 9\n\n#8\n4"
-    (tmp_path / "file").write_bytes(resave(text).encode())
+BATCH = "--alg=abs, \\\n  exp,\\\n  log # --dt=s8 caf\xe9\u2026 9\n\n#8\n4"
+SAVED = {
+    "clean": BATCH.encode(),
+    "windows": BATCH.replace("\n", "\r\n").encode("utf-8-sig"),
+    "powershell": BATCH.replace("\n", "\r\n").encode("utf-16"),
+    "big-endian": f"\ufeff{BATCH}".encode("utf-16-be"),
+    "cp1252": BATCH.encode("cp1252"),
+    "tabs": BATCH.replace(" ", "\t").encode(),
+    "two files joined": "# first\n".encode("utf-8-sig") + BATCH.encode("utf-8-sig"),
+    "no backslashes": BATCH.replace("\\", "").encode(),
+    "spaces after commas": b"--alg=abs, exp, log 4",
+    "spaces around commas": b"--alg=abs , exp ,log 4",
+}
+
+
+@pytest.mark.parametrize("way", SAVED)
+def test_a_batch_file_reads_the_same_however_it_was_saved(tmp_path, way):
+    (tmp_path / "file").write_bytes(SAVED[way])
     assert lines("--eltwise --batch=file") == ["--alg=abs 4", "--alg=exp 4", "--alg=log 4"]
+
+
+def test_a_last_comma_before_a_problem_or_an_option_adds_the_default():
+    assert lines("--eltwise --dt=s8, 4") == lines("--eltwise --dt=s8, --mb=0 4") == ["--dt=s8 4", "4"]
+    assert lines("--eltwise --alpha=1, -2, .5 4x4") == [f"--alpha={alpha} 4x4" for alpha in ("1", "-2", ".5")]
+
+
+def test_an_option_that_would_change_benchdnns_times_is_remarked_on(tilewright):
+    code, out, err = tilewright("bench", "--mode=L", "--eltwise", "--cold-cache=all", "--fast-ref=true", "4")
+    assert (code, err) == (0, "note: --cold-cache has no effect in tilewright\n") and "listed:1" in out
 
 
 @pytest.mark.parametrize(
@@ -131,7 +151,9 @@ def test_comments_and_continued_lines(tmp_path, resave):
         (b"4\n--batch=file", "file:2: '--batch=file': this batch file includes itself"),
         (b"--batch=absent", "file:1: '--batch=absent': no such file"),
         (b"--conv", "file:1: '--conv': a run has one driver"),
-        ("4".encode("utf-16"), "cannot read file as UTF-8"),
+        ("4\n\u2013dt=s8".encode("cp1252"), "file:2: '\ufffddt=s8': expected sizes"),
+        (b"--alpha=1, 2 4", "file:1: '2': this may be a value of --alpha=1, or a problem"),
+        (b"--dt=f32, bf17 4", "file:1: '--dt=f32,bf17': expected one of f64"),
     ],
 )
 def test_an_error_names_the_file_the_line_and_the_token(tmp_path, content, message):
@@ -167,6 +189,7 @@ def test_an_error_names_the_file_the_line_and_the_token(tmp_path, content, messa
         ("--matmul --grouped=0:3:1+2", "as many sizes"),
         ("--binary 2x3:2x4", "do not broadcast"),
         ("--eltwise 4x", "expected sizes"),
+        ("--eltwise 4 --mode=P --sample=1", "'--mode=P': no problem follows"),
     ],
 )
 def test_mistakes_are_explained(command, message):

@@ -45,6 +45,9 @@ SAVED = {
     "powershell": LOG.replace("\n", "\r\n").encode("utf-16"),
     "no last newline": LOG.rstrip().encode(),
     "timestamps": LOG.replace("v1,primitive", "v1,1700000000000.125000,primitive").encode(),
+    "decimal commas": LOG.replace("v1,primitive", "v1,1700000000000,125000,primitive").replace(".", ",").encode(),
+    "padded by a spreadsheet": LOG.replace("\n", ",,\r\n").encode(),
+    "truncated in place": bytes(4096) + LOG.encode(),
     "other output": b"loading \xff\x00, a,b\n\n" + LOG.replace("onednn", "[0] 40%\r\x1b[32monednn").encode(),
     "glued": LOG.replace("\n", "step 3, loss 0.25 ").encode(),
     "long line": b"x" * 3_000_000 + b"\n" + LOG.encode(),
@@ -75,6 +78,44 @@ def test_a_line_cut_anywhere_before_its_time_is_left_out():
         log = read(io.BytesIO(f"{REORDER}\n{CONV[:end]}\n{CONV[:end]}{REORDER}".encode()))
         assert [(entry.kind, total.calls) for entry, total in log.executions.items()] == [("reorder", 2)]
         assert (log.damaged, log.first_damaged) == (2, 2), CONV[:end]
+
+
+GEMM = "onednn_verbose,exec,cpu,gemm_api,,undef,src_f32::blocked:ab:f0 wei_f32::blocked:ba:f0 dst_f32::blocked:ab:f0,"
+UNTIMED = {
+    "new": REORDER.removesuffix("1e+00"),
+    "one size": REORDER.replace("2x3,1e+00", "128,"),
+    "gemm_api": f"{GEMM},2x3:3x4,",
+    "1.0": "dnnl_verbose,exec,cpu,inner_product,x,forward_inference,src_f32::blocked:ab:f0,,mb2ic3oc4,",
+    "0.x": "mkldnn_verbose,exec,reorder,jit:uni,undef,in:f32_nchw out:f32_nChw8c,num:1,2x16x7x7,",
+    "graph": "onednn_verbose,v1,graph,exec,cpu,7,sdp,qk,,in0_f32:0:strided:variable:2:1,fpm:strict,sdp_t,dnnl_backend,",
+    "older graph": "onednn_verbose,graph,exec,cpu,7,sdp,qk,,in0_f32:0:strided:variable:2:1,fpm:strict,dnnl_backend,",
+}
+
+
+def times(text):
+    log = read(io.BytesIO(text.encode()))
+    return [total.milliseconds for total in (log.executions | log.partitions).values()], log.damaged
+
+
+@pytest.mark.parametrize("form", UNTIMED)
+def test_a_time_is_read_whole_or_not_at_all(form):
+    for text, time in {"1.75": 1.75, "1,75": 1.75, "2,5e-05": 2.5e-5, "12": 12, "0": 0, "0,0125": 0.0125}.items():
+        assert times(f"{UNTIMED[form]}{text}\n") == times(f"{UNTIMED[form]}{text}") == ([time], 0), text
+    for cut in "1.", "1,", "2.5e", "2.5e-", "2.5e-0":
+        assert times(f"{UNTIMED[form]}{cut}\n") == times(f"{UNTIMED[form]}{cut}") == ([], 1), cut
+
+
+@pytest.mark.parametrize("last, is_whole", [("1", False), ("1.7", False), ("1.7500", False), ("1.751", True)])
+def test_a_last_line_without_its_end_counts_unless_its_time_looks_cut(last, is_whole):
+    whole, line = f"{UNTIMED['new']}0.123456\n", UNTIMED["gemm_api"] + last
+    assert times(whole + line) == (([0.123456, float(last)], 0) if is_whole else ([0.123456], 1))
+    assert times(f"{whole}{line}\n") == ([0.123456, float(last)], 0)
+
+
+@pytest.mark.parametrize("problem", ["2x3", "128", "8:8"])
+def test_a_comma_inside_a_field_makes_no_size_a_time(problem):
+    line = f"{NEW}cpu,eltwise,x,undef,data:f32::blocked:a::f0,,alg:eltwise_relu alpha:0,1 beta:0,{problem},"
+    assert times(f"{line}1,75\n{line}1.75\n") == ([], 2)
 
 
 def test_creations_partitions_and_messages_are_not_executions(report):
@@ -143,8 +184,14 @@ OLD_CONV = f"exec,cpu,convolution,jit:avx2,forward_training,{OLD_TENSORS},{{}},a
             "--reorder --sdt=f32 --ddt=f32 --stag=ab --strides=:9x1 4x8",
         ),
         (CONV.replace("ph1", "ph-1"), CONV_LINE.replace("ph1", "")),
+        (f"{GEMM},2x3:3x4,1.75", "--matmul --dt=f32:f32:f32 --stag=ab --wtag=ba --dtag=ab 2x3:3x4"),
+        (
+            f"{GEMM}lda:8 ldb:5 attr-scales:src:common:2 attr-post-ops:sum:0.5 ,,2x3:3x4,19.957",
+            "--matmul --dt=f32:f32:f32 --dtag=ab --strides=8x1:1x5: --attr-scales=src:common:0.5 "
+            "--attr-post-ops=sum:0.5 2x3:3x4",
+        ),
     ],
-    ids=range(10),
+    ids=range(12),
 )
 def test_the_formats_that_onednn_has_had(line, expected):
     [entry] = read(io.BytesIO(line.encode())).executions
@@ -161,8 +208,9 @@ def test_the_formats_that_onednn_has_had(line, expected):
         (CONV.replace("sum", "$(date)"), "characters that no problem has"),
         (CONV.replace("wei:", "other:"), "it has no tensor wei"),
         ("mkldnn_verbose,exec,reorder,jit:uni,undef,in:f32_nchw out:f32_nChw8c,num:1,2x16x7x7,0.5", "cannot be read"),
+        (CONV.replace("post-ops", "novelty"), "benchdnn has no words for '--attr-novelty="),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_an_entry_without_a_bench_line_says_why(report, line, reason):
     code, out, _ = report(line, "--commands")

@@ -177,6 +177,8 @@ class Computation:
             if operand.mask in ("mx", "dynamic_fp") and (name, part) == ("dst", "scale"):
                 if limits(self.case.dst.dtype).bits > 8:
                     raise Senseless(f"{operand.mask} scales are for a dst of at most 8 bits")
+                if "dst" in self.problem["attr-zero-points"]:
+                    raise Senseless(f"a dst with {operand.mask} scales has no zero point")
                 self.written.append("dst.scale")
 
     def _add_dropout(self, dropout: Dropout) -> None:
@@ -210,7 +212,7 @@ class Computation:
         steps = []
         if (scale := given.get("middle.scale")) is not None:
             steps.append(tw.post.binary(scale, "div"))
-            weights = tw.Quantized(given["dw"], given.get("dw.scale", 1.0) * scale)
+            weights = tw.Quantized(given["dw"], given.get("dw.scale", 1.0) * scale, given.get("dw.zero_point"))
         layer = tw.post.depthwise(
             weights, given.get("dw.bias"), stride=stride, padding=padding, dtype=self.middle.dtype
         )

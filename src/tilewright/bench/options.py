@@ -70,6 +70,12 @@ IGNORED = {
     "summary",
 }
 
+# These are accepted too, but whoever gives one is told that the times are without it.
+UNMEASURED = {
+    *("attr-precomputed-reductions", "cold-cache", "cpu-isa-hints", "cross-engine", "execution-mode", "memory-kind"),
+    *("num-streams", "stream-kind"),
+}
+
 OLD_NAMES = {"bia_dt": "bia-dt"}
 
 

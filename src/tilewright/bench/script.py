@@ -6,15 +6,16 @@ import itertools
 import math
 import random
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 from tilewright.bench import tokens
 from tilewright.bench.drivers import DRIVERS
-from tilewright.bench.options import FILTERS, GLOBAL, IGNORED, OLD_NAMES, SHARED, THREADS, old_types
+from tilewright.bench.options import FILTERS, GLOBAL, IGNORED, OLD_NAMES, SHARED, THREADS, UNMEASURED, old_types
 from tilewright.bench.problem import Driver, Option, Problem, Setting
+from tilewright.bench.tokens import Token, UsageError
 
 State = Mapping[str, list[Setting]]
 MAX_PROBLEMS, MAX_SEARCHED = 10**10, 10**7  # --match must spell out each problem, and --sample need not
@@ -75,13 +76,22 @@ class Script:
         self._state: State = _defaults(GLOBAL)
         self._entries: list[_Entry] = []
         self._problems = self._searched = 0
-        for token in list(tokens.stream(arguments, DRIVERS)):  # so that the limits on files are met first
+        self.unmeasured: set[str] = set()  # the options that would change benchdnn's times, and not ours
+        late: Token | None = None  # typed after the last problem, and so for none
+        for token in self._whole_lists([*tokens.stream(arguments, DRIVERS)]):  # the limits on files are met first
+            state, count = self._state, len(self._entries)
             try:
                 self._read(token.text)
             except ValueError as error:
-                raise tokens.UsageError(token, error) from None
+                raise UsageError(token, error) from None
+            if len(self._entries) > count:
+                late = None
+            elif count and token.place == Token.place and token.text != "--reset":
+                late = token if {**self._state, "sample": state["sample"]} != state else late
         if not self._driver:
-            raise tokens.UsageError(tokens.Token("--DRIVER"), f"missing: expected one of {_DRIVER_NAMES}")
+            raise UsageError(Token("--DRIVER"), f"missing: expected one of {_DRIVER_NAMES}")
+        if late:
+            raise UsageError(late, "no problem follows: an option applies only to the problems after it")
 
     def __iter__(self) -> Iterator[tuple[int, Problem]]:
         """The problems to run. Each keeps its index, whichever others `--start` and `--sample` leave out."""
@@ -97,6 +107,30 @@ class Script:
     def _local_options(self) -> dict[str, Option]:
         return _options(self._driver) | FILTERS if self._driver else {}
 
+    def _whole_lists(self, stream: list[Token]) -> Iterator[Token]:
+        """Joins a list that was typed with spaces around its commas."""
+        held = stream[:1]
+        for token in stream[1:]:
+            if self._continues(held[0], token):
+                held[0] = held[0].joined(token.text)
+            else:
+                yield held[0]
+                held[0] = token
+        yield from held
+
+    def _continues(self, option: Token, word: Token) -> bool:
+        """To benchdnn a last comma adds the default, and the next word is a problem. So it stays, where it is one."""
+        if not re.match("--[^=]*=", option.text) or re.match("--|-v", word.text):
+            return False
+        if not option.text.endswith(","):
+            return word.text.startswith(",")
+        if not _is_accepted(self._problem, word.text):
+            return True
+        if _is_accepted(self._changed, option.text + word.text):
+            ways = "remove the space for a value; for a problem, put the list's empty item first"
+            raise UsageError(word, f"this may be a value of {option.text} or a problem: {ways}")
+        return False
+
     def _read(self, text: str) -> None:
         if text.startswith("--case=") or not text.startswith("-"):
             self._add_problem(text)
@@ -108,15 +142,16 @@ class Script:
         elif text == "--reset":
             self._state = {**self._state, **_defaults(self._local_options())}
         else:
-            self._set(re.sub("^-v", "--verbose=", text))
+            self._state = self._changed(text)
+            self.unmeasured |= UNMEASURED & {text[2:].partition("=")[0]}
 
-    def _set(self, text: str) -> None:
-        name, equals, value = text.removeprefix("--").partition("=")
+    def _changed(self, text: str) -> State:
+        name, equals, value = re.sub("^-v", "--verbose=", text).removeprefix("--").partition("=")
         name, options = OLD_NAMES.get(name, name), GLOBAL | self._local_options()
         if name == "cfg" and name not in options and "dt" in options:
             name, value = "dt", ",".join(map(old_types, value.split(",")))
         if name in IGNORED:
-            return
+            return self._state
         if name not in options:
             if not self._driver:
                 raise ValueError(f"expected a global option or a driver: {_DRIVER_NAMES}")
@@ -124,11 +159,10 @@ class Script:
             raise ValueError(f"not an option of --{self._driver.name}{hint}")
         if not equals:
             raise ValueError(f"expected --{name}=VALUE")
-        if other := options[name].displaces:
-            self._state = {**self._state, other: [options[other].default]}
-        self._state = {**self._state, name: options[name].read(value, self._state[name])}
+        displaced = {other: [options[other].default]} if (other := options[name].displaces) else {}
+        return {**self._state, **displaced, name: options[name].read(value, self._state[name])}
 
-    def _add_problem(self, text: str) -> None:
+    def _problem(self, text: str) -> _Entry:
         if not self._driver:
             raise ValueError(f"expected a driver before the first problem: {_DRIVER_NAMES}")
         if text.startswith("--case=") != (self._driver.case is None):
@@ -138,12 +172,23 @@ class Script:
         else:
             body, _, name = text.partition("n")
             shape = self._driver.parse(body.removesuffix("_"))
+        return _Entry(self._driver, self._state, text, shape, name.strip('"'))
+
+    def _add_problem(self, text: str) -> None:
+        self._entries.append(self._problem(text))
         count = math.prod(map(len, self._state.values()))
         self._problems += count
         self._searched += count * bool(self._state["match"][0].value.pattern)
         if self._problems > MAX_PROBLEMS or self._searched > MAX_SEARCHED:
             raise ValueError(f"expected lists that make at most {MAX_PROBLEMS} problems, {MAX_SEARCHED} under --match")
-        self._entries.append(_Entry(self._driver, self._state, text, shape, name.strip('"')))
+
+
+def _is_accepted(read: Callable[[str], object], text: str) -> bool:
+    try:
+        read(text)
+    except ValueError:
+        return False
+    return True
 
 
 def _options(driver: Driver) -> dict[str, Option]:

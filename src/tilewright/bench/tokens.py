@@ -8,6 +8,7 @@ from itertools import takewhile
 from pathlib import Path
 
 from tilewright.core.errors import Error
+from tilewright.core.text import as_text
 
 MAX_NESTING = 32
 MAX_WORD = 1 << 16  # characters
@@ -19,6 +20,13 @@ MAX_FILES, MAX_BYTES, MAX_WORDS = 20_000, 64 << 20, 2_000_000
 class Token:
     text: str
     place: str = "command line"
+
+    def __post_init__(self) -> None:
+        if len(self.text) > MAX_WORD:
+            raise UsageError(self, f"expected at most {MAX_WORD} characters")
+
+    def joined(self, more: str) -> "Token":
+        return replace(self, text=self.text + more)
 
 
 class UsageError(Error):
@@ -40,14 +48,15 @@ class _Files:
         try:
             with path.open("rb") as file:
                 data = file.read(MAX_BYTES - self.size + 1)
-            self.count, self.size = self.count + 1, self.size + len(data)
-            self.words += len(data.decode(errors="replace").split(maxsplit=MAX_WORDS))
-            if self.count > MAX_FILES or self.size > MAX_BYTES or self.words > MAX_WORDS:
-                limits = f"{MAX_FILES} files, {MAX_BYTES >> 20} MB and {MAX_WORDS} words"
-                raise UsageError(token, f"expected batch files to splice in at most {limits} in all")
-            return data.decode("utf-8-sig")
-        except (OSError, UnicodeError) as error:
-            raise UsageError(token, f"cannot read {path} as UTF-8 text: {error}") from None
+        except OSError as error:
+            raise UsageError(token, f"cannot read {path}: {error.strerror}") from None
+        text = as_text(io.BytesIO(data)).read().replace("\ufeff", "")  # files that were joined keep their marks
+        self.count, self.size = self.count + 1, self.size + len(data)
+        self.words += len(text.split(maxsplit=MAX_WORDS))
+        if self.count > MAX_FILES or self.size > MAX_BYTES or self.words > MAX_WORDS:
+            limits = f"{MAX_FILES} files, {MAX_BYTES >> 20} MB and {MAX_WORDS} words"
+            raise UsageError(token, f"expected batch files to splice in at most {limits} in all")
+        return text
 
 
 def stream(arguments: Iterable[str], drivers: Container[str]) -> Iterator[Token]:
@@ -89,15 +98,13 @@ def _find(token: Token, name: str, folders: list[Path]) -> Path:
 def _split(text: str, path: Path) -> list[Token]:
     tokens: list[Token] = []
     continued = False
-    for number, line in enumerate(io.StringIO(text, newline=None), 1):
+    for number, line in enumerate(io.StringIO(text), 1):
         for word in takewhile(lambda word: not word.startswith("#"), line.split()):
             piece = word.removesuffix("\\")
             if tokens and (continued or not piece):
-                tokens[-1] = replace(tokens[-1], text=tokens[-1].text + piece)
+                tokens[-1] = tokens[-1].joined(piece)
             elif piece:
                 tokens.append(Token(piece, f"{path}:{number}"))
-            if tokens and len(tokens[-1].text) > MAX_WORD:
-                raise UsageError(tokens[-1], f"expected at most {MAX_WORD} characters")
             continued = piece != word
     return tokens
 

@@ -39,7 +39,12 @@ def bench(
 
     tilewright bench --graph --dt=bf16 --case=FILE.json
     """
-    raise typer.Exit(run_script(Script(arguments), typer.echo) if arguments else show_layers(_console()))
+    if not arguments:
+        raise typer.Exit(show_layers(_console()))
+    script = Script(arguments)
+    for name in sorted(script.unmeasured):
+        typer.echo(f"note: --{name} has no effect in tilewright", err=True)
+    raise typer.Exit(run_script(script, typer.echo))
 
 
 @app.command()

@@ -1,5 +1,6 @@
 """oneDNN's JSON form of a graph, read and written."""
 
+import io
 import itertools
 import json
 import math
@@ -12,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tilewright.core.errors import InvalidArgument, Unsupported, invalid, invalid_kind
+from tilewright.core.text import as_text
 from tilewright.graph.attributes import TYPES, Attribute, attribute_for
 from tilewright.graph.kinds import KINDS
 from tilewright.graph.op import Op, title
@@ -93,9 +95,9 @@ def _text(path: str | os.PathLike[str]) -> str:
     if len(data) > MAX_BYTES:
         raise InvalidArgument(f"expected a file of at most {MAX_BYTES >> 20} MB")
     try:
-        return re.sub("\r\n?", "\n", data.decode(json.detect_encoding(data)))
+        return as_text(io.BytesIO(data), errors="strict").read()  # JSON has no comments, so the byte would be in a name
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
+        line = error.object.count(b"\n", 0, error.start) + 1
         raise InvalidArgument(f"line {line}: expected JSON text in UTF-8: {error.reason}") from None
 
 
@@ -107,12 +109,22 @@ def _parse(text: str) -> Any:
         line = int(np.count_nonzero(marks[: np.argmax(depths > MAX_NESTING)] == ord("\n"))) + 1
         raise InvalidArgument(f"line {line}: expected JSON nested at most {MAX_NESTING} deep")
     try:
-        return json.loads(text, parse_float=_read_number)
+        return json.loads(text, parse_float=_read_number, object_pairs_hook=_read_object)
     except json.JSONDecodeError as error:
         raise InvalidArgument(f"line {error.lineno}, column {error.colno}: broken JSON: {error.msg}") from None
+    except InvalidArgument:
+        raise
     except ValueError:  # Python refuses integers of thousands of digits
         line = text.count("\n", 0, max(re.finditer(r"\d+", text), key=lambda digits: len(digits[0])).start()) + 1
         raise InvalidArgument(f"line {line}: broken JSON: a number is too long") from None
+
+
+def _read_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found = dict(pairs)
+    for key, value in pairs:
+        if found[key] is not value and found[key] != value:
+            raise InvalidArgument(f"the key {key[:80]!r} comes twice in one object, with different values")
+    return found
 
 
 def _read_number(text: str) -> float:

@@ -43,6 +43,8 @@ def _tensors(problem: Problem) -> list[Tensor]:
     lda, ldb, ldd = (step or 0 for step in given)
     if 0 < lda < k or 0 < ldb < n or 0 < ldd < n:
         raise Senseless("a leading dimension is shorter than its rows")
+    if any(problem["strides"][::2]):
+        raise Senseless("only the weights take --strides; src and dst take --ld")
     a_strides = (k, lda or batch * k, 1) if not 0 < lda < batch * k else (m * lda, lda, 1)
     b_strides, b_tag = problem["strides"][1] or (ldb and (ldb, 1)), expand_tag(problem["wtag"], 2)
     if b_strides:

@@ -42,15 +42,17 @@ def _case(problem: Problem) -> Case:
     src, weights, dst = tensors = _tensors(problem, transposed := name == "deconv")
     keywords = {"groups": keys["g"], **common.window_keywords(axes)}
     operations = 2 * src.shape[0] * prod(weights.shape[:2]) * prod(axis.taps() for axis in axes)
+    keywords |= {} if transposed else {"algorithm": problem["alg"]}
+    tolerance = Tolerance(of_largest=0 if problem["alg"] == "direct" else 2e-5, zeros=0.85)
     if common.is_backward(problem):
-        return common.product_gradients(problem, name, tensors, operations, keywords)
+        return replace(common.product_gradients(problem, name, tensors, operations, keywords), tolerance=tolerance)
     # oneDNN's groups axis and its output channels: one axis of a convolution's weights here, two of a deconvolution's.
     policies: list[Mask] = ["per_oc", *(["per_dim_01", 3] if grouped else [1])]
     return Case(
-        partial(tw.deconv, **keywords) if transposed else partial(tw.conv, algorithm=problem["alg"], **keywords),
+        partial(tw.deconv if transposed else tw.conv, **keywords),
         {"src": src, "wei": weights, **common.channel_bias(problem, keys["oc"])},
         dst,
-        Tolerance(of_largest=0 if problem["alg"] == "direct" else 2e-5, zeros=0.85),
+        tolerance,
         operations,
         masks={"wei": dict.fromkeys(policies, 3 if transposed else 1)},
     )

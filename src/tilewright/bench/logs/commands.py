@@ -63,7 +63,7 @@ def command(entry: Entry) -> list[str]:
         direction = _DIRECTIONS.get(entry.propagation, "")
         problem = re.sub("p[dhw]-[0-9]+", "", entry.problem)  # negative padding can only be deduced
         tensors = _without_overlaps(fields.tensors(entry.tensors), problem)
-        line = _Line(tensors, fields.auxiliary(entry.auxiliary), direction, problem)
+        line = _Line(tensors, fields.auxiliary(f"{entry.attributes} {entry.auxiliary}"), direction, problem)
         options = translate(line) | dict(fields.attributes(entry.attributes))
     except ValueError as error:
         raise NoCommand(f"it cannot be read: {error}") from None
@@ -124,6 +124,14 @@ def _matmul(line: _Line) -> Options:
     if any(encodings) and line.problem.count("x") != 2:
         raise NoCommand("benchdnn's sparse products have no batches")
     return options | {"encoding": ":".join([*encodings, ""])} | line.said("runtime_dims_masks")
+
+
+def _gemm(line: _Line) -> Options:
+    """The leading dimensions are among the attributes, where they are not the dense ones."""
+    for place, (tensor, key) in enumerate(zip(line.tensors, ("lda", "ldb"))):
+        if step := line.auxiliary.get(key):
+            line.tensors[place] = tensor._replace(strides=f"{step}x1" if tensor.tag == "ab" else f"1x{step}")
+    return _matmul(line)
 
 
 def _even_groups(line: _Line) -> str:
@@ -251,7 +259,7 @@ _DRIVERS: dict[str, tuple[str, Callable[[_Line], Options]]] = {
     "deconvolution": ("deconv", _layer),
     "inner_product": ("ip", _layer),
     "matmul": ("matmul", _matmul),
-    "gemm_api": ("matmul", _matmul),
+    "gemm_api": ("matmul", _gemm),
     "pooling": ("pool", _pooling),
     "resampling": ("resampling", _resampling),
     "eltwise": ("eltwise", _simple("alg", "alpha", "beta")),

@@ -53,11 +53,11 @@ def auxiliary(text: str) -> dict[str, str]:
 
 def attributes(text: str) -> Iterator[tuple[str, str]]:
     """benchdnn's options, and their values."""
-    for name, old, new in re.findall(r"(?:attr-)?([\w-]+)(?::'([^']*)'|:([^\s;]*))?", text):
+    for prefix, name, old, new in re.findall(r"(attr-)?([\w-]+)(?::'([^']*)'|:([^\s;]*))?", text):
         name = _OLD_NAMES.get(name, name)
         value = new or "+".join(filter(None, re.split(";|_(?=src|wei|dst)", old)))
         if name == "oscale":
-            name, value = "scales", f"wei:{'common:0.5' if value.split(':')[0] == '0' else 'per_oc'}"
+            name, value = "scales", f"wei:{'common:0.5' if value.split(':')[0] in ('0', 'common') else 'per_oc'}"
         elif name in _STAND_INS:
             value = "+".join(_quantization(entry, _STAND_INS[name]) for entry in re.split(r"\+(?![0-9])", value))
         elif name == "post-ops":
@@ -65,7 +65,7 @@ def attributes(text: str) -> Iterator[tuple[str, str]]:
         elif name == "dropout":
             tag, _, has_offset, is_host = [*value.split(":"), "", "", ""][:4]
             value = f"0.5:12345:{tag or 'any'}:{int(has_offset == '1')}:{is_host or 0}"
-        elif name not in _AS_THEY_ARE:
+        elif not (prefix or name in _AS_THEY_ARE):  # an RNN's scales, or a leading dimension
             continue
         yield f"attr-{name}", value
 
@@ -76,7 +76,7 @@ def _quantization(entry: str, stand_in: str) -> str:
     groups = [part for part in rest if re.fullmatch("[0-9]+x[0-9]+", part)] if kinds else []
     if modes := {"dynamic_mx", "dynamic_fp"}.intersection(rest):
         mask = modes.pop().replace("dynamic_mx", "mx")
-    elif mask == "0":
+    elif mask in ("0", "common"):
         mask = f"{'host_scalar' if 'host_scalar' in rest else 'common'}:{stand_in}"
     return ":".join([argument, mask, *kinds, *groups])
 

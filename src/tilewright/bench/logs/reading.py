@@ -1,16 +1,20 @@
 """Finds the entries of a verbose log among a program's other output, and adds up their times."""
 
-import codecs
-import io
+import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import BinaryIO, NamedTuple
 
+from tilewright.core.text import as_text
+
 MAX_LINE = 1 << 20  # characters. A longer line is read in pieces, so that no file can fill the memory.
 _MARKER = re.compile(r"(?:onednn|dnnl|mkldnn)_verbose,")
-_HEAD = re.compile(r"(v[0-9]+,)?(?:[0-9]+(?:\.[0-9]*)?,)?(?:(primitive|graph|ukernel|common),)?([\w:]*),?")
-_TIME = re.compile(r"[0-9]{1,15}(\.[0-9]*)?(e[-+]?[0-9]{1,2})?")
+_HEAD = re.compile(r"(v[0-9]+,)?(?:[0-9]+(?:[.,][0-9]+)?,)?(?:(primitive|graph|ukernel|common),)?([\w:]*),?")
+_PROBLEM = re.compile(r"[a-z]{0,2}[0-9]")  # how one starts, and nothing auxiliary does
+# C prints a decimal comma where the locale has one.
+_TIME = re.compile(r"(?P<whole>[0-9]{1,15})(?:[.,](?P<fraction>[0-9]+))?(?:[eE][-+][0-9]{2})?")
+_UNFINISHED = re.compile(r"[.,:x]?[0-9]|e[-+]|[.e]\s*$")
 _CREATION = re.compile(r"create|(create|compile):\w*(cache_\w+|from_cache_blob)")
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 
@@ -51,45 +55,55 @@ class Log:
 
 
 def read(file: BinaryIO) -> Log:
-    log = Log()
-    for number, line in _lines(file):
-        for text in _MARKER.split(_COLOUR.sub("", line))[1:] if "_verbose," in line else ():
-            head = _HEAD.match(text)
-            assert head
-            version, api, event = head.groups()
-            fields = text[head.end() :].split(",")
-            if api in ("common", "ukernel") or (
-                event != "exec" and not _CREATION.fullmatch(event) and fields[0].strip()
-            ):
-                continue
-            if found := _entry(fields, api == "graph", is_old=not (version or api)):
-                tables = (log.partitions, log.compilations) if api == "graph" else (log.executions, log.creations)
-                tables[event != "exec"].setdefault(found[0], Total()).add(Total(1, found[1]))
-            else:
-                log.damaged, log.first_damaged = log.damaged + 1, log.first_damaged or number
+    log, fewest = Log(), math.inf  # of the digits in a time
+    for number, text in _marked(file):
+        head = _HEAD.match(text)
+        assert head
+        version, api, event = head.groups()
+        fields = text[head.end() :].split(",")
+        if api in ("common", "ukernel") or (event != "exec" and not _CREATION.fullmatch(event) and fields[0].strip()):
+            continue
+        entry, rest = _partition(fields) if api == "graph" else _primitive(fields, is_old=not (version or api))
+        if (time := _TIME.match(rest)) and not _is_cut(time, fewest):
+            tables = (log.partitions, log.compilations) if api == "graph" else (log.executions, log.creations)
+            tables[event != "exec"].setdefault(entry, Total()).add(Total(1, float(time[0].replace(",", "."))))
+            fewest = min(fewest, _digits(time))
+        else:
+            log.damaged, log.first_damaged = log.damaged + 1, log.first_damaged or number
     return log
 
 
-def _entry(fields: list[str], is_graph: bool, is_old: bool) -> tuple[Entry, float] | None:
-    """Whatever follows the time is another program's."""
-    if is_graph:  # the implementation's field came late
-        engine, id, kind, ops, _, tensors, fpmath, implementation, *rest = fields + [""] * (10 - len(fields))
-        timed = rest[0] if _TIME.match(rest[0]) else rest[1]
-        fields = [engine, kind, implementation, "", tensors, fpmath, id, ops, timed]
-    elif is_old and len(fields) == 7 and not re.match("[cg]pu", fields[0]):  # MKL-DNN 0.x
-        fields = ["cpu", *fields[:4], "", *fields[4:]]
-    elif is_old and len(fields) == 8 and re.match("(num|alg|flags|axis):", fields[5]):  # 1.0, without attributes
-        fields.insert(5, "")
-    if len(fields) < 9 or not (time := _TIME.match(fields[8])):
-        return None
-    return Entry(*map(str.strip, fields[:8])), float(time[0])
-
-
-def _lines(file: BinaryIO) -> Iterator[tuple[int, str]]:
-    """PowerShell redirects output as UTF-16."""
-    buffered = io.BufferedReader(file)  # type: ignore[type-var]
-    is_wide = buffered.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text, number = io.TextIOWrapper(buffered, "utf-16" if is_wide else "utf-8", errors="replace"), 1
+def _marked(file: BinaryIO) -> Iterator[tuple[int, str]]:
+    """What follows each marker, and its line's number."""
+    text, number = as_text(file), 1
     while line := text.readline(MAX_LINE):
-        yield number, line
+        if "_verbose," in line:
+            yield from ((number, part) for part in _MARKER.split(_COLOUR.sub("", line))[1:])
         number += line.endswith("\n")
+
+
+def _primitive(fields: list[str], is_old: bool) -> tuple[Entry, str]:
+    """The entry, and the text from its time on."""
+    if is_old and not re.match("[cg]pu", fields[0]):  # MKL-DNN 0.x
+        fields = ["cpu", *fields[:4], "", *fields[4:]]
+    elif len(fields) > 6 and _PROBLEM.match(fields[6]):  # 1.0 has no attributes, and an early gemm_api no auxiliary
+        fields.insert(6 if fields[1] == "gemm_api" else 5, "")
+    return Entry(*map(str.strip, [*fields, *[""] * 8][:8])), ",".join(fields[8:])
+
+
+def _partition(fields: list[str]) -> tuple[Entry, str]:
+    engine, id, kind, ops, _, tensors, fpmath, implementation, *rest = fields + [""] * (9 - len(fields))
+    timed = rest if rest[0][:1].isdecimal() else rest[1:]  # the implementation's field came late
+    return Entry(*map(str.strip, (engine, kind, implementation, "", tensors, fpmath, id, ops))), ",".join(timed)
+
+
+def _is_cut(time: re.Match[str], fewest: float) -> bool:
+    if after := time.string[time.end() :]:  # the line's end, or another program's output, but no more of a number
+        return bool(_UNFINISHED.match(after) or (after.strip() == "," and not time["fraction"]))
+    # An editor may drop the last line's end. A whole time then has no last zero, and seldom so few digits.
+    has_last_zero = time.end("fraction") == time.end() and time[0].endswith("0")
+    return has_last_zero or (fewest < math.inf and _digits(time) < min(fewest, 4))
+
+
+def _digits(time: re.Match[str]) -> int:
+    return len((time["whole"] + (time["fraction"] or "")).lstrip("0"))
