@@ -138,6 +138,21 @@ def test_out_may_overlap_an_input_or_be_unaligned(torch, whole):
     assert torch.equal(flat[1:], expected)
 
 
+def test_writes_are_counted_or_refused_as_torch_would(torch, whole):
+    x, out = whole(4, 4), whole(4, 4)
+    for count in range(0, 6, 2):
+        assert out._version == count
+        tw.relu(x, out=out)
+        tw.relu(x, out=tw.Memory(tw.Desc((4, 4), "f32", "aB2b"), out))
+    with pytest.raises(tw.InvalidArgument, match="out: expected a tensor that can be written"):
+        tw.relu(x, out=out.requires_grad_())
+    assert tw.relu(x)._version == x._version == 0
+    with torch._subclasses.FakeTensorMode():
+        fake = torch.ones(4, 4, device="cuda")
+    with pytest.raises(tw.InvalidArgument, match="cannot read this FakeTensor"):
+        tw.relu(fake)
+
+
 def test_reorder_moves_data_between_engines(torch):
     x = np.arange(120, dtype=np.float32).reshape(2, 20, 3)[:, ::-1]
     there = tw.reorder(x, engine="cuda")

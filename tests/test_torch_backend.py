@@ -1,17 +1,15 @@
 """What `torch.compile(backend="tilewright")` promises beyond each operator's values."""
 
-import gc
 import os
 import re
 import socket
 import subprocess
 import sys
-import weakref
 
 import pytest
 import torch
 from support import no_new_code, required
-from torch_support import assert_alike, assert_translated, compiled, normal
+from torch_support import assert_alike, assert_translated, checked, compiled, normal
 
 import tilewright as tw
 from tilewright.cpu import threads
@@ -26,67 +24,6 @@ def network():
     torch.manual_seed(0)
     layers = nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(8, 8, 1), nn.Dropout(0.3)
     return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 4))
-
-
-def checked(ours, model, x):
-    """The program that ran, and whether it holds the weights."""
-    with torch.no_grad(), record() as report:
-        assert_alike(ours(x), model(x))
-    [program] = report.programs
-    return program, len(program.inputs) == 1
-
-
-CHANGES = {
-    "in place": lambda model: model.weight[3, 5].add_(1),  # an element that is not sampled
-    "load_state_dict": lambda model: model.load_state_dict(nn.Linear(20, 10).state_dict()),
-    "a swap of .data": lambda model: setattr(model.bias, "data", normal(10)),
-    "a new parameter": lambda model: setattr(model, "weight", nn.Parameter(normal(10, 20))),
-    "through .data": lambda model: model.weight.data.mul_(2),
-    "through NumPy": lambda model: model.bias.detach().numpy().fill(3),
-}
-
-
-def test_weights_are_packed_once_and_again_when_they_change():
-    model, x = nn.Linear(20, 10), normal(4, 20)
-    ours = compiled(model)
-    program, is_packed = checked(ours, model, x)
-    assert is_packed
-    for name, change in CHANGES.items():
-        assert checked(ours, model, x)[0] is program
-        with torch.no_grad():
-            change(model)
-        *_, (latest, is_packed) = (checked(ours, model, x) for _ in range(66))
-        assert is_packed and latest is not program, name
-        program = latest
-
-
-def test_weights_that_keep_changing_are_not_packed_each_time():
-    model, x, programs = nn.Linear(20, 10), normal(4, 20), set()
-    ours = compiled(model)
-    for _ in range(8):
-        programs.add(checked(ours, model, x)[0])
-        model.weight.data += 1
-    assert len(programs) == 2
-
-
-def test_modules_of_one_class_keep_their_own_weights_and_let_them_go():
-    run, x = compiled(lambda model, x: model(x)), normal(4, 20)
-    with torch.inference_mode():  # whose tensors count no writes
-        frozen = nn.Linear(20, 10)
-    models = [nn.Linear(20, 10), nn.Linear(20, 10), frozen]
-    programs = [checked(lambda x, model=model: run(model, x), model, x)[0] for model in models * 2]
-    assert programs[:3] == programs[3:] and len(set(programs)) == 3
-    second = weakref.ref(programs[1])
-    del programs, models[1]
-    gc.collect()
-    assert second() is None
-
-
-def test_options():
-    model, x = nn.Linear(20, 10), normal(4, 20)
-    assert not checked(compiled(model, options={"pack_weights": False}), model, x)[1]
-    with pytest.raises(Exception, match="options: expected"):
-        compiled(model, options={"pack": 1})(x)
 
 
 def test_ten_training_steps_follow_eager_mode():
@@ -112,9 +49,9 @@ def test_ten_training_steps_follow_eager_mode():
 def test_a_new_size_compiles_nothing():
     model = network().eval()
     ours = compiled(model, dynamic=True)
-    program, _ = checked(ours, model, normal(2, 3, 12, 14))
+    program = checked(ours, model, normal(2, 3, 12, 14))
     with no_new_code():
-        assert checked(ours, model, normal(5, 3, 17, 11))[0] is program
+        assert checked(ours, model, normal(5, 3, 17, 11)) is program
 
 
 def test_run_time_sizes_and_numbers_in_training():

@@ -40,6 +40,14 @@ def assert_alike(got, expected, tolerance=1e-5):
         assert _strides(ours) == _strides(theirs), message("other strides")
 
 
+def checked(ours, model, x):
+    """The one program that ran, having given eager mode's result."""
+    with torch.no_grad(), tilewright.torch.record() as report:
+        assert_alike(ours(x), model(x))
+    [program] = report.programs
+    return program
+
+
 def _strides(tensor):
     return [stride for size, stride in zip(tensor.shape, tensor.stride()) if size > 1 and tensor.numel()]
 

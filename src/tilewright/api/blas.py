@@ -17,6 +17,7 @@ from tilewright.core.arrays import Array, as_numpy, strided
 from tilewright.core.desc import Desc
 from tilewright.core.dims import is_integer
 from tilewright.core.dtypes import F32, S8, S32, U8, DType
+from tilewright.core.memory import announce_writes
 from tilewright.core.quantized import Quantized
 from tilewright.primitives.checks import Checker
 
@@ -99,6 +100,7 @@ def _matrices(ask: Checker, sizes: tuple[int, int, int], *given: tuple[Any, DTyp
         views.append(_view(ask, name, data, Desc(shape, dtype, strides=strides[::order])))
     if not views[-1].flags.writeable:
         raise ask.error("C", "an array that can be written", "a read-only one")
+    announce_writes([(f"{ask.operation}: C", given[-1][0])])
     return views
 
 

@@ -9,13 +9,14 @@ from tilewright.api import transfer
 from tilewright.api.keywords import Keywords
 from tilewright.api.submit import submit
 from tilewright.compiler.trace import active
-from tilewright.core.arrays import as_numpy, element_type, is_on_host, is_torch
+from tilewright.core.arrays import as_numpy, element_type, is_on_host
 from tilewright.core.desc import Desc
 from tilewright.core.dims import Dim, Shape, Symbolic, is_static, symbols
 from tilewright.core.dtypes import as_dtype
 from tilewright.core.errors import invalid, invalid_kind
 from tilewright.core.memory import is_number
 from tilewright.core.quantized import Quantized
+from tilewright.core.tensors import is_torch
 from tilewright.core.tree import leaves, refill
 from tilewright.primitives.checks import Checker
 from tilewright.primitives.conv import Conv, Deconv

@@ -11,7 +11,7 @@ from tilewright.compiler import signature
 from tilewright.compiler.program import Program
 from tilewright.compiler.trace import Handle, Trace, active, refuse_nests, stray
 from tilewright.compiler.traced import Traced
-from tilewright.core.arrays import is_array_like, is_torch
+from tilewright.core.arrays import is_array_like
 from tilewright.core.desc import Desc
 from tilewright.core.dtypes import DType
 from tilewright.core.errors import Error
@@ -19,6 +19,7 @@ from tilewright.core.memory import is_number, layout_of, take_in
 from tilewright.core.quantized import Quantized
 from tilewright.core.settings import number
 from tilewright.core.sparse import Sparse
+from tilewright.core.tensors import is_torch
 from tilewright.core.tree import Composite, leaves, map_leaves
 from tilewright.cpu import isa
 from tilewright.primitives.operation import Operation

@@ -8,14 +8,17 @@ import numpy as np
 
 from tilewright.compiler.lower import Plan
 from tilewright.compiler.signature import Signature
+from tilewright.core import tensors
 from tilewright.core.arrays import aligned_bytes, is_addressable, overlaps_itself, require_room, strided
 from tilewright.core.desc import MAX_ELEMENTS, Desc
 from tilewright.core.dims import Dim, Sizes, Symbol, Symbolic, evaluate, product, symbols
 from tilewright.core.errors import InvalidArgument, invalid
 from tilewright.core.memory import Data, Memory, desc_of, layout_of, overlap
+from tilewright.cpu.host import system
 
 AHEAD = 16  # the most positions that are bound before they come
 _ALIGNED_FROM = 16 << 10  # bytes. Aligning a smaller result takes longer than it saves.
+_HUGE_PAGES_FROM = 4 << 20  # bytes, as NumPy has it for its own arrays
 Pairs = Sequence[tuple[int, int]]
 
 
@@ -24,6 +27,7 @@ class Binding(NamedTuple):
     descs: list[Desc]  # what the kernels take: the inputs, then the outputs
     fits: list[bool]  # whether each came laid out that way
     unseen: Pairs = ()  # of written arrays, whose overlap the runner would miss since it gets a copy of one
+    for_torch: bool = False  # whether the call has tensors, so that its results are tensors
 
 
 class Binder:
@@ -171,3 +175,24 @@ def allocator(desc: Desc) -> Callable[[], Any]:
     if not desc.is_dense:
         return lambda: strided(aligned_bytes(nbytes, zeroed=True), desc)
     return lambda: np.ndarray(shape, dtype, aligned_bytes(nbytes), 0, strides)
+
+
+@functools.lru_cache(256)
+def tensor_allocator(desc: Desc) -> Callable[[], Any]:
+    """Makes a tensor on the CPU, where one can hold it."""
+    otherwise = allocator(desc)
+    if tensors.tensor_type(desc) is None:
+        return otherwise
+    make, nbytes, has_gaps = tensors.maker(desc), desc.nbytes, not desc.is_dense
+    if nbytes < _HUGE_PAGES_FROM and not has_gaps:
+        return make
+
+    def allocate() -> Any:
+        tensor = make()
+        if nbytes >= _HUGE_PAGES_FROM:
+            system.prefer_huge_pages(tensor.data_ptr(), nbytes)
+        if has_gaps:
+            tensor.untyped_storage().fill_(0)
+        return tensor
+
+    return allocate

@@ -1,18 +1,18 @@
 """Running a plan on arrays that are known to fit it."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import numpy as np
 
 from tilewright.compiler import constants
-from tilewright.compiler.binding import Binding, allocator, written_twice
+from tilewright.compiler.binding import Binding, allocator, tensor_allocator, written_twice
 from tilewright.compiler.copying import copy
 from tilewright.compiler.lower import Plan
 from tilewright.compiler.machine import Machine, Tuning
 from tilewright.compiler.signature import Signature
-from tilewright.core import verbose
+from tilewright.core import tensors, verbose
 from tilewright.core.arrays import Array, aligned_bytes, strided
 from tilewright.core.devices import HOST
 from tilewright.core.dims import evaluate
@@ -86,7 +86,7 @@ class Run:
     def __init__(self, engine: CompiledEngine, binding: Binding, threads: int) -> None:
         self.engine, self.binding, self.threads = engine, binding, threads
         # These come first, since they refuse a result that is too large, and binding may take time in proportion.
-        self.allocators = {n: engine.machine.allocator(binding.descs[n]) for n in engine.numbers if not binding.fits[n]}
+        self.allocators = {n: self._allocator(n) for n in engine.numbers if not binding.fits[n]}
         self.bound = engine.executable.bind(binding.sizes, threads)
 
     def __call__(self, arrays: Arrays) -> list[Data]:
@@ -125,6 +125,11 @@ class Run:
                 taken.append(self.copy(arrays[number], self._fresh(number)))
         return taken
 
+    def _allocator(self, number: int) -> Callable[[], Any]:
+        machine = self.engine.machine
+        is_tensor = self.binding.for_torch and machine.device == HOST and number >= self.engine.count
+        return (tensor_allocator if is_tensor else machine.allocator)(self.binding.descs[number])
+
     def _fresh(self, number: int) -> Data:
         made = self.allocators[number]()
         return made if type(made) is np.ndarray else take_in(made, "result")
@@ -134,10 +139,10 @@ class Run:
         """For a program with one result."""
         if not self._takes_arrays:
             return None
-        run, [place] = self.bound.run, self.engine.results
+        run, [place] = self._entry(), self.engine.results
         if place < self.engine.count:  # the result is an input, written in place
             return lambda arrays, out: arrays[place] if out is None and run(arrays) == DONE else None
-        allocate = self.engine.machine.allocator(self.binding.descs[-1])
+        allocate = self._allocator(len(self.binding.descs) - 1)
 
         def shortcut(arrays: tuple[Any, ...], out: Any) -> Any:
             result = allocate() if out is None else out
@@ -148,11 +153,11 @@ class Run:
     @cached_property
     def shortcut_to_many(self) -> Shortcut | None:
         """Its `out` and its result are lists."""
-        engine, run = self.engine, self.bound.run
+        engine, run = self.engine, self._entry()
         if not self._takes_arrays or not engine.results:
             return None
         count, places = engine.count, engine.results
-        allocators = [engine.machine.allocator(self.binding.descs[number]) for number in engine.numbers[count:]]
+        allocators = [*map(self._allocator, engine.numbers[count:])]
         are_distinct = places == [*range(count, count + len(places))]  # from the inputs, and from each other
 
         def shortcut(arrays: tuple[Any, ...], out: list[Any] | None) -> Any:
@@ -162,6 +167,14 @@ class Run:
             return (out or [taken[place] for place in places]) if run(taken) == DONE else None
 
         return shortcut
+
+    def _entry(self) -> Callable[[Sequence[Any]], int]:
+        """Runs on the caller's own arrays."""
+        run = self.bound.run
+        if not self.binding.for_torch:
+            return run
+        lend = tensors.capsules() if self.engine.machine.device == HOST else tensors.ordinary
+        return lambda arrays: run(lend(arrays))
 
     @property
     def _takes_arrays(self) -> bool:

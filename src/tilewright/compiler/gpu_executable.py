@@ -10,7 +10,7 @@ import numpy as np
 
 from tilewright.compiler import scratch
 from tilewright.compiler.machine import KernelRecord, Tuning
-from tilewright.core import devices
+from tilewright.core import devices, tensors
 from tilewright.core.dims import Sizes, Symbolic, evaluate, is_static
 from tilewright.core.errors import InvalidArgument
 from tilewright.core.locks import cached_property
@@ -102,7 +102,7 @@ class GpuBound:
     @cached_property
     def _expected(self) -> list[Any]:
         device = devices.needed("torch", self._gpu.name).device(self._gpu.name)
-        return [(desc.shape, desc.strides, devices.tensor_type(desc), device) for desc in self._descs]
+        return [(desc.shape, desc.strides, tensors.tensor_type(desc), device) for desc in self._descs]
 
     def run(self, arrays: Sequence[Any]) -> int:
         try:

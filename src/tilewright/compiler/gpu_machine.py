@@ -7,7 +7,7 @@ from typing import Any
 from tilewright.compiler.binding import check_size
 from tilewright.compiler.gpu_executable import GpuExecutable
 from tilewright.compiler.machine import Tuning
-from tilewright.core import devices
+from tilewright.core import devices, tensors
 from tilewright.core.desc import Desc
 from tilewright.core.memory import Memory
 from tilewright.gpu.device import Device
@@ -38,7 +38,7 @@ class GpuMachine:
 
     def allocator(self, desc: Desc) -> Callable[[], Any]:
         check_size(desc)
-        nbytes, dtype, torch = desc.nbytes, devices.tensor_type(desc), devices.needed("torch", self.device)
+        nbytes, dtype, torch = desc.nbytes, tensors.tensor_type(desc), devices.needed("torch", self.device)
         if dtype is None:
             return lambda: Memory(desc, self.empty(nbytes) if desc.is_dense else self.empty(nbytes).zero_())
         if not desc.is_dense:

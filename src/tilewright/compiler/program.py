@@ -18,13 +18,24 @@ from tilewright.compiler.nesting import call_traced
 from tilewright.compiler.passes import planned
 from tilewright.compiler.signature import Signature
 from tilewright.compiler.trace import Handle, active
-from tilewright.core import devices, verbose
-from tilewright.core.arrays import addressable, is_addressable, is_torch, plain_views, to_torch
+from tilewright.core import devices, tensors, verbose
+from tilewright.core.arrays import addressable, is_addressable, refuse_masked
 from tilewright.core.dims import Sizes, Symbolic
 from tilewright.core.errors import InvalidArgument, Unsupported, invalid
 from tilewright.core.locks import cached_property, importing
-from tilewright.core.memory import Data, Memory, as_float, device_of, hand_back, is_number, layout_of, take_in
-from tilewright.core.tree import flattener, map_leaves, refill
+from tilewright.core.memory import (
+    Data,
+    Memory,
+    announce_writes,
+    as_float,
+    device_of,
+    hand_back,
+    is_number,
+    layout_of,
+    take_in,
+)
+from tilewright.core.tensors import is_torch
+from tilewright.core.tree import flattener, refill
 from tilewright.cpu import isa, jit
 from tilewright.cpu.threads import get_num_threads
 from tilewright.primitives.graph import Value
@@ -71,12 +82,6 @@ class Program:
         try:
             if (shortcut := self._shortcut) and (result := shortcut(arrays, out)) is not None:
                 return result
-            if shortcut and not self._written and (views := plain_views(arrays if out is None else (*arrays, out))):
-                result = shortcut(views, None) if out is None else shortcut(views[:-1], views[-1])
-                if result is not None and out is None:
-                    return to_torch(result) if self._has_one_result else map_leaves(lambda x, _: to_torch(x), result)
-                if result is not None:
-                    return out
         except MemoryError:  # it allocates for the last call's sizes before it looks at this one's, and nothing has run
             self._shortcut = None
         signature = self._signature
@@ -100,10 +105,11 @@ class Program:
 
     def profile(self, *arrays: Any) -> str:
         """The plan with each kernel's best time. A program that writes to its inputs runs once, as in a call."""
-        data = self._take(self._signature.flat_inputs(arrays))
-        run = self._prepared(copies := _addressable(data))
+        data = self._take(given := self._signature.flat_inputs(arrays))
+        run = self._prepared(copies := _addressable(data), any(map(is_torch, given)))
         if not isinstance(run, Run):
             raise Unsupported("profile: the reference engine has no kernels to time")
+        self._announce_writes(given)
         run.separate(taken := run.take(copies))
         times = [run.bound.time_steps(taken) for _ in range(1 if self._written else 7)]
         _copy_back(copies, data, self._written)
@@ -127,13 +133,19 @@ class Program:
 
     def _run(self, given: list[Any]) -> list[Any]:
         """`given` has the inputs' leaves, then those of `out`."""
-        data = self._take(given)
-        results = self._prepared(data)(data)
+        data, wants_torch = self._take(given), any(map(is_torch, given))
+        run = self._prepared(data, wants_torch)
+        self._announce_writes(given)
+        results = run(data)
         if len(given) > len(self._plan.inputs):
             return given[len(self._plan.inputs) :]
         originals = {id(data[number]): given[number] for number in self._written}
-        wants_torch = any(map(is_torch, given))
         return [originals[id(item)] if id(item) in originals else hand_back(item, wants_torch) for item in results]
+
+    def _announce_writes(self, given: Sequence[Any]) -> None:
+        places, numbers = self._signature.places, (*self._written, *range(len(self._plan.inputs), len(given)))
+        if targets := [(places[n], given[n]) for n in numbers if type(given[n]) is not np.ndarray]:
+            announce_writes(targets)
 
     def _take(self, given: Sequence[Any]) -> Arrays:
         places = self._signature.places
@@ -149,9 +161,9 @@ class Program:
                 raise InvalidArgument(f"{places[number]}: expected an array that can be written, got a read-only one")
         return data
 
-    def _prepared(self, data: Arrays) -> Callable[[Arrays], list[Data]]:
+    def _prepared(self, data: Arrays, for_torch: bool) -> Callable[[Arrays], list[Data]]:
         bounds = {symbol: int(np.asarray(data[number])) for number, symbol in self._bounds.items()}
-        layouts = (get_num_threads(), *map(layout_of, data))
+        layouts = (get_num_threads(), for_torch or self._machine.device != devices.HOST, *map(layout_of, data))
         if (run := self._runs.get((layouts, *bounds.values()))) is None:
             if self._engine_name != "reference":
                 self._check_devices(data)
@@ -167,9 +179,10 @@ class Program:
         return run
 
     def _quick(self, run: Run) -> Shortcut | None:
-        if self._has_one_result:
-            return run.shortcut
-        return run.shortcut_to_many and functools.partial(_nested, *self._nesting, run.shortcut_to_many)
+        shortcut = run.shortcut if self._has_one_result else run.shortcut_to_many
+        if shortcut and run.binding.for_torch:
+            shortcut = functools.partial(_with_tensors, self._written, shortcut)
+        return shortcut if self._has_one_result else shortcut and functools.partial(_nested, *self._nesting, shortcut)
 
     @cached_property
     def _nesting(self) -> tuple[Callable[..., bool], Callable[[list[Any]], Any]]:
@@ -180,8 +193,9 @@ class Program:
 
     def _bind(self, data: Arrays, layouts: tuple[Any, ...], bounds: Sizes) -> Callable[[Arrays], list[Data]]:
         log = self._log if verbose.EXEC in verbose.options().flags else None
-        binding = self._binder.bind(data, bounds)
-        run: Callable[[Arrays], list[Data]] = (log or self._engine).prepare(binding, layouts[0])
+        threads, for_torch = layouts[:2]
+        binding = self._binder.bind(data, bounds)._replace(for_torch=for_torch)
+        run: Callable[[Arrays], list[Data]] = (log or self._engine).prepare(binding, threads)
         if not all(isinstance(item, Memory) or is_addressable(item) for item in data):
             run = functools.partial(_through_copies, run, self._written, len(self._plan.inputs))
         if binding.unseen:
@@ -239,6 +253,26 @@ def _nested(
     return out if flatten(out, found) and shortcut(arrays, found) else None
 
 
+def _with_tensors(written: list[int], shortcut: Shortcut, arrays: tuple[Any, ...], out: Any) -> Any:
+    """Leaves to the long way a call without tensors, whose results are arrays, and any write that torch refuses."""
+    plain = tensors.plain_types()
+    if out is None and plain.isdisjoint(map(type, arrays)):
+        return None
+    if out is None and not written:
+        return shortcut(arrays, None)
+    targets = [arrays[number] for number in written if number < len(arrays)]
+    targets += () if out is None else out if type(out) is list else (out,)
+    for target in targets:
+        if type(target) not in plain or tensors.write_refusal(target):
+            return None
+    result = True  # so that a run that is cut short counts too
+    try:
+        return (result := shortcut(arrays, out))
+    finally:
+        if result is not None:
+            tensors.count_writes(targets)
+
+
 def _boxed(item: Any) -> Any:
     return np.array(item) if is_number(item) else item
 
@@ -246,7 +280,10 @@ def _boxed(item: Any) -> Any:
 def _scalar(item: Any, declared: Value | None, place: str) -> Any:
     if declared is None:
         return item
-    number = item if is_number(item) or getattr(item, "shape", None) != () else item.item()
+    number = item
+    if not is_number(item) and getattr(item, "shape", None) == ():
+        refuse_masked(item, place)
+        number = item.item()
     if not (is_number(number) if declared.dtype.is_float else isinstance(number, int)):
         raise invalid(place, "a number" if declared.dtype.is_float else "an integer", item)
     if declared.dtype.is_float:

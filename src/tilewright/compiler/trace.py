@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
 
-from tilewright.core import devices
 from tilewright.core.arrays import Array, addressable, aligned_bytes, strided
 from tilewright.core.desc import MAX_RANK, Desc
 from tilewright.core.devices import HOST
@@ -15,6 +14,7 @@ from tilewright.core.errors import InvalidArgument, invalid_kind
 from tilewright.core.memory import Data, DeviceArray, Memory, desc_of, device_of, is_number, moved, take_in
 from tilewright.core.quantized import Quantized
 from tilewright.core.settings import default_fpmath
+from tilewright.core.tensors import writes_to
 from tilewright.core.tree import Composite, map_leaves
 from tilewright.primitives.checks import Checker
 from tilewright.primitives.graph import Graph, Node, Value, needed
@@ -70,7 +70,7 @@ class Trace:
         if isinstance(operand, Symbolic):
             return self.record(Size(operand), S64, is_weak=True)
         data = self.taken(operand, where)
-        key = id(operand), devices.writes_to(operand)
+        key = id(operand), writes_to(operand)  # comparing the data itself would wait for a GPU
         _, value = self._captured.get(key, (None, None))
         if value is None or (device_of(data) == HOST and _raw(self.graph.constants[value]) != _raw(data)):
             desc = desc_of(data, where)

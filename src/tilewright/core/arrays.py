@@ -1,24 +1,20 @@
 """Taking other libraries' arrays in, and handing results back, without copies."""
 
 import functools
-import sys
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from tilewright.core import tensors
 from tilewright.core.desc import MAX_RANK, Desc
 from tilewright.core.dtypes import U8, UNPACKED, DType, as_dtype
 from tilewright.core.errors import InvalidArgument, OutOfMemory, Unsupported, invalid_kind
+from tilewright.core.tensors import is_torch
 
 Array: TypeAlias = np.ndarray[Any, Any]
 CACHE_LINE = 64
 _SELDOM_REFUSED = 1 << 30  # bytes
 _HOST_DEVICES = (1, 3)  # DLPack's codes for ordinary and pinned memory
-
-
-def is_torch(value: object) -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(value, torch.Tensor)
 
 
 def is_array_like(value: object) -> bool:
@@ -32,8 +28,9 @@ def is_on_host(value: Any) -> bool:
 
 
 def as_numpy(value: Any, where: str) -> Array:
-    """A NumPy view of the same bytes."""
+    """A NumPy view of the same bytes. That of a tensor must not outlive the call."""
     if isinstance(value, np.ndarray):
+        refuse_masked(value, where)
         return np.asarray(value)
     if isinstance(value, np.generic):
         return read_only(np.asarray(value))
@@ -41,12 +38,20 @@ def as_numpy(value: Any, where: str) -> Array:
         raise invalid_kind(where, "an array", value)
     try:
         if is_on_host(value):
-            return _from_torch(value, where) if is_torch(value) else np.from_dlpack(value)
+            return tensors.borrowed(value, where) if is_torch(value) else np.from_dlpack(value)
     except InvalidArgument:
         raise
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise InvalidArgument(f"{where}: cannot read this {type(value).__name__}: {error}") from error
     raise Unsupported(f"{where}: expected data on the CPU, got it on {getattr(value, 'device', 'a device')}")
+
+
+def refuse_masked(value: object, where: str) -> None:
+    """The bytes under a mask are no values. An array that masks nothing is an ordinary one."""
+    if not isinstance(value, np.ndarray) or type(value) is np.ndarray or value.dtype.names:
+        return
+    if np.ma.is_masked(value):
+        raise InvalidArgument(f"{where}: expected a value for each element, got a masked array: use its filled(value)")
 
 
 def read_only(copy: Array) -> Array:
@@ -55,32 +60,14 @@ def read_only(copy: Array) -> Array:
     return copy
 
 
-def _from_torch(tensor: Any, where: str) -> Array:
-    if tensor.is_neg():  # negated only on paper
-        return read_only(_from_torch(tensor.resolve_neg(), where))
-    try:
-        array: Array = tensor.numpy(force=True)
-    except TypeError:  # torch cannot hand over the types that NumPy lacks, so they travel as integers of their width
-        dtype = as_dtype(tensor.dtype, where).numpy
-        array = tensor.detach().view(getattr(sys.modules["torch"], f"int{dtype.itemsize * 8}")).numpy().view(dtype)
-    return array
-
-
-def plain_views(tensors: tuple[Any, ...]) -> tuple[Array, ...] | None:
-    """The quick way in, if all are torch's, on the CPU, of NumPy's types and with no gradient."""
-    try:
-        return tuple(map(sys.modules["torch"].Tensor.numpy, tensors))
-    except (KeyError, AttributeError, RuntimeError, TypeError):  # a module of None is one that may not be imported
-        return None
-
-
 def to_torch(array: Array) -> Any:
-    """The array itself, if torch has no such type."""
-    torch = sys.modules["torch"]
-    if array.dtype.isbuiltin == 1:
-        return torch.from_numpy(array)
-    dtype = getattr(torch, array.dtype.name, None)
-    return array if dtype is None else torch.from_numpy(array.view(f"i{array.itemsize}")).view(dtype)
+    """The tensor that it was borrowed from, or else a copy. The array itself, if torch has no such type."""
+    if (tensor := tensors.lender_of(array)) is not None:
+        return tensor
+    if tensors.tensor_type(desc := describe(array, "result")) is None:
+        return array
+    tensors.borrowed(tensor := tensors.maker(desc)(), "result")[...] = array
+    return tensor
 
 
 def is_addressable(array: Array) -> bool:

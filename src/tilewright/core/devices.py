@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.core.arrays import Array, check_rank, element_type, is_on_host, is_torch
+from tilewright.core.arrays import Array, check_rank, element_type, is_on_host
 from tilewright.core.desc import Desc
 from tilewright.core.dims import evaluate
 from tilewright.core.errors import InvalidArgument, OutOfMemory, Unsupported, invalid
+from tilewright.core.tensors import checked_address, is_on_paper, is_torch, tensor_type
 
 HOST = "cpu"
 NAME = re.compile(r"(cuda|xpu)(:\d{1,3})?")
@@ -45,14 +46,10 @@ def tensor_of(value: Any, where: str) -> Any:
         value = needed("torch", where).from_dlpack(value)
     if not NAME.fullmatch(str(value.device)):
         raise Unsupported(f"{where}: expected data on the CPU or on a GPU that Triton serves, got it on {value.device}")
-    if value.layout is not needed("torch", where).strided or value.is_nested or value.is_neg():
-        raise InvalidArgument(f"{where}: cannot read this Tensor: it is sparse, nested or negated only on paper")
+    if is_on_paper(value):
+        raise InvalidArgument(f"{where}: cannot read this Tensor: it is negated or zero only on paper")
+    checked_address(value, where)
     return value
-
-
-def writes_to(value: Any) -> int | None:
-    """How many there have been, where torch counts them. Comparing the data itself would wait for the GPU."""
-    return int(value._version) if is_torch(value) and not value.is_cpu and not value.is_inference() else None
 
 
 def describe(tensor: Any, where: str) -> Desc:
@@ -75,11 +72,6 @@ def strided(flat: Any, desc: Desc) -> Any:
         return None
     shape, strides = ([*map(evaluate, dims)] for dims in (desc.shape, desc.strides))
     return flat.view(dtype).as_strided(shape, strides) if desc.nbytes else flat.new_empty(shape, dtype=dtype)
-
-
-def tensor_type(desc: Desc) -> Any:
-    is_plain = desc.is_array and desc.dtype is desc.dtype.logical
-    return getattr(needed("torch", "GPU"), desc.dtype.long_name, None) if is_plain else None
 
 
 def too_little_memory(nbytes: int, device: str) -> OutOfMemory:

@@ -1,22 +1,35 @@
 """A `Desc` and its bytes."""
 
 import types
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from tilewright.core import devices
-from tilewright.core.arrays import Array, address_of, aligned_bytes, as_numpy, describe, read_only, strided, to_torch
+from tilewright.core import devices, tensors
+from tilewright.core.arrays import (
+    Array,
+    address_of,
+    aligned_bytes,
+    as_numpy,
+    describe,
+    read_only,
+    refuse_masked,
+    strided,
+    to_torch,
+)
 from tilewright.core.desc import Desc, read_permutation
 from tilewright.core.dims import Shape, evaluate
 from tilewright.core.dtypes import U8
 from tilewright.core.errors import InvalidArgument, invalid, invalid_kind
+from tilewright.core.tensors import is_torch
 
 
 class Memory:
     """Holds what an array cannot: blocked layouts, and two 4-bit values a byte. Without `buffer` it is zeroed."""
+
+    _owner: Any = None  # the tensor that it was made over, which counts the writes
 
     def __init__(self, desc: Desc, buffer: Any = None) -> None:
         if not isinstance(desc, Desc):
@@ -24,8 +37,10 @@ class Memory:
         if desc.is_any or not desc.is_static or desc.has_negative_stride:
             raise invalid("Memory: desc", 'known sizes, a layout other than "any" and no negative stride', desc)
         self._desc = desc
-        self._buffer = aligned_bytes(desc.nbytes, zeroed=True) if buffer is None else _flat_bytes(buffer, desc.nbytes)
+        nbytes = desc.nbytes
+        self._buffer: Any = aligned_bytes(nbytes, zeroed=True) if buffer is None else _flat_bytes(buffer, nbytes)
         self._device = devices.HOST if isinstance(self._buffer, np.ndarray) else str(self._buffer.device)
+        self._owner = buffer if is_torch(buffer) and is_torch(self._buffer) else None
         if self._device != devices.HOST and self.address % (size := max(desc.dtype.bits // 8, 1)):
             raise invalid("Memory: buffer", f"an address that is a multiple of {size}, on a GPU", self.address)
 
@@ -36,7 +51,22 @@ class Memory:
     @property
     def buffer(self) -> Any:
         """The bytes, as a flat array: NumPy's, or on a GPU torch's."""
-        return self._buffer
+        return self._buffer.numpy() if self._is_torchs else self._buffer  # a view that is kept must pin the storage
+
+    @property
+    def _is_torchs(self) -> bool:
+        """Whether its bytes are on the CPU and torch may move them, so that each use must find them anew."""
+        return self._owner is not None and self._device == devices.HOST
+
+    def _borrowed(self, where: str) -> "Memory":
+        """For the length of a call."""
+        if not self._is_torchs:
+            return self
+        flat, twin = self._buffer, object.__new__(Memory)
+        if flat.untyped_storage().nbytes() < flat.storage_offset() + flat.numel():
+            raise InvalidArgument(f"{where}: cannot read this Memory: its storage has been freed or shrunk")
+        twin._desc, twin._device, twin._buffer = self.desc, self.device, tensors.borrowed(flat, where)
+        return twin
 
     @property
     def device(self) -> str:
@@ -44,25 +74,33 @@ class Memory:
 
     @property
     def address(self) -> int:
-        return address_of(self.buffer) if self.device == devices.HOST else int(self.buffer.data_ptr())
+        return address_of(self._buffer) if isinstance(self._buffer, np.ndarray) else int(self._buffer.data_ptr())
 
     @property
     def shape(self) -> tuple[int, ...]:
         return tuple(map(evaluate, self.desc.shape))
 
     def transpose(self, *axes: Any) -> "Memory":
-        return Memory(self.desc.permuted(read_permutation(axes, self.desc.ndim)), self.buffer)
+        turned = Memory(self.desc.permuted(read_permutation(axes, self.desc.ndim)), self._buffer)
+        turned._owner = self._owner
+        return turned
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if self.device != devices.HOST and copy is not False:
             return np.asarray(moved(self, devices.HOST), dtype)
         if copy is False and not (self.desc.is_array and self.device == devices.HOST):
             raise invalid("Memory: copy", "None or True, since no array can view this layout", copy)
+        if self._is_torchs and (copy or not self.desc.is_array):
+            return np.array(self._borrowed("Memory: buffer"), dtype)
         padded = self._digits(self._unpacked()).reshape(tuple(map(evaluate, self.desc.padded_shape)))
         return np.array(self._without_padding(padded), dtype, copy=copy)
 
     def assign(self, values: Array) -> None:
         """Stores logical values of its own shape and type, and zeros in the padding."""
+        announce_writes([("Memory: buffer", self)])
+        if self._is_torchs:
+            self._borrowed("Memory: buffer").assign(values)
+            return
         if self.device != devices.HOST:
             (twin := moved(self, devices.HOST)).assign(values)
             self.buffer.copy_(devices.moved(twin.buffer, self.device))
@@ -105,7 +143,7 @@ class DeviceArray(Memory):
         self.tensor, self._desc, self._device = tensor, devices.describe(tensor, where), str(tensor.device)
 
     @property
-    def buffer(self) -> Any:
+    def _buffer(self) -> Any:
         return devices.flat_bytes(self.tensor, self.desc.nbytes)
 
     @property
@@ -129,14 +167,31 @@ def as_float(number: Any, where: str) -> float:
 
 def take_in(value: Any, where: str) -> Data:
     """An array wherever one can hold the data. A Python number becomes an f64, an s64 or a bool."""
+    if is_torch(value) and value.is_cpu:
+        return tensors.borrowed(value, where)
     if is_number(value):
         if isinstance(value, int) and not -(1 << 63) <= value < 1 << 63:
             raise invalid(where, "an integer that fits in 64 bits", value)
         return read_only(np.array(value))
     if isinstance(value, Memory):
+        value = value._borrowed(where)
         return strided(value.buffer, value.desc) if value.desc.is_array and value.device == devices.HOST else value
     tensor = devices.tensor_of(value, where)
     return as_numpy(value, where) if tensor is None else DeviceArray(tensor, where)
+
+
+def tensor_behind(value: Any) -> Any:
+    """The tensor that counts the writes to an operand, or None."""
+    return value._owner if isinstance(value, Memory) else value if is_torch(value) else None
+
+
+def announce_writes(targets: Iterable[tuple[str, Any]]) -> None:
+    """Tells autograd that these operands, each after its name, are about to be written, or refuses as torch would."""
+    written = [(where, tensor) for where, target in targets if (tensor := tensor_behind(target)) is not None]
+    for where, tensor in written:
+        if refusal := tensors.write_refusal(tensor):
+            raise InvalidArgument(f"{where}: expected a tensor that can be written, got {refusal}")
+    tensors.count_writes([tensor for _, tensor in written])
 
 
 def hand_back(data: Data, as_torch: bool) -> Any:
@@ -199,6 +254,7 @@ def _flat_bytes(buffer: Any, needed: int) -> Any:
         if not devices.describe(tensor, "Memory: buffer").is_dense or tensor.nbytes < needed:
             raise invalid("Memory: buffer", f"at least {needed} contiguous bytes", tensor.shape)
         return devices.flat_bytes(tensor, needed)
+    refuse_masked(buffer, "Memory: buffer")
     try:
         array = np.asarray(memoryview(buffer))
     except (TypeError, ValueError):
@@ -208,4 +264,6 @@ def _flat_bytes(buffer: Any, needed: int) -> Any:
         raise InvalidArgument("Memory: buffer: expected contiguous bytes, got a view with gaps or of Python objects")
     if array.nbytes < needed:
         raise invalid("Memory: buffer", f"at least {needed} bytes", array.nbytes)
+    if is_torch(buffer) and not tensors.is_on_paper(buffer):
+        return devices.flat_bytes(buffer, needed)
     return array.reshape(-1).view(np.uint8)[:needed]

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import functools
 import math
+import mmap
 import os
 import re
 import threading
@@ -28,6 +29,9 @@ _ARM_FEATURES = {  # LLVM's name for each bit of the kernel's
 }
 _PR_SVE_GET_VL = 51
 _ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA = 158, 0x1023, 18
+_madvise = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int)(
+    ("madvise", ctypes.CDLL(None))
+)
 
 
 def openmp_team(library: str) -> list[int]:
@@ -154,6 +158,12 @@ def _text(path: Path) -> str:
 
 def memory_bytes() -> int:
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def prefer_huge_pages(address: int, nbytes: int) -> None:
+    """For fresh memory, whose first use then takes far fewer faults."""
+    skipped = -address % mmap.PAGESIZE
+    _madvise(address + skipped, nbytes - skipped, mmap.MADV_HUGEPAGE)
 
 
 def await_exit(thread_id: int) -> None:

@@ -13,7 +13,7 @@ import numpy as np
 from tilewright.core.arrays import Array, address_of, aligned_bytes
 from tilewright.core.desc import Desc
 from tilewright.core.dims import evaluate
-from tilewright.core.dtypes import U8
+from tilewright.core.dtypes import BF16, E8M0, F8_E4M3, F8_E5M2, U8, DType
 from tilewright.core.errors import InvalidArgument
 from tilewright.core.memory import Data, Memory
 from tilewright.cpu import forking, jit, threads
@@ -28,6 +28,8 @@ _METH_FASTCALL = 0x80
 _STEPS_AT, _STEPS, _RELEASES_GIL = map(Table._fields.index, ("steps_at", "steps", "releases_gil"))
 _RECORD_AT, _TASKS, _THREADS = map(Step._fields.index, ("record_at", "tasks", "threads"))
 _FUNCTION_SELVES = jit.immortal([(None,) * checks for checks in Checks])  # the runner reads their lengths
+_CAPSULE_NAME = jit.immortal(ctypes.create_string_buffer(b"dltensor"))
+_DLPACK_CODES = {"signed": 0, "unsigned": 1, "float": 2, BF16: 4, "bool": 6, F8_E4M3: 10, F8_E5M2: 12, E8M0: 14}
 _arenas: list[Array] = []  # not in use. One caller takes one, whichever program it runs.
 
 
@@ -70,7 +72,8 @@ class Bound:
         self._cycles = sum(call.cycles for call in calls)
         is_long = self._cycles > PARALLEL_CYCLES
         control = address_of(threads.control)
-        header = Table(control, id(np.ndarray), team, self._arena_bytes, len(parameters), steps_at, len(calls), is_long)
+        kinds = id(np.ndarray), ctypes.addressof(_CAPSULE_NAME)
+        header = Table(control, *kinds, team, self._arena_bytes, len(parameters), steps_at, len(calls), is_long)
         parts = [[*header, *words], *(call.record for call in calls)]
         self._table = np.concatenate([np.asarray(part, np.int64) for part in parts])
         self._steps_at = steps_at // 8
@@ -187,8 +190,14 @@ def _expectation(parameter: Parameter) -> list[int]:
     size = desc.dtype.numpy.itemsize
     axes = [(evaluate(extent), evaluate(stride) * size) for extent, stride in zip(desc.shape, desc.strides)]
     low = sum((extent - 1) * stride for extent, stride in axes if stride < 0)
-    head = Argument(id(desc.dtype.numpy), desc.ndim, parameter.is_written, low, low + desc.nbytes)
+    types = id(desc.dtype.numpy), _capsule_type(desc.dtype)
+    head = Argument(*types, desc.ndim, parameter.is_written, low, low + desc.nbytes)
     return [*head, *(word for axis in axes for word in axis)]
+
+
+def _capsule_type(dtype: DType) -> int:
+    """A code, the bits and one lane. No tensor has 4 bits, so none passes for a type of those."""
+    return _DLPACK_CODES.get(dtype, _DLPACK_CODES[dtype.kind]) | dtype.logical.bits << 8 | 1 << 16
 
 
 @functools.cache

@@ -1,7 +1,7 @@
 """The one native call that runs a program: it checks the arrays, then walks a table of kernels.
 
 It is a built-in function, `enter(table, arena, *arrays)`, and reads NumPy's array objects directly: those fields are
-part of NumPy's ABI, since its own macros inline them.
+part of NumPy's ABI, since its own macros inline them. A tensor comes as DLPack's capsule, which it reads likewise.
 """
 
 from dataclasses import dataclass
@@ -18,6 +18,15 @@ from tilewright.cpu.value import POINTER, Value
 # What `enter` returns. A positive status is the number, from 1, of the step that found a fault.
 DONE, MISMATCH, OVERLAP, SMALL_ARENA = 0, -1, -2, -3
 _WRITEABLE = 0x400
+_DLPACK_CPU = 1
+_PYTHONS = (
+    "PyCapsule_GetPointer",
+    "PyCapsule_IsValid",
+    "PyErr_CheckSignals",
+    "PyEval_RestoreThread",
+    "PyEval_SaveThread",
+    "PyLong_FromSsize_t",
+)
 
 
 class Checks(IntEnum):
@@ -33,6 +42,7 @@ class Table(NamedTuple):
 
     control: Any
     array_type: Any
+    capsule_name: Any
     threads: Any
     arena_bytes: Any
     arguments: Any
@@ -45,6 +55,7 @@ class Argument(NamedTuple):
     """Followed by each axis's size and stride in bytes."""
 
     dtype: Any  # the address of NumPy's object
+    capsule_dtype: Any  # DLPack's DLDataType, as one number
     ndim: Any
     is_written: Any
     low: Any  # the bytes it spans, from its first element's
@@ -64,7 +75,7 @@ class Step(NamedTuple):
 class Runner(Code):
     head: int = object.__basicsize__  # of a Python object, whose last word is its type
     exports = ("enter", "stop")
-    imports = (*pool.IMPORTS, "PyLong_FromSsize_t", "PyEval_SaveThread", "PyEval_RestoreThread", "PyErr_CheckSignals")
+    imports = (*pool.IMPORTS, *_PYTHONS)
 
     def emit(self, e: Emitter) -> None:
         pool.emit_pool(e)
@@ -99,23 +110,42 @@ class Runner(Code):
         with e.loop(0, table.arguments, 1, cursor) as number:
             wanted, array = _read(Argument, e, cursor[0]), e.load(objects.at(number * 8), POINTER)
             axes = cursor[0].at(8 * len(Argument._fields))
-            _return_if(e, e.load(array.at(self.head - 8)).ne(table.array_type), MISMATCH)
-            is_read_only = (self._member(e, array, 6, S32) & _WRITEABLE).eq(0)
-            differs = self._member(e, array, 5, S64).ne(wanted.dtype) | self._member(e, array, 1, S32).to(S64).ne(
-                wanted.ndim
-            )
-            _return_if(e, differs | (is_read_only & wanted.is_written.to(BOOL)), MISMATCH)
-            shape, strides = self._member(e, array, 2), self._member(e, array, 3)
+            is_array = e.load(array.at(self.head - 8)).eq(table.array_type)
+            found = [e.constant(0), e.constant(0, POINTER), e.constant(0, POINTER), e.constant(1)]
+            with e.when(is_array, found):
+                found[:3] = self._of_array(e, array, wanted)
+            with e.when(~is_array, found):
+                found[:] = _of_capsule(e, array, table.capsule_name.to(POINTER), wanted)
+            data, shape, strides, unit = found
             with e.loop(0, wanted.ndim) as axis:
                 size, stride = e.load(axes.at(axis * 16)), e.load(axes.at(axis * 16 + 8))
                 stride_matters = (size > 1) & (wanted.low < wanted.high)
-                other_stride = e.load(strides.at(axis * 8)).ne(stride) & stride_matters
+                other_stride = (e.load(strides.at(axis * 8)) * unit).ne(stride) & stride_matters
                 _return_if(e, e.load(shape.at(axis * 8)).ne(size) | other_stride, MISMATCH)
-            data = self._member(e, array, 0, S64)
             e.store(bases.at((number + FIRST_ARGUMENT) * 8), data)
             for place, word in enumerate([data + wanted.low, data + wanted.high, wanted.is_written]):
                 e.store(spans.at(number * 24 + 8 * place), word)
             cursor[0] = axes.at(wanted.ndim * 16)
+
+    def _of_array(self, e: Emitter, array: Value, wanted: Argument) -> list[Value]:
+        """Its address, shape and strides."""
+        is_read_only = (self._member(e, array, 6, S32) & _WRITEABLE).eq(0)
+        dtype, ndim = self._member(e, array, 5, S64), self._member(e, array, 1, S32).to(S64)
+        is_unlike = dtype.ne(wanted.dtype) | ndim.ne(wanted.ndim)
+        _return_if(e, is_unlike | (is_read_only & wanted.is_written.to(BOOL)), MISMATCH)
+        return [self._member(e, array, 0, S64), self._member(e, array, 2), self._member(e, array, 3)]
+
+
+def _of_capsule(e: Emitter, capsule: Value, name: Value, wanted: Argument) -> list[Value]:
+    """The same, and the bytes in which the strides count. The offsets are those of DLTensor's fields."""
+    _return_if(e, e.call("PyCapsule_IsValid", capsule, name, returns=S32).eq(0), MISMATCH)
+    tensor = e.call("PyCapsule_GetPointer", capsule, name, returns=POINTER)
+    device, ndim, dtype = (e.load(tensor.at(offset), S32).to(S64) for offset in (8, 16, 20))
+    data, shape, strides = e.load(tensor), e.load(tensor.at(24), POINTER), e.load(tensor.at(32), POINTER)
+    is_unlike = device.ne(_DLPACK_CPU) | dtype.ne(wanted.capsule_dtype) | ndim.ne(wanted.ndim)
+    is_missing = (data.eq(0) & (wanted.low < wanted.high)) | (strides.to(S64).eq(0) & ndim.ne(0))
+    _return_if(e, is_unlike | is_missing, MISMATCH)
+    return [data + e.load(tensor.at(40)), shape, strides, dtype >> 11 & 31]
 
 
 def _read(record: Any, e: Emitter, pointer: Value) -> Any:

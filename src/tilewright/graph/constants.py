@@ -1,10 +1,13 @@
 """Programs with inputs of the constant property, which keep what they derive from those."""
 
+import operator
 import re
 import weakref
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from tilewright.api.operations import reorder
 from tilewright.compiler import signature
@@ -12,10 +15,11 @@ from tilewright.compiler.machine import KernelRecord
 from tilewright.compiler.program import Program
 from tilewright.compiler.trace import active
 from tilewright.compiler.traced import Traced
-from tilewright.core.arrays import address_of, is_torch
+from tilewright.core.arrays import address_of
 from tilewright.core.errors import invalid
-from tilewright.core.memory import Memory, desc_of, hand_back, layout_of, take_in
+from tilewright.core.memory import Memory, desc_of, hand_back, layout_of, take_in, tensor_behind
 from tilewright.core.settings import leading_number, pass_over, setting
+from tilewright.core.tensors import is_torch, writes_to
 from tilewright.core.tree import map_leaves
 from tilewright.graph.translation import Translation
 
@@ -24,14 +28,15 @@ _kept: "weakref.WeakKeyDictionary[Program, int]" = weakref.WeakKeyDictionary()  
 
 
 class _Prepared(NamedTuple):
-    constants: list[Any]  # held, so that no other array can take the address of one
+    constants: list[Any]  # held with their tensors' storages, so that no other array can take the address of one
+    storages: list[Any]
+    signs: list[Hashable]
     places: list[Hashable]
     program: Program
-    has_torch: bool
 
 
 class ProgramWithConstants(Program):
-    """A call runs a second program, which closes over the constants, and is kept until other arrays come for them."""
+    """A call runs a second program, which closes over the constants, and is kept until they are seen to change."""
 
     def __init__(self, translation: Translation, constants: Sequence[int], engine: str) -> None:
         super().__init__(translation.traced(), engine)
@@ -45,7 +50,7 @@ class ProgramWithConstants(Program):
             return super().__call__(*arrays, out=out)
         variables = [arrays[place] for place in self._variables if place < len(arrays)]
         results = (prepared := self._prepared_for(arrays)).program(*variables, out=out)
-        if prepared.has_torch and out is None and not any(map(is_torch, variables)):
+        if prepared.storages and out is None and not any(map(is_torch, variables)):
             return map_leaves(lambda result, _: hand_back(result, as_torch=True), results)
         return results
 
@@ -64,11 +69,12 @@ class ProgramWithConstants(Program):
         if len(arrays) != len(self.inputs):
             self._signature.flat_inputs(arrays)  # which says so
         constants, latest = [arrays[place] for place in self._constants], self._latest
-        if latest and all(new is old for new, old in zip(constants, latest.constants)):
+        if latest and all(map(operator.is_, constants, latest.constants)) and latest.signs == _signs(constants):
             return latest
         places = [self._place(place, arrays[place]) for place in self._constants]
         program = latest.program if latest and latest.places == places else self._closed_over(arrays)
-        self._latest = prepared = _Prepared(constants, places, program, any(map(is_torch, constants)))
+        storages = [tensor.untyped_storage() for tensor in constants if is_torch(tensor)]
+        self._latest = prepared = _Prepared(constants, storages, _signs(constants), places, program)
         return prepared
 
     def _place(self, number: int, array: Any) -> Hashable:
@@ -80,7 +86,8 @@ class ProgramWithConstants(Program):
             raise invalid(where, f"shape {wanted.shape} and type {wanted.dtype}", got)
         if not isinstance(data, Memory) and data.nbytes <= _SMALL:
             return data.dtype, data.tobytes()
-        return data.address if isinstance(data, Memory) else address_of(data), layout_of(data)
+        address = data.address if isinstance(data, Memory) else address_of(data)
+        return address, layout_of(data), writes_to(tensor_behind(array))
 
     def _closed_over(self, arrays: Sequence[Any]) -> Program:
         """It takes and gives the layouts that this program has announced."""
@@ -102,6 +109,19 @@ class ProgramWithConstants(Program):
         ]
         traced = signature.trace(function, declared, names=translation.names(ids))
         return Program(replace(traced, partition=self._signature.partition), self._engine_name)
+
+
+def _signs(constants: Sequence[Any]) -> list[Hashable]:
+    """Of a change in place, where one is quick to see: a small array's values, and the writes that torch counts."""
+
+    def sign(constant: Any) -> Hashable:
+        tensor = tensor_behind(constant)
+        if tensor is not None and not (tensor.is_cpu and tensor.nbytes <= _SMALL):
+            return tensor.data_ptr(), tensor.stride(), writes_to(tensor)
+        data = constant if type(constant) is np.ndarray else take_in(constant, "constant")
+        return not isinstance(data, Memory) and data.nbytes <= _SMALL and data.tobytes()
+
+    return [*map(sign, constants)]
 
 
 def has_room(translation: Translation, constants: Sequence[int], engine: str) -> bool:

@@ -57,7 +57,7 @@ class Backend(base.Backend):
     ) -> tuple[Any, ...]:
         helper = onnx.helper
         feeds = inputs if isinstance(inputs, Mapping) else dict(zip(filter(None, node.input), inputs))
-        arrays = {name: np.asarray(feed) for name, feed in feeds.items()}
+        arrays = {name: np.asanyarray(feed) for name, feed in feeds.items()}
         declared = [
             helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)
             for name, array in arrays.items()

@@ -8,8 +8,9 @@ import numpy as np
 
 import tilewright as tw
 from tilewright.compiler import signature
-from tilewright.core.arrays import Array
+from tilewright.core.arrays import Array, as_numpy
 from tilewright.core.errors import invalid, invalid_kind, printable
+from tilewright.core.tensors import is_torch
 from tilewright.onnx import reading, translation, values
 from tilewright.onnx.reading import Argument, Source
 from tilewright.onnx.values import Tensor, Undetermined
@@ -67,6 +68,7 @@ class Model:
         """The program that `run` takes for these feeds, and its arguments by name. This runs it once."""
         arrays = self._checked(feeds)
         compiled, _ = self._called(arrays)
+        arrays |= {name: arrays[name].copy() for name in arrays if is_torch(feeds[name])}  # those were only borrowed
         return compiled.program, {name: arrays[name] for name in compiled.names}
 
     def _called(self, arrays: dict[str, Array]) -> tuple[_Compiled, Sequence[Any]]:
@@ -145,10 +147,12 @@ def _size(declared: int | str) -> int | str:
 def _array(argument: Argument, feed: Any) -> Array:
     where, dtype, shape = f"run: feed {argument.name!r}", argument.dtype, argument.shape
     assert dtype is not None
+    feed = as_numpy(feed, where) if is_torch(feed) else feed
     try:
-        array = np.asarray(feed, dtype if isinstance(feed, list | int | float) else None)
+        array = np.asanyarray(feed, dtype if isinstance(feed, list | int | float) else None)
     except (ValueError, TypeError, OverflowError, RuntimeError):
         raise invalid_kind(where, f"an array of {dtype}", feed) from None
+    array = as_numpy(array, where)
     if array.dtype != dtype and array.dtype.newbyteorder() != dtype:
         raise invalid(where, f"the type {dtype}", array.dtype.name)
     if shape is not None and (

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch._guards import TracingContext
+from torch._inductor import config as inductor_config
 from torch.fx import GraphModule, Node
 
 from tilewright.core import verbose
@@ -17,16 +18,14 @@ from tilewright.torch.assembly import assemble
 from tilewright.torch.decompositions import decompositions
 from tilewright.torch.partition import Partition
 from tilewright.torch.sizes import laid_out, order_of
+from tilewright.torch.weights import literals
 
 
 def backend(module: GraphModule, examples: Sequence[Any], mode: str | None = None, options: Any = None) -> Any:
-    """`options={"pack_weights": False}` reads the weights anew at every call."""
+    """`options={"freezing": True}` packs the weights, which must then change only in ways that torch counts."""
     if mode is not None:
         raise invalid("torch.compile: mode", "none, since the modes are Inductor's", mode)
-    settings = {"pack_weights": True} | (options or {})
-    if settings.keys() != {"pack_weights"} or not isinstance(settings["pack_weights"], bool):
-        raise invalid("torch.compile: options", '{"pack_weights": True or False}', options)
-    forward = functools.partial(_forward, packs=settings["pack_weights"])
+    forward = functools.partial(_forward, freezes=_freezes(options or {}))
     return aot_autograd(
         inference_compiler=functools.partial(forward, is_training=False),
         fw_compiler=functools.partial(forward, is_training=True),
@@ -35,7 +34,17 @@ def backend(module: GraphModule, examples: Sequence[Any], mode: str | None = Non
     )(module, examples)
 
 
-def _forward(module: GraphModule, _: Sequence[Any], packs: bool, is_training: bool) -> "CompiledGraph":
+def _freezes(options: Any) -> bool:
+    """The two options are one setting. Without them it is Inductor's, which holds only where no gradient is kept."""
+    is_known = isinstance(options, dict) and options.keys() <= {"freezing", "pack_weights"}
+    if not is_known or not all(isinstance(value, bool) for value in options.values()):
+        raise invalid("torch.compile: options", '"freezing" or "pack_weights", as True or False', options)
+    if len(given := set(options.values())) > 1:
+        raise invalid("torch.compile: options", '"freezing" and "pack_weights" to agree', options)
+    return bool(given.pop() if given else inductor_config.freezing and not torch.is_grad_enabled())
+
+
+def _forward(module: GraphModule, _: Sequence[Any], freezes: bool, is_training: bool) -> "CompiledGraph":
     facts, inputs = TracingContext.get().fw_metadata, module.graph.find_nodes(op="placeholder")
     assert facts is not None
     steady = [
@@ -43,7 +52,7 @@ def _forward(module: GraphModule, _: Sequence[Any], packs: bool, is_training: bo
         for number in facts.static_input_indices
         if not facts.input_info[number].mutates_data and not (is_training and facts.input_info[number].requires_grad)
     ]
-    weights = {*steady, *module.graph.find_nodes(op="get_attr")} if packs else set()
+    weights = {*steady, *module.graph.find_nodes(op="get_attr")} if freezes else literals(module)
     return CompiledGraph(module, weights, facts.num_forward if is_training else None)
 
 

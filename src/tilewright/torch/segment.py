@@ -42,16 +42,12 @@ class Segment:
         self.symbols = [symbol for symbol in symbols if variable(symbol) not in axes]
         self._shapes = [(variable(symbol), 0) for symbol in self.symbols] + [(0, 0)] * (not tensors)
         self._packings = Packings()
-        self._general: Program | None = None  # takes the weights as inputs
 
     def __call__(self, inputs: list[Any], weights: list[torch.Tensor], sizes: list[int]) -> Any:
         start = time.perf_counter()
         inputs += [torch.empty((n, 0), device=self._device) for n, _ in zip((*sizes, 0), self._shapes)]
         with on_torch_threads():
-            program = self._packings.find(weights, functools.partial(self._compile, inputs)) if weights else None
-            if program is None:
-                inputs += weights
-                program = self._general = self._general or self._compile(inputs, ())
+            program = self._packings.find(weights, functools.partial(self._compile, inputs))
             results = program(*inputs)
         report.add_program(program, inputs, time.perf_counter() - start)
         return results
