@@ -68,10 +68,3 @@ def test_other_subclasses_are_arrays(tmp_path):
     mapped = np.memmap(tmp_path / "out", np.float32, "w+", shape=X.shape)
     assert tw.relu(X.view(np.recarray), out=mapped) is mapped
     assert (tw.binary(mapped, X.view(np.matrix), "add") == 2).all()
-
-
-def test_a_graph_notices_a_change_in_a_small_constant():
-    program, constant = graph("constant"), X.copy()
-    program(constant)
-    constant[0, 1] = -3
-    assert program(constant)[0, 1] == 3

@@ -7,8 +7,6 @@ from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from tilewright.api.operations import reorder
 from tilewright.compiler import signature
 from tilewright.compiler.machine import KernelRecord
@@ -28,11 +26,12 @@ _kept: "weakref.WeakKeyDictionary[Program, int]" = weakref.WeakKeyDictionary()  
 
 
 class _Prepared(NamedTuple):
-    constants: list[Any]  # held with their tensors' storages, so that no other array can take the address of one
-    storages: list[Any]
-    signs: list[Hashable]
+    constants: list[Any]  # held, like the storages, so that no other array can take the address of one
     places: list[Hashable]
     program: Program
+    tensors: list[Any]  # among the constants, or behind them
+    storages: list[Any]
+    marks: list[Hashable]
 
 
 class ProgramWithConstants(Program):
@@ -50,7 +49,7 @@ class ProgramWithConstants(Program):
             return super().__call__(*arrays, out=out)
         variables = [arrays[place] for place in self._variables if place < len(arrays)]
         results = (prepared := self._prepared_for(arrays)).program(*variables, out=out)
-        if prepared.storages and out is None and not any(map(is_torch, variables)):
+        if prepared.tensors and out is None and not any(map(is_torch, variables)) and any(map(is_torch, arrays)):
             return map_leaves(lambda result, _: hand_back(result, as_torch=True), results)
         return results
 
@@ -69,12 +68,13 @@ class ProgramWithConstants(Program):
         if len(arrays) != len(self.inputs):
             self._signature.flat_inputs(arrays)  # which says so
         constants, latest = [arrays[place] for place in self._constants], self._latest
-        if latest and all(map(operator.is_, constants, latest.constants)) and latest.signs == _signs(constants):
+        if latest and all(map(operator.is_, constants, latest.constants)) and latest.marks == _marks(latest.tensors):
             return latest
         places = [self._place(place, arrays[place]) for place in self._constants]
         program = latest.program if latest and latest.places == places else self._closed_over(arrays)
-        storages = [tensor.untyped_storage() for tensor in constants if is_torch(tensor)]
-        self._latest = prepared = _Prepared(constants, storages, _signs(constants), places, program)
+        tensors = [tensor for tensor in map(tensor_behind, constants) if tensor is not None]
+        storages = [tensor.untyped_storage() for tensor in tensors]
+        self._latest = prepared = _Prepared(constants, places, program, tensors, storages, _marks(tensors))
         return prepared
 
     def _place(self, number: int, array: Any) -> Hashable:
@@ -111,17 +111,9 @@ class ProgramWithConstants(Program):
         return Program(replace(traced, partition=self._signature.partition), self._engine_name)
 
 
-def _signs(constants: Sequence[Any]) -> list[Hashable]:
-    """Of a change in place, where one is quick to see: a small array's values, and the writes that torch counts."""
-
-    def sign(constant: Any) -> Hashable:
-        tensor = tensor_behind(constant)
-        if tensor is not None and not (tensor.is_cpu and tensor.nbytes <= _SMALL):
-            return tensor.data_ptr(), tensor.stride(), writes_to(tensor)
-        data = constant if type(constant) is np.ndarray else take_in(constant, "constant")
-        return not isinstance(data, Memory) and data.nbytes <= _SMALL and data.tobytes()
-
-    return [*map(sign, constants)]
+def _marks(tensors: Sequence[Any]) -> list[Hashable]:
+    """What torch knows of a change: another storage, or a write that it has counted."""
+    return [(tensor.data_ptr(), tensor.stride(), writes_to(tensor)) for tensor in tensors]
 
 
 def has_room(translation: Translation, constants: Sequence[int], engine: str) -> bool:
