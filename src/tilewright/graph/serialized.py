@@ -30,6 +30,8 @@ INFINITY = 3.40282356e38
 _STRING = re.compile(r'"[^"\\]*+(?:\\.[^"\\]*+)*+"?', re.DOTALL)
 _NOTES = ("backend", "partition_id")  # oneDNN adds these attributes to its dumps of partitions
 _RESERVED = ("self", "kind", "inputs", "outputs", "id", "name")
+_TOP_KEYS = "version engine_kind fpmath_mode fpmath_mode_apply_to_int input_ports output_ports graph"
+_OP_KEYS, _TENSOR_KEYS = "id name kind attrs inputs outputs", "id dtype shape stride layout_type property_type"
 _NAMES: dict[type, str] = {dict: "an object", list: "a list", str: "a string"}
 
 
@@ -49,6 +51,7 @@ def check_count(ops: int) -> None:
 def read(path: str | os.PathLike[str]) -> Document:
     top = _typed(_parse(_text(path)), dict, "the file")
     ops = _field(top, "graph", list, "the file")
+    _check_keys(top, _TOP_KEYS, "the file")
     check_count(len(ops))
     inputs, outputs = (
         [read_id(id, side) for id in _field(top, side, list, "the file", [])]
@@ -146,12 +149,20 @@ def _field(record: dict[str, Any], key: str, kind: type, where: str, default: An
     return default
 
 
+def _check_keys(record: dict[str, Any], known: str, where: str) -> None:
+    """A misspelt key, or an attribute outside "attrs", would leave a default in its place."""
+    for key in sorted(record.keys() - known.split()):
+        if not key.startswith(("_", "comment")):
+            raise invalid(where, f'the keys {known.replace(" ", ", ")}, or a note whose key starts with "_"', key)
+
+
 def _read_op(place: int, record: Any) -> Op:
     where = f"op number {place + 1} of the file"
     id = read_id(_field(_typed(record, dict, where), "id", object, where), f"{where}: id")
     where, attributes = f"op {id}", {}
     kind, name = _field(record, "kind", str, where), _field(record, "name", str, where, "")
     where = f"op {id} ({title(kind, name)})"
+    _check_keys(record, _OP_KEYS, where)
     for key, entry in _field(record, "attrs", dict, where, {}).items():
         at = f"{where}: attribute {key[:80]!r}"
         type_name = _field(_typed(entry, dict, at), "type", str, at)
@@ -170,6 +181,7 @@ def _read_op(place: int, record: Any) -> Op:
 
 def _read_tensor(record: Any, where: str) -> LogicalTensor:
     id, dtype = _field(_typed(record, dict, where), "id", object, where), _field(record, "dtype", str, where)
+    _check_keys(record, _TENSOR_KEYS, where)
     shape, strides = (_field(record, key, list, where, [UNKNOWN]) for key in ("shape", "stride"))
     layout, property = (_field(record, key, str, where, "undef") for key in ("layout_type", "property_type"))
     if layout not in ("undef", "strided", "any", "opaque"):

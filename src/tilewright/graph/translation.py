@@ -75,9 +75,9 @@ class Translation:
         if reason := op.refusal:
             raise Unsupported(reason)
         outputs = [self.tensors[tensor.id] for tensor in op.outputs]
-        made = KINDS[op.kind].translate(Call(op.attributes, outputs, self.fpmath), *inputs)
+        made = KINDS[op.kind].run(Call(op.attributes, outputs, self.fpmath), inputs)
         values = {}
-        for tensor, value in zip(outputs, made if isinstance(made, tuple) else (made,)):
+        for tensor, value in zip(outputs, made):
             if not tensor.admits(value.shape):
                 raise InvalidArgument(
                     f"tensor {tensor.id} has the shape {tensor.shape}, but the op gives {value.shape}"

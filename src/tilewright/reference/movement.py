@@ -8,11 +8,13 @@ from typing import Any
 import numpy as np
 
 from tilewright.core.arrays import Array
+from tilewright.core.errors import InvalidArgument
 from tilewright.primitives.broadcast import Broadcast
 from tilewright.primitives.concat import Concat
 from tilewright.primitives.cumsum import Cumsum
 from tilewright.primitives.elements import GatherElements, ScatterElements
 from tilewright.primitives.gather import GatherBackward
+from tilewright.primitives.guard import Guard
 from tilewright.primitives.pad import Pad
 from tilewright.primitives.pool import PoolBackward
 from tilewright.primitives.resample import Resample, ResampleBackward
@@ -96,6 +98,13 @@ def _pad(op: Pad, read: Operands) -> Array:
 def _cumsum(op: Cumsum, read: Operands) -> Array:
     backwards = (op.axis,) * op.reverse
     return np.flip(np.cumsum(np.flip(read(op.src), backwards), op.axis), backwards)
+
+
+@formulas.compute.register
+def _guard(op: Guard, read: Operands) -> Array:
+    if read(op.fault).any():
+        raise InvalidArgument(op.message)
+    return read(op.src)
 
 
 def _places(op: GatherElements, read: Operands) -> Any:

@@ -13,6 +13,7 @@ import tilewright as tw
 from tilewright.bench.data import Fill, Tensor, among, is_integer, limits, uniform
 from tilewright.bench.graph.uses import WITH_WEIGHTS, Uses
 from tilewright.graph import Graph, LogicalTensor, Op
+from tilewright.graph.kinds import KINDS
 
 _REACH = 2
 _POSITIVE = uniform(1, 4, 1 / 8)
@@ -20,6 +21,11 @@ _NEEDS_POSITIVE = {
     *((kind, 0) for kind in ("Log", "Pow", "Reciprocal", "Sqrt", "SqrtBackward")),
     *(("BatchNormInference", 4), ("BatchNormForwardTraining", 2), ("BatchNormTrainingBackward", 3)),
     ("LayerNormBackward", 3),
+}
+_SHAPE_SLOTS = {
+    **dict.fromkeys(("AvgPoolBackward", "Interpolate", *(kind for kind in KINDS if kind.startswith("Reduce"))), 1),
+    **dict.fromkeys(("ConvolutionBackwardData", "ConvolutionBackwardWeights", "ConvTransposeBackwardWeights"), 2),
+    "InterpolateBackward": 2,
 }
 
 
@@ -29,6 +35,8 @@ def values_for(graph: Graph, seed: int = 0) -> dict[int, Any]:
     found = {tensor.id: _draw(tensor, _fill(tensor, uses), rng) for tensor in graph.inputs}
     for op in graph.ops:
         ids = [tensor.id for tensor in op.inputs]
+        if len(ids) - 1 == _SHAPE_SLOTS.get(op.kind) and (drawn := found.get(ids[-1])) is not None:
+            found[ids[-1]] = np.resize(_held(op, drawn.size), drawn.shape).astype(drawn.dtype)
         if op.kind in ("BatchNormTrainingBackward", "LayerNormBackward") and {ids[0], *ids[2:4]} <= found.keys():
             src, axes = found[ids[0]].astype(np.float64), _normalised_axes(op, found[ids[0]].ndim)
             for id, statistic in zip(ids[2:4], (src.mean(axes), src.var(axes))):
@@ -57,6 +65,15 @@ def depth(op: Op) -> int:
     if op.kind == "MatMul":
         return src[-2 if op.attributes["transpose_a"] and len(src) > 1 else -1] or 1
     return int(math.prod(sizes) // (dst[-1 if op.attributes["data_format"] == "NXC" else 1] or 1)) or 1
+
+
+def _held(op: Op, count: int) -> Any:
+    """The sizes or the axes that the op's last input must hold."""
+    shape = (op.inputs[1] if op.kind == "InterpolateBackward" else op.outputs[0]).shape or ()
+    if op.kind.startswith("Reduce"):
+        ones = (axis for axis, size in enumerate(shape) if size == 1)
+        return op.attributes["axes"] or sorted(ones, key=lambda axis: (op.inputs[0].shape or ())[axis] == 1)
+    return shape if count == len(shape) else shape[2:] if op.attributes["data_format"] == "NCX" else shape[1:-1]
 
 
 def _normalised_axes(op: Op, rank: int) -> tuple[int, ...]:

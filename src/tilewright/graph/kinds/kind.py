@@ -1,7 +1,7 @@
 """What an op kind is, and what the translations share."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
 from tilewright.compiler.trace import active
@@ -9,6 +9,7 @@ from tilewright.core.desc import Desc
 from tilewright.core.dims import Shape
 from tilewright.core.dtypes import DType
 from tilewright.core.errors import InvalidArgument, invalid
+from tilewright.core.tree import leaves
 from tilewright.graph.attributes import Attribute, one_of
 from tilewright.graph.tensor import LogicalTensor
 from tilewright.primitives.graph import Requirement
@@ -21,14 +22,22 @@ DATA_FORMAT = one_of("NXC", "NCX")
 
 @dataclass(frozen=True)
 class Call:
-    """An op, as its translation sees it."""
+    """An op, as its translation sees it. It notes which attributes are read."""
 
-    attributes: Mapping[str, Any]
+    _attributes: Mapping[str, Any]
     outputs: Sequence[LogicalTensor]
     fpmath: str
+    read: set[str] = field(default_factory=set)
+    spare: list[Any] = field(default_factory=list)  # inputs
 
     def __getitem__(self, name: str) -> Any:
-        return self.attributes.get(name)
+        self.read.add(name)
+        return self._attributes.get(name)
+
+    def pass_over(self, *parts: Any) -> None:
+        """For attributes, by name, and for inputs, whose values oneDNN's specification gives no effect here."""
+        self.read.update(part for part in parts if isinstance(part, str))
+        self.spare.extend(part for part in parts if not isinstance(part, str))
 
     @property
     def dtype(self) -> DType | None:
@@ -67,6 +76,22 @@ class Kind(NamedTuple):
     outputs: tuple[int, int]
     attributes: Mapping[str, Attribute]
     refusal: Refusal
+
+    def run(self, call: Call, inputs: Sequence[Any]) -> tuple[Any, ...]:
+        """The outputs. An attribute or an input that the translation has left out of account is an error."""
+        trace = active.get()
+        assert trace is not None
+        start, made = len(trace.graph.nodes), self.translate(call, *inputs)
+        results = made if isinstance(made, tuple) else (made,)
+        for name in sorted(self.attributes.keys() - call.read):
+            if call[name] not in (None, (), self.attributes[name].default):
+                raise invalid(name, "no such attribute, since this op would not use it", call[name])
+        used = {value for node in trace.graph.nodes[start:] for value in leaves(node.operation).values()}
+        used |= {trace.value(each, "outputs") for each in (*results, *call.spare) if each is not None}
+        for place, given in enumerate(inputs):
+            if trace.value(given, "inputs") not in used:
+                raise InvalidArgument(f"inputs: expected no input {place}, since this op would not use it")
+        return results
 
 
 KINDS: dict[str, Kind] = {}

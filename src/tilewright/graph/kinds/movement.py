@@ -27,6 +27,7 @@ def _concat(call: Call, *srcs: Any) -> Any:
 
 @kind("GenIndex", axis=Attribute("s64"))
 def _gen_index(call: Call, src: Any) -> Any:
+    call.pass_over(src)  # but for its shape
     return movement.iota(src.shape, call["axis"], dtype=call.dtype)
 
 
@@ -41,5 +42,9 @@ def _reorder(call: Call, src: Any) -> Any:
     return src
 
 
-kind("End", 1, 0)(lambda call, src: ())
+@kind("End", 1, 0)
+def _end(call: Call, src: Any) -> Any:
+    return src
+
+
 kind("Wildcard", _MANY, _MANY, lambda *_: "it stands for an op of the caller's")(lambda *_: ())

@@ -12,6 +12,7 @@ from tilewright.core.dims import product
 from tilewright.core.errors import invalid
 from tilewright.graph.attributes import Attribute, one_of
 from tilewright.graph.kinds.kind import DATA_FORMAT, Call, kind, read_axis, require_shape, reshaped
+from tilewright.graph.kinds.shape_inputs import with_axes
 from tilewright.graph.tensor import LogicalTensor
 
 _TRUE, _LAST, _EPSILON = Attribute("bool", True), Attribute("s64", -1), Attribute("f32", 1e-5)
@@ -73,19 +74,27 @@ def _rows(call: Call, data: Any) -> Any:
 
 
 def _affine(call: Call, given: Sequence[Any]) -> list[Any]:
-    return [] if call["use_affine"] is False else [reshaped(part, (part.size,)) for part in given]
+    if call["use_affine"] is False:
+        call.pass_over(*given)
+        return []
+    return [reshaped(part, (part.size,)) for part in given]
+
+
+def _with_stats(call: Call) -> dict[str, Any]:
+    call.pass_over("keep_stats")  # the number of outputs tells
+    return {"eps": call["epsilon"], "return_stats": True, "dtype": call.dtype}
 
 
 @kind("LayerNorm", (1, 3), (1, 3), keep_stats=_TRUE, **_LAYER)
 def _layer_norm(call: Call, src: Any, *affine: Any) -> Any:
-    settings = {"eps": call["epsilon"], "return_stats": True, "dtype": call.dtype}
-    dst, *stats = norms.layer_norm(_rows(call, src), *_affine(call, affine), **settings)
+    dst, *stats = norms.layer_norm(_rows(call, src), *_affine(call, affine), **_with_stats(call))
     return reshaped(dst, src.shape), *stats
 
 
 @kind("LayerNormBackward", (4, 6), (1, 3), **_LAYER)
 def _layer_norm_backward(call: Call, src: Any, diff: Any, mean: Any, variance: Any, *affine: Any) -> Any:
     require_shape(diff.shape, src.shape, invalid("diff_dst", f"src's shape, {src.shape}", diff.shape))
+    call.pass_over(*affine[1:])  # no gradient depends on beta
     rows, scale = _rows(call, src), next(iter(_affine(call, affine)), None)
     diff_src, *others = _gradients(
         backward.layer_norm, call, rows, _rows(call, diff), (mean, variance), scale, rows.shape[-1:]
@@ -110,8 +119,7 @@ def _rms_norm(call: Call, src: Any, *scale: Any) -> Any:
     data_format=DATA_FORMAT,
 )
 def _group_norm(call: Call, src: Any, *affine: Any) -> Any:
-    settings = {"eps": call["epsilon"], "return_stats": True, "dtype": call.dtype}
-    dst, *stats = norms.group_norm(call.to_ncx(src), call["groups"], *_affine(call, affine), **settings)
+    dst, *stats = norms.group_norm(call.to_ncx(src), call["groups"], *_affine(call, affine), **_with_stats(call))
     return call.from_ncx(dst), *stats
 
 
@@ -123,11 +131,10 @@ def _hides_axes(inputs: Sequence[LogicalTensor], outputs: Sequence[LogicalTensor
 
 
 def _reduce(algorithm: str, p: int, call: Call, src: Any, axes: Any = None) -> Any:
-    declared = call.outputs[0].shape or ()
-    chosen = call["axes"] if axes is None else [axis for axis, size in enumerate(declared) if size == 1]
-    if not chosen:
-        return src
-    return norms.reduce(src, algorithm, chosen, keepdims=call["keep_dims"], p=p, dtype=call.dtype)
+    shown = [] if axes is None else [axis for axis, size in enumerate(call.outputs[0].shape or ()) if size == 1]
+    chosen, keepdims = call["axes"] or shown, call["keep_dims"]
+    dst = norms.reduce(src, algorithm, chosen, keepdims=keepdims, p=p, dtype=call.dtype) if chosen else src
+    return with_axes(dst, axes, src, chosen)
 
 
 for _name, _algorithm in {

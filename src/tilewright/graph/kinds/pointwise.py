@@ -129,7 +129,11 @@ def _bias_add_backward(call: Call, diff: Any) -> Any:
 
 @kind("PReLU", 2, data_format=DATA_FORMAT, per_channel_broadcast=Attribute("bool", True))
 def _prelu(call: Call, src: Any, slope: Any) -> Any:
-    weights = _on_channels(call, slope, src) if call["per_channel_broadcast"] else slope
+    if call["per_channel_broadcast"]:
+        weights = _on_channels(call, slope, src)
+    else:
+        call.pass_over("data_format")
+        weights = slope
     return _unstretched(operations.prelu(src, weights, dtype=call.dtype), "slope", slope, src)
 
 

@@ -6,6 +6,7 @@ from tilewright.api import backward, operations
 from tilewright.api.keywords import ACCUMULATION_MODES
 from tilewright.graph.attributes import Attribute, one_of
 from tilewright.graph.kinds.kind import Call, kind, permuted
+from tilewright.graph.kinds.shape_inputs import with_shape
 from tilewright.graph.kinds.windows import WINDOW, padding, per_axis
 
 _FLAG, _SIZES = Attribute("bool", False), Attribute("s64[]", None)
@@ -60,7 +61,9 @@ def _conv_data(call: Call, diff: Any, weights: Any, shape: Any = None) -> Any:
     if shape is None and call.stated_shape("dst_shape") is None:
         return _deconv(call, diff, weights, ours="OIX")
     src, weights = call.to_ncx(call.result_like("dst_shape", diff)), _weights(call, weights, "OIX")
-    return call.from_ncx(backward.conv_data(call.to_ncx(diff), src, weights, **_settings(call, diff)))
+    call.pass_over("output_padding")  # the shape includes it
+    found = backward.conv_data(call.to_ncx(diff), src, weights, **_settings(call, diff))
+    return with_shape(call, call.from_ncx(found), "dst_shape", shape)
 
 
 @kind("ConvTransposeBackwardData", 2, **_DECONV)
@@ -69,12 +72,12 @@ def _deconv_data(call: Call, diff: Any, weights: Any) -> Any:
 
 
 @kind("ConvolutionBackwardWeights", (2, 3), weights_shape=_SIZES, **_CONV)
-def _conv_weights(call: Call, src: Any, diff: Any, _: Any = None, ours: str = "OIX") -> Any:
+def _conv_weights(call: Call, src: Any, diff: Any, shape: Any = None, ours: str = "OIX") -> Any:
     weights, axes = call.result_like("weights_shape", src), _weights_axes(call, src.ndim, ours)
     found = backward.conv_weights(call.to_ncx(diff), call.to_ncx(src), permuted(weights, axes), **_settings(call, src))
-    return permuted(found, [axes.index(axis) for axis in range(src.ndim)])
+    return with_shape(call, permuted(found, [axes.index(axis) for axis in range(src.ndim)]), "weights_shape", shape)
 
 
 @kind("ConvTransposeBackwardWeights", (2, 3), weights_shape=_SIZES, **_DECONV)
-def _deconv_weights(call: Call, src: Any, diff: Any, _: Any = None) -> Any:
-    return _conv_weights(call, diff, src, ours="IOX")
+def _deconv_weights(call: Call, src: Any, diff: Any, shape: Any = None) -> Any:
+    return _conv_weights(call, diff, src, shape, ours="IOX")

@@ -19,6 +19,8 @@ def _placed(call: Call, name: str, part: Any, src: Any) -> Any:
     """Scales or zero points, with the shape that a Quantized wants."""
     if part is None:
         return None
+    if part.size == 1 or call["qtype"] != "per_channel":
+        call.pass_over("axis")
     if part.size == 1:
         return part.item() if isinstance(part, np.ndarray) and part.itemsize > 1 else reshaped(part, ())
     if call["qtype"] == "per_tensor":

@@ -9,6 +9,7 @@ from tilewright.core.dims import is_static
 from tilewright.core.errors import InvalidArgument, invalid
 from tilewright.graph.attributes import Attribute, one_of
 from tilewright.graph.kinds.kind import DATA_FORMAT, Call, kind
+from tilewright.graph.kinds.shape_inputs import with_shape
 
 _SIZES, _OPTIONAL_SIZES = Attribute("s64[]"), Attribute("s64[]", None)
 _AUTOMATIC = {"SAME_UPPER": "same", "SAME_LOWER": "same_lower", "VALID": 0}
@@ -31,6 +32,7 @@ _INTERPOLATE = {
 
 def padding(call: Call) -> Any:
     if call["auto_pad"] in _AUTOMATIC:
+        call.pass_over("pads_begin", "pads_end")
         return _AUTOMATIC[call["auto_pad"]]
     if len(call["pads_begin"]) != len(call["pads_end"]):
         raise invalid("pads_end", f"as many as pads_begin, {call['pads_begin']}", call["pads_end"])
@@ -66,8 +68,8 @@ def _pool_backward(call: Call, src: Any, diff: Any) -> Any:
 
 
 @kind("AvgPoolBackward", (1, 2), src_shape=_OPTIONAL_SIZES, **_AVERAGE)
-def _average_backward(call: Call, diff: Any, _: Any = None) -> Any:
-    return _pool_backward(call, call.result_like("src_shape", diff), diff)
+def _average_backward(call: Call, diff: Any, shape: Any = None) -> Any:
+    return with_shape(call, _pool_backward(call, call.result_like("src_shape", diff), diff), "src_shape", shape)
 
 
 def _resampling(call: Call) -> dict[str, Any]:
@@ -75,24 +77,31 @@ def _resampling(call: Call) -> dict[str, Any]:
     return {"algorithm": "nearest" if call["mode"] == "nearest" else "linear", "align_corners": corners}
 
 
+def _scaled(data: Any, scales: Any) -> list[int]:
+    if not scales or len(scales) != data.ndim - 2 or not all(0 < scale < 1 << 31 for scale in scales):
+        raise invalid("scales", "sizes, or a positive scale for each spatial axis", scales)
+    if not is_static(*data.shape[2:]):
+        raise InvalidArgument("scales: expected a src whose spatial sizes are known")
+    return [int(np.float32(extent) * np.float32(scale)) for extent, scale in zip(data.shape[2:], scales)]
+
+
 @kind("Interpolate", (1, 2), **_INTERPOLATE)
 def _interpolate(call: Call, src: Any, sizes: Any = None) -> Any:
-    data, scales = call.to_ncx(src), call["scales"]
-    if call["sizes"]:
-        size = call["sizes"]
-    elif sizes is not None:
-        size = call.to_ncx(call.result_like("sizes", src)).shape[2:]
-    elif not scales or len(scales) != src.ndim - 2 or not all(0 < scale < 1 << 31 for scale in scales):
-        raise invalid("scales", "sizes, or a positive scale for each spatial axis", scales)
-    elif not is_static(*data.shape[2:]):
-        raise InvalidArgument("scales: expected a src whose spatial sizes are known")
+    data = call.to_ncx(src)
+    if call["sizes"] or sizes is not None:
+        call.pass_over("scales")
+        size = call["sizes"] or call.to_ncx(call.result_like("sizes", src)).shape[2:]
     else:
-        size = [int(np.float32(extent) * np.float32(scale)) for extent, scale in zip(data.shape[2:], scales)]
-    return call.from_ncx(movement.resample(data, size, dtype=call.dtype, **_resampling(call)))
+        size = _scaled(data, call["scales"])
+    dst = movement.resample(data, size, dtype=call.dtype, **_resampling(call))
+    return with_shape(call, call.from_ncx(dst), "sizes", sizes)
 
 
 @kind("InterpolateBackward", (2, 3), **_INTERPOLATE)
-def _interpolate_backward(call: Call, src: Any, diff: Any, _: Any = None) -> Any:
-    diff = call.to_ncx(diff)
-    size = call["sizes"] or diff.shape[2:]
-    return call.from_ncx(backward.resample(diff, call.to_ncx(src), size, **_resampling(call))[0])
+def _interpolate_backward(call: Call, src: Any, diff: Any, sizes: Any = None) -> Any:
+    data, diff_dst = call.to_ncx(src), call.to_ncx(diff)
+    size = call["sizes"] or diff_dst.shape[2:]
+    if call["scales"] and not call["sizes"] and sizes is None and is_static(*data.shape[2:]):
+        size = _scaled(data, call["scales"])  # which diff_dst must then have
+    [diff_src] = backward.resample(diff_dst, data, size, **_resampling(call))
+    return with_shape(call, call.from_ncx(diff_src), "sizes", sizes, like=diff)
