@@ -1,7 +1,7 @@
 """What the translation of an operator works with."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
@@ -32,14 +32,29 @@ class Surroundings(Protocol):
 
 @dataclass
 class Node:
-    """`node[i]` is an input, traced. `attributes` has ONNX's defaults too."""
+    """`node[i]` is an input, traced. It notes which attributes and inputs are read, since any other is an error."""
 
     kind: str
     inputs: list[Tensor | None]
-    attributes: dict[str, Any]
+    attributes: Mapping[str, Any]
+    defaults: Mapping[str, Any]
     outputs: list[str]
     opset: int
     scope: Surroundings
+    _read: set[str | int] = field(default_factory=set, init=False)
+
+    def ignore(self, *parts: str | int) -> None:
+        """Attributes, and places of inputs, that cannot change this node's results."""
+        self._read.update(parts)
+
+    def unread(self) -> list[str]:
+        """An attribute that has its default is as good as absent."""
+        names = [name for name in self.attributes if name not in self._read and not self._has_default(name)]
+        places = [place for place, tensor in enumerate(self.inputs) if tensor is not None and place not in self._read]
+        return [*(f"attribute {name}" for name in names), *(f"input {place}" for place in places)]
+
+    def _has_default(self, name: str) -> bool:
+        return name in self.defaults and np.array_equal(self.attributes[name], self.defaults[name])
 
     def has(self, place: int) -> bool:
         return place < len(self.inputs) and self.inputs[place] is not None
@@ -50,7 +65,11 @@ class Node:
     def tensor(self, place: int) -> Tensor:
         if place >= len(self.inputs) or (tensor := self.inputs[place]) is None:
             raise invalid(f"input {place}", "a tensor", None)
+        self._read.add(place)
         return tensor
+
+    def tensors(self, start: int = 0) -> list[Tensor]:
+        return [self.tensor(place) for place in range(start, len(self.inputs))]
 
     def __getitem__(self, place: int) -> Any:
         return self.scope.traced(self.tensor(place))
@@ -59,7 +78,7 @@ class Node:
         return self[place] if self.has(place) else None
 
     def all(self) -> list[Any]:
-        return [self[place] for place in range(len(self.inputs))]
+        return [*map(self.scope.traced, self.tensors())]
 
     def raw(self, place: int = 0) -> Any:
         """For views, under which a constant stays a constant. Nothing may be computed from it by NumPy."""
@@ -81,7 +100,7 @@ class Node:
         """A list of what older opsets have as an attribute, and newer ones as an input."""
         if self.has(place):
             return self.known(place).ravel().tolist()
-        given = self.attributes.get(name, default)
+        given = self.get(name, default)
         return given if isinstance(given, list | None) else [given]
 
     def sizes(self, place: int) -> list[Any]:
@@ -94,12 +113,13 @@ class Node:
         return list(sizes)
 
     def get(self, name: str, default: Any = None) -> Any:
-        return self.attributes.get(name, default)
+        self._read.add(name)
+        return self.attributes.get(name, self.defaults.get(name, default))
 
     def attribute(self, name: str) -> Any:
-        if name not in self.attributes:
+        if (value := self.get(name)) is None:
             raise invalid(f"attribute {name}", "a value", None)
-        return self.attributes[name]
+        return value
 
     def choice(self, name: str, choices: dict[Any, Any], default: Any = None) -> Any:
         if (given := self.get(name, default)) not in choices:

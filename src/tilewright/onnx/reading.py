@@ -46,6 +46,10 @@ class Step:
     overload: str = ""
 
     @property
+    def title(self) -> str:
+        return f"node {self.name!r} ({self.kind})"
+
+    @property
     def bodies(self) -> list["Body"]:
         return [value for value in self.attributes.values() if isinstance(value, Body)]
 
@@ -59,7 +63,7 @@ class Body:
     constants: dict[str, Array]
     steps: list[Step]
     free: list[str]
-    defaults: dict[str, Any]  # of a function's attributes
+    defaults: dict[str, Any]  # of a function's attributes, or None
     opset: int | None = None  # a function's own
 
 
@@ -107,7 +111,7 @@ class Reader:
 
     def function(self, function: onnx.FunctionProto) -> Body:
         inputs, outputs = _texts(function.input), _texts(function.output)
-        defaults = {_text(attribute.name): self.attribute(attribute) for attribute in function.attribute_proto}
+        defaults = dict.fromkeys(_texts(function.attribute)) | self._attributes(function.attribute_proto)
         steps, free = self._steps(function.node, inputs, outputs)
         return Body(inputs, outputs, {}, steps, free, defaults, _opset(function.opset_import))
 
@@ -117,6 +121,11 @@ class Reader:
         if attribute.type not in onnx.AttributeProto.AttributeType.values():
             raise invalid(f"onnx.load: attribute {attribute.name!r}", "a type that ONNX defines", attribute.type)
         return self._plain(onnx.helper.get_attribute_value(attribute))
+
+    def _attributes(self, attributes: Iterable[onnx.AttributeProto]) -> dict[str, Any]:
+        """ONNX leaves the names that start with two underscores to tools, for their own notes."""
+        named = ((_text(attribute.name), attribute) for attribute in attributes)
+        return {name: self.attribute(attribute) for name, attribute in named if not name.startswith("__")}
 
     def _plain(self, value: Any) -> Any:
         match value:
@@ -136,7 +145,7 @@ class Reader:
         limits.check_nodes(len(nodes))
         makers = {}
         for node in nodes:
-            attributes = {_text(attribute.name): self.attribute(attribute) for attribute in node.attribute}
+            attributes = self._attributes(node.attribute)
             kind, name = _kind(node.domain, node.op_type), _text(node.name or next(iter(node.output), ""))
             step = Step(kind, name, _texts(node.input), _texts(node.output), attributes, node.overload)
             makers.update(dict.fromkeys(step.outputs, step))

@@ -11,6 +11,7 @@ import numpy as np
 from tilewright.core import dims
 from tilewright.core.arrays import Array
 from tilewright.core.dims import Dim, Symbol, is_static
+from tilewright.core.errors import invalid
 from tilewright.onnx import values
 from tilewright.onnx.node import Node
 from tilewright.onnx.reading import element_type
@@ -25,8 +26,8 @@ class _Undecided(Exception):
 
 
 def worked_out(node: Node) -> Tensor | None:
-    """The result, if the node does arithmetic on shapes."""
-    if (rule := _RULES.get(node.kind)) is None or not all(map(_is_shape, node.inputs)) or node.get("broadcast"):
+    """The result, if the node does arithmetic on shapes. It stands only if that read all of the node."""
+    if (rule := _RULES.get(node.kind)) is None or not all(map(_is_shape, node.inputs)):
         return None
     try:
         return rule(node, *(np.asarray(node.raw(place), object) for place in range(len(node.inputs))))
@@ -53,8 +54,17 @@ def _is_natural(atom: Symbol | dims.Call) -> bool:
 
 def assume_natural(dim: Dim) -> None:
     """A call that finds it negative gets a program of its own."""
+    if isinstance(dim, int) and dim < 0:
+        raise invalid("a size that follows from its inputs", "0 or more", dim)
     if least(dim) < 0:
         values.require(0, dim, f"run: expected the size {dim} not to be negative")
+
+
+def assume_equal(dim: Dim, wanted: Dim, what: str) -> None:
+    if is_static(dim - wanted) and dim != wanted:
+        raise invalid(what, str(wanted), dim)
+    assume_natural(dim - wanted)
+    assume_natural(wanted - dim)
 
 
 def _less(a: Dim, b: Dim) -> bool:
@@ -104,6 +114,7 @@ def _typed(result: Array, dtype: np.dtype[Any]) -> Tensor:
 
 def _cast(node: Node, x: Array) -> Tensor | None:
     to = node.attribute("to")
+    node.ignore("saturate", "round_mode")  # they are for floats
     dtype = element_type(to) if isinstance(to, int) else None
     if dtype is None or dtype.name not in ("int64", "int32", "bool"):
         return None
@@ -115,13 +126,14 @@ def _gather(node: Node, x: Array, indices: Array) -> Tensor | None:
 
 
 def _product(node: Node, x: Array, *_: Array) -> Tensor | None:
-    if x.ndim != 1 or node.get("noop_with_empty_axes"):
+    if x.ndim != 1 or node.get("noop_with_empty_axes") or node.setting("axes", 1) not in (None, [], [0], [-1]):
         return None
     return _typed(np.full([1] * node.get("keepdims", 1), dims.product(x), object), node.dtype())
 
 
 def _remainder(node: Node, *operands: Array) -> Tensor:
-    return _each(lambda a, b: a - b * (_quotient(a, b) if node.get("fmod") or b == 0 else a // b))(node, *operands)
+    truncates = node.get("fmod")
+    return _each(lambda a, b: a - b * (_quotient(a, b) if truncates or b == 0 else a // b))(node, *operands)
 
 
 _RULES: dict[str, Callable[..., Tensor | None]] = {

@@ -1,40 +1,44 @@
 """Walking a graph, and handing each node to its operator."""
 
 import collections
-import functools
 from collections.abc import Callable, Hashable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
-import onnx
 
 import tilewright as tw
-from tilewright.onnx import limits, sizes, values
+from tilewright.onnx import limits, schemas, sizes, values
 from tilewright.onnx.node import Node
 from tilewright.onnx.operators import OPERATORS
-from tilewright.onnx.reading import Body, File, Reader, Reference, Step
+from tilewright.onnx.reading import Body, File, Reference, Step
 from tilewright.onnx.values import Tensor
 
 
 def check_supported(file: File) -> None:
     """Names all that is not, at once."""
-    lacking, pending, seen = collections.Counter[str](), [file.body], {file.body}
+    first = file.body, file.body.opset or schemas.NEWEST
+    lacking, pending, seen = collections.Counter[str](), [first], {first[0]}
+    standard = []
     while pending:
-        body = pending.pop()
+        body, opset = pending.pop()
         lacking.update(f"the type {x.dtype}" for x in body.constants.values() if not values.is_supported(x.dtype))
         for step in body.steps:
             function = file.functions.get((step.kind, step.overload))
             if function is None and step.kind not in OPERATORS:
                 lacking[step.kind] += 1
+            elif function is None:
+                standard.append((step, opset))
             inner = {*step.bodies, *filter(None, [function])} - seen
-            pending += inner
+            pending += [(each, each.opset or opset) for each in inner]
             seen |= inner
     arguments = [*file.inputs, *(output for output in file.outputs if output.type)]
     lacking.update(f"the type {each.type or None}" for each in arguments if not values.is_supported(each.dtype))
     if lacking:
         listed = ", ".join(f"{name} ({count})" for name, count in sorted(lacking.items()))
         raise tw.Unsupported(f"onnx.load: the model uses what is not supported, this many times: {listed}")
+    for step, opset in standard:
+        schemas.check(step, opset)
     _inlined_size(file, file.body, {}, 0)
 
 
@@ -56,7 +60,7 @@ def _check_depth(depth: int) -> None:
 
 def translate(file: File, inputs: Mapping[str, Tensor]) -> list[Tensor]:
     """Inside a trace."""
-    scope = Scope(file, {}, file.body.opset or onnx.defs.onnx_opset_version())
+    scope = Scope(file, {}, file.body.opset or schemas.NEWEST)
     results = scope.run(file.body, [inputs.get(name) for name in file.body.inputs])
     for name, result in zip(file.body.outputs, results):
         if result is None or isinstance(result.data, list):
@@ -69,7 +73,7 @@ class Scope:
     file: File
     tensors: MutableMapping[str, Tensor | None]
     opset: int
-    attributes: Mapping[str, Any] = field(default_factory=dict)  # of the function that this is in
+    caller: Node | None = None  # of the function that this is in
     depth: int = 0
     _made: dict[Hashable, tuple[Tensor, Any]] = field(default_factory=dict)
     _spent: list[int] = field(default_factory=lambda: [0])  # which inner scopes share
@@ -94,6 +98,8 @@ class Scope:
         """A function's outputs may be None, like its inputs."""
         _check_depth(self.depth)
         self.spend(len(body.steps) or 1)
+        if any(inputs[len(body.inputs) :]):
+            raise tw.InvalidArgument(f"expected at most {len(body.inputs)} inputs for its body, got {len(inputs)}")
         own: dict[str, Tensor | None] = dict.fromkeys(["", *body.inputs])
         own |= {name: Tensor(array, array.dtype) for name, array in body.constants.items()}
         own |= {name: tensor for name, tensor in zip(body.inputs, inputs) if tensor is not None}
@@ -113,22 +119,37 @@ class Scope:
                 raise
             kind = tw.Unsupported if isinstance(error, tw.Unsupported) else tw.InvalidArgument
             cause = error if isinstance(error, tw.Error) else f"its inputs or attributes are malformed: {error!r}"
-            raise kind(f"node {step.name!r} ({step.kind}): {cause}") from error
+            raise kind(f"{step.title}: {cause}") from error
         self.tensors.update((name, result) for name, result in zip(step.outputs, results) if name)
 
     def _results(self, step: Step) -> Sequence[Tensor]:
+        node, function = self._node(step), self.file.functions.get((step.kind, step.overload))
+        if function is None and (size := sizes.worked_out(node)) is not None and not node.unread():
+            return [_limited(_typed(size, node))]
+        node = replace(node)  # with nothing read yet
+        if node.opset < 6:
+            node.ignore("consumed_inputs")  # a hint at which memory to use again
+        results = self._translated(node, function)
+        if unread := node.unread():
+            raise tw.Unsupported(f"{' and '.join(unread)} {'are' if unread[1:] else 'is'} not supported")
+        return results
+
+    def _node(self, step: Step) -> Node:
         given = {
-            name: self.attributes.get(value.name) if isinstance(value, Reference) else value
+            name: (self.caller and self.caller.get(value.name)) if isinstance(value, Reference) else value
             for name, value in step.attributes.items()
         }
         given = {name: value for name, value in given.items() if value is not None}
         inputs = [self.tensors[name] for name in step.inputs]
-        node = Node(step.kind, inputs, _defaults(step.kind, self.opset) | given, step.outputs, self.opset, self)
-        function = self.file.functions.get((step.kind, step.overload))
-        if function is None and (results := sizes.worked_out(node) or OPERATORS[step.kind](node)) is not None:
+        return Node(step.kind, inputs, given, schemas.defaults(step.kind, self.opset), step.outputs, self.opset, self)
+
+    def _translated(self, node: Node, function: Body | None) -> Sequence[Tensor]:
+        if function is None and (results := OPERATORS[node.kind](node)) is not None:
             return [_limited(_typed(result, node)) for result in (results if type(results) is tuple else (results,))]
-        function = function or _definition(node, given)
-        return replace(self, tensors={}, attributes=function.defaults | node.attributes).run(function, inputs)
+        function = function or schemas.definition(node)
+        node.defaults = {**function.defaults, **node.defaults}
+        node.ignore(*function.defaults, *range(len(function.inputs)))  # it declares them, and reads what it needs
+        return replace(self, tensors={}, caller=node).run(function, node.inputs)
 
 
 def _typed(result: Any, node: Node) -> Tensor:
@@ -146,34 +167,3 @@ def _limited(result: Tensor) -> Tensor:
         if limits.is_unwieldy([*data.shape, *(data.flat if data.dtype == object else ())]):
             raise values.Undetermined([])  # numbers for the sizes, then
     return result
-
-
-def _schema(kind: str, opset: int) -> onnx.defs.OpSchema | None:
-    return onnx.defs.get_schema(kind, opset, "") if onnx.defs.has(kind, opset, "") else None
-
-
-@functools.lru_cache(1024)
-def _defaults(kind: str, opset: int) -> dict[str, Any]:
-    schema = _schema(kind, opset)
-    defaults = {name: each.default_value for name, each in (schema.attributes if schema else {}).items()}
-    return {name: Reader().attribute(value) for name, value in defaults.items() if value.type}
-
-
-def _definition(node: Node, attributes: Mapping[str, Any]) -> Body:
-    """The function of other operators that ONNX defines this one to be."""
-    schema: Any = _schema(node.kind, node.opset)
-    if schema is None:
-        raise tw.InvalidArgument(f"opset {node.opset} has no such operator")
-    if not schema.has_context_dependent_function:
-        text = schema.get_function_with_opset_version(max(schema.function_opset_versions))
-        return Reader().function(onnx.FunctionProto.FromString(text))
-    names, types = [], []
-    for place, tensor in enumerate(node.inputs):
-        names.append(f"input{place}" if tensor else "")
-        shape = tensor and [size if isinstance(size, int) else None for size in tensor.data.shape]
-        code = onnx.helper.np_dtype_to_tensor_dtype(tensor.dtype) if tensor else 0
-        types.append(onnx.helper.make_tensor_type_proto(code, shape).SerializeToString() if tensor else b"")
-    proto = onnx.helper.make_node(node.kind, names, node.outputs, **attributes).SerializeToString()
-    version = max(schema.context_dependent_function_opset_versions)
-    text = schema.get_context_dependent_function_with_opset_version(version, proto, types)
-    return Reader().function(onnx.FunctionProto.FromString(text))

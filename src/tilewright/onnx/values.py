@@ -56,9 +56,17 @@ def is_float(dtype: Type) -> bool:
     return "float" in dtype.name
 
 
-def widened(x: Any) -> Any:
+def wide(dtype: Type) -> Type:
     """For steps whose values a 16-bit float would not hold, though it holds the result."""
-    return x.astype("f32") if is_float(x.dtype) and x.dtype.itemsize < 4 else x
+    return np.dtype(np.float32) if is_float(dtype) and dtype.itemsize < 4 else dtype
+
+
+def widened(x: Any) -> Any:
+    return in_type(x, wide(x.dtype))
+
+
+def in_type(x: Any, dtype: Type) -> Any:
+    return x if x.dtype == dtype else x.astype(dtype)
 
 
 def limits(dtype: Type) -> Any:

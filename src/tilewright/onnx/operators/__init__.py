@@ -4,6 +4,7 @@ from tilewright.onnx.node import OPERATORS
 from tilewright.onnx.operators import (  # noqa: F401
     attention,
     control,
+    decoding,
     fourier,
     indexing,
     movement,

@@ -1,148 +1,136 @@
-"""ONNX's Attention, and the operators that ONNX Runtime's optimiser and its model builder write."""
+"""ONNX's Attention, and the attention operators that ONNX Runtime's optimiser writes."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 import tilewright as tw
-from tilewright.core.dims import is_static, maximum
+from tilewright.core.dims import is_static
+from tilewright.core.errors import invalid
 from tilewright.onnx.node import MS, Node, operator
 from tilewright.onnx.operators import quantized
+from tilewright.onnx.operators.pointwise import cast
+from tilewright.onnx.reading import element_type
+from tilewright.onnx.sizes import assume_equal, assume_natural
+from tilewright.onnx.values import is_float
 
 
-def _heads(x: Any, count: int) -> Any:
+def split_heads(x: Any, count: int) -> Any:
     """From (batch, tokens, hidden) to (batch, heads, tokens, size)."""
     return x if x.ndim == 4 else x.reshape(*x.shape[:2], count, x.shape[2] // count).transpose(0, 2, 1, 3)
 
 
-def _joined(x: Any) -> Any:
+def join_heads(x: Any) -> Any:
     batch, heads, tokens, size = x.shape
     return x.transpose(0, 2, 1, 3).reshape(batch, tokens, heads * size)
 
 
-def _thirds(x: Any, first: int, second: int) -> list[Any]:
+def thirds(x: Any, first: int, second: int) -> list[Any]:
     return [x[..., :first], x[..., first : first + second], x[..., first + second :]]
 
 
-def _refuse_inputs(node: Node, *places: int) -> None:
-    for place in filter(node.has, places):
-        raise tw.Unsupported(f"input {place} is not supported")
-
-
-def _capped(node: Node) -> Callable[[Any], Any] | None:
-    return (lambda scores: tw.tanh(scores / cap) * cap) if (cap := node.get("softcap")) else None
+def capped(node: Node) -> Callable[[Any], Any] | None:
+    return (lambda scores: tw.tanh(scores / cap) * cap) if (cap := node.get("softcap", 0)) > 0 else None
 
 
 @operator("Attention")
 def _standard(node: Node) -> tuple[Any, ...] | None:
     """The rarer forms are left to its definition."""
     heads = [node.get(name) for name in ("q_num_heads", "kv_num_heads", "kv_num_heads")]
-    query, key, value = (_heads(node[place], count) for place, count in enumerate(heads))
+    query, key, value = (split_heads(node[place], count) for place, count in enumerate(heads))
     causal: Any = bool(node.get("is_causal")) and ("bottom_right" if node.has(4) else True)
-    is_rare = (
-        node.has(6) or node.wants(3) or max(node.get(f"{side}_window_size", -1) for side in ("left", "right")) >= 0
-    )
-    if is_rare or (causal == "bottom_right" and query.shape[2] != key.shape[2]):
+    has_window = max(node.get(f"{side}_window_size", -1) for side in ("left", "right")) >= 0
+    is_recast = element_type(node.get("softmax_precision", 1)) not in (np.float32, query.dtype)
+    is_uneven = causal == "bottom_right" and query.shape[2] != key.shape[2]
+    if node.has(6) or node.wants(3) or has_window or is_recast or is_uneven:
         return None
+    node.ignore("qk_matmul_output_mode")
     if node.has(4):
         key, value = tw.concat([node[4], key], 2), tw.concat([node[5], value], 2)
-    mask = node.optional(3)
-    if mask is not None and is_static(mask.shape[-1], key.shape[2]) and mask.shape[-1] != key.shape[2]:
-        return None
-    result = tw.attention(query, key, value, mask=mask, causal=causal, scale=node.get("scale"), score=_capped(node))
-    return result if node[0].ndim == 4 else _joined(result), key, value
+    mask = _whole_mask(node, key.shape[2]) if node.has(3) else None
+    result = tw.attention(query, key, value, mask=mask, causal=causal, scale=node.get("scale"), score=capped(node))
+    return result if node[0].ndim == 4 else join_heads(result), key, value
 
 
-def _attended(node: Node, query: Any, key: Any, value: Any, mask: Any, bias: Any) -> Any:
-    """`mask` has each row's length, its end and start, or a 1 for each key that may be seen."""
-    if mask is not None:
-        if mask.ndim == 1:
-            keys, batch = tw.iota(key.shape[2]), query.shape[0]
-            seen = keys < mask[:batch, None]
-            mask = seen if mask.shape[0] == batch else seen & (keys >= mask[batch : 2 * batch, None])
-        hidden = tw.select(mask > 0, 0.0, node.get("mask_filter_value", -10000.0), dtype=query.dtype)
-        hidden = hidden[:, None, None] if mask.ndim == 2 else hidden[:, None]
+def _whole_mask(node: Node, keys: Any) -> Any:
+    """A short one hides the keys beyond it, except that opset 23 broadcasts a length of 1."""
+    mask = node[3] if node.dtype(3) == np.bool or is_float(node.dtype(3)) else cast(node[3], node.dtype()).data
+    length = mask.shape[-1]
+    if length == keys or not is_static(length) or (length == 1 and node.opset < 24):
+        return mask
+    if is_static(keys) and length > keys:
+        raise invalid("attn_mask", f"a last axis of at most {keys}", mask.shape)
+    assume_natural(keys - length)
+    padding = [*[(0, 0)] * (mask.ndim - 1), (0, keys - length)]
+    return tw.pad(mask, padding, value=0 if mask.dtype == np.bool else -math.inf)
+
+
+def _seen(mask: Any, batch: Any, keys: Any) -> Any:
+    """`mask` has a 1 for each key that may be seen, or each row's length, or each row's end and then its start."""
+    if mask.ndim > 3:
+        raise tw.Unsupported("a mask of more than 3 axes is not supported")
+    if mask.ndim > 1:
+        return mask[:, None] > 0 if mask.ndim == 3 else mask[:, None, None] > 0
+    positions, bounds = tw.iota(keys), mask[:, None, None, None]
+    if mask.shape[0] == 2 * batch:
+        return (positions < bounds[:batch]) & (positions >= bounds[batch:])
+    if mask.shape[0] == 3 * batch + 2:  # the rest says where each row would start if they were packed
+        return positions < bounds[:batch]
+    assume_equal(mask.shape[0], batch, "the mask's length")
+    return positions < bounds
+
+
+def _attended(node: Node, query: Any, key: Any, value: Any, mask: Any, bias: Any, past: Any) -> Any:
+    """`past` is how many of the keys are older than the first query."""
+    (batch, _, tokens, _), keys = query.shape, key.shape[2]
+    penalty = node.get("mask_filter_value", -10000.0)
+    if mask is not None and mask.shape[1:] != (1,):  # one for a whole row hides no key more than another
+        hidden = tw.select(_seen(mask, batch, keys), 0.0, penalty, dtype="f32")
         bias = hidden if bias is None else bias + hidden
     causal: Any = "bottom_right" if node.get("unidirectional") else False
-    return _joined(tw.attention(query, key, value, mask=bias, causal=causal, scale=node.get("scale") or None))
+    if causal and past + tokens != keys:  # ONNX Runtime hides nothing from the last query
+        own = tw.iota((tokens, 1))
+        seen = (tw.iota(keys) <= own + past) | (own == tokens - 1)
+        causal, bias = False, seen if bias is None else tw.select(seen, bias, -math.inf)
+    return join_heads(tw.attention(query, key, value, mask=bias, causal=causal, scale=node.get("scale") or None))
 
 
-@operator(MS + "Attention", MS + "QAttention")
-def _packed(node: Node) -> tuple[Any, Any]:
+@operator(MS + "Attention")
+def _projected(node: Node) -> tuple[Any, ...]:
+    node.ignore("rotary_embedding_dim", 6)  # they go with what `_packed` refuses
+    x = tw.matmul(node[0], node[1], node.optional(2))
+    return _packed(node, x, node.get("qkv_hidden_sizes"), *map(node.optional, (3, 4, 5)))
+
+
+@operator(MS + "QAttention")
+def _projected_in_integers(node: Node) -> tuple[Any, ...]:
+    x = tw.matmul(quantized.operand(node, 0, 3, 6), quantized.operand(node, 1, 4, 7), node[2], dtype=node.dtype(2))
+    return _packed(node, x, None, node.optional(5), node.optional(8), None)
+
+
+def _packed(node: Node, x: Any, sizes: list[int] | None, mask: Any, past: Any, bias: Any) -> tuple[Any, ...]:
     node.refuse("do_rotary", "past_present_share_buffer")
-    if node.kind == MS + "Attention":
-        x, mask, past, bias = tw.matmul(node[0], node[1], node.optional(2)), *map(node.optional, (3, 4, 5))
-    else:
-        x = tw.matmul(quantized.operand(node, 0, 3, 6), quantized.operand(node, 1, 4, 7), node[2])
-        mask, past, bias = node.optional(5), node.optional(8), None
-    sizes = node.get("qkv_hidden_sizes") or [x.shape[2] // 3] * 3
-    query, key, value = (_heads(part, node.attribute("num_heads")) for part in _thirds(x, *sizes[:2]))
+    first, second, third = sizes or [x.shape[2] // 3] * 3
+    assume_equal(x.shape[2], first + second + third, "the weights' columns")
+    query, key, value = (split_heads(part, node.attribute("num_heads")) for part in thirds(x, first, second))
     if past is not None:
         key, value = tw.concat([past[0], key], 2), tw.concat([past[1], value], 2)
-    result = _attended(node, query, key, value, mask, bias)
-    return result, tw.concat([key[None], value[None]], 0) if node.wants(1) else result
+    result = _attended(node, query, key, value, mask, bias, key.shape[2] - query.shape[2])
+    return (result, tw.concat([key[None], value[None]], 0)) if node.wants(1) else (result,)
 
 
 @operator(MS + "MultiHeadAttention")
 def _multi_head(node: Node) -> tuple[Any, ...]:
-    _refuse_inputs(node, 8, 9)
     if not node.has(2):
         raise tw.Unsupported("packed queries, keys and values are not supported")
     parts = [node[0], node[1], node[2]]
     if node.has(3):  # keys and values that have their heads apart already have their bias too
-        biases = _thirds(node[3], parts[0].shape[2], parts[0].shape[2])
+        biases = thirds(node[3], parts[0].shape[2], parts[0].shape[2])
         parts = [part + bias if part.ndim == 3 else part for part, bias in zip(parts, biases)]
-    query, key, value = (_heads(part, node.attribute("num_heads")) for part in parts)
+    query, key, value = (split_heads(part, node.attribute("num_heads")) for part in parts)
+    past = node[6].shape[2] if node.has(6) else 0
     if node.has(6):
         key, value = tw.concat([node[6], key], 2), tw.concat([node[7], value], 2)
-    return _attended(node, query, key, value, node.optional(4), node.optional(5)), key, value
-
-
-def _rotated(x: Any, positions: Any, cos: Any, sin: Any, is_interleaved: bool) -> Any:
-    """`x` is (batch, heads, tokens, size), and `positions` (batch, tokens)."""
-    half = cos.shape[1]
-    cos, sin = (tw.gather(table, positions)[:, None] for table in (cos, sin))
-    turned = x[..., : 2 * half]
-    a, b = (turned[..., ::2], turned[..., 1::2]) if is_interleaved else (turned[..., :half], turned[..., half:])
-    pair = [a * cos - b * sin, a * sin + b * cos]
-    if is_interleaved:
-        pair = [tw.concat([part[..., None] for part in pair], 4).reshape(turned.shape)]
-    return tw.concat(pair if x.shape[3] == 2 * half else [*pair, x[..., 2 * half :]], 3)
-
-
-@operator(MS + "RotaryEmbedding")
-def _rotary(node: Node) -> Any:
-    node.refuse("is_packed_batching")
-    x = _heads(node[0], node.get("num_heads") or node[0].shape[-1] // (2 * node[2].shape[1]))
-    positions = node[1] if node[1].ndim == 2 else (tw.iota(x.shape[2]) + node[1])[None]
-    result = _rotated(x, positions, node[2], node[3], node.get("interleaved"))
-    return result if node[0].ndim == 4 else _joined(result)
-
-
-@operator(MS + "GroupQueryAttention")
-def _grouped(node: Node) -> tuple[Any, ...]:
-    node.refuse("smooth_softmax", "qk_output")
-    _refuse_inputs(node, 10, *range(11, len(node.inputs)))
-    heads, shared = node.attribute("num_heads"), node.attribute("kv_num_heads")
-    size = node[0].shape[2] // (heads + 2 * shared)
-    parts = [node[0], node[1], node[2]] if node.has(1) else _thirds(node[0], heads * size, shared * size)
-    query, key, value = map(_heads, parts, (heads, shared, shared))
-    tokens, [total], last = query.shape[2], node.sizes(6), node[5].reshape(query.shape[0], 1)
-    positions = tw.binary(last + 1 - tokens, 0, "max") + tw.iota(tokens)  # a first prompt is padded on the right
-    if node.get("do_rotary"):
-        turns = node[9] if node.has(9) else positions
-        query, key = (_rotated(x, turns, node[7], node[8], node.get("rotary_interleaved")) for x in (query, key))
-
-    def cached(place: int, new: Any) -> Any:
-        if not node.has(place):
-            return new
-        past = node[place]
-        room = tw.pad(past, [(0, 0), (0, 0), (0, maximum(total - past.shape[2], 0)), (0, 0)])
-        return tw.scatter_elements(room, tw.broadcast_to(positions[:, None, :, None], new.shape), new, 2)
-
-    key, value = cached(3, key), cached(4, value)
-    keys, own = tw.iota(key.shape[2]), positions[:, None, :, None]
-    seen = keys <= own
-    if (reach := node.get("local_window_size", -1)) >= 0:
-        seen = seen & (keys > own - reach)
-    result = tw.attention(query, key, value, mask=seen, scale=node.get("scale") or None, score=_capped(node))
-    return _joined(result), key, value
+    return _attended(node, query, key, value, node.optional(4), node.optional(5), past), key, value

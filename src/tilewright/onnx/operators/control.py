@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 import tilewright as tw
+from tilewright.core.errors import invalid
 from tilewright.onnx import limits
 from tilewright.onnx.node import Node, counted, indexed, operator
 from tilewright.onnx.values import INT64, Tensor
@@ -17,24 +18,25 @@ MOST_TURNS = 1024
 @operator("If")
 def _if(node: Node) -> tuple[Tensor, ...]:
     [condition] = node.sizes(0)
-    return tuple(node.scope.run(node.attribute("then_branch" if condition else "else_branch"), []))
+    then, otherwise = node.attribute("then_branch"), node.attribute("else_branch")
+    return tuple(node.scope.run(then if condition else otherwise, []))
 
 
 @operator("Loop")
 def _loop(node: Node) -> tuple[Tensor, ...]:
     [count] = node.static(node.sizes(0)) if node.has(0) else [None]
     going = node.tensor(1) if node.has(1) else Tensor(np.array(True), np.dtype(bool))
-    state, turns = [*map(node.tensor, range(2, len(node.inputs)))], list[Sequence[Tensor]]()
-    start = node.scope.spend(0)
+    state, turns = node.tensors(2), list[Sequence[Tensor]]()
+    body, start = node.attribute("body"), node.scope.spend(0)
     while (count is None or len(turns) < count) and (not node.has(1) or node.scope.known(going).all()):
         _check_turns(len(turns) + 1)
-        going, *results = node.scope.run(node.attribute("body"), [Tensor(np.array(len(turns)), INT64), going, *state])
+        going, *results = node.scope.run(body, [Tensor(np.array(len(turns)), INT64), going, *state])
         state = results[: len(state)]
         turns.append(results[len(state) :])
         if len(turns) == 1 and count is not None and count <= MOST_TURNS:  # the other turns will cost as much
             limits.check_nodes(start + (node.scope.spend(0) - start) * count)
     if not turns and any(node.outputs[len(state) :]):  # only the body knows the shapes of what it would have left
-        results = node.scope.run(node.attribute("body"), [Tensor(np.array(0), INT64), going, *state])
+        results = node.scope.run(body, [Tensor(np.array(0), INT64), going, *state])
         return *state, *(Tensor(node.scope.traced(x)[None][:0], x.dtype) for x in results[1 + len(state) :])
     return *state, *(stacked(node, column, 0) for column in zip(*turns))
 
@@ -42,10 +44,10 @@ def _loop(node: Node) -> tuple[Tensor, ...]:
 @operator("Scan")
 def _scan(node: Node) -> tuple[Tensor, ...]:
     if node.opset >= 9:
-        return _scanned(node, [*map(node.tensor, range(len(node.inputs)))])
+        return _scanned(node, node.tensors())
     if node.has(0):
         raise tw.Unsupported("the input sequence_lens is not supported")
-    rows = zip(*(_unstacked(node, node.tensor(place), 0) for place in range(1, len(node.inputs))), strict=True)
+    rows = zip(*(_unstacked(node, x, 0) for x in node.tensors(1)), strict=True)
     return tuple(stacked(node, column, 0) for column in zip(*(_scanned(node, row) for row in rows)))
 
 
@@ -53,11 +55,11 @@ def _scanned(node: Node, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
     def setting(name: str) -> Iterable[int]:
         return node.get(name) or itertools.repeat(0)
 
-    kept = len(inputs) - node.attribute("num_scan_inputs")
+    body, kept = node.attribute("body"), len(inputs) - node.attribute("num_scan_inputs")
     state, turns = inputs[:kept], []
     ways = zip(inputs[kept:], setting("scan_input_axes"), node.get("directions") or setting("scan_input_directions"))
     for items in zip(*(_unstacked(node, x, axis)[:: -1 if is_back else 1] for x, axis, is_back in ways), strict=True):
-        results = node.scope.run(node.attribute("body"), [*state, *items])
+        results = node.scope.run(body, [*state, *items])
         state = results[:kept]
         turns.append(results[kept:])
     if not turns and any(node.outputs[kept:]):
@@ -95,7 +97,8 @@ def _items(node: Node) -> list[Tensor]:
 
 @operator("SequenceEmpty", "SequenceConstruct")
 def _sequence(node: Node) -> Tensor:
-    return Tensor(list(node.inputs), INT64)
+    node.ignore("dtype")  # each item has its own
+    return Tensor(node.tensors(), INT64)
 
 
 @operator("SequenceAt")
@@ -111,7 +114,10 @@ def _length(node: Node) -> Tensor:
 @operator("SequenceInsert")
 def _insert(node: Node) -> Tensor:
     items = _items(node)
-    items.insert(node.static(node.sizes(2))[0] if node.has(2) else len(items), node.tensor(1))
+    [position] = node.static(node.sizes(2)) if node.has(2) else [len(items)]
+    if abs(position) > len(items):
+        raise invalid("position", f"from {-len(items)} to {len(items)}", position)
+    items.insert(position, node.tensor(1))
     return Tensor(items, INT64)
 
 
@@ -139,6 +145,6 @@ def _pieces(node: Node) -> Tensor:
         extent, each = node.static([x.shape[axis], *lengths])
         node.scope.spend(len(range(0, extent, each)))
         ends = [*range(0, extent, each), extent]
-    keeps = node.has(1) or node.get("keepdims")
+    keeps = node.get("keepdims") or node.has(1)
     spans = (slice(start, stop) if keeps else start for start, stop in itertools.pairwise(ends))
     return Tensor([Tensor(indexed(x, axis, span), node.dtype()) for span in spans], INT64)

@@ -23,6 +23,11 @@ def _gather(node: Node) -> Any:
     return tw.gather(x, node[1], axis)
 
 
+def looked_up(table: Any, ids: Any) -> Any:
+    """Rows of a table, for the operators that take a negative id for an error."""
+    return tw.gather(table, tw.select(ids < 0, table.shape[0], ids, dtype=ids.dtype))
+
+
 @operator("GatherElements")
 def _gather_elements(node: Node) -> Any:
     return tw.gather_elements(node[0], node[1], node.attribute("axis"))
@@ -95,6 +100,7 @@ def _reverse(node: Node) -> Any:
 def _top(node: Node) -> tuple[Any, Tensor]:
     x, [count] = node[0], node.setting("k", 1)
     axis = node.axis(x.ndim)
+    node.ignore("sorted")  # any order will do without it
     if is_static(count, x.shape[axis]) and not 0 <= count <= x.shape[axis]:
         raise invalid("k", f"from 0 to {x.shape[axis]}", count)
     key = tw.select(x != x, np.inf, x) if is_float(x.dtype) else x

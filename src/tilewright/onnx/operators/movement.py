@@ -19,7 +19,8 @@ ENDLESS = 2**31 - 1  # a slice bound from here on means the end of any axis
 
 @operator("Constant")
 def _constant(node: Node) -> Any:
-    [(name, value)] = node.attributes.items()
+    [name] = node.attributes
+    value = node.attribute(name)
     if name != "value" and not name.startswith(("value_float", "value_int")):
         raise tw.Unsupported(f"a constant's {name} is not supported")
     array = value if name == "value" else np.array(value, np.float32 if "float" in name else np.int64)
@@ -70,6 +71,7 @@ def _expand(node: Node) -> Tensor:
 @operator("Range")
 def _range(node: Node) -> Any:
     dtype, [start], [stop], [step] = node.dtype(), node.sizes(0), node.sizes(1), node.static(node.sizes(2))
+    node.ignore("stash_type")  # f64 is as precise as any
     if is_float(dtype):
         count = max(math.ceil((stop - start) / step), 0)
         return (tw.iota(count, dtype="f64") * step + start).astype(dtype)
@@ -101,8 +103,8 @@ def _reshaped(node: Node, shape: list[Any]) -> Tensor:
 
 @operator("Reshape")
 def _reshape(node: Node) -> Tensor:
-    own, shape = node.raw().shape, node.setting("shape", 1)
-    return _reshaped(node, [own[axis] if n == 0 and not node.get("allowzero") else n for axis, n in enumerate(shape)])
+    own, shape, copies = node.raw().shape, node.setting("shape", 1), not node.get("allowzero")
+    return _reshaped(node, [own[axis] if n == 0 and copies else n for axis, n in enumerate(shape)])
 
 
 @operator("Flatten")
@@ -164,6 +166,8 @@ def _slice(node: Node) -> Tensor:
 @operator("Split")
 def _split(node: Node) -> tuple[Tensor, ...]:
     axis, count = node.axis(node.raw().ndim, 0), len(node.outputs)
+    if node.get("num_outputs", count) != count:
+        raise invalid("num_outputs", f"{count}, as many as the node has", node.get("num_outputs"))
     extent = node.raw().shape[axis]
     each = ceil_div(extent, count)
     lengths = node.setting("split", 1) or [*[each] * (count - 1), extent - each * (count - 1)]
@@ -176,7 +180,8 @@ def _split(node: Node) -> tuple[Tensor, ...]:
 @operator("Concat")
 def _concat(node: Node) -> Any:
     parts = [x for x in node.all() if x.shape != (0,)] or [node[0]]  # exports join an empty list to any shape
-    return tw.concat(parts, node.get("axis", 1)) if parts[1:] else parts[0]
+    axis = node.get("axis", 1)
+    return tw.concat(parts, axis) if parts[1:] else parts[0]
 
 
 @operator("Tile")
@@ -193,7 +198,7 @@ def _tile(node: Node) -> Any:
 @operator("Pad")
 def _pad(node: Node) -> Any:
     x, amounts = node[0], node.setting("pads", 1) or node.get("paddings", [])
-    axes = [counted(axis, x.ndim) for axis in node.setting("axes", 3) or range(x.ndim)]
+    axes = [counted(axis, x.ndim) for axis in node.setting("axes", 3, [*range(x.ndim)])]
     pairs = dict(zip(axes, zip(amounts[: len(axes)], amounts[len(axes) :], strict=True), strict=True))
     padding, mode = [pairs.get(axis, (0, 0)) for axis in range(x.ndim)], node.get("mode", "constant")
     if mode != "constant" and any(isinstance(n, int) and n < 0 for n in amounts):  # ONNX cuts first

@@ -2,9 +2,14 @@
 
 from typing import Any
 
+import numpy as np
+
 import tilewright as tw
 from tilewright.core.dims import product
 from tilewright.onnx.node import MS, Node, operator
+from tilewright.onnx.operators.indexing import looked_up
+from tilewright.onnx.reading import element_type
+from tilewright.onnx.values import Type, in_type, wide, widened
 
 
 @operator("BatchNormalization")
@@ -12,65 +17,80 @@ def _batch_norm(node: Node) -> Any:
     x, scale, shift, mean, variance = node.all()
     eps, keeps = node.attribute("epsilon"), node.attribute("momentum")
     node.choice("spatial", {1: None}, 1)
-    if not node.get("training_mode"):
+    if not node.get("training_mode") and node.get("is_test", 1):
         return tw.batch_norm(x, scale, shift, mean=mean, variance=variance, eps=eps)
     result, *found = tw.batch_norm(x, scale, shift, eps=eps, return_stats=True)
     return result, *(tw.sum([old, new], [keeps, 1 - keeps]) for old, new in zip((mean, variance), found))
 
 
+def _stashed(node: Node, x: Any) -> tuple[Any, Type]:
+    """`x`, in f64 if `stash_type` asks for that, and the statistics' type. They are computed in f32 at least."""
+    dtype = element_type(node.get("stash_type", 1))
+    return in_type(x, dtype) if dtype == np.float64 else x, dtype
+
+
 @operator("InstanceNormalization", "GroupNormalization")
 def _group_norm(node: Node) -> Any:
-    x, scale, shift = node.all()
+    (x, _), scale, shift = _stashed(node, node[0]), node[1], node[2]
     groups = node.get("num_groups", node.static(x.shape[1:2])[0])
     if scale.shape == (groups,):  # opset 18 has one for each group
         scale, shift = (tw.broadcast_to(p[:, None], (groups, x.shape[1] // groups)).reshape(-1) for p in (scale, shift))
-    return tw.group_norm(x, groups, scale, shift, eps=node.attribute("epsilon"))
+    return tw.group_norm(x, groups, scale, shift, eps=node.attribute("epsilon"), dtype=node.dtype())
 
 
-def _normalised(x: Any, axis: int, eps: float, is_centred: bool, scale: Any, shift: Any = None) -> tuple[Any, ...]:
+def _normalised(
+    x: Any, axis: int, eps: float, is_centred: bool, dtype: Type, scale: Any, shift: Any = None
+) -> tuple[Any, ...]:
     """Over `axis` and the later ones: the result, the mean, and one over the deviation."""
     tail, stats = x.shape[axis:], (*x.shape[:axis], *[1] * (x.ndim - axis))
-    rows = x.reshape(*x.shape[:axis], product(tail)) if tail[1:] else x
     fits = all(part is None or part.shape == tail for part in (scale, shift))
+    rows = x.reshape(*x.shape[:axis], product(tail)) if tail[1:] else x
     parts = [None if part is None or not fits else part.reshape(-1) if tail[1:] else part for part in (scale, shift)]
+    settings: dict[str, Any] = {"eps": eps, "return_stats": True, "dtype": dtype if fits else wide(x.dtype)}
     if is_centred:
-        result, mean, variance = tw.layer_norm(rows, *parts, eps=eps, return_stats=True)
+        result, mean, variance = tw.layer_norm(rows, *parts, **settings)
     else:
-        result, variance = tw.rms_norm(rows, parts[0], eps=eps, return_stats=True)
+        result, variance = tw.rms_norm(rows, parts[0], **settings)
         mean = tw.broadcast_to(0.0, variance.shape)
     result = result.reshape(x.shape) if tail[1:] else result
     if not fits:
-        result = result * scale if shift is None else result * scale + shift
+        result = in_type(result * scale if shift is None else result * scale + shift, dtype)
     return result, mean.reshape(stats), ((variance + eps) ** -0.5).reshape(stats)
 
 
 @operator("LayerNormalization")
 def _layer_norm(node: Node) -> Any:
-    x = node[0]
-    return _normalised(x, node.axis(x.ndim, -1), node.get("epsilon", 1e-5), True, node[1], node.optional(2))
+    (x, stash), eps = _stashed(node, node[0]), node.get("epsilon", 1e-5)
+    result, *stats = _normalised(x, node.axis(x.ndim, -1), eps, True, node.dtype(), node[1], node.optional(2))
+    return result, *(in_type(each, stash) for each in stats)
 
 
 @operator("RMSNormalization", "SimplifiedLayerNormalization")
 def _rms_norm(node: Node) -> Any:
-    result, _, inverse = _normalised(node[0], node.axis(node[0].ndim, -1), node.get("epsilon", 1e-5), False, node[1])
-    return result if result.dtype == node[1].dtype else result.astype(node[1].dtype), inverse
+    (x, stash), eps = _stashed(node, node[0]), node.get("epsilon", 1e-5)
+    result, _, inverse = _normalised(x, node.axis(x.ndim, -1), eps, False, node.dtype(1), node[1])
+    return result, in_type(inverse, stash)
 
 
 @operator(MS + "SkipLayerNormalization", MS + "SkipSimplifiedLayerNormalization")
 def _skip_norm(node: Node) -> Any:
-    is_centred = "Simplified" not in node.kind
+    is_centred, x, dtype = "Simplified" not in node.kind, widened(node[0]), node.dtype()
     bias, shift = (node.optional(4), node.optional(3)) if is_centred else (node.optional(3), None)
-    x = (node[0] if bias is None else node[0] + bias) + node[1]
-    return *_normalised(x, x.ndim - 1, node.get("epsilon", 1e-12), is_centred, node[2], shift), x
+    x = (x if bias is None else x + bias) + node[1]
+    results = _normalised(x, x.ndim - 1, node.get("epsilon", 1e-12), is_centred, dtype, node[2], shift)
+    return *results, in_type(x, dtype)
 
 
 @operator(MS + "EmbedLayerNormalization")
 def _embed(node: Node) -> Any:
-    tokens = node[0]
-    x = tw.gather(node[2], tokens) + tw.gather(node[3], node[8] if node.has(8) else tw.iota(tokens.shape[1]))
-    x = x + tw.gather(node[4], node[1]) if node.has(1) else x
+    node.ignore("mask_index_type")  # it only says whether the second output is wanted
+    tokens, dtype = node[0], node.dtype(2)
+    positions = looked_up(node[3], node[8]) if node.has(8) else tw.gather(node[3], tw.iota(tokens.shape[1]))
+    x = widened(looked_up(node[2], tokens)) + positions
+    x = x + looked_up(node[4], node[1]) if node.has(1) else x
     lengths = tw.reduce(node[7] == 1, "sum", 1, dtype="s32") if node.has(7) else tw.iota(tokens.shape[0]) * 0
-    return tw.layer_norm(x, node[5], node[6], eps=node.get("epsilon", 1e-12)), lengths, x
+    result = tw.layer_norm(x, node[5], node[6], eps=node.get("epsilon", 1e-12), dtype=dtype)
+    return result, lengths, in_type(x, dtype)
 
 
 @operator("LpNormalization")

@@ -23,10 +23,6 @@ def _asinh(x: Any) -> Any:
     return tw.eltwise(x, "sign") * tw.eltwise(a + a / (1 / a + (1 + a**-2) ** 0.5), "log1p")
 
 
-def _gelu_with_bias(algorithm: str) -> Callable[[Any, Node], Any]:
-    return lambda x, node: tw.eltwise(x + node[1] if node.has(1) else x, algorithm)
-
-
 ACTIVATIONS: dict[str, Callable[[Any, Node], Any]] = {
     **{name: functools.partial(lambda name, x, _: tw.eltwise(x, name), name.lower()) for name in _ELTWISE.split()},
     "Acos": lambda x, _: tw.eltwise(((1 - x) / (1 + x)) ** 0.5, "atan") * 2,
@@ -51,9 +47,9 @@ ACTIVATIONS: dict[str, Callable[[Any, Node], Any]] = {
     "Swish": lambda x, node: tw.eltwise(x, "swish", node.get("alpha")),
     "Tan": lambda x, _: tw.eltwise(x, "sin") / tw.eltwise(x, "cos"),
     "ThresholdedRelu": lambda x, node: tw.select(x > node.get("alpha", 1.0), x, 0),
-    MS + "BiasGelu": _gelu_with_bias("gelu_erf"),
-    MS + "FastGelu": _gelu_with_bias("gelu_tanh"),
-    MS + "Gelu": _gelu_with_bias("gelu_erf"),
+    MS + "BiasGelu": lambda x, node: tw.gelu(x + node[1]),
+    MS + "FastGelu": lambda x, node: tw.eltwise(x + node[1] if node.has(1) else x, "gelu_tanh"),
+    MS + "Gelu": lambda x, _: tw.gelu(x),
     MS + "QuickGelu": lambda x, node: tw.eltwise(x, "swish", node.get("alpha", 1.702)),
 }
 OPERATORS.update(dict.fromkeys(ACTIVATIONS, lambda node: ACTIVATIONS[node.kind](node[0], node)))
@@ -85,6 +81,7 @@ def _cast(node: Node) -> Tensor:
     to = node.get("to")
     to = onnx.TensorProto.DataType.Value(to) if isinstance(to, str) else to
     dtype = node.dtype(1) if node.kind == "CastLike" else element_type(to)
+    node.ignore("saturate", "round_mode")  # except for the 8-bit floats
     if dtype == node.dtype():
         return node.tensor(0)
     if dtype.name != "float8_e8m0fnu":
@@ -98,7 +95,8 @@ def _cast(node: Node) -> Tensor:
 def _operands(node: Node) -> tuple[Any, Any]:
     """Before opset 7, `axis` says where the second one's axes start."""
     a, b = node[0], node[1]
-    if node.get("broadcast") and node.get("axis") is not None:
+    broadcasts, axis = node.get("broadcast"), node.get("axis")
+    if broadcasts and axis is not None:
         b = b.reshape(*b.shape, *[1] * (a.ndim - node.axis(a.ndim) - b.ndim))
     return a, b
 
@@ -154,7 +152,7 @@ def _compare(node: Node) -> Any:
 
 @operator("Pow")
 def _pow(node: Node) -> Any:
-    x, exponent = node[0], node.constant(1)
+    (x, _), exponent = _operands(node), node.constant(1)
     if not is_float(node.dtype()):
         if is_float(node.dtype(1)):
             return cast(tw.binary(x, node[1], "pow", dtype="f64"), node.dtype())
@@ -208,7 +206,9 @@ def _where(node: Node) -> Tensor:
 
 @operator("Dropout")
 def _dropout(node: Node) -> Any:
-    if node.has(2) and node.known(2).any() and node.setting("ratio", 1, 0.5) != [0]:
+    node.ignore("seed", "ratio", 1)  # except in training
+    is_training = not node.get("is_test", 1) or (node.has(2) and node.known(2).any())
+    if is_training and node.setting("ratio", 1, 0.5) != [0]:
         raise tw.Unsupported("dropout in training mode is not supported")
     mask = tw.broadcast_to(1, node.raw().shape, dtype=node.dtype() if node.opset < 10 else "bool")
     return node.tensor(0), mask

@@ -19,39 +19,61 @@ def _matmul(node: Node) -> Any:
     return _product(node[0], node[1])
 
 
-def activated(node: Node, x: Any) -> Any:
-    """For the operators of ONNX Runtime's that have an activation fused."""
+# What ONNX Runtime fuses: our algorithm, and how many parameters it takes.
+_FUSED = {
+    "Relu": ("relu", 0),
+    "Tanh": ("tanh", 0),
+    "Sigmoid": ("logistic", 0),
+    "Softplus": ("soft_relu", 0),
+    "HardSwish": ("hardswish", 0),
+    "LeakyRelu": ("relu", 1),
+    "Elu": ("elu", 1),
+    "Clip": ("clip", 2),
+    "HardSigmoid": ("hardsigmoid", 2),
+}
+
+
+def activated(node: Node, x: Any, parameters: list[float | None]) -> Any:
     if not node.get("activation"):
         return x
-    names = {"Relu": "relu", "LeakyRelu": "relu", "Clip": "clip", "HardSigmoid": "hardsigmoid"}
-    algorithm = node.choice("activation", names | {"Tanh": "tanh", "Sigmoid": "logistic", "HardSwish": "hardswish"})
-    settings = node.get("activation_params", [node.get("activation_alpha"), node.get("activation_beta")])
-    return tw.eltwise(x, algorithm, *settings)
+    algorithm, count = node.choice("activation", _FUSED)
+    if len(taken := parameters[:count]) < count or None in taken:
+        raise invalid("the activation's parameters", f"{count} for {node.get('activation')}", parameters)
+    return tw.eltwise(x, algorithm, *taken)
 
 
-def _turned(node: Node, x: Any, name: str) -> Any:
+def _turned(x: Any, turns_matrix: bool, turns_batch: bool = False) -> Any:
     axes = list(range(len(x.shape)))
-    axes = [*axes[1:-1], 0, axes[-1]] if node.get(f"transBatch{name}") else axes
-    axes = [*axes[:-2], *axes[:-3:-1]] if node.get(f"trans{name}") else axes
+    axes = [*axes[1:-1], 0, axes[-1]] if turns_batch else axes
+    axes = [*axes[:-2], *axes[:-3:-1]] if turns_matrix else axes
     return x if axes == sorted(axes) else x.transpose(axes)
 
 
 def gemm(node: Node, a: Any, b: Any) -> Any:
-    result = tw.matmul(_turned(node, a, "A"), _turned(node, b, "B"))
+    result = tw.matmul(_turned(a, node.get("transA")), _turned(b, node.get("transB")))
     return result if node.get("alpha", 1) == 1 else result * node.get("alpha")
 
 
-@operator("Gemm", MS + "FusedGemm")
+def _with_addend(node: Node) -> Any:
+    result, beta, addend = gemm(node, node[0], node[1]), node.get("beta", 1), node.optional(2)
+    return result if addend is None or beta == 0 else result + (addend if beta == 1 else addend * beta)
+
+
+@operator("Gemm")
 def _gemm(node: Node) -> Any:
-    result, beta = gemm(node, node[0], node[1]), node.get("beta", 1)
-    if node.has(2) and beta != 0:
-        result = result + (node[2] if beta == 1 else node[2] * beta)
-    return activated(node, result) if is_float(node.dtype()) else result.astype(node[0].dtype)
+    node.ignore("broadcast")  # it only permits what later opsets always do
+    result = _with_addend(node)
+    return result if is_float(node.dtype()) else result.astype(node[0].dtype)
+
+
+@operator(MS + "FusedGemm")
+def _fused_gemm(node: Node) -> Any:
+    return activated(node, _with_addend(node), [node.get(f"activation_{name}") for name in ("alpha", "beta", "gamma")])
 
 
 @operator(MS + "FusedMatMul")
 def _fused_matmul(node: Node) -> Any:
-    return gemm(node, node[0], node[1])
+    return gemm(node, *(_turned(node[place], False, node.get(f"transBatch{name}")) for place, name in enumerate("AB")))
 
 
 @operator("Einsum")

@@ -8,14 +8,15 @@ import numpy as np
 
 import tilewright as tw
 from tilewright.core.dims import ceil_div
+from tilewright.core.errors import invalid
 from tilewright.onnx.node import MS, Node, along, counted, operator
 from tilewright.onnx.operators import windows
 from tilewright.onnx.operators.products import gemm
 from tilewright.onnx.operators.reductions import over_rows
 from tilewright.onnx.reading import element_type
-from tilewright.onnx.values import Tensor, Type, carrier, is_float, limits
+from tilewright.onnx.values import Tensor, Type, carrier, in_type, is_float, limits
 
-UINT8 = np.dtype(np.uint8)
+UINT8, FLOAT32 = np.dtype(np.uint8), np.dtype(np.float32)
 
 
 def _parameter(node: Node, place: int | None, axis: int, rank: int) -> Any:
@@ -25,7 +26,7 @@ def _parameter(node: Node, place: int | None, axis: int, rank: int) -> Any:
     part = node[place]
     if part.size == 1:
         return part.reshape(())
-    return along(part, counted(axis, rank), rank) if part.ndim == 1 and not node.get("block_size") else part
+    return along(part, counted(axis, rank), rank) if part.ndim == 1 else part
 
 
 def _zero_point(node: Node, place: int | None, axis: int, rank: int) -> Any:
@@ -33,44 +34,67 @@ def _zero_point(node: Node, place: int | None, axis: int, rank: int) -> Any:
     return None if isinstance(data, np.ndarray) and not data.any() else _parameter(node, place, axis, rank)
 
 
-def operand(node: Node, values: int, scale: int | None, zero_point: int | None, axis: int = 1) -> tw.Quantized:
-    """From the inputs at these places. A vector of scales or zero points lies along `axis`."""
-    x, group = node[values], None
-    if block := node.get("block_size"):
-        group = tuple(block if each == counted(axis, x.ndim) else 1 for each in range(x.ndim))
+def operand(
+    node: Node, values: int, scale: int | None, zero_point: int | None, axis: int = 1, block: int = 0
+) -> tw.Quantized:
+    """From the inputs at these places. A vector of scales or zero points lies along `axis`, and so do blocks."""
+    x = node[values]
+    group = tuple(block if each == counted(axis, x.ndim) else 1 for each in range(x.ndim)) if block else None
     factor = 1 if scale is None else _parameter(node, scale, axis, x.ndim)
     return tw.Quantized(x, factor, _zero_point(node, zero_point, axis, x.ndim), group=group)
 
 
-def _rounded(x: Any, scale: Any, zero_point: Any, dtype: Type) -> Tensor:
+def _rounded(x: Any, scale: Any, zero_point: Any, dtype: Type, saturates: bool = True) -> Tensor:
     """ONNX rounds before it adds the zero point, which decides ties otherwise than `tw.quantize` does."""
     steps: list[Any] = [] if is_float(dtype) else ["round"]
     steps += [] if zero_point is None else [tw.post.binary(zero_point, "add")]
-    if dtype != carrier(dtype) or (is_float(dtype) and dtype.itemsize == 1):
+    if dtype != carrier(dtype) or (is_float(dtype) and dtype.itemsize == 1 and saturates):
         steps.append(tw.post.eltwise("clip", float(limits(dtype).min), float(limits(dtype).max)))
     return Tensor(tw.binary(x, scale, "div", post=steps, dtype=carrier(dtype)), dtype)
 
 
 def _requantized(node: Node, x: Any, scale: int, axis: int = 1, dtype: Type | None = None) -> Tensor:
     """By the scale at this place, and the zero point after it."""
-    parts = [_parameter(node, scale, axis, x.ndim), _zero_point(node, scale + 1, axis, x.ndim)]
+    parts = _parameter(node, scale, axis, x.ndim), _zero_point(node, scale + 1, axis, x.ndim)
+    return _rounded(x, *parts, node.dtype(scale + 1) if node.has(scale + 1) else dtype or node.dtype())
+
+
+def _type(node: Node, attribute: str, default: Type) -> Type:
+    return element_type(node.get(attribute)) if node.get(attribute) else default
+
+
+@operator("QuantizeLinear")
+def _quantize(node: Node) -> Tensor:
+    x, axis, dtype = node[0], node.get("axis", 1), _type(node, "output_dtype", node.dtype(2) if node.has(2) else UINT8)
+    if node.has(2) and node.dtype(2) != dtype:
+        raise invalid("output_dtype", f"the zero point's type, {node.dtype(2)}", dtype.name)
+    parts = [_parameter(node, 1, axis, x.ndim), _zero_point(node, 2, axis, x.ndim)]
     if block := node.get("block_size"):
         blocks = tw.binary(tw.iota(x.shape[axis]), block, "floor_div")
         parts = [part if part is None or part.ndim == 0 else tw.gather(part, blocks, axis) for part in parts]
-    return _rounded(x, parts[0], parts[1], node.dtype(scale + 1) if node.has(scale + 1) else dtype or node.dtype())
+    scale, zero_point = parts
+    if node.opset >= 23:  # the division has a type of its own
+        precision = _type(node, "precision", scale.dtype if scale.dtype.name in ("float16", "bfloat16") else FLOAT32)
+        x, scale = in_type(x, precision), in_type(scale, precision)
+        if precision.itemsize < 4:
+            x, scale = tw.binary(x, scale, "div", dtype="f32").astype(precision), 1.0
+    return _rounded(x, scale, zero_point, dtype, node.get("saturate", 1))
 
 
-@operator("QuantizeLinear", MS + "QuantizeLinear")
-def _quantize(node: Node) -> Tensor:
-    node.choice("saturate", {1: None}, 1)
-    dtype = element_type(node.get("output_dtype")) if node.get("output_dtype") else UINT8
-    return _requantized(node, node[0], 1, node.get("axis", 1), dtype)
-
-
-@operator("DequantizeLinear", MS + "DequantizeLinear")
+@operator("DequantizeLinear")
 def _dequantize(node: Node) -> Tensor:
-    dtype = element_type(node.get("output_dtype")) if node.get("output_dtype") else node.dtype(1)
-    return Tensor(tw.dequantize(operand(node, 0, 1, 2, node.get("axis", 1)), dtype), dtype)
+    dtype = _type(node, "output_dtype", node.dtype(1))
+    return Tensor(tw.dequantize(operand(node, 0, 1, 2, node.get("axis", 1), node.get("block_size", 0)), dtype), dtype)
+
+
+@operator(MS + "QuantizeLinear")
+def _quantize_plainly(node: Node) -> Tensor:
+    return _requantized(node, node[0], 1, node.get("axis", 1), UINT8)
+
+
+@operator(MS + "DequantizeLinear")
+def _dequantize_plainly(node: Node) -> Any:
+    return tw.dequantize(operand(node, 0, 1, 2, node.get("axis", 1)), node.dtype(1))
 
 
 def dynamic(x: Any) -> tw.Quantized:
@@ -111,7 +135,7 @@ def _linear_gemm(node: Node) -> Any:
     result = gemm(node, operand(node, 0, 1, 2), operand(node, 3, 4, 5, 0 if node.get("transB") else 1))
     if node.has(6):
         result = result + tw.binary(node[6], node[1] * node[4] * node.get("alpha", 1), "mul")
-    return _requantized(node, result, 7) if node.has(7) else result
+    return _requantized(node, result, 7, dtype=node.dtype(8)) if node.has(7) else result
 
 
 @operator(MS + "DynamicQuantizeMatMul")
@@ -121,7 +145,12 @@ def _dynamic_matmul(node: Node) -> Any:
 
 @operator(MS + "MatMulIntegerToFloat")
 def _matmul_to_float(node: Node) -> Any:
-    return tw.matmul(operand(node, 0, 2, 4, -2), operand(node, 1, 3, 5, -1), node.optional(6), dtype=node.dtype(2))
+    """A vector of scales is for the result's columns, even in the first operand's place."""
+    of_a, of_b = (3, 2) if node[2].ndim == 1 and node[2].size != 1 else (2, 3)
+    if of_a == 3 and node[3].size != 1:
+        raise tw.Unsupported("a vector for a_scale, beside several values of b_scale, is not supported")
+    a, b = operand(node, 0, of_a, 4, -2), operand(node, 1, of_b, 5, -1)
+    return tw.matmul(a, b, node.optional(6), dtype=node.dtype(2))
 
 
 @operator(MS + "QLinearAdd", MS + "QLinearMul")
@@ -135,9 +164,23 @@ def _linear_concat(node: Node) -> Tensor:
     return _requantized(node, tw.concat(parts, node.attribute("axis")), 0)
 
 
+def _pool(function: Callable[[Node, Any], Any]) -> Callable[[Node, Any], Any]:
+    def pooled(node: Node, x: Any) -> Any:
+        if not node.get("channels_last"):
+            return function(node, x)
+        return function(node, x.transpose(0, -1, *range(1, x.ndim - 1))).transpose(0, *range(2, x.ndim), 1)
+
+    return pooled
+
+
+def _average(node: Node, x: Any) -> Any:
+    """Unlike AveragePool, it counts what `ceil_mode` adds as padding."""
+    return windows.mean_of_taps(node, x) if node.get("count_include_pad") else windows.average(node, x)
+
+
 _OF_ONE: dict[str, Callable[[Node, Any], Any]] = {
-    MS + "QLinearAveragePool": windows.average,
-    MS + "QLinearGlobalAveragePool": lambda _, x: windows.over_space(x, "mean"),
+    MS + "QLinearAveragePool": _pool(_average),
+    MS + "QLinearGlobalAveragePool": _pool(lambda _, x: windows.over_space(x, "mean")),
     MS + "QLinearLeakyRelu": lambda node, x: tw.eltwise(x, "relu", node.get("alpha", 0.01)),
     MS + "QLinearSigmoid": lambda _, x: tw.sigmoid(x),
     MS + "QLinearSoftmax": lambda node, x: over_rows(tw.softmax, x, node.get("axis", -1), node.attribute("opset")),
@@ -146,7 +189,6 @@ _OF_ONE: dict[str, Callable[[Node, Any], Any]] = {
 
 @operator(*_OF_ONE)
 def _linear_unary(node: Node) -> Tensor:
-    node.refuse("channels_last")
     return _requantized(node, _OF_ONE[node.kind](node, tw.dequantize(operand(node, 0, 1, 2))), 3)
 
 
@@ -161,8 +203,8 @@ def _columns(packed: Any, rows: int, columns: int, bits: int) -> tw.Memory:
 def _narrow_matmul(node: Node) -> Any:
     depth, width, block = map(node.attribute, ("K", "N", "block_size"))
     bits, blocks = node.choice("bits", {4: 4, 8: 8}, 4), ceil_div(depth, block)
-    if node.has(4):
-        raise tw.Unsupported("the input g_idx is not supported")
+    node.refuse("weight_prepacked")
+    node.ignore("accuracy_level")  # the least that will do
     zero_point: Any = np.array(1 << bits - 1, np.uint8 if bits == 8 else ml_dtypes.uint4)
     if node.has(3):
         is_packed = node.dtype(3) == UINT8
@@ -176,7 +218,7 @@ def _narrow_matmul(node: Node) -> Any:
 def _narrow_gather(node: Node) -> Any:
     """Bytes may hold two values each, along the last axis."""
     axis, block, scale = counted(node.get("quantize_axis", 1), node[2].ndim), node.get("block_size", 128), node[2]
-    bits = node.choice("bits", {4: 4, 8: 8}, 4)
+    bits = node.choice("bits", {4: 4, 8: 8}, 4) if node.dtype() == UINT8 else node.get("bits")
 
     def unpacked(place: int, length: int) -> Any:
         if node.dtype(place) != UINT8 or bits == 8:
@@ -187,5 +229,11 @@ def _narrow_gather(node: Node) -> Any:
 
     values = unpacked(0, 2 * node.raw().shape[-1])
     zero_point = unpacked(3, scale.shape[-1]) if node.has(3) else 1 << bits - 1 if node.dtype() == UINT8 else None
-    table = tw.Quantized(values, scale, zero_point, group=tuple(block if n == axis else 1 for n in range(scale.ndim)))
-    return tw.gather(table, node[1], node.get("gather_axis", 0), dtype=scale.dtype)
+    group = tuple((block or -1) if each == axis else 1 for each in range(scale.ndim))
+    table, picked = (
+        tw.Quantized(values, scale, zero_point, group=group),
+        counted(node.get("gather_axis", 0), scale.ndim),
+    )
+    inside = (node[1] >= -values.shape[picked]) & (node[1] < values.shape[picked])  # any other index gives zeros
+    rows = tw.gather(table, tw.select(inside, node[1], 0), picked, dtype=scale.dtype)
+    return tw.select(inside.reshape(*inside.shape, *[1] * (scale.ndim - picked - 1)), rows, 0)

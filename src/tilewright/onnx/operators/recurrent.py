@@ -51,6 +51,10 @@ def _recurrent(node: Node) -> tuple[Any, ...]:
 
 def _settings(node: Node, directions: int, hidden: int) -> dict[str, Any]:
     node.refuse("clip", "input_forget")
+    node.ignore("activation_alpha", "activation_beta")  # none of the activations below takes them
+    node.ignore("output_sequence")  # it only says whether the first output is optional
+    if node.get("hidden_size", hidden) != hidden:
+        raise invalid("hidden_size", f"{hidden}, as the weights have", node.get("hidden_size"))
     gates = np.array(_GATES[node.kind])
 
     def weights(place: int) -> Any:

@@ -36,7 +36,8 @@ _REDUCTIONS: dict[str, Callable[[Any, Fold], Any]] = {
 @operator(*_REDUCTIONS)
 def _reduce(node: Node) -> Any:
     x, dtype, given = node[0], node.dtype(), node.setting("axes", 1)
-    axes = {counted(axis, x.ndim) for axis in given or (() if node.get("noop_with_empty_axes") else range(x.ndim))}
+    usual = () if node.get("noop_with_empty_axes") else range(x.ndim)
+    axes = {counted(axis, x.ndim) for axis in given or usual}
 
     def fold(x: Any, algorithm: str) -> Any:
         if algorithm in ("max", "min") and any(x.shape[axis] == 0 for axis in axes):

@@ -16,6 +16,10 @@ from tilewright.onnx.node import Node, along, counted, operator
 from tilewright.onnx.values import INT64, Tensor
 
 LONGEST_TABLE = 1 << 24  # of positions along an axis
+_PLACINGS = """
+    half_pixel half_pixel_symmetric pytorch_half_pixel align_corners asymmetric tf_half_pixel_for_nn tf_crop_and_resize
+"""
+_PADDINGS = {name: name for name in ("zeros", "border", "reflection")}
 _NEAREST = {
     "round_prefer_floor": lambda at: np.ceil(at - 0.5),
     "round_prefer_ceil": lambda at: np.floor(at + 0.5),
@@ -41,7 +45,10 @@ class _Axis:
 def _resize(node: Node) -> Any:
     x, axes = node[0], _axes(node)
     mode = node.choice("mode", {"nearest": "nearest", "linear": "linear", "bilinear": "linear", "cubic": "cubic"})
-    placing = node.get("coordinate_transformation_mode", "asymmetric")
+    placing = node.choice("coordinate_transformation_mode", {name: name for name in _PLACINGS.split()}, "asymmetric")
+    node.choice("nearest_mode", _NEAREST, "floor")
+    # Each of these is for some modes alone, and for axes that change.
+    node.ignore("antialias", "cubic_coeff_a", "exclude_outside", "extrapolation_value")
     changed = [axis for axis in axes if axis.size != axis.extent or axis.scale or axis.region != (0, 1)]
     if changed and 3 <= x.ndim <= 5 and all(_is_plain(node, axis, mode, placing) for axis in changed):
         sizes = {axis.number: axis.size for axis in changed}
@@ -71,7 +78,12 @@ def _axes(node: Node) -> list[_Axis]:
         region = node.sizes(1)
         for axis, start, end in zip(axes, region[: len(axes)], region[len(axes) :], strict=True):
             axis.region = start, end
+    elif has_region:
+        node.ignore(1)
     if scales := node.setting("scales", 1 + has_region):
+        node.ignore("keep_aspect_ratio_policy")  # it is for sizes
+        if node.has(3) and node.raw(3).size != 0:
+            raise tw.InvalidArgument("expected scales or sizes, got both")
         if min(scales) <= 0:
             raise invalid("scales", "positive numbers", scales)
         for axis, scale in zip(axes, scales, strict=True):
@@ -119,7 +131,7 @@ def _positions(node: Node, axis: _Axis) -> Array:
         "tf_half_pixel_for_nn": centres,
         "tf_crop_and_resize": (start + (end - start) * (share if length != 1 else share + 0.5)) * last,
     }
-    return np.asarray(node.choice("coordinate_transformation_mode", choices, "asymmetric"))
+    return np.asarray(choices[node.get("coordinate_transformation_mode", "asymmetric")])
 
 
 def _nearest(node: Node, x: Any, axis: _Axis, at: Array) -> Any:
@@ -167,7 +179,7 @@ def _sample(node: Node) -> Any:
 def _taps(node: Node, place: Any, extent: int) -> list[tuple[Any, Any]]:
     """Along one axis, from places between -1 and 1: each tap's position, and its weight."""
     low, span = (0, extent - 1) if node.get("align_corners") else (-0.5, extent)
-    at, padding = (place + 1) * (span / 2) + low, node.attribute("padding_mode")
+    at, padding = (place + 1) * (span / 2) + low, node.choice("padding_mode", _PADDINGS)
     mode = node.choice("mode", {"nearest": 1, "linear": 2, "bilinear": 2, "cubic": 4, "bicubic": 4})
 
     def inside(at: Any) -> Any:

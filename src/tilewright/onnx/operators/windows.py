@@ -4,8 +4,10 @@ from typing import Any
 
 import tilewright as tw
 from tilewright.core.dims import product
+from tilewright.core.errors import invalid
 from tilewright.onnx.node import MS, Node, along, operator
 from tilewright.onnx.operators.products import activated
+from tilewright.onnx.sizes import assume_equal
 from tilewright.onnx.values import INT64, Tensor, widened
 
 _SAME = {"NOTSET": None, "": None, "VALID": 0, "SAME_UPPER": "same", "SAME_LOWER": "same_lower"}
@@ -21,20 +23,34 @@ def window(node: Node, count: int) -> dict[str, Any]:
     }
 
 
+def _convolving(node: Node, weights: Any) -> dict[str, Any]:
+    """The keywords of a convolution, whose attributes must agree with each other and with its weights."""
+    taps = weights.shape[2:]
+    for given, own in zip(node.get("kernel_shape") or taps, taps, strict=True):
+        assume_equal(given, own, "kernel_shape")
+    if node.get("auto_pad") not in (None, "", "NOTSET") and any(node.get("pads", ())):
+        raise invalid("pads", "none, beside auto_pad", node.get("pads"))
+    return {"groups": node.get("group", 1), **window(node, len(taps))}
+
+
 def conv(node: Node, x: Any, weights: Any, bias: Any = None, **keywords: Any) -> Any:
-    return tw.conv(x, weights, bias, groups=node.get("group", 1), **window(node, len(x.shape) - 2), **keywords)
+    return tw.conv(x, weights, bias, **_convolving(node, weights), **keywords)
 
 
-@operator("Conv", MS + "FusedConv")
+@operator("Conv")
 def _conv(node: Node) -> Any:
-    result = conv(node, node[0], node[1], node.optional(2))
-    return activated(node, result + node[3] if node.has(3) else result)
+    return conv(node, node[0], node[1], node.optional(2))
+
+
+@operator(MS + "FusedConv")
+def _fused_conv(node: Node) -> Any:
+    return activated(node, _conv(node) + node[3] if node.has(3) else _conv(node), node.get("activation_params", []))
 
 
 @operator("ConvTranspose")
 def _deconv(node: Node) -> Any:
     x, weights = node[0], node[1]
-    settings, extra = window(node, x.ndim - 2), node.get("output_padding") or [0] * (x.ndim - 2)
+    settings, extra = _convolving(node, weights), node.get("output_padding") or [0] * (x.ndim - 2)
     wanted = node.get("output_shape", [])[2 - x.ndim :]
     if wanted or isinstance(settings["padding"], str):
         is_upper, settings["padding"], extra = settings["padding"] == "same", [], list(extra)
@@ -45,7 +61,7 @@ def _deconv(node: Node) -> Any:
             spare, extra[axis] = max(spare, 0), extra[axis] + max(-spare, 0)
             before = spare // 2 if is_upper else spare - spare // 2
             settings["padding"].append((before, spare - before))
-    return tw.deconv(x, weights, node.optional(2), output_padding=extra, groups=node.get("group"), **settings)
+    return tw.deconv(x, weights, node.optional(2), output_padding=extra, **settings)
 
 
 def _pooled(node: Node, x: Any, algorithm: str, **keywords: Any) -> Any:
@@ -63,19 +79,23 @@ def _average(node: Node) -> Any:
     return average(node, node[0])
 
 
+def mean_of_taps(node: Node, x: Any) -> Any:
+    """Every tap counts, even one that `ceil_mode` puts beyond the padding."""
+    settings, kernel = window(node, x.ndim - 2), node.attribute("kernel_shape")
+    if node.get("ceil_mode") and not isinstance(settings["padding"], str):
+        pairs = zip(settings["padding"] or [(0, 0)] * len(kernel), settings["stride"])
+        settings["padding"] = [(before, after + stride - 1) for (before, after), stride in pairs]
+    mean = tw.pool(x, "avg_include_padding", kernel, **settings)
+    return mean[(..., *map(slice, _pooled(node, x, "max").shape[2:]))] if node.get("ceil_mode") else mean
+
+
 @operator("LpPool", "GlobalLpPool")
 def _norm_pool(node: Node) -> Any:
     x, p = node[0], node.attribute("p")
     if node.kind == "GlobalLpPool":
         return tw.reduce(x, "norm_lp_sum", tuple(range(2, x.ndim)), p=p, keepdims=True)
-    powers = abs(widened(x)) ** p
-    settings, kernel = window(node, x.ndim - 2), node.attribute("kernel_shape")
-    if node.get("ceil_mode") and not isinstance(settings["padding"], str):  # an average would not count its extra taps
-        pairs = zip(settings["padding"] or [(0, 0)] * len(kernel), settings["stride"])
-        settings["padding"] = [(before, after + stride - 1) for (before, after), stride in pairs]
-    mean = tw.pool(powers, "avg_include_padding", kernel, **settings)
-    mean = mean[(..., *map(slice, _pooled(node, x, "max").shape[2:]))]
-    return tw.eltwise(mean * product(kernel), "pow", 1, 1 / p, dtype=x.dtype)
+    mass = mean_of_taps(node, abs(widened(x)) ** p) * product(node.attribute("kernel_shape"))
+    return tw.eltwise(mass, "pow", 1, 1 / p, dtype=x.dtype)
 
 
 @operator("Col2Im")
@@ -100,6 +120,7 @@ def _fold(node: Node) -> Any:
 def _max_pool(node: Node) -> Any:
     x = node[0]
     if not node.wants(1):
+        node.ignore("storage_order")  # of the indices
         return _pooled(node, x, "max")
     peaks, winners = _pooled(node, x, "max", return_stats=True)
     settings, kernel, extents = window(node, x.ndim - 2), node.attribute("kernel_shape"), x.shape[2:]
