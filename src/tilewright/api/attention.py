@@ -10,6 +10,7 @@ from tilewright.api.submit import submit
 from tilewright.compiler.passes.renaming import rename_updates
 from tilewright.compiler.trace import Handle, Trace, active
 from tilewright.compiler.traced import Traced
+from tilewright.core.callers import call_given
 from tilewright.core.desc import Desc
 from tilewright.core.dtypes import F32, F64
 from tilewright.core.errors import Unsupported, invalid, invalid_kind
@@ -66,7 +67,7 @@ def traced_score(score: Any, query: Any, key: Any, value: Any) -> Function | Non
     start = len(trace.graph.nodes)
     trace.allow_writes(scores)
     with trace.running():
-        outcome = score(Traced(trace, scores))
+        outcome = call_given(score, Traced(trace, scores))
     if not isinstance(outcome, Handle):
         raise invalid_kind("attention: score", "a function that returns a traced value", outcome)
     # `scores += bias` makes a new value. A write to anything that was there before stays one, and is refused.

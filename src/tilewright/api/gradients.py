@@ -9,6 +9,7 @@ from tilewright.compiler.differentiate import Pullback
 from tilewright.compiler.program import Program
 from tilewright.compiler.trace import Handle, Trace, active
 from tilewright.compiler.traced import Traced
+from tilewright.core.callers import call_given
 from tilewright.core.desc import Desc
 from tilewright.core.errors import InvalidArgument, Unsupported, invalid_kind
 from tilewright.core.memory import desc_of, is_number, take_in
@@ -51,7 +52,7 @@ class Forward:
             enters_records=False,
         )
         start = len(trace.graph.nodes)
-        self.result, self.aux = function(*arguments), ()
+        self.result, self.aux = call_given(function, *arguments), ()
         if has_aux:
             if not isinstance(self.result, tuple) or len(self.result) != 2:
                 raise invalid_kind("vjp: function", "a pair (result, aux), since has_aux is set", self.result)

@@ -10,6 +10,7 @@ from tilewright.api.keywords import Keywords
 from tilewright.api.submit import submit
 from tilewright.compiler.trace import active
 from tilewright.core.arrays import as_numpy, element_type, is_on_host
+from tilewright.core.clamps import unclamped
 from tilewright.core.desc import Desc
 from tilewright.core.dims import Dim, Shape, Symbolic, is_static, symbols
 from tilewright.core.dtypes import as_dtype
@@ -237,7 +238,7 @@ def _sized_like(desc: Desc, shape: Shape) -> Desc:
         sizes = {dim.symbol: int(size) for dim, size in axes if isinstance(dim, Symbolic) and dim.symbol}
         if symbols([*desc.shape, *desc.strides]) <= sizes.keys():
             desc = Desc(desc.at(sizes).shape, desc.dtype, "any") if desc.is_any else desc.at(sizes)
-    pairs = zip(desc.shape, shape)
-    if len(shape) != desc.ndim or any(a != b and (is_static(b) or not is_static(a)) for a, b in pairs):
+    others = [(a, b) for a, b in zip(desc.shape, shape) if a not in (b, unclamped(b))]
+    if len(shape) != desc.ndim or any(is_static(b) or not is_static(a) for a, b in others):
         raise invalid("reorder: desc", f"src's shape, {shape}", desc.shape)
     return desc

@@ -1,15 +1,16 @@
 """Calling a Program on traced values, which copies its operations into the caller's trace."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
+from tilewright.compiler.resizing import resized
 from tilewright.compiler.signature import Signature
 from tilewright.compiler.trace import Trace
 from tilewright.compiler.traced import Traced
-from tilewright.core.desc import Desc
-from tilewright.core.dims import Dim, Symbol, Symbolic, is_integer, substitute
+from tilewright.core.dims import Dim, Symbol, Symbolic, is_integer
 from tilewright.core.errors import InvalidArgument, invalid
-from tilewright.core.tree import Composite, refill
+from tilewright.core.tree import refill
 from tilewright.primitives.checks import Checker
 from tilewright.primitives.graph import Requirement, Value
 from tilewright.primitives.reorder import Reorder
@@ -22,20 +23,7 @@ def call_traced(trace: Trace, signature: Signature, arguments: Sequence[Any], ou
     values = {own: trace.value(item, place) for own, item, place in zip(graph.inputs, given, signature.places)}
     sizes = _sizes(trace, signature, given, values)
 
-    def moved(item: Any) -> Any:
-        if isinstance(item, Value):
-            if item not in values:
-                values[item] = Value(moved(item.shape), item.dtype, item.is_weak)
-            return values[item]
-        if isinstance(item, Symbolic):
-            return substitute(item, sizes)
-        if isinstance(item, tuple | list):
-            return getattr(item, "_make", type(item))(map(moved, item))
-        if not isinstance(item, Composite | Desc):
-            return item
-        record = object.__new__(type(item))
-        vars(record).update({name: moved(field) for name, field in vars(item).items()})
-        return record
+    moved = functools.partial(resized, sizes=sizes, values=values)
 
     for own, place in zip(graph.inputs, signature.places):
         title, _, argument = place.partition(": ")

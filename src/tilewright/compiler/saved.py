@@ -20,9 +20,9 @@ from tilewright.core.tree import Composite
 from tilewright.primitives.attention_function import Function
 from tilewright.primitives.dropout import Dropout
 from tilewright.primitives.graph import Graph, Node, Requirement, Value
+from tilewright.primitives.indexing import Span
 from tilewright.primitives.operation import Operation
 from tilewright.primitives.post import PostOp
-from tilewright.primitives.views import Span
 
 VERSION = 1
 

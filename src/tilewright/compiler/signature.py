@@ -8,6 +8,7 @@ from typing import Any
 from tilewright.compiler.trace import Trace
 from tilewright.compiler.traced import Traced
 from tilewright.core import verbose
+from tilewright.core.callers import call_given
 from tilewright.core.desc import Desc
 from tilewright.core.devices import HOST
 from tilewright.core.dims import Symbol, Symbolic, symbols, variable
@@ -59,7 +60,7 @@ def trace(
         value = tracing.declare(desc, is_number(example))
         if not value.is_weak or value.dtype is not S64:
             return Traced(tracing, value)
-        symbol = Symbol(f"<{path}>", example)
+        symbol = Symbol.of_input(path, example)
         tracing.integers[symbol] = value
         return Traced(tracing, value, variable(symbol))
 
@@ -72,7 +73,8 @@ def trace(
     inputs = map_leaves(lambda traced, _: traced._value, arguments)  # now, since the function may change its lists
     _check_dimensions(list(tracing.graph.inputs.values()))
     with tracing.running():
-        outputs = map_leaves(lambda leaf, path: tracing.value(leaf, f"compile: {path}"), function(*arguments), "result")
+        results = call_given(function, *arguments)
+        outputs = map_leaves(lambda leaf, path: tracing.value(leaf, f"compile: {path}"), results, "result")
     tracing.finish(list(leaves(outputs).values()))
     return Signature(tracing.graph, names, inputs, outputs, title or "program", tracing.device)
 

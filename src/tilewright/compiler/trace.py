@@ -1,24 +1,28 @@
 """Recording operations into a graph."""
 
 import contextlib
+import copy
 from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
+from dataclasses import replace
 from typing import Any
 
 from tilewright.core.arrays import Array, addressable, aligned_bytes, strided
+from tilewright.core.clamps import clamps, unclamped
 from tilewright.core.desc import MAX_RANK, Desc
 from tilewright.core.devices import HOST
-from tilewright.core.dims import Dim, Symbol, Symbolic, symbols
+from tilewright.core.dims import Dim, Shape, Symbol, Symbolic, symbols
 from tilewright.core.dtypes import S64, DType
 from tilewright.core.errors import InvalidArgument, invalid_kind
 from tilewright.core.memory import Data, DeviceArray, Memory, desc_of, device_of, is_number, moved, take_in
 from tilewright.core.quantized import Quantized
 from tilewright.core.settings import default_fpmath
 from tilewright.core.tensors import writes_to
-from tilewright.core.tree import Composite, map_leaves
+from tilewright.core.tree import Composite, leaves, map_leaves
 from tilewright.primitives.checks import Checker
 from tilewright.primitives.graph import Graph, Node, Value, needed
 from tilewright.primitives.operation import Operation
+from tilewright.primitives.pad import PadToOne
 from tilewright.primitives.post import PostSum
 from tilewright.primitives.reorder import Size
 from tilewright.primitives.views import Reshape, Transpose, ViewOperation
@@ -120,19 +124,18 @@ class Trace:
         """`operation` holds the user's operands."""
         name = operation.name
         refuse_nests(operation, name)
-        operation = map_leaves(lambda leaf, path: self.value(leaf, f"{name}: {path[1:]}"), operation)
-        operation.fpmath = operation.fpmath or default_fpmath()
+        given = map_leaves(lambda leaf, path: self.value(leaf, f"{name}: {path[1:]}"), operation)
         ask = Checker(name, self.graph.requirements)
-        shape = operation.check(ask)
-        for field, setting in vars(operation).items():
-            if not self.knows(_dims_in(setting)):
-                raise ask.error(field, "only run-time dimensions that the inputs have", setting)
-        if len(shape) > MAX_RANK:
-            raise ask.error("result", f"at most {MAX_RANK} axes", shape)
-        for place, step in enumerate(operation.post):
-            step.check(Checker(f"{name}: post[{place}]", self.graph.requirements), shape)
-            if isinstance(step, PostSum) and out is None:
-                raise ask.error("out", "an array, for tw.post.sum to add what it holds", out)
+        try:
+            shape = self._checked(operation := copy.copy(given), ask, out)
+        except InvalidArgument:
+            if not clamps(size for value in leaves(given).values() for size in value.shape):
+                raise
+            given = map_leaves(lambda value, _: self._uncut(value), given)  # it may need known sizes, as taps are
+            shape = self._checked(operation := copy.copy(given), ask, out)
+        if ask.stretched:
+            operation = map_leaves(lambda value, _: self._stretchable(value, ask.stretched, shape), given)
+            ask.shape("result", self._checked(operation, ask, out), shape, f"shape {shape}")
         if out is None:
             result = Value(shape, dtype or operation.result_type(), is_weak)
         else:
@@ -155,6 +158,32 @@ class Trace:
             self._refuse_unwritable(value, f"{operation.name}: {argument}")
         self._writable.update(node.extras)
         self.graph.nodes.append(node)
+
+    def _checked(self, operation: Operation, ask: Checker, out: Any) -> Shape:
+        """The result's shape."""
+        operation.fpmath = operation.fpmath or default_fpmath()
+        shape = operation.check(ask)
+        for field, setting in vars(operation).items():
+            if not self.knows(_dims_in(setting)):
+                raise ask.error(field, "only run-time dimensions that the inputs have", setting)
+        if len(shape) > MAX_RANK:
+            raise ask.error("result", f"at most {MAX_RANK} axes", shape)
+        for place, step in enumerate(operation.post):
+            step.check(replace(ask, operation=f"{ask.operation}: post[{place}]"), shape)
+            if isinstance(step, PostSum) and out is None:
+                raise ask.error("out", "an array, for tw.post.sum to add what it holds", out)
+        return shape
+
+    def _uncut(self, value: Value) -> Value:
+        """With 4 for `min(n, 4)`, which each call then checks."""
+        return self.record(Reshape(value, tuple(map(unclamped, value.shape)))) if clamps(value.shape) else value
+
+    def _stretchable(self, value: Value, sizes: set[Dim], result: Shape) -> Value:
+        """With size 1 where it has one of `sizes` and the result has another, which is what primitives broadcast."""
+        pairs = zip(value.shape[::-1], (*result[::-1], *[None] * len(value.shape)))
+        padding = [(0, 1 - own if own in sizes and own != whole else 0) for own, whole in pairs][::-1]
+        is_padded = any(pair != (0, 0) for pair in padding)
+        return self.record(PadToOne(value, padding, "constant", 0)) if is_padded else value
 
     def _target(self, ask: Checker, out: Any, dtype: DType | None) -> Value:
         where = f"{ask.operation}: out"

@@ -9,10 +9,13 @@ import numpy as np
 
 from tilewright.compiler import arithmetic
 from tilewright.compiler.trace import Handle, Trace, active, stray
-from tilewright.core.dims import Dim, Shape, Symbolic, is_integer, product
+from tilewright.core.clamps import unclamped
+from tilewright.core.dims import Dim, Shape, Symbolic, TracedShape, is_integer, is_static, product
 from tilewright.core.dtypes import BOOL, as_dtype
 from tilewright.core.errors import InvalidArgument, invalid
+from tilewright.primitives.checks import Checker
 from tilewright.primitives.graph import Value
+from tilewright.primitives.indexing import Inside
 from tilewright.primitives.operation import Operation
 from tilewright.primitives.views import Reshape, Slice, Transpose
 
@@ -84,7 +87,8 @@ class Traced(Handle):
 
     @property
     def shape(self) -> Shape:
-        return self._value.shape
+        shape = self._value.shape
+        return shape if is_static(*shape) else TracedShape(shape)
 
     @property
     def ndim(self) -> int:
@@ -118,15 +122,18 @@ class Traced(Handle):
         return self._wrap(arithmetic.cast(self._tracing("astype"), self._value, as_dtype(dtype, "astype: dtype")))
 
     def __getitem__(self, index: Any) -> "Traced":
-        bound = self._trace.bound
-        entries = index if isinstance(index, tuple) else (index,)
-        sized = (slice(bound(e.start), bound(e.stop), e.step) if isinstance(e, slice) else bound(e) for e in entries)
-        return self._record(Slice, self, tuple(sized))
+        def sized(entry: Any) -> Any:
+            if isinstance(entry, Inside):
+                return Inside(sized(entry.entry))
+            is_slice = isinstance(entry, slice)
+            return slice(sized(entry.start), sized(entry.stop), entry.step) if is_slice else self._trace.bound(entry)
+
+        return self._record(Slice, self, tuple(map(sized, index if isinstance(index, tuple) else (index,))))
 
     def __setitem__(self, index: Any, values: Any) -> None:
         target = self if index is ... else self[index]
         extra = getattr(values, "ndim", 0) - target.ndim
-        if extra > 0 and isinstance(values, Traced | np.ndarray) and values.shape[:extra] == (1,) * extra:
+        if extra > 0 and isinstance(values, Traced | np.ndarray) and {*map(unclamped, values.shape[:extra])} == {1}:
             values = values[(0,) * extra + (...,)]  # NumPy drops leading axes of size 1
         trace, out = self._tracing("x[...] = value"), target._value
         arithmetic.cast(trace, arithmetic.operand(trace, values, "reorder: src"), out.dtype, out)
@@ -175,7 +182,10 @@ class Traced(Handle):
     def __len__(self) -> int:
         if not self.shape:
             raise TypeError("len() of a traced value with no axes")
-        return int(self.shape[0])
+        size = self.shape[0]
+        if isinstance(whole := unclamped(size), int):  # of x[:4], which Python can count only if x has that many
+            Checker("len", self._trace.graph.requirements).equal(size, whole, "axis 0", f"size {whole}", size)
+        return int(whole)
 
     def __iter__(self) -> Iterator["Traced"]:
         return map(self.__getitem__, range(len(self)))

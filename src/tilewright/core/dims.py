@@ -1,10 +1,13 @@
 """Sizes and strides that may be known only at run time."""
 
+import math
+import numbers
 import operator
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, TypeAlias, Union
 
+from tilewright.core.callers import is_user_asking
 from tilewright.core.errors import InvalidArgument
 from tilewright.core.locks import cached_property
 
@@ -16,6 +19,11 @@ MOST_TERMS = 10_000  # a few products of sums would otherwise fill the memory
 class Symbol(NamedTuple):
     name: str
     typical: int = 128  # stands in for the value where a choice is made at compile time
+
+    @staticmethod
+    def of_input(path: str, example: int) -> "Symbol":
+        """For an integer that a call brings, which unlike a size may be negative."""
+        return Symbol(f"<{path}>", example)
 
 
 class Call(NamedTuple):
@@ -91,7 +99,10 @@ def _divide(a: Dim, b: Dim) -> Dim:
 
 
 class Symbolic:
-    """A polynomial in run-time dimensions. `==` holds where two are provably equal, and with a lone one's name."""
+    """A polynomial in run-time dimensions. `==` holds where two are provably equal, and with a lone one's name.
+
+    A user's traced function gets an error where the answer depends on the call, and from hashing, which hides that.
+    """
 
     __array_priority__ = 1.0
 
@@ -116,12 +127,18 @@ class Symbolic:
         return self * -1
 
     def __eq__(self, other: object) -> bool:
-        if isinstance(other, Symbolic):
-            return self.terms == other.terms
-        return self.symbol is not None and isinstance(other, str) and other == self.symbol.name
+        if isinstance(other, Symbolic) and self.terms == other.terms:
+            return True
+        if isinstance(other, str):
+            return self.symbol is not None and other == self.symbol.name
+        if not is_user_asking():
+            return False
+        if not isinstance(other, Symbolic | numbers.Number):
+            return NotImplemented  # an array or a traced value compares each element
+        return False if _differs(self, other) else bool(self._undecided())
 
     def __hash__(self) -> int:
-        return self._hash
+        return self._undecided() if is_user_asking() else self._hash  # type: ignore[no-any-return]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Symbolic, (self.terms,)  # without `_hash`, since each process hashes names its own way
@@ -143,6 +160,34 @@ class Symbolic:
 
         products = ([str(factor)] * (factor != 1 or not p) + [*map(atom, p)] for p, factor in self.terms.items())
         return " + ".join("*".join(product) for product in products).replace("+ -", "- ")
+
+
+class TracedShape(tuple[Dim, ...]):
+    """One axis that differs for certain tells it from another shape, wherever that axis stands."""
+
+    __hash__ = tuple.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        return self._equals(other, is_user_asking())
+
+    def __ne__(self, other: object) -> bool:
+        return not self._equals(other, is_user_asking())
+
+    def _equals(self, other: object, must_be_certain: bool) -> bool:
+        if not isinstance(other, tuple) or len(self) != len(other):
+            return False
+        unequal = [(a, b) for a, b in zip(self, other) if a != b]
+        if must_be_certain and unequal and not any(_differs(a, b) for a, b in unequal):
+            next(size for size in unequal[0] if isinstance(size, Symbolic))._undecided()
+        return not unequal
+
+
+def _differs(a: Dim, b: Any) -> bool:
+    """Whether it does so at every call."""
+    if not isinstance(b, Symbolic | numbers.Real):
+        return bool(a != b)
+    low, high = extremes(a - b) if isinstance(b, Symbolic) else (bound - b for bound in extremes(a))
+    return not low <= 0 <= high
 
 
 def variable(symbol: Symbol) -> Symbolic:
@@ -189,10 +234,39 @@ def evaluate(dim: Dim, sizes: Sizes | None = None) -> int:
     return total
 
 
-def substitute(dim: Dim, dims: Mapping[Symbol, Dim]) -> Dim:
+def extremes(dim: Dim) -> tuple[float, float]:
+    """A lower and an upper bound, while tracing."""
+    low: float = 0
+    high: float = 0
+    for atoms, factor in _terms(dim).items():
+        bounds = [*map(_extremes_of, atoms)]
+        if any(least < 0 for least, _ in bounds):
+            return -math.inf, math.inf
+        ends = [factor * math.prod(side) if all(side) else 0 for side in zip(*bounds)] or [factor]
+        low, high = low + min(ends), high + max(ends)
+    return low, high
+
+
+def _extremes_of(atom: Symbol | Call) -> tuple[float, float]:
+    if isinstance(atom, Symbol):
+        return -math.inf if atom.name.startswith("<") else 0, math.inf
+    (low, high), (least, most) = extremes(atom.left), extremes(atom.right)
+    if atom.function != "//":
+        choose: Any = _FUNCTIONS[atom.function]
+        return choose(low, least), choose(high, most)
+    if min(low, least) < 0:
+        return -math.inf, math.inf
+    return low // most if least > 0 and most < math.inf else 0, high // max(least, 1) if high < math.inf else high
+
+
+def substitute(dim: Dim, dims: Mapping[Any, Dim]) -> Dim:
+    """With these for its symbols and calls."""
+
     def atom(a: Symbol | Call) -> Dim:
-        if isinstance(a, Symbol):
+        if a in dims:
             return dims[a]
+        if isinstance(a, Symbol):
+            return variable(a)
         left, right = substitute(a.left, dims), substitute(a.right, dims)
         return _choose(a.function, left, right) if a.function != "//" else 0 if right == 0 else left // right
 

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
+from tilewright.core.clamps import unclamped
 from tilewright.core.desc import read_permutation, transposed
-from tilewright.core.dims import Dim, Shape, ceil_div, is_integer
+from tilewright.core.dims import Dim, Shape, ceil_div, is_integer, is_static
 from tilewright.core.errors import InvalidArgument, invalid, invalid_kind
 from tilewright.core.tree import Composite
 
@@ -26,6 +27,8 @@ class Quantized(Composite):
     def __post_init__(self) -> None:
         if not hasattr(self.values, "shape") or isinstance(self.values, Quantized):
             raise invalid_kind("Quantized: values", "an array", self.values)
+        if not is_static(*self.shape):
+            self._fit_slices()
         object.__setattr__(self, "group", read_group(self.group, len(self.shape), "Quantized: group"))
         self.sharing(self.scale, "Quantized: scale")
         self.check_zero_point(self.zero_point, "Quantized: zero_point")
@@ -67,6 +70,15 @@ class Quantized(Composite):
     @property
     def T(self) -> "Quantized":
         return self.transpose()
+
+    def _fit_slices(self) -> None:
+        """A known number of scales for a slice such as `x[:4]` needs all of it, which the reshape has checked."""
+        shape = self.shape
+        for counts in (getattr(part, "shape", ()) for part in (self.scale, self.zero_point)):
+            if len(counts) == len(shape):
+                shape = tuple(unclamped(size) if is_static(n) and n != 1 else size for size, n in zip(shape, counts))
+        if shape != self.shape:
+            object.__setattr__(self, "values", self.values.reshape(shape))
 
 
 def read_group(group: Any, rank: int, where: str) -> tuple[int, ...] | None:

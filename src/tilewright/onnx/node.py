@@ -7,12 +7,14 @@ from typing import Any, Protocol
 import numpy as np
 
 import tilewright as tw
+from tilewright.compiler.traced import Traced
 from tilewright.core.arrays import Array
 from tilewright.core.dims import is_static
 from tilewright.core.errors import invalid
 from tilewright.onnx import values
 from tilewright.onnx.reading import Body
 from tilewright.onnx.values import Tensor, Type
+from tilewright.primitives.indexing import Inside
 
 MS = "com.microsoft."
 
@@ -153,7 +155,8 @@ def indexed(x: Any, axis: int, entry: Any) -> Any:
 
 
 def cut(x: Any, axis: int, *bounds: Any) -> Any:
-    return indexed(x, axis, slice(*bounds))
+    """Between bounds that lie in the axis."""
+    return indexed(x, axis, Inside(slice(*bounds)) if isinstance(x, Traced) else slice(*bounds))
 
 
 # Each returns its node's outputs: one, or a tuple. A bare value has the type that its data has.

@@ -3,13 +3,14 @@
 import math
 import numbers
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import zip_longest
 from typing import Any
 
 import numpy as np
 
-from tilewright.core.dims import Dim, Shape, Symbolic, is_integer, is_static
+from tilewright.core.clamps import calls, clamped, clamps, unclamped
+from tilewright.core.dims import Call, Dim, Shape, Symbolic, is_integer, is_static
 from tilewright.core.errors import InvalidArgument, invalid, invalid_kind
 from tilewright.core.memory import as_float
 from tilewright.primitives.graph import Operand, Requirement, Value
@@ -23,6 +24,7 @@ class Checker:
 
     operation: str
     requirements: list[Requirement]
+    stretched: set[Dim] = field(default_factory=set)  # sizes such as `min(n, 1)` that were taken for 1
 
     def error(self, argument: str, expected: str, got: object) -> InvalidArgument:
         return invalid(f"{self.operation}: {argument}", expected, got)
@@ -37,6 +39,8 @@ class Checker:
     def equal(self, a: Dim, b: Dim, argument: str, expected: str, got: object) -> None:
         self.at_most(a, b, argument, expected, got)
         self.at_most(b, a, argument, expected, got)
+        for clamp in _idle_if_equal(a, b):  # said outright, for the pass that drops it
+            self.at_most(clamp.right, clamp.left, argument, expected, got)
 
     def shape(self, argument: str, got: Shape, wanted: Shape, expected: str) -> None:
         if len(got) != len(wanted):
@@ -45,9 +49,9 @@ class Checker:
             self.equal(a, b, argument, expected, got)
 
     def broadcast(self, argument: str, got: Shape, other: Shape) -> Shape:
-        """As NumPy does, except that a run-time dimension never stretches."""
+        """As NumPy does, except that a run-time dimension stretches only where a slice has cut it to one element."""
         pairs = list(zip_longest(got[::-1], other[::-1], fillvalue=1))[::-1]
-        shape = tuple(b if a == 1 or (b != 1 and is_static(b)) else a for a, b in pairs)
+        shape = tuple(max(pair, key=_firmness) for pair in pairs)
         for operand in (got, other):
             self._stretches(argument, operand, shape, f"a shape that broadcasts with {other}", got)
         return shape
@@ -59,8 +63,17 @@ class Checker:
         if len(operand) > len(shape):
             raise self.error(argument, expected, got)
         for a, b in zip(operand[::-1], shape[::-1]):
-            if a != 1:
+            if a in (1, b):
+                continue
+            if unclamped(a) != 1:
                 self.equal(a, b, argument, expected, got)
+                continue
+            self.stretched.add(a)
+            if is_static(b) and b:
+                self.equal(a, 1, argument, expected, got)
+            else:
+                self.at_most(a, 1, argument, expected, got)
+                self.at_most(clamped(b, 1), a, argument, expected, got)
 
     def choice(self, argument: str, value: object, choices: Collection[str]) -> str:
         if not isinstance(value, str) or value not in choices:
@@ -106,3 +119,16 @@ class Checker:
         if len(value) != count:
             raise self.error(argument, f"one value, or one for each of {count} spatial axes", value)
         return value
+
+
+def _firmness(size: Dim) -> int:
+    """Of two sizes that broadcast, the firmer is the result's."""
+    return 0 if size == 1 else 1 if unclamped(size) == 1 else 3 if is_static(size) else 2
+
+
+def _idle_if_equal(a: Dim, b: Dim) -> set[Call]:
+    """The clamps that cut nothing off wherever the two sizes are equal."""
+    found = calls([gap := a - b])
+    if not found or not found <= clamps([gap]) or unclamped(gap) != 0:
+        return set()
+    return found if len(found) == 1 or is_static(a) or is_static(b) else set()

@@ -10,10 +10,11 @@ from tilewright.kernels.formula import loop, rewrite, total
 from tilewright.kernels.plan import Map, Store, moved
 from tilewright.primitives.checks import Checker
 from tilewright.primitives.graph import Operand, Value
+from tilewright.primitives.indexing import Span
 from tilewright.primitives.lowering import Lowering
 from tilewright.primitives.operation import Operation, first_type
 from tilewright.primitives.tape import Gradients, Tape
-from tilewright.primitives.views import Slice, Span
+from tilewright.primitives.views import Slice
 
 
 @dataclass(eq=False)

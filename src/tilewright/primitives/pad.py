@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.core.dims import Dim, Shape, Symbolic, maximum
+from tilewright.core.dims import Dim, Shape, Symbolic, maximum, product
 from tilewright.core.dtypes import F64, S64
 from tilewright.kernels.formula import Affine, Expr, const, index, loop, only_where, rewrite, size
 from tilewright.kernels.plan import Map
@@ -83,6 +83,21 @@ class Pad(Operation):
         """(axis, before, extent) for the axes that have padding."""
         pairs = enumerate(zip(self.padding, self.src.shape))
         return [(axis, pair[0], extent) for axis, (pair, extent) in pairs if pair != (0, 0)]
+
+
+@dataclass(eq=False)
+class PadToOne(Pad):
+    """Of axes that hold one element or none, so that they broadcast. Its formula is short enough to fuse anywhere."""
+
+    tag = "pad to one"
+
+    def lower(self, plan: Lowering) -> None:
+        dst, padded = plan.result(like=[self.src]), {axis: extent for axis, _, extent in self._padded()}
+        at = [Affine() if axis in padded else loop(axis) for axis in range(dst.desc.ndim)]
+        value, is_there = plan.read_at(self.src, at), size(product(padded.values())) > 0
+        if padded:
+            [value] = rewrite([value], lambda node: only_where(node, is_there) if node.op == "load" else node)
+        plan.add(Map(sizes=dst.shape, stores=self.finish(plan, dst, value)))
 
 
 def _read_value(ask: Checker, value: Any) -> float:

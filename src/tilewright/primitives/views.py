@@ -2,15 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from tilewright.core.desc import MAX_RANK, Desc, read_permutation
-from tilewright.core.dims import Dim, Shape, Symbolic, ceil_div, is_integer, is_static, product
+from tilewright.core.dims import Dim, Shape, Symbolic, is_integer, product
 from tilewright.kernels.formula import const
 from tilewright.kernels.plan import Map
 from tilewright.kernels.view import View
 from tilewright.primitives.checks import Checker
 from tilewright.primitives.graph import Node, Value
+from tilewright.primitives.indexing import Span, read_entry
 from tilewright.primitives.lowering import Lowering
 from tilewright.primitives.operation import Operation
 from tilewright.primitives.tape import Gradients, Tape
@@ -94,12 +95,6 @@ class Arrange(ViewOperation):
         return source if source.desc.order == order and not source.desc.blocks else plan.copy(source, dense)
 
 
-class Span(NamedTuple):
-    start: Dim
-    length: Dim
-    step: int
-
-
 @dataclass(eq=False)
 class Slice(ViewOperation):
     """Once checked, `index` has a Span or a position for each axis, and None for each new axis."""
@@ -116,7 +111,7 @@ class Slice(ViewOperation):
         gap = dots[0] if dots else len(given)
         given[gap : gap + 1] = [slice(None)] * missing
         sizes = iter(self.src.shape)
-        self.index = tuple(None if entry is None else _read_entry(ask, entry, next(sizes)) for entry in given)
+        self.index = tuple(None if entry is None else read_entry(ask, entry, next(sizes)) for entry in given)
         return tuple(1 if e is None else e.length for e in self.index if isinstance(e, Span | None))
 
     def view(self, plan: Lowering) -> View:
@@ -177,36 +172,6 @@ def _sliced(source: View, index: tuple[Any, ...], shape: Shape) -> View:
         if entry is not None:
             shift += stride * (entry.start if isinstance(entry, Span) else entry)
     return source.restrided(shape, strides, shift)
-
-
-def _read_entry(ask: Checker, entry: Any, extent: Dim) -> Span | Dim:
-    expected = f"a position or slice within an axis of size {extent}"
-
-    def bound(value: Any, default: Dim) -> Dim:
-        if value is None or isinstance(value, Symbolic):
-            return default if value is None else value
-        if not is_integer(value):
-            raise ask.error("index", "integers, slices, None or ... (tw.gather takes an array)", entry)
-        return int(value) + extent if value < 0 else int(value)
-
-    if isinstance(entry, Span):
-        return entry
-    if not isinstance(entry, slice):
-        position = bound(entry, 0)
-        ask.at_most(0, position, "index", expected, entry)
-        ask.at_most(position + 1, extent, "index", expected, entry)
-        return position
-    step = ask.integer("index", 1 if entry.step is None else entry.step)
-    if step == 0:
-        raise ask.error("index", "a step other than 0", entry)
-    start, stop = bound(entry.start, 0 if step > 0 else extent - 1), bound(entry.stop, extent if step > 0 else -1)
-    if isinstance(extent, int) and is_static(start, stop):
-        chosen = range(extent)[entry]
-        return Span(chosen.start if chosen else 0, len(chosen), step)
-    low, high = (start, stop) if step > 0 else (stop + 1, start + 1)
-    for a, b in ((0, low), (low, high), (high, extent)):
-        ask.at_most(a, b, "index", expected, entry)
-    return Span(start, ceil_div(high - low, abs(step)), step)
 
 
 def _strides_for(desc: Desc, shape: Shape) -> Shape | None:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from tilewright.compiler.lower import Plan, lower
 from tilewright.compiler.passes.attention import recognise_attention
 from tilewright.compiler.passes.batch_norm import fold_batch_norms
+from tilewright.compiler.passes.clamps import drop_idle_clamps
 from tilewright.compiler.passes.common import share_common
 from tilewright.compiler.passes.epilogue import fuse_epilogues
 from tilewright.compiler.passes.flow import Flow
@@ -25,6 +26,7 @@ from tilewright.primitives.graph import Graph
 
 # For what needs the operations' meaning, in order. Nodes that a pass leaves unread are never lowered.
 ON_RECORDS: list[Callable[[Graph], Graph]] = [
+    drop_idle_clamps,
     rename_updates,
     recognise_attention,
     absorb_padding,

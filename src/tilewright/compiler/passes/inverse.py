@@ -3,9 +3,11 @@
 This sees through any reshape, transpose or slice between the two, since those only change index maps.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from tilewright.core.clamps import unless_empty
 from tilewright.core.dims import Dim, Shape, ceil_div, evaluate
 from tilewright.core.dtypes import S64
 from tilewright.kernels.formula import ALWAYS, ZERO, Affine, Expr, Term, const, index, load, loop, reindex, rewrite
@@ -81,6 +83,7 @@ def position(filling: Filling, place: Expr, sizes: Shape) -> Position | None:
             return None
         return found._replace(at=[sum((flips[n] * f for n, f in at.factors), Affine((), at.shift)) for at in found.at])
     extents, strides = filling.kernel.sizes, filling.strides
+    room = functools.partial(unless_empty, sizes=sizes)
     at, rest = list[Affine](), place.detail.offset
     for stride in strides:
         shift = rest // stride
@@ -100,7 +103,7 @@ def position(filling: Filling, place: Expr, sizes: Shape) -> Position | None:
             factor = step // strides[digit]
             at[digit] += loop(axis) * factor
             period = extents[digit] // factor  # after so many steps, it would run on into the next axis
-            fits = _is_natural(period - count) or _is_natural(extents[digit] - 1 - (count - 1) * factor)
+            fits = _is_natural(period - count) or _is_natural(room(extents[digit] - 1 - (count - 1) * factor))
             if fits or digit == 0 or not isinstance(period, int):
                 highest[digit] += (count - 1) * factor
                 break
@@ -112,7 +115,7 @@ def position(filling: Filling, place: Expr, sizes: Shape) -> Position | None:
             highest[digit] += (period - 1) * factor
             step = strides[digit - 1]
     # No index carries into the next. The first needs no proof, since `place` stays inside the buffer.
-    is_proved = all(_is_natural(extent - 1 - high) for extent, high in zip(extents[1:], highest[1:]))
+    is_proved = all(_is_natural(room(extent - 1 - high)) for extent, high in zip(extents[1:], highest[1:]))
     return Position(at, len(sizes), quotients) if is_proved else None
 
 

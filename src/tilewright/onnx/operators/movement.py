@@ -7,12 +7,14 @@ from typing import Any
 import numpy as np
 
 import tilewright as tw
+from tilewright.compiler.traced import Traced
 from tilewright.core.dims import ceil_div, is_static, maximum, product
 from tilewright.core.errors import invalid
 from tilewright.onnx.node import Node, counted, cut, operator
 from tilewright.onnx.reading import element_type
 from tilewright.onnx.sizes import LONGEST, assume_natural, least
 from tilewright.onnx.values import INT64, Tensor, carrier, is_float
+from tilewright.primitives.indexing import Inside
 
 ENDLESS = 2**31 - 1  # a slice bound from here on means the end of any axis
 
@@ -160,7 +162,8 @@ def _slice(node: Node) -> Tensor:
     index = [slice(None)] * len(shape)
     for axis, start, stop, step in zip(axes, starts, stops, node.static(steps), strict=True):
         index[counted(axis, len(shape))] = _span(start, stop, step, shape[axis])
-    return Tensor((node.raw() if is_static(*starts, *stops) else node[0])[tuple(index)], node.dtype())
+    x = node.raw() if is_static(*starts, *stops) else node[0]
+    return Tensor(x[tuple(map(Inside, index) if isinstance(x, Traced) else index)], node.dtype())
 
 
 @operator("Split")

@@ -14,6 +14,7 @@ from tilewright.core.desc import Desc
 from tilewright.core.dims import Dim, Shape
 from tilewright.core.dtypes import BOOL, F32, F64, S64, DType, as_dtype
 from tilewright.core.errors import Unsupported
+from tilewright.primitives.indexing import Inside
 from tilewright.torch.sizes import Sizes
 
 
@@ -112,5 +113,5 @@ def described(x: Any) -> Desc:
 
 
 def along(axis: int, entry: Dim | slice | None, rank: int) -> tuple[Any, ...]:
-    """An index that touches one axis alone."""
-    return (*[slice(None)] * (axis % rank), entry)
+    """An index that touches one axis alone. Torch has clamped a slice already."""
+    return (*[slice(None)] * (axis % rank), Inside(entry) if isinstance(entry, slice) else entry)

@@ -6,8 +6,9 @@ from typing import NamedTuple, TypeAlias
 
 from tilewright.core.dims import Dim, Shape, product
 from tilewright.primitives.graph import Operand, Value
+from tilewright.primitives.indexing import Span
 from tilewright.primitives.operation import Operation
-from tilewright.primitives.views import Reshape, Slice, Span, Transpose
+from tilewright.primitives.views import Reshape, Slice, Transpose
 
 
 class Unfit(Exception):

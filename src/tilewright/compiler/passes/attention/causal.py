@@ -11,10 +11,11 @@ from tilewright.core.dims import Dim, Shape, product
 from tilewright.core.dtypes import BF16, BOOL, F16, F32, F64, S32, S64
 from tilewright.primitives.eltwise import Binary, Eltwise, Select
 from tilewright.primitives.graph import Operand, Value
+from tilewright.primitives.indexing import Span
 from tilewright.primitives.iota import Iota
 from tilewright.primitives.operation import Operation
 from tilewright.primitives.reorder import Reorder, Size
-from tilewright.primitives.views import Reshape, Slice, Span, Transpose, ViewOperation
+from tilewright.primitives.views import Reshape, Slice, Transpose, ViewOperation
 
 MOST_LEADS = 256
 MOST_TERMS = 32
