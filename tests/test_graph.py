@@ -358,9 +358,7 @@ def test_a_round_trip_keeps_everything(tmp_path):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_file_reads_as_people_save_it(file, encoding):
-    file.write_text(
-        file.read_text().replace("{", '{"_note": "caf\xe9",', 1).replace("\n", "\r\n"), encoding, newline=""
-    )
+    file.write_text(file.read_text().replace("{", '{"note": "caf\xe9",', 1).replace("\n", "\r\n"), encoding, newline="")
     assert_same(load(str(file)).compile()(X, W), Y)
 
 
@@ -376,9 +374,10 @@ def test_a_files_ports_order_the_arguments(file):
         ('"cpu"', "[" * 100_000, "line 3: expected JSON nested at most 16 deep"),
         ('"cpu"', "1" * 5000, "line 3: broken JSON"),
         ('"graph"', '"ops"', 'the file: expected the key "graph"'),
-        ('"fpmath_mode"', '"fpmath"', "the file: expected the keys version, .* got 'fpmath'"),
-        ('"attrs"', '"attributes"', r"op 10 \(MatMul 'fc'\): expected the keys id, .* got 'attributes'"),
-        ('"stride"', '"strides"', r"op 10 .*inputs: expected the keys id, .* got 'strides'"),
+        ('"fpmath_mode"', '"fpmath"', "the file: expected the key .fpmath_mode., got 'fpmath'"),
+        ('"attrs"', '"attributes"', r"op 10 \(MatMul 'fc'\): expected the key .attrs., got 'attributes'"),
+        ('"attrs"', '"transpose_a": 1, "attrs"', 'op 10 .*: expected "transpose_a" among the "attrs"'),
+        ('"stride"', '"strides"', r"op 10 .*inputs: expected the key .stride., got 'strides'"),
         ('"attrs": {', '"attrs": {"transpose_b": {"type": "bool", "value": 0},', "the key 'transpose_b' comes twice"),
         ('"bf16"', '"fast"', "Graph: fpmath: expected"),
         ('"id": 10', '"id": -1', "op number 1 of the file: id: expected an integer"),

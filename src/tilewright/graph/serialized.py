@@ -1,5 +1,6 @@
 """oneDNN's JSON form of a graph, read and written."""
 
+import difflib
 import io
 import itertools
 import json
@@ -32,6 +33,7 @@ _NOTES = ("backend", "partition_id")  # oneDNN adds these attributes to its dump
 _RESERVED = ("self", "kind", "inputs", "outputs", "id", "name")
 _TOP_KEYS = "version engine_kind fpmath_mode fpmath_mode_apply_to_int input_ports output_ports graph"
 _OP_KEYS, _TENSOR_KEYS = "id name kind attrs inputs outputs", "id dtype shape stride layout_type property_type"
+_ATTRIBUTES = {name for kind in KINDS.values() for name in kind.attributes}
 _NAMES: dict[type, str] = {dict: "an object", list: "a list", str: "a string"}
 
 
@@ -150,10 +152,13 @@ def _field(record: dict[str, Any], key: str, kind: type, where: str, default: An
 
 
 def _check_keys(record: dict[str, Any], known: str, where: str) -> None:
-    """A misspelt key, or an attribute outside "attrs", would leave a default in its place."""
+    """Another key is a note, unless it was meant for something that would then get its default."""
+    absent = [key for key in known.split() if key not in record]
     for key in sorted(record.keys() - known.split()):
-        if not key.startswith(("_", "comment")):
-            raise invalid(where, f'the keys {known.replace(" ", ", ")}, or a note whose key starts with "_"', key)
+        for meant in difflib.get_close_matches(key[:80].lower(), absent, 1):
+            raise invalid(where, f'the key "{meant}"', key)
+        if key in _ATTRIBUTES:
+            raise InvalidArgument(f'{where}: expected "{key}" among the "attrs" of an op')
 
 
 def _read_op(place: int, record: Any) -> Op:
