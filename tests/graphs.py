@@ -29,6 +29,11 @@ class Item:
         return self.value.shape
 
 
+def spelled(shape):
+    """`==` on run-time sizes is an error where they may differ, so they are compared as text."""
+    return [*map(str, shape)]
+
+
 class RandomGraph:
     """`descs` are its inputs. Calling it traces the same graph each time."""
 
@@ -79,7 +84,8 @@ class RandomGraph:
 
     def partner(self, x):
         def stretches(shape):
-            return len(shape) <= len(x.shape) and all(a in (1, b) for a, b in zip(shape[::-1], x.shape[::-1]))
+            pairs = zip(spelled(shape)[::-1], spelled(x.shape)[::-1])
+            return len(shape) <= len(x.shape) and all(a in ("1", b) for a, b in pairs)
 
         if self.draw.chance(0.3):
             return self.constant(self.draw.stretching(x.shape)), 2
@@ -118,6 +124,9 @@ class RandomGraph:
             value = x.value.transpose(draw.permutation(len(shape)))
         elif kind == 1 and isinstance(shape[axis], int) and shape[axis] > 1:
             part = draw.choice([slice(1, None), slice(shape[axis] // 2), slice(None, None, 2), slice(None, None, -1)])
+            value = x.value[(*[slice(None)] * axis, part)]
+        elif kind == 1 and not isinstance(shape[axis], int):
+            part = draw.choice([slice(3), slice(-2, None), slice(-1, None), slice(6, None, -2)])
             value = x.value[(*[slice(None)] * axis, part)]
         else:
             if kind == 2 and isinstance(shape[axis], int) and len(shape) < 5:
@@ -176,7 +185,7 @@ class RandomGraph:
                 self.new(centred.value - tw.reduce(centred.value, "max", other, keepdims=True), 2 * centred.bound)
 
     def concat(self, x):
-        others = [item for item in self.items if item.shape == x.shape and item.bound <= 500]
+        others = [item for item in self.items if spelled(item.shape) == spelled(x.shape) and item.bound <= 500]
         parts = [x, *self.draw.choices(others, k=self.draw.randint(1, 2))]
         if math.prod(size for size in x.shape if isinstance(size, int)) < 5000:
             bound = max(part.bound for part in parts)
@@ -189,7 +198,7 @@ class RandomGraph:
                 self.new(tw.gather(x.value, indices.astype("int32"), -1), x.bound)
 
     def write(self, x):
-        targets = [item for item in self.items if item.is_writable and item.shape == x.shape]
+        targets = [item for item in self.items if item.is_writable and spelled(item.shape) == spelled(x.shape)]
         if targets and (target := self.draw.choice(targets)).bound + x.bound <= min(
             LARGEST[target.value.dtype.name], 500
         ):

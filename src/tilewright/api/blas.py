@@ -16,7 +16,7 @@ from tilewright.core import verbose
 from tilewright.core.arrays import Array, as_numpy, strided
 from tilewright.core.desc import Desc
 from tilewright.core.dims import is_integer
-from tilewright.core.dtypes import F32, S8, S32, U8, DType
+from tilewright.core.dtypes import F32, S8, S32, S64, U8, DType
 from tilewright.core.memory import announce_writes
 from tilewright.core.quantized import Quantized
 from tilewright.primitives.checks import Checker
@@ -81,11 +81,11 @@ def _integer_product(
     _: Trace, a: Any, b: Any, c: Any, co: Any, alpha: Any, beta: Any = None, ao: Any = None, bo: Any = None
 ) -> Any:
     """What follows the products is in f64, which holds every s32. A `Quantized` would round them to f32."""
-    total = matmul(a, b).astype("float64")
+    total = matmul(a, b, dtype=S64).astype("float64")
     if ao is not None:
-        total = total - ao * reduce(b, "sum", 0, keepdims=True, dtype=S32)
+        total = total - ao * reduce(b, "sum", 0, keepdims=True, dtype=S64)
     if bo is not None:
-        sums = reduce(a, "sum", 1, keepdims=True, dtype=S32)
+        sums = reduce(a, "sum", 1, keepdims=True, dtype=S64)
         total = total - bo * (sums if ao is None else sums - ao * a.shape[1])
     return reorder(alpha * total + co if beta is None else alpha * total + beta * c + co, out=c)
 

@@ -116,9 +116,11 @@ def pool(
         raise invalid("pool: return_stats", 'False, since only "max" saves anything', return_stats)
     given = (value for name, value in keywords.items() if name not in ("fpmath", "accumulation", "rounding", "seed"))
     is_plain = all(value is None or (isinstance(value, list | tuple) and not value) for value in given)
-    keeps_scale = isinstance(src, Quantized) and is_max and is_plain and _is_ordered_as_stored(src)
+    keeps_scale = isinstance(src, Quantized) and is_max and is_plain and _is_even(src)
+    is_negative = _is_negative(src.scale) if keeps_scale else False
+    keeps_scale = keeps_scale and not is_negative
     record = Pool(
-        src=src.values if keeps_scale else src,
+        src=src.values if keeps_scale and is_negative is not None else src,
         algorithm=algorithm,
         kernel=kernel,
         stride=stride,
@@ -126,6 +128,7 @@ def pool(
         dilation=dilation,
         ceil_mode=ceil_mode,
         has_winners=return_stats or active.get() is not None,  # in a program they cost nothing unless they are read
+        keeps_values=is_negative is None,
     )
     result = submit(record, keywords)
     result, *stats = result if type(result) is tuple else (result,)
@@ -218,17 +221,20 @@ def gather(src: Any, indices: Any, axis: int = 0, **keywords: Unpack[Keywords]) 
     return submit(Gather(src, indices, axis), keywords)
 
 
-def _is_ordered_as_stored(src: Quantized) -> bool:
-    """Whether a window's greatest stored value stands for its greatest. A scale that cannot be read yet is trusted."""
-    if any(size != 1 for part in (src.scale, src.zero_point) for size in getattr(part, "shape", ())[2:]):
-        return False
-    if isinstance(scale := src.scale, int | float):
-        return not scale < 0
+def _is_even(src: Quantized) -> bool:
+    """Whether all the pixels of a channel share a scale and a zero point."""
+    return all(size == 1 for part in (src.scale, src.zero_point) for size in getattr(part, "shape", ())[2:])
+
+
+def _is_negative(scale: Any) -> bool | None:
+    """Whether any of it is; None if only a kernel can read it."""
+    if isinstance(scale, int | float):
+        return scale < 0
     if not isinstance(scale, np.ndarray | np.generic) and not (is_torch(scale) and is_on_host(scale)):
-        return True
+        return None
     scale = as_numpy(scale, "pool: src.scale")
     element_type(scale.dtype, "pool: src.scale")
-    return not np.signbit(scale).any()
+    return bool(np.signbit(scale).any())
 
 
 def _sized_like(desc: Desc, shape: Shape) -> Desc:

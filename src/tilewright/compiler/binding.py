@@ -37,7 +37,7 @@ class Binder:
         """With `copies_all`, the engine works on copies of the arrays, and so sees no overlap between them."""
         self.signature, self.plan, self._copies_all = signature, plan, copies_all
         self.gaps: dict[Dim, str] = {}  # what must not be negative, and the first message that says so
-        for low, high, message in dict.fromkeys(signature.graph.requirements):
+        for low, high, message in dict.fromkeys((*signature.graph.requirements, *plan.requirements)):
             self.gaps.setdefault(high - low, message)
         descs = (view.desc for view in (*plan.inputs, *plan.outputs) if signature.graph.bounds)
         self._shaping = symbols(dim for desc in descs for dim in (*desc.shape, *(desc.strides or ())))

@@ -9,14 +9,14 @@ import numpy as np
 from tilewright.core.desc import Desc
 from tilewright.core.devices import HOST
 from tilewright.core.dims import Symbol, Symbolic, evaluate, variable
-from tilewright.core.dtypes import BF16, F16, S8, U8, DType
+from tilewright.core.dtypes import BF16, F16, S8, S32, S64, U8, DType
 from tilewright.core.errors import Unsupported
 from tilewright.core.memory import desc_of, device_of
 from tilewright.core.tree import leaves
 from tilewright.kernels.formula import Buffer
 from tilewright.kernels.plan import Kernel, Wishes
 from tilewright.kernels.view import View
-from tilewright.primitives.graph import Graph, Node, Value, needed
+from tilewright.primitives.graph import Graph, Node, Requirement, Value, needed
 from tilewright.primitives.lowering import Lowering
 from tilewright.primitives.quantize import Quantize
 from tilewright.primitives.reorder import Reorder
@@ -35,6 +35,7 @@ class Plan:
     roundings: dict[Buffer, DType]  # results whose rounding to 16 bits nobody asked for, so that fusion may drop it
     views: dict[Value, View]  # where each value would lie if nothing were fused
     by_winograd: set[Value]
+    requirements: list[Requirement]  # beyond the graph's
 
 
 def lower(graph: Graph, wishes: Wishes) -> Plan:
@@ -70,16 +71,31 @@ def lower(graph: Graph, wishes: Wishes) -> Plan:
     constants = {value: (view, views[value]) for value, view in captured.items()}
     roundings = _roundings(graph, views, aliases)
     return Plan(
-        graph, kernels, inputs, outputs, constants, overwritten, lowering.notes, roundings, views, lowering.by_winograd
+        graph,
+        kernels,
+        inputs,
+        outputs,
+        constants,
+        overwritten,
+        lowering.notes,
+        roundings,
+        views,
+        lowering.by_winograd,
+        lowering.requirements,
     )
 
 
 def _extremes(graph: Graph, aliases: Aliases, value: Value) -> tuple[int, int] | None:
     data = graph.constants.get(base := aliases.base(value))
-    if data is None or device_of(data) != HOST or value.dtype not in (S8, U8) or base.dtype is not value.dtype:
+    if (
+        data is None
+        or device_of(data) != HOST
+        or value.dtype not in (S8, U8, S32, S64)
+        or base.dtype is not value.dtype
+    ):
         return None
     values = np.asarray(data)
-    return int(values.min(initial=0)), int(values.max(initial=0))
+    return (int(values.min()), int(values.max())) if values.size else (0, 0)
 
 
 def _lower_nodes(graph: Graph, lowering: Lowering, aliases: Aliases) -> set[Buffer]:

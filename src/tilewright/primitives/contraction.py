@@ -46,6 +46,12 @@ class Contraction(Operation):
             return S64 if S64 in (stored(self.src).dtype, stored(self.weights).dtype) else S32
         return float_type(self.src)
 
+    def wraps(self, dtype: DType) -> bool:
+        """Whether the sum may wrap in 32 bits, as in oneDNN and NumPy, since a result of this type is no more."""
+        operands = filter(None, (self.src, self.weights, self.bias))
+        is_plain = self.is_bare and all(is_integral(x) and stored(x).dtype is not S64 for x in operands)
+        return is_plain and (dtype is S32 or (self.casts_as_numpy and dtype is not S64))
+
     def recorded(self, tape: Tape, **operations: Operation) -> Gradients:
         """Each operand's gradient, straight in that operand's type."""
         operands = {name: operand for name in operations if isinstance(operand := getattr(self, name), Value)}
@@ -80,7 +86,7 @@ class Contraction(Operation):
                     _prefer_panels(plan, part, loops, plan.real, 1, UNPACKED.get(part.dtype))
         is_cut = any(span.axis == loops.depth for span in loops.spans)  # anywhere, so also within a word
         dots = [dot for dot in plan.wishes.dots if not is_cut or (dot.depth == 1 and dot.total.is_float)]
-        factors = split(plan, loops, self.src, self.weights, dots, self.fpmath)
+        factors = split(plan, loops, self.src, self.weights, dots, self.fpmath, self.wraps(dst.dtype))
         dot, values = factors.dot, stored(self.weights)
         is_turned = is_turned and factors.group_scale is None
         if not is_turned:

@@ -83,7 +83,7 @@ class Convolution(Contraction, Sliding):
     def _depthwise(self, plan: Lowering, dst: View, loops: Loops, bias_at: Sequence[Affine]) -> None:
         """For one input channel in each group. The vectors run across the result's channels."""
         plan.prefer(self.weights, (*range(1, dst.desc.ndim), 0))
-        factors = split(plan, loops, self.src, self.weights, (), None)
+        factors = split(plan, loops, self.src, self.weights, (), None, self.wraps(dst.dtype))
         across = 0 if self.groups > 1 else loops.column
         x, w = (
             self.across_channels(plan, factor.operand, factor.exact(plan, factors.dot.total), axis, sizes, across)

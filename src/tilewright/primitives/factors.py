@@ -10,12 +10,13 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from tilewright.core.dims import Shape, evaluate, product
-from tilewright.core.dtypes import BF16, E8M0, F32, S32, S64, DType
+from tilewright.core.dtypes import BF16, E8M0, F32, F64, S32, S64, DType
 from tilewright.core.quantized import Quantized
 from tilewright.kernels.conversion import computed_as, encode, truncated
 from tilewright.kernels.formula import Affine, Expr, axes_of, const, index, loop, nodes, reindex
 from tilewright.kernels.plan import Dot, Slide, Span
-from tilewright.primitives.graph import Operand, stored
+from tilewright.primitives.graph import Operand, is_integral, stored
+from tilewright.primitives.headroom import sums_in_32_bits
 from tilewright.primitives.lowering import Lowering
 
 LEAST_GROUP = 16  # smaller groups are scaled element by element
@@ -101,7 +102,7 @@ class Factor:
         """Of the shifted integers. A constant's may lie well inside its type's, as those quantized to 7 bits do."""
         assert self.limits
         low, high = (self.inner_zero is None and plan.extremes(stored(self.operand))) or self.limits
-        return low + shift, high + shift
+        return min(low, 0) + shift, max(high, 0) + shift
 
     def is_exact_in(self, dtype: DType) -> bool:
         """Of the 16-bit floats."""
@@ -112,8 +113,11 @@ class Factor:
 
     def exact(self, plan: Lowering, dtype: DType) -> Expr:
         """Its part of each product, in a type that formulas compute in."""
-        value = plan.read_at(stored(self.operand), self.at).to(dtype)
-        value = value if self.inner_zero is None else value - self.inner_zero.to(dtype)
+        value = plan.read_at(stored(self.operand), self.at)
+        if self.inner_zero is not None:
+            common = F64 if dtype is F32 and self.dtype in (S32, S64) else dtype  # they may cancel
+            value = value.to(common) - self.inner_zero.to(common)
+        value = value.to(dtype)
         value = value if self.inner_scale is None else value * self.inner_scale.to(dtype)
         return value + self.shift if self.shift else value
 
@@ -137,8 +141,9 @@ class Factors(NamedTuple):
 
 
 def split(
-    plan: Lowering, loops: Loops, src: Operand, weights: Operand, dots: Sequence[Dot], fpmath: str | None
+    plan: Lowering, loops: Loops, src: Operand, weights: Operand, dots: Sequence[Dot], fpmath: str | None, wraps: bool
 ) -> Factors:
+    """With `wraps`, only the low 32 bits of a sum of integers matter."""
     a, b = _factor(plan, src, loops.src), _factor(plan, weights, loops.weights)
     inner = {*range(loops.kept, len(loops.sizes)), *(slide.axis for slide in loops.slides)}
     if plan.real is F32 and (grouped := _in_integer_groups(plan, loops, replace(a), replace(b), dots)):
@@ -153,8 +158,10 @@ def split(
         if factor.zero is not None and (axes_of(factor.zero) & inner or factor.zero.dtype.is_float):
             factor.take_zero_in()
 
+    count = product(loops.sizes[loops.kept :]) if group_scale is None else _group(group_scale, loops)
+    fits = bool(a.limits and b.limits) and (wraps or sums_in_32_bits(plan, count, src, weights))
     options = []
-    for dot in (dot for dot in dots if not dot.total.is_float):
+    for dot in (dot for dot in dots if fits and not dot.total.is_float):
         shifts = a.shift_into(dot.a), b.shift_into(dot.b)
         if shifts[0] is None or shifts[1] is None or (shifts[1] and group_scale is not None):
             continue
@@ -169,7 +176,7 @@ def split(
 
     a.take_zero_in()
     b.take_zero_in()
-    common = plan.real if not (a.limits and b.limits) else S64 if S64 in (a.dtype, b.dtype) else S32
+    common = plan.real if not (a.limits and b.limits) else S32 if fits else wide_sum(plan, src, weights)
     rows = evaluate(product(loops.sizes[loops.batches : loops.column]))
     is_in_a_table = b.dtype.bits == 4 and b.is_exact_in(BF16) and max(b.limits or [0]) < 16
     for dot in (dot for dot in dots if dot.total is common is F32):
@@ -188,7 +195,7 @@ def _in_integer_groups(plan: Lowering, loops: Loops, a: Factor, b: Factor, dots:
         if not _is_grouped(b.scale, loops):
             return None
         scale, b.scale = scale * b.scale, None
-    group = math.gcd(*(n for place in nodes([scale], "load") for n in place.detail.divisors(loops.depth)))
+    group = _group(scale, loops)
     a.take_zero_in()
     b.take_zero_in()
     integer_dots = (dot for dot in dots if not dot.total.is_float and a.shift_into(dot.a) == 0)
@@ -198,7 +205,7 @@ def _in_integer_groups(plan: Lowering, loops: Loops, a: Factor, b: Factor, dots:
         if (shift := b.shift_into(dot.b)) is not None
         and (not dot.widening or dot.stays_exact(a.extremes(plan, 0), b.extremes(plan, shift)))
     ]
-    if not options or loops.sizes[-1] % group != 0:
+    if not options or loops.sizes[-1] % group != 0 or not sums_in_32_bits(plan, group, a.operand, b.operand):
         return None
     _, b.shift, dot = min(options)
     if not b.shift:
@@ -217,6 +224,17 @@ def _factor(plan: Lowering, operand: Operand, at: Sequence[Affine]) -> Factor:
         if operand.zero_point is not None:
             [factor.zero] = reindex([plan.parameter(operand, operand.zero_point)], at)
     return factor
+
+
+def wide_sum(plan: Lowering, *operands: Operand) -> DType:
+    """For integers that 32 bits may not hold. f64 is the quicker, and never wraps, but is exact only up to 2**53."""
+    is_whole = not plan.node.result.dtype.is_float and plan.node.operation.dst_scale is None
+    return S64 if is_whole or (all(map(is_integral, operands)) and S64 in (stored(x).dtype for x in operands)) else F64
+
+
+def _group(scale: Expr, loops: Loops) -> int:
+    """How many neighbours along the depth share it."""
+    return math.gcd(*(n for place in nodes([scale], "load") for n in place.detail.divisors(loops.depth)))
 
 
 def _is_grouped(scale: Expr, loops: Loops) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 
 from tilewright.core.desc import Desc, block_size
 from tilewright.core.dims import Shape, evaluate, product
-from tilewright.core.dtypes import F32, F64, S32, U8, U16, UNPACKED, DType
+from tilewright.core.dtypes import F32, F64, S32, S64, U8, U16, UNPACKED, DType
 from tilewright.core.quantized import Quantized
 from tilewright.core.tree import leaves
 from tilewright.kernels.conversion import encode, stored_as
@@ -27,7 +27,7 @@ from tilewright.kernels.formula import (
 )
 from tilewright.kernels.plan import FAULT, Dot, Fold, Kernel, Map, Reduce, Slide, Store, Wishes
 from tilewright.kernels.view import View
-from tilewright.primitives.graph import Node, Operand, Value, stored
+from tilewright.primitives.graph import Node, Operand, Requirement, Value, stored
 
 
 class Label(str):
@@ -47,13 +47,14 @@ class Lowering:
 
     def __init__(self, wishes: Wishes, extremes: Callable[[Value], tuple[int, int] | None] = lambda _: None) -> None:
         self.wishes = wishes
-        self.extremes = extremes  # the least and the greatest of a constant's bytes, where they are known
+        self.extremes = extremes  # the least and the greatest of a constant's integers, where they are known
         self.kernels: list[Kernel] = []
         self.views: dict[Value, View] = {}
         self.movable: set[Value] = set()  # constants that nothing has read yet, so any layout will do
         self.steady: set[Value] = set()  # constants, and what is computed from them alone
         self.unused: set[Value] = set()  # results that nothing reads
         self.notes: list[str] = []
+        self.requirements: list[Requirement] = []  # those that the kernels add to the graph's
         self.by_winograd: set[Value] = set()  # the results of convolutions
         self.workspaces: dict[Any, Any] = {}  # scratch memory that a forward pass leaves for its backward pass
         self._waiting: dict[View, View] = {}  # further results, and the scratch memory that holds each for now
@@ -116,7 +117,11 @@ class Lowering:
         if isinstance(operand, Value) or operand.zero_point is None:
             return values
         zero_point = self.parameter(operand, operand.zero_point)
-        common = self.real if zero_point.dtype.is_float else values.dtype
+        if values.dtype is S32 and stored(operand).dtype.bits > 8:
+            common = F64  # which holds the difference
+        else:
+            is_narrow = stored(operand.zero_point).dtype.bits <= 8 or values.dtype is S64
+            common = values.dtype if is_narrow and not zero_point.dtype.is_float else self.real
         return values.to(common) - zero_point.to(common)
 
     def parameter(self, operand: Quantized, part: Value) -> Expr:

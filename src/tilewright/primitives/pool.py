@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from tilewright.core.dims import Shape, Symbolic, ceil_div, is_static, product
-from tilewright.core.dtypes import F64, S32, S64, U8
+from tilewright.core.dims import Shape, Symbolic, ceil_div, evaluate, is_static, product
+from tilewright.core.dtypes import F64, S32, S64, U8, DType
+from tilewright.core.quantized import Quantized
 from tilewright.kernels.conversion import LARGEST
 from tilewright.kernels.formula import Expr, index, loop, reindex, size, total
 from tilewright.kernels.plan import Fold, Slide, Window
@@ -19,6 +20,7 @@ from tilewright.primitives.tape import Gradients, Tape
 from tilewright.primitives.window import Sliding
 
 ALGORITHMS = ("max", "avg_include_padding", "avg_exclude_padding")
+LONG_WINDOW = 1 << 12  # taps, beyond which adding them one by one in f32 would lose digits
 
 
 @dataclass(eq=False, kw_only=True)
@@ -31,6 +33,7 @@ class Pool(Sliding):
     kernel: Any
     ceil_mode: bool
     has_winners: bool = True  # for max, a further result: the number of the first tap that holds each maximum
+    keeps_values: bool = False  # max of a Quantized gives the stored values that stand for the maxima
 
     def check(self, ask: Checker) -> Shape:
         self.check_source(ask)
@@ -44,6 +47,9 @@ class Pool(Sliding):
             )
         return (*self.src.shape[:2], *self.check_window(ask, "kernel", self.kernel, self.ceil_mode))
 
+    def result_type(self) -> DType:
+        return stored(self.src).dtype if self.keeps_values else super().result_type()
+
     def extra_results(self, result: Value) -> tuple[Value, ...]:
         if self.algorithm != "max" or not self.has_winners:
             return ()
@@ -54,16 +60,23 @@ class Pool(Sliding):
         plan.prefer(self.src, self.channels_last)
         dst = plan.result(like=[self.src])
         slides = self.slides(2, dst.desc.ndim)
-        source = spreading.read_channels_last(plan, self.src)
+        src = stored(self.src) if self.keeps_values else self.src
+        source = spreading.read_channels_last(plan, src)
         [x] = reindex([source], [loop(0), loop(1), *(slide.position for slide in slides)])
         if self.algorithm == "max":
-            folds, value = [Fold("max", x)], total(x.dtype)
-            dtype = self.src.dtype.logical if isinstance(self.src, Value) else plan.real
-            value = self._unless_empty(slides, value, -LARGEST[dtype] if dtype.is_float else dtype.limits[0])
+            dtype = src.dtype.logical if isinstance(src, Value) else plan.real
+            low, high = (-LARGEST[dtype], LARGEST[dtype]) if dtype.is_float else dtype.limits
+            value, lowest = total(x.dtype), x.lift(low)
+            if self.keeps_values and isinstance(self.src, Quantized):
+                is_reversed = plan.parameter(self.src, self.src.scale) < 0
+                x, value = _reversed(x, is_reversed), _reversed(value, is_reversed)
+                lowest = is_reversed.select(high, lowest)
+            folds, value = [Fold("max", x)], self._unless_empty(slides, value, lowest)
         else:
-            wide = not x.dtype.is_float and stored(self.src).dtype.bits > 8
-            folds, real = [Fold("sum", x.to(S64) if wide else x)], F64 if wide else plan.real
-            value = total(folds[0].term.dtype).to(real) / self.divisor(slides).to(real)
+            folds = [Fold("sum", x.to(dtype := self._sum_type(x)))]
+            real = F64 if dtype.bits == 64 else plan.real
+            value = total(dtype).to(real) / self.divisor(slides).to(real)
+            value = value.to(plan.real) if x.dtype.is_float else value
         stores = self.finish(plan, dst, value)
         if plan.node.extras and plan.wants(plan.node.extras[0]):
             last, number = size(product(self.kernel) - 1), self.tap_number([index(slide.tap) for slide in slides])
@@ -95,7 +108,15 @@ class Pool(Sliding):
             number = number * size(count) + tap
         return number
 
-    def _unless_empty(self, slides: Sequence[Slide], value: Expr, otherwise: float) -> Expr:
+    def _sum_type(self, x: Expr) -> DType:
+        """One in which an average's sum neither wraps nor stalls."""
+        taps, own = product(self.kernel), stored(self.src).dtype
+        if x.dtype.is_float:
+            return F64 if evaluate(taps) > LONG_WINDOW else x.dtype
+        fits = own.bits <= 8 and isinstance(taps, int) and taps << own.bits <= S32.limits[1]
+        return S32 if fits else F64 if own is S64 else S64
+
+    def _unless_empty(self, slides: Sequence[Slide], value: Expr, otherwise: Expr | int) -> Expr:
         """`otherwise` for a window that holds only padding, if there can be one."""
         axes = zip(self.spatial, self.kernel, self.dilation, self.padding)
         if all(is_static(n, k, *pair) and n and step == 1 and max(pair) < k for n, k, step, pair in axes):
@@ -106,6 +127,11 @@ class Pool(Sliding):
         """How many taps of this window lie inside."""
         ranges = (slide.taps(taps) for slide, taps in zip(slides, self.kernel))
         return functools.reduce(Expr.__mul__, (last - first for first, last in ranges))
+
+
+def _reversed(x: Expr, condition: Expr) -> Expr:
+    """In the opposite order where `condition` holds. Doing it twice gives `x` back."""
+    return x * condition.select(x.lift(-1), 1) if x.dtype.is_float else x ^ condition.select(x.lift(-1), 0)
 
 
 @dataclass(eq=False, kw_only=True)

@@ -6,13 +6,14 @@ from typing import Any, ClassVar, NamedTuple
 from tilewright.core.arrays import CACHE_LINE
 from tilewright.core.desc import Desc
 from tilewright.core.dims import Dim, Shape, ceil_div, evaluate, maximum, product
-from tilewright.core.dtypes import BOOL, S64, DType
+from tilewright.core.dtypes import BOOL, S32, S64, DType
 from tilewright.core.sparse import Sparse
 from tilewright.kernels.formula import Affine, Expr, const, index, load, loop, reindex, size, total
 from tilewright.kernels.plan import Fold, Map, Reduce, Span, Store
 from tilewright.kernels.view import View
 from tilewright.primitives import pointwise
 from tilewright.primitives.checks import Checker
+from tilewright.primitives.factors import wide_sum
 from tilewright.primitives.graph import Operand, Value, is_integral
 from tilewright.primitives.lowering import Lowering
 from tilewright.primitives.matmul import Matmul
@@ -104,6 +105,8 @@ class SparseMatmul(Operation):
         panels = Panels.of(self.dense.shape, rank - (2 if self.side == "src" and rank > 1 else 1))
         factor, dense = plan.read(self.sparse.values), self._in_panels(plan, panels)
         common = pointwise.common_type(factor, dense, plan.real)
+        if common is S32 and not self._as_dense().wraps(dst.dtype):
+            common = wide_sum(plan, self.sparse.values, self.dense)
         sums = View.new(panels.desc(dst.shape, common))
         add_up = self._fold_rows if self.side == "src" and self.sparse.format == "csr" else self._scatter
         add_up(plan, panels, sums, factor.to(common), dense.to(common))
@@ -114,7 +117,9 @@ class SparseMatmul(Operation):
 
     def _as_dense(self) -> Matmul:
         stand_in = Value(self.sparse.shape, self.sparse.values.dtype)
-        return Matmul(**{"src": self.src, "weights": self.weights, self.side: stand_in}, bias=self.bias)
+        dense = Matmul(src=self.src, weights=self.weights, bias=self.bias)
+        vars(dense).update(vars(self), **{self.side: stand_in})
+        return dense
 
     def _refuse_malformed(self, plan: Lowering) -> None:
         sparse, where = self.sparse, f"matmul: {self.side}"

@@ -10,6 +10,7 @@ import numpy as np
 from tilewright.core.arrays import Array
 from tilewright.core.dims import Dim
 from tilewright.core.errors import Unsupported, invalid
+from tilewright.core.quantized import Quantized
 from tilewright.core.tree import map_leaves
 from tilewright.primitives.calibration import Scale, ZeroPoint
 from tilewright.primitives.conv import Conv
@@ -27,7 +28,7 @@ from tilewright.primitives.softmax import Softmax
 from tilewright.primitives.sparse_matmul import SparseMatmul
 from tilewright.primitives.window import Sliding
 from tilewright.reference import pointwise, products, quantization, windows
-from tilewright.reference.numbers import lowest, matmul
+from tilewright.reference.numbers import largest, lowest, matmul, spread
 from tilewright.reference.operands import Operands
 
 
@@ -79,6 +80,13 @@ def compute(op: Operation, read: Operands) -> Array | tuple[Array, ...]:
         case Conv():
             total = windows.conv(read(op.src), read(op.weights), op.groups, window_axes(op, op.weights.shape[2:], read))
             return np.moveaxis(_with_bias(np.moveaxis(total, 1, -1), op.bias, read), -1, 1)
+        case Pool(src=Quantized() as q, keeps_values=True):
+            src, axes, sign = read(q.values), window_axes(op, op.kernel, read), np.where(read(q.scale) < 0, -1, 1)
+            sign = spread(sign, src.shape, q.group)
+            high = windows.max_pool(src, axes, lowest(dtype))
+            low = -windows.max_pool(-src, axes, -(largest(dtype) if dtype.is_float else dtype.limits[1]))
+            peaks = np.where(sign < 0, low, high)
+            return (peaks, windows.winners(src, peaks, axes)) if read.node.extras else peaks
         case Pool(algorithm="max"):
             if_empty = lowest(op.src.dtype if isinstance(op.src, Value) else read.real)
             src, axes = read(op.src), window_axes(op, op.kernel, read)
