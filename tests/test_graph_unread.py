@@ -81,3 +81,9 @@ def test_an_input_that_holds_a_shape_is_checked_at_each_call(kind, tilewright, t
         program(*arrays)
     made.save(tmp_path / "graph.json")
     assert tilewright("run", str(tmp_path / "graph.json"))[0] == 0
+
+
+def test_the_length_of_sizes_may_be_unknown():
+    src, sizes = LogicalTensor(0, "f32", (None, 2, 1)), LogicalTensor(1, "s32", (None,))
+    program = Graph([Op("Interpolate", [src, sizes], [LogicalTensor(2, "f32")], mode="nearest", sizes=[4])]).compile()
+    assert_same(program(X[:1, 0, :2, :1], np.int32([4])), X[:1, 0, :2, :1].repeat(2, 1))

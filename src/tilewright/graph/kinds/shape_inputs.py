@@ -8,7 +8,7 @@ import numpy as np
 
 from tilewright.api import norms, operations
 from tilewright.api.submit import submit
-from tilewright.core.dims import Dim
+from tilewright.core.dims import Dim, is_static
 from tilewright.core.errors import invalid
 from tilewright.graph.kinds.kind import Call, require_shape, reshaped
 from tilewright.primitives.guard import Guard
@@ -19,7 +19,8 @@ def with_shape(call: Call, result: Any, name: str, given: Any, like: Any = None)
     if given is None:
         return result
     like = result if like is None else like
-    sizes = call.to_ncx(like).shape[2:] if given.size == like.ndim - 2 else like.shape
+    is_spatial = given.size == like.ndim - 2 if is_static(given.size) else name == "sizes"
+    sizes = call.to_ncx(like).shape[2:] if is_spatial else like.shape
     require_shape((given.size,), (len(sizes),), invalid(name, f"{len(sizes)} sizes", given.size))
     flat = reshaped(given, (given.size,))
     return _guarded(result, name, [(flat[axis], size) for axis, size in enumerate(sizes)], sizes)
