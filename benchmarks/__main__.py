@@ -34,7 +34,7 @@ SUITES = {
     "nchw": "the same convolutions in NCHW, against our channels-last",
     "resnet": "the whole of ResNet-50, against ONNX Runtime",
     "onnx": "`tw.onnx.load` against ONNX Runtime; names are like 'MiniLM quantized' and 'MiniLM start'",
-    "torch": "torch.compile against eager mode and Inductor; names are like 'MiniLM training' and 'ViT share'",
+    "torch": "torch.compile against eager mode and Inductor; names end in inference, unfrozen, training or share",
     "models": "ResNet-50 and MiniLM, against the fastest of ONNX Runtime, OpenVINO and torch",
     "chat": "SmolLM2, against transformers and llama.cpp; names are like 'int4 reply' and 'bf16 prompt'",
     "perplexity": "SmolLM2's, with each type of weights; names are like 'int4 with int8 activations'",

@@ -1,4 +1,4 @@
-"""Models from the hub through `torch.compile`, against eager mode and Inductor."""
+"""Models from the hub through `torch.compile`, against eager mode and Inductor. Inference is frozen unless it says so."""
 
 import copy
 import functools
@@ -17,6 +17,7 @@ from .results import Figure, Group, Race, Result
 from .timing import Side, race
 
 TRAINING_BATCH = 8
+FROZEN = {"freezing": True}
 
 
 @dataclass(frozen=True)
@@ -49,16 +50,20 @@ GPT2 = Model("DistilGPT2", "distilbert/distilgpt2", transformers.AutoModelForCau
 
 def results(wants: Callable[[str], bool], threads: int, rounds: int, peak_flops: float) -> Iterator[Result]:
     torch.set_num_threads(threads)
-    for model in RESNET, MINILM:
-        for title, measure in ("inference", _inference), ("training", _training):
-            if wants(f"{model.name} {title}"):
-                torch.compiler.reset()
-                problem, flops, ours, rivals = measure(model)
-                own, *times = race([ours, *(side for _, side in rivals)], tolerance=1e-3, rounds=rounds)
-                for peer in dict(rivals):
-                    theirs, name = min((spent, side.name) for spent, (by, side) in zip(times, rivals) if by == peer)
-                    group = Group(f"torch.compile, {title}", threads, peer, itemized=True)
-                    yield Race(group, problem, own, theirs, name, flops, flops / peak_flops)
+    contests = [  # a word for `--match`, the class, and its models
+        ("inference", "inference", functools.partial(_inference, is_frozen=True), (RESNET, MINILM)),
+        ("unfrozen", "inference without freezing", _inference, (RESNET, MINILM, VIT, GPT2)),
+        ("training", "training", _training, (RESNET, MINILM)),
+    ]
+    for word, title, measure, models in contests:
+        for model in [model for model in models if wants(f"{model.name} {word}")]:
+            torch.compiler.reset()
+            problem, flops, ours, rivals = measure(model)
+            own, *times = race([ours, *(side for _, side in rivals)], tolerance=1e-3, rounds=rounds)
+            for peer in dict(rivals):
+                theirs, name = min((spent, side.name) for spent, (by, side) in zip(times, rivals) if by == peer)
+                group = Group(f"torch.compile, {title}", threads, peer, itemized=True)
+                yield Race(group, problem, own, theirs, name, flops, flops / peak_flops)
     for model in RESNET, MINILM, VIT, GPT2:
         if wants(f"{model.name} share"):
             yield Figure(f"torch.compile: time still in torch, {model.problem()}", 100 * _share_in_torch(model), "%")
@@ -80,23 +85,26 @@ def _flops(call: Callable[[], object]) -> int:
     return counter.get_total_flops()
 
 
-def inference_sides(model: Model, module: torch.nn.Module, inputs: dict, dtype: str = "f32") -> list[Side]:
-    """Ours, Inductor's, and eager mode's in each layout."""
+def inference_sides(
+    model: Model, module: torch.nn.Module, inputs: dict, is_frozen: bool, dtype: str = "f32"
+) -> list[Side]:
+    """Ours and Inductor's, both frozen or neither, and eager mode's in each layout."""
 
     def side(name: str, module: Callable, inputs: dict) -> Side:
         call = torch.no_grad()(lambda: module(**inputs)[0])
         call = torch.autocast("cpu", torch.bfloat16)(call) if dtype == "bf16" else call
         return Side(name, call, lambda: call().float().numpy())
 
-    inductor = side("Inductor, freezing", torch.compile(module, dynamic=False), inputs)
-    with torch._inductor.config.patch(freezing=True):
+    inductor = side("Inductor, freezing" if is_frozen else "Inductor", torch.compile(module, dynamic=False), inputs)
+    with torch._inductor.config.patch(freezing=is_frozen):
         inductor.call()
     eager = [side(f"eager, {name}", *rest) for name, *rest in _layouts(model, module, inputs)]
-    return [side("tilewright", torch.compile(module, backend="tilewright", dynamic=False), inputs), inductor, *eager]
+    ours = torch.compile(module, backend="tilewright", dynamic=False, options={"freezing": is_frozen})
+    return [side("tilewright", ours, inputs), inductor, *eager]
 
 
-def _inference(model: Model) -> tuple[str, int, Side, list[tuple[str, Side]]]:
-    ours, inductor, *eager = inference_sides(model, model.load(), model.inputs())
+def _inference(model: Model, is_frozen: bool = False) -> tuple[str, int, Side, list[tuple[str, Side]]]:
+    ours, inductor, *eager = inference_sides(model, model.load(), model.inputs(), is_frozen)
     return model.problem(), _flops(eager[0].call), ours, [("Inductor", inductor), *(("eager torch", s) for s in eager)]
 
 
@@ -126,7 +134,7 @@ def _training(model: Model) -> tuple[str, int, Side, list[tuple[str, Side]]]:
 @torch.no_grad()
 def _share_in_torch(model: Model) -> float:
     torch.compiler.reset()
-    call = functools.partial(torch.compile(model.load(), backend="tilewright"), **model.inputs())
+    call = functools.partial(torch.compile(model.load(), backend="tilewright", options=FROZEN), **model.inputs())
     shares = []
     for _ in range(6):
         with tilewright.torch.record() as report:
@@ -139,7 +147,7 @@ def _share_in_torch(model: Model) -> float:
 def _new_length(model: Model) -> float:
     """The most by which a length's first call is slower than its best of the next three."""
     torch.compiler.reset()
-    module, extra = torch.compile(model.load(), backend="tilewright"), []
+    module, extra = torch.compile(model.load(), backend="tilewright", options=FROZEN), []
     for tokens in 128, 64, 17, 100, 33, 200, 7, 129:  # with the second, torch makes the length a run-time dimension
         inputs, times = model.inputs(tokens=tokens), []
         for _ in range(4):

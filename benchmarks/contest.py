@@ -18,7 +18,10 @@ TOLERANCE = {"f32": 1e-3, "bf16": 0.1}
 def races(
     wants: Callable[[str], bool], dtypes: Sequence[str], threads: int, rounds: int, peak: Callable[[str], float]
 ) -> Iterator[Race]:
-    """Our time is that of the faster front end. ONNX Runtime has no bf16, and runs in f32 there."""
+    """Our time is that of the faster front end, with packed weights as the peers have.
+
+    ONNX Runtime has no bf16, and runs in f32 there.
+    """
     torch.set_num_threads(threads)
     for dtype in dtypes:
         group = Group(f"Whole models, {dtype}", threads, "the fastest peer", itemized=True)
@@ -26,7 +29,7 @@ def races(
             torch.compiler.reset()
             module, inputs = model.load(), model.inputs()
             source, feeds, flops = _as_onnx(model, {name: tensor.numpy() for name, tensor in inputs.items()})
-            through_torch, *rivals = compiled.inference_sides(model, module, inputs, dtype)
+            through_torch, *rivals = compiled.inference_sides(model, module, inputs, is_frozen=True, dtype=dtype)
             ours = [through_torch, *([_running("tw.onnx", tw.onnx.load(source), feeds)] if dtype == "f32" else [])]
             rivals += [_openvino(source, feeds, dtype, threads)]
             rivals += [_running("ONNX Runtime", models.best_session(source, threads), feeds)]
