@@ -237,3 +237,21 @@ def test_a_gradient_of_weights_whose_tiles_are_gathered_in_groups(inputs, taps, 
 
     for side in "start", "end":
         assert_same(layer(diff, against_fence(src, side)), reference(layer, diff, src))
+
+
+@pytest.mark.parametrize("rows, columns, depth", [(1, 70, 4200), (20, 83, 530), (60, 147, 1100)])
+def test_transposed_weights_that_come_at_the_call(rows, columns, depth):
+    rng = np.random.default_rng(rows)
+    src, weights = values(rng, (rows, depth), "f32"), values(rng, (columns, depth), "f32")
+    assert_same(tw.inner_product(src, against_fence(weights)), src @ weights.T)
+
+
+@pytest.mark.parametrize("shape, groups", [((37, 61, 3, 3), 1), ((40, 9, 2, 3), 2), ((19, 3, 7, 5), 1)])
+def test_weights_whose_taps_lie_innermost(shape, groups):
+    rng = np.random.default_rng(groups)
+    src, weights = values(rng, (1, shape[1] * groups, 7, 6), "f32"), values(rng, shape, "f32")
+
+    def conv(src, weights):
+        return tw.conv(src, weights, padding=1, groups=groups, algorithm="direct")
+
+    assert_same(conv(src, against_fence(weights)), reference(conv, src, weights))

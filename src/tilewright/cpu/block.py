@@ -37,9 +37,10 @@ def points(
     ragged: bool,
     formulas: Sequence[Expr] = (),
     targets: Sequence[Expr] = (),
+    in_strips: bool = False,
 ) -> Iterator[list[Point]]:
     """Emits the loops, and yields the points in each loop's body. Loads among `formulas` may come transposed,
-    and `targets` are then prefetched."""
+    and `targets` are then prefetched. `in_strips` follows a few such rows of the source to their ends before the next."""
     e = frame.e
 
     def point(row: Value, column: Value, count: Value | None = None, axis: int = columns.axis) -> Point:
@@ -56,12 +57,15 @@ def points(
 
     row_end, column_end = (span.start + (span.stop - span.start) // lanes * lanes for span in (rows, columns))
     turned = {}
-    with e.loop(rows.start, row_end, lanes) as top, e.loop(columns.start, column_end, lanes) as column:
+    spans, order = [(rows.start, row_end), (columns.start, column_end)], -1 if in_strips else 1
+    with e.loop(*spans[::order][0], lanes) as outer, e.loop(*spans[::order][1], lanes) as inner:
+        top, column = [outer, inner][::order]
         for place in across:
             lines = [point(top, column + lane, axis=rows.axis) for lane in range(lanes)]
             square = [line.value(place) for line in lines]
-            for line in lines:  # these are too many streams for the processor to foresee
-                e.prefetch(line.address(place).at(AHEAD), level=2)
+            for lane in range(lanes):  # these are too many streams for the processor to foresee
+                later = point(top, column + (lane + lanes * in_strips), axis=rows.axis)
+                e.prefetch(later.address(place).at(0 if in_strips else AHEAD), level=2)
             turned[place] = transposed(square)
         if len(across) == 1 and len(nodes(formulas)) <= SHORT:
             found: Iterable[tuple[Value | int, Sequence[Value]]] = enumerate(zip(*turned.values()))

@@ -27,7 +27,7 @@ class Problem(NamedTuple):
     tile: Tile
     item_bytes: int
     entry_bytes: int
-    in_panels: bool  # whether `b`, or what it is computed from, lies in panels
+    by_columns: bool  # whether `b`, or what it is computed from, lies panel by panel or column by column
     dot_depth: int
     unit_step: bool
 
@@ -52,18 +52,18 @@ def block_bytes(room: float = 1) -> int:
 
 @functools.lru_cache(4096)
 def cut(problem: Problem, source: Source, threads: int, leaning: Leaning) -> Cuts:
-    batches, tiles, panels, depth, tile, item_bytes, entry_bytes, in_panels, dot_depth, unit_step = problem
+    batches, tiles, panels, depth, tile, item_bytes, entry_bytes, by_columns, dot_depth, unit_step = problem
     panel_row, budget, grain = tile.width * item_bytes, block_bytes(leaning.room), _DEPTH_GRAIN
     threads *= leaning.tasks
     from_memory = source == "direct" and depth * panels * panel_row > budget
     if tiles <= 2 and source == "packed":  # nothing is used again: stream each panel from end to end
         deepest, widest = max(depth, 1), panels
-    elif tiles <= 8 and in_panels and source == "staged":
+    elif tiles <= 8 and by_columns and source == "staged":
         deepest, widest = budget // panel_row, 1
     elif tiles == 1 and from_memory:  # the time goes to reading `b`, so follow a few of its rows a long way
         deepest = grain = min(_STREAMS // dot_depth, _STREAMS // 2)
         widest = panels
-    elif tiles <= 8 and not in_panels:
+    elif tiles <= 8 and not by_columns:
         widest = min(panels, 4096 // panel_row)
         deepest = budget // (widest * panel_row)
         if from_memory:  # whole rows lie one after another, as one stream

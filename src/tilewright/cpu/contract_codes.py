@@ -9,6 +9,7 @@ from tilewright.core.arrays import CACHE_LINE
 from tilewright.core.dims import ceil_div, evaluate, product, symbols
 from tilewright.core.locks import cached_property
 from tilewright.cpu import blocking, finishing, host, jit, regions
+from tilewright.cpu.block import runs_across
 from tilewright.cpu.brgemm import MAX_ROWS, Brgemm
 from tilewright.cpu.contract import Driver, Kernels
 from tilewright.cpu.isa import Isa
@@ -55,6 +56,8 @@ class ContractCodes:
             self.tile_dot = next((dot for dot in isa.tile_dots if dot[:4] == kernel.dot[:4]), None)
         self.narrow = narrow_tile(kernel, isa) if is_bare_along(self.b, column + 1) else None
         self.tile = self.tile._replace(rows=HEIGHT) if self.tile_dot else self.narrow or self.tile
+        is_turned = any(runs_across(place, column + 1, column, self.tile.lanes) for place in nodes([self.b], "load"))
+        self.by_columns = self.in_panels or (is_turned and not self.narrow)
         self.turns = 4 if typical_rows > 3 * self.tile.rows else 2
 
         self.driver = self._driver(row_terms, stores)

@@ -62,7 +62,7 @@ class ContractLaunch:
             tile,
             item_bytes,
             per_entry,
-            compiled.in_panels,
+            compiled.by_columns,
             kernel.dot.depth,
             compiled.unit_step,
         )

@@ -45,6 +45,7 @@ class Nest(Code):
     ragged: bool  # whether the last vector may be partial
     banded: bool = False
     is_long: bool = False  # whether a fold across the lanes has so many runs that their sum needs f64
+    in_strips: bool = False  # whether a transposition goes down the rows first
     streams: bool = False  # whether the first store goes past the caches
     remembered: tuple[Expr, ...] = ()  # at most one costly term, which the stores find in the thread's own memory
 
@@ -87,6 +88,7 @@ class Nest(Code):
             ragged=self.ragged,
             formulas=[] if self.bounds else [store.value for store in self.stores],
             targets=[store.place for store in self.stores],
+            in_strips=self.in_strips,
         )
 
     def _down(self, e: Emitter, group: list[Point]) -> None:

@@ -34,6 +34,8 @@ class NestLaunch:
         self.transposes = not kernel.reduced and any(
             runs_across(place, self.kept - 2, self.kept - 1, isa.lanes) for place in kernel.loads()
         )
+        # A target whose rows are scattered anyway gains nothing from squares, so the source gets long runs.
+        self.in_strips = self.transposes and bool(kernel.stores[0].place.detail.divisors(self.kept - 2))
         self.in_order = isinstance(kernel, Reduce) and kernel.in_order
         self.gathers_rows = bool(kernel.spans and kernel.folds)
         operations = len(nodes(kernel.formulas()))
@@ -58,6 +60,7 @@ class NestLaunch:
             unroll=unroll,
             ragged=kernel.sizes[vector_axis] % isa.lanes != 0,
             banded=self.banded,
+            in_strips=self.in_strips,
             is_long=across_fold and not (isinstance(runs, int) and runs <= RUN),
             streams=stores_rows and _outgrows_the_cache(kernel, isa.lanes),
             remembered=_costly_term(abstract) if across_fold and kernel.reduced == 1 and fits else (),
@@ -73,7 +76,9 @@ class NestLaunch:
         team = min(threads, max(int(cycles / _LEAST_SHARE), 1))
         per_task = max(math.ceil(cycles / cycles_each / (team * (math.ceil(cycles / team / TASK_CYCLES) or 1))), 1)
         grain = self.grain
-        if self.transposes:
+        if self.in_strips:
+            rows, columns = 8 * TRANSPOSED_BLOCK, TRANSPOSED_BLOCK // 2
+        elif self.transposes:
             rows = columns = TRANSPOSED_BLOCK
         elif self.in_order:
             rows, columns = 1, width or 1

@@ -15,6 +15,7 @@ from tilewright.cpu.narrow import narrow_tile
 from tilewright.cpu.words import in_words
 from tilewright.kernels.attention import Attention
 from tilewright.kernels.formula import ALWAYS, ZERO, Expr, axes_of, nodes
+from tilewright.kernels.loops import flattened
 from tilewright.kernels.plan import Contract, Fold, Kernel, Map, Wishes
 from tilewright.kernels.view import View
 
@@ -72,7 +73,20 @@ def with_packing(kernel: Kernel, isa: Isa) -> list[Kernel]:
     if _is_flat(kernel) and (is_bare_along(b, rank - 1) if is_narrow else may_stay):
         return [kernel]
     a, _, *scale = kernel.folds[0].term.operands
+    packing = _in_reading_order(packing, b, range(kernel.kept, rank))
     return [packing, replace(kernel, folds=(Fold.of_products(kernel.dot, a, packed.element(), *scale),))]
+
+
+def _in_reading_order(packing: Map, b: Expr, reduced: range) -> Map:
+    """Where taps lie innermost, a loop for each would go through all of `b` again. As one loop, they are transposed."""
+    places, run, count = nodes([b], "load"), list[int](), 1
+    strides = {values_of(b, reduced[-1]).detail.stride(axis): axis for axis in reduced}
+    while count in strides and isinstance(extent := packing.sizes[strides[count]], int) and extent > 1:
+        run.insert(0, strides[count])
+        count *= extent
+    has_divisors = any(place.detail.divisors(axis) for place in places for axis in run)
+    is_plain = not has_divisors and not nodes([b], "index")
+    return flattened(packing, run) if is_plain and run != sorted(run) else packing
 
 
 def _is_flat(kernel: Contract) -> bool:

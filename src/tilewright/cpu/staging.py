@@ -76,7 +76,8 @@ class Staging(NamedTuple):
                 and load.operands[0] is ZERO
             ]
             indices = [*batch, columns.start, depths.start]
-            for group in points(frame, indices, depths, columns, tile.lanes, tile.vectors, self.ragged, [self.b]):
+            shape = tile.lanes, tile.vectors, self.ragged
+            for group in points(frame, indices, depths, columns, *shape, [self.b], in_strips=True):
                 store(group)
                 for stream in streams:  # short pieces of rows that lie far apart, which the processor does not foresee
                     for point in group[:: max(8 * CACHE_LINE // (tile.lanes * stream.dtype.bits), 1)]:

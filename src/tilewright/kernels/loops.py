@@ -1,12 +1,13 @@
 """Reordering and merging a kernel's loops, which changes nothing that it computes."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import TypeVar
 
-from tilewright.core.dims import Dim
-from tilewright.kernels.formula import Affine, loop, nodes, reindex
-from tilewright.kernels.plan import Contract, Kernel
+from tilewright.core.dims import Dim, evaluate
+from tilewright.kernels.formula import Affine, Expr, Term, load, loop, nodes, reindex, rewrite
+from tilewright.kernels.plan import Contract, Kernel, Map
 
 K = TypeVar("K", bound=Kernel)
 
@@ -53,6 +54,31 @@ def rearranged(
         slides=tuple(slide._replace(axis=renamed[slide.axis], tap=renamed[slide.tap]) for slide in slides),
         spans=tuple(span._replace(axis=renamed[span.axis]) for span in kernel.spans),
     ), counts
+
+
+def flattened(kernel: Map, axes: Sequence[int]) -> Map:
+    """One loop in place of these, which have known sizes and no divisors, and go from the outermost.
+
+    An operand that lies in another order finds its elements by dividing.
+    """
+    sizes, last = [evaluate(kernel.sizes[axis]) for axis in axes], axes[-1]
+
+    def divided(term: Term) -> list[Term]:
+        if term.axis not in axes:
+            return [term]
+        place = axes.index(term.axis)
+        inner = math.prod(sizes[place + 1 :])
+        wrapping = [Term(last, inner * sizes[place], term.stride * -sizes[place])] if place else []
+        return [Term(last, inner, term.stride), *wrapping]
+
+    def change(node: Expr) -> Expr:
+        if node.op != "load":
+            return node
+        buffer, offset, terms = node.detail
+        return load(node.dtype, buffer, offset, [part for term in terms for part in divided(term)], *node.operands)
+
+    extents = tuple(math.prod(sizes) if n == last else 1 if n in axes else size for n, size in enumerate(kernel.sizes))
+    return kernel.rewritten(lambda formulas: rewrite(formulas, change), sizes=extents)
 
 
 def with_axes_merged(kernel: Contract) -> Contract:
