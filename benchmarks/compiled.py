@@ -1,4 +1,4 @@
-"""Models from the hub through `torch.compile`, against eager mode and Inductor. Inference is frozen unless it says so."""
+"""Models from the hub through `torch.compile`, against eager mode and Inductor."""
 
 import copy
 import functools

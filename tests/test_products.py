@@ -243,7 +243,7 @@ def test_a_gradient_of_weights_whose_tiles_are_gathered_in_groups(inputs, taps, 
 def test_transposed_weights_that_come_at_the_call(rows, columns, depth):
     rng = np.random.default_rng(rows)
     src, weights = values(rng, (rows, depth), "f32"), values(rng, (columns, depth), "f32")
-    assert_same(tw.inner_product(src, against_fence(weights)), src @ weights.T)
+    assert_same(tw.inner_product(src, against_fence(weights, "end")), src @ weights.T)
 
 
 @pytest.mark.parametrize("shape, groups", [((37, 61, 3, 3), 1), ((40, 9, 2, 3), 2), ((19, 3, 7, 5), 1)])
@@ -254,4 +254,4 @@ def test_weights_whose_taps_lie_innermost(shape, groups):
     def conv(src, weights):
         return tw.conv(src, weights, padding=1, groups=groups, algorithm="direct")
 
-    assert_same(conv(src, against_fence(weights)), reference(conv, src, weights))
+    assert_same(conv(src, against_fence(weights, "end")), reference(conv, src, weights))

@@ -40,7 +40,7 @@ def points(
     in_strips: bool = False,
 ) -> Iterator[list[Point]]:
     """Emits the loops, and yields the points in each loop's body. Loads among `formulas` may come transposed,
-    and `targets` are then prefetched. `in_strips` follows a few such rows of the source to their ends before the next."""
+    and `targets` are then prefetched. `in_strips` follows a few of the source's lines to their ends at a time."""
     e = frame.e
 
     def point(row: Value, column: Value, count: Value | None = None, axis: int = columns.axis) -> Point:
