@@ -34,6 +34,26 @@ def test_bf16_times_nibbles(isa, dtype, zero_type):
         assert_same(program(x), (x.astype(float) @ real).astype(np.float32))
 
 
+@pytest.mark.parametrize(
+    "source, dtype, zero_type, group",
+    [("bf16", "u4", "u4", 128), ("f16", "s4", "s4", 64), ("f32", "u4", "u8", 32), ("bf16", "u8", "u8", 256)],
+)
+def test_infinities_and_outliers_meet_the_dequantized_weights(isa, source, dtype, zero_type, group):
+    """A weight of 0 makes NaN of an infinity, and leaves nothing of an outlier."""
+    weights, real = quantized((256, 40), dtype, (group, 1), zero_type)
+    x = integers(5, 256)
+    x[0, 3], x[1, 200], x[2, [7, 9]], x[3, 5] = (
+        np.inf,
+        np.nan,
+        (np.inf, -np.inf),
+        2.0 ** (15 if source == "f16" else 40),
+    )
+    x = x.astype(numpy_type(source))
+    with np.errstate(invalid="ignore"):
+        expected = (x.astype(float)[..., None] * real).sum(1)
+    np.testing.assert_allclose(tw.compile(lambda x: tw.matmul(x, weights, dtype="f32"), x)(x), expected, 1e-5)
+
+
 @pytest.mark.parametrize("dtype, zero_type", WEIGHTS)
 def test_a_grouped_source_times_narrow_weights(isa, dtype, zero_type):
     weights, real = quantized((128, 70), dtype, (64 if zero_type else 128, 1), zero_type)

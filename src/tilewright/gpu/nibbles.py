@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from tilewright.core.desc import Desc
 from tilewright.core.dims import evaluate
-from tilewright.core.dtypes import BF16, F16, F32, S4, U4, U8, U16, DType
+from tilewright.core.dtypes import BF16, F16, F32, S4, S32, U4, U8, U16, DType
 from tilewright.gpu import hardware, nvidia
 from tilewright.gpu.code import Tiles
 from tilewright.gpu.contract import Product
@@ -38,6 +38,7 @@ from tilewright.kernels.view import View
 
 MOST_ROWS = 256
 _MOST_STEP = 128  # of the depth, between two scalings
+_OUTLIER = 15  # binary places above its step's typical value, from which a value swallows the others in their sum
 
 
 def _nibbles(kernel: Contract) -> Expr | None:
@@ -88,9 +89,10 @@ def _integers(kernel: Contract) -> tuple[DType | None, Expr, Expr | None]:
 def with_a_dealt(kernel: Contract) -> tuple[Reduce, Contract]:
     """Copies `a` so that the depths which meet the same nibble of their words lie side by side.
 
-    A zero point becomes a correction by the sum of `a`. Triton would otherwise decode through shared memory.
+    With a zero point in `b`, Triton decodes through shared memory. So the fold gets a last operand, which makes up for
+    leaving it out: the zero point times the sum of `a`. That is not finite where `a` has an infinity or an outlier.
     """
-    (a, _, *scaling), (_, b, zero) = kernel.folds[0].term.operands, _integers(kernel)
+    (a, b, *scaling), zero = kernel.folds[0].term.operands, _integers(kernel)[2]
     count, step, depth = _per_word(kernel), _step(kernel), kernel.kept
     outer = [extent if axis in axes_of(a) else 1 for axis, extent in enumerate(kernel.sizes[:depth])]
     steps, words, same = kernel.sizes[depth] // step, step // count, [*map(loop, range(depth))]
@@ -100,11 +102,12 @@ def with_a_dealt(kernel: Contract) -> tuple[Reduce, Contract]:
     )
     [source] = reindex([a], [*same, loop(depth) * step + loop(depth + 1) + loop(depth + 2) * count])
     [place] = reindex([dealt.element()], [*same, loop(depth + 1), loop(depth) * words + loop(depth + 2)])
+    folds, step_sum = _sum_unless_swallowed(decode(source, kernel.dot.a))
     copy = Reduce(
         sizes=(*outer, steps, count, words),
         reduced=2,
-        folds=() if zero is None else (Fold("sum", decode(source, kernel.dot.a)),),
-        stores=(Store(place, source), *[sums.write(total(F32))] * (zero is not None)),
+        folds=() if zero is None else folds,
+        stores=(Store(place, source), *[sums.write(step_sum)] * (zero is not None)),
         ops=kernel.ops,
         repeat=kernel.repeat,
     )
@@ -117,6 +120,14 @@ def with_a_dealt(kernel: Contract) -> tuple[Reduce, Contract]:
     if zero is not None:
         scaling = [*(scaling or [const(1, F32)]), -zero * read(sums, Term(depth, step, 1))]
     return copy, replace(kernel, folds=(Fold.of_products(kernel.dot, a, b, *scaling),))
+
+
+def _sum_unless_swallowed(x: Expr) -> tuple[tuple[Fold, ...], Expr]:
+    """The folds, and their outcome: NaN where the largest exponent is far above the mean of those that are not 0."""
+    exponent = abs(x).bitcast(S32) >> 23
+    folds = Fold("sum", x), Fold("max", exponent), Fold("sum", exponent), Fold("sum", exponent.minimum(1))
+    largest, exponents, count = (total(S32, number) for number in (1, 2, 3))
+    return folds, ((largest - _OUTLIER) * count > exponents).select(math.nan, total(F32))
 
 
 class NibbleProduct(Product):
@@ -137,6 +148,18 @@ class NibbleProduct(Product):
         return list(dict.fromkeys(tiles))
 
     def summed(self, whole: Tile, rows: Stretch, columns: Stretch, start: Value, stop: Value, is_cut: bool) -> Value:
+        """A sum that is not finite without the zero point is made again with it."""
+        e, kernel, sums = whole.e, self.kernel, self._summed(whole, rows, columns, start, stop)
+        if _integers(kernel)[2] is None:
+            return sums
+        is_kept = abs(sums) < math.inf
+        stop = is_kept.to(S32).reduced("min").eq(1).select(start, stop)
+        fold = Fold.of_products(kernel.dot, *kernel.folds[0].term.operands[:-1])
+        e.tiles = e.tiles._replace(depth=hardware.LEAST_EXTENT)  # more would take registers from the usual path
+        plain = Product(replace(kernel, folds=(fold,)), self.target)
+        return is_kept.select(sums, plain.summed(whole, rows, columns, start, stop, is_cut))
+
+    def _summed(self, whole: Tile, rows: Stretch, columns: Stretch, start: Value, stop: Value) -> Value:
         e, kernel, dot, depth = whole.e, self.kernel, self.kernel.dot, self.kernel.kept
         zeros = e.constant(0, F32).broadcast((columns.width, rows.width))
         sums = [zeros]
@@ -164,7 +187,7 @@ class NibbleProduct(Product):
         return load(U16 if self.count == 4 else U8, buffer, offset // self.count, terms)
 
     def _decoded(self, group: Tile, words: Value, place: int) -> Value:
-        dtype, kind = self.kernel.dot.b, _integers(self.kernel)[0]
+        dtype, (kind, b, _) = self.kernel.dot.b, _integers(self.kernel)
         if kind and words.dtype is U16 and nvidia.has_paired_floats(self.target.triton):
             return nvidia.decoded_nibbles(words, place, kind, dtype)
-        return group.given({self.nibbles: (words >> 4 * place & 15).to(U8)}).value(self.kernel.b).bitcast(dtype)
+        return group.given({self.nibbles: (words >> 4 * place & 15).to(U8)}).value(b).bitcast(dtype)
