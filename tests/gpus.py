@@ -14,6 +14,7 @@ import triton.language as tl
 from support import unavailable
 from triton.backends.compiler import GPUTarget
 from triton.runtime import interpreter
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tilewright.compiler import program
 from tilewright.compiler.cpu_machine import CpuMachine
@@ -67,10 +68,13 @@ class Interpreter(device.Device):
 
 def interpreted(kind, argument):
     if kind.startswith("tensordesc"):
-        name, block = kind.removeprefix("tensordesc<").removesuffix("]>").split("[")
-        shape, strides = ([interpreted(t, n) for n in dims] for t, dims in zip(("i32", "i64"), argument[1:3]))
-        block = [tl.constexpr(int(extent)) for extent in block.split(",")]
-        base = interpreted(f"*{name}", argument.address)
+        name, block = kind.removeprefix("tensordesc<").removesuffix(">").split("[")
+        assert type(argument) is TensorDescriptor and f"[{block}" == str(argument.block_shape)
+        shape, strides = (
+            [interpreted("i32", n) for n in argument.shape],
+            [interpreted("i64", n) for n in argument.strides],
+        )
+        base, block = interpreted(f"*{name}", argument.base.data_ptr()), [*map(tl.constexpr, argument.block_shape)]
         return interpreter.interpreter_semantic.make_tensor_descriptor(base, shape, strides, block)
     dtype = tl.str_to_ty(kind, None)
     data = np.array([argument], np.uint64 if kind.startswith("*") else interpreter._get_np_dtype(dtype))

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import refused, required, run_python, unavailable
+from support import in_new_process, refused, required, run_python, unavailable
 
 import tilewright as tw
 from tilewright.bench.runner import Status, run
@@ -70,6 +70,54 @@ def test_attention_and_its_gradients(dtype, tolerance, heads, shared, queries, k
         assert_near(got, right, tolerance)
 
 
+@pytest.mark.parametrize("dtype, tolerance", [("float32", 2e-5), ("bfloat16", 2e-2)])
+@pytest.mark.parametrize("queries, keys, size", [(300, 300, 128), (130, 200, 64), (1, 3000, 64)])
+def test_attention_under_padding(dtype, tolerance, queries, keys, size, torch):
+    """The last keys hold garbage under -inf, and the first have a finite mask that swallows whole rows."""
+    shapes = (2, 4, queries, size), (2, 2, keys, size), (2, 2, keys, size), (2, 4, queries, size)
+    *operands, diff = (torch.randn(shape, device="cuda").to(getattr(torch, dtype)) for shape in shapes)
+    mask = torch.zeros(2, 1, 1, keys, device="cuda")
+    mask[0, ..., : keys - queries + 20], mask[..., -37:] = -1e30, -torch.inf
+    query, key, value = wide = [x.double().requires_grad_() for x in operands]
+    scores = query @ key.repeat_interleave(2, 1).mT / size**0.5 + mask
+    sees = torch.ones(queries, keys, dtype=torch.bool, device="cuda").tril(keys - queries)
+    expected = scores.masked_fill(~sees, -torch.inf).softmax(-1) @ value.repeat_interleave(2, 1)
+
+    operands[1][:, :, -37:], operands[2][:, :, -37:-9], operands[2][:, :, -9:] = torch.nan, torch.inf, torch.nan
+    result, backward = tw.vjp(lambda *qkv: tw.attention(*qkv, mask=mask, causal="bottom_right"), *operands)
+    for got, right in zip((result, *backward(diff)), (expected, *torch.autograd.grad(expected, wide, diff.double()))):
+        assert_near(got, right, tolerance)
+
+
+@pytest.mark.parametrize("size", [64, 128])
+def test_an_infinite_value_reaches_the_queries_that_see_it(size, torch):
+    query, key, value = torch.randn(3, 1, 2, 300, size, device="cuda").bfloat16()
+    expected = tw.attention(query, key, value, causal=True).double()
+    value[..., 100, 3], value[..., 200, 3] = torch.inf, -torch.inf
+    expected[..., 100:, 3], expected[..., 200:, 3] = torch.inf, torch.nan
+    got = tw.attention(query, key, value, causal=True).double()
+    torch.testing.assert_close(got, expected, rtol=0, atol=3e-2, equal_nan=True)
+
+
+@pytest.mark.parametrize("symmetric", [True, False])
+@pytest.mark.parametrize("rows", [3, 100])
+def test_four_bit_weights_times_infinities_and_outliers(symmetric, rows, torch):
+    x, w = torch.randn(rows, 4096, device="cuda").bfloat16(), torch.randn(4096, 4096, device="cuda")
+    x[0, 5], x[1, 900] = torch.inf, 1e12
+    packed = tw.quantize(w.T, "u4", group=(128, 1), symmetric=symmetric)
+    expected = x.double() @ tw.dequantize(packed).double()
+    for function in (
+        tw.compile(lambda x: tw.matmul(x, packed, dtype="f32"), x),
+        lambda x: tw.matmul(x, packed, dtype="f32"),
+    ):
+        torch.testing.assert_close(function(x).double(), expected, rtol=1e-4, atol=1e-2, equal_nan=True)
+
+
+def test_a_product_whose_tiles_the_hardware_copies(torch, whole):
+    a, b = whole(4096, 1024, dtype=torch.bfloat16), whole(1024, 4096, dtype=torch.bfloat16)
+    assert torch.equal(tw.matmul(a, b), (a.float() @ b.float()).bfloat16())
+
+
 @pytest.mark.large
 def test_more_than_two_to_the_31_elements(torch, whole):
     x = torch.randint(-4, 5, (66000, 32768), dtype=torch.int8, device="cuda")
@@ -114,10 +162,32 @@ def test_a_program_can_be_captured_in_a_graph(torch, whole):
     program(indices)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         y = program(indices)
-    for shift in (7, 1 << 40):  # beyond the table, nothing is written
-        indices += shift
+    for start in 7, 30:
+        indices += start - indices[0]
         graph.replay()
-        assert torch.equal(y, (table[7:27] @ w).relu())
+        assert torch.equal(y, (table[start : start + 20] @ w).relu())
+
+
+def replay_with_an_index_out_of_range():
+    import torch
+
+    table, indices = torch.ones(10, 4, device="cuda"), torch.tensor([1, 2, 3], device="cuda")
+    tw.gather(table, indices)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        tw.gather(table, indices)
+    for last in 9, 100:
+        indices[2] = last
+        graph.replay()
+        torch.cuda.synchronize()
+        print("replayed", last)
+
+
+def test_a_check_that_fails_in_a_replay_stops_the_device():
+    with pytest.raises(
+        AssertionError, match=r"(?s)replayed 9\n.*tilewright: gather: indices.*device-side assert"
+    ) as error:
+        in_new_process(replay_with_an_index_out_of_range)
+    assert "replayed 100" not in str(error.value)
 
 
 def test_run_time_dimensions_and_writes_in_place(torch, whole):

@@ -36,6 +36,12 @@ def heads(count, tokens, size=32, dtype="bf16"):
     return normal(1, count, tokens, size, dtype=dtype)
 
 
+def spoiled(array, *places):
+    for place, number in places:
+        array[place] = number
+    return array
+
+
 # Each gives the tolerance, as a share of the largest result, then a function and its operands.
 PROGRAMS = {
     "matmul": lambda: (
@@ -53,6 +59,11 @@ PROGRAMS = {
         normal(20, 20),
     ),
     "u4 weights": lambda: (1e-5, *compressed("u4", "bf16", 128, symmetric=False)),
+    "u4 weights and an infinity": lambda: (
+        1e-5,
+        compressed("u4", "bf16", 128)[0],
+        spoiled(normal(2, 1024, dtype="bf16"), ((0, 5), np.inf)),
+    ),
     "s4 weights": lambda: (1e-5, *compressed("s4", "f16", 64)),
     "f4 weights": lambda: (1e-5, *compressed("f4_e2m1", "bf16", 32)),
     "groups of 16": lambda: (1e-5, *compressed("u4", "bf16", 16)),
@@ -70,6 +81,13 @@ PROGRAMS = {
         heads(2, 300),
         heads(1, 300),
         -heads(1, 300),
+    ),
+    "masked garbage": lambda: (
+        1e-5,
+        with_gradients(lambda *qkv: tw.attention(*qkv, mask=np.float32([[-1e30] * 18 + [-np.inf] * 2]))),
+        heads(1, 3, 16, "f32"),
+        spoiled(heads(1, 20, 16, "f32"), (np.s_[..., 18:, :], np.nan)),
+        spoiled(-heads(1, 20, 16, "f32"), (np.s_[..., 18:, :], np.inf)),
     ),
     "one query": lambda: (
         1e-5,
@@ -96,7 +114,8 @@ def interpreted(gpus, name):
     with using_isa("interpreter"):
         got = tw.compile(function, *arrays)(*arrays)
     for ours, right in zip(got, expected, strict=True) if isinstance(got, tuple) else [(got, expected)]:
-        np.testing.assert_allclose(np.float64(ours), np.float64(right), 0, tolerance * np.abs(np.float64(right)).max())
+        ours, right = np.float64(ours), np.float64(right)
+        np.testing.assert_allclose(ours, right, 0, tolerance * np.abs(right[np.isfinite(right)]).max())
     return list(gpus.machine("interpreter").gpu.sources)
 
 
@@ -148,6 +167,20 @@ def test_a_failed_check_writes_nothing(gpus):
     with using_isa("interpreter"), pytest.raises(tw.InvalidArgument, match=r"^gather: indices"):
         tw.gather(integers(3, 4), np.array([3]), out=out)
     assert_same(out, np.ones_like(out))
+
+
+def test_a_check_in_a_captured_graph_is_an_assertion(gpus, monkeypatch):
+    from tilewright.gpu import device
+
+    gpu, messages = gpus.machine("interpreter").gpu, []
+    monkeypatch.setattr(gpu, "is_capturing", lambda: True)
+    monkeypatch.setattr(gpu, "assert_zero", lambda _, message: messages.append(message))
+    with using_isa("interpreter"):
+        tw.gather(integers(3, 4), np.array([2]))
+    [message] = messages
+    assert message.startswith("gather: indices") and "__assertfail" in machine_code(
+        [device.assertion(message)], gpus.H100
+    )
 
 
 def test_what_is_missing_is_named(torch, monkeypatch):

@@ -1,6 +1,7 @@
 """Scaled dot-product attention."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
 from typing import Any, Literal, Unpack
 
 import numpy as np
@@ -12,7 +13,7 @@ from tilewright.compiler.trace import Handle, Trace, active
 from tilewright.compiler.traced import Traced
 from tilewright.core.callers import call_given
 from tilewright.core.desc import Desc
-from tilewright.core.dtypes import F32, F64
+from tilewright.core.dtypes import BOOL, F32, F64
 from tilewright.core.errors import Unsupported, invalid, invalid_kind
 from tilewright.core.memory import shape_of
 from tilewright.core.tree import leaves, map_leaves
@@ -20,7 +21,8 @@ from tilewright.primitives.attention import Attention
 from tilewright.primitives.attention_function import Function
 from tilewright.primitives.checks import Checker
 from tilewright.primitives.dropout import Dropout
-from tilewright.primitives.graph import Graph, Value
+from tilewright.primitives.eltwise import Binary, Select
+from tilewright.primitives.graph import Graph, Node, Value
 
 
 def attention(
@@ -92,9 +94,26 @@ def traced_score(score: Any, query: Any, key: Any, value: Any) -> Function | Non
             got = "a write to an array or a slice" if node.overwritten else node.operation.name
             raise Unsupported(f"attention: score: expected pointwise operations, got {got}")
     trace.graph.nodes[start:] = outside
-    function = Function.of(inside, [scores], body.outputs[0])
+    function = Function.of([*_with_masks_added(trace, inside, scores)], [scores], body.outputs[0])
     if trace is active.get():
         return function
     data = trace.graph.constants
     own: Function = map_leaves(lambda x, _: np.asarray(data[x]).item() if x.is_weak else data[x], function)
     return own
+
+
+def _with_masks_added(trace: Trace, nodes: list[Node], scores: Value) -> Iterator[Node]:
+    """Adding the -inf of an array or a `select` hides a score, as `mask` does, even if that is NaN."""
+    varying, computed = {scores}, {node.result for node in nodes if not isinstance(node.operation, Select)}
+    for node in nodes:
+        if not varying.isdisjoint(leaves(node.operation).values()):
+            varying.add(node.result)
+        match node.operation:
+            case Binary(Value() as a, Value() as b, "add") if node.operation.is_bare and len({a, b} & varying) == 1:
+                mask, result = b if a in varying else a, node.result
+                if mask not in computed and mask.shape and mask.dtype.is_float:
+                    hidden, passes = trace.value(-math.inf, "attention: score"), Value(mask.shape, BOOL)
+                    yield Node(Binary(mask, hidden, "ne"), passes)
+                    yield node._replace(result=(added := Value(result.shape, result.dtype)))
+                    node = Node(Select(passes, added, hidden), result)
+        yield node

@@ -46,8 +46,7 @@ class GpuExecutable:
         self.places |= {view.buffer: (FIRST_ARGUMENT + number, 0) for number, view in enumerate(arguments)}
         self.places |= {buffer: (ABSOLUTE, self.address_of(data)) for buffer, data in resident.items()}
         self.lives = scratch.lives(kernels, self.places)
-        checks = itertools.accumulate((kernel.fault is not None for kernel in kernels), initial=0)
-        self.launches = [Launch(kernel, gpu, count > 0) for kernel, count in zip(kernels, checks)]
+        self.launches = [Launch(kernel, gpu) for kernel in kernels]
 
         expected = self.facts(None, [False] * len(arguments))
         facts = [launch.facts(expected, None) for launch in self.launches]
@@ -139,14 +138,11 @@ class GpuBound:
                     step.run(bases, stream)
                 else:
                     seconds[number] += gpu.seconds(functools.partial(step.run, bases, stream))
-                # Only the host can raise an error. A captured graph has none, and there later kernels do nothing.
-                if (
-                    (fault := self._executable.kernels[number].fault)
-                    and not gpu.is_capturing()
-                    and room is not None
-                    and room[0].item()
-                ):
-                    raise InvalidArgument(fault)
+                if (fault := self._executable.kernels[number].fault) and room is not None:
+                    if gpu.is_capturing():  # only the host can raise an error, and a replay has none
+                        gpu.assert_zero(room.data_ptr(), fault)
+                    elif room[0].item():
+                        raise InvalidArgument(fault)
         return DONE
 
     def _bases(self, arrays: Sequence[Data]) -> tuple[list[Any], list[Any]]:

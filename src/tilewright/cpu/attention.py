@@ -12,7 +12,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from tilewright.core.dims import ceil_div
-from tilewright.cpu import attention_direct
+from tilewright.core.dtypes import BOOL
+from tilewright.cpu import attention_direct, attention_strays
 from tilewright.cpu.attention_parts import (
     COLUMN,
     DEPTH,
@@ -27,9 +28,10 @@ from tilewright.cpu.attention_parts import (
     size_of,
 )
 from tilewright.cpu.emitter import Emitter
-from tilewright.cpu.lanes import across_lanes
+from tilewright.cpu.lanes import across_lanes, any_lane
 from tilewright.cpu.record import KERNEL_TYPES, Frame
 from tilewright.cpu.value import Value
+from tilewright.kernels.attention import is_stray, without_strays
 from tilewright.kernels.formula import Expr
 from tilewright.kernels.functions import short_exp
 from tilewright.kernels.plan import Store
@@ -99,6 +101,8 @@ class _Task(Task):
         self.strip = code.second.panels(self.sizes[COLUMN]) * code.second.tile_bytes
         self.multiply = Multiplier(frame, code.first, self.query_pitch)
         self.mix = Multiplier(frame, code.second, self.weight_pitch)
+        self.end = self.last_stop(self.top, self.height)
+        self.is_careful: Value | None = None  # of strays among the values, where any key may be hidden
 
     def _rows_of(self, task: Value) -> tuple[Value, Value]:
         """Later rows see more keys, and the longest tasks should not come last."""
@@ -107,8 +111,31 @@ class _Task(Task):
         return top, bottom.minimum(self.rows) - top
 
     def emit(self) -> None:
+        e = self.e
+        if self.code.results:
+            self._attend()
+            return
+        with e.when(self.end > 0):
+            self._attend()
+        with e.when(self.end <= 0), e.loop(0, self.height) as row:  # as is usual before a gradient
+            self._store_statistics(row, e.constant(-math.inf, self.real), e.constant(0, self.real))
+
+    def _attend(self) -> None:
         e, code = self.e, self.code
         self.stage_rows(code.first, code.query, DEPTH, self.top, self.top + self.height, self.at.queries)
+        if code.sees is None or not code.results:
+            self._sum()
+        else:
+            with e.repeat(turn := [e.constant(0, BOOL)]) as again:
+                [self.is_careful] = turn
+                self._sum()
+                turn[0] = ~self.is_careful & self._has_met_strays()
+                again(turn[0])
+        with e.loop(0, self.height) as row:
+            self._finish(row)
+
+    def _sum(self) -> None:
+        e, code = self.e, self.code
         self.clear(self.at.mixtures, ceil_div(self.height, self.tile.rows) * self.strip, code.second)
         with e.loop(0, self.height) as row:
             e.store(self._peak_at(row), e.constant(-math.inf, self.real))
@@ -116,13 +143,20 @@ class _Task(Task):
         if code.second_pass:  # one block of keys has its whole sum before its weights are needed
             with e.when(self.sizes[KEY] > self.header.key_block):
                 self._pass(sums=True, mixes=False)
-        self._pass(sums=not code.second_pass, mixes=True)
-        with e.loop(0, self.height) as row:
-            self._finish(row)
+        self._pass(sums=not code.second_pass, mixes=bool(code.results))
+
+    def _has_met_strays(self) -> Value:
+        e, gemm, (rows, _, lanes) = self.e, self.code.second, self.tile
+        found = [e.constant(0, BOOL, lanes)]
+        with e.loop(0, self.height, 1, found) as row:
+            mixtures = self.at.mixtures.at(row // rows * self.strip)
+            for group in self.vectors(self.sizes[COLUMN], lanes, 1, found):
+                for column, _ in group:
+                    found[0] |= is_stray(e.load(gemm.sum_at(mixtures, row % rows, column), self.real, lanes), self.real)
+        return any_lane(found[0])
 
     def _pass(self, sums: bool, mixes: bool) -> None:
-        e, code, zero = self.e, self.code, self.e.constant(0)
-        end = self.stop(self.top + self.height - 1)
+        e, code, zero, end = self.e, self.code, self.e.constant(0), self.end
         with e.loop(0, end, self.header.key_block) as origin:
             origin.multiple = self.tile.width
             keys = Extent(KEY, origin, (end - origin).minimum(self.header.key_block))
@@ -131,9 +165,13 @@ class _Task(Task):
                 self.stage_panels(code.first, code.key, keys, depths, self.at.keys, self.key_panel)
             if mixes and not code.is_direct:
                 self.stage_panels(code.second, code.value, columns, keys, self.at.values, self.value_panel)
+                if self.is_careful is not None:
+                    with e.when(self.is_careful):
+                        nbytes = code.second.panels(columns.count) * self.value_panel
+                        attention_strays.remove(code.second, self.at.values, nbytes)
             with e.loop(0, self.height, self.tile.rows) as top:
                 height = (self.height - top).minimum(self.tile.rows)
-                stop = (self.stop(self.top + top + height - 1) - origin).minimum(keys.count)
+                stop = (self.last_stop(self.top + top, height) - origin).minimum(keys.count)
                 ends = self.trimmed(self.tile, Extent(ROW, self.top + top, height), Extent(KEY, origin, stop))
                 block = _Block(top, height, origin, *ends)
                 with e.when(block.start < block.stop):
@@ -158,12 +196,15 @@ class _Task(Task):
                     for place in (second.sum_at(mixtures, row, column) for column, _ in group):
                         e.store(place, e.load(place, self.real, self.tile.lanes) * fade)
         if mixes:
-            self._mix(block, mixtures)
+            (self._mix_direct if self.code.is_direct else self._mix)(block, mixtures)
+        if self.is_careful is not None:
+            with e.when(self.is_careful):
+                self._add_strays(block, mixtures)
 
     def _prefetch(self, origin: Value, row: Value) -> None:
         """Each row brings in a little of what comes after this block of keys. A thread takes its tasks in order."""
         code, following = self.code, origin + self.header.key_block
-        is_last = following >= self.stop(self.top + self.height - 1)
+        is_last = following >= self.end
         ahead = copy.copy(self.next)
         ahead.batch = [is_last.select(*pair) for pair in zip(self.next.batch, self.batch)]
         with self.e.when(row < self.header.key_block):
@@ -186,13 +227,28 @@ class _Task(Task):
             keys, scores = self.at.keys.at(panel * self.key_panel), self.at.scores.at(panel * gemm.tile_bytes)
             self.multiply(kernel, queries, keys, (0, gemm.steps(self.sizes[DEPTH])), scores, adds=False)
 
-    def _mix(self, block: _Block, mixtures: Value) -> None:
-        e, code, gemm = self.e, self.code, self.code.second
-        if code.is_direct:
-            starts = (self.weight_pitch * row + block.start for row in range(self.tile.rows))
-            weights = [self.at.weights.at(start * gemm.element_bytes) for start in starts]
+    def _mix_direct(self, block: _Block, mixtures: Value) -> None:
+        code, gemm = self.code, self.code.second
+        weights = [self._weight_at(row, block.start) for row in range(self.tile.rows)]
+        if self.is_careful is None:
             attention_direct.mix(self, gemm, code.key, code.value, weights, block.keys, mixtures)
             return
+        clean = without_strays(code.value, gemm.dot.b)
+        for condition, value in (~self.is_careful, code.value), (self.is_careful, clean):
+            with self.e.when(condition):
+                attention_direct.mix(self, gemm, code.key, value, weights, block.keys, mixtures)
+
+    def _add_strays(self, block: _Block, mixtures: Value) -> None:
+        code, rows = self.code, Extent(ROW, self.top + block.top, block.height)
+
+        def pair(row: Value, key: Value) -> tuple[Value, Value]:
+            return code.first.sum_at(self.at.scores, row, block.start + key), self._weight_at(row, block.start + key)
+
+        sum_at = functools.partial(code.second.sum_at, mixtures)
+        attention_strays.add_seen(self, code.second, code.value, COLUMN, block.keys, rows, pair, sum_at)
+
+    def _mix(self, block: _Block, mixtures: Value) -> None:
+        e, gemm = self.e, self.code.second
         kernel = e.load(self.kernels.at((block.height - 1) * 16).at(8))
         steps = block.start // gemm.dot.depth, gemm.steps(block.stop)
         with e.loop(0, gemm.panels(self.sizes[COLUMN])) as panel:
@@ -222,7 +278,7 @@ class _Task(Task):
         if sums:
             masses[0] = masses[0] * fade
         mass = across_lanes(masses[0], operator.add)
-        weights = self.at.weights.at(row * self.weight_pitch * code.second.element_bytes)
+        weights = self._weight_at(row, 0)
         for group in self.over_keys(tile, self.top + own, block.origin, block.start, block.stop, block.stop, masses):
             powers = []
             for offset, point in group:
@@ -251,10 +307,17 @@ class _Task(Task):
             ]
 
         self.store_sums(code.second, code.results, at, COLUMN, totals)
-        point = self.point(at)
+        self._store_statistics(row, peak, mass)
+
+    def _store_statistics(self, row: Value, peak: Value, mass: Value) -> None:
+        point = self.point({ROW: self.top + row})
         point.totals = [peak, peak, mass]
-        for store in code.statistics:
+        for store in self.code.statistics:
             point.store(store)
+
+    def _weight_at(self, row: Value | int, key: Value | int) -> Value:
+        place: Value = self.at.weights.at((self.weight_pitch * row + key) * self.code.second.element_bytes)
+        return place
 
     def _peak_at(self, row: Value) -> Value:
         place: Value = self.at.peaks.at(row * (2 * size_of(self.real)))

@@ -5,11 +5,13 @@ batch's gradient of the queries fits in local scratch memory, a task does a whol
 the keys for a block of rows, and others over the rows for a block of keys. Each sum has the same order either way.
 """
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from tilewright.core.dims import ceil_div
+from tilewright.cpu import attention_strays
 from tilewright.cpu.attention import weight_pitch
 from tilewright.cpu.attention_parts import (
     COLUMN,
@@ -27,7 +29,7 @@ from tilewright.cpu.attention_parts import (
 from tilewright.cpu.emitter import Emitter
 from tilewright.cpu.record import KERNEL_TYPES, Frame
 from tilewright.cpu.value import Value
-from tilewright.kernels.attention import DIFF_VALUE
+from tilewright.kernels.attention import DIFF_KEY, DIFF_QUERY, DIFF_VALUE
 from tilewright.kernels.formula import Expr
 from tilewright.kernels.plan import Store
 
@@ -110,19 +112,25 @@ class _Task(Task):
         self.multiply = {a: Multiplier(frame, code.of_scores, code.of_scores.padded(self.sizes[a])) for a in self.gemms}
         self.over_keys_of = Multiplier(frame, code.of_depth, self.pitch)
         self.over_rows_of = Multiplier(frame, code.of_depth, word, self.pitch * (word * code.of_scores.element_bytes))
+        self.has_strays: dict[int, Value] = {}  # in the `b` of each sum, where any key may be hidden
 
     def emit(self) -> None:
         e, code, at, header = self.e, self.code, self.at, self.header
         if code.query_stores:
             with e.when(self.does_rows):
                 self._clear(at.query_sums, self.bottom - self.top, DEPTH)
+        rows = Extent(ROW, self.top, self.bottom - self.top)
+        if code.key_stores:
+            self._look_for_strays(DIFF_KEY, self.does_keys, code.query, rows, DEPTH)
+        if code.value_stores:
+            self._look_for_strays(DIFF_VALUE, self.does_keys, code.diff, rows, COLUMN)
         with e.loop(self.left, self.right, header.key_block) as origin:
             origin.multiple = self.tile.width
             keys = Extent(KEY, origin, (self.right - origin).minimum(header.key_block))
             with e.when(self.does_keys | (self.stop(self.bottom - 1) > origin)):
                 self._key_block(keys)
         with e.when(self.does_rows):
-            self._finish(code.query_stores, at.query_sums, Extent(ROW, self.top, self.bottom - self.top), DEPTH)
+            self._finish(code.query_stores, at.query_sums, rows, DEPTH)
 
     def _key_block(self, keys: Extent) -> None:
         e, code, at, header = self.e, self.code, self.at, self.header
@@ -134,6 +142,8 @@ class _Task(Task):
             with e.when(self.does_rows):
                 panel = code.of_depth.panel_bytes(header.key_block)
                 self.stage_panels(code.of_depth, code.key, self.whole[DEPTH], keys, at.keys, panel)
+            self._look_for_strays(DIFF_QUERY, self.does_rows, code.key, keys, DEPTH)
+            self._remove_strays(DIFF_QUERY, at.keys, code.of_depth.panel_bytes(header.key_block), DEPTH)
         sides = [(code.key_stores, at.key_sums, DEPTH), (code.value_stores, at.value_sums, COLUMN)]
         with e.when(self.does_keys):
             for _, sums, axis in (side for side in sides if side[0]):
@@ -169,12 +179,13 @@ class _Task(Task):
             if code.query_stores:
                 with e.when(self.does_rows):
                     self._add_to_queries(rows.start + top, top, stop)
+            self._add_strays(Extent(ROW, rows.start + top, bottom - top), top, keys._replace(count=stop))
         with e.when(self.does_keys):
             if code.value_stores:
-                operand = code.diff, at.diff_panels, COLUMN
+                operand = DIFF_VALUE, code.diff, at.diff_panels, COLUMN
                 self._add_to_keys(self.header.value_kernel, at.weights, *operand, at.value_sums, rows, keys.count)
             if code.key_stores:
-                operand = code.query, at.query_panels, DEPTH
+                operand = DIFF_KEY, code.query, at.query_panels, DEPTH
                 self._add_to_keys(self.header.key_kernel, at.slopes, *operand, at.key_sums, rows, keys.count)
 
     def _differentiate(self, number: Value, in_block: Value, in_tile: Value, keys: Extent) -> None:
@@ -204,12 +215,22 @@ class _Task(Task):
             self.over_keys_of(self.header.query_kernel, slopes, keys, (0, gemm.steps(stop)), target, adds=True)
 
     def _add_to_keys(
-        self, kernel: Value, a: Value, b: Expr, panels: Value, axis: int, sums: Value, rows: Extent, keys: Value
+        self,
+        kernel: Value,
+        a: Value,
+        fold: int,
+        b: Expr,
+        panels: Value,
+        axis: int,
+        sums: Value,
+        rows: Extent,
+        keys: Value,
     ) -> None:
         """`a` is read down its columns."""
         e, gemm = self.e, self.gemms[axis]
         panel_bytes, word = gemm.panel_bytes(self.header.row_block), gemm.dot.depth * gemm.element_bytes
         self.stage_panels(gemm, b, self.whole[axis], rows, panels, panel_bytes)
+        self._remove_strays(fold, panels, panel_bytes, axis)
         if gemm.dot.depth > 1:
             a = self._in_words(a, rows.count, keys + self.tile.rows - 1)
         with e.loop(0, gemm.panels(self.sizes[axis])) as panel, e.loop(0, ceil_div(keys, self.tile.rows)) as tile:
@@ -231,17 +252,53 @@ class _Task(Task):
         words: Value = self.at.words
         return words
 
+    def _look_for_strays(self, fold: int, is_made: Value, b: Expr, lines: Extent, axis: int) -> None:
+        if self.sees is not None:
+            lines = lines._replace(count=is_made.select(lines.count, 0))
+            self.has_strays[fold] = attention_strays.are_in(self, self.gemms[axis], b, lines, axis)
+
+    def _remove_strays(self, fold: int, panels: Value, panel_bytes: Value, axis: int) -> None:
+        if fold in self.has_strays:
+            with self.e.when(self.has_strays[fold]):
+                gemm = self.gemms[axis]
+                attention_strays.remove(gemm, panels, gemm.panels(self.sizes[axis]) * panel_bytes)
+
+    def _add_strays(self, rows: Extent, in_block: Value, keys: Extent) -> None:
+        """Those of a tile of rows, while its products are at hand."""
+        code, at, gemm = self.code, self.at, self.code.of_scores
+        parts = {
+            DIFF_QUERY: (at.slopes, code.key, DEPTH, at.query_sums),
+            DIFF_KEY: (at.slopes, code.query, DEPTH, at.key_sums),
+            DIFF_VALUE: (at.weights, code.diff, COLUMN, at.value_sums),
+        }
+
+        def pair(a: Value, over_keys: bool, kept: Value, summed: Value) -> tuple[Value, Value]:
+            row, key = (kept, summed) if over_keys else (summed, kept)
+            return gemm.sum_at(at.products, row, key), a.at(((in_block + row) * self.pitch + key) * gemm.element_bytes)
+
+        for fold, has_strays in self.has_strays.items():
+            (a, b, axis, sums), over_keys = parts[fold], fold == DIFF_QUERY
+            if over_keys:
+                sums = sums.at((rows.start - self.top) // self.tile.rows * self.strips[axis])
+            extents = (keys, rows) if over_keys else (rows, keys)
+            places = functools.partial(pair, a, over_keys), functools.partial(self._sum_at, sums, axis)
+            with self.e.when(has_strays):
+                attention_strays.add_seen(self, self.gemms[axis], b, axis, *extents, *places)
+
+    def _sum_at(self, sums: Value, axis: int, row: Value, column: Value) -> Value:
+        strip = sums.at(row // self.tile.rows * self.strips[axis])
+        return self.gemms[axis].sum_at(strip, row % self.tile.rows, column)
+
     def _clear(self, sums: Value, rows: Value, axis: int) -> None:
         self.clear(sums, ceil_div(rows, self.tile.rows) * self.strips[axis], self.gemms[axis])
 
     def _finish(self, stores: Sequence[Store], sums: Value, rows: Extent, axis: int) -> None:
-        e, gemm, height = self.e, self.gemms[axis], self.tile.rows
+        e, gemm = self.e, self.gemms[axis]
         if not stores:
             return
         with e.loop(0, rows.count) as row:
-            strip = sums.at(row // height * self.strips[axis])
 
             def totals(column: Value) -> list[Value]:
-                return [e.load(gemm.sum_at(strip, row % height, column), self.real, self.tile.lanes)] * (DIFF_VALUE + 1)
+                return [e.load(self._sum_at(sums, axis, row, column), self.real, self.tile.lanes)] * (DIFF_VALUE + 1)
 
             self.store_sums(gemm, stores, {rows.axis: rows.start + row}, axis, totals)

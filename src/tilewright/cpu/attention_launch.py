@@ -24,7 +24,7 @@ from tilewright.kernels.attention import (
     Product,
 )
 from tilewright.kernels.attention_pieces import in_pieces, with_queries
-from tilewright.kernels.formula import Expr
+from tilewright.kernels.formula import Expr, rewrite, total
 from tilewright.kernels.plan import Dot, Kernel, Store
 
 MOST_KEYS = 512  # in a block, so that a tile's scores and weights stay in the L1 cache
@@ -49,7 +49,7 @@ def with_pieces(kernel: Attention) -> list[Kernel]:
 
 
 class _Launch:
-    def __init__(self, kernel: OverScores, isa: Isa) -> None:
+    def __init__(self, kernel: OverScores, isa: Isa, sees: Expr | None) -> None:
         self.kernel, self.isa, self.fields, self.codes = kernel, isa, Fields(), list[jit.Code]()
         # Head sizes are few, and the loops over them short, so each has code of its own.
         heads = [kernel.sizes[axis] for axis in (kernel.column, kernel.depth)]
@@ -59,8 +59,8 @@ class _Launch:
             for axis, n in enumerate(kernel.sizes)
         )
         stop = self.fields.abstract([kernel.bounds()[kernel.key][1]])[0]
-        allowed = None if kernel.allowed is None else self.abstract(kernel.allowed)[0]
-        self.shared: Any = isa, tuple(sizes), kernel.batches, stop, allowed
+        allowed, sees = (None if formula is None else self.abstract(formula)[0] for formula in (kernel.allowed, sees))
+        self.shared: Any = isa, tuple(sizes), kernel.batches, stop, allowed, sees
         self.rows = product(kernel.sizes[kernel.batches : kernel.column])
         self.counts = product(kernel.sizes[: kernel.batches]), self.rows, *kernel.sizes[kernel.column :]
         self.widest = Tile.choose(isa, kernel.real, MOST_KEYS)
@@ -96,9 +96,11 @@ def _laid_out(**nbytes: int) -> tuple[dict[str, int], int]:
 
 class AttentionLaunch(_Launch):
     def __init__(self, kernel: Attention, isa: Isa) -> None:
-        super().__init__(kernel, isa)
+        in_place = {kernel.score: total(kernel.real, PRODUCT)}  # each score takes the place of its product
+        super().__init__(kernel, isa, None if kernel.sees is None else rewrite([kernel.sees], given=in_place)[0])
         first, second = kernel.product(PRODUCT), kernel.product(MIXTURE)
-        height = self._direct_height(first, second)
+        # Statistics for a gradient must be of the very products that it computes again.
+        height = self._direct_height(first, second) if kernel.results else 0
         self.is_direct, self.widest = bool(height), self.widest._replace(rows=height or self.widest.rows)
         self.gemms = self.gemm(first.dot, kernel.key), self.gemm(second.dot, kernel.column)
         formulas = self.abstract(first.a, first.b, second.b, kernel.score, second.a)
@@ -163,7 +165,7 @@ class AttentionLaunch(_Launch):
 
 class AttentionBackwardLaunch(_Launch):
     def __init__(self, kernel: AttentionBackward, isa: Isa) -> None:
-        super().__init__(kernel, isa)
+        super().__init__(kernel, isa, kernel.sees)
         (query, key, dot), (diff, value, _) = kernel.product(PRODUCT), kernel.product(DIFF_PRODUCT)
         self.gemms = [self.gemm(dot, axis) for axis in (kernel.key, kernel.depth, kernel.column)]
         formulas = self.abstract(query, key, value, diff, kernel.product(DIFF_KEY).a, kernel.product(DIFF_VALUE).a)

@@ -14,14 +14,14 @@ from tilewright.cpu.dots import word_type
 from tilewright.cpu.emitter import Carried
 from tilewright.cpu.isa import Isa
 from tilewright.cpu.jit import Code
-from tilewright.cpu.lanes import across_lanes, transposed
+from tilewright.cpu.lanes import any_lane, transposed
 from tilewright.cpu.nest import unravel
 from tilewright.cpu.point import Point, is_contiguous, vectors
 from tilewright.cpu.record import ABSOLUTE, Frame
 from tilewright.cpu.staging import RECORD_BYTES, staged_load
 from tilewright.cpu.value import POINTER, Value
 from tilewright.cpu.walk import Walk
-from tilewright.kernels.formula import ALWAYS, ZERO, Expr, nodes
+from tilewright.kernels.formula import ALWAYS, ZERO, Expr, axes_of, nodes
 from tilewright.kernels.plan import Dot, Store
 
 QUERY, COLUMN, KEY, DEPTH = range(-4, 0)  # the last axes
@@ -82,6 +82,7 @@ class ScoresCode(Code):
     batches: int
     stop: Expr  # the first key that a query does not see
     allowed: Expr | None
+    sees: Expr | None
 
 
 class Task:
@@ -90,6 +91,7 @@ class Task:
     def __init__(self, code: ScoresCode, frame: Frame, number: Value) -> None:
         """`number` counts the batches."""
         self.frame, self.e, self._stop, self._allowed = frame, frame.e, code.stop, code.allowed
+        self.sees = code.sees
         self.sizes = [*map(frame.number, code.sizes)]
         self.batch = unravel(number, self.sizes[: code.batches])
         self._row_sizes = [self.sizes[QUERY], *self.sizes[code.batches : QUERY]]
@@ -103,6 +105,15 @@ class Task:
 
     def stop(self, row: Value) -> Value:
         return self.point({ROW: row}).value(self._stop)
+
+    def last_stop(self, top: Value, height: Value) -> Value:
+        """The furthest of these rows'."""
+        if not any(map(axes_of, nodes([self._stop], "load"))):
+            return self.stop(top + height - 1)
+        furthest = [self.e.constant(0)]
+        with self.e.loop(top, top + height, 1, furthest) as row:
+            furthest[0] = furthest[0].maximum(self.stop(row))
+        return furthest[0]
 
     def prefetch(self, formula: Expr, at: dict[int, Value], axis: int, part: slice = slice(None)) -> None:
         """What is read along `axis`, if that is contiguous. `at` may lie outside, so nothing is loaded to find it."""
@@ -154,7 +165,7 @@ class Task:
             with e.loop(rows.start, rows.start + rows.count, 1, found) as row:
                 for group in self.over_keys(tile, row, keys.start, start, stop, stop, found):
                     found[0] = functools.reduce(operator.or_, (or_else(p, allowed, 0) for _, p in group), found[0])
-            return across_lanes(found[0], operator.or_)
+            return any_lane(found[0])
 
         with e.when(ends[1] > 0, ends), e.repeat(ends) as again:
             last = (ends[1] - 1) // width * width

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from tilewright.core.dtypes import BOOL
 from tilewright.cpu.value import Value
 
 
@@ -28,6 +29,10 @@ def across_lanes(vector: Value, combine: Callable[[Value, Value], Value]) -> Val
         half = vector.lanes // 2
         vector = combine(vector.shuffle([*range(half)]), vector.shuffle([*range(half, 2 * half)]))
     return vector.lane(0)
+
+
+def any_lane(mask: Value) -> Value:
+    return mask.emitter.intrinsic(f"llvm.vector.reduce.or.v{mask.lanes}i1", BOOL, 0, mask)
 
 
 def added_up(vectors: list[Value], held: int = 1) -> Value:

@@ -1,11 +1,12 @@
 """Code for Attention and its gradient. A program holds a tile of queries or of keys, and streams the other past it."""
 
+import functools
 import math
-from collections.abc import Iterator
-from typing import Generic, TypeVar
+from collections.abc import Callable, Iterator
+from typing import Generic, TypeAlias, TypeVar
 
 from tilewright.core.dims import Dim, ceil_div, evaluate, is_static, maximum, product
-from tilewright.core.dtypes import F32
+from tilewright.core.dtypes import F16, F32, S32
 from tilewright.gpu import hardware, nvidia
 from tilewright.gpu.code import ALIGNMENT, Code, Facts, Tiles
 from tilewright.gpu.emitter import Emitter, Value, unravel
@@ -13,11 +14,26 @@ from tilewright.gpu.nest import power_of_two
 from tilewright.gpu.target import Target
 from tilewright.gpu.tile import Stretch, Tile
 from tilewright.kernels import functions
-from tilewright.kernels.attention import MASS, MIXTURE, PEAK, POWER, PRODUCT, Attention, OverScores
+from tilewright.kernels.attention import (
+    MASS,
+    MIXTURE,
+    PEAK,
+    POWER,
+    PRODUCT,
+    Attention,
+    OverScores,
+    is_stray,
+    without_strays,
+)
+from tilewright.kernels.conversion import decode
 from tilewright.kernels.formula import Expr, axes_of, nodes, total
+from tilewright.kernels.plan import Dot
 
 K = TypeVar("K", bound=OverScores)
+Sums: TypeAlias = tuple[list[Value], Callable[[], None]]  # and what stores them
 FEW_QUERIES = 64  # fewer share a tile with those of the other heads that have the same keys
+CAREFUL_TILE = 16  # rows and columns. A larger one would take more registers, and so slow the usual path
+_COUNTING = Dot(F16, F16, F32)
 
 
 class OverKeys(Generic[K]):
@@ -108,6 +124,37 @@ class OverKeys(Generic[K]):
         left = scores.value(a).bitcast(dot.a) if is_masked else scores.factor(a, dot.a)
         return hardware.dot_step(dot, left, right, sums)
 
+    def mixed_with_care(self, whole: Tile, scores: Tile, fold: int, part: Stretch, sums: Value) -> Value:
+        """The same, where `b` may have strays. Those that are seen are counted apart: all, and the infinite by sign."""
+        (a, b, dot), sees = self.kernel.product(fold), self.kernel.sees
+        assert sees is not None
+        right, zeros = whole.over(scores.stretches[1], part), whole.e.constant(0, F32).broadcast(sums.shape)
+        sums = hardware.dot_step(dot, scores.factor(a, dot.a), right.factor(without_strays(b, dot.b), dot.b), sums)
+        signs = sees.select(_sign(decode(a, dot.a)), 0), is_stray(b, dot.b).select(_sign(decode(b, dot.b)), 0)
+        count, signed = (
+            hardware.dot_step(_COUNTING, scores.factor(x.to(F16), F16), right.factor(y.to(F16), F16), zeros)
+            for x, y in ((sees.to(F32), is_stray(b, dot.b).to(F32)), signs)
+        )
+        strays = abs(signed).eq(count).select(signed * math.inf, math.nan)
+        return count.eq(0).select(sums, sums + strays.to(sums.dtype))
+
+    def finish(self, held: Stretch, summed: Callable[[Stretch, bool], Sums]) -> None:
+        """`summed` takes some of the held rows, and whether to take care, to their sums.
+
+        A hidden stray makes a sum NaN. Only a program that finds such a sum does its work again, with care.
+        """
+        e, (sums, store) = held.start.e, summed(held, False)
+        if self.kernel.sees is None or not sums:
+            store()
+            return
+        strays = sum((is_stray(part, part.dtype).to(S32).reduced("max") for part in sums), e.constant(0, S32))
+        with e.when(strays.eq(0)):
+            store()
+        e.tiles = e.tiles._replace(columns=CAREFUL_TILE, descriptors=False)
+        stop = (held.start + held.width).minimum(held.stop)
+        with e.when(strays.ne(0)), e.loop(held.start, stop, CAREFUL_TILE) as start:
+            summed(held._replace(start=start, width=CAREFUL_TILE), True)[1]()
+
     def start(self, whole: Tile, parts: Dim) -> tuple[Tile, Stretch, Value, Dim]:
         """For a program that holds queries: its batch, its queries, its part of the result, and how many there are."""
         e, outer = whole.e, self.kernel.sizes[: self.queries[0]]
@@ -145,13 +192,18 @@ class Forward(OverKeys[Attention]):
         keys = range(self.kernel.key, self.kernel.key + 1)
         return self.fitted(self.queries, keys, (64, 64, 4, 3))
 
-    def code(self, tiles: Tiles, facts: Facts, is_guarded: bool) -> Code:
-        e, kernel, real = self.emitter(tiles, facts), self.kernel, self.kernel.real
+    def code(self, tiles: Tiles, facts: Facts) -> Code:
+        e, kernel = self.emitter(tiles, facts), self.kernel
         parts = maximum(self.parts(e, kernel.column), 1)
-        whole, rows, number, programs = self.start(Tile.of(e, kernel, is_guarded), parts)
+        whole, rows, number, programs = self.start(Tile(e, kernel.sizes), parts)
         columns = self.part(whole, kernel.column, number)
-        self.hold(whole, PRODUCT, kernel.depth, rows)
-        gain = self._gain(whole)
+        self.finish(rows, functools.partial(self._summed, whole, columns, self._gain(whole)))
+        return e.code("attention", programs)
+
+    def _summed(self, whole: Tile, columns: Stretch, gain: Value | None, rows: Stretch, is_careful: bool) -> Sums:
+        e, kernel, real = whole.e, self.kernel, self.kernel.real
+        if kernel.results:  # otherwise its span is usually empty
+            self.hold(whole, PRODUCT, kernel.depth, rows)
         unit = 1.0 if gain is None else hardware.LOG2_E  # of the peak
         state = [e.constant(start, real).broadcast((rows.width, 1)) for start in (-math.inf, 0)]
         state.append(e.constant(0, real).broadcast((rows.width, columns.width)))
@@ -173,8 +225,10 @@ class Forward(OverKeys[Attention]):
             base = _finite(state[0])
             shrink, powers = power(peak, base), power(score, base)
             state[1] = mass.fma(shrink, powers.reduced("sum", 1))
-            if not kernel.second_pass:
-                tile = tile.given({total(real, POWER): powers})
+            tile = tile.given({total(real, POWER): powers})
+            if is_careful:
+                state[2] = self.mixed_with_care(whole, tile, MIXTURE, columns, mixture * shrink)
+            elif kernel.results and not kernel.second_pass:
                 state[2] = self.mixed(whole, tile, MIXTURE, columns, mixture * shrink, is_masked=True)
         peak, mass, *sums = state
         if kernel.second_pass:
@@ -184,13 +238,15 @@ class Forward(OverKeys[Attention]):
                 sums[0] = self.mixed(whole, tile, MIXTURE, columns, sums[0])
         totals = {total(real, PEAK): peak * (1 / unit), total(real, MASS): mass, total(real, MIXTURE): sums[0]}
         overwrites = not kernel.reads().isdisjoint(kernel.writes())
-        whole.over(rows, columns).given(totals).store(kernel.stores, overwrites)
-        return e.code("attention", programs)
+        return sums, lambda: whole.over(rows, columns).given(totals).store(kernel.stores, overwrites)
 
     def _gain(self, whole: Tile) -> Value | None:
-        """Where a score is the product times one number, that number in base 2, which spares a multiplication."""
+        """Where a score is the product times one number, that number in base 2, which spares a multiplication.
+
+        Statistics for a gradient must be of the very scores that it computes again.
+        """
         score = self.kernel.score
-        if not self.is_narrow or score.op != "mul" or score.operands[0].op != "total":
+        if not self.is_narrow or not self.kernel.results or score.op != "mul" or score.operands[0].op != "total":
             return None
         scale = score.operands[1]
         return None if axes_of(scale) or nodes([scale], "total") else whole.value(scale) * hardware.LOG2_E
@@ -198,6 +254,11 @@ class Forward(OverKeys[Attention]):
 
 def _exp(x: Value, is_narrow: bool) -> Value:
     return hardware.exp2(x * hardware.LOG2_E) if is_narrow else functions.decay(x)
+
+
+def _sign(x: Expr) -> Expr:
+    """0 for a NaN."""
+    return (x > 0).to(F32) - (x < 0).to(F32)
 
 
 def _finite(peak: Value) -> Value:

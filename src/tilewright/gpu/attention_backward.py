@@ -1,11 +1,12 @@
 """Code for the gradient of Attention. One kernel gives the queries' and another the keys' and values', so no two
 programs add to one sum."""
 
+import functools
 from collections.abc import Iterator
 from dataclasses import replace
 
 from tilewright.core.dims import Dim, ceil_div, maximum, product
-from tilewright.gpu.attention import OverKeys
+from tilewright.gpu.attention import OverKeys, Sums
 from tilewright.gpu.code import Code, Facts, Tiles
 from tilewright.gpu.emitter import Value, unravel
 from tilewright.gpu.tile import Stretch, Tile
@@ -33,36 +34,46 @@ class Backward(OverKeys[AttentionBackward]):
         queries, keys = range(kernel.query, kernel.query + 1), range(kernel.key, kernel.key + 1)
         return self.fitted(*((keys, queries) if self.holds_keys else (self.queries, keys)), (64, 64, 4, 2))
 
-    def code(self, tiles: Tiles, facts: Facts, is_guarded: bool) -> Code:
+    def code(self, tiles: Tiles, facts: Facts) -> Code:
         e, kernel = self.emitter(tiles, facts), self.kernel
-        whole = Tile.of(e, kernel, is_guarded)
+        whole = Tile(e, kernel.sizes)
         axes = {DIFF_QUERY: kernel.depth, DIFF_KEY: kernel.depth, DIFF_VALUE: kernel.column}
         axes = {fold: axis for fold, axis in axes.items() if kernel.stores_of(fold)}
         parts: Dim = 1
         for axis in axes.values():
             parts = maximum(parts, self.parts(e, axis))
         whole, held, number, programs = self._start_keys(whole, parts) if self.holds_keys else self.start(whole, parts)
+        columns = {fold: self.part(whole, axis, number) for fold, axis in axes.items()}
+        self.finish(held, functools.partial(self._summed, whole, columns))
+        return e.code("attention_backward", programs)
 
-        used = [*(kernel.product(fold).a for fold in axes), *(store.value for store in kernel.stores_of(None))]
+    def _summed(self, whole: Tile, columns: dict[int, Stretch], held: Stretch, is_careful: bool) -> Sums:
+        e, kernel = whole.e, self.kernel
+        at_scores = [] if is_careful else kernel.stores_of(None)  # these sum nothing, so they are right already
+        used = [*(kernel.product(fold).a for fold in columns), *(store.value for store in at_scores)]
         inner = {PRODUCT: kernel.depth, DIFF_PRODUCT: kernel.column}
         inner = {fold: axis for fold, axis in inner.items() if total(kernel.real, fold) in nodes(used, "total")}
         for fold, axis in inner.items():
             self.hold(whole, fold, axis, held)
-        columns = [self.part(whole, axis, number) for axis in axes.values()]
-        sums = [e.constant(0, kernel.real).broadcast((held.width, part.width)) for part in columns]
+        sums = [e.constant(0, kernel.real).broadcast((held.width, part.width)) for part in columns.values()]
+        mixed = self.mixed_with_care if is_careful else self.mixed
         streamed = (
             self._queries(whole, held, sums) if self.holds_keys else ((whole, t) for t in self.keys(whole, held, sums))
         )
         for head, tile in streamed:
             products = {fold: self.scores(head, fold, axis, *tile.stretches) for fold, axis in inner.items()}
             tile = tile.given({total(kernel.real, fold): value for fold, value in products.items()})
-            if stores := kernel.stores_of(None):
-                tile.store(stores)
-            sums[:] = [self.mixed(head, tile, fold, part, partial) for fold, part, partial in zip(axes, columns, sums)]
-        overwrites = not kernel.reads().isdisjoint(kernel.writes())
-        for fold, part, result in zip(axes, columns, sums):
-            whole.over(held, part).given({total(kernel.real, fold): result}).store(kernel.stores_of(fold), overwrites)
-        return e.code("attention_backward", programs)
+            if at_scores:
+                tile.store(at_scores)
+            sums[:] = [mixed(head, tile, fold, part, partial) for (fold, part), partial in zip(columns.items(), sums)]
+
+        def store() -> None:
+            overwrites = not kernel.reads().isdisjoint(kernel.writes())
+            for (fold, part), result in zip(columns.items(), sums):
+                tile = whole.over(held, part).given({total(kernel.real, fold): result})
+                tile.store(kernel.stores_of(fold), overwrites)
+
+        return sums, store
 
     def _start_keys(self, whole: Tile, parts: Dim) -> tuple[Tile, Stretch, Value, Dim]:
         e, kernel = whole.e, self.kernel

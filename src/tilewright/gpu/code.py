@@ -76,8 +76,9 @@ class Source(NamedTuple):
     text: str
     types: tuple[str, ...]
     divisors: tuple[int, ...]  # of each argument
-    warps: int
-    stages: int
+    warps: int = 1
+    stages: int = 1
+    asserts: bool = False  # Triton leaves assertions out unless it is told
 
 
 @dataclass(frozen=True)

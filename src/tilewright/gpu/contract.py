@@ -90,9 +90,9 @@ class Product:
             most = math.gcd(most, inner)
         return max(power_of_two(depth, math.gcd(most, self.group)), hardware.least_depth(dot))
 
-    def code(self, tiles: Tiles, facts: Facts, is_guarded: bool) -> Code:
+    def code(self, tiles: Tiles, facts: Facts) -> Code:
         e, kernel = Emitter(facts, tiles), self.kernel
-        whole = Tile.of(e, kernel, is_guarded)
+        whole = Tile(e, kernel.sizes)
         down, across = (
             ceil_div(whole.count(self.rows), tiles.rows),
             ceil_div(kernel.sizes[kernel.column], tiles.columns),

@@ -11,10 +11,18 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from tilewright.core import devices, dumps
+from tilewright.core.dtypes import DType
 from tilewright.gpu.code import Source
 from tilewright.gpu.target import Target
 
-_LAUNCH_CYCLES = 200_000
+_LAUNCH_TURNS = 25_000  # of the delay's loop, which take as long as Python may over one launch
+_DELAY = """
+def delay(never, turns):
+    x = tl.cast(turns, tl.float32)
+    for _ in range(turns):
+        x = x * 0.5 + 1
+    tl.store(never, x, x < 0)
+"""
 _PRELUDE = "def multiply(a, b):\n    return a * b\n"
 _LIST = """
 import torch
@@ -25,20 +33,20 @@ for kind in ("cuda", "xpu"):
 """
 
 
-class Described(NamedTuple):
-    """As Triton reads a tensor descriptor at a launch."""
+class _Pointer(NamedTuple):
+    """What Triton takes for a tensor."""
 
     address: int
-    shape: list[int]
-    strides: list[int]
-    padding: str = "zero"
-
-    @property
-    def base(self) -> "Described":
-        return self
+    dtype: Any
 
     def data_ptr(self) -> int:
         return self.address
+
+
+def describer(dtype: DType, shape: list[int], strides: list[int], block: list[int]) -> Callable[[int], Any]:
+    """Takes an address to the tensor descriptor that a launch passes."""
+    descriptor = devices.needed("triton.tools.tensor_descriptor", "compile").TensorDescriptor
+    return lambda address: descriptor(_Pointer(address, dtype.numpy), shape, strides, block)
 
 
 class Device:
@@ -76,17 +84,26 @@ class Device:
         launch: Callable[..., None] = compiled(source, self.target)[programs, 1, 1]
         return launch
 
+    def assert_zero(self, address: int, message: str) -> None:
+        """Stops the device when it comes to this in the stream, unless the integer there is 0."""
+        self.launcher(assertion(message), 1)(address, stream=self.stream())
+
     def seconds(self, work: Callable[[], object], repeats: int = 1) -> float:
         """Waits for the work, and returns how long the device took over each repeat."""
         start, stop = (self._runtime.Event(enable_timing=True) for _ in range(2))
-        if self.name.startswith("cuda"):  # keeps it busy while Python launches, so that the launches do not count
-            self._runtime._sleep(_LAUNCH_CYCLES * repeats)
+        # It is kept busy while Python launches, so that the launches do not count.
+        self.launcher(Source(_DELAY, ("*fp32", "i32"), (1, 1)), 1)(0, _LAUNCH_TURNS * repeats, stream=self.stream())
         start.record()
         for _ in range(repeats):
             work()
         stop.record()
         stop.synchronize()
         return float(start.elapsed_time(stop) / 1e3 / repeats)
+
+
+def assertion(message: str) -> Source:
+    text = f"def check(flag):\n    tl.device_assert(tl.load(flag) == 0, {f'tilewright: {message}'!r})\n"
+    return Source(text, ("*i32",), (1,), asserts=True)
 
 
 @functools.lru_cache(4096)
@@ -97,7 +114,7 @@ def compiled(source: Source, target: Target) -> Any:
     hints = {(number,): [["tt.divisibility", n]] for number, n in enumerate(source.divisors) if n > 1}
     tree = triton.compiler.ASTSource(function, dict(zip(function.arg_names, source.types)), attrs=hints)
     options = {"num_warps": source.warps, "num_stages": source.stages, "enable_fp_fusion": False}
-    kernel = triton.compile(tree, target.triton, options)
+    kernel = triton.compile(tree, target.triton, options | {"debug": source.asserts})
     dumps.dump("gpu", f"tilewright_{kernel.name}", kernel.kernel)
     return kernel
 

@@ -235,8 +235,11 @@ class Emitter:
     def _copy(self, value: Value) -> Value:
         return self.assign(value.dtype, value.text, value.shape)
 
+    def when(self, condition: Value) -> contextlib.AbstractContextManager[None]:
+        return self._block(f"if {condition}:")
+
     def leave_if(self, condition: Value) -> None:
-        with self._block(f"if {condition}:"):
+        with self.when(condition):
             self.line("return")
 
     def barrier(self) -> None:

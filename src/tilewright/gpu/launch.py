@@ -7,9 +7,9 @@ from tilewright.core.dims import Sizes, evaluate, product, symbols
 from tilewright.gpu import nibbles
 from tilewright.gpu.attention import Forward
 from tilewright.gpu.attention_backward import Backward
-from tilewright.gpu.code import Address, Code, Descriptor, Facts, Number, Scalar, Tiles
+from tilewright.gpu.code import ALIGNMENT, Address, Code, Descriptor, Facts, Number, Scalar, Tiles
 from tilewright.gpu.contract import Product
-from tilewright.gpu.device import Described, Device
+from tilewright.gpu.device import Device, describer
 from tilewright.gpu.nest import Nest
 from tilewright.gpu.target import Target
 from tilewright.kernels.attention import Attention, AttentionBackward, OverScores
@@ -24,7 +24,7 @@ _ANYWHERE = 256  # an address for an empty tensor's descriptor, which is never f
 class Generator(Protocol):
     def schedules(self) -> list[Tiles]: ...
 
-    def code(self, tiles: Tiles, facts: Facts, is_guarded: bool) -> Code: ...
+    def code(self, tiles: Tiles, facts: Facts) -> Code: ...
 
 
 class Step(NamedTuple):
@@ -43,13 +43,13 @@ class Step(NamedTuple):
         for position, slot in self.scalars:
             arguments[position] = bases[slot]
         for position, slot, offset in self.descriptors:
-            arguments[position] = Described(bases[slot] + offset or _ANYWHERE, *arguments[position])
+            arguments[position] = arguments[position](bases[slot] + offset or _ANYWHERE)
         self.launch(*arguments, stream=stream)
 
 
 class Launch:
-    def __init__(self, kernel: Kernel, device: Device, is_guarded: bool) -> None:
-        self.kernel, self.device, self.is_guarded = kernel, device, is_guarded
+    def __init__(self, kernel: Kernel, device: Device) -> None:
+        self.kernel, self.device = kernel, device
         self.generator = _generator(kernel, device.target)
         self.schedules = self.generator.schedules()  # the one to use comes first
         self._buffers, self._symbols = frozenset(kernel.buffers()), symbols(kernel.dims())
@@ -66,7 +66,7 @@ class Launch:
 
     def code(self, tiles: Tiles, facts: Facts) -> Code:
         if (tiles, facts) not in self._codes:
-            self._codes[tiles, facts] = self.generator.code(tiles, facts, self.is_guarded)
+            self._codes[tiles, facts] = self.generator.code(tiles, facts)
         return self._codes[tiles, facts]
 
     def compiled(self, facts: Facts) -> Code:
@@ -94,9 +94,11 @@ class Launch:
                     known = evaluate(dim, sizes)
                 case Scalar(buffer):
                     step.scalars.append((len(step.arguments), places[buffer][0]))
-                case Descriptor(address, shape, strides):
+                case Descriptor(address, shape, strides, block):
                     step.descriptors.append(place(address))
-                    known = tuple([max(evaluate(dim, sizes), 1) for dim in dims] for dims in (shape, strides))
+                    extents = [evaluate(dim, sizes) or 1 for dim in shape]
+                    steps = [evaluate(dim, sizes) or ALIGNMENT for dim in strides]
+                    known = describer(address.dtype, extents, steps, list(block))
             step.arguments.append(known)
         return step
 

@@ -56,9 +56,9 @@ class Nest:
     def schedules(self) -> list[Tiles]:
         return [self._tiles_across() if self.across else self._tiles_down()]
 
-    def code(self, tiles: Tiles, facts: Facts, is_guarded: bool) -> Code:
+    def code(self, tiles: Tiles, facts: Facts) -> Code:
         e, kernel = Emitter(facts, tiles), self.kernel
-        whole, last = Tile.of(e, kernel, is_guarded), kernel.kept - 1
+        whole, last = Tile(e, kernel.sizes), kernel.kept - 1
         if self.across:
             kept = range(kernel.kept - self.in_order)
             tile = whole.over(whole.stretch(kept, e.program() * tiles.rows, tiles.rows))

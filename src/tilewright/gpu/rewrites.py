@@ -67,7 +67,7 @@ def _with_keys_split(kernel: Attention, target: Target) -> list[Kernel]:
     programs = evaluate(product(kernel.sizes[: kernel.batches])) * ceil_div(queries, 128)
     keys = kernel.sizes[kernel.key]
     pieces = min(2 * target.processors // max(programs, 1), keys // _LEAST_PIECE if isinstance(keys, int) else 32)
-    if pieces < 2 or kernel.second_pass or evaluate(kernel.sizes[kernel.query]) >= FEW_QUERIES:
+    if pieces < 2 or kernel.second_pass or not kernel.results or evaluate(kernel.sizes[kernel.query]) >= FEW_QUERIES:
         return [kernel]
     totals = [total(kernel.real, number) for number in (PEAK, MASS, MIXTURE)]
     first, (peak, mass, mixture) = _in_pieces(kernel, kernel.key, pieces, _LEAST_PIECE // 2, totals)

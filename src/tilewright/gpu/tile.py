@@ -12,7 +12,7 @@ from tilewright.gpu.code import ALIGNMENT, Address, Descriptor
 from tilewright.gpu.emitter import Emitter, Value, shape_of, type_name, unravel
 from tilewright.gpu.native import native
 from tilewright.kernels.formula import ALWAYS, ZERO, Expr, axes_of, nodes, siblings
-from tilewright.kernels.plan import FAULT, Kernel, Slide, Store
+from tilewright.kernels.plan import Slide, Store
 
 _MOST_DESCRIBED_AXES, _WIDEST_DESCRIBED_BLOCK = 5, 256
 
@@ -41,14 +41,6 @@ class Tile:
     limits: tuple[tuple[frozenset[int], Value], ...] = ()
     stretches: tuple[Stretch, ...] = ()
     values: dict[Expr, Value] = field(default_factory=dict)
-
-    @staticmethod
-    def of(e: Emitter, kernel: Kernel, is_guarded: bool) -> "Tile":
-        """A guarded kernel does nothing once a check has failed."""
-        if is_guarded:
-            flag = e.pointer(Address(FAULT, 0, U8))
-            e.leave_if(e.assign(U8, f"tl.load({flag})").ne(0))
-        return Tile(e, kernel.sizes)
 
     @property
     def shape(self) -> tuple[int, ...]:

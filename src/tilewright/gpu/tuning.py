@@ -9,7 +9,7 @@ from tilewright.core.errors import OutOfMemory
 from tilewright.gpu.code import Facts
 from tilewright.gpu.launch import Launch
 from tilewright.kernels.formula import nodes
-from tilewright.kernels.plan import FAULT, Contract
+from tilewright.kernels.plan import Contract
 
 _WORTH_TUNING = 2e9  # multiply-adds
 _CANDIDATES, _ROUNDS, _REPEATS = 8, 4, 5
@@ -36,7 +36,7 @@ def tune(launch: Launch, facts: Facts, always: bool) -> None:
 
 def _fastest(launch: Launch, facts: Facts) -> int:
     """On zeros of its own, so that no index leads outside an operand."""
-    device, buffers = launch.device, [FAULT, *launch.kernel.buffers()]
+    device, buffers = launch.device, launch.kernel.buffers()
     codes = [launch.code(tiles, facts) for tiles in launch.schedules[:_CANDIDATES]]
     with ThreadPoolExecutor() as pool:
         fitting = list(pool.map(device.fits, (code.source for code in codes)))

@@ -1,12 +1,15 @@
 """Attention: two contractions around a softmax whose scores are never stored, and its gradient."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
 from tilewright.core.dims import Dim, product
 from tilewright.core.dtypes import DType
+from tilewright.kernels.conversion import decode
 from tilewright.kernels.formula import Expr, axes_of, const, nodes, total
+from tilewright.kernels.operators import V
 from tilewright.kernels.plan import Dot, Kernel, Store
 
 # The numbers of the totals that formulas read.
@@ -25,10 +28,18 @@ class Product(NamedTuple):
 @dataclass(frozen=True, kw_only=True)
 class OverScores(Kernel):
     """The axes are `batches` of them, then any that share keys and values, then the query, the column of a value, the
-    key and the depth. `spans` may have one, which stops the keys at a formula of the query that never falls."""
+    key and the depth. `spans` may have one, which stops the keys at a formula of the query that never falls.
+
+    Where `sees` is false, the key is hidden from the query. A sum over either then has 0 for its `a` there, and must
+    leave that term out even if its `b` is a *stray*: a NaN or an infinity.
+    """
 
     batches: int
     reduced: int = 2
+    sees: Expr | None = None  # it may read the score, and no operand that the other formulas do not
+
+    def rewritten(self, change: Callable[[list[Expr]], list[Expr]], **fields: Any) -> Self:
+        return super().rewritten(change, sees=None if self.sees is None else change([self.sees])[0], **fields)
 
     @property
     def query(self) -> int:
@@ -64,7 +75,7 @@ class OverScores(Kernel):
     @property
     def _further_axes(self) -> list[int]:
         """For each product that is needed, the axis that it has beside the scores'."""
-        return [self.depth, self.column]
+        raise NotImplementedError
 
     def product(self, fold: int) -> Product:
         term = self.folds[fold].term
@@ -80,6 +91,8 @@ class Attention(OverScores):
     - MASS sums POWER, which stands for e^(score - PEAK), and for 0 where every score is -inf.
     - MIXTURE sums `weight * value` over the keys. The weight is a formula of POWER, and proportional to it, so the sum
       can be rescaled as the peak grows. With `second_pass` it is any formula of POWER and MASS.
+
+    Its span may also read a number for each query, and then rise and fall. Without `results` MIXTURE is not needed.
     """
 
     second_pass: bool = False
@@ -101,6 +114,10 @@ class Attention(OverScores):
     @property
     def allowed(self) -> Expr | None:
         return None if self.second_pass else known_condition(self.score, -math.inf)
+
+    @property
+    def _further_axes(self) -> list[int]:
+        return [self.depth, self.column] if self.results else []
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -130,6 +147,15 @@ class AttentionBackward(OverScores):
         sums = {total(self.real, number): number for number in (DIFF_QUERY, DIFF_KEY, DIFF_VALUE)}
         read = [{sums[node] for node in nodes(store, "total") if node in sums} for store in self.stores]
         return [store for store, found in zip(self.stores, read) if (fold in found if fold else not found)]
+
+
+def is_stray(factor: V, dtype: DType) -> V:
+    """For a factor as a dot of that type takes it."""
+    return ~(decode(factor, dtype).magnitude() < math.inf)
+
+
+def without_strays(factor: V, dtype: DType) -> V:
+    return is_stray(factor, dtype).select(0, factor)
 
 
 def known_condition(formula: Expr, otherwise: float) -> Expr | None:

@@ -12,11 +12,12 @@ from tilewright.primitives import dropout as dropping
 from tilewright.primitives.attention_function import Function
 from tilewright.primitives.checks import Checker
 from tilewright.primitives.dropout import Dropout
-from tilewright.primitives.eltwise import Binary
+from tilewright.primitives.eltwise import Binary, Select
 from tilewright.primitives.graph import Operand, Value
 from tilewright.primitives.lowering import Lowering
 from tilewright.primitives.operation import Operation, float_type
 from tilewright.primitives.reduce import Reduction
+from tilewright.primitives.reorder import Reorder
 from tilewright.primitives.tape import Gradients, Tape
 
 MAX_SIZE = 1024  # of a head, so that a block of keys fits in a cache
@@ -28,6 +29,7 @@ class Scored(Operation):
     """What both passes have. The scores are `query @ key.T`, times `scale`, through `score`, then masked.
 
     Leading axes broadcast, and on the last of them each key and value may serve several neighbouring heads.
+    A key that `causal`, the mask or a -inf from `score` hides from a query is no term of any sum over either.
     """
 
     optional = (*Operation.optional, *_SHARED[3:], "slope")
@@ -146,12 +148,16 @@ class Attention(Scored):
             dy = Value(nodes[-1].result.shape, real)
             nodes, dx = tape.through(nodes, x, dy)
             fields["slope"] = Function.of(nodes, (x, dy), dx)
-        record = AttentionGradient(diff=diff, stats=stats, row_sums=row_sums, **fields)
+        has_scale = self.scale is not None and not self.scale.is_weak
+        record = AttentionGradient(diff=diff, stats=stats, row_sums=row_sums, gives_unscaled=has_scale, **fields)
         record.fpmath = self.fpmath
-        found = dict(zip(("query", "key", "value", "mask"), tape.all(record)))
-        if self.scale is not None and not self.scale.is_weak:  # the scores are as proportional to it as to the query
-            moment = tape(Reduction(tape(Binary(self.query, found["query"], "mul"), real), "sum", None, False), real)
-            found["scale"] = tape(Binary(moment, self.scale, "div"), real)
+        results = tape.all(record)
+        found = dict(zip(("query", "key", "value", "mask"), results))
+        if has_scale:  # the scores are as proportional to it as to the query, unless that sees nothing
+            unscaled = results[-1]
+            terms = tape(Binary(self.query, unscaled, "mul"), real)
+            terms = tape(Select(tape(Reorder(unscaled), BOOL), terms, unscaled), real)
+            found["scale"] = tape(Reduction(terms, "sum", None, False), real)
         return found
 
 
@@ -170,6 +176,9 @@ class AttentionGradient(Scored):
     row_sums: Value
     slope: Function | None = None
     types: tuple[DType, ...] = ()  # of the further results, if not the operands' own
+    keeps_zeros: bool = True  # whether `slope` does; if not, hidden keys add to the gradients as others do
+    has_exact_stats: bool = False  # whether to take `stats` as they are, and not as a rounded `log_sum_exp`
+    gives_unscaled: bool = False  # whether a last result is the gradient of `query * scale`
 
     def check(self, ask: Checker) -> Shape:
         self.check_scores(ask)
@@ -179,9 +188,10 @@ class AttentionGradient(Scored):
         return *rows, self.query.shape[-1]
 
     def extra_results(self, result: Value) -> tuple[Value, ...]:
-        types = self.types or (float_type(self.key), float_type(self.value), F64 if result.dtype is F64 else F32)
+        real = F64 if result.dtype is F64 else F32
+        types = self.types or (float_type(self.key), float_type(self.value), real)
         shapes = *((*self.shared(), *operand.shape[-2:]) for operand in (self.key, self.value)), self.scores()
-        return tuple(map(Value, shapes, types))
+        return *map(Value, shapes, types), *[Value(result.shape, real)] * self.gives_unscaled
 
     def lower(self, plan: Lowering) -> None:
         attention_plan.backward(self, plan)

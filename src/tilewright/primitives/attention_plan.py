@@ -1,23 +1,30 @@
 """From the attention records to their kernels."""
 
+import functools
 import math
+import operator
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from tilewright.core.desc import Desc
 from tilewright.core.dims import Dim
 from tilewright.core.dtypes import BF16, E8M0, F32, S64, U16, U32
 from tilewright.core.quantized import Quantized
 from tilewright.kernels import attention as kernels
 from tilewright.kernels import functions
 from tilewright.kernels.conversion import encode
-from tilewright.kernels.formula import ZERO, Affine, Expr, index, loop, reindex, rewrite, size, total
+from tilewright.kernels.formula import ZERO, Affine, Expr, const, index, loop, reindex, rewrite, size, total
 from tilewright.kernels.plan import Dot, Fold, Map, Span, Store, moved
+from tilewright.kernels.view import View
 from tilewright.primitives import dropout as dropping
 from tilewright.primitives.graph import Operand
 from tilewright.primitives.lowering import Lowering
 
 if TYPE_CHECKING:
     from tilewright.primitives.attention import Attention, AttentionGradient, Scored
+
+FINE_STATS = 256  # up to this size, rounding a `log_sum_exp` changes the probabilities by less than 1e-5
+STATS_ULPS = 16  # by which two ways to work one out may differ
 
 
 class _Loops:
@@ -110,6 +117,20 @@ class _Loops:
             return mask.ne(0).select(score, -math.inf)
         return mask.to(plan.real).ne(-math.inf).select(score.plus(mask.to(plan.real)), -math.inf)
 
+    def unmasked(self, score: Expr) -> list[Expr]:
+        """Under all of these, neither the mask nor the function hides a key. A product of -inf is data."""
+        known = kernels.known_condition(score, -math.inf)
+        return [*([] if known is None else [known]), *[score.ne(-math.inf)] * (self.op.score is not None)]
+
+    def in_reach(self) -> list[Expr]:
+        """The condition of `causal`, if there is one."""
+        stop = self.causal_stop()
+        return [] if stop is None else [index(len(self.shape) - 1) < stop]
+
+    def sees(self, score: Expr) -> Expr | None:
+        conditions = [*self.in_reach(), *self.unmasked(score)]
+        return self.placed(functools.reduce(operator.and_, conditions)) if conditions else None
+
     def causal_stop(self) -> Expr | None:
         """The first key that a query does not see."""
         *_, queries, keys = self.shape
@@ -147,22 +168,23 @@ def forward(op: "Attention", plan: Lowering) -> None:
     if not op.inf_as_zero:
         share = (mass.eq(0) & size(loops.shape[-1]).ne(0)).select(math.nan, share)
     second, mixture = loops.second_product(power if is_linear else power * share)
-    score = loops.placed(loops.score() if is_linear else _with_causal_mask(loops))
-    folds = (
-        first,
-        Fold("max", rewrite([score], given={total(real, kernels.PRODUCT): product})[0]),
-        Fold("sum", power),
-        second,
-    )
+    score = loops.score() if is_linear else _only_if(loops.in_reach(), loops.score(), -math.inf)
+    sees, scaled = loops.sees(score) if is_linear else None, {total(real, kernels.PRODUCT): product}
+    folds = first, Fold("max", rewrite([loops.placed(score)], given=scaled)[0]), Fold("sum", power), second
     result = mixture * share if is_linear else mixture
     stores = moved(op.finish(plan, dst, result), loops.of_result)
     for number, statistic in enumerate((peak, mass) if op.splits_stats else (peak + functions.log(mass),)):
         if plan.wants(plan.node.extras[number]):
             stores += moved([plan.extra(number).write(statistic)], loops.of_rows)
-    spans = loops.spans() if is_linear else ()
     plan.add(
         kernels.Attention(
-            sizes=loops.sizes, batches=loops.batches, folds=folds, spans=spans, stores=stores, second_pass=not is_linear
+            sizes=loops.sizes,
+            batches=loops.batches,
+            folds=folds,
+            spans=loops.spans() if is_linear else (),
+            stores=stores,
+            sees=None if sees is None else rewrite([sees], given=scaled)[0],
+            second_pass=not is_linear,
         )
     )
 
@@ -180,9 +202,41 @@ def _has_small_values(operand: Operand, summed: int) -> bool:
     return bool(dtype.bits <= 8 and dtype is not E8M0 and is_centred)
 
 
-def _with_causal_mask(loops: _Loops) -> Expr:
-    stop, score = loops.causal_stop(), loops.score()
-    return score if stop is None else (index(len(loops.shape) - 1) < stop).select(score, -math.inf)
+def _only_if(conditions: Sequence[Expr], formula: Expr, otherwise: float) -> Expr:
+    """The first condition is the outermost."""
+    for condition in reversed(conditions):
+        formula = condition.select(formula, otherwise)
+    return formula
+
+
+def _normalised(op: "AttentionGradient", loops: _Loops, first: Fold, score: Expr) -> Expr:
+    """The logarithm of each probability.
+
+    A row's largest score may swallow the logarithm of its sum, as -1e9 does. A kernel finds the two apart for those
+    rows alone. They stand for `stats` only if they round to it, since it may cover keys that this call does not have.
+    """
+    plan, real, (*rows, keys) = loops.plan, loops.plan.real, loops.shape
+    stats = plan.read(op.stats).to(real)
+    given = stats.eq(-math.inf).select(0, stats)
+    if op.has_exact_stats:
+        return score - given
+    peak, mass, power = (total(real, n) for n in (kernels.PEAK, kernels.MASS, kernels.POWER))
+    rest, views = functions.log(mass), [View.new(Desc.dense(tuple(rows), real)) for _ in range(2)]
+    agrees = abs(peak - given + rest) < abs(given) * (STATS_ULPS * 2.0 ** -functions.FORMATS[real].mantissa)
+    stores = views[0].write(agrees.select(peak, given)), views[1].write(agrees.select(rest, 0))
+    stop = loops.causal_stop()
+    stop = (abs(given) > FINE_STATS).select(size(keys) if stop is None else stop, 0)
+    unread = Fold.of_products(first.term.detail, *[const(0, first.term.operands[0].dtype)] * 2)
+    plan.add(
+        kernels.Attention(
+            sizes=(*loops.sizes[:-3], 0, *loops.sizes[-2:]),
+            batches=loops.batches,
+            folds=(first, Fold("max", loops.placed(score)), Fold("sum", power), unread),
+            spans=(Span(loops.key_axis, ZERO, loops.placed(stop)),),
+            stores=moved(stores, loops.of_rows),
+        )
+    )
+    return score - views[0].read() - views[1].read()
 
 
 def backward(op: "AttentionGradient", plan: Lowering) -> None:
@@ -197,29 +251,40 @@ def backward(op: "AttentionGradient", plan: Lowering) -> None:
             (op.diff, loops.of_result),
         )
     )
-    sees_all = plan.wants(node.extras[2]) or op.probabilities is not None
-    stats, row_sums = plan.read(op.stats).to(real), plan.read(op.row_sums).to(real)
-    score = _with_causal_mask(loops) if sees_all else loops.score()
+    keeps_zeros = op.keeps_zeros and op.probabilities is None
+    sees_all = plan.wants(node.extras[2]) or not keeps_zeros
+    first, score, row_sums = Fold.of_products(dot, query, key), loops.score(), plan.read(op.row_sums).to(real)
+    conditions = [*loops.in_reach() * sees_all, *loops.unmasked(score)]  # the span stands for what is left out
+
     largest = functions.FORMATS[real].bias * math.log(2)  # given statistics may be any numbers
-    probability = functions.short_exp((score - stats.eq(-math.inf).select(0, stats)).minimum(largest))
+    probability = functions.short_exp(_normalised(op, loops, first, score).minimum(largest))
+    if not keeps_zeros:
+        probability = _only_if(loops.in_reach(), probability, 0)
     diff_score = slope = probability * (loops.dropped(total(real, kernels.DIFF_PRODUCT)) - row_sums)
     if op.slope is not None:
         slope = op.slope.formula(plan, loops.shape, loops.scaled(), diff_score)
     slope, weight = (loops.computed_factor(formula, dot) for formula in (slope, loops.weight(probability)))
-    if not sees_all and (allowed := kernels.known_condition(score, -math.inf)) is not None:
-        slope, weight = (loops.placed(allowed).select(factor, 0) for factor in (slope, weight))
-    pairs = (query, key), (diff, value), (slope, key), (slope, query), (weight, diff)
+    if keeps_zeros:
+        slope, weight = (_only_if([*map(loops.placed, conditions)], factor, 0) for factor in (slope, weight))
+        diff_score = _only_if(conditions, diff_score, 0)
+    pairs = (diff, value), (slope, key), (slope, query), (weight, diff)
 
     sums = [total(real, n) for n in (kernels.DIFF_QUERY, kernels.DIFF_KEY, kernels.DIFF_VALUE)]
     stores: tuple[Store, ...] = ()
     if plan.wants(node.result):
         stores = moved(op.finish(plan, plan.result(like=[op.query]), sums[0] * loops.scale()), loops.of_query)
-    extras = (sums[1] * loops.scale(), loops.of_key), (sums[2], loops.of_value), (diff_score, loops.of_scores)
+    extras = [(sums[1] * loops.scale(), loops.of_key), (sums[2], loops.of_value), (diff_score, loops.of_scores)]
+    extras += [(sums[0], loops.of_query)] * op.gives_unscaled
     for number, (formula, at) in enumerate(extras):
         if plan.wants(node.extras[number]):
             stores += moved([plan.extra(number).write(formula)], at)
-    folds = tuple(Fold.of_products(dot, a, b) for a, b in pairs)
-    spans = () if sees_all else loops.spans()
     plan.add(
-        kernels.AttentionBackward(sizes=loops.sizes, batches=loops.batches, folds=folds, spans=spans, stores=stores)
+        kernels.AttentionBackward(
+            sizes=loops.sizes,
+            batches=loops.batches,
+            folds=(first, *(Fold.of_products(dot, a, b) for a, b in pairs)),
+            spans=() if sees_all else loops.spans(),
+            stores=stores,
+            sees=loops.sees(score) if keeps_zeros else None,
+        )
     )

@@ -20,7 +20,7 @@ class _Scores:
         self.query, self.key, self.value = map(self._for_each_head, (op.query, op.key, op.value))
         self.scale = 1 / math.sqrt(self.query.shape[-1] or 1) if op.scale is None else read(op.scale).item()
         self.scaled = self.query @ self.key.mT * self.scale
-        self.masked = self._mask(self.apply(op.score, self.scaled))
+        self.masked, self.sees = self._mask(self.apply(op.score, self.scaled))
 
     def _for_each_head(self, operand: Operand) -> Array:
         array = self.read(operand).astype(np.float64)
@@ -28,17 +28,25 @@ class _Scores:
             array = array.repeat(self.shape[-3] // array.shape[-3], -3)
         return np.broadcast_to(array, self.shape[:-2] + array.shape[-2:])
 
-    def _mask(self, scores: Array) -> Array:
+    def _mask(self, scores: Array) -> tuple[Array, Array]:
+        """The masked scores, and which keys each query sees."""
         op, (queries, keys) = self.op, self.shape[-2:]
+        sees = (scores != -np.inf) | (op.score is None)
         if op.mask is not None:
             mask = self.read(op.mask)
-            allowed = mask != (0 if op.has_boolean_mask else -np.inf)
-            scores = np.where(allowed, scores if op.has_boolean_mask else scores + mask, -np.inf)
+            sees &= mask != (0 if op.has_boolean_mask else -np.inf)
+            scores = scores if op.has_boolean_mask else scores + mask
         if op.causal:
             reach = 0 if op.causal == "top_left" else keys - queries
             ahead = np.arange(keys) - np.arange(queries)[:, None]
-            scores = np.where(ahead <= (reach if op.reach is None else self.read(op.reach).item()), scores, -np.inf)
-        return scores
+            sees &= ahead <= (reach if op.reach is None else self.read(op.reach).item())
+        return np.where(sees, scores, -np.inf), sees
+
+    def statistics(self) -> tuple[Array, Array, Array]:
+        """Each row's largest score, e^(score - that), and the sum of those."""
+        peak = self.masked.max(-1, keepdims=True, initial=-np.inf)
+        powers = np.exp(self.masked - np.where(peak == -np.inf, 0, peak))
+        return peak, powers, powers.sum(-1, keepdims=True)
 
     def apply(self, function: Function | None, *arguments: Array) -> Array:
         """Without a function, the last argument."""
@@ -72,19 +80,35 @@ class _Scores:
 @formulas.compute.register
 def _forward(op: Attention, read: Operands) -> tuple[Array, ...]:
     scores = _Scores(op, read)
-    peak = scores.masked.max(-1, keepdims=True, initial=-np.inf)
-    powers = np.exp(scores.masked - np.where(peak == -np.inf, 0, peak))
-    mass = powers.sum(-1, keepdims=True)
+    peak, powers, mass = scores.statistics()
     probabilities = np.where((mass == 0) & op.inf_as_zero, 0, powers / mass)
     stats = (peak, mass) if op.splits_stats else (peak + np.log(mass),)
-    return scores.weights(probabilities) @ scores.value, *(part[..., 0] for part in stats)
+    is_empty = (mass == 0) & (not op.inf_as_zero)  # its NaNs are the result
+    is_term = scores.sees | is_empty | (op.probabilities is not None)
+    return _product(scores.weights(probabilities), scores.value, is_term), *(part[..., 0] for part in stats)
 
 
 @formulas.compute.register
 def _backward(op: AttentionGradient, read: Operands) -> tuple[Array, ...]:
     scores, diff, stats = _Scores(op, read), read(op.diff), read(op.stats)[..., None]
     probabilities = np.exp(scores.masked - np.where(stats == -np.inf, 0, stats))
+    if not op.has_exact_stats:  # where they are these scores' own, their rounding is no part of the formula
+        peak, powers, mass = scores.statistics()
+        is_own = abs(peak + np.log(mass) - stats) <= abs(stats) * 2.0 ** (-52 if op.stats.dtype is F64 else -23)
+        probabilities = np.where(is_own & np.isfinite(stats), powers / mass, probabilities)
+    is_term = scores.sees | (not op.keeps_zeros or op.probabilities is not None)
     diff_scores = probabilities * (scores.dropped(diff @ scores.value.mT) - read(op.row_sums)[..., None])
-    slope = scores.apply(op.slope, scores.scaled, diff_scores) * scores.scale
-    shared = slope.mT @ scores.query, scores.weights(probabilities).mT @ diff
-    return slope @ scores.key, *map(scores.over_shared_heads, shared), diff_scores
+    slope = scores.apply(op.slope, scores.scaled, diff_scores)
+    unscaled = _product(slope, scores.key, is_term)
+    diff_key = _product(slope.mT, scores.query, is_term.mT) * scores.scale
+    diff_value = _product(scores.weights(probabilities).mT, diff, is_term.mT)
+    shared = map(scores.over_shared_heads, (diff_key, diff_value))
+    return unscaled * scores.scale, *shared, np.where(is_term, diff_scores, 0), *[unscaled] * op.gives_unscaled
+
+
+def _product(a: Array, b: Array, is_term: Array) -> Array:
+    """`a @ b`, without the other terms."""
+    if np.isfinite(b).all():
+        return np.asarray(np.where(is_term, a, 0) @ b)
+    terms = (np.where(is_term[..., [n]], a[..., [n]] * b[..., [n], :], 0) for n in range(a.shape[-1]))
+    return np.asarray(sum(terms))

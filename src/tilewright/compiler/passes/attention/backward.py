@@ -55,7 +55,7 @@ class Backward(Forward):
         diff = self._beside(builder.stretched(diff, (*rows, extent(width))), *sinks.values())
         fields |= self._scoring(lifts_scale=False, less=peak)
         record = AttentionGradient(value=value, diff=diff, stats=stats, row_sums=row_sums, **fields)
-        record.fpmath = match.fpmath
+        record.fpmath, record.has_exact_stats = match.fpmath, True
         self._gradients(record, sinks, diff_score)
         self._escapes(diff_score)
         match.commit(forward and forward.node, (forward.node.result, *self.anchor.extras) if forward else ())
@@ -84,8 +84,7 @@ class Backward(Forward):
             raise Unfit
         if len(slopes) != 1 or not isinstance(slope := slopes[0], Value):
             raise Unfit
-        if not self._keeps_zeros(diff_score, slope):
-            self.diagonal = None
+        fields["keeps_zeros"] = self._keeps_zeros(diff_score, slope)
         return fields | {"slope": chain.function([chain.products[0], diff_score], slope)}, diff_score, row_sums
 
     def _sums_from_result(self, node: Node, diff: Operand, dropout: Dropout | None) -> Value:
