@@ -19,6 +19,7 @@ def bytes_of(depth, rows=2, columns=3):
     return np.full((rows, depth), 255, np.uint8), np.full((depth, columns), 127, np.int8)
 
 
+@pytest.mark.large
 def test_a_long_quantized_product_is_right(isa):
     a, b = bytes_of(DEPTH)
     close(tw.matmul(tw.Quantized(a, 1.0), tw.Quantized(b, 1.0)), TOTAL)

@@ -40,7 +40,7 @@ def test_a_question_with_one_answer_gets_it():
         assert x.shape == (x + 1).shape == (n, 3) and x.shape not in [(1, 4), (1,), (), x[None].shape]
         assert x[1:].shape == x[:-1].shape and x[1:][1:].shape == x[2:].shape and x[:4].shape[0] != 5
         assert tw.concat([x[:2], x[2:]], 0).shape == x.shape and tw.pad(x, [(1, 1), (0, 0)])[:2].shape == (2, 3)
-        return n == tw.iota(3)
+        return (n == tw.iota(3)) & (n > tw.iota(3) - 1)
 
     program = tw.compile(function, f32("n", 3))
     assert program(integers(2, 3)).tolist() == [False, False, True]
@@ -79,7 +79,7 @@ def test_clamped_slices_are_written():
 def test_a_slice_of_one_element_broadcasts(engine):
     def function(x):
         square = x[:, None, 0] * x[None, :, 1]
-        return x - x[:1], x[-1:] * x[:1], x[1:] + x[1:2], square - square[:1, -1:], x[:, None] @ x[:1, :, None]
+        return x - x[:1], x[1:2] * x[:1], x[1:] + x[1:2], square - square[:1, -1:], x[:, None] @ x[:1, :, None]
 
     program = assert_follows_numpy(function, engine)
     x = integers(5, 3)

@@ -149,7 +149,8 @@ def test_astype_truncates_and_wraps(source, isa):
     results = tw.compile(lambda x: [x.astype(dtype) for dtype in targets], x)(x)
     for got, dtype in zip(results, targets):
         through = x.astype(np.int64) if dtype == np.uint8 else x  # C leaves a negative float to the processor
-        assert_identical(got, through.astype(dtype), dtype)
+        with np.errstate(invalid="ignore"):
+            assert_identical(got, through.astype(dtype), dtype)
 
 
 @pytest.mark.parametrize("engine", ["cpu", "reference"])
@@ -195,11 +196,13 @@ def test_a_product_has_numpys_type_and_wraps():
 
 
 def test_bytes_stay_out_of_f64_where_f32_gives_the_same():
-    def function(x, mask):
-        return x / 255 + (x - 127.5) + (x > 0.1) + mask * -1e30 + x / x
+    def function(x):
+        return x / 255, x * (1 / 255), x - 123.68, 0.3 - x, x + 0.1, x > 0.1, (x > 1) * -1e30, x / (x[::-1] > -1)
 
-    graph = signature.trace(function, [np.uint8([1, 2]), np.array([True, False])]).graph
-    assert not any(node.has_f64 for node in graph.nodes)
+    x = np.arange(256, dtype=np.uint8)
+    assert not any(node.has_f64 for node in signature.trace(function, [x]).graph.nodes)
+    for got, wanted in zip(tw.compile(function, x)(x), function(x)):
+        assert_same(got, wanted.astype(got.dtype))
 
 
 @pytest.mark.parametrize(

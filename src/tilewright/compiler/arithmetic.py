@@ -21,6 +21,7 @@ from tilewright.primitives.eltwise import Binary, Eltwise
 from tilewright.primitives.graph import Value
 from tilewright.primitives.operation import Operation
 from tilewright.primitives.pointwise import COMPARISONS
+from tilewright.primitives.post import PostBinary
 from tilewright.primitives.products import matrix_product
 from tilewright.primitives.reorder import Reorder
 
@@ -54,9 +55,11 @@ def binary(trace: Trace, algorithm: str, a: Any, b: Any, out: Value | None = Non
     if out is not None:
         check_in_place(algorithm, dtype, out)
     a, b = (_converted(trace, x, common, algorithm) for x in (a, b))
-    if common is F64 and not is_weak and not _suffices_in_f32(algorithm, a, b):
-        a, b = _in_f64(trace, a, b, dtype if out is None else out.dtype)
-    return _record(trace, Binary(a, b, algorithm), dtype, out, is_weak)
+    operation = Binary(a, b, algorithm)
+    if common is F64 and not is_weak:
+        stored = dtype if out is None else out.dtype
+        operation = _in_f32(algorithm, a, b) or Binary(*_in_f64(trace, a, b, stored), algorithm)
+    return _record(trace, operation, dtype, out, is_weak)
 
 
 def unary(trace: Trace, algorithm: str, x: Value) -> Value:
@@ -83,7 +86,7 @@ def power(trace: Trace, x: Value, given: Any) -> Value:
     if common is F64 and dtype is not F64 and x.dtype.bits > 8:
         x = cast(trace, x, F64)
     if not math.isfinite(number):
-        return _record(trace, Binary(x, number, "pow"), dtype, is_weak=is_weak)
+        return _record(trace, Binary(x, trace.value(number, "**: exponent"), "pow"), dtype, is_weak=is_weak)
     if number == 0.5 and common in (F16, F32, F64):  # NumPy takes a root, which differs at -0 and -inf
         return _record(trace, Eltwise(x, "sqrt"), dtype, is_weak=is_weak)
     operation = Eltwise(x, "square") if number == 2 and x.dtype.is_float else Eltwise(x, "pow", 1, number)
@@ -111,7 +114,7 @@ def cast(trace: Trace, x: Any, dtype: DType, out: Value | None = None) -> Value:
         x = bool(x) if dtype is BOOL else _rounded(x, dtype, where) if dtype.is_float else _fitted(x, dtype, where)
     elif isinstance(x, Value) and x.is_weak and x.dtype is F64 and dtype not in (F32, F64):
         x = trace.record(Reorder(x), F64)  # or else it would pass through f32
-    return _record(trace, Reorder(x, out and Desc(out.shape, dtype, "any")), dtype, out)
+    return _record(trace, Reorder(x, None if out is None else Desc(out.shape, dtype, "any")), dtype, out)
 
 
 def check_in_place(name: str, dtype: DType, out: Value) -> None:
@@ -187,18 +190,33 @@ def _fitted(number: Any, dtype: DType, where: str) -> int:
     return int(number)
 
 
-def _suffices_in_f32(algorithm: str, a: Any, b: Any) -> bool:
-    """Whether f32 arithmetic gives the f64 result, rounded. So it does for operands that it holds."""
-    types = [x.dtype for x in (a, b) if isinstance(x, Value)]
-    if any(dtype in (S32, S64, F64) for dtype in types):
-        return False
+def _in_f32(algorithm: str, a: Any, b: Any) -> Binary | None:
+    """For integers of at most 8 bits: a quicker way to the f64 result, rounded, if there is one."""
+    if any(isinstance(x, Value) and x.dtype.bits > 8 for x in (a, b)):
+        return None
     if not is_number(a) and not is_number(b):
-        return True
-    low, high = types[0].limits  # of at most 8 bits, so each value can be tried
-    pair = [x if is_number(x) else np.arange(low, high + 1) for x in (a, b)]
+        return Binary(a, b, algorithm)
+    x, number = (b, a) if is_number(a) else (a, b)
+    every = np.arange(x.dtype.limits[0], x.dtype.limits[1] + 1, dtype=np.float32)
+
+    def beside(values: Any, constant: Any) -> tuple[Any, Any]:
+        return (constant, values) if is_number(a) else (values, constant)
+
     with np.errstate(all="ignore"):
-        narrow, wide = (_UFUNCS[algorithm](*(np.asarray(x).astype(dtype) for x in pair)) for dtype in ("f4", "f8"))
-        return np.array_equal(narrow, wide.astype(np.float32), equal_nan=True)
+        wanted = _UFUNCS[algorithm](*beside(every, np.float64(number))).astype(np.float32)
+        if np.array_equal(_UFUNCS[algorithm](*beside(every, np.float32(number))), wanted, equal_nan=True):
+            return Binary(a, b, algorithm)
+        if algorithm not in ("add", "sub", "mul"):
+            return None
+        # The number's leading bits meet a byte without any rounding, and the rest of it is added to that.
+        leading = float((np.float32(number).view(np.int32) & -1 << 12).view(np.float32))
+        rest = leading - number if algorithm == "sub" and is_number(b) else number - leading
+        head = _UFUNCS[algorithm](*beside(every, leading))
+        if not np.array_equal(head + (every * rest if algorithm == "mul" else rest), wanted):
+            return None
+    operation = Binary(*beside(x, leading), algorithm)
+    operation.post = (PostBinary(Quantized(x, rest) if algorithm == "mul" else rest, "add"),)
+    return operation
 
 
 def _in_f64(trace: Trace, a: Any, b: Any, dtype: DType) -> tuple[Any, Any]:

@@ -179,9 +179,10 @@ class Trace:
         return self.record(Reshape(value, tuple(map(unclamped, value.shape)))) if clamps(value.shape) else value
 
     def _stretchable(self, value: Value, sizes: set[Dim], result: Shape) -> Value:
-        """With size 1 where it has one of `sizes` and the result has another, which is what primitives broadcast."""
-        pairs = zip(value.shape[::-1], (*result[::-1], *[None] * len(value.shape)))
-        padding = [(0, 1 - own if own in sizes and own != whole else 0) for own, whole in pairs][::-1]
+        """Where it has one of `sizes`: with size 1, which primitives broadcast, or the result's if that may be less."""
+        pairs = zip(value.shape[::-1], (*result[::-1], *[1] * len(value.shape)))
+        wanted = [(own, whole if unclamped(whole) == 1 else 1) for own, whole in pairs][::-1]
+        padding = [(0, size - own if own in sizes else 0) for own, size in wanted]
         is_padded = any(pair != (0, 0) for pair in padding)
         return self.record(PadToOne(value, padding, "constant", 0)) if is_padded else value
 

@@ -138,7 +138,7 @@ class Symbolic:
         return False if _differs(self, other) else bool(self._undecided())
 
     def __hash__(self) -> int:
-        return self._undecided() if is_user_asking() else self._hash  # type: ignore[no-any-return]
+        return self._undecided() if is_user_asking() else self._hash
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Symbolic, (self.terms,)  # without `_hash`, since each process hashes names its own way
@@ -150,7 +150,12 @@ class Symbolic:
     def _undecided(self, *_: object) -> Any:
         raise InvalidArgument(f"compile: {self} is known only at run time, so Python cannot branch or loop on it")
 
-    __bool__ = __int__ = __float__ = __lt__ = __le__ = __gt__ = __ge__ = _undecided
+    def _ordered(self, other: object) -> Any:
+        is_array = not isinstance(other, Symbolic | numbers.Number)
+        return NotImplemented if is_array and is_user_asking() else self._undecided()
+
+    __bool__ = __int__ = __float__ = _undecided
+    __lt__ = __le__ = __gt__ = __ge__ = _ordered
 
     def __repr__(self) -> str:
         def atom(a: Symbol | Call) -> str:
@@ -186,8 +191,8 @@ def _differs(a: Dim, b: Any) -> bool:
     """Whether it does so at every call."""
     if not isinstance(b, Symbolic | numbers.Real):
         return bool(a != b)
-    low, high = extremes(a - b) if isinstance(b, Symbolic) else (bound - b for bound in extremes(a))
-    return not low <= 0 <= high
+    (low, high), number = (extremes(a - b), 0.0) if isinstance(b, Symbolic) else (extremes(a), float(b))
+    return not low <= number <= high
 
 
 def variable(symbol: Symbol) -> Symbolic:

@@ -121,10 +121,10 @@ def cast(value: V, dtype: DType) -> V:
         below = decode(encode(value, dtype), dtype).to(value.dtype)
         return (value >= below * 1.5).select(below * 2, below)
     is_nibble, wide = dtype.logical.bits == 4, computed_as(dtype)
-    if value.dtype.is_float and is_nibble:
-        value = ((value > dtype.limits[0] - 1) & (value < dtype.limits[1] + 1)).select(value, 0).to(wide)
-    elif value.dtype.is_float:
-        value = (abs(value) < -wide.limits[0]).select(value, wide.limits[0]).to(wide)
+    if value.dtype.is_float:
+        low, high = dtype.limits if is_nibble else wide.limits
+        fits: V = (value > low - 1) & (value < high + 1) if is_nibble else value.magnitude() < high + 1
+        value = fits.select(value, 0 if is_nibble else low).to(wide)
     return decode(value.to(S32), dtype) if is_nibble else value.to(dtype)
 
 

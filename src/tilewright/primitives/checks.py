@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tilewright.core.clamps import calls, clamped, clamps, unclamped
-from tilewright.core.dims import Call, Dim, Shape, Symbolic, is_integer, is_static
+from tilewright.core.dims import Call, Dim, Shape, Symbolic, is_integer, is_static, minimum
 from tilewright.core.errors import InvalidArgument, invalid, invalid_kind
 from tilewright.core.memory import as_float
 from tilewright.primitives.graph import Operand, Requirement, Value
@@ -51,7 +51,7 @@ class Checker:
     def broadcast(self, argument: str, got: Shape, other: Shape) -> Shape:
         """As NumPy does, except that a run-time dimension stretches only where a slice has cut it to one element."""
         pairs = list(zip_longest(got[::-1], other[::-1], fillvalue=1))[::-1]
-        shape = tuple(max(pair, key=_firmness) for pair in pairs)
+        shape = tuple(_broadcast_size(a, b) for a, b in pairs)
         for operand in (got, other):
             self._stretches(argument, operand, shape, f"a shape that broadcasts with {other}", got)
         return shape
@@ -121,9 +121,12 @@ class Checker:
         return value
 
 
-def _firmness(size: Dim) -> int:
-    """Of two sizes that broadcast, the firmer is the result's."""
-    return 0 if size == 1 else 1 if unclamped(size) == 1 else 3 if is_static(size) else 2
+def _broadcast_size(a: Dim, b: Dim) -> Dim:
+    if a == 1 or b == 1:
+        return a * b
+    if unclamped(a) == 1:
+        return minimum(a, b) if unclamped(b) == 1 else b
+    return b if is_static(b) else a
 
 
 def _idle_if_equal(a: Dim, b: Dim) -> set[Call]:

@@ -57,7 +57,7 @@ def read_entry(ask: Checker, given: Any, extent: Dim) -> Span | Dim:
         return Span(chosen.start if chosen else 0, len(chosen), step if len(chosen) > 1 else 1)
 
     # Whichever way it steps, it takes from the elements between two edges.
-    lower, upper = parts if step > 0 else parts[::-1]
+    lower, upper = (entry.start, entry.stop) if step > 0 else (entry.stop, entry.start)
     first, last = _edge(lower, step < 0, is_end=False), _edge(upper, step < 0, is_end=True)
     if clamps and isinstance(first, _Edge) and isinstance(last, _Edge):
         count = _between(first, last, extent)
