@@ -106,9 +106,9 @@ def assertion(message: str) -> Source:
     return Source(text, ("*i32",), (1,), asserts=True)
 
 
-@functools.lru_cache(4096)
+@functools.cache
 def compiled(source: Source, target: Target) -> Any:
-    """Needs no GPU. Triton keeps the result on disk."""
+    """Needs no GPU. Triton keeps the result on disk. It unloads a kernel that is dropped, which a graph may replay."""
     triton = devices.needed("triton", "compile")
     function = defined(source.text, triton.JITFunction)
     hints = {(number,): [["tt.divisibility", n]] for number, n in enumerate(source.divisors) if n > 1}

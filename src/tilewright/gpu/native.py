@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from tilewright.core.dtypes import BF16, F16, F32, U16, U32
 from tilewright.gpu.hardware import LOG2_E
-from tilewright.kernels import functions
+from tilewright.kernels import attention, functions
 from tilewright.kernels.conversion import encode
 from tilewright.kernels.formula import Expr, nodes, rewrite
 
@@ -53,6 +53,7 @@ def _keeping_nan(x: Expr, bits: Expr, nan: int) -> Expr:
 
 
 _RULES: dict[Expr, Callable[[Expr], Expr]] = {
+    attention.probability(ANY): lambda x: _exp2(x * LOG2_E),
     functions.short_exp(ANY): lambda x: _exp2(x * LOG2_E),
     functions.normal_tail(ANY)[1]: _bell,
     functions.normal_tail(ANY)[2]: _tail_ratio,

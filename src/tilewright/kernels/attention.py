@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Self
 
 from tilewright.core.dims import Dim, product
 from tilewright.core.dtypes import DType
+from tilewright.kernels import functions
 from tilewright.kernels.conversion import decode
 from tilewright.kernels.formula import Expr, axes_of, const, nodes, total
 from tilewright.kernels.operators import V
@@ -147,6 +148,11 @@ class AttentionBackward(OverScores):
         sums = {total(self.real, number): number for number in (DIFF_QUERY, DIFF_KEY, DIFF_VALUE)}
         read = [{sums[node] for node in nodes(store, "total") if node in sums} for store in self.stores]
         return [store for store, found in zip(self.stores, read) if (fold in found if fold else not found)]
+
+
+def probability(logarithm: V) -> V:
+    """Statistics that are given may be any numbers, so this stops short of overflow."""
+    return functions.short_exp(logarithm.minimum(functions.FORMATS[logarithm.dtype].bias * math.log(2)))
 
 
 def is_stray(factor: V, dtype: DType) -> V:

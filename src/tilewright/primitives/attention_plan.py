@@ -256,8 +256,7 @@ def backward(op: "AttentionGradient", plan: Lowering) -> None:
     first, score, row_sums = Fold.of_products(dot, query, key), loops.score(), plan.read(op.row_sums).to(real)
     conditions = [*loops.in_reach() * sees_all, *loops.unmasked(score)]  # the span stands for what is left out
 
-    largest = functions.FORMATS[real].bias * math.log(2)  # given statistics may be any numbers
-    probability = functions.short_exp(_normalised(op, loops, first, score).minimum(largest))
+    probability = kernels.probability(_normalised(op, loops, first, score))
     if not keeps_zeros:
         probability = _only_if(loops.in_reach(), probability, 0)
     diff_score = slope = probability * (loops.dropped(total(real, kernels.DIFF_PRODUCT)) - row_sums)
