@@ -46,9 +46,10 @@ def test_ten_training_steps_follow_eager_mode():
     assert {name for name, _ in report.left} == {"aten.bernoulli.p", "aten.empty.memory_format"}
 
 
-def test_a_new_size_compiles_nothing():
+@pytest.mark.parametrize("freezing", [False, True])
+def test_a_new_size_compiles_nothing(freezing):
     model = network().eval()
-    ours = compiled(model, dynamic=True)
+    ours = compiled(model, dynamic=True, options={"freezing": freezing})
     program = checked(ours, model, normal(2, 3, 12, 14))
     with no_new_code():
         assert checked(ours, model, normal(5, 3, 17, 11)) is program
