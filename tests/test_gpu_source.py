@@ -183,6 +183,14 @@ def test_a_check_in_a_captured_graph_is_an_assertion(gpus, monkeypatch):
     )
 
 
+def test_the_assembler_gets_no_paired_additions(gpus):
+    from tilewright.gpu.code import Source
+
+    added = "tl.inline_asm_elementwise('add.s16x2 $0, $1, $2;', '=r,r,r', [tl.load(x), 6], tl.int32, True, 1)"
+    code = machine_code([Source(f"def add(x):\n    tl.store(x, {added})\n", ("*i32",), (1,))], gpus.H100)
+    assert "16x2" not in code and code.count("add.s16 ") == 2
+
+
 def test_what_is_missing_is_named(torch, monkeypatch):
     x = integers(4)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)

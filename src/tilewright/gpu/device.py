@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from tilewright.core import devices, dumps
 from tilewright.core.dtypes import DType
+from tilewright.gpu import nvidia
 from tilewright.gpu.code import Source
 from tilewright.gpu.target import Target
 
@@ -114,7 +115,11 @@ def compiled(source: Source, target: Target) -> Any:
     hints = {(number,): [["tt.divisibility", n]] for number, n in enumerate(source.divisors) if n > 1}
     tree = triton.compiler.ASTSource(function, dict(zip(function.arg_names, source.types)), attrs=hints)
     options = {"num_warps": source.warps, "num_stages": source.stages, "enable_fp_fusion": False}
-    kernel = triton.compile(tree, target.triton, options | {"debug": source.asserts})
+    options["debug"] = source.asserts
+    kernel = triton.compile(tree, target.triton, options)
+    if "ptx" in kernel.asm and (ptx := nvidia.mended(kernel.asm["ptx"])) != kernel.asm["ptx"]:
+        folder = triton.runtime.cache.get_cache_manager(hashlib.sha256(ptx.encode()).hexdigest())
+        kernel = triton.compile(tree, target.triton, options | {"ir_override": folder.put(ptx, "mended.ptx")})
     dumps.dump("gpu", f"tilewright_{kernel.name}", kernel.kernel)
     return kernel
 

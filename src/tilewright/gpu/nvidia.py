@@ -1,5 +1,6 @@
 """All that is particular to NVIDIA's GPUs. Triton's other back ends get the code that needs none of it."""
 
+import re
 from typing import Any
 
 from tilewright.core.dtypes import BF16, S4, DType
@@ -8,6 +9,18 @@ from tilewright.gpu.emitter import Value, type_name
 # Where two dots of a loop take turns in one piece of shared memory, the assembler that Triton 3.6 ships can leave
 # wgmma's descriptors unset, and the results are wrong. A tile of this many rows uses the older instruction.
 SAFE_ROWS = 32
+
+_PAIRED_ADD = re.compile(r"\badd\.[su]16x2\s+([^,]+),([^,]+),([^;]+);")
+_TWO_ADDS = (
+    r"{ .reg .b32 pair; .reg .b16 a<2>, b<2>; mov.b32 pair,\2; mov.b32 {a0, a1}, pair; mov.b32 pair,\3; "
+    r"mov.b32 {b0, b1}, pair; add.s16 a0, a0, b0; add.s16 a1, a1, b1; mov.b32 \1, {a0, a1}; }"
+)
+
+
+def mended(ptx: str) -> str:
+    """Without additions of two 16-bit integers at once, which LLVM makes of small indices. The assemblers of CUDA 12,
+    which Triton ships up to 3.8, can drop their constant."""
+    return _PAIRED_ADD.sub(_TWO_ADDS, ptx)
 
 
 def generation(target: Any) -> int:
