@@ -190,7 +190,8 @@ class OverKeys(Generic[K]):
 class Forward(OverKeys[Attention]):
     def schedules(self) -> list[Tiles]:
         keys = range(self.kernel.key, self.kernel.key + 1)
-        return self.fitted(self.queries, keys, (64, 64, 4, 3))
+        # Without results its span is usually empty, and the number of programs decides the time.
+        return self.fitted(self.queries, keys, (64, 64, 4, 3) if self.kernel.results else (128, 32, 4, 2))
 
     def code(self, tiles: Tiles, facts: Facts) -> Code:
         e, kernel = self.emitter(tiles, facts), self.kernel
