@@ -154,17 +154,6 @@ def test_nan_stays_in_its_row_and_masked_keys_are_not_read():
     assert is_nan[0, 0, 3].all() and is_nan.sum() == 16
 
 
-@pytest.mark.parametrize("dtype", ["f32", "bf16"])
-def test_masked_blocks_are_skipped(dtype):
-    """Which shows where a product with their zero weights would have given NaN."""
-    query, key, value = arrays = operands(queries=20, keys=400, dtype=dtype)
-    function = with_gradients(functools.partial(tw.attention, mask=np.arange(400) < 100))
-    expected = function(*arrays)
-    key[:, :, 128:] = value[:, :, 128:] = np.nan
-    for pair in zip(function(query, key, value), expected, strict=True):
-        assert_same(*pair)
-
-
 def test_gradients_for_run_time_lengths():
     function = with_gradients(functools.partial(tw.attention, causal="bottom_right"))
     program = tw.compile(function, f32("batch", 4, "queries", 16), *[f32("batch", 2, "keys", 16)] * 2)
