@@ -26,6 +26,9 @@ def pytest_addoption(parser):
         help="where kernel tests run: records, best, native or all, each whole or as NAME:COUNT (default: %(default)s)",
     )
     parser.addoption("--sample-seed", default="0", help="draws other tests for each COUNT")
+    parser.addoption(
+        "--every-type", action="store_true", help="torch's special values in each type, and not a drawn one"
+    )
     parser.addoption("--qemu-sample", type=int, default=8, help="kernel tests drawn for each processor under QEMU")
 
 

@@ -23,6 +23,11 @@ ALGORITHMS = ("max", "avg_include_padding", "avg_exclude_padding")
 LONG_WINDOW = 1 << 12  # taps, beyond which adding them one by one in f32 would lose digits
 
 
+def winners_type(kernel: Shape) -> DType:
+    taps = product(kernel)
+    return U8 if isinstance(taps, int) and taps <= 256 else S32
+
+
 @dataclass(eq=False, kw_only=True)
 class Pool(Sliding):
     """A window that holds only padding gives the lowest finite value of `src`'s type for max, and 0 for averages."""
@@ -34,6 +39,7 @@ class Pool(Sliding):
     ceil_mode: bool
     has_winners: bool = True  # for max, a further result: the number of the first tap that holds each maximum
     keeps_values: bool = False  # max of a Quantized gives the stored values that stand for the maxima
+    last_nan_wins: bool = False  # as in torch
 
     def check(self, ask: Checker) -> Shape:
         self.check_source(ask)
@@ -53,8 +59,7 @@ class Pool(Sliding):
     def extra_results(self, result: Value) -> tuple[Value, ...]:
         if self.algorithm != "max" or not self.has_winners:
             return ()
-        taps = product(self.kernel)
-        return (Value(result.shape, U8 if isinstance(taps, int) and taps <= 256 else S32),)
+        return (Value(result.shape, winners_type(self.kernel)),)
 
     def lower(self, plan: Lowering) -> None:
         plan.prefer(self.src, self.channels_last)
@@ -80,8 +85,10 @@ class Pool(Sliding):
         stores = self.finish(plan, dst, value)
         if plan.node.extras and plan.wants(plan.node.extras[0]):
             last, number = size(product(self.kernel) - 1), self.tap_number([index(slide.tap) for slide in slides])
-            folds.append(Fold("max", (x.eq(total(x.dtype)) | x.ne(x)).select((last - number).to(S32), 0)))
-            winner = self._unless_empty(slides, last.to(S32) - total(S32, 1), 0)
+            merit = (last - number).to(S32)  # the greatest wins, and its distance from `last` is its tap's number
+            of_nan = (last + number).to(S32) if self.last_nan_wins else merit
+            folds.append(Fold("max", x.ne(x).select(of_nan, x.eq(total(x.dtype)).select(merit, 0))))
+            winner = self._unless_empty(slides, abs(last.to(S32) - total(S32, 1)), 0)
             stores += (plan.extra(0, self.channels_last).write(winner),)
         sizes = dst.shape + self.kernel
         kernel = Window(sizes=sizes, reduced=len(slides), slides=slides, folds=tuple(folds), stores=stores)

@@ -86,12 +86,12 @@ def compute(op: Operation, read: Operands) -> Array | tuple[Array, ...]:
             high = windows.max_pool(src, axes, lowest(dtype))
             low = -windows.max_pool(-src, axes, -(largest(dtype) if dtype.is_float else dtype.limits[1]))
             peaks = np.where(sign < 0, low, high)
-            return (peaks, windows.winners(src, peaks, axes)) if read.node.extras else peaks
+            return (peaks, windows.winners(src, peaks, axes, op.last_nan_wins)) if read.node.extras else peaks
         case Pool(algorithm="max"):
             if_empty = lowest(op.src.dtype if isinstance(op.src, Value) else read.real)
             src, axes = read(op.src), window_axes(op, op.kernel, read)
             peaks = windows.max_pool(src, axes, if_empty)
-            return (peaks, windows.winners(src, peaks, axes)) if read.node.extras else peaks
+            return (peaks, windows.winners(src, peaks, axes, op.last_nan_wins)) if read.node.extras else peaks
         case Pool():
             return windows.average_pool(
                 read(op.src), window_axes(op, op.kernel, read), op.algorithm == "avg_include_padding"

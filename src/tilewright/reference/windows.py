@@ -67,12 +67,14 @@ def average_pool(src: Array, axes: Sequence[Axis], include_padding: bool) -> Arr
     return mean
 
 
-def winners(src: Array, peaks: Array, axes: Sequence[Axis]) -> Array:
+def winners(src: Array, peaks: Array, axes: Sequence[Axis], last_nan_wins: bool) -> Array:
     """The number of the first tap of each window that holds its maximum, or NaN."""
     found = np.zeros(peaks.shape, np.int64)
     for tap, results, positions in reversed([*taps(axes)]):
         x = src[:, :, *positions]
         found[:, :, *results][(x == peaks[:, :, *results]) | np.isnan(x)] = _number(tap, axes)
+    for tap, results, positions in taps(axes) if last_nan_wins else ():
+        found[:, :, *results][np.isnan(src[:, :, *positions])] = _number(tap, axes)
     return found
 
 

@@ -12,13 +12,18 @@ from torch._inductor import config as inductor_config
 from torch.fx import GraphModule, Node
 
 from tilewright.core import verbose
-from tilewright.core.errors import Unsupported, invalid
+from tilewright.core.errors import InvalidArgument, Unsupported, invalid
 from tilewright.torch import report
 from tilewright.torch.assembly import assemble
 from tilewright.torch.decompositions import decompositions
 from tilewright.torch.partition import Partition
+from tilewright.torch.respelling import respell
 from tilewright.torch.sizes import laid_out, order_of
 from tilewright.torch.weights import literals
+
+
+class InvalidData(InvalidArgument, IndexError, RuntimeError):
+    """Such as an index out of range. What catches eager mode's error catches this one too."""
 
 
 def backend(module: GraphModule, examples: Sequence[Any], mode: str | None = None, options: Any = None) -> Any:
@@ -26,6 +31,7 @@ def backend(module: GraphModule, examples: Sequence[Any], mode: str | None = Non
     if mode is not None:
         raise invalid("torch.compile: mode", "none, since the modes are Inductor's", mode)
     forward = functools.partial(_forward, freezes=_freezes(options or {}))
+    respell(module)
     return aot_autograd(
         inference_compiler=functools.partial(forward, is_training=False),
         fw_compiler=functools.partial(forward, is_training=True),
@@ -85,6 +91,8 @@ class CompiledGraph:
             self._run, self.segments, self.left = self._in_torch, [], [("the whole graph", str(error))]
             self._say_what_is_left()
             results = self._run(*arguments)
+        except InvalidArgument as error:
+            raise InvalidData(*error.args) from None
         arguments.clear()
         report.add_graph(self, time.perf_counter() - start)
         return results

@@ -4,40 +4,77 @@ Only those whose parts we translate are listed: any other is better left whole, 
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch._decomp import get_decompositions
 
+from tilewright.torch.operators.promotion import cast, wide
+from tilewright.torch.operators.rule import type_of
+from tilewright.torch.respelling import in_memory_order
+
 aten, F = torch.ops.aten, torch.nn.functional
+_FLOATS = torch.float64, torch.float32, torch.bfloat16, torch.float16
 _SPELLED_OUT = """
     _euclidean_dist _fused_rms_norm _fused_rms_norm_backward _log_softmax_backward_data
     _prelu_kernel_backward _softmax_backward_data _weight_norm_interface addcdiv addcmul addmv addr aminmax
-    binary_cross_entropy binary_cross_entropy_backward binary_cross_entropy_with_logits celu count_nonzero
+    binary_cross_entropy_backward binary_cross_entropy_with_logits celu count_nonzero
     cudnn_batch_norm cudnn_batch_norm_backward elu_backward glu glu_backward hardshrink hardsigmoid_backward
     hardswish_backward hardtanh_backward huber_loss huber_loss_backward isinf isneginf isposinf leaky_relu_backward lerp
     linalg_vector_norm log_sigmoid_backward log_sigmoid_forward logit logsumexp mse_loss mse_loss_backward nan_to_num
     native_dropout_backward nll_loss2d_forward nll_loss_forward pixel_shuffle pixel_unshuffle sgn sigmoid_backward
-    smooth_l1_loss smooth_l1_loss_backward softplus_backward softshrink tanh_backward threshold xlogy
+    smooth_l1_loss softplus_backward softshrink tanh_backward xlogy
 """
 
 
 @functools.cache
 def decompositions() -> dict[Any, Any]:
     table = get_decompositions([getattr(aten, name) for name in _SPELLED_OUT.split()])
+    mended: dict[Any, Any] = {aten.addmv.default: _addmv, aten.celu.default: _celu}
+    mended |= dict.fromkeys((aten.huber_loss_backward.default, aten.mse_loss_backward.default), _loss_backward)
+    table |= {target: functools.partial(function, table[target]) for target, function in mended.items()}
     return table | {
         aten.native_dropout.default: _dropout,
+        aten.smooth_l1_loss_backward.default: _smooth_l1_loss_backward,
         aten._native_multi_head_attention.default: _multi_head_attention,
         aten._transformer_encoder_layer_fwd.default: _encoder_layer,
     }
 
 
+def _addmv(usual: Callable[..., Any], *operands: torch.Tensor, beta: Any = 1, alpha: Any = 1) -> Any:
+    """With an alpha of 0, torch's kernel hides the product's NaNs."""
+    return NotImplemented if alpha == 0 else usual(*operands, beta=beta, alpha=alpha)
+
+
+def _celu(usual: Callable[..., Any], x: torch.Tensor, alpha: Any = 1.0) -> Any:
+    """With an alpha of 0, torch's kernel raises an error."""
+    return NotImplemented if alpha == 0 else usual(x, alpha)
+
+
+def _loss_backward(usual: Callable[..., Any], diff: torch.Tensor, x: torch.Tensor, *arguments: Any) -> Any:
+    """Torch's decompositions divide by the number of elements."""
+    return torch.zeros_like(x) if x.numel() == 0 else usual(diff, x, *arguments)
+
+
 def _dropout(x: torch.Tensor, p: float, train: bool | None) -> Any:
     """With eager mode's very draws. They need nothing of `x`, so they do not cut a program in two."""
-    if train is False or not isinstance(p, float) or not 0 < p < 1:
+    if train is False or not isinstance(p, int | float) or not 0 < p <= 1 or x.dtype not in _FLOATS:
         return NotImplemented
-    kept = aten.bernoulli.p(torch.empty(x.shape, dtype=torch.bool, device=x.device), 1 - p)
-    return x * kept * (1 / (1 - p)), kept
+    if p == 1:  # which draws nothing
+        return x * 0, torch.zeros_like(x, dtype=torch.bool)
+
+    def draw(like: torch.Tensor) -> Any:
+        return aten.bernoulli.p(torch.empty(like.shape, dtype=torch.bool, device=x.device), 1 - p)
+
+    kept, dtype = in_memory_order(draw, torch.empty_like(x)), type_of(x)
+    return x * kept * cast(1 / cast(1 - p, wide(dtype)), dtype), kept
+
+
+def _smooth_l1_loss_backward(diff: Any, x: torch.Tensor, target: torch.Tensor, reduction: int, beta: float) -> Any:
+    """Torch's own decomposition gives 0 for NaN."""
+    slope = ((x - target) / beta).clamp(-1, 1)
+    return slope * (diff / x.numel() if reduction == 1 else diff)
 
 
 def _attended(sources: Any, heads: int, parameters: Any, mask: Any, mask_type: int | None) -> Any:

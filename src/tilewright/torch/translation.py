@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch.fx import Node
-from torch.fx.node import map_arg
 from torch.utils._pytree import tree_leaves
 
 from tilewright.compiler.trace import Trace, active
@@ -40,10 +39,9 @@ def translate(nodes: Iterable[Node], values: dict[Node, Any], sizes: Sizes) -> N
         if node.target is getitem:
             values[node] = values[first][node.args[1]]
         elif node.target in _TURNS and isinstance(values[first], torch.Tensor):
-            values[node] = node.target(values[first], *node.args[1:])  # so that its reader chooses its layout
+            values[node] = node.target(values[first], *node.args[1:], **node.kwargs)  # its reader chooses the layout
         else:
-            arguments: Any = map_arg((node.args, node.kwargs), operand)
-            values[node] = rule_for(node.target)(Call(node, sizes), *arguments[0], **arguments[1])
+            values[node] = rule_for(node.target)(Call(node, sizes), operand)
 
 
 def refusal(node: Node, sizes: Sizes, device: torch.device) -> str | None:

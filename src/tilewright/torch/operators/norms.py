@@ -9,7 +9,8 @@ from tilewright.api.movement import broadcast_to
 from tilewright.api.operations import binary, eltwise
 from tilewright.core.dims import Dim, product
 from tilewright.torch.operators.movement import reshaped
-from tilewright.torch.operators.rule import Call, cast, rule, type_of, wide
+from tilewright.torch.operators.promotion import cast, wide
+from tilewright.torch.operators.rule import Call, need, need_floats, rule, type_of
 
 
 def _as_results(call: Call, *values: Any) -> list[Any]:
@@ -17,6 +18,7 @@ def _as_results(call: Call, *values: Any) -> list[Any]:
 
 
 def _with_statistics(call: Call, eps: float, dst: Any, mean: Any, variance: Any) -> list[Any]:
+    need_floats(call)
     return _as_results(call, dst, mean, (variance + eps) ** -0.5)
 
 
@@ -44,63 +46,94 @@ def _rows(x: Any, axes: Sequence[Dim]) -> Any:
 
 
 @rule("native_layer_norm")
-def _layer_norm(call: Call, x: Any, axes: Sequence[Dim], scale: Any, shift: Any, eps: float) -> Any:
-    results = tw.layer_norm(*(_rows(item, axes) for item in (x, scale, shift)), eps=eps, return_stats=True)
+def _layer_norm(call: Call, x: Any, /, normalized_shape: Sequence[Dim], weight: Any, bias: Any, eps: float) -> Any:
+    results = tw.layer_norm(*(_rows(item, normalized_shape) for item in (x, weight, bias)), eps=eps, return_stats=True)
     return _with_statistics(call, eps, *results)
 
 
-@rule("native_layer_norm_backward")
-def _layer_norm_backward(call: Call, diff: Any, x: Any, axes: Sequence[Dim], *saved: Any) -> Any:
-    (mean, inverse, scale, *_), x = saved, _rows(x, axes)
-    stats = reshaped(mean, x.shape[:-1]), reshaped(_variance(inverse), x.shape[:-1])
-    parameters = _parameters(scale, x, x.shape[-1])
-    return _gradients(call, backward.layer_norm(_rows(diff, axes), x, *parameters, eps=0, stats=stats))
+@rule("native_layer_norm_backward", ignores="bias output_mask")
+def _layer_norm_backward(
+    call: Call, diff: Any, x: Any, /, normalized_shape: Sequence[Dim], mean: Any, rstd: Any, weight: Any
+) -> Any:
+    diff, x = _rows(diff, normalized_shape), _rows(x, normalized_shape)
+    stats = reshaped(mean, x.shape[:-1]), reshaped(_variance(rstd), x.shape[:-1])
+    return _gradients(call, backward.layer_norm(diff, x, *_parameters(weight, x, x.shape[-1]), eps=0, stats=stats))
+
+
+def _need_own_sizes(x: Any, *sizes: Dim) -> None:
+    need(sizes == (*x.shape[:2], product(x.shape[2:])), "a group norm over the tensor's own sizes")
 
 
 @rule("native_group_norm")
-def _group_norm(call: Call, x: Any, scale: Any, shift: Any, *settings: Any) -> Any:
-    *_, groups, eps = settings
-    return _with_statistics(call, eps, *tw.group_norm(x, groups, scale, shift, eps=eps, return_stats=True))
+def _group_norm(call: Call, x: Any, /, weight: Any, bias: Any, N: Dim, C: Dim, HxW: Dim, group: int, eps: float) -> Any:
+    _need_own_sizes(x, N, C, HxW)
+    return _with_statistics(call, eps, *tw.group_norm(x, group, weight, bias, eps=eps, return_stats=True))
 
 
-@rule("native_group_norm_backward")
-def _group_norm_backward(call: Call, diff: Any, x: Any, mean: Any, inverse: Any, scale: Any, *settings: Any) -> Any:
-    parameters, stats = _parameters(scale, x, x.shape[1]), (mean, _variance(inverse))
-    return _gradients(call, backward.group_norm(diff, x, settings[3], *parameters, eps=0, stats=stats))
+@rule("native_group_norm_backward", ignores="output_mask")
+def _group_norm_backward(
+    call: Call, diff: Any, x: Any, /, mean: Any, rstd: Any, weight: Any, N: Dim, C: Dim, HxW: Dim, group: int
+) -> Any:
+    _need_own_sizes(x, N, C, HxW)
+    parameters, stats = _parameters(weight, x, C), (mean, _variance(rstd))
+    return _gradients(call, backward.group_norm(diff, x, group, *parameters, eps=0, stats=stats))
 
 
-@rule("_native_batch_norm_legit_no_training")
-def _batch_norm(call: Call, x: Any, scale: Any, shift: Any, mean: Any, variance: Any, _: float, eps: float) -> Any:
-    dst = tw.batch_norm(x, scale, shift, mean=mean, variance=variance, eps=eps)
+@rule("_native_batch_norm_legit_no_training", ignores="momentum")
+def _batch_norm(call: Call, x: Any, /, weight: Any, bias: Any, running_mean: Any, running_var: Any, eps: float) -> Any:
+    need_floats(call)
+    dst = tw.batch_norm(x, weight, bias, mean=running_mean, variance=running_var, eps=eps)
     if call.shape_of(1) != (0,):  # on a GPU
-        return _with_statistics(call, eps, dst, mean, cast(variance, wide(type_of(variance))))
+        return _with_statistics(call, eps, dst, running_mean, cast(running_var, wide(type_of(running_var))))
     return _as_results(call, dst, *[broadcast_to(0.0, (0,))] * 2)
 
 
-@rule("_native_batch_norm_legit.no_stats")
-def _batch_norm_alone(call: Call, x: Any, scale: Any, shift: Any, _: bool, __: float, eps: float) -> Any:
-    return _with_statistics(call, eps, *tw.batch_norm(x, scale, shift, eps=eps, return_stats=True))
+@rule("_native_batch_norm_legit.no_stats", ignores="momentum")
+def _batch_norm_alone(call: Call, x: Any, /, weight: Any, bias: Any, training: bool, eps: float) -> Any:
+    need(training, "a batch norm in training, or with running statistics")
+    return _with_statistics(call, eps, *tw.batch_norm(x, weight, bias, eps=eps, return_stats=True))
 
 
 @rule("_native_batch_norm_legit_functional")
-def _batch_norm_updating(call: Call, x: Any, scale: Any, shift: Any, *arguments: Any) -> Any:
-    *running, is_training, momentum, eps = arguments
-    if not is_training:
-        return *_batch_norm(call, x, scale, shift, running[0], running[1], momentum, eps), *running
-    dst, mean, variance = tw.batch_norm(x, scale, shift, eps=eps, return_stats=True)
+def _batch_norm_updating(
+    call: Call,
+    x: Any,
+    /,
+    weight: Any,
+    bias: Any,
+    running_mean: Any,
+    running_var: Any,
+    training: bool,
+    momentum: float,
+    eps: float,
+) -> Any:
+    if not training:
+        return *_batch_norm(call, x, weight, bias, running_mean, running_var, eps), running_mean, running_var
+    dst, mean, variance = tw.batch_norm(x, weight, bias, eps=eps, return_stats=True)
     count = product((x.shape[0], *x.shape[2:]))
     updated = [
         binary(new * momentum, cast(old, type_of(new)) * (1 - momentum), "add", dtype=old.dtype)
-        for old, new in zip(running, (mean, variance * count / (count - 1)))
+        for old, new in ((running_mean, mean), (running_var, variance * count / (count - 1)))
     ]
     return *_with_statistics(call, eps, dst, mean, variance), *updated
 
 
-@rule("native_batch_norm_backward")
-def _batch_norm_backward(call: Call, diff: Any, x: Any, scale: Any, *arguments: Any) -> Any:
-    running_mean, running_variance, mean, inverse, is_training, eps, _ = arguments
-    if is_training:
-        given = {"eps": 0, "stats": (mean, _variance(inverse))}
+@rule("native_batch_norm_backward", ignores="output_mask")
+def _batch_norm_backward(
+    call: Call,
+    diff: Any,
+    x: Any,
+    /,
+    weight: Any,
+    running_mean: Any,
+    running_var: Any,
+    save_mean: Any,
+    save_invstd: Any,
+    train: bool,
+    eps: float,
+) -> Any:
+    if train:
+        given = {"eps": 0, "stats": (save_mean, _variance(save_invstd))}
     else:
-        given = {"eps": eps, "mean": running_mean, "variance": running_variance}
-    return _gradients(call, backward.batch_norm(diff, x, *_parameters(scale, x, x.shape[1]), **given))
+        given = {"eps": eps, "mean": running_mean, "variance": running_var}
+    return _gradients(call, backward.batch_norm(diff, x, *_parameters(weight, x, x.shape[1]), **given))

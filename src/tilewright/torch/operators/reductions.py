@@ -1,6 +1,5 @@
 """Reductions, softmax and running sums."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,87 +7,97 @@ import tilewright.api.operations as tw
 from tilewright.api.movement import cumsum
 from tilewright.api.norms import reduce
 from tilewright.core.dims import maximum, product
-from tilewright.core.dtypes import BOOL, S64
+from tilewright.core.dtypes import BOOL, F64, S64
 from tilewright.torch.operators.movement import reshaped
-from tilewright.torch.operators.rule import RULES, Call, cast, need, promoted, rule, stored, wide
+from tilewright.torch.operators.promotion import cast, promoted, settled, stored, wide
+from tilewright.torch.operators.rule import Call, need, need_floats, rule, type_of
 
 Axes = int | Sequence[int] | None
 
 
-def _axes(x: Any, axes: Axes) -> tuple[int, ...]:
+def _axes(x: Any, dim: Axes) -> tuple[int, ...]:
     """To torch, an empty list is all of them, and a scalar has an axis 0."""
-    if isinstance(axes, int):
-        return (axes,) if x.ndim else ()
-    return tuple(axes if axes and x.ndim else range(x.ndim))
+    if isinstance(dim, int):
+        return (dim,) if x.ndim else ()
+    return tuple(dim if dim and x.ndim else range(x.ndim))
 
 
-def _reduce(call: Call, x: Any, axes: Axes = None, keepdim: bool = False, *, algorithm: str, **_: Any) -> Any:
-    return stored(call.dtype, reduce, promoted(x, call.dtype), algorithm, _axes(x, axes), keepdims=keepdim)
+@rule("sum", ignores="dtype", algorithm="sum")
+@rule("prod", ignores="dtype", algorithm="mul")
+@rule("amax max.default", algorithm="max")
+@rule("amin min.default", algorithm="min")
+def _reduce(call: Call, x: Any, /, dim: Axes = None, keepdim: bool = False, *, algorithm: str) -> Any:
+    return stored(call.dtype, reduce, promoted(x, call.dtype), algorithm, _axes(x, dim), keepdims=keepdim)
 
 
-def _truth(call: Call, x: Any, axes: Axes = None, keepdim: bool = False, *, algorithm: str) -> Any:
-    need(axes is None or isinstance(axes, int) or len(axes) > 0, "a list with an axis")
-    return cast(reduce(cast(x, BOOL), algorithm, _axes(x, axes), keepdims=keepdim), call.dtype)
+@rule("mean", ignores="dtype")
+def _mean(call: Call, x: Any, /, dim: Axes = None, keepdim: bool = False) -> Any:
+    """Unlike a sum, it does not round its terms to a 16-bit `dtype`."""
+    need_floats(call)
+    return reduce(promoted(x, wide(call.dtype)), "mean", _axes(x, dim), keepdims=keepdim, dtype=call.dtype)
 
 
-def _position(call: Call, x: Any, axis: int | None = None, keepdim: bool = False, *, algorithm: str) -> Any:
-    return reduce(x, f"arg{algorithm}", _axes(x, axis), keepdims=keepdim, dtype=S64)
+@rule("any", algorithm="max")
+@rule("all", algorithm="min")
+def _truth(call: Call, x: Any, /, dim: Axes = None, keepdim: bool = False, *, algorithm: str) -> Any:
+    need(dim is None or isinstance(dim, int) or len(dim) > 0, "a list with an axis")
+    return cast(reduce(cast(x, BOOL), algorithm, _axes(x, dim), keepdims=keepdim), call.dtype)
 
 
-def _best(call: Call, x: Any, *where: Any, algorithm: str) -> Any:
-    return _reduce(call, x, *where, algorithm=algorithm), _position(call, x, *where, algorithm=algorithm)
+@rule("argmax", algorithm="argmax")
+@rule("argmin", algorithm="argmin")
+def _position(call: Call, x: Any, /, dim: int | None, keepdim: bool, *, algorithm: str) -> Any:
+    need(type_of(x) is not BOOL, "a search among numbers")
+    return reduce(settled(x), algorithm, _axes(x, dim), keepdims=keepdim, dtype=S64)
 
 
-for _rule, _algorithms in (
-    (_reduce, {"sum": "sum", "mean": "mean", "prod": "mul", "amax": "max", "amin": "min"}),
-    (_reduce, {"max.default": "max", "min.default": "min"}),
-    (_truth, {"any": "max", "all": "min"}),
-    (_position, {"argmax": "max", "argmin": "min"}),
-    (_best, {"max.dim": "max", "min.dim": "min"}),
-):
-    RULES |= {name: functools.partial(_rule, algorithm=algorithm) for name, algorithm in _algorithms.items()}
+@rule("max.dim", algorithm="max")
+@rule("min.dim", algorithm="min")
+def _best(call: Call, x: Any, /, dim: int, keepdim: bool, *, algorithm: str) -> Any:
+    position = reduce(x, f"arg{algorithm}", _axes(x, dim), keepdims=keepdim, dtype=S64)
+    return _reduce(call, x, dim, keepdim, algorithm=algorithm), position
 
 
-def _moments(call: Call, x: Any, axes: Axes = None, *, correction: Any = None, **_: Any) -> tuple[Any, Any]:
-    need(correction is None or correction % 1 == 0, "a whole correction")
-    axes, real = _axes(x, axes), wide(call.dtype)
+def _moments(call: Call, x: Any, dim: Axes, correction: Any) -> tuple[Any, Any]:
+    """The variance and the mean. On the CPU torch works in f64, so the squares of an f32 do not overflow."""
+    need(type_of(x).is_float, "a variance of floats")
+    need(correction is None or (isinstance(correction, int | float) and correction % 1 == 0), "a whole correction")
+    axes, real = _axes(x, dim), F64 if call.is_on_cpu else wide(call.dtype)
     mean = reduce(x, "mean", axes, keepdims=True, dtype=real)
     squares = reduce(tw.binary(x, mean, "sub", dtype=real) ** 2, "sum", axes)
     freedom = maximum(product(x.shape[axis] for axis in axes) - (1 if correction is None else int(correction)), 0)
-    return reshaped(squares / freedom, call.shape), cast(reshaped(mean, call.shape), call.dtype)
+    return reshaped(squares / freedom, call.shape), reshaped(mean, call.shape)
 
 
-@rule("var_mean.correction")
-def _var_mean(call: Call, *arguments: Any, **keywords: Any) -> Any:
-    variance, mean = _moments(call, *arguments, **keywords)
-    return cast(variance, call.dtype), mean
+@rule("var_mean.correction", ignores="keepdim")
+def _var_mean(call: Call, x: Any, /, dim: Axes, correction: Any) -> Any:
+    return [cast(moment, call.dtype) for moment in _moments(call, x, dim, correction)]
 
 
-@rule("var.correction")
-def _var(call: Call, *arguments: Any, **keywords: Any) -> Any:
-    return _var_mean(call, *arguments, **keywords)[0]
+@rule("var.correction", ignores="keepdim")
+def _var(call: Call, x: Any, /, dim: Axes, correction: Any) -> Any:
+    return _var_mean(call, x, dim, correction)[0]
 
 
-@rule("std.correction")
-def _std(call: Call, *arguments: Any, **keywords: Any) -> Any:
-    return tw.eltwise(_moments(call, *arguments, **keywords)[0], "sqrt", dtype=call.dtype)
+@rule("std.correction", ignores="keepdim")
+def _std(call: Call, x: Any, /, dim: Axes, correction: Any) -> Any:
+    return tw.eltwise(_moments(call, x, dim, correction)[0], "sqrt", dtype=call.dtype)
 
 
-@rule("cumsum")
-def _cumsum(call: Call, x: Any, axis: int, **_: Any) -> Any:
-    return stored(call.dtype, cumsum, promoted(x, call.dtype), axis)
+@rule("cumsum", ignores="dtype")
+def _cumsum(call: Call, x: Any, /, dim: int) -> Any:
+    need(call.dtype is not BOOL, "a sum of numbers")
+    return stored(call.dtype, cumsum, promoted(x, call.dtype), dim)
 
 
-@rule("_softmax")
-def _softmax(call: Call, x: Any, axis: int, _: bool) -> Any:
-    return tw.softmax(x, axis, dtype=call.dtype)
+@rule("_softmax", operation=tw.softmax)
+@rule("_log_softmax", operation=tw.log_softmax)
+def _softmax(call: Call, x: Any, /, dim: int, half_to_float: bool, *, operation: Any) -> Any:
+    need(type_of(x).is_float and not (half_to_float and call.is_on_cpu), "a softmax of floats")
+    return operation(x, dim, dtype=call.dtype)
 
 
-@rule("_safe_softmax")
-def _safe_softmax(call: Call, x: Any, axis: int, _: Any = None) -> Any:
-    return tw.softmax(promoted(x, call.dtype), axis, inf_as_zero=True, dtype=call.dtype)
-
-
-@rule("_log_softmax")
-def _log_softmax(call: Call, x: Any, axis: int, _: bool) -> Any:
-    return tw.log_softmax(x, axis, dtype=call.dtype)
+@rule("_safe_softmax", ignores="dtype")
+def _safe_softmax(call: Call, x: Any, /, dim: int) -> Any:
+    need_floats(call)
+    return tw.softmax(promoted(x, call.dtype), dim, inf_as_zero=True, dtype=call.dtype)

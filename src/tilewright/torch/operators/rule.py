@@ -1,21 +1,22 @@
-"""What every rule is given, and torch's conversions between types."""
+"""What a rule is given, and how a node's arguments reach it: each is read, or the node stays with torch."""
 
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
 from torch.fx import Node
+from torch.fx.node import map_arg
 from torch.utils._pytree import tree_leaves
 
-import tilewright.api.operations as tw
-from tilewright.compiler.traced import Traced
-from tilewright.core.desc import Desc
 from tilewright.core.dims import Dim, Shape
-from tilewright.core.dtypes import BOOL, F32, F64, S64, DType, as_dtype
+from tilewright.core.dtypes import DType, as_dtype
 from tilewright.core.errors import Unsupported
 from tilewright.primitives.indexing import Inside
 from tilewright.torch.sizes import Sizes
+
+NEW_TENSOR = "dtype layout device memory_format"  # arguments that show in the result's description
 
 
 @dataclass
@@ -37,25 +38,73 @@ class Call:
     def shape(self) -> Shape:
         return self.shape_of(0)
 
+    @property
+    def is_on_cpu(self) -> bool:
+        return self.results[0].is_cpu
+
     def shape_of(self, number: int) -> Shape:
         return self.sizes.shape(self.results[number].shape)
 
+    def example(self, place: int) -> Any:
+        """What torch traced with, for this positional argument."""
+        return map_arg(self.node.args[place], lambda node: node.meta["val"])
 
-Rule = TypeVar("Rule", bound=Callable[..., Any])
-RULES: dict[str, Callable[..., Any]] = {}
+
+class Rule:
+    """After the Call, `function` takes the schema's arguments: by position before a `/`, and by name after it.
+
+    Those that it `ignores` make no difference to the values, once the results' shapes and types are known. Its
+    keyword-only parameters are for `settings`.
+    """
+
+    def __init__(self, function: Callable[..., Any], ignores: str, settings: dict[str, Any]) -> None:
+        self.function, self.ignores, self.settings = function, set(ignores.split()), settings
+        _, *parameters = inspect.signature(function).parameters.values()
+        self.leading = [each.name for each in parameters if each.kind is each.POSITIONAL_ONLY]
+        self.named = [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
+
+    def bind(self, schema: torch.FunctionSchema, args: Any, kwargs: Any) -> tuple[list[Any], dict[str, Any]]:
+        """An argument that the function does not take must be as good as left out."""
+        given = dict(zip((argument.name for argument in schema.arguments), args)) | kwargs
+        leading, named = list[Any](), dict[str, Any]()
+        for argument in schema.arguments:
+            name, value = argument.name, given.get(argument.name, argument.default_value)
+            if name in self.named:
+                named[name] = value
+            elif name in self.ignores:
+                continue
+            elif len(leading) < len(self.leading):
+                leading.append(value)
+            elif not _is_default(argument, value):
+                raise Unsupported(f"its argument {name}={value} is not translated")
+        return leading, named
+
+    def __call__(self, call: Call, operand: Callable[[Node], Any]) -> Any:
+        target: Any = call.node.target
+        arguments: Any = map_arg(self.bind(target._schema, call.node.args, call.node.kwargs), operand)
+        return self.function(call, *arguments[0], **arguments[1], **self.settings)
 
 
-def rule(names: str) -> Callable[[Rule], Rule]:
-    """For the operators of these names, or for one overload, as in "max.dim". It takes a Call and their arguments."""
+def _is_default(argument: torch.Argument, value: Any) -> bool:
+    """One that has no default may still be None. Python's bindings spell that False, for `pin_memory`."""
+    return bool(value == argument.default_value) or (argument.name == "pin_memory" and value is False)
 
-    def register(function: Rule) -> Rule:
-        RULES.update(dict.fromkeys(names.split(), function))
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+RULES: dict[str, Rule] = {}
+
+
+def rule(names: str, ignores: str = "", **settings: Any) -> Callable[[Function], Function]:
+    """For the operators of these names, or for one overload, as in "max.dim"."""
+
+    def register(function: Function) -> Function:
+        RULES.update(dict.fromkeys(names.split(), Rule(function, ignores, settings)))
         return function
 
     return register
 
 
-def rule_for(target: Any) -> Callable[..., Any]:
+def rule_for(target: Any) -> Rule:
     if isinstance(target, torch._ops.OpOverload):
         if torch.Tag.nondeterministic_seeded in target.tags and "attention" not in str(target):
             raise Unsupported("random numbers come from torch's generator, so that they are eager mode's")
@@ -72,44 +121,14 @@ def need(condition: bool, what: str) -> None:
         raise Unsupported(f"only {what} is translated")
 
 
+def need_floats(call: Call, *operands: Any) -> None:
+    """For the operators that promote nothing."""
+    is_alike = all(x is None or type_of(x) is call.dtype for x in operands)
+    need(call.dtype.is_float and is_alike, "its form for floats of one type")
+
+
 def type_of(x: Any) -> DType:
     return as_dtype(x.dtype, "torch.compile: tensor")
-
-
-def wide(dtype: DType) -> DType:
-    """The type in which torch keeps the steps towards a result."""
-    return F64 if dtype is F64 else F32 if dtype.is_float else S64
-
-
-def cast(x: Any, dtype: DType) -> Any:
-    """Torch truncates floats, and wraps integers around, where our conversions round and saturate."""
-    own = type_of(x)
-    if own is dtype:
-        return x
-    if dtype is BOOL:
-        return tw.binary(x, 0, "ne", dtype=BOOL)
-    if not dtype.is_float and own is not BOOL:
-        x = tw.eltwise(x, "trunc", dtype=S64) if own.is_float else x
-        (low, high), (own_low, own_high) = dtype.limits, type_of(x).limits
-        if own_low < low or own_high > high:
-            x = tw.binary(tw.binary(tw.binary(x, low, "sub", dtype=S64), high - low, "and"), low, "add")
-    return tw.reorder(x, dtype=dtype)
-
-
-def promoted(x: Any, dtype: DType) -> Any:
-    """As an operand towards a result of this type. Numbers stay as they are, and floats are computed in f32 anyway."""
-    if not isinstance(x, Traced) or (dtype.is_float and type_of(x).is_float and type_of(x) is not F64):
-        return x
-    return cast(x, wide(dtype) if dtype.is_float and type_of(x) is F64 else dtype)
-
-
-def stored(dtype: DType, operation: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
-    """An operation's result in this type, where an integer that does not fit wraps around."""
-    return cast(operation(*arguments, **keywords, dtype=dtype if dtype.is_float else S64), dtype)
-
-
-def described(x: Any) -> Desc:
-    return Desc(x.shape, x.dtype)
 
 
 def along(axis: int, entry: Dim | slice | None, rank: int) -> tuple[Any, ...]:
