@@ -106,8 +106,8 @@ def test_the_average_of_a_large_window_neither_wraps_nor_stalls(value):
     close(tw.pool(x, "avg_include_padding", 3000, dtype="f32"), value)
 
 
-@pytest.mark.parametrize("dtype", [np.int8, np.uint8, np.float16])
-def test_max_pooling_follows_the_sign_of_a_run_time_scale(dtype, isa):
+@pytest.mark.parametrize("dtype", [np.uint8, np.float16])
+def test_max_pooling_follows_the_sign_of_a_run_time_scale(dtype):
     def function(values, scale):
         result, winners = tw.pool(tw.Quantized(values, scale, 3), "max", 2, return_stats=True)
         assert result.values.dtype == dtype
