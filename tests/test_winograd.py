@@ -87,4 +87,4 @@ def test_writing_over_the_source_stays_right(small_blocks):
 def test_what_follows_it_is_fused():
     w, gain = normal(64, 64, 3, 3), normal(64, 1, 1)
     program = tw.compile(lambda x: tw.relu(x + tw.conv(x, w, padding=1) * gain), f32(8, 64, 56, 56, layout="nhwc"))
-    assert [kernel.name for kernel in program.kernels] == ["map", "contract", "map"]
+    assert [kernel.name for kernel in program.kernels] == ["map", "contract", "map", "reduce", "reduce"]

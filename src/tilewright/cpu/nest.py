@@ -1,7 +1,9 @@
 """Code for Map, Window and Reduce, which are one loop nest with no, one or several folds inside."""
 
 import contextlib
+import functools
 import itertools
+import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -48,6 +50,7 @@ class Nest(Code):
     in_strips: bool = False  # whether a transposition goes down the rows first
     streams: bool = False  # whether the first store goes past the caches
     remembered: tuple[Expr, ...] = ()  # at most one costly term, which the stores find in the thread's own memory
+    guards: tuple[Expr, ...] = ()  # rows that fail one are skipped, and so are points that have all the lanes
 
     def emit(self, e: Emitter) -> None:
         with e.function("kernel", *KERNEL_TYPES) as (record, bases, local, task):
@@ -74,11 +77,27 @@ class Nest(Code):
     def _points(self, frame: Frame, outer: list[Value], rows: Range, columns: Range) -> Iterator[list[Point]]:
         e = frame.e
         if self.across_fold or (self.bounds and self.sizes[-1] == 1):  # no vectors, or none yet
-            with e.loop(rows.start, rows.stop) as row, e.loop(columns.start, columns.stop) as column:
+            with (
+                e.loop(rows.start, rows.stop) as row,
+                self._guarded(frame, [*outer, row]),
+                e.loop(columns.start, columns.stop) as column,
+                self._guarded(frame, [*outer, row, column]),
+            ):
                 yield [Point(frame, [*outer, row, column])]
-            return
+        elif self.guards:
+            with e.loop(rows.start, rows.stop) as row, self._guarded(frame, [*outer, row]):
+                yield from self._vectors(frame, outer, Range(rows.axis, row, row + 1), columns)
+        else:
+            yield from self._vectors(frame, outer, rows, columns)
+
+    def _guarded(self, frame: Frame, indices: list[Value]) -> contextlib.AbstractContextManager[None]:
+        """A branch on the guards that these loops decide."""
+        tests = [Point(frame, indices).value(g) for g in self.guards if max(axes_of(g), default=0) < len(indices)]
+        return frame.e.when(functools.reduce(operator.and_, tests)) if tests else contextlib.nullcontext()
+
+    def _vectors(self, frame: Frame, outer: list[Value], rows: Range, columns: Range) -> Iterator[list[Point]]:
         columns.start.multiple = self.isa.lanes
-        yield from points(
+        return points(
             frame,
             [*outer, rows.start, columns.start],
             rows,

@@ -17,6 +17,7 @@ from tilewright.kernels.plan import Fold, Kernel, Reduce, Window
 
 TRANSPOSED_BLOCK = 64
 _LEAST_SHARE = PARALLEL_CYCLES / 2  # of a kernel, for a thread
+_RARE_TURNS = 4  # tasks for each thread, where most will find nothing to do
 
 
 class NestLaunch:
@@ -37,6 +38,7 @@ class NestLaunch:
         # A target whose rows are scattered anyway gains nothing from squares, so the source gets long runs.
         self.in_strips = self.transposes and bool(kernel.stores[0].place.detail.divisors(self.kept - 2))
         self.in_order = isinstance(kernel, Reduce) and kernel.in_order
+        self.is_rare = kernel.is_rare
         self.gathers_rows = bool(kernel.spans and kernel.folds)
         operations = len(nodes(kernel.formulas()))
         self.cycles_each = (1 + 2 * self.transposes + operations / 3) / isa.lanes
@@ -64,6 +66,7 @@ class NestLaunch:
             is_long=across_fold and not (isinstance(runs, int) and runs <= RUN),
             streams=stores_rows and _outgrows_the_cache(kernel, isa.lanes),
             remembered=_costly_term(abstract) if across_fold and kernel.reduced == 1 and fits else (),
+            guards=tuple(abstract.guards()) if kernel.is_rare else (),
         )
         self.codes: list[jit.Code] = [code]
         self.function = jit.load(code)
@@ -74,7 +77,8 @@ class NestLaunch:
         cycles_each = self.cycles_each * max(math.prod(extents[self.kept :]), 1)
         cycles = math.prod(extents[: self.kept]) * cycles_each
         team = min(threads, max(int(cycles / _LEAST_SHARE), 1))
-        per_task = max(math.ceil(cycles / cycles_each / (team * (math.ceil(cycles / team / TASK_CYCLES) or 1))), 1)
+        turns = _RARE_TURNS if self.is_rare else math.ceil(cycles / team / TASK_CYCLES) or 1
+        per_task = max(math.ceil(cycles / cycles_each / (team * turns)), 1)
         grain = self.grain
         if self.in_strips:
             rows, columns = 8 * TRANSPOSED_BLOCK, TRANSPOSED_BLOCK // 2
@@ -137,7 +141,7 @@ def _arranged(kernel: Kernel, lanes: int) -> tuple[Kernel, bool]:
     def pace(axis: int) -> int:
         return -abs(evaluate(target.stride(axis)))
 
-    if isinstance(kernel, Reduce) and kernel.in_order:
+    if isinstance(kernel, Reduce) and (kernel.in_order or kernel.is_rare):
         parts = [range(kernel.kept - 1), [kernel.kept - 1], range(kernel.kept, len(kernel.sizes))]
         return rearranged(kernel, parts, [1, 1, 1])[0], True
     kept, reduced = sorted(range(kernel.kept), key=pace), range(kernel.kept, len(kernel.sizes))

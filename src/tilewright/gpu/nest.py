@@ -62,6 +62,7 @@ class Nest:
         if self.across:
             kept = range(kernel.kept - self.in_order)
             tile = whole.over(whole.stretch(kept, e.program() * tiles.rows, tiles.rows))
+            self._leave_if_idle(tile)
             with e.loop(0, kernel.sizes[last] if self.in_order else 1) as turn:
                 self._across(tile.at({last: turn}) if self.in_order else tile)
             return e.code(kernel.name, ceil_div(whole.count(kept), tiles.rows))
@@ -74,8 +75,14 @@ class Nest:
             whole.stretch(rows, row * tiles.rows, tiles.rows),
             whole.stretch([last], column * tiles.columns, tiles.columns),
         )
-        self._down(whole.at(dict(zip(outer, indices))).over(*stretches))
+        tile = whole.at(dict(zip(outer, indices))).over(*stretches)
+        self._leave_if_idle(tile)
+        self._down(tile)
         return e.code(kernel.name, product(counts))
+
+    def _leave_if_idle(self, tile: Tile) -> None:
+        for guard in self.kernel.guards() if self.kernel.is_rare else ():
+            tile.e.leave_if(tile.value(guard).to(S32).reduced("max").eq(0))
 
     def _may_repeat(self, store: Store) -> bool:
         """Whether two points of the reduced axes may store to one place."""

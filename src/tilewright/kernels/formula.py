@@ -120,6 +120,12 @@ def only_where(place: Expr, condition: Expr) -> Expr:
     return Expr("load", place.dtype, (further, condition if valid is ALWAYS else valid & condition), place.detail)
 
 
+def conjuncts(condition: Expr) -> list[Expr]:
+    if condition.op == "and":
+        return [part for operand in condition.operands for part in conjuncts(operand)]
+    return [] if condition is ALWAYS else [condition]
+
+
 class Iteration(NamedTuple):
     """One turn of a loop, as formulas of `arguments`: the values that it changes, then those that it reads."""
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 
 from tilewright.core.dims import Dim, Shape, ceil_div, maximum
 from tilewright.core.dtypes import DType
-from tilewright.kernels.formula import ZERO, Affine, Buffer, Expr, index, loop, nodes, reindex, size
+from tilewright.kernels.formula import ZERO, Affine, Buffer, Expr, conjuncts, index, loop, nodes, reindex, size
 
 
 class Store(NamedTuple):
@@ -115,6 +115,7 @@ class Kernel:
     ops: tuple[str, ...] = ()  # what it was lowered from
     fault: str | None = None  # a kernel that stores nonzero in FAULT stops the plan, with this message
     repeat: Repeat | None = None
+    is_rare: bool = False  # whether its `guards` seldom hold, so that an engine should test them before it computes
 
     @property
     def name(self) -> str:
@@ -156,6 +157,11 @@ class Kernel:
     def buffers(self) -> list[Buffer]:
         """All that it touches, in an order that never varies."""
         return list(dict.fromkeys(node.detail.buffer for node in nodes(self.formulas(), "load")))
+
+    def guards(self) -> list[Expr]:
+        """The conditions that every store is made under."""
+        first, *others = (conjuncts(place.operands[1]) for place, _ in self.stores)
+        return [condition for condition in first if all(condition in found for found in others)]
 
     def overwrites_its_input(self) -> bool:
         """Whether some point of the loops may read what another writes."""

@@ -2,25 +2,41 @@
 
 The image is cut into tiles. A Map transforms each, a Contract multiplies at each of a tile's points, and a Map
 transforms back. Those three are repeated over blocks of tiles, so that what passes between them stays in the cache.
+The last also marks the tiles whose error may be too large, and those are then computed directly.
 """
 
 import functools
 import itertools
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from tilewright.core.desc import Desc
 from tilewright.core.dims import Dim, Shape, ceil_div, evaluate, is_static, product, variable
-from tilewright.core.dtypes import F32
-from tilewright.kernels.formula import Affine, Expr, axes_of, index, loop, only_where, reindex, rewrite, size, total
+from tilewright.core.dtypes import F32, U8
+from tilewright.kernels.formula import (
+    Affine,
+    Expr,
+    axes_of,
+    const,
+    index,
+    loop,
+    nodes,
+    only_where,
+    reindex,
+    rewrite,
+    size,
+    total,
+)
 from tilewright.kernels.plan import Contract, Dot, Fold, Map, Store, moved
 from tilewright.kernels.repeat import STEP, repeated
 from tilewright.kernels.view import View
-from tilewright.primitives import spreading, winograd_points
+from tilewright.primitives import spreading, winograd_error, winograd_points
 from tilewright.primitives.convolution import Convolution
 from tilewright.primitives.graph import Value, stored
 from tilewright.primitives.lowering import Lowering
 from tilewright.primitives.winograd_points import along_both
+from tilewright.primitives.winograd_repair import Direct, Finish
 
 BLOCK_ELEMENTS = 1 << 20  # between the kernels of one block
 LEAST_CHANNELS = 32  # with fewer, the transforms take longer than the products that they save
@@ -56,12 +72,14 @@ class Tiling(NamedTuple):
     def tiles(self) -> Dim:
         return product([self.images, self.rows, self.columns])
 
+    @property
+    def planes(self) -> int:
+        return (self.size + 2) ** 2 + winograd_error.PLANES
+
     def cost(self, inputs: int, outputs: int, has_steady_weights: bool) -> int:
         tiles, weights = evaluate(self.tiles), inputs * outputs
         block = max(tiles, _STREAMING) * weights + tiles * (inputs + outputs) * _TRANSFORM
-        return (self.size + 2) ** 2 * (
-            evaluate(self.blocks) * block + weights * _WEIGHT_TRANSFORM * (not has_steady_weights)
-        )
+        return self.planes * (evaluate(self.blocks) * block + weights * _WEIGHT_TRANSFORM * (not has_steady_weights))
 
 
 def applies(op: Convolution, algorithm: str) -> bool:
@@ -91,9 +109,9 @@ def tiling_for(op: Convolution, plan: Lowering, dst: View, algorithm: str) -> Ti
 
 def convolve(op: Convolution, plan: Lowering, dst: View, tiling: Tiling, before: Sequence[Dim], weights: Expr) -> None:
     """`weights` is a formula of the output channel, the input channel and the two taps."""
-    inputs, outputs, points = op.src.shape[1], dst.shape[1], (tiling.size + 2) ** 2
+    inputs, outputs = op.src.shape[1], dst.shape[1]
     source = spreading.read_channels_last(plan, op.src)
-    filters = _transformed_weights(plan, weights, tiling.size, inputs, outputs)
+    filters = _transformed_weights(plan, weights, tiling, inputs, outputs)
     order = spreading.channels_last(4)
     sums = dst if spreading.has_channels_last(dst) else View.new(Desc.dense(dst.shape, F32, order))
 
@@ -101,9 +119,9 @@ def convolve(op: Convolution, plan: Lowering, dst: View, tiling: Tiling, before:
         biased = value if op.bias is None else value + plan.read_at(op.bias, [loop(1)]).to(F32)
         return op.finish(plan, dst, biased)
 
-    stores = finished(total(F32)) if sums is dst else (sums.write(total(F32)),)
+    finish = functools.partial(_stored, finished(total(F32)) if sums is dst else (sums.write(total(F32)),))
     start, block = len(plan.kernels), _Block(tiling, dst.shape)
-    tiles, products = (_between(points, tiling.tiles, channels) for channels in (inputs, outputs))
+    tiles, products = (_between(tiling.planes, tiling.tiles, channels) for channels in (inputs, outputs))
     plan.add(Map(sizes=block.sizes(inputs), stores=block.into(tiles, source, op.src.shape, before)))
     a, b = (
         reindex([tiles.element()], [loop(0), loop(1), loop(3)])[0],
@@ -111,29 +129,32 @@ def convolve(op: Convolution, plan: Lowering, dst: View, tiling: Tiling, before:
     )
     folds, sizes = (Fold.of_products(Dot(F32, F32, F32), a, b),), (*products.shape, inputs)
     plan.add(Contract(sizes=sizes, batches=1, reduced=1, folds=folds, stores=(products.write(total(F32)),)))
-    plan.add(Map(sizes=block.sizes(outputs), stores=block.out_of(products, stores)))
+    plan.add(Map(sizes=block.sizes(outputs), stores=block.out_of(products, finish, evaluate(inputs))))
     if tiling.blocks != 1:
         plan.kernels[start:] = repeated(plan.kernels[start:], tiling.blocks)
+    direct = Direct(source, weights, op.src.shape, dst.shape, before, op.weights in plan.steady)
+    direct.repair(plan, block.doubts, tiling.size, finish)
     if sums is not dst:
         plan.add(Map(sizes=dst.shape, stores=finished(sums.read())))
     plan.by_winograd.add(plan.node.result)
     plan.notes.append(f"{op.name}: Winograd F({tiling.size}x{tiling.size}, 3x3) runs")
 
 
-def _transformed_weights(plan: Lowering, weights: Expr, size: int, inputs: Dim, outputs: Dim) -> Expr:
-    """As a formula of the point, the input channel and the output channel."""
+def _transformed_weights(plan: Lowering, weights: Expr, tiling: Tiling, inputs: Dim, outputs: Dim) -> Expr:
+    """As a formula of the plane, the input channel and the output channel."""
     width = plan.wishes.width(F32, evaluate(outputs))
-    view = plan.scratch(Desc.dense(((size + 2) ** 2, inputs, outputs), F32, (0, 2, 1), ((2, width),) * (width > 1)))
+    view = plan.scratch(Desc.dense((tiling.planes, inputs, outputs), F32, (0, 2, 1), ((2, width),) * (width > 1)))
     taps = [[reindex([weights], [loop(1), loop(0), _at(i), _at(j)])[0] for j in range(3)] for i in range(3)]
-    values = itertools.chain(*along_both(functools.partial(winograd_points.of_weights, size), taps))
-    places = (reindex([view.element()], [_at(point), loop(0), loop(1)])[0] for point in itertools.count())
+    points = along_both(functools.partial(winograd_points.of_weights, tiling.size), taps)
+    values = itertools.chain(*points, winograd_error.of_weights(taps))
+    places = (reindex([view.element()], [_at(plane), loop(0), loop(1)])[0] for plane in itertools.count())
     plan.add(Map(sizes=(inputs, outputs), stores=tuple(map(Store, places, values))))
     return view.element()
 
 
-def _between(points: int, tiles: Dim, channels: Dim) -> View:
-    """A tile's points lie together, so the transforms read and write in one run."""
-    return View.new(Desc.of((points, tiles, channels), F32, (channels, points * channels + _PADDING, 1)))
+def _between(planes: int, tiles: Dim, channels: Dim) -> View:
+    """A tile's planes lie together, so the transforms read and write in one run."""
+    return View.new(Desc.of((planes, tiles, channels), F32, (channels, planes * channels + _PADDING, 1)))
 
 
 def _at(position: int) -> Affine:
@@ -147,11 +168,11 @@ class _Block:
         self.tiling, self.shape = tiling, shape
         step: Any = 0 if tiling.blocks == 1 else variable(STEP)
         self.image = loop(0) + step // tiling.per_image * tiling.images
-        self.corner = (loop(1) + step % tiling.per_image * tiling.rows) * tiling.size, loop(2) * tiling.size
+        self.row = loop(1) + step % tiling.per_image * tiling.rows
+        self.corner = self.row * tiling.size, loop(2) * tiling.size
         self.tile = (index(0) * size(tiling.rows) + index(1)) * size(tiling.columns) + index(2)
-        # How far the tiles may reach on the result's axes.
-        covered = tiling.blocks // tiling.per_image * tiling.images, tiling.per_image * tiling.rows * tiling.size
-        self.reach = (*covered, tiling.columns * tiling.size)
+        self.covered = tiling.blocks // tiling.per_image * tiling.images, tiling.per_image * tiling.rows, tiling.columns
+        self.doubts = View.new(Desc.dense((*self.covered, shape[1]), U8))
 
     def sizes(self, channels: Dim) -> Shape:
         return self.tiling.images, self.tiling.rows, self.tiling.columns, channels
@@ -162,7 +183,7 @@ class _Block:
 
         def line(axis: int, offset: int) -> tuple[Expr, list[Expr]]:
             position, extent = (self.corner[axis] + (offset - before[axis])).formula, shape[2 + axis]
-            last = self.reach[1 + axis] - self.tiling.size + offset - before[axis]
+            last = self._last_corner(axis) + offset - before[axis]
             is_inside = _is_below(before[axis], offset + 1) and _is_below(last, extent)
             clamped = position if is_inside else position.clamp(0, size(extent - 1))
             return clamped, [clamped.eq(position)] * (not is_inside)
@@ -172,34 +193,56 @@ class _Block:
             [value] = reindex([source], [image, loop(3), y, x])
             return functools.reduce(Expr.__and__, down + across).select(value, 0) if down + across else value
 
+        def beyond(axis: int, offset: int) -> Expr:
+            zero = const(0, F32)
+            return next((exists.select(zero, math.inf) for exists in self._limits(axis, offset)), zero)
+
         square = [[element(row, column) for column in side] for row in side]
-        return tuple(map(Store, self._points(tiles), itertools.chain(*along_both(winograd_points.of_source, square))))
+        edges = [[beyond(axis, offset) for offset in range(self.tiling.size)] for axis in (0, 1)]
+        values = itertools.chain(
+            *along_both(winograd_points.of_source, square), winograd_error.of_source(square, edges)
+        )
+        return tuple(map(Store, self._planes(tiles), values))
 
-    def out_of(self, products: View, stores: Sequence[Store]) -> tuple[Store, ...]:
-        """`stores` are of the result's axes, with a total for the sum."""
-        points, side = self._points(products), self.tiling.size + 2
-        square = along_both(winograd_points.of_products, [points[row * side :][:side] for row in range(side)])
-        found = []
+    def out_of(self, products: View, finish: Finish, inputs: int) -> tuple[Store, ...]:
+        planes, side = self._planes(products), self.tiling.size + 2
+        points = [planes[row * side :][:side] for row in range(side)]
+        is_doubtful = winograd_error.is_doubtful(points, planes[side * side :], inputs)
+        [flag] = reindex([self.doubts.element()], [self.image, self.row, loop(2), loop(3)])
+        found, sums = [Store(flag, is_doubtful.to(U8))], along_both(winograd_points.of_products, points)
+        images = [self.image.formula < size(self.shape[0])] * (not _is_below(self.covered[0] - 1, self.shape[0]))
         for row, column in itertools.product(range(self.tiling.size), repeat=2):
-            at = self.image, self.corner[0] + row, self.corner[1] + column
-            short = 1, self.tiling.size - row, self.tiling.size - column
-            edges = zip(at, self.reach, short, (self.shape[0], *self.shape[2:]))
-            limits = [position.formula < size(n) for position, reach, gap, n in edges if not _is_below(reach - gap, n)]
-            for store in moved(stores, [at[0], loop(3), *at[1:]]):
-                place, value = rewrite(store, functools.partial(_guarded, limits, store.place))
-                found.append(Store(place, *rewrite([value], given={total(F32): square[row][column]})))
-        return tuple(found)
+            at = self.image, loop(3), self.corner[0] + row, self.corner[1] + column
+            limits = [*images, *self._limits(0, row), *self._limits(1, column)]
+            for place, value in finish(sums[row][column], at, limits):
+                is_read = place in nodes([value], "load")  # by a sum post-op, which the repair must find as it was
+                found.append(Store(place, is_doubtful.select(place, value) if is_read else value))
+        return *found[1:], found[0]
 
-    def _points(self, view: View) -> list[Expr]:
-        return [
-            reindex([view.element()], [_at(point), self.tile, loop(3)])[0] for point in range(evaluate(view.shape[0]))
-        ]
+    def _last_corner(self, axis: int) -> Dim:
+        return (self.covered[1 + axis] - 1) * self.tiling.size
+
+    def _limits(self, axis: int, offset: int) -> list[Expr]:
+        """The condition for a result of the tile to exist, unless it always does."""
+        extent = self.shape[2 + axis]
+        always = _is_below(self._last_corner(axis) + offset, extent)
+        return [(self.corner[axis] + offset).formula < size(extent)] * (not always)
+
+    def _planes(self, view: View) -> list[Expr]:
+        return [reindex([view.element()], [_at(n), self.tile, loop(3)])[0] for n in range(self.tiling.planes)]
 
 
 def _is_below(low: Dim, high: Dim) -> bool:
     """Provably."""
     gap = high - low
     return isinstance(gap, int) and gap > 0
+
+
+def _stored(stores: Sequence[Store], value: Expr, at: Sequence[Affine], limits: Sequence[Expr]) -> Iterator[Store]:
+    """`stores` are of the result's axes, with a total for the sum."""
+    for store in moved(stores, at):
+        place, finished = rewrite(store, functools.partial(_guarded, limits, store.place))
+        yield Store(place, *rewrite([finished], given={total(F32): value}))
 
 
 def _guarded(limits: Sequence[Expr], place: Expr, node: Expr) -> Expr:
