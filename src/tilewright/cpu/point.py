@@ -143,9 +143,9 @@ class Point:
     def _index(self, axis: int) -> Value:
         return self.indices[axis] + self._numbers() if axis == self.axis else self.indices[axis]
 
-    def _parts(self, terms: Iterable[Term]) -> list[Value]:
+    def _parts(self, terms: Iterable[Term], *further: Value) -> list[Value]:
         """What each term adds, outermost loop first so that sums hoist. Unit steps between lanes are left out."""
-        parts = []
+        parts = [*further]
         for axis, divisor, stride in terms:
             first = self.indices[axis]
             together = (
@@ -164,8 +164,7 @@ class Point:
     def _locate(self, place: Expr) -> tuple[Value, Value, Value | None]:
         """(pointer, or one per lane; elements from lane to lane on top of that; mask)"""
         pointer = self.frame.address(place.detail.buffer)
-        further = self.value(place.operands[0])
-        for part in (*self._parts(place.detail.terms), further):
+        for part in self._parts(place.detail.terms, self.value(place.operands[0])):
             pointer = pointer.at(part * _size(place))
         return pointer, *self._step_and_mask(place)
 
