@@ -46,6 +46,7 @@ class Header(NamedTuple):
     sums_step: Any  # from tile to tile; 0 where the depth is one block
     next_depth_block: Any  # bytes of `b`, for prefetching
     next_panel: Any
+    next_batch: Any
     turns: Any
 
 
@@ -146,7 +147,8 @@ class _Task:
         self.panels = last_panel - self.first_panel
         self.left = self.first_panel * self.tile.width
         self.width = (self.panels * self.tile.width).minimum(frame.number(code.columns) - self.left)
-        self.panels_ahead = (last_panel < header.panels).select(self.panels, -self.first_panel)
+        wrapped = (row_block + 1 < row_blocks).select(0, header.next_batch) - self.first_panel * header.next_panel
+        self.next_task = (last_panel < header.panels).select(self.panels * header.next_panel, wrapped)  # bytes of `b`
 
     def emit(self) -> None:
         e, header = self.e, self.header
@@ -162,7 +164,7 @@ class _Task:
                 room = self.local.at(header.staged_at)
                 self.code.staging.emit(self.frame, self.tile, self.batch, *block, room, header.depth_block, fields)
             behind = start // header.depth_block * header.next_depth_block
-            ahead = (stop < last).select(header.next_depth_block, self.panels_ahead * header.next_panel - behind)
+            ahead = (stop < last).select(header.next_depth_block, self.next_task - behind)
             gathering = Gathering(e, self.code.a.dtype, self.local.at(GATHERED_AT), self._outline, tiles)
             copied = [e.constant(0)] * 2 * self.code.gathers
             with e.loop(0, tiles, 1, copied) as number:

@@ -44,6 +44,7 @@ class ContractCodes:
         row_terms, stores, scales = _with_row_offsets(kernel)
         self.walk = Walk.of(self.b, next(iter(scales), None), column + 1, self._unroll)
         self.in_panels = is_in_panels(self.b, column, column + 1, self.tile.width)
+        self.batch_step = self.b.detail.stride(column - 1) if self.in_panels and self.b.op == "load" else 0
 
         self.fields = Fields()
         # These come first, so that their numbers are the same for any epilogue, and so is a plain micro-kernel's code.
@@ -160,7 +161,8 @@ class ContractCodes:
         wide = tile.panels_for(rows, decodes=source == "packed" and not is_bare)
         if isinstance(self.columns, int):
             wide = min(wide, ceil_div(self.columns, tile.width) - any(last)) or 1
-        is_large = evaluate(self.columns * self.depth) * b.dtype.bits // 8 > blocking.block_bytes()
+        matrices = self.kernel.sizes[batches - 1] if self.batch_step != 0 else 1
+        is_large = evaluate(matrices * self.columns * self.depth) * b.dtype.bits // 8 > blocking.block_bytes()
         turns = self.turns * (is_bare and source == "packed" and is_large)
         code = Brgemm(
             self.isa, tile, rows, 1, self.kernel.dot, b, self.scale, walk, batches, self.unit_step, whole, turns

@@ -104,6 +104,7 @@ class ContractLaunch:
             sums_step=sums_step,
             next_depth_block=cuts.depth_block * panel_row,
             next_panel=depth * panel_row,
+            next_batch=evaluate(compiled.batch_step, sizes) * item_bytes,
             turns=compiled.turns,
         )
         return Call(driver, batches * cuts.row_blocks * cuts.column_blocks, record, cycles)
