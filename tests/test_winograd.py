@@ -8,7 +8,7 @@ from layouts import against_fence
 from support import assert_same, channels_last, f32, integers, reference, threads
 
 import tilewright as tw
-from tilewright.primitives import winograd
+from tilewright.primitives import winograd_tiles
 
 
 def normal(*shape):
@@ -26,8 +26,8 @@ def fenced(array, side):
 
 @pytest.fixture
 def small_blocks(monkeypatch):
-    monkeypatch.setattr(winograd, "BLOCK_ELEMENTS", 0)
-    monkeypatch.setattr(winograd, "LEAST_TILES", 12)
+    monkeypatch.setattr(winograd_tiles, "BLOCK_ELEMENTS", 0)
+    monkeypatch.setattr(winograd_tiles, "LEAST_TILES", 12)
 
 
 @pytest.mark.parametrize("number", range(8))

@@ -142,8 +142,10 @@ def _arranged(kernel: Kernel, lanes: int) -> tuple[Kernel, bool]:
         return -abs(evaluate(target.stride(axis)))
 
     if isinstance(kernel, Reduce) and (kernel.in_order or kernel.is_rare):
-        parts = [range(kernel.kept - 1), [kernel.kept - 1], range(kernel.kept, len(kernel.sizes))]
-        return rearranged(kernel, parts, [1, 1, 1])[0], True
+        parts = [range(kernel.kept - 1), [kernel.kept - 1]]
+        terms = max((slide.tap + 1 for slide in kernel.slides), default=kernel.kept)  # vectors cannot run along a tap
+        parts += [range(kernel.kept, terms), range(terms, len(kernel.sizes))]
+        return rearranged(kernel, parts, [1, 1, 0, 1], reducing=2)[0], True
     kept, reduced = sorted(range(kernel.kept), key=pace), range(kernel.kept, len(kernel.sizes))
     kernel, _ = rearranged(kernel, [kept, reduced], [1, isinstance(kernel, Reduce | Window)])
     loads, places = kernel.loads(), [store.place for store in kernel.stores]

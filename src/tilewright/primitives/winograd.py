@@ -9,10 +9,10 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from tilewright.core.desc import Desc
-from tilewright.core.dims import Dim, Shape, ceil_div, evaluate, is_static, product, variable
+from tilewright.core.dims import Dim, Shape, evaluate, product, variable
 from tilewright.core.dtypes import F32, U8
 from tilewright.kernels.formula import (
     Affine,
@@ -37,49 +37,10 @@ from tilewright.primitives.graph import Value, stored
 from tilewright.primitives.lowering import Lowering
 from tilewright.primitives.winograd_points import along_both
 from tilewright.primitives.winograd_repair import Direct, Finish
+from tilewright.primitives.winograd_tiles import Tiling
 
-BLOCK_ELEMENTS = 1 << 20  # between the kernels of one block
 LEAST_CHANNELS = 32  # with fewer, the transforms take longer than the products that they save
-LEAST_TILES = 64  # in a block, which reads all the weights
 _PADDING = 16  # elements, which spread the tiles over the cache's sets
-
-# Costs in multiply-adds: of transforming an element, of transforming a weight, and of reading a weight from memory.
-_TRANSFORM, _WEIGHT_TRANSFORM, _STREAMING = 16, 20, 9
-
-
-class Tiling(NamedTuple):
-    """Tiles of `size` by `size` results. A block has `images` by `rows` by `columns` of them."""
-
-    size: int
-    images: Dim
-    rows: Dim
-    columns: Dim
-    blocks: Dim
-    per_image: Dim  # blocks
-
-    @staticmethod
-    def of(size: int, shape: Shape, inputs: int) -> "Tiling":
-        images, outputs, (rows, columns) = shape[0], evaluate(shape[1]), (ceil_div(n, size) for n in shape[2:])
-        most = max(BLOCK_ELEMENTS // ((size + 2) ** 2 * (inputs + outputs)), LEAST_TILES)
-        if not is_static(rows, columns) or rows * columns > most:
-            band = max(most // max(evaluate(columns), 1), 1)
-            band = ceil_div(rows, ceil_div(rows, band)) if isinstance(rows, int) else min(band, 4)
-            return Tiling(size, 1, band, columns, images * ceil_div(rows, band), ceil_div(rows, band))
-        group = ceil_div(images, ceil_div(images, most // (rows * columns))) if isinstance(images, int) else 1
-        return Tiling(size, group, rows, columns, ceil_div(images, group), 1)
-
-    @property
-    def tiles(self) -> Dim:
-        return product([self.images, self.rows, self.columns])
-
-    @property
-    def planes(self) -> int:
-        return (self.size + 2) ** 2 + winograd_error.PLANES
-
-    def cost(self, inputs: int, outputs: int, has_steady_weights: bool) -> int:
-        tiles, weights = evaluate(self.tiles), inputs * outputs
-        block = max(tiles, _STREAMING) * weights + tiles * (inputs + outputs) * _TRANSFORM
-        return self.planes * (evaluate(self.blocks) * block + weights * _WEIGHT_TRANSFORM * (not has_steady_weights))
 
 
 def applies(op: Convolution, algorithm: str) -> bool:
@@ -128,7 +89,8 @@ def convolve(op: Convolution, plan: Lowering, dst: View, tiling: Tiling, before:
         reindex([filters], [loop(0), loop(3), loop(2)])[0],
     )
     folds, sizes = (Fold.of_products(Dot(F32, F32, F32), a, b),), (*products.shape, inputs)
-    plan.add(Contract(sizes=sizes, batches=1, reduced=1, folds=folds, stores=(products.write(total(F32)),)))
+    stores = (products.write(total(F32)),)
+    plan.add(Contract(sizes=sizes, batches=1, reduced=1, spans=tiling.spans(), folds=folds, stores=stores))
     plan.add(Map(sizes=block.sizes(outputs), stores=block.out_of(products, finish, evaluate(inputs))))
     if tiling.blocks != 1:
         plan.kernels[start:] = repeated(plan.kernels[start:], tiling.blocks)
@@ -146,7 +108,8 @@ def _transformed_weights(plan: Lowering, weights: Expr, tiling: Tiling, inputs: 
     view = plan.scratch(Desc.dense((tiling.planes, inputs, outputs), F32, (0, 2, 1), ((2, width),) * (width > 1)))
     taps = [[reindex([weights], [loop(1), loop(0), _at(i), _at(j)])[0] for j in range(3)] for i in range(3)]
     points = along_both(functools.partial(winograd_points.of_weights, tiling.size), taps)
-    values = itertools.chain(*points, winograd_error.of_weights(taps))
+    [previous] = reindex([weights], [loop(1), (index(0) - 1).maximum(0), _at(1), _at(1)])
+    values = itertools.chain(*points, winograd_error.of_weights(taps, previous))
     places = (reindex([view.element()], [_at(plane), loop(0), loop(1)])[0] for plane in itertools.count())
     plan.add(Map(sizes=(inputs, outputs), stores=tuple(map(Store, places, values))))
     return view.element()
@@ -170,7 +133,6 @@ class _Block:
         self.image = loop(0) + step // tiling.per_image * tiling.images
         self.row = loop(1) + step % tiling.per_image * tiling.rows
         self.corner = self.row * tiling.size, loop(2) * tiling.size
-        self.tile = (index(0) * size(tiling.rows) + index(1)) * size(tiling.columns) + index(2)
         self.covered = tiling.blocks // tiling.per_image * tiling.images, tiling.per_image * tiling.rows, tiling.columns
         self.doubts = View.new(Desc.dense((*self.covered, shape[1]), U8))
 
@@ -206,6 +168,9 @@ class _Block:
 
     def out_of(self, products: View, finish: Finish, inputs: int) -> tuple[Store, ...]:
         planes, side = self._planes(products), self.tiling.size + 2
+        for axis, last in enumerate([slice(side * side - side, side * side), slice(side - 1, side * side, side)]):
+            if self.tiling.short[axis]:
+                planes[last] = (self.tiling.is_short(axis).select(0, point) for point in planes[last])
         points = [planes[row * side :][:side] for row in range(side)]
         is_doubtful = winograd_error.is_doubtful(points, planes[side * side :], inputs)
         [flag] = reindex([self.doubts.element()], [self.image, self.row, loop(2), loop(3)])
@@ -229,7 +194,8 @@ class _Block:
         return [(self.corner[axis] + offset).formula < size(extent)] * (not always)
 
     def _planes(self, view: View) -> list[Expr]:
-        return [reindex([view.element()], [_at(n), self.tile, loop(3)])[0] for n in range(self.tiling.planes)]
+        tile = self.tiling.number()
+        return [reindex([view.element()], [_at(plane), tile, loop(3)])[0] for plane in range(self.tiling.planes)]
 
 
 def _is_below(low: Dim, high: Dim) -> bool:

@@ -20,10 +20,12 @@ from tilewright.primitives.winograd_points import POINTS, Line, along_both
 
 PLANES = 2
 
-# By tile size, how many times the lower bound the root may be: with few input channels, and times √channels with many.
-# Then likewise for points³ / root². The bound first fails at twice these, in the cases of `tests/test_winograd.py`.
-_MOST_ROOT = {2: (256, 640), 4: (64, 640)}
-_MOST_ALIKE = {2: 2e4, 4: 2e5}
+# The limits, as multiples of the lower bound. On the hardest data that was found, they keep errors below 3e-5.
+_MOST_ROOT = 64
+_MOST_ROOT_BY_DEPTH = {2: 280, 4: 560}  # by the tile's size, and divided by √channels: long sums round more often
+_MOST_ALIKE = {2: 2e4, 4: 8e5}  # for points³ / root²
+
+_RIM = 1 / 16  # the weight in the energy of a tile's outer pixels, which the transform amplifies less
 _RAISED = 2.0**16  # the root, so that small gradients do not underflow when they are squared
 _TINY = 2.0**-126
 
@@ -33,12 +35,21 @@ def of_source(square: Sequence[Line], beyond: Sequence[Line]) -> Line:
     windows = along_both(_threes, [[abs(x) for x in row] for row in square])
     rows, columns = beyond
     least = _least(_plus(_least(map(_plus, row, columns)), penalty) for row, penalty in zip(windows, rows))
-    return least, _sum(map(_squares, square))
+    top, *middle, bottom = square
+    rim = _squares(top) + _squares(bottom) + _squares([row[end] for row in middle for end in (0, -1)])
+    return least, rim.fma(_RIM, _sum(_squares(row[1:-1]) for row in middle))
 
 
-def of_weights(taps: Sequence[Line]) -> Line:
-    raised = [tap * _RAISED for row in taps for tap in row]
-    return _least(abs(tap) for row in taps for tap in row), _squares(raised)
+def of_weights(square: Sequence[Line], previous: Expr) -> Line:
+    """`previous` is the centre tap of the input channel before.
+
+    The bound is lowered where the estimate needs a margin: where the taps are of one size, so that it would be tight,
+    and in a run of like filters, whose partial sums can grow large and then cancel unseen.
+    """
+    taps = [abs(tap) for row in square for tap in row]
+    least, centre = _least([*taps, _sum(taps) * (1 / 36)]), square[1][1]
+    is_in_a_run = abs(centre - previous) < abs(centre) * (1 / 64)
+    return is_in_a_run.select(least * 0.25, least), _squares([tap * _RAISED for tap in taps])
 
 
 def is_doubtful(square: Sequence[Line], planes: Line, inputs: int) -> Expr:
@@ -51,13 +62,10 @@ def is_doubtful(square: Sequence[Line], planes: Line, inputs: int) -> Expr:
             by_gain.setdefault(down * across, []).append(abs(point))
     points = _sum(_sum(group) if gain == 1 else _sum(group) * gain for gain, group in by_gain.items())
     root = energy.sqrt() * (1 / _RAISED)
-    alike = points / (root + _TINY)
-    few, many = _MOST_ROOT[size]
-    room = (
-        bound - root * max(1 / few, math.sqrt(inputs) / many),
-        bound - points * (1 / _MOST_ALIKE[size]) * alike * alike,
-    )
-    return ~((room[0] >= 0) & (room[1] >= 0))
+    likeness = points / (root + _TINY)
+    independent = root * max(1 / _MOST_ROOT, math.sqrt(inputs) / _MOST_ROOT_BY_DEPTH[size])
+    alike = points * (1 / _MOST_ALIKE[size]) * likeness * likeness
+    return ~((bound - independent >= 0) & (bound - alike >= 0))
 
 
 def _threes(line: Line) -> Line:

@@ -30,8 +30,8 @@ class Direct(NamedTuple):
     def repair(self, plan: Lowering, doubts: View, side: int, finish: Finish) -> None:
         """`doubts` has a byte for each image, row and column of tiles, and output channel.
 
-        The loops are: image, row of results, column of tiles, output channel, row of taps, input channel. Each result of
-        the row has a sum for each column of taps, so that those in the padding are left out afterwards.
+        The loops are: image, row of results, column of tiles, output channel, row of taps, input channel. Each result
+        of the row has a sum for each column of taps, so that those in the padding are left out afterwards.
         """
         (images, outputs, height, width), inputs, weights = self.shape, self.source_shape[1], self.weights
         if any(place.detail.stride(1) != 1 for place in nodes([weights], "load")):
