@@ -70,6 +70,9 @@ def test_powers_and_quotients_of_integers():
     for powers, quotients in on_both_engines(lambda a, b: [tw.binary(a, b, n) for n in ("pow", "trunc_div")], a, b):
         assert powers.tolist() == [3**39, -27, 0, -1, 1, 1, 1, 0]
         assert quotients.tolist() == [0, -1, -2, 0, 0, 0, 0, -3]
+    a, b = np.array([3, -7, 2]), np.array([64, 2**62 + 1, 100])
+    for powers in on_both_engines(lambda a, b: tw.binary(a, b, "pow"), a, b):
+        assert powers.astype(np.uint64).tolist() == [pow(x, n, 2**64) for x, n in zip(a.tolist(), b.tolist())]
 
 
 @pytest.mark.parametrize("mode", ["constant", "edge", "reflect", "wrap"])

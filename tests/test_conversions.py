@@ -1,6 +1,5 @@
 """Conversions, bit for bit against ml_dtypes, at each instruction-set record."""
 
-import ml_dtypes
 import numpy as np
 import pytest
 from support import assert_same, every_value, numpy_type
@@ -33,12 +32,10 @@ def converted(x, name):
 
 
 def assert_same_bits(got, expected, x):
-    """A NaN's payload aside, and with a bf16 subnormal free to be a zero of its sign."""
+    """A NaN's payload aside."""
     assert got.dtype == expected.dtype
     bits, wanted = (array.view(f"u{array.itemsize}") for array in (got, expected))
     agree = (bits == wanted) | (np.isnan(np.float64(got)) & np.isnan(np.float64(expected)))
-    if got.dtype == ml_dtypes.bfloat16:
-        agree |= (abs(np.float64(x)) < 2.0**-126) & (bits == wanted & 0x8000)
     assert agree.all(), f"{got[~agree]} for {expected[~agree]}, from {x[~agree]}"
 
 

@@ -88,9 +88,7 @@ def test_every_value_of_16_bits(dtype):
     x = np.arange(1 << 16, dtype=np.uint16).view(dtype)
     results = tw.compile(lambda x: [tw.eltwise(x, name) for name in IN_F64], x)(x)
     for result, function in zip(results, IN_F64.values()):
-        exact = function(x.astype(float))
-        may_flush = (dtype is not np.float16) & (abs(exact) < 2.0**-126)
-        assert_near_f64(0.501, result[~may_flush], exact[~may_flush], x[~may_flush])
+        assert_near_f64(0.501, result, function(x.astype(float)), x)
 
 
 @pytest.mark.parametrize("name", IN_F64)

@@ -14,6 +14,8 @@ from tilewright import cpu
 from tilewright.cpu import host, isa, jit
 from tilewright.cpu.isa import RECORDS
 from tilewright.cpu.runner import Runner
+from tilewright.kernels.plan import Map
+from tilewright.kernels.view import View
 
 TYPES = [("f32", "f32"), ("u8", "s8"), ("s8", "s8"), ("bf16", "bf16")]
 FMA = "vfmadd231ps"
@@ -72,6 +74,14 @@ def test_every_kind_of_kernel_compiles_for_another_system(name, triple, header, 
         image = jit.object_code(code)
         assert image.startswith(header)
         assert all(f"{prefix}{symbol}\0".encode() in image for symbol in code.exports)
+
+
+def test_a_conversion_to_bf16_avoids_the_instruction_that_flushes_subnormals(monkeypatch):
+    monkeypatch.setattr(jit, "load", lambda code: None)  # this processor may not run it
+    source, result = (View.new(tw.Desc((64,), name)) for name in ("f32", "bf16"))
+    [code] = cpu.launch(Map(sizes=(64,), stores=(result.write(source.read()),)), RECORDS["avx512_bf16"]).codes
+    assert "vcvtne" not in jit.assembly(code)
+    assert "vcvtne" in jit.assembly(replace(code, isa=RECORDS["avx512_bf16"]))
 
 
 def test_a_shared_cache_gives_each_record_its_own_code(tmp_path, monkeypatch):

@@ -81,7 +81,8 @@ def power(trace: Trace, x: Value, given: Any) -> Value:
     if not common.is_float:
         if number < 0:
             raise invalid("**: exponent", "0 or more, or a float, since the base is integers", number)
-        return _whole_power(trace, x, _converted(trace, int(number), common, "pow"), dtype, is_weak)
+        whole = Binary(x, x, "mul") if number == 2 else Binary(x, _converted(trace, int(number), common, "pow"), "pow")
+        return _record(trace, whole, dtype, is_weak=is_weak)
     x, number = _converted(trace, x, common, "pow"), _rounded(number, common, "**: exponent")
     if common is F64 and dtype is not F64 and x.dtype.bits > 8:
         x = cast(trace, x, F64)
@@ -228,18 +229,3 @@ def _in_f64(trace: Trace, a: Any, b: Any, dtype: DType) -> tuple[Any, Any]:
         return np.array(float(x)) if is_number(x) else cast(trace, x, F64)
 
     return (widened(a), b) if described(a).is_weak else (a, widened(b))
-
-
-def _whole_power(trace: Trace, x: Value, exponent: int, dtype: DType, is_weak: bool) -> Value:
-    """By squaring, so that it wraps as the products do."""
-
-    def times(a: Any, b: Any) -> Value:
-        return _record(trace, Binary(a, b, "mul"), dtype, is_weak=is_weak)
-
-    if exponent < 2:
-        return times(x, 1) if exponent else _record(trace, Eltwise(x, "linear", 0, 1), dtype, is_weak=is_weak)
-    result = x
-    for bit in f"{exponent:b}"[1:]:
-        result = times(result, result)
-        result = times(result, x) if bit == "1" else result
-    return result

@@ -17,9 +17,10 @@ def launch(kernel: Kernel, record: isa.Isa) -> Launch:
         return AttentionLaunch(kernel, record)
     if isinstance(kernel, AttentionBackward):
         return AttentionBackwardLaunch(kernel, record)
-    if isinstance(kernel, Window) and (tiled := WindowLaunch.of(kernel, record)):
-        return tiled
-    return ContractLaunch(kernel, record) if isinstance(kernel, Contract) else NestLaunch(kernel, record)
+    if isinstance(kernel, Contract):
+        return ContractLaunch(kernel, record)
+    record = record.keeping_subnormals()
+    return (isinstance(kernel, Window) and WindowLaunch.of(kernel, record)) or NestLaunch(kernel, record)
 
 
 def _log_head() -> list[str]:

@@ -17,6 +17,7 @@ class Isa:
     dots: tuple[Dot, ...] = ()
     tile_dots: tuple[Dot, ...] = ()  # those that a matrix unit does, a whole tile at a time
     converts: tuple[DType, ...] = ()  # the 16-bit floats that one instruction makes from f32
+    flushes: tuple[DType, ...] = ()  # those of them whose subnormals it turns to zero, as their dot instruction does
     lookup: str = ""  # the intrinsic that reads a table of 16 floats
     lookup_halves: str = ""  # the one that reads a table of 32 values of 16 bits
     interleave: str = ""  # the intrinsic that alternates two vectors' 64-bit lanes, where LLVM finds no way itself
@@ -39,6 +40,9 @@ class Isa:
     def spin_hint(self) -> tuple[str, tuple[int, ...]] | None:
         """The intrinsic, with its arguments, that idles a core for some tens of cycles."""
         return {"x86_64": ("llvm.x86.sse2.pause", ()), "aarch64": ("llvm.aarch64.isb", (15,))}.get(self.architecture)
+
+    def keeping_subnormals(self) -> "Isa":
+        return replace(self, converts=tuple(dtype for dtype in self.converts if dtype not in self.flushes))
 
     def extended(self, name: str, *features: str, dots: tuple[Dot, ...] = (), **changes: object) -> "Isa":
         return replace(self, name=name, features=self.features + features, dots=dots or self.dots, **changes)  # type: ignore[arg-type]
@@ -90,6 +94,7 @@ AVX512_BF16 = AVX512_VNNI.extended(
     "avx512bf16",
     dots=(*AVX512_VNNI.dots, Dot(BF16, BF16, F32, 2, "llvm.x86.avx512bf16.dpbf16ps.512")),
     converts=(F16, BF16),
+    flushes=(BF16,),
 )
 AVX512_AMX = AVX512_BF16.extended(
     "avx512_amx",

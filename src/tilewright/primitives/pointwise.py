@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from tilewright.core.dtypes import S32, S64, U64, DType
 from tilewright.kernels import functions as f
-from tilewright.kernels.formula import Expr
+from tilewright.kernels.formula import Expr, iterate
 from tilewright.primitives.checks import Checker
 
 GELU_CUBIC = 0.044715
@@ -132,12 +132,15 @@ def _divided(a: Expr, b: Expr, floors: bool) -> tuple[Expr, Expr]:
 
 
 def _power(a: Expr, b: Expr) -> Expr:
-    """Of integers, by squaring. Beyond an exponent of 63 only its parity can matter."""
+    """Of integers, by squaring. Under a negative exponent only 1 and -1 leave a whole part."""
     if a.dtype.is_float:
         return f.power_of(a, b)
-    result, square, exponent = a.lift(1), a, ((b < 0) | (b > 63)).select(b & 1 | 62, b)
-    for bit in range(6):
-        result, square = (exponent & 1 << bit).ne(0).select(result * square, result), square * square
+
+    def next_bit(result: Expr, square: Expr, exponent: Expr) -> tuple[Expr, ...]:
+        return exponent > 1, (exponent & 1).ne(0).select(result * square, result), square * square, exponent >> 1
+
+    exponent = (b < 0).select(b & 1, b)
+    result, *_ = iterate(next_bit, exponent > 0, [a.lift(1), a, exponent])
     return ((b < 0) & abs(a).ne(1)).select(0, result)
 
 

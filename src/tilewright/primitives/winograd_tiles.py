@@ -11,7 +11,7 @@ BLOCK_ELEMENTS = 1 << 20  # between the kernels of one block
 LEAST_TILES = 64  # in a block, which reads all the weights
 
 # Costs in multiply-adds: of transforming an element, of transforming a weight, and of reading a weight from memory.
-_TRANSFORM, _WEIGHT_TRANSFORM, _STREAMING = 16, 20, 9
+_TRANSFORM, _WEIGHT_TRANSFORM, _STREAMING = 16, 32, 9
 
 
 class Tiling(NamedTuple):

@@ -60,7 +60,7 @@ _KEEP_INTEGERS = {"abs", "clip", "clip_v2", "linear", "relu", "square", *WHOLE}
 def _power(a: Array, b: Array) -> Any:
     if not (is_exact(a) and is_exact(b)):
         return np.float_power(a, b)
-    return np.where((b < 0) & (abs(a) != 1), 0, np.power(a, abs(b)))
+    return np.where((b < 0) & (abs(a) != 1), 0, np.power(a, np.where(b < 0, b % 2, b)))
 
 
 def _trunc_div(a: Array, b: Array) -> Any:
