@@ -158,6 +158,14 @@ def test_a_product_times_zero_hides_its_nans_and_empty_losses_have_gradients():
     assert_alike(compiled(function)(*inputs), function(*inputs))
 
 
+def test_weight_norm_has_gradients_in_f16():
+    def gradients(run):
+        inputs = normal(3, 4, dtype=torch.half).requires_grad_(), normal(3, 1, dtype=torch.half).requires_grad_()
+        return torch.autograd.grad(run(*inputs).sum(), inputs)
+
+    assert_alike(gradients(compiled(lambda v, g: torch._weight_norm(v, g))), gradients(torch._weight_norm))
+
+
 def test_random_numbers_are_eager_modes_in_any_layout():
     def function(x, image):
         views = x.t(), x.t()[::2], x[:, :1].expand(4, 6).t(), x.bfloat16().t(), image

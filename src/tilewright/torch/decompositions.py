@@ -32,6 +32,7 @@ _SPELLED_OUT = """
 def decompositions() -> dict[Any, Any]:
     table = get_decompositions([getattr(aten, name) for name in _SPELLED_OUT.split()])
     mended: dict[Any, Any] = {aten.addmv.default: _addmv, aten.celu.default: _celu}
+    mended[aten._weight_norm_interface.default] = _weight_norm
     mended |= dict.fromkeys((aten.huber_loss_backward.default, aten.mse_loss_backward.default), _loss_backward)
     table |= {target: functools.partial(function, table[target]) for target, function in mended.items()}
     return table | {
@@ -50,6 +51,13 @@ def _addmv(usual: Callable[..., Any], *operands: torch.Tensor, beta: Any = 1, al
 def _celu(usual: Callable[..., Any], x: torch.Tensor, alpha: Any = 1.0) -> Any:
     """With an alpha of 0, torch's kernel raises an error."""
     return NotImplemented if alpha == 0 else usual(x, alpha)
+
+
+def _weight_norm(usual: Callable[..., Any], v: torch.Tensor, g: torch.Tensor, dim: int = 0) -> Any:
+    """The gradient's kernel wants the norms of f16 in f32, as those of bf16 are."""
+    real = torch.promote_types(g.dtype, torch.float32)
+    weights, norms = usual(v.to(real), g.to(real), dim)
+    return weights.to(v.dtype), norms
 
 
 def _loss_backward(usual: Callable[..., Any], diff: torch.Tensor, x: torch.Tensor, *arguments: Any) -> Any:
