@@ -7,7 +7,7 @@ import torch
 
 import tilewright.api.operations as tw
 from tilewright.api.submit import submit
-from tilewright.core.dtypes import BF16, BOOL, F16, F32, S64, as_dtype
+from tilewright.core.dtypes import BF16, BOOL, F16, F32, as_dtype
 from tilewright.primitives.guard import Guard
 from tilewright.torch.operators.promotion import HALVES, cast, fitted, promoted, settled, stored, wide
 from tilewright.torch.operators.rule import Call, need, rule
@@ -126,26 +126,15 @@ def _divisor(call: Call, b: Any) -> Any:
 @rule("pow")
 def _pow(call: Call, x: Any, exponent: Any, /) -> Any:
     x = promoted(x, call.dtype)
-    if not call.dtype.is_float:
-        return _whole_power(call, x, exponent)
+    need(call.dtype is not BOOL, "a power of numbers")
+    if not call.dtype.is_float and not isinstance(call.example(1), torch.Tensor):
+        need(isinstance(exponent, int) and exponent >= 0, "a fixed exponent of 0 or more, for integers")
+        return x ** fitted(exponent, call.dtype)
     if not isinstance(exponent, int | float) or not math.isfinite(exponent):
         return _binary(call, x, exponent, algorithm="pow")
     if abs(exponent) == 0.5 and call.dtype is not F16:  # torch takes roots, which differ at -0 and -inf
         return tw.eltwise(x, "sqrt", dtype=call.dtype) if exponent > 0 else _rsqrt(call, x)
     return tw.eltwise(x, "pow", 1, fitted(exponent, call.dtype), dtype=call.dtype)
-
-
-def _whole_power(call: Call, x: Any, exponent: Any) -> Any:
-    """By squaring, with every bit of the exponent, since the products wrap around."""
-    need(call.dtype is not BOOL, "a power of numbers")
-    if not isinstance(call.example(1), torch.Tensor):
-        need(isinstance(exponent, int) and exponent >= 0, "a fixed exponent of 0 or more, for integers")
-        return x ** fitted(exponent, call.dtype)
-    exponent, square, result = promoted(exponent, call.dtype), tw.reorder(x, dtype=S64), 1
-    for bit in range(call.dtype.limits[1].bit_length()):
-        result = tw.select(tw.binary(exponent, 1 << bit, "and"), square * result, result, dtype=S64)
-        square = square * square
-    return cast(tw.select(exponent < 0, tw.binary(x, exponent, "pow", dtype=S64), result), call.dtype)
 
 
 @rule("rsqrt")
