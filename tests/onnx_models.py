@@ -1,5 +1,7 @@
 """Building small ONNX models, and checking them against ONNX Runtime."""
 
+from typing import NamedTuple
+
 import numpy as np
 from support import required
 
@@ -46,3 +48,41 @@ def assert_like_the_runtime(source, *all_feeds, tolerance=1e-5, steps=0):
             bound = tolerance * abs(expected).max(initial=0) if expected.dtype.kind == "f" else steps
             np.testing.assert_allclose(got.astype(float), expected.astype(float), rtol=0, atol=bound)
     return ours
+
+
+class Case(NamedTuple):
+    """A node, whose inputs are names of feeds, constants, or None."""
+
+    kind: str
+    inputs: tuple
+    attributes: dict
+    outputs: int = 1
+
+    def __repr__(self):
+        shown = (x if x is None or isinstance(x, str) else np.asarray(x).tolist() for x in self.inputs)
+        return f"{self.kind}{(*shown,)} {self.attributes}"
+
+
+def case(kind, *inputs, outputs=1, **attributes):
+    return Case(kind, inputs, attributes, outputs)
+
+
+def side_by_side(cases, inputs, opset=21):
+    """One model of all the cases, since compiling is what costs."""
+    nodes, constants = [], {}
+    for number, each in enumerate(cases):
+        names = [x if isinstance(x, str) else "" if x is None else f"c{number}_{n}" for n, x in enumerate(each.inputs)]
+        constants |= {name: x for name, x in zip(names, each.inputs) if name and not isinstance(x, str)}
+        outputs = ",".join(f"y{number}_{n}" for n in range(each.outputs))
+        nodes.append(node(each.kind, ",".join(names), outputs, **each.attributes))
+    return model(nodes, inputs, constants, ",".join(name for each in nodes for name in each.output), opset)
+
+
+def results_by_case(cases, results):
+    rest = iter(results)
+    return [[next(rest) for _ in range(each.outputs)] for each in cases]
+
+
+def symbolic(feeds):
+    """Declares each feed's first axis by a name that its size shares."""
+    return {name: (x.dtype, [*(f"n{size}" for size in x.shape[:1]), *x.shape[1:]]) for name, x in feeds.items()}

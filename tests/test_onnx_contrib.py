@@ -1,9 +1,15 @@
 """The operators of ONNX Runtime's own, and the forms of older opsets, against ONNX Runtime."""
 
+import importlib
+import re
+
 import ml_dtypes
 import numpy as np
 import pytest
 from onnx_models import MS, assert_like_the_runtime, model, node
+from support import required
+
+import tilewright as tw
 
 pytestmark = pytest.mark.further
 
@@ -44,7 +50,10 @@ X, MASK, TARGET = f(2, 5, 32), np.int32([[1] * 5, [1, 1, 1, 0, 0]]), (np.float32
 TABLES, KV = (np.cos(angles := f(16, 8)), np.sin(angles)), (f(1, 1, 3, 16), f(1, 1, 3, 16))
 GROUPS = {"outputs": "y,k,v", "num_heads": 2, "kv_num_heads": 1}
 PROMPT = X, *f(2, 2, 5, 16), None, None, np.int32([4, 4]), np.int32(5)
-INT4 = {"K": 72, "N": 20, "block_size": 32}
+PADDED, STEP = (*PROMPT[:5], np.int32([4, 2]), np.int32(5)), (f(2, 1, 32), *f(2, 2, 1, 16), *f(2, 2, 1, 6, 16))
+STEP += np.int32([3, 1]), np.int32(4)
+IDS, SLIDING = whole("i8", 2, 5, high=9), {"sliding_window_cache": 1, "local_window_size": 2, **GROUPS}
+CAUSAL, INT4 = {"num_heads": 1, "unidirectional": 1}, {"K": 72, "N": 20, "block_size": 32}
 CASES = [
     ms("Gelu", X),
     ms("BiasGelu", X, f(32)),
@@ -72,6 +81,25 @@ CASES = [
     ms("GroupQueryAttention", f(1, 2, 64), None, None, *KV, np.int32([4]), np.int32(5), *TABLES, do_rotary=1, **GROUPS),
     ms("GroupQueryAttention", *PROMPT, softcap=2.0, **GROUPS),
     ms("GroupQueryAttention", *PROMPT, local_window_size=2, **GROUPS),
+    ms("GroupQueryAttention", *PADDED, causal=0, **GROUPS),
+    ms("GroupQueryAttention", *PADDED, *TABLES, IDS, do_rotary=1, smooth_softmax=1, **GROUPS),
+    ms("GroupQueryAttention", *STEP, *TABLES, IDS[:, :1], f(1, 2, 1, 4), f(2), do_rotary=1, **GROUPS),
+    ms("GroupQueryAttention", f(1, 1, 64), None, None, *f(2, 1, 1, 2, 16), np.int32([4]), np.int32(5), **SLIDING),
+    ms("GroupQueryAttention", f(1, 4, 64), None, None, *KV, np.int32([8]), np.int32(9), **SLIDING),
+    ms("RotaryEmbedding", X, np.int64([3]), *TABLES, num_heads=2, rotary_embedding_dim=4),
+    ms("RotaryEmbedding", X, IDS, *TABLES, num_heads=1, rotary_embedding_dim=16, scale=2.0),
+    ms("MultiHeadAttention", f(1, 2, 16), *f(2, 1, 1, 16), None, None, None, *KV, outputs="y,k,v", **CAUSAL),
+    ms("MultiHeadAttention", f(2, 3, 32), X, X, None, np.int32([5, 4, 0, 3, 6, 0, 5, 9]), **CAUSAL),
+    ms("Attention", X, f(32, 80) / 6, f(80), np.int32([5, 4, 1, 0]), num_heads=4, qkv_hidden_sizes=[32, 32, 16]),
+    ms("FusedGemm", f(3, 4), f(4, 5), f(5), activation="Relu", activation_alpha=0.2),
+    ms("FusedGemm", f(3, 4), f(4, 5), f(5), activation="Elu", activation_alpha=0.2),
+    ms("FusedConv", f(1, 3, 6, 6), f(4, 3, 3, 3), activation="HardSwish", activation_params=[0.1, 0.2]),
+    ms("MatMulIntegerToFloat", whole("u1", 7, 32), s8(32, 7), scales(7), scales()),
+    ms("GatherBlockQuantized", whole("u1", 9, 48), np.int32([-1, 9, -10]), scales(9, 3), block_size=32),
+    ms("QLinearAveragePool", *u8(1, 6, 6, 3), *TARGET, kernel_shape=[3, 3], strides=[2, 2], channels_last=1,
+       ceil_mode=1, count_include_pad=1),
+    ms("QuantizeLinear", f(3, 4), scales(3), whole("u1", 3), axis=0),
+    ms("DequantizeLinear", s8(3, 4), scales(4), s8(4)),
     ms("MatMulNBits", f(2, 3, 72), whole("u1", 20, 3, 16), scales(60), **INT4),
     ms("MatMulNBits", f(1, 72), whole("u1", 20, 3, 16), scales(20, 3), whole("u1", 20, 2), None, f(20), **INT4),
     ms("MatMulNBits", f(9, 72), whole("u1", 20, 3, 16), scales(20, 3), f(20, 3) + 8, **INT4),
@@ -107,12 +135,34 @@ CASES = [
 ]  # fmt: skip
 
 
-@pytest.mark.parametrize(("kind", "inputs", "outputs", "opset", "attributes"), CASES)
-def test_operator(kind, inputs, outputs, opset, attributes):
-    """The first input is fed, and the rest are constants."""
+def built(kind, inputs, outputs, opset, attributes):
+    """The model and its feeds. The first input is fed, and the rest are constants."""
     names = ["" if x is None else f"x{place}" for place, x in enumerate(inputs)]
     feeds, constants = {"x0": np.asarray(inputs[0])}, {name: x for name, x in zip(names[1:], inputs[1:]) if name}
     if feeds["x0"].dtype == ml_dtypes.int4:  # which the peer cannot be fed
         feeds, constants = {}, constants | feeds
-    built = model([node(kind, ",".join(names), outputs, **attributes)], feeds, constants, outputs, opset)
-    assert_like_the_runtime(built, feeds, steps=int("QLinear" in kind or "QGemm" in kind))
+    return model([node(kind, ",".join(names), outputs, **attributes)], feeds, constants, outputs, opset), feeds
+
+
+@pytest.mark.parametrize(("kind", "inputs", "outputs", "opset", "attributes"), CASES)
+def test_operator(kind, inputs, outputs, opset, attributes):
+    steps = int("QLinear" in kind or "QGemm" in kind)
+    assert_like_the_runtime(*built(kind, inputs, outputs, opset, attributes), steps=steps)
+
+
+def test_each_takes_the_attributes_of_its_schema_and_no_others():
+    required("onnxruntime")
+    onnx, state = required("onnx"), importlib.import_module("onnxruntime.capi._pybind_state")
+    schemas = {f"{schema.domain}.{schema.name}": schema for schema in state.get_all_operator_schema()}
+    names = {name for schema in schemas.values() for name in schema.attributes}
+    for kind, inputs, *rest, attributes in {each.values[0]: each.values for each in CASES if MS in each.id}.values():
+        own, beyond = schemas[kind].attributes, schemas[kind].max_input
+        usual = (onnx.AttributeProto.FromString(each._default_value) for each in own.values())
+        given = {each.name: onnx.helper.get_attribute_value(each) for each in usual if each.type} | attributes
+        inputs = (*inputs, *[None] * (beyond - len(inputs)), X) if beyond < 99 else inputs
+        source, feeds = built(kind, inputs, *rest, given)
+        source.graph.node[0].attribute.extend(onnx.helper.make_attribute(name, 1) for name in names - {*own})
+        with pytest.raises(tw.Unsupported) as error:
+            tw.onnx.load(source).run(None, feeds)
+        assert {*re.findall(r"attribute (\w+)", str(error.value))} == names - {*own}, kind
+        assert (f"input {beyond}" in str(error.value)) == (beyond < 99), kind

@@ -159,6 +159,4 @@ def _array(argument: Argument, feed: Any) -> Array:
         len(shape) != array.ndim or any(isinstance(n, int) and n != got for n, got in zip(shape, array.shape))
     ):
         raise invalid(where, f"the shape {tuple(shape)}", array.shape)
-    if dtype == np.uint64 and array.max(initial=0) >= 2**63:
-        raise tw.Unsupported(f"{where}: values of uint64 from 2**63 on are not supported")
     return array.astype(values.carrier(dtype), copy=False)

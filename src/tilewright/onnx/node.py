@@ -28,6 +28,9 @@ class Surroundings(Protocol):
     def run(self, body: Body, inputs: Sequence[Tensor | None]) -> list[Tensor]:
         """Translates a graph that an attribute holds."""
 
+    def call(self, node: "Node") -> list[Tensor]:
+        """Translates the function of other operators that ONNX defines this one to be."""
+
     def spend(self, nodes: int) -> int:
         """Counts work that is worth so many nodes against the limit, before it is done. Returns the count so far."""
 

@@ -19,6 +19,7 @@ from tilewright.onnx.values import Tensor
 
 LONGEST = 2 * 12  # a pair of sizes for each axis
 BOOL = np.dtype(np.bool)
+_TYPES = {values.INT64, np.dtype(np.int32), BOOL}
 
 
 class _Undecided(Exception):
@@ -36,7 +37,7 @@ def worked_out(node: Node) -> Tensor | None:
 
 
 def _is_shape(tensor: Tensor | None) -> bool:
-    is_whole = tensor is not None and tensor.dtype.name in ("int64", "int32", "bool")
+    is_whole = tensor is not None and tensor.dtype in _TYPES
     return is_whole and tensor is not None and isinstance(tensor.data, np.ndarray) and tensor.data.size <= LONGEST
 
 
@@ -52,19 +53,19 @@ def _is_natural(atom: Symbol | dims.Call) -> bool:
     return isinstance(atom, Symbol) or min(least(atom.left), least(atom.right)) >= 0
 
 
-def assume_natural(dim: Dim) -> None:
-    """A call that finds it negative gets a program of its own."""
-    if isinstance(dim, int) and dim < 0:
-        raise invalid("a size that follows from its inputs", "0 or more", dim)
-    if least(dim) < 0:
-        values.require(0, dim, f"run: expected the size {dim} not to be negative")
+def assume_natural(*sizes: Dim) -> None:
+    """A call that finds one negative gets a program of its own."""
+    for size in sizes:
+        if isinstance(size, int) and size < 0:
+            raise invalid("a size that follows from its inputs", "0 or more", size)
+        if least(size) < 0:
+            values.require(0, size, f"run: expected the size {size} not to be negative")
 
 
 def assume_equal(dim: Dim, wanted: Dim, what: str) -> None:
     if is_static(dim - wanted) and dim != wanted:
         raise invalid(what, str(wanted), dim)
-    assume_natural(dim - wanted)
-    assume_natural(wanted - dim)
+    assume_natural(dim - wanted, wanted - dim)
 
 
 def _less(a: Dim, b: Dim) -> bool:
@@ -94,9 +95,9 @@ def _quotient(a: Dim, b: Dim) -> Dim:
         raise _Undecided
     if isinstance(a, int) and isinstance(b, int):
         return -(-a // b) if a * b < 0 else a // b
+    assume_natural(b - 1)
     if a // b * b != a:
         assume_natural(a)
-        assume_natural(b)
     return a // b
 
 
@@ -109,14 +110,19 @@ def _each(function: Callable[..., Any], dtype: np.dtype[Any] | None = None) -> C
 
 
 def _typed(result: Array, dtype: np.dtype[Any]) -> Tensor:
-    return Tensor(result.astype(dtype) if is_static(*result.flat) else result, dtype)
+    if is_static(*result.flat):
+        return Tensor(result.astype(dtype), dtype)
+    for size in result.flat:  # a number that does not fit would wrap
+        if dtype == np.int32 or isinstance(size, int) or not size.symbol:
+            assume_natural(values.limits(dtype).max - size, size - values.limits(dtype).min)
+    return Tensor(result, dtype)
 
 
 def _cast(node: Node, x: Array) -> Tensor | None:
     to = node.attribute("to")
     node.ignore("saturate", "round_mode")  # they are for floats
     dtype = element_type(to) if isinstance(to, int) else None
-    if dtype is None or dtype.name not in ("int64", "int32", "bool"):
+    if dtype is None or dtype not in _TYPES:
         return None
     return _each(lambda n: not _equal(n, 0), BOOL)(node, x) if dtype == BOOL else _typed(x, dtype)
 
@@ -132,8 +138,14 @@ def _product(node: Node, x: Array, *_: Array) -> Tensor | None:
 
 
 def _remainder(node: Node, *operands: Array) -> Tensor:
-    truncates = node.get("fmod")
-    return _each(lambda a, b: a - b * (_quotient(a, b) if truncates or b == 0 else a // b))(node, *operands)
+    truncates = node.choice("fmod", {0: False, 1: True})
+
+    def rest(a: Dim, b: Dim) -> Dim:
+        if not is_static(b):
+            assume_natural(b - 1)
+        return a - b * (_quotient(a, b) if truncates or b == 0 else a // b)
+
+    return _each(rest)(node, *operands)
 
 
 _RULES: dict[str, Callable[..., Tensor | None]] = {

@@ -146,6 +146,9 @@ class Scope:
     def _translated(self, node: Node, function: Body | None) -> Sequence[Tensor]:
         if function is None and (results := OPERATORS[node.kind](node)) is not None:
             return [_limited(_typed(result, node)) for result in (results if type(results) is tuple else (results,))]
+        return self.call(node, function)
+
+    def call(self, node: Node, function: Body | None = None) -> list[Tensor]:
         function = function or schemas.definition(node)
         node.defaults = {**function.defaults, **node.defaults}
         node.ignore(*function.defaults, *range(len(function.inputs)))  # it declares them, and reads what it needs

@@ -4,6 +4,7 @@ It is a traced value, a constant array, or an array of objects that holds sizes,
 sequence is a list of such tensors.
 """
 
+import functools
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
@@ -23,7 +24,7 @@ from tilewright.primitives.reorder import Size
 Type: TypeAlias = np.dtype[Any]
 INT64 = np.dtype(np.int64)
 
-# The integers that our operations lack travel in wider ones.
+# The integers that our operations lack travel in wider ones, and uint64 as its bits.
 _CARRIERS = {"int16": "int32", "uint16": "int32", "uint32": "int64", "uint64": "int64"}
 _NAMES = {*_CARRIERS, *(dtype.long_name for dtype in PUBLIC)}
 
@@ -46,12 +47,14 @@ def is_supported(dtype: Type | None) -> bool:
     return dtype is not None and dtype.name in _NAMES
 
 
+@functools.cache  # NumPy works out a type's name each time
 def carrier(dtype: Type) -> Type:
     if not is_supported(dtype):
         raise tw.Unsupported(f"the type {dtype} is not supported")
     return np.dtype(_CARRIERS.get(dtype.name, dtype))
 
 
+@functools.cache
 def is_float(dtype: Type) -> bool:
     return "float" in dtype.name
 
@@ -106,7 +109,7 @@ def known(tensor: Tensor) -> Array:
     if inputs or any(isinstance(node.operation, Size) or not is_static(*node.result.shape) for node in nodes):
         raise Undetermined(inputs)
     constants = {each: data for each, data in graph.constants.items() if each in read}
-    return np.asarray(tw.Program(Signature(Graph({}, constants, nodes, [value]), (), (), value))())
+    return np.asarray(tw.Program(Signature(Graph({}, constants, nodes, [value]), (), (), value))(), tensor.dtype)
 
 
 def require(low: Dim, high: Dim, message: str) -> None:

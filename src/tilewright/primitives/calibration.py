@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 from tilewright.core.desc import Desc
 from tilewright.core.dims import Shape, ceil_div
-from tilewright.core.dtypes import E8M0, F64, DType
+from tilewright.core.dtypes import E8M0, F32, F64, DType
 from tilewright.core.quantized import read_group
 from tilewright.kernels.conversion import LARGEST, SMALL_FLOATS
 from tilewright.kernels.formula import Expr, loop, reindex, total
@@ -28,6 +28,7 @@ class Calibration(Operation):
     name, tag = "quantize", "calibration"
     src: Operand
     group: Any
+    rounds_steps: bool = False  # each to f32, and with no care for the edges of its range, as ONNX has it
 
     def check(self, ask: Checker) -> Shape:
         self.group = read_group(self.group, len(self.src.shape), "quantize: group")
@@ -70,6 +71,9 @@ class Scale(Calibration):
         else:
             above, below = self.peaks(plan, dst, x, -x)
             reach, room = above + below, 2**self.target.bits - 1
+        if self.rounds_steps:
+            plan.add(Map(sizes=dst.shape, stores=(dst.write(reach.eq(0).select(1, reach.to(F32) / room)),)))
+            return
         # MX rounds both down to a power of two, and gives zeros the least scale.
         scale = reach / 2.0 ** math.floor(math.log2(room)) if dtype is E8M0 else reach.eq(0).select(1, reach / room)
         scale = (reach < math.inf).select(scale.clamp(_least(dtype), LARGEST[dtype]), math.nan)
@@ -88,6 +92,7 @@ class ZeroPoint(Calibration):
         dst = plan.result(like=[self.src])
         [below] = self.peaks(plan, dst, -plan.read(self.src).to(plan.real))
         steps = below / plan.read(self.scale).to(F64)
+        steps = steps.to(F32) if self.rounds_steps else steps
         plan.add(Map(sizes=dst.shape, stores=(dst.write(steps + dst.dtype.limits[0]),)))
 
 

@@ -20,6 +20,7 @@ from tilewright.primitives.tape import Gradients, Tape
 NORMS = ("norm_lp_max", "norm_lp_sum", "norm_lp_power_p_max", "norm_lp_power_p_sum")
 SEARCHES = ("argmax", "argmin")
 ALGORITHMS = ("max", "min", "sum", "mul", "mean", *NORMS, *SEARCHES)
+HEADROOM = 2.0**40  # more than any sum has terms
 
 
 @dataclass(eq=False)
@@ -33,6 +34,7 @@ class Reduction(Operation):
     keepdims: bool = False
     p: float = 2.0
     eps: float = 0.0
+    has_headroom: bool = False  # for a mean of floats: where their sum overflows, that of smaller ones takes over
 
     def check(self, ask: Checker) -> Shape:
         shape, given = self.src.shape, self.axis
@@ -76,6 +78,10 @@ class Reduction(Operation):
             last, [mass] = space.fold(self.axis, [Fold("sum", _powers(x.to(real), self.p))])
             mass = mass.maximum(self.eps) if self.algorithm.endswith("max") else mass + self.eps
             return last, mass if "power" in self.algorithm else functions.power(mass, 1 / self.p)
+        if self.has_headroom:
+            last, totals = space.fold(self.axis, [Fold("sum", x), Fold("sum", x * (1 / HEADROOM))])
+            plain, small = (value / size(space.count(self.axis)).to(value.dtype) for value in totals)
+            return last, (abs(plain) < math.inf).select(plain, small * HEADROOM)
         if is_whole and self.algorithm == "mul" and space.plan.node.result.dtype is not S64:
             # Exact wherever the result fits, and it saturates where integers would wrap. NaN is infinity times 0.
             last, [value] = space.fold(self.axis, [Fold("mul", x.to(F64))])

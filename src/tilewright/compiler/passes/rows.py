@@ -8,7 +8,7 @@ from dataclasses import replace
 from tilewright.compiler.passes.flow import Flow
 from tilewright.compiler.passes.fusing import joined, runs_along, unit_axis
 from tilewright.compiler.passes.inverse import is_plain
-from tilewright.kernels.formula import Affine, Expr, axes_of, loop, reindex, rewrite, total
+from tilewright.kernels.formula import Affine, Expr, axes_of, loop, nodes, reindex, rewrite, total
 from tilewright.kernels.plan import Kernel, Map, Reduce
 
 MOST_FOLDS = 4
@@ -39,7 +39,8 @@ def _is_simple(flow: Flow, number: int) -> bool:
 def _joined(flow: Flow, host: Kernel, number: int, link: Expr) -> Kernel | None:
     guest = flow.kernels[number]
     target = next(place for place, _ in host.stores if place.detail.buffer is link.detail.buffer)
-    if len(guest.folds) > 1 and _varies(target, host):  # each pass would work it out again
+    has_passes = bool(nodes([fold.term for fold in guest.folds], "total"))
+    if has_passes and _varies(target, host):  # each pass would work it out again
         return None
     if len(host.folds) + len(guest.folds) > MOST_FOLDS or (at := _matched(host, target, guest, link)) is None:
         return None

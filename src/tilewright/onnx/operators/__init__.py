@@ -22,7 +22,6 @@ __all__ = ["OPERATORS"]
 
 _BY_DEFINITION = """
     AffineGrid BlackmanWindow CausalConvWithState CenterCropPad GeGLU GroupedMatMul HammingWindow HannWindow
-    LinearAttention
-    MeanVarianceNormalization NegativeLogLikelihoodLoss RotaryEmbedding SoftmaxCrossEntropyLoss SwiGLU
+    LinearAttention RotaryEmbedding SwiGLU
 """
 OPERATORS.update(dict.fromkeys(_BY_DEFINITION.split(), lambda _: None))

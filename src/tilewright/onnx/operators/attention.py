@@ -9,12 +9,12 @@ import numpy as np
 import tilewright as tw
 from tilewright.core.dims import is_static
 from tilewright.core.errors import invalid
+from tilewright.onnx.arithmetic import real
 from tilewright.onnx.node import MS, Node, operator
 from tilewright.onnx.operators import quantized
-from tilewright.onnx.operators.pointwise import cast
 from tilewright.onnx.reading import element_type
 from tilewright.onnx.sizes import assume_equal, assume_natural
-from tilewright.onnx.values import is_float
+from tilewright.onnx.values import is_float, wide
 
 
 def split_heads(x: Any, count: int) -> Any:
@@ -42,7 +42,7 @@ def _standard(node: Node) -> tuple[Any, ...] | None:
     query, key, value = (split_heads(node[place], count) for place, count in enumerate(heads))
     causal: Any = bool(node.get("is_causal")) and ("bottom_right" if node.has(4) else True)
     has_window = max(node.get(f"{side}_window_size", -1) for side in ("left", "right")) >= 0
-    is_recast = element_type(node.get("softmax_precision", 1)) not in (np.float32, query.dtype)
+    is_recast = element_type(node.get("softmax_precision") or 1) not in (np.float32, query.dtype)
     is_uneven = causal == "bottom_right" and query.shape[2] != key.shape[2]
     if node.has(6) or node.wants(3) or has_window or is_recast or is_uneven:
         return None
@@ -56,7 +56,11 @@ def _standard(node: Node) -> tuple[Any, ...] | None:
 
 def _whole_mask(node: Node, keys: Any) -> Any:
     """A short one hides the keys beyond it, except that opset 23 broadcasts a length of 1."""
-    mask = node[3] if node.dtype(3) == np.bool or is_float(node.dtype(3)) else cast(node[3], node.dtype()).data
+    mask = (
+        node[3]
+        if node.dtype(3) == np.bool or is_float(node.dtype(3))
+        else real(node[3], node.dtype(3), wide(node.dtype()))
+    )
     length = mask.shape[-1]
     if length == keys or not is_static(length) or (length == 1 and node.opset < 24):
         return mask

@@ -10,6 +10,7 @@ import tilewright as tw
 from tilewright.core.errors import invalid
 from tilewright.onnx import limits
 from tilewright.onnx.node import Node, counted, indexed, operator
+from tilewright.onnx.sizes import assume_equal, assume_natural
 from tilewright.onnx.values import INT64, Tensor
 
 MOST_TURNS = 1024
@@ -145,6 +146,9 @@ def _pieces(node: Node) -> Tensor:
         extent, each = node.static([x.shape[axis], *lengths])
         node.scope.spend(len(range(0, extent, each)))
         ends = [*range(0, extent, each), extent]
+    else:
+        assume_natural(*lengths)
+        assume_equal(sum(lengths), x.shape[axis], "the sum of the lengths")
     keeps = node.get("keepdims") or node.has(1)
     spans = (slice(start, stop) if keeps else start for start, stop in itertools.pairwise(ends))
     return Tensor([Tensor(indexed(x, axis, span), node.dtype()) for span in spans], INT64)

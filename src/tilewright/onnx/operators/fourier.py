@@ -7,6 +7,7 @@ import tilewright as tw
 from tilewright.core.dims import maximum, minimum
 from tilewright.core.errors import invalid
 from tilewright.onnx.node import Node, along, counted, operator
+from tilewright.onnx.values import widened
 
 LONGEST = 4096  # the table grows with its square
 
@@ -28,7 +29,7 @@ def _transformed(node: Node, x: Any, length: Any) -> Any:
     if is_inverse and node.get("onesided"):  # each stands for its mirror image too
         waves = tw.select((step == 0) | (step * 2 == length), waves, waves * 2)
     rows = x.reshape(*x.shape[:-2], sizes[0] * sizes[1]).astype("f64")
-    spectrum = tw.matmul(rows, waves.reshape(rows.shape[-1], math.prod(results)), dtype=x.dtype)
+    spectrum = tw.matmul(rows, waves.reshape(rows.shape[-1], math.prod(results)), dtype=node.dtype())
     return spectrum.reshape(*x.shape[:-2], *results)
 
 
@@ -52,4 +53,4 @@ def _stft(node: Node) -> Any:
     [length] = node.setting("frame_length", 3, node[2].shape[0] if node.has(2) else x.shape[1])
     starts = tw.iota((maximum((x.shape[1] - length) // step + 1, 0), 1)) * step
     frames = tw.gather(x, starts + tw.iota(length), 1)
-    return _transformed(node, frames * node[2][:, None] if node.has(2) else frames, length)
+    return _transformed(node, widened(frames) * node[2][:, None] if node.has(2) else frames, length)

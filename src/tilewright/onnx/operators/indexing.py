@@ -7,11 +7,13 @@ import numpy as np
 import tilewright as tw
 from tilewright.core.dims import ceil_div, is_static, product
 from tilewright.core.errors import invalid
+from tilewright.onnx.arithmetic import ordered, whole_mean, wrapped
 from tilewright.onnx.node import Node, along, counted, cut, indexed, operator
-from tilewright.onnx.values import INT64, Tensor, is_float, limits
+from tilewright.onnx.sizes import assume_natural
+from tilewright.onnx.values import INT64, Tensor, Type, in_type, is_float, limits
 
 SHORTEST_PIECE = 128  # of an axis that TopK cuts up
-_REDUCTIONS = {"none": "set", "add": "add", "mul": "mul", "max": "max", "min": "min"}
+_REDUCTIONS = {"none": "set", "add": "add", "mul": "mul", "max": "max", "min": "min", "mean": "mean"}
 
 
 @operator("Gather")
@@ -35,15 +37,26 @@ def _gather_elements(node: Node) -> Any:
 
 @operator("ScatterElements", "Scatter")
 def _scatter_elements(node: Node) -> Any:
-    return _scattered(node, node[0], node[1], node[2], node.attribute("axis"))
+    algorithm = node.choice("reduction", _REDUCTIONS, "none")
+    return scattered(node[0], node[1], node[2], node.attribute("axis"), algorithm, node.dtype())
 
 
-def _scattered(node: Node, x: Any, positions: Any, updates: Any, axis: int) -> Any:
-    if node.get("reduction") != "mean":
-        return tw.scatter_elements(x, positions, updates, axis, node.choice("reduction", _REDUCTIONS, "none"))
-    counts = tw.scatter_elements(tw.broadcast_to(1, x.shape), positions, 1, axis, "add")
-    totals = tw.scatter_elements(x, positions, updates, axis, "add", dtype="f64" if is_float(x.dtype) else "s64")
-    return tw.binary(totals, counts, "div" if is_float(x.dtype) else "floor_div", dtype=x.dtype)
+def scattered(x: Any, positions: Any, updates: Any, axis: int, algorithm: str, dtype: Type) -> Any:
+    """`tw.scatter_elements` of values of ONNX's `dtype`, which also takes "mean"."""
+
+    def combined(x: Any, updates: Any, algorithm: str = "add", **keywords: Any) -> Any:
+        return tw.scatter_elements(x, positions, updates, axis, algorithm, **keywords)
+
+    if algorithm in ("max", "min"):
+        return ordered(combined(ordered(x, dtype), ordered(updates, dtype), algorithm), dtype)
+    if algorithm == "mean":
+        counts = combined(tw.broadcast_to(1, x.shape, dtype="s64"), 1)
+        if is_float(dtype):
+            return tw.binary(combined(x, updates, dtype="f64"), counts, "div", dtype=dtype)
+        return whole_mean(combined, [x, updates], counts, dtype, truncates=False).data
+    if algorithm == "set" or dtype.kind not in "iu":
+        return combined(x, updates, algorithm)
+    return wrapped(combined(x, updates, algorithm, dtype="s64"), dtype).data
 
 
 def _rows(x: Any, indices: Any, batches: int = 0) -> tuple[Any, Any]:
@@ -67,7 +80,8 @@ def _scatter_slices(node: Node) -> Any:
     rows, flat = _rows(node[0], node[1])
     updates = node[2].reshape(flat.size, *rows.shape[1:])
     positions = tw.broadcast_to(along(flat, 0, rows.ndim), updates.shape)
-    return _scattered(node, rows, positions, updates, 0).reshape(node[0].shape)
+    algorithm = node.choice("reduction", _REDUCTIONS, "none")
+    return scattered(rows, positions, updates, 0, algorithm, node.dtype()).reshape(node[0].shape)
 
 
 @operator("TensorScatter")
@@ -82,9 +96,10 @@ def _update_cache(node: Node) -> Any:
 
 @operator("OneHot")
 def _one_hot(node: Node) -> Tensor:
-    indices, [depth] = tw.eltwise(node[0], "trunc", dtype="s64"), node.sizes(1)
+    indices, [depth] = in_type(node[0], INT64), node.sizes(1)
     axis, depth = node.axis(indices.ndim + 1), int(depth) if isinstance(depth, float) else depth
-    indices = indexed(tw.select(indices < 0, indices + depth, indices), axis, None)
+    indices = indices if node.dtype().kind == "u" else tw.select(indices < 0, indices + depth, indices)
+    indices = indexed(indices, axis, None)
     is_hot = indices == along(tw.iota(depth), axis, indices.ndim)
     return Tensor(tw.select(is_hot, node[2][1], node[2][0]), node.dtype(2))
 
@@ -103,8 +118,8 @@ def _top(node: Node) -> tuple[Any, Tensor]:
     node.ignore("sorted")  # any order will do without it
     if is_static(count, x.shape[axis]) and not 0 <= count <= x.shape[axis]:
         raise invalid("k", f"from 0 to {x.shape[axis]}", count)
-    key = tw.select(x != x, np.inf, x) if is_float(x.dtype) else x
-    chosen = _best(key, axis, count, bool(node.get("largest", 1)))
+    assume_natural(count, x.shape[axis] - count)
+    chosen = _best(ordered(x, node.dtype()), axis, count, bool(node.get("largest", 1)))
     return tw.gather_elements(x, chosen, axis), Tensor(chosen, INT64)
 
 
@@ -115,7 +130,7 @@ def _best(key: Any, axis: int, count: Any, is_largest: bool) -> Any:
         return _ranked(key, axis, count, is_largest)
     pieces, span = (
         ceil_div(extent, piece),
-        (-np.inf, np.inf) if is_float(key.dtype) else (limits(key.dtype).min, limits(key.dtype).max),
+        (-np.inf, np.nan) if is_float(key.dtype) else (limits(key.dtype).min, limits(key.dtype).max),
     )
     padding = [(0, pieces * piece - extent if each == axis else 0) for each in range(key.ndim)]
     key = tw.pad(key, padding, value=span[not is_largest])
@@ -124,11 +139,17 @@ def _best(key: Any, axis: int, count: Any, is_largest: bool) -> Any:
     return tw.gather_elements(kept, _best(tw.gather_elements(key, kept, axis), axis, count, is_largest), axis)
 
 
+def _exceeds(a: Any, b: Any) -> Any:
+    """NaN is above every number."""
+    return ~(a <= b) & (b == b) if is_float(a.dtype) else a > b
+
+
 def _ranked(key: Any, axis: int, count: Any, is_largest: bool) -> Any:
     """Each element's rank is the number of those that come before it."""
     own, other = indexed(key, axis + 1, None), indexed(key, axis, None)
     is_earlier = along(tw.iota(key.shape[axis]), axis + 1, own.ndim) < along(tw.iota(key.shape[axis]), axis, own.ndim)
-    is_before = (other > own if is_largest else other < own) | (other == own) & is_earlier
+    high, low = (other, own) if is_largest else (own, other)
+    is_before = tw.select(is_earlier, ~_exceeds(low, high), _exceeds(high, low))
     ranks, positions = tw.reduce(is_before, "sum", axis + 1, dtype="s32"), tw.iota(key.shape, axis, dtype="s64")
     return cut(tw.scatter_elements(positions, ranks, positions, axis), axis, count)
 

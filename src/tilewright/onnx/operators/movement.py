@@ -7,16 +7,14 @@ from typing import Any
 import numpy as np
 
 import tilewright as tw
-from tilewright.compiler.traced import Traced
 from tilewright.core.dims import ceil_div, is_static, maximum, product
 from tilewright.core.errors import invalid
 from tilewright.onnx.node import Node, counted, cut, operator
 from tilewright.onnx.reading import element_type
-from tilewright.onnx.sizes import LONGEST, assume_natural, least
+from tilewright.onnx.sizes import LONGEST, assume_equal, assume_natural, least
 from tilewright.onnx.values import INT64, Tensor, carrier, is_float
-from tilewright.primitives.indexing import Inside
 
-ENDLESS = 2**31 - 1  # a slice bound from here on means the end of any axis
+ENDLESS = 2**31 - 1  # a slice bound from here on means the end of a symbolic axis
 
 
 @operator("Constant")
@@ -53,6 +51,7 @@ def _is_like_a_shape(x: Any, shape: list[Any]) -> bool:
 def _expanded(node: Node, x: Tensor, shape: list[Any]) -> Tensor:
     if tuple(shape) == x.data.shape:
         return x
+    assume_natural(*shape)
     if _is_like_a_shape(x.data, shape):
         return Tensor(np.broadcast_to(x.data, shape), x.dtype)
     return Tensor(tw.broadcast_to(node.scope.traced(x), shape), x.dtype)
@@ -80,7 +79,7 @@ def _range(node: Node) -> Any:
     count = ceil_div(stop - start if step > 0 else start - stop, abs(step))
     count = count if least(count) >= 0 else maximum(count, 0)
     if is_static(start, count) and count <= LONGEST:
-        return np.arange(start, stop, step, dtype=dtype)
+        return np.array([start + turn * step for turn in range(int(count))], dtype)
     positions = tw.iota(count, dtype=carrier(dtype))
     positions = positions if step == 1 else positions * step
     return positions if start == 0 else positions + start
@@ -89,14 +88,21 @@ def _range(node: Node) -> Any:
 @operator("EyeLike")
 def _eye(node: Node) -> Tensor:
     shape, dtype = node.raw().shape, element_type(node.get("dtype")) if node.get("dtype") else node.dtype()
-    return Tensor(tw.binary(tw.iota(shape, 0) + node.get("k"), tw.iota(shape, 1), "eq", dtype=carrier(dtype)), dtype)
+    return Tensor(tw.binary(*_diagonal(shape, node.get("k")), "eq", dtype=carrier(dtype)), dtype)
 
 
 @operator("Trilu")
 def _triangle(node: Node) -> Any:
     x, [offset] = node[0], node.sizes(1) if node.has(1) else [0]
-    rows, columns = tw.iota((x.shape[-2], 1), 0) + offset, tw.iota((1, x.shape[-1]), 1)
-    return tw.select(columns >= rows if node.get("upper") else columns <= rows, x, 0)
+    diagonal, columns = _diagonal(x.shape[-2:], offset)
+    return tw.select(columns >= diagonal if node.get("upper") else columns <= diagonal, x, 0)
+
+
+def _diagonal(shape: Any, offset: Any) -> tuple[Any, Any]:
+    """The column at which it meets each row, and the columns."""
+    (rows, columns), is_near = shape, is_static(offset) and abs(offset) < 2**30
+    offset = max(min(offset, 2**62), -(2**62)) if is_static(offset) else offset
+    return tw.iota((rows, 1), 0, dtype="s32" if is_near else "s64") + offset, tw.iota((1, columns), 1)
 
 
 def _reshaped(node: Node, shape: list[Any]) -> Tensor:
@@ -106,6 +112,9 @@ def _reshaped(node: Node, shape: list[Any]) -> Tensor:
 @operator("Reshape")
 def _reshape(node: Node) -> Tensor:
     own, shape, copies = node.raw().shape, node.setting("shape", 1), not node.get("allowzero")
+    for axis, size in enumerate(shape):  # 0 and -1 would mean other sizes
+        if not is_static(size) and (size,) != own[axis : axis + 1]:
+            assume_natural(size - 1 if copies else size)
     return _reshaped(node, [own[axis] if n == 0 and copies else n for axis, n in enumerate(shape)])
 
 
@@ -136,34 +145,47 @@ def _transpose(node: Node) -> Tensor:
     return Tensor(node.raw().transpose(*node.get("perm", ())), node.dtype())
 
 
-def _span(start: Any, stop: Any, step: int, extent: Any) -> slice:
-    """ONNX clamps the bounds. A symbolic one is taken to lie inside, which each call then checks."""
+def _span(start: Any, stop: Any, step: int, extent: Any) -> tuple[Any, ...]:
+    """ONNX clamps the bounds. Among symbolic sizes they are taken to be inside and in order, as each call checks."""
+    if step == 0:
+        raise invalid("steps", "numbers other than 0", step)
+    if max(abs(n) for n in (start, stop, step) if is_static(n)) >= ENDLESS and not is_static(extent):
+        assume_natural(ENDLESS - 1 - extent)
 
     def bound(value: Any, low: Any, high: Any) -> Any:
-        if not isinstance(value, int):
+        if not is_static(value):
             is_from_end = least(-value) >= 0
             assume_natural(-value - 1 if is_from_end else value)
             return value + extent if is_from_end else value
+        if is_static(extent):
+            return min(max(value + extent if value < 0 else value, low), high)
         if abs(value) >= ENDLESS:
             return high if value > 0 else low
-        value = value + extent if value < 0 else value
-        return min(max(value, low), high) if isinstance(extent, int) else value
+        return value + extent if value < 0 else value
 
     if step > 0:
-        return slice(bound(start, 0, extent), bound(stop, 0, extent), step)
-    start, stop = bound(start, 0, extent - 1), bound(stop, -1, extent - 1)
-    return slice(start, None if stop == -1 else stop, step)
+        low, high = bound(start, 0, extent), bound(stop, 0, extent)
+    else:
+        low, high = bound(stop, -1, extent - 1) + 1, bound(start, 0, extent - 1) + 1
+        if not is_static(high):  # a start before the first element is moved to that
+            assume_natural(high - 1)
+    if is_static(extent, low, high) and high <= low:
+        return 0, 0
+    assume_natural(low, high - low, extent - high)
+    stride = min(abs(step), max(extent, 1) if is_static(extent) else ENDLESS)
+    return (low, high, stride) if step > 0 else (high - 1, None if low == 0 else low - 1, -stride)
 
 
 @operator("Slice")
 def _slice(node: Node) -> Tensor:
     shape, starts, stops = node.raw().shape, node.setting("starts", 1), node.setting("ends", 2)
     axes, steps = node.setting("axes", 3) or range(len(starts)), node.setting("steps", 4) or [1] * len(starts)
-    index = [slice(None)] * len(shape)
-    for axis, start, stop, step in zip(axes, starts, stops, node.static(steps), strict=True):
-        index[counted(axis, len(shape))] = _span(start, stop, step, shape[axis])
+    if len({counted(axis, len(shape)) for axis in axes}) < len(axes):
+        raise invalid("axes", "each at most once", axes)
     x = node.raw() if is_static(*starts, *stops) else node[0]
-    return Tensor(x[tuple(map(Inside, index) if isinstance(x, Traced) else index)], node.dtype())
+    for axis, start, stop, step in zip(axes, starts, stops, node.static(steps), strict=True):
+        x = cut(x, counted(axis, len(shape)), *_span(start, stop, step, shape[axis]))
+    return Tensor(x, node.dtype())
 
 
 @operator("Split")
@@ -176,6 +198,8 @@ def _split(node: Node) -> tuple[Tensor, ...]:
     lengths = node.setting("split", 1) or [*[each] * (count - 1), extent - each * (count - 1)]
     if is_static(extent, *lengths) and (sum(lengths) != extent or min(lengths) < 0):
         raise invalid("split", f"lengths that add up to {extent}", lengths)
+    assume_natural(*lengths)
+    assume_equal(sum(lengths), extent, "the sum of the lengths")
     x, ends = node.raw() if is_static(*lengths) else node[0], itertools.accumulate(lengths, initial=0)
     return tuple(Tensor(cut(x, axis, *span), node.dtype()) for span in itertools.pairwise(ends))
 
@@ -204,12 +228,14 @@ def _pad(node: Node) -> Any:
     axes = [counted(axis, x.ndim) for axis in node.setting("axes", 3, [*range(x.ndim)])]
     pairs = dict(zip(axes, zip(amounts[: len(axes)], amounts[len(axes) :], strict=True), strict=True))
     padding, mode = [pairs.get(axis, (0, 0)) for axis in range(x.ndim)], node.get("mode", "constant")
+    if mode != "constant":
+        assume_natural(*(n for n in amounts if not is_static(n)))
     if mode != "constant" and any(isinstance(n, int) and n < 0 for n in amounts):  # ONNX cuts first
         x = tw.pad(x, [[min(n, 0) for n in pair] for pair in padding])
         padding = [(max(before, 0), max(after, 0)) for before, after in padding]
     value = node.constant(2) if node.has(2) and node.raw(2).size != 0 else node.get("value", 0)
     if value is not None or mode != "constant":
-        return tw.pad(x, padding, mode, value or 0)
+        return tw.pad(x, padding, mode, 0 if value is None else np.array(value, node.dtype()).astype(x.dtype).item())
     inside = tw.pad(tw.broadcast_to(True, x.shape, dtype="bool"), padding)
     return tw.select(inside, tw.pad(x, padding), node[2].reshape(()))
 

@@ -6,8 +6,10 @@ import numpy as np
 
 import tilewright as tw
 from tilewright.core.dims import product
-from tilewright.onnx.node import MS, Node, operator
+from tilewright.onnx.arithmetic import FLOAT64
+from tilewright.onnx.node import MS, Node, counted, operator
 from tilewright.onnx.operators.indexing import looked_up
+from tilewright.onnx.operators.reductions import mean_of, rescaled_norm
 from tilewright.onnx.reading import element_type
 from tilewright.onnx.values import Type, in_type, wide, widened
 
@@ -25,7 +27,7 @@ def _batch_norm(node: Node) -> Any:
 
 def _stashed(node: Node, x: Any) -> tuple[Any, Type]:
     """`x`, in f64 if `stash_type` asks for that, and the statistics' type. They are computed in f32 at least."""
-    dtype = element_type(node.get("stash_type", 1))
+    dtype = element_type(node.get("stash_type") or 1)
     return in_type(x, dtype) if dtype == np.float64 else x, dtype
 
 
@@ -93,11 +95,20 @@ def _embed(node: Node) -> Any:
     return result, lengths, in_type(x, dtype)
 
 
+@operator("MeanVarianceNormalization")
+def _standardised(node: Node) -> Any:
+    """Its definitions before opset 29 subtract the mean's square from that of the squares, which cancels."""
+    x = widened(node[0])
+    axes = {counted(axis, x.ndim) for axis in node.get("axes") or range(x.ndim)}
+    centred = x - mean_of(x, axes)
+    return in_type(centred / (mean_of(centred**2, axes) ** 0.5 + node.get("epsilon", 1e-9)), node.dtype())
+
+
 @operator("LpNormalization")
 def _unit_length(node: Node) -> Any:
     x = node[0]
-    length = tw.reduce(x, "norm_lp_sum", node.attribute("axis"), p=node.attribute("p"), keepdims=True)
-    return tw.select(length == 0, 0, x / length)
+    length, factor = rescaled_norm(x, node.attribute("p"), [node.axis(x.ndim)])
+    return tw.select(length == 0, 0, x * factor / in_type(length, factor.dtype), dtype=x.dtype)
 
 
 @operator("LRN")
@@ -105,6 +116,7 @@ def _lrn(node: Node) -> Any:
     x, size, alpha, beta, k = node[0], *map(node.attribute, ("size", "alpha", "beta", "bias"))
     if size % 2:
         return tw.lrn(x, size, alpha=alpha, beta=beta, k=k)
+    x = in_type(x, FLOAT64)
     squares = (x**2).reshape(x.shape[0], 1, x.shape[1], product(x.shape[2:]))
-    mean = tw.pool(squares, "avg_include_padding", (size, 1), stride=1, padding="same")
-    return x * (mean.reshape(x.shape) * alpha + k) ** -beta
+    level = tw.pool(squares, "avg_include_padding", (size, 1), stride=1, padding="same")
+    return in_type(x * (level.reshape(x.shape) * alpha + k) ** -beta, node.dtype())

@@ -9,71 +9,53 @@ import numpy as np
 import onnx
 
 import tilewright as tw
+from tilewright.onnx import arithmetic
+from tilewright.onnx.arithmetic import converted, fitted, ordered, real, wrapped
 from tilewright.onnx.node import MS, OPERATORS, Node, operator
 from tilewright.onnx.reading import element_type
-from tilewright.onnx.values import Tensor, Type, carrier, is_float, limits
+from tilewright.onnx.values import INT64, Tensor, carrier, in_type, is_float, limits, wide, widened
 
-_ELTWISE = "Abs Atan Ceil Cos Erf Exp Expm1 Floor Log Log1p Mish Relu Round Sigmoid Sign Sin Sqrt Tanh"
+_ELTWISE = """
+    Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Expm1 Floor HardSwish Log Log1p Mish Relu Round Sigmoid Sin
+    Sinh Sqrt Tan Tanh
+"""
 _COMPARISONS = {"Equal": "eq", "Less": "lt", "Greater": "gt", "LessOrEqual": "le", "GreaterOrEqual": "ge"}
 _BITS = {name: name.removeprefix("Bitwise").lower() for op in ("And", "Or", "Xor") for name in (op, f"Bitwise{op}")}
 
-
-def _asinh(x: Any) -> Any:
-    a = abs(x)
-    return tw.eltwise(x, "sign") * tw.eltwise(a + a / (1 / a + (1 + a**-2) ** 0.5), "log1p")
+Activation = Callable[[Any, Node], Any]
 
 
-ACTIVATIONS: dict[str, Callable[[Any, Node], Any]] = {
+def _in_steps(function: Activation) -> Activation:
+    """A 16-bit float is rounded once, at the end."""
+    return lambda x, node: in_type(function(widened(x), node), x.dtype)
+
+
+def _celu(x: Any, node: Node) -> Any:
+    return tw.select(x > 0, x, tw.eltwise(x / node.attribute("alpha"), "expm1") * node.attribute("alpha"))
+
+
+ACTIVATIONS: dict[str, Activation] = {
     **{name: functools.partial(lambda name, x, _: tw.eltwise(x, name), name.lower()) for name in _ELTWISE.split()},
-    "Acos": lambda x, _: tw.eltwise(((1 - x) / (1 + x)) ** 0.5, "atan") * 2,
-    "Asin": lambda x, _: tw.eltwise(x / ((1 - x) * (1 + x)) ** 0.5, "atan"),
-    "Acosh": lambda x, _: tw.eltwise(x + (x - 1) ** 0.5 * (x + 1) ** 0.5, "log"),
-    "Asinh": lambda x, _: _asinh(x),
-    "Atanh": lambda x, _: (tw.eltwise(x, "log1p") - tw.eltwise(-x, "log1p")) * 0.5,
-    "Celu": lambda x, node: tw.eltwise(x / node.attribute("alpha"), "elu") * node.attribute("alpha"),
-    "Cosh": lambda x, _: (tw.eltwise(x, "exp") + tw.eltwise(-x, "exp")) * 0.5,
+    "Celu": _in_steps(_celu),
     "Elu": lambda x, node: tw.eltwise(x, "elu", node.get("alpha")),
     "Gelu": lambda x, node: tw.eltwise(x, node.choice("approximate", {"none": "gelu", "tanh": "gelu_tanh"}, "none")),
     "HardSigmoid": lambda x, node: tw.eltwise(x, "hardsigmoid", node.get("alpha"), node.get("beta")),
-    "HardSwish": lambda x, _: tw.eltwise(x, "hardswish"),
     "IsNaN": lambda x, _: tw.eltwise(x, "isnan", dtype="bool"),
     "LeakyRelu": lambda x, node: tw.eltwise(x, "relu", node.get("alpha", 0.01)),
     "Not": lambda x, _: ~x,
     "Reciprocal": lambda x, _: 1 / x,
-    "Selu": lambda x, node: tw.eltwise(x, "elu", node.get("alpha")) * node.get("gamma"),
-    "Sinh": lambda x, _: (tw.eltwise(x, "expm1") - tw.eltwise(-x, "expm1")) * 0.5,
+    "Selu": _in_steps(lambda x, node: tw.eltwise(x, "elu", node.get("alpha")) * node.get("gamma")),
+    "Sign": lambda x, node: (x != 0).astype(INT64) if node.dtype() == np.uint64 else tw.eltwise(x, "sign"),
     "Softplus": lambda x, _: tw.eltwise(x, "soft_relu"),
-    "Softsign": lambda x, _: x / (abs(x) + 1),
+    "Softsign": _in_steps(lambda x, _: x / (abs(x) + 1)),
     "Swish": lambda x, node: tw.eltwise(x, "swish", node.get("alpha")),
-    "Tan": lambda x, _: tw.eltwise(x, "sin") / tw.eltwise(x, "cos"),
     "ThresholdedRelu": lambda x, node: tw.select(x > node.get("alpha", 1.0), x, 0),
-    MS + "BiasGelu": lambda x, node: tw.gelu(x + node[1]),
-    MS + "FastGelu": lambda x, node: tw.eltwise(x + node[1] if node.has(1) else x, "gelu_tanh"),
+    MS + "BiasGelu": _in_steps(lambda x, node: tw.gelu(x + node[1])),
+    MS + "FastGelu": _in_steps(lambda x, node: tw.eltwise(x + node[1] if node.has(1) else x, "gelu_tanh")),
     MS + "Gelu": lambda x, _: tw.gelu(x),
     MS + "QuickGelu": lambda x, node: tw.eltwise(x, "swish", node.get("alpha", 1.702)),
 }
 OPERATORS.update(dict.fromkeys(ACTIVATIONS, lambda node: ACTIVATIONS[node.kind](node[0], node)))
-
-
-def wrapped(x: Any, dtype: Type) -> Tensor:
-    """From s64 to another integer type, as C converts."""
-    span = limits(dtype)
-    if span.bits < 64:
-        x = tw.binary(x - span.min, (1 << span.bits) - 1, "and") + span.min
-    return Tensor(x if x.dtype == carrier(dtype) else x.astype(carrier(dtype)), dtype)
-
-
-def cast(x: Any, dtype: Type, saturates: bool = False) -> Tensor:
-    target = carrier(dtype)
-    if dtype.name in ("int4", "uint4") and is_float(x.dtype):  # out of range is 0, as in ml_dtypes
-        span = limits(dtype)
-        x = tw.select((x > span.min - 1) & (x < span.max + 1), x, 0)
-    if dtype != np.bool and not is_float(dtype):
-        return wrapped(tw.eltwise(x, "trunc", dtype="s64") if x.dtype != np.int64 else x, dtype)
-    if saturates and is_float(dtype) and dtype.itemsize == 1:
-        largest = float(limits(dtype).max)
-        return Tensor(tw.eltwise(x, "clip", -largest, largest, dtype=target), dtype)
-    return Tensor(x.astype(target), dtype)
 
 
 @operator("Cast", "CastLike")
@@ -81,15 +63,20 @@ def _cast(node: Node) -> Tensor:
     to = node.get("to")
     to = onnx.TensorProto.DataType.Value(to) if isinstance(to, str) else to
     dtype = node.dtype(1) if node.kind == "CastLike" else element_type(to)
-    node.ignore("saturate", "round_mode")  # except for the 8-bit floats
-    if dtype == node.dtype():
+    saturates = node.get("saturate", 1) and is_float(dtype) and dtype.itemsize == 1
+    node.ignore("round_mode")  # except for e8m0
+    if dtype == node.dtype() and not saturates:
         return node.tensor(0)
-    if dtype.name != "float8_e8m0fnu":
-        return cast(node[0], dtype, node.get("saturate", 1))
-    x = tw.eltwise(node[0], "clip", 2.0**-127, 2.0**127, dtype="f32") if node.get("saturate") else node[0].astype("f32")
-    below = tw.reorder(x, dtype=dtype).astype("f32")
-    rises = node.choice("round_mode", {"up": x > below, "nearest": x >= below * 1.5, "down": False})
-    return Tensor(tw.select(rises, below * 2, below, dtype=dtype), dtype)
+    x = real(node[0], node.dtype(), wide(dtype)) if node.dtype() == np.uint64 and is_float(dtype) else node[0]
+    if dtype.name == "float8_e8m0fnu":
+        x = tw.eltwise(x, "clip", 2.0**-127, 2.0**127, dtype="f32") if saturates else x.astype("f32")
+        below = tw.reorder(x, dtype=dtype).astype("f32")
+        rises = node.choice("round_mode", {"up": x > below, "nearest": x >= below * 1.5, "down": False})
+        return Tensor(tw.select(rises, below * 2, below, dtype=dtype), dtype)
+    if saturates:
+        largest = float(limits(dtype).max)
+        return Tensor(tw.eltwise(x, "clip", -largest, largest, dtype=carrier(dtype)), dtype)
+    return converted(x, dtype)
 
 
 def _operands(node: Node) -> tuple[Any, Any]:
@@ -101,40 +88,41 @@ def _operands(node: Node) -> tuple[Any, Any]:
     return a, b
 
 
-def _arithmetic(node: Node, algorithm: str, a: Any, b: Any) -> Any:
-    if is_float(node.dtype()):
-        return tw.binary(a, b, algorithm)
-    return wrapped(tw.binary(a, b, algorithm, dtype="s64"), node.dtype())
-
-
 @operator("Add", "Sub", "Mul")
 def _add(node: Node) -> Any:
-    return _arithmetic(node, node.kind.lower(), *_operands(node))
+    a, b = _operands(node)
+    return fitted(node.dtype(), a + b if node.kind == "Add" else a - b if node.kind == "Sub" else a * b)
 
 
-@operator("Div")
+@operator("Div", "Mod")
 def _div(node: Node) -> Any:
-    return _arithmetic(node, "div" if is_float(node.dtype()) else "trunc_div", *_operands(node))
-
-
-@operator("Mod")
-def _mod(node: Node) -> Any:
-    return _arithmetic(node, "fmod" if node.get("fmod") else "mod", node[0], node[1])
+    a, b = _operands(node)
+    algorithm = "div" if node.kind == "Div" else node.choice("fmod", {0: "mod", 1: "fmod"})
+    if is_float(node.dtype()):
+        return tw.binary(a, b, algorithm)
+    return arithmetic.divided(a, b, algorithm.replace("div", "trunc_div"), node.dtype())
 
 
 @operator("Neg")
 def _neg(node: Node) -> Any:
-    return _arithmetic(node, "mul", node[0], -1)
+    return fitted(node.dtype(), -node[0])
+
+
+@operator("Abs")
+def _abs(node: Node) -> Any:
+    return node.tensor(0) if node.dtype().kind == "u" else fitted(node.dtype(), abs(node[0]))
 
 
 @operator("BitShift")
 def _shift(node: Node) -> Any:
-    return _arithmetic(node, node.choice("direction", {"LEFT": "shl", "RIGHT": "shr"}), node[0], node[1])
+    if node.choice("direction", {"LEFT": False, "RIGHT": True}):
+        return arithmetic.shifted_right(node[0], node[1], node.dtype())
+    return wrapped(tw.binary(node[0], node[1], "shl", dtype="s64"), node.dtype())
 
 
 @operator("BitwiseNot")
 def _invert(node: Node) -> Any:
-    return _arithmetic(node, "xor", node[0], -1)
+    return wrapped(tw.binary(node[0], -1, "xor", dtype="s64"), node.dtype())
 
 
 @operator(*_BITS)
@@ -147,56 +135,80 @@ def _bits(node: Node) -> Any:
 
 @operator(*_COMPARISONS)
 def _compare(node: Node) -> Any:
-    return tw.binary(*_operands(node), _COMPARISONS[node.kind], dtype="bool")
+    a, b = (ordered(x, node.dtype()) for x in _operands(node))
+    return tw.binary(a, b, _COMPARISONS[node.kind], dtype="bool")
 
 
 @operator("Pow")
 def _pow(node: Node) -> Any:
-    (x, _), exponent = _operands(node), node.constant(1)
-    if not is_float(node.dtype()):
-        if is_float(node.dtype(1)):
-            return cast(tw.binary(x, node[1], "pow", dtype="f64"), node.dtype())
-        return _arithmetic(node, "pow", *_operands(node))
-    if exponent is not None and math.isfinite(exponent) and node.raw(1).ndim <= x.ndim:
-        return tw.eltwise(x, "square") if exponent == 2 else tw.eltwise(x, "pow", 1, exponent)
-    return tw.binary(*_operands(node), "pow")
+    (x, exponent), dtype, other = _operands(node), node.dtype(), node.dtype(1)
+    number = node.constant(1) if exponent.ndim <= x.ndim else None
+    if not is_float(dtype) and is_float(other):
+        return converted(tw.binary(x, exponent, "pow", dtype="f64"), dtype)
+    if not is_float(dtype):
+        is_plain = number is not None and 0 <= number < 64
+        return wrapped(x**number if is_plain else arithmetic.power(x, exponent, other.kind == "i"), dtype)
+    if number is not None and math.isfinite(number):
+        return tw.eltwise(x, "square") if number == 2 else tw.eltwise(x, "pow", 1, number)
+    is_held = is_float(other) or other.itemsize < 4  # f32 would make large odd numbers even
+    return tw.binary(x, exponent if is_held else real(exponent, other), "pow", dtype=dtype)
 
 
-@operator("Max", "Min", "Sum", "Mean")
-def _of_several(node: Node) -> Any:
-    algorithm = node.kind.lower() if node.kind in ("Max", "Min") else "add"
-    result = functools.reduce(lambda a, b: tw.binary(a, b, algorithm), node.all())
-    return result / len(node.inputs) if node.kind == "Mean" else result
+@operator("Max", "Min")
+def _extreme(node: Node) -> Any:
+    keys = (ordered(x, node.dtype()) for x in node.all())
+    return ordered(functools.reduce(lambda a, b: tw.binary(a, b, node.kind.lower()), keys), node.dtype())
+
+
+@operator("Sum", "Mean")
+def _total(node: Node) -> Any:
+    terms = [*map(widened, node.all())]
+    total = sum(terms[1:], terms[0])
+    if node.kind == "Sum":
+        return fitted(node.dtype(), total)
+    shares = [x / len(terms) for x in terms]  # for a total that overflows
+    return fitted(node.dtype(), tw.select(abs(total) < math.inf, total / len(terms), sum(shares[1:], shares[0])))
 
 
 @operator("Clip")
 def _clip(node: Node) -> Any:
-    x, defaults = node[0], (node.get("min", -math.inf), node.get("max", math.inf))
-    low, high = (node.constant(place) if node.has(place) else default for place, default in enumerate(defaults, 1))
-    if is_float(node.dtype()) and low is not None and high is not None and low <= high:
+    """A bound that is not given is the type's finite limit."""
+    x, dtype = node[0], node.dtype()
+    largest = float(limits(dtype).max) if is_float(dtype) else None
+    usual = node.get("min", largest and -largest), node.get("max", largest)
+    low, high = (node.constant(place) if node.has(place) else bound for place, bound in enumerate(usual, 1))
+    if is_float(dtype) and low is not None and high is not None and low <= high:
         return tw.eltwise(x, "clip", low, high)
-    for place, algorithm in ((1, "max"), (2, "min")):
-        x = tw.binary(x, node[place], algorithm) if node.has(place) else x
-    return x
+    x = ordered(x, dtype)
+    for place, algorithm, bound in zip((1, 2), ("max", "min"), usual):
+        bound = ordered(node[place], dtype) if node.has(place) else bound
+        x = x if bound is None else tw.binary(x, bound, algorithm)
+    return ordered(x, dtype)
 
 
 @operator("IsInf")
 def _is_infinite(node: Node) -> Any:
     signs = [sign for sign, name in ((1, "detect_positive"), (-1, "detect_negative")) if node.get(name)]
-    return abs(node[0]) == math.inf if len(signs) == 2 else node[0] == (signs[0] * math.inf if signs else math.nan)
+    x = widened(node[0])
+    return abs(x) == math.inf if len(signs) == 2 else x == (signs[0] * math.inf if signs else math.nan)
 
 
 @operator("PRelu")
 def _prelu(node: Node) -> Any:
     x, slope = node[0], node[1]
-    is_by_channel = node.opset < 7 and slope.ndim == 1 and x.ndim > 2
-    return tw.prelu(x, slope.reshape(-1, *[1] * (x.ndim - 2)) if is_by_channel else slope)
+    if node.opset < 7 and slope.ndim == 1 and x.ndim > 2:
+        slope = slope.reshape(-1, *[1] * (x.ndim - 2))
+    return node.tensor(0) if node.dtype().kind == "u" else tw.select(x < 0, x * slope, x)
 
 
 @operator("Shrink")
 def _shrink(node: Node) -> Any:
-    x, bias, reach = node[0], node.attribute("bias"), node.attribute("lambd")
-    return cast(tw.select(x < -reach, x + bias, tw.select(x > reach, x - bias, 0)), node.dtype())
+    dtype, bias, reach = node.dtype(), node.attribute("bias"), node.attribute("lambd")
+    value = x = node[0] if is_float(dtype) else real(node[0], dtype)
+    if not is_float(dtype) and bias % 1 == 0 and abs(bias) < 2**63:  # which stays exact
+        x, bias = in_type(node[0], INT64), int(bias)
+    result = tw.select(value < -reach, x + bias, tw.select(value > reach, x - bias, 0))
+    return result if is_float(dtype) else converted(result, dtype)
 
 
 @operator("Where")

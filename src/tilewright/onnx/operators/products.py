@@ -1,22 +1,26 @@
 """Matrix products."""
 
 import collections
+import itertools
+from collections.abc import Iterable
 from typing import Any
 
 import tilewright as tw
 from tilewright.core.dims import product
 from tilewright.core.errors import invalid
+from tilewright.onnx.arithmetic import converted, fitted, real, wrapped
 from tilewright.onnx.node import MS, Node, operator
-from tilewright.onnx.values import is_float
+from tilewright.onnx.values import INT64, Type, in_type, is_float, wide, widened
 
 
-def _product(a: Any, b: Any) -> Any:
-    return tw.matmul(a, b, dtype=a.dtype)
+def _product(a: Any, b: Any, dtype: Type) -> Any:
+    """Floats give `dtype`, and integers wrap."""
+    return tw.matmul(a, b, dtype=dtype) if is_float(dtype) else a @ b
 
 
 @operator("MatMul")
 def _matmul(node: Node) -> Any:
-    return _product(node[0], node[1])
+    return fitted(node.dtype(), _product(node[0], node[1], node.dtype()))
 
 
 # What ONNX Runtime fuses: our algorithm, and how many parameters it takes.
@@ -49,31 +53,50 @@ def _turned(x: Any, turns_matrix: bool, turns_batch: bool = False) -> Any:
     return x if axes == sorted(axes) else x.transpose(axes)
 
 
-def gemm(node: Node, a: Any, b: Any) -> Any:
-    result = tw.matmul(_turned(a, node.get("transA")), _turned(b, node.get("transB")))
-    return result if node.get("alpha", 1) == 1 else result * node.get("alpha")
+def gemm(node: Node, a: Any, b: Any, dtype: Type) -> Any:
+    """The product alone."""
+    return _product(_turned(a, node.get("transA")), _turned(b, node.get("transB")), dtype)
 
 
-def _with_addend(node: Node) -> Any:
-    result, beta, addend = gemm(node, node[0], node[1]), node.get("beta", 1), node.optional(2)
-    return result if addend is None or beta == 0 else result + (addend if beta == 1 else addend * beta)
+def scaled(x: Any, factor: float) -> Any:
+    return x if factor == 1 else x * factor
+
+
+def _terms(node: Node) -> list[tuple[Any, float]]:
+    """The product and the addend, each with its factor."""
+    terms = [(gemm(node, node[0], node[1], wide(node.dtype())), node.get("alpha", 1))]
+    addend, beta = node.optional(2), node.get("beta", 1)
+    return terms if addend is None or beta == 0 else [*terms, (widened(addend), beta)]
+
+
+def _total(terms: Iterable[tuple[Any, float]]) -> Any:
+    first, *rest = itertools.starmap(scaled, terms)
+    return sum(rest, first)
 
 
 @operator("Gemm")
 def _gemm(node: Node) -> Any:
     node.ignore("broadcast")  # it only permits what later opsets always do
-    result = _with_addend(node)
-    return result if is_float(node.dtype()) else result.astype(node[0].dtype)
+    terms, dtype = _terms(node), node.dtype()
+    if is_float(dtype):
+        return fitted(dtype, _total(terms))
+    if all(factor % 1 == 0 and abs(factor) < 2**63 for _, factor in terms):
+        return wrapped(_total((in_type(x, INT64), int(factor)) for x, factor in terms), dtype)
+    return converted(_total((real(*wrapped(x, dtype)), factor) for x, factor in terms), dtype)
 
 
 @operator(MS + "FusedGemm")
 def _fused_gemm(node: Node) -> Any:
-    return activated(node, _with_addend(node), [node.get(f"activation_{name}") for name in ("alpha", "beta", "gamma")])
+    if not is_float(node.dtype()):
+        raise tw.Unsupported(f"the type {node.dtype()} is not supported")
+    parameters = [node.get(f"activation_{name}") for name in ("alpha", "beta", "gamma")]
+    return fitted(node.dtype(), activated(node, _total(_terms(node)), parameters))
 
 
 @operator(MS + "FusedMatMul")
 def _fused_matmul(node: Node) -> Any:
-    return gemm(node, *(_turned(node[place], False, node.get(f"transBatch{name}")) for place, name in enumerate("AB")))
+    a, b = (_turned(node[place], False, node.get(f"transBatch{name}")) for place, name in enumerate("AB"))
+    return fitted(node.dtype(), scaled(gemm(node, a, b, wide(node.dtype())), node.get("alpha", 1)))
 
 
 @operator("Einsum")
@@ -95,8 +118,9 @@ def _einsum(node: Node) -> Any:
     x, labels = _summed(operands[0], terms[0], {*wanted, *(label for term in terms[1:] for label in term)})
     for place in range(1, len(terms)):
         later = {*wanted, *(label for term in terms[place + 1 :] for label in term)}
-        x, labels = _contracted(x, labels, *_summed(operands[place], terms[place], later | {*labels}), later)
-    return x.transpose([*map(labels.index, wanted)]) if labels else x
+        dtype = wide(node.dtype()) if terms[place + 1 :] else node.dtype()
+        x, labels = _contracted(x, labels, *_summed(operands[place], terms[place], later | {*labels}), later, dtype)
+    return fitted(node.dtype(), x.transpose([*map(labels.index, wanted)]) if labels else x)
 
 
 def _labels(term: str, unnamed: int) -> list[str]:
@@ -112,10 +136,10 @@ def _summed(x: Any, labels: list[str], kept: set[str]) -> tuple[Any, list[str]]:
         x = x if axis == first else tw.select(tw.iota(x.shape, axis) == tw.iota(x.shape, first), x, 0)
     gone = tuple(axis for axis, first in enumerate(firsts) if axis != first or labels[axis] not in kept)
     rest = [label for axis, label in enumerate(labels) if axis not in gone]
-    return tw.reduce(x, "sum", gone) if gone else x, rest
+    return tw.reduce(x, "sum", gone, dtype=wide(x.dtype) if is_float(x.dtype) else INT64) if gone else x, rest
 
 
-def _contracted(a: Any, of_a: list[str], b: Any, of_b: list[str], kept: set[str]) -> tuple[Any, list[str]]:
+def _contracted(a: Any, of_a: list[str], b: Any, of_b: list[str], kept: set[str], dtype: Type) -> tuple[Any, list[str]]:
     batch, depth = ([label for label in of_a if label in of_b and (label in kept) == stays] for stays in (True, False))
     rows, columns = ([label for label in own if label not in other] for own, other in ((of_a, of_b), (of_b, of_a)))
 
@@ -126,5 +150,5 @@ def _contracted(a: Any, of_a: list[str], b: Any, of_b: list[str], kept: set[str]
         turned = x.transpose([labels.index(label) for group in (batch, *groups) for label in group]) if labels else x
         return turned.reshape(*sizes(x, labels, batch), *(product(sizes(x, labels, group)) for group in groups))
 
-    result = _product(matrices(a, of_a, rows, depth), matrices(b, of_b, depth, columns))
+    result = _product(matrices(a, of_a, rows, depth), matrices(b, of_b, depth, columns), dtype)
     return result.reshape([*result.shape[:-2], *sizes(a, of_a, rows), *sizes(b, of_b, columns)]), batch + rows + columns

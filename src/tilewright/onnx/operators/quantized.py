@@ -7,14 +7,17 @@ import ml_dtypes
 import numpy as np
 
 import tilewright as tw
+from tilewright.api.submit import submit
 from tilewright.core.dims import ceil_div
+from tilewright.core.dtypes import U8
 from tilewright.core.errors import invalid
 from tilewright.onnx.node import MS, Node, along, counted, operator
 from tilewright.onnx.operators import windows
-from tilewright.onnx.operators.products import gemm
+from tilewright.onnx.operators.products import gemm, scaled
 from tilewright.onnx.operators.reductions import over_rows
 from tilewright.onnx.reading import element_type
 from tilewright.onnx.values import Tensor, Type, carrier, in_type, is_float, limits
+from tilewright.primitives.calibration import Scale, ZeroPoint
 
 UINT8, FLOAT32 = np.dtype(np.uint8), np.dtype(np.float32)
 
@@ -98,8 +101,9 @@ def _dequantize_plainly(node: Node) -> Any:
 
 
 def dynamic(x: Any) -> tw.Quantized:
-    fitted = tw.quantize(x, "u8", symmetric=False)
-    scale, zero_point = fitted.scale.reshape(()), fitted.zero_point.reshape(())
+    """Each step is rounded to f32, as ONNX has it. That decides the zero point where the range is symmetric."""
+    scale = submit(Scale(src=x, group=None, target=U8, symmetric=False, rounds_steps=True), {"dtype": "f32"})
+    zero_point = submit(ZeroPoint(src=x, group=None, scale=scale, rounds_steps=True), {"dtype": "u8"})
     return tw.Quantized(_rounded(x, scale, zero_point, UINT8).data, scale, zero_point)
 
 
@@ -132,7 +136,8 @@ def _linear_conv(node: Node) -> Tensor:
 
 @operator(MS + "QGemm")
 def _linear_gemm(node: Node) -> Any:
-    result = gemm(node, operand(node, 0, 1, 2), operand(node, 3, 4, 5, 0 if node.get("transB") else 1))
+    a, b = operand(node, 0, 1, 2), operand(node, 3, 4, 5, 0 if node.get("transB") else 1)
+    result = scaled(gemm(node, a, b, FLOAT32), node.get("alpha", 1))
     if node.has(6):
         result = result + tw.binary(node[6], node[1] * node[4] * node.get("alpha", 1), "mul")
     return _requantized(node, result, 7, dtype=node.dtype(8)) if node.has(7) else result

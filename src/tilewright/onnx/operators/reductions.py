@@ -1,61 +1,98 @@
 """Reductions, running sums and softmax."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
+import numpy as np
+
 import tilewright as tw
+from tilewright.api.submit import submit
 from tilewright.core.dims import product
+from tilewright.onnx.arithmetic import FLOAT64, fitted, ordered, real, saturated, whole_mean
 from tilewright.onnx.node import Node, counted, cut, operator
-from tilewright.onnx.operators.pointwise import cast
-from tilewright.onnx.values import INT64, Tensor, carrier, is_float
+from tilewright.onnx.values import INT64, Tensor, Type, in_type, is_float, limits, wide, widened
+from tilewright.primitives.reduce import Reduction
 
-Fold = Callable[..., Any]  # of a tensor and an algorithm. It keeps the axes
+Axes = Collection[int]  # the functions that take them keep them, with size 1
 
 
-def _log_sum_exp(x: Any, fold: Fold) -> Any:
-    peak = fold(x, "max")
+def _fold(x: Any, algorithm: str, axes: Axes, **keywords: Any) -> Any:
+    """`tw.reduce`, which may also have no axes or no elements."""
+    if algorithm in ("max", "min") and any(x.shape[axis] == 0 for axis in axes):
+        shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
+        neutral = math.inf if algorithm == "min" else 0 if x.dtype == bool else -math.inf
+        return tw.broadcast_to(neutral, shape, dtype=x.dtype)
+    return tw.reduce(x, algorithm, tuple(axes), keepdims=True, **keywords) if axes else x
+
+
+def mean_of(x: Any, axes: Axes) -> Any:
+    """Of floats, even where their sum overflows. That of f16 cannot, since it is taken in f32."""
+    return submit(Reduction(x, "mean", tuple(axes), True, has_headroom=x.dtype != np.float16), {}) if axes else x
+
+
+def rescaled_norm(x: Any, p: float, axes: Axes) -> tuple[Any, Any]:
+    """The p-norm of `x * factor` in f64, and the factor: 1, unless the greatest power would overflow or vanish."""
+    x = widened(x)
+    peak, reach, least = _fold(abs(x), "max", axes), 2 ** (80 / max(p, 1)), float(limits(x.dtype).tiny)
+    factor = tw.select((peak > 1 / reach) & (peak < reach), 1, 1 / tw.eltwise(peak, "clip", least, 1 / least))
+    return in_type(_fold(abs(x * factor) ** p, "sum", axes), FLOAT64) ** (1 / p), factor
+
+
+def norm(x: Any, p: float, axes: Axes) -> Any:
+    length, factor = rescaled_norm(x, p, axes)
+    return length / factor
+
+
+def _log_sum_exp(x: Any, axes: Axes) -> Any:
+    peak = _fold(x, "max", axes)
     peak = tw.select(abs(peak) < math.inf, peak, 0)
-    return tw.eltwise(fold(tw.eltwise(x - peak, "exp"), "sum"), "log") + peak
+    return tw.eltwise(_fold(tw.eltwise(widened(x) - peak, "exp"), "sum", axes), "log") + peak
 
 
-_REDUCTIONS: dict[str, Callable[[Any, Fold], Any]] = {
-    "ReduceL1": lambda x, fold: fold(abs(x), "sum"),
-    "ReduceL2": lambda x, fold: fold(x**2, "sum") ** 0.5,
-    "ReduceLogSum": lambda x, fold: tw.eltwise(fold(x, "sum"), "log"),
+def _extreme(x: Any, algorithm: str, axes: Axes, dtype: Type) -> Tensor:
+    found = ordered(_fold(ordered(x, dtype), algorithm, axes), dtype)
+    return Tensor(tw.eltwise(found, "clip", 0, 2**32 - 1) if dtype == np.uint32 else found, dtype)  # of no elements
+
+
+_OF_REALS: dict[str, Callable[[Any, Axes], Any]] = {
+    "ReduceL2": lambda x, axes: norm(x, 2, axes),
+    "ReduceLogSum": lambda x, axes: tw.eltwise(_fold(in_type(x, FLOAT64), "sum", axes), "log"),
     "ReduceLogSumExp": _log_sum_exp,
-    "ReduceMax": lambda x, fold: fold(x, "max"),
-    "ReduceMean": lambda x, fold: fold(x, "mean"),
-    "ReduceMin": lambda x, fold: fold(x, "min"),
-    "ReduceProd": lambda x, fold: fold(x, "mul"),
-    "ReduceSum": lambda x, fold: fold(x, "sum"),
-    "ReduceSumSquare": lambda x, fold: fold(x**2, "sum"),
+    "ReduceMean": mean_of,
 }
 
 
-@operator(*_REDUCTIONS)
-def _reduce(node: Node) -> Any:
-    x, dtype, given = node[0], node.dtype(), node.setting("axes", 1)
+def _reduced(kind: str, x: Any, axes: Axes, dtype: Type) -> Tensor:
+    if kind in ("ReduceMax", "ReduceMin"):
+        return _extreme(x, kind[-3:].lower(), axes, dtype)
+    if kind == "ReduceMean" and not is_float(dtype):
+        count = product(x.shape[axis] for axis in axes)
+        return whole_mean(lambda x: _fold(x, "sum", axes), [x], count, dtype, truncates=True)
+    if kind in _OF_REALS and is_float(dtype):
+        return fitted(dtype, _OF_REALS[kind](x, axes))
+    if kind in _OF_REALS:
+        return saturated(_OF_REALS[kind](real(x, dtype), axes), dtype)
+    if kind == "ReduceProd":
+        return fitted(dtype, _fold(in_type(x, FLOAT64 if is_float(dtype) else INT64), "mul", axes))
+    terms = widened(x) ** 2 if kind == "ReduceSumSquare" else abs(x) if kind == "ReduceL1" and dtype.kind != "u" else x
+    return fitted(dtype, _fold(terms, "sum", axes, dtype=dtype if is_float(dtype) else INT64))
+
+
+@operator(*_OF_REALS, "ReduceL1", "ReduceMax", "ReduceMin", "ReduceProd", "ReduceSum", "ReduceSumSquare")
+def _reduce(node: Node) -> Tensor:
+    x, given = node[0], node.setting("axes", 1)
     usual = () if node.get("noop_with_empty_axes") else range(x.ndim)
     axes = {counted(axis, x.ndim) for axis in given or usual}
-
-    def fold(x: Any, algorithm: str) -> Any:
-        if algorithm in ("max", "min") and any(x.shape[axis] == 0 for axis in axes):
-            shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
-            neutral = math.inf if algorithm == "min" else 0 if x.dtype == bool else -math.inf
-            return tw.broadcast_to(neutral, shape, dtype=x.dtype)
-        return tw.reduce(x, algorithm, tuple(axes), keepdims=True) if axes else x
-
-    is_rounded = not is_float(dtype) and node.kind in ("ReduceMean", "ReduceL2", "ReduceLogSum", "ReduceLogSumExp")
-    result = _REDUCTIONS[node.kind](x.astype("f64") if is_rounded else x, fold)
+    result, dtype = _reduced(node.kind, x, axes, node.dtype())
     if not node.get("keepdims", 1):
         result = result.reshape([size for axis, size in enumerate(x.shape) if axis not in axes])
-    return result if result.dtype == carrier(dtype) else cast(result, dtype)
+    return Tensor(result, dtype)
 
 
 @operator("ArgMax", "ArgMin")
 def _position(node: Node) -> Tensor:
-    x, is_last = node[0], node.get("select_last_index")
+    x, is_last = ordered(node[0], node.dtype()), node.get("select_last_index")
     axis = node.axis(x.ndim)
     found = tw.reduce(
         cut(x, axis, None, None, -1) if is_last else x, node.kind.lower(), axis, keepdims=bool(node.get("keepdims"))
@@ -69,7 +106,15 @@ def _cumsum(node: Node) -> Any:
     axis = counted(axis, x.ndim)
     if node.get("exclusive"):
         x = tw.pad(x, [(0, 0) if each != axis else (-1, 1) if reverse else (1, -1) for each in range(x.ndim)])
-    return tw.cumsum(x, axis, reverse=reverse)
+    return fitted(node.dtype(), tw.cumsum(x, axis, reverse=reverse, dtype=x.dtype if is_float(x.dtype) else INT64))
+
+
+@operator("NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss")
+def _loss(node: Node) -> tuple[Any, ...]:
+    """By their definitions, whose sums a 16-bit float would not hold."""
+    dtype = node.dtype()
+    node.inputs = [x and Tensor(widened(node.scope.traced(x)), wide(x.dtype)) for x in node.inputs]
+    return tuple(fitted(dtype, node.scope.traced(x)) for x in node.scope.call(node) if x is not None)
 
 
 def _hardmax(x: Any, axis: int) -> Any:

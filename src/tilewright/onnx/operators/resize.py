@@ -12,8 +12,10 @@ import tilewright as tw
 from tilewright.core.arrays import Array
 from tilewright.core.dims import is_static, product
 from tilewright.core.errors import invalid
+from tilewright.onnx.arithmetic import FLOAT64, real, saturated
 from tilewright.onnx.node import Node, along, counted, operator
-from tilewright.onnx.values import INT64, Tensor
+from tilewright.onnx.sizes import assume_natural
+from tilewright.onnx.values import INT64, Tensor, in_type, is_float, wide, widened
 
 LONGEST_TABLE = 1 << 24  # of positions along an axis
 _PLACINGS = """
@@ -43,17 +45,27 @@ class _Axis:
 
 @operator("Resize", "Upsample")
 def _resize(node: Node) -> Any:
-    x, axes = node[0], _axes(node)
+    x, axes, dtype = node[0], _axes(node), node.dtype()
     mode = node.choice("mode", {"nearest": "nearest", "linear": "linear", "bilinear": "linear", "cubic": "cubic"})
     placing = node.choice("coordinate_transformation_mode", {name: name for name in _PLACINGS.split()}, "asymmetric")
     node.choice("nearest_mode", _NEAREST, "floor")
     # Each of these is for some modes alone, and for axes that change.
     node.ignore("antialias", "cubic_coeff_a", "exclude_outside", "extrapolation_value")
     changed = [axis for axis in axes if axis.size != axis.extent or axis.scale or axis.region != (0, 1)]
+    if changed and mode != "nearest" and not is_float(dtype) and dtype.itemsize > 1:
+        x = real(x, dtype)
     if changed and 3 <= x.ndim <= 5 and all(_is_plain(node, axis, mode, placing) for axis in changed):
         sizes = {axis.number: axis.size for axis in changed}
         spatial = [sizes.get(number, x.shape[number]) for number in range(2, x.ndim)]
-        return tw.resample(x, spatial, mode, align_corners=placing == "align_corners")
+        x = tw.resample(x, spatial, mode, align_corners=placing == "align_corners")
+    else:
+        x = _by_taps(node, x, changed, mode, placing)
+    if is_float(x.dtype) and not is_float(dtype):
+        return saturated(tw.eltwise(x, "round"), dtype)
+    return in_type(x, node[0].dtype)
+
+
+def _by_taps(node: Node, x: Any, changed: list[_Axis], mode: str, placing: str) -> Any:
     inside = []
     for axis in changed:
         if (mode, placing, node.get("nearest_mode"), axis.scale) == ("nearest", "asymmetric", "floor", None):
@@ -66,8 +78,9 @@ def _resize(node: Node) -> Any:
         inside.append(along((at >= 0) & (at <= axis.extent - 1), axis.number, x.ndim))
         x = _nearest(node, x, axis, at) if mode == "nearest" else _blended(node, x, axis, at, mode == "cubic")
     for mask in inside if placing == "tf_crop_and_resize" else ():
-        x = tw.select(mask, x, node.get("extrapolation_value"))
-    return x if x.dtype == node[0].dtype else tw.reorder(x, dtype=node[0].dtype)
+        fill = node.get("extrapolation_value")
+        x = tw.select(mask, x, fill if is_float(x.dtype) else int(fill))
+    return x
 
 
 def _axes(node: Node) -> list[_Axis]:
@@ -108,6 +121,8 @@ def _is_plain(node: Node, axis: _Axis, mode: str, placing: str) -> bool:
     if axis.number < 2 or axis.scale or mode == "cubic" or node.get("antialias"):
         return False
     is_centred = placing == "half_pixel" or (placing == "pytorch_half_pixel" and axis.size != 1)
+    if placing == "pytorch_half_pixel" and not is_static(axis.size):
+        assume_natural(axis.size - 2)
     if mode == "linear":
         return is_centred or placing == "align_corners"
     repeats = axis.extent != 0 and is_static(axis.size // axis.extent) and axis.size % axis.extent == 0
@@ -120,11 +135,13 @@ def _positions(node: Node, axis: _Axis) -> Array:
     steps, scale, (start, end) = np.arange(axis.size, dtype=np.float64), axis.factor, axis.region
     length, last = axis.size, axis.extent - 1
     exact = np.float32 if axis.scale and node.get("mode") == "nearest" else np.float64  # hides the scale's own rounding
-    corners, centres = (((steps + shift) / scale).astype(exact).astype(np.float64) for shift in (0, 0.5))
+    middle = axis.extent / 2 * (1 - length / (axis.extent * scale))
+    places = steps / scale, (steps + 0.5) / scale, (steps + 0.5) / scale + middle
+    corners, centres, symmetric = (each.astype(exact).astype(np.float64) for each in places)
     centred, share = centres - 0.5, steps / (length - 1) if length != 1 else steps * 0
     choices = {
         "half_pixel": centred,
-        "half_pixel_symmetric": centred + axis.extent / 2 * (1 - length / (axis.extent * scale)),
+        "half_pixel_symmetric": symmetric - 0.5,
         "pytorch_half_pixel": centred if length > 1 else steps * 0,
         "align_corners": share * last,
         "asymmetric": corners,
@@ -157,23 +174,33 @@ def _blended(node: Node, x: Any, axis: _Axis, at: Array, is_cubic: bool) -> Any:
     with np.errstate(invalid="ignore"):  # a result that lies wholly outside is replaced anyway
         weights = (weights / weights.sum(0)).astype(np.float64 if x.dtype == np.float64 else np.float32)
     rows = zip(taps.clip(0, axis.extent - 1), weights)
-    return tw.sum([tw.gather(x, row, axis.number) * along(weight, axis.number, x.ndim) for row, weight in rows])
+    return tw.sum([_weighed(tw.gather(x, row, axis.number), along(share, axis.number, x.ndim)) for row, share in rows])
+
+
+def _weighed(x: Any, weight: Any) -> Any:
+    """A tap of no weight is not read, so an infinity or a NaN there does not show."""
+    return x * weight if isinstance(weight, np.ndarray) and weight.all() else tw.select(weight == 0, 0, x * weight)
 
 
 @operator("GridSample")
 def _sample(node: Node) -> Any:
-    x, grid = node[0], node[1]
+    x, grid, dtype = node[0], node[1], node.dtype()
     (batch, channels, *extents), points = x.shape, product(grid.shape[1:-1])
-    places = grid.reshape(batch, 1, points, len(extents)).astype("f64" if grid.dtype == np.float64 else "f32")
+    places = in_type(grid.reshape(batch, 1, points, len(extents)), FLOAT64 if dtype == FLOAT64 else wide(grid.dtype))
     taps = [_taps(node, places[..., -1 - axis], extent) for axis, extent in enumerate(node.static(extents))]
-    rows, terms = x.reshape(batch, channels, product(extents)), []
+    rows, terms, is_nearest = x.reshape(batch, channels, product(extents)), [], node.get("mode") == "nearest"
     node.scope.spend(math.prod(map(len, taps)) * len(taps))
     for corner in itertools.product(*taps):
         positions, weights = zip(*corner)
         flat = functools.reduce(lambda total, pair: total * pair[1] + pair[0], zip(positions, extents), 0)
         found = tw.gather_elements(rows, tw.broadcast_to(flat, (batch, channels, points)), 2)
-        terms.append(functools.reduce(lambda a, b: a * b, weights) * found)
-    return tw.sum(terms, dtype=x.dtype).reshape(batch, channels, *grid.shape[1:-1])
+        weight = functools.reduce(lambda a, b: a * b, weights)
+        if is_float(dtype) or not is_nearest:
+            terms.append(_weighed(found if is_float(dtype) else real(found, dtype), weight))
+        else:
+            terms.append(tw.select(weight > 0, found, 0))
+    result = tw.sum(terms).reshape(batch, channels, *grid.shape[1:-1])
+    return in_type(result, x.dtype) if is_float(dtype) or is_nearest else saturated(result, dtype)
 
 
 def _taps(node: Node, place: Any, extent: int) -> list[tuple[Any, Any]]:
@@ -192,21 +219,21 @@ def _taps(node: Node, place: Any, extent: int) -> list[tuple[Any, Any]]:
     for step in (0,) if mode == 1 else range(1 - mode // 2, 1 + mode // 2):
         tap, gap = first + step, abs(first + step - at)
         weight = gap * 0 + 1 if mode == 1 else 1 - gap if mode == 2 else _cubic(gap, -0.75)[step not in (0, 1)]
-        weight = tw.select((tap >= 0) & (tap < extent), weight, 0) if padding == "zeros" else weight
+        weight = tw.select((tap < 0) | (tap >= extent), 0, weight) if padding == "zeros" else weight
         taps.append((tw.reorder(inside(tap), dtype="s32"), weight))
     return taps
 
 
 @operator("RoiAlign")
 def _align(node: Node) -> Any:
-    (batch, channels, height, width), boxes = node[0].shape, node[1].astype("f32") * node.attribute("spatial_scale")
+    (batch, channels, height, width), boxes = node[0].shape, widened(node[1]) * node.attribute("spatial_scale")
     is_max = node.choice("mode", {"avg": False, "max": True})
     rows, of_rows = _bins(node, boxes[:, 1], boxes[:, 3], height, node.attribute("output_height"))
     columns, of_columns = _bins(node, boxes[:, 0], boxes[:, 2], width, node.attribute("output_width"))
     down, across = np.s_[:, :, None, :, None], np.s_[:, None, :, None, :]
     pixels = node[0].transpose(0, 2, 3, 1).reshape(batch * height * width, channels)
     found = tw.gather(pixels, (along(node[2], 0, 5) * height + rows[down]) * width + columns[across])
-    terms = (of_rows[down] * of_columns[across])[..., None] * found
+    terms = _weighed(found, (of_rows[down] * of_columns[across])[..., None])
     return tw.reduce(terms, "max" if is_max else "sum", (3, 4), dtype=pixels.dtype).transpose(0, 3, 1, 2)
 
 
@@ -221,7 +248,9 @@ def _bins(node: Node, start: Any, end: Any, extent: Any, count: int) -> tuple[An
         samples = tw.eltwise(size, "ceil")
         largest = tw.reduce(tw.pad(samples.reshape(size.size), [(1, 0)], value=1), "max", dtype="s64")
         most = int(node.scope.known(Tensor(largest, INT64)))
-    sample, side = (tw.binary(tw.iota((1, 1, 2 * most), 2), 2, part, dtype="f32") for part in ("floor_div", "mod"))
+    sample, side = (
+        tw.binary(tw.iota((1, 1, 2 * most), 2), 2, part, dtype=start.dtype) for part in ("floor_div", "mod")
+    )
     shared = tw.binary(sample * 0 + samples, 1, "max")
     at = (
         along(start - shift, 0, 3)

@@ -5,10 +5,13 @@ from typing import Any
 import tilewright as tw
 from tilewright.core.dims import product
 from tilewright.core.errors import invalid
+from tilewright.onnx.arithmetic import FLOAT64
 from tilewright.onnx.node import MS, Node, along, operator
+from tilewright.onnx.operators.indexing import scattered
 from tilewright.onnx.operators.products import activated
+from tilewright.onnx.operators.reductions import norm
 from tilewright.onnx.sizes import assume_equal
-from tilewright.onnx.values import INT64, Tensor, widened
+from tilewright.onnx.values import INT64, Tensor, in_type, wide
 
 _SAME = {"NOTSET": None, "": None, "VALID": 0, "SAME_UPPER": "same", "SAME_LOWER": "same_lower"}
 
@@ -16,9 +19,10 @@ _SAME = {"NOTSET": None, "": None, "VALID": 0, "SAME_UPPER": "same", "SAME_LOWER
 def window(node: Node, count: int) -> dict[str, Any]:
     """The keywords for this many spatial axes."""
     pads, padding = node.get("pads") or [0] * 2 * count, node.choice("auto_pad", _SAME, "NOTSET")
+    dilations = None if node.kind == MS + "QLinearAveragePool" else node.get("dilations")  # that one has none
     return {
         "stride": node.get("strides") or [1] * count,
-        "dilation": node.get("dilations") or [1] * count,
+        "dilation": dilations or [1] * count,
         "padding": [*zip(pads[:count], pads[count:], strict=True)] if padding is None else padding,
     }
 
@@ -44,7 +48,9 @@ def _conv(node: Node) -> Any:
 
 @operator(MS + "FusedConv")
 def _fused_conv(node: Node) -> Any:
-    return activated(node, _conv(node) + node[3] if node.has(3) else _conv(node), node.get("activation_params", []))
+    result = conv(node, node[0], node[1], node.optional(2), dtype=wide(node.dtype()))
+    result = activated(node, result + node[3] if node.has(3) else result, node.get("activation_params", []))
+    return in_type(result, node.dtype())
 
 
 @operator("ConvTranspose")
@@ -93,8 +99,8 @@ def mean_of_taps(node: Node, x: Any) -> Any:
 def _norm_pool(node: Node) -> Any:
     x, p = node[0], node.attribute("p")
     if node.kind == "GlobalLpPool":
-        return tw.reduce(x, "norm_lp_sum", tuple(range(2, x.ndim)), p=p, keepdims=True)
-    mass = mean_of_taps(node, abs(widened(x)) ** p) * product(node.attribute("kernel_shape"))
+        return in_type(norm(x, p, range(2, x.ndim)), x.dtype)
+    mass = mean_of_taps(node, abs(in_type(x, FLOAT64)) ** p) * product(node.attribute("kernel_shape"))
     return tw.eltwise(mass, "pow", 1, 1 / p, dtype=x.dtype)
 
 
@@ -111,7 +117,7 @@ def _fold(node: Node) -> Any:
         flat = flat * extent + along(tw.iota(taps) * dilation, axis, 2 * rank) + along(starts, rank + axis, 2 * rank)
     images = x.shape[0], x.shape[1] // product(block)
     updates, zeros = x.reshape(*images, flat.size), tw.broadcast_to(0, (*images, product(padded)), dtype=x.dtype)
-    sums = tw.scatter_elements(zeros, tw.broadcast_to(flat.reshape(flat.size), updates.shape), updates, 2, "add")
+    sums = scattered(zeros, tw.broadcast_to(flat.reshape(flat.size), updates.shape), updates, 2, "add", node.dtype())
     spans = (slice(before, before + extent) for extent, (before, _) in zip(extents, settings["padding"]))
     return sums.reshape(*images, *padded)[(..., *spans)]
 
