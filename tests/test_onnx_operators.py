@@ -111,3 +111,10 @@ def test_erasing_from_a_sequence():
     nodes += [node("SequenceErase", "fewer", "rest"), node("ConcatFromSequence", "rest", axis=0)]
     feeds = {"x": integers(4, 3)}
     assert_like_the_runtime(model(nodes, feeds, {"one": 1}), feeds)
+
+
+def test_attention_never_reads_the_padding_of_a_cache():
+    value = np.float32([2, 4, np.nan]).reshape(1, 1, 3, 1)
+    feeds = {"q": np.zeros((1, 1, 2, 1), "f4"), "k": 0 * value, "v": value, "lengths": np.array([2])}
+    built = model([node("Attention", "q,k,v,,,,lengths", is_causal=1)], feeds, opset=24)
+    np.testing.assert_allclose(tw.onnx.load(built).run(None, feeds)[0].ravel(), [2, 3], rtol=1e-6)

@@ -192,10 +192,9 @@ def float_cases(dtype):
         yield case("GlobalLpPool", "pixels", p=3), reference
         yield case("LpPool", "pixels", kernel_shape=[2]), formula(lambda a, b: (a * a + b * b) ** 0.5)
         yield case("ReduceLogSum", "rows", LAST), reference, 2
-        yield case("LRN", "channels", size=2, alpha=1.0, beta=0.5), reference
+        yield from ((case("LRN", "channels", size=size, alpha=1.0, beta=0.5), reference) for size in (2, 3))
     if dtype == np.float16:  # whose steps are in f32
         yield case("Sum", "a", "a", "b"), reference
-        yield case("LRN", "channels", size=3, alpha=1.0, beta=0.5), reference
         yield case("Gemm", "rows", np.full((2, 1), 4, dtype), np.ones(1, dtype), alpha=1e-3, beta=7e4), reference
         yield case("Einsum", "rows", "a", equation="ij,i->i"), reference
         yield case("LayerNormalization", "rows", np.ones(2, dtype)), reference
@@ -259,6 +258,7 @@ INF, WIDE = math.inf, 2**53 + 1
 IMAGE, CORNER = np.float32([[[[INF, 2], [3, 4]]]]), {"coordinate_transformation_mode": "asymmetric"}
 GRID, BOXES = np.float32([[[[-3, -3], [1, -1], [INF, 0], [math.nan, 0]]]]), np.float32([[-9, -9, -5, -5], [1, 1, 2, 2]])
 HALF, LOSSES = np.float16, (np.full((40000, 2), -3, np.float16), np.zeros(40000, np.int64))
+BYTES = np.full(40000, 255, np.uint8)
 EXAMPLES = [
     (case("Asinh", np.float32([2e38])), [88.884529]),
     (case("Acosh", np.float32([2e38])), [88.884529]),
@@ -279,6 +279,7 @@ EXAMPLES = [
     (case("Col2Im", np.int8([[[100, 100], [100, 1]]]), np.int64([3]), np.int64([2])), [100, -56, 1]),
     (case("Gemm", np.int32([[2**24 + 1]]), np.int32([[1]]), alpha=2.0), [33554434]),
     (case("Gemm", np.int32([[2**24 + 3], [-3]]), np.int32([[1]]), alpha=0.5), [2**23 + 1, -1]),
+    (case("MatMulInteger", BYTES[None], BYTES[:, None]), [255**2 * BYTES.size - 2**32]),
     (case("ReduceL2", np.int32([[70000, 70000], [2**31 - 1] * 2]), LAST), [98994, 2**31 - 1]),
     (case("ReduceMin", np.zeros(0, np.uint32)), [2**32 - 1]),
     (case("ReduceMax", np.zeros(0, np.uint64)), [0]),

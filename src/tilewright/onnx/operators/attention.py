@@ -1,7 +1,7 @@
 """ONNX's Attention, and the attention operators that ONNX Runtime's optimiser writes."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ import tilewright as tw
 from tilewright.core.dims import is_static
 from tilewright.core.errors import invalid
 from tilewright.onnx.arithmetic import real
-from tilewright.onnx.node import MS, Node, operator
+from tilewright.onnx.node import MS, Node, along, operator
 from tilewright.onnx.operators import quantized
 from tilewright.onnx.reading import element_type
 from tilewright.onnx.sizes import assume_equal, assume_natural
@@ -37,21 +37,42 @@ def capped(node: Node) -> Callable[[Any], Any] | None:
 
 @operator("Attention")
 def _standard(node: Node) -> tuple[Any, ...] | None:
-    """The rarer forms are left to its definition."""
-    heads = [node.get(name) for name in ("q_num_heads", "kv_num_heads", "kv_num_heads")]
-    query, key, value = (split_heads(node[place], count) for place, count in enumerate(heads))
-    causal: Any = bool(node.get("is_causal")) and ("bottom_right" if node.has(4) else True)
-    has_window = max(node.get(f"{side}_window_size", -1) for side in ("left", "right")) >= 0
-    is_recast = element_type(node.get("softmax_precision") or 1) not in (np.float32, query.dtype)
-    is_uneven = causal == "bottom_right" and query.shape[2] != key.shape[2]
-    if node.has(6) or node.wants(3) or has_window or is_recast or is_uneven:
+    """Its definition gives the scores as an output, and a softmax in a type of its own."""
+    if node.wants(3) or element_type(node.get("softmax_precision") or 1) not in (np.float32, node.dtype()):
         return None
     node.ignore("qk_matmul_output_mode")
+    heads = [node.get(name) for name in ("q_num_heads", "kv_num_heads", "kv_num_heads")]
+    query, key, value = (split_heads(node[place], count) for place, count in enumerate(heads))
+    is_even = not node.has(6) and (not node.has(4) or query.shape[2] == key.shape[2])
     if node.has(4):
         key, value = tw.concat([node[4], key], 2), tw.concat([node[5], value], 2)
+    causal: Any = bool(node.get("is_causal")) and is_even and ("bottom_right" if node.has(4) else True)
     mask = _whole_mask(node, key.shape[2]) if node.has(3) else None
+    for seen in _limits(node, query.shape[2], key.shape[2], node.get("is_causal") and not is_even):
+        mask = _within(seen, mask)
     result = tw.attention(query, key, value, mask=mask, causal=causal, scale=node.get("scale"), score=capped(node))
     return result if node[0].ndim == 4 else join_heads(result), key, value
+
+
+def _limits(node: Node, tokens: Any, count: Any, is_causal: bool) -> Iterator[Any]:
+    """Which of `count` keys each query may see, by each rule on their positions."""
+    left, right = (node.get(f"{side}_window_size", -1) for side in ("left", "right"))
+    keys, lengths = tw.iota(count, dtype="s64"), along(node[6], 0, 4) if node.has(6) else None
+    past = node[4].shape[2] if node.has(4) else 0 if lengths is None else lengths - tokens
+    ahead = keys - (tw.iota((tokens, 1), dtype="s64") + past)
+    if lengths is not None:
+        yield keys < lengths
+    if left >= 0:
+        yield ahead >= -left
+    if is_causal or right >= 0:
+        yield ahead <= (0 if is_causal else right)
+
+
+def _within(seen: Any, mask: Any) -> Any:
+    """A boolean or added mask, or none, that also hides what is not `seen`."""
+    if mask is None:
+        return seen
+    return mask & seen if mask.dtype == np.bool else tw.select(seen, mask, -math.inf)
 
 
 def _whole_mask(node: Node, keys: Any) -> Any:
@@ -97,7 +118,7 @@ def _attended(node: Node, query: Any, key: Any, value: Any, mask: Any, bias: Any
     if causal and past + tokens != keys:  # ONNX Runtime hides nothing from the last query
         own = tw.iota((tokens, 1))
         seen = (tw.iota(keys) <= own + past) | (own == tokens - 1)
-        causal, bias = False, seen if bias is None else tw.select(seen, bias, -math.inf)
+        causal, bias = False, _within(seen, bias)
     return join_heads(tw.attention(query, key, value, mask=bias, causal=causal, scale=node.get("scale") or None))
 
 

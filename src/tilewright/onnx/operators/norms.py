@@ -113,10 +113,10 @@ def _unit_length(node: Node) -> Any:
 
 @operator("LRN")
 def _lrn(node: Node) -> Any:
-    x, size, alpha, beta, k = node[0], *map(node.attribute, ("size", "alpha", "beta", "bias"))
+    """In f64, which holds the square of any narrower float."""
+    x, size, alpha, beta, k = in_type(node[0], FLOAT64), *map(node.attribute, ("size", "alpha", "beta", "bias"))
     if size % 2:
-        return tw.lrn(x, size, alpha=alpha, beta=beta, k=k)
-    x = in_type(x, FLOAT64)
+        return tw.lrn(x, size, alpha=alpha, beta=beta, k=k, dtype=node.dtype())
     squares = (x**2).reshape(x.shape[0], 1, x.shape[1], product(x.shape[2:]))
     level = tw.pool(squares, "avg_include_padding", (size, 1), stride=1, padding="same")
     return in_type(x * (level.reshape(x.shape) * alpha + k) ** -beta, node.dtype())

@@ -10,13 +10,13 @@ import onnx
 
 import tilewright as tw
 from tilewright.onnx import arithmetic
-from tilewright.onnx.arithmetic import converted, fitted, ordered, real, wrapped
+from tilewright.onnx.arithmetic import FLOAT64, converted, fitted, ordered, real, wrapped
 from tilewright.onnx.node import MS, OPERATORS, Node, operator
 from tilewright.onnx.reading import element_type
-from tilewright.onnx.values import INT64, Tensor, carrier, in_type, is_float, limits, wide, widened
+from tilewright.onnx.values import INT64, Tensor, Type, carrier, in_type, is_float, limits, wide, widened
 
 _ELTWISE = """
-    Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Expm1 Floor HardSwish Log Log1p Mish Relu Round Sigmoid Sin
+    Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Exp Expm1 Floor HardSwish Log Log1p Mish Relu Round Sigmoid Sin
     Sinh Sqrt Tan Tanh
 """
 _COMPARISONS = {"Equal": "eq", "Less": "lt", "Greater": "gt", "LessOrEqual": "le", "GreaterOrEqual": "ge"}
@@ -69,14 +69,19 @@ def _cast(node: Node) -> Tensor:
         return node.tensor(0)
     x = real(node[0], node.dtype(), wide(dtype)) if node.dtype() == np.uint64 and is_float(dtype) else node[0]
     if dtype.name == "float8_e8m0fnu":
-        x = tw.eltwise(x, "clip", 2.0**-127, 2.0**127, dtype="f32") if saturates else x.astype("f32")
-        below = tw.reorder(x, dtype=dtype).astype("f32")
-        rises = node.choice("round_mode", {"up": x > below, "nearest": x >= below * 1.5, "down": False})
-        return Tensor(tw.select(rises, below * 2, below, dtype=dtype), dtype)
+        return Tensor(_power_of_two(node, in_type(x, FLOAT64), dtype, saturates), dtype)
     if saturates:
         largest = float(limits(dtype).max)
         return Tensor(tw.eltwise(x, "clip", -largest, largest, dtype=carrier(dtype)), dtype)
     return converted(x, dtype)
+
+
+def _power_of_two(node: Node, x: Any, dtype: Type, saturates: bool) -> Any:
+    low, high = 2.0**-127, 2.0**127
+    x = tw.eltwise(x, "clip", low, high) if saturates else tw.select((x < low) | (x > high), math.nan, x)
+    below = tw.reorder(x, dtype=dtype).astype(FLOAT64)
+    rises = node.choice("round_mode", {"up": x > below, "nearest": x >= below * 1.5, "down": False})
+    return tw.select(rises, below * 2, below, dtype=dtype)
 
 
 def _operands(node: Node) -> tuple[Any, Any]:
@@ -101,6 +106,13 @@ def _div(node: Node) -> Any:
     if is_float(node.dtype()):
         return tw.binary(a, b, algorithm)
     return arithmetic.divided(a, b, algorithm.replace("div", "trunc_div"), node.dtype())
+
+
+@operator("Erf")
+def _erf(node: Node) -> Any:
+    """Before opset 13 it takes integers too."""
+    x, dtype = node[0], node.dtype()
+    return tw.eltwise(x, "erf") if is_float(dtype) else converted(tw.eltwise(real(x, dtype), "erf"), dtype)
 
 
 @operator("Neg")

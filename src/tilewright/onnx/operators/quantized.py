@@ -1,5 +1,6 @@
 """QDQ, the integer and QLinear operators, dynamic quantization and 4-bit weights."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 
 import tilewright as tw
 from tilewright.api.submit import submit
-from tilewright.core.dims import ceil_div
+from tilewright.core.dims import ceil_div, is_static, product
 from tilewright.core.dtypes import U8
 from tilewright.core.errors import invalid
 from tilewright.onnx.node import MS, Node, along, counted, operator
@@ -113,14 +114,21 @@ def _dynamic(node: Node) -> tuple[Any, ...]:
     return q.values, q.scale, q.zero_point
 
 
+def _wrapping(depth: Any, multiply: Callable[..., Any]) -> Any:
+    """A sum of so many products of bytes, in int32. Ours would saturate."""
+    return multiply(dtype="s32") if is_static(depth) and depth * 255**2 < 2**31 else multiply(dtype="s64").astype("s32")
+
+
 @operator("MatMulInteger")
 def _matmul_integer(node: Node) -> Any:
-    return tw.matmul(operand(node, 0, None, 2, -2), operand(node, 1, None, 3, -1), dtype="s32")
+    a, b = operand(node, 0, None, 2, -2), operand(node, 1, None, 3, -1)
+    return _wrapping(a.shape[-1], functools.partial(tw.matmul, a, b))
 
 
 @operator("ConvInteger")
 def _conv_integer(node: Node) -> Any:
-    return windows.conv(node, operand(node, 0, None, 2), operand(node, 1, None, 3, 0), dtype="s32")
+    x, weights = operand(node, 0, None, 2), operand(node, 1, None, 3, 0)
+    return _wrapping(product(weights.shape[1:]), functools.partial(windows.conv, node, x, weights))
 
 
 @operator("QLinearMatMul")
