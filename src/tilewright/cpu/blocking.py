@@ -16,7 +16,7 @@ _B_CYCLES = {"packed": 0.02, "direct": 0.05, "staged": 0.1}  # to bring one byte
 _A_CYCLES = {True: 0.03, False: 0.4}  # likewise, by whether its steps lie side by side
 _TASK_CYCLES = 600
 _DEPTH_GRAIN = 16
-_STREAMS = 16  # rows of `b` that the processor can follow through memory at once
+STREAMS = 16  # that the processor can follow through memory at once
 
 
 class Problem(NamedTuple):
@@ -61,13 +61,13 @@ def cut(problem: Problem, source: Source, threads: int, leaning: Leaning) -> Cut
     elif tiles <= 8 and by_columns and source == "staged":
         deepest, widest = budget // panel_row, 1
     elif tiles == 1 and from_memory:  # the time goes to reading `b`, so follow a few of its rows a long way
-        deepest = grain = min(_STREAMS // dot_depth, _STREAMS // 2)
+        deepest = grain = min(STREAMS // dot_depth, STREAMS // 2)
         widest = panels
     elif tiles <= 8 and not by_columns:
         widest = min(panels, 4096 // panel_row)
         deepest = budget // (widest * panel_row)
         if from_memory:  # whole rows lie one after another, as one stream
-            deepest = _STREAMS if widest < panels else max(_STREAMS, host.caches().l1 // (panels * panel_row))
+            deepest = STREAMS if widest < panels else max(STREAMS, host.caches().l1 // (panels * panel_row))
     elif not unit_step:
         deepest, widest = budget // panel_row, 0
     else:

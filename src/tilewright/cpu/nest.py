@@ -50,6 +50,7 @@ class Nest(Code):
     in_strips: bool = False  # whether a transposition goes down the rows first
     streams: bool = False  # whether the first store goes past the caches
     remembered: tuple[Expr, ...] = ()  # at most one costly term, which the stores find in the thread's own memory
+    prefetched: tuple[Expr, ...] = ()  # places of a Map, a row ahead
     guards: tuple[Expr, ...] = ()  # rows that fail one are skipped, and so are points that have all the lanes
 
     def emit(self, e: Emitter) -> None:
@@ -112,6 +113,7 @@ class Nest(Code):
 
     def _down(self, e: Emitter, group: list[Point]) -> None:
         """Each lane has folds of its own."""
+        _prefetch(self.prefetched, group, len(self.sizes) - 2, 1)
         for stage in _stages(self.folds):
             partials = _identities(e, stage, group[0].lanes, len(group))
             with self._loops(group[0], self.bounds, partials) as taps:
@@ -176,10 +178,8 @@ class Nest(Code):
     def _prefetch(self, places: Sequence[Expr], points: list[Point], rows_ahead: int) -> None:
         """Keeps memory busy in both directions, though one pass over a row only reads and another only writes."""
         row = len(self.sizes) - 1
-        for place, point in itertools.product(places, points):
-            if place.operands == (ZERO, ALWAYS) and {row, point.axis} <= axes_of(place):
-                ahead = [index + rows_ahead * (axis == row) for axis, index in enumerate(point.indices)]
-                point.frame.e.prefetch(replace(point, indices=ahead, values={}).address(place), level=2)
+        plain = [p for p in places if p.operands == (ZERO, ALWAYS) and {row, points[0].axis} <= axes_of(p)]
+        _prefetch(plain, points, row, rows_ahead)
 
     def _varies(self, store: Store) -> bool:
         return max(axes_of(store.place), default=0) >= len(self.sizes)
@@ -272,6 +272,12 @@ def _identities(e: Emitter, stage: Sequence[Fold], lanes: int, count: int) -> Ca
 
 def _moved(group: list[Point], taps: list[Value]) -> list[Point]:
     return [replace(point, indices=[*point.indices, *taps], values={}) for point in group]
+
+
+def _prefetch(places: Sequence[Expr], points: list[Point], row: int, rows_ahead: int) -> None:
+    for place, point in itertools.product(places, points):
+        ahead = [index + rows_ahead * (axis == row) for axis, index in enumerate(point.indices)]
+        point.frame.e.prefetch(replace(point, indices=ahead, values={}).address(place), level=2)
 
 
 def _store(store: Store, points: list[Point]) -> None:

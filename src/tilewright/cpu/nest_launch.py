@@ -7,16 +7,18 @@ from tilewright.core.dims import Sizes, ceil_div, evaluate, product
 from tilewright.core.dtypes import F32, F64
 from tilewright.cpu import host, jit
 from tilewright.cpu.block import runs_across
+from tilewright.cpu.blocking import STREAMS
 from tilewright.cpu.isa import Isa
 from tilewright.cpu.nest import BAND, RUN, STRIP, Blocks, Nest
 from tilewright.cpu.point import is_contiguous
 from tilewright.cpu.record import LOCAL_BYTES, PARALLEL_CYCLES, TASK_CYCLES, Call, Fields, Places
-from tilewright.kernels.formula import ALWAYS, ZERO, Expr, axes_of, nodes, rewrite, total
+from tilewright.kernels.formula import ALWAYS, ZERO, Buffer, Expr, axes_of, nodes, rewrite, total
 from tilewright.kernels.loops import rearranged
 from tilewright.kernels.plan import Fold, Kernel, Reduce, Window
 
 TRANSPOSED_BLOCK = 64
 _LEAST_SHARE = PARALLEL_CYCLES / 2  # of a kernel, for a thread
+_CACHED_BYTES = 4 << 20  # a buffer this small is mostly found in a cache
 _RARE_TURNS = 4  # tasks for each thread, where most will find nothing to do
 
 
@@ -66,6 +68,7 @@ class NestLaunch:
             is_long=across_fold and not (isinstance(runs, int) and runs <= RUN),
             streams=stores_rows and _outgrows_the_cache(kernel, isa.lanes),
             remembered=_costly_term(abstract) if across_fold and kernel.reduced == 1 and fits else (),
+            prefetched=tuple(self.fields.abstract(_unforeseen(kernel, isa.lanes))),
             guards=tuple(abstract.guards()) if kernel.is_rare else (),
         )
         self.codes: list[jit.Code] = [code]
@@ -113,6 +116,19 @@ def _outgrows_the_cache(kernel: Kernel, lanes: int) -> bool:
     places = [target, *kernel.loads()]
     bits = sum(place.dtype.bits * evaluate(product(kernel.sizes[axis] for axis in axes_of(place))) for place in places)
     return kernel.sizes[last] % lanes == 0 and bits // 8 > host.caches().l3
+
+
+def _unforeseen(kernel: Kernel, lanes: int) -> list[Expr]:
+    """The places in a large buffer that a Map reaches in more streams than the processor follows."""
+    if kernel.reduced or kernel.is_rare:
+        return []
+    streams: dict[Buffer, list[Expr]] = {}
+    for place in nodes(kernel.formulas(), "load"):
+        is_gathered = nodes(place.operands, "load")  # its next row's address would be read from beyond an end
+        if is_contiguous(place, kernel.kept - 1, lanes) and kernel.kept - 2 in axes_of(place) and not is_gathered:
+            streams.setdefault(place.detail.buffer, []).append(place)
+    large = (places for buffer, places in streams.items() if evaluate(buffer.nbytes) > _CACHED_BYTES)
+    return [place for places in large if len(places) >= STREAMS for place in places]
 
 
 def _costly_term(kernel: Kernel) -> tuple[Expr, ...]:
