@@ -78,6 +78,15 @@ def test_where_direct_convolution_runs(channels, keywords):
     assert "Winograd" not in tw.compile(lambda x: tw.conv(x, w, **keywords), f32(1, channels, 28, 28)).explain()
 
 
+@pytest.mark.parametrize("zeros, is_chosen", [(0.1, True), (0.5, False)])
+def test_pruned_weights_run_directly_also_under_a_batch_norm(zeros, is_chosen):
+    w, ones = normal(64, 64, 3, 3), np.ones(64, np.float32)
+    w *= np.random.default_rng(0).random(w.shape) > zeros
+    for after in lambda y: y, lambda y: tw.batch_norm(y, mean=ones, variance=ones):
+        program = tw.compile(lambda x, after=after: after(tw.conv(x, w)), f32(1, 64, 30, 30, layout="nhwc"))
+        assert ("Winograd" in program.explain()) == is_chosen
+
+
 def test_writing_over_the_source_stays_right(small_blocks):
     x, w = channels_last(integers(2, 16, 20, 9)), integers(16, 16, 3, 3)
     expected = tw.conv(x, w, padding=1, algorithm="direct")

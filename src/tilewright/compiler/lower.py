@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tilewright.core.arrays import Array
 from tilewright.core.desc import Desc
 from tilewright.core.devices import HOST
 from tilewright.core.dims import Symbol, Symbolic, evaluate, variable
@@ -16,7 +17,8 @@ from tilewright.core.tree import leaves
 from tilewright.kernels.formula import Buffer
 from tilewright.kernels.plan import Kernel, Wishes
 from tilewright.kernels.view import View
-from tilewright.primitives.graph import Graph, Node, Requirement, Value, needed
+from tilewright.primitives.eltwise import Binary
+from tilewright.primitives.graph import Graph, Node, Requirement, Value, needed, stored
 from tilewright.primitives.lowering import Lowering
 from tilewright.primitives.quantize import Quantize
 from tilewright.primitives.reorder import Reorder
@@ -40,7 +42,10 @@ class Plan:
 
 def lower(graph: Graph, wishes: Wishes) -> Plan:
     aliases = Aliases(graph.nodes)
-    lowering = Lowering(wishes, functools.cache(functools.partial(_extremes, graph, aliases)))
+    extremes = functools.cache(functools.partial(_extremes, graph, aliases))
+    lowering = Lowering(
+        wishes, extremes, functools.partial(_unscaled, graph, {node.result: node for node in graph.nodes})
+    )
     views = lowering.views
     views |= {value: View.new(_with_open_strides(desc, n)) for n, (value, desc) in enumerate(graph.inputs.items())}
     captured = {value: View.new(desc_of(data, "constant")) for value, data in graph.constants.items()}
@@ -96,6 +101,15 @@ def _extremes(graph: Graph, aliases: Aliases, value: Value) -> tuple[int, int] |
         return None
     values = np.asarray(data)
     return (int(values.min()), int(values.max())) if values.size else (0, 0)
+
+
+def _unscaled(graph: Graph, makers: dict[Value, Node], value: Value) -> Array | None:
+    """It sees through the product that folds a batch norm into weights."""
+    maker = makers[value].operation if value in makers else None
+    if isinstance(maker, Binary) and maker.algorithm == "mul" and maker.a.shape == value.shape:
+        value = stored(maker.a)
+    data = graph.constants.get(value)
+    return None if data is None or device_of(data) != HOST else np.asarray(data)
 
 
 def _lower_nodes(graph: Graph, lowering: Lowering, aliases: Aliases) -> set[Buffer]:

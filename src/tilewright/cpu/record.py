@@ -55,6 +55,7 @@ class Fields:
         self._entries: list[Dim | _Address] = []
         self._count = 0
         self._done: dict[Expr, Expr] = {}
+        self._addresses: dict[_Address, Field] = {}
 
     def number(self, dim: Dim, known: Collection[int] = (0, 1)) -> Any:
         """A Field, or the number itself if it is among those worth generating code for."""
@@ -88,7 +89,10 @@ class Fields:
     def _index_map(self, node: Expr, known: Collection[int]) -> IndexMap:
         buffer, offset, terms = node.detail
         whole_bytes = node.dtype.bits >= 8
-        address: Any = self._add(_Address(buffer, offset * (node.dtype.bits // 8)), 2)
+        start = _Address(buffer, offset * (node.dtype.bits // 8))
+        if start not in self._addresses:  # so that neighbours share a register
+            self._addresses[start] = self._add(start, 2)
+        address: Any = self._addresses[start]
         strides = tuple(Term(axis, divisor, self.number(stride, known)) for axis, divisor, stride in terms)
         return IndexMap(address, 0 if whole_bytes else self.number(offset), strides)
 

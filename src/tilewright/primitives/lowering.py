@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
+from tilewright.core.arrays import Array
 from tilewright.core.desc import Desc, block_size
 from tilewright.core.dims import Shape, evaluate, product
 from tilewright.core.dtypes import F32, F64, S32, S64, U8, U16, UNPACKED, DType
@@ -45,9 +46,15 @@ class Lowering:
     node: Node
     real: DType  # the float type that this node computes in
 
-    def __init__(self, wishes: Wishes, extremes: Callable[[Value], tuple[int, int] | None] = lambda _: None) -> None:
+    def __init__(
+        self,
+        wishes: Wishes,
+        extremes: Callable[[Value], tuple[int, int] | None] = lambda _: None,
+        unscaled: Callable[[Value], Array | None] = lambda _: None,
+    ) -> None:
         self.wishes = wishes
         self.extremes = extremes  # the least and the greatest of a constant's integers, where they are known
+        self.unscaled = unscaled  # the constant that a value is a multiple of, element by element, where it is known
         self.kernels: list[Kernel] = []
         self.views: dict[Value, View] = {}
         self.movable: set[Value] = set()  # constants that nothing has read yet, so any layout will do

@@ -11,15 +11,18 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from tilewright.core.arrays import Array
 from tilewright.core.desc import Desc
-from tilewright.core.dims import Dim, Shape, evaluate, product, variable
+from tilewright.core.dims import Dim, Shape, ceil_div, evaluate, product, variable
 from tilewright.core.dtypes import F32, U8
 from tilewright.kernels.formula import (
     Affine,
     Expr,
+    Term,
     axes_of,
     const,
     index,
+    load,
     loop,
     nodes,
     only_where,
@@ -40,6 +43,7 @@ from tilewright.primitives.winograd_repair import Direct, Finish
 from tilewright.primitives.winograd_tiles import Tiling
 
 LEAST_CHANNELS = 32  # with fewer, the transforms take longer than the products that they save
+_LEAST_FULL = 6  # filters for each output channel
 _PADDING = 16  # elements, which spread the tiles over the cache's sets
 
 
@@ -65,7 +69,13 @@ def tiling_for(op: Convolution, plan: Lowering, dst: View, algorithm: str) -> Ti
     )
     direct = 9 * inputs * evaluate(product(dst.shape))
     may_win = not plan.wishes.reads_any_stride and plan.float_dot(op.fpmath, op.src).a is F32
-    return best if algorithm == "winograd" or (may_win and 1.2 * cost < direct) else None
+    wins = may_win and 1.2 * cost < direct and not (is_steady and _is_pruned(plan.unscaled(stored(op.weights)), inputs))
+    return best if algorithm == "winograd" or wins else None
+
+
+def _is_pruned(weights: Array | None, inputs: int) -> bool:
+    """Only filters without a zero raise the lower bound, so with few of them most results would be computed twice."""
+    return weights is not None and bool(weights[:: ceil_div(len(weights), 8)].all((2, 3)).mean() * inputs < _LEAST_FULL)
 
 
 def convolve(op: Convolution, plan: Lowering, dst: View, tiling: Tiling, before: Sequence[Dim], weights: Expr) -> None:
@@ -194,8 +204,12 @@ class _Block:
         return [(self.corner[axis] + offset).formula < size(extent)] * (not always)
 
     def _planes(self, view: View) -> list[Expr]:
-        tile = self.tiling.number()
-        return [reindex([view.element()], [_at(plane), tile, loop(3)])[0] for plane in range(self.tiling.planes)]
+        """Their distances are part of the code, or each would need an address of its own."""
+        pitch, stride, _ = view.desc.strides
+        tile, channel = self.tiling.number() * size(stride), [Term(3, 1, 1)]
+        return [
+            load(F32, view.buffer, 0, channel, tile + spreading.known(n * pitch)) for n in range(self.tiling.planes)
+        ]
 
 
 def _is_below(low: Dim, high: Dim) -> bool:
