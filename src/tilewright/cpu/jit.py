@@ -17,6 +17,7 @@ import llvmlite.binding as llvm
 
 from tilewright.core import disk_cache, dumps
 from tilewright.core.errors import OutOfMemory, Unsupported
+from tilewright.core.lifetimes import immortal
 from tilewright.cpu.emitter import Emitter
 from tilewright.cpu.isa import Isa
 
@@ -88,12 +89,6 @@ def assembly(code: Code) -> str:
     with lock:
         _try_what_llvm_needs()
         return str(_machine(code.isa).emit_assembly(_module(code)))
-
-
-def immortal(value: Any) -> Any:
-    """Workers outlive the interpreter, so what they touch is never freed."""
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
-    return value
 
 
 def _try_what_llvm_needs() -> None:

@@ -15,6 +15,7 @@ from tilewright.core.desc import Desc
 from tilewright.core.dims import evaluate
 from tilewright.core.dtypes import BF16, E8M0, F8_E4M3, F8_E5M2, U8, DType
 from tilewright.core.errors import InvalidArgument
+from tilewright.core.lifetimes import immortal
 from tilewright.core.memory import Data, Memory
 from tilewright.cpu import forking, jit, threads
 from tilewright.cpu.isa import PORTABLE
@@ -27,8 +28,8 @@ _STRETCH_CYCLES = 1e9  # of a kernel that is longer still. Threads wait for each
 _METH_FASTCALL = 0x80
 _STEPS_AT, _STEPS, _RELEASES_GIL = map(Table._fields.index, ("steps_at", "steps", "releases_gil"))
 _RECORD_AT, _TASKS, _THREADS = map(Step._fields.index, ("record_at", "tasks", "threads"))
-_FUNCTION_SELVES = jit.immortal([(None,) * checks for checks in Checks])  # the runner reads their lengths
-_CAPSULE_NAME = jit.immortal(ctypes.create_string_buffer(b"dltensor"))
+_FUNCTION_SELVES = immortal([(None,) * checks for checks in Checks])  # the runner reads their lengths
+_CAPSULE_NAME = immortal(ctypes.create_string_buffer(b"dltensor"))
 _DLPACK_CODES = {"signed": 0, "unsigned": 1, "float": 2, BF16: 4, "bool": 6, F8_E4M3: 10, F8_E5M2: 12, E8M0: 14}
 _arenas: list[Array] = []  # not in use. One caller takes one, whichever program it runs.
 
@@ -202,9 +203,9 @@ def _capsule_type(dtype: DType) -> int:
 
 @functools.cache
 def _native() -> list[Callable[..., int]]:
-    loaded = jit.immortal(jit.load(Runner(PORTABLE)))
-    name = jit.immortal(ctypes.create_string_buffer(b"enter"))
-    method = jit.immortal((ctypes.c_size_t * 4)(ctypes.addressof(name), loaded.address, _METH_FASTCALL, 0))
+    loaded = immortal(jit.load(Runner(PORTABLE)))
+    name = immortal(ctypes.create_string_buffer(b"enter"))
+    method = immortal((ctypes.c_size_t * 4)(ctypes.addressof(name), loaded.address, _METH_FASTCALL, 0))
     new_function = ctypes.PYFUNCTYPE(ctypes.py_object, *[ctypes.c_void_p] * 3)(("PyCFunction_NewEx", ctypes.pythonapi))
     with jit.lock:
         forking.stop_workers[:] = [ctypes.CFUNCTYPE(None, ctypes.c_void_p)(loaded.library["stop"])]

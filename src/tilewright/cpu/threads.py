@@ -11,9 +11,9 @@ import numpy as np
 from tilewright.core.arrays import Array, address_of, aligned_bytes
 from tilewright.core.dims import is_integer
 from tilewright.core.errors import invalid
+from tilewright.core.lifetimes import immortal
 from tilewright.core.settings import leading_number
 from tilewright.cpu import host
-from tilewright.cpu.jit import immortal
 from tilewright.cpu.pool import SLOT_WORDS, SLOTS_AT, Control, Slot
 from tilewright.cpu.record import LOCAL_BYTES
 

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from tilewright.core import devices, dumps
 from tilewright.core.dtypes import DType
+from tilewright.core.lifetimes import immortal
 from tilewright.gpu import nvidia
 from tilewright.gpu.code import Source
 from tilewright.gpu.target import Target
@@ -109,7 +110,7 @@ def assertion(message: str) -> Source:
 
 @functools.cache
 def compiled(source: Source, target: Target) -> Any:
-    """Needs no GPU. Triton keeps the result on disk. It unloads a kernel that is dropped, which a graph may replay."""
+    """Needs no GPU. Triton keeps the result on disk."""
     triton = devices.needed("triton", "compile")
     function = defined(source.text, triton.JITFunction)
     hints = {(number,): [["tt.divisibility", n]] for number, n in enumerate(source.divisors) if n > 1}
@@ -121,7 +122,7 @@ def compiled(source: Source, target: Target) -> Any:
         folder = triton.runtime.cache.get_cache_manager(hashlib.sha256(ptx.encode()).hexdigest())
         kernel = triton.compile(tree, target.triton, options | {"ir_override": folder.put(ptx, "mended.ptx")})
     dumps.dump("gpu", f"tilewright_{kernel.name}", kernel.kernel)
-    return kernel
+    return immortal(kernel)  # Triton unloads one that is dropped, though a graph may replay it, and fails to at exit
 
 
 def assembly(source: Source, target: Target) -> str:
