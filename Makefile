@@ -2,6 +2,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest --numprocesses=auto --maxprocesses=4
+# Containers often set it, and each of the tests' many processes would then compile NumPy and torch again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test further conformance qemu gpu bench lint
 
