@@ -2,6 +2,8 @@
 
 import pickle
 import pickletools
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +16,8 @@ from tilewright.compiler import saved
 
 # Every release must open this file, so it is never written again. It holds `compile_stored()`.
 VERSION_1 = Path(__file__).parent / "data" / "program-v1.pickle"
+# Nor is this one, which holds `compile_arithmetic()` as a release that wrote format 1 traced it.
+ARITHMETIC_1 = VERSION_1.with_name("arithmetic-v1.pickle")
 
 
 def counting(*shape):
@@ -35,6 +39,18 @@ def compile_stored():
     return tw.compile(stored, f32("n", 3, "h", "w", layout="any"), {"cache": f32(3, 5)}, 0, 1.0)
 
 
+def arithmetic(x, small):
+    def attend(value):
+        return tw.attention(x * 0, x, value)
+
+    [diff_value] = tw.vjp(attend, x)[1](x)
+    return small + small, x.astype(np.int32), x[1:] - x[:-1], diff_value
+
+
+def compile_arithmetic():
+    return tw.compile(arithmetic, f32("n", 1), tw.Desc((1,), "u8"))
+
+
 def copied(program):
     return pickle.loads(pickle.dumps(program))
 
@@ -46,6 +62,36 @@ def test_format_1_and_todays_open(load):
     for result, values in zip(load()(image, {"cache": cache}, 2, 0.25), expected, strict=True):
         assert_same(result, values)
     assert_same(cache, expected_cache)
+
+
+@pytest.mark.parametrize(
+    ("load", "doubled", "whole"),
+    [(lambda: pickle.loads(ARITHMETIC_1.read_bytes()), 255, 3), (lambda: copied(compile_arithmetic()), 144, 2)],
+)
+def test_each_format_keeps_the_arithmetic_that_it_was_traced_with(load, doubled, whole):
+    results = load()(np.float32([[2.75], [1.25]]), np.uint8([200]))
+    assert [result.ravel().tolist() for result in results] == [[doubled], [whole, 1], [-1.5], [2, 2]]
+
+
+def test_a_reader_of_format_1_refuses_what_it_would_misread(monkeypatch):
+    data = pickle.dumps(tw.compile(lambda x: x + x, tw.Desc((1,), "u8")))
+    monkeypatch.setattr(saved, "VERSION", 1)
+    with pytest.raises(tw.Unsupported, match="reads up to 1"):
+        pickle.loads(data)
+
+
+def test_a_new_process_knows_every_record_without_a_front_end():
+    script = """
+import importlib, pkgutil
+from tilewright import primitives
+from tilewright.compiler import saved
+
+known = saved._tags()
+for module in pkgutil.iter_modules(primitives.__path__, "tilewright.primitives."):
+    importlib.import_module(module.name)
+assert not saved._tags().keys() - known.keys()
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 def test_a_pickle_names_one_function_and_no_class():

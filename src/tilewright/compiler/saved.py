@@ -1,6 +1,7 @@
 """The stored form of a Program: its traced operations as plain data, so that no class's name or place is part of it.
 
-A record is `(tag, contents)`. A field that an older form lacks takes its default.
+A record is `(tag, contents)`. A field that an older form lacks takes its default. An older release would pass over a
+new field unseen, so one that changes results needs a new `VERSION`.
 """
 
 from typing import Any
@@ -20,15 +21,17 @@ from tilewright.core.tree import Composite
 from tilewright.primitives.attention_function import Function
 from tilewright.primitives.dropout import Dropout
 from tilewright.primitives.graph import Graph, Node, Requirement, Value
+from tilewright.primitives.guard import Guard
 from tilewright.primitives.indexing import Span
 from tilewright.primitives.operation import Operation
 from tilewright.primitives.post import PostOp
 
-VERSION = 1
+VERSION = 2
 
 _TUPLES: dict[str, Any] = {"node": Node, "requirement": Requirement, "span": Span, "symbol": Symbol, "call": Call}
 _RECORDS: dict[str, Any] = {"graph": Graph, "desc": Desc, "quantized": Quantized, "dropout": Dropout, "sparse": Sparse}
 _RECORDS["function"] = Function
+_RECORDS["guard"] = Guard  # only front ends use it, so a process that opens a pickle may not have imported it
 
 
 def _tags() -> dict[str, Any]:
