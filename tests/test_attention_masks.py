@@ -146,6 +146,16 @@ def test_threads_change_no_bit_of_what_is_not_finite_either():
     assert outcomes[0] == outcomes[1] == outcomes[2]
 
 
+def test_a_spelled_out_mask_whose_sum_wraps_is_no_diagonal():
+    def attend(query, key, value):
+        scores = query @ key.T
+        seen = tw.iota(scores.shape, 0) + (2**31 - 2) >= tw.iota(scores.shape, 1)
+        return tw.softmax(tw.select(seen, scores, -np.inf), inf_as_zero=True) @ value
+
+    ones = [np.ones((4, 1), np.float32) for _ in range(3)]
+    assert tw.compile(attend, *ones)(*ones).ravel().tolist() == [1, 1, 0, 0]
+
+
 def test_spelled_out_attention_hides_values_too():
     query, key, value = operands(shared=4)
     sees = np.arange(70) % 3 > 0

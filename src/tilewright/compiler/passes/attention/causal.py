@@ -164,6 +164,8 @@ def _of_comparison(builder: Builder, operation: Binary, lead: _Lead) -> Diagonal
             return None
         places, source = _within(value, places), _operation(builder, value)
         if (number := builder.number(value)) is not None:
+            if abs(number) > S32.limits[1] // 2:  # a sum with it may wrap or saturate
+                return None
             shift += sign * int(number)
         elif isinstance(source, Size):
             shift += sign * source.dim
