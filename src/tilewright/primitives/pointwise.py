@@ -83,24 +83,10 @@ ELTWISE = {
     "sign": Algorithm(lambda x, a, b: (x > 0).select(1, (x < 0).select(-1, x)), on_integers=True),
     "trunc": Algorithm(_rounding(f.trunc), on_integers=True),
 }
-_ELEMENTARY = (
-    f.exp,
-    f.exp2,
-    f.expm1,
-    f.log,
-    f.log2,
-    f.log10,
-    f.log1p,
-    f.erf,
-    f.sin,
-    f.cos,
-    f.tan,
-    f.asin,
-    f.acos,
-    f.atan,
-)
+_EXPONENTIAL = f.exp, f.exp2, f.expm1, f.log, f.log2, f.log10, f.log1p, f.erf
+_CIRCULAR = f.sin, f.cos, f.tan, f.asin, f.acos, f.atan
 _HYPERBOLIC = f.sinh, f.cosh, f.tanh, f.asinh, f.acosh, f.atanh
-ELTWISE |= {function.__name__: _of_floats(function) for function in (*_ELEMENTARY, *_HYPERBOLIC)}
+ELTWISE |= {function.__name__: _of_floats(function) for function in (*_EXPONENTIAL, *_CIRCULAR, *_HYPERBOLIC)}
 ELTWISE["clip_v2"] = ELTWISE["clip"]  # they differ only in their gradients
 _SHORT_FORMS = {"gelu": "gelu_erf", "silu": "swish", "sigmoid": "logistic"}
 
