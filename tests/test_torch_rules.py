@@ -170,11 +170,23 @@ def test_random_numbers_are_eager_modes_in_any_layout():
     def function(x, image):
         views = x.t(), x.t()[::2], x[:, :1].expand(4, 6).t(), x.bfloat16().t(), image
         dropped = [F.dropout(x, 1.0), *(F.dropout(view, 0.3) for view in views)]
-        return *dropped, x.t().clone().bernoulli_(0.5), F.alpha_dropout(image, 0.3, training=True)
+        drawn = x.t().clone().bernoulli_(0.5), x.t().bernoulli(0.5), torch.bernoulli(image, 0.5)
+        scaled = F.dropout(image.clone(), 0.3, inplace=True), torch.alpha_dropout(image, 0.3, True)
+        return *dropped, *drawn, *scaled, F.alpha_dropout(image, 0.3, training=True)
 
     inputs, results = (normal(4, 6), normal(2, 3, 4, 5).contiguous(memory_format=torch.channels_last)), []
     for run in compiled(function, fullgraph=True), function:
         torch.manual_seed(0)
         results.append(run(*inputs))
     assert_alike(*results)
-    assert all(map(torch.equal, results[0][:-1], results[1][:-1]))
+    assert all(map(torch.equal, results[0][:-3], results[1][:-3]))
+
+
+@pytest.mark.filterwarnings("ignore:.*upsample.*deprecated")
+def test_the_old_names_of_interpolate_keep_an_infinity():
+    def function(x):
+        return F.upsample(x, (7, 9), mode="bilinear"), F.upsample_bilinear(x, scale_factor=2)
+
+    x = normal(1, 1, 4, 6)
+    x[0, 0, 1, 1] = torch.inf
+    torch.testing.assert_close(compiled(function, fullgraph=True)(x), function(x), equal_nan=True)

@@ -12,7 +12,7 @@ from torch._decomp import get_decompositions
 
 from tilewright.torch.operators.promotion import cast, wide
 from tilewright.torch.operators.rule import type_of
-from tilewright.torch.respelling import in_memory_order
+from tilewright.torch.sizes import example_of
 
 aten, F = torch.ops.aten, torch.nn.functional
 _FLOATS = torch.float64, torch.float32, torch.bfloat16, torch.float16
@@ -36,6 +36,7 @@ def decompositions() -> dict[Any, Any]:
     mended |= dict.fromkeys((aten.huber_loss_backward.default, aten.mse_loss_backward.default), _loss_backward)
     table |= {target: functools.partial(function, table[target]) for target, function in mended.items()}
     return table | {
+        aten.bernoulli.p: _bernoulli,
         aten.native_dropout.default: _dropout,
         aten.smooth_l1_loss_backward.default: _smooth_l1_loss_backward,
         aten._native_multi_head_attention.default: _multi_head_attention,
@@ -65,17 +66,26 @@ def _loss_backward(usual: Callable[..., Any], diff: torch.Tensor, x: torch.Tenso
     return torch.zeros_like(x) if x.numel() == 0 else usual(diff, x, *arguments)
 
 
+def _bernoulli(x: torch.Tensor, p: float, **keywords: Any) -> Any:
+    """It stands for `bernoulli_`, as in every dropout. That fills memory in order, and this one goes by the axes."""
+    return NotImplemented if x.is_contiguous() else _drawn(x, p, x.dtype, **keywords)
+
+
+def _drawn(like: torch.Tensor, p: float, dtype: torch.dtype, **keywords: Any) -> Any:
+    """Ones and zeros, in the order of this tensor's memory."""
+    order = example_of(like).order
+    blank = torch.empty([like.shape[axis] for axis in order], dtype=dtype, device=like.device)
+    drawn = aten.bernoulli.p(blank, p, **keywords)
+    return drawn if order == tuple(range(like.ndim)) else drawn.permute([*map(order.index, range(like.ndim))])
+
+
 def _dropout(x: torch.Tensor, p: float, train: bool | None) -> Any:
     """With eager mode's very draws. They need nothing of `x`, so they do not cut a program in two."""
     if train is False or not isinstance(p, int | float) or not 0 < p <= 1 or x.dtype not in _FLOATS:
         return NotImplemented
     if p == 1:  # which draws nothing
         return x * 0, torch.zeros_like(x, dtype=torch.bool)
-
-    def draw(like: torch.Tensor) -> Any:
-        return aten.bernoulli.p(torch.empty(like.shape, dtype=torch.bool, device=x.device), 1 - p)
-
-    kept, dtype = in_memory_order(draw, torch.empty_like(x)), type_of(x)
+    kept, dtype = _drawn(torch.empty_like(x), 1 - p, torch.bool), type_of(x)
     return x * kept * cast(1 / cast(1 - p, wide(dtype)), dtype), kept
 
 

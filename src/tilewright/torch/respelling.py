@@ -10,8 +10,6 @@ import torch
 from torch._prims_common import suggest_memory_format
 from torch.fx import GraphModule
 
-from tilewright.torch.sizes import example_of
-
 F = torch.nn.functional
 
 
@@ -25,23 +23,9 @@ def respell(module: GraphModule) -> None:
                 part.recompile()
 
 
-def in_memory_order(draw: Callable[[torch.Tensor], torch.Tensor], x: torch.Tensor) -> torch.Tensor:
-    """Eager mode's random numbers fill a tensor in the order of its memory, and traced ones in that of its axes."""
-    order = example_of(x).order
-    if order == tuple(range(x.ndim)):
-        return draw(x)
-    return draw(x.permute(order)).permute([*map(order.index, range(x.ndim))])
-
-
-def _bernoulli_(x: torch.Tensor, p: Any = 0.5, **keywords: Any) -> torch.Tensor:
-    if isinstance(p, torch.Tensor):
-        return x.bernoulli_(p, **keywords)
-    in_memory_order(lambda turned: turned.bernoulli_(p, **keywords), x)
-    return x
-
-
-def _alpha_dropout(input: torch.Tensor, *settings: Any, **keywords: Any) -> torch.Tensor:
-    return in_memory_order(lambda turned: F.alpha_dropout(turned, *settings, **keywords), input)
+def _bernoulli(input: torch.Tensor, *p: Any, **keywords: Any) -> torch.Tensor:
+    """It draws in the order of the axes, but is traced to the same operator as `bernoulli_`, which does not."""
+    return torch.bernoulli(input.contiguous(), *p, **keywords)
 
 
 def _one_hot(input: torch.Tensor, num_classes: int = -1) -> torch.Tensor:
@@ -81,6 +65,10 @@ def _interpolate(
     return x.to(input.dtype).contiguous(memory_format=suggest_memory_format(traced))
 
 
+def _upsample_bilinear(input: torch.Tensor, size: Any = None, scale_factor: Any = None) -> torch.Tensor:
+    return _interpolate(input, size, scale_factor, "bilinear", align_corners=True)
+
+
 def _rounds_factors(x: torch.Tensor, result: torch.Tensor) -> bool:
     """Whether eager mode takes the kernel that goes by the sizes alone, where an axis stays as it is or doubles."""
     is_small = x.ndim == 4 and sum(result.shape[2:]) <= 128
@@ -103,9 +91,9 @@ def _stretched(x: torch.Tensor, axis: int, count: int, factor: float | None, ali
 
 
 _SPELLINGS: dict[Any, Callable[..., Any]] = {
-    "bernoulli_": _bernoulli_,
-    F.alpha_dropout: _alpha_dropout,
-    F.interpolate: _interpolate,
+    **dict.fromkeys(("bernoulli", torch.bernoulli, torch.ops.aten.bernoulli.p), _bernoulli),
+    **dict.fromkeys((F.interpolate, F.upsample, F.upsample_nearest), _interpolate),
+    F.upsample_bilinear: _upsample_bilinear,
     F.one_hot: _one_hot,
     F.softshrink: _softshrink,
 }

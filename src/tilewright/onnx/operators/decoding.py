@@ -34,9 +34,8 @@ def _rotary(node: Node) -> Any:
     if turned % 2 or turned < 0:
         raise invalid("rotary_embedding_dim", "an even number of 0 or more", turned)
     x = split_heads(node[0], node.get("num_heads") or node[0].shape[-1] // (2 * cos.shape[1]))
-    if (
-        turned and 2 * cos.shape[1] == x.shape[3] > turned
-    ):  # ONNX Runtime reads such tables as if their rows were shorter
+    # ONNX Runtime reads tables for the whole head as if their rows were shorter.
+    if turned and 2 * cos.shape[1] == x.shape[3] > turned:
         cos, sin = (
             table.reshape(table.size)[: table.shape[0] * (turned // 2)].reshape(-1, turned // 2) for table in (cos, sin)
         )
