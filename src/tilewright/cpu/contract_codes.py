@@ -173,7 +173,7 @@ class ContractCodes:
             code = replace(code, turns=0, streamed=values_of(b, batches + 1))
         narrow, widest, partial = map(self._load, (code, replace(code, panels=wide), replace(code, masks=last)))
         kernels = Kernels(narrow, widest, wide if wide > 1 else ceil_div(CALL_COLUMNS, tile.width), partial)
-        if rows < tile.rows or not self._finishes:
+        if rows < tile.rows - 1 or not self._finishes:  # an even cut leaves many tiles one row short
             return kernels
         fused = finishing.FinishingBrgemm(**vars(code), stores=self.driver.stores, row_sums=len(self.driver.row_terms))
         return kernels._replace(finishing=self._load(fused))
