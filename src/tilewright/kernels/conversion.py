@@ -182,7 +182,9 @@ def half_from_bits(bits: V) -> V:
 
 
 def _drop_bits(bits: V, count: int) -> V:
-    return bits + ((1 << count - 1) - 1) + (bits >> count & 1) >> count
+    """Rounds to nearest even. As a choice, it is one masked addition."""
+    half = 1 << count - 1
+    return (bits & 1 << count).ne(0).select(bits + half, bits + (half - 1)) >> count
 
 
 def _round_to_odd(double: V) -> V:
