@@ -109,22 +109,21 @@ def expm1_of_negative(x: V) -> V:
     return m.fma(scale, scale - 1)
 
 
-def _logistic(x: V) -> tuple[V, V]:
-    """1 and 1 + e^-x, scaled alike so that neither overflows."""
-    bias = FORMATS[x.dtype].bias
-    # The lower bound spares large values the slow path of subnormals. At the upper one, the 1 becomes exactly 0.
-    n, m = _split((-x).clamp(-SATURATED, (2 * bias - 1) * math.log(2)))
-    kept = n.minimum(bias - 1)
+def _logistic(x: V, exponent: int) -> tuple[V, V]:
+    """1 and 1 + e^-x, scaled alike so that neither is much above 2^`exponent`."""
+    # Both bounds spare large values the slow path of subnormals. At the upper one, the 1 becomes exactly 0.
+    n, m = _split((-x).clamp(-SATURATED, (exponent + FORMATS[x.dtype].bias) * math.log(2)))
+    kept = n.minimum(exponent)
     scale, one = power_of_two(kept, x.dtype), power_of_two(kept - n, x.dtype)
     return one, m.fma(scale, scale) + one
 
 
 def sigmoid(x: V) -> V:
-    one, denominator = _logistic(x)
+    one, denominator = _logistic(x, FORMATS[x.dtype].mantissa + 1)  # 0 as soon as the result rounds to it
     return one / denominator
 
 
 def times_sigmoid(factor: V, x: V) -> V:
     """It keeps its precision where the sigmoid alone would be subnormal, and is 0 where that closes on an infinity."""
-    one, denominator = _logistic(x)
+    one, denominator = _logistic(x, FORMATS[x.dtype].bias - 1)
     return one.eq(0).select(0, factor * one) / denominator
