@@ -97,8 +97,13 @@ def cost_of_compiling(function):
         tracemalloc.stop()
 
 
-@pytest.mark.parametrize("graph", [residual_blocks, pointwise_chain, wide_fan, training_step])
-def test_a_graph_ten_times_as_large_costs_about_ten_times_as_much(graph):
+def check_growth(name):
+    graph = globals()[name]
     tw.compile(graph(60), f32(16, 16))(integers(16, 16))  # so that imports, machine code and the arena are there
     small, large = (cost_of_compiling(graph(count)) for count in (6, 60))
     assert (large / small < 12.5).all(), large / small
+
+
+@pytest.mark.parametrize("graph", [residual_blocks, pointwise_chain, wide_fan, training_step])
+def test_a_graph_ten_times_as_large_costs_about_ten_times_as_much(graph):
+    in_new_process(check_growth, graph.__name__)  # here, a table that other tests filled could grow and be counted
