@@ -6,6 +6,7 @@ is generated. One input for each place that fails is left in the folder that it 
 
 import argparse
 import contextlib
+import copy
 import functools
 import importlib
 import json
@@ -85,11 +86,12 @@ class Models:
             cases = importlib.import_module("onnx.backend.test.case.node").collect_testcases(None)
         for case in cases:
             if "_expanded" not in case.name and backend.is_compatible(case.model):
-                graph = case.model.graph
+                model = copy.deepcopy(case.model)  # ONNX gives every caller the same one
+                graph = model.graph
                 for declared, array in zip(graph.input[1:], case.data_sets[0][0][1:]):
                     if getattr(array, "size", 9) <= 8:
                         graph.initializer.append(onnx.numpy_helper.from_array(array, declared.name))
-                yield case.model.SerializeToString()
+                yield model.SerializeToString()
 
     def changed(self, data, rng):
         import numpy as np

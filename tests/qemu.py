@@ -14,7 +14,7 @@ from benchmarks.peers import ROOT
 VERSION = "{}.{}".format(*sys.version_info)
 ARM = ROOT / ".peers" / f"aarch64-python{VERSION}"
 INSTALLED = ARM / "installed"
-PACKAGES = "numpy", "llvmlite", "ml_dtypes", "platformdirs", "pytest", "rich", "scipy", "typer"
+PACKAGES = "numpy", "llvmlite", "ml_dtypes", "mpmath", "platformdirs", "pytest", "rich", "scipy", "typer"
 
 
 def install():

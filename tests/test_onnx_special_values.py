@@ -16,6 +16,7 @@ from onnx_models import case, results_by_case, session, side_by_side, symbolic
 from support import required
 
 import tilewright as tw
+from tilewright.cpu import isa
 
 pytestmark = pytest.mark.further
 
@@ -86,6 +87,14 @@ def formula(function):
         return [np.array(found, float) if is_float(feeds["a"].dtype) else np.array([n % 2**64 for n in found], "u8")]
 
     return oracle
+
+
+def with_hardware_products(each, feeds):
+    """A processor's bf16 instructions take subnormals for zeros."""
+    rows = feeds["rows"]
+    if rows.dtype == ml_dtypes.bfloat16 and any(dot.a == "bf16" for dot in isa.current().dots):
+        rows = np.where(abs(rows) < ml_dtypes.finfo(rows.dtype).tiny, rows.dtype.type(0), rows)
+    return reference(each, {"rows": rows})
 
 
 def with_limit(each, feeds):
@@ -174,7 +183,7 @@ def float_cases(dtype):
     plain += [case("Pow", "a", np.int64(3)), case("ThresholdedRelu", "a"), case("Shrink", "a", bias=1.5)]
     plain += [case(f"Reduce{kind}", "rows", LAST) for kind in ("Mean", "L2")]
     plain += [case("LpNormalization", "rows", p=p) for p in (1, 2)]
-    yield from ((each, reference) for each in plain)
+    yield from ((each, with_hardware_products if each.kind == "MatMul" else reference) for each in plain)
     near = [case("Celu", "a", alpha=0.5), case("Selu", "a"), case("Elu", "a"), case("ReduceLogSumExp", "rows", LAST)]
     near += [case("Softmax", "rows")]
     yield from ((each, reference, 2) for each in near)

@@ -26,11 +26,11 @@ GRADIENTS_IN_TORCH = """
     empty_like index_add index_put logit_backward reflection_pad1d_backward reflection_pad2d_backward
     reflection_pad3d_backward replication_pad1d_backward replication_pad2d_backward replication_pad3d_backward
 """
-# Eager mode on the CPU calls others in their place, or they are whole layers with tests of their own.
+# Eager mode on the CPU calls others in their place, or they are random or whole layers, with tests of their own.
 ONLY_IN_TRACES = """
     _euclidean_dist _fused_rms_norm _fused_rms_norm_backward _native_batch_norm_legit.no_stats
     _native_batch_norm_legit_functional _native_batch_norm_legit_no_training _native_multi_head_attention _reshape_alias
-    _transformer_encoder_layer_fwd _unsafe_index alias cudnn_batch_norm cudnn_batch_norm_backward lift_fresh
+    _transformer_encoder_layer_fwd _unsafe_index alias bernoulli cudnn_batch_norm cudnn_batch_norm_backward lift_fresh
     lift_fresh_copy native_dropout native_dropout_backward prims.convert_element_type prims.scalar_tensor true_divide
     unsafe_split
 """

@@ -222,7 +222,10 @@ def _texts(names: Iterable[str | bytes]) -> list[str]:
 
 
 def _opset(imports: Iterable[onnx.OperatorSetIdProto]) -> int | None:
-    return next((entry.version for entry in imports if entry.domain in ("", "ai.onnx")), None)
+    version = next((entry.version for entry in imports if entry.domain in ("", "ai.onnx")), None)
+    if version is not None and version < 0:
+        raise InvalidArgument(f"onnx.load: there is no opset {version}")
+    return version
 
 
 def _argument(value: onnx.ValueInfoProto) -> Argument:

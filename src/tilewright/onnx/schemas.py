@@ -14,6 +14,7 @@ NEWEST = onnx.defs.onnx_opset_version()
 
 @functools.lru_cache(1024)
 def _schema(kind: str, opset: int) -> onnx.defs.OpSchema | None:
+    opset = min(opset, NEWEST)  # ONNX takes only what fits 32 bits
     return onnx.defs.get_schema(kind, opset, "") if onnx.defs.has(kind, opset, "") else None
 
 
