@@ -104,6 +104,7 @@ def check_growth(name):
     assert (large / small < 12.5).all(), large / small
 
 
+@pytest.mark.further
 @pytest.mark.parametrize("graph", [residual_blocks, pointwise_chain, wide_fan, training_step])
 def test_a_graph_ten_times_as_large_costs_about_ten_times_as_much(graph):
     in_new_process(check_growth, graph.__name__)  # here, a table that other tests filled could grow and be counted
