@@ -26,7 +26,7 @@ conformance: .venv/installed-test
 # A sample of the kernel tests as other processors. It needs Linux, qemu-user and micromamba.
 qemu: .venv/installed-test
 	$(BIN)/python -m tests.qemu
-	$(PYTEST) --maxschedchunk=1 tests/test_qemu.py $(ARGS)
+	$(PYTEST) --maxschedchunk=1 tests/runtime/test_qemu.py $(ARGS)
 
 # The GPU engine's tests, on a GPU.
 gpu: .venv/installed-gpu-test

@@ -6,8 +6,8 @@ import sys
 import time
 from dataclasses import replace
 
-from . import peers, report
-from .results import Race, Result, classes, load, merged, save
+from benchmarks.harness import peers, report
+from benchmarks.harness.results import Race, Result, classes, load, merged, save
 
 PAGE = peers.ROOT / "docs" / "performance.md"
 CHART, RECORD = PAGE.with_suffix(".svg"), PAGE.with_suffix(".jsonl")
@@ -94,14 +94,14 @@ def main() -> None:
         os.environ.update(dict.fromkeys(LIMITS, options.isa.upper()))
     peers.set_up()
 
-    import tilewright.cpu
-
-    from . import suites, timing
+    from benchmarks.harness import timing
+    from benchmarks.suites import registry
+    from tilewright.cpu.facts import describe
 
     threads = options.threads or sorted({1, len(os.sched_getaffinity(0))})
-    dtypes, batches = options.dtype or (DTYPES if suites.has_bf16() else ("f32", "int8")), options.batch or (1, 16)
-    selection = suites.Selection(options.match, dtypes, threads, batches, options.rounds)
-    facts = tilewright.cpu.describe()
+    dtypes, batches = options.dtype or (DTYPES if registry.has_bf16() else ("f32", "int8")), options.batch or (1, 16)
+    selection = registry.Selection(options.match, dtypes, threads, batches, options.rounds)
+    facts = describe()
     machine = f"Processor: {facts['Processor']}; Instruction sets: {facts['Available']}; Caches: {facts['Caches']}"
     held_to = f", in {facts['Instruction set']}" if any(map(os.environ.get, LIMITS)) else ""
     setting = f"Measured by `python -m benchmarks` against {peers.versions()}. {machine}."
@@ -112,7 +112,7 @@ def main() -> None:
     try:
         for name in dict.fromkeys(options.suites or SUITES):
             is_short = options.whole and name not in ALSO_ON_ONE_THREAD
-            for result in getattr(suites, name)(replace(selection, threads=threads[-1:]) if is_short else selection):
+            for result in getattr(registry, name)(replace(selection, threads=threads[-1:]) if is_short else selection):
                 if isinstance(result, Race):
                     result = replace(result, group=replace(result.group, title=result.group.title + held_to))
                 print(report.progress(result, results[-1] if results else None), flush=True)
@@ -130,7 +130,7 @@ def main() -> None:
     print(f"\nIt took {time.monotonic() - start:.0f} s.")
 
     if options.write:
-        from . import chart
+        from benchmarks.harness import chart
 
         results = merged(earlier, results)
         if classes(results):

@@ -14,9 +14,8 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import tilewright as tw
+from benchmarks.harness import report
 from tilewright.bench.resnet import LAYERS
-
-from . import report
 
 PAGE = Path(__file__).parent.parent / "docs" / "gpu.md"
 BURST, ROUNDS = 0.01, 5  # seconds that one side runs before the other has its turn

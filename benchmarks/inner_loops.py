@@ -8,10 +8,10 @@ from dataclasses import replace
 import numpy as np
 
 import tilewright as tw
-from tilewright.cpu import isa, jit
-from tilewright.cpu.brgemm import Brgemm
-
-from . import peers
+from benchmarks.harness import peers
+from tilewright.cpu.codegen import jit
+from tilewright.cpu.gemm.brgemm import Brgemm
+from tilewright.cpu.target import isa
 
 CASES = [("neoverse-n1", "neon_dot"), *(("neoverse-v1", name) for name in ("neon_i8mm", "sve256_i8mm"))]
 ITERATIONS = 1000

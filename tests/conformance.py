@@ -16,8 +16,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks.peers import ROOT
-from benchmarks.report import CLOSING, OPENING, table
+from benchmarks.harness.peers import ROOT
+from benchmarks.harness.report import CLOSING, OPENING, table
 from tilewright.bench.runner import Status
 from tilewright.bench.script import Script
 

@@ -5,17 +5,14 @@ import sys
 import tempfile
 
 import pytest
-from records import GPUS, record_of, sample, shares
 
-from benchmarks import peers
-from tilewright.cpu.isa import RECORDS, runs_here
-
-pytest.register_assert_rewrite("support", "layouts", "problems")
-
-from support import required, unavailable, using_isa  # noqa: E402
+from benchmarks.harness import peers
+from tests.support import required, unavailable, using_isa
+from tests.support.isas import GPUS, record_of, sample, shares
+from tilewright.cpu.target.isa import RECORDS, runs_here
 
 # These need torch even to be collected. Without it, the fixture `torch` still tells of the gap.
-collect_ignore_glob = [] if importlib.util.find_spec("torch") else ["test_torch_*.py"]
+collect_ignore = [] if importlib.util.find_spec("torch") else ["frontends/torch"]
 
 
 def pytest_addoption(parser):

@@ -1,4 +1,4 @@
-"""Fuzzes our parsers with atheris: `python tests/fuzz.py [PARSER...] [--seconds N]`.
+"""Fuzzes our parsers with atheris: `python -m tests.fuzz [PARSER...] [--seconds N]`.
 
 A parser may raise `tw.Error`. Any other error is a finding, and so are a slow input and text that is not plain. No code
 is generated. One input for each place that fails is left in the folder that it prints.
@@ -40,7 +40,7 @@ class Graphs:
     def seeds(self):
         import tilewright as tw
 
-        for case in importlib.import_module("graph_cases").CASES.values():
+        for case in importlib.import_module("tests.frontends.graph.cases").CASES.values():
             tw.graph.Graph([case.op]).save("seed.json")
             yield json.dumps(json.loads(Path("seed.json").read_bytes())).encode()
         yield (TESTS / "data" / "graph-v3.13.json").read_bytes()
@@ -157,7 +157,7 @@ class Batches(Texts):
     module = "tilewright.bench.script"
 
     def seeds(self):
-        for paragraph in (TESTS / "gpu_problems.txt").read_bytes().split(b"\n\n")[1:]:
+        for paragraph in (TESTS / "data" / "gpu_problems.txt").read_bytes().split(b"\n\n")[1:]:
             yield from (paragraph.split()[0] + b" " + line for line in paragraph.splitlines())
         yield b"--graph --dt=1:f16 --in-shapes=0:2x3*ab+1:- --op-attrs=3:axis:1*mode:- --op-kind=2:Add --case=batch"
         yield b"--ip --match=.*a+ --cfg=u8s8u8 --perf-template=%-Gflops%,%prb% --sample=3 -v1 \\\n ic1oc1_nname # no"
@@ -276,7 +276,7 @@ def main():
         fuzz(PARSERS[given.parsers[0]], given.seconds)
     for name in given.parsers or PARSERS:
         folder = tempfile.mkdtemp(prefix=f"fuzz-{name}-")
-        command = sys.executable, __file__, "--here", name, f"--seconds={given.seconds}"
+        command = sys.executable, "-m", "tests.fuzz", "--here", name, f"--seconds={given.seconds}"
         done = subprocess.run(command, cwd=folder, stderr=subprocess.PIPE, text=True, errors="replace")
         findings = len([*Path(folder).glob("found-*")])
         print(f"{name}: {findings} findings in {folder}. {done.stderr.splitlines()[-1]}", flush=True)

@@ -8,8 +8,8 @@ import shutil
 import subprocess
 import sys
 
-from benchmarks import peers
-from benchmarks.peers import ROOT
+from benchmarks.harness import peers
+from benchmarks.harness.peers import ROOT
 
 VERSION = "{}.{}".format(*sys.version_info)
 ARM = ROOT / ".peers" / f"aarch64-python{VERSION}"

@@ -47,8 +47,8 @@ from tilewright.core.desc import Desc
 from tilewright.core.errors import Error, InvalidArgument, OutOfMemory, Unsupported
 from tilewright.core.memory import Memory
 from tilewright.core.quantized import Quantized
-from tilewright.cpu.threads import get_num_threads, set_num_threads
-from tilewright.primitives.dropout import Dropout
+from tilewright.cpu.runtime.threads import get_num_threads, set_num_threads
+from tilewright.primitives.base.dropout import Dropout
 
 if TYPE_CHECKING:
     from tilewright import graph

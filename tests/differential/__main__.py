@@ -1,7 +1,7 @@
 import importlib
 import sys
 
-from benchmarks import peers
+from benchmarks.harness import peers
 
 peers.set_up()  # before NumPy is loaded
 sys.exit(importlib.import_module(".run", __package__).main(*sys.argv[1:]))

@@ -5,7 +5,7 @@ from ctypes import c_float, c_void_p
 import numpy as np
 
 import tilewright as tw
-from benchmarks.dnnl import ARGUMENTS, CONSTANTS, ENGINE, FORWARD_TRAINING
+from benchmarks.backends.dnnl import ARGUMENTS, CONSTANTS, ENGINE, FORWARD_TRAINING
 
 from .trial import ARITHMETIC, BYTES, COMPARISONS, FLOATS, SMOOTH, TYPES, Tensor, is_integer
 

@@ -3,8 +3,8 @@
 from ctypes import c_int64
 
 import tilewright as tw
-from benchmarks import dnnl
-from benchmarks.dnnl import ARGUMENTS, CONSTANTS, ENGINE, FORWARD_INFERENCE, FORWARD_TRAINING
+from benchmarks.backends import dnnl
+from benchmarks.backends.dnnl import ARGUMENTS, CONSTANTS, ENGINE, FORWARD_INFERENCE, FORWARD_TRAINING
 
 from .elementwise import descs
 from .products import Window

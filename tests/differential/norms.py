@@ -5,8 +5,8 @@ from ctypes import c_float, c_int64
 import numpy as np
 
 import tilewright as tw
-from benchmarks import dnnl
-from benchmarks.dnnl import CONSTANTS, ENGINE, FORWARD_INFERENCE, FORWARD_TRAINING
+from benchmarks.backends import dnnl
+from benchmarks.backends.dnnl import CONSTANTS, ENGINE, FORWARD_INFERENCE, FORWARD_TRAINING
 
 from .trial import FLOATS, TYPES, Tensor, is_integer
 

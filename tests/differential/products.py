@@ -7,8 +7,8 @@ import numpy as np
 import scipy.sparse
 
 import tilewright as tw
-from benchmarks import dnnl
-from benchmarks.dnnl import CONSTANTS, ENGINE, FORWARD_INFERENCE, FORWARD_TRAINING
+from benchmarks.backends import dnnl
+from benchmarks.backends.dnnl import CONSTANTS, ENGINE, FORWARD_INFERENCE, FORWARD_TRAINING
 
 from .trial import BYTES, FLOATS, Tensor, is_integer, plain
 

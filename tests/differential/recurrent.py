@@ -5,7 +5,7 @@ from ctypes import c_float, c_int64
 import numpy as np
 
 import tilewright as tw
-from benchmarks.dnnl import CONSTANTS, ENGINE, FORWARD_INFERENCE, FORWARD_TRAINING
+from benchmarks.backends.dnnl import CONSTANTS, ENGINE, FORWARD_INFERENCE, FORWARD_TRAINING
 
 from .trial import Tensor
 

@@ -6,7 +6,7 @@ Some of oneDNN's fast kernels are wrong in corners. So where one disagrees, its 
 import collections
 import traceback
 
-from benchmarks import dnnl
+from benchmarks.backends import dnnl
 
 from . import elementwise, movement, norms, products, recurrent
 from .trial import Trial

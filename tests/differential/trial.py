@@ -7,9 +7,9 @@ import ml_dtypes
 import numpy as np
 
 import tilewright as tw
-from benchmarks import dnnl
-from benchmarks.dnnl import ARGUMENTS, CONSTANTS
-from benchmarks.tensors import DTYPES
+from benchmarks.backends import dnnl
+from benchmarks.backends.dnnl import ARGUMENTS, CONSTANTS
+from benchmarks.problems.tensors import DTYPES
 
 FLOATS, BYTES = ("f32", "f32", "bf16", "f16"), ("s8", "u8")
 TYPES = (*FLOATS, *BYTES)

@@ -8,21 +8,21 @@ import numpy as np
 
 from tilewright.api.keywords import Keywords
 from tilewright.api.submit import submit
-from tilewright.compiler.passes.renaming import rename_updates
-from tilewright.compiler.trace import Handle, Trace, active
-from tilewright.compiler.traced import Traced
+from tilewright.compiler.passes.graph.renaming import rename_updates
+from tilewright.compiler.tracing.trace import Handle, Trace, active
+from tilewright.compiler.tracing.traced import Traced
 from tilewright.core.callers import call_given
 from tilewright.core.desc import Desc
 from tilewright.core.dtypes import BOOL, F32, F64
 from tilewright.core.errors import Unsupported, invalid, invalid_kind
 from tilewright.core.memory import shape_of
 from tilewright.core.tree import leaves, map_leaves
-from tilewright.primitives.attention import Attention
-from tilewright.primitives.attention_function import Function
-from tilewright.primitives.checks import Checker
-from tilewright.primitives.dropout import Dropout
-from tilewright.primitives.eltwise import Binary, Select
-from tilewright.primitives.graph import Graph, Node, Value
+from tilewright.primitives.attention.attention import Attention
+from tilewright.primitives.attention.function import Function
+from tilewright.primitives.base.checks import Checker
+from tilewright.primitives.base.dropout import Dropout
+from tilewright.primitives.base.graph import Graph, Node, Value
+from tilewright.primitives.elementwise.eltwise import Binary, Select
 
 
 def attention(

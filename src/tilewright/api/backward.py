@@ -14,15 +14,15 @@ from tilewright.api import attention as attending
 from tilewright.api import movement, norms, operations, recurrent
 from tilewright.api.gradients import Forward
 from tilewright.api.submit import run_traced
-from tilewright.compiler.trace import Trace
-from tilewright.compiler.traced import Traced
+from tilewright.compiler.tracing.trace import Trace
+from tilewright.compiler.tracing.traced import Traced
 from tilewright.core.arrays import is_array_like
 from tilewright.core.desc import Desc
 from tilewright.core.errors import InvalidArgument, invalid, invalid_kind
 from tilewright.core.memory import shape_of
 from tilewright.core.tree import leaves, map_leaves
-from tilewright.primitives.checks import Checker
-from tilewright.primitives.graph import Value, needed
+from tilewright.primitives.base.checks import Checker
+from tilewright.primitives.base.graph import Value, needed
 
 
 def _of(forward: Callable[..., Any], only: str | None = None, suffix: str = "") -> Callable[..., Any]:

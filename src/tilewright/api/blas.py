@@ -11,7 +11,7 @@ from tilewright.api.norms import reduce
 from tilewright.api.operations import matmul, reorder
 from tilewright.api.post import binary
 from tilewright.api.submit import run_traced
-from tilewright.compiler.trace import Trace
+from tilewright.compiler.tracing.trace import Trace
 from tilewright.core import verbose
 from tilewright.core.arrays import Array, as_numpy, strided
 from tilewright.core.desc import Desc
@@ -19,7 +19,7 @@ from tilewright.core.dims import is_integer
 from tilewright.core.dtypes import F32, S8, S32, S64, U8, DType
 from tilewright.core.memory import announce_writes
 from tilewright.core.quantized import Quantized
-from tilewright.primitives.checks import Checker
+from tilewright.primitives.base.checks import Checker
 
 __all__ = ["gemm_s8s8s32", "gemm_u8s8s32", "sgemm"]
 

@@ -4,22 +4,22 @@ import copy
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tilewright.compiler import signature
-from tilewright.compiler.differentiate import Pullback
+from tilewright.compiler.autodiff.differentiate import Pullback
 from tilewright.compiler.program import Program
-from tilewright.compiler.trace import Handle, Trace, active
-from tilewright.compiler.traced import Traced
+from tilewright.compiler.tracing import signature
+from tilewright.compiler.tracing.trace import Handle, Trace, active
+from tilewright.compiler.tracing.traced import Traced
 from tilewright.core.callers import call_given
 from tilewright.core.desc import Desc
 from tilewright.core.errors import InvalidArgument, Unsupported, invalid_kind
 from tilewright.core.memory import desc_of, is_number, take_in
 from tilewright.core.quantized import Quantized
 from tilewright.core.tree import Composite, leaves, map_leaves, outline, refill
-from tilewright.primitives.checks import Checker
-from tilewright.primitives.graph import Value, needed
-from tilewright.primitives.quantize import Dequantize
-from tilewright.primitives.reorder import Reorder
-from tilewright.primitives.views import Aliases
+from tilewright.primitives.base.checks import Checker
+from tilewright.primitives.base.graph import Value, needed
+from tilewright.primitives.elementwise.quantize import Dequantize
+from tilewright.primitives.elementwise.reorder import Reorder
+from tilewright.primitives.movement.views import Aliases
 
 DIFF_RESULT = "vjp: diff_result"
 

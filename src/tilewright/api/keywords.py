@@ -7,10 +7,10 @@ from tilewright.core.dtypes import DType, as_dtype
 from tilewright.core.errors import InvalidArgument, invalid
 from tilewright.core.quantized import Quantized
 from tilewright.core.settings import FPMATH_MODES
-from tilewright.primitives.checks import Checker
-from tilewright.primitives.dropout import Dropout
-from tilewright.primitives.operation import Operation
-from tilewright.primitives.post import PostEltwise, PostOp
+from tilewright.primitives.base.checks import Checker
+from tilewright.primitives.base.dropout import Dropout
+from tilewright.primitives.base.operation import Operation
+from tilewright.primitives.base.post import PostEltwise, PostOp
 
 
 class Keywords(TypedDict, total=False):

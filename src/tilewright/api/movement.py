@@ -7,15 +7,15 @@ from tilewright.api.keywords import Keywords
 from tilewright.api.submit import submit
 from tilewright.core.dims import Dim
 from tilewright.core.errors import invalid, invalid_kind
-from tilewright.primitives.broadcast import Broadcast
-from tilewright.primitives.concat import Concat
-from tilewright.primitives.cumsum import Cumsum
-from tilewright.primitives.elements import GatherElements, ScatterElements
-from tilewright.primitives.iota import Iota
-from tilewright.primitives.pad import Pad
-from tilewright.primitives.resample import Resample
-from tilewright.primitives.shuffle import Shuffle
-from tilewright.primitives.sum import Sum
+from tilewright.primitives.elementwise.broadcast import Broadcast
+from tilewright.primitives.elementwise.iota import Iota
+from tilewright.primitives.elementwise.sum import Sum
+from tilewright.primitives.movement.concat import Concat
+from tilewright.primitives.movement.elements import GatherElements, ScatterElements
+from tilewright.primitives.movement.pad import Pad
+from tilewright.primitives.movement.shuffle import Shuffle
+from tilewright.primitives.reductions.cumsum import Cumsum
+from tilewright.primitives.windows.resample import Resample
 
 __all__ = [
     "broadcast_to",

@@ -5,10 +5,10 @@ from typing import Any, Unpack
 
 from tilewright.api.keywords import Keywords
 from tilewright.api.submit import submit
-from tilewright.primitives.checks import Checker
-from tilewright.primitives.lrn import Lrn
-from tilewright.primitives.norm import BatchNorm, GroupNorm, LayerNorm, Norm, RmsNorm
-from tilewright.primitives.reduce import Reduction
+from tilewright.primitives.base.checks import Checker
+from tilewright.primitives.reductions.lrn import Lrn
+from tilewright.primitives.reductions.norm import BatchNorm, GroupNorm, LayerNorm, Norm, RmsNorm
+from tilewright.primitives.reductions.reduce import Reduction
 
 __all__ = ["batch_norm", "group_norm", "layer_norm", "lrn", "reduce", "rms_norm"]
 

@@ -8,7 +8,7 @@ import numpy as np
 from tilewright.api import transfer
 from tilewright.api.keywords import Keywords
 from tilewright.api.submit import submit
-from tilewright.compiler.trace import active
+from tilewright.compiler.tracing.trace import active
 from tilewright.core.arrays import as_numpy, element_type, is_on_host
 from tilewright.core.clamps import unclamped
 from tilewright.core.desc import Desc
@@ -19,16 +19,16 @@ from tilewright.core.memory import is_number
 from tilewright.core.quantized import Quantized
 from tilewright.core.tensors import is_torch
 from tilewright.core.tree import leaves, refill
-from tilewright.primitives.checks import Checker
-from tilewright.primitives.conv import Conv, Deconv
-from tilewright.primitives.eltwise import Binary, Eltwise, Prelu, Select
-from tilewright.primitives.gather import Gather
-from tilewright.primitives.matmul import InnerProduct
-from tilewright.primitives.pool import Pool
-from tilewright.primitives.post import PostDepthwise
-from tilewright.primitives.products import matrix_product
-from tilewright.primitives.reorder import Reorder
-from tilewright.primitives.softmax import LogSoftmax, Softmax
+from tilewright.primitives.base.checks import Checker
+from tilewright.primitives.base.post import PostDepthwise
+from tilewright.primitives.elementwise.eltwise import Binary, Eltwise, Prelu, Select
+from tilewright.primitives.elementwise.reorder import Reorder
+from tilewright.primitives.matmul.matmul import InnerProduct
+from tilewright.primitives.matmul.products import matrix_product
+from tilewright.primitives.movement.gather import Gather
+from tilewright.primitives.reductions.softmax import LogSoftmax, Softmax
+from tilewright.primitives.windows.conv import Conv, Deconv
+from tilewright.primitives.windows.pool import Pool
 
 Spatial: TypeAlias = int | Sequence[int]
 Padding: TypeAlias = int | Literal["same", "same_lower"] | Sequence[int | Sequence[int]]

@@ -2,7 +2,15 @@
 
 from typing import Any
 
-from tilewright.primitives.post import PostBinary, PostDepthwise, PostEltwise, PostOp, PostPrelu, PostSelect, PostSum
+from tilewright.primitives.base.post import (
+    PostBinary,
+    PostDepthwise,
+    PostEltwise,
+    PostOp,
+    PostPrelu,
+    PostSelect,
+    PostSum,
+)
 
 __all__ = ["binary", "depthwise", "eltwise", "prelu", "select", "sum"]
 

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
-from tilewright.compiler import signature
 from tilewright.compiler.program import Program
+from tilewright.compiler.tracing import signature
 from tilewright.core import devices
 from tilewright.core.errors import invalid
-from tilewright.primitives.checks import Checker
+from tilewright.primitives.base.checks import Checker
 
 
 def compile(function: Callable[..., Any], *inputs: Any, engine: str | None = None, tune: bool = False) -> Program:

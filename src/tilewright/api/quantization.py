@@ -9,9 +9,9 @@ from tilewright.api.submit import submit
 from tilewright.core.arrays import read_only
 from tilewright.core.dtypes import BOOL, E8M0, F4_E2M1, PUBLIC, DType, as_dtype
 from tilewright.core.quantized import Quantized
-from tilewright.primitives.calibration import Scale, ZeroPoint
-from tilewright.primitives.checks import Checker
-from tilewright.primitives.quantize import Dequantize, Quantize
+from tilewright.primitives.base.checks import Checker
+from tilewright.primitives.elementwise.calibration import Scale, ZeroPoint
+from tilewright.primitives.elementwise.quantize import Dequantize, Quantize
 
 _VALUE_TYPES = [dtype for dtype in PUBLIC if dtype not in (BOOL, E8M0)]
 _FITTED_TYPES = [dtype for dtype in _VALUE_TYPES if dtype.bits <= 8]

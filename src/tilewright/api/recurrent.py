@@ -4,7 +4,7 @@ from typing import Any, Unpack
 
 from tilewright.api.keywords import Keywords
 from tilewright.api.submit import submit
-from tilewright.primitives.rnn import Rnn
+from tilewright.primitives.rnn.rnn import Rnn
 
 __all__ = ["rnn"]
 

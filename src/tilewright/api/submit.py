@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from tilewright.api.keywords import Keywords, apply_keywords
-from tilewright.compiler import signature
 from tilewright.compiler.program import Program
-from tilewright.compiler.trace import Handle, Trace, active, refuse_nests, stray
-from tilewright.compiler.traced import Traced
+from tilewright.compiler.tracing import signature
+from tilewright.compiler.tracing.trace import Handle, Trace, active, refuse_nests, stray
+from tilewright.compiler.tracing.traced import Traced
 from tilewright.core.arrays import is_array_like
 from tilewright.core.desc import Desc
 from tilewright.core.dtypes import DType
@@ -21,8 +21,8 @@ from tilewright.core.settings import number
 from tilewright.core.sparse import Sparse
 from tilewright.core.tensors import is_torch
 from tilewright.core.tree import Composite, leaves, map_leaves
-from tilewright.cpu import isa
-from tilewright.primitives.operation import Operation
+from tilewright.cpu.target import isa
+from tilewright.primitives.base.operation import Operation
 
 _programs: dict[Hashable, Program] = {}
 

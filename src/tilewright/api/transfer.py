@@ -4,14 +4,14 @@ from typing import Any
 
 from tilewright.api.programs import read_engine
 from tilewright.api.submit import submit
-from tilewright.compiler.trace import active
+from tilewright.compiler.tracing.trace import active
 from tilewright.core import devices, memory
 from tilewright.core.arrays import is_addressable
 from tilewright.core.memory import Memory, desc_of, device_of, hand_back, is_number, take_in
 from tilewright.core.sparse import take_sparse
 from tilewright.core.tensors import is_torch
 from tilewright.core.tree import leaves, map_leaves
-from tilewright.primitives.reorder import Reorder
+from tilewright.primitives.elementwise.reorder import Reorder
 
 
 def moved(src: Any, engine: object, out: Any) -> Any:

@@ -13,8 +13,8 @@ from tilewright.core.dtypes import as_dtype
 from tilewright.core.errors import invalid_kind
 from tilewright.core.quantized import Quantized
 from tilewright.core.settings import FPMATH_MODES
-from tilewright.cpu import isa
-from tilewright.primitives.checks import Checker
+from tilewright.cpu.target import isa
+from tilewright.primitives.base.checks import Checker
 
 __all__ = ["brgemm", "pack", "packed_desc"]
 

@@ -10,7 +10,7 @@ import tilewright as tw
 from tilewright.bench.data import Array, Tensor
 from tilewright.bench.problem import Senseless
 from tilewright.core.memory import take_in
-from tilewright.cpu import host
+from tilewright.cpu.target import host
 
 _JUNK = 0xFF  # NaN in every float type that has one
 _USABLE = 0.75  # of the machine's memory, as in benchdnn

@@ -19,7 +19,7 @@ from tilewright.bench.problem import Problem, Senseless, Wrong
 from tilewright.bench.timing import Timing, measure
 from tilewright.bench.trial import PrimitiveTrial
 from tilewright.bench.values import DROPPED_TYPE
-from tilewright.cpu.threads import using_threads
+from tilewright.cpu.runtime.threads import using_threads
 
 _FAST_SECONDS = 0.01
 _SHOWN_MISMATCHES = 5

@@ -14,7 +14,7 @@ from tilewright.bench.computation import Computation
 from tilewright.bench.data import Array
 from tilewright.bench.engines import on_host
 from tilewright.bench.problem import Wrong
-from tilewright.compiler import signature
+from tilewright.compiler.tracing import signature
 
 
 class PrimitiveTrial:

@@ -8,12 +8,12 @@ from rich.console import Console
 from rich.table import Table
 
 import tilewright as tw
-from tilewright import cpu
 from tilewright.bench.report import report as run_script
 from tilewright.bench.script import Script
 from tilewright.cli.layers import show_layers
 from tilewright.cli.logs import show_log
 from tilewright.cli.running import run_model
+from tilewright.cpu.facts import describe
 
 app = typer.Typer(
     help="Deep-learning kernels, generated from Python at run time.",
@@ -81,7 +81,7 @@ def info() -> None:
     table = Table.grid(padding=(0, 2))
     table.add_column(style="bold", no_wrap=True)
     table.add_column(overflow="fold")
-    for label, text in (cpu.describe() | {"GPUs": "\n".join(listed()) or "none"}).items():
+    for label, text in (describe() | {"GPUs": "\n".join(listed()) or "none"}).items():
         table.add_row(label, text)
     _console().print(table)
 

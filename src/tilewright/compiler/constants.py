@@ -2,16 +2,16 @@
 
 from typing import Any
 
-from tilewright.compiler import scratch
 from tilewright.compiler.lower import Plan
-from tilewright.compiler.machine import Machine
-from tilewright.compiler.passes.folding import can_fold, mark_constants
+from tilewright.compiler.passes.kernel.folding import can_fold, mark_constants
 from tilewright.core.dims import evaluate
 from tilewright.core.memory import Memory, bytes_of, device_of, moved
-from tilewright.cpu.threads import get_num_threads
+from tilewright.cpu.runtime.threads import get_num_threads
+from tilewright.engine import scratch
+from tilewright.engine.machine import Machine
 from tilewright.kernels.formula import Buffer
 from tilewright.kernels.plan import FAULT, Kernel
-from tilewright.primitives.graph import Graph
+from tilewright.primitives.base.graph import Graph
 
 
 def fold(plan: Plan, graph: Graph, machine: Machine) -> tuple[list[Kernel], dict[Buffer, Any]]:

@@ -17,12 +17,12 @@ from tilewright.core.tree import leaves
 from tilewright.kernels.formula import Buffer
 from tilewright.kernels.plan import Kernel, Wishes
 from tilewright.kernels.view import View
-from tilewright.primitives.eltwise import Binary
-from tilewright.primitives.graph import Graph, Node, Requirement, Value, needed, stored
-from tilewright.primitives.lowering import Lowering
-from tilewright.primitives.quantize import Quantize
-from tilewright.primitives.reorder import Reorder
-from tilewright.primitives.views import Aliases
+from tilewright.primitives.base.graph import Graph, Node, Requirement, Value, needed, stored
+from tilewright.primitives.base.lowering import Lowering
+from tilewright.primitives.elementwise.eltwise import Binary
+from tilewright.primitives.elementwise.quantize import Quantize
+from tilewright.primitives.elementwise.reorder import Reorder
+from tilewright.primitives.movement.views import Aliases
 
 
 @dataclass

@@ -10,14 +10,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tilewright.compiler import report, saved
-from tilewright.compiler.binding import AHEAD, Binder, Foresight
-from tilewright.compiler.cpu_machine import CpuMachine
-from tilewright.compiler.engines import Arrays, CompiledEngine, Engine, ReferenceEngine, Run, Shortcut
-from tilewright.compiler.machine import KernelRecord, Machine
-from tilewright.compiler.nesting import call_traced
+from tilewright.compiler.call.binding import AHEAD, Binder, Foresight
+from tilewright.compiler.call.engines import Arrays, CompiledEngine, Engine, ReferenceEngine, Run, Shortcut
 from tilewright.compiler.passes import planned
-from tilewright.compiler.signature import Signature
-from tilewright.compiler.trace import Handle, active
+from tilewright.compiler.tracing.nesting import call_traced
+from tilewright.compiler.tracing.signature import Signature
+from tilewright.compiler.tracing.trace import Handle, active
 from tilewright.core import devices, tensors, verbose
 from tilewright.core.arrays import addressable, is_addressable, refuse_masked
 from tilewright.core.dims import Sizes, Symbolic
@@ -36,9 +34,12 @@ from tilewright.core.memory import (
 )
 from tilewright.core.tensors import is_torch
 from tilewright.core.tree import flattener, refill
-from tilewright.cpu import isa, jit
-from tilewright.cpu.threads import get_num_threads
-from tilewright.primitives.graph import Value
+from tilewright.cpu.codegen import jit
+from tilewright.cpu.machine import CpuMachine
+from tilewright.cpu.runtime.threads import get_num_threads
+from tilewright.cpu.target import isa
+from tilewright.engine.machine import KernelRecord, Machine
+from tilewright.primitives.base.graph import Value
 
 if TYPE_CHECKING:
     from tilewright.compiler.verbose.running import Log
@@ -215,7 +216,7 @@ class Program:
 def machine_for(device: str) -> Machine:
     if device == devices.HOST:
         return CpuMachine(isa.current())
-    from tilewright.compiler.gpu_machine import machine_of  # it takes time to import
+    from tilewright.gpu.machine import machine_of  # it takes time to import
 
     return machine_of(devices.resolved(device, "compile: engine"))
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Sequence
 
-from tilewright.compiler.machine import Runnable
 from tilewright.core.dims import Dim, Sizes, evaluate, product
+from tilewright.engine.machine import Runnable
 from tilewright.kernels.attention import OverScores
 from tilewright.kernels.plan import Contract, Kernel
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.compiler.signature import Signature
+from tilewright.compiler.tracing.signature import Signature
 from tilewright.core.arrays import aligned_bytes, describe, strided
 from tilewright.core.desc import Desc
 from tilewright.core.dims import Call, Symbol, Symbolic
@@ -18,13 +18,13 @@ from tilewright.core.memory import Memory
 from tilewright.core.quantized import Quantized
 from tilewright.core.sparse import Sparse
 from tilewright.core.tree import Composite
-from tilewright.primitives.attention_function import Function
-from tilewright.primitives.dropout import Dropout
-from tilewright.primitives.graph import Graph, Node, Requirement, Value
-from tilewright.primitives.guard import Guard
-from tilewright.primitives.indexing import Span
-from tilewright.primitives.operation import Operation
-from tilewright.primitives.post import PostOp
+from tilewright.primitives.attention.function import Function
+from tilewright.primitives.base.dropout import Dropout
+from tilewright.primitives.base.graph import Graph, Node, Requirement, Value
+from tilewright.primitives.base.operation import Operation
+from tilewright.primitives.base.post import PostOp
+from tilewright.primitives.elementwise.guard import Guard
+from tilewright.primitives.movement.indexing import Span
 
 VERSION = 2
 

@@ -5,14 +5,15 @@ from dataclasses import dataclass
 
 from tilewright.core.arrays import address_of, aligned_bytes
 from tilewright.core.dtypes import F32, S32, as_dtype
-from tilewright.cpu import isa, jit
-from tilewright.cpu.brgemm import Tile
-from tilewright.cpu.dots import dot_step, word_type
-from tilewright.cpu.emitter import Emitter
-from tilewright.cpu.native import Bound
-from tilewright.cpu.record import KERNEL_TYPES, Call
-from tilewright.cpu.threads import get_num_threads
-from tilewright.cpu.value import POINTER
+from tilewright.cpu.codegen import jit
+from tilewright.cpu.codegen.args import KERNEL_TYPES, Call
+from tilewright.cpu.codegen.dots import dot_step, word_type
+from tilewright.cpu.codegen.emitter import Emitter
+from tilewright.cpu.codegen.value import POINTER
+from tilewright.cpu.gemm.brgemm import Tile
+from tilewright.cpu.runtime.native import Bound
+from tilewright.cpu.runtime.threads import get_num_threads
+from tilewright.cpu.target import isa
 from tilewright.kernels.conversion import computed_as
 from tilewright.kernels.plan import Dot
 

@@ -10,9 +10,10 @@ import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from tilewright.core import devices, dumps
+from tilewright.core import devices
 from tilewright.core.dtypes import DType
 from tilewright.core.lifetimes import immortal
+from tilewright.engine import dumps
 from tilewright.gpu import nvidia
 from tilewright.gpu.code import Source
 from tilewright.gpu.target import Target

@@ -3,9 +3,10 @@
 import functools
 from concurrent.futures import ThreadPoolExecutor
 
-from tilewright.core import devices, disk_cache
+from tilewright.core import devices
 from tilewright.core.dims import evaluate, product
 from tilewright.core.errors import OutOfMemory
+from tilewright.engine import disk_cache
 from tilewright.gpu.code import Facts
 from tilewright.gpu.launch import Launch
 from tilewright.kernels.formula import nodes

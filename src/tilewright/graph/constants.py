@@ -8,17 +8,17 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from tilewright.api.operations import reorder
-from tilewright.compiler import signature
-from tilewright.compiler.machine import KernelRecord
 from tilewright.compiler.program import Program
-from tilewright.compiler.trace import active
-from tilewright.compiler.traced import Traced
+from tilewright.compiler.tracing import signature
+from tilewright.compiler.tracing.trace import active
+from tilewright.compiler.tracing.traced import Traced
 from tilewright.core.arrays import address_of
 from tilewright.core.errors import invalid
 from tilewright.core.memory import Memory, desc_of, hand_back, layout_of, take_in, tensor_behind
 from tilewright.core.settings import leading_number, pass_over, setting
 from tilewright.core.tensors import is_torch, writes_to
 from tilewright.core.tree import map_leaves
+from tilewright.engine.machine import KernelRecord
 from tilewright.graph.translation import Translation
 
 _SMALL = 1024  # bytes. Callers tend to make a scale anew for each call.

@@ -13,7 +13,7 @@ from tilewright.graph import partitioning, serialized, tracing
 from tilewright.graph.op import Op
 from tilewright.graph.partition import Partition, Ports
 from tilewright.graph.tensor import LogicalTensor, read_id
-from tilewright.primitives.checks import Checker
+from tilewright.primitives.base.checks import Checker
 
 
 class Graph:

@@ -4,8 +4,8 @@ import itertools
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
 
-from tilewright.core.dumps import writing
 from tilewright.core.settings import setting
+from tilewright.engine.dumps import writing
 from tilewright.graph import serialized
 from tilewright.graph.op import Op
 from tilewright.graph.tensor import LogicalTensor

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from tilewright.api.operations import reorder
-from tilewright.compiler import signature
+from tilewright.compiler.tracing import signature
 from tilewright.core.desc import Desc
 from tilewright.core.dims import is_static
 from tilewright.core.errors import Error, InvalidArgument, Unsupported

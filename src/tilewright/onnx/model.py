@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import tilewright as tw
-from tilewright.compiler import signature
+from tilewright.compiler.tracing import signature
 from tilewright.core.arrays import Array, as_numpy
 from tilewright.core.errors import invalid, invalid_kind, printable
 from tilewright.core.tensors import is_torch

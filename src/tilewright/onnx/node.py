@@ -7,14 +7,14 @@ from typing import Any, Protocol
 import numpy as np
 
 import tilewright as tw
-from tilewright.compiler.traced import Traced
+from tilewright.compiler.tracing.traced import Traced
 from tilewright.core.arrays import Array
 from tilewright.core.dims import is_static
 from tilewright.core.errors import invalid
 from tilewright.onnx import values
 from tilewright.onnx.reading import Body
 from tilewright.onnx.values import Tensor, Type
-from tilewright.primitives.indexing import Inside
+from tilewright.primitives.movement.indexing import Inside
 
 MS = "com.microsoft."
 

@@ -12,14 +12,14 @@ import ml_dtypes
 import numpy as np
 
 import tilewright as tw
-from tilewright.compiler.signature import Signature
-from tilewright.compiler.trace import Trace, active
-from tilewright.compiler.traced import Traced
+from tilewright.compiler.tracing.signature import Signature
+from tilewright.compiler.tracing.trace import Trace, active
+from tilewright.compiler.tracing.traced import Traced
 from tilewright.core.arrays import Array
 from tilewright.core.dims import Dim, is_static
 from tilewright.core.dtypes import PUBLIC
-from tilewright.primitives.graph import Graph, Requirement, needed
-from tilewright.primitives.reorder import Size
+from tilewright.primitives.base.graph import Graph, Requirement, needed
+from tilewright.primitives.elementwise.reorder import Size
 
 Type: TypeAlias = np.dtype[Any]
 INT64 = np.dtype(np.int64)

@@ -7,9 +7,9 @@ import numpy as np
 
 from tilewright.core.arrays import Array
 from tilewright.core.dtypes import F64
-from tilewright.primitives.attention import Attention, AttentionGradient, Scored
-from tilewright.primitives.attention_function import Function
-from tilewright.primitives.graph import Operand, Value
+from tilewright.primitives.attention.attention import Attention, AttentionGradient, Scored
+from tilewright.primitives.attention.function import Function
+from tilewright.primitives.base.graph import Operand, Value
 from tilewright.reference import engine, formulas
 from tilewright.reference.operands import Operands
 

@@ -5,10 +5,10 @@ import numpy as np
 from tilewright.core.arrays import Array
 from tilewright.core.dims import Sizes
 from tilewright.core.errors import invalid
-from tilewright.primitives.dropout import PROBABILITY, Dropout
-from tilewright.primitives.graph import Graph
-from tilewright.primitives.operation import Operation
-from tilewright.primitives.views import Reshape, Slice, Transpose, ViewOperation
+from tilewright.primitives.base.dropout import PROBABILITY, Dropout
+from tilewright.primitives.base.graph import Graph
+from tilewright.primitives.base.operation import Operation
+from tilewright.primitives.movement.views import Reshape, Slice, Transpose, ViewOperation
 from tilewright.reference import chance, formulas
 from tilewright.reference.numbers import cast, narrow
 from tilewright.reference.operands import Operands

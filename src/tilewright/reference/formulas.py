@@ -12,21 +12,21 @@ from tilewright.core.dims import Dim
 from tilewright.core.errors import Unsupported, invalid
 from tilewright.core.quantized import Quantized
 from tilewright.core.tree import map_leaves
-from tilewright.primitives.calibration import Scale, ZeroPoint
-from tilewright.primitives.conv import Conv
-from tilewright.primitives.eltwise import Binary, Eltwise, Prelu, Select
-from tilewright.primitives.gather import Gather
-from tilewright.primitives.graph import Operand, Value
-from tilewright.primitives.iota import Iota
-from tilewright.primitives.matmul import GroupedMatmul, InnerProduct, Matmul
-from tilewright.primitives.operation import Operation
-from tilewright.primitives.pool import Pool
-from tilewright.primitives.post import PostBinary, PostEltwise, PostOp, PostPrelu, PostSelect, PostSum
-from tilewright.primitives.quantize import Dequantize, Quantize
-from tilewright.primitives.reorder import Reorder, Size
-from tilewright.primitives.softmax import Softmax
-from tilewright.primitives.sparse_matmul import SparseMatmul
-from tilewright.primitives.window import Sliding
+from tilewright.primitives.base.graph import Operand, Value
+from tilewright.primitives.base.operation import Operation
+from tilewright.primitives.base.post import PostBinary, PostEltwise, PostOp, PostPrelu, PostSelect, PostSum
+from tilewright.primitives.elementwise.calibration import Scale, ZeroPoint
+from tilewright.primitives.elementwise.eltwise import Binary, Eltwise, Prelu, Select
+from tilewright.primitives.elementwise.iota import Iota
+from tilewright.primitives.elementwise.quantize import Dequantize, Quantize
+from tilewright.primitives.elementwise.reorder import Reorder, Size
+from tilewright.primitives.matmul.matmul import GroupedMatmul, InnerProduct, Matmul
+from tilewright.primitives.matmul.sparse import SparseMatmul
+from tilewright.primitives.movement.gather import Gather
+from tilewright.primitives.reductions.softmax import Softmax
+from tilewright.primitives.windows.conv import Conv
+from tilewright.primitives.windows.pool import Pool
+from tilewright.primitives.windows.window import Sliding
 from tilewright.reference import pointwise, products, quantization, windows
 from tilewright.reference.numbers import largest, lowest, matmul, spread
 from tilewright.reference.operands import Operands

@@ -9,18 +9,18 @@ import numpy as np
 
 from tilewright.core.arrays import Array
 from tilewright.core.errors import InvalidArgument
-from tilewright.primitives.broadcast import Broadcast
-from tilewright.primitives.concat import Concat
-from tilewright.primitives.cumsum import Cumsum
-from tilewright.primitives.elements import GatherElements, ScatterElements
-from tilewright.primitives.gather import GatherBackward
-from tilewright.primitives.guard import Guard
-from tilewright.primitives.pad import Pad
-from tilewright.primitives.pool import PoolBackward
-from tilewright.primitives.resample import Resample, ResampleBackward
-from tilewright.primitives.shuffle import Shuffle
-from tilewright.primitives.sum import Sum
-from tilewright.primitives.views import SliceBackward
+from tilewright.primitives.elementwise.broadcast import Broadcast
+from tilewright.primitives.elementwise.guard import Guard
+from tilewright.primitives.elementwise.sum import Sum
+from tilewright.primitives.movement.concat import Concat
+from tilewright.primitives.movement.elements import GatherElements, ScatterElements
+from tilewright.primitives.movement.gather import GatherBackward
+from tilewright.primitives.movement.pad import Pad
+from tilewright.primitives.movement.shuffle import Shuffle
+from tilewright.primitives.movement.views import SliceBackward
+from tilewright.primitives.reductions.cumsum import Cumsum
+from tilewright.primitives.windows.pool import PoolBackward
+from tilewright.primitives.windows.resample import Resample, ResampleBackward
 from tilewright.reference import formulas, pointwise, windows
 from tilewright.reference.numbers import is_exact
 from tilewright.reference.operands import Operands

@@ -7,12 +7,12 @@ import numpy as np
 
 from tilewright.core.arrays import Array
 from tilewright.core.dtypes import S64
-from tilewright.primitives.graph import Operand
-from tilewright.primitives.lrn import Lrn, LrnGradient
-from tilewright.primitives.norm import Norm
-from tilewright.primitives.norm_gradient import NormGradient
-from tilewright.primitives.reduce import Reduction, ReductionGradient
-from tilewright.primitives.softmax import SoftmaxGradient
+from tilewright.primitives.base.graph import Operand
+from tilewright.primitives.reductions.lrn import Lrn, LrnGradient
+from tilewright.primitives.reductions.norm import Norm
+from tilewright.primitives.reductions.norm_gradient import NormGradient
+from tilewright.primitives.reductions.reduce import Reduction, ReductionGradient
+from tilewright.primitives.reductions.softmax import SoftmaxGradient
 from tilewright.reference import formulas
 from tilewright.reference.numbers import float_info, is_exact
 from tilewright.reference.operands import Operands

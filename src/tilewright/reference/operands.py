@@ -8,8 +8,8 @@ import numpy as np
 from tilewright.core.arrays import Array
 from tilewright.core.dims import Dim, Sizes, evaluate
 from tilewright.core.dtypes import F32, F64, DType
-from tilewright.primitives.graph import Node, Operand, Value
-from tilewright.primitives.indexing import Span
+from tilewright.primitives.base.graph import Node, Operand, Value
+from tilewright.primitives.movement.indexing import Span
 from tilewright.reference.numbers import spread, widen
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from tilewright.core.arrays import Array
 from tilewright.core.dtypes import F64
 from tilewright.core.quantized import Quantized
-from tilewright.primitives.rnn import Rnn, RnnBackward
+from tilewright.primitives.rnn.rnn import Rnn, RnnBackward
 from tilewright.reference import formulas
 from tilewright.reference.numbers import narrow
 from tilewright.reference.operands import Operands

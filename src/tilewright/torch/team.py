@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 import torch
 
-from tilewright.cpu.host import system
-from tilewright.cpu.threads import MAX_THREADS, using_team
+from tilewright.cpu.runtime.threads import MAX_THREADS, using_team
+from tilewright.cpu.target.host import system
 
 _TEAM = system.openmp_team(torch._C.__file__)
 

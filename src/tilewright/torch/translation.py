@@ -8,8 +8,8 @@ import torch
 from torch.fx import Node
 from torch.utils._pytree import tree_leaves
 
-from tilewright.compiler.trace import Trace, active
-from tilewright.compiler.traced import Traced
+from tilewright.compiler.tracing.trace import Trace, active
+from tilewright.compiler.tracing.traced import Traced
 from tilewright.core.desc import Desc
 from tilewright.core.dims import evaluate, variable
 from tilewright.core.dtypes import as_dtype

@@ -6,23 +6,23 @@ A pass returns a new graph or plan, and changes no record that it was given: pic
 from collections.abc import Callable
 
 from tilewright.compiler.lower import Plan, lower
-from tilewright.compiler.passes.attention import recognise_attention
-from tilewright.compiler.passes.batch_norm import fold_batch_norms
-from tilewright.compiler.passes.clamps import drop_idle_clamps
-from tilewright.compiler.passes.common import share_common
-from tilewright.compiler.passes.epilogue import fuse_epilogues
-from tilewright.compiler.passes.flow import Flow
-from tilewright.compiler.passes.folding import mark_constants
-from tilewright.compiler.passes.inline import inline, inline_generators, inline_into_passes
-from tilewright.compiler.passes.layouts import arrange_results, choose_layouts
-from tilewright.compiler.passes.padding import absorb_padding
-from tilewright.compiler.passes.post_ops import make_post_ops
-from tilewright.compiler.passes.quantized import keep_quantized
-from tilewright.compiler.passes.renaming import rename_updates
-from tilewright.compiler.passes.reuse import reuse_buffers
-from tilewright.compiler.passes.rows import fuse_rows
+from tilewright.compiler.passes.graph.attention import recognise_attention
+from tilewright.compiler.passes.graph.batch_norm import fold_batch_norms
+from tilewright.compiler.passes.graph.clamps import drop_idle_clamps
+from tilewright.compiler.passes.graph.layouts import arrange_results, choose_layouts
+from tilewright.compiler.passes.graph.padding import absorb_padding
+from tilewright.compiler.passes.graph.post_ops import make_post_ops
+from tilewright.compiler.passes.graph.quantized import keep_quantized
+from tilewright.compiler.passes.graph.renaming import rename_updates
+from tilewright.compiler.passes.kernel.common import share_common
+from tilewright.compiler.passes.kernel.epilogue import fuse_epilogues
+from tilewright.compiler.passes.kernel.flow import Flow
+from tilewright.compiler.passes.kernel.folding import mark_constants
+from tilewright.compiler.passes.kernel.inline import inline, inline_generators, inline_into_passes
+from tilewright.compiler.passes.kernel.reuse import reuse_buffers
+from tilewright.compiler.passes.kernel.rows import fuse_rows
 from tilewright.kernels.plan import Wishes
-from tilewright.primitives.graph import Graph
+from tilewright.primitives.base.graph import Graph
 
 # For what needs the operations' meaning, in order. Nodes that a pass leaves unread are never lowered.
 ON_RECORDS: list[Callable[[Graph], Graph]] = [

@@ -4,22 +4,22 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from tilewright.compiler.autodiff.steps import changed
 from tilewright.compiler.lower import Plan
-from tilewright.compiler.machine import Runnable
-from tilewright.compiler.steps import changed
 from tilewright.compiler.verbose.primitives import primitive
 from tilewright.compiler.verbose.tensors import Speller, quantization
 from tilewright.core.dims import Sizes
 from tilewright.core.quantized import Quantized
-from tilewright.primitives.convolution import Convolution
-from tilewright.primitives.eltwise import Binary, Eltwise, Prelu
-from tilewright.primitives.graph import Node, Value, needed
-from tilewright.primitives.lowering import Label
-from tilewright.primitives.operation import Operation, Pointwise
-from tilewright.primitives.post import PostBinary, PostEltwise, PostOp, PostPrelu
-from tilewright.primitives.quantize import Dequantize, Quantize
-from tilewright.primitives.reorder import Reorder
-from tilewright.primitives.views import Aliases, ViewOperation
+from tilewright.engine.machine import Runnable
+from tilewright.primitives.base.graph import Node, Value, needed
+from tilewright.primitives.base.lowering import Label
+from tilewright.primitives.base.operation import Operation, Pointwise
+from tilewright.primitives.base.post import PostBinary, PostEltwise, PostOp, PostPrelu
+from tilewright.primitives.elementwise.eltwise import Binary, Eltwise, Prelu
+from tilewright.primitives.elementwise.quantize import Dequantize, Quantize
+from tilewright.primitives.elementwise.reorder import Reorder
+from tilewright.primitives.movement.views import Aliases, ViewOperation
+from tilewright.primitives.windows.convolution import Convolution
 
 _COPIES = Reorder, Quantize, Dequantize, ViewOperation
 _COMMUTING = "add", "mul", "max", "min", "eq", "ne"

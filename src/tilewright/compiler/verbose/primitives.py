@@ -11,29 +11,29 @@ from tilewright.core.dims import Shape
 from tilewright.core.quantized import Quantized
 from tilewright.core.sparse import Sparse
 from tilewright.core.tree import leaves
-from tilewright.primitives.attention import Attention, AttentionGradient
-from tilewright.primitives.concat import Concat
-from tilewright.primitives.conv import Conv, Deconv
-from tilewright.primitives.conv_weights import ConvWeights
-from tilewright.primitives.eltwise import Binary, BinaryBackward, Eltwise, EltwiseBackward, Prelu, Select
-from tilewright.primitives.graph import Node, Operand, Value, stored
-from tilewright.primitives.lrn import Lrn, LrnGradient
-from tilewright.primitives.matmul import GroupedMatmul, InnerProduct, Matmul
-from tilewright.primitives.norm import Norm
-from tilewright.primitives.norm_gradient import NormGradient
-from tilewright.primitives.operation import Operation
-from tilewright.primitives.pool import Pool, PoolBackward
-from tilewright.primitives.quantize import Dequantize, Quantize
-from tilewright.primitives.reduce import Reduction
-from tilewright.primitives.reorder import Reorder
-from tilewright.primitives.resample import Resample, ResampleBackward
-from tilewright.primitives.rnn import Rnn, RnnBackward
-from tilewright.primitives.shuffle import Shuffle
-from tilewright.primitives.softmax import Softmax, SoftmaxGradient
-from tilewright.primitives.sparse_matmul import SparseMatmul
-from tilewright.primitives.sum import Sum
-from tilewright.primitives.views import ViewOperation
-from tilewright.primitives.window import Sliding
+from tilewright.primitives.attention.attention import Attention, AttentionGradient
+from tilewright.primitives.base.graph import Node, Operand, Value, stored
+from tilewright.primitives.base.operation import Operation
+from tilewright.primitives.elementwise.eltwise import Binary, BinaryBackward, Eltwise, EltwiseBackward, Prelu, Select
+from tilewright.primitives.elementwise.quantize import Dequantize, Quantize
+from tilewright.primitives.elementwise.reorder import Reorder
+from tilewright.primitives.elementwise.sum import Sum
+from tilewright.primitives.matmul.matmul import GroupedMatmul, InnerProduct, Matmul
+from tilewright.primitives.matmul.sparse import SparseMatmul
+from tilewright.primitives.movement.concat import Concat
+from tilewright.primitives.movement.shuffle import Shuffle
+from tilewright.primitives.movement.views import ViewOperation
+from tilewright.primitives.reductions.lrn import Lrn, LrnGradient
+from tilewright.primitives.reductions.norm import Norm
+from tilewright.primitives.reductions.norm_gradient import NormGradient
+from tilewright.primitives.reductions.reduce import Reduction
+from tilewright.primitives.reductions.softmax import Softmax, SoftmaxGradient
+from tilewright.primitives.rnn.rnn import Rnn, RnnBackward
+from tilewright.primitives.windows.conv import Conv, Deconv
+from tilewright.primitives.windows.conv_weights import ConvWeights
+from tilewright.primitives.windows.pool import Pool, PoolBackward
+from tilewright.primitives.windows.resample import Resample, ResampleBackward
+from tilewright.primitives.windows.window import Sliding
 
 INFERENCE, TRAINING, DATA = "forward_inference", "forward_training", "backward_data"
 

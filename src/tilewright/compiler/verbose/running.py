@@ -5,17 +5,17 @@ import time
 from collections.abc import Sequence
 
 from tilewright.compiler import report
-from tilewright.compiler.binding import Binding
-from tilewright.compiler.copying import copier
-from tilewright.compiler.engines import Arrays, CompiledEngine, Run
+from tilewright.compiler.call.binding import Binding
+from tilewright.compiler.call.copying import copier
+from tilewright.compiler.call.engines import Arrays, CompiledEngine, Run
 from tilewright.compiler.lower import Plan
-from tilewright.compiler.signature import Signature
+from tilewright.compiler.tracing.signature import Signature
 from tilewright.compiler.verbose.lines import Lines
 from tilewright.compiler.verbose.tensors import spelled, widened
 from tilewright.core import verbose
 from tilewright.core.devices import HOST
 from tilewright.core.memory import Data, desc_of
-from tilewright.cpu import jit
+from tilewright.cpu.codegen import jit
 
 
 class Log:

@@ -10,8 +10,8 @@ from tilewright.core.dtypes import F32, S32, DType
 from tilewright.core.quantized import Quantized
 from tilewright.core.tags import format_tag
 from tilewright.kernels.view import View
-from tilewright.primitives.graph import Operand, Value, stored
-from tilewright.primitives.post import PostBinary, PostEltwise, PostOp, PostPrelu, PostSelect, PostSum
+from tilewright.primitives.base.graph import Operand, Value, stored
+from tilewright.primitives.base.post import PostBinary, PostEltwise, PostOp, PostPrelu, PostSelect, PostSum
 
 ABSENT = "undef::undef:::"
 

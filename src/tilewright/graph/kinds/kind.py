@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
-from tilewright.compiler.trace import active
+from tilewright.compiler.tracing.trace import active
 from tilewright.core.desc import Desc
 from tilewright.core.dims import Shape
 from tilewright.core.dtypes import DType
@@ -12,7 +12,7 @@ from tilewright.core.errors import InvalidArgument, invalid
 from tilewright.core.tree import leaves
 from tilewright.graph.attributes import Attribute, one_of
 from tilewright.graph.tensor import LogicalTensor
-from tilewright.primitives.graph import Requirement
+from tilewright.primitives.base.graph import Requirement
 
 Count = int | tuple[int, int]
 Refusal = Callable[[Sequence[LogicalTensor], Sequence[LogicalTensor], Mapping[str, Any]], str | None]

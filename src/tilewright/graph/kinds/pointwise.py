@@ -8,8 +8,8 @@ from tilewright.core.desc import Desc
 from tilewright.core.errors import invalid
 from tilewright.graph.attributes import Attribute, one_of
 from tilewright.graph.kinds.kind import DATA_FORMAT, Call, kind, require_shape, reshaped
-from tilewright.primitives.dropout import Dropout
-from tilewright.primitives.pointwise import USE_DST
+from tilewright.primitives.base.dropout import Dropout
+from tilewright.primitives.base.pointwise import USE_DST
 
 _NUMBER = Attribute("f32")
 _BROADCAST = one_of("numpy", "none")

@@ -11,7 +11,7 @@ from tilewright.api.submit import submit
 from tilewright.core.dims import Dim, is_static
 from tilewright.core.errors import invalid
 from tilewright.graph.kinds.kind import Call, require_shape, reshaped
-from tilewright.primitives.guard import Guard
+from tilewright.primitives.elementwise.guard import Guard
 
 
 def with_shape(call: Call, result: Any, name: str, given: Any, like: Any = None) -> Any:

@@ -18,7 +18,7 @@ from tilewright.onnx.operators.products import gemm, scaled
 from tilewright.onnx.operators.reductions import over_rows
 from tilewright.onnx.reading import element_type
 from tilewright.onnx.values import Tensor, Type, carrier, in_type, is_float, limits
-from tilewright.primitives.calibration import Scale, ZeroPoint
+from tilewright.primitives.elementwise.calibration import Scale, ZeroPoint
 
 UINT8, FLOAT32 = np.dtype(np.uint8), np.dtype(np.float32)
 

@@ -12,7 +12,7 @@ from tilewright.core.dims import product
 from tilewright.onnx.arithmetic import FLOAT64, fitted, ordered, real, saturated, whole_mean
 from tilewright.onnx.node import Node, counted, cut, operator
 from tilewright.onnx.values import INT64, Tensor, Type, in_type, is_float, limits, wide, widened
-from tilewright.primitives.reduce import Reduction
+from tilewright.primitives.reductions.reduce import Reduction
 
 Axes = Collection[int]  # the functions that take them keep them, with size 1
 

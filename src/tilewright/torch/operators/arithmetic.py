@@ -8,7 +8,7 @@ import torch
 import tilewright.api.operations as tw
 from tilewright.api.submit import submit
 from tilewright.core.dtypes import BF16, BOOL, F16, F32, as_dtype
-from tilewright.primitives.guard import Guard
+from tilewright.primitives.elementwise.guard import Guard
 from tilewright.torch.operators.promotion import HALVES, cast, fitted, promoted, settled, stored, wide
 from tilewright.torch.operators.rule import Call, need, rule
 

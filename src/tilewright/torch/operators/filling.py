@@ -4,7 +4,7 @@ from typing import Any
 
 import tilewright.api.operations as tw
 from tilewright.api.movement import broadcast_to, iota
-from tilewright.compiler.traced import Traced
+from tilewright.compiler.tracing.traced import Traced
 from tilewright.core.dtypes import BOOL, F64, S64
 from tilewright.torch.operators.promotion import cast, fitted
 from tilewright.torch.operators.rule import NEW_TENSOR, Call, need, rule

@@ -6,7 +6,7 @@ from typing import Any
 import tilewright.api.operations as tw
 from tilewright.api import backward
 from tilewright.api.movement import broadcast_to, gather_elements, iota, scatter_elements
-from tilewright.compiler.traced import Traced
+from tilewright.compiler.tracing.traced import Traced
 from tilewright.core.desc import Desc
 from tilewright.core.dims import Dim, product
 from tilewright.core.dtypes import S32, S64

@@ -8,7 +8,7 @@ from tilewright.api.norms import reduce
 from tilewright.api.submit import submit
 from tilewright.core.dims import Dim
 from tilewright.core.dtypes import BOOL
-from tilewright.primitives.guard import Guard
+from tilewright.primitives.elementwise.guard import Guard
 from tilewright.torch.operators.promotion import cast, wide
 from tilewright.torch.operators.rule import Call, along, need_floats, rule
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import tilewright.api.operations as tw
 from tilewright.api.movement import broadcast_to, concat, pad, shuffle
-from tilewright.compiler.traced import Traced
+from tilewright.compiler.tracing.traced import Traced
 from tilewright.core.dims import Dim, evaluate, product
 from tilewright.torch.operators.promotion import cast, fitted
 from tilewright.torch.operators.rule import Call, along, need, rule

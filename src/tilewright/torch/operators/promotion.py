@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 import tilewright.api.operations as tw
-from tilewright.compiler.traced import Traced
+from tilewright.compiler.tracing.traced import Traced
 from tilewright.core.dims import Symbolic
 from tilewright.core.dtypes import BF16, BOOL, F16, F32, F64, S64, DType
 from tilewright.kernels.conversion import LARGEST

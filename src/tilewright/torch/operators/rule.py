@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 from tilewright.core.dims import Dim, Shape
 from tilewright.core.dtypes import DType, as_dtype
 from tilewright.core.errors import Unsupported
-from tilewright.primitives.indexing import Inside
+from tilewright.primitives.movement.indexing import Inside
 from tilewright.torch.sizes import Sizes
 
 NEW_TENSOR = "dtype layout device memory_format"  # arguments that show in the result's description

@@ -9,7 +9,7 @@ from tilewright.api.movement import iota
 from tilewright.api.submit import submit
 from tilewright.core.dims import Dim, Shape, is_static, product
 from tilewright.core.dtypes import F32, F64, S64, DType
-from tilewright.primitives.pool import Pool, winners_type
+from tilewright.primitives.windows.pool import Pool, winners_type
 from tilewright.torch.operators.promotion import cast
 from tilewright.torch.operators.rule import Call, need, need_floats, rule
 

@@ -1,0 +1,183 @@
+"""The records that do what a match does whose products make gradients."""
+
+from typing import Any
+
+from tilewright.compiler.passes.graph.attention.axes import Axes, Axis, Laid, Unfit, extent
+from tilewright.compiler.passes.graph.attention.builder import recorded
+from tilewright.compiler.passes.graph.attention.forward import Forward
+from tilewright.compiler.passes.graph.attention.match import Sink
+from tilewright.core.dtypes import DType
+from tilewright.core.tree import leaves
+from tilewright.primitives.attention.attention import AttentionGradient
+from tilewright.primitives.base.dropout import Dropout
+from tilewright.primitives.base.graph import Node, Operand, Value
+from tilewright.primitives.base.operation import first_type
+from tilewright.primitives.elementwise.eltwise import Binary, Eltwise, EltwiseBackward, Select
+from tilewright.primitives.elementwise.reorder import Reorder
+from tilewright.primitives.reductions.reduce import Reduction
+from tilewright.primitives.reductions.softmax import SoftmaxGradient
+
+
+class Backward(Forward):
+    """Where the graph has a softmax, a forward record comes first, for its statistics if not for its result."""
+
+    def run(self) -> None:
+        match, builder, sinks = self.match, self.builder, self._roles()
+        forward = sinks.pop("result", None)
+        diff_laid, value_laid, width = match.pairs[1] if len(match.pairs) > 1 else self._value_alone(sinks["value"])
+        others = {"query": (match.key, match.depth), "key": (match.query, match.depth), "value": (diff_laid, width)}
+        if not all(match.is_same(sink, *others[name]) for name, sink in sinks.items()):
+            raise Unfit
+        diff, value = (
+            builder.operand(diff_laid, match.by_query(width)),
+            builder.operand(value_laid, match.by_key(width)),
+        )
+        fields, diff_score, row_sums = self._functions(sinks, first_type(diff))
+
+        rows = self.scores[:-1]
+        peak, stats = None, builder.zeros(rows)  # the graph's own statistics are subtracted by the score's function
+        if self.softmax is not None:
+            if forward:
+                node = self._forward(forward, splits_stats=True)
+            elif row_sums:
+                node = self._attention(builder.zeros((self.scores[-1], 1), first_type(diff)), self.real, True)
+            else:
+                node = self._attention(value, self.real, True, inner_dropout=fields["inner_dropout"])
+            if not row_sums and (not forward or match.is_same(forward, value_laid, width)):
+                row_sums = self._sums_from_result(node, diff, fields["inner_dropout"])
+            # Apart, since the maximum of a row that is all masked with -1e9 would swallow the logarithm.
+            peak, mass = node.extras
+            peak = builder.shaped(self._without_infinity(peak) if self.softmax.inf_as_zero else peak, (*rows, 1))
+            stats = builder.add(Eltwise(mass, "log"), self.real)
+        if not row_sums:
+            raise Unfit
+
+        diff = self._beside(builder.stretched(diff, (*rows, extent(width))), *sinks.values())
+        fields |= self._scoring(lifts_scale=False, less=peak)
+        record = AttentionGradient(value=value, diff=diff, stats=stats, row_sums=row_sums, **fields)
+        record.fpmath, record.has_exact_stats = match.fpmath, True
+        self._gradients(record, sinks, diff_score)
+        self._escapes(diff_score)
+        match.commit(forward and forward.node, (forward.node.result, *self.anchor.extras) if forward else ())
+
+    def _roles(self) -> dict[str, Sink]:
+        """The product that makes the result, and those that make the gradients of the query, key and value."""
+        match, roles = self.match, dict[str, Sink]()
+        for sink in match.sinks:
+            is_slope = any(self.chain.comes_from(match.weights(sink), x) for x in self.chain.products[1:])
+            over_keys, over_queries = ("query", "key") if is_slope else ("result", "value")
+            if roles.setdefault(over_keys if match.sums_keys(sink) else over_queries, sink) is not sink:
+                raise Unfit
+        if "result" in roles and self.softmax is None:
+            raise Unfit
+        return roles
+
+    def _functions(self, sinks: dict[str, Sink], dtype: DType) -> tuple[dict[str, Any], Value | None, Value | None]:
+        """The fields that act after the probabilities, the scores' gradient, and the sums that it subtracts."""
+        match, chain = self.match, self.chain
+        fields = self._weighting(sinks["value"], dtype) if "value" in sinks else {}
+        if len(match.pairs) == 1:
+            return fields, None, self.builder.zeros(self.scores[:-1])
+        diff_score, dropout, row_sums = self._diff_score(dtype)
+        slopes = [*{chain.uncast(match.weights(sink), dtype) for name, sink in sinks.items() if name != "value"}]
+        if not self._is_same_dropout(dropout, fields.setdefault("inner_dropout", dropout)):
+            raise Unfit
+        if len(slopes) != 1 or not isinstance(slope := slopes[0], Value):
+            raise Unfit
+        fields["keeps_zeros"] = self._keeps_zeros(diff_score, slope)
+        return fields | {"slope": chain.function([chain.products[0], diff_score], slope)}, diff_score, row_sums
+
+    def _sums_from_result(self, node: Node, diff: Operand, dropout: Dropout | None) -> Value:
+        """A softmax's gradient subtracts the sum of `p * dp` over the keys, which equals that of `result * diff`."""
+        record: Any = node.operation
+        if record.probabilities or not self._is_same_dropout(record.inner_dropout, dropout):
+            raise Unfit
+        terms = self.builder.add(Binary(node.result, diff, "mul"), self.real)
+        return self.builder.add(Reduction(terms, "sum", -1), self.real)
+
+    def _value_alone(self, sink: Sink) -> tuple[Laid, Laid, Axis]:
+        """What stands for the second product where only the value's gradient is made. Its value is only a shape."""
+        match = self.match
+        kept = {*match.key.factors, *Laid(sink.node.result, sink.axes).factors} - set(match.rows)
+        axes = tuple(axis for axis in match.by_key(sink.width) if not kept.isdisjoint(axis))
+        zeros = self.builder.zeros(tuple(map(extent, axes)), first_type(sink.other.operand))
+        return sink.other, Laid(zeros, axes), sink.width
+
+    def _diff_score(self, dtype: DType) -> tuple[Value, Dropout | None, Value | None]:
+        """The gradient of the scores, the dropout in it, and the sums that it subtracts if the graph has them."""
+        chain = self.chain
+        for value, node in chain.made.items():
+            ways: list[tuple[Operand, Operand, Operand | None]] = []
+            match node.operation:
+                case SoftmaxGradient(diff, dst) if self.softmax:
+                    ways.append((dst, diff, None))
+                case Binary(a, b, "mul") if node.operation.is_bare:
+                    for factor, centred in ((a, b), (b, a)):
+                        less = chain.operation(centred)
+                        if isinstance(less, Binary) and less.algorithm == "sub" and less.is_bare:
+                            ways.append((factor, less.a, less.b))
+            for probabilities, dropped, sums in ways:
+                product, dropout = chain.undropped(dropped, dtype)
+                if product is chain.products[1] and chain.uncast(probabilities, dtype) is self.probabilities:
+                    return value, dropout, None if sums is None else self._row_sums(sums)
+        raise Unfit
+
+    def _row_sums(self, sums: Operand) -> Value:
+        if not isinstance(sums, Value) or sums in self.chain.made or sums.shape[-1:] not in ((), (1,)):
+            raise Unfit
+        return self.builder.stretched(self.builder.shaped(sums, sums.shape[:-1]), self.scores[:-1])
+
+    def _is_same_dropout(self, a: Dropout | None, b: Dropout | None) -> bool:
+        if a is None or b is None:
+            return a is b
+        constants = self.builder.editor.graph.constants
+        pairs = zip(leaves(a).values(), leaves(b).values())
+        return all(x is y or (x in constants and y in constants and constants[x] == constants[y]) for x, y in pairs)
+
+    def _keeps_zeros(self, diff_score: Value, slope: Value) -> bool:
+        """Whether the keys that are masked add nothing to the gradients."""
+        zeros: set[Any] = {diff_score}
+        for operation, result, *_ in self.chain.between([self.chain.products[0], diff_score], slope):
+            match operation if operation.is_bare else None:
+                case Binary(a, b, "mul"):
+                    is_zero = a in zeros or b in zeros
+                case Binary(a, b, "add" | "sub") | Select(_, a, b):
+                    is_zero = all(x in zeros or self.builder.number(x) == 0 for x in (a, b))
+                case Binary(a, _, "div") | Eltwise(a, "linear", _, 0) | Reorder(a) | EltwiseBackward(_, a):
+                    is_zero = a in zeros
+                case _:
+                    is_zero = False
+            zeros |= {result} if is_zero else set()
+        return slope in zeros
+
+    def _gradients(self, record: AttentionGradient, sinks: dict[str, Sink], diff_score: Value | None) -> None:
+        match, builder = self.match, self.builder
+        shared = tuple(axis for axis, size in zip(match.batch, record.shared()) if size != 1)
+        ends: dict[str, tuple[Node, Axes]] = {
+            name: match.last_of(sink, sink.axes if name == "query" else (*shared, match.keys, sink.width))
+            for name, sink in sinks.items()
+        }
+        types = {name: match.type_for(node) for name, (node, _) in ends.items()}
+        record.types = (
+            types.get("key", self.real),
+            types.get("value", self.real),
+            diff_score.dtype if diff_score else self.real,
+        )
+        node = recorded(record, types.get("query", self.real))
+        node = builder.keep(node._replace(extras=(*node.extras[:2], diff_score or node.extras[2])))
+        results = dict(zip(("query", "key", "value"), (node.result, *node.extras)))
+        for name, sink in sinks.items():
+            axes = (match.by_query if name == "query" else match.by_key)(sink.width)
+            match.deliver(results[name], axes, *ends[name])
+
+    def _escapes(self, diff_score: Value | None) -> None:
+        """What comes from the scores' gradient alone may be read elsewhere, as the gradient of a mask is."""
+        match, builder, chain = self.match, self.builder, self.chain
+        for escape in match.region.escapes:
+            if diff_score is None or not chain.comes_from(chain.names[escape], diff_score):
+                raise Unfit
+            for step in chain.between([diff_score], chain.names[escape]):
+                if step not in builder.nodes:
+                    builder.keep(step)
+            value = builder.arranged(chain.names[escape], chain.axes, match.region.axes[escape])
+            builder.keep(Node(Reorder(builder.shaped(value, escape.shape)), escape))

@@ -1,0 +1,179 @@
+"""The nodes that replace a match: views that bring operands into the records' axes, and results back out."""
+
+from typing import Any, TypeGuard, TypeVar
+
+import numpy as np
+
+from tilewright.compiler.passes.graph.attention.axes import (
+    Axes,
+    Axis,
+    Factor,
+    Laid,
+    Unfit,
+    broadcast,
+    extent,
+    finest,
+    of_source,
+    rearranges,
+)
+from tilewright.compiler.passes.graph.attention.editor import Editor, made_by
+from tilewright.core.desc import MAX_RANK, Desc
+from tilewright.core.dims import Dim, Shape, Symbolic, product
+from tilewright.core.dtypes import F32, F64, S64, DType
+from tilewright.core.errors import InvalidArgument
+from tilewright.core.quantized import Quantized
+from tilewright.core.tree import leaves
+from tilewright.primitives.base.checks import Checker
+from tilewright.primitives.base.graph import Node, Operand, Value
+from tilewright.primitives.base.operation import Operation
+from tilewright.primitives.elementwise.eltwise import Binary
+from tilewright.primitives.elementwise.quantize import Dequantize
+from tilewright.primitives.elementwise.reorder import Reorder, Size
+from tilewright.primitives.movement.views import Reshape, Transpose, ViewOperation
+
+Given = TypeVar("Given", bound=Operand)
+
+
+def recorded(operation: Operation, dtype: DType, is_weak: bool = False) -> Node:
+    """It must take every size that the graph takes: no head too large for the kernel, and no new requirement."""
+    ask = Checker(operation.name, [])
+    try:
+        result = Value(operation.check(ask), dtype, is_weak)
+    except InvalidArgument:
+        raise Unfit from None
+    if ask.requirements or len(result.shape) > MAX_RANK:
+        raise Unfit
+    return Node(operation, result, extras=operation.extra_results(result))
+
+
+def is_scalar(operand: Operand) -> TypeGuard[Value]:
+    return isinstance(operand, Value) and product(operand.shape) == 1
+
+
+class Builder:
+    def __init__(self, editor: Editor, real: DType) -> None:
+        self.editor, self.real = editor, real
+        self.nodes: list[Node] = []
+        self.makers: dict[Value, Node] = {}  # of the new values, with those that only a Function holds
+        self._arranged: dict[Any, Value] = {}
+
+    def keep(self, node: Node) -> Node:
+        self.nodes.append(node)
+        self.makers |= dict.fromkeys(made_by(node), node)
+        return node
+
+    def add(self, operation: Operation, dtype: DType, is_weak: bool = False) -> Value:
+        return self.keep(recorded(operation, dtype, is_weak)).result
+
+    def view(self, operation: ViewOperation) -> Value:
+        return self.add(operation, operation.src.dtype, operation.src.is_weak)
+
+    def binary(self, a: Value, b: Value, algorithm: str, dtype: DType | None = None) -> Value:
+        return self.add(Binary(a, b, algorithm), dtype or self.real)
+
+    def scalar(self, number: float | Dim) -> Value:
+        if isinstance(number, Symbolic):
+            return self.add(Size(number), S64, is_weak=True)
+        value = Value((), F64 if isinstance(number, float) else S64, is_weak=True)
+        self.editor.graph.constants[value] = np.array(number, value.dtype.numpy)
+        return value
+
+    def stretched(self, operand: Given, shape: Shape, dtype: DType | None = None) -> Given | Value:
+        own = operand.dtype if isinstance(operand, Value) else self.real
+        if operand.shape == shape and dtype in (None, own):
+            return operand
+        return self.add(Reorder(operand, Desc(shape, dtype or own, "any")), dtype or own)
+
+    def zeros(self, shape: Shape, dtype: DType = F32) -> Value:
+        return self.add(Reorder(self.scalar(0.0), Desc(shape, dtype, "any")), dtype)
+
+    def maker(self, value: Operand) -> Node | None:
+        """If what it reads and makes never changes, so that it can be done later or not at all."""
+        if not isinstance(value, Value):
+            return None
+        if value in self.makers:
+            return self.makers[value]
+        node = self.editor.makers.get(value)
+        is_steady = node and self.editor.aliases.is_steady(value, *leaves(node.operation).values())
+        return node if node and (is_steady or isinstance(node.operation, Transpose)) else None
+
+    def is_steady_scalar(self, operand: Operand) -> TypeGuard[Value]:
+        return is_scalar(operand) and self.editor.aliases.is_steady(operand)
+
+    def number(self, value: Operand) -> float | None:
+        """Of a constant with one element."""
+        while (node := self.maker(value)) and rearranges(node.operation):
+            [value] = leaves(node.operation).values()
+        data = self.editor.graph.constants.get(value) if isinstance(value, Value) else None
+        return None if data is None or product(value.shape) != 1 else float(np.asarray(data).item())
+
+    def copied(self, node: Node) -> Value | None:
+        """The value that the node only copies or repeats, as a product with ones does."""
+        sources: list[Operand] = []
+        match node.operation:
+            case Reorder(src):
+                sources = [src]
+            case Binary(Value() as a, Value() as b, "mul"):
+                constants = self.editor.graph.constants
+                sources = [x for x, y in ((a, b), (b, a)) if y in constants and (np.asarray(constants[y]) == 1).all()]
+        return next((x for x in sources if isinstance(x, Value) and x.dtype is node.result.dtype), None)
+
+    def origin(self, laid: Laid, whole: Axis, repeated: Axis = ()) -> Laid:
+        """What a product's operand is a view, a copy or a dequantized form of. It may lack the `repeated` factors."""
+        while (node := self.maker(laid.operand)) and (operation := node.operation).is_bare:
+            dtype = node.result.dtype
+            if isinstance(operation, ViewOperation) and rearranges(operation):
+                try:
+                    laid = Laid(operation.src, of_source(operation, laid.axes, operation.src, whole))
+                except Unfit:
+                    break
+            elif isinstance(operation, Dequantize) and dtype.is_float and dtype.bits >= 16:
+                laid = Laid(operation.q, laid.axes)
+            elif copied := self.copied(node):
+                source = Laid(copied, broadcast(laid.axes, copied.shape))
+                if not set(laid.factors) <= {*source.factors, *finest(repeated)}:
+                    break
+                laid = source
+            else:
+                break
+        return laid
+
+    def operand(self, laid: Laid, target: Axes) -> Operand:
+        """With the axes of `target`, of size 1 where it does not vary."""
+        operand, axes = laid
+        if isinstance(operand, Value):
+            return self.arranged(operand, axes, target)
+        try:
+            parts = [getattr(operand, name) for name in operand.parts]
+            parts = [part and self.arranged(part, axes, target) for part in parts]
+        except Unfit:
+            return self.arranged(self.add(Dequantize(operand), self.real), axes, target)
+        groups = dict(zip(map(finest, axes), operand.group or ()))
+        return Quantized(*parts, group=operand.group and tuple(groups.get(finest(axis), 1) for axis in target))
+
+    def arranged(self, value: Value, axes: Axes, target: Axes) -> Value:
+        """Along an axis of one factor it may be shorter than that, as scales that groups share are."""
+        if not value.shape:
+            return value
+        sizes: dict[Factor, Dim] = {}
+        for axis, size in zip(map(finest, broadcast(axes, value.shape)), value.shape):
+            if len(axis) > 1 and size != extent(axis):
+                raise Unfit
+            sizes |= {factor: factor.size if len(axis) > 1 else size for factor in axis}
+        groups = [[factor for factor in finest(axis) if factor in sizes] for axis in target]
+        for group, axis in zip(groups, target):
+            if len(finest(axis)) > 1 and group and product(sizes[factor] for factor in group) != extent(axis):
+                raise Unfit  # it would have to be repeated
+        order = tuple([*sizes].index(factor) for factor in finest(*groups))
+        shape = tuple(product(sizes[factor] for factor in group) for group in groups)
+        if len(order) != len(sizes):
+            raise Unfit
+        key = value, (*sizes.values(),), order, shape
+        if key not in self._arranged:
+            if order != tuple(sorted(order)):
+                value = self.view(Transpose(self.shaped(value, (*sizes.values(),)), order))
+            self._arranged[key] = self.shaped(value, shape)
+        return self._arranged[key]
+
+    def shaped(self, value: Value, shape: Shape) -> Value:
+        return value if value.shape == shape else self.view(Reshape(value, shape))

@@ -1,0 +1,78 @@
+"""Folding a batch norm with given statistics into the constant weights and the bias of the layer before it.
+
+Narrow weights would be rounded a second time, so there the norm becomes an epilogue, like any other Map.
+"""
+
+import copy
+from collections import Counter
+from dataclasses import replace
+from typing import Any
+
+from tilewright.compiler.tracing.trace import Trace
+from tilewright.core.dtypes import F32, F64
+from tilewright.core.tree import leaves
+from tilewright.primitives.base.graph import Graph, Node, Value, needed
+from tilewright.primitives.base.post import PostBinary, PostEltwise, PostOp
+from tilewright.primitives.elementwise.eltwise import Binary, Eltwise
+from tilewright.primitives.matmul.contraction import Contraction
+from tilewright.primitives.matmul.matmul import InnerProduct, Matmul
+from tilewright.primitives.movement.views import Aliases, Reshape
+from tilewright.primitives.reductions.norm import BatchNorm
+from tilewright.primitives.windows.conv import Conv, Deconv
+
+
+def fold_batch_norms(graph: Graph) -> Graph:
+    if not any(isinstance(node.operation, BatchNorm) for node in graph.nodes):
+        return graph
+    nodes, aliases, trace = needed(graph.nodes, graph.outputs)[0], Aliases(graph.nodes), Trace()
+    uses = Counter([*graph.outputs, *(value for node in nodes for value in leaves(node.operation).values())])
+    constants, layers = set(graph.constants), dict[Value, Contraction]()
+    for node in nodes:
+        operation, operands = node.operation, [*leaves(node.operation).values()]
+        is_steady = aliases.is_steady(node.result, *operands)
+        if is_steady and operands and constants.issuperset(operands):
+            constants.add(node.result)
+        elif is_steady and isinstance(operation, Contraction) and operation.is_bare and uses[node.result] == 1:
+            parameters = leaves((operation.weights, operation.bias)).values()
+            is_wide = isinstance(operation.weights, Value) and operation.weights.dtype is node.result.dtype
+            if is_wide and node.result.dtype in (F32, F64) and constants.issuperset(parameters):
+                layers[node.result] = operation
+        elif isinstance(operation, BatchNorm) and isinstance(operation.src, Value) and operation.src in layers:
+            parameters = leaves((operation.scale, operation.shift, operation.mean, operation.variance)).values()
+            is_given = operation.variance is not None and constants.issuperset(parameters)
+            is_plain = not node.overwritten and operation.dst_scale is None and not any(map(uses.get, node.extras))
+            if is_given and is_plain and (layer := _folded(trace, layers[operation.src], operation)):
+                node = Node(layer, node.result)
+        trace.graph.nodes.append(node)
+    return replace(graph, nodes=trace.graph.nodes)
+
+
+def _folded(trace: Trace, layer: Contraction, norm: BatchNorm) -> Contraction | None:
+    """The layer with new parameters, which `trace` gets the operations for."""
+    weights: Any = layer.weights
+    if (axis := _output_axis(layer)) is None:
+        return None
+
+    def line(src: Any, slope: float, intercept: float, *steps: PostOp) -> Value:
+        operation = Eltwise(src, "linear", slope, intercept)
+        operation.post = tuple(step for step in steps if not isinstance(step, PostBinary) or step.other is not None)
+        return trace.record(operation, weights.dtype)
+
+    gain = line(norm.variance, 1, norm.eps, PostEltwise("pow", 1, -0.5), PostBinary(norm.scale, "mul"))
+    column = trace.record(Reshape(gain, (*gain.shape, *[1] * (len(weights.shape) - axis - 1))))
+    folded = copy.copy(layer)
+    folded.weights = trace.record(Binary(weights, column, "mul"), weights.dtype)
+    steps = PostBinary(layer.bias, "add"), PostBinary(gain, "mul"), PostBinary(norm.shift, "add")
+    folded.bias = line(norm.mean, -1, 0, *steps)
+    folded.post, folded.seed = norm.post, norm.seed
+    return folded
+
+
+def _output_axis(layer: Contraction) -> int | None:
+    """Of the weights: the one that becomes the result's channels."""
+    if type(layer) in (Conv, InnerProduct):
+        return 0
+    if isinstance(layer, Deconv):
+        return 1 if layer.groups == 1 else None
+    ranks = len(layer.src.shape), len(layer.weights.shape), len(layer.bias.shape) if layer.bias else 1
+    return 1 if type(layer) is Matmul and ranks == (2, 2, 1) else None

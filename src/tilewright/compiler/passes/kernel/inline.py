@@ -1,0 +1,105 @@
+"""Fusing a Map into the one kernel that reads it, which then computes its formula and loads nothing."""
+
+from dataclasses import replace
+
+from tilewright.compiler.passes.kernel.flow import Flow
+from tilewright.compiler.passes.kernel.fusing import forwarded, is_sound, runs_along, unit_axis
+from tilewright.compiler.passes.kernel.inverse import Filling, position, split_for
+from tilewright.core.dims import evaluate, product
+from tilewright.kernels.formula import Expr, axes_of, nodes, rewrite
+from tilewright.kernels.plan import Kernel, Map, Reduce
+
+FREE = 2  # operations that cost less than a load from memory
+CHEAP = 16  # those that may be done again in each pass over a row
+_WORK = {"load": 0, "const": 0, "size": 0, "convert": 0, "bitcast": 0, "div": 6, "rem": 6, "sqrt": 6}  # else 1
+
+
+def inline_generators(flow: Flow) -> None:
+    """What is made of indices and scalars alone, such as a causal mask, would otherwise be folded into a table."""
+    for number in sorted(flow.kernels):
+        if not any(place.detail.terms for place in flow.loads[number]) and product(flow.kernels[number].sizes) != 1:
+            _inline(flow, number, may_repeat=True, is_generator=True)
+
+
+def inline(flow: Flow) -> None:
+    """From the last kernel back, so that the branches from a shared value have met again when its turn comes."""
+    for number in sorted(flow.kernels, reverse=True):
+        _inline(flow, number)
+
+
+def inline_into_passes(flow: Flow) -> None:
+    """A short formula that found no better place goes into a Reduce, even one that works it out several times."""
+    for number in sorted(flow.kernels, reverse=True):
+        _inline(flow, number, may_repeat=True)
+
+
+def _inline(flow: Flow, number: int, may_repeat: bool = False, is_generator: bool = False) -> None:
+    kernel = flow.kernels[number]
+    if type(kernel) is not Map or len(kernel.stores) != 1:
+        return
+    [(target, value)] = kernel.stores
+    buffer = target.detail.buffer
+    readers = flow.readers[buffer]
+    if buffer in flow.outside or flow.maker(buffer) is None or len(readers) > 1:
+        return
+    if readers and not (_takes_formulas(flow.kernels[readers[0]]) and flow.can_move(number, readers[0])):
+        return
+    if not is_generator and any(map(flow.is_early, readers)):  # small and common kernels are quicker to compile
+        return
+    work = sum(_WORK.get(node.op, 1) for node in nodes([value]))
+    is_scalar = product(kernel.sizes) == 1 and not flow.is_early(number)
+    is_free = is_scalar or (work <= (CHEAP if is_generator else FREE) and _reads_no_more(flow, number))
+    if (not is_free and flow.is_early(number)) or (filling := Filling.of(kernel, target)) is None:
+        return
+    if readers:  # with none, it only goes
+        reader = readers[0]
+        if (fused := _into(flow, filling, flow.kernels[reader], is_free, may_repeat and work <= CHEAP)) is None:
+            return
+        flow.put(reader, replace(fused, ops=kernel.ops + fused.ops))
+    flow.take(number)
+
+
+def _takes_formulas(kernel: Kernel) -> bool:
+    return type(kernel) in (Map, Reduce) and not (kernel.slides or kernel.spans or kernel.repeat)
+
+
+def _reads_no_more(flow: Flow, number: int) -> bool:
+    """Than it writes, with room for a small operand beside."""
+    kernel = flow.kernels[number]
+
+    def bits(place: Expr) -> int:
+        return place.dtype.bits * evaluate(product(kernel.sizes[axis] for axis in axes_of(place)))
+
+    return sum(map(bits, flow.loads[number])) < 1.5 * bits(kernel.stores[0].place)
+
+
+def _into(flow: Flow, filling: Filling, reader: Kernel, is_free: bool, may_repeat: bool) -> Kernel | None:
+    [(target, value)] = filling.kernel.stores
+    buffer, given = target.detail.buffer, dict[Expr, Expr]()
+    places = [place for place in reader.loads() if place.detail.buffer is buffer]
+    visits = [evaluate(product(reader.sizes)) * len(places), evaluate(product(filling.kernel.sizes))]
+    is_once = visits[0] <= visits[1] and not buffer.is_constant
+    if not is_free and not (is_once and (may_repeat or _passes(reader, places[0]) == 1)):
+        return None
+    for place in places:
+        if place.dtype is not target.dtype or (found := position(filling, place, reader.sizes)) is None:
+            return None
+        if split := split_for(reader, found):
+            return _into(flow, filling, split, is_free, may_repeat)
+        if not is_free and any(extent != 1 and place.detail.stride(n) == 0 for n, extent in enumerate(reader.sizes)):
+            return None
+        [moved] = found.moved([value])
+        # A Map can transpose what it reads once. Anywhere else the copy was what made the loads quick.
+        if found.quotients or not (is_once and type(reader) is Map):
+            axis = unit_axis(place, reader.sizes)
+            if not all(runs_along(each, axis) for each in nodes([moved], "load")):
+                return None
+        given |= forwarded(flow, place, moved, is_last_use=True)
+    fused = reader.rewritten(lambda formulas: rewrite(formulas, given=given))
+    return fused if is_sound(fused) else None
+
+
+def _passes(reader: Kernel, place: Expr) -> int:
+    """At most how often it goes over `place`."""
+    formulas = [[fold.term] for fold in reader.folds] + [[store.value for store in reader.stores]]
+    return sum(place in nodes(each, "load") for each in formulas)

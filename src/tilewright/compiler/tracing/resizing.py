@@ -1,0 +1,26 @@
+"""Copying part of a graph with other sizes."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from tilewright.core.desc import Desc
+from tilewright.core.dims import Dim, Symbolic, substitute
+from tilewright.core.tree import Composite
+from tilewright.primitives.base.graph import Value
+
+
+def resized(item: Any, sizes: Mapping[Any, Dim], values: dict[Value, Value]) -> Any:
+    """`sizes` is for `substitute`. `values` has the copy of each value, and gains those that it lacks."""
+    if isinstance(item, Value):
+        if item not in values:
+            values[item] = Value(resized(item.shape, sizes, values), item.dtype, item.is_weak)
+        return values[item]
+    if isinstance(item, Symbolic):
+        return substitute(item, sizes)
+    if isinstance(item, tuple | list):
+        return getattr(item, "_make", type(item))(resized(part, sizes, values) for part in item)
+    if not isinstance(item, Composite | Desc):
+        return item
+    record = object.__new__(type(item))
+    vars(record).update({name: resized(field, sizes, values) for name, field in vars(item).items()})
+    return record

@@ -1,0 +1,252 @@
+"""Recording operations into a graph."""
+
+import contextlib
+import copy
+from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
+from dataclasses import replace
+from typing import Any
+
+from tilewright.core.arrays import Array, addressable, aligned_bytes, strided
+from tilewright.core.clamps import clamps, unclamped
+from tilewright.core.desc import MAX_RANK, Desc
+from tilewright.core.devices import HOST
+from tilewright.core.dims import Dim, Shape, Symbol, Symbolic, symbols
+from tilewright.core.dtypes import S64, DType
+from tilewright.core.errors import InvalidArgument, invalid_kind
+from tilewright.core.memory import Data, DeviceArray, Memory, desc_of, device_of, is_number, moved, take_in
+from tilewright.core.quantized import Quantized
+from tilewright.core.settings import default_fpmath
+from tilewright.core.tensors import writes_to
+from tilewright.core.tree import Composite, leaves, map_leaves
+from tilewright.primitives.base.checks import Checker
+from tilewright.primitives.base.graph import Graph, Node, Value, needed
+from tilewright.primitives.base.operation import Operation
+from tilewright.primitives.base.post import PostSum
+from tilewright.primitives.elementwise.reorder import Size
+from tilewright.primitives.movement.pad import PadToOne
+from tilewright.primitives.movement.views import Reshape, Transpose, ViewOperation
+
+active: ContextVar["Trace | None"] = ContextVar("trace", default=None)
+
+
+class Handle:
+    """A value, in the hands of the traced function. `dim` is there if it is a sum or product of run-time integers."""
+
+    def __init__(self, trace: "Trace", value: Value, dim: Dim | None = None) -> None:
+        self._trace, self._value, self._dim = trace, value, dim
+
+
+class Trace:
+    def __init__(self) -> None:
+        self.graph = Graph()
+        self.integers: dict[Symbol, Value] = {}  # the inputs that may serve as slice bounds
+        self.device = HOST  # or the first GPU that data came from
+        self._symbols: set[Symbol] = set()  # all that a call gives a value to
+        self._writable: set[Value] = set()
+        self._twins: dict[Value, Value] = {}
+        self._captured: dict[tuple[int, int | None], tuple[Any, Value]] = {}
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        token = active.set(self)
+        try:
+            yield
+        finally:
+            active.reset(token)
+
+    def declare(self, desc: Desc, is_weak: bool) -> Value:
+        value = Value(desc.shape, desc.dtype.logical, is_weak)
+        self.graph.inputs[value] = desc
+        self._symbols |= symbols(desc.shape)
+        if not is_weak and not desc.overlaps_itself:
+            self._writable.add(value)
+        return value
+
+    def value(self, operand: Any, where: str) -> Value:
+        """What is not traced already becomes a constant."""
+        if isinstance(operand, Value):
+            return operand
+        if isinstance(operand, Handle):
+            if operand._trace is not self:
+                raise stray(where)
+            return operand._value
+        if isinstance(operand, Symbolic):
+            return self.record(Size(operand), S64, is_weak=True)
+        data = self.taken(operand, where)
+        key = id(operand), writes_to(operand)  # comparing the data itself would wait for a GPU
+        _, value = self._captured.get(key, (None, None))
+        if value is None or (device_of(data) == HOST and _raw(self.graph.constants[value]) != _raw(data)):
+            desc = desc_of(data, where)
+            value = Value(desc.shape, desc.dtype.logical, is_number(operand))
+            self.graph.constants[value] = _copy(data, desc)
+            self._captured[key] = operand, value  # holding it keeps its id its own
+        return value
+
+    def knows(self, dims: Sequence[Dim]) -> bool:
+        """Whether a call gives a value to each run-time dimension in these."""
+        return symbols(dims) <= self._symbols
+
+    def allow_writes(self, value: Value) -> None:
+        """For a view whose base nobody else holds, so that it does not matter whether they share memory."""
+        self._writable.add(value)
+
+    def taken(self, operand: Any, where: str) -> Data:
+        data = take_in(operand, where)
+        self.device = device_of(data) if self.device == HOST else self.device
+        return data
+
+    def twin(self, value: Value) -> Value:
+        """Another name for it, whose uses can be told from its own."""
+        twin = self.record(Transpose(value, tuple(range(len(value.shape)))))
+        self._twins[twin] = self._twins.get(value, value)
+        return twin
+
+    def without_twins(self, nodes: Sequence[Node]) -> list[Node]:
+        """With the originals, whose layouts the operations may then choose."""
+        twins = self._twins
+        return [node._replace(operation=map_leaves(lambda v, _: twins.get(v, v), node.operation)) for node in nodes]
+
+    def finish(self, outputs: list[Value]) -> None:
+        self.graph.outputs = outputs
+        if self._twins:  # gradient rules record all that they can, and most of it is never needed
+            self.graph.nodes = needed(self.without_twins(self.graph.nodes), outputs)[0]
+
+    def bound(self, entry: Any) -> Any:
+        """A run-time integer as a size, which its program must then know before it runs."""
+        if not isinstance(entry, Handle) or entry._dim is None:
+            return entry
+        self.graph.bounds |= {self.integers[s]: s for s in symbols([entry._dim]) if s in self.integers}
+        self._symbols.update(self.graph.bounds.values())
+        return entry._dim
+
+    def record(self, operation: Operation, dtype: DType | None = None, out: Any = None, is_weak: bool = False) -> Value:
+        """`operation` holds the user's operands."""
+        name = operation.name
+        refuse_nests(operation, name)
+        given = map_leaves(lambda leaf, path: self.value(leaf, f"{name}: {path[1:]}"), operation)
+        ask = Checker(name, self.graph.requirements)
+        try:
+            shape = self._checked(operation := copy.copy(given), ask, out)
+        except InvalidArgument:
+            if not clamps(size for value in leaves(given).values() for size in value.shape):
+                raise
+            given = map_leaves(lambda value, _: self._uncut(value), given)  # it may need known sizes, as taps are
+            shape = self._checked(operation := copy.copy(given), ask, out)
+        if ask.stretched:
+            operation = map_leaves(lambda value, _: self._stretchable(value, ask.stretched, shape), given)
+            ask.shape("result", self._checked(operation, ask, out), shape, f"shape {shape}")
+        if out is None:
+            result = Value(shape, dtype or operation.result_type(), is_weak)
+        else:
+            result = self._target(ask, out, dtype)
+            ask.shape("out", result.shape, shape, f"shape {shape}")
+        operation.check_result(ask, result)
+        self.append(Node(operation, result, out is not None, operation.extra_results(result)))
+        return result
+
+    def append(self, node: Node) -> None:
+        """Of an operation that has been checked."""
+        operation = node.operation
+        # Whether a reshape shares memory depends on layouts that are not chosen yet, so it is never written.
+        if not node.in_place and (
+            not isinstance(operation, ViewOperation)
+            or (not isinstance(operation, Reshape) and operation.src in self._writable)
+        ):
+            self._writable.add(node.result)
+        for argument, value in node.overwritten.items():
+            self._refuse_unwritable(value, f"{operation.name}: {argument}")
+        self._writable.update(node.extras)
+        self.graph.nodes.append(node)
+
+    def _checked(self, operation: Operation, ask: Checker, out: Any) -> Shape:
+        """The result's shape."""
+        operation.fpmath = operation.fpmath or default_fpmath()
+        shape = operation.check(ask)
+        for field, setting in vars(operation).items():
+            if not self.knows(_dims_in(setting)):
+                raise ask.error(field, "only run-time dimensions that the inputs have", setting)
+        if len(shape) > MAX_RANK:
+            raise ask.error("result", f"at most {MAX_RANK} axes", shape)
+        for place, step in enumerate(operation.post):
+            step.check(replace(ask, operation=f"{ask.operation}: post[{place}]"), shape)
+            if isinstance(step, PostSum) and out is None:
+                raise ask.error("out", "an array, for tw.post.sum to add what it holds", out)
+        return shape
+
+    def _uncut(self, value: Value) -> Value:
+        """With 4 for `min(n, 4)`, which each call then checks."""
+        return self.record(Reshape(value, tuple(map(unclamped, value.shape)))) if clamps(value.shape) else value
+
+    def _stretchable(self, value: Value, sizes: set[Dim], result: Shape) -> Value:
+        """Where it has one of `sizes`: with size 1, which primitives broadcast, or the result's if that may be less."""
+        pairs = zip(value.shape[::-1], (*result[::-1], *[1] * len(value.shape)))
+        wanted = [(own, whole if unclamped(whole) == 1 else 1) for own, whole in pairs][::-1]
+        padding = [(0, size - own if own in sizes else 0) for own, size in wanted]
+        is_padded = any(pair != (0, 0) for pair in padding)
+        return self.record(PadToOne(value, padding, "constant", 0)) if is_padded else value
+
+    def _target(self, ask: Checker, out: Any, dtype: DType | None) -> Value:
+        where = f"{ask.operation}: out"
+        value = self._refuse_unwritable(self.value(out, where) if isinstance(out, Handle | Value) else None, where)
+        if dtype not in (None, value.dtype):
+            raise ask.error("dtype", f"out's type, {value.dtype}", dtype)
+        return value
+
+    def _refuse_unwritable(self, value: Value | None, where: str) -> Value:
+        if value is None or value not in self._writable:
+            raise InvalidArgument(
+                f"{where}: expected an input or a result, or a slice or transpose of one, "
+                "got a constant, a reshaped value or an array whose elements overlap"
+            )
+        return value
+
+
+def stray(where: str) -> InvalidArgument:
+    return InvalidArgument(f"{where}: expected an array, got a traced value outside the tw.compile that made it")
+
+
+def refuse_nests(record: Composite, name: str, path: str = "") -> None:
+    """A list where an operand belongs would otherwise pass for a nest of operands."""
+    for part in record.parts:
+        given = getattr(record, part)
+        if part == "post":
+            for place, step in enumerate(given):
+                refuse_nests(step, name, f"post[{place}].")
+        elif part in record.variadic and isinstance(given, tuple):
+            for place, item in enumerate(given):
+                if isinstance(item, Quantized):
+                    refuse_nests(item, name, f"{path}{part}[{place}].")
+                elif item is None or isinstance(item, tuple | list | dict | Composite):
+                    raise invalid_kind(f"{name}: {path}{part}[{place}]", "an array", item)
+        elif isinstance(given, Composite) and type(given) in (Quantized, record.records.get(part)):
+            refuse_nests(given, name, f"{path}{part}.")
+        elif isinstance(given, tuple | list | dict | Composite) or (given is None and part not in record.optional):
+            raise invalid_kind(f"{name}: {path}{part}", "an array", given)
+
+
+def _dims_in(setting: Any) -> list[Dim]:
+    if isinstance(setting, Desc):
+        return [*setting.shape, *setting.strides]
+    if isinstance(setting, tuple):
+        return [dim for item in setting for dim in _dims_in(item)]
+    return [setting] if isinstance(setting, Symbolic) else []
+
+
+def _raw(data: Array | Memory) -> tuple[Any, ...]:
+    return (data.desc, data.buffer.tobytes()) if isinstance(data, Memory) else (data.shape, data.dtype, data.tobytes())
+
+
+def _copy(data: Array | Memory, desc: Desc) -> Array | Memory:
+    if isinstance(data, DeviceArray):
+        return DeviceArray(data.tensor.detach().clone(), "constant")
+    if isinstance(data, Memory) and data.device != HOST:
+        return moved(data, data.device)
+    if isinstance(data, Memory):
+        copy = Memory(desc)
+        copy.buffer[:] = data.buffer
+        return copy
+    dense = Desc.dense(desc.shape, desc.dtype, desc.order)
+    array = strided(aligned_bytes(dense.nbytes), dense)
+    array[...] = addressable(data)
+    return array

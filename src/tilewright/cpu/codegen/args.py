@@ -1,0 +1,125 @@
+"""Argument records. Sizes, strides and addresses travel in them, so that code depends on none of these."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
+
+from tilewright.core.arrays import Array
+from tilewright.core.dims import Dim, Sizes, evaluate
+from tilewright.core.dtypes import S64
+from tilewright.cpu.codegen.emitter import Emitter
+from tilewright.cpu.codegen.jit import Code, Loaded
+from tilewright.cpu.codegen.value import POINTER, Value
+from tilewright.kernels.formula import Buffer, Expr, IndexMap, Term, rewrite
+
+ABSOLUTE, SCRATCH, FIRST_ARGUMENT = 0, 1, 2  # slots in the table of base addresses that each call fills
+LOCAL_BYTES = 4 << 20  # each thread's own scratch memory
+PARALLEL_CYCLES = 12_000  # a shorter kernel is over before other threads can help
+TASK_CYCLES = 20_000  # long enough to hide claiming a task, short enough to share out evenly
+KERNEL_TYPES = (POINTER, POINTER, POINTER, S64)  # record, base addresses, local scratch, task number
+
+Places: TypeAlias = Mapping[Buffer, tuple[int, int]]  # each buffer's slot, and its offset from that slot's address
+Header = TypeVar("Header", bound=tuple[Any, ...])
+
+
+class Field(NamedTuple):
+    number: int
+
+
+class Call(NamedTuple):
+    """A kernel with its record filled in. Threads share out its tasks."""
+
+    function: Loaded
+    tasks: int
+    record: list[int] | Array
+    cycles: float  # roughly, on one thread
+
+
+class Launch(Protocol):
+    """A kernel whose code is ready, for any run-time dimensions."""
+
+    codes: list[Code]
+
+    def call(self, sizes: Sizes, places: Places, threads: int) -> Call: ...
+
+
+class _Address(NamedTuple):
+    buffer: Buffer
+    offset: Dim
+
+
+class Fields:
+    """Collects what a kernel reads from its record."""
+
+    def __init__(self) -> None:
+        self._entries: list[Dim | _Address] = []
+        self._count = 0
+        self._done: dict[Expr, Expr] = {}
+        self._addresses: dict[_Address, Field] = {}
+
+    def number(self, dim: Dim, known: Collection[int] = (0, 1)) -> Any:
+        """A Field, or the number itself if it is among those worth generating code for."""
+        return dim if dim in known else self._add(dim, 1)
+
+    def abstract(self, formulas: Sequence[Expr], known: Collection[int] = (0, 1)) -> list[Expr]:
+        """The formulas with a Field for each size, stride and buffer."""
+
+        def change(node: Expr) -> Expr:
+            if node.op not in ("size", "load"):
+                return node
+            if node not in self._done:
+                detail = self.number(node.detail) if node.op == "size" else self._index_map(node, known)
+                self._done[node] = Expr(node.op, node.dtype, node.operands, detail)
+            return self._done[node]
+
+        return rewrite(formulas, change)
+
+    def filled(self, sizes: Sizes, places: Places) -> list[int]:
+        words = []
+        for entry in self._entries:
+            if isinstance(entry, int):
+                words.append(entry)
+            elif isinstance(entry, _Address):
+                slot, start = places[entry.buffer]
+                words += [slot, start + evaluate(entry.offset, sizes)]
+            else:
+                words.append(evaluate(entry, sizes))
+        return words
+
+    def _index_map(self, node: Expr, known: Collection[int]) -> IndexMap:
+        buffer, offset, terms = node.detail
+        whole_bytes = node.dtype.bits >= 8
+        start = _Address(buffer, offset * (node.dtype.bits // 8))
+        if start not in self._addresses:  # so that neighbours share a register
+            self._addresses[start] = self._add(start, 2)
+        address: Any = self._addresses[start]
+        strides = tuple(Term(axis, divisor, self.number(stride, known)) for axis, divisor, stride in terms)
+        return IndexMap(address, 0 if whole_bytes else self.number(offset), strides)
+
+    def _add(self, entry: Dim | _Address, words: int) -> Field:
+        self._entries.append(entry)
+        self._count += words
+        return Field(self._count - words)
+
+
+@dataclass
+class Frame:
+    """A record's fields, from inside the kernel."""
+
+    e: Emitter
+    fields: Value
+    bases: Value
+
+    @staticmethod
+    def after(header: type[Header], e: Emitter, record: Value, bases: Value) -> tuple[Header, "Frame"]:
+        """A record is a header, which is a NamedTuple of integers, and then the fields."""
+        record_type: Any = header
+        count = len(record_type._fields)
+        return record_type(*(e.field(record, number) for number in range(count))), Frame(e, record.at(8 * count), bases)
+
+    def number(self, value: Any) -> Value:
+        return self.e.field(self.fields, value.number) if isinstance(value, Field) else self.e.constant(value)
+
+    def address(self, field: Any) -> Value:
+        base = self.e.field(self.bases.at(self.number(field) * 8), 0, POINTER)
+        return base.at(self.e.field(self.fields, field.number + 1))

@@ -1,0 +1,75 @@
+"""One step of a sum of products: a multiply-add, or a dot instruction on words."""
+
+from collections.abc import Sequence
+
+from tilewright.core.dtypes import BF16, F32, S8, S16, S32, U8, U16, U32, U64, DType
+from tilewright.cpu.codegen.value import Value
+from tilewright.kernels.plan import Dot
+
+
+def word_type(dot: Dot) -> DType:
+    """What holds one step's depths of one row or column."""
+    return dot.b if dot.depth == 1 else U32 if dot.depth * dot.b.bits == 32 else U64
+
+
+def dot_step(dot: Dot, rows: Sequence[Value], b: Value, totals: Sequence[Value]) -> list[Value]:
+    """Adds the products of `dot.rows` words of `a` with a vector of columns. `totals` are as `arranged` gives them."""
+    lanes = totals[0].lanes
+    if dot.rows == 1:
+        return [_instruction(dot, rows[0].splat(lanes), b.splat(lanes), totals[0])]
+    e, half = totals[0].emitter, lanes // 2
+    first, second = (row.splat(half) for row in rows)
+    if e.isa.interleave and not e.isa.is_emulated:
+        a = e.target_intrinsic(e.isa.interleave, first, first, second)
+    else:
+        a = first.shuffle([0, half] * (half // 2), second)
+    columns = (b.splat(lanes).shuffle([*range(start, start + half)]) for start in (0, half))
+    return [_instruction(dot, a, part, total) for part, total in zip(columns, totals)]
+
+
+def arranged(dot: Dot, rows: Sequence[Value], back: bool = False) -> list[Value]:
+    """From a vector of sums for each of `dot.rows` rows to the instruction's squares of 2 by 2, or back."""
+    if dot.rows == 1:
+        return list(rows)
+    lanes = rows[0].lanes
+    square = [0, lanes, 1, lanes + 1] if _is_flipped(dot) else [0, 1, lanes, lanes + 1]
+    picks = [column + pick for column in range(0, lanes, 2) for pick in square]
+    picks = [picks.index(lane) for lane in range(2 * lanes)] if back else picks
+    return [rows[0].shuffle(picks[start : start + lanes], rows[1]) for start in (0, lanes)]
+
+
+def _is_flipped(dot: Dot) -> bool:
+    """The instructions take their unsigned operand first."""
+    return (dot.a, dot.b) == (S8, U8)
+
+
+def _instruction(dot: Dot, a: Value, b: Value, total: Value) -> Value:
+    e = total.emitter
+    if dot.depth == 1:
+        return a.fma(b, total)
+    operands = [(b, dot.b), (a, dot.a)] if _is_flipped(dot) else [(a, dot.a), (b, dot.b)]
+    if e.isa.is_emulated:
+        return plain_dot(dot, operands, total)
+    pair = [word.reinterpret(dtype, word.lanes * dot.depth) for word, dtype in operands]
+    if dot.accumulates:
+        return e.target_intrinsic(dot.instruction, total, total, *pair)
+    if dot.widening:
+        ones = e.constant(1, S16, 2 * total.lanes)
+        return total + e.target_intrinsic(dot.widening, total, e.target_intrinsic(dot.instruction, ones, *pair), ones)
+    return total + e.target_intrinsic(dot.instruction, total, *pair)
+
+
+def plain_dot(dot: Dot, operands: Sequence[tuple[Value, DType]], total: Value) -> Value:
+    """What the instruction is documented to compute, from its two operands in its own order."""
+    (left, left_type), (right, right_type) = operands
+    if dot.rows == 2:  # in each 128 bits, lane 2i + j takes word i of the left operand and word j of the right
+        left = left.shuffle([lane // 2 for lane in range(total.lanes)])
+        right = right.shuffle([lane // 4 * 2 + lane % 2 for lane in range(total.lanes)])
+    for place in range(dot.depth):
+        total = _field(left, left_type, place).fma(_field(right, right_type, place), total)
+    return total
+
+
+def _field(word: Value, dtype: DType, place: int) -> Value:
+    bits = (word >> dtype.bits * place).to(U16 if dtype in (S16, BF16) else U8)
+    return (bits.to(U32) << 16).bitcast(F32) if dtype is BF16 else bits.bitcast(dtype).to(S32)

@@ -1,0 +1,261 @@
+"""Formulas, evaluated at one vector of points in a kernel's loops."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+from tilewright.core.dtypes import F32, S32, S64, U8, U16, U32, DType
+from tilewright.cpu.codegen.args import Frame
+from tilewright.cpu.codegen.emitter import Carried, Emitter
+from tilewright.cpu.codegen.value import Value
+from tilewright.kernels.formula import ALWAYS, Expr, Term, axes_of, nodes, siblings
+from tilewright.kernels.plan import Fold, Store
+
+
+@dataclass
+class Point:
+    """`lanes` neighbours along `axis`, starting at `indices`; only the first `count` exist, if that is given.
+
+    What is the same in all lanes stays a scalar.
+    """
+
+    frame: Frame
+    indices: Sequence[Value]
+    axis: int | None = None
+    lanes: int = 0
+    count: Value | None = None
+    totals: Sequence[Value] = ()
+    values: dict[Expr, Value] = field(default_factory=dict)
+
+    @property
+    def mask(self) -> Value | None:
+        return None if self.count is None else self.inside()
+
+    def inside(self) -> Value:
+        assert self.count is not None
+        return self.frame.e.constants(range(self.lanes), S32) < self.count.to(S32)
+
+    def value(self, formula: Expr) -> Value:
+        if formula not in self.values:
+            for node in nodes([formula]):
+                if node not in self.values:
+                    self.values[node] = self._compute(node)
+        return self.values[formula]
+
+    def store(self, store: Store) -> None:
+        e, value = self.frame.e, self.value(store.value)
+        pointer, step, mask = self._locate(store.place)
+        tail = self.count if store.place.operands[1] is ALWAYS else None
+        if self.axis is None and mask is not None:
+            with e.when(mask):
+                e.store(pointer, value)
+        elif mask is not None and not mask.lanes and step.known == 1 and not pointer.lanes:
+            with e.when(mask):
+                e.store(pointer, value.splat(self.lanes))
+        elif tail is not None and step.known == 1 and not pointer.lanes and e.isa.masked_bits > 8:
+            e.store_first(pointer, value.splat(self.lanes), tail)
+        elif self.axis is None or (step.known == 1 and not pointer.lanes):
+            e.store(pointer, value.splat(self.lanes), mask)
+        elif mask is None:
+            for lane, address in enumerate(self._each_lane(pointer, step * _size(store.place))):
+                e.store(address, value.lane(lane))
+        else:
+            e.store(pointer.at(self._numbers() * (step * _size(store.place))), value.splat(self.lanes), mask)
+
+    def address(self, place: Expr) -> Value:
+        """Of the first lane's element."""
+        if place.dtype.bits == 4:
+            return self.frame.address(place.detail.buffer).at(self._nibble(place)[0].lane(0) >> 1)
+        return self._locate(place)[0].lane(0)
+
+    def offset(self, terms: Iterable[Term]) -> Value:
+        return sum(self._parts(terms), self.frame.e.constant(0))
+
+    def _compute(self, node: Expr) -> Value:
+        operands = [self.values[operand] for operand in node.operands]
+        match node.op:
+            case "const":
+                return self.frame.e.constant(node.detail, node.dtype)
+            case "size":
+                return self.frame.number(node.detail)
+            case "index":
+                return self._index(node.detail)
+            case "total":
+                return self.totals[int(node.detail)]
+            case "load":
+                return (
+                    self._load_nibbles(node)
+                    if node.dtype.bits == 4
+                    else self._load(node.dtype, *self._locate(node), node)
+                )
+            case "lookup":
+                e, lanes = self.frame.e, len(node.detail)
+                return e.intrinsic(e.isa.lookup, F32, lanes, e.constants(node.detail, F32), operands[0].splat(lanes))
+            case "lookup halves":  # in each half of each lane
+                e, lanes = self.frame.e, len(node.detail)
+                table, places = e.constants(node.detail, U16), operands[0].splat(lanes // 2).reinterpret(U16, lanes)
+                return e.intrinsic(e.isa.lookup_halves, U16, lanes, table, places).reinterpret(U32, lanes // 2)
+            case "iterate":
+                return self._iterate(node, *operands)
+            case "convert":
+                return operands[0].to(node.dtype)
+            case "lt" | "le" if self.lanes and (mask := self._bounded(node, *operands)) is not None:
+                return mask
+        return operands[0].apply(node.op, node.dtype, *operands)
+
+    def _iterate(self, node: Expr, *operands: Value) -> Value:
+        e, (iteration, number), lanes = self.frame.e, node.detail, max(operand.lanes for operand in operands)
+        count = 1 + len(iteration.results)
+        carried = [operand.splat(lanes) for operand in operands[:count]]
+        with e.when(carried[0].any(), carried), e.repeat(carried) as again:
+            running, *state = carried
+            turn = Point(self.frame, [], values=dict(zip(iteration.arguments, [*state, *operands[count:]])))
+            carried[0] = (running & turn.value(iteration.again)).splat(lanes)
+            carried[1:] = (running.select(turn.value(new), old) for new, old in zip(iteration.results, state))
+            again(carried[0].any())
+        self.values.update(zip(siblings(node), carried[1:]))
+        return carried[1 + int(number)]
+
+    def _bounded(self, comparison: Expr, left: Value, right: Value) -> Value | None:
+        """A position that counts up along the lanes, against one bound: that needs no vectors of 64 bits."""
+        low, high = map(self._ramp_start, comparison.operands)
+        lanes, is_strict = self.frame.e.constants(range(self.lanes), S32), comparison.op == "lt"
+        mask: Value | None = None
+        if low is not None and not right.lanes:
+            mask = lanes < (right.clamp(low - 1, low + self.lanes) - low + int(not is_strict)).to(S32)
+        elif high is not None and not left.lanes:
+            mask = lanes > (left.clamp(high - 1, high + self.lanes) - high - int(not is_strict)).to(S32)
+        return mask
+
+    def _ramp_start(self, formula: Expr) -> Value | None:
+        """Its value in the first lane, if it is one more in each next."""
+        if formula.op == "index" and formula.detail == self.axis:
+            return self.indices[int(formula.detail)]
+        if formula.op == "add" and formula.dtype is S64:
+            for ramp, other in formula.operands, formula.operands[::-1]:
+                if not self.value(other).lanes and (start := self._ramp_start(ramp)) is not None:
+                    return start + self.value(other)
+        return None
+
+    def _numbers(self) -> Value:
+        return self.frame.e.constants(range(self.lanes), S64)
+
+    def _index(self, axis: int) -> Value:
+        return self.indices[axis] + self._numbers() if axis == self.axis else self.indices[axis]
+
+    def _parts(self, terms: Iterable[Term], *further: Value) -> list[Value]:
+        """What each term adds, outermost loop first so that sums hoist. Unit steps between lanes are left out."""
+        parts = [*further]
+        for axis, divisor, stride in terms:
+            first = self.indices[axis]
+            together = (
+                axis != self.axis or divisor == 1 or (divisor % self.lanes == 0 and first.divisible_by(self.lanes))
+            )
+            parts.append((first if together else self._index(axis)) // divisor * self.frame.number(stride))
+        return sorted(parts, key=lambda part: (part.lanes, part.depth))
+
+    def _step_and_mask(self, place: Expr) -> tuple[Value, Value | None]:
+        step = self.frame.number(0 if self.axis is None else place.detail.stride(self.axis))
+        if place.operands[1] is ALWAYS:
+            return step, self.mask
+        valid = self.value(place.operands[1])
+        return step, valid if self.mask is None else valid & self.mask
+
+    def _locate(self, place: Expr) -> tuple[Value, Value, Value | None]:
+        """(pointer, or one per lane; elements from lane to lane on top of that; mask)"""
+        pointer = self.frame.address(place.detail.buffer)
+        for part in self._parts(place.detail.terms, self.value(place.operands[0])):
+            pointer = pointer.at(part * _size(place))
+        return pointer, *self._step_and_mask(place)
+
+    def _nibble(self, place: Expr) -> tuple[Value, Value, Value | None]:
+        offset = self.frame.number(place.detail.offset) + self.offset(place.detail.terms)
+        return offset + self.value(place.operands[0]), *self._step_and_mask(place)
+
+    def _each_lane(self, pointer: Value, step: Value) -> Iterator[Value]:
+        return (pointer.lane(lane).at(step * lane) for lane in range(self.lanes))
+
+    def _load(self, dtype: DType, pointer: Value, step: Value, mask: Value | None, place: Expr) -> Value:
+        e, is_guarded = self.frame.e, place.operands[1] is not ALWAYS
+        if not pointer.lanes and step.known == 0 and not is_guarded:
+            return e.read(pointer, dtype)
+        if not pointer.lanes and step.known == 0 and mask is not None and not mask.lanes:
+            found = [e.constant(0, dtype)]
+            with e.when(mask, found):
+                found[0] = e.load(pointer, dtype)
+            return found[0]
+        if not pointer.lanes and step.known == 1 and mask is not None and is_guarded and dtype.bits < e.isa.masked_bits:
+            return self._load_mostly_whole(dtype, pointer, mask)
+        if not pointer.lanes and step.known == 1:
+            return e.read(pointer, dtype, self.lanes) if mask is None else e.load(pointer, dtype, self.lanes, mask)
+        step = step * (dtype.bits // 8)
+        if mask is None:
+            return e.vector([e.read(address, dtype) for address in self._each_lane(pointer, step)])
+        return e.load(pointer.at(self._numbers() * step).splat(self.lanes), dtype, self.lanes, mask)
+
+    def _load_mostly_whole(self, dtype: DType, pointer: Value, mask: Value) -> Value:
+        e, found = self.frame.e, [self.frame.e.constant(0, dtype, self.lanes)]
+        is_whole = mask.all()
+        with e.when(is_whole, found):
+            found[0] = e.load(pointer, dtype, self.lanes)
+        if mask.lanes:
+            with e.when(~is_whole, found):
+                found[0] = e.load(pointer, dtype, self.lanes, mask)
+        return found[0]
+
+    def _load_nibbles(self, place: Expr) -> Value:
+        """The even offset is the low half of a byte."""
+        e, base = self.frame.e, self.frame.address(place.detail.buffer)
+        offset, step, mask = self._nibble(place)
+
+        def half(data: Value, position: Value) -> Value:
+            return data >> ((position & 1) << 2).to(U8) & 15
+
+        if step.known == 1 and not offset.lanes and mask is None:
+            even, odd = (half(e.read(base.at(at >> 1), U8, self.lanes // 2), at) for at in (offset, offset + 1))
+            return even.shuffle([lane // 2 + lane % 2 * even.lanes for lane in range(self.lanes)], odd)
+        if step.known != 0:
+            offset = offset + self._numbers() * step
+        return half(self._load(U8, base.at(offset >> 1), e.constant(0), mask, place), offset)
+
+
+def evaluate_together(formulas: Iterable[Expr], points: Sequence[Point]) -> None:
+    """Step by step across the points. One's chain alone would fill the processor's queue with work that must wait."""
+    for node, point in itertools.product(nodes(formulas), points):
+        if node not in point.values:
+            point.values[node] = point._compute(node)
+
+
+def accumulated(fold: Fold, partial: Value, point: Point) -> Value:
+    if fold.op == "sum" and fold.term.op == "mul":
+        a, b = map(point.value, fold.term.operands)
+        return a.fma(b, partial)
+    if fold.op == "sum" and fold.term.op == "select" and fold.term.operands[2] is fold.term.lift(0):  # one masked add
+        condition, term, _ = map(point.value, fold.term.operands)
+        return condition.select(partial + term, partial)
+    result: Value = fold.combine(partial, point.value(fold.term))
+    return result
+
+
+def _size(place: Expr) -> int:
+    return place.dtype.bits // 8
+
+
+def is_contiguous(place: Expr, axis: int, lanes: int) -> bool:
+    """Whether one instruction reaches a vector's worth along `axis`, be they neighbours or all the same element."""
+    whole_blocks = all(divisor % lanes == 0 for divisor in place.detail.divisors(axis))
+    return place.detail.stride(axis) in (0, 1) and whole_blocks and axis not in axes_of(place.operands[0])
+
+
+def vectors(
+    e: Emitter, start: Value, stop: Value, lanes: int, unroll: int, ragged: bool, carried: Carried | None = None
+) -> Iterator[list[tuple[Value, Value | None]]]:
+    """Emits the loops over [start, stop), and yields the (first index, count) of the vectors in each loop's body."""
+    for width in dict.fromkeys([unroll, 1]):
+        end = start + (stop - start) // (width * lanes) * (width * lanes)
+        with e.loop(start, end, width * lanes, carried) as first:
+            yield [(first + number * lanes, None) for number in range(width)]
+        start = end
+    if ragged:
+        with e.when(start < stop, carried):
+            yield [(start, stop - start)]

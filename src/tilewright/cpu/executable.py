@@ -1,0 +1,135 @@
+"""Kernels with their machine code, ready to be bound to sizes."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from tilewright.core.arrays import Array, address_of, require_room
+from tilewright.core.dims import Dim, Sizes, evaluate, is_static, symbols
+from tilewright.core.locks import cached_property
+from tilewright.cpu.attention.schedule import AttentionBackwardLaunch, AttentionLaunch
+from tilewright.cpu.codegen import jit
+from tilewright.cpu.codegen.args import ABSOLUTE, FIRST_ARGUMENT, SCRATCH, Call, Launch, Places
+from tilewright.cpu.gemm.launch import ContractLaunch
+from tilewright.cpu.loops.nest_schedule import NestLaunch
+from tilewright.cpu.loops.window_schedule import WindowLaunch
+from tilewright.cpu.runtime.native import FAULT_BYTES, Bound, Parameter
+from tilewright.cpu.target.isa import Isa
+from tilewright.cpu.twins import Twins, twins
+from tilewright.engine import scratch
+from tilewright.engine.machine import KernelRecord
+from tilewright.kernels.attention import Attention, AttentionBackward
+from tilewright.kernels.formula import Buffer
+from tilewright.kernels.plan import FAULT, Contract, Kernel, Window
+from tilewright.kernels.repeat import STEP, gathered, groups, moves_evenly
+from tilewright.kernels.view import View
+
+
+def launch(kernel: Kernel, isa: Isa) -> Launch:
+    if isinstance(kernel, Attention):
+        return AttentionLaunch(kernel, isa)
+    if isinstance(kernel, AttentionBackward):
+        return AttentionBackwardLaunch(kernel, isa)
+    if isinstance(kernel, Contract):
+        return ContractLaunch(kernel, isa)
+    isa = isa.keeping_subnormals()
+    return (isinstance(kernel, Window) and WindowLaunch.of(kernel, isa)) or NestLaunch(kernel, isa)
+
+
+class _Latest(NamedTuple):
+    sizes: Sizes
+    threads: int
+    room: dict[Dim, int]
+    places: Places
+    bound: Bound
+
+
+class Executable:
+    """`arguments` come with each call, `resident` buffers are kept here, and all others are scratch memory."""
+
+    def __init__(
+        self, kernels: Sequence[Kernel], arguments: Sequence[View], resident: Mapping[Buffer, Array], isa: Isa
+    ) -> None:
+        kernels = gathered(kernels)
+        self.kernels, self.arguments, self.resident = kernels, arguments, resident
+        self.launches = [launch(kernel, isa) for kernel in kernels]
+        written = {buffer for kernel in kernels for buffer in kernel.writes()}
+        self.is_written = [view.buffer in written for view in arguments]
+        self._places = {FAULT: (SCRATCH, 0)}
+        self._places |= {view.buffer: (FIRST_ARGUMENT + number, 0) for number, view in enumerate(arguments)}
+        self._places |= {buffer: (ABSOLUTE, address_of(data)) for buffer, data in resident.items()}
+        self._lives = scratch.lives(kernels, self._places)
+        self._open_sizes = {buffer.nbytes for buffer in self._lives if not is_static(buffer.nbytes)}
+        self._shaping = symbols(dim for view in arguments for dim in (*view.shape, *view.desc.strides))
+        self._can_patch = not any(kernel.repeat for kernel in kernels)
+        self._latest: _Latest | None = None
+
+    def records(self) -> tuple[KernelRecord, ...]:
+        return tuple(
+            KernelRecord(
+                kernel.name, kernel.ops, launch.codes[0].isa.name, [*dict.fromkeys(launch.codes)], jit.assembly
+            )
+            for kernel, launch in zip(self.kernels, self.launches)
+        )
+
+    def bind(self, sizes: Sizes, threads: int) -> Bound:
+        """Where it can, by changing the latest binding, since a decoder comes with a new length at every token."""
+        latest = self._latest
+        had = latest.room if latest else {}
+        room = {dim: scratch.room_for(evaluate(dim, sizes), had.get(dim)) for dim in self._open_sizes}
+        if latest and (latest.threads, had) == (threads, room) and (bound := self._patched(latest, sizes)):
+            places = latest.places
+        else:
+            offsets, end = scratch.place(self._lives, room, FAULT_BYTES)
+            require_room(end)
+            places = self._places | {buffer: (SCRATCH, offset) for buffer, offset in offsets.items()}
+            bound = self._bound(sizes, places, end, threads)
+        self._latest = _Latest(sizes, threads, room, places, bound) if self._can_patch else None
+        return bound
+
+    def bind_afresh(self, sizes: Sizes, threads: int) -> Bound:
+        """For kernels whose schedules change. It leaves nothing for a later binding to build on."""
+        bound, self._latest = self.bind(sizes, threads), None
+        return bound
+
+    @cached_property
+    def twins(self) -> list[Twins]:
+        return twins(self.kernels, self.launches)
+
+    def _patched(self, latest: _Latest, sizes: Sizes) -> Bound | None:
+        changed = {symbol for symbol, size in sizes.items() if latest.sizes.get(symbol) != size}
+        changes = {
+            numbers: self.launches[numbers[0]].call(sizes, latest.places, latest.threads)
+            for numbers, depends_on in self.twins
+            if not changed.isdisjoint(depends_on)
+        }
+        return latest.bound.patched(changes, () if changed.isdisjoint(self._shaping) else self._parameters(sizes))
+
+    def _parameters(self, sizes: Sizes) -> list[Parameter]:
+        return [Parameter(view.desc.at(sizes), flag) for view, flag in zip(self.arguments, self.is_written)]
+
+    def _bound(self, sizes: Sizes, places: Places, scratch_bytes: int, threads: int) -> Bound:
+        calls: list[Call] = []
+        numbers: list[int] = []
+        for group in groups(self.kernels):
+            if repeat := self.kernels[group[0]].repeat:
+                count = evaluate(repeat.count, sizes)
+                each = [self._at_each_step(number, count, sizes, places, threads) for number in group]
+                calls += [call for step in zip(*each) for call in step]
+                numbers += [*group] * count
+            else:
+                calls.append(self.launches[group[0]].call(sizes, places, threads))
+                numbers += group
+        faults = [kernel.fault for kernel in self.kernels]
+        return Bound(calls, self._parameters(sizes), scratch_bytes, threads, faults, numbers)
+
+    def _at_each_step(self, number: int, count: int, sizes: Sizes, places: Places, threads: int) -> list[Call]:
+        def call(step: int) -> Call:
+            return self.launches[number].call({**sizes, STEP: step}, places, threads)
+
+        if count <= 2 or not moves_evenly(self.kernels[number]):
+            return list(map(call, range(count)))
+        function, tasks, first, cycles = call(0)  # two records give all the others
+        start, second = np.array([first, call(1).record], np.int64)
+        return [Call(function, tasks, record, cycles) for record in start + np.outer(range(count), second - start)]

@@ -1,0 +1,100 @@
+"""Narrow weights as a dot instruction takes them, with all the fields of a word worked out at once."""
+
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+
+from tilewright.core.dtypes import BF16, F4_E2M1, F32, S4, S8, S32, U8, U32, UNPACKED, DType
+from tilewright.cpu.codegen.dots import word_type
+from tilewright.cpu.target.isa import Isa
+from tilewright.kernels.conversion import computed_as, decode, stored_as, truncated
+from tilewright.kernels.formula import Expr, const, nodes
+from tilewright.kernels.plan import Contract
+
+FP4 = tuple(sign * value for sign in (1.0, -1.0) for value in (0, 0.5, 1, 1.5, 2, 3, 4, 6))
+
+
+def at_once(kernel: Contract, words: Mapping[Expr, Expr | None], depth: Expr, isa: Isa) -> Expr | None:
+    """The dot's word that begins at `depth`, if `b` is `values - zero + shift`. `words` has each load's word."""
+    dot, wide = kernel.dot, computed_as(kernel.dot.b)
+    parts = (node for node in nodes([kernel.b]) if node.dtype is wide)
+    value = next((v for v in parts if kernel.b is (truncated(v) if dot.b is BF16 else v.to(dot.b))), None)
+    if value is None or word_type(dot) is not U32:
+        return None
+    shift, zero = 0, None
+    if value.op == "add" and value.operands[1].op == "const":
+        value, shift = value.operands[0], value.operands[1].detail
+    if value.op == "sub":
+        value, zero = value.operands
+    dtype = _decoded_from(value)
+    place = next(iter(nodes([value], "load")), value)
+    if dtype is None or place.dtype.bits != dtype.bits or (word := words[place]) is None:
+        return None
+    if zero is not None and not _holds_for_a_word(zero, len(kernel.sizes) - 1):
+        return None
+    if dtype.kind == "signed":  # counted from the type's least value
+        word ^= 0x88888888 if dtype is S4 else 0x80808080
+
+    def each(addend: int, ones: int) -> Expr:
+        """No field's sum is negative or too large, so one addition serves them all."""
+        number = const(addend + shift + dtype.limits[0], S32)
+        return (number if zero is None else number - _whole(zero)).bitcast(U32) * ones
+
+    if dot.b is BF16:
+        if not isa.lookup_halves or dtype.bits != 4:
+            return None
+        if dtype is F4_E2M1:
+            return _looked_up(_pairs(word, depth), FP4 * 2) if zero is None else None
+        if zero is None:
+            return _looked_up(_pairs(word, depth), [*range(dtype.limits[0], dtype.limits[1] + 1)] * 2)
+        fits = _decoded_from(zero) is dtype
+        return _looked_up(_pairs(word, depth, each(16, 0x01010101)), range(-16, 16)) if fits else None
+    if dtype.bits == 4:
+        word = _pairs(word, depth) & 0x00FF00FF if dot.depth == 2 else _quads(word, depth)
+    elif dot.depth == 2:
+        word = _spread(word >> (depth % 4 * 8).to(U32))
+    ones, least = 0x00010001 if dot.depth == 2 else 0x01010101, dot.b.limits[0]
+    if zero is None and shift + dtype.limits[0] == 0:
+        return word
+    return word + each(-least, ones) ^ -least * ones if least else word + each(0, ones)
+
+
+def _decoded_from(value: Expr) -> DType | None:
+    """The narrow type whose one element `value` is."""
+    places = nodes([value], "load")
+    for dtype in (*UNPACKED, *UNPACKED.values(), U8, S8) if len(places) == 1 else ():
+        if places[0].dtype is stored_as(dtype) and value is decode(places[0], dtype).to(value.dtype):
+            return dtype.logical
+    return None
+
+
+def _whole(zero: Expr) -> Expr:
+    return zero.operands[0] if zero.dtype is F32 else zero
+
+
+def _holds_for_a_word(zero: Expr, depth: int) -> bool:
+    terms = (term for place in nodes([zero], "load") for term in place.detail.terms if term.axis == depth)
+    return not nodes([zero], "index") and all(term.divisor % 8 == 0 for term in terms)
+
+
+def _pairs(word: Expr, depth: Expr, addend: Expr | None = None) -> Expr:
+    """Two nibbles, in the low byte of each half. Two steps share most of the work, and `addend` joins each byte."""
+    is_low = depth % 8 < 4
+    four = is_low.select(word, word >> 16) & 0x00000F0F | is_low.select(word << 12, word >> 4) & 0x0F0F0000
+    return (four if addend is None else four + addend) >> (depth % 4 * 4).to(U32)
+
+
+def _quads(word: Expr, depth: Expr) -> Expr:
+    """Four nibbles, in a byte each."""
+    halves = _spread(word >> (depth % 8 * 4).to(U32))
+    return (halves | halves << 4) & 0x0F0F0F0F
+
+
+def _spread(word: Expr) -> Expr:
+    """Its two low bytes, in a half each. Written so, LLVM makes it one shuffle."""
+    return word & 0x000000FF | word << 8 & 0x00FF0000
+
+
+def _looked_up(places: Expr, table: Iterable[float]) -> Expr:
+    bits = np.array([*table], np.float32).view(np.uint32) >> 16
+    return Expr("lookup halves", U32, (places,), tuple(bits.tolist()))

@@ -1,0 +1,149 @@
+"""What follows a tile's last sums: scales, bias, post-ops and the store."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from tilewright.core.arrays import CACHE_LINE
+from tilewright.core.dims import ceil_div
+from tilewright.core.dtypes import DType
+from tilewright.cpu.codegen.args import Frame
+from tilewright.cpu.codegen.lanes import transposed
+from tilewright.cpu.codegen.point import Point, evaluate_together, is_contiguous, vectors
+from tilewright.cpu.codegen.value import Value
+from tilewright.cpu.gemm.brgemm import Tile
+from tilewright.kernels.formula import ALWAYS, Expr, axes_of, nodes
+from tilewright.kernels.plan import Store
+
+Group = Sequence[tuple[Value, Value | None]]  # vectors of a row: each one's first column, and its count if partial
+
+
+@dataclass
+class Epilogue:
+    """For one panel of one tile. `stores` are of the batch axes, the column, and the offsets that `row` gives."""
+
+    frame: Frame
+    tile: Tile
+    stores: Sequence[Store]
+    batch: list[Value]
+    row: Callable[[Value | int], list[Value]]
+    rows: Value | int  # a number unrolls the loops over them
+    column: Value
+    columns: Value  # how many exist from `column` on
+
+    def prefetch(self) -> None:
+        """What `emit` will touch arrives while the tile is summed."""
+        e, axis = self.frame.e, len(self.batch)
+        places = nodes([formula for store in self.stores for formula in store], "load")
+        places = [p for p in places if any(t.axis > axis for t in p.detail.terms) and not nodes(p.operands, "load")]
+        along = [place for place in places if place.detail.stride(axis) == 1 and self._is_contiguous(place)]
+        across = [place for place in places if self._runs_across(place)]
+        if along:
+            for row in self._each_row():
+                point = self._point(row, self.column)
+                for place in along:
+                    for line in range(ceil_div(self.tile.width * place.dtype.bits // 8, CACHE_LINE)):
+                        e.prefetch(point.address(place).at(line * CACHE_LINE))
+        for place in across:
+            first, step = self._corner(place, self.rows - 1)
+            starts_a_line = first.to(step.dtype) % CACHE_LINE < self.tile.rows * place.dtype.bits // 8
+            with e.when(starts_a_line), e.loop(0, self.columns.minimum(self.tile.width)) as number:
+                e.prefetch(first.at(number * step).at(CACHE_LINE), level=2)
+
+    def emit(self, sums: Value, dtype: DType, ragged: bool) -> None:
+        e, tile = self.frame.e, self.tile
+        # Results that lie across the vectors wait in a tile of their own, to be transposed.
+        waiting = {
+            store: e.stack(tile.rows * tile.width * store.place.dtype.bits // 8)
+            for store in self.stores
+            if self._runs_across(store.place)
+        }
+
+        def finish(row: Value, group: Group) -> None:
+            totals = [e.load(self._in_tile(sums, dtype, row, within), dtype, tile.lanes) for within, _ in group]
+            for point, (within, _) in zip(self._evaluated(row, group, totals), group):
+                for store in self.stores:
+                    if store in waiting:
+                        place = self._in_tile(waiting[store], store.place.dtype, row, within)
+                        e.store(place, point.value(store.value).splat(tile.lanes))
+                    else:
+                        point.store(store)
+
+        with e.when(self.columns >= tile.width), e.loop(0, self.rows) as row:
+            finish(row, self._whole_row())
+        with e.when(self.columns < tile.width), e.loop(0, self.rows) as row:
+            for group in vectors(e, e.constant(0), self.columns, tile.lanes, 1, ragged):
+                finish(row, group)
+        for store, held in waiting.items():
+            self._store_across(store.place, held)
+
+    def finish(self, row: int, totals: Sequence[Value]) -> None:
+        """A whole row, from sums in registers."""
+        for point, store in itertools.product(self._evaluated(row, self._whole_row(), totals), self.stores):
+            point.store(store)
+
+    def _whole_row(self) -> Group:
+        return [(self.frame.e.constant(start), None) for start in range(0, self.tile.width, self.tile.lanes)]
+
+    def _each_row(self) -> Iterator[Value | int]:
+        if isinstance(self.rows, int):
+            yield from range(self.rows)
+            return
+        with self.frame.e.loop(0, self.rows) as row:
+            yield row
+
+    def _evaluated(self, row: Value | int, group: Group, totals: Sequence[Value]) -> list[Point]:
+        """With every value worked out before any store, which may alias and would order the loads."""
+        offsets, axis = self.row(row), len(self.batch)
+        points = [
+            Point(self.frame, [*self.batch, self.column + within, *offsets], axis, self.tile.lanes, count, [total])
+            for (within, count), total in zip(group, totals)
+        ]
+        evaluate_together([store.value for store in self.stores], points)
+        return points
+
+    def _store_across(self, place: Expr, held: Value) -> None:
+        e, tile, dtype = self.frame.e, self.tile, place.dtype
+        first, step = self._corner(place, 0)
+        columns, square = self.columns.minimum(tile.width), 1 << (tile.rows - 1).bit_length()
+        done = [e.constant(0)]
+        if square <= tile.lanes:
+            with e.when(e.integer(self.rows).eq(tile.rows), done):
+                gaps = (self._corner(place, row)[0].to(step.dtype) - first.to(step.dtype) for row in range(tile.rows))
+                in_line = functools.reduce(
+                    Value.__and__, (gap.eq(row * dtype.bits // 8) for row, gap in enumerate(gaps))
+                )
+                done[0] = in_line.select(columns // tile.lanes * tile.lanes, 0)
+                with e.loop(0, done[0], tile.lanes) as start:
+                    rows = [
+                        e.load(self._in_tile(held, dtype, row, start), dtype, tile.lanes) for row in range(tile.rows)
+                    ]
+                    turned, pointer = transposed(rows + rows[-1:] * (square - tile.rows)), first.at(start * step)
+                    for lane in range(tile.lanes):
+                        picks = [lane // square * square + row for row in range(tile.rows)]
+                        e.store(pointer, turned[lane % square].shuffle(picks))
+                        pointer = pointer.at(step)
+        with e.when(done[0] < columns), e.loop(0, self.rows) as row:
+            start, _ = self._corner(place, row)
+            with e.loop(done[0], columns) as number:
+                e.store(start.at(number * step), e.load(self._in_tile(held, dtype, row, number), dtype))
+
+    def _in_tile(self, tile: Value, dtype: DType, row: Value | int, column: Value) -> Value:
+        return tile.at(row * (self.tile.width * dtype.bits // 8)).at(column * (dtype.bits // 8))
+
+    def _corner(self, place: Expr, row: Value | int) -> tuple[Value, Value]:
+        """The address of a row's first column, and the bytes from one column to the next."""
+        step = self.frame.number(place.detail.stride(len(self.batch))) * (place.dtype.bits // 8)
+        return self._point(row, self.column).address(place), step
+
+    def _point(self, row: Value | int, column: Value) -> Point:
+        return Point(self.frame, [*self.batch, column, *self.row(row)])
+
+    def _is_contiguous(self, place: Expr) -> bool:
+        return is_contiguous(place, len(self.batch), self.tile.lanes)
+
+    def _runs_across(self, place: Expr) -> bool:
+        axis = len(self.batch)
+        is_plain = place.operands[1] is ALWAYS and axis not in axes_of(place.operands[0]) and place.dtype.bits >= 8
+        return is_plain and not place.detail.divisors(axis) and not self._is_contiguous(place)

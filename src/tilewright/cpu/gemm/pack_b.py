@@ -1,0 +1,94 @@
+"""Computing a block of `b` into panels in local scratch memory, where many tiles then read it."""
+
+from typing import Any, NamedTuple
+
+from tilewright.core.arrays import CACHE_LINE
+from tilewright.core.dtypes import DType
+from tilewright.cpu.codegen.args import ABSOLUTE, Field, Frame
+from tilewright.cpu.codegen.block import Range, points
+from tilewright.cpu.codegen.point import Point
+from tilewright.cpu.codegen.value import Value
+from tilewright.cpu.gemm.brgemm import Tile
+from tilewright.cpu.gemm.k_loop import Walk
+from tilewright.kernels.formula import ALWAYS, ZERO, Expr, IndexMap, Term, nodes
+
+RECORD_BYTES = 24
+ROWS_AHEAD = 8
+
+
+class Staging(NamedTuple):
+    b: Expr
+    walk: Walk | None  # if `b` is best read panel by panel, and not row by row
+    ragged: bool
+
+    def emit(
+        self,
+        frame: Frame,
+        tile: Tile,
+        batch: list[Value],
+        columns: Range,
+        depths: Range,
+        block: Value,
+        depth_block: Value,
+        record: Value,
+    ) -> None:
+        """Fills `block`, and the `record` through which `staged_load` reads it."""
+        e, size = frame.e, self.b.dtype.bits // 8
+        panel_row = tile.width * size
+        step = depth_block * panel_row + CACHE_LINE  # the extra line spreads panels over cache sets
+        origin = block.at(-(columns.start // tile.width * step + depths.start * panel_row))
+        whole = columns.stop // tile.width * tile.width
+
+        def place(column: Value, depth: Value) -> Value:
+            return origin.at(column // tile.width * step).at(depth * panel_row).at(column % tile.width * size)
+
+        def store(group: list[Point], first: Value | None = None) -> None:
+            for number, (point, value) in enumerate([(point, point.value(self.b)) for point in group]):
+                column, depth = point.indices[-2:]
+                e.store(place(column if first is None else first + number * tile.lanes, depth), value.splat(tile.lanes))
+
+        def panel(walk: Walk, column: Value, left: Value | None) -> None:
+            column.multiple = tile.width
+            for start, stop in walk.groups(e, depths.start, depths.stop):
+                steady = [walk.steady(self.b, point) for point in tile.points(frame, batch, column, start, left)]
+                for depth in (depth for steps in walk.steps(e, start, stop) for depth in steps):
+                    group = tile.points(frame, batch, column, depth, left)
+                    for point, values in zip(group, steady):
+                        point.values |= values
+                    store(group, column)
+
+        if self.walk:
+            with e.loop(columns.start, whole, tile.width) as column:
+                panel(self.walk, column, None)
+            with e.when(whole < columns.stop):
+                panel(self.walk, whole, columns.stop - whole)
+        else:
+            with (
+                e.when(whole < columns.stop),
+                e.loop(depths.start, depths.stop) as depth,
+            ):  # stale bits may be slow subnormals
+                e.store(place(whole, depth), e.constant(0, self.b.dtype, tile.width))
+            streams = [
+                load
+                for load in nodes([self.b], "load")
+                if load.detail.stride(columns.axis) == 1
+                and load.detail.stride(depths.axis) != 0
+                and load.operands[0] is ZERO
+            ]
+            indices = [*batch, columns.start, depths.start]
+            shape = tile.lanes, tile.vectors, self.ragged
+            for group in points(frame, indices, depths, columns, *shape, [self.b], in_strips=True):
+                store(group)
+                for stream in streams:  # short pieces of rows that lie far apart, which the processor does not foresee
+                    for point in group[:: max(8 * CACHE_LINE // (tile.lanes * stream.dtype.bits), 1)]:
+                        later = Point(frame, [*point.indices[:-1], point.indices[-1] + ROWS_AHEAD])
+                        e.prefetch(later.address(stream), level=2)
+        for number, word in enumerate([e.constant(ABSOLUTE), origin, step // size - tile.width]):
+            e.store(record.at(8 * number), word)
+
+
+def staged_load(dtype: DType, tile: Tile, column: int) -> Expr:
+    address: Any = Field(0)
+    to_next_panel: Any = Field(2)
+    terms = Term(column, 1, 1), Term(column, tile.width, to_next_panel), Term(column + 1, 1, tile.width)
+    return Expr("load", dtype, (ZERO, ALWAYS), IndexMap(address, 0, terms))

@@ -1,0 +1,100 @@
+"""Laying out the right operand of a Contract in panels, one register tile wide."""
+
+import functools
+import itertools
+import math
+from dataclasses import replace
+
+from tilewright.core.desc import Desc
+from tilewright.core.dims import evaluate, is_static
+from tilewright.core.dtypes import DType
+from tilewright.cpu.attention.schedule import with_pieces
+from tilewright.cpu.gemm.brgemm import Tile
+from tilewright.cpu.gemm.k_packed import in_words
+from tilewright.cpu.gemm.small_n import narrow_tile
+from tilewright.cpu.target.isa import Isa
+from tilewright.kernels.attention import Attention
+from tilewright.kernels.formula import ALWAYS, ZERO, Expr, axes_of, nodes
+from tilewright.kernels.loops import flattened
+from tilewright.kernels.plan import Contract, Fold, Kernel, Map, Wishes
+from tilewright.kernels.view import View
+
+
+def wishes(isa: Isa) -> Wishes:
+    return Wishes(isa.dots, functools.partial(_width, isa))
+
+
+def _width(isa: Isa, total: DType, columns: int) -> int:
+    return Tile.choose(isa, total, columns).width
+
+
+def tile_for(kernel: Contract, isa: Isa) -> Tile:
+    spare = 2 + bool(kernel.dot.widening)  # for `a`, a product, and the ones that widen it
+    return Tile.choose(isa, kernel.dot.total, evaluate(kernel.sizes[kernel.column]), spare)
+
+
+def values_of(b: Expr, depth: int) -> Expr:
+    """The load that `b` is computed from, as opposed to those of its scales and zero points."""
+
+    def sharing(place: Expr) -> float:
+        return min((term.divisor for term in place.detail.terms if term.axis == depth), default=math.inf)
+
+    return min(nodes([b], "load"), key=sharing)
+
+
+def is_in_panels(b: Expr, column: int, depth: int, width: int) -> bool:
+    place = values_of(b, depth)
+    steps = [term.stride for term in place.detail.terms if term.axis == depth]
+    is_blocked = place.detail.stride(column) == 1 and place.detail.divisors(column) == [width]
+    return is_blocked and place.operands[0] is ZERO and steps in ([], [width])
+
+
+def is_bare_along(b: Expr, depth: int) -> bool:
+    """Whether it is in memory as it is, with its depths side by side."""
+    is_bare = b.op == "load" and b.operands == (ZERO, ALWAYS)
+    return is_bare and b.detail.stride(depth) == 1 and not b.detail.divisors(depth)
+
+
+def with_packing(kernel: Kernel, isa: Isa) -> list[Kernel]:
+    """Adds a Map that packs `b` whole: where its taps and depth do not count as one axis, and where it is constant,
+    unless it lies in panels already and is no larger as it is."""
+    if not isinstance(kernel, Contract):
+        return with_pieces(kernel) if isinstance(kernel, Attention) else [kernel]
+    is_small = values_of(kernel.b, len(kernel.sizes) - 1).dtype.bits <= kernel.dot.b.bits
+    kernel = in_words(kernel, isa)
+    b, column, rank, width = kernel.b, kernel.column, len(kernel.sizes), tile_for(kernel, isa).width
+    varying = axes_of(b) | {*range(column, rank)}
+    shape = tuple(extent if axis in varying else 1 for axis, extent in enumerate(kernel.sizes))
+    is_narrow = narrow_tile(kernel, isa) is not None
+    packed = View.new(Desc.dense(shape, b.dtype, None, () if is_narrow else ((column, width),)))
+    packing = Map(sizes=shape, stores=(packed.write_bits(b),), ops=kernel.ops)
+    is_constant = all(buffer.is_constant for buffer in packing.reads()) and is_static(*packing.dims())
+    may_stay = not is_constant or (is_small and is_in_panels(b, column, rank - 1, width))
+    if _is_flat(kernel) and (is_bare_along(b, rank - 1) if is_narrow else may_stay):
+        return [kernel]
+    a, _, *scale = kernel.folds[0].term.operands
+    packing = _in_reading_order(packing, b, range(kernel.kept, rank))
+    return [packing, replace(kernel, folds=(Fold.of_products(kernel.dot, a, packed.element(), *scale),))]
+
+
+def _in_reading_order(packing: Map, b: Expr, reduced: range) -> Map:
+    """Where taps lie innermost, a loop for each would go through all of `b` again. As one loop, they are transposed."""
+    places, run, count = nodes([b], "load"), list[int](), 1
+    strides = {values_of(b, reduced[-1]).detail.stride(axis): axis for axis in reduced}
+    while count in strides and isinstance(extent := packing.sizes[strides[count]], int) and extent > 1:
+        run.insert(0, strides[count])
+        count *= extent
+    has_divisors = any(place.detail.divisors(axis) for place in places for axis in run)
+    is_plain = not has_divisors and not nodes([b], "index")
+    return flattened(packing, run) if is_plain and run != sorted(run) else packing
+
+
+def _is_flat(kernel: Contract) -> bool:
+    axes = [axis for axis in range(kernel.kept, len(kernel.sizes)) if kernel.sizes[axis] != 1]
+    if len(axes) <= 1:
+        return True
+    maps = [place.detail for place in nodes([kernel.b], "load")]
+    if nodes([kernel.b], "index") or any(place.divisors(axis) for place in maps for axis in axes):
+        return False
+    pairs = itertools.product(maps, itertools.pairwise(axes))
+    return all(place.stride(outer) == place.stride(inner) * kernel.sizes[inner] for place, (outer, inner) in pairs)

@@ -1,0 +1,48 @@
+"""The CPU, as the compiler sees it."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tilewright.compiler.call.binding import allocator
+from tilewright.core import verbose
+from tilewright.core.arrays import aligned_bytes
+from tilewright.core.devices import HOST
+from tilewright.cpu import facts, tuning
+from tilewright.cpu.executable import Executable
+from tilewright.cpu.gemm import prepack
+from tilewright.cpu.target.isa import Isa
+from tilewright.engine.machine import Tuning
+from tilewright.kernels.formula import Buffer
+from tilewright.kernels.plan import Kernel, Wishes
+from tilewright.kernels.view import View
+
+verbose.facts.append(facts.log_head)
+
+
+@dataclass(frozen=True)
+class CpuMachine:
+    isa: Isa
+
+    device = HOST
+    empty, allocator = staticmethod(aligned_bytes), staticmethod(allocator)
+
+    @property
+    def wishes(self) -> Wishes:
+        return prepack.wishes(self.isa)
+
+    def with_packing(self, kernel: Kernel) -> list[Kernel]:
+        return prepack.with_packing(kernel, self.isa)
+
+    def executable(
+        self,
+        kernels: Sequence[Kernel],
+        arguments: Sequence[View],
+        resident: Mapping[Buffer, Any],
+        scalars: Collection[Buffer] = (),
+        tune: Tuning = "none",
+    ) -> Executable:
+        executable = Executable(kernels, arguments, resident, self.isa)
+        if tune == "all":
+            tuning.tune(executable)
+        return executable

@@ -1,0 +1,44 @@
+"""Bringing the engine to rest for a fork, whatever other threads are doing with it."""
+
+import contextlib
+from collections.abc import Callable
+
+import llvmlite.binding as llvm
+
+from tilewright.core import locks
+from tilewright.core.arrays import address_of
+from tilewright.cpu.codegen import jit
+from tilewright.cpu.runtime import threads
+from tilewright.cpu.runtime.pool import Control, Slot
+from tilewright.cpu.target import host
+
+# A thread that holds one may need those after it. The last is llvmlite's, which any thread takes to unload code.
+_LOCKS = jit.lock, locks.importing, locks.interning, threads.team_lock, llvm.ffi.lib._lock
+_held: list[contextlib.ExitStack] = []
+stop_workers: list[Callable[[int], None]] = []  # empty until the runner is loaded, and changed under `jit.lock`
+
+
+def _before() -> None:
+    threads.note_binding()  # both sides start their workers again, and may do so without binding anything
+    with contextlib.ExitStack() as held:
+        for lock in _LOCKS:
+            held.enter_context(lock)
+        for stop in stop_workers:
+            held.callback(threads.control.put, Control.BUSY, 0)
+            stop(address_of(threads.control))
+            for thread_id in filter(None, threads.slots[:, Slot.THREAD_ID].tolist()):
+                host.system.await_exit(thread_id)
+            threads.slots[:, Slot.THREAD_ID] = 0
+        _held.append(held.pop_all())
+
+
+def _after() -> None:
+    _held.pop().close()
+
+
+def _in_child() -> None:
+    _after()
+    threads.leave_teams()
+
+
+host.system.around_fork(before=_before, after_in_parent=_after, after_in_child=_in_child)

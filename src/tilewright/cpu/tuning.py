@@ -1,0 +1,60 @@
+"""Timing a few ways to cut a program's Contracts, and keeping the best on disk. No cut changes a result."""
+
+import contextlib
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+
+from tilewright.core.arrays import aligned_bytes, strided
+from tilewright.core.dims import symbols
+from tilewright.core.errors import InvalidArgument
+from tilewright.core.memory import Data, Memory
+from tilewright.cpu.executable import Executable
+from tilewright.cpu.gemm.blocking import Leaning
+from tilewright.cpu.gemm.launch import ContractLaunch
+from tilewright.cpu.runtime.threads import get_num_threads
+from tilewright.cpu.target import host
+from tilewright.engine import disk_cache
+
+LEANINGS = [*itertools.starmap(Leaning, itertools.product((1, 2, 1 / 4, 1 / 16), (1, 4)))]  # the model's comes first
+_ROUNDS = 3
+_LEAST_GAIN = 1.03  # less is noise
+
+
+def tune(executable: Executable) -> None:
+    """The whole program runs, on zeros, so that each kernel finds the caches as it will in use."""
+    launches = {n: each for n, each in enumerate(executable.launches) if isinstance(each, ContractLaunch)}
+    groups = [numbers for numbers, _ in executable.twins if numbers[0] in launches and launches[numbers[0]].may_lean]
+    if not groups:
+        return
+
+    def lean(choices: Sequence[int]) -> None:
+        for numbers, choice in zip(groups, choices):
+            for number in numbers:
+                launches[number].lean(LEANINGS[choice])
+
+    shapes = [(kernel.sizes, launch.codes) for kernel, launch in zip(executable.kernels, executable.launches)]
+    key = repr(("cuts", host.processor(), get_num_threads(), shapes))
+    if (choices := disk_cache.read(key)) is None:
+        times = np.full((len(LEANINGS), len(groups)), np.inf)
+        with contextlib.suppress(InvalidArgument):  # zeros may fail a check of indices, and then the model stands
+            for _, choice in itertools.product(range(_ROUNDS), range(len(LEANINGS))):
+                lean([choice] * len(groups))
+                seconds = np.array(_timed(executable))
+                times[choice] = np.minimum(times[choice], [seconds[[*numbers]].sum() for numbers in groups])
+        times[0] /= _LEAST_GAIN
+        disk_cache.write(key, choices := bytes(times.argmin(0).tolist()))
+    lean(choices)
+
+
+def _timed(executable: Executable) -> list[float]:
+    views = executable.arguments
+    dims = itertools.chain(*(k.dims() for k in executable.kernels), *((*v.shape, *v.desc.strides) for v in views))
+    repeats = (kernel.repeat.count for kernel in executable.kernels if kernel.repeat)
+    sizes = {symbol: symbol.typical for symbol in symbols([*dims, *repeats])}
+    zeros: list[Data] = []
+    for desc in (view.desc.at(sizes) for view in views):
+        (flat := aligned_bytes(desc.nbytes)).fill(0)
+        zeros.append(strided(flat, desc) if desc.is_array else Memory(desc, flat))
+    return executable.bind_afresh(sizes, get_num_threads()).time_steps(zeros)

@@ -1,0 +1,61 @@
+"""A GPU, as the compiler sees it."""
+
+import functools
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+from tilewright.compiler.call.binding import check_size
+from tilewright.core import devices, tensors
+from tilewright.core.desc import Desc
+from tilewright.core.memory import Memory
+from tilewright.engine.machine import Tuning
+from tilewright.gpu.device import Device
+from tilewright.gpu.executable import GpuExecutable
+from tilewright.kernels.formula import Buffer
+from tilewright.kernels.plan import Kernel
+from tilewright.kernels.view import View
+
+
+class GpuMachine:
+    def __init__(self, gpu: Device) -> None:
+        self.gpu, self.device, self.wishes = gpu, gpu.name, gpu.target.wishes
+
+    def with_packing(self, kernel: Kernel) -> list[Kernel]:
+        return [kernel]
+
+    def executable(
+        self,
+        kernels: Sequence[Kernel],
+        arguments: Sequence[View],
+        resident: Mapping[Buffer, Any],
+        scalars: Collection[Buffer] = (),
+        tune: Tuning = "none",
+    ) -> GpuExecutable:
+        return GpuExecutable(kernels, arguments, resident, self.gpu, frozenset(scalars), tune)
+
+    def empty(self, nbytes: int) -> Any:
+        return devices.empty(nbytes, self.device)
+
+    def allocator(self, desc: Desc) -> Callable[[], Any]:
+        check_size(desc)
+        nbytes, dtype, torch = desc.nbytes, tensors.tensor_type(desc), devices.needed("torch", self.device)
+        if dtype is None:
+            return lambda: Memory(desc, self.empty(nbytes) if desc.is_dense else self.empty(nbytes).zero_())
+        if not desc.is_dense:
+            return lambda: devices.strided(self.empty(nbytes).zero_(), desc)
+        make = functools.partial(
+            torch.empty_strided, desc.shape, desc.strides, dtype=dtype, device=torch.device(self.device)
+        )
+
+        def allocate() -> Any:
+            try:
+                return make()
+            except torch.OutOfMemoryError as error:
+                raise devices.too_little_memory(nbytes, self.device) from error
+
+        return allocate
+
+
+@functools.cache
+def machine_of(device: str) -> GpuMachine:
+    return GpuMachine(Device(device))

@@ -1,0 +1,289 @@
+"""From the attention records to their kernels."""
+
+import functools
+import math
+import operator
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from tilewright.core.desc import Desc
+from tilewright.core.dims import Dim
+from tilewright.core.dtypes import BF16, E8M0, F32, S64, U16, U32
+from tilewright.core.quantized import Quantized
+from tilewright.kernels import attention as kernels
+from tilewright.kernels import functions
+from tilewright.kernels.conversion import encode
+from tilewright.kernels.formula import ZERO, Affine, Expr, const, index, loop, reindex, rewrite, size, total
+from tilewright.kernels.plan import Dot, Fold, Map, Span, Store, moved
+from tilewright.kernels.view import View
+from tilewright.primitives.base import dropout as dropping
+from tilewright.primitives.base.graph import Operand
+from tilewright.primitives.base.lowering import Lowering
+
+if TYPE_CHECKING:
+    from tilewright.primitives.attention.attention import Attention, AttentionGradient, Scored
+
+FINE_STATS = 256  # up to this size, rounding a `log_sum_exp` changes the probabilities by less than 1e-5
+STATS_ULPS = 16  # by which two ways to work one out may differ
+
+
+class _Loops:
+    """The kernel's axes, and where each tensor's stand in them. Formulas are of the scores' axes until `placed`."""
+
+    def __init__(self, op: "Scored", plan: Lowering) -> None:
+        self.op, self.plan, self.shape = op, plan, op.scores()
+        pairs = list(enumerate(zip(self.shape, op.shared())))
+        own = {axis: shared for axis, (_, shared) in pairs if shared != 1}
+        sharing: dict[int, Dim] = {
+            axis: n if shared == 1 else n // shared
+            for axis, (n, shared) in pairs
+            if n != shared and (shared == 1 or (isinstance(n, int) and isinstance(shared, int)))
+        }
+        self.batches, first = len(own), len(own) + len(sharing)
+        self.sizes = (*own.values(), *sharing.values(), self.shape[-2], op.value.shape[-1], *op.key.shape[-2:])
+        self.shared = [loop([*own].index(axis)) if axis in own else Affine() for axis, _ in pairs]
+        self.leading = [
+            at * sharing[axis] + loop(self.batches + [*sharing].index(axis)) if axis in sharing else at
+            for axis, at in enumerate(self.shared)
+        ]
+        query, column, key, depth = map(loop, range(first, first + 4))
+        self.of_rows, self.key_axis = [*self.leading, query], first + 2
+        self.of_query, self.of_result, self.of_scores = ([*self.of_rows, last] for last in (depth, column, key))
+        self.of_key, self.of_value = [*self.shared, key, depth], [*self.shared, key, column]
+
+    def placed(self, formula: Expr) -> Expr:
+        return reindex([formula], self.of_scores)[0]
+
+    def dot(self, *operands: Operand) -> Dot:
+        return self.plan.float_dot(self.op.fpmath, *operands)
+
+    def factor(self, operand: Operand, at: Sequence[Affine], dot: Dot) -> Expr:
+        return reindex([self.plan.factor(operand, dot.a)], at[len(at) - len(operand.shape) :])[0]
+
+    def first_product(self) -> tuple[Fold, Expr]:
+        """The fold, and what its total stands for. Small quantized values are exact in bf16, and their scales wait."""
+        op, product = self.op, total(self.plan.real, kernels.PRODUCT)
+        pairs = (op.query, self.of_query), (op.key, self.of_key)
+        dot = self.dot(*(operand for operand, _ in pairs if not _has_small_values(operand, -1)))
+        factors = []
+        for operand, at in pairs:
+            if dot.a is BF16 and isinstance(operand, Quantized) and _has_small_values(operand, -1):
+                bits, scale = self.unscaled(operand, at)
+                factors.append(bits)
+                product = product * scale
+            else:
+                factors.append(self.factor(operand, at, dot))
+        return Fold.of_products(dot, *factors), product
+
+    def second_product(self, probability: Expr) -> tuple[Fold, Expr]:
+        """The same, where the probabilities are quantized too."""
+        op, plan, mixture = self.op, self.plan, total(self.plan.real, kernels.MIXTURE)
+        if (function := op.probabilities) and (weights := function.dequantized) and isinstance(op.value, Quantized):
+            is_small = _has_small_values(weights, -1) and _has_small_values(op.value, -2)
+            if is_small and math.prod(weights.scale.shape) == 1 and (dot := self.dot()).a is BF16:
+                weight = self.placed(_exact_bf16(function.unscaled(plan, self.shape, self.dropped(probability))))
+                value, scale = self.unscaled(op.value, self.of_value)
+                return Fold.of_products(dot, weight, value), mixture * (scale * plan.read(weights.scale).to(plan.real))
+        dot = self.dot(op.query, op.value)
+        weight = self.computed_factor(self.weight(probability), dot)
+        return Fold.of_products(dot, weight, self.factor(op.value, self.of_value, dot)), mixture
+
+    def unscaled(self, operand: Quantized, at: Sequence[Affine]) -> list[Expr]:
+        """Its small values in bf16, and its scale."""
+        scale = self.plan.parameter(operand, operand.scale).to(self.plan.real)
+        return reindex([_exact_bf16(self.plan.centred(operand)), scale], at[len(at) - len(operand.shape) :])
+
+    def computed_factor(self, formula: Expr, dot: Dot) -> Expr:
+        """A NaN that arithmetic has made needs no care."""
+        return self.placed(formula.to(BF16).bitcast(U16) if dot.a is BF16 else encode(formula, dot.a))
+
+    def scale(self) -> Expr:
+        if self.op.scale is not None:
+            return self.plan.read(self.op.scale).to(self.plan.real)
+        return 1 / size(self.op.key.shape[-1]).maximum(1).to(self.plan.real).sqrt()
+
+    def scaled(self) -> Expr:
+        return total(self.plan.real, kernels.PRODUCT) * self.scale()
+
+    def score(self) -> Expr:
+        op, plan, score = self.op, self.plan, self.scaled()
+        if op.score is not None:
+            score = op.score.formula(plan, self.shape, score)
+        if op.mask is None:
+            return score
+        rank = len(self.shape)
+        mask = plan.read_at(op.mask, [*map(loop, range(rank - len(op.mask.shape), rank))])
+        if op.has_boolean_mask:
+            return mask.ne(0).select(score, -math.inf)
+        return mask.to(plan.real).ne(-math.inf).select(score.plus(mask.to(plan.real)), -math.inf)
+
+    def unmasked(self, score: Expr) -> list[Expr]:
+        """Under all of these, neither the mask nor the function hides a key. A product of -inf is data."""
+        known = kernels.known_condition(score, -math.inf)
+        return [*([] if known is None else [known]), *[score.ne(-math.inf)] * (self.op.score is not None)]
+
+    def in_reach(self) -> list[Expr]:
+        """The condition of `causal`, if there is one."""
+        stop = self.causal_stop()
+        return [] if stop is None else [index(len(self.shape) - 1) < stop]
+
+    def sees(self, score: Expr) -> Expr | None:
+        conditions = [*self.in_reach(), *self.unmasked(score)]
+        return self.placed(functools.reduce(operator.and_, conditions)) if conditions else None
+
+    def causal_stop(self) -> Expr | None:
+        """The first key that a query does not see."""
+        *_, queries, keys = self.shape
+        if not self.op.causal or (self.op.causal, queries) == ("bottom_right", 1):
+            return None
+        reach = size(0 if self.op.causal == "top_left" else keys - queries)
+        if self.op.reach is not None:
+            reach = self.plan.read(self.op.reach).to(S64).clamp(-size(queries), size(keys))
+        return (index(len(self.shape) - 2) + reach + 1).clamp(0, size(keys))
+
+    def spans(self) -> tuple[Span, ...]:
+        stop = self.causal_stop()
+        return () if stop is None else (Span(self.key_axis, ZERO, self.placed(stop)),)
+
+    def dropped(self, value: Expr) -> Expr:
+        if self.op.inner_dropout is None:
+            return value
+        value, mask = dropping.apply(self.op.inner_dropout, self.plan, value, self.shape)
+        if mask:
+            self.plan.add(Map(sizes=self.shape, stores=mask))
+        return value
+
+    def weight(self, probability: Expr) -> Expr:
+        function, weight = self.op.probabilities, self.dropped(probability)
+        return weight if function is None else function.formula(self.plan, self.shape, weight)
+
+
+def forward(op: "Attention", plan: Lowering) -> None:
+    loops, real, dst = _Loops(op, plan), plan.real, plan.result(like=[op.query])
+    peak, mass, power = (total(real, n) for n in (kernels.PEAK, kernels.MASS, kernels.POWER))
+    first, product = loops.first_product()
+    # A function of the probabilities needs their sum first. It may make something of a zero, so it sees every key.
+    is_linear = op.probabilities is None
+    share = mass.eq(0).select(0, 1 / mass)
+    if not op.inf_as_zero:
+        share = (mass.eq(0) & size(loops.shape[-1]).ne(0)).select(math.nan, share)
+    second, mixture = loops.second_product(power if is_linear else power * share)
+    score = loops.score() if is_linear else _only_if(loops.in_reach(), loops.score(), -math.inf)
+    sees, scaled = loops.sees(score) if is_linear else None, {total(real, kernels.PRODUCT): product}
+    folds = first, Fold("max", rewrite([loops.placed(score)], given=scaled)[0]), Fold("sum", power), second
+    result = mixture * share if is_linear else mixture
+    stores = moved(op.finish(plan, dst, result), loops.of_result)
+    for number, statistic in enumerate((peak, mass) if op.splits_stats else (peak + functions.log(mass),)):
+        if plan.wants(plan.node.extras[number]):
+            stores += moved([plan.extra(number).write(statistic)], loops.of_rows)
+    plan.add(
+        kernels.Attention(
+            sizes=loops.sizes,
+            batches=loops.batches,
+            folds=folds,
+            spans=loops.spans() if is_linear else (),
+            stores=stores,
+            sees=None if sees is None else rewrite([sees], given=scaled)[0],
+            second_pass=not is_linear,
+        )
+    )
+
+
+def _exact_bf16(values: Expr) -> Expr:
+    return (values.to(F32).bitcast(U32) >> 16).to(U16)
+
+
+def _has_small_values(operand: Operand, summed: int) -> bool:
+    """Whether bf16 holds them less their zero point, and one scale serves the whole axis `summed`."""
+    if not isinstance(operand, Quantized) or (operand.scale.shape and operand.scale.shape[summed] != 1):
+        return False
+    dtype, zero_point = operand.values.dtype, operand.zero_point
+    is_centred = zero_point is None or (zero_point.dtype is dtype and not dtype.is_float)
+    return bool(dtype.bits <= 8 and dtype is not E8M0 and is_centred)
+
+
+def _only_if(conditions: Sequence[Expr], formula: Expr, otherwise: float) -> Expr:
+    """The first condition is the outermost."""
+    for condition in reversed(conditions):
+        formula = condition.select(formula, otherwise)
+    return formula
+
+
+def _normalised(op: "AttentionGradient", loops: _Loops, first: Fold, score: Expr) -> Expr:
+    """The logarithm of each probability.
+
+    A row's largest score may swallow the logarithm of its sum, as -1e9 does. A kernel finds the two apart for those
+    rows alone. They stand for `stats` only if they round to it, since it may cover keys that this call does not have.
+    """
+    plan, real, (*rows, keys) = loops.plan, loops.plan.real, loops.shape
+    stats = plan.read(op.stats).to(real)
+    given = stats.eq(-math.inf).select(0, stats)
+    if op.has_exact_stats:
+        return score - given
+    peak, mass, power = (total(real, n) for n in (kernels.PEAK, kernels.MASS, kernels.POWER))
+    rest, views = functions.log(mass), [View.new(Desc.dense(tuple(rows), real)) for _ in range(2)]
+    agrees = abs(peak - given + rest) < abs(given) * (STATS_ULPS * 2.0 ** -functions.FORMATS[real].mantissa)
+    stores = views[0].write(agrees.select(peak, given)), views[1].write(agrees.select(rest, 0))
+    stop = loops.causal_stop()
+    stop = (abs(given) > FINE_STATS).select(size(keys) if stop is None else stop, 0)
+    unread = Fold.of_products(first.term.detail, *[const(0, first.term.operands[0].dtype)] * 2)
+    plan.add(
+        kernels.Attention(
+            sizes=(*loops.sizes[:-3], 0, *loops.sizes[-2:]),
+            batches=loops.batches,
+            folds=(first, Fold("max", loops.placed(score)), Fold("sum", power), unread),
+            spans=(Span(loops.key_axis, ZERO, loops.placed(stop)),),
+            stores=moved(stores, loops.of_rows),
+        )
+    )
+    return score - views[0].read() - views[1].read()
+
+
+def backward(op: "AttentionGradient", plan: Lowering) -> None:
+    loops, real, node = _Loops(op, plan), plan.real, plan.node
+    dot = loops.dot(op.query, op.key, op.value, op.diff)
+    query, key, value, diff = (
+        loops.factor(operand, at, dot)
+        for operand, at in (
+            (op.query, loops.of_query),
+            (op.key, loops.of_key),
+            (op.value, loops.of_value),
+            (op.diff, loops.of_result),
+        )
+    )
+    keeps_zeros = op.keeps_zeros and op.probabilities is None
+    sees_all = plan.wants(node.extras[2]) or not keeps_zeros
+    first, score, row_sums = Fold.of_products(dot, query, key), loops.score(), plan.read(op.row_sums).to(real)
+    conditions = [*loops.in_reach() * sees_all, *loops.unmasked(score)]  # the span stands for what is left out
+
+    probability = kernels.probability(_normalised(op, loops, first, score))
+    if not keeps_zeros:
+        probability = _only_if(loops.in_reach(), probability, 0)
+    diff_score = slope = probability * (loops.dropped(total(real, kernels.DIFF_PRODUCT)) - row_sums)
+    if op.slope is not None:
+        slope = op.slope.formula(plan, loops.shape, loops.scaled(), diff_score)
+    slope, weight = (loops.computed_factor(formula, dot) for formula in (slope, loops.weight(probability)))
+    if keeps_zeros:
+        slope, weight = (_only_if([*map(loops.placed, conditions)], factor, 0) for factor in (slope, weight))
+        diff_score = _only_if(conditions, diff_score, 0)
+    pairs = (diff, value), (slope, key), (slope, query), (weight, diff)
+
+    sums = [total(real, n) for n in (kernels.DIFF_QUERY, kernels.DIFF_KEY, kernels.DIFF_VALUE)]
+    stores: tuple[Store, ...] = ()
+    if plan.wants(node.result):
+        stores = moved(op.finish(plan, plan.result(like=[op.query]), sums[0] * loops.scale()), loops.of_query)
+    extras = [(sums[1] * loops.scale(), loops.of_key), (sums[2], loops.of_value), (diff_score, loops.of_scores)]
+    extras += [(sums[0], loops.of_query)] * op.gives_unscaled
+    for number, (formula, at) in enumerate(extras):
+        if plan.wants(node.extras[number]):
+            stores += moved([plan.extra(number).write(formula)], at)
+    plan.add(
+        kernels.AttentionBackward(
+            sizes=loops.sizes,
+            batches=loops.batches,
+            folds=(first, *(Fold.of_products(dot, a, b) for a, b in pairs)),
+            spans=() if sees_all else loops.spans(),
+            stores=stores,
+            sees=loops.sees(score) if keeps_zeros else None,
+        )
+    )

@@ -1,0 +1,292 @@
+"""The plan under construction, as primitives see it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from tilewright.core.arrays import Array
+from tilewright.core.desc import Desc, block_size
+from tilewright.core.dims import Shape, evaluate, product
+from tilewright.core.dtypes import F32, F64, S32, S64, U8, U16, UNPACKED, DType
+from tilewright.core.quantized import Quantized
+from tilewright.core.tree import leaves
+from tilewright.kernels.conversion import encode, stored_as
+from tilewright.kernels.formula import (
+    Affine,
+    Expr,
+    Term,
+    axes_of,
+    const,
+    index,
+    load,
+    loop,
+    only_where,
+    reindex,
+    rewrite,
+    size,
+    total,
+)
+from tilewright.kernels.plan import FAULT, Dot, Fold, Kernel, Map, Reduce, Slide, Store, Wishes
+from tilewright.kernels.view import View
+from tilewright.primitives.base.graph import Node, Operand, Requirement, Value, stored
+
+
+class Label(str):
+    """An operation's name among a kernel's `ops`. It leads back to the operation, however the kernel is fused."""
+
+    node: Node
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return str, (str(self),)
+
+
+class Lowering:
+    """Formulas are of their operand's own axes until `reindex` moves them to a kernel's loops."""
+
+    node: Node
+    real: DType  # the float type that this node computes in
+
+    def __init__(
+        self,
+        wishes: Wishes,
+        extremes: Callable[[Value], tuple[int, int] | None] = lambda _: None,
+        unscaled: Callable[[Value], Array | None] = lambda _: None,
+    ) -> None:
+        self.wishes = wishes
+        self.extremes = extremes  # the least and the greatest of a constant's integers, where they are known
+        self.unscaled = unscaled  # the constant that a value is a multiple of, element by element, where it is known
+        self.kernels: list[Kernel] = []
+        self.views: dict[Value, View] = {}
+        self.movable: set[Value] = set()  # constants that nothing has read yet, so any layout will do
+        self.steady: set[Value] = set()  # constants, and what is computed from them alone
+        self.unused: set[Value] = set()  # results that nothing reads
+        self.notes: list[str] = []
+        self.requirements: list[Requirement] = []  # those that the kernels add to the graph's
+        self.by_winograd: set[Value] = set()  # the results of convolutions
+        self.workspaces: dict[Any, Any] = {}  # scratch memory that a forward pass leaves for its backward pass
+        self._waiting: dict[View, View] = {}  # further results, and the scratch memory that holds each for now
+
+    def lower(self, node: Node) -> None:
+        self.node, self._may_overwrite = node, node.in_place
+        self.real = F64 if node.result.is_weak or node.has_f64 else F32
+        if not node.in_place and self.steady.issuperset(leaves(node.operation).values()):
+            self.steady.add(node.result)
+        start, before = len(self.kernels), (dict(self.views), set(self.movable)) if node.in_place else None
+        node.operation.lower(self)
+        if before and any(kernel.overwrites_its_input() for kernel in self.kernels[start:]):
+            del self.kernels[start:]
+            self.views |= before[0]
+            self.movable |= before[1]
+            self._may_overwrite = False
+            node.operation.lower(self)
+        while self._waiting:
+            self._deliver(*self._waiting.popitem()[::-1])
+        if node.result not in self.unused and self._written is not self.views[node.result]:
+            self._deliver(self._written, self.views[node.result])
+
+    def add(self, kernel: Kernel) -> None:
+        name, *steps = self.node.operation.labels
+        label = Label(name)
+        label.node = self.node
+        self.kernels.append(replace(kernel, ops=(label, *steps)))
+
+    def view(self, value: Value, if_any: Desc | None = None) -> View:
+        """The first to ask for an input of layout "any" decides it."""
+        view = self.views[value]
+        self.movable.discard(value)
+        if view.desc.is_any:
+            desc = if_any or Desc.dense(view.shape, view.dtype)
+            view.buffer.nbytes = desc.nbytes
+            view = self.views[value] = View(view.buffer, desc)
+        return view
+
+    def prefer(
+        self, operand: Operand, order: Sequence[int], blocks: tuple[tuple[int, int], ...] = (), as_: DType | None = None
+    ) -> None:
+        """`as_` is another way for a constant to hold the same values, such as a byte for each nibble."""
+        value = stored(operand)
+        desc, held = Desc.dense(value.shape, value.dtype, order, blocks), self.views[value]
+        desc = desc.retyped(as_) if as_ and value in self.movable else desc
+        if value in self.movable and not (held.dtype is desc.dtype and held.desc.same_layout(desc)):
+            self.views[value] = self.copy(held, desc)
+        self.view(value, desc)
+
+    def read(self, operand: Operand) -> Expr:
+        """What the operand stands for, in a type that formulas compute in."""
+        if isinstance(operand, Value):
+            element = self.view(operand).read()
+            return element.to(self.real) if element.dtype.is_float else element
+        return self.centred(operand).to(self.real) * self.parameter(operand, operand.scale).to(self.real)
+
+    def centred(self, operand: Operand) -> Expr:
+        """The values less their zero point, before any scale."""
+        values = self.read(stored(operand))
+        if isinstance(operand, Value) or operand.zero_point is None:
+            return values
+        zero_point = self.parameter(operand, operand.zero_point)
+        if values.dtype is S32 and stored(operand).dtype.bits > 8:
+            common = F64  # which holds the difference
+        else:
+            is_narrow = stored(operand.zero_point).dtype.bits <= 8 or values.dtype is S64
+            common = values.dtype if is_narrow and not zero_point.dtype.is_float else self.real
+        return values.to(common) - zero_point.to(common)
+
+    def parameter(self, operand: Quantized, part: Value) -> Expr:
+        """A scale or zero point, as a formula of the values' axes."""
+        shared = operand.sharing(part)
+
+        def spread(node: Expr) -> Expr:
+            if node.op != "load":
+                return node
+            buffer, offset, terms = node.detail
+            return load(node.dtype, buffer, offset, (Term(a, d * shared[a], stride) for a, d, stride in terms))
+
+        return rewrite([self.read(part)], spread)[0]
+
+    def broadcast(self, operand: Operand) -> Expr:
+        """As a formula of the result's axes."""
+        rank = len(self.node.result.shape)
+        return self.read_at(operand, [loop(axis) for axis in range(rank - len(operand.shape), rank)])
+
+    def read_at(self, operand: Operand, at: Sequence[Affine | Expr]) -> Expr:
+        return reindex([self.read(operand)], at)[0]
+
+    def float_dot(self, fpmath: str | None, *operands: Operand) -> Dot:
+        """A dot instruction, if they all come in its type or may be rounded to it."""
+        for dot in (dot for dot in self.wishes.dots if dot.total is self.real):
+            is_exact = not dot.rounds_to and all(isinstance(x, Value) and x.dtype is dot.a for x in operands)
+            if is_exact or dot.may_round(fpmath):
+                return dot
+        return Dot(self.real, self.real, self.real)
+
+    def factor(self, operand: Operand, dtype: DType) -> Expr:
+        """As a dot instruction of that float type takes it."""
+        if isinstance(operand, Value) and (view := self.view(operand)).dtype is dtype:
+            return view.element()
+        return encode(self.read(operand).to(self.real), dtype)
+
+    def result(self, desc: Desc | None = None, *, like: Sequence[Operand] = ()) -> View:
+        """Where the node's kernels write: laid out as `desc`, or like the first of `like` that has every axis."""
+        value = self.node.result
+        if not self.node.in_place:
+            desc = desc or Desc.dense(value.shape, value.dtype, self._order(like))
+            self.views[value] = View.new(desc)
+        self._written = final = self.view(value)
+        if self.node.in_place and not self._may_overwrite:
+            self._written = View.new(Desc.dense(value.shape, UNPACKED.get(value.dtype, value.dtype), final.desc.order))
+        elif final.dtype.bits == 4:
+            self._written = self._bytes_for(final)
+        self._clear_padding(self._written)
+        return self._written
+
+    def wants(self, result: Value) -> bool:
+        """Of an operation with several results, one that is not wanted need not be computed."""
+        return result not in self.unused
+
+    def extra(self, number: int, order: Sequence[int] | None = None) -> View:
+        """Where the node's kernels write one of its further results."""
+        value = self.node.extras[number]
+        view = self.views[value] = View.new(Desc.dense(value.shape, value.dtype, order))
+        return view
+
+    def further_result(self, value: Value) -> View:
+        """Where the node's kernels write an operand that it fills."""
+        written = final = self.view(value)
+        touched = [self.node.result, *leaves(self.node.operation).values()]
+        if sum(self.views[other].buffer is final.buffer for other in touched) > 1:
+            written = self._waiting[final] = View.new(Desc.dense(final.shape, final.dtype, final.desc.order))
+        self._clear_padding(written)
+        return written
+
+    def alias(self, view: View) -> None:
+        """Makes the node's result a view of memory that exists."""
+        self._written = self.views[self.node.result] = view
+
+    def refuse(self, condition: Expr, shape: Shape, message: str) -> None:
+        """Stops the program with `message` if `condition` holds anywhere."""
+        store = Store(load(S32, FAULT, 0, ()), total(S32).maximum(0))
+        folds = (Fold("max", condition.to(S32)),)
+        self.add(Reduce(sizes=shape, reduced=len(shape), folds=folds, stores=(store,), fault=message))
+
+    def scratch(self, desc: Desc) -> View:
+        """New memory, with zeros in its padding."""
+        view = View.new(desc)
+        self._clear_padding(view)
+        return view
+
+    def stash(
+        self, formula: Expr, shape: Shape, dtype: DType, order: Sequence[int] | None = None, along: Sequence[int] = ()
+    ) -> View:
+        """Computes a formula into scratch memory, once along the axes that it does not vary on, `along` aside."""
+        view = View.new(Desc.dense(_varying(formula, shape, along), dtype, order))
+        store = view.write_bits(formula) if formula.dtype is stored_as(dtype) is dtype else view.write(formula)
+        self.add(Map(sizes=view.shape, stores=(store,)))
+        return view
+
+    def summed(self, formula: Expr, sizes: Shape, reduced: int, slides: tuple[Slide, ...] = ()) -> Expr:
+        """Sums over the last axes into scratch memory, and returns a formula of the others."""
+        kept = len(sizes) - reduced
+        view = View.new(Desc.dense(_varying(formula, sizes[:kept], [slide.axis for slide in slides]), formula.dtype))
+        folds, stores = (Fold("sum", formula),), (view.write(total(formula.dtype)),)
+        self.add(Reduce(sizes=(*view.shape, *sizes[kept:]), reduced=reduced, slides=slides, folds=folds, stores=stores))
+        return view.read()
+
+    def strided(self, value: Value) -> View:
+        """A view without blocks."""
+        view = self.view(value)
+        return self.copy(view, Desc.dense(view.shape, view.dtype, view.desc.order)) if view.desc.blocks else view
+
+    def copy(self, source: View, desc: Desc) -> View:
+        target = View.new(desc)
+        self._deliver(source, target)
+        return target
+
+    def _order(self, operands: Sequence[Operand]) -> Sequence[int] | None:
+        shape = self.node.result.shape
+        whole = [stored(operand) for operand in operands if len(operand.shape) == len(shape)]
+        whole.sort(key=lambda value: (self.views[value].desc.is_any, -evaluate(product(value.shape))))
+        order = self.view(whole[0]).desc.order if whole else None
+        for value in whole:
+            self.prefer(value, order or ())
+        return order
+
+    def _deliver(self, source: View, target: View) -> None:
+        """Copies stored values, bit for bit."""
+        if target.dtype.bits != 4:
+            self._clear_padding(target)
+            place = target.element()
+            self.add(Map(sizes=target.shape, stores=(Store(place, source.element().to(place.dtype)),)))
+            return
+        if source.desc != target.desc.retyped(source.dtype) or source.buffer.nbytes != target.buffer.nbytes * 2:
+            source, values = self._bytes_for(target), source
+            self._clear_padding(source)
+            self.add(Map(sizes=target.shape, stores=(Store(source.element(), values.element().to(U8)),)))
+        pair, packed = load(U16, source.buffer, 0, [Term(0, 1, 1)]), load(U8, target.buffer, 0, [Term(0, 1, 1)])
+        self.add(Map(sizes=(target.buffer.nbytes,), stores=(Store(packed, (pair & 15 | pair >> 4 & 0xF0).to(U8)),)))
+
+    def _bytes_for(self, packed: View) -> View:
+        """Two threads must not share a byte, so 4-bit values are written a byte each, and packed afterwards."""
+        count = packed.buffer.nbytes * 2
+        flat = View.new(Desc.dense((count,), UNPACKED[packed.dtype]))
+        if product(packed.desc.padded_shape) != count:
+            kept = packed.restrided((count,), (1,), -packed.offset).element().to(U8)
+            self.add(Map(sizes=(count,), stores=(Store(flat.element(), kept if self.node.in_place else const(0, U8)),)))
+        return View(flat.buffer, packed.desc.retyped(flat.dtype), packed.offset)
+
+    def _clear_padding(self, view: View) -> None:
+        padded = view.desc.padded_shape
+        for axis, (extent, full) in enumerate(zip(view.shape, padded)):
+            if extent != full:
+                place = view.element(padding=True)
+                block = block_size(view.desc.blocks, axis)
+                at = [loop(a) + (full - block if a == axis else 0) for a in range(len(padded))]
+                [place] = reindex([place], at)
+                beyond = index(axis) >= size(extent - (full - block))
+                place = only_where(place, beyond)
+                sizes = (*padded[:axis], block, *padded[axis + 1 :])
+                self.add(Map(sizes=sizes, stores=(Store(place, const(0, place.dtype)),)))
+
+
+def _varying(formula: Expr, shape: Shape, also: Sequence[int]) -> Shape:
+    axes = axes_of(formula).union(also)
+    return tuple(extent if axis in axes else 1 for axis, extent in enumerate(shape))

@@ -1,0 +1,158 @@
+"""What every operation record has."""
+
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+from tilewright.core.dims import Shape
+from tilewright.core.dtypes import F32, DType
+from tilewright.core.errors import Unsupported
+from tilewright.core.quantized import Quantized
+from tilewright.core.tree import Composite
+from tilewright.kernels.conversion import LARGEST, cast
+from tilewright.kernels.formula import Expr
+from tilewright.kernels.plan import Map, Store
+from tilewright.kernels.view import View
+from tilewright.primitives.base import dropout as dropping
+from tilewright.primitives.base import pointwise
+from tilewright.primitives.base.checks import Checker
+from tilewright.primitives.base.dropout import Dropout
+from tilewright.primitives.base.graph import Operand, Value, is_integral
+from tilewright.primitives.base.lowering import Lowering
+from tilewright.primitives.base.post import PostOp
+from tilewright.primitives.base.rounding import write_stochastically
+from tilewright.primitives.base.tape import Gradients, Tape
+
+
+@dataclass(eq=False, kw_only=True)
+class Operation(Composite):
+    """`operands` names the fields that hold an Operand. The others are as the user gave them until `check` runs."""
+
+    name: ClassVar[str]
+    tag: ClassVar[str]  # what pickles call it, where several records have one name
+    operands: ClassVar[tuple[str, ...]]
+
+    optional: ClassVar[tuple[str, ...]] = ("bias", "dst_scale", "dst_zero_point", "dropout", "seed")
+    records: ClassVar[dict[str, type]] = {"dropout": Dropout}
+
+    divides_exactly: ClassVar[bool] = True  # by `dst_scale`; a sum has rounded anyway, and takes the quicker reciprocal
+
+    # Set by keywords. Until then they stay out of the instance, where a direct call would pay for each.
+    post: tuple[PostOp, ...] = field(default=(), init=False)
+    fpmath: str | None = field(default=None, init=False)  # the environment's, once it is traced
+    dst_scale: Value | None = field(default=None, init=False)
+    dst_zero_point: Value | None = field(default=None, init=False)
+    dst_group: tuple[int, ...] | None = field(default=None, init=False)
+    dropout: Dropout | None = field(default=None, init=False)
+    seed: Value | None = field(default=None, init=False)  # of stochastic rounding
+    casts_as_numpy: bool = field(default=False, init=False)  # its result, as the operators of traced values do
+
+    def __init_subclass__(cls) -> None:
+        cls.parts = (*getattr(cls, "operands", ()), "post", "dst_scale", "dst_zero_point", "dropout", "seed")
+
+    def check(self, ask: Checker) -> Shape:
+        """Puts the arguments in their normal form, and returns the result's shape."""
+        raise NotImplementedError
+
+    def check_result(self, ask: Checker, result: Value) -> None:
+        if self.dst_scale is not None:
+            target = Quantized(result, 1, group=self.dst_group)
+            target.sharing(self.dst_scale, f"{ask.operation}: dst_scale")
+            target.check_zero_point(self.dst_zero_point, f"{ask.operation}: dst_zero_point")
+        if self.dropout is not None:
+            dropping.check(self.dropout, ask, result.shape)
+            if self.dropout.mask is result:
+                raise ask.error("dropout.mask", "an array of its own", "out")
+        if self.seed is not None:
+            ask.scalar("seed", self.seed, whole=True)
+
+    @property
+    def filled(self) -> dict[str, Value]:
+        """The operands that it writes, by name."""
+        return {} if self.dropout is None or self.dropout.mask is None else {"dropout.mask": self.dropout.mask}
+
+    @property
+    def is_bare(self) -> bool:
+        """Whether its result is stored as it comes."""
+        return not self.post and self.dst_scale is None and self.dropout is None and self.seed is None
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        """What its kernels fuse."""
+        steps = (getattr(step, "algorithm", step.name) for step in self.post)
+        name = vars(self)["algorithm"] if self.name in ("eltwise", "binary") else self.name
+        return name, *["dropout"] * (self.dropout is not None), *steps
+
+    def result_type(self) -> DType:
+        """When the user names none."""
+        return first_type(getattr(self, self.operands[0]))
+
+    def extra_results(self, result: Value) -> tuple[Value, ...]:
+        """New values, for what it gives beside `result`."""
+        return ()
+
+    def lower(self, plan: Lowering) -> None:
+        raise NotImplementedError
+
+    def gradient(self, tape: Tape, diff: Value) -> Gradients:
+        """From the result's gradient to its operands'. Dropout and the post-ops have been gone through already."""
+        raise Unsupported(f"vjp: {getattr(self, 'tag', self.name)} cannot be differentiated")
+
+    def finish(self, plan: Lowering, dst: View, value: Expr) -> tuple[Store, ...]:
+        """Takes a formula of the result's axes through dropout, the post-ops and quantization, and into `dst`."""
+        further: tuple[Store, ...] = ()
+        if self.dropout is not None:
+            value, further = dropping.apply(self.dropout, plan, value)
+        for step in self.post:
+            value = step.apply(plan, value)
+        if self.dst_scale is not None:
+            target = Quantized(plan.node.result, self.dst_scale, self.dst_zero_point, group=self.dst_group)
+            value = self.quantized(plan, value, target)
+        if self.casts_as_numpy:
+            value = cast(value, dst.dtype)
+        store = dst.write(value) if self.seed is None else write_stochastically(dst, value, plan.read(self.seed))
+        return store, *further
+
+    def quantized(self, plan: Lowering, value: Expr, target: Quantized) -> Expr:
+        """What `target`'s values must be, before rounding, for it to stand for `value`."""
+        value, scale = value.to(plan.real), plan.parameter(target, target.scale).to(plan.real)
+        value = value / scale if self.divides_exactly else value * (1 / scale)
+        if target.zero_point is not None:
+            value = pointwise.binary(value, plan.parameter(target, target.zero_point), "add", plan.real)
+        dtype = target.values.dtype
+        return value.clamp(-LARGEST[dtype], LARGEST[dtype]) if dtype.is_float and dtype.bits <= 16 else value
+
+
+@dataclass(eq=False, kw_only=True)
+class Pointwise(Operation):
+    """An operation that is one Map."""
+
+    def formula(self, plan: Lowering, *operands: Expr) -> Expr:
+        raise NotImplementedError
+
+    def check(self, ask: Checker) -> Shape:
+        shape: Shape = ()
+        for name in self.operands:
+            shape = ask.broadcast(name, getattr(self, name).shape, shape)
+        return shape
+
+    def lower(self, plan: Lowering) -> None:
+        operands = [getattr(self, name) for name in self.operands]
+        dst = plan.result(like=operands)
+        value = self.formula(plan, *map(plan.broadcast, operands))
+        plan.add(Map(sizes=dst.shape, stores=self.finish(plan, dst, value)))
+
+
+def first_type(*operands: Any) -> DType:
+    """The first floating array's type, else the first array's. A Quantized counts as f32, and a number last of all."""
+
+    def rank(operand: Operand) -> tuple[bool, bool]:
+        return (False, False) if isinstance(operand, Quantized) else (operand.is_weak, not operand.dtype.is_float)
+
+    first = min(operands, key=rank)
+    dtype: DType = F32 if isinstance(first, Quantized) or (first.is_weak and first.dtype.is_float) else first.dtype
+    return dtype
+
+
+def float_type(operand: Operand) -> DType:
+    """Its own, or f32 for integers and for a Quantized."""
+    return F32 if is_integral(operand) else first_type(operand)

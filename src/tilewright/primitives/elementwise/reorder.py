@@ -1,0 +1,62 @@
+"""The same values in another layout or type."""
+
+from dataclasses import dataclass
+
+from tilewright.core.desc import Desc
+from tilewright.core.dims import Shape, Symbolic
+from tilewright.core.dtypes import DType
+from tilewright.kernels.formula import loop, reindex, size
+from tilewright.kernels.plan import Map, Store
+from tilewright.primitives.base.checks import Checker
+from tilewright.primitives.base.graph import Operand, Value
+from tilewright.primitives.base.lowering import Lowering
+from tilewright.primitives.base.operation import Operation
+from tilewright.primitives.base.tape import Gradients, Tape
+
+
+@dataclass(eq=False)
+class Reorder(Operation):
+    """`src` is broadcast to `desc`'s shape, for `x[...] = src`. Without `desc`, the result is laid out like `src`."""
+
+    name, operands = "reorder", ("src",)
+    src: Operand
+    desc: Desc | None = None
+
+    def check(self, ask: Checker) -> Shape:
+        if self.desc is None:
+            return self.src.shape
+        ask.stretches("src", self.src.shape, self.desc.shape)
+        if self.desc.overlaps_itself or self.desc.has_negative_stride:
+            raise ask.error("desc", "positive strides that give each element a place of its own", self.desc)
+        return self.desc.shape
+
+    def result_type(self) -> DType:
+        return super().result_type() if self.desc is None else self.desc.dtype
+
+    def lower(self, plan: Lowering) -> None:
+        exact = self.desc is not None and not self.desc.is_any
+        dst = plan.result(self.desc.retyped(plan.node.result.dtype) if self.desc and exact else None, like=[self.src])
+        stores = self.finish(plan, dst, plan.broadcast(self.src))
+        if isinstance(self.src, Value) and not self.post and self.dst_scale is None:
+            source = plan.view(self.src)
+            if source.dtype.logical is dst.dtype.logical:  # the bits as they are, NaN payloads included
+                at = [loop(axis) for axis in range(dst.desc.ndim - source.desc.ndim, dst.desc.ndim)]
+                stores = (Store(dst.element(), reindex([source.element()], at)[0].to(dst.element().dtype)),)
+        plan.add(Map(sizes=dst.shape, stores=stores))
+
+    def gradient(self, tape: Tape, diff: Value) -> Gradients:
+        return {"src": diff}
+
+
+@dataclass(eq=False)
+class Size(Operation):
+    """A run-time dimension, as an operand."""
+
+    name, operands = "size", ()
+    dim: Symbolic
+
+    def check(self, ask: Checker) -> Shape:
+        return ()
+
+    def lower(self, plan: Lowering) -> None:
+        plan.add(Map(sizes=(), stores=(plan.result().write(size(self.dim)),)))

@@ -1,0 +1,200 @@
+"""What matmul, inner product and convolution share: a sum of products, then scales, bias and post-ops."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+from tilewright.core.dims import Dim, ceil_div, evaluate
+from tilewright.core.dtypes import F32, S32, S64, UNPACKED, DType
+from tilewright.core.quantized import Quantized
+from tilewright.kernels.formula import (
+    Affine,
+    Expr,
+    axes_of,
+    index,
+    loop,
+    only_where,
+    reindex,
+    rewrite,
+    size,
+    total,
+)
+from tilewright.kernels.loops import with_axes_merged
+from tilewright.kernels.plan import Contract, Dot, Fold, Store, moved
+from tilewright.kernels.view import View
+from tilewright.primitives.base import pointwise
+from tilewright.primitives.base.graph import Operand, Value, is_integral, stored
+from tilewright.primitives.base.lowering import Lowering
+from tilewright.primitives.base.operation import Operation, float_type
+from tilewright.primitives.base.tape import Gradients, Tape
+from tilewright.primitives.matmul import zero_points
+from tilewright.primitives.matmul.factors import Factors, Loops, split
+
+
+@dataclass(eq=False, kw_only=True)
+class Contraction(Operation):
+    operands: ClassVar[tuple[str, ...]] = ("src", "weights", "bias")
+    divides_exactly = False
+    src: Operand
+    weights: Operand
+    bias: Operand | None
+
+    def result_type(self) -> DType:
+        if is_integral(self.src) and is_integral(self.weights):
+            if isinstance(self.bias, Quantized):
+                return F32
+            return S64 if S64 in (stored(self.src).dtype, stored(self.weights).dtype) else S32
+        return float_type(self.src)
+
+    def wraps(self, dtype: DType) -> bool:
+        """Whether the sum may wrap in 32 bits, as in oneDNN and NumPy, since a result of this type is no more."""
+        operands = filter(None, (self.src, self.weights, self.bias))
+        is_plain = self.is_bare and all(is_integral(x) and stored(x).dtype is not S64 for x in operands)
+        return is_plain and (dtype is S32 or (self.casts_as_numpy and dtype is not S64))
+
+    def recorded(self, tape: Tape, **operations: Operation) -> Gradients:
+        """Each operand's gradient, straight in that operand's type."""
+        operands = {name: operand for name in operations if isinstance(operand := getattr(self, name), Value)}
+        return {name: tape(operations[name], x.dtype) for name, x in operands.items() if x.dtype.is_float}
+
+    def stores(
+        self, plan: Lowering, dst: View, loops: Loops, factors: Factors, bias_at: Sequence[Affine]
+    ) -> tuple[Store, ...]:
+        """The bias is broadcast to axes that stand at `bias_at` in the loops."""
+        value = total(factors.dot.total if factors.group_scale is None else plan.real)
+        value = zero_points.corrected(plan, value, loops, factors)
+        bias = None if self.bias is None else plan.read_at(self.bias, bias_at[len(bias_at) - len(self.bias.shape) :])
+        scales = [factor.scale for factor in (factors.src, factors.weights) if factor.scale is not None]
+        if not (value.dtype.is_float or dst.dtype.is_float) and all(map(_is_whole, scales)):  # it stays exact
+            for scale in scales:
+                value = pointwise.binary(value, scale.operands[0], "mul", plan.real)
+            scales = []
+        if scales:
+            value, scale = value.to(plan.real), functools.reduce(Expr.__mul__, scales)
+            value = value * scale if bias is None else value.fma(scale, bias.to(plan.real))
+        elif bias is not None:
+            value = pointwise.binary(value, bias, "add", plan.real)
+        stand_in = total(value.dtype, 1)  # the rest is a formula of the result's axes, until it is moved
+        stores = moved(self.finish(plan, dst, stand_in), loops.dst)
+        return tuple(Store(*rewrite(store, given={stand_in: value})) for store in stores)
+
+    def contract(self, plan: Lowering, dst: View, loops: Loops, bias_at: Sequence[Affine]) -> None:
+        is_turned = self._pays_to_turn(plan, dst, loops)
+        if isinstance(self.weights, Quantized) and not is_turned:
+            for part in filter(None, (self.weights.scale, self.weights.zero_point)):
+                if sum(extent != 1 for extent in part.shape) > 1:
+                    _prefer_panels(plan, part, loops, plan.real, 1, UNPACKED.get(part.dtype))
+        is_cut = any(span.axis == loops.depth for span in loops.spans)  # anywhere, so also within a word
+        dots = [dot for dot in plan.wishes.dots if not is_cut or (dot.depth == 1 and dot.total.is_float)]
+        factors = split(plan, loops, self.src, self.weights, dots, self.fpmath, self.wraps(dst.dtype))
+        dot, values = factors.dot, stored(self.weights)
+        is_turned = is_turned and factors.group_scale is None
+        if not is_turned:
+            in_words = values.dtype.bits == 4 or (dot.depth > 1 and values.dtype.bits <= dot.b.bits)
+            per_word = dot.depth if values.dtype.bits == dot.b.bits else 32 // values.dtype.bits
+            _prefer_panels(plan, values, loops, dot.total, per_word if in_words else 1)
+        stores = self.stores(plan, dst, loops, factors, bias_at)
+
+        a, b = factors.src.formula(plan, dot.a), factors.weights.formula(plan, dot.b)
+        depth = loops.sizes[-1]
+        padded = loops._replace(sizes=(*loops.sizes[:-1], ceil_div(depth, dot.depth) * dot.depth))
+        if is_turned:
+            dot = next((d for d in dots if d.b is dot.a is not dot.b is d.a), dot)
+            a, b = _readable(plan, b, padded._replace(slides=()), depth, dot), loops.slid(a)
+        else:
+            a = _readable(plan, a, padded, depth, dot)
+        scale = [part for part in (factors.group_scale, factors.group_start) if part is not None]
+        kernel = Contract(
+            sizes=padded.sizes,
+            batches=loops.batches,
+            reduced=loops.reduced,
+            slides=loops.slides,
+            spans=loops.spans,
+            folds=(Fold.of_products(dot, a, _zero_beyond(b, padded, depth, dot), *scale),),
+            stores=stores,
+        )
+        plan.add(_turned(kernel) if is_turned else kernel)
+
+    def _pays_to_turn(self, plan: Lowering, dst: View, loops: Loops) -> bool:
+        """Whether the operands should swap roles, for the vectors to run along the result's contiguous rows."""
+        [place], src = reindex([dst.element()], loops.dst), plan.view(stored(self.src))
+        if place.detail.stride(loops.column) in (0, 1) or loops.has_taps or loops.spans or src.desc.blocks:
+            return False
+        element = loops.slid(reindex([src.element()], loops.src)[0])
+        probe = Contract(
+            sizes=loops.sizes, batches=loops.batches, reduced=loops.reduced, stores=(Store(place, element),)
+        )
+        probe = with_axes_merged(probe)
+        if probe.stores[0].place.detail.stride(probe.column - 1) != 1:
+            return False
+
+        def waste(axis: int) -> float:
+            count = max(evaluate(probe.sizes[axis]), 1)
+            width = plan.wishes.width(plan.real, count)
+            return float(ceil_div(count, width) * width / count)
+
+        # In multiply-adds for each element of the result: transposing it and `src` costs about as much as 32.
+        products = evaluate(probe.sizes[-1])
+        return products * waste(probe.column - 1) <= products * waste(probe.column) + 32 * 32 / src.dtype.bits
+
+
+def _is_whole(scale: Expr) -> bool:
+    return scale.op == "convert" and not scale.operands[0].dtype.is_float
+
+
+def _prefer_panels(
+    plan: Lowering, value: Value, loops: Loops, summed_as: DType, per_word: int, held_as: DType | None = None
+) -> None:
+    """For weights of layout "any" and constant ones, or their scales: the axes in the loops' order."""
+    axes = [dict(position.factors) for position in loops.weights]
+    column, depth = ([axis for axis, used in enumerate(axes) if used == {n: 1}] for n in (loops.column, loops.depth))
+    if column and depth and value.shape[column[0]] == loops.sizes[loops.column]:
+        order = sorted(range(len(axes)), key=lambda axis: max(axes[axis], default=-1))
+        width = plan.wishes.width(summed_as, evaluate(loops.sizes[loops.column]))
+        if square := plan.wishes.square:
+            is_scale = value.shape[depth[0]] != loops.sizes[-1]
+            width, per_word = (square, 1) if is_scale else (square, square) if value.dtype.bits == 4 else (1, 1)
+        blocks = ((column[0], width), (depth[0], per_word))
+        plan.prefer(value, order, tuple(block for block in blocks if block[1] > 1), held_as)
+
+
+def _readable(plan: Lowering, a: Expr, loops: Loops, depth: Dim, dot: Dot) -> Expr:
+    """The left operand where it lies, or a copy if it needs arithmetic, padding, or a cache line for each element."""
+    slid, axes = loops.slid(a), range(len(loops.sizes))
+    if slid.op == "load" and not axes_of(slid.operands[0]) and not any(map(slid.detail.divisors, axes)):
+        is_short = loops.sizes[-1] == 1 or evaluate(loops.sizes[loops.column]) <= 16
+        is_short |= plan.wishes.reads_any_stride and not loops.has_taps
+        if (slid.detail.stride(loops.depth) == 1 or (is_short and dot.depth == 1)) and loops.sizes[-1] == depth:
+            return slid
+    a = _zero_beyond(a, loops, depth, dot)
+    if not loops.has_taps:
+        return plan.stash(loops.slid(a), loops.sizes, a.dtype, along=[loops.depth]).element()
+    return loops.slid(plan.stash(a, loops.src_sizes, a.dtype, along=[loops.depth]).element())
+
+
+def _zero_beyond(formula: Expr, loops: Loops, depth: Dim, dot: Dot) -> Expr:
+    """For a depth that was rounded up to whole words."""
+    if loops.sizes[-1] == depth:
+        return formula
+    inside = index(loops.depth) < size(depth)
+
+    def is_padded(place: Expr) -> bool:
+        blocks = place.detail.divisors(loops.depth)
+        return bool(blocks) and all(block % dot.depth == 0 for block in blocks)
+
+    def guarded(node: Expr) -> Expr:
+        is_safe = node.op != "load" or loops.depth not in axes_of(node) or is_padded(node)
+        return node if is_safe else only_where(node, inside)
+
+    [formula] = rewrite([formula], guarded)
+    return formula if formula.op == "load" and loops.depth in axes_of(formula) else inside.select(formula, 0)
+
+
+def _turned(kernel: Contract) -> Contract:
+    """Swaps the last row axis with the column axis. The other row axes become batches."""
+    kernel = with_axes_merged(kernel)
+    row, column = kernel.column - 1, kernel.column
+    order = [*range(row), column, row, column + 1]
+    at = [loop(axis) for axis in order]
+    return kernel.rewritten(lambda parts: reindex(parts, at), sizes=tuple(kernel.sizes[a] for a in order), batches=row)

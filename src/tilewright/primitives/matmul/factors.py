@@ -1,0 +1,244 @@
+"""The two factors of a sum of products, in the types of the fastest dot instruction that holds them exactly.
+
+What cannot go through the instruction waits: a scale until after the sum or after its group, and a zero point as a
+correction to the sum.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from tilewright.core.dims import Shape, evaluate, product
+from tilewright.core.dtypes import BF16, E8M0, F32, F64, S32, S64, DType
+from tilewright.core.quantized import Quantized
+from tilewright.kernels.conversion import computed_as, encode, truncated
+from tilewright.kernels.formula import Affine, Expr, axes_of, const, index, loop, nodes, reindex
+from tilewright.kernels.plan import Dot, Slide, Span
+from tilewright.primitives.base.graph import Operand, is_integral, stored
+from tilewright.primitives.base.lowering import Lowering
+from tilewright.primitives.matmul.headroom import sums_in_32_bits
+
+LEAST_GROUP = 16  # smaller groups are scaled element by element
+FEW_ROWS = 4  # up to here, computing bf16 from narrow weights takes longer than its dot instruction saves
+
+
+class Loops(NamedTuple):
+    """A Contract's loops, and where each tensor's axes stand in them. In `src`, a sliding axis is a position in it."""
+
+    sizes: Shape
+    batches: int
+    reduced: int
+    src: Sequence[Affine]
+    weights: Sequence[Affine]
+    dst: Sequence[Affine]
+    slides: tuple[Slide, ...] = ()
+    spans: tuple[Span, ...] = ()
+
+    @property
+    def kept(self) -> int:
+        return len(self.sizes) - self.reduced
+
+    @property
+    def column(self) -> int:
+        return self.kept - 1
+
+    @property
+    def depth(self) -> int:
+        return len(self.sizes) - 1
+
+    @property
+    def has_taps(self) -> bool:
+        return product(self.sizes[self.kept : -1]) != 1 or any(s.meets_padding(self.sizes) for s in self.slides)
+
+    @property
+    def src_sizes(self) -> Shape:
+        extents = {slide.axis: slide.extent for slide in self.slides}
+        return tuple(extents.get(axis, extent) for axis, extent in enumerate(self.sizes))
+
+    def slid(self, formula: Expr) -> Expr:
+        """From positions in `src` to results and taps."""
+        positions = {slide.axis: slide.position for slide in self.slides}
+        return reindex([formula], [positions.get(axis, loop(axis)) for axis in range(len(self.sizes))])[0]
+
+
+@dataclass
+class Factor:
+    """An operand is `(values - zero) * scale`, with formulas of the loops. Its values are not read until `formula`."""
+
+    operand: Operand
+    at: Sequence[Affine]
+    dtype: DType
+    zero: Expr | None = None
+    scale: Expr | None = None
+    limits: tuple[int, int] | None = None  # of the integers that are left to multiply
+    inner_zero: Expr | None = None  # subtracted from each value,
+    inner_scale: Expr | None = None  # which is then multiplied by this
+    shift: int = 0  # added to each value, and to `zero`
+
+    def take_zero_in(self) -> None:
+        if self.zero is not None and isinstance(self.operand, Quantized):
+            self.inner_zero, self.zero, kind = self.zero, None, self.operand.zero_point.dtype
+            if self.limits:
+                self.limits = (
+                    None if kind.is_float else (self.limits[0] - kind.limits[1], self.limits[1] - kind.limits[0])
+                )
+
+    def take_scale_in(self) -> None:
+        self.take_zero_in()
+        self.inner_scale, self.scale, self.limits = self.scale, None, None
+
+    def shift_into(self, dtype: DType) -> int | None:
+        """What to add for its values to fit, if anything does."""
+        if self.limits is None or self.limits[1] - self.limits[0] > dtype.limits[1] - dtype.limits[0]:
+            return None
+        return (
+            0
+            if dtype.limits[0] <= self.limits[0] and self.limits[1] <= dtype.limits[1]
+            else dtype.limits[0] - self.limits[0]
+        )
+
+    def extremes(self, plan: Lowering, shift: int) -> tuple[int, int]:
+        """Of the shifted integers. A constant's may lie well inside its type's, as those quantized to 7 bits do."""
+        assert self.limits
+        low, high = (self.inner_zero is None and plan.extremes(stored(self.operand))) or self.limits
+        return min(low, 0) + shift, max(high, 0) + shift
+
+    def is_exact_in(self, dtype: DType) -> bool:
+        """Of the 16-bit floats."""
+        if self.limits:
+            return dtype.bits == 16 and max(map(abs, self.limits)) <= (256 if dtype is BF16 else 2048)
+        is_plain = self.inner_zero is None and self.inner_scale is None and dtype.bits == 16
+        return is_plain and (self.dtype is dtype or (self.dtype.bits <= 8 and self.dtype is not E8M0))
+
+    def exact(self, plan: Lowering, dtype: DType) -> Expr:
+        """Its part of each product, in a type that formulas compute in."""
+        value = plan.read_at(stored(self.operand), self.at)
+        if self.inner_zero is not None:
+            common = F64 if dtype is F32 and self.dtype in (S32, S64) else dtype  # they may cancel
+            value = value.to(common) - self.inner_zero.to(common)
+        value = value.to(dtype)
+        value = value if self.inner_scale is None else value * self.inner_scale.to(dtype)
+        return value + self.shift if self.shift else value
+
+    def formula(self, plan: Lowering, dtype: DType) -> Expr:
+        """The same, as a dot instruction takes it."""
+        view = plan.view(stored(self.operand))
+        if view.dtype is dtype and not self.shift and self.inner_zero is None and self.inner_scale is None:
+            return reindex([view.element()], self.at)[0]
+        value = self.exact(plan, computed_as(dtype))
+        if dtype is BF16:
+            return truncated(value) if self.is_exact_in(BF16) else encode(value, BF16)
+        return value.to(dtype)
+
+
+class Factors(NamedTuple):
+    src: Factor
+    weights: Factor
+    dot: Dot
+    group_scale: Expr | None  # where it changes along the depth
+    group_start: Expr | None = None  # what each group's sum starts from
+
+
+def split(
+    plan: Lowering, loops: Loops, src: Operand, weights: Operand, dots: Sequence[Dot], fpmath: str | None, wraps: bool
+) -> Factors:
+    """With `wraps`, only the low 32 bits of a sum of integers matter."""
+    a, b = _factor(plan, src, loops.src), _factor(plan, weights, loops.weights)
+    inner = {*range(loops.kept, len(loops.sizes)), *(slide.axis for slide in loops.slides)}
+    if plan.real is F32 and (grouped := _in_integer_groups(plan, loops, replace(a), replace(b), dots)):
+        return grouped
+    group_scale = None
+    if b.scale is not None and _is_grouped(b.scale, loops):
+        b.take_zero_in()
+        group_scale, b.scale = b.scale, None
+    for factor in (a, b):
+        if factor.scale is not None and axes_of(factor.scale) & inner:
+            factor.take_scale_in()
+        if factor.zero is not None and (axes_of(factor.zero) & inner or factor.zero.dtype.is_float):
+            factor.take_zero_in()
+
+    count = product(loops.sizes[loops.kept :]) if group_scale is None else _group(group_scale, loops)
+    fits = bool(a.limits and b.limits) and (wraps or sums_in_32_bits(plan, count, src, weights))
+    options = []
+    for dot in (dot for dot in dots if fits and not dot.total.is_float):
+        shifts = a.shift_into(dot.a), b.shift_into(dot.b)
+        if shifts[0] is None or shifts[1] is None or (shifts[1] and group_scale is not None):
+            continue
+        if not dot.widening or dot.stays_exact(a.extremes(plan, shifts[0]), b.extremes(plan, shifts[1])):
+            options.append((-dot.depth, bool(shifts[1]), bool(shifts[0]), shifts[0], shifts[1], dot))
+    if options and plan.real is F32:
+        *_, a.shift, b.shift, dot = min(options)
+        for factor in (a, b):
+            if factor.shift:
+                factor.zero = const(factor.shift, S32) if factor.zero is None else factor.zero.to(S32) + factor.shift
+        return Factors(a, b, dot, group_scale)
+
+    a.take_zero_in()
+    b.take_zero_in()
+    common = plan.real if not (a.limits and b.limits) else S32 if fits else wide_sum(plan, src, weights)
+    rows = evaluate(product(loops.sizes[loops.batches : loops.column]))
+    is_in_a_table = b.dtype.bits == 4 and b.is_exact_in(BF16) and max(b.limits or [0]) < 16
+    for dot in (dot for dot in dots if dot.total is common is F32):
+        is_exact = (a.is_exact_in(dot.a) and b.is_exact_in(dot.b)) or dot.may_round(fpmath)
+        if is_exact and (b.dtype is dot.b or rows > FEW_ROWS or dot.depth <= 1 + is_in_a_table):
+            return Factors(a, b, dot, group_scale)
+    return Factors(a, b, Dot(common, common, common), group_scale)
+
+
+def _in_integer_groups(plan: Lowering, loops: Loops, a: Factor, b: Factor, dots: Sequence[Dot]) -> Factors | None:
+    """For a source whose scale changes along the depth, if an integer dot holds both operands."""
+    if a.scale is None or not _is_grouped(a.scale, loops):
+        return None
+    scale, a.scale = a.scale, None
+    if b.scale is not None and loops.depth in axes_of(b.scale):
+        if not _is_grouped(b.scale, loops):
+            return None
+        scale, b.scale = scale * b.scale, None
+    group = _group(scale, loops)
+    a.take_zero_in()
+    b.take_zero_in()
+    integer_dots = (dot for dot in dots if not dot.total.is_float and a.shift_into(dot.a) == 0)
+    options = [
+        (-dot.depth, shift, dot)
+        for dot in integer_dots
+        if (shift := b.shift_into(dot.b)) is not None
+        and (not dot.widening or dot.stays_exact(a.extremes(plan, 0), b.extremes(plan, shift)))
+    ]
+    if not options or loops.sizes[-1] % group != 0 or not sums_in_32_bits(plan, group, a.operand, b.operand):
+        return None
+    _, b.shift, dot = min(options)
+    if not b.shift:
+        return Factors(a, b, dot, scale)
+    outer = [*map(loop, range(loops.depth))]
+    [term] = reindex([a.exact(plan, S32) * -b.shift], [*outer, loop(loops.depth) * group + loop(loops.depth + 1)])
+    excess = plan.summed(term, (*loops.sizes[:-1], loops.sizes[-1] // group, group), 1)
+    return Factors(a, b, dot, scale, reindex([excess], [*outer, index(loops.depth) // group])[0])
+
+
+def _factor(plan: Lowering, operand: Operand, at: Sequence[Affine]) -> Factor:
+    dtype = stored(operand).dtype
+    factor = Factor(operand, at, dtype, limits=None if dtype.is_float else dtype.limits)
+    if isinstance(operand, Quantized):
+        [factor.scale] = reindex([plan.parameter(operand, operand.scale).to(plan.real)], at)
+        if operand.zero_point is not None:
+            [factor.zero] = reindex([plan.parameter(operand, operand.zero_point)], at)
+    return factor
+
+
+def wide_sum(plan: Lowering, *operands: Operand) -> DType:
+    """For integers that 32 bits may not hold. f64 is the quicker, and never wraps, but is exact only up to 2**53."""
+    is_whole = not plan.node.result.dtype.is_float and plan.node.operation.dst_scale is None
+    return S64 if is_whole or (all(map(is_integral, operands)) and S64 in (stored(x).dtype for x in operands)) else F64
+
+
+def _group(scale: Expr, loops: Loops) -> int:
+    """How many neighbours along the depth share it."""
+    return math.gcd(*(n for place in nodes([scale], "load") for n in place.detail.divisors(loops.depth)))
+
+
+def _is_grouped(scale: Expr, loops: Loops) -> bool:
+    """Whether it holds for whole words of the depth, and for long enough to wait until after their sum."""
+    terms = [term for place in nodes([scale], "load") for term in place.detail.terms if term.axis == loops.depth]
+    is_plain = loops.reduced == 1 and not nodes([scale], "index") and all(s.axis != loops.depth for s in loops.spans)
+    return is_plain and bool(terms) and all(term.divisor % LEAST_GROUP == 0 for term in terms)

@@ -1,0 +1,188 @@
+"""The product of a sparse matrix and a dense array, in either order."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+from tilewright.core.arrays import CACHE_LINE
+from tilewright.core.desc import Desc
+from tilewright.core.dims import Dim, Shape, ceil_div, evaluate, maximum, product
+from tilewright.core.dtypes import BOOL, S32, S64, DType
+from tilewright.core.sparse import Sparse
+from tilewright.kernels.formula import Affine, Expr, const, index, load, loop, reindex, size, total
+from tilewright.kernels.plan import Fold, Map, Reduce, Span, Store
+from tilewright.kernels.view import View
+from tilewright.primitives.base import pointwise
+from tilewright.primitives.base.checks import Checker
+from tilewright.primitives.base.graph import Operand, Value, is_integral
+from tilewright.primitives.base.lowering import Lowering
+from tilewright.primitives.base.operation import Operation
+from tilewright.primitives.matmul.factors import wide_sum
+from tilewright.primitives.matmul.matmul import Matmul
+
+GRAIN = CACHE_LINE // 4  # f32 elements, so that no vector straddles two cache lines
+
+
+class Panels(NamedTuple):
+    """How the dense operand and the sums lie, so that the lines which the entries pick at random stay in cache.
+
+    `line` is the axis that the entries index. The others are free; the last of them is cut into panels of `width`.
+    """
+
+    shape: Shape  # the dense operand's
+    line: int
+    width: int
+
+    @staticmethod
+    def of(shape: Shape, line: int) -> "Panels":
+        *_, last = 1, *shape[:line], *shape[line + 1 :]
+        return Panels(shape, line, 1 if last == 1 else min(ceil_div(max(evaluate(last), 1), GRAIN) * GRAIN, 4 * GRAIN))
+
+    @property
+    def free(self) -> list[int]:
+        return [axis for axis in range(len(self.shape)) if axis != self.line]
+
+    @property
+    def sizes(self) -> Shape:
+        """Of the loops over the free axes, and then the one within a panel."""
+        *outer, last = [self.shape[axis] for axis in self.free] or [1]
+        return (*outer, ceil_div(last, self.width), self.width)
+
+    def at(self, line: Affine | Expr) -> list[Affine | Expr]:
+        """Where each axis stands in those loops."""
+        last = len(self.sizes) - 2
+        free = [*map(loop, range(last)), loop(last) * self.width + loop(last + 1)][: len(self.free)]
+        return [*free[: self.line], line, *free[self.line :]]
+
+    def desc(self, shape: Shape, dtype: DType) -> Desc:
+        return Desc.dense(
+            shape, dtype, [*self.free, self.line], ((self.free[-1], self.width),) if self.width > 1 else ()
+        )
+
+
+@dataclass(eq=False, kw_only=True)
+class SparseMatmul(Operation):
+    """Each entry adds a multiple of one line of the dense operand to one line of the result."""
+
+    name, tag, operands = "matmul", "sparse matmul", ("src", "weights", "bias")
+    records: ClassVar[dict[str, type]] = Operation.records | {"src": Sparse, "weights": Sparse}
+    divides_exactly = False
+    src: Any
+    weights: Any
+    bias: Operand | None
+
+    @property
+    def side(self) -> str:
+        return "src" if isinstance(self.src, Sparse) else "weights"
+
+    @property
+    def sparse(self) -> Sparse:
+        sparse: Sparse = getattr(self, self.side)
+        return sparse
+
+    @property
+    def dense(self) -> Operand:
+        dense: Operand = self.weights if self.side == "src" else self.src
+        return dense
+
+    def check(self, ask: Checker) -> Shape:
+        if isinstance(self.dense, Sparse):
+            raise ask.error("weights", "a dense array, since src is sparse", self.weights.format)
+        sparse, entries = self.sparse, self.sparse.values.shape[:1]
+        pointers = (sparse.shape[0] + 1,) if sparse.format == "csr" else entries
+        for part, shape in zip(sparse.parts, (entries or (1,), pointers, entries)):
+            value = getattr(sparse, part)
+            ask.shape(f"{self.side}.{part}", value.shape, shape, f"shape {shape}")
+            if part != "values" and (not is_integral(value) or value.dtype is BOOL):
+                raise ask.error(f"{self.side}.{part}", "integers", value.dtype)
+        return self._as_dense().check(ask)
+
+    def result_type(self) -> DType:
+        return self._as_dense().result_type()
+
+    def lower(self, plan: Lowering) -> None:
+        self._refuse_malformed(plan)
+        dst, rank = plan.result(), len(self.dense.shape)
+        panels = Panels.of(self.dense.shape, rank - (2 if self.side == "src" and rank > 1 else 1))
+        factor, dense = plan.read(self.sparse.values), self._in_panels(plan, panels)
+        common = pointwise.common_type(factor, dense, plan.real)
+        if common is S32 and not self._as_dense().wraps(dst.dtype):
+            common = wide_sum(plan, self.sparse.values, self.dense)
+        sums = View.new(panels.desc(dst.shape, common))
+        add_up = self._fold_rows if self.side == "src" and self.sparse.format == "csr" else self._scatter
+        add_up(plan, panels, sums, factor.to(common), dense.to(common))
+        value = sums.read()
+        if self.bias is not None:
+            value = pointwise.binary(value, plan.broadcast(self.bias), "add", plan.real)
+        plan.add(Map(sizes=dst.shape, stores=self.finish(plan, dst, value)))
+
+    def _as_dense(self) -> Matmul:
+        stand_in = Value(self.sparse.shape, self.sparse.values.dtype)
+        dense = Matmul(src=self.src, weights=self.weights, bias=self.bias)
+        vars(dense).update(vars(self), **{self.side: stand_in})
+        return dense
+
+    def _refuse_malformed(self, plan: Lowering) -> None:
+        sparse, where = self.sparse, f"matmul: {self.side}"
+        for part, extent in zip(("rows", "columns"), sparse.shape):
+            indices = getattr(sparse, part)
+            given = plan.read(indices).to(S64)
+            if part == "rows" and sparse.format == "csr":
+                [before] = reindex([given], [(index(0) - 1).maximum(0)])
+                is_wrong = index(0).eq(0).select(given.ne(0), given < before) | (given > size(sparse.values.shape[0]))
+                expected = "row pointers that never fall, from 0 up to at most the number of entries"
+            else:
+                is_wrong, expected = (given < 0) | (given >= extent), f"{part} from 0 to {extent - 1}"
+            plan.refuse(is_wrong, indices.shape, f"{where}: expected {expected}, got others")
+
+    def _in_panels(self, plan: Lowering, panels: Panels) -> Expr:
+        if isinstance(self.dense, Value) and self.dense.dtype.bits >= 8:
+            desc = panels.desc(self.dense.shape, self.dense.dtype)
+            plan.prefer(self.dense, desc.order, desc.blocks)
+            view = plan.view(self.dense)
+            return (view if view.desc.same_layout(desc) else plan.copy(view, desc)).read()
+        formula = plan.read(self.dense)
+        view = plan.scratch(panels.desc(self.dense.shape, formula.dtype))
+        plan.add(Map(sizes=view.shape, stores=(view.write(formula),)))
+        return view.read()
+
+    def _row_span(self, plan: Lowering, row: int, entry: int) -> Span:
+        start, stop = (plan.read_at(self.sparse.rows, [loop(row) + step]).to(S64) for step in (0, 1))
+        return Span(entry, start, stop)
+
+    def _entries_per_row(self) -> Dim:
+        """On average. The span bounds the loop, so this only tells the engine how much work there is."""
+        count: Dim = ceil_div(self.sparse.values.shape[0], max(self.sparse.shape[0], 1))
+        return maximum(count, 1)
+
+    def _fold_rows(self, plan: Lowering, panels: Panels, sums: View, factor: Expr, dense: Expr) -> None:
+        row = len(panels.sizes)
+        column = plan.read_at(self.sparse.columns, [loop(row + 1)]).to(S64)
+        [place] = reindex([sums.element(padding=True)], panels.at(loop(row)))
+        kernel = Reduce(
+            sizes=(*panels.sizes, self.sparse.shape[0], self._entries_per_row()),
+            reduced=1,
+            spans=(self._row_span(plan, row, row + 1),),
+            folds=(Fold("sum", reindex([factor], [loop(row + 1)])[0] * reindex([dense], panels.at(column))[0]),),
+            stores=(Store(place, total(sums.dtype)),),
+        )
+        plan.add(kernel)
+
+    def _scatter(self, plan: Lowering, panels: Panels, sums: View, factor: Expr, dense: Expr) -> None:
+        """Adds the entries' products to the sums, in order."""
+        sparse, flat = self.sparse, sums.restrided((product(sums.desc.padded_shape),), (1,))
+        plan.add(Map(sizes=flat.shape, stores=(flat.write(const(0, sums.dtype)),)))
+        reduced = (sparse.shape[0], self._entries_per_row()) if sparse.format == "csr" else sparse.values.shape
+        entry = len(panels.sizes) + len(reduced) - 1
+        column = plan.read_at(sparse.columns, [loop(entry)]).to(S64)
+        if sparse.format == "csr":
+            row, spans = index(entry - 1), [self._row_span(plan, entry - 1, entry)]
+        else:
+            row, spans = plan.read_at(sparse.rows, [loop(entry)]).to(S64), []
+        source, target = (column, row) if self.side == "src" else (row, column)
+
+        [start] = reindex([sums.element(padding=True)], panels.at(Affine()))
+        # A store repeats only along the axes that its place names, and the load of a lone entry names none.
+        further = target * size(sums.desc.strides[panels.line]) + index(entry) * 0
+        place = load(sums.dtype, sums.buffer, 0, start.detail.terms, further)
+        store = Store(place, reindex([factor], [loop(entry)])[0].fma(reindex([dense], panels.at(source))[0], place))
+        plan.add(Reduce(sizes=(*panels.sizes, *reduced), reduced=len(reduced), spans=tuple(spans), stores=(store,)))

@@ -1,0 +1,51 @@
+"""Correcting a sum of products for zero points, so that the products are of the integers as they are stored.
+
+    Σ (a - z)(b - y) = Σ ab - z Σ b - y Σ (a - z)
+
+Each sum is over the taps that lie inside, so padding counts as a real zero. It is exact in 32 bits.
+"""
+
+import functools
+
+from tilewright.core.dims import ceil_div, evaluate, is_static
+from tilewright.core.dtypes import S32
+from tilewright.kernels.formula import Affine, Expr, index, loop, reindex, size
+from tilewright.primitives.base.lowering import Lowering
+from tilewright.primitives.matmul.factors import Factors, Loops
+
+
+def corrected(plan: Lowering, total: Expr, loops: Loops, factors: Factors) -> Expr:
+    a, b = factors.src, factors.weights
+    if a.zero is not None:
+        weights = b.exact(plan, S32).to(total.dtype)
+        weights = weights if factors.group_scale is None else weights * factors.group_scale
+        total = total - a.zero.to(total.dtype) * _sum_inside(plan, weights, loops)
+    if b.zero is not None:
+        centred = a.exact(plan, S32) if a.zero is None else a.exact(plan, S32) - a.zero.to(S32)
+        total = total - b.zero.to(S32) * plan.summed(loops.slid(centred), loops.sizes, loops.reduced, loops.slides)
+    return total
+
+
+def _sum_inside(plan: Lowering, weights: Expr, loops: Loops) -> Expr:
+    """From a table with an entry for each way in which padding can cut a window."""
+    slides = [slide for slide in loops.slides if slide.meets_padding(loops.sizes)]
+    if not slides:
+        return plan.summed(weights, loops.sizes, loops.reduced)
+    sizes, inside = list(loops.sizes[:-1]), []
+    at: list[Affine | Expr] = [loop(axis) for axis in range(loops.kept)]
+    for slide in slides:
+        taps = sizes[slide.tap]
+        overhang = (
+            (sizes[slide.axis] - 1) * slide.stride + (taps - 1) * slide.dilation + 1 - slide.padding - slide.extent
+        )
+        before, after = (
+            1 + evaluate(taps) if not is_static(gap) else 1 + min(max(ceil_div(gap, slide.dilation), 0), taps)
+            for gap in (slide.padding, overhang)
+        )
+        first, last = slide.taps(taps)
+        sizes[slide.axis], at[slide.axis] = before * after, first * after + (size(taps) - last)
+        case, tap = index(slide.axis), index(slide.tap)
+        inside.append((tap >= case // after) & (tap < size(taps) - case % after))
+    each_tap = plan.summed(weights, loops.sizes, 1)
+    table = plan.summed(functools.reduce(Expr.__and__, inside).select(each_tap, 0), tuple(sizes), loops.reduced - 1)
+    return reindex([table], at)[0]

@@ -1,0 +1,91 @@
+"""Gathering and scattering along one axis, with an index for each element."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from tilewright.core.desc import Desc
+from tilewright.core.dims import Shape
+from tilewright.core.dtypes import S64, DType
+from tilewright.kernels.formula import Affine, Expr, loop, reindex
+from tilewright.kernels.plan import Map, Reduce, Store
+from tilewright.kernels.view import View
+from tilewright.primitives.base import pointwise
+from tilewright.primitives.base.checks import Checker
+from tilewright.primitives.base.graph import Operand, Value
+from tilewright.primitives.base.lowering import Lowering
+from tilewright.primitives.base.operation import Operation, first_type
+from tilewright.primitives.base.tape import Gradients, Tape
+from tilewright.primitives.elementwise.broadcast import Broadcast
+from tilewright.primitives.movement.gather import Gather
+
+ALGORITHMS = ("set", "add", "mul", "max", "min")
+_ZERO: Any = 0.0
+
+
+@dataclass(eq=False)
+class GatherElements(Gather):
+    name = "gather_elements"
+
+    def check(self, ask: Checker) -> Shape:
+        super().check(ask)
+        given, expected = self.indices.shape, f"a shape within {self.src.shape}, except on axis {self.axis}"
+        if len(given) != len(self.src.shape):
+            raise ask.error("indices", expected, given)
+        for axis, (count, extent) in enumerate(zip(given, self.src.shape)):
+            if axis != self.axis:
+                ask.at_most(count, extent, "indices", expected, given)
+        return given
+
+    def lower(self, plan: Lowering) -> None:
+        position, dst = self.positions(plan), plan.result(like=[self.indices])
+        at: list[Affine | Expr] = [loop(axis) for axis in range(dst.desc.ndim)]
+        at[self.axis] = position
+        plan.add(Map(sizes=dst.shape, stores=self.finish(plan, dst, plan.read_at(self.src, at))))
+
+    def gradient(self, tape: Tape, diff: Value) -> Gradients:
+        zeros = tape(Broadcast(_ZERO, self.src.shape))
+        return {"src": tape(ScatterElements(zeros, self.indices, self.axis, diff, "add"), first_type(self.src))}
+
+
+@dataclass(eq=False)
+class ScatterElements(GatherElements):
+    """A copy of `src`, with `updates` put in or combined with it, in the order of the indices."""
+
+    name = "scatter_elements"
+    operands: ClassVar[tuple[str, ...]] = ("src", "indices", "updates")
+    updates: Operand
+    algorithm: str
+
+    def check(self, ask: Checker) -> Shape:
+        ask.choice("algorithm", self.algorithm, ALGORITHMS)
+        ask.stretches("updates", self.updates.shape, super().check(ask))
+        return self.src.shape
+
+    def result_type(self) -> DType:
+        return first_type(self.src)
+
+    def lower(self, plan: Lowering) -> None:
+        counts, axis, dst = self.indices.shape, self.axis, plan.result(like=[self.src])
+        rank, start = len(counts), plan.read(self.src)
+        # The copy has no stride of 0, along which the places would look constant and be loaded only once.
+        positions = plan.stash(self.positions(plan), counts, S64, along=range(rank)).read()
+        own = [*map(loop, range(axis)), loop(rank - 1), *map(loop, range(axis, rank - 1))]  # `axis` comes last
+        update = plan.read_at(self.updates, own[rank - len(self.updates.shape) :])
+        dtype = plan.real if start.dtype.is_float or update.dtype.is_float else S64
+        held = View.new(Desc.dense(dst.shape, dtype, dst.desc.order))
+        plan.add(Map(sizes=dst.shape, stores=(held.write(start),)))
+
+        strides = held.desc.strides  # so that an axis of size 1 still names its index, and its stores repeat
+        wide = held.restrided((*dst.shape[:axis], 2, *dst.shape[axis + 1 :]), strides)
+        [place] = reindex([wide.element()], [*own[:axis], *reindex([positions], own), *own[axis + 1 :]])
+        value = update if self.algorithm == "set" else pointwise.binary(place, update, self.algorithm, plan.real)
+        sizes = (*counts[:axis], *counts[axis + 1 :], counts[axis])
+        plan.add(Reduce(sizes=sizes, reduced=1, stores=(Store(place, value.to(dtype)),)))
+        plan.add(Map(sizes=dst.shape, stores=self.finish(plan, dst, held.read())))
+
+    def gradient(self, tape: Tape, diff: Value) -> Gradients:
+        """Where indices repeat under "set", each gets the gradient, as in PyTorch."""
+        if self.algorithm not in ("set", "add"):
+            return Operation.gradient(self, tape, diff)
+        kept = diff if self.algorithm == "add" else tape(ScatterElements(diff, self.indices, self.axis, _ZERO, "set"))
+        return {"src": kept, "updates": tape(GatherElements(diff, self.indices, self.axis))}

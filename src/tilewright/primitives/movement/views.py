@@ -1,0 +1,194 @@
+"""Reshape, transpose and slice. Their results share `src`'s memory where the strides allow."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tilewright.core.desc import MAX_RANK, Desc, read_permutation
+from tilewright.core.dims import Dim, Shape, Symbolic, is_integer, product
+from tilewright.kernels.formula import const
+from tilewright.kernels.plan import Map
+from tilewright.kernels.view import View
+from tilewright.primitives.base.checks import Checker
+from tilewright.primitives.base.graph import Node, Value
+from tilewright.primitives.base.lowering import Lowering
+from tilewright.primitives.base.operation import Operation
+from tilewright.primitives.base.tape import Gradients, Tape
+from tilewright.primitives.movement.indexing import Span, read_entry
+
+
+@dataclass(eq=False)
+class ViewOperation(Operation):
+    operands = ("src",)
+    src: Value
+
+    def view(self, plan: Lowering) -> View:
+        raise NotImplementedError
+
+    def lower(self, plan: Lowering) -> None:
+        plan.alias(self.view(plan))
+
+
+@dataclass(eq=False)
+class Transpose(ViewOperation):
+    name = "transpose"
+    axes: tuple[int, ...]
+
+    def check(self, ask: Checker) -> Shape:
+        self.axes = read_permutation(self.axes, len(self.src.shape))
+        return tuple(self.src.shape[axis] for axis in self.axes)
+
+    def view(self, plan: Lowering) -> View:
+        source = plan.view(self.src)
+        return View(source.buffer, source.desc.permuted(self.axes), source.offset)
+
+    @property
+    def inverse(self) -> tuple[int, ...]:
+        return tuple(map(self.axes.index, range(len(self.axes))))
+
+    def gradient(self, tape: Tape, diff: Value) -> Gradients:
+        return {"src": tape(Transpose(diff, self.inverse))}
+
+
+@dataclass(eq=False)
+class Reshape(ViewOperation):
+    name = "reshape"
+    shape: Shape
+
+    def check(self, ask: Checker) -> Shape:
+        given, count = self.shape, product(self.src.shape)
+        expected = f"a shape with as many elements as {self.src.shape}"
+        shape = [int(n) if is_integer(n) else n for n in given]
+        valid = all(isinstance(n, Symbolic) or (is_integer(n) and n >= -1) for n in shape)
+        if not valid or len(shape) > MAX_RANK or shape.count(-1) > 1 or (-1 in shape and 0 in shape):
+            raise ask.error("shape", expected, given)
+        self.shape = tuple(count // product(n for n in shape if n != -1) if n == -1 else n for n in shape)
+        ask.equal(product(self.shape), count, "shape", expected, given)
+        return self.shape
+
+    def view(self, plan: Lowering) -> View:
+        source = plan.view(self.src)
+        strides = _strides_for(source.desc, self.shape)
+        if strides is None:
+            source = plan.copy(source, Desc.dense(source.shape, source.dtype))
+            strides = Desc.dense(self.shape, source.dtype).strides
+        return source.restrided(self.shape, strides)
+
+    def gradient(self, tape: Tape, diff: Value) -> Gradients:
+        return {"src": tape(Reshape(diff, self.src.shape))}
+
+
+@dataclass(eq=False)
+class Arrange(ViewOperation):
+    """`src` with its axes in this `order` in memory, or in that of another value. Only a pass records it."""
+
+    name, tag = "reorder", "arrange"
+    order: tuple[int, ...] | Value
+
+    def view(self, plan: Lowering) -> View:
+        order = plan.view(self.order).desc.order if isinstance(self.order, Value) else self.order
+        plan.prefer(self.src, order)
+        source = plan.view(self.src)
+        dense = Desc.dense(source.shape, source.dtype, order)
+        if source.desc.same_layout(dense):
+            return View(source.buffer, dense, source.offset)
+        return source if source.desc.order == order and not source.desc.blocks else plan.copy(source, dense)
+
+
+@dataclass(eq=False)
+class Slice(ViewOperation):
+    """Once checked, `index` has a Span or a position for each axis, and None for each new axis."""
+
+    name = "slice"
+    index: tuple[Any, ...]
+
+    def check(self, ask: Checker) -> Shape:
+        given = list(self.index)
+        dots = [place for place, entry in enumerate(given) if entry is ...]
+        missing = len(self.src.shape) - sum(entry is not None and entry is not ... for entry in given)
+        if missing < 0 or len(dots) > 1:
+            raise ask.error("index", f"at most {len(self.src.shape)} indices and one ellipsis", self.index)
+        gap = dots[0] if dots else len(given)
+        given[gap : gap + 1] = [slice(None)] * missing
+        sizes = iter(self.src.shape)
+        self.index = tuple(None if entry is None else read_entry(ask, entry, next(sizes)) for entry in given)
+        return tuple(1 if e is None else e.length for e in self.index if isinstance(e, Span | None))
+
+    def view(self, plan: Lowering) -> View:
+        return _sliced(plan.strided(self.src), self.index, plan.node.result.shape)
+
+    def gradient(self, tape: Tape, diff: Value) -> Gradients:
+        return {"src": tape(SliceBackward(diff, self.src.shape, self.index))}
+
+
+@dataclass(eq=False)
+class SliceBackward(Operation):
+    """Zeros of this `shape`, with `diff_dst` where the slice was."""
+
+    name, operands = "slice_backward", ("diff_dst",)
+    diff_dst: Value
+    shape: Shape
+    index: tuple[Any, ...]
+
+    def check(self, ask: Checker) -> Shape:
+        return self.shape
+
+    def lower(self, plan: Lowering) -> None:
+        dst = plan.result(like=[self.diff_dst])
+        part = _sliced(dst, self.index, self.diff_dst.shape)
+        plan.add(Map(sizes=dst.shape, stores=(dst.write(const(0, plan.real)),)))
+        plan.add(Map(sizes=part.shape, stores=(part.write(plan.read(self.diff_dst)),)))
+
+    def gradient(self, tape: Tape, diff: Value) -> Gradients:
+        return {"diff_dst": tape(Slice(diff, self.index))}
+
+
+class Aliases:
+    """Which values of these nodes may share memory."""
+
+    def __init__(self, nodes: Sequence[Node]) -> None:
+        self.bases: dict[Value, Value] = {}  # of each view
+        for node in nodes:
+            if isinstance(node.operation, ViewOperation):
+                self.bases[node.result] = self.base(node.operation.src)
+        self._written = {self.base(value) for node in nodes for value in node.overwritten.values()}
+
+    def base(self, value: Value) -> Value:
+        """What it is a view of, or else itself."""
+        return self.bases.get(value, value)
+
+    def is_steady(self, *values: Value) -> bool:
+        """Whether nothing writes to them in place, so that they read the same anywhere in the program."""
+        return self._written.isdisjoint(map(self.base, values))
+
+
+def _sliced(source: View, index: tuple[Any, ...], shape: Shape) -> View:
+    old_strides, strides = iter(source.desc.strides), list[Dim]()
+    shift: Dim = 0
+    for entry in index:
+        stride = 0 if entry is None else next(old_strides)
+        if isinstance(entry, Span | None):
+            strides.append(stride * entry.step if entry else 0)
+        if entry is not None:
+            shift += stride * (entry.start if isinstance(entry, Span) else entry)
+    return source.restrided(shape, strides, shift)
+
+
+def _strides_for(desc: Desc, shape: Shape) -> Shape | None:
+    """Strides that show the same memory in another shape, if there are any."""
+    if desc.blocks:
+        return None
+    runs: list[tuple[Dim, Dim]] = []  # (size, stride) of each stretch of axes that are contiguous with each other
+    for extent, stride in zip(desc.shape, desc.strides):
+        if extent != 1:
+            merges = runs and runs[-1][1] == stride * extent
+            runs.append((extent * runs.pop()[0] if merges else extent, stride))
+    strides: list[Dim] = []
+    covered: Dim = 1
+    for extent in reversed(shape):
+        if len(runs) > 1 and covered == runs[-1][0] and extent != 1:
+            runs.pop()
+            covered = 1
+        strides.insert(0, covered * runs[-1][1] if runs else 1)
+        covered *= extent
+    return tuple(strides) if len(runs) <= 1 else None

@@ -1,0 +1,114 @@
+"""Local response normalisation, forward and backward."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+from tilewright.core.dims import Shape, minimum
+from tilewright.core.dtypes import S32, DType
+from tilewright.kernels import functions
+from tilewright.kernels.formula import Expr, axes_of, index, loop, nodes, only_where, reindex, rewrite, size, total
+from tilewright.kernels.plan import Fold, Store, Window
+from tilewright.kernels.view import View
+from tilewright.primitives.base.checks import Checker
+from tilewright.primitives.base.graph import Operand, Value
+from tilewright.primitives.base.lowering import Lowering
+from tilewright.primitives.base.operation import Operation, float_type
+from tilewright.primitives.base.space import Space
+from tilewright.primitives.base.tape import Gradients, Tape
+
+
+@dataclass(eq=False)
+class Lrn(Operation):
+    """`src * (k + alpha * mean of the squares around it) ** -beta`. An even `size` spans one less, as in oneDNN."""
+
+    name = "lrn"
+    operands: ClassVar[tuple[str, ...]] = ("src",)
+    src: Operand
+    size: int
+    alpha: float
+    beta: float
+    k: float
+    across_channels: bool
+
+    def check(self, ask: Checker) -> Shape:
+        self.size = ask.integer("size", self.size, 1)
+        self.alpha, self.beta, self.k = (ask.number(name, getattr(self, name)) for name in ("alpha", "beta", "k"))
+        self.across_channels = ask.flag("across_channels", self.across_channels)
+        if len(self.src.shape) < 2:
+            raise ask.error("src", "a shape (batch, channels, *spatial)", self.src.shape)
+        return self.src.shape
+
+    def result_type(self) -> DType:
+        return float_type(self.src)
+
+    @property
+    def axes(self) -> Sequence[int]:
+        return [1] if self.across_channels else range(2, len(self.src.shape))
+
+    @property
+    def weight(self) -> float:
+        """Of each square. Padding counts."""
+        return self.alpha / float(self.size) ** len(self.axes)
+
+    def lower(self, plan: Lowering) -> None:
+        space, dst = Space.of(plan, self.src), plan.result(like=[self.src])
+        x = space.read(self.src).to(plan.real)
+        self.around(space, x * x, self.finish(plan, dst, x * self.damping(self.base(plan))))
+
+    def base(self, plan: Lowering) -> Expr:
+        return total(plan.real).fma(self.weight, self.k)
+
+    def damping(self, base: Expr) -> Expr:
+        if self.beta == 0.75:  # the usual value, which needs no logarithm
+            return 1 / (base.sqrt() * base.sqrt().sqrt())
+        return functions.power(base, -self.beta)
+
+    def around(self, space: Space, term: Expr, stores: Sequence[Store]) -> None:
+        """Makes `stores`, whose total is the sum of `term` over the window. It is summed one axis at a time."""
+        for axis in self.axes[:-1]:
+            [view] = space.scratch([term])
+            self._along(space, axis, term, [view.write_bits(total(term.dtype))])
+            term = view.element()
+        self._along(space, max(self.axes, default=None), term, stores)
+
+    def _along(self, space: Space, axis: int | None, term: Expr, stores: Sequence[Store]) -> None:
+        # Guarded loads, and not a Slide, so that vectors may run along the window's own axis.
+        rank, reach = len(space.shape), 0 if axis is None else minimum((self.size - 1) // 2, space.shape[axis])
+        if axis is not None:
+            position = loop(axis) + loop(rank) + -reach
+            [term] = reindex([term], [position if a == axis else loop(a) for a in range(rank)])
+            # From a table, since comparing a vector of 64-bit positions costs more than all the rest of a tap.
+            within = (index(0) >= size(reach)) & (index(0) < size(space.shape[axis] + reach))
+            table = space.plan.stash(within.to(S32), (space.shape[axis] + 2 * reach,), S32)
+            inside = reindex([table.element()], [loop(axis) + loop(rank)])[0].ne(0)
+            moving = [node for node in nodes([term], "load") if rank in axes_of(node)]
+            [term] = rewrite([term], given={node: only_where(node, inside) for node in moving})
+            term = inside.select(term, 0)
+        folds = (Fold("sum", term),)
+        space.plan.add(Window(sizes=(*space.shape, 2 * reach + 1), reduced=1, folds=folds, stores=tuple(stores)))
+
+    def gradient(self, tape: Tape, diff: Value) -> Gradients:
+        return {
+            "src": tape(LrnGradient(self.src, self.size, self.alpha, self.beta, self.k, self.across_channels, diff))
+        }
+
+
+@dataclass(eq=False)
+class LrnGradient(Lrn):
+    name, operands = "lrn_backward", ("src", "diff")
+    diff: Value
+
+    def lower(self, plan: Lowering) -> None:
+        space, dst = Space.of(plan, self.src), plan.result(like=[self.src])
+        x, diff, base = space.read(self.src).to(plan.real), space.read(self.diff).to(plan.real), self.base(plan)
+        direct = diff * self.damping(base)
+        parts = [direct, direct * x / base]
+        views = space.scratch(parts)
+        self.around(space, x * x, [*map(View.write_bits, views, parts)])
+        direct, shared = (view.element() for view in views)
+        value = (x * total(plan.real)).fma(-2 * self.beta * self.weight, direct)
+        self.around(space, shared, self.finish(plan, dst, value))
+
+    def gradient(self, tape: Tape, diff: Value) -> Gradients:
+        return Operation.gradient(self, tape, diff)

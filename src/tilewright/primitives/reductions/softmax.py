@@ -1,0 +1,90 @@
+"""Softmax and its logarithm."""
+
+import math
+from dataclasses import dataclass
+
+from tilewright.core.dims import Shape
+from tilewright.core.dtypes import F32, F64, DType
+from tilewright.kernels import functions
+from tilewright.kernels.formula import total
+from tilewright.kernels.plan import Fold
+from tilewright.primitives.base.checks import Checker
+from tilewright.primitives.base.graph import Node, Operand, Value
+from tilewright.primitives.base.lowering import Lowering
+from tilewright.primitives.base.operation import Operation, first_type, float_type
+from tilewright.primitives.base.space import Folding, Space
+from tilewright.primitives.base.tape import Gradients, Tape
+from tilewright.primitives.elementwise.eltwise import Binary
+
+
+@dataclass(eq=False)
+class Softmax(Operation):
+    name, operands = "softmax", ("src",)
+    src: Operand
+    axis: int
+    inf_as_zero: bool = False
+    log: bool = False
+    has_stats: bool = False  # a further result: the logarithm of the sum of exponentials, with `axis` kept
+
+    def check(self, ask: Checker) -> Shape:
+        self.axis = ask.axis(self.axis, len(self.src.shape))
+        self.inf_as_zero = ask.flag("inf_as_zero", self.inf_as_zero)
+        return self.src.shape
+
+    def result_type(self) -> DType:
+        return float_type(self.src)
+
+    def extra_results(self, result: Value) -> tuple[Value, ...]:
+        shape = tuple(1 if axis == self.axis else size for axis, size in enumerate(result.shape))
+        return (Value(shape, F64 if Node(self, result).has_f64 else F32),) if self.has_stats else ()
+
+    def lower(self, plan: Lowering) -> None:
+        dst = plan.result(like=[self.src])
+        x, peak, mass = plan.read(self.src).to(plan.real), total(plan.real, 0), total(plan.real, 1)
+        shifted = x - (peak.eq(-math.inf).select(0, peak) if self.inf_as_zero else peak)
+        terms = [functions.decay(shifted)]
+        if self.log:  # the peaks are counted apart, or their 1 would swallow small terms
+            terms = [shifted.eq(0).select(0, terms[0]), shifted.eq(0).to(plan.real)]
+            value = shifted - functions.log1p_of_finite(mass + (total(plan.real, 2) - 1))
+        else:
+            value = terms[0] * (mass.eq(0).select(0, 1 / mass) if self.inf_as_zero else 1 / mass)
+        folds = Fold("max", x), *(Fold("sum", term) for term in terms)
+        stores = self.finish(plan, dst, value)
+        if self.has_stats and plan.wants(plan.node.extras[0]):
+            stats = peak.eq(-math.inf).select(0 if self.inf_as_zero else peak, peak + functions.log(mass))
+            stores += (plan.extra(0, dst.desc.order).write(stats),)
+        Folding(Space(plan, dst.shape, dst.desc.order), [self.axis], folds).store(stores)
+
+    def gradient(self, tape: Tape, diff: Value) -> Gradients:
+        record, dtype = SoftmaxGradient(diff, tape.result, self.axis, self.log), first_type(self.src, diff)
+        if not any(tape.extra_diffs):
+            return {"src": tape(record, dtype)}
+        wide, [diff_stats] = tape.extras[0].dtype, tape.extra_diffs
+        assert diff_stats is not None
+        through_stats = tape(Binary(tape.result, diff_stats, "mul"), wide)
+        return {"src": tape(Binary(tape(record, wide), through_stats, "add"), dtype)}
+
+
+class LogSoftmax(Softmax):
+    """With `log` set, under the name that its errors give."""
+
+    name = "log_softmax"
+
+
+@dataclass(eq=False)
+class SoftmaxGradient(Operation):
+    name, operands = "softmax_backward", ("diff", "dst")
+    diff: Value
+    dst: Value
+    axis: int
+    log: bool
+
+    def check(self, ask: Checker) -> Shape:
+        return self.dst.shape
+
+    def lower(self, plan: Lowering) -> None:
+        space, target = Space.of(plan, self.dst), plan.result(like=[self.dst])
+        diff, dst, mass = space.read(self.diff).to(plan.real), space.read(self.dst).to(plan.real), total(plan.real)
+        value = functions.exp(dst).fma(-mass, diff) if self.log else dst * (diff - mass)
+        folds = [Fold("sum", diff if self.log else diff * dst)]
+        Folding(space, [self.axis], folds).store(self.finish(plan, target, value))

@@ -1,0 +1,94 @@
+"""What convolution and deconvolution share: a sum over the taps of a window and over channels."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tilewright.core.dims import Dim, Shape, evaluate, is_static, product
+from tilewright.kernels.formula import Affine, loop
+from tilewright.kernels.plan import Fold, Slide, Window
+from tilewright.kernels.view import View
+from tilewright.primitives.base.checks import Checker
+from tilewright.primitives.base.lowering import Lowering
+from tilewright.primitives.matmul.contraction import Contraction
+from tilewright.primitives.matmul.factors import Loops, split
+from tilewright.primitives.windows.spreading import add_window, has_channels_last
+from tilewright.primitives.windows.window import Sliding
+
+SHORT_SUM = 32  # products, which cost less than setting up a Contract's tile for them
+
+
+@dataclass(frozen=True)
+class Pass:
+    """One spatial axis of one kernel: `count` results of `taps` taps each, and where those lie in the tensors.
+
+    `dst`, `weights` and `src` are each a step and a start, from the result, the tap and the window's position.
+    """
+
+    count: Dim
+    taps: Dim
+    stride: Dim
+    dilation: Dim
+    padding: Dim
+    dst: tuple[int, Dim] = (1, 0)
+    weights: tuple[int, Dim] = (1, 0)
+    src: tuple[int, Dim] = (1, 0)
+
+
+@dataclass(eq=False, kw_only=True)
+class Convolution(Contraction, Sliding):
+    groups: int
+
+    def check_weights(self, ask: Checker, layout: str) -> Shape:
+        self.check_source(ask)
+        self.groups = ask.integer("groups", self.groups, 1)
+        a, b = self.src.shape, self.weights.shape
+        if len(b) != len(a) or not is_static(*b):
+            raise ask.error("weights", f"{len(a)} axes of known size ({layout}, taps), like src {a}", b)
+        return b
+
+    def check_bias(self, ask: Checker, outputs: Dim) -> None:
+        if self.bias is not None:
+            ask.shape("bias", self.bias.shape, (outputs,), f"shape {(outputs,)}, one value per output channel")
+
+    def convolve(self, plan: Lowering, dst: View, axes: Sequence[Pass], is_transposed: bool = False) -> None:
+        """The loops are: group, image, result pixel, output channel, taps, input channel."""
+        outputs, inputs = self.weights.shape[0] // self.groups, self.weights.shape[1]
+        outputs, inputs = (inputs, outputs) if is_transposed else (outputs, inputs)
+        column, group = 2 + len(axes), loop(0) if self.groups > 1 else Affine()
+        depth = loop(column + 1 + len(axes))
+        channel, source = group * outputs + loop(column), group * inputs + depth
+        slides = tuple(
+            Slide(2 + n, column + 1 + n, axis.stride, axis.dilation, axis.padding, extent)
+            for n, (axis, extent) in enumerate(zip(axes, self.spatial))
+        )
+        pairs = list(zip(slides, axes))
+        loops = Loops(
+            sizes=(self.groups, dst.shape[0], *(a.count for a in axes), outputs, *(a.taps for a in axes), inputs),
+            batches=1,
+            reduced=len(axes) + 1,
+            src=[loop(1), source, *(loop(slide.axis) * axis.src[0] + axis.src[1] for slide, axis in pairs)],
+            weights=[
+                *((source, loop(column)) if is_transposed else (channel, depth)),
+                *(loop(slide.tap) * axis.weights[0] + axis.weights[1] for slide, axis in pairs),
+            ],
+            dst=[loop(1), channel, *(loop(slide.axis) * axis.dst[0] + axis.dst[1] for slide, axis in pairs)],
+            slides=slides,
+        )
+        is_short = self.groups == 1 and outputs != 1 and evaluate(product(a.taps for a in axes)) <= SHORT_SUM
+        if inputs == 1 and ((self.groups > 1 and outputs in (1, 2, 3)) or (is_short and has_channels_last(dst))):
+            self._depthwise(plan, dst, loops, [channel])
+        else:
+            self.contract(plan, dst, loops, [channel])
+
+    def _depthwise(self, plan: Lowering, dst: View, loops: Loops, bias_at: Sequence[Affine]) -> None:
+        """For one input channel in each group. The vectors run across the result's channels."""
+        plan.prefer(self.weights, (*range(1, dst.desc.ndim), 0))
+        factors = split(plan, loops, self.src, self.weights, (), None, self.wraps(dst.dtype))
+        across = 0 if self.groups > 1 else loops.column
+        x, w = (
+            self.across_channels(plan, factor.operand, factor.exact(plan, factors.dot.total), axis, sizes, across)
+            for factor, axis, sizes in ((factors.src, 1, loops.src_sizes), (factors.weights, 0, loops.sizes))
+        )
+        folds, stores = (Fold("sum", loops.slid(x) * w),), self.stores(plan, dst, loops, factors, bias_at)
+        kernel = Window(sizes=loops.sizes, reduced=loops.reduced, slides=loops.slides, folds=folds, stores=stores)
+        add_window(plan, kernel, dst, across)

@@ -1,0 +1,88 @@
+"""The geometry that convolution and pooling share."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from tilewright.core.dims import Dim, Shape, ceil_div, maximum, minimum
+from tilewright.kernels.formula import Expr
+from tilewright.kernels.plan import Slide
+from tilewright.primitives.base.checks import Checker
+from tilewright.primitives.base.graph import Operand, stored
+from tilewright.primitives.base.lowering import Lowering
+from tilewright.primitives.base.operation import Operation
+from tilewright.primitives.windows import spreading
+
+
+@dataclass(eq=False, kw_only=True)
+class Sliding(Operation):
+    """Once checked, each setting has one entry per spatial axis, and `padding` has (before, after) pairs."""
+
+    src: Operand
+    stride: Any
+    padding: Any
+    dilation: Any
+
+    @property
+    def spatial(self) -> Shape:
+        return self.src.shape[2:]
+
+    @property
+    def channels_last(self) -> tuple[int, ...]:
+        return spreading.channels_last(len(self.src.shape))
+
+    def check_source(self, ask: Checker) -> None:
+        if not 1 <= len(self.spatial) <= 3:
+            raise ask.error("src", "a shape (batch, channels, then 1 to 3 spatial axes)", self.src.shape)
+
+    def check_steps(self, ask: Checker) -> None:
+        count = len(self.spatial)
+        self.stride = tuple(ask.integer("stride", s, 1) for s in ask.per_axis("stride", self.stride, count))
+        self.dilation = tuple(ask.integer("dilation", d, 1) for d in ask.per_axis("dilation", self.dilation, count))
+
+    def check_window(self, ask: Checker, argument: str, kernel: Shape, ceil_mode: bool = False) -> Shape:
+        """Returns the result's spatial sizes."""
+        self.check_steps(ask)
+        given, self.padding, sizes = ask.per_axis("padding", self.padding, len(self.spatial)), (), []
+        for extent, taps, stride, dilation, padding in zip(self.spatial, kernel, self.stride, self.dilation, given):
+            ask.at_most(1, taps, argument, "at least one tap on each axis", kernel)
+            reach = (taps - 1) * dilation + 1
+            before, after = read_pair(
+                ask, padding, maximum((ceil_div(extent, stride) - 1) * stride + reach - extent, 0)
+            )
+            room = extent + before + after - reach
+            expected = f"a window that fits in src's padded size, from {self.spatial}"
+            ask.at_most(1 - stride if ceil_mode else 0, room, argument, expected, kernel)
+            size = room // stride + 1
+            if ceil_mode:  # as in PyTorch, a last window must start before the trailing padding
+                size = maximum(size, minimum(ceil_div(room, stride) + 1, ceil_div(extent + before, stride)))
+            self.padding += ((before, after),)
+            sizes.append(size)
+        return tuple(sizes)
+
+    def slides(self, first_axis: int, first_tap: int) -> tuple[Slide, ...]:
+        settings = zip(self.stride, self.dilation, (before for before, _ in self.padding), self.spatial)
+        return tuple(Slide(first_axis + n, first_tap + n, *setting) for n, setting in enumerate(settings))
+
+    def across_channels(
+        self, plan: Lowering, operand: Operand, formula: Expr, own: int, sizes: Shape, axis: int
+    ) -> Expr:
+        """`formula` of loops of these `sizes`, read from a copy if the operand's channels do not lie side by side.
+
+        The channels are the operand's axis `own`, and the loops' `axis`.
+        """
+        view = plan.view(stored(operand))
+        if view.shape[own] == 1 or (view.desc.strides[own] == 1 and not view.desc.blocks):
+            return formula
+        return plan.stash(formula, sizes, formula.dtype, spreading.channels_last(len(sizes), axis)).read()
+
+
+def read_pair(ask: Checker, padding: Any, needed: Dim) -> tuple[Dim, Dim]:
+    """`needed` is how much "same" asks for in all."""
+    if isinstance(padding, str):
+        ask.choice("padding", padding, ["same", "same_lower"])
+        before = needed // 2 if padding == "same" else needed - needed // 2
+        return before, needed - before
+    pair = padding if isinstance(padding, tuple | list) else (padding, padding)
+    if len(pair) != 2:
+        raise ask.error("padding", "a number or a (before, after) pair for each axis", padding)
+    return ask.integer("padding", pair[0]), ask.integer("padding", pair[1])

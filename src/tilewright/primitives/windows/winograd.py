@@ -1,0 +1,231 @@
+"""A 3x3 convolution of stride 1 by Winograd's method, which needs a quarter of the products at best.
+
+The image is cut into tiles. A Map transforms each, a Contract multiplies at each of a tile's points, and a Map
+transforms back. Those three are repeated over blocks of tiles, so that what passes between them stays in the cache.
+The last also marks the tiles whose error may be too large, and those are then computed directly.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from tilewright.core.arrays import Array
+from tilewright.core.desc import Desc
+from tilewright.core.dims import Dim, Shape, ceil_div, evaluate, product, variable
+from tilewright.core.dtypes import F32, U8
+from tilewright.kernels.formula import (
+    Affine,
+    Expr,
+    Term,
+    axes_of,
+    const,
+    index,
+    load,
+    loop,
+    nodes,
+    only_where,
+    reindex,
+    rewrite,
+    size,
+    total,
+)
+from tilewright.kernels.plan import Contract, Dot, Fold, Map, Store, moved
+from tilewright.kernels.repeat import STEP, repeated
+from tilewright.kernels.view import View
+from tilewright.primitives.base.graph import Value, stored
+from tilewright.primitives.base.lowering import Lowering
+from tilewright.primitives.windows import spreading, winograd_error, winograd_points
+from tilewright.primitives.windows.convolution import Convolution
+from tilewright.primitives.windows.winograd_points import along_both
+from tilewright.primitives.windows.winograd_repair import Direct, Finish
+from tilewright.primitives.windows.winograd_tiles import Tiling
+
+LEAST_CHANNELS = 32  # with fewer, the transforms take longer than the products that they save
+_LEAST_FULL = 6  # filters for each output channel
+_PADDING = 16  # elements, which spread the tiles over the cache's sets
+
+
+def applies(op: Convolution, algorithm: str) -> bool:
+    src, weights = op.src, op.weights
+    if algorithm == "direct" or not (isinstance(src, Value) and isinstance(weights, Value)):
+        return False
+    is_plain = (weights.shape[2:], op.stride, op.dilation, op.groups) == ((3, 3), (1, 1), (1, 1), 1)
+    is_wide = min(map(evaluate, weights.shape[:2])) >= (1 if algorithm == "winograd" else LEAST_CHANNELS)
+    return is_plain and is_wide and src.dtype is weights.dtype is F32 and 0 not in src.shape
+
+
+def tiling_for(op: Convolution, plan: Lowering, dst: View, algorithm: str) -> Tiling | None:
+    """None where it does not apply, or where it was not asked for and would not clearly win."""
+    if not applies(op, algorithm) or plan.real is not F32 or 0 in dst.shape:
+        return None
+    if plan.view(stored(op.src)).buffer is dst.buffer:  # a later block would read what an earlier one has written
+        return None
+    inputs, outputs, is_steady = evaluate(op.src.shape[1]), evaluate(dst.shape[1]), op.weights in plan.steady
+    tilings = (Tiling.of(size, dst.shape, inputs) for size in winograd_points.POINTS)
+    cost, best = min(
+        ((tiling.cost(inputs, outputs, is_steady), tiling) for tiling in tilings), key=lambda pair: pair[0]
+    )
+    direct = 9 * inputs * evaluate(product(dst.shape))
+    may_win = not plan.wishes.reads_any_stride and plan.float_dot(op.fpmath, op.src).a is F32
+    wins = may_win and 1.2 * cost < direct and not (is_steady and _is_pruned(plan.unscaled(stored(op.weights)), inputs))
+    return best if algorithm == "winograd" or wins else None
+
+
+def _is_pruned(weights: Array | None, inputs: int) -> bool:
+    """Only filters without a zero raise the lower bound, so with few of them most results would be computed twice."""
+    return weights is not None and bool(weights[:: ceil_div(len(weights), 8)].all((2, 3)).mean() * inputs < _LEAST_FULL)
+
+
+def convolve(op: Convolution, plan: Lowering, dst: View, tiling: Tiling, before: Sequence[Dim], weights: Expr) -> None:
+    """`weights` is a formula of the output channel, the input channel and the two taps."""
+    inputs, outputs = op.src.shape[1], dst.shape[1]
+    source = spreading.read_channels_last(plan, op.src)
+    filters = _transformed_weights(plan, weights, tiling, inputs, outputs)
+    order = spreading.channels_last(4)
+    sums = dst if spreading.has_channels_last(dst) else View.new(Desc.dense(dst.shape, F32, order))
+
+    def finished(value: Expr) -> tuple[Store, ...]:
+        biased = value if op.bias is None else value + plan.read_at(op.bias, [loop(1)]).to(F32)
+        return op.finish(plan, dst, biased)
+
+    finish = functools.partial(_stored, finished(total(F32)) if sums is dst else (sums.write(total(F32)),))
+    start, block = len(plan.kernels), _Block(tiling, dst.shape)
+    tiles, products = (_between(tiling.planes, tiling.tiles, channels) for channels in (inputs, outputs))
+    plan.add(Map(sizes=block.sizes(inputs), stores=block.into(tiles, source, op.src.shape, before)))
+    a, b = (
+        reindex([tiles.element()], [loop(0), loop(1), loop(3)])[0],
+        reindex([filters], [loop(0), loop(3), loop(2)])[0],
+    )
+    folds, sizes = (Fold.of_products(Dot(F32, F32, F32), a, b),), (*products.shape, inputs)
+    stores = (products.write(total(F32)),)
+    plan.add(Contract(sizes=sizes, batches=1, reduced=1, spans=tiling.spans(), folds=folds, stores=stores))
+    plan.add(Map(sizes=block.sizes(outputs), stores=block.out_of(products, finish, evaluate(inputs))))
+    if tiling.blocks != 1:
+        plan.kernels[start:] = repeated(plan.kernels[start:], tiling.blocks)
+    direct = Direct(source, weights, op.src.shape, dst.shape, before, op.weights in plan.steady)
+    direct.repair(plan, block.doubts, tiling.size, finish)
+    if sums is not dst:
+        plan.add(Map(sizes=dst.shape, stores=finished(sums.read())))
+    plan.by_winograd.add(plan.node.result)
+    plan.notes.append(f"{op.name}: Winograd F({tiling.size}x{tiling.size}, 3x3) runs")
+
+
+def _transformed_weights(plan: Lowering, weights: Expr, tiling: Tiling, inputs: Dim, outputs: Dim) -> Expr:
+    """As a formula of the plane, the input channel and the output channel."""
+    width = plan.wishes.width(F32, evaluate(outputs))
+    view = plan.scratch(Desc.dense((tiling.planes, inputs, outputs), F32, (0, 2, 1), ((2, width),) * (width > 1)))
+    taps = [[reindex([weights], [loop(1), loop(0), _at(i), _at(j)])[0] for j in range(3)] for i in range(3)]
+    points = along_both(functools.partial(winograd_points.of_weights, tiling.size), taps)
+    [previous] = reindex([weights], [loop(1), (index(0) - 1).maximum(0), _at(1), _at(1)])
+    values = itertools.chain(*points, winograd_error.of_weights(taps, previous))
+    places = (reindex([view.element()], [_at(plane), loop(0), loop(1)])[0] for plane in itertools.count())
+    plan.add(Map(sizes=(inputs, outputs), stores=tuple(map(Store, places, values))))
+    return view.element()
+
+
+def _between(planes: int, tiles: Dim, channels: Dim) -> View:
+    """A tile's planes lie together, so the transforms read and write in one run."""
+    return View.new(Desc.of((planes, tiles, channels), F32, (channels, planes * channels + _PADDING, 1)))
+
+
+def _at(position: int) -> Affine:
+    return Affine((), position)
+
+
+class _Block:
+    """The loops of both transforms: image, row and column of tiles, then the channel."""
+
+    def __init__(self, tiling: Tiling, shape: Shape) -> None:
+        self.tiling, self.shape = tiling, shape
+        step: Any = 0 if tiling.blocks == 1 else variable(STEP)
+        self.image = loop(0) + step // tiling.per_image * tiling.images
+        self.row = loop(1) + step % tiling.per_image * tiling.rows
+        self.corner = self.row * tiling.size, loop(2) * tiling.size
+        self.covered = tiling.blocks // tiling.per_image * tiling.images, tiling.per_image * tiling.rows, tiling.columns
+        self.doubts = View.new(Desc.dense((*self.covered, shape[1]), U8))
+
+    def sizes(self, channels: Dim) -> Shape:
+        return self.tiling.images, self.tiling.rows, self.tiling.columns, channels
+
+    def into(self, tiles: View, source: Expr, shape: Shape, before: Sequence[Dim]) -> tuple[Store, ...]:
+        """What lies outside the source is read at its edge, and replaced by 0."""
+        image, side = self.image.formula.minimum(size(shape[0] - 1)), range(self.tiling.size + 2)
+
+        def line(axis: int, offset: int) -> tuple[Expr, list[Expr]]:
+            position, extent = (self.corner[axis] + (offset - before[axis])).formula, shape[2 + axis]
+            last = self._last_corner(axis) + offset - before[axis]
+            is_inside = _is_below(before[axis], offset + 1) and _is_below(last, extent)
+            clamped = position if is_inside else position.clamp(0, size(extent - 1))
+            return clamped, [clamped.eq(position)] * (not is_inside)
+
+        def element(row: int, column: int) -> Expr:
+            (y, down), (x, across) = line(0, row), line(1, column)
+            [value] = reindex([source], [image, loop(3), y, x])
+            return functools.reduce(Expr.__and__, down + across).select(value, 0) if down + across else value
+
+        def beyond(axis: int, offset: int) -> Expr:
+            zero = const(0, F32)
+            return next((exists.select(zero, math.inf) for exists in self._limits(axis, offset)), zero)
+
+        square = [[element(row, column) for column in side] for row in side]
+        edges = [[beyond(axis, offset) for offset in range(self.tiling.size)] for axis in (0, 1)]
+        values = itertools.chain(
+            *along_both(winograd_points.of_source, square), winograd_error.of_source(square, edges)
+        )
+        return tuple(map(Store, self._planes(tiles), values))
+
+    def out_of(self, products: View, finish: Finish, inputs: int) -> tuple[Store, ...]:
+        planes, side = self._planes(products), self.tiling.size + 2
+        for axis, last in enumerate([slice(side * side - side, side * side), slice(side - 1, side * side, side)]):
+            if self.tiling.short[axis]:
+                planes[last] = (self.tiling.is_short(axis).select(0, point) for point in planes[last])
+        points = [planes[row * side :][:side] for row in range(side)]
+        is_doubtful = winograd_error.is_doubtful(points, planes[side * side :], inputs)
+        [flag] = reindex([self.doubts.element()], [self.image, self.row, loop(2), loop(3)])
+        found, sums = [Store(flag, is_doubtful.to(U8))], along_both(winograd_points.of_products, points)
+        images = [self.image.formula < size(self.shape[0])] * (not _is_below(self.covered[0] - 1, self.shape[0]))
+        for row, column in itertools.product(range(self.tiling.size), repeat=2):
+            at = self.image, loop(3), self.corner[0] + row, self.corner[1] + column
+            limits = [*images, *self._limits(0, row), *self._limits(1, column)]
+            for place, value in finish(sums[row][column], at, limits):
+                is_read = place in nodes([value], "load")  # by a sum post-op, which the repair must find as it was
+                found.append(Store(place, is_doubtful.select(place, value) if is_read else value))
+        return *found[1:], found[0]
+
+    def _last_corner(self, axis: int) -> Dim:
+        return (self.covered[1 + axis] - 1) * self.tiling.size
+
+    def _limits(self, axis: int, offset: int) -> list[Expr]:
+        """The condition for a result of the tile to exist, unless it always does."""
+        extent = self.shape[2 + axis]
+        always = _is_below(self._last_corner(axis) + offset, extent)
+        return [(self.corner[axis] + offset).formula < size(extent)] * (not always)
+
+    def _planes(self, view: View) -> list[Expr]:
+        """Their distances are part of the code, or each would need an address of its own."""
+        pitch, stride, _ = view.desc.strides
+        tile, channel = self.tiling.number() * size(stride), [Term(3, 1, 1)]
+        return [
+            load(F32, view.buffer, 0, channel, tile + spreading.known(n * pitch)) for n in range(self.tiling.planes)
+        ]
+
+
+def _is_below(low: Dim, high: Dim) -> bool:
+    """Provably."""
+    gap = high - low
+    return isinstance(gap, int) and gap > 0
+
+
+def _stored(stores: Sequence[Store], value: Expr, at: Sequence[Affine], limits: Sequence[Expr]) -> Iterator[Store]:
+    """`stores` are of the result's axes, with a total for the sum."""
+    for store in moved(stores, at):
+        place, finished = rewrite(store, functools.partial(_guarded, limits, store.place))
+        yield Store(place, *rewrite([finished], given={total(F32): value}))
+
+
+def _guarded(limits: Sequence[Expr], place: Expr, node: Expr) -> Expr:
+    """For a result that may lie beyond the edge. What is read for each channel exists anyway."""
+    is_exposed = node.op == "load" and (node is place or axes_of(node) - {3} or node.detail.offset != 0)
+    return functools.reduce(only_where, limits, node) if is_exposed else node

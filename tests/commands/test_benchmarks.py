@@ -1,0 +1,192 @@
+"""The benchmarks' method and reporting, and that each suite runs. No test here judges a speed."""
+
+import platform
+import subprocess
+import sys
+import time
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from benchmarks.harness import peers, report, results, timing
+from benchmarks.harness.results import Figure, Group, Race
+from benchmarks.problems.tensors import Tensor
+from tests.support import required
+
+CONV, MATMUL = Group("conv", 1, "oneDNN"), Group("matmul", 1, "oneDNN")
+RESULTS = [
+    Race(CONV, "won", 1e-3, 8e-3, "brg_conv_fwd:avx2", 10**7, 5e-4),
+    Race(CONV, "lost", 2e-3, 1e-3, "brg_conv_fwd:avx2", 10**7, 5e-4),
+    Race(CONV, "cliff", 1e-3, np.nan, "ref_int8:any", 10**7, 5e-4),
+    Race(MATMUL, "tied", 1e-3, 1e-3, "gemm:jit", 10**7, 5e-4),
+    Figure("import", 0.25),
+]
+
+# In a process of its own, because oneDNN must load before NumPy.
+ONEDNN_AGAINST_NUMPY = """
+from benchmarks.harness import peers
+peers.set_up()
+import numpy as np
+from benchmarks.backends import onednn
+from benchmarks.harness import timing
+from benchmarks.problems.products import Matmul
+from benchmarks.problems.tensors import Tensor
+
+src, weights = Tensor((8, 256), **{src}), Tensor((256, 64), **{weights})
+problem = Matmul(name="", src=src, weights=weights, dst=Tensor((8, 64)))
+operands = problem.operands()
+exact = timing.Side("NumPy", lambda: None, lambda: operands.src.real() @ operands.weights.real())
+timing.check([*onednn.sides(problem, operands), exact], problem.tolerance)
+"""
+
+
+def side(result, call=lambda: None, **fields) -> timing.Side:
+    return timing.Side("side", call, lambda: np.array(result), **fields)
+
+
+def python(*arguments: str) -> subprocess.CompletedProcess[str]:
+    return subprocess.run([sys.executable, *arguments], cwd=peers.ROOT, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize("wrong", [[1.0, 2.1], [1.0, np.nan], [[1.0, 2.0]]])
+def test_a_wrong_result_is_never_timed(wrong):
+    with pytest.raises(timing.WrongResult):
+        timing.race([side(wrong), side([1.0, 2.0])], tolerance=1e-4, rounds=1)
+
+
+def test_sides_alternate_and_lose_only_their_own_overhead(monkeypatch):
+    turns, times = [], iter([5, 3, 4, 6])
+    monkeypatch.setattr(timing, "settle", lambda: turns.append("pause"))
+    monkeypatch.setattr(timing, "burst", lambda call, sample: call() or next(times))
+    sides = [side(1.0, lambda: turns.append("ours")), side(1.0, lambda: turns.append("theirs"), overhead=1)]
+    assert timing.race(sides, tolerance=0, rounds=2) == [4, 2]
+    assert turns == ["ours", "theirs"] + ["pause", "ours", "pause", "theirs"] * 2
+
+
+def test_a_pool_that_never_sleeps_is_reported(monkeypatch):
+    monkeypatch.setattr(time, "sleep", lambda seconds: None)
+    monkeypatch.setattr(time, "process_time", iter(range(1000)).__next__)
+    with pytest.raises(RuntimeError, match="spinning"):
+        timing.settle()
+
+
+@pytest.mark.parametrize("dtype", ["f32", "bf16", "s8", "u4"])
+def test_operands_are_aligned_and_filled(dtype):
+    values = Tensor((2, 3, 5, 7), dtype, channels_last=True).random(np.random.default_rng(0)).values
+    assert values.ctypes.data % 64 == 0
+    assert values.transpose(0, 2, 3, 1).flags.c_contiguous
+    assert len(np.unique(values.astype(np.float32))) > 10
+
+
+def test_means_keep_classes_apart_and_leave_cliffs_out():
+    rows = [(row["Class"], row["Mean ratio"], row["Worst ratio"]) for row in report.summary(RESULTS)]
+    assert rows == [("conv", "2.00", "0.50"), ("matmul", "1.00", "1.00")]
+
+
+def test_the_page_shows_cliffs_and_keeps_its_prose(tmp_path):
+    page = tmp_path / "performance.md"
+    page.write_text(f"Before\n{report.OPENING}\nstale\n{report.CLOSING}\nAfter\n")
+    for _ in range(2):
+        report.write(page, report.markdown(RESULTS, "Some machine.", "chart.svg", "record.jsonl"))
+    text = page.read_text("utf-8")
+    assert text.startswith(f"Before\n{report.OPENING}\n") and text.endswith(f"\n{report.CLOSING}\nAfter\n")
+    assert "stale" not in text
+    for expected in "Some machine.", "(chart.svg)", "| won ", "| cliff ", "| 250 ms ":
+        assert text.count(expected) == 1
+
+
+def test_a_partial_run_replaces_only_its_own_results(tmp_path):
+    record, again = tmp_path / "record.jsonl", [replace(RESULTS[1], ours=5e-4), Figure("import", 0.5)]
+    assert results.load(record, "Some machine.") == []
+    results.save(record, "Some machine.", RESULTS)
+    assert results.load(record, "Another machine.") == []
+    won, lost, cliff, tied, figure = results.merged(results.load(record, "Some machine."), again)
+    assert [won, lost, tied, figure] == [RESULTS[0], again[0], RESULTS[3], again[1]]
+    assert cliff.is_cliff
+
+
+def test_a_rotating_side_takes_its_copies_in_turn():
+    turns = []
+    rotating = side(1.0, lambda: turns.append(0)).rotating([lambda: turns.append(1), lambda: turns.append(2)])
+    for _ in range(5):
+        rotating.call()
+    assert turns == [0, 1, 2, 0, 1]
+
+
+@pytest.mark.parametrize("arguments", [["--dtype", "s3"], ["convolution"], ["--threads", "0"], ["--isa", "avx2"]])
+def test_a_bad_selection_is_explained(arguments):
+    process = python("-m", "benchmarks", *arguments)
+    assert process.returncode == 2
+    assert repr(arguments[-1]) in process.stderr
+
+
+@pytest.mark.further
+def test_the_chart_names_the_machine_and_the_classes(tmp_path):
+    required("benchmarks.harness.chart").draw(RESULTS, "Some machine.", tmp_path / "chart.svg")
+    assert all(str(text) in (tmp_path / "chart.svg").read_text() for text in ("Some machine.", CONV, MATMUL))
+
+
+@pytest.mark.further
+@pytest.mark.usefixtures("installable_peers")
+@pytest.mark.parametrize(
+    "src, weights",
+    [
+        ({}, {}),
+        ({"dtype": "u8", "scale": (1, 1), "zero_point": (1, 1)}, {"dtype": "s8", "scale": (1, 64)}),
+        ({}, {"dtype": "u4", "scale": (2, 64), "zero_point": (2, 64), "zero_point_dtype": "u8"}),
+    ],
+    ids=["f32", "int8", "u4"],
+)
+def test_the_onednn_binding_matches_numpy(src, weights):
+    process = python("-c", ONEDNN_AGAINST_NUMPY.format(src=src, weights=weights))
+    assert process.returncode == 0, process.stderr
+
+
+@pytest.mark.further
+@pytest.mark.usefixtures("installable_peers")
+@pytest.mark.parametrize(
+    "suite, match, expected",
+    [
+        ("conv", "res5a.3x3", "against oneDNN"),
+        ("sequence", "", "53 convolutions in sequence"),
+        ("small", "32x", "small, 2 threads"),
+        ("hunt", "#19 ", "random problems"),
+        ("matmul", "96x", "plain weights"),
+        ("other", "deconv.2x2", "conv, other"),
+        ("other", "depthwise.1024", "conv, other"),
+        ("backward", "res2a.reduce", "conv, backward"),
+        ("memory", "layer_norm 384", "memory-bound, backward"),
+        ("attention", "1:4096", "against torch or oneDNN"),
+        ("cliffs", "reduce", "cliff: reduce axis 0"),
+        ("compressed", "1x4096x4096 f32:u4", "u4 weights"),
+        ("compressed", "1x4096x4096 f32:f4", "f4_e2m1 weights"),
+        ("widened", "256x4096x4096 f16", "against our f32"),
+        ("widened", "128x", "against our int8 to f32"),
+        ("f64", "96x", "against NumPy"),
+        ("sparse", "4096x4096x64", "against SciPy"),
+        ("held", "u4", "each u4 weight"),
+        ("nchw", "res5a.3x3", "against our channels-last"),
+        ("resnet", "", "against ONNX Runtime"),
+        ("scaling", "3x3", "against our one thread"),
+        ("balance", "batch 1 res5", "Balance on 64 threads, conv, batch 1: worst"),
+        ("calls", "", "tw.matmul(a, b)"),
+        ("start", "import", "import tilewright"),
+    ],
+)
+def test_each_suite_runs(suite, match, expected):
+    process = python("-m", "benchmarks", suite, f"--match={match}", "--threads=2", "--batch=1", "--rounds=1")
+    assert process.returncode == 0, process.stderr
+    assert expected in process.stdout
+    assert "Wrote" not in process.stdout
+
+
+@pytest.mark.further
+@pytest.mark.usefixtures("installable_peers")
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the instruction set is x86-64's")
+def test_both_libraries_are_held_to_one_instruction_set():
+    options = "--isa=sse41", "--match=res5a.3x3", "--dtype=f32", "--threads=1", "--batch=1", "--rounds=1"
+    process = python("-m", "benchmarks", "conv", *options)
+    assert process.returncode == 0, process.stderr
+    assert "conv f32, the others, batch 1, in sse41" in process.stdout
+    assert "jit:sse41" in process.stdout

@@ -1,0 +1,128 @@
+"""The stored form of a Program."""
+
+import pickle
+import pickletools
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import tilewright as tw
+from tests.support import DATA, assert_same, channels_last, f32, integers, network, reference, using_isa
+from tests.support.problems import GENERATORS, generate
+from tilewright.compiler import saved
+
+# Every release must open this file, so it is never written again. It holds `compile_stored()`.
+VERSION_1 = DATA / "program-v1.pickle"
+# Nor is this one, which holds `compile_arithmetic()` as a release that wrote format 1 traced it.
+ARITHMETIC_1 = VERSION_1.with_name("arithmetic-v1.pickle")
+
+
+def counting(*shape):
+    return (np.arange(np.prod(shape), dtype=np.float32) % 7 - 3).reshape(shape)
+
+
+def stored(image, state, position, rate):
+    """Every record that format 1 has."""
+    y = tw.conv(image, counting(4, 3, 3, 3), counting(4), padding="same", stride=2, post=["relu"])
+    y = tw.pool(tw.prelu(y - 9, counting(4, 1, 1)), "max", y.shape[2:]).reshape(-1, 4)
+    steps = [tw.post.binary(rate, "mul"), tw.post.prelu(2.0), tw.post.select(counting(5) > -3, 1.0), tw.post.sum(2)]
+    tw.inner_product(y[:1], counting(5, 4), post=steps, out=state["cache"][position : position + 1])
+    z = tw.gather(y, np.int32([3, 0]), 1) @ tw.Quantized(np.int8(counting(2, 4)), 0.5, 1)
+    peaks = tw.eltwise(tw.softmax(z * 1000), "clip", 0, 2.0**-10)
+    return [tw.select(z > 0, z, image.shape[0]).T, tw.reorder(peaks, f32(*z.shape, layout="aB8b"))]
+
+
+def compile_stored():
+    return tw.compile(stored, f32("n", 3, "h", "w", layout="any"), {"cache": f32(3, 5)}, 0, 1.0)
+
+
+def arithmetic(x, small):
+    def attend(value):
+        return tw.attention(x * 0, x, value)
+
+    [diff_value] = tw.vjp(attend, x)[1](x)
+    return small + small, x.astype(np.int32), x[1:] - x[:-1], diff_value
+
+
+def compile_arithmetic():
+    return tw.compile(arithmetic, f32("n", 1), tw.Desc((1,), "u8"))
+
+
+def copied(program):
+    return pickle.loads(pickle.dumps(program))
+
+
+@pytest.mark.parametrize("load", [lambda: pickle.loads(VERSION_1.read_bytes()), lambda: copied(compile_stored())])
+def test_format_1_and_todays_open(load):
+    image, cache, expected_cache = counting(2, 3, 7, 6), counting(3, 5), counting(3, 5)
+    expected = reference(stored, image, {"cache": expected_cache}, 2, 0.25)
+    for result, values in zip(load()(image, {"cache": cache}, 2, 0.25), expected, strict=True):
+        assert_same(result, values)
+    assert_same(cache, expected_cache)
+
+
+@pytest.mark.parametrize(
+    ("load", "doubled", "whole"),
+    [(lambda: pickle.loads(ARITHMETIC_1.read_bytes()), 255, 3), (lambda: copied(compile_arithmetic()), 144, 2)],
+)
+def test_each_format_keeps_the_arithmetic_that_it_was_traced_with(load, doubled, whole):
+    results = load()(np.float32([[2.75], [1.25]]), np.uint8([200]))
+    assert [result.ravel().tolist() for result in results] == [[doubled], [whole, 1], [-1.5], [2, 2]]
+
+
+def test_a_reader_of_format_1_refuses_what_it_would_misread(monkeypatch):
+    data = pickle.dumps(tw.compile(lambda x: x + x, tw.Desc((1,), "u8")))
+    monkeypatch.setattr(saved, "VERSION", 1)
+    with pytest.raises(tw.Unsupported, match="reads up to 1"):
+        pickle.loads(data)
+
+
+def test_a_new_process_knows_every_record_without_a_front_end():
+    script = """
+import importlib, pkgutil
+from tilewright import primitives
+from tilewright.compiler import saved
+
+known = saved._tags()
+for module in pkgutil.walk_packages(primitives.__path__, "tilewright.primitives."):
+    importlib.import_module(module.name)
+assert not saved._tags().keys() - known.keys()
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_a_pickle_names_one_function_and_no_class():
+    names = [name for code, name, _ in pickletools.genops(pickle.dumps(compile_stored(), 3)) if code.name == "GLOBAL"]
+    assert names == ["tilewright.compiler.program restore"]
+
+
+@pytest.mark.cpu
+def test_a_pickle_compiles_for_the_processor_that_it_reaches(isa):
+    with using_isa("avx2"):
+        data = pickle.dumps(tw.compile(network, f32("n", 3, 9, 9, layout="nhwc")))
+    program, x = pickle.loads(data), channels_last(integers(2, 3, 9, 9))
+    assert all(kernel.isa.startswith(isa) for kernel in program.kernels)
+    assert_same(program(x), reference(network, x))
+
+
+@pytest.mark.parametrize("kind", GENERATORS)
+def test_each_operation_survives_with_its_constants(kind):
+    problem, _ = generate(kind, 1)
+    src, *constants = problem.arrays
+    out = [] if problem.held is None else [problem.held.copy()]
+    program = tw.compile(lambda src, *out: problem([src, *constants], *out), src, *out)
+    problem.check(copied(copied(program))(src, *out), problem.expected())
+
+
+def test_the_engine_is_kept():
+    assert "reference" in copied(tw.compile(tw.relu, f32(3), engine="reference")).explain()
+
+
+def test_what_a_later_release_wrote_is_refused():
+    restore, (version, *rest) = tw.compile(tw.relu, f32(3)).__reduce__()
+    with pytest.raises(tw.Unsupported, match=f"format {saved.VERSION + 1}"):
+        restore(version + 1, *rest)
+    with pytest.raises(tw.Unsupported, match="someday"):
+        pickle.loads(pickle.dumps(tw.compile(tw.relu, f32(3))).replace(b"eltwise", b"someday"))

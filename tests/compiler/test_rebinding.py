@@ -1,0 +1,65 @@
+"""A call with new sizes changes the records of the call before, and must come out as if it had been the first."""
+
+import numpy as np
+import pytest
+
+import tilewright as tw
+from tests.support import assert_same, f32, integers, refused, threads
+from tilewright.cpu.gemm.launch import ContractLaunch
+
+LAYERS, ROOM, WIDTH = 6, 400, 48
+
+
+def layers(x, position, caches):
+    """Exact on `integers`. Its scratch memory grows with the position."""
+    end = position + x.shape[0]
+    for number in range(LAYERS):
+        caches[number, position:end] = tw.eltwise(x @ integers(WIDTH, WIDTH, seed=number), "clip", -2, 2)
+        past = caches[number, :end]
+        x = tw.eltwise(tw.eltwise(x @ past.T, "clip", -1, 1) @ past, "clip", -3, 3)
+    return x
+
+
+def layers_in_numpy(x, position, caches):
+    end = position + len(x)
+    for number in range(LAYERS):
+        caches[number, position:end] = (x @ integers(WIDTH, WIDTH, seed=number)).clip(-2, 2)
+        x = ((x @ caches[number, :end].T).clip(-1, 1) @ caches[number, :end]).clip(-3, 3)
+    return x
+
+
+@pytest.fixture(scope="module")
+def program():
+    return tw.compile(layers, f32("tokens", WIDTH), 0, f32(LAYERS, ROOM, WIDTH))
+
+
+def test_any_order_of_sizes_gives_the_right_results(program):
+    rng, caches = np.random.default_rng(0), integers(LAYERS, ROOM, WIDTH)
+    expected_caches, position = caches.copy(), 0
+    for step in range(120):
+        count = rng.choice([0, 1, 1, 1, 1, 2, 7, 90])
+        position = position + 1 if rng.random() < 0.8 and position + count < ROOM else rng.integers(ROOM - count)
+        x = integers(count, WIDTH, seed=step)
+        with threads(1 + step // 20 % 2):
+            assert_same(program(x, int(position), caches), layers_in_numpy(x, position, expected_caches))
+    assert_same(caches, expected_caches)
+
+
+def test_a_new_position_is_still_checked(program):
+    caches, x = np.zeros((LAYERS, ROOM, WIDTH), np.float32), integers(1, WIDTH)
+    for position in range(ROOM - 10, ROOM):
+        program(x * 0, position, caches)
+    for position in ROOM, -1:
+        with refused("slice: "):
+            program(x, position, caches)
+    assert not caches.any()
+
+
+def test_a_new_position_is_bound_once_for_all_layers(monkeypatch):
+    program = tw.compile(layers, f32(1, WIDTH), 0, f32(LAYERS, ROOM, WIDTH))
+    caches, x, calls, call = integers(LAYERS, ROOM, WIDTH), integers(1, WIDTH), [], ContractLaunch.call
+    for position in 200, 202:
+        program(x, position, caches)
+    monkeypatch.setattr(ContractLaunch, "call", lambda *arguments: calls.append(1) or call(*arguments))
+    program(x, 204, caches)
+    assert 0 < len(calls) < LAYERS

@@ -1,0 +1,104 @@
+"""The manual's examples run, its links lead somewhere, and it leaves out no public name."""
+
+import inspect
+import re
+
+import pytest
+
+import tilewright as tw
+from tests.support import ROOT, required, run_python, unavailable
+from tilewright.primitives.base import pointwise
+from tilewright.primitives.reductions import reduce
+from tilewright.primitives.rnn import cells
+from tilewright.primitives.windows import pool
+
+README = ROOT / "README.md"
+PAGES = {path: path.read_text(encoding="utf-8") for path in [README, *sorted(ROOT.glob("docs/*.md"))]}
+TEXT = "\n".join(PAGES.values())
+EXTRAS = "torch", "onnx", "huggingface_hub"
+
+
+def code_of(page):
+    """Its Python blocks as one script, in which each line keeps its number."""
+    parts = re.split(r"(?<=```python\n)(.*?)(?=```)", PAGES[page], flags=re.DOTALL)
+    return "".join(part if number % 2 else "\n" * part.count("\n") for number, part in enumerate(parts))
+
+
+def prose_of(page):
+    return re.sub(r"```.*?```", "", PAGES[page], flags=re.DOTALL)
+
+
+def extras_of(page):
+    return [name for name in EXTRAS if re.search(rf"\b{name}[. ]\w|import {name}", re.sub("#.*", "", code_of(page)))]
+
+
+def needs_a_gpu(page):
+    return '"cuda' in code_of(page)
+
+
+def marked(page):
+    marks = [pytest.mark.gpu] if needs_a_gpu(page) else [pytest.mark.further] if extras_of(page) else []
+    return pytest.param(page, marks=marks, id=page.name)
+
+
+def links_of(page):
+    """Each as a file and an anchor."""
+    targets = (target.partition("#") for target in re.findall(r"\]\((?!https?:)([^)]+)\)", prose_of(page)))
+    return [((page.parent / file).resolve() if file else page, anchor) for file, _, anchor in targets]
+
+
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.+)", prose_of(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", [marked(page) for page in PAGES if code_of(page).strip()])
+def test_the_examples_run(page, tmp_path, monkeypatch):
+    for name in extras_of(page):
+        required(name)
+    if needs_a_gpu(page) and not required("torch").cuda.is_available():
+        unavailable("there is no GPU")
+    if page.name == "extending.md":  # it registers a primitive, which other tests must not meet
+        monkeypatch.chdir(ROOT)
+        run_python(code_of(page))
+    else:
+        monkeypatch.chdir(tmp_path)
+        exec(compile(code_of(page), page, "exec"), {"__name__": "example"})
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for file, anchor in links_of(page):
+        assert file.exists()
+        assert not anchor or anchor in anchors_of(file), file
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_files_that_it_names_exist(page):
+    files = [
+        path.as_posix() for top in ("src", "tests", "examples", "benchmarks") for path in (ROOT / top).rglob("*.py")
+    ]
+    for name in re.findall(r"`([\w/]+\.py)`", prose_of(page)):
+        assert any(file.endswith(f"/{name}") for file in files), name
+
+
+def test_the_readme_lists_every_page():
+    assert PAGES.keys() <= {README, *(file for file, _ in links_of(README))}
+
+
+def test_every_public_name_and_algorithm_is_mentioned():
+    algorithms = *pointwise.ELTWISE, *pointwise.BINARY, *pool.ALGORITHMS, *reduce.ALGORITHMS, *cells.KINDS
+    quoted = " ".join(re.findall(r"`([^`]+)`", "".join(map(prose_of, PAGES))))
+    assert {*tw.__all__, *tw.post.__all__, *algorithms} <= {*re.findall(r"\w+", quoted)}
+
+
+def test_the_signatures_are_the_codes():
+    """A signature is told from a call by its first argument's name. It may leave out keywords."""
+    checked = set()
+    for name, text in re.findall(r"`(?:tw\.)?(\w+)\(([^`]*)\)`", TEXT.replace("\n", " ")):
+        real = inspect.signature(getattr(tw, name)).parameters if inspect.isfunction(vars(tw).get(name)) else {}
+        if real and text.startswith(f"{next(iter(real))}, ") and "..." not in text and re.search("=|^src", text):
+            checked.add(name)
+            for key, shown in inspect.signature(eval(f"lambda {text}: 0")).parameters.items():
+                assert (shown.kind, shown.default) == (real[key].kind, real[key].default), (name, key)
+    assert len(checked) > 25

@@ -1,0 +1,120 @@
+"""The forms of ONNX's operators that its node tests leave out, against ONNX Runtime."""
+
+import numpy as np
+import pytest
+
+import tilewright as tw
+from tests.frontends.onnx.models import assert_like_the_runtime, model, node
+from tests.support import integers
+
+pytestmark = pytest.mark.further
+
+
+@pytest.mark.parametrize(("extent", "scale"), [(10, 0.7), (10, 1.3), (9, 1 / 3), (10, 1 / 3), (6, 0.6)])
+@pytest.mark.parametrize("placing", ["asymmetric", "half_pixel"])
+def test_resize_by_a_scale_that_f32_does_not_hold(extent, scale, placing):
+    resize = node("Resize", "x,,scales", nearest_mode="floor", coordinate_transformation_mode=placing)
+    feeds = {"x": np.arange(extent, dtype="f4")}
+    assert_like_the_runtime(model([resize], feeds, {"scales": np.float32([scale])}), feeds)
+
+
+@pytest.mark.parametrize(
+    ("kind", "inputs", "attributes"),
+    [
+        ("Div", "gap,three", {}),
+        ("Mod", "gap,three", {"fmod": 1}),
+        ("Equal", "gap,back", {}),
+        ("Slice", "x,three,gap,zero,back", {}),
+    ],
+)
+def test_a_difference_of_sizes_may_be_negative(kind, inputs, attributes):
+    nodes = [node("Shape", "x", "n"), node("Sub", "n,ten", "gap"), node(kind, inputs, **attributes)]
+    built = model(nodes, {"x": ("f4", ["n"])}, {"ten": [10], "three": [3], "zero": [0], "back": [-1]})
+    assert assert_like_the_runtime(built, {"x": integers(11)}, {"x": integers(9)}).program
+
+
+def test_a_slice_from_minus_a_size_of_zero():
+    nodes = [node("Shape", "z", "n"), node("Neg", "n", "start"), node("Slice", "x,start,end")]
+    built = model(nodes, {"x": integers(5), "z": ("f4", ["n"])}, {"end": [5]})
+    assert_like_the_runtime(built, *({"x": integers(5), "z": integers(n)} for n in (2, 0)))
+
+
+@pytest.mark.parametrize(("dtype", "largest"), [("f4", 1), ("i8", 0)])
+def test_the_top_of_a_long_axis_keeps_ties_in_order(dtype, largest):
+    x = integers(700, 3).astype(dtype)
+    x[:, 0] = -np.inf if largest else np.iinfo(dtype).max
+    built = model([node("TopK", "x,k", "y,places", axis=0, largest=largest)], {"x": x}, {"k": [30]}, "y,places")
+    assert (
+        tw.onnx.load(built).run(["places"], {"x": x})[0] == np.argsort(-x if largest else x, 0, "stable")[:30]
+    ).all()
+
+
+def test_einsum_broadcasts_what_it_sums_over():
+    feeds = {"a": integers(2, 1), "b": integers(3, 2)}
+    assert_like_the_runtime(model([node("Einsum", "a,b", equation="ij,jk")], feeds), feeds)
+
+
+def test_a_sequence_of_no_steps():
+    feeds = {"x": integers(3, 2, 2) / 8, "lengths": np.int32([0, 2]), "first": integers(1, 2, 2) / 8}
+    gru = node("GRU", "x,w,w,,lengths,first", "y,last", hidden_size=2)
+    assert_like_the_runtime(model([gru], feeds, {"w": integers(1, 6, 2) / 8}, "y,last"), feeds)
+
+
+def test_a_loop_of_no_turns():
+    steps = [node("Identity", "go", "on"), node("Neg", "v", "next"), node("Abs", "v", "left")]
+    body = model(steps, {"turn": ("i8", []), "go": (bool, []), "v": ("f4", [2])}, outputs="on,next,left").graph
+    feeds = {"x": integers(2)}
+    built = model([node("Loop", "count,yes,x", "y,z", body=body)], feeds, {"count": 0, "yes": True}, "y,z")
+    assert_like_the_runtime(built, feeds)
+
+
+def test_a_scan_along_any_axis_and_backwards():
+    steps = [node("Add", "v,a", "next"), node("Mul", "next,b", "left")]
+    body = model(steps, dict.fromkeys("vab", ("f4", [2])), outputs="next,left").graph
+    ways = {"input_axes": [0, -1], "input_directions": [1, 0], "output_axes": [1], "output_directions": [1]}
+    scan = node("Scan", "s,p,q", "y,z", body=body, num_scan_inputs=2, **{f"scan_{name}": ways[name] for name in ways})
+    feeds = {"s": integers(2), "p": integers(3, 2), "q": integers(2, 3)}
+    assert_like_the_runtime(model([scan], feeds, outputs="y,z"), feeds)
+
+
+def test_lp_pool_with_ceil_mode():
+    pool = node("LpPool", "x", p=3, kernel_shape=[3, 2], strides=[2, 3], pads=[0, 0, 0, 1], ceil_mode=1)
+    assert_like_the_runtime(model([pool], {"x": ("f4", [1, 2, "h", "w"])}), {"x": integers(1, 2, 6, 7)})
+
+
+@pytest.mark.parametrize(("mode", "ratio"), [("avg", 0), ("max", 0), ("avg", 2)])
+def test_roi_align_of_boxes_that_are_empty_or_reach_outside(mode, ratio):
+    boxes = np.float32([[0, 0, 13, 11], [-7, 2, 30, 5], [3, 3, 3, 3], [1, 2, 4, 4.5]])
+    feeds = {"x": integers(2, 3, 6, 7), "boxes": boxes, "images": np.array([1, 0, 0, 1])}
+    settings = {"mode": mode, "sampling_ratio": ratio, "output_height": 2, "output_width": 3, "spatial_scale": 0.5}
+    declared = {"x": ("f4", ["n", 3, "h", "w"]), "boxes": ("f4", ["k", 4]), "images": ("i8", ["k"])}
+    ours = assert_like_the_runtime(model([node("RoiAlign", "x,boxes,images", **settings)], declared), feeds)
+    assert (ours.program is None) == (ratio == 0)
+
+
+@pytest.mark.parametrize("length", [5, 16])
+def test_fourier_transforms_cut_or_pad_as_numpys_do(length):
+    nodes = [node("DFT", "x,n,axis", "y"), node("DFT", "x,n,axis", "z", inverse=1, onesided=1)]
+    built, x = model(nodes, {"x": ("f4", ["n", 3, 2])}, {"n": length, "axis": 0}, "y,z"), integers(7, 3, 2)
+    spectrum, signal = tw.onnx.load(built).run(None, {"x": x})
+    np.testing.assert_allclose(spectrum @ [1, 1j], np.fft.fft(x @ [1, 1j], length, 0), rtol=1e-6, atol=1e-12)
+    np.testing.assert_allclose(signal[..., 0], np.fft.irfft(x @ [1, 1j], length, 0), rtol=1e-6, atol=1e-12)
+
+
+def test_one_program_takes_the_spectrogram_of_any_signal():
+    built = model([node("STFT", "x,step,window")], {"x": ("f4", ["n", "t", 1])}, {"step": 3, "window": integers(10)})
+    assert assert_like_the_runtime(built, {"x": integers(2, 50, 1)}, {"x": integers(1, 10, 1)}).program
+
+
+def test_erasing_from_a_sequence():
+    nodes = [node("SplitToSequence", "x", "all"), node("SequenceErase", "all,one", "fewer")]
+    nodes += [node("SequenceErase", "fewer", "rest"), node("ConcatFromSequence", "rest", axis=0)]
+    feeds = {"x": integers(4, 3)}
+    assert_like_the_runtime(model(nodes, feeds, {"one": 1}), feeds)
+
+
+def test_attention_never_reads_the_padding_of_a_cache():
+    value = np.float32([2, 4, np.nan]).reshape(1, 1, 3, 1)
+    feeds = {"q": np.zeros((1, 1, 2, 1), "f4"), "k": 0 * value, "v": value, "lengths": np.array([2])}
+    built = model([node("Attention", "q,k,v,,,,lengths", is_causal=1)], feeds, opset=24)
+    np.testing.assert_allclose(tw.onnx.load(built).run(None, feeds)[0].ravel(), [2, 3], rtol=1e-6)
