@@ -54,7 +54,7 @@ def main() -> None:
     print("| Core | Model | Record | Types | Instruction | Cycles | At peak | Share |\n" + "|---" * 8 + "|")
     for core, name in CASES:
         for types in ("f32", "f32"), ("u8", "s8"):
-            loop = inner_loop(micro_kernel(isa.RECORDS[name], *types))
+            loop = inner_loop(micro_kernel(isa.ISAS[name], *types))
             products = [line for line in loop if re.match(r"fmla|fmad|\w+dot|\w+mmla", line)]
             (cycles, unit), (least, _) = simulate(core, loop), simulate(core, products)
             row = core, unit.partition("Unit")[0], name, " x ".join(types), f"{len(products)} {products[0].split()[0]}"

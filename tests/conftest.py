@@ -9,7 +9,7 @@ import pytest
 from benchmarks.harness import peers
 from tests.support import required, unavailable, using_isa
 from tests.support.isas import GPUS, record_of, sample, shares
-from tilewright.cpu.target.isa import RECORDS, runs_here
+from tilewright.cpu.target.isa import ISAS, runs_here
 
 # These need torch even to be collected. Without it, the fixture `torch` still tells of the gap.
 collect_ignore = [] if importlib.util.find_spec("torch") else ["frontends/torch"]
@@ -49,7 +49,7 @@ def pins_records(test):
 
 
 def label(name):
-    return name if name in GPUS or runs_here(RECORDS[name]) else f"{name}_emulated"
+    return name if name in GPUS or runs_here(ISAS[name]) else f"{name}_emulated"
 
 
 def pytest_itemcollected(item):

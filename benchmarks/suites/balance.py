@@ -14,7 +14,7 @@ from benchmarks.problems import shapes
 from benchmarks.problems.passes import Pass
 from benchmarks.problems.products import Problem
 from benchmarks.suites import attention, recurrent
-from tilewright.compiler.call.engines import Run
+from tilewright.compiler.call.engines import BoundCall
 
 TEAMS = 16, 64
 
@@ -58,7 +58,7 @@ def _shares(problem: object) -> list[float]:
         tw.set_num_threads(team)
         side.call()
         results.add(side.result().tobytes())
-        *_, run = (run for run in side.call.func._runs.values() if isinstance(run, Run) and run.threads == team)
+        *_, run = (run for run in side.call.func._runs.values() if isinstance(run, BoundCall) and run.threads == team)
         work, longest = run.bound.cycles()
         shares.append(work / team / longest)
     if len(results) > 1:

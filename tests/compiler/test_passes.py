@@ -275,7 +275,7 @@ def test_dequantize_operation_quantize_is_one_integer_kernel(isa):
         return tw.quantize(tw.relu(y + integers(40)).astype(between), "u8", scale=2.0).values
 
     def is_in_integers(function):
-        return not tw.compile(function, x)._plan.kernels[-1].dot.total.is_float
+        return not tw.compile(function, x)._plan.kernels[-1].dot.acc.is_float
 
     x = (integers(3, 4, 24) + 4).astype(np.uint8)
     assert fused(layer, x)[-1] == "matmul add relu reorder quantize"

@@ -19,7 +19,7 @@ from tests.support import (
     threads,
 )
 from tilewright.core.dtypes import BF16
-from tilewright.cpu.target.isa import RECORDS
+from tilewright.cpu.target.isa import ISAS
 from tilewright.reference.chance import philox
 
 JUST_OVER_ONE = np.full((8, 32), 1 + 2.0**-12, np.float32)  # which bf16 cannot hold
@@ -36,7 +36,7 @@ def print_products():
 @pytest.mark.parametrize("mode", ["strict", "tf32", "bf16", "f16", "any"])
 @pytest.mark.cpu
 def test_fpmath_narrows_only_where_it_is_allowed_and_quicker(mode, isa):
-    has_bf16 = any(dot.a is BF16 for dot in RECORDS[isa].dots)
+    has_bf16 = any(dot.a is BF16 for dot in ISAS[isa].dots)
     assert product_in(fpmath=mode) == (32 if mode in ("bf16", "any") and has_bf16 else 32 + 2.0**-7)
 
 

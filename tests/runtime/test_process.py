@@ -23,7 +23,7 @@ from tilewright.cpu.runtime import native
 from tilewright.cpu.runtime.pool import Slot
 from tilewright.cpu.runtime.threads import slots, using_team
 from tilewright.cpu.target import linux
-from tilewright.cpu.target.isa import RECORDS, runs_here
+from tilewright.cpu.target.isa import ISAS, runs_here
 from tilewright.kernels import formula
 
 
@@ -157,7 +157,7 @@ def test_threadpoolctl_sees_and_limits_the_pool():
 )
 def test_the_environment_caps_the_instruction_set(environment, record):
     code = "import tilewright as tw; print(tw.compile(tw.relu, tw.Desc((3,), 'f32')).kernels[0].isa)"
-    if not runs_here(RECORDS[record]):
+    if not runs_here(ISAS[record]):
         pytest.skip(f"this processor lacks {record}")
     assert run_python(code, **{"TILEWRIGHT_MAX_CPU_ISA": ""} | environment) == record
 

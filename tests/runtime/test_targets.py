@@ -15,7 +15,7 @@ from tilewright.cpu.executable import launch
 from tilewright.cpu.facts import describe
 from tilewright.cpu.runtime.runner import Runner
 from tilewright.cpu.target import host, isa
-from tilewright.cpu.target.isa import RECORDS
+from tilewright.cpu.target.isa import ISAS
 from tilewright.kernels.plan import Map
 from tilewright.kernels.view import View
 
@@ -40,19 +40,19 @@ STACK = r"%rsp|%rbp|\[sp|\[x29"
 
 @pytest.mark.parametrize(
     ("name", "types", "instruction"),
-    [(name, *case) for name in RECORDS for case in zip(TYPES, INSTRUCTIONS[name]) if case[1]]
+    [(name, *case) for name in ISAS for case in zip(TYPES, INSTRUCTIONS[name]) if case[1]]
     + [(name, ("u8", "s8", 64), "v?pmaddubsw") for name in ("sse41", "avx", "avx2", "avx512")],
     ids=lambda value: "x".join(map(str, value)) if isinstance(value, tuple) else None,
 )
 def test_the_inner_loop_uses_its_instruction_and_spills_nothing(name, types, instruction):
-    record = RECORDS[name]
+    record = ISAS[name]
     code = micro_kernel(record, *types)
     loop = inner_loop(code)
     products = [line for line in loop if re.match(f"({instruction}) ", line)]
     accumulators = code.rows * code.tile.vectors
     assert accumulators >= record.registers * 5 // 8
     assert products and len(products) % accumulators == 0
-    bits = record.vector_bits if code.dot.total.is_float else record.integer_bits or record.vector_bits
+    bits = record.vector_bits if code.dot.acc.is_float else record.integer_bits or record.vector_bits
     assert all(re.search(WHOLE_REGISTER[bits], line) for line in products)
     assert [line for line in loop if re.search(STACK, line) or re.match(r"st|.*mov.*\)$", line)] == []
 
@@ -67,7 +67,7 @@ def test_the_inner_loop_uses_its_instruction_and_spills_nothing(name, types, ins
     ids=["mach_o", "coff", "coff_amx"],
 )
 def test_every_kind_of_kernel_compiles_for_another_system(name, triple, header, prefix):
-    record = replace(RECORDS[name], triple=triple)
+    record = replace(ISAS[name], triple=triple)
     with isa.using(isa.emulated(record)):
         kernels = tw.compile(network, f32(1, 3, 9, 9)).kernels
     assert {kernel.name for kernel in kernels} >= {"map", "reduce", "window", "contract"}
@@ -81,17 +81,17 @@ def test_every_kind_of_kernel_compiles_for_another_system(name, triple, header, 
 def test_a_conversion_to_bf16_avoids_the_instruction_that_flushes_subnormals(monkeypatch):
     monkeypatch.setattr(jit, "load", lambda code: None)  # this processor may not run it
     source, result = (View.new(tw.Desc((64,), name)) for name in ("f32", "bf16"))
-    [code] = launch(Map(sizes=(64,), stores=(result.write(source.read()),)), RECORDS["avx512_bf16"]).codes
+    [code] = launch(Map(sizes=(64,), stores=(result.write(source.read()),)), ISAS["avx512_bf16"]).codes
     assert "vcvtne" not in jit.assembly(code)
-    assert "vcvtne" in jit.assembly(replace(code, isa=RECORDS["avx512_bf16"]))
+    assert "vcvtne" in jit.assembly(replace(code, isa=ISAS["avx512_bf16"]))
 
 
 def test_a_shared_cache_gives_each_record_its_own_code(tmp_path, monkeypatch):
     [code] = tw.compile(tw.tanh, f32(64)).kernels[0]._codes
     monkeypatch.setenv("TILEWRIGHT_CACHE_DIR", str(tmp_path))
-    avx2 = RECORDS["avx2"]
+    avx2 = ISAS["avx2"]
     namesakes = replace(avx2, features=("avx2",)), replace(avx2, triple="x86_64-pc-windows-msvc")
-    variants = [replace(code, isa=record) for record in (*RECORDS.values(), *namesakes)]
+    variants = [replace(code, isa=record) for record in (*ISAS.values(), *namesakes)]
     monkeypatch.setattr(jit, "Loaded", lambda code, image: image)  # most of these cannot be linked here
     images, before = [*map(jit.object_code, variants)], jit.statistics.copy()
     for _ in range(2):
@@ -204,7 +204,7 @@ def test_an_unknown_name_is_passed_over_unless_it_is_meant_for_us(machine, name,
     valid, got = str(error.value).partition("one of ")[2].split(", got ")
     assert got == repr(name)
     assert {*valid.split(", ")} > ({*ONEDNN} if machine == "skylake" else {"SVE_256"})
-    assert all(choose(machine, name) in RECORDS for name in valid.split(", "))
+    assert all(choose(machine, name) in ISAS for name in valid.split(", "))
 
 
 def test_what_was_found_is_told_apart_from_what_was_chosen(choose):
@@ -217,13 +217,13 @@ def test_what_was_found_is_told_apart_from_what_was_chosen(choose):
 
 def test_the_docs_list_every_record():
     page = (ROOT / "docs" / "targets.md").read_text(encoding="utf-8")
-    assert {*RECORDS} <= {*re.findall(r"`(\w+)`", page)}
+    assert {*ISAS} <= {*re.findall(r"`(\w+)`", page)}
 
 
 @pytest.mark.parametrize("name", ["sve256_i8mm", "sve512"])
 def test_guarded_gathers_of_bytes_compile_for_sve(name):
     """LLVM aborts on some of these if it is left to gather them."""
-    with isa.using(isa.emulated(RECORDS[name])):
+    with isa.using(isa.emulated(ISAS[name])):
         program = tw.compile(tw.conv, tw.Desc((2, 5, 9, 9), "s8"), tw.Desc((19, 5, 3, 3), "u8"))
-    for code in (replace(code, isa=RECORDS[name]) for kernel in program.kernels for code in kernel._codes):
+    for code in (replace(code, isa=ISAS[name]) for kernel in program.kernels for code in kernel._codes):
         assert not re.search(r"masked\.gather\.v\d+i(8|16)", str(jit._module(code))) and jit.object_code(code)

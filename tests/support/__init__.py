@@ -16,7 +16,7 @@ import pytest
 import tilewright as tw
 from tilewright.cpu.codegen import jit
 from tilewright.cpu.runtime.threads import using_threads
-from tilewright.cpu.target.isa import RECORDS, emulated, runs_here, using
+from tilewright.cpu.target.isa import ISAS, emulated, runs_here, using
 
 ROOT = Path(__file__).resolve().parents[2]
 DATA = ROOT / "tests" / "data"
@@ -38,10 +38,10 @@ def required(module):
 
 def using_isa(name):
     """A record that this processor cannot run keeps its widths and tiles, on the instructions that it has."""
-    if name not in RECORDS:
+    if name not in ISAS:
         required("triton")
         return importlib.import_module("tests.support.gpus").using_gpu(name)
-    record = RECORDS[name]
+    record = ISAS[name]
     return using(record if runs_here(record) else emulated(record))
 
 

@@ -11,8 +11,8 @@ from tilewright.cpu.target import isa
 GPUS = "interpreter", "cuda"  # stand for records too: see gpus.py
 GROUPS = {
     "best": lambda: [isa.current().name],
-    "native": lambda: [name for name, record in isa.RECORDS.items() if isa.runs_here(record)],
-    "all": lambda: isa.RECORDS,
+    "native": lambda: [name for name, record in isa.ISAS.items() if isa.runs_here(record)],
+    "all": lambda: isa.ISAS,
 }
 
 
@@ -21,8 +21,8 @@ def shares(text):
     found = {}
     for part in text.split(","):
         name, _, count = part.partition(":")
-        if name not in [*isa.RECORDS, *GROUPS, *GPUS] or not (count.isdecimal() or not count):
-            raise pytest.UsageError(f"--isa: expected NAME[:COUNT], of {', '.join(GROUPS | isa.RECORDS)}, got {part!r}")
+        if name not in [*isa.ISAS, *GROUPS, *GPUS] or not (count.isdecimal() or not count):
+            raise pytest.UsageError(f"--isa: expected NAME[:COUNT], of {', '.join(GROUPS | isa.ISAS)}, got {part!r}")
         for record in GROUPS[name]() if name in GROUPS else [name]:
             found[record] = max(found.get(record, 0), int(count) if count else math.inf)
     return found

@@ -23,7 +23,7 @@ from tests.support.layouts import POISON, Placed, against_fence, fenced
 from tilewright.core.arrays import CACHE_LINE
 from tilewright.core.tree import leaves, map_leaves, refill
 from tilewright.cpu.executable import Executable
-from tilewright.cpu.target.isa import RECORDS
+from tilewright.cpu.target.isa import ISAS
 from tilewright.kernels.plan import FAULT
 
 MAP_NORESERVE = 0x4000  # Linux's
@@ -128,7 +128,7 @@ def _fenced_like(result, draw):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=1)
-    parser.add_argument("--isa", nargs="+", default=[*RECORDS])
+    parser.add_argument("--isa", nargs="+", default=[*ISAS])
     parser.add_argument("--kinds", nargs="+", default=[*CASES])
     options = parser.parse_args()
     faulthandler.enable()

@@ -8,7 +8,7 @@ from tilewright.api.submit import submit
 from tilewright.primitives.base.checks import Checker
 from tilewright.primitives.reductions.lrn import Lrn
 from tilewright.primitives.reductions.norm import BatchNorm, GroupNorm, LayerNorm, Norm, RmsNorm
-from tilewright.primitives.reductions.reduce import Reduction
+from tilewright.primitives.reductions.reduce import ReduceOp
 
 __all__ = ["batch_norm", "group_norm", "layer_norm", "lrn", "reduce", "rms_norm"]
 
@@ -27,7 +27,7 @@ def reduce(
 
     `axis` is one axis, several, or None for all. `p` and `eps` are for the norms.
     """
-    return submit(Reduction(src, algorithm, axis, keepdims, p, eps), keywords)
+    return submit(ReduceOp(src, algorithm, axis, keepdims, p, eps), keywords)
 
 
 def layer_norm(

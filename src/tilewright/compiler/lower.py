@@ -15,7 +15,7 @@ from tilewright.core.errors import Unsupported
 from tilewright.core.memory import desc_of, device_of
 from tilewright.core.tree import leaves
 from tilewright.kernels.formula import Buffer
-from tilewright.kernels.plan import Kernel, Wishes
+from tilewright.kernels.plan import Kernel, TargetInfo
 from tilewright.kernels.view import View
 from tilewright.primitives.base.graph import Graph, Node, Requirement, Value, needed, stored
 from tilewright.primitives.base.lowering import Lowering
@@ -40,18 +40,18 @@ class Plan:
     requirements: list[Requirement]  # beyond the graph's
 
 
-def lower(graph: Graph, wishes: Wishes) -> Plan:
+def lower(graph: Graph, target_info: TargetInfo) -> Plan:
     aliases = Aliases(graph.nodes)
     extremes = functools.cache(functools.partial(_extremes, graph, aliases))
     lowering = Lowering(
-        wishes, extremes, functools.partial(_unscaled, graph, {node.result: node for node in graph.nodes})
+        target_info, extremes, functools.partial(_unscaled, graph, {node.result: node for node in graph.nodes})
     )
     views = lowering.views
     views |= {value: View.new(_with_open_strides(desc, n)) for n, (value, desc) in enumerate(graph.inputs.items())}
     captured = {value: View.new(desc_of(data, "constant")) for value, data in graph.constants.items()}
     views |= captured
     lowering.movable |= captured.keys()
-    lowering.steady |= captured.keys()
+    lowering.constant_derived |= captured.keys()
 
     overwritten = _lower_nodes(graph, lowering, aliases)
     inputs = [lowering.view(value) for value in graph.inputs]

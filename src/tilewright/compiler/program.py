@@ -11,7 +11,7 @@ import numpy as np
 
 from tilewright.compiler import report, saved
 from tilewright.compiler.call.binding import AHEAD, Binder, Foresight
-from tilewright.compiler.call.engines import Arrays, CompiledEngine, Engine, ReferenceEngine, Run, Shortcut
+from tilewright.compiler.call.engines import Arrays, BoundCall, CompiledEngine, Engine, ReferenceEngine, Shortcut
 from tilewright.compiler.passes import planned
 from tilewright.compiler.tracing.nesting import call_traced
 from tilewright.compiler.tracing.signature import Signature
@@ -38,7 +38,7 @@ from tilewright.cpu.codegen import jit
 from tilewright.cpu.machine import CpuMachine
 from tilewright.cpu.runtime.threads import get_num_threads
 from tilewright.cpu.target import isa
-from tilewright.engine.machine import KernelRecord, Machine
+from tilewright.engine.machine import KernelInfo, Machine
 from tilewright.primitives.base.graph import Value
 
 if TYPE_CHECKING:
@@ -55,7 +55,7 @@ class Program:
         start, loaded = time.time(), jit.statistics.copy()
         self._signature, self._engine_name = signature, (engine := engine or signature.device)
         self._machine = machine = machine_for(devices.HOST if engine == "reference" else engine)
-        self._plan = plan = planned(signature.graph, machine.wishes)
+        self._plan = plan = planned(signature.graph, machine.target_info)
         self._engine: Engine = (
             ReferenceEngine(signature, plan)
             if engine == "reference"
@@ -93,9 +93,9 @@ class Program:
         return out if out is not None else results[0] if self._has_one_result else refill(signature.outputs, results)
 
     @cached_property
-    def kernels(self) -> tuple[KernelRecord, ...]:
+    def kernels(self) -> tuple[KernelInfo, ...]:
         """One record per kernel that runs, in order."""
-        return self._engine.executable.records() if isinstance(self._engine, CompiledEngine) else ()
+        return self._engine.executable.kernel_infos() if isinstance(self._engine, CompiledEngine) else ()
 
     def explain(self) -> str:
         """The plan, as a table."""
@@ -108,7 +108,7 @@ class Program:
         """The plan with each kernel's best time. A program that writes to its inputs runs once, as in a call."""
         data = self._take(given := self._signature.flat_inputs(arrays))
         run = self._prepared(copies := _addressable(data), any(map(is_torch, given)))
-        if not isinstance(run, Run):
+        if not isinstance(run, BoundCall):
             raise Unsupported("profile: the reference engine has no kernels to time")
         self._announce_writes(given)
         run.separate(taken := run.take(copies))
@@ -175,11 +175,11 @@ class Program:
             with contextlib.suppress(InvalidArgument):  # the end of a cache, which only a real call is told of
                 for later in self._foresight.after(layouts, bounds):
                     self._bind(data, layouts, later)
-        if not bounds and isinstance(run, Run) and (quick := self._quick(run)):
+        if not bounds and isinstance(run, BoundCall) and (quick := self._quick(run)):
             self._shortcut = quick if self._is_flat else functools.partial(_flattened, self._flatten, quick)
         return run
 
-    def _quick(self, run: Run) -> Shortcut | None:
+    def _quick(self, run: BoundCall) -> Shortcut | None:
         shortcut = run.shortcut if self._has_one_result else run.shortcut_to_many
         if shortcut and run.binding.for_torch:
             shortcut = functools.partial(_with_tensors, self._written, shortcut)

@@ -11,7 +11,7 @@ from tilewright.kernels.plan import Contract, Kernel
 def explain(executable: Runnable) -> str:
     rows = [
         [str(number), record.name, ", ".join(record.ops), _loops(kernel, str), record.isa]
-        for number, (record, kernel) in enumerate(zip(executable.records(), executable.kernels), 1)
+        for number, (record, kernel) in enumerate(zip(executable.kernel_infos(), executable.kernels), 1)
     ]
     return table(["", "Kernel", "Operations", "Loops", "ISA"], rows, numeric_from=5)
 
@@ -27,7 +27,7 @@ def profile(executable: Runnable, sizes: Sizes, seconds: Sequence[float]) -> str
         ]
 
     rows, work = [], [_work(kernel, sizes) for kernel in executable.kernels]
-    for number, (record, kernel) in enumerate(zip(executable.records(), executable.kernels)):
+    for number, (record, kernel) in enumerate(zip(executable.kernel_infos(), executable.kernels)):
         loops = _loops(kernel, lambda size: str(evaluate(size, sizes)))
         rows.append(
             [str(number + 1), record.name, ", ".join(record.ops), loops, *speed(seconds[number], *work[number])]
@@ -43,7 +43,7 @@ def _loops(kernel: Kernel, text: Callable[[Dim], str]) -> str:
 
 def _work(kernel: Kernel, sizes: Sizes) -> tuple[int, int]:
     """The operations of its sums of products, masked ones included, and the bytes of the buffers that it touches."""
-    operations = 2 * evaluate(product(kernel.sizes), sizes) * kernel.dot.depth if isinstance(kernel, Contract) else 0
+    operations = 2 * evaluate(product(kernel.sizes), sizes) * kernel.dot.k_pack if isinstance(kernel, Contract) else 0
     if isinstance(kernel, OverScores):
         operations = 2 * evaluate(kernel.multiplications, sizes)
     operations *= evaluate(kernel.repeat.count, sizes) if kernel.repeat else 1

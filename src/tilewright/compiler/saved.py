@@ -11,7 +11,7 @@ import numpy as np
 from tilewright.compiler.tracing.signature import Signature
 from tilewright.core.arrays import aligned_bytes, describe, strided
 from tilewright.core.desc import Desc
-from tilewright.core.dims import Call, Symbol, Symbolic
+from tilewright.core.dims import DimOp, Symbol, Symbolic
 from tilewright.core.dtypes import DType, named
 from tilewright.core.errors import Unsupported
 from tilewright.core.memory import Memory
@@ -28,7 +28,7 @@ from tilewright.primitives.movement.indexing import Span
 
 VERSION = 2
 
-_TUPLES: dict[str, Any] = {"node": Node, "requirement": Requirement, "span": Span, "symbol": Symbol, "call": Call}
+_TUPLES: dict[str, Any] = {"node": Node, "requirement": Requirement, "span": Span, "symbol": Symbol, "call": DimOp}
 _RECORDS: dict[str, Any] = {"graph": Graph, "desc": Desc, "quantized": Quantized, "dropout": Dropout, "sparse": Sparse}
 _RECORDS["function"] = Function
 _RECORDS["guard"] = Guard  # only front ends use it, so a process that opens a pickle may not have imported it

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from tilewright.core.dims import Call, Dim, Shape, Symbolic, extremes, minimum, substitute
+from tilewright.core.dims import Dim, DimOp, Shape, Symbolic, extremes, minimum, substitute
 
 
 def clamped(extent: Dim, most: int) -> Dim:
@@ -19,9 +19,9 @@ def clamped(extent: Dim, most: int) -> Dim:
     return minimum(extent, most)
 
 
-def clamps(dims: Iterable[Dim]) -> set[Call]:
+def clamps(dims: Iterable[Dim]) -> set[DimOp]:
     """The parts of these of the form `min(size, number)`."""
-    found: set[Call] = set()
+    found: set[DimOp] = set()
     for call in calls(dims):
         found |= clamps([call.left, call.right])
         if call.function == "min" and isinstance(call.right, int):
@@ -29,10 +29,10 @@ def clamps(dims: Iterable[Dim]) -> set[Call]:
     return found
 
 
-def calls(dims: Iterable[Dim]) -> set[Call]:
+def calls(dims: Iterable[Dim]) -> set[DimOp]:
     """The outermost ones."""
     atoms = (atom for dim in dims if isinstance(dim, Symbolic) for product in dim.terms for atom in product)
-    return {atom for atom in atoms if isinstance(atom, Call)}
+    return {atom for atom in atoms if isinstance(atom, DimOp)}
 
 
 def unclamped(dim: Dim) -> Dim:

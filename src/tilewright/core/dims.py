@@ -18,7 +18,7 @@ MOST_TERMS = 10_000  # a few products of sums would otherwise fill the memory
 
 class Symbol(NamedTuple):
     name: str
-    typical: int = 128  # stands in for the value where a choice is made at compile time
+    hint: int = 128  # stands in for the value where a choice is made at compile time
 
     @staticmethod
     def of_input(path: str, example: int) -> "Symbol":
@@ -26,14 +26,14 @@ class Symbol(NamedTuple):
         return Symbol(f"<{path}>", example)
 
 
-class Call(NamedTuple):
+class DimOp(NamedTuple):
     function: str
     left: Dim
     right: Dim
 
 
 Sizes: TypeAlias = Mapping[Symbol, int]
-_Product: TypeAlias = tuple[Symbol | Call, ...]
+_Product: TypeAlias = tuple[Symbol | DimOp, ...]
 _FUNCTIONS: dict[str, Callable[[int, int], int]] = {"//": lambda a, b: a // b if b else 0, "min": min, "max": max}
 
 
@@ -95,7 +95,7 @@ def _divide(a: Dim, b: Dim) -> Dim:
     rest = a - quotient * b
     if rest == 0 or (isinstance(rest, int) and isinstance(b, int)):
         return quotient
-    return quotient + Symbolic({(Call("//", rest, b),): 1})
+    return quotient + Symbolic({(DimOp("//", rest, b),): 1})
 
 
 class Symbolic:
@@ -158,7 +158,7 @@ class Symbolic:
     __lt__ = __le__ = __gt__ = __ge__ = _ordered
 
     def __repr__(self) -> str:
-        def atom(a: Symbol | Call) -> str:
+        def atom(a: Symbol | DimOp) -> str:
             if isinstance(a, Symbol):
                 return a.name
             return f"(({a.left}) // {a.right})" if a.function == "//" else f"{a.function}({a.left}, {a.right})"
@@ -209,7 +209,7 @@ def maximum(a: Dim, b: Dim) -> Dim:
 
 def _choose(function: str, a: Dim, b: Dim) -> Dim:
     gap = a - b
-    return b + _FUNCTIONS[function](gap, 0) if isinstance(gap, int) else Symbolic({(Call(function, a, b),): 1})
+    return b + _FUNCTIONS[function](gap, 0) if isinstance(gap, int) else Symbolic({(DimOp(function, a, b),): 1})
 
 
 def ceil_div(a: Any, b: Any) -> Any:
@@ -232,7 +232,7 @@ def evaluate(dim: Dim, sizes: Sizes | None = None) -> int:
     for product, factor in dim.terms.items():
         for atom in product:
             if isinstance(atom, Symbol):
-                factor *= atom.typical if sizes is None else sizes[atom]
+                factor *= atom.hint if sizes is None else sizes[atom]
             else:
                 factor *= _FUNCTIONS[atom.function](evaluate(atom.left, sizes), evaluate(atom.right, sizes))
         total += factor
@@ -252,7 +252,7 @@ def extremes(dim: Dim) -> tuple[float, float]:
     return low, high
 
 
-def _extremes_of(atom: Symbol | Call) -> tuple[float, float]:
+def _extremes_of(atom: Symbol | DimOp) -> tuple[float, float]:
     if isinstance(atom, Symbol):
         return -math.inf if atom.name.startswith("<") else 0, math.inf
     (low, high), (least, most) = extremes(atom.left), extremes(atom.right)
@@ -267,7 +267,7 @@ def _extremes_of(atom: Symbol | Call) -> tuple[float, float]:
 def substitute(dim: Dim, dims: Mapping[Any, Dim]) -> Dim:
     """With these for its symbols and calls."""
 
-    def atom(a: Symbol | Call) -> Dim:
+    def atom(a: Symbol | DimOp) -> Dim:
         if a in dims:
             return dims[a]
         if isinstance(a, Symbol):

@@ -10,7 +10,7 @@ from tilewright.core.dims import Dim, Sizes, evaluate, is_static, symbols
 from tilewright.core.locks import cached_property
 from tilewright.cpu.attention.schedule import AttentionBackwardLaunch, AttentionLaunch
 from tilewright.cpu.codegen import jit
-from tilewright.cpu.codegen.args import ABSOLUTE, FIRST_ARGUMENT, SCRATCH, Call, Launch, Places
+from tilewright.cpu.codegen.args import ABSOLUTE, FIRST_ARGUMENT, SCRATCH, Dispatch, Launch, Places
 from tilewright.cpu.gemm.launch import ContractLaunch
 from tilewright.cpu.loops.nest_schedule import NestLaunch
 from tilewright.cpu.loops.window_schedule import WindowLaunch
@@ -18,7 +18,7 @@ from tilewright.cpu.runtime.native import FAULT_BYTES, Bound, Parameter
 from tilewright.cpu.target.isa import Isa
 from tilewright.cpu.twins import Twins, twins
 from tilewright.engine import scratch
-from tilewright.engine.machine import KernelRecord
+from tilewright.engine.machine import KernelInfo
 from tilewright.kernels.attention import Attention, AttentionBackward
 from tilewright.kernels.formula import Buffer
 from tilewright.kernels.plan import FAULT, Contract, Kernel, Window
@@ -65,11 +65,9 @@ class Executable:
         self._can_patch = not any(kernel.repeat for kernel in kernels)
         self._latest: _Latest | None = None
 
-    def records(self) -> tuple[KernelRecord, ...]:
+    def kernel_infos(self) -> tuple[KernelInfo, ...]:
         return tuple(
-            KernelRecord(
-                kernel.name, kernel.ops, launch.codes[0].isa.name, [*dict.fromkeys(launch.codes)], jit.assembly
-            )
+            KernelInfo(kernel.name, kernel.ops, launch.codes[0].isa.name, [*dict.fromkeys(launch.codes)], jit.assembly)
             for kernel, launch in zip(self.kernels, self.launches)
         )
 
@@ -110,7 +108,7 @@ class Executable:
         return [Parameter(view.desc.at(sizes), flag) for view, flag in zip(self.arguments, self.is_written)]
 
     def _bound(self, sizes: Sizes, places: Places, scratch_bytes: int, threads: int) -> Bound:
-        calls: list[Call] = []
+        calls: list[Dispatch] = []
         numbers: list[int] = []
         for group in groups(self.kernels):
             if repeat := self.kernels[group[0]].repeat:
@@ -124,12 +122,12 @@ class Executable:
         faults = [kernel.fault for kernel in self.kernels]
         return Bound(calls, self._parameters(sizes), scratch_bytes, threads, faults, numbers)
 
-    def _at_each_step(self, number: int, count: int, sizes: Sizes, places: Places, threads: int) -> list[Call]:
-        def call(step: int) -> Call:
+    def _at_each_step(self, number: int, count: int, sizes: Sizes, places: Places, threads: int) -> list[Dispatch]:
+        def call(step: int) -> Dispatch:
             return self.launches[number].call({**sizes, STEP: step}, places, threads)
 
         if count <= 2 or not moves_evenly(self.kernels[number]):
             return list(map(call, range(count)))
         function, tasks, first, cycles = call(0)  # two records give all the others
         start, second = np.array([first, call(1).record], np.int64)
-        return [Call(function, tasks, record, cycles) for record in start + np.outer(range(count), second - start)]
+        return [Dispatch(function, tasks, record, cycles) for record in start + np.outer(range(count), second - start)]

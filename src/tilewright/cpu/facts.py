@@ -11,7 +11,7 @@ def log_head() -> list[str]:
 
 
 def describe() -> dict[str, str]:
-    caches, records = host.caches(), isa.RECORDS.values()
+    caches, records = host.caches(), isa.ISAS.values()
     ceiling = setting("MAX_CPU_ISA")
     remark = " (not known here, so passed over)" * (ceiling.lower() not in isa.ceilings())
     return {

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from tilewright.core.arrays import address_of, aligned_bytes
 from tilewright.core.dtypes import F32, S32, as_dtype
 from tilewright.cpu.codegen import jit
-from tilewright.cpu.codegen.args import KERNEL_TYPES, Call
+from tilewright.cpu.codegen.args import KERNEL_TYPES, Dispatch
 from tilewright.cpu.codegen.dots import dot_step, word_type
 from tilewright.cpu.codegen.emitter import Emitter
 from tilewright.cpu.codegen.value import POINTER
@@ -27,9 +27,9 @@ class _MultiplyAdd(jit.Code):
 
     def emit(self, e: Emitter) -> None:
         with e.function("kernel", *KERNEL_TYPES) as (record, _, local, _):
-            dot, lanes = self.dot, Tile.choose(self.isa, self.dot.total, 1).lanes
+            dot, lanes = self.dot, Tile.choose(self.isa, self.dot.acc, 1).lanes
             zero = e.field(record, 1).to(word_type(dot))
-            sums = [e.field(record, 2 + chain).to(dot.total).splat(lanes) for chain in range(_CHAINS)]
+            sums = [e.field(record, 2 + chain).to(dot.acc).splat(lanes) for chain in range(_CHAINS)]
             with e.loop(0, e.field(record, 0), 1, sums):
                 for chain in range(0, _CHAINS, dot.rows):
                     # An instruction that takes no total would be the same each time, and would leave the loop.
@@ -54,9 +54,9 @@ def peak_flops(dtype: str = "f32") -> float:
     """Operations a second on operands of this type, a multiply-add counting as two."""
     steps, record, operand = 1 << 18, isa.current(), as_dtype(dtype, "peak_flops: dtype")
     wide = computed_as(operand)
-    holding = (dot for dot in record.dots if dot.a is operand or (dot.total is S32 is wide and operand.bits <= 8))
+    holding = (dot for dot in record.dots if dot.a is operand or (dot.acc is S32 is wide and operand.bits <= 8))
     dot = next(holding, Dot(wide, wide, wide))
-    operations = 2 * _CHAINS * Tile.choose(record, wide, 1).lanes * dot.depth * steps * get_num_threads()
+    operations = 2 * _CHAINS * Tile.choose(record, wide, 1).lanes * dot.k_pack * steps * get_num_threads()
     return operations / _best_time(_MultiplyAdd(record, dot), [steps, 0, *range(_CHAINS)])
 
 
@@ -71,7 +71,7 @@ def bandwidth(nbytes: int) -> float:
 
 def _best_time(code: jit.Code, record: list[int]) -> float:
     team = get_num_threads()
-    bound = Bound([Call(jit.load(code), team, record, 1e6)], [], 0, team)
+    bound = Bound([Dispatch(jit.load(code), team, record, 1e6)], [], 0, team)
     times: list[float] = []
     while len(times) < 5 or sum(times) < 0.1:
         start = time.perf_counter()

@@ -14,7 +14,7 @@ from tilewright.cpu.gemm import prepack
 from tilewright.cpu.target.isa import Isa
 from tilewright.engine.machine import Tuning
 from tilewright.kernels.formula import Buffer
-from tilewright.kernels.plan import Kernel, Wishes
+from tilewright.kernels.plan import Kernel, TargetInfo
 from tilewright.kernels.view import View
 
 verbose.facts.append(facts.log_head)
@@ -28,8 +28,8 @@ class CpuMachine:
     empty, allocator = staticmethod(aligned_bytes), staticmethod(allocator)
 
     @property
-    def wishes(self) -> Wishes:
-        return prepack.wishes(self.isa)
+    def target_info(self) -> TargetInfo:
+        return prepack.target_info(self.isa)
 
     def with_packing(self, kernel: Kernel) -> list[Kernel]:
         return prepack.with_packing(kernel, self.isa)

@@ -52,7 +52,7 @@ def _timed(executable: Executable) -> list[float]:
     views = executable.arguments
     dims = itertools.chain(*(k.dims() for k in executable.kernels), *((*v.shape, *v.desc.strides) for v in views))
     repeats = (kernel.repeat.count for kernel in executable.kernels if kernel.repeat)
-    sizes = {symbol: symbol.typical for symbol in symbols([*dims, *repeats])}
+    sizes = {symbol: symbol.hint for symbol in symbols([*dims, *repeats])}
     zeros: list[Data] = []
     for desc in (view.desc.at(sizes) for view in views):
         (flat := aligned_bytes(desc.nbytes)).fill(0)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from tilewright.core.dims import Symbol, Symbolic, symbols
 from tilewright.cpu.codegen.args import Launch
-from tilewright.kernels.formula import Buffer, Expr, IndexMap, rewrite
+from tilewright.kernels.formula import Buffer, Expr, Load, load, rewrite
 from tilewright.kernels.plan import Kernel
 
 
@@ -31,11 +31,11 @@ def _unplaced(kernel: Kernel, stand_ins: dict[int, Buffer]) -> Kernel:
     met: dict[Hashable, int] = {}
 
     def change(node: Expr) -> Expr:
-        if node.op != "load":
+        if not isinstance(node, Load):
             return node
-        buffer, offset, terms = node.detail
+        buffer, offset, terms = node.buffer, node.offset, node.terms
         moving = Symbolic({p: f for p, f in offset.terms.items() if p}) if isinstance(offset, Symbolic) else 0
         stand_in = stand_ins[met.setdefault((buffer, offset), len(met))]
-        return Expr("load", node.dtype, node.operands, IndexMap(stand_in, moving, terms))
+        return load(node.dtype, stand_in, moving, terms, *node.operands)
 
     return kernel.rewritten(lambda formulas: rewrite(formulas, change))

@@ -8,7 +8,7 @@ from tilewright.core.desc import Desc
 from tilewright.core.dims import Sizes
 from tilewright.core.memory import Data
 from tilewright.kernels.formula import Buffer
-from tilewright.kernels.plan import Kernel, Wishes
+from tilewright.kernels.plan import Kernel, TargetInfo
 from tilewright.kernels.view import View
 
 # Which products are timed. The CPU leaves "large" ones to its model, which is seldom far off.
@@ -16,7 +16,7 @@ Tuning = Literal["none", "large", "all"]
 
 
 @dataclass(frozen=True)
-class KernelRecord:
+class KernelInfo:
     name: str
     ops: tuple[str, ...]
     isa: str
@@ -46,7 +46,7 @@ class Runnable(Protocol):
     def is_written(self) -> Sequence[bool]:
         """Of each argument."""
 
-    def records(self) -> tuple[KernelRecord, ...]: ...
+    def kernel_infos(self) -> tuple[KernelInfo, ...]: ...
 
     def bind(self, sizes: Sizes, threads: int) -> Bound: ...
 
@@ -57,7 +57,7 @@ class Machine(Hashable, Protocol):
         """Where its data lies."""
 
     @property
-    def wishes(self) -> Wishes: ...
+    def target_info(self) -> TargetInfo: ...
 
     def with_packing(self, kernel: Kernel) -> list[Kernel]: ...
 

@@ -15,19 +15,19 @@ from tilewright.gpu.target import Target
 from tilewright.gpu.tile import Stretch, Tile
 from tilewright.kernels import functions
 from tilewright.kernels.attention import (
-    MASS,
-    MIXTURE,
-    PEAK,
+    ACC,
     POWER,
     PRODUCT,
+    ROW_MAX,
+    ROW_SUM,
     Attention,
     OverScores,
     is_stray,
     without_strays,
 )
 from tilewright.kernels.conversion import decode
-from tilewright.kernels.formula import Expr, axes_of, nodes, total
-from tilewright.kernels.plan import Dot
+from tilewright.kernels.formula import Accumulator, Expr, Load, accumulator, axes_of, nodes_of
+from tilewright.kernels.plan import Dot, Product
 
 K = TypeVar("K", bound=OverScores)
 Sums: TypeAlias = tuple[list[Value], Callable[[], None]]  # and what stores them
@@ -43,7 +43,9 @@ class OverKeys(Generic[K]):
 
     def __init__(self, kernel: K, target: Target) -> None:
         self.kernel, self.target = kernel, target
-        self.is_narrow = all(fold.term.detail.a.bits == 16 for fold in kernel.folds if fold.term.op == "product")
+        self.is_narrow = all(
+            reduction.term.dot.a.bits == 16 for reduction in kernel.reductions if isinstance(reduction.term, Product)
+        )
         has_few = evaluate(kernel.sizes[kernel.query]) < FEW_QUERIES
         self.queries = range(kernel.batches if has_few else kernel.query, kernel.query + 1)
 
@@ -66,14 +68,16 @@ class OverKeys(Generic[K]):
     def emitter(self, tiles: Tiles, facts: Facts) -> Emitter:
         """With few rows, unless every operand can be fetched ahead into shared memory of its own."""
         kernel = self.kernel
-        products = [kernel.product(n) for n, fold in enumerate(kernel.folds) if fold.term.op == "product"]
-        operands = [factor for a, b, _ in products for factor in (a, b) if not nodes([factor], "total")]
+        products = [
+            kernel.product(n) for n, reduction in enumerate(kernel.reductions) if isinstance(reduction.term, Product)
+        ]
+        operands = [factor for term in products for factor in (term.a, term.b) if not nodes_of(Accumulator, factor)]
 
         def is_fetched(place: Expr) -> bool:
-            if place.op != "load" or place.detail.buffer in facts.unaligned:
+            if not isinstance(place, Load) or place.buffer in facts.unaligned:
                 return False
-            head = [axis for axis in (kernel.depth, kernel.column) if place.detail.stride(axis) == 1]
-            steps = [place.detail.offset, *(term.stride for term in place.detail.terms if term.axis not in head)]
+            head = [axis for axis in (kernel.depth, kernel.column) if place.stride(axis) == 1]
+            steps = [place.offset, *(term.stride for term in place.terms if term.axis not in head)]
             extents = [kernel.sizes[axis] for axis in head if is_static(kernel.sizes[axis])]
             is_whole = all(facts.divisor_of(dim) * place.dtype.bits % (8 * ALIGNMENT) == 0 for dim in steps + extents)
             return len(extents) == 1 and evaluate(extents[0]) <= tiles.depth and is_whole
@@ -94,39 +98,48 @@ class OverKeys(Generic[K]):
         start = e.integer(0) if self.parts(e, axis) == 1 else number * width
         return Stretch((axis,), start, width, e.integer(whole.sizes[axis]))
 
-    def operand(self, whole: Tile, formula: Expr, fold: int, rows: Stretch, columns: Stretch) -> Value:
-        dtype = self.kernel.product(fold).dot.a
-        key = formula, dtype, *((s.axes, s.start.text, s.width, s.is_ragged) for s in (rows, columns))
+    def operand(self, whole: Tile, formula: Expr, reduction: int, rows: Stretch, columns: Stretch) -> Value:
+        dtype = self.kernel.product(reduction).dot.a
+        key = formula, dtype, *((s.axes, s.start.text, s.width, s.has_tail) for s in (rows, columns))
         return whole.e.once(key, lambda: whole.over(rows, columns).factor(formula, dtype))
 
-    def hold(self, whole: Tile, fold: int, axis: int, held: Stretch) -> None:
+    def hold(self, whole: Tile, reduction: int, axis: int, held: Stretch) -> None:
         """Loads before a loop the factor that stays the same in it."""
-        a, b, _ = self.kernel.product(fold)
+        a, b = self.kernel.product(reduction).operands
         if self.parts(whole.e, axis) == 1:
             part = self.part(whole, axis, whole.e.integer(0))
-            self.operand(whole, b if self.kernel.key in held.axes else a, fold, held, part)
+            self.operand(whole, b if self.kernel.key in held.axes else a, reduction, held, part)
 
-    def scores(self, whole: Tile, fold: int, axis: int, held: Stretch, streamed: Stretch) -> Value:
+    def scores(self, whole: Tile, reduction: int, axis: int, held: Stretch, streamed: Stretch) -> Value:
         """The fold's sum over `axis`, for each pair of a query and a key."""
-        e, (a, b, dot) = whole.e, self.kernel.product(fold)
+        e, (a, b), dot = whole.e, self.kernel.product(reduction).operands, self.kernel.product(reduction).dot
         a, b = (b, a) if self.kernel.key in held.axes else (a, b)
-        sums = [e.constant(0, dot.total).broadcast((held.width, streamed.width))]
+        sums = [e.constant(0, dot.acc).broadcast((held.width, streamed.width))]
         with e.loop(0, self.parts(e, axis), 1, sums) as number:
             part = self.part(whole, axis, number)
-            left, right = self.operand(whole, a, fold, held, part), self.operand(whole, b, fold, streamed, part)
+            left, right = (
+                self.operand(whole, a, reduction, held, part),
+                self.operand(whole, b, reduction, streamed, part),
+            )
             sums[0] = hardware.dot_step(dot, left, right.transposed(), sums[0])
         return sums[0]
 
-    def mixed(self, whole: Tile, scores: Tile, fold: int, part: Stretch, sums: Value, is_masked: bool = False) -> Value:
+    def mixed(
+        self, whole: Tile, scores: Tile, reduction: int, part: Stretch, sums: Value, is_masked: bool = False
+    ) -> Value:
         """Adds the fold's products over the streamed axis. With `is_masked`, `a` is 0 already where no score exists."""
-        a, b, dot = self.kernel.product(fold)
-        right = self.operand(whole, b, fold, scores.stretches[1], part)
+        (a, b), dot = self.kernel.product(reduction).operands, self.kernel.product(reduction).dot
+        right = self.operand(whole, b, reduction, scores.stretches[1], part)
         left = scores.value(a).bitcast(dot.a) if is_masked else scores.factor(a, dot.a)
         return hardware.dot_step(dot, left, right, sums)
 
-    def mixed_with_care(self, whole: Tile, scores: Tile, fold: int, part: Stretch, sums: Value) -> Value:
+    def mixed_with_care(self, whole: Tile, scores: Tile, reduction: int, part: Stretch, sums: Value) -> Value:
         """The same, where `b` may have strays. Those that are seen are counted apart: all, and the infinite by sign."""
-        (a, b, dot), sees = self.kernel.product(fold), self.kernel.sees
+        (a, b), dot, sees = (
+            self.kernel.product(reduction).operands,
+            self.kernel.product(reduction).dot,
+            self.kernel.sees,
+        )
         assert sees is not None
         right, zeros = whole.over(scores.stretches[1], part), whole.e.constant(0, F32).broadcast(sums.shape)
         sums = hardware.dot_step(dot, scores.factor(a, dot.a), right.factor(without_strays(b, dot.b), dot.b), sums)
@@ -214,7 +227,7 @@ class Forward(OverKeys[Attention]):
 
         def scored(tile: Tile) -> tuple[Tile, Value]:
             products = self.scores(whole, PRODUCT, kernel.depth, *tile.stretches)
-            tile = tile.given({total(real, PRODUCT): products})
+            tile = tile.given({accumulator(real, PRODUCT): products})
             score = (tile.value(kernel.score) if gain is None else products * gain).broadcast(tile.shape)
             exists = tile.exists([kernel.query, kernel.key]) if kernel.spans else tile.exists([kernel.key])
             return tile, score if exists is None else exists.select(score, -math.inf)
@@ -226,18 +239,22 @@ class Forward(OverKeys[Attention]):
             base = _finite(state[0])
             shrink, powers = power(peak, base), power(score, base)
             state[1] = mass.fma(shrink, powers.reduced("sum", 1))
-            tile = tile.given({total(real, POWER): powers})
+            tile = tile.given({accumulator(real, POWER): powers})
             if is_careful:
-                state[2] = self.mixed_with_care(whole, tile, MIXTURE, columns, mixture * shrink)
+                state[2] = self.mixed_with_care(whole, tile, ACC, columns, mixture * shrink)
             elif kernel.results and not kernel.second_pass:
-                state[2] = self.mixed(whole, tile, MIXTURE, columns, mixture * shrink, is_masked=True)
+                state[2] = self.mixed(whole, tile, ACC, columns, mixture * shrink, is_masked=True)
         peak, mass, *sums = state
         if kernel.second_pass:
             base = _finite(peak)
             for tile, score in map(scored, self.keys(whole, rows, sums)):
-                tile = tile.given({total(real, POWER): power(score, base), total(real, MASS): mass})
-                sums[0] = self.mixed(whole, tile, MIXTURE, columns, sums[0])
-        totals = {total(real, PEAK): peak * (1 / unit), total(real, MASS): mass, total(real, MIXTURE): sums[0]}
+                tile = tile.given({accumulator(real, POWER): power(score, base), accumulator(real, ROW_SUM): mass})
+                sums[0] = self.mixed(whole, tile, ACC, columns, sums[0])
+        totals = {
+            accumulator(real, ROW_MAX): peak * (1 / unit),
+            accumulator(real, ROW_SUM): mass,
+            accumulator(real, ACC): sums[0],
+        }
         overwrites = not kernel.reads().isdisjoint(kernel.writes())
         return sums, lambda: whole.over(rows, columns).given(totals).store(kernel.stores, overwrites)
 
@@ -247,10 +264,15 @@ class Forward(OverKeys[Attention]):
         Statistics for a gradient must be of the very scores that it computes again.
         """
         score = self.kernel.score
-        if not self.is_narrow or not self.kernel.results or score.op != "mul" or score.operands[0].op != "total":
+        if (
+            not self.is_narrow
+            or not self.kernel.results
+            or score.op != "mul"
+            or not isinstance(score.operands[0], Accumulator)
+        ):
             return None
         scale = score.operands[1]
-        return None if axes_of(scale) or nodes([scale], "total") else whole.value(scale) * hardware.LOG2_E
+        return None if axes_of(scale) or nodes_of(Accumulator, scale) else whole.value(scale) * hardware.LOG2_E
 
 
 def _exp(x: Value, is_narrow: bool) -> Value:

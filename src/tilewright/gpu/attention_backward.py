@@ -11,14 +11,16 @@ from tilewright.gpu.code import Code, Facts, Tiles
 from tilewright.gpu.emitter import Value, unravel
 from tilewright.gpu.tile import Stretch, Tile
 from tilewright.kernels.attention import DIFF_KEY, DIFF_PRODUCT, DIFF_QUERY, DIFF_VALUE, PRODUCT, AttentionBackward
-from tilewright.kernels.formula import Expr, nodes, total
+from tilewright.kernels.formula import Accumulator, Expr, accumulator, nodes_of
 
 _SEARCHED = 128  # tiles of queries whose span is looked at together
 
 
 def halves(kernel: AttentionBackward) -> list[AttentionBackward]:
     groups = ([None, DIFF_QUERY], [DIFF_KEY, DIFF_VALUE])
-    stores = (tuple(store for fold in folds for store in kernel.stores_of(fold)) for folds in groups)
+    stores = (
+        tuple(store for reduction in reductions for store in kernel.stores_of(reduction)) for reductions in groups
+    )
     return [replace(kernel, stores=own) for own in stores if own]
 
 
@@ -38,40 +40,48 @@ class Backward(OverKeys[AttentionBackward]):
         e, kernel = self.emitter(tiles, facts), self.kernel
         whole = Tile(e, kernel.sizes)
         axes = {DIFF_QUERY: kernel.depth, DIFF_KEY: kernel.depth, DIFF_VALUE: kernel.column}
-        axes = {fold: axis for fold, axis in axes.items() if kernel.stores_of(fold)}
+        axes = {reduction: axis for reduction, axis in axes.items() if kernel.stores_of(reduction)}
         parts: Dim = 1
         for axis in axes.values():
             parts = maximum(parts, self.parts(e, axis))
         whole, held, number, programs = self._start_keys(whole, parts) if self.holds_keys else self.start(whole, parts)
-        columns = {fold: self.part(whole, axis, number) for fold, axis in axes.items()}
+        columns = {reduction: self.part(whole, axis, number) for reduction, axis in axes.items()}
         self.finish(held, functools.partial(self._summed, whole, columns))
         return e.code("attention_backward", programs)
 
     def _summed(self, whole: Tile, columns: dict[int, Stretch], held: Stretch, is_careful: bool) -> Sums:
         e, kernel = whole.e, self.kernel
         at_scores = [] if is_careful else kernel.stores_of(None)  # these sum nothing, so they are right already
-        used = [*(kernel.product(fold).a for fold in columns), *(store.value for store in at_scores)]
+        used = [*(kernel.product(reduction).a for reduction in columns), *(store.value for store in at_scores)]
         inner = {PRODUCT: kernel.depth, DIFF_PRODUCT: kernel.column}
-        inner = {fold: axis for fold, axis in inner.items() if total(kernel.real, fold) in nodes(used, "total")}
-        for fold, axis in inner.items():
-            self.hold(whole, fold, axis, held)
+        inner = {
+            reduction: axis
+            for reduction, axis in inner.items()
+            if accumulator(kernel.real, reduction) in nodes_of(Accumulator, *used)
+        }
+        for reduction, axis in inner.items():
+            self.hold(whole, reduction, axis, held)
         sums = [e.constant(0, kernel.real).broadcast((held.width, part.width)) for part in columns.values()]
         mixed = self.mixed_with_care if is_careful else self.mixed
         streamed = (
             self._queries(whole, held, sums) if self.holds_keys else ((whole, t) for t in self.keys(whole, held, sums))
         )
         for head, tile in streamed:
-            products = {fold: self.scores(head, fold, axis, *tile.stretches) for fold, axis in inner.items()}
-            tile = tile.given({total(kernel.real, fold): value for fold, value in products.items()})
+            products = {
+                reduction: self.scores(head, reduction, axis, *tile.stretches) for reduction, axis in inner.items()
+            }
+            tile = tile.given({accumulator(kernel.real, reduction): value for reduction, value in products.items()})
             if at_scores:
                 tile.store(at_scores)
-            sums[:] = [mixed(head, tile, fold, part, partial) for (fold, part), partial in zip(columns.items(), sums)]
+            sums[:] = [
+                mixed(head, tile, reduction, part, partial) for (reduction, part), partial in zip(columns.items(), sums)
+            ]
 
         def store() -> None:
             overwrites = not kernel.reads().isdisjoint(kernel.writes())
-            for (fold, part), result in zip(columns.items(), sums):
-                tile = whole.over(held, part).given({total(kernel.real, fold): result})
-                tile.store(kernel.stores_of(fold), overwrites)
+            for (reduction, part), result in zip(columns.items(), sums):
+                tile = whole.over(held, part).given({accumulator(kernel.real, reduction): result})
+                tile.store(kernel.stores_of(reduction), overwrites)
 
         return sums, store
 

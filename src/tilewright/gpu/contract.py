@@ -10,7 +10,7 @@ from tilewright.gpu.emitter import Emitter, Value, unravel
 from tilewright.gpu.nest import power_of_two
 from tilewright.gpu.target import Target
 from tilewright.gpu.tile import Stretch, Tile
-from tilewright.kernels.formula import nodes, total
+from tilewright.kernels.formula import Load, accumulator, nodes_of
 from tilewright.kernels.loops import with_axes_merged
 from tilewright.kernels.plan import Contract
 
@@ -31,14 +31,14 @@ _ON_MULTIPLY_ADDS = {(128, 128, 8): 1.0, (128, 64, 4): 0.95, (64, 64, 4): 0.8, (
 _WITHOUT_A_DOT = {(32, 32, 4): 1.0}
 
 
-class Product:
+class Gemm:
     """A Span may cut the rows, or the first of the reduced axes."""
 
     def __init__(self, kernel: Contract, target: Target) -> None:
         self.target, self.kernel = target, with_axes_merged(kernel)
         kernel = self.kernel
         self.rows, self.depth = range(kernel.batches, kernel.column), range(kernel.kept, len(kernel.sizes))
-        terms = (term for place in nodes(kernel.folds[0].term.operands[2:], "load") for term in place.detail.terms)
+        terms = (term for place in nodes_of(Load, *kernel.reductions[0].term.operands[2:]) for term in place.terms)
         self.group = math.gcd(*(term.divisor for term in terms if term.axis in self.depth))  # or 0
 
     def extents(self) -> tuple[int, int, int, int]:
@@ -56,7 +56,7 @@ class Product:
         shapes = shapes if hardware.has_instruction(dot) else _WITHOUT_A_DOT
         times: dict[Tiles, float] = {}
         for (rows, columns, warps), speed in shapes.items():
-            if rows * columns * dot.total.bits * (1 + bool(self.group)) > 256 * 32 * 32 * warps // 2:
+            if rows * columns * dot.acc.bits * (1 + bool(self.group)) > 256 * 32 * 32 * warps // 2:
                 continue  # the sums may take half of the registers
             rows, columns = (
                 max(power_of_two(*pair), hardware.LEAST_EXTENT) for pair in ((height, rows), (width, columns))
@@ -126,25 +126,25 @@ class Product:
         )
         sums = self.summed(whole, rows, columns, start, stop, kernel.kept in spans)
         overwrites = not kernel.reads().isdisjoint(kernel.writes())
-        whole.over(rows, columns).given({total(sums.dtype): sums}).store(kernel.stores, overwrites)
+        whole.over(rows, columns).given({accumulator(sums.dtype): sums}).store(kernel.stores, overwrites)
 
     def summed(self, whole: Tile, rows: Stretch, columns: Stretch, start: Value, stop: Value, is_cut: bool) -> Value:
         e, kernel, dot = whole.e, self.kernel, self.kernel.dot
         shape, step = (rows.width, columns.width), math.gcd(e.tiles.depth, self.group)
-        sums = [e.constant(0, kernel.folds[0].term.dtype).broadcast(shape)]
-        is_loaded = kernel.b.op == "load"
+        sums = [e.constant(0, kernel.reductions[0].term.dtype).broadcast(shape)]
+        is_loaded = isinstance(kernel.b, Load)
         with e.loop(start, stop, step, sums) as first:
             depth = Stretch(tuple(self.depth), first, e.tiles.depth, stop, is_cut)
             if step < depth.width:  # a group is shorter than the instruction
                 depth = depth._replace(stop=(first + step).minimum(stop), ends_early=True)
-            a = whole.over(rows, depth).slid(kernel.slides).factor(kernel.a, dot.a)
+            a = whole.over(rows, depth).slid(kernel.window_axes).factor(kernel.a, dot.a)
             b = whole.over(depth, columns).factor(kernel.b, dot.b)
             if kernel.scale is None:
                 sums[0] = hardware.dot_step(dot, a, b, sums[0], is_loaded)
             else:
-                part = hardware.dot_step(dot, a, b, e.constant(0, dot.total).broadcast(shape), is_loaded)
+                part = hardware.dot_step(dot, a, b, e.constant(0, dot.acc).broadcast(shape), is_loaded)
                 group = whole.at({kernel.kept: first}).over(rows, columns)
-                scale, *initial = map(group.value, kernel.folds[0].term.operands[2:])
+                scale, *initial = map(group.value, kernel.reductions[0].term.operands[2:])
                 for excess in initial:
                     part += (first % self.group).eq(0).select(excess, 0)
                 sums[0] = part.to(scale.dtype).fma(scale, sums[0])

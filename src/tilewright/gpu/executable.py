@@ -17,7 +17,7 @@ from tilewright.cpu.codegen.args import ABSOLUTE, FIRST_ARGUMENT, SCRATCH
 from tilewright.cpu.runtime.native import FAULT_BYTES
 from tilewright.cpu.runtime.runner import DONE, MISMATCH, OVERLAP
 from tilewright.engine import scratch
-from tilewright.engine.machine import KernelRecord, Tuning
+from tilewright.engine.machine import KernelInfo, Tuning
 from tilewright.gpu import rewrites, tuning
 from tilewright.gpu.code import ALIGNMENT, Facts
 from tilewright.gpu.device import Device, assembly
@@ -70,10 +70,10 @@ class GpuExecutable:
         aligned = frozenset(symbol for symbol, step in open_strides.items() if step > 0 and step % ALIGNMENT == 0)
         return Facts(self.scalars, frozenset(v.buffer for v, flag in zip(self.arguments, unaligned) if flag), aligned)
 
-    def records(self) -> tuple[KernelRecord, ...]:
+    def kernel_infos(self) -> tuple[KernelInfo, ...]:
         target = self.gpu.target
         return tuple(
-            KernelRecord(kernel.name, kernel.ops, target.name, [source], functools.partial(assembly, target=target))
+            KernelInfo(kernel.name, kernel.ops, target.name, [source], functools.partial(assembly, target=target))
             for kernel, source in zip(self.kernels, self._sources)
         )
 

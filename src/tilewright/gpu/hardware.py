@@ -14,7 +14,7 @@ LEAST_EXTENT = 16  # of a dot's operands on each axis
 
 
 def has_instruction(dot: Dot) -> bool:
-    return dot in DOTS or dot.total in (F32, F64)
+    return dot in DOTS or dot.acc in (F32, F64)
 
 
 def least_depth(dot: Dot) -> int:
@@ -27,10 +27,10 @@ def dot_step(dot: Dot, a: Value, b: Value, total: Value, is_loaded: bool = False
     In f64 it compiles only operands that come straight from memory, which `is_loaded` says.
     """
     e = total.e
-    if has_instruction(dot) and (is_loaded or dot.total is not F64):
-        manner = f"input_precision='{dot.rounds_to or 'ieee'}', out_dtype={type_name(dot.total)}"
-        return e.assign(dot.total, f"tl.dot({a}, {b}, {total}, {manner})", total.shape)
-    return total + e.assign(dot.total, f"tl.sum({a}[:, :, None] * {b}[None, :, :], 1)", total.shape)
+    if has_instruction(dot) and (is_loaded or dot.acc is not F64):
+        manner = f"input_precision='{dot.rounds_to or 'ieee'}', out_dtype={type_name(dot.acc)}"
+        return e.assign(dot.acc, f"tl.dot({a}, {b}, {total}, {manner})", total.shape)
+    return total + e.assign(dot.acc, f"tl.sum({a}[:, :, None] * {b}[None, :, :], 1)", total.shape)
 
 
 def exp2(x: Value) -> Value:

@@ -8,12 +8,12 @@ from tilewright.gpu import nibbles
 from tilewright.gpu.attention import Forward
 from tilewright.gpu.attention_backward import Backward
 from tilewright.gpu.code import ALIGNMENT, Address, Code, Descriptor, Facts, Number, Scalar, Tiles
-from tilewright.gpu.contract import Product
+from tilewright.gpu.contract import Gemm
 from tilewright.gpu.device import Device, describer
 from tilewright.gpu.nest import Nest
 from tilewright.gpu.target import Target
 from tilewright.kernels.attention import Attention, AttentionBackward, OverScores
-from tilewright.kernels.formula import Buffer, nodes
+from tilewright.kernels.formula import Buffer, Load, nodes_of
 from tilewright.kernels.plan import Contract, Kernel
 
 Places = Mapping[Buffer, tuple[int, int]]  # each buffer's slot among a call's bases, and its offset from that
@@ -58,7 +58,7 @@ class Launch:
     def facts(self, call: Facts, sizes: Sizes | None) -> Facts:
         """Those of a call that concern this kernel."""
         kernel, buffers = self.kernel, self._buffers
-        reaches = [8 * place.detail.buffer.nbytes // place.dtype.bits for place in nodes(kernel.formulas(), "load")]
+        reaches = [8 * place.buffer.nbytes // place.dtype.bits for place in nodes_of(Load, *kernel.formulas())]
         kept = kernel.sizes[: kernel.kept]
         reaches += [product(kept), 0 if isinstance(kernel, OverScores) else product(kernel.sizes[len(kept) :])]
         is_wide = max(abs(evaluate(reach, sizes)) for reach in reaches) > _NARROW
@@ -105,8 +105,8 @@ class Launch:
 
 def _generator(kernel: Kernel, target: Target) -> Generator:
     if isinstance(kernel, Contract):
-        plain = Product(kernel, target)
-        return nibbles.NibbleProduct(kernel, target) if nibbles.suits(plain.kernel, plain.extents()[1]) else plain
+        plain = Gemm(kernel, target)
+        return nibbles.NibbleGemm(kernel, target) if nibbles.suits(plain.kernel, plain.extents()[1]) else plain
     if isinstance(kernel, Attention):
         return Forward(kernel, target)
     return Backward(kernel, target) if isinstance(kernel, AttentionBackward) else Nest(kernel, target)

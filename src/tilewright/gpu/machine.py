@@ -18,7 +18,7 @@ from tilewright.kernels.view import View
 
 class GpuMachine:
     def __init__(self, gpu: Device) -> None:
-        self.gpu, self.device, self.wishes = gpu, gpu.name, gpu.target.wishes
+        self.gpu, self.device, self.target_info = gpu, gpu.name, gpu.target.target_info
 
     def with_packing(self, kernel: Kernel) -> list[Kernel]:
         return [kernel]

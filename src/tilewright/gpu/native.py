@@ -7,9 +7,13 @@ from tilewright.core.dtypes import BF16, F16, F32, U16, U32
 from tilewright.gpu.hardware import LOG2_E
 from tilewright.kernels import attention, functions
 from tilewright.kernels.conversion import encode
-from tilewright.kernels.formula import Expr, nodes, rewrite
+from tilewright.kernels.formula import Accumulator, Expr, nodes_of, rewrite
 
 ANY = Expr("any", F32)  # in a pattern
+
+
+class _Converted(Expr):
+    """A conversion that has been rewritten, and so matches no pattern again."""
 
 
 def matched(pattern: Expr, formula: Expr) -> Expr | None:
@@ -18,7 +22,7 @@ def matched(pattern: Expr, formula: Expr) -> Expr | None:
     while pending:
         part, node = pending.pop()
         if part not in found and part is not ANY:
-            if (part.op, part.dtype, part.detail) != (node.op, node.dtype, node.detail):
+            if part.on() is not node.on():
                 return None
             pending += zip(part.operands, node.operands)
         if found.setdefault(part, node) is not node or part.dtype is not node.dtype:
@@ -44,12 +48,12 @@ def _bfloat(x: Expr) -> Expr:
 
 
 def _half(x: Expr) -> Expr:
-    return _keeping_nan(x, Expr("convert", F16, (x,), "once").bitcast(U16), 0x7E00).bitcast(F16)
+    return _keeping_nan(x, _Converted.intern("convert", F16, (x,)).bitcast(U16), 0x7E00).bitcast(F16)
 
 
 def _keeping_nan(x: Expr, bits: Expr, nan: int) -> Expr:
     """The instruction gives a NaN of its own. One that comes out of a sum has lost its sign anyway."""
-    return bits if nodes([x], "total") else x.ne(x).select((x.bitcast(U32) >> 16 & 0x8000 | nan).to(U16), bits)
+    return bits if nodes_of(Accumulator, x) else x.ne(x).select((x.bitcast(U32) >> 16 & 0x8000 | nan).to(U16), bits)
 
 
 _RULES: dict[Expr, Callable[[Expr], Expr]] = {

@@ -12,9 +12,9 @@ from tilewright.gpu.code import Code, Facts, Tiles
 from tilewright.gpu.emitter import Emitter, Value, unravel
 from tilewright.gpu.target import Target
 from tilewright.gpu.tile import Tile
-from tilewright.kernels.formula import ZERO, Expr, axes_of, nodes, total
+from tilewright.kernels.formula import ZERO, Expr, Load, accumulator, axes_of, nodes, nodes_of
 from tilewright.kernels.loops import rearranged
-from tilewright.kernels.plan import Fold, Kernel, Reduce, Store, stages
+from tilewright.kernels.plan import Kernel, Reduce, Reduction, Store, stages
 
 _UNROLLED_OPERATIONS = 600
 _CACHED_ELEMENTS = 1 << 21  # so few are in the L2 cache, from which parts of a line come cheaply
@@ -34,7 +34,7 @@ def snug(count: int, most: int, least: int = 1) -> int:
 
 class Nest:
     def __init__(self, kernel: Kernel, target: Target) -> None:
-        self.target, place = target, kernel.stores[0].place.detail
+        self.target, place = target, kernel.stores[0].place
         self.in_order = isinstance(kernel, Reduce) and kernel.in_order
         kept = sorted(range(kernel.kept - self.in_order), key=lambda axis: -abs(evaluate(place.stride(axis))))
         groups = [kept, range(len(kept), kernel.kept), range(kernel.kept, len(kernel.sizes))]
@@ -46,9 +46,9 @@ class Nest:
         self.terms = product(kernel.sizes[kernel.kept :])
         takes_turns = kernel.spans or (self.overwrites and any(map(self._may_repeat, self.varying)))
         self.results = evaluate(product(kernel.sizes[: kernel.kept - self.in_order]))
-        places = (node.detail for node in nodes(kernel.formulas(), "load"))
+        places = (node for node in nodes_of(Load, *kernel.formulas()))
         self.runs_along_terms = any(place.stride(len(kernel.sizes) - 1) in (1, -1) for place in places)
-        is_wide = self.results >= 1024 * target.processors and len(stages(kernel.folds)) == 1
+        is_wide = self.results >= 1024 * target.processors and len(stages(kernel.reductions)) == 1
         most = 256 if not isinstance(kernel, Reduce) else 64 if is_wide and not self.runs_along_terms else 8
         is_long = not isinstance(self.terms, int) or self.terms > most
         self.across = self.in_order or (is_long and not takes_turns)
@@ -86,14 +86,14 @@ class Nest:
 
     def _may_repeat(self, store: Store) -> bool:
         """Whether two points of the reduced axes may store to one place."""
-        return store.place.operands[0] is not ZERO or not axes_of(store.place).issuperset(self.reduced)
+        return store.place.further is not ZERO or not axes_of(store.place).issuperset(self.reduced)
 
     # A tile of results, and loops over the terms
 
     def _crossing_axis(self) -> list[int]:
         """The axis along which something lies that is scattered along the last, if there is one."""
         kernel = self.kernel
-        places = (node.detail for node in nodes(kernel.formulas(), "load"))
+        places = (node for node in nodes_of(Load, *kernel.formulas()))
         scattered = [place for place in places if place.stride(kernel.kept - 1) not in (0, 1, -1)]
         return [axis for place in scattered for axis in range(kernel.kept - 1) if place.stride(axis) == 1][:1]
 
@@ -102,11 +102,11 @@ class Nest:
         sizes = [evaluate(extent) for extent in kernel.sizes[: kernel.kept]]
         narrowest = min(
             node.dtype.bits
-            for node in nodes(kernel.formulas(), "load")
+            for node in nodes_of(Load, *kernel.formulas())
             if axes_of(node) or node is kernel.stores[0].place
         )
         elements = 4096 if crossing else 1024 if self.reduced or narrowest >= 32 else 2048
-        gathers = any(place.operands[0] is not ZERO for place in kernel.loads())  # each waits for its index first
+        gathers = any(place.further is not ZERO for place in kernel.loads())  # each waits for its index first
         elements = min(
             elements >> gathers, max(power_of_two(math.prod(sizes) // self.target.processors, elements), 128)
         )
@@ -119,12 +119,12 @@ class Nest:
         return Tiles(rows, columns, warps=max(min(rows * columns // 128, 8 if crossing else 4 >> gathers), 1))
 
     def _down(self, tile: Tile) -> None:
-        for stage in stages(self.kernel.folds):
-            folds = [self.kernel.folds[number] for number in stage]
-            partials = _identities(tile, folds, tile.shape)
+        for stage in stages(self.kernel.reductions):
+            reductions = [self.kernel.reductions[number] for number in stage]
+            partials = _identities(tile, reductions, tile.shape)
             for taps in self._taps(tile, partials):
-                partials[:] = _accumulated(taps, folds, partials)
-            tile = tile.given({total(value.dtype, number): value for number, value in zip(stage, partials)})
+                partials[:] = _accumulated(taps, reductions, partials)
+            tile = tile.given({accumulator(value.dtype, number): value for number, value in zip(stage, partials)})
         if self.varying:
             for taps in self._taps(tile):
                 taps.store(self.varying, self.overwrites)
@@ -136,7 +136,7 @@ class Nest:
     def _taps(self, tile: Tile, carried: list[Value] | None = None) -> Iterator[Tile]:
         """Emits the loops over the reduced axes, of which the last few may be unrolled."""
         e, kernel, spans = tile.e, self.kernel, {span.axis: span for span in self.kernel.spans}
-        operations, first = len(nodes(fold.term for fold in kernel.folds)), len(kernel.sizes)
+        operations, first = len(nodes(reduction.term for reduction in kernel.reductions)), len(kernel.sizes)
         while carried and first > kernel.kept and first - 1 not in spans and is_static(kernel.sizes[first - 1]):
             operations *= evaluate(kernel.sizes[first - 1])
             if operations > _UNROLLED_OPERATIONS:
@@ -153,7 +153,7 @@ class Nest:
                 else:
                     tile = tile.at({axis: loops.enter_context(e.loop(0, kernel.sizes[axis], 1, carried))})
             for taps in itertools.product(*(range(evaluate(extent)) for extent in kernel.sizes[first:])):
-                yield tile.at({first + n: e.integer(tap) for n, tap in enumerate(taps)}).slid(kernel.slides)
+                yield tile.at({first + n: e.integer(tap) for n, tap in enumerate(taps)}).slid(kernel.window_axes)
 
     # A tile of results by terms
 
@@ -171,14 +171,14 @@ class Nest:
             narrowest = 16 if results * terms > _CACHED_ELEMENTS else 1
             while rows > narrowest and results // rows < 2 * self.target.processors:
                 rows //= 2
-            is_held = len(stages(kernel.folds)) > 1 and rows * terms <= _LONGEST_HELD_ROW
+            is_held = len(stages(kernel.reductions)) > 1 and rows * terms <= _LONGEST_HELD_ROW
             columns = power_of_two(terms, (_LONGEST_HELD_ROW if is_held else 4096) // rows)
         return Tiles(rows, columns, warps=max(min(rows * columns // 512, 16 if rows == 1 else 8), 1))
 
     def _across(self, rows: Tile) -> None:
         e, kernel, width = rows.e, self.kernel, rows.e.tiles.columns
         is_held = isinstance(self.terms, int) and 0 < self.terms <= width
-        held = rows.over(rows.stretch(self.reduced, 0, width)).slid(kernel.slides) if is_held else None
+        held = rows.over(rows.stretch(self.reduced, 0, width)).slid(kernel.window_axes) if is_held else None
         totals: dict[Expr, Value] = {}
 
         def passes(carried: list[Value] | None = None) -> Iterator[Tile]:
@@ -187,15 +187,15 @@ class Nest:
                 yield held
                 return
             with e.loop(0, self.terms, width, carried) as start:
-                yield rows.given(totals).over(rows.stretch(self.reduced, start, width)).slid(kernel.slides)
+                yield rows.given(totals).over(rows.stretch(self.reduced, start, width)).slid(kernel.window_axes)
 
-        for stage in stages(kernel.folds):
-            folds, shape = [kernel.folds[number] for number in stage], (e.tiles.rows, width)
-            partials = _identities(rows, folds, shape)
+        for stage in stages(kernel.reductions):
+            reductions, shape = [kernel.reductions[number] for number in stage], (e.tiles.rows, width)
+            partials = _identities(rows, reductions, shape)
             for tile in passes(partials):
-                partials[:] = _accumulated(tile, folds, partials)
-            for number, fold, partial in zip(stage, folds, partials):
-                totals[total(partial.dtype, number)] = _folded(fold, partial.broadcast(shape))
+                partials[:] = _accumulated(tile, reductions, partials)
+            for number, reduction, partial in zip(stage, reductions, partials):
+                totals[accumulator(partial.dtype, number)] = _folded(reduction, partial.broadcast(shape))
         rows = rows.given(totals)
         for store in self.others:  # which may read what the others overwrite
             rows.value(store.value)
@@ -208,33 +208,33 @@ class Nest:
             e.barrier()
 
 
-def _identities(tile: Tile, folds: Sequence[Fold], shape: tuple[int, ...]) -> list[Value]:
-    return [tile.e.constant(fold.identity(), fold.term.dtype).broadcast(shape) for fold in folds]
+def _identities(tile: Tile, reductions: Sequence[Reduction], shape: tuple[int, ...]) -> list[Value]:
+    return [tile.e.constant(reduction.identity(), reduction.term.dtype).broadcast(shape) for reduction in reductions]
 
 
-def _accumulated(tile: Tile, folds: Sequence[Fold], partials: Sequence[Value]) -> list[Value]:
+def _accumulated(tile: Tile, reductions: Sequence[Reduction], partials: Sequence[Value]) -> list[Value]:
     grown, exists = [], tile.exists()
-    for fold, partial in zip(folds, partials):
-        if fold.op == "sum" and fold.term.op == "mul":
-            a, b = map(tile.value, fold.term.operands)
+    for reduction, partial in zip(reductions, partials):
+        if reduction.op == "sum" and reduction.term.op == "mul":
+            a, b = map(tile.value, reduction.term.operands)
             value = a.fma(b, partial)
         else:
-            value = fold.combine(partial, tile.value(fold.term))
+            value = reduction.combine(partial, tile.value(reduction.term))
         grown.append(value if exists is None else exists.select(value, partial))
     return grown
 
 
-def _folded(fold: Fold, partials: Value) -> Value:
-    if fold.op == "mul":
+def _folded(reduction: Reduction, partials: Value) -> Value:
+    if reduction.op == "mul":
         return partials.reduced("reduce", 1, "multiply")
-    if fold.op == "sum" or not partials.dtype.is_float:
-        return partials.reduced(fold.op, 1).to(partials.dtype)
+    if reduction.op == "sum" or not partials.dtype.is_float:
+        return partials.reduced(reduction.op, 1).to(partials.dtype)
     # Triton's own pass over a NaN. As integers in the same order, it can be the one that wins.
     integer = S32 if partials.dtype.bits == 32 else S64
     low, high = integer.limits
     flipped = functools.partial(_flip_negatives, high)
-    keys = partials.ne(partials).select(high if fold.op == "max" else low, flipped(partials.bitcast(integer)))
-    return flipped(keys.reduced(fold.op, 1)).bitcast(partials.dtype)
+    keys = partials.ne(partials).select(high if reduction.op == "max" else low, flipped(partials.bitcast(integer)))
+    return flipped(keys.reduced(reduction.op, 1)).bitcast(partials.dtype)
 
 
 def _flip_negatives(magnitude: int, bits: Value) -> Value:

@@ -12,7 +12,7 @@ from tilewright.core.dims import evaluate
 from tilewright.core.dtypes import BF16, F16, F32, S4, S32, U4, U8, U16, DType
 from tilewright.gpu import hardware, nvidia
 from tilewright.gpu.code import Tiles
-from tilewright.gpu.contract import Product
+from tilewright.gpu.contract import Gemm
 from tilewright.gpu.emitter import Value
 from tilewright.gpu.native import ANY, matched
 from tilewright.gpu.nest import power_of_two
@@ -20,20 +20,20 @@ from tilewright.gpu.target import Target
 from tilewright.gpu.tile import Stretch, Tile
 from tilewright.kernels.conversion import decode, truncated
 from tilewright.kernels.formula import (
-    ALWAYS,
-    ZERO,
     Expr,
+    Index,
+    Load,
     Term,
+    accumulator,
     axes_of,
     const,
     load,
     loop,
-    nodes,
+    nodes_of,
     reindex,
     rewrite,
-    total,
 )
-from tilewright.kernels.plan import Contract, Fold, Reduce, Store
+from tilewright.kernels.plan import Contract, Reduce, Reduction, Store
 from tilewright.kernels.view import View
 
 MOST_ROWS = 256
@@ -43,8 +43,8 @@ _OUTLIER = 15  # binary places above its step's typical value, from which a valu
 
 def _nibbles(kernel: Contract) -> Expr | None:
     depth = kernel.kept
-    found = (place for place in nodes([kernel.b], "load") if place.detail.stride(depth) == 1)
-    return next((place for place in found if place.dtype.bits == 4 and place.operands == (ZERO, ALWAYS)), None)
+    found = (place for place in nodes_of(Load, kernel.b) if place.stride(depth) == 1)
+    return next((place for place in found if place.dtype.bits == 4 and place.is_direct), None)
 
 
 def _step(kernel: Contract) -> int:
@@ -54,12 +54,12 @@ def _step(kernel: Contract) -> int:
         return 0
     terms = [
         term
-        for place in nodes(kernel.folds[0].term.operands[1:], "load")
+        for place in nodes_of(Load, *kernel.reductions[0].term.operands[1:])
         if place is not nibbles
-        for term in place.detail.terms
+        for term in place.terms
     ]
-    runs = [term.divisor for term in terms if term.axis == depth] + nibbles.detail.divisors(depth)
-    strides = [nibbles.detail.offset, *(term.stride for term in nibbles.detail.terms if term[:2] != (depth, 1))]
+    runs = [term.divisor for term in terms if term.axis == depth] + nibbles.divisors(depth)
+    strides = [nibbles.offset, *(term.stride for term in nibbles.terms if term[:2] != (depth, 1))]
     return math.gcd(evaluate(kernel.sizes[depth]), _MOST_STEP, *runs) * all(stride % 4 == 0 for stride in strides)
 
 
@@ -68,8 +68,8 @@ def _per_word(kernel: Contract) -> int:
 
 
 def suits(kernel: Contract, rows: int) -> bool:
-    is_plain = not nodes(kernel.folds[0].term.operands[1:], "index")
-    is_whole = all(span.axis == kernel.kept and not nodes(span[1:], "load") for span in kernel.spans)
+    is_plain = not nodes_of(Index, *kernel.reductions[0].term.operands[1:])
+    is_whole = all(span.axis == kernel.kept and not nodes_of(Load, *span[1:]) for span in kernel.spans)
     return kernel.dot.a.bits == 16 and rows <= MOST_ROWS and is_plain and is_whole and _per_word(kernel) >= 2
 
 
@@ -92,7 +92,7 @@ def with_a_dealt(kernel: Contract) -> tuple[Reduce, Contract]:
     With a zero point in `b`, Triton decodes through shared memory. So the fold gets a last operand, which makes up for
     leaving it out: the zero point times the sum of `a`. That is not finite where `a` has an infinity or an outlier.
     """
-    (a, b, *scaling), zero = kernel.folds[0].term.operands, _integers(kernel)[2]
+    (a, b, *scaling), zero = kernel.reductions[0].term.operands, _integers(kernel)[2]
     count, step, depth = _per_word(kernel), _step(kernel), kernel.kept
     outer = [extent if axis in axes_of(a) else 1 for axis, extent in enumerate(kernel.sizes[:depth])]
     steps, words, same = kernel.sizes[depth] // step, step // count, [*map(loop, range(depth))]
@@ -102,11 +102,11 @@ def with_a_dealt(kernel: Contract) -> tuple[Reduce, Contract]:
     )
     [source] = reindex([a], [*same, loop(depth) * step + loop(depth + 1) + loop(depth + 2) * count])
     [place] = reindex([dealt.element()], [*same, loop(depth + 1), loop(depth) * words + loop(depth + 2)])
-    folds, step_sum = _sum_unless_swallowed(decode(source, kernel.dot.a))
+    reductions, step_sum = _sum_unless_swallowed(decode(source, kernel.dot.a))
     copy = Reduce(
         sizes=(*outer, steps, count, words),
         reduced=2,
-        folds=() if zero is None else folds,
+        reductions=() if zero is None else reductions,
         stores=(Store(place, source), *[sums.write(step_sum)] * (zero is not None)),
         ops=kernel.ops,
         repeat=kernel.repeat,
@@ -114,23 +114,28 @@ def with_a_dealt(kernel: Contract) -> tuple[Reduce, Contract]:
 
     def read(view: View, *along_depth: Term) -> Expr:
         element = view.element()
-        return load(element.dtype, view.buffer, 0, [*(t for t in element.detail.terms if t.axis < depth), *along_depth])
+        return load(element.dtype, view.buffer, 0, [*(t for t in element.terms if t.axis < depth), *along_depth])
 
     a = read(dealt, Term(depth, 1, steps * words), Term(depth, count, 1 - steps * step))
     if zero is not None:
         scaling = [*(scaling or [const(1, F32)]), -zero * read(sums, Term(depth, step, 1))]
-    return copy, replace(kernel, folds=(Fold.of_products(kernel.dot, a, b, *scaling),))
+    return copy, replace(kernel, reductions=(Reduction.of_products(kernel.dot, a, b, *scaling),))
 
 
-def _sum_unless_swallowed(x: Expr) -> tuple[tuple[Fold, ...], Expr]:
+def _sum_unless_swallowed(x: Expr) -> tuple[tuple[Reduction, ...], Expr]:
     """The folds, and their outcome: NaN where the largest exponent is far above the mean of those that are not 0."""
     exponent = abs(x).bitcast(S32) >> 23
-    folds = Fold("sum", x), Fold("max", exponent), Fold("sum", exponent), Fold("sum", exponent.minimum(1))
-    largest, exponents, count = (total(S32, number) for number in (1, 2, 3))
-    return folds, ((largest - _OUTLIER) * count > exponents).select(math.nan, total(F32))
+    reductions = (
+        Reduction("sum", x),
+        Reduction("max", exponent),
+        Reduction("sum", exponent),
+        Reduction("sum", exponent.minimum(1)),
+    )
+    largest, exponents, count = (accumulator(S32, number) for number in (1, 2, 3))
+    return reductions, ((largest - _OUTLIER) * count > exponents).select(math.nan, accumulator(F32))
 
 
-class NibbleProduct(Product):
+class NibbleGemm(Gemm):
     def __init__(self, kernel: Contract, target: Target) -> None:
         super().__init__(kernel, target)
         nibbles = _nibbles(self.kernel)
@@ -154,9 +159,9 @@ class NibbleProduct(Product):
             return sums
         is_kept = abs(sums) < math.inf
         stop = is_kept.to(S32).reduced("min").eq(1).select(start, stop)
-        fold = Fold.of_products(kernel.dot, *kernel.folds[0].term.operands[:-1])
+        reduction = Reduction.of_products(kernel.dot, *kernel.reductions[0].term.operands[:-1])
         e.tiles = e.tiles._replace(depth=hardware.LEAST_EXTENT)  # more would take registers from the usual path
-        plain = Product(replace(kernel, folds=(fold,)), self.target)
+        plain = Gemm(replace(kernel, reductions=(reduction,)), self.target)
         return is_kept.select(sums, plain.summed(whole, rows, columns, start, stop, is_cut))
 
     def _summed(self, whole: Tile, rows: Stretch, columns: Stretch, start: Value, stop: Value) -> Value:
@@ -167,7 +172,7 @@ class NibbleProduct(Product):
             group = whole.at({depth: first}).over(columns, rows)
             stretch = Stretch((depth,), first // self.count, self.step // self.count, None)
             words = whole.over(columns, stretch).value(self._words())
-            scaling = [*map(group.value, kernel.folds[0].term.operands[2:])]
+            scaling = [*map(group.value, kernel.reductions[0].term.operands[2:])]
             part = zeros if scaling else sums[0]
             for place in range(self.count):
                 a = whole.over(rows, stretch).factor(self._by_words(kernel.a, place), dot.a)
@@ -182,7 +187,8 @@ class NibbleProduct(Product):
         return reindex([formula], [*map(loop, range(depth)), loop(depth) * self.count + place])[0]
 
     def _words(self) -> Expr:
-        buffer, offset, terms = self._by_words(self.nibbles, 0).detail
+        node = self._by_words(self.nibbles, 0)
+        buffer, offset, terms = node.buffer, node.offset, node.terms
         terms = (term._replace(stride=term.stride // self.count) for term in terms)
         return load(U16 if self.count == 4 else U8, buffer, offset // self.count, terms)
 

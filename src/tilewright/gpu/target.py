@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from tilewright.gpu import hardware, nvidia
-from tilewright.kernels.plan import Wishes
+from tilewright.kernels.plan import TargetInfo
 
 
 class Target(NamedTuple):
@@ -20,7 +20,7 @@ class Target(NamedTuple):
         return nvidia.copies_tiles(self.triton)
 
     @property
-    def wishes(self) -> Wishes:
+    def target_info(self) -> TargetInfo:
         """Weights lie with their depth innermost, which the matrix units take in every type."""
         dots = [dot for dot in hardware.DOTS if dot != hardware.TF32 or nvidia.has_tf32(self.triton)]
-        return Wishes(dots, lambda total, columns: 1, reads_any_stride=True, square=128)
+        return TargetInfo(dots, lambda total, columns: 1, reads_any_stride=True, square=128)

@@ -11,8 +11,8 @@ from tilewright.core.dtypes import S64, U8, DType
 from tilewright.gpu.code import ALIGNMENT, Address, Descriptor
 from tilewright.gpu.emitter import Emitter, Value, shape_of, type_name, unravel
 from tilewright.gpu.native import native
-from tilewright.kernels.formula import ALWAYS, ZERO, Expr, axes_of, nodes, siblings
-from tilewright.kernels.plan import Slide, Store
+from tilewright.kernels.formula import ALWAYS, Const, Expr, Index, Iterate, Load, Size, axes_of, nodes
+from tilewright.kernels.plan import Store, WindowAxis
 
 _MOST_DESCRIBED_AXES, _WIDEST_DESCRIBED_BLOCK = 5, 256
 
@@ -27,7 +27,7 @@ class Stretch(NamedTuple):
     ends_early: bool = False  # whether `stop` may come before the end of the axes
 
     @property
-    def is_ragged(self) -> bool:
+    def has_tail(self) -> bool:
         return self.stop is not None and bool(self.start.divisor % self.width or self.stop.divisor % self.width)
 
 
@@ -76,15 +76,15 @@ class Tile:
             else:
                 indices = unravel(stretch.start + lanes, sizes)
             tile = replace(tile.at(dict(zip(stretch.axes, indices))), stretches=(*tile.stretches, stretch))
-            if stretch.is_ragged:
+            if stretch.has_tail:
                 for axis in stretch.axes:
                     tile = tile.limited([axis], stretch.start + lanes < stretch.stop)
         return tile
 
-    def slid(self, slides: Iterable[Slide]) -> "Tile":
+    def slid(self, window_axes: Iterable[WindowAxis]) -> "Tile":
         """Taps in the padding do not exist."""
         tile, e = self, self.e
-        for axis, tap, stride, dilation, padding, extent in slides:
+        for axis, tap, stride, dilation, padding, extent in window_axes:
             start = self.indices[axis] * e.integer(stride) - e.integer(padding)
             position = start + self.indices[tap] * e.integer(dilation)
             tile = tile.limited([axis, tap], (position >= 0) & (position < e.integer(extent)))
@@ -105,8 +105,8 @@ class Tile:
 
     def factor(self, formula: Expr, dtype: DType) -> Value:
         """The whole tile, as a dot takes it, with zeros where no point exists. A bare load never passes registers."""
-        is_bare = formula.op == "load" and formula.dtype.bits == dtype.bits
-        if is_bare and formula.detail.buffer not in self.e.facts.scalars:
+        is_bare = isinstance(formula, Load) and formula.dtype.bits == dtype.bits
+        if is_bare and formula.buffer not in self.e.facts.scalars:
             for operand in formula.operands:
                 self.value(operand)
             return self._load(formula, dtype, self.indices).broadcast(self.shape)
@@ -122,10 +122,10 @@ class Tile:
             e.barrier()
         for (place, _), value in zip(stores, values):
             if described := self._described(place, place.dtype):
-                descriptor, corner, block, is_turned = described
+                descriptor, corner, block, transposes = described
                 value = value.broadcast(self.shape)
                 e.line(
-                    f"{descriptor}.store({corner}, tl.reshape({value.transposed() if is_turned else value}, {block}))"
+                    f"{descriptor}.store({corner}, tl.reshape({value.transposed() if transposes else value}, {block}))"
                 )
             else:
                 pointer, mask = self._pointer(place, place.dtype), self._mask(place, self._axes_along(value))
@@ -143,25 +143,24 @@ class Tile:
 
     def _compute(self, node: Expr) -> Value:
         e, operands = self.e, [self.values[operand] for operand in node.operands]
-        match node.op:
-            case "const":
-                return e.constant(node.detail, node.dtype)
-            case "size":
-                is_known = isinstance(node.detail, int)
-                return e.constant(node.detail, S64) if is_known else e.number(node.detail, dtype=S64)
-            case "index":
-                return self.indices[node.detail].to(S64)
-            case "load" if node.detail.buffer in e.facts.scalars:
-                value = e.scalar(node.detail.buffer, node.dtype)
+        match node:
+            case Const():
+                return e.constant(node.value, node.dtype)
+            case Size():
+                return e.constant(node.dim, S64) if isinstance(node.dim, int) else e.number(node.dim, dtype=S64)
+            case Index():
+                return self.indices[node.axis].to(S64)
+            case Load() if node.buffer in e.facts.scalars:
+                value = e.scalar(node.buffer, node.dtype)
                 return value if node.operands[1] is ALWAYS else operands[1].select(value, 0)
-            case "load":
+            case Load():
                 return self._load_nibbles(node) if node.dtype.bits == 4 else self._load(node, node.dtype)
-            case "iterate":
+            case Iterate():
                 return self._iterate(node, *operands)
         return operands[0].apply(node.op, node.dtype, *operands)
 
-    def _iterate(self, node: Expr, *operands: Value) -> Value:
-        (iteration, number), shape = node.detail, shape_of(*operands)
+    def _iterate(self, node: Iterate, *operands: Value) -> Value:
+        iteration, shape = node.iteration, shape_of(*operands)
         count = 1 + len(iteration.results)
         carried = [operand.broadcast(shape) for operand in operands[:count]]
         with self.e.while_any(carried):
@@ -169,29 +168,29 @@ class Tile:
             turn = Tile(self.e, self.sizes, values=dict(zip(iteration.arguments, [*state, *operands[count:]])))
             carried[0] = running & turn.value(iteration.again)
             carried[1:] = (running.select(turn.value(new), old) for new, old in zip(iteration.results, state))
-        self.values.update(zip(siblings(node), carried[1:]))
-        return carried[1 + int(number)]
+        self.values.update(zip(Iterate.results(iteration, node.operands), carried[1:]))
+        return carried[1 + node.number]
 
-    def _offsets(self, place: Expr) -> list[Value]:
+    def _offsets(self, place: Load) -> list[Value]:
         """Scalars first, then what varies along each of the tile's axes."""
         sums: dict[tuple[int, ...], Value] = {}
-        parts = [self.indices[axis] // divisor * self.e.integer(step) for axis, divisor, step in place.detail.terms]
+        parts = [self.indices[axis] // divisor * self.e.integer(step) for axis, divisor, step in place.terms]
         for part in parts:
             sums[part.shape] = sums[part.shape] + part if part.shape in sums else part
-        return [*(sums[shape] for shape in sorted(sums, key=len)), self.values[place.operands[0]]]
+        return [*(sums[shape] for shape in sorted(sums, key=len)), self.values[place.further]]
 
-    def _pointer(self, place: Expr, dtype: DType) -> Value:
+    def _pointer(self, place: Load, dtype: DType) -> Value:
         return functools.reduce(Value.at, self._offsets(place), self.e.pointer(_address(place, dtype)))
 
-    def _mask(self, place: Expr, more: Iterable[int] = ()) -> Value | None:
-        exists, valid = self.exists(axes_of(place).union(more)), self.values[place.operands[1]]
-        return exists if place.operands[1] is ALWAYS else valid if exists is None else valid & exists
+    def _mask(self, place: Load, more: Iterable[int] = ()) -> Value | None:
+        exists, valid = self.exists(axes_of(place).union(more)), self.values[place.valid]
+        return exists if place.valid is ALWAYS else valid if exists is None else valid & exists
 
-    def _load(self, place: Expr, dtype: DType, more: Iterable[int] = ()) -> Value:
+    def _load(self, place: Load, dtype: DType, more: Iterable[int] = ()) -> Value:
         if described := self._described(place, dtype):
-            descriptor, corner, block, is_turned = described
+            descriptor, corner, block, transposes = described
             value = self.e.assign(dtype, f"tl.reshape({descriptor}.load({corner}), {block[-2:]})", block[-2:])
-            return value.transposed() if is_turned else value
+            return value.transposed() if transposes else value
         return self._read(self._pointer(place, dtype), self._mask(place, more))
 
     def _read(self, pointer: Value, mask: Value | None) -> Value:
@@ -199,22 +198,22 @@ class Tile:
         masked = "" if mask is None else f", {mask}, tl.full((), 0, {type_name(pointer.dtype)})"
         return self.e.assign(pointer.dtype, f"tl.load({pointer}{masked})", pointer.shape)
 
-    def _load_nibbles(self, place: Expr) -> Value:
+    def _load_nibbles(self, place: Load) -> Value:
         """The even offset is the low half of a byte."""
         e = self.e
-        offset = functools.reduce(operator.add, map(e.integer, [*self._offsets(place), place.detail.offset]))
-        byte = self._read(e.pointer(Address(place.detail.buffer, 0, U8)).at(offset >> 1), self._mask(place))
+        offset = functools.reduce(operator.add, map(e.integer, [*self._offsets(place), place.offset]))
+        byte = self._read(e.pointer(Address(place.buffer, 0, U8)).at(offset >> 1), self._mask(place))
         return byte >> ((offset & 1) << 2).to(U8) & 15
 
-    def _described(self, place: Expr, dtype: DType) -> tuple[Value, str, tuple[int, ...], bool] | None:
+    def _described(self, place: Load, dtype: DType) -> tuple[Value, str, tuple[int, ...], bool] | None:
         """The descriptor, the tile's corner and block in it, and whether that is the tile transposed."""
-        e, index_map, address = self.e, place.detail, _address(place, dtype)
-        if not e.tiles.descriptors or len(self.stretches) != 2 or place.operands != (ZERO, ALWAYS):
+        e, index_map, address = self.e, place, _address(place, dtype)
+        if not e.tiles.descriptors or len(self.stretches) != 2 or not place.is_direct:
             return None
-        if not all(self._keeps_to_one_axis(s) and not (s.ends_early and s.is_ragged) for s in self.stretches):
+        if not all(self._keeps_to_one_axis(s) and not (s.ends_early and s.has_tail) for s in self.stretches):
             return None
-        is_turned = index_map.stride(self.stretches[1].axes[-1]) != 1
-        stretches = self.stretches[::-1] if is_turned else self.stretches
+        is_transposed = index_map.stride(self.stretches[1].axes[-1]) != 1
+        stretches = self.stretches[::-1] if is_transposed else self.stretches
         corner = {axis: self.indices[axis] for axis, _, _ in index_map.terms}
         for stretch in stretches:
             corner.pop(stretch.axes[-1], None)
@@ -239,7 +238,7 @@ class Tile:
             descriptor,
             f"[{', '.join(f'tl.cast({index}, tl.int32)' for index in corner.values())}]",
             block,
-            is_turned,
+            is_transposed,
         )
 
     def _is_whole_step(self, stride: Dim, dtype: DType) -> bool:
@@ -247,5 +246,5 @@ class Tile:
         return min(factors) > 0 and self.e.facts.divisor_of(stride) * dtype.bits % (8 * ALIGNMENT) == 0
 
 
-def _address(place: Expr, dtype: DType) -> Address:
-    return Address(place.detail.buffer, place.detail.offset * (dtype.bits // 8), dtype)
+def _address(place: Load, dtype: DType) -> Address:
+    return Address(place.buffer, place.offset * (dtype.bits // 8), dtype)

@@ -9,7 +9,7 @@ from tilewright.core.errors import OutOfMemory
 from tilewright.engine import disk_cache
 from tilewright.gpu.code import Facts
 from tilewright.gpu.launch import Launch
-from tilewright.kernels.formula import nodes
+from tilewright.kernels.formula import Load, nodes_of
 from tilewright.kernels.plan import Contract
 
 _WORTH_TUNING = 2e9  # multiply-adds
@@ -22,7 +22,7 @@ def tune(launch: Launch, facts: Facts, always: bool) -> None:
     work = evaluate(product(kernel.sizes))
     if not isinstance(kernel, Contract) or len(candidates) < 2 or not work or not (always or work >= _WORTH_TUNING):
         return
-    if any(nodes(span[1:], "load") for span in kernel.spans):
+    if any(nodes_of(Load, *span[1:]) for span in kernel.spans):
         return  # how long it takes depends on its data
     key = repr((device.model, launch.code(candidates[0], facts).source, candidates, work.bit_length()))
     if (known := disk_cache.read(key)) is None and not device.is_capturing():

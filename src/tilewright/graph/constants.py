@@ -18,7 +18,7 @@ from tilewright.core.memory import Memory, desc_of, hand_back, layout_of, take_i
 from tilewright.core.settings import leading_number, pass_over, setting
 from tilewright.core.tensors import is_torch, writes_to
 from tilewright.core.tree import map_leaves
-from tilewright.engine.machine import KernelRecord
+from tilewright.engine.machine import KernelInfo
 from tilewright.graph.translation import Translation
 
 _SMALL = 1024  # bytes. Callers tend to make a scale anew for each call.
@@ -54,7 +54,7 @@ class ProgramWithConstants(Program):
         return results
 
     @property
-    def kernels(self) -> tuple[KernelRecord, ...]:
+    def kernels(self) -> tuple[KernelInfo, ...]:
         """Those of the latest call. Before the first, they include the work on the constants."""
         return self._latest.program.kernels if self._latest else super().kernels
 

@@ -11,7 +11,7 @@ from tilewright.core.dims import is_static
 from tilewright.core.errors import Error, InvalidArgument, Unsupported
 from tilewright.core.locks import cached_property
 from tilewright.graph import tracing
-from tilewright.graph.kinds import KINDS, Call
+from tilewright.graph.kinds import KINDS, OpContext
 from tilewright.graph.op import Op
 from tilewright.graph.tensor import LogicalTensor
 
@@ -75,7 +75,7 @@ class Translation:
         if reason := op.refusal:
             raise Unsupported(reason)
         outputs = [self.tensors[tensor.id] for tensor in op.outputs]
-        made = KINDS[op.kind].run(Call(op.attributes, outputs, self.fpmath), inputs)
+        made = KINDS[op.kind].run(OpContext(op.attributes, outputs, self.fpmath), inputs)
         values = {}
         for tensor, value in zip(outputs, made):
             if not tensor.admits(value.shape):

@@ -3,27 +3,19 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 from tilewright.core.dims import Dim, product
 from tilewright.core.dtypes import DType
 from tilewright.kernels import functions
 from tilewright.kernels.conversion import decode
-from tilewright.kernels.formula import Expr, axes_of, const, nodes, total
+from tilewright.kernels.formula import Accumulator, Expr, accumulator, axes_of, const, nodes, nodes_of
 from tilewright.kernels.operators import V
-from tilewright.kernels.plan import Dot, Kernel, Store
+from tilewright.kernels.plan import Kernel, Store
 
 # The numbers of the totals that formulas read.
-PRODUCT, PEAK, MASS, MIXTURE, POWER = range(5)
+PRODUCT, ROW_MAX, ROW_SUM, ACC, POWER = range(5)
 DIFF_PRODUCT, DIFF_QUERY, DIFF_KEY, DIFF_VALUE = range(1, 5)
-
-
-class Product(NamedTuple):
-    """The two factors of a fold, in the types that `dot` takes. Sums need not be a whole number of its steps."""
-
-    a: Expr
-    b: Expr
-    dot: Dot
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,7 +52,7 @@ class OverScores(Kernel):
 
     @property
     def real(self) -> DType:
-        return self.folds[PRODUCT].term.dtype
+        return self.reductions[PRODUCT].term.dtype
 
     @property
     def allowed(self) -> Expr | None:
@@ -77,10 +69,6 @@ class OverScores(Kernel):
     def _further_axes(self) -> list[int]:
         """For each product that is needed, the axis that it has beside the scores'."""
         raise NotImplementedError
-
-    def product(self, fold: int) -> Product:
-        term = self.folds[fold].term
-        return Product(term.operands[0], term.operands[1], term.detail)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,11 +88,11 @@ class Attention(OverScores):
 
     @property
     def score(self) -> Expr:
-        return self.folds[PEAK].term
+        return self.reductions[ROW_MAX].term
 
     @property
     def results(self) -> list[Store]:
-        mixture = total(self.real, MIXTURE)
+        mixture = accumulator(self.real, ACC)
         return [store for store in self.stores if mixture in nodes(store) or self.column in axes_of(store.place)]
 
     @property
@@ -135,19 +123,19 @@ class AttentionBackward(OverScores):
 
     @property
     def allowed(self) -> Expr | None:
-        slope, weight = (known_condition(self.product(fold).a, 0) for fold in (DIFF_KEY, DIFF_VALUE))
+        slope, weight = (known_condition(self.product(reduction).a, 0) for reduction in (DIFF_KEY, DIFF_VALUE))
         return slope if slope is weight and not self.stores_of(None) else None
 
     @property
     def _further_axes(self) -> list[int]:
         axes = {DIFF_QUERY: self.depth, DIFF_KEY: self.depth, DIFF_VALUE: self.column}
-        return [self.depth, self.column, *(axis for fold, axis in axes.items() if self.stores_of(fold))]
+        return [self.depth, self.column, *(axis for reduction, axis in axes.items() if self.stores_of(reduction))]
 
-    def stores_of(self, fold: int | None) -> list[Store]:
+    def stores_of(self, reduction: int | None) -> list[Store]:
         """Those that read that sum; for None, those that are made at every score."""
-        sums = {total(self.real, number): number for number in (DIFF_QUERY, DIFF_KEY, DIFF_VALUE)}
-        read = [{sums[node] for node in nodes(store, "total") if node in sums} for store in self.stores]
-        return [store for store, found in zip(self.stores, read) if (fold in found if fold else not found)]
+        sums = {accumulator(self.real, number): number for number in (DIFF_QUERY, DIFF_KEY, DIFF_VALUE)}
+        read = [{sums[node] for node in nodes_of(Accumulator, *store) if node in sums} for store in self.stores]
+        return [store for store, found in zip(self.stores, read) if (reduction in found if reduction else not found)]
 
 
 def probability(logarithm: V) -> V:
@@ -168,4 +156,4 @@ def known_condition(formula: Expr, otherwise: float) -> Expr | None:
     """A condition that reads no total, and without which the formula is `otherwise`."""
     if formula.op != "select" or formula.operands[2] is not const(otherwise, formula.dtype):
         return None
-    return None if nodes(formula.operands[:1], "total") else formula.operands[0]
+    return None if nodes_of(Accumulator, *formula.operands[:1]) else formula.operands[0]

@@ -3,9 +3,9 @@
 import functools
 import hashlib
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar, cast
 
 from tilewright.core.dims import Dim, Symbolic, evaluate, is_static
 from tilewright.core.dtypes import BOOL, S64, DType
@@ -29,42 +29,31 @@ class Term(NamedTuple):
     stride: Dim
 
 
-class IndexMap(NamedTuple):
-    """Where in a buffer each point of the loops lies, in elements."""
-
-    buffer: Buffer
-    offset: Dim
-    terms: tuple[Term, ...]
-
-    def stride(self, axis: int) -> Dim:
-        return next((term.stride for term in self.terms if term[:2] == (axis, 1)), 0)
-
-    def divisors(self, axis: int) -> list[int]:
-        return [term.divisor for term in self.terms if term.axis == axis and term.divisor > 1]
-
-
 class Expr(Operators):
-    """Equal formulas are one object.
-
-    Besides the operators there are five leaves, each with its `detail`: "const" (the value), "size" (a Dim, which
-    stays out of the code), "index" (the axis), "total" (which fold) and "load" (an IndexMap; its operands are a further
-    offset and the condition under which it is read at all, else it gives 0).
-    """
+    """An operator on its operands. Subclasses are the nodes that have further fields. Equal formulas are one object."""
 
     op: str
     operands: tuple["Expr", ...]
-    detail: Any
-    _known: ClassVar["weakref.WeakValueDictionary[Any, Expr]"] = weakref.WeakValueDictionary()
+    _fields: dict[str, Hashable]
+    _known: ClassVar["weakref.WeakValueDictionary[object, Any]"] = weakref.WeakValueDictionary()
 
-    def __new__(cls, op: str, dtype: DType, operands: tuple["Expr", ...] = (), detail: Any = None) -> "Expr":
-        key = (op, dtype, operands, repr(detail) if op == "const" else detail)  # repr tells -0.0 from 0.0
+    def __new__(cls, op: str, dtype: DType, operands: tuple["Expr", ...] = ()) -> Self:
+        return cls.intern(op, dtype, operands)
+
+    @classmethod
+    def intern(cls, op: str, dtype: DType, operands: tuple["Expr", ...] = (), **fields: Hashable) -> Self:
+        key = cls, op, dtype, operands, *fields.values()
         self = cls._known.get(key)
         if self is None:
-            new = super().__new__(cls)
-            new.op, new.dtype, new.operands, new.detail = op, dtype, operands, detail
+            new = object.__new__(cls)
+            vars(new).update(fields, op=op, dtype=dtype, operands=operands, _fields=fields)
             with interning:
                 self = cls._known.setdefault(key, new)
-        return self
+        return cast(Self, self)
+
+    def on(self, *operands: "Expr") -> Self:
+        """The same node on other operands."""
+        return self.intern(self.op, self.dtype, operands, **self._fields)
 
     def apply(self, op: str, dtype: DType, *operands: "Expr") -> "Expr":
         return Expr(op, dtype, operands)
@@ -77,7 +66,7 @@ class Expr(Operators):
 
     @cached_property
     def _digest(self) -> str:
-        return hashlib.sha1(repr((self.op, self.dtype, self.operands, self.detail)).encode()).hexdigest()
+        return hashlib.sha1(repr((self.op, self.dtype, self.operands, self._fields)).encode()).hexdigest()
 
     def __repr__(self) -> str:
         """Short however much is shared, and different for different formulas, so that it can key the disk cache."""
@@ -86,38 +75,97 @@ class Expr(Operators):
         return f"{self.op}:{self._digest}"
 
 
+Node = TypeVar("Node", bound=Expr)
+Stride = TypeVar("Stride", covariant=True)
+
+
+class Const(Expr):
+    text: str  # unlike the number, it tells -0.0 from 0.0, and NaN equals itself
+
+    @cached_property
+    def value(self) -> float:
+        return float(self.text) if self.dtype.is_float else int(self.text)
+
+
+class Size(Expr):
+    """A size, which stays out of the code."""
+
+    dim: Dim
+
+
+class Index(Expr):
+    axis: int
+
+
+class Accumulator(Expr):
+    """The result of the kernel's reduction with this number."""
+
+    number: int
+
+
 def const(value: Any, dtype: DType) -> Expr:
-    return Expr("const", dtype, (), float(value) if dtype.is_float else int(value))
+    return Const.intern("const", dtype, text=repr(float(value) if dtype.is_float else int(value)))
 
 
 def size(dim: Dim) -> Expr:
-    return Expr("size", S64, (), dim)
+    return Size.intern("size", S64, dim=dim)
 
 
 def index(axis: int) -> Expr:
-    return Expr("index", S64, (), axis)
+    return Index.intern("index", S64, axis=axis)
 
 
-def total(dtype: DType, fold: int = 0) -> Expr:
-    return Expr("total", dtype, (), fold)
+def accumulator(dtype: DType, number: int = 0) -> Expr:
+    return Accumulator.intern("accumulator", dtype, number=number)
 
 
 ZERO, ALWAYS = const(0, S64), const(True, BOOL)
 
 
+class Access(Expr, Generic[Stride]):
+    """An element in memory. Its index map, `offset` and `terms`, says where for each point of the loops."""
+
+    offset: Stride
+    terms: tuple[tuple[int, int, Stride], ...]
+
+    @property
+    def further(self) -> Expr:
+        """A computed offset on top of the index map's, which makes a gather."""
+        return self.operands[0]
+
+    @property
+    def valid(self) -> Expr:
+        """The condition under which it is read or written at all. Elsewhere it reads as 0."""
+        return self.operands[1]
+
+    @property
+    def is_direct(self) -> bool:
+        """Whether the index map says all: it is neither a gather nor masked."""
+        return self.operands == (ZERO, ALWAYS)
+
+    def stride(self, axis: int) -> Stride | int:
+        return next((term[2] for term in self.terms if term[:2] == (axis, 1)), 0)
+
+    def divisors(self, axis: int) -> list[int]:
+        return [divisor for own, divisor, _ in self.terms if own == axis and divisor > 1]
+
+    def only_where(self, condition: Expr) -> Self:
+        return self.on(self.further, condition if self.valid is ALWAYS else self.valid & condition)
+
+
+class Load(Access[Dim]):
+    buffer: Buffer
+    terms: tuple[Term, ...]
+
+
 def load(
     dtype: DType, buffer: Buffer, offset: Dim, terms: Iterable[Term], further: Expr = ZERO, valid: Expr = ALWAYS
-) -> Expr:
+) -> Load:
     strides: dict[tuple[int, int], Dim] = {}
     for axis, divisor, stride in terms:
         strides[axis, divisor] = strides.get((axis, divisor), 0) + stride
     merged = tuple(Term(*key, strides[key]) for key in sorted(strides) if strides[key] != 0)
-    return Expr("load", dtype, (further, valid), IndexMap(buffer, offset, merged))
-
-
-def only_where(place: Expr, condition: Expr) -> Expr:
-    further, valid = place.operands
-    return Expr("load", place.dtype, (further, condition if valid is ALWAYS else valid & condition), place.detail)
+    return Load.intern("load", dtype, (further, valid), buffer=buffer, offset=offset, terms=merged)
 
 
 def conjuncts(condition: Expr) -> list[Expr]:
@@ -134,24 +182,41 @@ class Iteration(NamedTuple):
     results: tuple[Expr, ...]
 
 
+class Variable(Expr):
+    """A value that an `Iteration` takes."""
+
+    number: int
+
+
+class Iterate(Expr):
+    """One result of a loop. Its operands are the condition to start, and the first values of the variables."""
+
+    iteration: Iteration
+    number: int
+
+    @classmethod
+    def results(cls, iteration: Iteration, operands: tuple[Expr, ...]) -> list[Expr]:
+        return [
+            cls.intern("iterate", result.dtype, operands, iteration=iteration, number=number)
+            for number, result in enumerate(iteration.results)
+        ]
+
+
 def iterate(turn: Callable[..., Sequence[Expr]], condition: Expr, state: Sequence[Expr], *context: Expr) -> list[Expr]:
     """`while condition: condition, *state = turn(*state, *context)`, for each element by itself.
 
     A vector costs only the test while none of its elements meets the condition, so this suits rare, long cases too.
     """
-    arguments = tuple(Expr("argument", value.dtype, (), number) for number, value in enumerate([*state, *context]))
+    arguments = tuple(Variable.intern("variable", x.dtype, number=n) for n, x in enumerate([*state, *context]))
     again, *results = turn(*arguments)
-    iteration = Iteration(arguments, again, tuple(results))
-    return siblings(Expr("iterate", state[0].dtype, (condition, *state, *context), (iteration, 0)))
+    return Iterate.results(Iteration(arguments, again, tuple(results)), (condition, *state, *context))
 
 
-def siblings(node: Expr) -> list[Expr]:
-    """All the results of the loop that `node` is one result of."""
-    iteration = node.detail[0]
-    return [Expr("iterate", new.dtype, node.operands, (iteration, n)) for n, new in enumerate(iteration.results)]
+def nodes_of(kind: type[Node], *formulas: Expr) -> list[Node]:
+    return [node for node in nodes(formulas) if isinstance(node, kind)]
 
 
-def nodes(formulas: Iterable[Expr], op: str | None = None) -> list[Expr]:
+def nodes(formulas: Iterable[Expr]) -> list[Expr]:
     """Each part once, operands first."""
     seen: dict[Expr, None] = {}
     pending = list(formulas)[::-1]
@@ -162,7 +227,7 @@ def nodes(formulas: Iterable[Expr], op: str | None = None) -> list[Expr]:
                 break
         else:
             seen[pending.pop()] = None
-    return list(seen) if op is None else [node for node in seen if node.op == op]
+    return list(seen)
 
 
 def rewrite(
@@ -173,14 +238,14 @@ def rewrite(
     for node in nodes(formulas):
         if node not in done:
             operands = tuple(done[operand] for operand in node.operands)
-            done[node] = change(node if operands == node.operands else Expr(node.op, node.dtype, operands, node.detail))
+            done[node] = change(node if operands == node.operands else node.on(*operands))
     return [done[formula] for formula in formulas]
 
 
 def axes_of(formula: Expr) -> set[int]:
     """The axes along which it varies."""
-    in_loads = {term.axis for node in nodes([formula], "load") for term in node.detail.terms}
-    return in_loads | {node.detail for node in nodes([formula], "index")}
+    in_loads = {axis for place in nodes_of(Access, formula) for axis, _, _ in place.terms}
+    return in_loads | {index.axis for index in nodes_of(Index, formula)}
 
 
 @dataclass(frozen=True)
@@ -221,14 +286,12 @@ def reindex(formulas: Sequence[Expr], at: Sequence[Affine | Expr]) -> list[Expr]
         return position if isinstance(position, Expr) else position.formula
 
     def change(node: Expr) -> Expr:
-        if node.op == "index":
-            return formula(at[node.detail])
-        if node.op != "load":
+        if isinstance(node, Index):
+            return formula(at[node.axis])
+        if not isinstance(node, Load):
             return node
-        buffer, offset, old_terms = node.detail
-        further, valid = node.operands
-        terms = []
-        for axis, divisor, stride in old_terms:
+        offset, further, terms = node.offset, node.further, []
+        for axis, divisor, stride in node.terms:
             position = at[axis]
             if isinstance(position, Affine) and position.divides_by(divisor):
                 offset += position.shift // divisor * stride
@@ -239,6 +302,6 @@ def reindex(formulas: Sequence[Expr], at: Sequence[Affine | Expr]) -> list[Expr]
                     )
             else:
                 further = further + formula(position) // divisor * size(stride)
-        return load(node.dtype, buffer, offset, terms, further, valid)
+        return load(node.dtype, node.buffer, offset, terms, further, node.valid)
 
     return rewrite(formulas, change)

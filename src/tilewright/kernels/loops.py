@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from tilewright.core.dims import Dim, evaluate
-from tilewright.kernels.formula import Affine, Expr, Term, load, loop, nodes, reindex, rewrite
+from tilewright.kernels.formula import Affine, Expr, Index, Load, Term, load, loop, nodes, reindex, rewrite
 from tilewright.kernels.plan import Contract, Kernel, Map
 
 K = TypeVar("K", bound=Kernel)
@@ -18,11 +18,11 @@ def rearranged(
     """Puts the axes in the order of `groups`, drops those of size 1, and merges neighbours within a group where every
     operand allows. Each group keeps at least `least` axes. Also returns how many it has.
     The last `reducing` groups are the reduced axes."""
-    slides = [slide for slide in kernel.slides if slide.meets_padding(kernel.sizes)]
-    sliding = {axis for slide in slides for axis in (slide.axis, slide.tap)} | {span.axis for span in kernel.spans}
+    window_axes = [along for along in kernel.window_axes if along.meets_padding(kernel.sizes)]
+    sliding = {axis for along in window_axes for axis in (along.axis, along.tap)} | {span.axis for span in kernel.spans}
     parts = nodes(kernel.formulas())
-    maps = [node.detail for node in parts if node.op == "load"]
-    pinned = sliding | {node.detail for node in parts if node.op == "index"}
+    maps = [node for node in parts if isinstance(node, Load)]
+    pinned = sliding | {node.axis for node in parts if isinstance(node, Index)}
     pinned |= {term.axis for place in maps for term in place.terms if term.divisor > 1}
 
     sizes: list[Dim] = []
@@ -51,7 +51,7 @@ def rearranged(
         kernel,
         sizes=tuple(sizes),
         reduced=sum(counts[len(groups) - reducing :]),
-        slides=tuple(slide._replace(axis=renamed[slide.axis], tap=renamed[slide.tap]) for slide in slides),
+        window_axes=tuple(along._replace(axis=renamed[along.axis], tap=renamed[along.tap]) for along in window_axes),
         spans=tuple(span._replace(axis=renamed[span.axis]) for span in kernel.spans),
     ), counts
 
@@ -72,9 +72,9 @@ def flattened(kernel: Map, axes: Sequence[int]) -> Map:
         return [Term(last, inner, term.stride), *wrapping]
 
     def change(node: Expr) -> Expr:
-        if node.op != "load":
+        if not isinstance(node, Load):
             return node
-        buffer, offset, terms = node.detail
+        buffer, offset, terms = node.buffer, node.offset, node.terms
         return load(node.dtype, buffer, offset, [part for term in terms for part in divided(term)], *node.operands)
 
     extents = tuple(math.prod(sizes) if n == last else 1 if n in axes else size for n, size in enumerate(kernel.sizes))

@@ -1,7 +1,7 @@
 """The arithmetic that formulas and emitted code share, so that a function written once serves both."""
 
 from collections.abc import Callable
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeVar, cast
 
 from tilewright.core.dtypes import BOOL, DType
 
@@ -30,7 +30,7 @@ class Operators:
         raise NotImplementedError
 
     def lift(self, value: Any) -> Self:
-        return value if isinstance(value, type(self)) else self.constant(value, self.dtype)
+        return cast(Self, value) if isinstance(value, Operators) else self.constant(value, self.dtype)
 
     __add__ = __radd__ = _binary("add")
     __mul__ = __rmul__ = _binary("mul")
@@ -81,7 +81,7 @@ class Operators:
         return self if dtype is self.dtype else self.apply("bitcast", dtype, self)
 
     def select(self, if_true: Any, if_false: Any) -> Self:
-        typed: Self = if_true if isinstance(if_true, type(self)) else if_false
+        typed = cast(Self, if_true if isinstance(if_true, Operators) else if_false)
         return self.apply("select", typed.dtype, self, typed.lift(if_true), typed.lift(if_false))
 
     def maximum(self, other: Any) -> Self:

@@ -3,25 +3,45 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, cast
 
 from tilewright.core.dims import Dim, Shape, ceil_div, maximum
 from tilewright.core.dtypes import DType
-from tilewright.kernels.formula import ZERO, Affine, Buffer, Expr, conjuncts, index, loop, nodes, reindex, size
+from tilewright.kernels.formula import (
+    ZERO,
+    Accumulator,
+    Affine,
+    Buffer,
+    Expr,
+    Load,
+    Size,
+    conjuncts,
+    index,
+    loop,
+    nodes,
+    nodes_of,
+    reindex,
+    size,
+)
 
 
 class Store(NamedTuple):
-    place: Expr  # a load, which says where
+    place: Load
     value: Expr
+
+    @staticmethod
+    def of(place: Expr, value: Expr) -> "Store":
+        """From the formulas of a store, once they have been rewritten."""
+        return Store(cast(Load, place), value)
 
 
 class Dot(NamedTuple):
-    """One step of a sum of products: `depth` neighbouring elements of each operand, whose products join one total."""
+    """One step of a sum of products: `k_pack` neighbouring elements of each operand, whose products join one total."""
 
     a: DType
     b: DType
-    total: DType
-    depth: int = 1
+    acc: DType
+    k_pack: int = 1
     instruction: str = ""  # the engine's name for it
     accumulates: bool = True  # whether the instruction takes the total too
     rows: int = 1  # of `a`, that it takes at once
@@ -37,6 +57,20 @@ class Dot(NamedTuple):
         return fpmath not in (None, "strict") if self.rounds_to else fpmath in (self.a, "any")
 
 
+class Product(Expr):
+    """`a * b`, in the types that `dot` takes. It stands only as the term of a sum."""
+
+    dot: Dot
+
+    @property
+    def a(self) -> Expr:
+        return self.operands[0]
+
+    @property
+    def b(self) -> Expr:
+        return self.operands[1]
+
+
 class Span(NamedTuple):
     """An axis's loop runs only over [start, stop), which are formulas of the axes before it."""
 
@@ -45,15 +79,17 @@ class Span(NamedTuple):
     stop: Expr
 
 
-class Fold(NamedTuple):
-    """A "sum", "mul", "max" or "min". Later formulas read its result as `total(dtype, its number)`."""
+class Reduction(NamedTuple):
+    """A "sum", "mul", "max" or "min". Later formulas read its result as `accumulator(dtype, its number)`."""
 
     op: str
     term: Expr
 
     @staticmethod
-    def of_products(dot: Dot, a: Expr, b: Expr, *scale: Expr) -> "Fold":
-        return Fold("sum", Expr("product", scale[0].dtype if scale else dot.total, (a, b, *scale), dot))
+    def of_products(dot: Dot, a: Expr, b: Expr, *scale: Expr) -> "Reduction":
+        return Reduction(
+            "sum", Product.intern("product", scale[0].dtype if scale else dot.acc, (a, b, *scale), dot=dot)
+        )
 
     def identity(self) -> float:
         if self.op in ("sum", "mul"):
@@ -67,7 +103,7 @@ class Fold(NamedTuple):
         return a.maximum(b) if self.op == "max" else a.minimum(b)
 
 
-class Slide(NamedTuple):
+class WindowAxis(NamedTuple):
     """One axis of a sliding window. Taps whose position lies outside [0, extent) are padding, and are skipped."""
 
     axis: int
@@ -109,8 +145,8 @@ class Kernel:
     sizes: Shape
     stores: tuple[Store, ...]
     reduced: int = 0
-    folds: tuple[Fold, ...] = ()
-    slides: tuple[Slide, ...] = ()
+    reductions: tuple[Reduction, ...] = ()
+    window_axes: tuple[WindowAxis, ...] = ()
     spans: tuple[Span, ...] = ()
     ops: tuple[str, ...] = ()  # what it was lowered from
     fault: str | None = None  # a kernel that stores nonzero in FAULT stops the plan, with this message
@@ -128,53 +164,61 @@ class Kernel:
     def bounds(self) -> dict[int, tuple[Expr, Expr]]:
         """Where each reduced axis's loop starts and stops."""
         whole = {axis: (ZERO, size(self.sizes[axis])) for axis in range(self.kept, len(self.sizes))}
-        taps = {slide.tap: slide.taps(self.sizes[slide.tap]) for slide in self.slides}
+        taps = {along.tap: along.taps(self.sizes[along.tap]) for along in self.window_axes}
         return whole | taps | {axis: (start, stop) for axis, start, stop in self.spans}
 
     def formulas(self) -> list[Expr]:
         return [*self._controls(), *(formula for store in self.stores for formula in store)]
 
     def _controls(self) -> list[Expr]:
-        return [*(fold.term for fold in self.folds), *(bound for span in self.spans for bound in span[1:])]
+        return [
+            *(reduction.term for reduction in self.reductions),
+            *(bound for span in self.spans for bound in span[1:]),
+        ]
 
     def rewritten(self, change: Callable[[list[Expr]], list[Expr]], **fields: Any) -> Self:
         changed = iter(change(self.formulas()))
-        folds = tuple(Fold(fold.op, next(changed)) for fold in self.folds)
+        reductions = tuple(Reduction(reduction.op, next(changed)) for reduction in self.reductions)
         spans = tuple(Span(span.axis, next(changed), next(changed)) for span in self.spans)
-        stores = tuple(Store(next(changed), next(changed)) for _ in self.stores)
-        return replace(self, folds=folds, spans=spans, stores=stores, **fields)
+        stores = tuple(Store.of(next(changed), next(changed)) for _ in self.stores)
+        return replace(self, reductions=reductions, spans=spans, stores=stores, **fields)
 
-    def loads(self) -> list[Expr]:
+    def loads(self) -> list[Load]:
         read = [formula for store in self.stores for formula in (*store.place.operands, store.value)]
-        return nodes([*self._controls(), *read], "load")
+        return nodes_of(Load, *self._controls(), *read)
 
     def reads(self) -> set[Buffer]:
-        return {node.detail.buffer for node in self.loads()}
+        return {node.buffer for node in self.loads()}
 
     def writes(self) -> set[Buffer]:
-        return {store.place.detail.buffer for store in self.stores}
+        return {store.place.buffer for store in self.stores}
 
     def buffers(self) -> list[Buffer]:
         """All that it touches, in an order that never varies."""
-        return list(dict.fromkeys(node.detail.buffer for node in nodes(self.formulas(), "load")))
+        return list(dict.fromkeys(node.buffer for node in nodes_of(Load, *self.formulas())))
+
+    def product(self, number: int) -> Product:
+        term = self.reductions[number].term
+        assert isinstance(term, Product)
+        return term
 
     def guards(self) -> list[Expr]:
         """The conditions that every store is made under."""
-        first, *others = (conjuncts(place.operands[1]) for place, _ in self.stores)
+        first, *others = (conjuncts(place.valid) for place, _ in self.stores)
         return [condition for condition in first if all(condition in found for found in others)]
 
     def overwrites_its_input(self) -> bool:
         """Whether some point of the loops may read what another writes."""
         places, written = {store.place for store in self.stores}, self.writes()
-        return any(node.detail.buffer in written and node not in places for node in self.loads())
+        return any(node.buffer in written and node not in places for node in self.loads())
 
     def dims(self) -> list[Dim]:
-        found = [*self.sizes, *(dim for slide in self.slides for dim in slide)]
+        found = [*self.sizes, *(dim for along in self.window_axes for dim in along)]
         for node in nodes(self.formulas()):
-            if node.op == "load":
-                found += [node.detail.offset, *(term.stride for term in node.detail.terms)]
-            elif node.op == "size":
-                found.append(node.detail)
+            if isinstance(node, Load):
+                found += [node.offset, *(term.stride for term in node.terms)]
+            elif isinstance(node, Size):
+                found.append(node.dim)
         return found
 
 
@@ -216,23 +260,22 @@ class Contract(Kernel):
 
     @property
     def a(self) -> Expr:
-        return self.folds[0].term.operands[0]
+        return self.reductions[0].term.operands[0]
 
     @property
     def b(self) -> Expr:
-        return self.folds[0].term.operands[1]
+        return self.reductions[0].term.operands[1]
 
     @property
     def scale(self) -> Expr | None:
-        return next(iter(self.folds[0].term.operands[2:]), None)
+        return next(iter(self.reductions[0].term.operands[2:]), None)
 
     @property
     def dot(self) -> Dot:
-        dot: Dot = self.folds[0].term.detail
-        return dot
+        return self.product(0).dot
 
 
-class Wishes(NamedTuple):
+class TargetInfo(NamedTuple):
     """How an engine wants the operands of a Contract."""
 
     dots: Sequence[Dot]  # its dot instructions; any other sum is of multiply-adds
@@ -245,14 +288,14 @@ FAULT = Buffer(4)
 
 
 def moved(stores: Sequence[Store], at: Sequence[Affine]) -> tuple[Store, ...]:
-    return tuple(Store(*reindex(store, at)) for store in stores)
+    return tuple(Store.of(*reindex(store, at)) for store in stores)
 
 
-def stages(folds: Sequence[Fold]) -> list[list[int]]:
+def stages(reductions: Sequence[Reduction]) -> list[list[int]]:
     """The numbers of the folds in each pass. Neighbours that do not read each other share one."""
     found: list[list[int]] = []
-    for number, fold in enumerate(folds):
-        if not found or any(node.detail >= found[-1][0] for node in nodes([fold.term], "total")):
+    for number, reduction in enumerate(reductions):
+        if not found or any(node.number >= found[-1][0] for node in nodes_of(Accumulator, reduction.term)):
             found.append([])
         found[-1].append(number)
     return found

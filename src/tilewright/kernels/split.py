@@ -6,9 +6,9 @@ from dataclasses import replace
 from tilewright.core.desc import Desc
 from tilewright.core.dims import Dim, ceil_div
 from tilewright.kernels import functions
-from tilewright.kernels.attention import MASS, MIXTURE, PEAK, Attention
-from tilewright.kernels.formula import ZERO, index, loop, reindex, rewrite, total
-from tilewright.kernels.plan import Fold, Kernel, Reduce, Span, Store, moved
+from tilewright.kernels.attention import ACC, ROW_MAX, ROW_SUM, Attention
+from tilewright.kernels.formula import ZERO, accumulator, index, loop, reindex, rewrite
+from tilewright.kernels.plan import Kernel, Reduce, Reduction, Span, Store, moved
 from tilewright.kernels.view import View
 
 
@@ -23,8 +23,8 @@ def in_pieces(kernel: Attention, length: int, runs: Dim = 1) -> list[Kernel]:
     """
     real, kept, piece = kernel.real, kernel.sizes[: kernel.kept], kernel.batches
     pieces = ceil_div(kernel.sizes[kernel.key], length) * runs
-    shapes = {PEAK: (*kept[:-1], 1), MASS: (*kept[:-1], 1), MIXTURE: kept}
-    partials = {fold: View.new(Desc.dense((pieces, *shape), real)) for fold, shape in shapes.items()}
+    shapes = {ROW_MAX: (*kept[:-1], 1), ROW_SUM: (*kept[:-1], 1), ACC: kept}
+    partials = {reduction: View.new(Desc.dense((pieces, *shape), real)) for reduction, shape in shapes.items()}
 
     # The piece is the last batch axis, so that neighbouring tasks read neighbouring keys.
     at = [loop(axis + (axis >= piece)) for axis in range(len(kernel.sizes))]
@@ -35,17 +35,19 @@ def in_pieces(kernel: Attention, length: int, runs: Dim = 1) -> list[Kernel]:
         sizes=(*kept[:piece], pieces, *kept[piece:], length, kernel.sizes[-1]),
         batches=piece + 1,
         spans=(Span(kernel.key + 1, ZERO, (stop - index(piece) * length).clamp(0, length)),),
-        stores=moved([view.write(total(real, fold)) for fold, view in partials.items()], [loop(piece), *at]),
+        stores=moved(
+            [view.write(accumulator(real, reduction)) for reduction, view in partials.items()], [loop(piece), *at]
+        ),
     )
 
     last = [loop(len(kept)), *map(loop, range(len(kept)))]
     peak, mass, mixture = reindex([view.read() for view in partials.values()], last)
-    fade = functions.decay(peak - total(real, 0).eq(-math.inf).select(0, total(real, 0)))
-    folds = Fold("max", peak), Fold("sum", mass * fade), Fold("sum", mixture * fade)
-    merged = {total(real, fold): total(real, number) for number, fold in enumerate(partials)}
+    fade = functions.decay(peak - accumulator(real, 0).eq(-math.inf).select(0, accumulator(real, 0)))
+    reductions = Reduction("max", peak), Reduction("sum", mass * fade), Reduction("sum", mixture * fade)
+    merged = {accumulator(real, reduction): accumulator(real, number) for number, reduction in enumerate(partials)}
     kernels: list[Kernel] = [first]
-    for shape, stores, count in (kept, kernel.results, 3), (shapes[PEAK], kernel.statistics, 2):
-        if made := tuple(Store(*rewrite(store, given=merged)) for store in stores):
+    for shape, stores, count in (kept, kernel.results, 3), (shapes[ROW_MAX], kernel.statistics, 2):
+        if made := tuple(Store.of(*rewrite(store, given=merged)) for store in stores):
             sizes = (*shape[:-2], shape[-2] * runs, shape[-1], pieces)
-            kernels.append(Reduce(sizes=sizes, reduced=1, folds=folds[:count], stores=made, ops=kernel.ops))
+            kernels.append(Reduce(sizes=sizes, reduced=1, reductions=reductions[:count], stores=made, ops=kernel.ops))
     return kernels

@@ -49,7 +49,7 @@ def least(dim: Dim) -> float:
     return dim.terms.get((), 0) if grows else -math.inf
 
 
-def _is_natural(atom: Symbol | dims.Call) -> bool:
+def _is_natural(atom: Symbol | dims.DimOp) -> bool:
     return isinstance(atom, Symbol) or min(least(atom.left), least(atom.right)) >= 0
 
 

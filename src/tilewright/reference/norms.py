@@ -11,7 +11,7 @@ from tilewright.primitives.base.graph import Operand
 from tilewright.primitives.reductions.lrn import Lrn, LrnGradient
 from tilewright.primitives.reductions.norm import Norm
 from tilewright.primitives.reductions.norm_gradient import NormGradient
-from tilewright.primitives.reductions.reduce import Reduction, ReductionGradient
+from tilewright.primitives.reductions.reduce import ReduceOp, ReductionGradient
 from tilewright.primitives.reductions.softmax import SoftmaxGradient
 from tilewright.reference import formulas
 from tilewright.reference.numbers import float_info, is_exact
@@ -25,7 +25,7 @@ def _rows(x: Array, axes: tuple[int, ...]) -> Array:
 
 
 @formulas.compute.register
-def _reduce(op: Reduction, read: Operands) -> Array:
+def _reduce(op: ReduceOp, read: Operands) -> Array:
     x = _rows(read(op.src), op.axis)
     result: Any
     match op.algorithm:

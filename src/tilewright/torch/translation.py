@@ -14,7 +14,7 @@ from tilewright.core.desc import Desc
 from tilewright.core.dims import evaluate, variable
 from tilewright.core.dtypes import as_dtype
 from tilewright.core.errors import Error, Unsupported
-from tilewright.torch.operators import Call, rule_for
+from tilewright.torch.operators import AtenContext, rule_for
 from tilewright.torch.sizes import Sizes
 
 TYPES = torch.float64, torch.float32, torch.bfloat16, torch.float16
@@ -41,7 +41,7 @@ def translate(nodes: Iterable[Node], values: dict[Node, Any], sizes: Sizes) -> N
         elif node.target in _TURNS and isinstance(values[first], torch.Tensor):
             values[node] = node.target(values[first], *node.args[1:], **node.kwargs)  # its reader chooses the layout
         else:
-            values[node] = rule_for(node.target)(Call(node, sizes), operand)
+            values[node] = rule_for(node.target)(AtenContext(node, sizes), operand)
 
 
 def refusal(node: Node, sizes: Sizes, device: torch.device) -> str | None:

@@ -15,7 +15,7 @@ from tilewright.cpu.codegen import jit
 from tilewright.cpu.codegen.matrix_unit import configuration
 from tilewright.cpu.gemm import blocking
 from tilewright.cpu.gemm.tile_brgemm import TileBrgemm
-from tilewright.cpu.target.isa import RECORDS
+from tilewright.cpu.target.isa import ISAS
 
 pytestmark = pytest.mark.parametrize("isa", ["avx512_amx"], indirect=True)
 each_pair = pytest.mark.parametrize("pair", [("u8", "s8"), ("s8", "s8"), ("s8", "u8"), ("bf16", "bf16")], ids="x".join)
@@ -53,7 +53,7 @@ def test_the_configuration_has_intels_layout(isa):
     ("src", "weights", "instruction"), [("u8", "s8", "tdpbusd"), ("s8", "u8", "tdpbsud"), ("bf16", "bf16", "tdpbf16ps")]
 )
 def test_the_real_assembly(src, weights, instruction, isa):
-    driver, kernel = map(jit.assembly, codes(RECORDS[isa], src, weights))
+    driver, kernel = map(jit.assembly, codes(ISAS[isa], src, weights))
     assert re.findall(r"\t(\w*tile\w+)", driver) == ["ldtilecfg", "tilerelease"]
     used = {}
     for name, operands in re.findall(r"\t(\w*tile\w+|tdp\w+)(.*)", kernel):

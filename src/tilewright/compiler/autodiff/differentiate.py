@@ -17,7 +17,7 @@ from tilewright.primitives.base.tape import Gradients
 from tilewright.primitives.elementwise.eltwise import Binary
 from tilewright.primitives.elementwise.reorder import Reorder
 from tilewright.primitives.movement.views import Aliases, Reshape, ViewOperation
-from tilewright.primitives.reductions.reduce import Reduction
+from tilewright.primitives.reductions.reduce import ReduceOp
 
 
 @dataclass
@@ -123,7 +123,7 @@ class Pullback:
             return
         record, shape = self.trace.record, (1,) * (len(diff.shape) - len(value.shape)) + value.shape
         if axes := tuple(axis for axis, size in enumerate(diff.shape) if shape[axis] == 1 and size != 1):
-            diff = record(Reduction(diff, "sum", axes, True), value.dtype)
+            diff = record(ReduceOp(diff, "sum", axes, True), value.dtype)
         if len(diff.shape) != len(value.shape):
             diff = record(Reshape(diff, value.shape))
         if value in diffs:

@@ -19,5 +19,5 @@ def copy(source: Data, target: Data, machine: Machine, threads: int) -> Data:
 @functools.lru_cache(256)
 def copier(source: Desc, target: Desc, machine: Machine, threads: int) -> Bound:
     a, b = (Value(source.shape, source.dtype.logical) for _ in range(2))
-    plan = lower(Graph({a: source, b: target}, nodes=[Node(Reorder(a), b, in_place=True)]), machine.wishes)
+    plan = lower(Graph({a: source, b: target}, nodes=[Node(Reorder(a), b, in_place=True)]), machine.target_info)
     return machine.executable(plan.kernels, plan.inputs, {}).bind({}, threads)

@@ -78,11 +78,11 @@ class CompiledEngine:
         tuning: Tuning = "none" if not may_run else "all" if tune else "large"
         self.executable = machine.executable(kernels, [views[n] for n in self.numbers], resident, scalars, tuning)
 
-    def prepare(self, binding: Binding, threads: int) -> "Run":
-        return Run(self, binding, threads)
+    def prepare(self, binding: Binding, threads: int) -> "BoundCall":
+        return BoundCall(self, binding, threads)
 
 
-class Run:
+class BoundCall:
     def __init__(self, engine: CompiledEngine, binding: Binding, threads: int) -> None:
         self.engine, self.binding, self.threads = engine, binding, threads
         # These come first, since they refuse a result that is too large, and binding may take time in proportion.

@@ -21,7 +21,7 @@ from tilewright.compiler.passes.kernel.folding import mark_constants
 from tilewright.compiler.passes.kernel.inline import inline, inline_generators, inline_into_passes
 from tilewright.compiler.passes.kernel.reuse import reuse_buffers
 from tilewright.compiler.passes.kernel.rows import fuse_rows
-from tilewright.kernels.plan import Wishes
+from tilewright.kernels.plan import TargetInfo
 from tilewright.primitives.base.graph import Graph
 
 # For what needs the operations' meaning, in order. Nodes that a pass leaves unread are never lowered.
@@ -40,12 +40,12 @@ ON_RECORDS: list[Callable[[Graph], Graph]] = [
 ON_KERNELS = [share_common, inline_generators, inline, fuse_epilogues, fuse_rows, inline_into_passes, reuse_buffers]
 
 
-def planned(graph: Graph, wishes: Wishes) -> Plan:
+def planned(graph: Graph, target_info: TargetInfo) -> Plan:
     if len(graph.nodes) <= 1:  # a direct call, which its primitive has fused already
-        return lower(graph, wishes)
+        return lower(graph, target_info)
     for rewrite in ON_RECORDS:
         graph = rewrite(graph)
-    plan = lower(graph, wishes)
+    plan = lower(graph, target_info)
     mark_constants(plan, plan.kernels)
     flow = Flow(plan)
     for improve in ON_KERNELS:

@@ -41,7 +41,7 @@ class _Work:
 class Lines:
     def __init__(self, plan: Plan, executable: Runnable) -> None:
         graph, self._aliases = plan.graph, Aliases(plan.graph.nodes)
-        self._records, self._by_winograd = executable.records(), plan.by_winograd
+        self._records, self._by_winograd = executable.kernel_infos(), plan.by_winograd
         given = {value for value, desc in graph.inputs.items() if not desc.is_any}
         given |= {node.result for node in graph.nodes if getattr(node.operation, "desc", None)}
         chosen = {value for value in plan.views if self._aliases.base(value) not in given}

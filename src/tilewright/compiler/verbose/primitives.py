@@ -26,7 +26,7 @@ from tilewright.primitives.movement.views import ViewOperation
 from tilewright.primitives.reductions.lrn import Lrn, LrnGradient
 from tilewright.primitives.reductions.norm import Norm
 from tilewright.primitives.reductions.norm_gradient import NormGradient
-from tilewright.primitives.reductions.reduce import Reduction
+from tilewright.primitives.reductions.reduce import ReduceOp
 from tilewright.primitives.reductions.softmax import Softmax, SoftmaxGradient
 from tilewright.primitives.rnn.rnn import Rnn, RnnBackward
 from tilewright.primitives.windows.conv import Conv, Deconv
@@ -216,7 +216,7 @@ def _softmax(op: Softmax | SoftmaxGradient, node: Node, spell: Speller) -> Primi
 
 
 @primitive.register
-def _reduction(op: Reduction, node: Node, spell: Speller) -> Primitive:
+def _reduction(op: ReduceOp, node: Node, spell: Speller) -> Primitive:
     shape = tuple(1 if axis in op.axis else size for axis, size in enumerate(op.src.shape))
     dst = Desc.dense(shape, node.result.dtype, spell.desc(op.src).order)
     tensors = [spell.tensor("src", op.src), spell.tensor("dst", node.result, None if op.keepdims else dst)]

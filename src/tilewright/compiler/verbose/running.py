@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from tilewright.compiler import report
 from tilewright.compiler.call.binding import Binding
 from tilewright.compiler.call.copying import copier
-from tilewright.compiler.call.engines import Arrays, CompiledEngine, Run
+from tilewright.compiler.call.engines import Arrays, BoundCall, CompiledEngine
 from tilewright.compiler.lower import Plan
 from tilewright.compiler.tracing.signature import Signature
 from tilewright.compiler.verbose.lines import Lines
@@ -43,8 +43,8 @@ class Log:
             for row in report.explain(self.engine.executable).splitlines():
                 verbose.write("common", "debuginfo", row)
 
-    def prepare(self, binding: Binding, threads: int) -> Run:
-        return _LoggedRun(self, binding, threads)
+    def prepare(self, binding: Binding, threads: int) -> BoundCall:
+        return _LoggedCall(self, binding, threads)
 
     def write(self, flag: str, event: str, kind: str, fields: Sequence[str], seconds: float, start: float) -> None:
         if kind == "matmul":
@@ -57,7 +57,7 @@ class Log:
             verbose.write("graph", event, self.device, self.partition(), seconds=seconds, start=start)
 
 
-class _LoggedRun(Run):
+class _LoggedCall(BoundCall):
     """Runs the kernels one at a time. Nothing in `Run` asks whether the log is on."""
 
     shortcut = shortcut_to_many = None

@@ -96,7 +96,7 @@ class _Task(Task):
         tasks = header.row_tasks + header.key_tasks
         super().__init__(code, frame, task // tasks)
         self.code, self.header, self.at = code, header, Header(*map(local.at, header))
-        self.tile, self.real, self.pitch = code.of_scores.tile, code.of_scores.dot.total, weight_pitch(header.key_block)
+        self.tile, self.real, self.pitch = code.of_scores.tile, code.of_scores.dot.acc, weight_pitch(header.key_block)
         number = task % tasks
         self.does_rows = number < header.row_tasks
         self.does_keys = ~self.does_rows | header.key_tasks.eq(0)
@@ -105,7 +105,7 @@ class _Task(Task):
         self.left = self.does_rows.select(0, (number - header.row_tasks) * header.key_block)
         self.right = self.does_rows.select(self.sizes[KEY], (self.left + header.key_block).minimum(self.sizes[KEY]))
 
-        zero, word = self.e.constant(0), code.of_scores.dot.depth
+        zero, word = self.e.constant(0), code.of_scores.dot.k_pack
         self.whole = {axis: Extent(axis, zero, self.sizes[axis]) for axis in (DEPTH, COLUMN)}
         self.gemms = {DEPTH: code.of_depth, COLUMN: code.of_columns}
         self.strips = {axis: gemm.panels(self.sizes[axis]) * gemm.tile_bytes for axis, gemm in self.gemms.items()}
@@ -218,7 +218,7 @@ class _Task(Task):
         self,
         kernel: Value,
         a: Value,
-        fold: int,
+        reduction: int,
         b: Expr,
         panels: Value,
         axis: int,
@@ -228,10 +228,10 @@ class _Task(Task):
     ) -> None:
         """`a` is read down its columns."""
         e, gemm = self.e, self.gemms[axis]
-        panel_bytes, word = gemm.panel_bytes(self.header.row_block), gemm.dot.depth * gemm.element_bytes
+        panel_bytes, word = gemm.panel_bytes(self.header.row_block), gemm.dot.k_pack * gemm.element_bytes
         self.stage_panels(gemm, b, self.whole[axis], rows, panels, panel_bytes)
-        self._remove_strays(fold, panels, panel_bytes, axis)
-        if gemm.dot.depth > 1:
+        self._remove_strays(reduction, panels, panel_bytes, axis)
+        if gemm.dot.k_pack > 1:
             a = self._in_words(a, rows.count, keys + self.tile.rows - 1)
         with e.loop(0, gemm.panels(self.sizes[axis])) as panel, e.loop(0, ceil_div(keys, self.tile.rows)) as tile:
             target, steps = sums.at(panel * gemm.tile_bytes).at(tile * self.strips[axis]), gemm.steps(rows.count)
@@ -241,7 +241,7 @@ class _Task(Task):
     def _in_words(self, matrix: Value, rows: Value, keys: Value) -> Value:
         """With neighbouring rows side by side, as the dot instruction takes them."""
         e, gemm, lanes = self.e, self.code.of_scores, self.tile.lanes
-        size, depth, dtype = gemm.element_bytes, gemm.dot.depth, self.code.weight.dtype
+        size, depth, dtype = gemm.element_bytes, gemm.dot.k_pack, self.code.weight.dtype
         with e.loop(rows, gemm.steps(rows) * depth) as row, e.loop(0, keys, lanes) as key:
             e.store(matrix.at(row * self.pitch * size).at(key * size), e.constant(0, dtype, lanes))
         with e.loop(0, rows, depth) as top, e.loop(0, keys, lanes) as key:
@@ -252,14 +252,14 @@ class _Task(Task):
         words: Value = self.at.words
         return words
 
-    def _look_for_strays(self, fold: int, is_made: Value, b: Expr, lines: Extent, axis: int) -> None:
+    def _look_for_strays(self, reduction: int, is_made: Value, b: Expr, lines: Extent, axis: int) -> None:
         if self.sees is not None:
             lines = lines._replace(count=is_made.select(lines.count, 0))
-            self.has_strays[fold] = nonfinite.are_in(self, self.gemms[axis], b, lines, axis)
+            self.has_strays[reduction] = nonfinite.are_in(self, self.gemms[axis], b, lines, axis)
 
-    def _remove_strays(self, fold: int, panels: Value, panel_bytes: Value, axis: int) -> None:
-        if fold in self.has_strays:
-            with self.e.when(self.has_strays[fold]):
+    def _remove_strays(self, reduction: int, panels: Value, panel_bytes: Value, axis: int) -> None:
+        if reduction in self.has_strays:
+            with self.e.when(self.has_strays[reduction]):
                 gemm = self.gemms[axis]
                 nonfinite.remove(gemm, panels, gemm.panels(self.sizes[axis]) * panel_bytes)
 
@@ -276,8 +276,8 @@ class _Task(Task):
             row, key = (kept, summed) if over_keys else (summed, kept)
             return gemm.sum_at(at.products, row, key), a.at(((in_block + row) * self.pitch + key) * gemm.element_bytes)
 
-        for fold, has_strays in self.has_strays.items():
-            (a, b, axis, sums), over_keys = parts[fold], fold == DIFF_QUERY
+        for reduction, has_strays in self.has_strays.items():
+            (a, b, axis, sums), over_keys = parts[reduction], reduction == DIFF_QUERY
             if over_keys:
                 sums = sums.at((rows.start - self.top) // self.tile.rows * self.strips[axis])
             extents = (keys, rows) if over_keys else (rows, keys)

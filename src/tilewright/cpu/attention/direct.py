@@ -8,25 +8,25 @@ from tilewright.cpu.attention.parts import COLUMN, DEPTH, KEY, Extent, Gemm, Tas
 from tilewright.cpu.codegen.dots import dot_step, word_type
 from tilewright.cpu.codegen.lanes import added_up
 from tilewright.cpu.codegen.value import Value
-from tilewright.kernels.formula import Expr
+from tilewright.kernels.formula import Access, Expr
 
 
 def multiply(task: Task, gemm: Gemm, key: Expr, value: Expr, queries: Value, keys: Extent, scores: Value) -> None:
     """Vectors run along the depth, and those of neighbouring keys are then added up into one."""
     e, dot, (rows, _, lanes) = task.e, gemm.dot, gemm.tile
     together = min(1 << ((e.isa.registers - 2) // (rows + 1)).bit_length() - 1, lanes)
-    pitch, vector_bytes = gemm.padded(task.sizes[DEPTH]) * gemm.element_bytes, lanes * dot.total.bits // 8
-    unroll = gemm.tile.vectors if key.op == "load" else 1  # decoding needs the registers
+    pitch, vector_bytes = gemm.padded(task.sizes[DEPTH]) * gemm.element_bytes, lanes * dot.acc.bits // 8
+    unroll = gemm.tile.vectors if isinstance(key, Access) else 1  # decoding needs the registers
     partials = e.stack(lanes // together * rows * vector_bytes)
     with e.loop(0, keys.count, lanes) as first:
         with e.loop(0, lanes // together) as group:
             lines = [keys.start + (first + group * together + n).minimum(keys.count - 1) for n in range(together)]
             for line in lines:
                 task.prefetch(value, {KEY: line}, COLUMN)
-            sums = [e.constant(0, dot.total, lanes)] * (rows * together)
-            for vectors in task.vectors(task.sizes[DEPTH], lanes * dot.depth, unroll, sums):
+            sums = [e.constant(0, dot.acc, lanes)] * (rows * together)
+            for vectors in task.vectors(task.sizes[DEPTH], lanes * dot.k_pack, unroll, sums):
                 for depth, count in vectors:
-                    points = (task.point({KEY: line, DEPTH: depth}, DEPTH, lanes * dot.depth, count) for line in lines)
+                    points = (task.point({KEY: line, DEPTH: depth}, DEPTH, lanes * dot.k_pack, count) for line in lines)
                     words = [or_else(point, key, 0).reinterpret(word_type(dot), lanes) for point in points]
                     for row in range(rows):
                         a = e.load(queries.at(pitch * row).at(depth * gemm.element_bytes), word_type(dot), lanes)
@@ -37,7 +37,7 @@ def multiply(task: Task, gemm: Gemm, key: Expr, value: Expr, queries: Value, key
                 e.store(partials.at((group * rows + row) * vector_bytes), added_up(own))
         for row in range(rows):
             places = (partials.at((group * rows + row) * vector_bytes) for group in range(lanes // together))
-            total = added_up([e.load(place, dot.total, lanes) for place in places], together)
+            total = added_up([e.load(place, dot.acc, lanes) for place in places], together)
             e.store(gemm.sum_at(scores, e.constant(row), first), total)
 
 
@@ -47,12 +47,12 @@ def mix(task: Task, gemm: Gemm, key: Expr, value: Expr, weights: list[Value], ke
     for left in range(0, columns.known, tile.width):
         firsts = [e.constant(first) for first in range(left, min(left + tile.width, columns.known), tile.lanes)]
         places = [gemm.sum_at(mixtures, e.constant(row), first) for first in firsts for row in range(tile.rows)]
-        sums = [e.load(place, dot.total, tile.lanes) for place in places]
+        sums = [e.load(place, dot.acc, tile.lanes) for place in places]
         share = slice(*(task.sizes[DEPTH].known * edge // columns.known for edge in (left, left + tile.width)))
         for step, is_whole in task.steps(gemm, keys.count, sums):
-            for within in range(dot.depth):
-                task.prefetch(key, {KEY: keys.start + keys.count + step * dot.depth + within}, DEPTH, share)
-            a = [e.load(row.at(step * (dot.depth * gemm.element_bytes)), word_type(dot)) for row in weights]
+            for within in range(dot.k_pack):
+                task.prefetch(key, {KEY: keys.start + keys.count + step * dot.k_pack + within}, DEPTH, share)
+            a = [e.load(row.at(step * (dot.k_pack * gemm.element_bytes)), word_type(dot)) for row in weights]
             for vector, first in enumerate(firsts):
                 count = columns - first if first.known + tile.lanes > columns.known else None
                 b = task.words(gemm, value, Extent(COLUMN, first, count), keys, step, is_whole)

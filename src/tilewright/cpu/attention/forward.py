@@ -90,7 +90,7 @@ class _Task(Task):
         super().__init__(code, frame, task // header.row_blocks)
         self.code, self.header, self.kernels = code, header, record.at(header.kernels_at)
         self.at = Header(*map(local.at, header))
-        self.tile, self.real = code.first.tile, code.first.dot.total
+        self.tile, self.real = code.first.tile, code.first.dot.acc
         self.top, self.height = self._rows_of(task)
         self.next, self.next_top = Task(code, frame, (task + 1) // header.row_blocks), self._rows_of(task + 1)[0]
         self.query_pitch, self.weight_pitch = code.first.padded(self.sizes[DEPTH]), weight_pitch(header.key_block)
@@ -250,7 +250,7 @@ class _Task(Task):
     def _mix(self, block: _Block, mixtures: Value) -> None:
         e, gemm = self.e, self.code.second
         kernel = e.load(self.kernels.at((block.height - 1) * 16).at(8))
-        steps = block.start // gemm.dot.depth, gemm.steps(block.stop)
+        steps = block.start // gemm.dot.k_pack, gemm.steps(block.stop)
         with e.loop(0, gemm.panels(self.sizes[COLUMN])) as panel:
             values, target = self.at.values.at(panel * self.value_panel), mixtures.at(panel * gemm.tile_bytes)
             self.mix(kernel, self.at.weights, values, steps, target, adds=True)

@@ -58,11 +58,11 @@ def add_seen(
         with e.when(are_in(task, gemm, b, line, axis)), e.loop(0, kept.count) as place:
             product, a = pair(place, step)
             point = task.point({summed.axis: line.start, kept.axis: kept.start + place})
-            point.totals = [e.load(product, dot.total)]
+            point.totals = [e.load(product, dot.acc)]
             with e.when(point.value(task.sees)):
                 factor = decode(e.load(a, stored_as(dot.a)), dot.a)
                 for [(first, count)] in vectors(e, e.constant(0), extent, lanes, 1, not extent.divisible_by(lanes)):
                     other = task.point({summed.axis: line.start, axis: first}, axis, lanes, count).value(b)
-                    old = e.load(sum_at(place, first), dot.total, lanes)
+                    old = e.load(sum_at(place, first), dot.acc, lanes)
                     new = is_stray(other, dot.b).select(factor.fma(decode(other, dot.b), old), old)
                     e.store(sum_at(place, first), new)

@@ -16,12 +16,12 @@ from tilewright.cpu.codegen.jit import Code
 from tilewright.cpu.codegen.lanes import any_lane, transposed
 from tilewright.cpu.codegen.point import Point, is_contiguous, vectors
 from tilewright.cpu.codegen.value import POINTER, Value
-from tilewright.cpu.gemm.brgemm import Arguments, Brgemm, Run, Tile
+from tilewright.cpu.gemm.brgemm import Arguments, Brgemm, KSegment, Tile
 from tilewright.cpu.gemm.k_loop import Walk
 from tilewright.cpu.gemm.pack_b import RECORD_BYTES, staged_load
 from tilewright.cpu.loops.nest import unravel
 from tilewright.cpu.target.isa import Isa
-from tilewright.kernels.formula import ALWAYS, ZERO, Expr, axes_of, nodes
+from tilewright.kernels.formula import Access, Expr, axes_of, nodes_of
 from tilewright.kernels.plan import Dot, Store
 
 QUERY, COLUMN, KEY, DEPTH = range(-4, 0)  # the last axes
@@ -45,32 +45,32 @@ class Gemm(NamedTuple):
     @property
     def step_bytes(self) -> int:
         """Of a panel of `b`."""
-        return self.tile.width * self.dot.depth * self.element_bytes
+        return self.tile.width * self.dot.k_pack * self.element_bytes
 
     @property
     def tile_bytes(self) -> int:
-        return self.tile.rows * self.tile.width * self.dot.total.bits // 8
+        return self.tile.rows * self.tile.width * self.dot.acc.bits // 8
 
     def steps(self, summed: Any) -> Any:
-        return ceil_div(summed, self.dot.depth)
+        return ceil_div(summed, self.dot.k_pack)
 
     def panels(self, columns: Any) -> Any:
         return ceil_div(columns, self.tile.width)
 
     def padded(self, summed: Any) -> Any:
         """Staging writes whole vectors of words."""
-        return rounded_up(summed, self.tile.lanes * self.dot.depth)
+        return rounded_up(summed, self.tile.lanes * self.dot.k_pack)
 
     def panel_bytes(self, summed: Any) -> Any:
         return self.steps(self.padded(summed)) * self.step_bytes
 
     def sum_at(self, sums: Value, row: Value, column: Value) -> Value:
         """In a strip of tiles."""
-        size, width = self.dot.total.bits // 8, self.tile.width
+        size, width = self.dot.acc.bits // 8, self.tile.width
         return sums.at(row * (width * size)).at(column // width * self.tile_bytes).at(column % width * size)
 
     def code(self, isa: Isa, rows: int, unit_step: bool = True) -> Brgemm:
-        b = staged_load(word_type(self.dot) if self.dot.depth > 1 else self.dot.b, self.tile, 0)
+        b = staged_load(word_type(self.dot) if self.dot.k_pack > 1 else self.dot.b, self.tile, 0)
         return Brgemm(isa, self.tile, rows, 1, self.dot, b, None, Walk(isa.unroll), 0, unit_step, (False, False), 0)
 
 
@@ -108,7 +108,7 @@ class Task:
 
     def last_stop(self, top: Value, height: Value) -> Value:
         """The furthest of these rows'."""
-        if not any(map(axes_of, nodes([self._stop], "load"))):
+        if not any(map(axes_of, nodes_of(Access, self._stop))):
             return self.stop(top + height - 1)
         furthest = [self.e.constant(0)]
         with self.e.loop(top, top + height, 1, furthest) as row:
@@ -117,8 +117,8 @@ class Task:
 
     def prefetch(self, formula: Expr, at: dict[int, Value], axis: int, part: slice = slice(None)) -> None:
         """What is read along `axis`, if that is contiguous. `at` may lie outside, so nothing is loaded to find it."""
-        plain = (place for place in nodes([formula], "load") if place.operands == (ZERO, ALWAYS))
-        for place in (place for place in plain if place.detail.stride(axis + len(self.sizes)) == 1):
+        plain = (place for place in nodes_of(Access, formula) if place.is_direct)
+        for place in (place for place in plain if place.stride(axis + len(self.sizes)) == 1):
             for first in range(self.sizes[axis].known or 0)[part][:: 8 * CACHE_LINE // place.dtype.bits]:
                 self.e.prefetch(self.point(at | {axis: self.e.constant(first)}).address(place), level=2)
 
@@ -180,7 +180,7 @@ class Task:
 
     def stage_rows(self, gemm: Gemm, formula: Expr, axis: int, start: Value, stop: Value, target: Value) -> None:
         """As `a`: row after row, each along `axis`."""
-        lanes, pitch = gemm.tile.lanes * gemm.dot.depth, gemm.padded(self.sizes[axis]) * gemm.element_bytes
+        lanes, pitch = gemm.tile.lanes * gemm.dot.k_pack, gemm.padded(self.sizes[axis]) * gemm.element_bytes
         with self.e.loop(start, stop) as row:
             for group in self.vectors(self.sizes[axis], lanes, gemm.tile.vectors):
                 for first, count in group:
@@ -197,8 +197,8 @@ class Task:
             return target.at(column // width * panel_bytes).at(step * gemm.step_bytes).at(column % width * word_bytes)
 
         axes = summed.axis + len(self.sizes), columns.axis + len(self.sizes)
-        is_turned = summed.axis != ROW and lies_along(formula, *axes, gemm.tile.lanes)
-        (self._stage_turned if is_turned else self._stage_straight)(gemm, formula, columns, summed, place)
+        is_transposed = summed.axis != ROW and lies_along(formula, *axes, gemm.tile.lanes)
+        (self._stage_turned if is_transposed else self._stage_straight)(gemm, formula, columns, summed, place)
 
     def _stage_straight(
         self, gemm: Gemm, formula: Expr, columns: "Extent", summed: "Extent", place: Callable[[Value, Value], Value]
@@ -211,11 +211,11 @@ class Task:
 
     def steps(self, gemm: Gemm, count: Value, carried: Carried | None = None) -> Iterator[tuple[Value, bool]]:
         """Emits the loop over the whole words and then the short one, and yields the step and whether it is whole."""
-        whole = count // gemm.dot.depth
+        whole = count // gemm.dot.k_pack
         with self.e.loop(0, whole, 1, carried) as step:
             yield step, True
-        if not count.divisible_by(gemm.dot.depth):
-            with self.e.when((count % gemm.dot.depth).ne(0), carried):
+        if not count.divisible_by(gemm.dot.k_pack):
+            with self.e.when((count % gemm.dot.k_pack).ne(0), carried):
                 yield whole, False
 
     def words(
@@ -223,7 +223,7 @@ class Task:
     ) -> Value:
         """One step of `b`, for one vector of columns."""
         lanes, parts = gemm.tile.lanes, []
-        for position in (step * gemm.dot.depth + within for within in range(gemm.dot.depth)):
+        for position in (step * gemm.dot.k_pack + within for within in range(gemm.dot.k_pack)):
             exists = self.e.constant(1, BOOL) if is_whole else position < summed.count
             at = {summed.axis: summed.start + exists.select(position, 0), vector.axis: vector.start}
             parts.append(exists.select(self.point(at, vector.axis, lanes, vector.count).value(formula), 0).splat(lanes))
@@ -232,11 +232,11 @@ class Task:
     def _stage_turned(
         self, gemm: Gemm, formula: Expr, columns: "Extent", summed: "Extent", place: Callable[[Value, Value], Value]
     ) -> None:
-        e, lanes, depth = self.e, gemm.tile.lanes, gemm.dot.depth
-        is_ragged = not summed.count.divisible_by(lanes * depth)
+        e, lanes, depth = self.e, gemm.tile.lanes, gemm.dot.k_pack
+        has_tail = not summed.count.divisible_by(lanes * depth)
         with e.loop(0, columns.count, lanes) as column:
             lines = [columns.start + (column + lane).minimum(columns.count - 1) for lane in range(lanes)]
-            for [(first, count)] in vectors(e, e.constant(0), summed.count, lanes * depth, 1, is_ragged):
+            for [(first, count)] in vectors(e, e.constant(0), summed.count, lanes * depth, 1, has_tail):
                 places = ({columns.axis: line, summed.axis: summed.start + first} for line in lines)
                 square = [or_else(self.point(at, summed.axis, lanes * depth, count), formula, 0) for at in places]
                 words = [line.reinterpret(word_type(gemm.dot), lanes) for line in square]
@@ -255,7 +255,7 @@ class Task:
                     point.store(store)
 
     def clear(self, target: Value, nbytes: Value, gemm: Gemm) -> None:
-        zeros = self.e.constant(0, gemm.dot.total, gemm.tile.width)
+        zeros = self.e.constant(0, gemm.dot.acc, gemm.tile.width)
         with self.e.loop(0, nbytes, gemm.tile_bytes // gemm.tile.rows) as offset:
             self.e.store(target.at(offset), zeros)
 
@@ -273,10 +273,14 @@ class Multiplier:
         e = frame.e
         self.frame, self.gemm, self.a_step = frame, gemm, e.integer(a_step)
         self.rows, self.run, self.record = (
-            e.stack(n) for n in (8 * gemm.tile.rows, 8 * len(Run._fields), RECORD_BYTES)
+            e.stack(n) for n in (8 * gemm.tile.rows, 8 * len(KSegment._fields), RECORD_BYTES)
         )
         offsets = [e.integer(pitch) * row for row in range(gemm.tile.rows)]
-        for target, words in ((self.rows, offsets), (self.run, Run(0, 0, 1 << 40)), (self.record, (ABSOLUTE, 0, 0))):
+        for target, words in (
+            (self.rows, offsets),
+            (self.run, KSegment(0, 0, 1 << 40)),
+            (self.record, (ABSOLUTE, 0, 0)),
+        ):
             for number, word in enumerate(words):
                 e.store(target.at(8 * number), word)
 
@@ -288,12 +292,12 @@ class Multiplier:
         pointers = record, record, self.frame.bases, record, a, self.rows, sums, self.run
         columns = e.constant(0), e.constant(1)  # one panel, however wide this kernel's is
         numbers = unused, e.integer(steps[0]), steps[1], e.constant(int(adds)), *columns, self.a_step, unused
-        e.call(kernel.to(POINTER), *Arguments(*pointers, self.run.at(8 * len(Run._fields)), *numbers))
+        e.call(kernel.to(POINTER), *Arguments(*pointers, self.run.at(8 * len(KSegment._fields)), *numbers))
 
 
 def lies_along(formula: Expr, axis: int, other: int, lanes: int) -> bool:
     """Whether vectors along `axis` reach more of its loads than vectors along `other` do."""
-    loads = nodes([formula], "load")
+    loads = nodes_of(Access, formula)
     return sum(is_contiguous(place, axis, lanes) - is_contiguous(place, other, lanes) for place in loads) > 0
 
 
@@ -305,7 +309,7 @@ def or_else(point: Point, formula: Expr, otherwise: float) -> Value:
 
 def interleaved(dot: Dot, parts: Sequence[Value]) -> Value:
     """A vector of words, from one for each of their depths."""
-    if dot.depth == 1:
+    if dot.k_pack == 1:
         return parts[0]
     lanes = parts[0].lanes
     while len(parts) > 1:

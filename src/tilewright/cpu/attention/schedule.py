@@ -9,24 +9,23 @@ from tilewright.cpu.attention import backward, forward
 from tilewright.cpu.attention.forward import weight_pitch
 from tilewright.cpu.attention.parts import Gemm, lies_along, rounded_up, size_of
 from tilewright.cpu.codegen import jit
-from tilewright.cpu.codegen.args import LOCAL_BYTES, PARALLEL_CYCLES, Call, Fields, Places
+from tilewright.cpu.codegen.args import LOCAL_BYTES, PARALLEL_CYCLES, Dispatch, Fields, Places
 from tilewright.cpu.gemm import blocking
 from tilewright.cpu.gemm.brgemm import Tile
 from tilewright.cpu.target.isa import Isa
 from tilewright.kernels.attention import (
+    ACC,
     DIFF_KEY,
     DIFF_PRODUCT,
     DIFF_QUERY,
     DIFF_VALUE,
-    MIXTURE,
     PRODUCT,
     Attention,
     AttentionBackward,
     OverScores,
-    Product,
 )
-from tilewright.kernels.formula import Expr, rewrite, total
-from tilewright.kernels.plan import Dot, Kernel, Store
+from tilewright.kernels.formula import Expr, accumulator, rewrite
+from tilewright.kernels.plan import Dot, Kernel, Product, Store
 from tilewright.kernels.split import in_pieces, with_queries
 
 MOST_KEYS = 512  # in a block, so that a tile's scores and weights stay in the L1 cache
@@ -71,7 +70,7 @@ class _Launch:
         """All tiles are equally high, whatever their width."""
         if axis == self.kernel.key:
             return Gemm(self.widest, dot)
-        tile = Tile.choose(self.isa, dot.total, evaluate(self.kernel.sizes[axis]))
+        tile = Tile.choose(self.isa, dot.acc, evaluate(self.kernel.sizes[axis]))
         return Gemm(tile._replace(rows=self.widest.rows), dot)
 
     def abstract(self, *formulas: Expr) -> list[Expr]:
@@ -98,9 +97,9 @@ def _laid_out(**nbytes: int) -> tuple[dict[str, int], int]:
 
 class AttentionLaunch(_Launch):
     def __init__(self, kernel: Attention, isa: Isa) -> None:
-        in_place = {kernel.score: total(kernel.real, PRODUCT)}  # each score takes the place of its product
+        in_place = {kernel.score: accumulator(kernel.real, PRODUCT)}  # each score takes the place of its product
         super().__init__(kernel, isa, None if kernel.sees is None else rewrite([kernel.sees], given=in_place)[0])
-        first, second = kernel.product(PRODUCT), kernel.product(MIXTURE)
+        first, second = kernel.product(PRODUCT), kernel.product(ACC)
         # Statistics for a gradient must be of the very products that it computes again.
         height = self._direct_height(first, second) if kernel.results else 0
         self.is_direct, self.widest = bool(height), self.widest._replace(rows=height or self.widest.rows)
@@ -123,17 +122,17 @@ class AttentionLaunch(_Launch):
         kernel, lanes = self.kernel, self.widest.lanes
         heads = [kernel.sizes[axis] for axis in (kernel.column, kernel.depth)]
         is_small = all(isinstance(size, int) and size <= 16 * lanes for size in heads)
-        is_turned = any(
+        is_transposed = any(
             lies_along(x.b, kernel.key, axis, lanes) for x, axis in ((first, kernel.depth), (second, kernel.column))
         )
-        if not isinstance(self.rows, int) or not is_small or is_turned or first.dot.rows * second.dot.rows > 1:
+        if not isinstance(self.rows, int) or not is_small or is_transposed or first.dot.rows * second.dot.rows > 1:
             return 0
         return next((self.rows // n for n in (1, 2) if self.rows % n == 0 and self.rows // n <= self.widest.rows), 0)
 
-    def call(self, sizes: Sizes, places: Places, threads: int) -> Call:
+    def call(self, sizes: Sizes, places: Places, threads: int) -> Dispatch:
         counts = (evaluate(count, sizes) for count in self.counts)
         if not (batches := next(counts)) * (rows := next(counts)):
-            return Call(self.driver, 0, [], 0)
+            return Dispatch(self.driver, 0, [], 0)
         columns, keys, depth = counts
         (first, second), tile, real = self.gemms, self.widest, size_of(self.kernel.real)
         staged = depth * first.element_bytes + columns * second.element_bytes
@@ -162,28 +161,29 @@ class AttentionLaunch(_Launch):
         assert end <= LOCAL_BYTES
         fields = self.fields.filled(sizes, places)
         header = forward.Header(row_blocks, key_block, 8 * (len(forward.Header._fields) + len(fields)), **local)
-        return Call(self.driver, batches * row_blocks, [*header, *fields, *self.addresses], cycles)
+        return Dispatch(self.driver, batches * row_blocks, [*header, *fields, *self.addresses], cycles)
 
 
 class AttentionBackwardLaunch(_Launch):
     def __init__(self, kernel: AttentionBackward, isa: Isa) -> None:
         super().__init__(kernel, isa, kernel.sees)
-        (query, key, dot), (diff, value, _) = kernel.product(PRODUCT), kernel.product(DIFF_PRODUCT)
+        (query, key), (diff, value) = kernel.product(PRODUCT).operands, kernel.product(DIFF_PRODUCT).operands
+        dot = kernel.product(PRODUCT).dot
         self.gemms = [self.gemm(dot, axis) for axis in (kernel.key, kernel.depth, kernel.column)]
         formulas = self.abstract(query, key, value, diff, kernel.product(DIFF_KEY).a, kernel.product(DIFF_VALUE).a)
-        stores = [self.stores(kernel.stores_of(fold)) for fold in (None, DIFF_QUERY, DIFF_KEY, DIFF_VALUE)]
+        stores = [self.stores(kernel.stores_of(reduction)) for reduction in (None, DIFF_QUERY, DIFF_KEY, DIFF_VALUE)]
         self.has_row_work, self.has_key_work = any(stores[:2]), any(stores[2:])
         parts: Any = *self.gemms, *formulas, *stores
         self.driver = self.load(backward.Backward(*self.shared, *parts))
         uses = zip((self.gemms[n] for n in (0, 1, 1, 2)), (True, True, False, False))
         self.kernels = [self.load(gemm.code(isa, self.widest.rows, unit_step)) for gemm, unit_step in uses]
 
-    def call(self, sizes: Sizes, places: Places, threads: int) -> Call:
+    def call(self, sizes: Sizes, places: Places, threads: int) -> Dispatch:
         batches, rows, columns, keys, depth = (evaluate(count, sizes) for count in self.counts)
         (of_scores, of_depth, of_columns), tile = self.gemms, self.widest
         size, real = of_scores.element_bytes, size_of(self.kernel.real)
         key_block = self.key_block(keys, depth * (2 * size + real) + columns * (size + real), blocking.block_bytes())
-        grain = tile.rows * of_scores.dot.depth
+        grain = tile.rows * of_scores.dot.k_pack
         row_block = grain * max(
             min(ROW_TILES, blocking.block_bytes() // max(2 * grain * (depth + columns) * size, 1)), 1
         )
@@ -221,6 +221,6 @@ class AttentionBackwardLaunch(_Launch):
             key_tasks = max(ceil_div(keys, key_block), 1) * self.has_key_work
         addresses = (kernel.address for kernel in self.kernels)
         header = backward.Header(row_tasks, key_tasks, task_rows, row_block, key_block, *addresses, **local)
-        return Call(
+        return Dispatch(
             self.driver, batches * (row_tasks + key_tasks), [*header, *self.fields.filled(sizes, places)], cycles
         )

@@ -1,6 +1,6 @@
 """Argument records. Sizes, strides and addresses travel in them, so that code depends on none of these."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
@@ -10,7 +10,8 @@ from tilewright.core.dtypes import S64
 from tilewright.cpu.codegen.emitter import Emitter
 from tilewright.cpu.codegen.jit import Code, Loaded
 from tilewright.cpu.codegen.value import POINTER, Value
-from tilewright.kernels.formula import Buffer, Expr, IndexMap, Term, rewrite
+from tilewright.kernels.formula import Access, Buffer, Expr, Load, Size, rewrite
+from tilewright.kernels.plan import Store
 
 ABSOLUTE, SCRATCH, FIRST_ARGUMENT = 0, 1, 2  # slots in the table of base addresses that each call fills
 LOCAL_BYTES = 4 << 20  # each thread's own scratch memory
@@ -26,7 +27,29 @@ class Field(NamedTuple):
     number: int
 
 
-class Call(NamedTuple):
+class ArgTerm(NamedTuple):
+    axis: int
+    divisor: int
+    stride: int | Field
+
+
+class ArgLoad(Access[int | Field]):
+    """A load whose address, and whatever of its index map is a Field, come with the kernel's arguments."""
+
+    address: Field
+    terms: tuple[ArgTerm, ...]
+
+
+class ArgStore(NamedTuple):
+    place: ArgLoad
+    value: Expr
+
+
+class ArgSize(Expr):
+    number: int | Field
+
+
+class Dispatch(NamedTuple):
     """A kernel with its record filled in. Threads share out its tasks."""
 
     function: Loaded
@@ -40,7 +63,7 @@ class Launch(Protocol):
 
     codes: list[Code]
 
-    def call(self, sizes: Sizes, places: Places, threads: int) -> Call: ...
+    def call(self, sizes: Sizes, places: Places, threads: int) -> Dispatch: ...
 
 
 class _Address(NamedTuple):
@@ -65,14 +88,21 @@ class Fields:
         """The formulas with a Field for each size, stride and buffer."""
 
         def change(node: Expr) -> Expr:
-            if node.op not in ("size", "load"):
+            if not isinstance(node, Size | Load):
                 return node
             if node not in self._done:
-                detail = self.number(node.detail) if node.op == "size" else self._index_map(node, known)
-                self._done[node] = Expr(node.op, node.dtype, node.operands, detail)
+                self._done[node] = self._load(node, known) if isinstance(node, Load) else self._size(node)
             return self._done[node]
 
         return rewrite(formulas, change)
+
+    def place(self, place: Load, known: Collection[int] = (0, 1)) -> ArgLoad:
+        [found] = self.abstract([place], known)
+        assert isinstance(found, ArgLoad)
+        return found
+
+    def stores(self, stores: Iterable[Store], known: Collection[int] = (0, 1)) -> tuple[ArgStore, ...]:
+        return tuple(ArgStore(self.place(place, known), *self.abstract([value], known)) for place, value in stores)
 
     def filled(self, sizes: Sizes, places: Places) -> list[int]:
         words = []
@@ -86,15 +116,18 @@ class Fields:
                 words.append(evaluate(entry, sizes))
         return words
 
-    def _index_map(self, node: Expr, known: Collection[int]) -> IndexMap:
-        buffer, offset, terms = node.detail
-        whole_bytes = node.dtype.bits >= 8
-        start = _Address(buffer, offset * (node.dtype.bits // 8))
+    def _size(self, node: Size) -> ArgSize:
+        return ArgSize.intern("size", S64, number=self.number(node.dim))
+
+    def _load(self, node: Load, known: Collection[int]) -> ArgLoad:
+        start = _Address(node.buffer, node.offset * (node.dtype.bits // 8))
         if start not in self._addresses:  # so that neighbours share a register
             self._addresses[start] = self._add(start, 2)
-        address: Any = self._addresses[start]
-        strides = tuple(Term(axis, divisor, self.number(stride, known)) for axis, divisor, stride in terms)
-        return IndexMap(address, 0 if whole_bytes else self.number(offset), strides)
+        terms = tuple(ArgTerm(axis, divisor, self.number(stride, known)) for axis, divisor, stride in node.terms)
+        offset = 0 if node.dtype.bits >= 8 else self.number(node.offset)
+        return ArgLoad.intern(
+            "load", node.dtype, node.operands, address=self._addresses[start], offset=offset, terms=terms
+        )
 
     def _add(self, entry: Dim | _Address, words: int) -> Field:
         self._entries.append(entry)

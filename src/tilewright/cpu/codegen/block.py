@@ -8,7 +8,7 @@ from tilewright.cpu.codegen.emitter import Emitter
 from tilewright.cpu.codegen.lanes import transposed
 from tilewright.cpu.codegen.point import Point, is_contiguous, vectors
 from tilewright.cpu.codegen.value import Value
-from tilewright.kernels.formula import ALWAYS, Expr, nodes
+from tilewright.kernels.formula import ALWAYS, Access, Expr, nodes, nodes_of
 
 AHEAD = 256  # bytes
 SHORT = 8  # the parts of a formula that is unrolled over the rows of a square
@@ -22,8 +22,8 @@ class Range(NamedTuple):
 
 def runs_across(place: Expr, row: int, column: int, lanes: int) -> bool:
     """Whether a load is scattered along the columns but contiguous along the rows."""
-    is_plain = place.dtype.bits >= 8 and place.operands[1] is ALWAYS
-    along_rows = place.detail.stride(row) == 1 and is_contiguous(place, row, lanes)
+    is_plain = place.dtype.bits >= 8 and place.valid is ALWAYS
+    along_rows = place.stride(row) == 1 and is_contiguous(place, row, lanes)
     return is_plain and along_rows and not is_contiguous(place, column, lanes)
 
 
@@ -34,7 +34,7 @@ def points(
     columns: Range,
     lanes: int,
     unroll: int,
-    ragged: bool,
+    has_tail: bool,
     formulas: Sequence[Expr] = (),
     targets: Sequence[Expr] = (),
     in_strips: bool = False,
@@ -48,10 +48,10 @@ def points(
         at[rows.axis], at[columns.axis] = row, column
         return Point(frame, at, axis, lanes, count)
 
-    across = [place for place in nodes(formulas, "load") if runs_across(place, rows.axis, columns.axis, lanes)]
+    across = [place for place in nodes_of(Access, *formulas) if runs_across(place, rows.axis, columns.axis, lanes)]
     if not across:
         with e.loop(rows.start, rows.stop) as row:
-            for group in vectors(e, columns.start, columns.stop, lanes, unroll, ragged):
+            for group in vectors(e, columns.start, columns.stop, lanes, unroll, has_tail):
                 yield [point(row, *vector) for vector in group]
         return
 
@@ -80,7 +80,7 @@ def points(
     with e.loop(column_end.eq(columns.stop).select(row_end, rows.start), rows.stop) as row:
         start = (row < row_end).select(column_end, columns.start)
         start.multiple = lanes
-        for group in vectors(e, start, columns.stop, lanes, 1, ragged):
+        for group in vectors(e, start, columns.stop, lanes, 1, has_tail):
             yield [point(row, *vector) for vector in group]
 
 

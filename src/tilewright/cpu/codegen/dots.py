@@ -9,7 +9,7 @@ from tilewright.kernels.plan import Dot
 
 def word_type(dot: Dot) -> DType:
     """What holds one step's depths of one row or column."""
-    return dot.b if dot.depth == 1 else U32 if dot.depth * dot.b.bits == 32 else U64
+    return dot.b if dot.k_pack == 1 else U32 if dot.k_pack * dot.b.bits == 32 else U64
 
 
 def dot_step(dot: Dot, rows: Sequence[Value], b: Value, totals: Sequence[Value]) -> list[Value]:
@@ -45,12 +45,12 @@ def _is_flipped(dot: Dot) -> bool:
 
 def _instruction(dot: Dot, a: Value, b: Value, total: Value) -> Value:
     e = total.emitter
-    if dot.depth == 1:
+    if dot.k_pack == 1:
         return a.fma(b, total)
     operands = [(b, dot.b), (a, dot.a)] if _is_flipped(dot) else [(a, dot.a), (b, dot.b)]
     if e.isa.is_emulated:
         return plain_dot(dot, operands, total)
-    pair = [word.reinterpret(dtype, word.lanes * dot.depth) for word, dtype in operands]
+    pair = [word.reinterpret(dtype, word.lanes * dot.k_pack) for word, dtype in operands]
     if dot.accumulates:
         return e.target_intrinsic(dot.instruction, total, total, *pair)
     if dot.widening:
@@ -65,7 +65,7 @@ def plain_dot(dot: Dot, operands: Sequence[tuple[Value, DType]], total: Value) -
     if dot.rows == 2:  # in each 128 bits, lane 2i + j takes word i of the left operand and word j of the right
         left = left.shuffle([lane // 2 for lane in range(total.lanes)])
         right = right.shuffle([lane // 4 * 2 + lane % 2 for lane in range(total.lanes)])
-    for place in range(dot.depth):
+    for place in range(dot.k_pack):
         total = _field(left, left_type, place).fma(_field(right, right_type, place), total)
     return total
 

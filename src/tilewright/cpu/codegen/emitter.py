@@ -88,6 +88,14 @@ class Emitter:
         self._scopes[depth].lines.append(f"{result.text} = {text}")
         return result
 
+    def assume_multiple(self, value: Value, divisor: int) -> Value:
+        """The same number, known from here on to be a multiple of `divisor`."""
+        if value.known is not None:
+            return value
+        result = Value(self, value.dtype, value.lanes, value.text, value.depth)
+        result.multiple = divisor
+        return result
+
     def opaque(self, value: Value) -> Value:
         """The same value, made here, so that what is computed from it comes no earlier."""
         return self.effect(f"freeze {value}", value.dtype, value.lanes)

@@ -75,7 +75,7 @@ class _Emulated(MatrixUnit):
     def multiply(self, dot: Dot, total: int, a: int, b: int) -> None:
         e = self.e
         with e.loop(0, ROWS) as m:
-            sums = [e.load(self._row(total, m), dot.total, _WORDS)]
+            sums = [e.load(self._row(total, m), dot.acc, _WORDS)]
             with e.loop(0, _WORDS, 1, sums) as k:
                 left, right = e.load(self._row(a, m).at(k * 4), U32), e.load(self._row(b, k), U32, _WORDS)
                 sums[0] = plain_dot(dot, [(left, dot.a), (right, dot.b)], sums[0])

@@ -5,11 +5,17 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from tilewright.core.dtypes import F32, S32, S64, U8, U16, U32, DType
-from tilewright.cpu.codegen.args import Frame
+from tilewright.cpu.codegen.args import ArgLoad, ArgSize, ArgStore, ArgTerm, Frame
 from tilewright.cpu.codegen.emitter import Carried, Emitter
 from tilewright.cpu.codegen.value import Value
-from tilewright.kernels.formula import ALWAYS, Expr, Term, axes_of, nodes, siblings
-from tilewright.kernels.plan import Fold, Store
+from tilewright.kernels.formula import ALWAYS, Access, Accumulator, Const, Expr, Index, Iterate, Size, axes_of, nodes
+from tilewright.kernels.plan import Reduction
+
+
+class Lookup(Expr):
+    """The entry of a table, which fills one register, at its operand."""
+
+    table: tuple[float, ...]
 
 
 @dataclass
@@ -42,10 +48,10 @@ class Point:
                     self.values[node] = self._compute(node)
         return self.values[formula]
 
-    def store(self, store: Store) -> None:
+    def store(self, store: ArgStore) -> None:
         e, value = self.frame.e, self.value(store.value)
         pointer, step, mask = self._locate(store.place)
-        tail = self.count if store.place.operands[1] is ALWAYS else None
+        tail = self.count if store.place.valid is ALWAYS else None
         if self.axis is None and mask is not None:
             with e.when(mask):
                 e.store(pointer, value)
@@ -62,49 +68,51 @@ class Point:
         else:
             e.store(pointer.at(self._numbers() * (step * _size(store.place))), value.splat(self.lanes), mask)
 
-    def address(self, place: Expr) -> Value:
+    def address(self, place: ArgLoad) -> Value:
         """Of the first lane's element."""
         if place.dtype.bits == 4:
-            return self.frame.address(place.detail.buffer).at(self._nibble(place)[0].lane(0) >> 1)
+            return self.frame.address(place.address).at(self._nibble(place)[0].lane(0) >> 1)
         return self._locate(place)[0].lane(0)
 
-    def offset(self, terms: Iterable[Term]) -> Value:
+    def offset(self, terms: Iterable[ArgTerm]) -> Value:
         return sum(self._parts(terms), self.frame.e.constant(0))
 
     def _compute(self, node: Expr) -> Value:
         operands = [self.values[operand] for operand in node.operands]
-        match node.op:
-            case "const":
-                return self.frame.e.constant(node.detail, node.dtype)
-            case "size":
-                return self.frame.number(node.detail)
-            case "index":
-                return self._index(node.detail)
-            case "total":
-                return self.totals[int(node.detail)]
-            case "load":
+        match node:
+            case Const():
+                return self.frame.e.constant(node.value, node.dtype)
+            case ArgSize():
+                return self.frame.number(node.number)
+            case Size():
+                return self.frame.number(node.dim)
+            case Index():
+                return self._index(node.axis)
+            case Accumulator():
+                return self.totals[node.number]
+            case ArgLoad():
                 return (
                     self._load_nibbles(node)
                     if node.dtype.bits == 4
                     else self._load(node.dtype, *self._locate(node), node)
                 )
-            case "lookup":
-                e, lanes = self.frame.e, len(node.detail)
-                return e.intrinsic(e.isa.lookup, F32, lanes, e.constants(node.detail, F32), operands[0].splat(lanes))
-            case "lookup halves":  # in each half of each lane
-                e, lanes = self.frame.e, len(node.detail)
-                table, places = e.constants(node.detail, U16), operands[0].splat(lanes // 2).reinterpret(U16, lanes)
+            case Lookup(op="lookup"):
+                e, lanes = self.frame.e, len(node.table)
+                return e.intrinsic(e.isa.lookup, F32, lanes, e.constants(node.table, F32), operands[0].splat(lanes))
+            case Lookup():  # in each half of each lane
+                e, lanes = self.frame.e, len(node.table)
+                table, places = e.constants(node.table, U16), operands[0].splat(lanes // 2).reinterpret(U16, lanes)
                 return e.intrinsic(e.isa.lookup_halves, U16, lanes, table, places).reinterpret(U32, lanes // 2)
-            case "iterate":
+            case Iterate():
                 return self._iterate(node, *operands)
-            case "convert":
+            case Expr(op="convert"):
                 return operands[0].to(node.dtype)
-            case "lt" | "le" if self.lanes and (mask := self._bounded(node, *operands)) is not None:
+            case Expr(op="lt" | "le") if self.lanes and (mask := self._bounded(node, *operands)) is not None:
                 return mask
         return operands[0].apply(node.op, node.dtype, *operands)
 
-    def _iterate(self, node: Expr, *operands: Value) -> Value:
-        e, (iteration, number), lanes = self.frame.e, node.detail, max(operand.lanes for operand in operands)
+    def _iterate(self, node: Iterate, *operands: Value) -> Value:
+        e, iteration, lanes = self.frame.e, node.iteration, max(operand.lanes for operand in operands)
         count = 1 + len(iteration.results)
         carried = [operand.splat(lanes) for operand in operands[:count]]
         with e.when(carried[0].any(), carried), e.repeat(carried) as again:
@@ -113,8 +121,8 @@ class Point:
             carried[0] = (running & turn.value(iteration.again)).splat(lanes)
             carried[1:] = (running.select(turn.value(new), old) for new, old in zip(iteration.results, state))
             again(carried[0].any())
-        self.values.update(zip(siblings(node), carried[1:]))
-        return carried[1 + int(number)]
+        self.values.update(zip(Iterate.results(iteration, node.operands), carried[1:]))
+        return carried[1 + node.number]
 
     def _bounded(self, comparison: Expr, left: Value, right: Value) -> Value | None:
         """A position that counts up along the lanes, against one bound: that needs no vectors of 64 bits."""
@@ -129,8 +137,8 @@ class Point:
 
     def _ramp_start(self, formula: Expr) -> Value | None:
         """Its value in the first lane, if it is one more in each next."""
-        if formula.op == "index" and formula.detail == self.axis:
-            return self.indices[int(formula.detail)]
+        if isinstance(formula, Index) and formula.axis == self.axis:
+            return self.indices[formula.axis]
         if formula.op == "add" and formula.dtype is S64:
             for ramp, other in formula.operands, formula.operands[::-1]:
                 if not self.value(other).lanes and (start := self._ramp_start(ramp)) is not None:
@@ -143,7 +151,7 @@ class Point:
     def _index(self, axis: int) -> Value:
         return self.indices[axis] + self._numbers() if axis == self.axis else self.indices[axis]
 
-    def _parts(self, terms: Iterable[Term], *further: Value) -> list[Value]:
+    def _parts(self, terms: Iterable[ArgTerm], *further: Value) -> list[Value]:
         """What each term adds, outermost loop first so that sums hoist. Unit steps between lanes are left out."""
         parts = [*further]
         for axis, divisor, stride in terms:
@@ -154,29 +162,29 @@ class Point:
             parts.append((first if together else self._index(axis)) // divisor * self.frame.number(stride))
         return sorted(parts, key=lambda part: (part.lanes, part.depth))
 
-    def _step_and_mask(self, place: Expr) -> tuple[Value, Value | None]:
-        step = self.frame.number(0 if self.axis is None else place.detail.stride(self.axis))
-        if place.operands[1] is ALWAYS:
+    def _step_and_mask(self, place: ArgLoad) -> tuple[Value, Value | None]:
+        step = self.frame.number(0 if self.axis is None else place.stride(self.axis))
+        if place.valid is ALWAYS:
             return step, self.mask
-        valid = self.value(place.operands[1])
+        valid = self.value(place.valid)
         return step, valid if self.mask is None else valid & self.mask
 
-    def _locate(self, place: Expr) -> tuple[Value, Value, Value | None]:
+    def _locate(self, place: ArgLoad) -> tuple[Value, Value, Value | None]:
         """(pointer, or one per lane; elements from lane to lane on top of that; mask)"""
-        pointer = self.frame.address(place.detail.buffer)
-        for part in self._parts(place.detail.terms, self.value(place.operands[0])):
+        pointer = self.frame.address(place.address)
+        for part in self._parts(place.terms, self.value(place.further)):
             pointer = pointer.at(part * _size(place))
         return pointer, *self._step_and_mask(place)
 
-    def _nibble(self, place: Expr) -> tuple[Value, Value, Value | None]:
-        offset = self.frame.number(place.detail.offset) + self.offset(place.detail.terms)
-        return offset + self.value(place.operands[0]), *self._step_and_mask(place)
+    def _nibble(self, place: ArgLoad) -> tuple[Value, Value, Value | None]:
+        offset = self.frame.number(place.offset) + self.offset(place.terms)
+        return offset + self.value(place.further), *self._step_and_mask(place)
 
     def _each_lane(self, pointer: Value, step: Value) -> Iterator[Value]:
         return (pointer.lane(lane).at(step * lane) for lane in range(self.lanes))
 
-    def _load(self, dtype: DType, pointer: Value, step: Value, mask: Value | None, place: Expr) -> Value:
-        e, is_guarded = self.frame.e, place.operands[1] is not ALWAYS
+    def _load(self, dtype: DType, pointer: Value, step: Value, mask: Value | None, place: ArgLoad) -> Value:
+        e, is_guarded = self.frame.e, place.valid is not ALWAYS
         if not pointer.lanes and step.known == 0 and not is_guarded:
             return e.read(pointer, dtype)
         if not pointer.lanes and step.known == 0 and mask is not None and not mask.lanes:
@@ -203,9 +211,9 @@ class Point:
                 found[0] = e.load(pointer, dtype, self.lanes, mask)
         return found[0]
 
-    def _load_nibbles(self, place: Expr) -> Value:
+    def _load_nibbles(self, place: ArgLoad) -> Value:
         """The even offset is the low half of a byte."""
-        e, base = self.frame.e, self.frame.address(place.detail.buffer)
+        e, base = self.frame.e, self.frame.address(place.address)
         offset, step, mask = self._nibble(place)
 
         def half(data: Value, position: Value) -> Value:
@@ -226,14 +234,16 @@ def evaluate_together(formulas: Iterable[Expr], points: Sequence[Point]) -> None
             point.values[node] = point._compute(node)
 
 
-def accumulated(fold: Fold, partial: Value, point: Point) -> Value:
-    if fold.op == "sum" and fold.term.op == "mul":
-        a, b = map(point.value, fold.term.operands)
+def accumulated(reduction: Reduction, partial: Value, point: Point) -> Value:
+    if reduction.op == "sum" and reduction.term.op == "mul":
+        a, b = map(point.value, reduction.term.operands)
         return a.fma(b, partial)
-    if fold.op == "sum" and fold.term.op == "select" and fold.term.operands[2] is fold.term.lift(0):  # one masked add
-        condition, term, _ = map(point.value, fold.term.operands)
+    if (
+        reduction.op == "sum" and reduction.term.op == "select" and reduction.term.operands[2] is reduction.term.lift(0)
+    ):  # one masked add
+        condition, term, _ = map(point.value, reduction.term.operands)
         return condition.select(partial + term, partial)
-    result: Value = fold.combine(partial, point.value(fold.term))
+    result: Value = reduction.combine(partial, point.value(reduction.term))
     return result
 
 
@@ -241,14 +251,14 @@ def _size(place: Expr) -> int:
     return place.dtype.bits // 8
 
 
-def is_contiguous(place: Expr, axis: int, lanes: int) -> bool:
+def is_contiguous(place: Access[object], axis: int, lanes: int) -> bool:
     """Whether one instruction reaches a vector's worth along `axis`, be they neighbours or all the same element."""
-    whole_blocks = all(divisor % lanes == 0 for divisor in place.detail.divisors(axis))
-    return place.detail.stride(axis) in (0, 1) and whole_blocks and axis not in axes_of(place.operands[0])
+    whole_blocks = all(divisor % lanes == 0 for divisor in place.divisors(axis))
+    return place.stride(axis) in (0, 1) and whole_blocks and axis not in axes_of(place.further)
 
 
 def vectors(
-    e: Emitter, start: Value, stop: Value, lanes: int, unroll: int, ragged: bool, carried: Carried | None = None
+    e: Emitter, start: Value, stop: Value, lanes: int, unroll: int, has_tail: bool, carried: Carried | None = None
 ) -> Iterator[list[tuple[Value, Value | None]]]:
     """Emits the loops over [start, stop), and yields the (first index, count) of the vectors in each loop's body."""
     for width in dict.fromkeys([unroll, 1]):
@@ -256,6 +266,6 @@ def vectors(
         with e.loop(start, end, width * lanes, carried) as first:
             yield [(first + number * lanes, None) for number in range(width)]
         start = end
-    if ragged:
+    if has_tail:
         with e.when(start < stop, carried):
             yield [(start, stop - start)]

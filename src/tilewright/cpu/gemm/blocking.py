@@ -98,10 +98,10 @@ def cut(problem: Problem, source: Source, threads: int, leaning: Leaning) -> Cut
 def _counts(least: int, most: int, threads: int) -> set[int]:
     """Numbers of blocks worth considering."""
     shared = ceil_div(least, threads) * threads
-    wishes = [
+    target_info = [
         least,
         least + 1,
         shared,
         *(base << n for base in (least, shared) for n in range(1, 4 + threads.bit_length())),
     ]
-    return {min(count, most) for count in (wishes if threads > 1 else [least])}
+    return {min(count, most) for count in (target_info if threads > 1 else [least])}

@@ -17,7 +17,7 @@ from tilewright.cpu.codegen.point import Point
 from tilewright.cpu.codegen.value import POINTER, Value
 from tilewright.cpu.gemm.k_loop import Walk
 from tilewright.cpu.target.isa import Isa
-from tilewright.kernels.formula import Expr, axes_of, nodes
+from tilewright.kernels.formula import Access, Expr, axes_of, nodes_of
 from tilewright.kernels.plan import Dot
 
 MAX_ROWS = 8  # each row's address takes a general register
@@ -63,7 +63,7 @@ class Tile(NamedTuple):
         return found
 
 
-class Run(NamedTuple):
+class KSegment(NamedTuple):
     """Depths [start, stop), for which `a` lies `a_offset` bytes from where the rows and the depth alone put it."""
 
     a_offset: Any
@@ -100,8 +100,8 @@ class Arguments(NamedTuple):
 
 def runs(e: Emitter, given: Arguments, carried: Carried | None = None) -> Iterator[tuple[Value, Value, Value]]:
     """Emits the loop over the runs, and yields where `a` lies for each, and its part of this block of the depth."""
-    with e.loop(given.runs.to(S64), given.runs_end.to(S64), 8 * len(Run._fields), carried) as address:
-        run = Run(*(e.field(address.to(POINTER), number) for number in range(len(Run._fields))))
+    with e.loop(given.runs.to(S64), given.runs_end.to(S64), 8 * len(KSegment._fields), carried) as address:
+        run = KSegment(*(e.field(address.to(POINTER), number) for number in range(len(KSegment._fields))))
         yield given.a.at(run.a_offset), run.start.maximum(given.start), run.stop.minimum(given.stop)
 
 
@@ -124,7 +124,7 @@ class Brgemm(Code):
     prefetches_a: bool = False  # its next block, which the processor does not foresee if the steps lie far apart
 
     def emit(self, e: Emitter) -> None:
-        dtype, lanes = self.dot.total if self.scale is None else self.scale.dtype, self.tile.lanes
+        dtype, lanes = self.dot.acc if self.scale is None else self.scale.dtype, self.tile.lanes
         width = self.panels * self.tile.width
         with Arguments.function(e) as first, e.loop(0, first.columns, width) as moved:
             sums = first.sums.at(moved * (self.tile.rows * dtype.bits // 8))
@@ -152,14 +152,14 @@ class Brgemm(Code):
     def summed(self, e: Emitter, given: Arguments, places: list[Value]) -> list[Value]:
         sums = self._zeros(e)
         with e.when(given.resumes.ne(0), sums):
-            sums[:] = self._arranged([e.load(place, self.dot.total, self.tile.lanes) for place in places])
+            sums[:] = self._arranged([e.load(place, self.dot.acc, self.tile.lanes) for place in places])
         for a, start, stop in runs(e, given, sums):
             self._run(e, given, given.a if self.is_gathered else a, start, stop, sums)
         return self._arranged(sums, back=True)
 
     def _zeros(self, e: Emitter) -> list[Value]:
         rows: int = ceil_div(self.rows, self.dot.rows) * self.dot.rows
-        return [e.constant(0, self.dot.total, self.tile.lanes)] * (rows * self.panels * self.tile.vectors)
+        return [e.constant(0, self.dot.acc, self.tile.lanes)] * (rows * self.panels * self.tile.vectors)
 
     def _arranged(self, sums: list[Value], back: bool = False) -> list[Value]:
         """Row by row, with the last one again where the dot instruction needs more."""
@@ -236,13 +236,13 @@ class Brgemm(Code):
             sums[together] = dot_step(self.dot, a, b, sums[together])
 
     def _prefetch_near(self, e: Emitter, place: Expr, points: list[Point]) -> None:
-        sharing = min((term.divisor for term in place.detail.terms if term.axis == self.batches + 1), default=1)
+        sharing = min((term.divisor for term in place.terms if term.axis == self.batches + 1), default=1)
         nbytes = ceil_div(self.walk.unroll, sharing) * self.tile.width * place.dtype.bits // 8
         for point, offset in itertools.product(points[:: self.tile.vectors], range(0, nbytes, CACHE_LINE)):
             e.prefetch(point.address(place).at(STREAM_AHEAD + offset), level=2)
 
     def _prefetch(self, e: Emitter, given: Arguments, point: Point) -> None:
-        [place] = nodes([self.b], "load")
+        [place] = nodes_of(Access, self.b)
         target = point.address(place).at(given.ahead)
         for offset in range(0, self.walk.unroll * self.tile.width * place.dtype.bits // 8, self.turns * CACHE_LINE):
             e.prefetch(target.at(offset), level=2)

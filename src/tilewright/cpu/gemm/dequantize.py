@@ -6,9 +6,10 @@ import numpy as np
 
 from tilewright.core.dtypes import BF16, F4_E2M1, F32, S4, S8, S32, U8, U32, UNPACKED, DType
 from tilewright.cpu.codegen.dots import word_type
+from tilewright.cpu.codegen.point import Lookup
 from tilewright.cpu.target.isa import Isa
 from tilewright.kernels.conversion import computed_as, decode, stored_as, truncated
-from tilewright.kernels.formula import Expr, const, nodes
+from tilewright.kernels.formula import Access, Const, Expr, Index, const, nodes, nodes_of
 from tilewright.kernels.plan import Contract
 
 FP4 = tuple(sign * value for sign in (1.0, -1.0) for value in (0, 0.5, 1, 1.5, 2, 3, 4, 6))
@@ -22,12 +23,12 @@ def at_once(kernel: Contract, words: Mapping[Expr, Expr | None], depth: Expr, is
     if value is None or word_type(dot) is not U32:
         return None
     shift, zero = 0, None
-    if value.op == "add" and value.operands[1].op == "const":
-        value, shift = value.operands[0], value.operands[1].detail
+    if value.op == "add" and isinstance(value.operands[1], Const):
+        value, shift = value.operands[0], value.operands[1].value
     if value.op == "sub":
         value, zero = value.operands
     dtype = _decoded_from(value)
-    place = next(iter(nodes([value], "load")), value)
+    place = next(iter(nodes_of(Access, value)), value)
     if dtype is None or place.dtype.bits != dtype.bits or (word := words[place]) is None:
         return None
     if zero is not None and not _holds_for_a_word(zero, len(kernel.sizes) - 1):
@@ -50,10 +51,10 @@ def at_once(kernel: Contract, words: Mapping[Expr, Expr | None], depth: Expr, is
         fits = _decoded_from(zero) is dtype
         return _looked_up(_pairs(word, depth, each(16, 0x01010101)), range(-16, 16)) if fits else None
     if dtype.bits == 4:
-        word = _pairs(word, depth) & 0x00FF00FF if dot.depth == 2 else _quads(word, depth)
-    elif dot.depth == 2:
+        word = _pairs(word, depth) & 0x00FF00FF if dot.k_pack == 2 else _quads(word, depth)
+    elif dot.k_pack == 2:
         word = _spread(word >> (depth % 4 * 8).to(U32))
-    ones, least = 0x00010001 if dot.depth == 2 else 0x01010101, dot.b.limits[0]
+    ones, least = 0x00010001 if dot.k_pack == 2 else 0x01010101, dot.b.limits[0]
     if zero is None and shift + dtype.limits[0] == 0:
         return word
     return word + each(-least, ones) ^ -least * ones if least else word + each(0, ones)
@@ -61,7 +62,7 @@ def at_once(kernel: Contract, words: Mapping[Expr, Expr | None], depth: Expr, is
 
 def _decoded_from(value: Expr) -> DType | None:
     """The narrow type whose one element `value` is."""
-    places = nodes([value], "load")
+    places = nodes_of(Access, value)
     for dtype in (*UNPACKED, *UNPACKED.values(), U8, S8) if len(places) == 1 else ():
         if places[0].dtype is stored_as(dtype) and value is decode(places[0], dtype).to(value.dtype):
             return dtype.logical
@@ -73,8 +74,8 @@ def _whole(zero: Expr) -> Expr:
 
 
 def _holds_for_a_word(zero: Expr, depth: int) -> bool:
-    terms = (term for place in nodes([zero], "load") for term in place.detail.terms if term.axis == depth)
-    return not nodes([zero], "index") and all(term.divisor % 8 == 0 for term in terms)
+    terms = (term for place in nodes_of(Access, zero) for term in place.terms if term.axis == depth)
+    return not nodes_of(Index, zero) and all(term.divisor % 8 == 0 for term in terms)
 
 
 def _pairs(word: Expr, depth: Expr, addend: Expr | None = None) -> Expr:
@@ -97,4 +98,4 @@ def _spread(word: Expr) -> Expr:
 
 def _looked_up(places: Expr, table: Iterable[float]) -> Expr:
     bits = np.array([*table], np.float32).view(np.uint32) >> 16
-    return Expr("lookup halves", U32, (places,), tuple(bits.tolist()))
+    return Lookup.intern("lookup halves", U32, (places,), table=tuple(bits.tolist()))

@@ -19,7 +19,7 @@ from tilewright.cpu.codegen.jit import Code
 from tilewright.cpu.codegen.matrix_unit import MatrixUnit
 from tilewright.cpu.codegen.point import Point
 from tilewright.cpu.codegen.value import POINTER, Value
-from tilewright.cpu.gemm.brgemm import MAX_ROWS, Arguments, Run, Tile
+from tilewright.cpu.gemm.brgemm import MAX_ROWS, Arguments, KSegment, Tile
 from tilewright.cpu.gemm.epilogue import Epilogue
 from tilewright.cpu.gemm.pack_a import GATHERED_BYTES, Gathering, Outline
 from tilewright.cpu.gemm.pack_b import RECORD_BYTES, Staging
@@ -102,7 +102,7 @@ class Driver(Code):
     leading_lines: int  # of each row of `a`, to prefetch
     row_span: tuple[Expr, ...]  # the start and stop of the only row axis, as formulas of the batch axes, or nothing
     depth_span: tuple[Expr, ...]
-    ragged: bool
+    has_tail: bool
 
     def emit(self, e: Emitter) -> None:
         with e.function("kernel", *KERNEL_TYPES) as (record, bases, local, task):
@@ -272,17 +272,17 @@ class _Task:
                 e.call(function.to(POINTER), *arguments._replace(sums=sums, column=epilogue.column, columns=columns))
                 done[0] = panel + count
             with e.when(block.is_last):
-                epilogue.emit(sums, self.dtype, code.ragged)
+                epilogue.emit(sums, self.dtype, code.has_tail)
 
     def _epilogue(self, entry: Value, rows: Value, panel: Value) -> Epilogue:
         column, left = (self.first_panel + panel) * self.tile.width, self.width - panel * self.tile.width
         offsets = functools.partial(self._row, entry)
         return Epilogue(self.frame, self.tile, self.code.stores, self.batch, offsets, rows, column, left)
 
-    def _first_run(self, start: Value, end: Value, is_found: Callable[[Run], Value]) -> Value:
-        e, cursor, size = self.e, [start.to(S64)], 8 * len(Run._fields)
+    def _first_run(self, start: Value, end: Value, is_found: Callable[[KSegment], Value]) -> Value:
+        e, cursor, size = self.e, [start.to(S64)], 8 * len(KSegment._fields)
         with e.when(cursor[0] < end.to(S64), cursor), e.repeat(cursor) as again:
-            found = is_found(Run(*(e.load(cursor[0].to(POINTER).at(at)) for at in range(0, size, 8))))
+            found = is_found(KSegment(*(e.load(cursor[0].to(POINTER).at(at)) for at in range(0, size, 8))))
             cursor[0] = found.select(cursor[0], cursor[0] + size)
             again(~found & (cursor[0] < end.to(S64)))
         return cursor[0].to(POINTER)

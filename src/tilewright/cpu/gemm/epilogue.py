@@ -13,7 +13,7 @@ from tilewright.cpu.codegen.lanes import transposed
 from tilewright.cpu.codegen.point import Point, evaluate_together, is_contiguous, vectors
 from tilewright.cpu.codegen.value import Value
 from tilewright.cpu.gemm.brgemm import Tile
-from tilewright.kernels.formula import ALWAYS, Expr, axes_of, nodes
+from tilewright.kernels.formula import ALWAYS, Access, Expr, axes_of, nodes_of
 from tilewright.kernels.plan import Store
 
 Group = Sequence[tuple[Value, Value | None]]  # vectors of a row: each one's first column, and its count if partial
@@ -35,9 +35,9 @@ class Epilogue:
     def prefetch(self) -> None:
         """What `emit` will touch arrives while the tile is summed."""
         e, axis = self.frame.e, len(self.batch)
-        places = nodes([formula for store in self.stores for formula in store], "load")
-        places = [p for p in places if any(t.axis > axis for t in p.detail.terms) and not nodes(p.operands, "load")]
-        along = [place for place in places if place.detail.stride(axis) == 1 and self._is_contiguous(place)]
+        places = nodes_of(Access, *[formula for store in self.stores for formula in store])
+        places = [p for p in places if any(t.axis > axis for t in p.terms) and not nodes_of(Access, *p.operands)]
+        along = [place for place in places if place.stride(axis) == 1 and self._is_contiguous(place)]
         across = [place for place in places if self._runs_across(place)]
         if along:
             for row in self._each_row():
@@ -51,7 +51,7 @@ class Epilogue:
             with e.when(starts_a_line), e.loop(0, self.columns.minimum(self.tile.width)) as number:
                 e.prefetch(first.at(number * step).at(CACHE_LINE), level=2)
 
-    def emit(self, sums: Value, dtype: DType, ragged: bool) -> None:
+    def emit(self, sums: Value, dtype: DType, has_tail: bool) -> None:
         e, tile = self.frame.e, self.tile
         # Results that lie across the vectors wait in a tile of their own, to be transposed.
         waiting = {
@@ -73,7 +73,7 @@ class Epilogue:
         with e.when(self.columns >= tile.width), e.loop(0, self.rows) as row:
             finish(row, self._whole_row())
         with e.when(self.columns < tile.width), e.loop(0, self.rows) as row:
-            for group in vectors(e, e.constant(0), self.columns, tile.lanes, 1, ragged):
+            for group in vectors(e, e.constant(0), self.columns, tile.lanes, 1, has_tail):
                 finish(row, group)
         for store, held in waiting.items():
             self._store_across(store.place, held)
@@ -134,7 +134,7 @@ class Epilogue:
 
     def _corner(self, place: Expr, row: Value | int) -> tuple[Value, Value]:
         """The address of a row's first column, and the bytes from one column to the next."""
-        step = self.frame.number(place.detail.stride(len(self.batch))) * (place.dtype.bits // 8)
+        step = self.frame.number(place.stride(len(self.batch))) * (place.dtype.bits // 8)
         return self._point(row, self.column).address(place), step
 
     def _point(self, row: Value | int, column: Value) -> Point:
@@ -145,5 +145,5 @@ class Epilogue:
 
     def _runs_across(self, place: Expr) -> bool:
         axis = len(self.batch)
-        is_plain = place.operands[1] is ALWAYS and axis not in axes_of(place.operands[0]) and place.dtype.bits >= 8
-        return is_plain and not place.detail.divisors(axis) and not self._is_contiguous(place)
+        is_plain = place.valid is ALWAYS and axis not in axes_of(place.further) and place.dtype.bits >= 8
+        return is_plain and not place.divisors(axis) and not self._is_contiguous(place)

@@ -8,7 +8,7 @@ from tilewright.cpu.codegen.emitter import Carried, Emitter
 from tilewright.cpu.codegen.point import Point
 from tilewright.cpu.codegen.value import Value
 from tilewright.cpu.gemm import k_packed
-from tilewright.kernels.formula import Expr, nodes
+from tilewright.kernels.formula import Access, Expr, Index, nodes_of
 
 
 class Walk(NamedTuple):
@@ -18,10 +18,8 @@ class Walk(NamedTuple):
 
     @staticmethod
     def of(b: Expr, scale: Expr | None, depth: int, unroll: int) -> "Walk":
-        places, period = nodes([] if scale is None else [scale], "load"), k_packed.period(b, depth)
-        return Walk(
-            max(unroll, period), period, math.gcd(*(n for place in places for n in place.detail.divisors(depth)))
-        )
+        places, period = nodes_of(Access, *([] if scale is None else [scale])), k_packed.period(b, depth)
+        return Walk(max(unroll, period), period, math.gcd(*(n for place in places for n in place.divisors(depth))))
 
     def groups(self, e: Emitter, start: Value, stop: Value) -> Iterator[tuple[Value, Value]]:
         """Emits the loop over the groups, if there are any, and yields the part of [start, stop) in each."""
@@ -46,8 +44,8 @@ class Walk(NamedTuple):
         depth = len(point.indices) - 1
 
         def holds(place: Expr) -> bool:
-            divisors = [term.divisor for term in place.detail.terms if term.axis == depth]
-            return all(n % self.group == 0 for n in divisors) and not nodes(place.operands, "index")
+            divisors = [term.divisor for term in place.terms if term.axis == depth]
+            return all(n % self.group == 0 for n in divisors) and not nodes_of(Index, *place.operands)
 
-        places = nodes([b], "load") if self.group else []
-        return {place: point.value(place) for place in places if holds(place) and len(nodes([place], "load")) == 1}
+        places = nodes_of(Access, b) if self.group else []
+        return {place: point.value(place) for place in places if holds(place) and len(nodes_of(Access, place)) == 1}

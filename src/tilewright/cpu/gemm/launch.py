@@ -2,9 +2,9 @@
 
 from tilewright.core.arrays import CACHE_LINE
 from tilewright.core.dims import Sizes, ceil_div, evaluate, product, symbols
-from tilewright.cpu.codegen.args import PARALLEL_CYCLES, Call, Places
+from tilewright.cpu.codegen.args import PARALLEL_CYCLES, Dispatch, Places
 from tilewright.cpu.gemm import blocking, regions
-from tilewright.cpu.gemm.brgemm import Run
+from tilewright.cpu.gemm.brgemm import KSegment
 from tilewright.cpu.gemm.driver import GATHERED_AT, TILES_AT, Header, Kernels, Region, entry_bytes
 from tilewright.cpu.gemm.variants import ContractCodes
 from tilewright.cpu.target.isa import Isa
@@ -17,9 +17,9 @@ class ContractLaunch:
     def __init__(self, kernel: Contract, isa: Isa) -> None:
         self.compiled = ContractCodes(kernel, isa)
         self.codes, kernel = self.compiled.codes, self.compiled.kernel
-        slides = (dim for slide in kernel.slides for dim in slide)
-        self._shaping = [*symbols([*kernel.sizes, *slides, *(term.stride for term in kernel.a.detail.terms)])]
-        self._latest: tuple[tuple[int, ...], Call] | None = None
+        window_axes = (dim for along in kernel.window_axes for dim in along)
+        self._shaping = [*symbols([*kernel.sizes, *window_axes, *(term.stride for term in kernel.a.terms)])]
+        self._latest: tuple[tuple[int, ...], Dispatch] | None = None
 
     @property
     def may_lean(self) -> bool:
@@ -29,7 +29,7 @@ class ContractLaunch:
     def lean(self, leaning: blocking.Leaning) -> None:
         self._leaning, self._latest = leaning, None
 
-    def call(self, sizes: Sizes, places: Places, threads: int) -> Call:
+    def call(self, sizes: Sizes, places: Places, threads: int) -> Dispatch:
         """The latest schedule stands if only offsets have changed."""
         key, latest = (threads, *(sizes[symbol] for symbol in self._shaping)), self._latest
         fields = self.compiled.fields.filled(sizes, places)
@@ -37,11 +37,11 @@ class ContractLaunch:
             latest = self._latest = key, self._scheduled(sizes, fields, threads)
         function, tasks, record, cycles = latest[1]
         start = len(Header._fields)
-        return Call(
+        return Dispatch(
             function, tasks, [*record[:start], *fields, *record[start + len(fields) :]] if tasks else [], cycles
         )
 
-    def _scheduled(self, sizes: Sizes, fields: list[int], threads: int) -> Call:
+    def _scheduled(self, sizes: Sizes, fields: list[int], threads: int) -> Dispatch:
         compiled, kernel = self.compiled, self.compiled.kernel
         tile, item_bytes = compiled.tile, compiled.b.dtype.bits // 8
         boxes = regions.boxes(kernel, sizes) if compiled.fixed_boxes is None else compiled.fixed_boxes
@@ -51,7 +51,7 @@ class ContractLaunch:
         source = compiled.source(tiles, batches, columns * depth)
         driver, kernels = compiled.variants[source]
         if not batches * tiles * panels:
-            return Call(driver, 0, [], 0)
+            return Dispatch(driver, 0, [], 0)
         cycles = batches * tiles * panels * (depth + 8) * tile.rows * tile.vectors / 2
         per_entry = entry_bytes(tile, len(compiled.driver.row_terms))
         problem = blocking.Problem(
@@ -63,7 +63,7 @@ class ContractLaunch:
             item_bytes,
             per_entry,
             compiled.by_columns,
-            kernel.dot.depth,
+            kernel.dot.k_pack,
             compiled.unit_step,
         )
         cuts = blocking.cut(problem, source, threads if cycles > PARALLEL_CYCLES else 1, self._leaning)
@@ -76,7 +76,7 @@ class ContractLaunch:
         regions_end = runs_at = regions_at + 8 * sum(len(Region._fields) + 2 * len(box.rows) for box in boxes)
         first_tile = 0
         for box in boxes:
-            count, runs_end = ceil_div(box.count, tile.rows), runs_at + 8 * len(Run._fields) * len(box.runs)
+            count, runs_end = ceil_div(box.count, tile.rows), runs_at + 8 * len(KSegment._fields) * len(box.runs)
             record += Region(first_tile, count, box.count, runs_at, runs_end)
             record += [word for span in box.rows for word in (span.start, len(span))]
             first_tile, runs_at = first_tile + count, runs_end
@@ -86,7 +86,7 @@ class ContractLaunch:
         most_tiles, most_panels = ceil_div(tiles, cuts.row_blocks), ceil_div(panels, cuts.column_blocks)
         staged_at = ceil_div(TILES_AT + most_tiles * per_entry, CACHE_LINE) * CACHE_LINE
         sums_at = staged_at + (source == "staged") * most_panels * (cuts.depth_block * panel_row + CACHE_LINE)
-        strip = most_panels * tile.rows * tile.width * kernel.dot.total.bits // 8
+        strip = most_panels * tile.rows * tile.width * kernel.dot.acc.bits // 8
         sums_step = strip if depth > cuts.depth_block else 0
         assert sums_at + (most_tiles - 1) * sums_step + strip <= GATHERED_AT
         record[: len(Header._fields)] = Header(
@@ -107,4 +107,4 @@ class ContractLaunch:
             next_batch=evaluate(compiled.batch_step, sizes) * item_bytes,
             turns=compiled.turns,
         )
-        return Call(driver, batches * cuts.row_blocks * cuts.column_blocks, record, cycles)
+        return Dispatch(driver, batches * cuts.row_blocks * cuts.column_blocks, record, cycles)

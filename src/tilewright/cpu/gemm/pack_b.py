@@ -1,16 +1,16 @@
 """Computing a block of `b` into panels in local scratch memory, where many tiles then read it."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tilewright.core.arrays import CACHE_LINE
 from tilewright.core.dtypes import DType
-from tilewright.cpu.codegen.args import ABSOLUTE, Field, Frame
+from tilewright.cpu.codegen.args import ABSOLUTE, ArgLoad, ArgTerm, Field, Frame
 from tilewright.cpu.codegen.block import Range, points
 from tilewright.cpu.codegen.point import Point
 from tilewright.cpu.codegen.value import Value
 from tilewright.cpu.gemm.brgemm import Tile
 from tilewright.cpu.gemm.k_loop import Walk
-from tilewright.kernels.formula import ALWAYS, ZERO, Expr, IndexMap, Term, nodes
+from tilewright.kernels.formula import ALWAYS, ZERO, Access, Expr, nodes_of
 
 RECORD_BYTES = 24
 ROWS_AHEAD = 8
@@ -19,7 +19,7 @@ ROWS_AHEAD = 8
 class Staging(NamedTuple):
     b: Expr
     walk: Walk | None  # if `b` is best read panel by panel, and not row by row
-    ragged: bool
+    has_tail: bool
 
     def emit(
         self,
@@ -70,13 +70,11 @@ class Staging(NamedTuple):
                 e.store(place(whole, depth), e.constant(0, self.b.dtype, tile.width))
             streams = [
                 load
-                for load in nodes([self.b], "load")
-                if load.detail.stride(columns.axis) == 1
-                and load.detail.stride(depths.axis) != 0
-                and load.operands[0] is ZERO
+                for load in nodes_of(Access, self.b)
+                if load.stride(columns.axis) == 1 and load.stride(depths.axis) != 0 and load.operands[0] is ZERO
             ]
             indices = [*batch, columns.start, depths.start]
-            shape = tile.lanes, tile.vectors, self.ragged
+            shape = tile.lanes, tile.vectors, self.has_tail
             for group in points(frame, indices, depths, columns, *shape, [self.b], in_strips=True):
                 store(group)
                 for stream in streams:  # short pieces of rows that lie far apart, which the processor does not foresee
@@ -87,8 +85,8 @@ class Staging(NamedTuple):
             e.store(record.at(8 * number), word)
 
 
-def staged_load(dtype: DType, tile: Tile, column: int) -> Expr:
-    address: Any = Field(0)
-    to_next_panel: Any = Field(2)
-    terms = Term(column, 1, 1), Term(column, tile.width, to_next_panel), Term(column + 1, 1, tile.width)
-    return Expr("load", dtype, (ZERO, ALWAYS), IndexMap(address, 0, terms))
+def staged_load(dtype: DType, tile: Tile, column: int) -> ArgLoad:
+    terms = (column, 1, 1), (column, tile.width, Field(2)), (column + 1, 1, tile.width)
+    return ArgLoad.intern(
+        "load", dtype, (ZERO, ALWAYS), address=Field(0), offset=0, terms=tuple(ArgTerm(*t) for t in terms)
+    )

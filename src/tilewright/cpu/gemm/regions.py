@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from tilewright.core.dims import Sizes, ceil_div, evaluate
-from tilewright.cpu.gemm.brgemm import Run
-from tilewright.kernels.plan import Contract, Slide
+from tilewright.cpu.gemm.brgemm import KSegment
+from tilewright.kernels.plan import Contract, WindowAxis
 
 
 class Box(NamedTuple):
     rows: tuple[range, ...]  # of each row axis
-    runs: list[Run]
+    runs: list[KSegment]
 
     @property
     def count(self) -> int:  # type: ignore[override]
@@ -22,11 +22,11 @@ class Box(NamedTuple):
 def boxes(kernel: Contract, sizes: Sizes) -> list[Box]:
     """Largest first."""
     extents = [evaluate(extent, sizes) for extent in kernel.sizes]
-    slides = {slide.axis: Slide(*(evaluate(dim, sizes) for dim in slide)) for slide in kernel.slides}
+    window_axes = {along.axis: WindowAxis(*(evaluate(dim, sizes) for dim in along)) for along in kernel.window_axes}
     reduced = range(kernel.kept, len(extents))
-    strides = [evaluate(kernel.a.detail.stride(axis), sizes) * kernel.a.dtype.bits // 8 for axis in reduced]
+    strides = [evaluate(kernel.a.stride(axis), sizes) * kernel.a.dtype.bits // 8 for axis in reduced]
     pieces: list[list[tuple[range, dict[int, range]]]] = [
-        list(_stretches(slides[axis], extents)) if axis in slides else [(range(extents[axis]), {})]
+        list(_stretches(window_axes[axis], extents)) if axis in window_axes else [(range(extents[axis]), {})]
         for axis in range(kernel.batches, kernel.column)
     ]
     found = []
@@ -37,18 +37,18 @@ def boxes(kernel: Contract, sizes: Sizes) -> list[Box]:
     return sorted((box for box in found if box.count), key=lambda box: -box.count)
 
 
-def _stretches(slide: Slide, extents: list[int]) -> Iterator[tuple[range, dict[int, range]]]:
+def _stretches(along: WindowAxis, extents: list[int]) -> Iterator[tuple[range, dict[int, range]]]:
     """Stretches of the slide's axis whose windows have the same taps inside."""
-    _, _, stride, dilation, padding, extent = map(int, slide)
-    count, taps = extents[slide.axis], extents[slide.tap]
+    _, _, stride, dilation, padding, extent = map(int, along)
+    count, taps = extents[along.axis], extents[along.tap]
     crossings = {ceil_div(edge + padding - tap * dilation, stride) for tap in range(taps) for edge in (0, extent)}
     cuts = sorted({0, count} | {cut for cut in crossings if 0 < cut < count})
     for start, stop in itertools.pairwise(cuts):
         first, last = (min(max(ceil_div(edge + padding - start * stride, dilation), 0), taps) for edge in (0, extent))
-        yield range(start, stop), {slide.tap: range(first, last)}
+        yield range(start, stop), {along.tap: range(first, last)}
 
 
-def _runs(spans: list[range], extents: list[int], strides: list[int]) -> list[Run]:
+def _runs(spans: list[range], extents: list[int], strides: list[int]) -> list[KSegment]:
     """`spans` are of the taps and the depth, which are counted together. Taps that lie side by side make one run."""
     units = [math.prod(extents[axis + 1 :]) for axis in range(len(extents))]
     step, inner = strides[-1], len(spans) - 1
@@ -58,5 +58,5 @@ def _runs(spans: list[range], extents: list[int], strides: list[int]) -> list[Ru
     for taps in itertools.product(*spans[:inner]):
         flat = sum(tap * unit for tap, unit in zip(taps, units))
         offset = sum(tap * stride for tap, stride in zip(taps, strides)) - flat * step
-        runs.append(Run(offset, flat + spans[inner].start * units[inner], flat + spans[inner].stop * units[inner]))
+        runs.append(KSegment(offset, flat + spans[inner].start * units[inner], flat + spans[inner].stop * units[inner]))
     return runs

@@ -21,11 +21,11 @@ LEAST_VECTORS = 4  # of the depth, which repay adding up the lanes
 def narrow_tile(kernel: Contract, isa: Isa) -> Tile | None:
     """If this micro-kernel suits. It needs each run of the depth to be whole vectors of `a`."""
     dot, columns, depth = kernel.dot, kernel.sizes[kernel.column], len(kernel.sizes) - 1
-    lanes, is_plain = isa.vector_bits // dot.total.bits, dot.depth == 1 and kernel.scale is None
-    if not (is_plain and dot.total.is_float and isinstance(columns, int) and 0 < columns <= lanes // 2):
+    lanes, is_plain = isa.vector_bits // dot.acc.bits, dot.k_pack == 1 and kernel.scale is None
+    if not (is_plain and dot.acc.is_float and isinstance(columns, int) and 0 < columns <= lanes // 2):
         return None
-    is_cut = depth in (*(slide.tap for slide in kernel.slides), *(span.axis for span in kernel.spans))
-    if is_cut or kernel.a.detail.stride(depth) != 1 or kernel.sizes[depth] % lanes != 0:
+    is_cut = depth in (*(along.tap for along in kernel.window_axes), *(span.axis for span in kernel.spans))
+    if is_cut or kernel.a.stride(depth) != 1 or kernel.sizes[depth] % lanes != 0:
         return None
     rows, steps = kernel.sizes[kernel.batches : kernel.column], kernel.sizes[kernel.kept :]
     if evaluate(product(rows)) < LEAST_ROWS or evaluate(product(steps)) < LEAST_VECTORS * lanes:

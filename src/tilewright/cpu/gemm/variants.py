@@ -22,7 +22,20 @@ from tilewright.cpu.gemm.small_n import NarrowBrgemm, narrow_tile
 from tilewright.cpu.gemm.tile_brgemm import HEIGHT, TileBrgemm
 from tilewright.cpu.target import host
 from tilewright.cpu.target.isa import Isa
-from tilewright.kernels.formula import Affine, Expr, Term, index, load, loop, nodes, reindex, rewrite
+from tilewright.kernels.formula import (
+    Access,
+    Affine,
+    Expr,
+    Index,
+    Term,
+    index,
+    load,
+    loop,
+    nodes,
+    nodes_of,
+    reindex,
+    rewrite,
+)
 from tilewright.kernels.loops import with_axes_merged
 from tilewright.kernels.plan import Contract, Store
 from tilewright.kernels.repeat import STEP
@@ -46,21 +59,23 @@ class ContractCodes:
         row_terms, stores, scales = _with_row_offsets(kernel)
         self.walk = Walk.of(self.b, next(iter(scales), None), column + 1, self._unroll)
         self.in_panels = is_in_panels(self.b, column, column + 1, self.tile.width)
-        self.batch_step = self.b.detail.stride(column - 1) if self.in_panels and self.b.op == "load" else 0
+        self.batch_step = self.b.stride(column - 1) if self.in_panels and isinstance(self.b, Access) else 0
 
         self.fields = Fields()
         # These come first, so that their numbers are the same for any epilogue, and so is a plain micro-kernel's code.
         b, *scales = self.fields.abstract([self.b, *scales], known=(0, 1, self.tile.width))
         self.scale, self.group_start = [*scales, None, None][:2]
 
-        self.unit_step = kernel.a.detail.stride(len(kernel.sizes) - 1) == kernel.dot.depth
+        self.unit_step = kernel.a.stride(len(kernel.sizes) - 1) == kernel.dot.k_pack
         typical_rows, self.tile_dot = evaluate(product(kernel.sizes[column : kernel.column])), None
         if self.unit_step and self.scale is None and typical_rows > MAX_ROWS:
             self.tile_dot = next((dot for dot in isa.tile_dots if dot[:4] == kernel.dot[:4]), None)
         self.narrow = narrow_tile(kernel, isa) if is_bare_along(self.b, column + 1) else None
         self.tile = self.tile._replace(rows=HEIGHT) if self.tile_dot else self.narrow or self.tile
-        is_turned = any(runs_across(place, column + 1, column, self.tile.lanes) for place in nodes([self.b], "load"))
-        self.by_columns = self.in_panels or (is_turned and not self.narrow)
+        is_transposed = any(
+            runs_across(place, column + 1, column, self.tile.lanes) for place in nodes_of(Access, self.b)
+        )
+        self.by_columns = self.in_panels or (is_transposed and not self.narrow)
         self.turns = 4 if typical_rows > 3 * self.tile.rows else 2
 
         self.driver = self._driver(row_terms, stores)
@@ -76,7 +91,7 @@ class ContractCodes:
         return self.isa.unroll if self.kernel.dot.accumulates else 1
 
     def _driver(self, row_terms: list[tuple[Term, ...]], stores: list[Store]) -> Driver:
-        kernel, fields, a, depth = self.kernel, self.fields, self.kernel.a.detail, len(self.kernel.sizes) - 1
+        kernel, fields, a, depth = self.kernel, self.fields, self.kernel.a, len(self.kernel.sizes) - 1
         spans = {span.axis: tuple(fields.abstract(span[1:])) for span in kernel.spans}
         a_place = load(kernel.a.dtype, a.buffer, a.offset, (term for term in a.terms if term.axis < kernel.batches))
         is_reread = evaluate(self.columns) > 2 * self.tile.width
@@ -87,23 +102,23 @@ class ContractCodes:
             row_axes=kernel.column - kernel.batches,
             columns=fields.number(self.columns, ()),
             a=fields.abstract([a_place])[0],
-            a_step=fields.number(a.stride(depth), (kernel.dot.depth,)),
+            a_step=fields.number(a.stride(depth), (kernel.dot.k_pack,)),
             row_terms=tuple(tuple(t._replace(stride=fields.number(t.stride)) for t in terms) for terms in row_terms),
             stores=tuple(Store(*fields.abstract(store)) for store in stores),
-            total=kernel.folds[0].term.dtype,
+            total=kernel.reductions[0].term.dtype,
             staging=None,
             on_matrix_unit=bool(self.tile_dot),
-            gathers=not self.unit_step and is_reread and self.scale is None and kernel.dot.depth == 1,
+            gathers=not self.unit_step and is_reread and self.scale is None and kernel.dot.k_pack == 1,
             has_many_runs=evaluate(product(kernel.sizes[kernel.kept : -1])) > 27,
             leading_lines=min(evaluate(kernel.sizes[-1]) * self.b.dtype.bits // 8 // CACHE_LINE, 4),
             row_span=spans.get(kernel.batches, ()),
             depth_span=spans.get(depth, ()),
-            ragged=self.columns % self.tile.lanes != 0,
+            has_tail=self.columns % self.tile.lanes != 0,
         )
 
     def _variant(self, source: blocking.Source, b: Expr) -> Variant:
         by_panel = self.in_panels or self.walk.period > 1
-        staging = Staging(b, self.walk if by_panel else None, self.driver.ragged) if source == "staged" else None
+        staging = Staging(b, self.walk if by_panel else None, self.driver.has_tail) if source == "staged" else None
         driver = self._load(replace(self.driver, staging=staging))
         return Variant(driver, {rows: self._kernels(rows, source, b) for rows in self._tile_heights()})
 
@@ -113,9 +128,11 @@ class ContractCodes:
 
     def _sources(self) -> list[blocking.Source]:
         column = self.kernel.batches
-        if self.narrow or (self.in_panels and self.b.op == "load"):
+        if self.narrow or (self.in_panels and isinstance(self.b, Access)):
             return ["packed"]
-        if self.tile_dot or not all(is_contiguous(place, column, self.tile.lanes) for place in nodes([self.b], "load")):
+        if self.tile_dot or not all(
+            is_contiguous(place, column, self.tile.lanes) for place in nodes_of(Access, self.b)
+        ):
             return ["staged"]
         if self.fixed_boxes is None:
             return [self._source(1, 1, 0), "staged"]
@@ -125,7 +142,7 @@ class ContractCodes:
     def _source(self, tiles: int, batches: int, elements: int) -> blocking.Source:
         """Staging pays when its block is read often, unless that would need no arithmetic and stay in the L1 cache."""
         tiles = ceil_div(tiles, max(batches, 1)) if self.driver.row_span else tiles
-        is_small = self.b.op == "load" and elements * self.b.dtype.bits // 8 <= host.caches().l1 // 2
+        is_small = isinstance(self.b, Access) and elements * self.b.dtype.bits // 8 <= host.caches().l1 // 2
         if tiles > self._most_unstaged_tiles and not is_small:
             return "staged"
         return "packed" if self.in_panels else "direct"
@@ -134,7 +151,7 @@ class ContractCodes:
     def _most_unstaged_tiles(self) -> int:
         """A few steps of decoding hide behind a tile's multiply-adds, in the units that those leave idle."""
         if not self.in_panels:
-            return 3 if self.b.op == "load" else 1
+            return 3 if isinstance(self.b, Access) else 1
         values = values_of(self.b, self.kernel.batches + 1)
         steps = {values}
         for node in nodes([self.b]):
@@ -149,7 +166,9 @@ class ContractCodes:
 
     def _kernels(self, rows: int, source: blocking.Source, b: Expr) -> Kernels:
         batches, tile, walk = self.kernel.batches, self.tile, self.walk
-        is_bare = source == "staged" or (source == "packed" and b.op == "load")  # whole panels, ready to multiply
+        is_bare = source == "staged" or (
+            source == "packed" and isinstance(b, Access)
+        )  # whole panels, ready to multiply
         if source == "staged":
             b, walk = staged_load(b.dtype, tile, batches), Walk(self._unroll, 1, walk.group)
         if self.narrow:
@@ -158,8 +177,8 @@ class ContractCodes:
         if self.tile_dot:
             only = self._load(TileBrgemm(self.isa, tile, self.tile_dot, b, batches))
             return Kernels(only, only, 1, only)
-        is_ragged = self.columns % tile.width != 0
-        whole, last = (False, False), (is_ragged and not is_bare, is_ragged and self.scale is not None)
+        has_tail = self.columns % tile.width != 0
+        whole, last = (False, False), (has_tail and not is_bare, has_tail and self.scale is not None)
         wide = tile.panels_for(rows, decodes=source == "packed" and not is_bare)
         if isinstance(self.columns, int):
             wide = min(wide, ceil_div(self.columns, tile.width) - any(last)) or 1
@@ -213,17 +232,17 @@ def _with_row_offsets(kernel: Contract) -> tuple[list[tuple[Term, ...]], list[St
         return axis if axis < batches else batches + (axis > column)
 
     def change(first: int, node: Expr) -> Expr:
-        if node.op == "index":
-            is_row = batches <= node.detail < column
-            return index(first + row_sum((Term(node.detail, 1, 1),)) if is_row else moved(node.detail))
-        if node.op != "load":
+        if isinstance(node, Index):
+            is_row = batches <= node.axis < column
+            return index(first + row_sum((Term(node.axis, 1, 1),)) if is_row else moved(node.axis))
+        if not isinstance(node, Access):
             return node
-        buffer, offset, terms = node.detail
+        buffer, offset, terms = node.buffer, node.offset, node.terms
         kept = [t._replace(axis=moved(t.axis)) for t in terms if not batches <= t.axis < column]
         rows = [Term(first + row_sum(terms), 1, 1)] if len(kept) < len(terms) else []
         return load(node.dtype, buffer, offset, kept + rows, *node.operands)
 
-    row_sum(kernel.a.detail.terms)
-    scales = rewrite(kernel.folds[0].term.operands[2:], functools.partial(change, batches + 2))
+    row_sum(kernel.a.terms)
+    scales = rewrite(kernel.reductions[0].term.operands[2:], functools.partial(change, batches + 2))
     stores = [Store(*rewrite(store, functools.partial(change, batches + 1))) for store in kernel.stores]
     return list(sums), stores, scales

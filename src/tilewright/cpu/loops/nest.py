@@ -17,8 +17,8 @@ from tilewright.cpu.codegen.lanes import across_lanes
 from tilewright.cpu.codegen.point import Point, accumulated, evaluate_together, vectors
 from tilewright.cpu.codegen.value import Value
 from tilewright.kernels import plan
-from tilewright.kernels.formula import ALWAYS, ZERO, Expr, axes_of, nodes
-from tilewright.kernels.plan import Fold, Store
+from tilewright.kernels.formula import Access, Expr, axes_of, nodes_of
+from tilewright.kernels.plan import Reduction, Store
 
 RUN = 16  # terms that a lane sums apart, so that the error of a sum grows slowly with its length, in any vectors
 BAND = 16  # rows that are read side by side
@@ -40,11 +40,11 @@ class Blocks(NamedTuple):
 class Nest(Code):
     sizes: tuple[Any, ...]  # of the kept axes
     bounds: tuple[tuple[Expr, Expr], ...]  # of the reduced axes
-    folds: tuple[Fold, ...]
+    reductions: tuple[Reduction, ...]
     stores: tuple[Store, ...]
     across_fold: bool  # vectors run along the last reduced axis, and not the last kept one
     unroll: int
-    ragged: bool  # whether the last vector may be partial
+    has_tail: bool  # whether the last vector may be partial
     banded: bool = False
     is_long: bool = False  # whether a fold across the lanes has so many runs that their sum needs f64
     in_strips: bool = False  # whether a transposition goes down the rows first
@@ -105,7 +105,7 @@ class Nest(Code):
             columns,
             lanes=self.isa.lanes,
             unroll=self.unroll,
-            ragged=self.ragged,
+            has_tail=self.has_tail,
             formulas=[] if self.bounds else [store.value for store in self.stores],
             targets=[store.place for store in self.stores],
             in_strips=self.in_strips,
@@ -114,7 +114,7 @@ class Nest(Code):
     def _down(self, e: Emitter, group: list[Point]) -> None:
         """Each lane has folds of its own."""
         _prefetch(self.prefetched, group, len(self.sizes) - 2, 1)
-        for stage in _stages(self.folds):
+        for stage in _stages(self.reductions):
             partials = _identities(e, stage, group[0].lanes, len(group))
             with self._loops(group[0], self.bounds, partials) as taps:
                 _accumulate(stage, partials, _moved(group, taps))
@@ -126,22 +126,22 @@ class Nest(Code):
 
     def _across(self, e: Emitter, row: Point, local: Value) -> None:
         """The lanes share each fold."""
-        lanes, stages, length = self.isa.lanes, _stages(self.folds), row.value(self.bounds[-1][1])
+        lanes, stages, length = self.isa.lanes, _stages(self.reductions), row.value(self.bounds[-1][1])
         run = RUN * lanes * self.unroll
 
         def along(
             taps: list[Value], start: Value, stop: Value, carried: Carried | None = None
         ) -> Iterator[list[Point]]:
             outer = [*row.indices, *taps]
-            for found in vectors(e, start, stop, lanes, self.unroll, self.ragged, carried):
+            for found in vectors(e, start, stop, lanes, self.unroll, self.has_tail, carried):
                 yield [Point(row.frame, [*outer, first], len(outer), lanes, n, row.totals) for first, n in found]
 
         def slot(term: Expr, point: Point) -> Value:
             return local.at(point.indices[-1] * (term.dtype.bits // 8))
 
         for stage in stages:
-            types = [_widened(fold) if self.is_long else fold.term.dtype for fold in stage]
-            totals = [e.constant(fold.identity(), dtype, lanes) for fold, dtype in zip(stage, types)]
+            types = [_widened(reduction) if self.is_long else reduction.term.dtype for reduction in stage]
+            totals = [e.constant(reduction.identity(), dtype, lanes) for reduction, dtype in zip(stage, types)]
             with self._loops(row, self.bounds[:-1], totals) as taps, e.loop(0, length, run, totals) as start:
                 partials = _identities(e, stage, lanes, self.unroll)
                 for group in along(taps, start, (start + run).minimum(length), partials):
@@ -150,17 +150,20 @@ class Nest(Code):
                         self._prefetch([store.place for store in self.stores[self.streams :]], group, 0)
                         for term, point in itertools.product(self.remembered, group):
                             e.store(slot(term, point), point.value(term).splat(lanes))
-                for number, fold in enumerate(stage):
-                    part = _paired(fold, partials[number :: len(stage)])
-                    totals[number] = fold.combine(totals[number], part.to(types[number]))
-            folded = (across_lanes(total, fold.combine).to(fold.term.dtype) for fold, total in zip(stage, totals))
+                for number, reduction in enumerate(stage):
+                    part = _paired(reduction, partials[number :: len(stage)])
+                    totals[number] = reduction.combine(totals[number], part.to(types[number]))
+            folded = (
+                across_lanes(total, reduction.combine).to(reduction.term.dtype)
+                for reduction, total in zip(stage, totals)
+            )
             row.totals = (*row.totals, *folded)
         if varying := [*filter(self._varies, self.stores)]:
             with self._loops(row, self.bounds[:-1]) as taps:
                 for group in along(taps, e.constant(0), length):
                     for term, point in itertools.product(self.remembered, group):
                         point.values[term] = e.load(slot(term, point), term.dtype, lanes)
-                    self._prefetch(nodes([fold.term for fold in self.folds], "load"), group, 1)
+                    self._prefetch(nodes_of(Access, *[reduction.term for reduction in self.reductions]), group, 1)
                     for store in varying:
                         self._store(store, group)
         for store in itertools.filterfalse(self._varies, self.stores):
@@ -178,7 +181,7 @@ class Nest(Code):
     def _prefetch(self, places: Sequence[Expr], points: list[Point], rows_ahead: int) -> None:
         """Keeps memory busy in both directions, though one pass over a row only reads and another only writes."""
         row = len(self.sizes) - 1
-        plain = [p for p in places if p.operands == (ZERO, ALWAYS) and {row, points[0].axis} <= axes_of(p)]
+        plain = [p for p in places if p.is_direct and {row, points[0].axis} <= axes_of(p)]
         _prefetch(plain, points, row, rows_ahead)
 
     def _varies(self, store: Store) -> bool:
@@ -191,18 +194,18 @@ class Nest(Code):
         """
         e, lanes = frame.e, self.isa.lanes
         columns.start.multiple = lanes
-        types = [*map(_widened, self.folds)]
+        types = [*map(_widened, self.reductions)]
 
         def slot(number: int, point: Point) -> Value:
             column = point.indices[columns.axis] - columns.start
             return local.at(column * (types[number].bits // 8)).at(number * STRIP * 8)
 
         def groups(known: int, unroll: int = self.unroll) -> Iterator[list[Point]]:
-            for found in vectors(e, columns.start, columns.stop, lanes, unroll, self.ragged):
+            for found in vectors(e, columns.start, columns.stop, lanes, unroll, self.has_tail):
                 group = [Point(frame, [*outer, first], columns.axis, lanes, count) for first, count in found]
                 for point in group:
                     point.totals = [
-                        e.load(slot(n, point), types[n], lanes).to(self.folds[n].term.dtype) for n in range(known)
+                        e.load(slot(n, point), types[n], lanes).to(self.reductions[n].term.dtype) for n in range(known)
                     ]
                 yield group
 
@@ -213,19 +216,19 @@ class Nest(Code):
                 yield taps, first, (first + BAND).minimum(last)
 
         known = 0
-        for stage in _stages(self.folds):
+        for stage in _stages(self.reductions):
             numbered = [*enumerate(stage, known)]
             for group in groups(0, 1):
-                for point, (number, fold) in itertools.product(group, numbered):
-                    e.store(slot(number, point), e.constant(fold.identity(), types[number], lanes))
+                for point, (number, reduction) in itertools.product(group, numbered):
+                    e.store(slot(number, point), e.constant(reduction.identity(), types[number], lanes))
             for taps, first, stop in bands():
                 for group in groups(known):
                     partials = _identities(e, stage, lanes, len(group))
                     with e.loop(first, stop, 1, partials) as tap:
                         _accumulate(stage, partials, _moved(group, [*taps, tap]))
-                    for partial, (point, (number, fold)) in zip(partials, itertools.product(group, numbered)):
+                    for partial, (point, (number, reduction)) in zip(partials, itertools.product(group, numbered)):
                         held = e.load(slot(number, point), types[number], lanes)
-                        e.store(slot(number, point), fold.combine(held, partial.to(held.dtype)))
+                        e.store(slot(number, point), reduction.combine(held, partial.to(held.dtype)))
             known += len(stage)
         for store in filter(self._varies, self.stores):
             for taps, first, stop in bands():
@@ -258,16 +261,16 @@ def unravel(flat: Value, sizes: list[Value]) -> list[Value]:
     return [flat, *indices[::-1]][: len(sizes)]
 
 
-def _stages(folds: Sequence[Fold]) -> list[list[Fold]]:
-    return [[folds[number] for number in stage] for stage in plan.stages(folds)]
+def _stages(reductions: Sequence[Reduction]) -> list[list[Reduction]]:
+    return [[reductions[number] for number in stage] for stage in plan.stages(reductions)]
 
 
-def _widened(fold: Fold) -> DType:
-    return F64 if fold.op == "sum" and fold.term.dtype is F32 else fold.term.dtype
+def _widened(reduction: Reduction) -> DType:
+    return F64 if reduction.op == "sum" and reduction.term.dtype is F32 else reduction.term.dtype
 
 
-def _identities(e: Emitter, stage: Sequence[Fold], lanes: int, count: int) -> Carried:
-    return [e.constant(fold.identity(), fold.term.dtype, lanes) for fold in stage] * count
+def _identities(e: Emitter, stage: Sequence[Reduction], lanes: int, count: int) -> Carried:
+    return [e.constant(reduction.identity(), reduction.term.dtype, lanes) for reduction in stage] * count
 
 
 def _moved(group: list[Point], taps: list[Value]) -> list[Point]:
@@ -286,15 +289,15 @@ def _store(store: Store, points: list[Point]) -> None:
         point.store(store)
 
 
-def _accumulate(stage: Sequence[Fold], partials: Carried, points: list[Point], drops_tail: bool = False) -> None:
-    evaluate_together([fold.term for fold in stage], points)
-    for number, (point, fold) in enumerate(itertools.product(points, stage)):
-        grown = accumulated(fold, partials[number], point)
+def _accumulate(stage: Sequence[Reduction], partials: Carried, points: list[Point], drops_tail: bool = False) -> None:
+    evaluate_together([reduction.term for reduction in stage], points)
+    for number, (point, reduction) in enumerate(itertools.product(points, stage)):
+        grown = accumulated(reduction, partials[number], point)
         is_tail = drops_tail and point.count is not None
         partials[number] = point.inside().select(grown, partials[number]) if is_tail else grown
 
 
-def _paired(fold: Fold, partials: list[Value]) -> Value:
+def _paired(reduction: Reduction, partials: list[Value]) -> Value:
     while len(partials) > 1:
-        partials = [fold.combine(a, b) for a, b in zip(partials[::2], partials[1::2])]
+        partials = [reduction.combine(a, b) for a, b in zip(partials[::2], partials[1::2])]
     return partials[0]

@@ -6,16 +6,16 @@ from dataclasses import replace
 from tilewright.core.dims import Sizes, ceil_div, evaluate, product
 from tilewright.core.dtypes import F32, F64
 from tilewright.cpu.codegen import jit
-from tilewright.cpu.codegen.args import LOCAL_BYTES, PARALLEL_CYCLES, TASK_CYCLES, Call, Fields, Places
+from tilewright.cpu.codegen.args import LOCAL_BYTES, PARALLEL_CYCLES, TASK_CYCLES, Dispatch, Fields, Places
 from tilewright.cpu.codegen.block import runs_across
 from tilewright.cpu.codegen.point import is_contiguous
 from tilewright.cpu.gemm.blocking import STREAMS
 from tilewright.cpu.loops.nest import BAND, RUN, STRIP, Blocks, Nest
 from tilewright.cpu.target import host
 from tilewright.cpu.target.isa import Isa
-from tilewright.kernels.formula import ALWAYS, ZERO, Buffer, Expr, axes_of, nodes, rewrite, total
+from tilewright.kernels.formula import Access, Buffer, Expr, accumulator, axes_of, nodes, nodes_of, rewrite
 from tilewright.kernels.loops import rearranged
-from tilewright.kernels.plan import Fold, Kernel, Reduce, Window
+from tilewright.kernels.plan import Kernel, Reduce, Reduction, Window
 
 TRANSPOSED_BLOCK = 64
 _LEAST_SHARE = PARALLEL_CYCLES / 2  # of a kernel, for a thread
@@ -29,7 +29,9 @@ class NestLaunch:
         terms = product(kernel.sizes[kernel.kept :])
         is_long = isinstance(kernel, Reduce) and not kernel.spans and not (isinstance(terms, int) and terms <= BAND)
         self.banded = (
-            is_long and bool(kernel.folds) and not (across_fold or kernel.slides or kernel.sizes[kernel.kept - 1] == 1)
+            is_long
+            and bool(kernel.reductions)
+            and not (across_fold or kernel.window_axes or kernel.sizes[kernel.kept - 1] == 1)
         )
         if is_long and not across_fold and not self.banded:
             kernel = _with_wide_sums(kernel)
@@ -39,10 +41,10 @@ class NestLaunch:
             runs_across(place, self.kept - 2, self.kept - 1, isa.lanes) for place in kernel.loads()
         )
         # A target whose rows are scattered anyway gains nothing from squares, so the source gets long runs.
-        self.in_strips = self.transposes and bool(kernel.stores[0].place.detail.divisors(self.kept - 2))
+        self.in_strips = self.transposes and bool(kernel.stores[0].place.divisors(self.kept - 2))
         self.in_order = isinstance(kernel, Reduce) and kernel.in_order
         self.is_rare = kernel.is_rare
-        self.gathers_rows = bool(kernel.spans and kernel.folds)
+        self.gathers_rows = bool(kernel.spans and kernel.reductions)
         operations = len(nodes(kernel.formulas()))
         self.cycles_each = (1 + 2 * self.transposes + operations / 3) / isa.lanes
 
@@ -53,17 +55,17 @@ class NestLaunch:
         is_simple = all(is_contiguous(place, vector_axis % len(self.sizes), isa.lanes) for place in kernel.loads())
         fits = isinstance(terms, int) and terms <= LOCAL_BYTES // 16
         stores_rows = across_fold or not (kernel.reduced or self.transposes)
-        unroll = 1 if not is_simple or operations > 120 else 4 if operations < 64 or kernel.folds else 2
+        unroll = 1 if not is_simple or operations > 120 else 4 if operations < 64 or kernel.reductions else 2
         runs = product(kernel.sizes[kernel.kept : -1]) * ceil_div(kernel.sizes[-1], RUN * isa.lanes * unroll)
         code = Nest(
             isa,
             sizes=tuple(map(self.fields.number, kernel.sizes[: self.kept])),
             bounds=tuple((start, stop) for start, stop in map(self.fields.abstract, bounds.values())),
-            folds=abstract.folds,
+            reductions=abstract.reductions,
             stores=abstract.stores,
             across_fold=across_fold,
             unroll=unroll,
-            ragged=kernel.sizes[vector_axis] % isa.lanes != 0,
+            has_tail=kernel.sizes[vector_axis] % isa.lanes != 0,
             banded=self.banded,
             in_strips=self.in_strips,
             is_long=across_fold and not (isinstance(runs, int) and runs <= RUN),
@@ -75,7 +77,7 @@ class NestLaunch:
         self.codes: list[jit.Code] = [code]
         self.function = jit.load(code)
 
-    def call(self, sizes: Sizes, places: Places, threads: int) -> Call:
+    def call(self, sizes: Sizes, places: Places, threads: int) -> Dispatch:
         extents = [evaluate(extent, sizes) for extent in self.sizes]
         *outer, height, width = extents[: self.kept]
         cycles_each = self.cycles_each * max(math.prod(extents[self.kept :]), 1)
@@ -103,16 +105,14 @@ class NestLaunch:
         blocks = math.prod(outer) * row_blocks * column_blocks
         run = max(min(per_task // max(min(rows, height) * min(columns, width), 1), ceil_div(blocks, team)), 1)
         header = Blocks(rows, columns, row_blocks, column_blocks, run, blocks)
-        return Call(self.function, ceil_div(blocks, run), [*header, *self.fields.filled(sizes, places)], cycles)
+        return Dispatch(self.function, ceil_div(blocks, run), [*header, *self.fields.filled(sizes, places)], cycles)
 
 
 def _outgrows_the_cache(kernel: Kernel, lanes: int) -> bool:
     """Whether its result, in whole lines, would only push out what is still to be read."""
     target, last = kernel.stores[0].place, len(kernel.sizes) - 1
-    is_plain = (
-        target.detail.stride(last) == 1 and not target.detail.divisors(last) and target.operands == (ZERO, ALWAYS)
-    )
-    if not is_plain or lanes * target.dtype.bits < 256 or target.detail.buffer in kernel.reads():
+    is_plain = target.stride(last) == 1 and not target.divisors(last) and target.is_direct
+    if not is_plain or lanes * target.dtype.bits < 256 or target.buffer in kernel.reads():
         return False
     places = [target, *kernel.loads()]
     bits = sum(place.dtype.bits * evaluate(product(kernel.sizes[axis] for axis in axes_of(place))) for place in places)
@@ -124,49 +124,57 @@ def _unforeseen(kernel: Kernel, lanes: int) -> list[Expr]:
     if kernel.reduced or kernel.is_rare:
         return []
     streams: dict[Buffer, list[Expr]] = {}
-    for place in nodes(kernel.formulas(), "load"):
-        is_gathered = nodes(place.operands, "load")  # its next row's address would be read from beyond an end
+    for place in nodes_of(Access, *kernel.formulas()):
+        is_gathered = nodes_of(Access, *place.operands)  # its next row's address would be read from beyond an end
         if is_contiguous(place, kernel.kept - 1, lanes) and kernel.kept - 2 in axes_of(place) and not is_gathered:
-            streams.setdefault(place.detail.buffer, []).append(place)
+            streams.setdefault(place.buffer, []).append(place)
     large = (places for buffer, places in streams.items() if evaluate(buffer.nbytes) > _CACHED_BYTES)
     return [place for places in large if len(places) >= STREAMS for place in places]
 
 
 def _costly_term(kernel: Kernel) -> tuple[Expr, ...]:
     """The last fold's term, if the stores need it again and it is quicker to read back than to work out."""
-    term = kernel.folds[-1].term
+    term = kernel.reductions[-1].term
     is_needed = term in nodes(store.value for store in kernel.stores)
     return (term,) if is_needed and len(nodes([term])) > 20 else ()
 
 
 def _with_wide_sums(kernel: Kernel) -> Kernel:
     """For sums that take their terms one by one, whose error in f32 would grow with their length."""
-    narrow = [number for number, fold in enumerate(kernel.folds) if fold.op == "sum" and fold.term.dtype is F32]
+    narrow = [
+        number
+        for number, reduction in enumerate(kernel.reductions)
+        if reduction.op == "sum" and reduction.term.dtype is F32
+    ]
     kernel = kernel.rewritten(
-        lambda parts: rewrite(parts, given={total(F32, n): total(F64, n).to(F32) for n in narrow})
+        lambda parts: rewrite(parts, given={accumulator(F32, n): accumulator(F64, n).to(F32) for n in narrow})
     )
     return replace(
         kernel,
-        folds=tuple(Fold(op, term.to(F64) if n in narrow else term) for n, (op, term) in enumerate(kernel.folds)),
+        reductions=tuple(
+            Reduction(op, term.to(F64) if n in narrow else term) for n, (op, term) in enumerate(kernel.reductions)
+        ),
     )
 
 
 def _arranged(kernel: Kernel, lanes: int) -> tuple[Kernel, bool]:
     """Puts the axis for the vectors last among the kept axes, or says that it is the last reduced axis."""
-    target = kernel.stores[0].place.detail
+    target = kernel.stores[0].place
 
     def pace(axis: int) -> int:
         return -abs(evaluate(target.stride(axis)))
 
     if isinstance(kernel, Reduce) and (kernel.in_order or kernel.is_rare):
         parts = [range(kernel.kept - 1), [kernel.kept - 1]]
-        terms = max((slide.tap + 1 for slide in kernel.slides), default=kernel.kept)  # vectors cannot run along a tap
+        terms = max(
+            (along.tap + 1 for along in kernel.window_axes), default=kernel.kept
+        )  # vectors cannot run along a tap
         parts += [range(kernel.kept, terms), range(terms, len(kernel.sizes))]
         return rearranged(kernel, parts, [1, 1, 0, 1], reducing=2)[0], True
     kept, reduced = sorted(range(kernel.kept), key=pace), range(kernel.kept, len(kernel.sizes))
     kernel, _ = rearranged(kernel, [kept, reduced], [1, isinstance(kernel, Reduce | Window)])
     loads, places = kernel.loads(), [store.place for store in kernel.stores]
-    sliding = {slide.axis for slide in kernel.slides}
+    sliding = {along.axis for along in kernel.window_axes}
     sliding |= {axis for span in kernel.spans for bound in span[1:] for axis in axes_of(bound)}
 
     def rows_for(axis: int) -> int | None:
@@ -185,7 +193,7 @@ def _arranged(kernel: Kernel, lanes: int) -> tuple[Kernel, bool]:
         return (sum(accesses) + len(nodes(kernel.formulas())) / 4) * steps / extent
 
     candidates = [axis for axis in reversed(range(kernel.kept)) if axis not in sliding]
-    if isinstance(kernel, Reduce) and kernel.folds and not kernel.spans and not kernel.slides:
+    if isinstance(kernel, Reduce) and kernel.reductions and not kernel.spans and not kernel.window_axes:
         candidates.insert(0, len(kernel.sizes) - 1)
     best = min(candidates, key=cost, default=None)
     across_fold = best is not None and best >= kernel.kept

@@ -17,7 +17,7 @@ from tilewright.cpu.codegen.point import Point, accumulated
 from tilewright.cpu.codegen.value import Value
 from tilewright.cpu.loops.nest import unravel
 from tilewright.kernels.formula import Expr
-from tilewright.kernels.plan import Fold, Store
+from tilewright.kernels.plan import Reduction, Store
 
 
 class Rows(NamedTuple):
@@ -45,10 +45,10 @@ class WindowCode(Code):
     channels: Any
     stretches: tuple[Stretch, ...]
     bounds: tuple[tuple[Expr, Expr], ...]  # of the other taps
-    folds: tuple[Fold, ...]
+    reductions: tuple[Reduction, ...]
     stores: tuple[Store, ...]
     vectors: int  # in a tile, for each pixel
-    ragged: bool
+    has_tail: bool
 
     def emit(self, e: Emitter) -> None:
         with e.function("kernel", *KERNEL_TYPES) as (record, bases, _, task):
@@ -77,17 +77,17 @@ class WindowCode(Code):
             places = itertools.product(range(vectors), range(pixels))
             return [Point(frame, [*outer, pixel + p, first + v * lanes], axis, lanes, count) for v, p in places]
 
-        whole = stop // lanes * lanes if self.ragged else stop
+        whole = stop // lanes * lanes if self.has_tail else stop
         with e.loop(start, whole, self.vectors * lanes) as first:
             yield points(first, self.vectors, None)
-        if self.ragged:
+        if self.has_tail:
             with e.when(whole < stop):
                 yield points(whole, 1, stop - whole)
 
     def _tile(self, e: Emitter, points: list[Point], taps: tuple[range, ...], shift: Value) -> None:
         lead = points[0]
-        for fold in self.folds:
-            partials = [e.constant(fold.identity(), fold.term.dtype, lead.lanes)] * len(points)
+        for reduction in self.reductions:
+            partials = [e.constant(reduction.identity(), reduction.term.dtype, lead.lanes)] * len(points)
             with contextlib.ExitStack() as loops:
                 others = [
                     loops.enter_context(e.loop(lead.value(a), lead.value(b), 1, partials)) for a, b in self.bounds
@@ -95,7 +95,7 @@ class WindowCode(Code):
                 for number, (point, own) in enumerate(zip(points, itertools.cycle(taps))):
                     for tap in own:
                         at = replace(point, indices=[*point.indices, *others, shift + tap], values={})
-                        partials[number] = accumulated(fold, partials[number], at)
+                        partials[number] = accumulated(reduction, partials[number], at)
             for point, total in zip(points, partials):
                 point.totals = (*point.totals, total)
         for point in points:  # every value before any store, which may alias and would order the loads

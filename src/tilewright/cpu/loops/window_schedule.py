@@ -8,11 +8,11 @@ from typing import Any
 from tilewright.core.arrays import CACHE_LINE
 from tilewright.core.dims import Sizes, ceil_div, evaluate, is_static
 from tilewright.cpu.codegen import jit
-from tilewright.cpu.codegen.args import TASK_CYCLES, Call, Fields, Places
+from tilewright.cpu.codegen.args import TASK_CYCLES, Dispatch, Fields, Places
 from tilewright.cpu.codegen.point import is_contiguous
 from tilewright.cpu.loops.window import Rows, Stretch, WindowCode
 from tilewright.cpu.target.isa import Isa
-from tilewright.kernels.formula import Affine, Expr, axes_of, loop, nodes, reindex
+from tilewright.kernels.formula import Access, Affine, Const, Expr, Index, Size, axes_of, loop, nodes, nodes_of, reindex
 from tilewright.kernels.plan import Window
 
 LEAST_TERMS = 100_000  # fewer take microseconds anyway, and would not repay the time to compile
@@ -38,7 +38,7 @@ class WindowLaunch:
             return None
         pixel, places = max(sliding), [*kernel.loads(), *(store.place for store in kernel.stores)]
         tap, *others = (tap for tap, axes in owners.items() if pixel in axes)
-        channel = next((axis for axis in range(kernel.kept) if places[-1].detail.stride(axis) == 1), pixel)
+        channel = next((axis for axis in range(kernel.kept) if places[-1].stride(axis) == 1), pixel)
         if others or channel in sliding or not all(is_contiguous(place, channel, isa.lanes) for place in places):
             return None
         width, channels = kernel.sizes[pixel], kernel.sizes[channel]
@@ -64,11 +64,11 @@ class WindowLaunch:
         at = [loop(order.index(axis)) if axis in order else Affine() for axis in range(len(kernel.sizes))]
         self.sizes = [kernel.sizes[axis] for axis in order]
         self.pixel, self.grain = len(order) - len(bounds) - 3, vectors * isa.lanes
-        self.cycles_each = 1.5 * len(kernel.folds) / isa.lanes
+        self.cycles_each = 1.5 * len(kernel.reductions) / isa.lanes
         kernel = kernel.rewritten(lambda formulas: reindex(formulas, at))
 
         # With the strides along the row in the code, a tile's addresses are displacements, and equal ones show.
-        maps = [place.detail for place in nodes(kernel.formulas(), "load")]
+        maps = nodes_of(Access, *kernel.formulas())
         strides = {place.stride(axis) for place in maps for axis in (self.pixel, len(order) - 1)}
         known = {0, 1, *filter(is_static, strides)}
         self.fields = Fields()
@@ -79,15 +79,15 @@ class WindowLaunch:
             channels=self.fields.number(self.sizes[self.pixel + 1]),
             stretches=tuple(stretch._replace(tiles=self.fields.number(stretch.tiles)) for stretch in stretches),
             bounds=tuple((start, stop) for start, stop in (self.fields.abstract(reindex(b, at)) for b in bounds)),
-            folds=abstract.folds,
+            reductions=abstract.reductions,
             stores=abstract.stores,
             vectors=vectors,
-            ragged=self.sizes[self.pixel + 1] % isa.lanes != 0,
+            has_tail=self.sizes[self.pixel + 1] % isa.lanes != 0,
         )
         self.codes: list[jit.Code] = [code]
         self.function = jit.load(code)
 
-    def call(self, sizes: Sizes, places: Places, threads: int) -> Call:
+    def call(self, sizes: Sizes, places: Places, threads: int) -> Dispatch:
         extents = [evaluate(extent, sizes) for extent in self.sizes]
         rows, channels = math.prod(extents[: self.pixel]), extents[self.pixel + 1]
         cycles = math.prod(extents) * self.cycles_each
@@ -97,17 +97,19 @@ class WindowLaunch:
         tasks = max(int(cycles) // (TASK_CYCLES * threads), 1) * threads
         header = Rows(part, ceil_div(channels, part), max(ceil_div(blocks, tasks), 1), blocks)
         record = [*header, *self.fields.filled(sizes, places)]
-        return Call(self.function, ceil_div(blocks, header.per_task), record, cycles)
+        return Dispatch(self.function, ceil_div(blocks, header.per_task), record, cycles)
 
 
 def _along_row(bound: Expr, width: int) -> list[int] | None:
     """Its value at each pixel, unless that is known only at run time."""
     found: dict[Expr, list[int]] = {}
     for node in nodes([bound]):
-        if node.op == "index":
+        if isinstance(node, Index):
             found[node] = [*range(width)]
-        elif node.op in ("const", "size") and is_static(node.detail):
-            found[node] = [node.detail] * width
+        elif isinstance(node, Const):
+            found[node] = [node.value] * width
+        elif isinstance(node, Size) and is_static(node.dim):
+            found[node] = [node.dim] * width
         elif node.op in _ON_INTEGERS:
             found[node] = [*map(_ON_INTEGERS[node.op], *(found[operand] for operand in node.operands))]
         else:
@@ -117,13 +119,15 @@ def _along_row(bound: Expr, width: int) -> list[int] | None:
 
 def _tiling(kernel: Window, taps: list[range], channels: int, isa: Isa) -> tuple[list[Stretch], int] | None:
     """The largest tiles whose code is not too long, and their vectors for each pixel."""
-    per_tap = len(nodes(fold.term for fold in kernel.folds))
+    per_tap = len(nodes(reduction.term for reduction in kernel.reductions))
     per_pixel = len(nodes(store.value for store in kernel.stores))
-    widest = max(fold.term.dtype.bits for fold in kernel.folds) // 32
-    accumulators = max(isa.registers // 2 // len(kernel.folds) // widest, 1)
+    widest = max(reduction.term.dtype.bits for reduction in kernel.reductions) // 32
+    accumulators = max(isa.registers // 2 // len(kernel.reductions) // widest, 1)
     whole, rest = divmod(channels, isa.lanes)
     room = accumulators // LEAST_PIXELS
-    if any(slide.stride != 1 for slide in kernel.slides):  # pixels share few loads, so take more of each one's lines
+    if any(
+        along.stride != 1 for along in kernel.window_axes
+    ):  # pixels share few loads, so take more of each one's lines
         room = max(room, min(2 * 8 * CACHE_LINE // isa.vector_bits, accumulators // 2))
     vectors = next(n for n in range(max(room, 1), 0, -1) if (whole or 1) % n == 0)
     for most in range(min(MOST_PIXELS, accumulators // vectors), 0, -1):

@@ -18,7 +18,7 @@ from tilewright.core.errors import InvalidArgument
 from tilewright.core.lifetimes import immortal
 from tilewright.core.memory import Data, Memory
 from tilewright.cpu.codegen import jit
-from tilewright.cpu.codegen.args import LOCAL_BYTES, PARALLEL_CYCLES, Call
+from tilewright.cpu.codegen.args import LOCAL_BYTES, PARALLEL_CYCLES, Dispatch
 from tilewright.cpu.runtime import forking, threads
 from tilewright.cpu.runtime.runner import MISMATCH, SMALL_ARENA, Argument, Checks, Runner, Step, Table
 from tilewright.cpu.target.isa import PORTABLE
@@ -47,7 +47,7 @@ class Bound:
 
     def __init__(
         self,
-        calls: Sequence[Call],
+        calls: Sequence[Dispatch],
         parameters: Sequence[Parameter],
         scratch_bytes: int,
         team: int,
@@ -81,7 +81,7 @@ class Bound:
         self._steps_at = steps_at // 8
         self._patches: dict[tuple[tuple[int, ...], ...], tuple[Array, Array, Array]] = {}
 
-    def patched(self, changes: Mapping[tuple[int, ...], Call], parameters: Sequence[Parameter]) -> "Bound | None":
+    def patched(self, changes: Mapping[tuple[int, ...], Dispatch], parameters: Sequence[Parameter]) -> "Bound | None":
         """A copy for other sizes. `changes` has a new call for the first of some steps, whose others change as it does.
 
         None if a call is of another kind than before, or if the program is so long that it looks for signals.
@@ -135,7 +135,7 @@ class Bound:
         )
         return self._cycles, sum(rounds)
 
-    def _helpers(self, call: Call) -> int:
+    def _helpers(self, call: Dispatch) -> int:
         return min(self._team, call.tasks) if call.cycles > PARALLEL_CYCLES else 1
 
     def run(self, arrays: Sequence[object], checks: Checks = Checks.ALL, spare: list[Array] = _arenas) -> int:
@@ -180,7 +180,7 @@ class Bound:
         return [array if array.dtype is dtype else array.view(dtype) for array, dtype in zip(flat, self._types)]
 
 
-def _stretch(call: Call, helpers: int) -> int:
+def _stretch(call: Dispatch, helpers: int) -> int:
     """How many tasks run between two looks for signals. For most kernels, more than a patch could give them."""
     if call.cycles / helpers <= _STRETCH_CYCLES:
         return 1 << 62

@@ -8,9 +8,9 @@ from dataclasses import replace
 
 from tilewright.core.settings import pass_over, setting
 from tilewright.cpu.target import host
-from tilewright.cpu.target.targets import ONEDNN_NAMES, PORTABLE, RECORDS, Isa
+from tilewright.cpu.target.targets import ISAS, ONEDNN_NAMES, PORTABLE, Isa
 
-__all__ = ["PORTABLE", "RECORDS", "Isa", "ceilings", "current", "emulated", "overrides", "runs_here", "using"]
+__all__ = ["ISAS", "PORTABLE", "Isa", "ceilings", "current", "emulated", "overrides", "runs_here", "using"]
 
 overrides: list[Isa] = []
 _WITH_AVX_VNNI = re.compile("fp16|amx|avx10")  # oneDNN's levels of AVX-512 that include it
@@ -24,14 +24,14 @@ def runs_here(record: Isa) -> bool:
 
 def ceilings() -> dict[str, Isa | None]:
     """The names that MAX_CPU_ISA may have on this architecture, and the best record that each allows."""
-    own = {name: record for name, record in RECORDS.items() if record.architecture == host.ARCHITECTURE}
+    own = {name: record for name, record in ISAS.items() if record.architecture == host.ARCHITECTURE}
     aliases = {alias: own[name] for alias, name in ONEDNN_NAMES.items() if name in own}
     return {**own, **aliases, "default": None, "all": None}
 
 
 @functools.cache
 def _best() -> Isa:
-    records = [record for record in RECORDS.values() if record.architecture == host.ARCHITECTURE]
+    records = [record for record in ISAS.values() if record.architecture == host.ARCHITECTURE]
     name = setting("MAX_CPU_ISA").lower() or "default"
     if name not in ceilings():
         pass_over("MAX_CPU_ISA", "one of " + ", ".join(sorted(ceilings())).upper())

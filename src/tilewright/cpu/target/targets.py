@@ -55,7 +55,7 @@ def _triple(architecture: str) -> str:
 def _pairs(of_bytes: str, of_halves: str) -> tuple[Dot, ...]:
     """The instruction for bytes saturates, so those that use their whole range are widened for the other."""
     halves = Dot(S16, S16, S32, 2, f"llvm.x86.{of_halves}", accumulates=False)
-    quads = halves._replace(depth=4, instruction=f"llvm.x86.{of_bytes}", widening=halves.instruction)
+    quads = halves._replace(k_pack=4, instruction=f"llvm.x86.{of_bytes}", widening=halves.instruction)
     return quads._replace(a=U8, b=S8), quads._replace(a=S8, b=U8), halves
 
 
@@ -127,7 +127,7 @@ def _sve(bits: int) -> tuple[Isa, Isa]:
 
 _X86 = (SSE41, AVX, AVX2, AVX2_VNNI, AVX512, AVX512_VNNI, AVX512_BF16, AVX512_AMX)
 _ARM = (NEON, *_arm(NEON, "neon_dot", "neon", "v4i32.v16i8"), *_sve(128), *_sve(256), *_sve(512))
-RECORDS = {record.name: record for record in (PORTABLE, *_X86, *_ARM)}  # least able first
+ISAS = {record.name: record for record in (PORTABLE, *_X86, *_ARM)}  # least able first
 
 # The best record that each of oneDNN's names allows.
 ONEDNN_NAMES = {

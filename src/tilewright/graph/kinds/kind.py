@@ -21,7 +21,7 @@ DATA_FORMAT = one_of("NXC", "NCX")
 
 
 @dataclass(frozen=True)
-class Call:
+class OpContext:
     """An op, as its translation sees it. It notes which attributes are read."""
 
     _attributes: Mapping[str, Any]
@@ -77,7 +77,7 @@ class Kind(NamedTuple):
     attributes: Mapping[str, Attribute]
     refusal: Refusal
 
-    def run(self, call: Call, inputs: Sequence[Any]) -> tuple[Any, ...]:
+    def run(self, call: OpContext, inputs: Sequence[Any]) -> tuple[Any, ...]:
         """The outputs. An attribute or an input that the translation has left out of account is an error."""
         trace = active.get()
         assert trace is not None
@@ -128,7 +128,7 @@ def require_shape(got: Shape, wanted: Shape, error: InvalidArgument) -> None:
     trace.graph.requirements += [Requirement(*sides, str(error)) for a, b in pairs for sides in ((a, b), (b, a))]
 
 
-def read_axis(call: Call, name: str, rank: int) -> int:
+def read_axis(call: OpContext, name: str, rank: int) -> int:
     if not -rank <= call[name] < rank:
         raise invalid(name, f"one of the {rank} axes", call[name])
     return int(call[name] % rank)

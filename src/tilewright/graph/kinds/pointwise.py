@@ -7,7 +7,7 @@ from tilewright.api import backward, norms, operations, post
 from tilewright.core.desc import Desc
 from tilewright.core.errors import invalid
 from tilewright.graph.attributes import Attribute, one_of
-from tilewright.graph.kinds.kind import DATA_FORMAT, Call, kind, require_shape, reshaped
+from tilewright.graph.kinds.kind import DATA_FORMAT, OpContext, kind, require_shape, reshaped
 from tilewright.primitives.base.dropout import Dropout
 from tilewright.primitives.base.pointwise import USE_DST
 
@@ -18,10 +18,10 @@ _BROADCAST = one_of("numpy", "none")
 def _unary(name: str, algorithm: str, gradient: str = "", /, **parameters: Attribute) -> None:
     """`parameters` are the algorithm's alpha and beta. `gradient` says what the backward op, if any, may read."""
 
-    def settings(call: Call) -> list[Any]:
+    def settings(call: OpContext) -> list[Any]:
         return [call["mode"]] if "mode" in parameters else [algorithm, *(call[key] for key in parameters)]
 
-    def differentiate(call: Call, at: Any, diff: Any) -> Any:
+    def differentiate(call: OpContext, at: Any, diff: Any) -> Any:
         if not call["use_dst"]:
             return backward.eltwise(diff, at, *settings(call))
         return backward.eltwise(diff, Desc(at.shape, at.dtype), algorithm + USE_DST, *settings(call)[1:], dst=at)
@@ -52,16 +52,16 @@ _unary("Tanh", "tanh", "src or dst")
 
 
 @kind("Pow", beta=_NUMBER)
-def _pow(call: Call, src: Any) -> Any:
+def _pow(call: OpContext, src: Any) -> Any:
     return operations.eltwise(src, "pow", 1, call["beta"], dtype=call.dtype)
 
 
 @kind("Reciprocal")
-def _reciprocal(call: Call, src: Any) -> Any:
+def _reciprocal(call: OpContext, src: Any) -> Any:
     return operations.binary(1.0, src, "div", dtype=call.dtype)
 
 
-def _operands(call: Call, *operands: Any) -> tuple[Any, ...]:
+def _operands(call: OpContext, *operands: Any) -> tuple[Any, ...]:
     shapes = [operand.shape for operand in operands]
     if call["auto_broadcast"] == "none":
         for shape in shapes[1:]:
@@ -78,7 +78,7 @@ def _unstretched(dst: Any, name: str, operand: Any, *others: Any) -> Any:
     return dst
 
 
-def _binary(algorithm: str, call: Call, a: Any, b: Any) -> Any:
+def _binary(algorithm: str, call: OpContext, a: Any, b: Any) -> Any:
     a, b = _operands(call, a, b)
     return operations.binary(a, b, algorithm, dtype=call.dtype or ("bool" if algorithm == "ge" else None))
 
@@ -96,25 +96,25 @@ for _name, _algorithm in {
 
 
 @kind("SquaredDifference", 2, auto_broadcast=_BROADCAST)
-def _squared_difference(call: Call, a: Any, b: Any) -> Any:
+def _squared_difference(call: OpContext, a: Any, b: Any) -> Any:
     a, b = _operands(call, a, b)
     return operations.binary(a, b, "sub", post=[post.eltwise("square")], dtype=call.dtype)
 
 
 @kind("Select", 3, auto_broadcast=_BROADCAST)
-def _select(call: Call, condition: Any, a: Any, b: Any) -> Any:
+def _select(call: OpContext, condition: Any, a: Any, b: Any) -> Any:
     dst = operations.select(*_operands(call, condition, a, b), dtype=call.dtype)
     return _unstretched(dst, "cond", condition, a, b)
 
 
-def _on_channels(call: Call, vector: Any, src: Any) -> Any:
+def _on_channels(call: OpContext, vector: Any, src: Any) -> Any:
     return (
         vector if call.is_channels_last or vector.ndim != 1 else reshaped(vector, vector.shape + (1,) * (src.ndim - 2))
     )
 
 
 @kind("BiasAdd", 2, data_format=DATA_FORMAT)
-def _bias_add(call: Call, src: Any, bias: Any) -> Any:
+def _bias_add(call: OpContext, src: Any, bias: Any) -> Any:
     if bias.ndim != 1 or src.ndim < 2:
         raise invalid("inputs", "a src with channels, and a bias with one axis", [src.shape, bias.shape])
     return _unstretched(
@@ -123,12 +123,12 @@ def _bias_add(call: Call, src: Any, bias: Any) -> Any:
 
 
 @kind("BiasAddBackward", data_format=DATA_FORMAT)
-def _bias_add_backward(call: Call, diff: Any) -> Any:
+def _bias_add_backward(call: OpContext, diff: Any) -> Any:
     return norms.reduce(call.to_ncx(diff), "sum", (0, *range(2, diff.ndim)), dtype=call.dtype)
 
 
 @kind("PReLU", 2, data_format=DATA_FORMAT, per_channel_broadcast=Attribute("bool", True))
-def _prelu(call: Call, src: Any, slope: Any) -> Any:
+def _prelu(call: OpContext, src: Any, slope: Any) -> Any:
     if call["per_channel_broadcast"]:
         weights = _on_channels(call, slope, src)
     else:
@@ -138,13 +138,13 @@ def _prelu(call: Call, src: Any, slope: Any) -> Any:
 
 
 @kind("PReLUBackward", 3, 2, data_format=DATA_FORMAT)
-def _prelu_backward(call: Call, src: Any, slope: Any, diff: Any) -> Any:
+def _prelu_backward(call: OpContext, src: Any, slope: Any, diff: Any) -> Any:
     diff_src, diff_slope = backward.prelu(diff, src, _on_channels(call, slope, src))
     return diff_src, reshaped(diff_slope, slope.shape)
 
 
 @kind("Dropout", 4, (1, 2))
-def _dropout(call: Call, src: Any, *scalars: Any) -> Any:
+def _dropout(call: OpContext, src: Any, *scalars: Any) -> Any:
     seed, offset, p = (reshaped(scalar, ()) for scalar in scalars)
     mask = operations.binary(src, src, "eq", dtype="u8") if len(call.outputs) > 1 else None  # a place to fill
     return operations.eltwise(src, "linear", dropout=Dropout(p, seed, offset, mask), dtype=call.dtype), mask

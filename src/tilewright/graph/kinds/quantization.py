@@ -8,14 +8,14 @@ from tilewright.api import quantization
 from tilewright.core.errors import InvalidArgument, invalid
 from tilewright.core.quantized import Quantized
 from tilewright.graph.attributes import Attribute, one_of
-from tilewright.graph.kinds.kind import Call, kind, read_axis, require_shape, reshaped
+from tilewright.graph.kinds.kind import OpContext, kind, read_axis, require_shape, reshaped
 
 _DYNAMIC = {"qtype": one_of("per_tensor", "per_channel"), "axis": Attribute("s64", 1)}
 _STATIC = {**_DYNAMIC, "scales": Attribute("f32[]"), "zps": Attribute("s64[]", None)}
 _GROUPED = {"qtype": one_of("per_tensor", "per_channel", "per_group"), "group_shape": Attribute("s64[]", None)}
 
 
-def _placed(call: Call, name: str, part: Any, src: Any) -> Any:
+def _placed(call: OpContext, name: str, part: Any, src: Any) -> Any:
     """Scales or zero points, with the shape that a Quantized wants."""
     if part is None:
         return None
@@ -37,7 +37,7 @@ def _placed(call: Call, name: str, part: Any, src: Any) -> Any:
     return reshaped(part, [count if other == axis else 1 for other in range(src.ndim)])
 
 
-def _parameters(call: Call, src: Any, scales: Any = None, zps: Any = None) -> dict[str, Any]:
+def _parameters(call: OpContext, src: Any, scales: Any = None, zps: Any = None) -> dict[str, Any]:
     if scales is None:
         if any(abs(zp) >= 1 << 31 for zp in call["zps"] or ()):
             raise invalid("zps", "32-bit integers", call["zps"])
@@ -52,7 +52,7 @@ def _parameters(call: Call, src: Any, scales: Any = None, zps: Any = None) -> di
 
 @kind("Quantize", **_STATIC)
 @kind("DynamicQuantize", (2, 3), **_DYNAMIC)
-def _quantize(call: Call, src: Any, *parameters: Any) -> Any:
+def _quantize(call: OpContext, src: Any, *parameters: Any) -> Any:
     if call.dtype is None:
         raise InvalidArgument("outputs: expected a tensor whose type is known")
     return quantization.quantize(src, call.dtype, **_parameters(call, src, *parameters)).values
@@ -60,5 +60,5 @@ def _quantize(call: Call, src: Any, *parameters: Any) -> Any:
 
 @kind("Dequantize", **_STATIC)
 @kind("DynamicDequantize", (2, 3), **_DYNAMIC | _GROUPED)
-def _dequantize(call: Call, src: Any, *parameters: Any) -> Any:
+def _dequantize(call: OpContext, src: Any, *parameters: Any) -> Any:
     return quantization.dequantize(Quantized(src, **_parameters(call, src, *parameters)), call.dtype or "f32")

@@ -10,11 +10,11 @@ from tilewright.api import norms, operations
 from tilewright.api.submit import submit
 from tilewright.core.dims import Dim, is_static
 from tilewright.core.errors import invalid
-from tilewright.graph.kinds.kind import Call, require_shape, reshaped
+from tilewright.graph.kinds.kind import OpContext, require_shape, reshaped
 from tilewright.primitives.elementwise.guard import Guard
 
 
-def with_shape(call: Call, result: Any, name: str, given: Any, like: Any = None) -> Any:
+def with_shape(call: OpContext, result: Any, name: str, given: Any, like: Any = None) -> Any:
     """`result`, provided that `given` has the sizes of `like`, by default the result: all, or the spatial ones."""
     if given is None:
         return result

@@ -8,7 +8,7 @@ from tilewright.api import backward, movement, operations
 from tilewright.core.dims import is_static
 from tilewright.core.errors import InvalidArgument, invalid
 from tilewright.graph.attributes import Attribute, one_of
-from tilewright.graph.kinds.kind import DATA_FORMAT, Call, kind
+from tilewright.graph.kinds.kind import DATA_FORMAT, OpContext, kind
 from tilewright.graph.kinds.shape_inputs import with_shape
 
 _SIZES, _OPTIONAL_SIZES = Attribute("s64[]"), Attribute("s64[]", None)
@@ -30,7 +30,7 @@ _INTERPOLATE = {
 }
 
 
-def padding(call: Call) -> Any:
+def padding(call: OpContext) -> Any:
     if call["auto_pad"] in _AUTOMATIC:
         call.pass_over("pads_begin", "pads_end")
         return _AUTOMATIC[call["auto_pad"]]
@@ -39,12 +39,12 @@ def padding(call: Call) -> Any:
     return list(zip(call["pads_begin"], call["pads_end"]))
 
 
-def per_axis(call: Call, name: str, data: Any, default: int) -> Any:
+def per_axis(call: OpContext, name: str, data: Any, default: int) -> Any:
     """oneDNN writes such a default out for 12 axes, however many there are."""
     return (default,) * (data.ndim - 2) if set(call[name] or ()) <= {default} else call[name]
 
 
-def _pooling(call: Call, data: Any) -> dict[str, Any]:
+def _pooling(call: OpContext, data: Any) -> dict[str, Any]:
     algorithm = {None: "max", True: "avg_exclude_padding", False: "avg_include_padding"}[call["exclude_pad"]]
     settings = {"stride": call["strides"], "padding": padding(call), "dilation": per_axis(call, "dilations", data, 1)}
     if call["rounding_type"] == "ceil" and algorithm == "avg_include_padding":
@@ -58,21 +58,21 @@ def _pooling(call: Call, data: Any) -> dict[str, Any]:
 
 @kind("MaxPool", rounding_type=_ROUNDING, **_MAX)
 @kind("AvgPool", rounding_type=_ROUNDING, **_AVERAGE)
-def _pool(call: Call, src: Any) -> Any:
+def _pool(call: OpContext, src: Any) -> Any:
     return call.from_ncx(operations.pool(call.to_ncx(src), dtype=call.dtype, **_pooling(call, src)))
 
 
 @kind("MaxPoolBackward", 2, **_MAX)
-def _pool_backward(call: Call, src: Any, diff: Any) -> Any:
+def _pool_backward(call: OpContext, src: Any, diff: Any) -> Any:
     return call.from_ncx(backward.pool(call.to_ncx(diff), call.to_ncx(src), **_pooling(call, diff))[0])
 
 
 @kind("AvgPoolBackward", (1, 2), src_shape=_OPTIONAL_SIZES, **_AVERAGE)
-def _average_backward(call: Call, diff: Any, shape: Any = None) -> Any:
+def _average_backward(call: OpContext, diff: Any, shape: Any = None) -> Any:
     return with_shape(call, _pool_backward(call, call.result_like("src_shape", diff), diff), "src_shape", shape)
 
 
-def _resampling(call: Call) -> dict[str, Any]:
+def _resampling(call: OpContext) -> dict[str, Any]:
     corners = call["coordinate_transformation_mode"] == "align_corners"
     return {"algorithm": "nearest" if call["mode"] == "nearest" else "linear", "align_corners": corners}
 
@@ -86,7 +86,7 @@ def _scaled(data: Any, scales: Any) -> list[int]:
 
 
 @kind("Interpolate", (1, 2), **_INTERPOLATE)
-def _interpolate(call: Call, src: Any, sizes: Any = None) -> Any:
+def _interpolate(call: OpContext, src: Any, sizes: Any = None) -> Any:
     data = call.to_ncx(src)
     if call["sizes"] or sizes is not None:
         call.pass_over("scales")
@@ -98,7 +98,7 @@ def _interpolate(call: Call, src: Any, sizes: Any = None) -> Any:
 
 
 @kind("InterpolateBackward", (2, 3), **_INTERPOLATE)
-def _interpolate_backward(call: Call, src: Any, diff: Any, sizes: Any = None) -> Any:
+def _interpolate_backward(call: OpContext, src: Any, diff: Any, sizes: Any = None) -> Any:
     data, diff_dst = call.to_ncx(src), call.to_ncx(diff)
     size = call["sizes"] or diff_dst.shape[2:]
     if call["scales"] and not call["sizes"] and sizes is None and is_static(*data.shape[2:]):

@@ -12,7 +12,7 @@ from tilewright.core.dims import product
 from tilewright.onnx.arithmetic import FLOAT64, fitted, ordered, real, saturated, whole_mean
 from tilewright.onnx.node import Node, counted, cut, operator
 from tilewright.onnx.values import INT64, Tensor, Type, in_type, is_float, limits, wide, widened
-from tilewright.primitives.reductions.reduce import Reduction
+from tilewright.primitives.reductions.reduce import ReduceOp
 
 Axes = Collection[int]  # the functions that take them keep them, with size 1
 
@@ -28,7 +28,7 @@ def _fold(x: Any, algorithm: str, axes: Axes, **keywords: Any) -> Any:
 
 def mean_of(x: Any, axes: Axes) -> Any:
     """Of floats, even where their sum overflows. That of f16 cannot, since it is taken in f32."""
-    return submit(Reduction(x, "mean", tuple(axes), True, has_headroom=x.dtype != np.float16), {}) if axes else x
+    return submit(ReduceOp(x, "mean", tuple(axes), True, has_headroom=x.dtype != np.float16), {}) if axes else x
 
 
 def rescaled_norm(x: Any, p: float, axes: Axes) -> tuple[Any, Any]:

@@ -18,7 +18,7 @@ from tilewright.primitives.base.operation import Operation, float_type
 from tilewright.primitives.base.tape import Gradients, Tape
 from tilewright.primitives.elementwise.eltwise import Binary, Select
 from tilewright.primitives.elementwise.reorder import Reorder
-from tilewright.primitives.reductions.reduce import Reduction
+from tilewright.primitives.reductions.reduce import ReduceOp
 
 MAX_SIZE = 1024  # of a head, so that a block of keys fits in a cache
 _SHARED = ("query", "key", "value", "mask", "scale", "score", "inner_dropout", "probabilities", "reach")
@@ -136,7 +136,7 @@ class Attention(Scored):
             raise Unsupported("vjp: attention: a function of the probabilities cannot be differentiated")
         [stats], [diff_stats] = tape.extras, tape.extra_diffs
         real = stats.dtype
-        row_sums = tape(Reduction(tape(Binary(tape.result, diff, "mul"), real), "sum", -1, False), real)
+        row_sums = tape(ReduceOp(tape(Binary(tape.result, diff, "mul"), real), "sum", -1, False), real)
         if diff_stats is not None:
             row_sums = tape(Binary(row_sums, diff_stats, "sub"), real)
         fields = {name: getattr(self, name) for name in (*_SHARED, "causal")}
@@ -157,7 +157,7 @@ class Attention(Scored):
             unscaled = results[-1]
             terms = tape(Binary(self.query, unscaled, "mul"), real)
             terms = tape(Select(tape(Reorder(unscaled), BOOL), terms, unscaled), real)
-            found["scale"] = tape(Reduction(terms, "sum", None, False), real)
+            found["scale"] = tape(ReduceOp(terms, "sum", None, False), real)
         return found
 
 

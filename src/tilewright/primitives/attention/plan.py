@@ -13,8 +13,8 @@ from tilewright.core.quantized import Quantized
 from tilewright.kernels import attention as kernels
 from tilewright.kernels import functions
 from tilewright.kernels.conversion import encode
-from tilewright.kernels.formula import ZERO, Affine, Expr, const, index, loop, reindex, rewrite, size, total
-from tilewright.kernels.plan import Dot, Fold, Map, Span, Store, moved
+from tilewright.kernels.formula import ZERO, Affine, Expr, accumulator, const, index, loop, reindex, rewrite, size
+from tilewright.kernels.plan import Dot, Map, Reduction, Span, Store, moved
 from tilewright.kernels.view import View
 from tilewright.primitives.base import dropout as dropping
 from tilewright.primitives.base.graph import Operand
@@ -60,9 +60,9 @@ class _Loops:
     def factor(self, operand: Operand, at: Sequence[Affine], dot: Dot) -> Expr:
         return reindex([self.plan.factor(operand, dot.a)], at[len(at) - len(operand.shape) :])[0]
 
-    def first_product(self) -> tuple[Fold, Expr]:
+    def first_product(self) -> tuple[Reduction, Expr]:
         """The fold, and what its total stands for. Small quantized values are exact in bf16, and their scales wait."""
-        op, product = self.op, total(self.plan.real, kernels.PRODUCT)
+        op, product = self.op, accumulator(self.plan.real, kernels.PRODUCT)
         pairs = (op.query, self.of_query), (op.key, self.of_key)
         dot = self.dot(*(operand for operand, _ in pairs if not _has_small_values(operand, -1)))
         factors = []
@@ -73,20 +73,22 @@ class _Loops:
                 product = product * scale
             else:
                 factors.append(self.factor(operand, at, dot))
-        return Fold.of_products(dot, *factors), product
+        return Reduction.of_products(dot, *factors), product
 
-    def second_product(self, probability: Expr) -> tuple[Fold, Expr]:
+    def second_product(self, probability: Expr) -> tuple[Reduction, Expr]:
         """The same, where the probabilities are quantized too."""
-        op, plan, mixture = self.op, self.plan, total(self.plan.real, kernels.MIXTURE)
+        op, plan, mixture = self.op, self.plan, accumulator(self.plan.real, kernels.ACC)
         if (function := op.probabilities) and (weights := function.dequantized) and isinstance(op.value, Quantized):
             is_small = _has_small_values(weights, -1) and _has_small_values(op.value, -2)
             if is_small and math.prod(weights.scale.shape) == 1 and (dot := self.dot()).a is BF16:
                 weight = self.placed(_exact_bf16(function.unscaled(plan, self.shape, self.dropped(probability))))
                 value, scale = self.unscaled(op.value, self.of_value)
-                return Fold.of_products(dot, weight, value), mixture * (scale * plan.read(weights.scale).to(plan.real))
+                return Reduction.of_products(dot, weight, value), mixture * (
+                    scale * plan.read(weights.scale).to(plan.real)
+                )
         dot = self.dot(op.query, op.value)
         weight = self.computed_factor(self.weight(probability), dot)
-        return Fold.of_products(dot, weight, self.factor(op.value, self.of_value, dot)), mixture
+        return Reduction.of_products(dot, weight, self.factor(op.value, self.of_value, dot)), mixture
 
     def unscaled(self, operand: Quantized, at: Sequence[Affine]) -> list[Expr]:
         """Its small values in bf16, and its scale."""
@@ -103,7 +105,7 @@ class _Loops:
         return 1 / size(self.op.key.shape[-1]).maximum(1).to(self.plan.real).sqrt()
 
     def scaled(self) -> Expr:
-        return total(self.plan.real, kernels.PRODUCT) * self.scale()
+        return accumulator(self.plan.real, kernels.PRODUCT) * self.scale()
 
     def score(self) -> Expr:
         op, plan, score = self.op, self.plan, self.scaled()
@@ -160,7 +162,7 @@ class _Loops:
 
 def forward(op: "Attention", plan: Lowering) -> None:
     loops, real, dst = _Loops(op, plan), plan.real, plan.result(like=[op.query])
-    peak, mass, power = (total(real, n) for n in (kernels.PEAK, kernels.MASS, kernels.POWER))
+    peak, mass, power = (accumulator(real, n) for n in (kernels.ROW_MAX, kernels.ROW_SUM, kernels.POWER))
     first, product = loops.first_product()
     # A function of the probabilities needs their sum first. It may make something of a zero, so it sees every key.
     is_linear = op.probabilities is None
@@ -169,8 +171,13 @@ def forward(op: "Attention", plan: Lowering) -> None:
         share = (mass.eq(0) & size(loops.shape[-1]).ne(0)).select(math.nan, share)
     second, mixture = loops.second_product(power if is_linear else power * share)
     score = loops.score() if is_linear else _only_if(loops.in_reach(), loops.score(), -math.inf)
-    sees, scaled = loops.sees(score) if is_linear else None, {total(real, kernels.PRODUCT): product}
-    folds = first, Fold("max", rewrite([loops.placed(score)], given=scaled)[0]), Fold("sum", power), second
+    sees, scaled = loops.sees(score) if is_linear else None, {accumulator(real, kernels.PRODUCT): product}
+    reductions = (
+        first,
+        Reduction("max", rewrite([loops.placed(score)], given=scaled)[0]),
+        Reduction("sum", power),
+        second,
+    )
     result = mixture * share if is_linear else mixture
     stores = moved(op.finish(plan, dst, result), loops.of_result)
     for number, statistic in enumerate((peak, mass) if op.splits_stats else (peak + functions.log(mass),)):
@@ -180,7 +187,7 @@ def forward(op: "Attention", plan: Lowering) -> None:
         kernels.Attention(
             sizes=loops.sizes,
             batches=loops.batches,
-            folds=folds,
+            reductions=reductions,
             spans=loops.spans() if is_linear else (),
             stores=stores,
             sees=None if sees is None else rewrite([sees], given=scaled)[0],
@@ -209,7 +216,7 @@ def _only_if(conditions: Sequence[Expr], formula: Expr, otherwise: float) -> Exp
     return formula
 
 
-def _normalised(op: "AttentionGradient", loops: _Loops, first: Fold, score: Expr) -> Expr:
+def _normalised(op: "AttentionGradient", loops: _Loops, first: Reduction, score: Expr) -> Expr:
     """The logarithm of each probability.
 
     A row's largest score may swallow the logarithm of its sum, as -1e9 does. A kernel finds the two apart for those
@@ -220,18 +227,18 @@ def _normalised(op: "AttentionGradient", loops: _Loops, first: Fold, score: Expr
     given = stats.eq(-math.inf).select(0, stats)
     if op.has_exact_stats:
         return score - given
-    peak, mass, power = (total(real, n) for n in (kernels.PEAK, kernels.MASS, kernels.POWER))
+    peak, mass, power = (accumulator(real, n) for n in (kernels.ROW_MAX, kernels.ROW_SUM, kernels.POWER))
     rest, views = functions.log(mass), [View.new(Desc.dense(tuple(rows), real)) for _ in range(2)]
     agrees = abs(peak - given + rest) < abs(given) * (STATS_ULPS * 2.0 ** -functions.FORMATS[real].mantissa)
     stores = views[0].write(agrees.select(peak, given)), views[1].write(agrees.select(rest, 0))
     stop = loops.causal_stop()
     stop = (abs(given) > FINE_STATS).select(size(keys) if stop is None else stop, 0)
-    unread = Fold.of_products(first.term.detail, *[const(0, first.term.operands[0].dtype)] * 2)
+    unread = Reduction.of_products(first.term.dot, *[const(0, first.term.operands[0].dtype)] * 2)
     plan.add(
         kernels.Attention(
             sizes=(*loops.sizes[:-3], 0, *loops.sizes[-2:]),
             batches=loops.batches,
-            folds=(first, Fold("max", loops.placed(score)), Fold("sum", power), unread),
+            reductions=(first, Reduction("max", loops.placed(score)), Reduction("sum", power), unread),
             spans=(Span(loops.key_axis, ZERO, loops.placed(stop)),),
             stores=moved(stores, loops.of_rows),
         )
@@ -253,13 +260,13 @@ def backward(op: "AttentionGradient", plan: Lowering) -> None:
     )
     keeps_zeros = op.keeps_zeros and op.probabilities is None
     sees_all = plan.wants(node.extras[2]) or not keeps_zeros
-    first, score, row_sums = Fold.of_products(dot, query, key), loops.score(), plan.read(op.row_sums).to(real)
+    first, score, row_sums = Reduction.of_products(dot, query, key), loops.score(), plan.read(op.row_sums).to(real)
     conditions = [*loops.in_reach() * sees_all, *loops.unmasked(score)]  # the span stands for what is left out
 
     probability = kernels.probability(_normalised(op, loops, first, score))
     if not keeps_zeros:
         probability = _only_if(loops.in_reach(), probability, 0)
-    diff_score = slope = probability * (loops.dropped(total(real, kernels.DIFF_PRODUCT)) - row_sums)
+    diff_score = slope = probability * (loops.dropped(accumulator(real, kernels.DIFF_PRODUCT)) - row_sums)
     if op.slope is not None:
         slope = op.slope.formula(plan, loops.shape, loops.scaled(), diff_score)
     slope, weight = (loops.computed_factor(formula, dot) for formula in (slope, loops.weight(probability)))
@@ -268,7 +275,7 @@ def backward(op: "AttentionGradient", plan: Lowering) -> None:
         diff_score = _only_if(conditions, diff_score, 0)
     pairs = (diff, value), (slope, key), (slope, query), (weight, diff)
 
-    sums = [total(real, n) for n in (kernels.DIFF_QUERY, kernels.DIFF_KEY, kernels.DIFF_VALUE)]
+    sums = [accumulator(real, n) for n in (kernels.DIFF_QUERY, kernels.DIFF_KEY, kernels.DIFF_VALUE)]
     stores: tuple[Store, ...] = ()
     if plan.wants(node.result):
         stores = moved(op.finish(plan, plan.result(like=[op.query]), sums[0] * loops.scale()), loops.of_query)
@@ -281,7 +288,7 @@ def backward(op: "AttentionGradient", plan: Lowering) -> None:
         kernels.AttentionBackward(
             sizes=loops.sizes,
             batches=loops.batches,
-            folds=(first, *(Fold.of_products(dot, a, b) for a, b in pairs)),
+            reductions=(first, *(Reduction.of_products(dot, a, b) for a, b in pairs)),
             spans=() if sees_all else loops.spans(),
             stores=stores,
             sees=loops.sees(score) if keeps_zeros else None,

@@ -14,19 +14,19 @@ from tilewright.kernels.conversion import encode, stored_as
 from tilewright.kernels.formula import (
     Affine,
     Expr,
+    Load,
     Term,
+    accumulator,
     axes_of,
     const,
     index,
     load,
     loop,
-    only_where,
     reindex,
     rewrite,
     size,
-    total,
 )
-from tilewright.kernels.plan import FAULT, Dot, Fold, Kernel, Map, Reduce, Slide, Store, Wishes
+from tilewright.kernels.plan import FAULT, Dot, Kernel, Map, Reduce, Reduction, Store, TargetInfo, WindowAxis
 from tilewright.kernels.view import View
 from tilewright.primitives.base.graph import Node, Operand, Requirement, Value, stored
 
@@ -48,17 +48,17 @@ class Lowering:
 
     def __init__(
         self,
-        wishes: Wishes,
+        target_info: TargetInfo,
         extremes: Callable[[Value], tuple[int, int] | None] = lambda _: None,
         unscaled: Callable[[Value], Array | None] = lambda _: None,
     ) -> None:
-        self.wishes = wishes
+        self.target_info = target_info
         self.extremes = extremes  # the least and the greatest of a constant's integers, where they are known
         self.unscaled = unscaled  # the constant that a value is a multiple of, element by element, where it is known
         self.kernels: list[Kernel] = []
         self.views: dict[Value, View] = {}
         self.movable: set[Value] = set()  # constants that nothing has read yet, so any layout will do
-        self.steady: set[Value] = set()  # constants, and what is computed from them alone
+        self.constant_derived: set[Value] = set()  # constants, and what is computed from them alone
         self.unused: set[Value] = set()  # results that nothing reads
         self.notes: list[str] = []
         self.requirements: list[Requirement] = []  # those that the kernels add to the graph's
@@ -69,8 +69,8 @@ class Lowering:
     def lower(self, node: Node) -> None:
         self.node, self._may_overwrite = node, node.in_place
         self.real = F64 if node.result.is_weak or node.has_f64 else F32
-        if not node.in_place and self.steady.issuperset(leaves(node.operation).values()):
-            self.steady.add(node.result)
+        if not node.in_place and self.constant_derived.issuperset(leaves(node.operation).values()):
+            self.constant_derived.add(node.result)
         start, before = len(self.kernels), (dict(self.views), set(self.movable)) if node.in_place else None
         node.operation.lower(self)
         if before and any(kernel.overwrites_its_input() for kernel in self.kernels[start:]):
@@ -136,9 +136,9 @@ class Lowering:
         shared = operand.sharing(part)
 
         def spread(node: Expr) -> Expr:
-            if node.op != "load":
+            if not isinstance(node, Load):
                 return node
-            buffer, offset, terms = node.detail
+            buffer, offset, terms = node.buffer, node.offset, node.terms
             return load(node.dtype, buffer, offset, (Term(a, d * shared[a], stride) for a, d, stride in terms))
 
         return rewrite([self.read(part)], spread)[0]
@@ -153,7 +153,7 @@ class Lowering:
 
     def float_dot(self, fpmath: str | None, *operands: Operand) -> Dot:
         """A dot instruction, if they all come in its type or may be rounded to it."""
-        for dot in (dot for dot in self.wishes.dots if dot.total is self.real):
+        for dot in (dot for dot in self.target_info.dots if dot.acc is self.real):
             is_exact = not dot.rounds_to and all(isinstance(x, Value) and x.dtype is dot.a for x in operands)
             if is_exact or dot.may_round(fpmath):
                 return dot
@@ -204,9 +204,9 @@ class Lowering:
 
     def refuse(self, condition: Expr, shape: Shape, message: str) -> None:
         """Stops the program with `message` if `condition` holds anywhere."""
-        store = Store(load(S32, FAULT, 0, ()), total(S32).maximum(0))
-        folds = (Fold("max", condition.to(S32)),)
-        self.add(Reduce(sizes=shape, reduced=len(shape), folds=folds, stores=(store,), fault=message))
+        store = Store(load(S32, FAULT, 0, ()), accumulator(S32).maximum(0))
+        reductions = (Reduction("max", condition.to(S32)),)
+        self.add(Reduce(sizes=shape, reduced=len(shape), reductions=reductions, stores=(store,), fault=message))
 
     def scratch(self, desc: Desc) -> View:
         """New memory, with zeros in its padding."""
@@ -223,12 +223,22 @@ class Lowering:
         self.add(Map(sizes=view.shape, stores=(store,)))
         return view
 
-    def summed(self, formula: Expr, sizes: Shape, reduced: int, slides: tuple[Slide, ...] = ()) -> Expr:
+    def summed(self, formula: Expr, sizes: Shape, reduced: int, window_axes: tuple[WindowAxis, ...] = ()) -> Expr:
         """Sums over the last axes into scratch memory, and returns a formula of the others."""
         kept = len(sizes) - reduced
-        view = View.new(Desc.dense(_varying(formula, sizes[:kept], [slide.axis for slide in slides]), formula.dtype))
-        folds, stores = (Fold("sum", formula),), (view.write(total(formula.dtype)),)
-        self.add(Reduce(sizes=(*view.shape, *sizes[kept:]), reduced=reduced, slides=slides, folds=folds, stores=stores))
+        view = View.new(
+            Desc.dense(_varying(formula, sizes[:kept], [slide.axis for slide in window_axes]), formula.dtype)
+        )
+        reductions, stores = (Reduction("sum", formula),), (view.write(accumulator(formula.dtype)),)
+        self.add(
+            Reduce(
+                sizes=(*view.shape, *sizes[kept:]),
+                reduced=reduced,
+                window_axes=window_axes,
+                reductions=reductions,
+                stores=stores,
+            )
+        )
         return view.read()
 
     def strided(self, value: Value) -> View:
@@ -282,7 +292,7 @@ class Lowering:
                 at = [loop(a) + (full - block if a == axis else 0) for a in range(len(padded))]
                 [place] = reindex([place], at)
                 beyond = index(axis) >= size(extent - (full - block))
-                place = only_where(place, beyond)
+                place = place.only_where(beyond)
                 sizes = (*padded[:axis], block, *padded[axis + 1 :])
                 self.add(Map(sizes=sizes, stores=(Store(place, const(0, place.dtype)),)))
 

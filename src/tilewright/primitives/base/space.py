@@ -8,8 +8,8 @@ from typing import NamedTuple, TypeVar
 from tilewright.core.desc import Desc
 from tilewright.core.dims import Dim, Shape, ceil_div, evaluate, is_static, product
 from tilewright.core.dtypes import F64
-from tilewright.kernels.formula import Expr, axes_of, index, loop, only_where, reindex, size, total
-from tilewright.kernels.plan import Fold, Map, Reduce, Store, moved
+from tilewright.kernels.formula import Expr, accumulator, axes_of, index, loop, reindex, size
+from tilewright.kernels.plan import Map, Reduce, Reduction, Store, moved
 from tilewright.kernels.view import View
 from tilewright.primitives.base.graph import Operand, stored
 from tilewright.primitives.base.lowering import Lowering
@@ -26,7 +26,7 @@ SHORT = 32  # too few neighbours to fold with vectors
 ENOUGH_STRIPS = 32  # to keep the threads busy without a cut
 
 
-class Run(NamedTuple):
+class Chunk(NamedTuple):
     """Neighbouring groups of one length, along one axis."""
 
     first: Dim
@@ -35,12 +35,12 @@ class Run(NamedTuple):
     length: Dim
 
 
-def runs_of(extent: Dim, length: int) -> list[Run]:
+def runs_of(extent: Dim, length: int) -> list[Chunk]:
     """The whole groups, then the short one. Apart, each is a plain loop that vectors can run along."""
     if length == -1:
-        return [Run(0, 1, 0, extent)]
+        return [Chunk(0, 1, 0, extent)]
     whole = extent // length
-    runs = [Run(0, whole, 0, length), Run(whole, ceil_div(extent, length) - whole, whole * length, extent % length)]
+    runs = [Chunk(0, whole, 0, length), Chunk(whole, ceil_div(extent, length) - whole, whole * length, extent % length)]
     return [run for run in runs if run.groups != 0]
 
 
@@ -84,18 +84,18 @@ class Space:
         small.store([*map(View.write_bits, views, formulas)])
         return [view.element() for view in views]
 
-    def fold(self, axes: Collection[int], folds: Sequence[Fold]) -> tuple["Folding", list[Expr]]:
+    def reduction(self, axes: Collection[int], reductions: Sequence[Reduction]) -> tuple["Folding", list[Expr]]:
         """For folds that do not read each other. Returns their last stage, and their totals in it."""
-        totals = [total(fold.term.dtype, number) for number, fold in enumerate(folds)]
-        if (cut := self.pieces(axes, lambda _: (folds, totals))) is None:
-            return Folding(self, axes, folds), totals
+        totals = [accumulator(reduction.term.dtype, number) for number, reduction in enumerate(reductions)]
+        if (cut := self.pieces(axes, lambda _: (reductions, totals))) is None:
+            return Folding(self, axes, reductions), totals
         space, parts = cut
-        merges = [Fold(op, x.to(F64) if x.dtype.is_float else x) for (op, _), x in zip(folds, parts)]
-        merged = [total(merge.term.dtype, n).to(part.dtype) for n, (merge, part) in enumerate(zip(merges, parts))]
+        merges = [Reduction(op, x.to(F64) if x.dtype.is_float else x) for (op, _), x in zip(reductions, parts)]
+        merged = [accumulator(merge.term.dtype, n).to(part.dtype) for n, (merge, part) in enumerate(zip(merges, parts))]
         return Folding(space, axes, merges), merged
 
     def pieces(
-        self, axes: Collection[int], work: Callable[[Expr], tuple[Sequence[Fold], Sequence[Expr]]]
+        self, axes: Collection[int], work: Callable[[Expr], tuple[Sequence[Reduction], Sequence[Expr]]]
     ) -> tuple["Space", list[Expr]] | None:
         """From a piece's number of terms, `work` gives its folds, and the formulas of their totals to save.
 
@@ -107,12 +107,12 @@ class Space:
         views, rank = space.scratch(work(size(1))[1]), len(self.shape)
         for runs in itertools.product(*map(runs_of, self.shape, lengths)):
             at = [loop(a) * run.length + loop(rank + self.order.index(a)) + run.start for a, run in enumerate(runs)]
-            folds, results = work(size(product(run.length for run in runs)))
+            reductions, results = work(size(product(run.length for run in runs)))
             stores = map(View.write_bits, views, results)
             kernel = Reduce(
                 sizes=(*(run.groups for run in runs), *(runs[axis].length for axis in self.order)),
                 reduced=rank,
-                folds=tuple(Fold(op, *reindex([term], at)) for op, term in folds),
+                reductions=tuple(Reduction(op, *reindex([term], at)) for op, term in reductions),
                 stores=moved([*stores], [loop(axis) + run.first for axis, run in enumerate(runs)]),
             )
             self.plan.add(kernel)
@@ -125,20 +125,20 @@ class Space:
     def _cuts(self, axes: Collection[int]) -> list[int] | None:
         """A piece's length along each axis, -1 for all of it."""
 
-        def typical(some: Iterable[int]) -> int:
+        def hint(some: Iterable[int]) -> int:
             return evaluate(self.count(some))
 
-        if typical(self.order) == 0:
+        if hint(self.order) == 0:
             return None
         outwards = self.live()[::-1]
         folded = [axis for axis in outwards if axis in axes]
         inner = [*itertools.takewhile(lambda axis: axis in axes, outwards)]
         # As with a group's channels in a channels-last image: they are kept apart at first, and fill the vectors.
-        is_deferred = bool(inner) and typical(inner) < SHORT and typical(folded[len(inner) :]) >= 4
+        is_deferred = bool(inner) and hint(inner) < SHORT and hint(folded[len(inner) :]) >= 4
         folded = folded[len(inner) :] if is_deferred else folded
-        strip = min(typical(itertools.takewhile(lambda axis: axis not in folded, outwards)), STRIP)
-        room, terms = max(PIECE // strip, LEAST_TERMS), typical(folded)
-        is_shared = typical(outwards) // terms >= ENOUGH_STRIPS * strip and terms * strip <= LONGEST
+        strip = min(hint(itertools.takewhile(lambda axis: axis not in folded, outwards)), STRIP)
+        room, terms = max(PIECE // strip, LEAST_TERMS), hint(folded)
+        is_shared = hint(outwards) // terms >= ENOUGH_STRIPS * strip and terms * strip <= LONGEST
         if not is_deferred and (is_shared or (is_static(self.count(folded)) and terms <= 2 * room)):
             return None
         lengths = [1] * len(self.shape)
@@ -156,12 +156,12 @@ class Folding(NamedTuple):
 
     space: Space
     axes: Collection[int]
-    folds: Sequence[Fold]
+    reductions: Sequence[Reduction]
 
     def store(self, stores: Sequence[Store], in_order: bool = False) -> None:
         order = sorted(self.space.order, key=lambda axis: axis in self.axes)
         sizes = tuple(self.space.shape[axis] for axis in order)
-        kernel = Reduce(sizes=sizes, reduced=len(self.axes), folds=tuple(self.folds), stores=tuple(stores))
+        kernel = Reduce(sizes=sizes, reduced=len(self.axes), reductions=tuple(self.reductions), stores=tuple(stores))
         kernel = replace(kernel, in_order=in_order)
         at = [loop(order.index(axis)) for axis in range(len(order))]
         self.space.plan.add(kernel.rewritten(lambda formulas: reindex(formulas, at)))
@@ -192,10 +192,10 @@ class Folding(NamedTuple):
         for run in runs_of(shape[row], ROWS):
             at = with_row(same, loop(row) * run.length + loop(within) + run.start)
             additions = [
-                Store(place, only_where(place, index(within) > 0) + term)
+                Store(place, place.only_where(index(within) > 0) + term)
                 for place, term in zip(reindex(sums, with_row(same, loop(row) + run.first)), reindex(terms, at))
             ]
             split = Space(plan, (*with_row(shape, run.groups), run.length), [*order, within])
-            folds = [Fold(op, *reindex([term], at)) for op, term in self.folds]
-            Folding(split, self.axes, folds).store([*moved(stores, at), *additions], in_order=True)
+            reductions = [Reduction(op, *reindex([term], at)) for op, term in self.reductions]
+            Folding(split, self.axes, reductions).store([*moved(stores, at), *additions], in_order=True)
         return space, sums

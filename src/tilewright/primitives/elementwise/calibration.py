@@ -10,9 +10,9 @@ from tilewright.core.dims import Shape, ceil_div
 from tilewright.core.dtypes import E8M0, F32, F64, DType
 from tilewright.core.quantized import read_group
 from tilewright.kernels.conversion import LARGEST, SMALL_FLOATS
-from tilewright.kernels.formula import Expr, loop, reindex, total
+from tilewright.kernels.formula import Expr, accumulator, loop, reindex
 from tilewright.kernels.functions import FORMATS
-from tilewright.kernels.plan import Fold, Map, Reduce, moved
+from tilewright.kernels.plan import Map, Reduce, Reduction, moved
 from tilewright.kernels.view import View
 from tilewright.primitives.base.checks import Checker
 from tilewright.primitives.base.graph import Operand, Value, stored
@@ -39,7 +39,7 @@ class Calibration(Operation):
         rank, integer = len(self.src.shape), FORMATS[plan.real].integer
         order = plan.view(stored(self.src)).desc.order
         views = [View.new(Desc.dense(dst.shape, integer, dst.desc.order)) for _ in formulas]
-        stores = [view.write(total(integer, number).maximum(0)) for number, view in enumerate(views)]
+        stores = [view.write(accumulator(integer, number).maximum(0)) for number, view in enumerate(views)]
         # Positive floats are ordered as their bits are, with NaN on top, and integers compare in one instruction.
         bits = [formula.bitcast(integer) for formula in formulas]
         for runs in itertools.product(*map(runs_of, self.src.shape, self.group or (-1,) * rank)):
@@ -47,7 +47,7 @@ class Calibration(Operation):
             kernel = Reduce(
                 sizes=(*(run.groups for run in runs), *(runs[axis].length for axis in order)),
                 reduced=rank,
-                folds=tuple(Fold("max", term) for term in reindex(bits, at)),
+                reductions=tuple(Reduction("max", term) for term in reindex(bits, at)),
                 stores=moved(stores, [loop(axis) + run.first for axis, run in enumerate(runs)]),
             )
             plan.add(kernel)

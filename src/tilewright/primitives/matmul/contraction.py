@@ -8,20 +8,9 @@ from typing import ClassVar
 from tilewright.core.dims import Dim, ceil_div, evaluate
 from tilewright.core.dtypes import F32, S32, S64, UNPACKED, DType
 from tilewright.core.quantized import Quantized
-from tilewright.kernels.formula import (
-    Affine,
-    Expr,
-    axes_of,
-    index,
-    loop,
-    only_where,
-    reindex,
-    rewrite,
-    size,
-    total,
-)
+from tilewright.kernels.formula import Affine, Expr, Load, accumulator, axes_of, index, loop, reindex, rewrite, size
 from tilewright.kernels.loops import with_axes_merged
-from tilewright.kernels.plan import Contract, Dot, Fold, Store, moved
+from tilewright.kernels.plan import Contract, Dot, Reduction, Store, moved
 from tilewright.kernels.view import View
 from tilewright.primitives.base import pointwise
 from tilewright.primitives.base.graph import Operand, Value, is_integral, stored
@@ -62,7 +51,7 @@ class Contraction(Operation):
         self, plan: Lowering, dst: View, loops: Loops, factors: Factors, bias_at: Sequence[Affine]
     ) -> tuple[Store, ...]:
         """The bias is broadcast to axes that stand at `bias_at` in the loops."""
-        value = total(factors.dot.total if factors.group_scale is None else plan.real)
+        value = accumulator(factors.dot.acc if factors.group_scale is None else plan.real)
         value = zero_points.corrected(plan, value, loops, factors)
         bias = None if self.bias is None else plan.read_at(self.bias, bias_at[len(bias_at) - len(self.bias.shape) :])
         scales = [factor.scale for factor in (factors.src, factors.weights) if factor.scale is not None]
@@ -75,33 +64,33 @@ class Contraction(Operation):
             value = value * scale if bias is None else value.fma(scale, bias.to(plan.real))
         elif bias is not None:
             value = pointwise.binary(value, bias, "add", plan.real)
-        stand_in = total(value.dtype, 1)  # the rest is a formula of the result's axes, until it is moved
+        stand_in = accumulator(value.dtype, 1)  # the rest is a formula of the result's axes, until it is moved
         stores = moved(self.finish(plan, dst, stand_in), loops.dst)
-        return tuple(Store(*rewrite(store, given={stand_in: value})) for store in stores)
+        return tuple(Store.of(*rewrite(store, given={stand_in: value})) for store in stores)
 
     def contract(self, plan: Lowering, dst: View, loops: Loops, bias_at: Sequence[Affine]) -> None:
-        is_turned = self._pays_to_turn(plan, dst, loops)
-        if isinstance(self.weights, Quantized) and not is_turned:
+        is_transposed = self._pays_to_turn(plan, dst, loops)
+        if isinstance(self.weights, Quantized) and not is_transposed:
             for part in filter(None, (self.weights.scale, self.weights.zero_point)):
                 if sum(extent != 1 for extent in part.shape) > 1:
                     _prefer_panels(plan, part, loops, plan.real, 1, UNPACKED.get(part.dtype))
         is_cut = any(span.axis == loops.depth for span in loops.spans)  # anywhere, so also within a word
-        dots = [dot for dot in plan.wishes.dots if not is_cut or (dot.depth == 1 and dot.total.is_float)]
+        dots = [dot for dot in plan.target_info.dots if not is_cut or (dot.k_pack == 1 and dot.acc.is_float)]
         factors = split(plan, loops, self.src, self.weights, dots, self.fpmath, self.wraps(dst.dtype))
         dot, values = factors.dot, stored(self.weights)
-        is_turned = is_turned and factors.group_scale is None
-        if not is_turned:
-            in_words = values.dtype.bits == 4 or (dot.depth > 1 and values.dtype.bits <= dot.b.bits)
-            per_word = dot.depth if values.dtype.bits == dot.b.bits else 32 // values.dtype.bits
-            _prefer_panels(plan, values, loops, dot.total, per_word if in_words else 1)
+        is_transposed = is_transposed and factors.group_scale is None
+        if not is_transposed:
+            in_words = values.dtype.bits == 4 or (dot.k_pack > 1 and values.dtype.bits <= dot.b.bits)
+            per_word = dot.k_pack if values.dtype.bits == dot.b.bits else 32 // values.dtype.bits
+            _prefer_panels(plan, values, loops, dot.acc, per_word if in_words else 1)
         stores = self.stores(plan, dst, loops, factors, bias_at)
 
         a, b = factors.src.formula(plan, dot.a), factors.weights.formula(plan, dot.b)
         depth = loops.sizes[-1]
-        padded = loops._replace(sizes=(*loops.sizes[:-1], ceil_div(depth, dot.depth) * dot.depth))
-        if is_turned:
+        padded = loops._replace(sizes=(*loops.sizes[:-1], ceil_div(depth, dot.k_pack) * dot.k_pack))
+        if is_transposed:
             dot = next((d for d in dots if d.b is dot.a is not dot.b is d.a), dot)
-            a, b = _readable(plan, b, padded._replace(slides=()), depth, dot), loops.slid(a)
+            a, b = _readable(plan, b, padded._replace(window_axes=()), depth, dot), loops.slid(a)
         else:
             a = _readable(plan, a, padded, depth, dot)
         scale = [part for part in (factors.group_scale, factors.group_start) if part is not None]
@@ -109,29 +98,29 @@ class Contraction(Operation):
             sizes=padded.sizes,
             batches=loops.batches,
             reduced=loops.reduced,
-            slides=loops.slides,
+            window_axes=loops.window_axes,
             spans=loops.spans,
-            folds=(Fold.of_products(dot, a, _zero_beyond(b, padded, depth, dot), *scale),),
+            reductions=(Reduction.of_products(dot, a, _zero_beyond(b, padded, depth, dot), *scale),),
             stores=stores,
         )
-        plan.add(_turned(kernel) if is_turned else kernel)
+        plan.add(_turned(kernel) if is_transposed else kernel)
 
     def _pays_to_turn(self, plan: Lowering, dst: View, loops: Loops) -> bool:
         """Whether the operands should swap roles, for the vectors to run along the result's contiguous rows."""
         [place], src = reindex([dst.element()], loops.dst), plan.view(stored(self.src))
-        if place.detail.stride(loops.column) in (0, 1) or loops.has_taps or loops.spans or src.desc.blocks:
+        if place.stride(loops.column) in (0, 1) or loops.has_taps or loops.spans or src.desc.blocks:
             return False
         element = loops.slid(reindex([src.element()], loops.src)[0])
         probe = Contract(
             sizes=loops.sizes, batches=loops.batches, reduced=loops.reduced, stores=(Store(place, element),)
         )
         probe = with_axes_merged(probe)
-        if probe.stores[0].place.detail.stride(probe.column - 1) != 1:
+        if probe.stores[0].place.stride(probe.column - 1) != 1:
             return False
 
         def waste(axis: int) -> float:
             count = max(evaluate(probe.sizes[axis]), 1)
-            width = plan.wishes.width(plan.real, count)
+            width = plan.target_info.width(plan.real, count)
             return float(ceil_div(count, width) * width / count)
 
         # In multiply-adds for each element of the result: transposing it and `src` costs about as much as 32.
@@ -151,8 +140,8 @@ def _prefer_panels(
     column, depth = ([axis for axis, used in enumerate(axes) if used == {n: 1}] for n in (loops.column, loops.depth))
     if column and depth and value.shape[column[0]] == loops.sizes[loops.column]:
         order = sorted(range(len(axes)), key=lambda axis: max(axes[axis], default=-1))
-        width = plan.wishes.width(summed_as, evaluate(loops.sizes[loops.column]))
-        if square := plan.wishes.square:
+        width = plan.target_info.width(summed_as, evaluate(loops.sizes[loops.column]))
+        if square := plan.target_info.square:
             is_scale = value.shape[depth[0]] != loops.sizes[-1]
             width, per_word = (square, 1) if is_scale else (square, square) if value.dtype.bits == 4 else (1, 1)
         blocks = ((column[0], width), (depth[0], per_word))
@@ -162,10 +151,10 @@ def _prefer_panels(
 def _readable(plan: Lowering, a: Expr, loops: Loops, depth: Dim, dot: Dot) -> Expr:
     """The left operand where it lies, or a copy if it needs arithmetic, padding, or a cache line for each element."""
     slid, axes = loops.slid(a), range(len(loops.sizes))
-    if slid.op == "load" and not axes_of(slid.operands[0]) and not any(map(slid.detail.divisors, axes)):
+    if isinstance(slid, Load) and not axes_of(slid.operands[0]) and not any(map(slid.divisors, axes)):
         is_short = loops.sizes[-1] == 1 or evaluate(loops.sizes[loops.column]) <= 16
-        is_short |= plan.wishes.reads_any_stride and not loops.has_taps
-        if (slid.detail.stride(loops.depth) == 1 or (is_short and dot.depth == 1)) and loops.sizes[-1] == depth:
+        is_short |= plan.target_info.reads_any_stride and not loops.has_taps
+        if (slid.stride(loops.depth) == 1 or (is_short and dot.k_pack == 1)) and loops.sizes[-1] == depth:
             return slid
     a = _zero_beyond(a, loops, depth, dot)
     if not loops.has_taps:
@@ -180,15 +169,15 @@ def _zero_beyond(formula: Expr, loops: Loops, depth: Dim, dot: Dot) -> Expr:
     inside = index(loops.depth) < size(depth)
 
     def is_padded(place: Expr) -> bool:
-        blocks = place.detail.divisors(loops.depth)
-        return bool(blocks) and all(block % dot.depth == 0 for block in blocks)
+        blocks = place.divisors(loops.depth)
+        return bool(blocks) and all(block % dot.k_pack == 0 for block in blocks)
 
     def guarded(node: Expr) -> Expr:
-        is_safe = node.op != "load" or loops.depth not in axes_of(node) or is_padded(node)
-        return node if is_safe else only_where(node, inside)
+        is_safe = not isinstance(node, Load) or loops.depth not in axes_of(node) or is_padded(node)
+        return node if is_safe else node.only_where(inside)
 
     [formula] = rewrite([formula], guarded)
-    return formula if formula.op == "load" and loops.depth in axes_of(formula) else inside.select(formula, 0)
+    return formula if isinstance(formula, Load) and loops.depth in axes_of(formula) else inside.select(formula, 0)
 
 
 def _turned(kernel: Contract) -> Contract:

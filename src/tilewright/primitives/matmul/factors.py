@@ -13,8 +13,8 @@ from tilewright.core.dims import Shape, evaluate, product
 from tilewright.core.dtypes import BF16, E8M0, F32, F64, S32, S64, DType
 from tilewright.core.quantized import Quantized
 from tilewright.kernels.conversion import computed_as, encode, truncated
-from tilewright.kernels.formula import Affine, Expr, axes_of, const, index, loop, nodes, reindex
-from tilewright.kernels.plan import Dot, Slide, Span
+from tilewright.kernels.formula import Affine, Expr, Index, Load, axes_of, const, index, loop, nodes_of, reindex
+from tilewright.kernels.plan import Dot, Span, WindowAxis
 from tilewright.primitives.base.graph import Operand, is_integral, stored
 from tilewright.primitives.base.lowering import Lowering
 from tilewright.primitives.matmul.headroom import sums_in_32_bits
@@ -32,7 +32,7 @@ class Loops(NamedTuple):
     src: Sequence[Affine]
     weights: Sequence[Affine]
     dst: Sequence[Affine]
-    slides: tuple[Slide, ...] = ()
+    window_axes: tuple[WindowAxis, ...] = ()
     spans: tuple[Span, ...] = ()
 
     @property
@@ -49,16 +49,16 @@ class Loops(NamedTuple):
 
     @property
     def has_taps(self) -> bool:
-        return product(self.sizes[self.kept : -1]) != 1 or any(s.meets_padding(self.sizes) for s in self.slides)
+        return product(self.sizes[self.kept : -1]) != 1 or any(s.meets_padding(self.sizes) for s in self.window_axes)
 
     @property
     def src_sizes(self) -> Shape:
-        extents = {slide.axis: slide.extent for slide in self.slides}
+        extents = {along.axis: along.extent for along in self.window_axes}
         return tuple(extents.get(axis, extent) for axis, extent in enumerate(self.sizes))
 
     def slid(self, formula: Expr) -> Expr:
         """From positions in `src` to results and taps."""
-        positions = {slide.axis: slide.position for slide in self.slides}
+        positions = {along.axis: along.position for along in self.window_axes}
         return reindex([formula], [positions.get(axis, loop(axis)) for axis in range(len(self.sizes))])[0]
 
 
@@ -145,7 +145,7 @@ def split(
 ) -> Factors:
     """With `wraps`, only the low 32 bits of a sum of integers matter."""
     a, b = _factor(plan, src, loops.src), _factor(plan, weights, loops.weights)
-    inner = {*range(loops.kept, len(loops.sizes)), *(slide.axis for slide in loops.slides)}
+    inner = {*range(loops.kept, len(loops.sizes)), *(along.axis for along in loops.window_axes)}
     if plan.real is F32 and (grouped := _in_integer_groups(plan, loops, replace(a), replace(b), dots)):
         return grouped
     group_scale = None
@@ -161,12 +161,12 @@ def split(
     count = product(loops.sizes[loops.kept :]) if group_scale is None else _group(group_scale, loops)
     fits = bool(a.limits and b.limits) and (wraps or sums_in_32_bits(plan, count, src, weights))
     options = []
-    for dot in (dot for dot in dots if fits and not dot.total.is_float):
+    for dot in (dot for dot in dots if fits and not dot.acc.is_float):
         shifts = a.shift_into(dot.a), b.shift_into(dot.b)
         if shifts[0] is None or shifts[1] is None or (shifts[1] and group_scale is not None):
             continue
         if not dot.widening or dot.stays_exact(a.extremes(plan, shifts[0]), b.extremes(plan, shifts[1])):
-            options.append((-dot.depth, bool(shifts[1]), bool(shifts[0]), shifts[0], shifts[1], dot))
+            options.append((-dot.k_pack, bool(shifts[1]), bool(shifts[0]), shifts[0], shifts[1], dot))
     if options and plan.real is F32:
         *_, a.shift, b.shift, dot = min(options)
         for factor in (a, b):
@@ -179,9 +179,9 @@ def split(
     common = plan.real if not (a.limits and b.limits) else S32 if fits else wide_sum(plan, src, weights)
     rows = evaluate(product(loops.sizes[loops.batches : loops.column]))
     is_in_a_table = b.dtype.bits == 4 and b.is_exact_in(BF16) and max(b.limits or [0]) < 16
-    for dot in (dot for dot in dots if dot.total is common is F32):
+    for dot in (dot for dot in dots if dot.acc is common is F32):
         is_exact = (a.is_exact_in(dot.a) and b.is_exact_in(dot.b)) or dot.may_round(fpmath)
-        if is_exact and (b.dtype is dot.b or rows > FEW_ROWS or dot.depth <= 1 + is_in_a_table):
+        if is_exact and (b.dtype is dot.b or rows > FEW_ROWS or dot.k_pack <= 1 + is_in_a_table):
             return Factors(a, b, dot, group_scale)
     return Factors(a, b, Dot(common, common, common), group_scale)
 
@@ -198,9 +198,9 @@ def _in_integer_groups(plan: Lowering, loops: Loops, a: Factor, b: Factor, dots:
     group = _group(scale, loops)
     a.take_zero_in()
     b.take_zero_in()
-    integer_dots = (dot for dot in dots if not dot.total.is_float and a.shift_into(dot.a) == 0)
+    integer_dots = (dot for dot in dots if not dot.acc.is_float and a.shift_into(dot.a) == 0)
     options = [
-        (-dot.depth, shift, dot)
+        (-dot.k_pack, shift, dot)
         for dot in integer_dots
         if (shift := b.shift_into(dot.b)) is not None
         and (not dot.widening or dot.stays_exact(a.extremes(plan, 0), b.extremes(plan, shift)))
@@ -234,11 +234,11 @@ def wide_sum(plan: Lowering, *operands: Operand) -> DType:
 
 def _group(scale: Expr, loops: Loops) -> int:
     """How many neighbours along the depth share it."""
-    return math.gcd(*(n for place in nodes([scale], "load") for n in place.detail.divisors(loops.depth)))
+    return math.gcd(*(n for place in nodes_of(Load, scale) for n in place.divisors(loops.depth)))
 
 
 def _is_grouped(scale: Expr, loops: Loops) -> bool:
     """Whether it holds for whole words of the depth, and for long enough to wait until after their sum."""
-    terms = [term for place in nodes([scale], "load") for term in place.detail.terms if term.axis == loops.depth]
-    is_plain = loops.reduced == 1 and not nodes([scale], "index") and all(s.axis != loops.depth for s in loops.spans)
+    terms = [term for place in nodes_of(Load, scale) for term in place.terms if term.axis == loops.depth]
+    is_plain = loops.reduced == 1 and not nodes_of(Index, scale) and all(s.axis != loops.depth for s in loops.spans)
     return is_plain and bool(terms) and all(term.divisor % LEAST_GROUP == 0 for term in terms)

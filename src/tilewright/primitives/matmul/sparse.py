@@ -8,8 +8,8 @@ from tilewright.core.desc import Desc
 from tilewright.core.dims import Dim, Shape, ceil_div, evaluate, maximum, product
 from tilewright.core.dtypes import BOOL, S32, S64, DType
 from tilewright.core.sparse import Sparse
-from tilewright.kernels.formula import Affine, Expr, const, index, load, loop, reindex, size, total
-from tilewright.kernels.plan import Fold, Map, Reduce, Span, Store
+from tilewright.kernels.formula import Affine, Expr, accumulator, const, index, load, loop, reindex, size
+from tilewright.kernels.plan import Map, Reduce, Reduction, Span, Store
 from tilewright.kernels.view import View
 from tilewright.primitives.base import pointwise
 from tilewright.primitives.base.checks import Checker
@@ -162,8 +162,10 @@ class SparseMatmul(Operation):
             sizes=(*panels.sizes, self.sparse.shape[0], self._entries_per_row()),
             reduced=1,
             spans=(self._row_span(plan, row, row + 1),),
-            folds=(Fold("sum", reindex([factor], [loop(row + 1)])[0] * reindex([dense], panels.at(column))[0]),),
-            stores=(Store(place, total(sums.dtype)),),
+            reductions=(
+                Reduction("sum", reindex([factor], [loop(row + 1)])[0] * reindex([dense], panels.at(column))[0]),
+            ),
+            stores=(Store(place, accumulator(sums.dtype)),),
         )
         plan.add(kernel)
 
@@ -183,6 +185,6 @@ class SparseMatmul(Operation):
         [start] = reindex([sums.element(padding=True)], panels.at(Affine()))
         # A store repeats only along the axes that its place names, and the load of a lone entry names none.
         further = target * size(sums.desc.strides[panels.line]) + index(entry) * 0
-        place = load(sums.dtype, sums.buffer, 0, start.detail.terms, further)
+        place = load(sums.dtype, sums.buffer, 0, start.terms, further)
         store = Store(place, reindex([factor], [loop(entry)])[0].fma(reindex([dense], panels.at(source))[0], place))
         plan.add(Reduce(sizes=(*panels.sizes, *reduced), reduced=len(reduced), spans=tuple(spans), stores=(store,)))

@@ -22,29 +22,29 @@ def corrected(plan: Lowering, total: Expr, loops: Loops, factors: Factors) -> Ex
         total = total - a.zero.to(total.dtype) * _sum_inside(plan, weights, loops)
     if b.zero is not None:
         centred = a.exact(plan, S32) if a.zero is None else a.exact(plan, S32) - a.zero.to(S32)
-        total = total - b.zero.to(S32) * plan.summed(loops.slid(centred), loops.sizes, loops.reduced, loops.slides)
+        total = total - b.zero.to(S32) * plan.summed(loops.slid(centred), loops.sizes, loops.reduced, loops.window_axes)
     return total
 
 
 def _sum_inside(plan: Lowering, weights: Expr, loops: Loops) -> Expr:
     """From a table with an entry for each way in which padding can cut a window."""
-    slides = [slide for slide in loops.slides if slide.meets_padding(loops.sizes)]
-    if not slides:
+    window_axes = [along for along in loops.window_axes if along.meets_padding(loops.sizes)]
+    if not window_axes:
         return plan.summed(weights, loops.sizes, loops.reduced)
     sizes, inside = list(loops.sizes[:-1]), []
     at: list[Affine | Expr] = [loop(axis) for axis in range(loops.kept)]
-    for slide in slides:
-        taps = sizes[slide.tap]
+    for along in window_axes:
+        taps = sizes[along.tap]
         overhang = (
-            (sizes[slide.axis] - 1) * slide.stride + (taps - 1) * slide.dilation + 1 - slide.padding - slide.extent
+            (sizes[along.axis] - 1) * along.stride + (taps - 1) * along.dilation + 1 - along.padding - along.extent
         )
         before, after = (
-            1 + evaluate(taps) if not is_static(gap) else 1 + min(max(ceil_div(gap, slide.dilation), 0), taps)
-            for gap in (slide.padding, overhang)
+            1 + evaluate(taps) if not is_static(gap) else 1 + min(max(ceil_div(gap, along.dilation), 0), taps)
+            for gap in (along.padding, overhang)
         )
-        first, last = slide.taps(taps)
-        sizes[slide.axis], at[slide.axis] = before * after, first * after + (size(taps) - last)
-        case, tap = index(slide.axis), index(slide.tap)
+        first, last = along.taps(taps)
+        sizes[along.axis], at[along.axis] = before * after, first * after + (size(taps) - last)
+        case, tap = index(along.axis), index(along.tap)
         inside.append((tap >= case // after) & (tap < size(taps) - case % after))
     each_tap = plan.summed(weights, loops.sizes, 1)
     table = plan.summed(functools.reduce(Expr.__and__, inside).select(each_tap, 0), tuple(sizes), loops.reduced - 1)

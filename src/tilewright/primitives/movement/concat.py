@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from tilewright.core.dims import Dim, Shape
 from tilewright.core.dtypes import DType
-from tilewright.kernels.formula import loop, rewrite, total
+from tilewright.kernels.formula import accumulator, loop, rewrite
 from tilewright.kernels.plan import Map, Store, moved
 from tilewright.primitives.base.checks import Checker
 from tilewright.primitives.base.graph import Operand, Value
@@ -44,10 +44,10 @@ class Concat(Operation):
         dst = plan.result(like=self.srcs)
         for src, start in zip(self.srcs, self._starts()):
             value = plan.read(src)
-            stand_in = total(value.dtype)  # for the value, which is a formula of its own axes already
+            stand_in = accumulator(value.dtype)  # for the value, which is a formula of its own axes already
             at = [loop(axis) + (start if axis == self.axis else 0) for axis in range(dst.desc.ndim)]
             stores = moved(self.finish(plan, dst, stand_in), at)
-            stores = tuple(Store(*rewrite(store, given={stand_in: value})) for store in stores)
+            stores = tuple(Store.of(*rewrite(store, given={stand_in: value})) for store in stores)
             plan.add(Map(sizes=src.shape, stores=stores))
 
     def gradient(self, tape: Tape, diff: Value) -> Gradients:

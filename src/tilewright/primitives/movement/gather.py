@@ -6,8 +6,8 @@ from typing import ClassVar
 from tilewright.core.desc import Desc
 from tilewright.core.dims import Shape
 from tilewright.core.dtypes import BOOL, S64
-from tilewright.kernels.formula import Affine, Expr, const, loop, reindex, size, total
-from tilewright.kernels.plan import Fold, Map, Reduce, Store
+from tilewright.kernels.formula import Affine, Expr, accumulator, const, loop, reindex, size
+from tilewright.kernels.plan import Map, Reduce, Reduction, Store
 from tilewright.kernels.view import View
 from tilewright.primitives.base.checks import Checker
 from tilewright.primitives.base.graph import Operand, Value, is_integral, stored
@@ -73,8 +73,8 @@ class GatherBackward(Gather):
         [place] = reindex([sums.element()], [*before, *reindex([positions], entry), *after])
         term = plan.read_at(self.diff_dst, [*before, *entry, *after]).to(plan.real)
         is_one_sum = dst.shape[self.axis] == 1  # the place then names no index, so a store would not repeat
-        folds, value = ((Fold("sum", term),), total(plan.real)) if is_one_sum else ((), place + term)
-        plan.add(Reduce(sizes=kept + counts, reduced=len(counts), folds=folds, stores=(Store(place, value),)))
+        reductions, value = ((Reduction("sum", term),), accumulator(plan.real)) if is_one_sum else ((), place + term)
+        plan.add(Reduce(sizes=kept + counts, reduced=len(counts), reductions=reductions, stores=(Store(place, value),)))
         if sums is not dst:
             plan.add(Map(sizes=dst.shape, stores=(dst.write(sums.read()),)))
 

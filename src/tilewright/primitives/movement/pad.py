@@ -10,7 +10,7 @@ import numpy as np
 
 from tilewright.core.dims import Dim, Shape, Symbolic, maximum, product
 from tilewright.core.dtypes import F64, S64
-from tilewright.kernels.formula import Affine, Expr, const, index, loop, only_where, rewrite, size
+from tilewright.kernels.formula import Affine, Expr, Load, const, index, loop, rewrite, size
 from tilewright.kernels.plan import Map
 from tilewright.primitives.base import pointwise
 from tilewright.primitives.base.checks import Checker
@@ -63,7 +63,7 @@ class Pad(Operation):
         value = plan.read_at(self.src, at)
         if inside:
             valid = functools.reduce(operator.and_, inside)
-            [value] = rewrite([value], lambda node: only_where(node, valid) if node.op == "load" else node)
+            [value] = rewrite([value], lambda node: node.only_where(valid) if isinstance(node, Load) else node)
             is_whole = self.value % 1 == 0 and S64.limits[0] <= self.value <= S64.limits[1]
             real = plan.real if value.dtype.is_float else F64  # which holds every s32
             fill = const(self.value, S64 if is_whole and not value.dtype.is_float else real)
@@ -96,7 +96,7 @@ class PadToOne(Pad):
         at = [Affine() if axis in padded else loop(axis) for axis in range(dst.desc.ndim)]
         value, is_there = plan.read_at(self.src, at), size(product(padded.values())) > 0
         if padded:
-            [value] = rewrite([value], lambda node: only_where(node, is_there) if node.op == "load" else node)
+            [value] = rewrite([value], lambda node: node.only_where(is_there) if isinstance(node, Load) else node)
         plan.add(Map(sizes=dst.shape, stores=self.finish(plan, dst, value)))
 
 

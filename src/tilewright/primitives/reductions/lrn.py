@@ -7,8 +7,8 @@ from typing import ClassVar
 from tilewright.core.dims import Shape, minimum
 from tilewright.core.dtypes import S32, DType
 from tilewright.kernels import functions
-from tilewright.kernels.formula import Expr, axes_of, index, loop, nodes, only_where, reindex, rewrite, size, total
-from tilewright.kernels.plan import Fold, Store, Window
+from tilewright.kernels.formula import Expr, Load, accumulator, axes_of, index, loop, nodes_of, reindex, rewrite, size
+from tilewright.kernels.plan import Reduction, Store, Window
 from tilewright.kernels.view import View
 from tilewright.primitives.base.checks import Checker
 from tilewright.primitives.base.graph import Operand, Value
@@ -57,7 +57,7 @@ class Lrn(Operation):
         self.around(space, x * x, self.finish(plan, dst, x * self.damping(self.base(plan))))
 
     def base(self, plan: Lowering) -> Expr:
-        return total(plan.real).fma(self.weight, self.k)
+        return accumulator(plan.real).fma(self.weight, self.k)
 
     def damping(self, base: Expr) -> Expr:
         if self.beta == 0.75:  # the usual value, which needs no logarithm
@@ -68,7 +68,7 @@ class Lrn(Operation):
         """Makes `stores`, whose total is the sum of `term` over the window. It is summed one axis at a time."""
         for axis in self.axes[:-1]:
             [view] = space.scratch([term])
-            self._along(space, axis, term, [view.write_bits(total(term.dtype))])
+            self._along(space, axis, term, [view.write_bits(accumulator(term.dtype))])
             term = view.element()
         self._along(space, max(self.axes, default=None), term, stores)
 
@@ -82,11 +82,13 @@ class Lrn(Operation):
             within = (index(0) >= size(reach)) & (index(0) < size(space.shape[axis] + reach))
             table = space.plan.stash(within.to(S32), (space.shape[axis] + 2 * reach,), S32)
             inside = reindex([table.element()], [loop(axis) + loop(rank)])[0].ne(0)
-            moving = [node for node in nodes([term], "load") if rank in axes_of(node)]
-            [term] = rewrite([term], given={node: only_where(node, inside) for node in moving})
+            moving = [node for node in nodes_of(Load, term) if rank in axes_of(node)]
+            [term] = rewrite([term], given={node: node.only_where(inside) for node in moving})
             term = inside.select(term, 0)
-        folds = (Fold("sum", term),)
-        space.plan.add(Window(sizes=(*space.shape, 2 * reach + 1), reduced=1, folds=folds, stores=tuple(stores)))
+        reductions = (Reduction("sum", term),)
+        space.plan.add(
+            Window(sizes=(*space.shape, 2 * reach + 1), reduced=1, reductions=reductions, stores=tuple(stores))
+        )
 
     def gradient(self, tape: Tape, diff: Value) -> Gradients:
         return {
@@ -107,7 +109,7 @@ class LrnGradient(Lrn):
         views = space.scratch(parts)
         self.around(space, x * x, [*map(View.write_bits, views, parts)])
         direct, shared = (view.element() for view in views)
-        value = (x * total(plan.real)).fma(-2 * self.beta * self.weight, direct)
+        value = (x * accumulator(plan.real)).fma(-2 * self.beta * self.weight, direct)
         self.around(space, shared, self.finish(plan, dst, value))
 
     def gradient(self, tape: Tape, diff: Value) -> Gradients:

@@ -5,8 +5,8 @@ from typing import ClassVar
 
 from tilewright.core.dims import Shape
 from tilewright.core.dtypes import F32, F64, DType
-from tilewright.kernels.formula import Expr, const, total
-from tilewright.kernels.plan import Fold
+from tilewright.kernels.formula import Expr, accumulator, const
+from tilewright.kernels.plan import Reduction
 from tilewright.primitives.base.checks import Checker
 from tilewright.primitives.base.graph import Node, Operand, Value
 from tilewright.primitives.base.lowering import Lowering
@@ -69,7 +69,7 @@ class Norm(Operation):
                 norm.read(self.variance, norm.statistic),
             )
         elif self.kind == "rms":
-            last, [mass] = norm.space.fold(norm.axes, [Fold("sum", x * x)])
+            last, [mass] = norm.space.reduction(norm.axes, [Reduction("sum", x * x)])
             mean, residue, variance = zero, zero, mass / norm.count
         else:
             last, mean, residue, variance = _moments(norm, x)
@@ -133,24 +133,29 @@ def _moments(norm: NormSpace, x: Expr) -> tuple[Folding, Expr, Expr, Expr]:
     """
     real = x.dtype
 
-    def two_passes(count: Expr) -> tuple[list[Fold], list[Expr]]:
+    def two_passes(count: Expr) -> tuple[list[Reduction], list[Expr]]:
         share = 1 / count.to(real)
-        mean, residue = total(real, 0) * share, total(real, 1) * share
-        folds = [Fold("sum", x), Fold("sum", x - mean), Fold("sum", (x - mean) * (x - mean))]
-        return folds, [mean, residue, (total(real, 2) * share - residue * residue).maximum(0)]
+        mean, residue = accumulator(real, 0) * share, accumulator(real, 1) * share
+        reductions = [Reduction("sum", x), Reduction("sum", x - mean), Reduction("sum", (x - mean) * (x - mean))]
+        return reductions, [mean, residue, (accumulator(real, 2) * share - residue * residue).maximum(0)]
 
-    def of_piece(count: Expr) -> tuple[list[Fold], list[Expr]]:
-        folds, results = two_passes(count)
-        return folds, [count.to(real), *results]
+    def of_piece(count: Expr) -> tuple[list[Reduction], list[Expr]]:
+        reductions, results = two_passes(count)
+        return reductions, [count.to(real), *results]
 
     if (cut := norm.space.pieces(norm.axes, of_piece)) is None:
-        folds, [mean, residue, variance] = two_passes(norm.count)
-        return Folding(norm.space, norm.axes, folds), mean, residue, variance
+        reductions, [mean, residue, variance] = two_passes(norm.count)
+        return Folding(norm.space, norm.axes, reductions), mean, residue, variance
     space, parts = cut
     weight, centre, residue, variance = (part.to(F64) for part in parts)
-    centre, count = centre + residue, total(F64, 0)
-    mean = total(F64, 1) / count
+    centre, count = centre + residue, accumulator(F64, 0)
+    mean = accumulator(F64, 1) / count
     spread = (centre - mean).fma(centre - mean, variance)
-    folds = [Fold("sum", weight), Fold("sum", weight * centre), Fold("sum", weight * spread)]
+    reductions = [Reduction("sum", weight), Reduction("sum", weight * centre), Reduction("sum", weight * spread)]
     residue = mean - mean.to(real).to(F64)
-    return Folding(space, norm.axes, folds), mean.to(real), residue.to(real), (total(F64, 2) / count).to(real)
+    return (
+        Folding(space, norm.axes, reductions),
+        mean.to(real),
+        residue.to(real),
+        (accumulator(F64, 2) / count).to(real),
+    )

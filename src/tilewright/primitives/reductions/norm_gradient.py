@@ -7,7 +7,7 @@ from tilewright.core.dims import Shape
 from tilewright.core.dtypes import F32, F64, DType
 from tilewright.kernels.formula import Expr, const
 from tilewright.kernels.functions import FORMATS
-from tilewright.kernels.plan import Fold, Store
+from tilewright.kernels.plan import Reduction, Store
 from tilewright.primitives.base.checks import Checker
 from tilewright.primitives.base.graph import Node, Operand, Value
 from tilewright.primitives.base.lowering import Lowering
@@ -125,4 +125,4 @@ def _normalised(norm: NormSpace, product: Expr, inverse: Expr) -> Expr:
 
 
 def _summed(space: Space, axes: Collection[int], terms: list[Expr]) -> tuple[Folding, list[Expr]]:
-    return space.fold(axes, [Fold("sum", term) for term in terms])
+    return space.reduction(axes, [Reduction("sum", term) for term in terms])

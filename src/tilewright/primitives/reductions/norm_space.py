@@ -79,7 +79,7 @@ class NormSpace:
     def placed(self, stores: Sequence[Store], value: Expr) -> tuple[Store, ...]:
         """Takes stores of the result's own axes, and puts `value` for the `blank` in them."""
         given = {self.blank: value}
-        return tuple(Store(*rewrite(store, given=given)) for store in moved(stores, self.data))
+        return tuple(Store.of(*rewrite(store, given=given)) for store in moved(stores, self.data))
 
     @property
     def blank(self) -> Expr:

@@ -8,8 +8,8 @@ from tilewright.core.desc import Desc
 from tilewright.core.dims import Shape, is_static
 from tilewright.core.dtypes import F32, F64, S32, S64, DType
 from tilewright.kernels import functions
-from tilewright.kernels.formula import Affine, Expr, const, index, loop, size, total
-from tilewright.kernels.plan import Fold, moved
+from tilewright.kernels.formula import Affine, Expr, accumulator, const, index, loop, size
+from tilewright.kernels.plan import Reduction, moved
 from tilewright.primitives.base.checks import Checker
 from tilewright.primitives.base.graph import Operand, Value, is_integral, stored
 from tilewright.primitives.base.lowering import Lowering
@@ -24,7 +24,7 @@ HEADROOM = 2.0**40  # more than any sum has terms
 
 
 @dataclass(eq=False)
-class Reduction(Operation):
+class ReduceOp(Operation):
     """Once checked, `axis` is a sorted tuple. A search gives the first row-major position among the reduced axes."""
 
     name, operands = "reduce", ("src",)
@@ -75,20 +75,22 @@ class Reduction(Operation):
     def _fold(self, space: Space, x: Expr) -> tuple[Folding, Expr]:
         real, is_whole = space.plan.real, not x.dtype.is_float
         if self.algorithm in NORMS:
-            last, [mass] = space.fold(self.axis, [Fold("sum", _powers(x.to(real), self.p))])
+            last, [mass] = space.reduction(self.axis, [Reduction("sum", _powers(x.to(real), self.p))])
             mass = mass.maximum(self.eps) if self.algorithm.endswith("max") else mass + self.eps
             return last, mass if "power" in self.algorithm else functions.power(mass, 1 / self.p)
         if self.has_headroom:
-            last, totals = space.fold(self.axis, [Fold("sum", x), Fold("sum", x * (1 / HEADROOM))])
+            last, totals = space.reduction(self.axis, [Reduction("sum", x), Reduction("sum", x * (1 / HEADROOM))])
             plain, small = (value / size(space.count(self.axis)).to(value.dtype) for value in totals)
             return last, (abs(plain) < math.inf).select(plain, small * HEADROOM)
         if is_whole and self.algorithm == "mul" and space.plan.node.result.dtype is not S64:
             # Exact wherever the result fits, and it saturates where integers would wrap. NaN is infinity times 0.
-            last, [value] = space.fold(self.axis, [Fold("mul", x.to(F64))])
+            last, [value] = space.reduction(self.axis, [Reduction("mul", x.to(F64))])
             return last, value.ne(value).select(0, value)
         if is_whole and self.algorithm not in ("max", "min"):
             x = x.to(F64 if self.algorithm == "mean" and x.dtype is S64 else S64)  # a mean's sum must not wrap
-        last, [value] = space.fold(self.axis, [Fold("sum" if self.algorithm == "mean" else self.algorithm, x)])
+        last, [value] = space.reduction(
+            self.axis, [Reduction("sum" if self.algorithm == "mean" else self.algorithm, x)]
+        )
         if self.algorithm == "mean":
             value = value.to(F64 if is_whole else real) / size(space.count(self.axis)).to(F64 if is_whole else real)
         return last, value
@@ -99,15 +101,18 @@ class Reduction(Operation):
         position = const(0, dtype)
         for axis in self.axis:
             position = position * size(space.shape[axis]).to(dtype) + index(axis).to(dtype)
-        best, first = total(x.dtype, 0), total(dtype, 1)
+        best, first = accumulator(x.dtype, 0), accumulator(dtype, 1)
 
-        def folds(x: Expr, position: Expr) -> list[Fold]:
+        def reductions(x: Expr, position: Expr) -> list[Reduction]:
             is_best = x.eq(best) | x.ne(x)
-            return [Fold(self.algorithm.removeprefix("arg"), x), Fold("min", is_best.select(position, dtype.limits[1]))]
+            return [
+                Reduction(self.algorithm.removeprefix("arg"), x),
+                Reduction("min", is_best.select(position, dtype.limits[1])),
+            ]
 
-        if cut := space.pieces(self.axis, lambda _: (folds(x, position), [best, first])):
+        if cut := space.pieces(self.axis, lambda _: (reductions(x, position), [best, first])):
             space, [x, position] = cut
-        return Folding(space, self.axis, folds(x, position)), first
+        return Folding(space, self.axis, reductions(x, position)), first
 
     def gradient(self, tape: Tape, diff: Value) -> Gradients:
         if self.algorithm in SEARCHES:
@@ -146,7 +151,7 @@ class ReductionGradient(Operation):
 
     def _slope(self, space: Space, x: Expr) -> Expr:
         def over(op: str, term: Expr) -> Expr:
-            last, totals = space.fold(self.axis, [Fold(op, term)])
+            last, totals = space.reduction(self.axis, [Reduction(op, term)])
             return last.saved(totals)[0]
 
         if self.algorithm in ("max", "min"):

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from tilewright.core.dims import Shape
 from tilewright.core.dtypes import F32, F64, DType
 from tilewright.kernels import functions
-from tilewright.kernels.formula import total
-from tilewright.kernels.plan import Fold
+from tilewright.kernels.formula import accumulator
+from tilewright.kernels.plan import Reduction
 from tilewright.primitives.base.checks import Checker
 from tilewright.primitives.base.graph import Node, Operand, Value
 from tilewright.primitives.base.lowering import Lowering
@@ -40,20 +40,20 @@ class Softmax(Operation):
 
     def lower(self, plan: Lowering) -> None:
         dst = plan.result(like=[self.src])
-        x, peak, mass = plan.read(self.src).to(plan.real), total(plan.real, 0), total(plan.real, 1)
+        x, peak, mass = plan.read(self.src).to(plan.real), accumulator(plan.real, 0), accumulator(plan.real, 1)
         shifted = x - (peak.eq(-math.inf).select(0, peak) if self.inf_as_zero else peak)
         terms = [functions.decay(shifted)]
         if self.log:  # the peaks are counted apart, or their 1 would swallow small terms
             terms = [shifted.eq(0).select(0, terms[0]), shifted.eq(0).to(plan.real)]
-            value = shifted - functions.log1p_of_finite(mass + (total(plan.real, 2) - 1))
+            value = shifted - functions.log1p_of_finite(mass + (accumulator(plan.real, 2) - 1))
         else:
             value = terms[0] * (mass.eq(0).select(0, 1 / mass) if self.inf_as_zero else 1 / mass)
-        folds = Fold("max", x), *(Fold("sum", term) for term in terms)
+        reductions = Reduction("max", x), *(Reduction("sum", term) for term in terms)
         stores = self.finish(plan, dst, value)
         if self.has_stats and plan.wants(plan.node.extras[0]):
             stats = peak.eq(-math.inf).select(0 if self.inf_as_zero else peak, peak + functions.log(mass))
             stores += (plan.extra(0, dst.desc.order).write(stats),)
-        Folding(Space(plan, dst.shape, dst.desc.order), [self.axis], folds).store(stores)
+        Folding(Space(plan, dst.shape, dst.desc.order), [self.axis], reductions).store(stores)
 
     def gradient(self, tape: Tape, diff: Value) -> Gradients:
         record, dtype = SoftmaxGradient(diff, tape.result, self.axis, self.log), first_type(self.src, diff)
@@ -84,7 +84,11 @@ class SoftmaxGradient(Operation):
 
     def lower(self, plan: Lowering) -> None:
         space, target = Space.of(plan, self.dst), plan.result(like=[self.dst])
-        diff, dst, mass = space.read(self.diff).to(plan.real), space.read(self.dst).to(plan.real), total(plan.real)
+        diff, dst, mass = (
+            space.read(self.diff).to(plan.real),
+            space.read(self.dst).to(plan.real),
+            accumulator(plan.real),
+        )
         value = functions.exp(dst).fma(-mass, diff) if self.log else dst * (diff - mass)
-        folds = [Fold("sum", diff if self.log else diff * dst)]
-        Folding(space, [self.axis], folds).store(self.finish(plan, target, value))
+        reductions = [Reduction("sum", diff if self.log else diff * dst)]
+        Folding(space, [self.axis], reductions).store(self.finish(plan, target, value))

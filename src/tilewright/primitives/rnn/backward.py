@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 
 from tilewright.core.dims import Dim, Shape
 from tilewright.core.dtypes import BF16
-from tilewright.kernels.formula import Expr, loop, total
-from tilewright.kernels.plan import Fold, Reduce
+from tilewright.kernels.formula import Expr, accumulator, loop
+from tilewright.kernels.plan import Reduce, Reduction
 from tilewright.primitives.base.graph import Operand, Value, stored
 from tilewright.primitives.base.lowering import Lowering
 from tilewright.primitives.rnn import cells
@@ -104,8 +104,8 @@ class LayerGradient:
 
         def add_up(count: int, term: Expr, target: Place) -> None:
             loops: Shape = (count, sizes.hidden, sizes.steps, sizes.batch)
-            stores = (target.write(plan, total(plan.real)),)
-            plan.add(Reduce(sizes=loops, reduced=2, folds=(Fold("sum", term),), stores=stores))
+            stores = (target.write(plan, accumulator(plan.real)),)
+            plan.add(Reduce(sizes=loops, reduced=2, reductions=(Reduction("sum", term),), stores=stores))
 
         if "bias" in wanted:
             term = at(self.sums, time, row, number, channel).read(plan)

@@ -35,6 +35,15 @@ SLOPES: dict[str, Callable[[Expr, Expr, float], Expr]] = {
 }
 
 
+class _Named(Expr):
+    name: str
+
+
+class _Activation(Expr):
+    algorithm: str
+    alpha: float
+
+
 class Cell(NamedTuple):
     hidden: Expr  # before any projection
     cell: Expr | None = None
@@ -43,10 +52,10 @@ class Cell(NamedTuple):
 
 def describe(name: str, real: DType, activation: str, alpha: float, has_peephole: bool) -> Cell:
     def term(label: str) -> Expr:
-        return Expr("term", real, (), label)
+        return _Named.intern("term", real, name=label)
 
     def activated(x: Expr, algorithm: str = "logistic") -> Expr:
-        return Expr("activation", real, (x,), (algorithm, alpha))
+        return _Activation.intern("activation", real, (x,), algorithm=algorithm, alpha=alpha)
 
     def gate(number: int, peephole: int, cell: Expr) -> Expr:
         return activated(sums[number] + term(f"peephole{peephole}") * cell if has_peephole else sums[number])
@@ -68,10 +77,9 @@ def filled(formula: Expr, read: Callable[[str], Expr]) -> Expr:
     """As a kernel computes it, with `read(name)` for each term."""
 
     def change(node: Expr) -> Expr:
-        if node.op == "activation":
-            algorithm, alpha = node.detail
-            return pointwise.eltwise(node.operands[0], algorithm, alpha, 0, node.dtype)
-        return read(node.detail) if node.op == "term" else node
+        if isinstance(node, _Activation):
+            return pointwise.eltwise(node.operands[0], node.algorithm, node.alpha, 0, node.dtype)
+        return read(node.name) if isinstance(node, _Named) else node
 
     return rewrite([formula], change)[0]
 
@@ -82,13 +90,12 @@ def pulled_back(diffs: Mapping[Expr, Expr]) -> dict[str, Expr]:
     for node in reversed(nodes(diffs)):
         for operand, share in zip(node.operands, _shares(node, found[node])):
             found[operand] = found[operand] + share if operand in found else share
-    return {node.detail: diff for node, diff in found.items() if node.op == "term"}
+    return {node.name: diff for node, diff in found.items() if isinstance(node, _Named)}
 
 
 def _shares(node: Expr, diff: Expr) -> tuple[Expr, ...]:
-    if node.op == "activation":
-        algorithm, alpha = node.detail
-        return (diff * SLOPES[algorithm](node.operands[0], node, alpha),)
+    if isinstance(node, _Activation):
+        return (diff * SLOPES[node.algorithm](node.operands[0], node, node.alpha),)
     if node.op == "mul":
         return diff * node.operands[1], diff * node.operands[0]
     return {"add": (diff, diff), "sub": (diff, -diff), "term": (), "const": ()}[node.op]

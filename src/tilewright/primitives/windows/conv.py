@@ -13,7 +13,7 @@ from tilewright.primitives.base.checks import Checker
 from tilewright.primitives.base.graph import Operand, Value
 from tilewright.primitives.base.lowering import Lowering
 from tilewright.primitives.base.tape import Gradients, Tape
-from tilewright.primitives.reductions.reduce import Reduction
+from tilewright.primitives.reductions.reduce import ReduceOp
 from tilewright.primitives.windows import winograd
 from tilewright.primitives.windows.conv_weights import ConvWeights
 from tilewright.primitives.windows.convolution import Convolution, Pass
@@ -147,5 +147,5 @@ def _gradients(
     data.fpmath = op.fpmath
     weights = ConvWeights(src=pair[0], diff=pair[1], taps=op.weights.shape[2:], **_window(op, padding))
     weights.fpmath = op.fpmath
-    bias = Reduction(diff, "sum", (0, *range(2, len(diff.shape))), False)
+    bias = ReduceOp(diff, "sum", (0, *range(2, len(diff.shape))), False)
     return op.recorded(tape, src=data, weights=weights, bias=bias)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from tilewright.core.dims import Dim, Shape, evaluate, is_static, product
 from tilewright.kernels.formula import Affine, loop
-from tilewright.kernels.plan import Fold, Slide, Window
+from tilewright.kernels.plan import Reduction, Window, WindowAxis
 from tilewright.kernels.view import View
 from tilewright.primitives.base.checks import Checker
 from tilewright.primitives.base.lowering import Lowering
@@ -57,22 +57,22 @@ class Convolution(Contraction, Sliding):
         column, group = 2 + len(axes), loop(0) if self.groups > 1 else Affine()
         depth = loop(column + 1 + len(axes))
         channel, source = group * outputs + loop(column), group * inputs + depth
-        slides = tuple(
-            Slide(2 + n, column + 1 + n, axis.stride, axis.dilation, axis.padding, extent)
+        window_axes = tuple(
+            WindowAxis(2 + n, column + 1 + n, axis.stride, axis.dilation, axis.padding, extent)
             for n, (axis, extent) in enumerate(zip(axes, self.spatial))
         )
-        pairs = list(zip(slides, axes))
+        pairs = list(zip(window_axes, axes))
         loops = Loops(
             sizes=(self.groups, dst.shape[0], *(a.count for a in axes), outputs, *(a.taps for a in axes), inputs),
             batches=1,
             reduced=len(axes) + 1,
-            src=[loop(1), source, *(loop(slide.axis) * axis.src[0] + axis.src[1] for slide, axis in pairs)],
+            src=[loop(1), source, *(loop(along.axis) * axis.src[0] + axis.src[1] for along, axis in pairs)],
             weights=[
                 *((source, loop(column)) if is_transposed else (channel, depth)),
-                *(loop(slide.tap) * axis.weights[0] + axis.weights[1] for slide, axis in pairs),
+                *(loop(along.tap) * axis.weights[0] + axis.weights[1] for along, axis in pairs),
             ],
-            dst=[loop(1), channel, *(loop(slide.axis) * axis.dst[0] + axis.dst[1] for slide, axis in pairs)],
-            slides=slides,
+            dst=[loop(1), channel, *(loop(along.axis) * axis.dst[0] + axis.dst[1] for along, axis in pairs)],
+            window_axes=window_axes,
         )
         is_short = self.groups == 1 and outputs != 1 and evaluate(product(a.taps for a in axes)) <= SHORT_SUM
         if inputs == 1 and ((self.groups > 1 and outputs in (1, 2, 3)) or (is_short and has_channels_last(dst))):
@@ -86,9 +86,15 @@ class Convolution(Contraction, Sliding):
         factors = split(plan, loops, self.src, self.weights, (), None, self.wraps(dst.dtype))
         across = 0 if self.groups > 1 else loops.column
         x, w = (
-            self.across_channels(plan, factor.operand, factor.exact(plan, factors.dot.total), axis, sizes, across)
+            self.across_channels(plan, factor.operand, factor.exact(plan, factors.dot.acc), axis, sizes, across)
             for factor, axis, sizes in ((factors.src, 1, loops.src_sizes), (factors.weights, 0, loops.sizes))
         )
-        folds, stores = (Fold("sum", loops.slid(x) * w),), self.stores(plan, dst, loops, factors, bias_at)
-        kernel = Window(sizes=loops.sizes, reduced=loops.reduced, slides=loops.slides, folds=folds, stores=stores)
+        reductions, stores = (Reduction("sum", loops.slid(x) * w),), self.stores(plan, dst, loops, factors, bias_at)
+        kernel = Window(
+            sizes=loops.sizes,
+            reduced=loops.reduced,
+            window_axes=loops.window_axes,
+            reductions=reductions,
+            stores=stores,
+        )
         add_window(plan, kernel, dst, across)

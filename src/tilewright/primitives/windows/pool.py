@@ -9,8 +9,8 @@ from tilewright.core.dims import Shape, Symbolic, ceil_div, evaluate, is_static,
 from tilewright.core.dtypes import F64, S32, S64, U8, DType
 from tilewright.core.quantized import Quantized
 from tilewright.kernels.conversion import LARGEST
-from tilewright.kernels.formula import Expr, index, loop, reindex, size, total
-from tilewright.kernels.plan import Fold, Slide, Window
+from tilewright.kernels.formula import Expr, accumulator, index, loop, reindex, size
+from tilewright.kernels.plan import Reduction, Window, WindowAxis
 from tilewright.primitives.base.checks import Checker
 from tilewright.primitives.base.graph import Value, stored
 from tilewright.primitives.base.lowering import Lowering
@@ -64,34 +64,36 @@ class Pool(Sliding):
     def lower(self, plan: Lowering) -> None:
         plan.prefer(self.src, self.channels_last)
         dst = plan.result(like=[self.src])
-        slides = self.slides(2, dst.desc.ndim)
+        window_axes = self.window_axes(2, dst.desc.ndim)
         src = stored(self.src) if self.keeps_values else self.src
         source = spreading.read_channels_last(plan, src)
-        [x] = reindex([source], [loop(0), loop(1), *(slide.position for slide in slides)])
+        [x] = reindex([source], [loop(0), loop(1), *(along.position for along in window_axes)])
         if self.algorithm == "max":
             dtype = src.dtype.logical if isinstance(src, Value) else plan.real
             low, high = (-LARGEST[dtype], LARGEST[dtype]) if dtype.is_float else dtype.limits
-            value, lowest = total(x.dtype), x.lift(low)
+            value, lowest = accumulator(x.dtype), x.lift(low)
             if self.keeps_values and isinstance(self.src, Quantized):
                 is_reversed = plan.parameter(self.src, self.src.scale) < 0
                 x, value = _reversed(x, is_reversed), _reversed(value, is_reversed)
                 lowest = is_reversed.select(high, lowest)
-            folds, value = [Fold("max", x)], self._unless_empty(slides, value, lowest)
+            reductions, value = [Reduction("max", x)], self._unless_empty(window_axes, value, lowest)
         else:
-            folds = [Fold("sum", x.to(dtype := self._sum_type(x)))]
+            reductions = [Reduction("sum", x.to(dtype := self._sum_type(x)))]
             real = F64 if dtype.bits == 64 else plan.real
-            value = total(dtype).to(real) / self.divisor(slides).to(real)
+            value = accumulator(dtype).to(real) / self.divisor(window_axes).to(real)
             value = value.to(plan.real) if x.dtype.is_float else value
         stores = self.finish(plan, dst, value)
         if plan.node.extras and plan.wants(plan.node.extras[0]):
-            last, number = size(product(self.kernel) - 1), self.tap_number([index(slide.tap) for slide in slides])
+            last, number = size(product(self.kernel) - 1), self.tap_number([index(along.tap) for along in window_axes])
             merit = (last - number).to(S32)  # the greatest wins, and its distance from `last` is its tap's number
             of_nan = (last + number).to(S32) if self.last_nan_wins else merit
-            folds.append(Fold("max", x.ne(x).select(of_nan, x.eq(total(x.dtype)).select(merit, 0))))
-            winner = self._unless_empty(slides, abs(last.to(S32) - total(S32, 1)), 0)
+            reductions.append(Reduction("max", x.ne(x).select(of_nan, x.eq(accumulator(x.dtype)).select(merit, 0))))
+            winner = self._unless_empty(window_axes, abs(last.to(S32) - accumulator(S32, 1)), 0)
             stores += (plan.extra(0, self.channels_last).write(winner),)
         sizes = dst.shape + self.kernel
-        kernel = Window(sizes=sizes, reduced=len(slides), slides=slides, folds=tuple(folds), stores=stores)
+        kernel = Window(
+            sizes=sizes, reduced=len(window_axes), window_axes=window_axes, reductions=tuple(reductions), stores=stores
+        )
         spreading.add_window(plan, kernel, dst, 1)
 
     def gradient(self, tape: Tape, diff: Value) -> Gradients:
@@ -100,13 +102,15 @@ class Pool(Sliding):
         record = PoolBackward(src=self.src, diff_dst=diff, winners=winners, ceil_mode=self.ceil_mode, **settings)
         return {"src": tape(record, first_type(self.src))}
 
-    def divisor(self, slides: Sequence[Slide]) -> Expr:
+    def divisor(self, window_axes: Sequence[WindowAxis]) -> Expr:
         """Of an average."""
         if self.algorithm == "avg_include_padding" and not self.ceil_mode:
             return size(product(self.kernel))
         if self.algorithm == "avg_include_padding":  # the overhang of ceil_mode is not padding, and does not count
-            slides = [s._replace(padding=0, extent=s.extent + sum(pair)) for s, pair in zip(slides, self.padding)]
-        return self._count(slides).maximum(1)
+            window_axes = [
+                s._replace(padding=0, extent=s.extent + sum(pair)) for s, pair in zip(window_axes, self.padding)
+            ]
+        return self._count(window_axes).maximum(1)
 
     def tap_number(self, taps: Sequence[Expr]) -> Expr:
         """In row-major order."""
@@ -123,16 +127,16 @@ class Pool(Sliding):
         fits = own.bits <= 8 and isinstance(taps, int) and taps << own.bits <= S32.limits[1]
         return S32 if fits else F64 if own is S64 else S64
 
-    def _unless_empty(self, slides: Sequence[Slide], value: Expr, otherwise: Expr | int) -> Expr:
+    def _unless_empty(self, window_axes: Sequence[WindowAxis], value: Expr, otherwise: Expr | int) -> Expr:
         """`otherwise` for a window that holds only padding, if there can be one."""
         axes = zip(self.spatial, self.kernel, self.dilation, self.padding)
         if all(is_static(n, k, *pair) and n and step == 1 and max(pair) < k for n, k, step, pair in axes):
             return value
-        return self._count(slides).eq(0).select(otherwise, value)
+        return self._count(window_axes).eq(0).select(otherwise, value)
 
-    def _count(self, slides: Sequence[Slide]) -> Expr:
+    def _count(self, window_axes: Sequence[WindowAxis]) -> Expr:
         """How many taps of this window lie inside."""
-        ranges = (slide.taps(taps) for slide, taps in zip(slides, self.kernel))
+        ranges = (along.taps(taps) for along, taps in zip(window_axes, self.kernel))
         return functools.reduce(Expr.__mul__, (last - first for first, last in ranges))
 
 
@@ -158,24 +162,24 @@ class PoolBackward(Pool):
     def lower(self, plan: Lowering) -> None:
         dst = plan.result(like=[self.diff_dst])
         rank, results = dst.desc.ndim, self.diff_dst.shape[2:]
-        slides = self.slides(2, rank)  # here the loops of the taps run over the results that read a pixel
-        at = [loop(0), loop(1), *(loop(slide.tap) for slide in slides)]
+        window_axes = self.window_axes(2, rank)  # here the loops of the taps run over the results that read a pixel
+        at = [loop(0), loop(1), *(loop(along.tap) for along in window_axes)]
         term = reindex([spreading.read_channels_last(plan, self.diff_dst)], at)[0].to(plan.real)
         readers, counts, taps, conditions = [], [], [], []
-        for slide, count, extent in zip(slides, self.kernel, results):
-            stride, dilation = spreading.known(slide.stride), spreading.known(slide.dilation)
-            position, reach = index(slide.axis) + size(slide.padding), (count - 1) * slide.dilation + 1
+        for along, count, extent in zip(window_axes, self.kernel, results):
+            stride, dilation = spreading.known(along.stride), spreading.known(along.dilation)
+            position, reach = index(along.axis) + size(along.padding), (count - 1) * along.dilation + 1
             start, stop = ((position + stride - size(n)).maximum(0) // stride for n in (reach, 0))
             readers.append((start, stop.minimum(size(extent))))
-            counts.append(ceil_div(reach, slide.stride))
-            offset = position - index(slide.tap) * stride
+            counts.append(ceil_div(reach, along.stride))
+            offset = position - index(along.tap) * stride
             taps.append(offset // dilation)
-            conditions += [(offset % dilation).eq(0)] * (slide.dilation != 1)
+            conditions += [(offset % dilation).eq(0)] * (along.dilation != 1)
         if self.winners is not None:
             [winner] = reindex([spreading.read_channels_last(plan, self.winners)], at)
             conditions.append(winner.eq(self.tap_number(taps).to(winner.dtype)))
         else:
-            shares = plan.stash(1 / self.divisor(slides).to(plan.real), self.diff_dst.shape, plan.real)
+            shares = plan.stash(1 / self.divisor(window_axes).to(plan.real), self.diff_dst.shape, plan.real)
             term = term * reindex([shares.read()], at)[0]
         if conditions:
             term = functools.reduce(Expr.__and__, conditions).select(term, 0)

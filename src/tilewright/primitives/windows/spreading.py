@@ -6,8 +6,8 @@ from dataclasses import replace
 from tilewright.core.desc import Desc
 from tilewright.core.dims import Dim, Shape, evaluate, product
 from tilewright.core.dtypes import F64, S64
-from tilewright.kernels.formula import Expr, const, rewrite, size, total
-from tilewright.kernels.plan import Fold, Map, Span, Store, Window
+from tilewright.kernels.formula import Expr, accumulator, const, rewrite, size
+from tilewright.kernels.plan import Map, Reduction, Span, Store, Window
 from tilewright.kernels.view import View
 from tilewright.primitives.base.graph import Operand, stored
 from tilewright.primitives.base.lowering import Lowering
@@ -38,15 +38,15 @@ def read_channels_last(plan: Lowering, operand: Operand) -> Expr:
 
 def add_window(plan: Lowering, kernel: Window, dst: View, channels: int) -> None:
     """Its vectors run across the loop `channels`. If `dst`'s lie apart, a Map transposes the totals and stores."""
-    if has_channels_last(dst) or dst.desc.blocks or plan.wishes.reads_any_stride:
+    if has_channels_last(dst) or dst.desc.blocks or plan.target_info.reads_any_stride:
         plan.add(kernel)
         return
     sizes, order = kernel.sizes[: kernel.kept], channels_last(kernel.kept, channels)
-    totals = (total(fold.term.dtype, number) for number, fold in enumerate(kernel.folds))
+    totals = (accumulator(reduction.term.dtype, number) for number, reduction in enumerate(kernel.reductions))
     held = {value: View.new(Desc.dense(sizes, value.dtype, order)) for value in totals}
     plan.add(replace(kernel, stores=tuple(view.write(value) for value, view in held.items())))
     given = {value: view.read() for value, view in held.items()}
-    plan.add(Map(sizes=sizes, stores=tuple(Store(*rewrite(store, given=given)) for store in kernel.stores)))
+    plan.add(Map(sizes=sizes, stores=tuple(Store.of(*rewrite(store, given=given)) for store in kernel.stores)))
 
 
 def gather(plan: Lowering, dst: View, term: Expr, readers: Sequence[tuple[Expr, Expr]], counts: Shape) -> None:
@@ -58,6 +58,6 @@ def gather(plan: Lowering, dst: View, term: Expr, readers: Sequence[tuple[Expr, 
     spans = tuple(Span(rank + axis, *bounds) for axis, bounds in enumerate(readers))
     if evaluate(product(counts)) > LONG_SUM:
         term = term.to(F64)
-    folds, stores = (Fold("sum", term),), (dst.write(total(term.dtype)),)
-    kernel = Window(sizes=dst.shape + counts, reduced=len(spans), spans=spans, folds=folds, stores=stores)
+    reductions, stores = (Reduction("sum", term),), (dst.write(accumulator(term.dtype)),)
+    kernel = Window(sizes=dst.shape + counts, reduced=len(spans), spans=spans, reductions=reductions, stores=stores)
     add_window(plan, kernel, dst, 1)

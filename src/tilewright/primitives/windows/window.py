@@ -5,7 +5,7 @@ from typing import Any
 
 from tilewright.core.dims import Dim, Shape, ceil_div, maximum, minimum
 from tilewright.kernels.formula import Expr
-from tilewright.kernels.plan import Slide
+from tilewright.kernels.plan import WindowAxis
 from tilewright.primitives.base.checks import Checker
 from tilewright.primitives.base.graph import Operand, stored
 from tilewright.primitives.base.lowering import Lowering
@@ -59,9 +59,9 @@ class Sliding(Operation):
             sizes.append(size)
         return tuple(sizes)
 
-    def slides(self, first_axis: int, first_tap: int) -> tuple[Slide, ...]:
+    def window_axes(self, first_axis: int, first_tap: int) -> tuple[WindowAxis, ...]:
         settings = zip(self.stride, self.dilation, (before for before, _ in self.padding), self.spatial)
-        return tuple(Slide(first_axis + n, first_tap + n, *setting) for n, setting in enumerate(settings))
+        return tuple(WindowAxis(first_axis + n, first_tap + n, *setting) for n, setting in enumerate(settings))
 
     def across_channels(
         self, plan: Lowering, operand: Operand, formula: Expr, own: int, sizes: Shape, axis: int

@@ -18,20 +18,20 @@ from tilewright.core.dtypes import F32, U8
 from tilewright.kernels.formula import (
     Affine,
     Expr,
+    Load,
     Term,
+    accumulator,
     axes_of,
     const,
     index,
     load,
     loop,
-    nodes,
-    only_where,
+    nodes_of,
     reindex,
     rewrite,
     size,
-    total,
 )
-from tilewright.kernels.plan import Contract, Dot, Fold, Map, Store, moved
+from tilewright.kernels.plan import Contract, Dot, Map, Reduction, Store, moved
 from tilewright.kernels.repeat import STEP, repeated
 from tilewright.kernels.view import View
 from tilewright.primitives.base.graph import Value, stored
@@ -62,13 +62,13 @@ def tiling_for(op: Convolution, plan: Lowering, dst: View, algorithm: str) -> Ti
         return None
     if plan.view(stored(op.src)).buffer is dst.buffer:  # a later block would read what an earlier one has written
         return None
-    inputs, outputs, is_steady = evaluate(op.src.shape[1]), evaluate(dst.shape[1]), op.weights in plan.steady
+    inputs, outputs, is_steady = evaluate(op.src.shape[1]), evaluate(dst.shape[1]), op.weights in plan.constant_derived
     tilings = (Tiling.of(size, dst.shape, inputs) for size in winograd_points.POINTS)
     cost, best = min(
         ((tiling.cost(inputs, outputs, is_steady), tiling) for tiling in tilings), key=lambda pair: pair[0]
     )
     direct = 9 * inputs * evaluate(product(dst.shape))
-    may_win = not plan.wishes.reads_any_stride and plan.float_dot(op.fpmath, op.src).a is F32
+    may_win = not plan.target_info.reads_any_stride and plan.float_dot(op.fpmath, op.src).a is F32
     wins = may_win and 1.2 * cost < direct and not (is_steady and _is_pruned(plan.unscaled(stored(op.weights)), inputs))
     return best if algorithm == "winograd" or wins else None
 
@@ -90,7 +90,7 @@ def convolve(op: Convolution, plan: Lowering, dst: View, tiling: Tiling, before:
         biased = value if op.bias is None else value + plan.read_at(op.bias, [loop(1)]).to(F32)
         return op.finish(plan, dst, biased)
 
-    finish = functools.partial(_stored, finished(total(F32)) if sums is dst else (sums.write(total(F32)),))
+    finish = functools.partial(_stored, finished(accumulator(F32)) if sums is dst else (sums.write(accumulator(F32)),))
     start, block = len(plan.kernels), _Block(tiling, dst.shape)
     tiles, products = (_between(tiling.planes, tiling.tiles, channels) for channels in (inputs, outputs))
     plan.add(Map(sizes=block.sizes(inputs), stores=block.into(tiles, source, op.src.shape, before)))
@@ -98,13 +98,13 @@ def convolve(op: Convolution, plan: Lowering, dst: View, tiling: Tiling, before:
         reindex([tiles.element()], [loop(0), loop(1), loop(3)])[0],
         reindex([filters], [loop(0), loop(3), loop(2)])[0],
     )
-    folds, sizes = (Fold.of_products(Dot(F32, F32, F32), a, b),), (*products.shape, inputs)
-    stores = (products.write(total(F32)),)
-    plan.add(Contract(sizes=sizes, batches=1, reduced=1, spans=tiling.spans(), folds=folds, stores=stores))
+    reductions, sizes = (Reduction.of_products(Dot(F32, F32, F32), a, b),), (*products.shape, inputs)
+    stores = (products.write(accumulator(F32)),)
+    plan.add(Contract(sizes=sizes, batches=1, reduced=1, spans=tiling.spans(), reductions=reductions, stores=stores))
     plan.add(Map(sizes=block.sizes(outputs), stores=block.out_of(products, finish, evaluate(inputs))))
     if tiling.blocks != 1:
         plan.kernels[start:] = repeated(plan.kernels[start:], tiling.blocks)
-    direct = Direct(source, weights, op.src.shape, dst.shape, before, op.weights in plan.steady)
+    direct = Direct(source, weights, op.src.shape, dst.shape, before, op.weights in plan.constant_derived)
     direct.repair(plan, block.doubts, tiling.size, finish)
     if sums is not dst:
         plan.add(Map(sizes=dst.shape, stores=finished(sums.read())))
@@ -114,14 +114,14 @@ def convolve(op: Convolution, plan: Lowering, dst: View, tiling: Tiling, before:
 
 def _transformed_weights(plan: Lowering, weights: Expr, tiling: Tiling, inputs: Dim, outputs: Dim) -> Expr:
     """As a formula of the plane, the input channel and the output channel."""
-    width = plan.wishes.width(F32, evaluate(outputs))
+    width = plan.target_info.width(F32, evaluate(outputs))
     view = plan.scratch(Desc.dense((tiling.planes, inputs, outputs), F32, (0, 2, 1), ((2, width),) * (width > 1)))
     taps = [[reindex([weights], [loop(1), loop(0), _at(i), _at(j)])[0] for j in range(3)] for i in range(3)]
     points = along_both(functools.partial(winograd_points.of_weights, tiling.size), taps)
     [previous] = reindex([weights], [loop(1), (index(0) - 1).maximum(0), _at(1), _at(1)])
     values = itertools.chain(*points, winograd_error.of_weights(taps, previous))
     places = (reindex([view.element()], [_at(plane), loop(0), loop(1)])[0] for plane in itertools.count())
-    plan.add(Map(sizes=(inputs, outputs), stores=tuple(map(Store, places, values))))
+    plan.add(Map(sizes=(inputs, outputs), stores=tuple(map(Store.of, places, values))))
     return view.element()
 
 
@@ -174,7 +174,7 @@ class _Block:
         values = itertools.chain(
             *along_both(winograd_points.of_source, square), winograd_error.of_source(square, edges)
         )
-        return tuple(map(Store, self._planes(tiles), values))
+        return tuple(map(Store.of, self._planes(tiles), values))
 
     def out_of(self, products: View, finish: Finish, inputs: int) -> tuple[Store, ...]:
         planes, side = self._planes(products), self.tiling.size + 2
@@ -190,7 +190,7 @@ class _Block:
             at = self.image, loop(3), self.corner[0] + row, self.corner[1] + column
             limits = [*images, *self._limits(0, row), *self._limits(1, column)]
             for place, value in finish(sums[row][column], at, limits):
-                is_read = place in nodes([value], "load")  # by a sum post-op, which the repair must find as it was
+                is_read = place in nodes_of(Load, value)  # by a sum post-op, which the repair must find as it was
                 found.append(Store(place, is_doubtful.select(place, value) if is_read else value))
         return *found[1:], found[0]
 
@@ -222,10 +222,10 @@ def _stored(stores: Sequence[Store], value: Expr, at: Sequence[Affine], limits: 
     """`stores` are of the result's axes, with a total for the sum."""
     for store in moved(stores, at):
         place, finished = rewrite(store, functools.partial(_guarded, limits, store.place))
-        yield Store(place, *rewrite([finished], given={total(F32): value}))
+        yield Store(place, *rewrite([finished], given={accumulator(F32): value}))
 
 
 def _guarded(limits: Sequence[Expr], place: Expr, node: Expr) -> Expr:
     """For a result that may lie beyond the edge. What is read for each channel exists anyway."""
-    is_exposed = node.op == "load" and (node is place or axes_of(node) - {3} or node.detail.offset != 0)
-    return functools.reduce(only_where, limits, node) if is_exposed else node
+    is_exposed = isinstance(node, Load) and (node is place or axes_of(node) - {3} or node.offset != 0)
+    return functools.reduce(Load.only_where, limits, node) if is_exposed else node

@@ -15,7 +15,7 @@ import math
 import operator
 from collections.abc import Iterable, Sequence
 
-from tilewright.kernels.formula import Expr
+from tilewright.kernels.formula import Const, Expr
 from tilewright.primitives.windows.winograd_points import POINTS, Line, along_both
 
 PLANES = 2
@@ -75,7 +75,7 @@ def _threes(line: Line) -> Line:
 
 
 def _plus(x: Expr, penalty: Expr) -> Expr:
-    return x if penalty.op == "const" else x + penalty
+    return x if isinstance(penalty, Const) else x + penalty
 
 
 def _least(values: Iterable[Expr]) -> Expr:

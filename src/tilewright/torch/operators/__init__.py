@@ -12,6 +12,6 @@ from tilewright.torch.operators import (  # noqa: F401
     reductions,
     windows,
 )
-from tilewright.torch.operators.rule import Call, rule_for
+from tilewright.torch.operators.rule import AtenContext, rule_for
 
-__all__ = ["Call", "rule_for"]
+__all__ = ["AtenContext", "rule_for"]

@@ -10,7 +10,7 @@ from tilewright.api.submit import submit
 from tilewright.core.dtypes import BF16, BOOL, F16, F32, as_dtype
 from tilewright.primitives.elementwise.guard import Guard
 from tilewright.torch.operators.promotion import HALVES, cast, fitted, promoted, settled, stored, wide
-from tilewright.torch.operators.rule import Call, need, rule
+from tilewright.torch.operators.rule import AtenContext, need, rule
 
 
 @rule("maximum", algorithm="max")
@@ -18,11 +18,11 @@ from tilewright.torch.operators.rule import Call, need, rule
 @rule("bitwise_and", algorithm="and")
 @rule("bitwise_or", algorithm="or")
 @rule("bitwise_xor", algorithm="xor")
-def _binary(call: Call, a: Any, b: Any, /, *, algorithm: str) -> Any:
+def _binary(call: AtenContext, a: Any, b: Any, /, *, algorithm: str) -> Any:
     return stored(call.dtype, tw.binary, promoted(a, call.dtype), promoted(b, call.dtype), algorithm)
 
 
-def times(call: Call, x: Any, factor: Any) -> Any:
+def times(call: AtenContext, x: Any, factor: Any) -> Any:
     """A step towards the result."""
     if isinstance(factor, int | float) and factor == 1:
         return x
@@ -31,7 +31,7 @@ def times(call: Call, x: Any, factor: Any) -> Any:
 
 @rule("add", algorithm="add")
 @rule("sub", algorithm="sub")
-def _sum(call: Call, a: Any, b: Any, /, alpha: Any, *, algorithm: str) -> Any:
+def _sum(call: AtenContext, a: Any, b: Any, /, alpha: Any, *, algorithm: str) -> Any:
     kinds = [getattr(example, "dtype", type(example)) for example in map(call.example, (0, 1))]
     need(algorithm == "add" or not {torch.bool, bool}.intersection(kinds), "a difference of numbers")
     need(call.dtype.is_float or not isinstance(alpha, float), "a whole alpha, for integers")
@@ -41,28 +41,28 @@ def _sum(call: Call, a: Any, b: Any, /, alpha: Any, *, algorithm: str) -> Any:
 
 
 @rule("rsub")
-def _rsub(call: Call, a: Any, b: Any, /, alpha: Any) -> Any:
+def _rsub(call: AtenContext, a: Any, b: Any, /, alpha: Any) -> Any:
     return _sum(call, b, a, alpha, algorithm="sub")
 
 
-def _is_scaling(call: Call) -> bool:
+def _is_scaling(call: AtenContext) -> bool:
     """Whether torch multiplies or divides 16-bit floats by one value, which it then holds in f32."""
     other = call.example(1)
     axes = zip(other.shape, other.stride()) if isinstance(other, torch.Tensor) else ()
     return call.dtype in HALVES and all(call.sizes.dim(n) == 1 or call.sizes.dim(step) == 0 for n, step in axes)
 
 
-def _factors(call: Call, a: Any, b: Any) -> tuple[Any, Any]:
+def _factors(call: AtenContext, a: Any, b: Any) -> tuple[Any, Any]:
     return promoted(a, call.dtype), promoted(b, F32 if _is_scaling(call) else call.dtype)
 
 
 @rule("mul")
-def _mul(call: Call, a: Any, b: Any, /) -> Any:
+def _mul(call: AtenContext, a: Any, b: Any, /) -> Any:
     return stored(call.dtype, tw.binary, *_factors(call, a, b), "mul")
 
 
 @rule("div true_divide")
-def _div(call: Call, a: Any, b: Any, /, rounding_mode: str | None = None) -> Any:
+def _div(call: AtenContext, a: Any, b: Any, /, rounding_mode: str | None = None) -> Any:
     a, b = _factors(call, a, b)
     if rounding_mode is None:
         return tw.binary(a, b, "div", dtype=call.dtype)
@@ -76,7 +76,7 @@ def _div(call: Call, a: Any, b: Any, /, rounding_mode: str | None = None) -> Any
 
 
 @rule("floor_divide")
-def _floor_divide(call: Call, a: Any, b: Any, /) -> Any:
+def _floor_divide(call: AtenContext, a: Any, b: Any, /) -> Any:
     return _div(call, a, b, "floor")
 
 
@@ -101,7 +101,7 @@ def _differ_in_sign(rest: Any, divisor: Any) -> Any:
 
 @rule("remainder", algorithm="mod")
 @rule("fmod", algorithm="fmod")
-def _remainder(call: Call, a: Any, b: Any, /, *, algorithm: str) -> Any:
+def _remainder(call: AtenContext, a: Any, b: Any, /, *, algorithm: str) -> Any:
     a, b = (settled(promoted(x, call.dtype)) for x in (a, b))
     if not call.dtype.is_float:
         return stored(call.dtype, tw.binary, a, _divisor(call, b), algorithm)
@@ -112,7 +112,7 @@ def _remainder(call: Call, a: Any, b: Any, /, *, algorithm: str) -> Any:
     return tw.select(_differ_in_sign(rest, b), tw.binary(rest, b, "add"), rest, dtype=call.dtype)
 
 
-def _divisor(call: Call, b: Any) -> Any:
+def _divisor(call: AtenContext, b: Any) -> Any:
     """Of integers. Torch raises an error for a zero, on the CPU."""
     need(call.dtype is not BOOL, "a division of numbers")
     if isinstance(b, int):
@@ -124,7 +124,7 @@ def _divisor(call: Call, b: Any) -> Any:
 
 
 @rule("pow")
-def _pow(call: Call, x: Any, exponent: Any, /) -> Any:
+def _pow(call: AtenContext, x: Any, exponent: Any, /) -> Any:
     x = promoted(x, call.dtype)
     need(call.dtype is not BOOL, "a power of numbers")
     if not call.dtype.is_float and not isinstance(call.example(1), torch.Tensor):
@@ -138,11 +138,11 @@ def _pow(call: Call, x: Any, exponent: Any, /) -> Any:
 
 
 @rule("rsqrt")
-def _rsqrt(call: Call, x: Any, /) -> Any:
+def _rsqrt(call: AtenContext, x: Any, /) -> Any:
     return tw.binary(1, tw.eltwise(x, "sqrt", dtype=wide(call.dtype)), "div", dtype=call.dtype)
 
 
-def _compare(call: Call, a: Any, b: Any, /, *, algorithm: str) -> Any:
+def _compare(call: AtenContext, a: Any, b: Any, /, *, algorithm: str) -> Any:
     stand_ins = {torch.SymInt: 1, torch.SymFloat: 1.0, torch.SymBool: True}
     examples: Any = (stand_ins.get(type(value), value) for value in map(call.example, (0, 1)))
     common = as_dtype(torch.result_type(*examples), "comparison")
@@ -156,32 +156,32 @@ for _name in "eq", "ne", "lt", "le", "gt", "ge":
 @rule("logical_and", algorithm="and")
 @rule("logical_or", algorithm="or")
 @rule("logical_xor", algorithm="xor")
-def _logical(call: Call, a: Any, b: Any, /, *, algorithm: str) -> Any:
+def _logical(call: AtenContext, a: Any, b: Any, /, *, algorithm: str) -> Any:
     return tw.binary(cast(a, BOOL), cast(b, BOOL), algorithm, dtype=BOOL)
 
 
 @rule("logical_not")
-def _logical_not(call: Call, x: Any, /) -> Any:
+def _logical_not(call: AtenContext, x: Any, /) -> Any:
     return tw.binary(settled(x), 0, "eq", dtype=BOOL)
 
 
 @rule("bitwise_not")
-def _bitwise_not(call: Call, x: Any, /) -> Any:
+def _bitwise_not(call: AtenContext, x: Any, /) -> Any:
     return _logical_not(call, x) if call.dtype is BOOL else stored(call.dtype, tw.binary, x, -1, "xor")
 
 
 @rule("where.self")
-def where(call: Call, condition: Any, a: Any, b: Any, /) -> Any:
+def where(call: AtenContext, condition: Any, a: Any, b: Any, /) -> Any:
     return tw.select(condition, promoted(a, call.dtype), promoted(b, call.dtype), dtype=call.dtype)
 
 
 @rule("masked_fill")
-def _masked_fill(call: Call, x: Any, /, mask: Any, value: Any) -> Any:
+def _masked_fill(call: AtenContext, x: Any, /, mask: Any, value: Any) -> Any:
     return where(call, mask, fitted(value, call.dtype), x)
 
 
 @rule("clamp clamp_min clamp_max")
-def clamp(call: Call, x: Any, /, min: Any = None, max: Any = None) -> Any:
+def clamp(call: AtenContext, x: Any, /, min: Any = None, max: Any = None) -> Any:
     for bound, algorithm in (min, "max"), (max, "min"):
         x = x if bound is None else _binary(call, x, fitted(bound, call.dtype), algorithm=algorithm)
     return x

@@ -12,7 +12,7 @@ from tilewright.core.dims import Dim, product
 from tilewright.core.dtypes import S32, S64
 from tilewright.torch.operators.movement import reshaped
 from tilewright.torch.operators.promotion import fitted, stored
-from tilewright.torch.operators.rule import Call, need, rule, type_of
+from tilewright.torch.operators.rule import AtenContext, need, rule, type_of
 
 
 def _from_start(indices: Any, extent: Dim) -> Any:
@@ -22,32 +22,34 @@ def _from_start(indices: Any, extent: Dim) -> Any:
 
 
 @rule("embedding", ignores="padding_idx scale_grad_by_freq sparse")  # which concern the gradient
-def _embedding(call: Call, weight: Any, indices: Any) -> Any:
+def _embedding(call: AtenContext, weight: Any, indices: Any) -> Any:
     return tw.gather(weight, _from_start(indices, weight.shape[0]))
 
 
 @rule("embedding_dense_backward", ignores="num_weights")
-def _embedding_backward(call: Call, diff: Any, /, indices: Any, padding_idx: Dim, scale_grad_by_freq: bool) -> Any:
+def _embedding_backward(
+    call: AtenContext, diff: Any, /, indices: Any, padding_idx: Dim, scale_grad_by_freq: bool
+) -> Any:
     need(not scale_grad_by_freq, "scale_grad_by_freq=False")
     diff = diff if padding_idx == -1 else tw.select((indices != padding_idx)[..., None], diff, 0)
     return backward.gather(diff, Desc(call.shape, call.dtype), indices)[0]
 
 
 @rule("index_select")
-def _index_select(call: Call, x: Any, /, dim: int, index: Any) -> Any:
+def _index_select(call: AtenContext, x: Any, /, dim: int, index: Any) -> Any:
     need(x.ndim > 0 and index.ndim <= 1, "a tensor with axes, and a list of indices")
     return reshaped(tw.gather(x, _from_start(index, x.shape[dim]), dim), call.shape)
 
 
 @rule("gather", ignores="sparse_grad")
-def _gather(call: Call, x: Any, /, dim: int, index: Any) -> Any:
+def _gather(call: AtenContext, x: Any, /, dim: int, index: Any) -> Any:
     need(x.ndim > 0, "a tensor with axes")
     return gather_elements(x, _from_start(index, x.shape[dim]), dim)
 
 
 @rule("scatter.src scatter.value", algorithm="set")
 @rule("scatter_add", algorithm="add")
-def _scatter(call: Call, x: Any, dim: int, index: Any, updates: Any, /, *, algorithm: str) -> Any:
+def _scatter(call: AtenContext, x: Any, dim: int, index: Any, updates: Any, /, *, algorithm: str) -> Any:
     need(x.ndim == index.ndim > 0, "a tensor with axes")
     if isinstance(updates, Traced) and updates.ndim:
         updates = updates[tuple(slice(0, size) for size in index.shape)]
@@ -57,7 +59,7 @@ def _scatter(call: Call, x: Any, dim: int, index: Any, updates: Any, /, *, algor
 
 
 @rule("index.Tensor _unsafe_index")
-def _index(call: Call, x: Any, /, indices: Sequence[Any]) -> Any:
+def _index(call: AtenContext, x: Any, /, indices: Sequence[Any]) -> Any:
     axes = [axis for axis, entry in enumerate(indices) if entry is not None]
     need(all(type_of(indices[axis]) in (S32, S64) for axis in axes), "indexing by int32 or int64")
     if len(axes) == 1:

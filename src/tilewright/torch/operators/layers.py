@@ -7,17 +7,17 @@ from tilewright.api import backward
 from tilewright.api.attention import attention
 from tilewright.torch.operators.arithmetic import times
 from tilewright.torch.operators.promotion import fitted, wide
-from tilewright.torch.operators.rule import Call, need, need_floats, rule
+from tilewright.torch.operators.rule import AtenContext, need, need_floats, rule
 
 
 @rule("mm.default bmm.default mv dot")
-def _product(call: Call, a: Any, b: Any, /) -> Any:
+def _product(call: AtenContext, a: Any, b: Any, /) -> Any:
     need_floats(call, a, b)
     return tw.matmul(a, b, dtype=call.dtype)
 
 
 @rule("addmm.default baddbmm.default")
-def _product_and_sum(call: Call, bias: Any, a: Any, b: Any, /, beta: Any, alpha: Any) -> Any:
+def _product_and_sum(call: AtenContext, bias: Any, a: Any, b: Any, /, beta: Any, alpha: Any) -> Any:
     need_floats(call, bias, a, b)
     need(isinstance(alpha, int | float) and isinstance(beta, int | float), "a fixed alpha and beta")
     need(alpha != 0, "an alpha other than 0")  # whether a NaN then shows depends on which library torch calls
@@ -30,13 +30,13 @@ def _product_and_sum(call: Call, bias: Any, a: Any, b: Any, /, beta: Any, alpha:
 
 
 @rule("_scaled_dot_product_flash_attention_for_cpu")
-def _attention(call: Call, query: Any, key: Any, value: Any, is_causal: bool, attn_mask: Any, scale: Any) -> Any:
+def _attention(call: AtenContext, query: Any, key: Any, value: Any, is_causal: bool, attn_mask: Any, scale: Any) -> Any:
     return attention(query, key, value, mask=attn_mask, causal=is_causal, scale=scale, return_stats=True)
 
 
 @rule("_scaled_dot_product_flash_attention_for_cpu_backward")
 def _attention_backward(
-    call: Call,
+    call: AtenContext,
     grad_out: Any,
     query: Any,
     key: Any,

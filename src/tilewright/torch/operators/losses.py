@@ -10,7 +10,7 @@ from tilewright.core.dims import Dim
 from tilewright.core.dtypes import BOOL
 from tilewright.primitives.elementwise.guard import Guard
 from tilewright.torch.operators.promotion import cast, wide
-from tilewright.torch.operators.rule import Call, along, need_floats, rule
+from tilewright.torch.operators.rule import AtenContext, along, need_floats, rule
 
 _REDUCTIONS = None, "mean", "sum"  # by torch's numbers for them
 
@@ -21,7 +21,7 @@ def _probabilities(x: Any, name: str) -> Any:
 
 
 @rule("binary_cross_entropy")
-def _binary_cross_entropy(call: Call, x: Any, /, target: Any, weight: Any, reduction: int) -> Any:
+def _binary_cross_entropy(call: AtenContext, x: Any, /, target: Any, weight: Any, reduction: int) -> Any:
     need_floats(call, x, target)
     x, target = (cast(_probabilities(*pair), wide(call.dtype)) for pair in ((x, "input"), (target, "target")))
     no, yes = (tw.binary(log, -100, "max") for log in (tw.eltwise(-x, "log1p"), tw.eltwise(x, "log")))
@@ -33,7 +33,7 @@ def _binary_cross_entropy(call: Call, x: Any, /, target: Any, weight: Any, reduc
 
 @rule("nll_loss_backward nll_loss2d_backward", ignores="self")
 def _nll_loss_backward(
-    call: Call, diff: Any, /, target: Any, weight: Any, reduction: int, ignore_index: Dim, total_weight: Any
+    call: AtenContext, diff: Any, /, target: Any, weight: Any, reduction: int, ignore_index: Dim, total_weight: Any
 ) -> Any:
     rank = len(call.shape)
     axis, counts = min(1, rank - 1), target != ignore_index

@@ -10,14 +10,14 @@ from tilewright.api.operations import binary, eltwise
 from tilewright.core.dims import Dim, product
 from tilewright.torch.operators.movement import reshaped
 from tilewright.torch.operators.promotion import cast, wide
-from tilewright.torch.operators.rule import Call, need, need_floats, rule, type_of
+from tilewright.torch.operators.rule import AtenContext, need, need_floats, rule, type_of
 
 
-def _as_results(call: Call, *values: Any) -> list[Any]:
+def _as_results(call: AtenContext, *values: Any) -> list[Any]:
     return [cast(reshaped(x, call.shape_of(n)), type_of(call.results[n])) for n, x in enumerate(values)]
 
 
-def _with_statistics(call: Call, eps: float, dst: Any, mean: Any, variance: Any) -> list[Any]:
+def _with_statistics(call: AtenContext, eps: float, dst: Any, mean: Any, variance: Any) -> list[Any]:
     need_floats(call)
     return _as_results(call, dst, mean, (variance + eps) ** -0.5)
 
@@ -26,7 +26,7 @@ def _variance(inverse: Any) -> Any:
     return eltwise(inverse, "pow", 1, -2, dtype=wide(type_of(inverse)))
 
 
-def _gradients(call: Call, gradients: Sequence[Any]) -> list[Any]:
+def _gradients(call: AtenContext, gradients: Sequence[Any]) -> list[Any]:
     """Those that torch asks for, in its shapes and types."""
     return [
         None if wanted is None else cast(reshaped(found, call.sizes.shape(wanted.shape)), type_of(wanted))
@@ -46,14 +46,16 @@ def _rows(x: Any, axes: Sequence[Dim]) -> Any:
 
 
 @rule("native_layer_norm")
-def _layer_norm(call: Call, x: Any, /, normalized_shape: Sequence[Dim], weight: Any, bias: Any, eps: float) -> Any:
+def _layer_norm(
+    call: AtenContext, x: Any, /, normalized_shape: Sequence[Dim], weight: Any, bias: Any, eps: float
+) -> Any:
     results = tw.layer_norm(*(_rows(item, normalized_shape) for item in (x, weight, bias)), eps=eps, return_stats=True)
     return _with_statistics(call, eps, *results)
 
 
 @rule("native_layer_norm_backward", ignores="bias output_mask")
 def _layer_norm_backward(
-    call: Call, diff: Any, x: Any, /, normalized_shape: Sequence[Dim], mean: Any, rstd: Any, weight: Any
+    call: AtenContext, diff: Any, x: Any, /, normalized_shape: Sequence[Dim], mean: Any, rstd: Any, weight: Any
 ) -> Any:
     diff, x = _rows(diff, normalized_shape), _rows(x, normalized_shape)
     stats = reshaped(mean, x.shape[:-1]), reshaped(_variance(rstd), x.shape[:-1])
@@ -65,14 +67,16 @@ def _need_own_sizes(x: Any, *sizes: Dim) -> None:
 
 
 @rule("native_group_norm")
-def _group_norm(call: Call, x: Any, /, weight: Any, bias: Any, N: Dim, C: Dim, HxW: Dim, group: int, eps: float) -> Any:
+def _group_norm(
+    call: AtenContext, x: Any, /, weight: Any, bias: Any, N: Dim, C: Dim, HxW: Dim, group: int, eps: float
+) -> Any:
     _need_own_sizes(x, N, C, HxW)
     return _with_statistics(call, eps, *tw.group_norm(x, group, weight, bias, eps=eps, return_stats=True))
 
 
 @rule("native_group_norm_backward", ignores="output_mask")
 def _group_norm_backward(
-    call: Call, diff: Any, x: Any, /, mean: Any, rstd: Any, weight: Any, N: Dim, C: Dim, HxW: Dim, group: int
+    call: AtenContext, diff: Any, x: Any, /, mean: Any, rstd: Any, weight: Any, N: Dim, C: Dim, HxW: Dim, group: int
 ) -> Any:
     _need_own_sizes(x, N, C, HxW)
     parameters, stats = _parameters(weight, x, C), (mean, _variance(rstd))
@@ -80,7 +84,9 @@ def _group_norm_backward(
 
 
 @rule("_native_batch_norm_legit_no_training", ignores="momentum")
-def _batch_norm(call: Call, x: Any, /, weight: Any, bias: Any, running_mean: Any, running_var: Any, eps: float) -> Any:
+def _batch_norm(
+    call: AtenContext, x: Any, /, weight: Any, bias: Any, running_mean: Any, running_var: Any, eps: float
+) -> Any:
     need_floats(call)
     dst = tw.batch_norm(x, weight, bias, mean=running_mean, variance=running_var, eps=eps)
     if call.shape_of(1) != (0,):  # on a GPU
@@ -89,14 +95,14 @@ def _batch_norm(call: Call, x: Any, /, weight: Any, bias: Any, running_mean: Any
 
 
 @rule("_native_batch_norm_legit.no_stats", ignores="momentum")
-def _batch_norm_alone(call: Call, x: Any, /, weight: Any, bias: Any, training: bool, eps: float) -> Any:
+def _batch_norm_alone(call: AtenContext, x: Any, /, weight: Any, bias: Any, training: bool, eps: float) -> Any:
     need(training, "a batch norm in training, or with running statistics")
     return _with_statistics(call, eps, *tw.batch_norm(x, weight, bias, eps=eps, return_stats=True))
 
 
 @rule("_native_batch_norm_legit_functional")
 def _batch_norm_updating(
-    call: Call,
+    call: AtenContext,
     x: Any,
     /,
     weight: Any,
@@ -120,7 +126,7 @@ def _batch_norm_updating(
 
 @rule("native_batch_norm_backward", ignores="output_mask")
 def _batch_norm_backward(
-    call: Call,
+    call: AtenContext,
     diff: Any,
     x: Any,
     /,

@@ -20,7 +20,7 @@ NEW_TENSOR = "dtype layout device memory_format"  # arguments that show in the r
 
 
 @dataclass
-class Call:
+class AtenContext:
     """Torch has worked out each result's shape and type, with its own promotion, and a rule only reads them."""
 
     node: Node
@@ -79,7 +79,7 @@ class Rule:
                 raise Unsupported(f"its argument {name}={value} is not translated")
         return leading, named
 
-    def __call__(self, call: Call, operand: Callable[[Node], Any]) -> Any:
+    def __call__(self, call: AtenContext, operand: Callable[[Node], Any]) -> Any:
         target: Any = call.node.target
         arguments: Any = map_arg(self.bind(target._schema, call.node.args, call.node.kwargs), operand)
         return self.function(call, *arguments[0], **arguments[1], **self.settings)
@@ -121,7 +121,7 @@ def need(condition: bool, what: str) -> None:
         raise Unsupported(f"only {what} is translated")
 
 
-def need_floats(call: Call, *operands: Any) -> None:
+def need_floats(call: AtenContext, *operands: Any) -> None:
     """For the operators that promote nothing."""
     is_alike = all(x is None or type_of(x) is call.dtype for x in operands)
     need(call.dtype.is_float and is_alike, "its form for floats of one type")

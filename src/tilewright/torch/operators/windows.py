@@ -11,7 +11,7 @@ from tilewright.core.dims import Dim, Shape, is_static, product
 from tilewright.core.dtypes import F32, F64, S64, DType
 from tilewright.primitives.windows.pool import Pool, winners_type
 from tilewright.torch.operators.promotion import cast
-from tilewright.torch.operators.rule import Call, need, need_floats, rule
+from tilewright.torch.operators.rule import AtenContext, need, need_floats, rule
 
 Sizes = Sequence[int]
 Window = dict[str, Any]
@@ -25,7 +25,7 @@ def _per_axis(x: Any, **settings: Sizes) -> Window:
 
 @rule("convolution")
 def _convolution(
-    call: Call,
+    call: AtenContext,
     x: Any,
     /,
     weight: Any,
@@ -46,7 +46,7 @@ def _convolution(
 
 @rule("convolution_backward", ignores="bias_sizes output_mask")
 def _convolution_backward(
-    call: Call,
+    call: AtenContext,
     diff: Any,
     x: Any,
     /,
@@ -64,13 +64,13 @@ def _convolution_backward(
     return *gradients(diff, x, weight, groups=groups, **window), backward.conv_bias(diff)
 
 
-def _batch(call: Call, x: Any, rank: int) -> Any:
+def _batch(call: AtenContext, x: Any, rank: int) -> Any:
     """Torch's pools also take one image without its batch axis."""
     need_floats(call)
     return x if x.ndim == rank + 2 else x[None]
 
 
-def _unbatched(call: Call, x: Any) -> Any:
+def _unbatched(call: AtenContext, x: Any) -> Any:
     return x if x.ndim == len(call.shape) else x[0]
 
 
@@ -119,7 +119,7 @@ def _starts(window: Window, shape: Shape, dtype: DType) -> Iterator[Any]:
         yield iota((shape[axis], *[1] * (len(shape) - 1 - axis)), dtype=dtype) * stride - padding
 
 
-def _maxima(call: Call, x: Any, window: Window, ceil_mode: bool) -> Any:
+def _maxima(call: AtenContext, x: Any, window: Window, ceil_mode: bool) -> Any:
     """Torch numbers the winner among the image's pixels, and we among the window's taps."""
     dst, winners = submit(Pool(src=x, algorithm="max", ceil_mode=ceil_mode, last_nan_wins=True, **window), {})
     real = _counting_type(x.shape[2:], window)
@@ -139,7 +139,7 @@ def _winners(pixels: Any, image: Shape, window: Window) -> Any:
 @rule("max_pool2d_with_indices", rank=2)
 @rule("max_pool3d_with_indices", rank=3)
 def _max_pool(
-    call: Call,
+    call: AtenContext,
     x: Any,
     /,
     kernel_size: Sizes,
@@ -157,7 +157,7 @@ def _max_pool(
 @rule("max_pool2d_with_indices_backward", rank=2)
 @rule("max_pool3d_with_indices_backward", rank=3)
 def _max_pool_backward(
-    call: Call,
+    call: AtenContext,
     diff: Any,
     x: Any,
     /,
@@ -183,7 +183,7 @@ def _average(counts_padding: bool) -> str:
 @rule("avg_pool2d", rank=2)
 @rule("avg_pool3d", rank=3)
 def _avg_pool(
-    call: Call,
+    call: AtenContext,
     x: Any,
     /,
     kernel_size: Sizes,
@@ -202,7 +202,7 @@ def _avg_pool(
 @rule("avg_pool2d_backward", rank=2)
 @rule("avg_pool3d_backward", rank=3)
 def _avg_pool_backward(
-    call: Call,
+    call: AtenContext,
     diff: Any,
     x: Any,
     /,
@@ -228,20 +228,20 @@ def _even_windows(source: Shape, result: Shape, rank: int) -> list[Dim]:
 
 @rule("_adaptive_avg_pool2d", ignores="output_size", rank=2)
 @rule("_adaptive_avg_pool3d", ignores="output_size", rank=3)
-def _adaptive_avg_pool(call: Call, x: Any, /, *, rank: int) -> Any:
+def _adaptive_avg_pool(call: AtenContext, x: Any, /, *, rank: int) -> Any:
     kernel = _even_windows(x.shape, call.shape, rank)
     return _unbatched(call, tw.pool(_batch(call, x, rank), "avg_include_padding", kernel))
 
 
 @rule("_adaptive_avg_pool2d_backward", rank=2)
 @rule("_adaptive_avg_pool3d_backward", rank=3)
-def _adaptive_avg_pool_backward(call: Call, diff: Any, x: Any, /, *, rank: int) -> Any:
+def _adaptive_avg_pool_backward(call: AtenContext, diff: Any, x: Any, /, *, rank: int) -> Any:
     diff, x = _batch(call, diff, rank), _batch(call, x, rank)
     return _unbatched(call, backward.pool(diff, x, "avg_include_padding", _even_windows(x.shape, diff.shape, rank))[0])
 
 
 @rule("adaptive_max_pool2d", ignores="output_size", rank=2)
 @rule("adaptive_max_pool3d", ignores="output_size", rank=3)
-def _adaptive_max_pool(call: Call, x: Any, /, *, rank: int) -> Any:
+def _adaptive_max_pool(call: AtenContext, x: Any, /, *, rank: int) -> Any:
     x = _batch(call, x, rank)
     return _maxima(call, x, _window(x, _even_windows(x.shape, call.shape, rank)), ceil_mode=False)

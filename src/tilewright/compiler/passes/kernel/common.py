@@ -15,11 +15,11 @@ def share_common(flow: Flow) -> None:
     seen: dict[Hashable, list[Buffer]] = {}
     for number in sorted(flow.kernels):
         kernel = flow.kernels[number]
-        made = [store.place.detail.buffer for store in kernel.stores]
+        made = [store.place.buffer for store in kernel.stores]
         if len(set(made)) < len(made) or any(flow.maker(buffer) is None for buffer in made):
             continue
         stores = tuple(Store(in_buffer(place, _ANY), value) for place, value in kernel.stores)
-        writes_so_far = [bisect.bisect(flow.writers[place.detail.buffer], number) for place in flow.loads[number]]
+        writes_so_far = [bisect.bisect(flow.writers[place.buffer], number) for place in flow.loads[number]]
         key = replace(kernel, stores=stores, ops=()), *writes_so_far, *((b.nbytes, b.is_constant) for b in made)
         first = seen.setdefault(key, made)
         if first is not made and flow.outside.isdisjoint(made):

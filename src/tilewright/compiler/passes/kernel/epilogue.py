@@ -10,7 +10,7 @@ from tilewright.compiler.passes.kernel.fusing import joined, runs_along, unit_ax
 from tilewright.compiler.passes.kernel.inverse import Filling, is_plain, position, split_for
 from tilewright.core.dims import product
 from tilewright.kernels.attention import OverScores
-from tilewright.kernels.formula import ALWAYS, ZERO, Buffer, Expr, axes_of
+from tilewright.kernels.formula import Buffer, Expr, axes_of
 from tilewright.kernels.plan import Contract, Kernel, Map
 
 MOST_PIECES = 8
@@ -29,7 +29,7 @@ def fuse_epilogues(flow: Flow) -> None:
 
 def _hosts(flow: Flow, link: Expr) -> list[int]:
     """The kernels that between them write each element once, such as the parts of a concat or a deconvolution."""
-    buffer = link.detail.buffer
+    buffer = link.buffer
     if (maker := flow.maker(buffer)) is not None:
         return [maker]
     writers = flow.writers[buffer]
@@ -45,7 +45,7 @@ def _hosts(flow: Flow, link: Expr) -> list[int]:
 
 
 def _fuse(flow: Flow, hosts: list[int], guest: int, link: Expr) -> bool:
-    buffer, places = link.detail.buffer, hosts
+    buffer, places = link.buffer, hosts
     if any(flow.is_early(host) or flow.kernels[host].fault for host in hosts):
         return False
     if not flow.can_move(guest, hosts[0], despite=buffer):
@@ -68,26 +68,26 @@ def _fuse(flow: Flow, hosts: list[int], guest: int, link: Expr) -> bool:
 
 def _joined(flow: Flow, host: Kernel, guest: Filling, link: Expr, number: int) -> Kernel | None:
     """`link` is the guest's load of a result of the host's."""
-    [target, *others] = _targets(host, link.detail.buffer)
+    [target, *others] = _targets(host, link.buffer)
     if others or target.dtype is not link.dtype or (found := position(guest, target, host.sizes)) is None:
         return None
     if split := split_for(host, found):
         return _joined(flow, split, guest, link, number)
-    if found.quotients and host.slides and not isinstance(host, Contract):
+    if found.quotients and host.window_axes and not isinstance(host, Contract):
         return None
     moved, written = guest.kernel.rewritten(found.moved), host.writes()
     if isinstance(host, OverScores) and (len(moved.stores) > 1 or len(written & moved.reads()) > 1):
         return None  # its results are ready at different times
     axis = _vector_axis(host, target)
-    if not all(place.detail.buffer in written or runs_along(place, axis) for place in moved.loads()):
+    if not all(place.buffer in written or runs_along(place, axis) for place in moved.loads()):
         return None
     if not all(_suits(host, place, axis) for place, _ in moved.stores):
         return None
-    return joined(flow, host, replace(moved, sizes=host.sizes), number, link.detail.buffer)
+    return joined(flow, host, replace(moved, sizes=host.sizes), number, link.buffer)
 
 
 def _targets(kernel: Kernel, buffer: Buffer) -> list[Expr]:
-    return [place for place, _ in kernel.stores if place.detail.buffer is buffer]
+    return [place for place, _ in kernel.stores if place.buffer is buffer]
 
 
 def _vector_axis(host: Kernel, target: Expr) -> int | None:
@@ -98,6 +98,6 @@ def _vector_axis(host: Kernel, target: Expr) -> int | None:
 
 def _suits(host: Kernel, place: Expr, axis: int | None) -> bool:
     """Whether the host can store there as quickly as a Map. A Contract transposes its tiles."""
-    if isinstance(host, Contract) and is_plain(place) and place.detail.stride(host.column - 1) == 1:
+    if isinstance(host, Contract) and is_plain(place) and place.stride(host.column - 1) == 1:
         return True
-    return place.operands == (ZERO, ALWAYS) and runs_along(place, axis)
+    return place.is_direct and runs_along(place, axis)

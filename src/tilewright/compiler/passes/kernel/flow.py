@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from tilewright.compiler.lower import Plan
-from tilewright.kernels.formula import Buffer, Expr, rewrite
+from tilewright.kernels.formula import Buffer, Expr, Load, load, rewrite
 from tilewright.kernels.plan import FAULT, Kernel
 
 
@@ -28,7 +28,7 @@ class Flow:
         return replace(self.plan, kernels=[self.kernels[number] for number in sorted(self.kernels)])
 
     def reads(self, number: int) -> set[Buffer]:
-        return {place.detail.buffer for place in self.loads[number]}
+        return {place.buffer for place in self.loads[number]}
 
     def put(self, number: int, kernel: Kernel) -> None:
         if number in self.kernels:
@@ -73,11 +73,11 @@ class Flow:
 
 
 def in_buffer(place: Expr, buffer: Buffer) -> Expr:
-    return Expr("load", place.dtype, place.operands, place.detail._replace(buffer=buffer))
+    return load(place.dtype, buffer, place.offset, place.terms, *place.operands)
 
 
 def renamed(kernel: Kernel, old: Buffer, new: Buffer) -> Kernel:
     def change(node: Expr) -> Expr:
-        return in_buffer(node, new) if node.op == "load" and node.detail.buffer is old else node
+        return in_buffer(node, new) if isinstance(node, Load) and node.buffer is old else node
 
     return kernel.rewritten(lambda formulas: rewrite(formulas, change))

@@ -6,7 +6,7 @@ from tilewright.compiler.passes.kernel.flow import Flow
 from tilewright.compiler.passes.kernel.fusing import forwarded, is_sound, runs_along, unit_axis
 from tilewright.compiler.passes.kernel.inverse import Filling, position, split_for
 from tilewright.core.dims import evaluate, product
-from tilewright.kernels.formula import Expr, axes_of, nodes, rewrite
+from tilewright.kernels.formula import Expr, Load, axes_of, nodes, nodes_of, rewrite
 from tilewright.kernels.plan import Kernel, Map, Reduce
 
 FREE = 2  # operations that cost less than a load from memory
@@ -17,7 +17,7 @@ _WORK = {"load": 0, "const": 0, "size": 0, "convert": 0, "bitcast": 0, "div": 6,
 def inline_generators(flow: Flow) -> None:
     """What is made of indices and scalars alone, such as a causal mask, would otherwise be folded into a table."""
     for number in sorted(flow.kernels):
-        if not any(place.detail.terms for place in flow.loads[number]) and product(flow.kernels[number].sizes) != 1:
+        if not any(place.terms for place in flow.loads[number]) and product(flow.kernels[number].sizes) != 1:
             _inline(flow, number, may_repeat=True, is_generator=True)
 
 
@@ -38,7 +38,7 @@ def _inline(flow: Flow, number: int, may_repeat: bool = False, is_generator: boo
     if type(kernel) is not Map or len(kernel.stores) != 1:
         return
     [(target, value)] = kernel.stores
-    buffer = target.detail.buffer
+    buffer = target.buffer
     readers = flow.readers[buffer]
     if buffer in flow.outside or flow.maker(buffer) is None or len(readers) > 1:
         return
@@ -60,7 +60,7 @@ def _inline(flow: Flow, number: int, may_repeat: bool = False, is_generator: boo
 
 
 def _takes_formulas(kernel: Kernel) -> bool:
-    return type(kernel) in (Map, Reduce) and not (kernel.slides or kernel.spans or kernel.repeat)
+    return type(kernel) in (Map, Reduce) and not (kernel.window_axes or kernel.spans or kernel.repeat)
 
 
 def _reads_no_more(flow: Flow, number: int) -> bool:
@@ -75,8 +75,8 @@ def _reads_no_more(flow: Flow, number: int) -> bool:
 
 def _into(flow: Flow, filling: Filling, reader: Kernel, is_free: bool, may_repeat: bool) -> Kernel | None:
     [(target, value)] = filling.kernel.stores
-    buffer, given = target.detail.buffer, dict[Expr, Expr]()
-    places = [place for place in reader.loads() if place.detail.buffer is buffer]
+    buffer, given = target.buffer, dict[Expr, Expr]()
+    places = [place for place in reader.loads() if place.buffer is buffer]
     visits = [evaluate(product(reader.sizes)) * len(places), evaluate(product(filling.kernel.sizes))]
     is_once = visits[0] <= visits[1] and not buffer.is_constant
     if not is_free and not (is_once and (may_repeat or _passes(reader, places[0]) == 1)):
@@ -86,13 +86,13 @@ def _into(flow: Flow, filling: Filling, reader: Kernel, is_free: bool, may_repea
             return None
         if split := split_for(reader, found):
             return _into(flow, filling, split, is_free, may_repeat)
-        if not is_free and any(extent != 1 and place.detail.stride(n) == 0 for n, extent in enumerate(reader.sizes)):
+        if not is_free and any(extent != 1 and place.stride(n) == 0 for n, extent in enumerate(reader.sizes)):
             return None
         [moved] = found.moved([value])
         # A Map can transpose what it reads once. Anywhere else the copy was what made the loads quick.
         if found.quotients or not (is_once and type(reader) is Map):
             axis = unit_axis(place, reader.sizes)
-            if not all(runs_along(each, axis) for each in nodes([moved], "load")):
+            if not all(runs_along(each, axis) for each in nodes_of(Load, moved)):
                 return None
         given |= forwarded(flow, place, moved, is_last_use=True)
     fused = reader.rewritten(lambda formulas: rewrite(formulas, given=given))
@@ -101,5 +101,5 @@ def _into(flow: Flow, filling: Filling, reader: Kernel, is_free: bool, may_repea
 
 def _passes(reader: Kernel, place: Expr) -> int:
     """At most how often it goes over `place`."""
-    formulas = [[fold.term] for fold in reader.folds] + [[store.value for store in reader.stores]]
-    return sum(place in nodes(each, "load") for each in formulas)
+    formulas = [[reduction.term] for reduction in reader.reductions] + [[store.value for store in reader.stores]]
+    return sum(place in nodes_of(Load, *each) for each in formulas)

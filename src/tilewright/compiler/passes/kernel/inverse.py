@@ -10,7 +10,7 @@ from typing import NamedTuple
 from tilewright.core.clamps import unless_empty
 from tilewright.core.dims import Dim, Shape, ceil_div, evaluate
 from tilewright.core.dtypes import S64
-from tilewright.kernels.formula import ALWAYS, ZERO, Affine, Expr, Term, const, index, load, loop, reindex, rewrite
+from tilewright.kernels.formula import Affine, Expr, Index, Load, Term, const, index, load, loop, reindex, rewrite
 from tilewright.kernels.loops import rearranged
 from tilewright.kernels.plan import Kernel, Map, Store
 
@@ -24,21 +24,21 @@ class Filling(NamedTuple):
     @staticmethod
     def of(kernel: Kernel, place: Expr) -> "Filling | None":
         """With the loops in the order in which `place` runs through its buffer, and merged where they can be."""
-        if type(kernel) is not Map or not is_plain(place) or place.detail.offset != 0 or 0 in kernel.sizes:
+        if type(kernel) is not Map or not is_plain(place) or place.offset != 0 or 0 in kernel.sizes:
             return None
         left, order = [axis for axis, extent in enumerate(kernel.sizes) if extent != 1], list[int]()
         count: Dim = 1
         while left:
-            if (axis := next((axis for axis in left if place.detail.stride(axis) == count), None)) is None:
+            if (axis := next((axis for axis in left if place.stride(axis) == count), None)) is None:
                 return None
             left.remove(axis)
             order.insert(0, axis)
             count *= kernel.sizes[axis]
-        if count * (place.dtype.bits // 8) != place.detail.buffer.nbytes:
+        if count * (place.dtype.bits // 8) != place.buffer.nbytes:
             return None
         probed = Map(sizes=kernel.sizes, stores=(Store(place, place), *kernel.stores))
         merged, _ = rearranged(probed, [order], [0], reducing=0)
-        strides = [merged.stores[0].place.detail.stride(axis) for axis in range(len(merged.sizes))]
+        strides = [merged.stores[0].place.stride(axis) for axis in range(len(merged.sizes))]
         return Filling(Map(sizes=merged.sizes, stores=merged.stores[1:], ops=kernel.ops), strides)
 
 
@@ -55,12 +55,12 @@ class Position(NamedTuple):
             return Term(axis, divisor * term.divisor, term.stride)
 
         def change(node: Expr) -> Expr:
-            if node.op == "index" and node.detail >= self.rank:
-                axis, divisor = self.quotients[node.detail - self.rank]
+            if isinstance(node, Index) and node.axis >= self.rank:
+                axis, divisor = self.quotients[node.axis - self.rank]
                 return index(axis) // const(divisor, S64)
-            if node.op != "load":
+            if not isinstance(node, Load):
                 return node
-            buffer, offset, terms = node.detail
+            buffer, offset, terms = node.buffer, node.offset, node.terms
             return load(node.dtype, buffer, offset, map(divided, terms), *node.operands)
 
         found = reindex(formulas, self.at)
@@ -68,7 +68,7 @@ class Position(NamedTuple):
 
 
 def is_plain(place: Expr) -> bool:
-    is_affine = place.operands == (ZERO, ALWAYS) and all(term.divisor == 1 for term in place.detail.terms)
+    is_affine = place.is_direct and all(term.divisor == 1 for term in place.terms)
     return is_affine and place.dtype.bits >= 8
 
 
@@ -76,7 +76,7 @@ def position(filling: Filling, place: Expr, sizes: Shape) -> Position | None:
     """Where `filling` meets the element that loops of these `sizes` find at `place`, if that can be proved."""
     if not is_plain(place) or 0 in sizes:
         return None
-    if backwards := [term.axis for term in place.detail.terms if evaluate(term.stride) < 0]:
+    if backwards := [term.axis for term in place.terms if evaluate(term.stride) < 0]:
         flips = [loop(n) * -1 + (extent - 1) if n in backwards else loop(n) for n, extent in enumerate(sizes)]
         found = position(filling, reindex([place], flips)[0], sizes)
         if found is None or found.quotients:
@@ -84,7 +84,7 @@ def position(filling: Filling, place: Expr, sizes: Shape) -> Position | None:
         return found._replace(at=[sum((flips[n] * f for n, f in at.factors), Affine((), at.shift)) for at in found.at])
     extents, strides = filling.kernel.sizes, filling.strides
     room = functools.partial(unless_empty, sizes=sizes)
-    at, rest = list[Affine](), place.detail.offset
+    at, rest = list[Affine](), place.offset
     for stride in strides:
         shift = rest // stride
         if not _is_natural(shift) and (at or shift * stride != rest):
@@ -94,7 +94,7 @@ def position(filling: Filling, place: Expr, sizes: Shape) -> Position | None:
     if rest != 0:
         return None
     highest, quotients = [start.shift for start in at], list[tuple[int, int]]()
-    for own, _, step in place.detail.terms:
+    for own, _, step in place.terms:
         axis, count, divisor = own, sizes[own], 1
         while count != 1:
             digit = next((n for n, stride in enumerate(strides) if _is_multiple(step, stride)), None)

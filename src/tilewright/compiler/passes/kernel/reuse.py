@@ -14,14 +14,14 @@ def reuse_buffers(flow: Flow) -> None:
         if type(kernel) not in (Map, Reduce, Window, Contract) or len(kernel.stores) != 1 or flow.is_early(number):
             continue
         target = kernel.stores[0].place
-        result = target.detail.buffer
+        result = target.buffer
         if result in flow.outside or flow.maker(result) is None or not is_plain(target):
             continue
-        for buffer in dict.fromkeys(place.detail.buffer for place in flow.loads[number]):
+        for buffer in dict.fromkeys(place.buffer for place in flow.loads[number]):
             is_spent = flow.readers[buffer][-1] == number and max(flow.writers[buffer][-1:], default=0) < number
             if not is_spent or buffer in flow.outside or buffer.is_constant or buffer.nbytes != result.nbytes:
                 continue
-            places = [place for place in flow.loads[number] if place.detail.buffer is buffer]
+            places = [place for place in flow.loads[number] if place.buffer is buffer]
             if places == [in_buffer(target, buffer)]:
                 flow.rename(result, buffer, [number, *flow.readers[result]])
                 break

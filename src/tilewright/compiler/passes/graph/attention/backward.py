@@ -14,7 +14,7 @@ from tilewright.primitives.base.graph import Node, Operand, Value
 from tilewright.primitives.base.operation import first_type
 from tilewright.primitives.elementwise.eltwise import Binary, Eltwise, EltwiseBackward, Select
 from tilewright.primitives.elementwise.reorder import Reorder
-from tilewright.primitives.reductions.reduce import Reduction
+from tilewright.primitives.reductions.reduce import ReduceOp
 from tilewright.primitives.reductions.softmax import SoftmaxGradient
 
 
@@ -93,7 +93,7 @@ class Backward(Forward):
         if record.probabilities or not self._is_same_dropout(record.inner_dropout, dropout):
             raise Unfit
         terms = self.builder.add(Binary(node.result, diff, "mul"), self.real)
-        return self.builder.add(Reduction(terms, "sum", -1), self.real)
+        return self.builder.add(ReduceOp(terms, "sum", -1), self.real)
 
     def _value_alone(self, sink: Sink) -> tuple[Laid, Laid, Axis]:
         """What stands for the second product where only the value's gradient is made. Its value is only a shape."""

@@ -23,7 +23,7 @@ from tilewright.primitives.base.graph import Node, Operand, Value, needed, store
 from tilewright.primitives.elementwise.eltwise import Binary
 from tilewright.primitives.matmul.matmul import Matmul
 from tilewright.primitives.movement.views import Transpose
-from tilewright.primitives.reductions.reduce import Reduction
+from tilewright.primitives.reductions.reduce import ReduceOp
 
 
 class Sink(NamedTuple):
@@ -99,7 +99,7 @@ class Match:
             is_copy = self.builder.copied(node) is source and source.shape == node.result.shape
             if is_copy or rearranges(operation):
                 axes = of_result(operation, axes, node.result)
-            elif isinstance(operation, Reduction) and operation.algorithm == "sum" and isinstance(operation.src, Value):
+            elif isinstance(operation, ReduceOp) and operation.algorithm == "sum" and isinstance(operation.src, Value):
                 if not set(finest(*(axes[axis] for axis in operation.axis))).isdisjoint(finest(self.keys, sink.width)):
                     raise Unfit
                 axes = tuple(() if axis in operation.axis else axes[axis] for axis in operation.shown)
@@ -117,7 +117,7 @@ class Match:
         builder, wanted = self.builder, set(finest(*target))
         varying = enumerate(zip(axes, value.shape))
         if summed := tuple(n for n, (axis, size) in varying if size != 1 and wanted.isdisjoint(finest(axis))):
-            value = builder.add(Reduction(value, "sum", summed, True), value.dtype)
+            value = builder.add(ReduceOp(value, "sum", summed, True), value.dtype)
         value = builder.shaped(builder.arranged(value, axes, target), node.result.shape)
         if _is_only_a_sum(node) and self.editor.aliases.is_steady(node.result):
             builder.keep(Node(Transpose(value, tuple(range(len(value.shape)))), node.result))
