@@ -10,7 +10,7 @@ from tilewright.cpu.codegen.args import KERNEL_TYPES, Dispatch
 from tilewright.cpu.codegen.dots import dot_step, word_type
 from tilewright.cpu.codegen.emitter import Emitter
 from tilewright.cpu.codegen.value import POINTER
-from tilewright.cpu.gemm.brgemm import Tile
+from tilewright.cpu.gemm.brgemm import RegisterTile
 from tilewright.cpu.runtime.native import Bound
 from tilewright.cpu.runtime.threads import get_num_threads
 from tilewright.cpu.target import isa
@@ -27,7 +27,7 @@ class _MultiplyAdd(jit.Code):
 
     def emit(self, e: Emitter) -> None:
         with e.function("kernel", *KERNEL_TYPES) as (record, _, local, _):
-            dot, lanes = self.dot, Tile.choose(self.isa, self.dot.acc, 1).lanes
+            dot, lanes = self.dot, RegisterTile.choose(self.isa, self.dot.acc, 1).lanes
             zero = e.field(record, 1).to(word_type(dot))
             sums = [e.field(record, 2 + chain).to(dot.acc).splat(lanes) for chain in range(_CHAINS)]
             with e.loop(0, e.field(record, 0), 1, sums):
@@ -56,7 +56,7 @@ def peak_flops(dtype: str = "f32") -> float:
     wide = computed_as(operand)
     holding = (dot for dot in record.dots if dot.a is operand or (dot.acc is S32 is wide and operand.bits <= 8))
     dot = next(holding, Dot(wide, wide, wide))
-    operations = 2 * _CHAINS * Tile.choose(record, wide, 1).lanes * dot.k_pack * steps * get_num_threads()
+    operations = 2 * _CHAINS * RegisterTile.choose(record, wide, 1).lanes * dot.k_pack * steps * get_num_threads()
     return operations / _best_time(_MultiplyAdd(record, dot), [steps, 0, *range(_CHAINS)])
 
 

@@ -9,12 +9,14 @@ from tilewright.core import verbose
 from tilewright.core.arrays import aligned_bytes
 from tilewright.core.devices import HOST
 from tilewright.cpu import facts, tuning
+from tilewright.cpu.attention.schedule import with_split_kv
 from tilewright.cpu.executable import Executable
 from tilewright.cpu.gemm import prepack
 from tilewright.cpu.target.isa import Isa
 from tilewright.engine.machine import Tuning
+from tilewright.kernels.attention import Attention
 from tilewright.kernels.formula import Buffer
-from tilewright.kernels.plan import Kernel, TargetInfo
+from tilewright.kernels.plan import Contract, Kernel, TargetInfo
 from tilewright.kernels.view import View
 
 verbose.facts.append(facts.log_head)
@@ -32,7 +34,9 @@ class CpuMachine:
         return prepack.target_info(self.isa)
 
     def with_packing(self, kernel: Kernel) -> list[Kernel]:
-        return prepack.with_packing(kernel, self.isa)
+        if isinstance(kernel, Contract):
+            return prepack.with_packing(kernel, self.isa)
+        return with_split_kv(kernel) if isinstance(kernel, Attention) else [kernel]
 
     def executable(
         self,

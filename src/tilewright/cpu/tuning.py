@@ -11,13 +11,15 @@ from tilewright.core.dims import symbols
 from tilewright.core.errors import InvalidArgument
 from tilewright.core.memory import Data, Memory
 from tilewright.cpu.executable import Executable
-from tilewright.cpu.gemm.blocking import Leaning
+from tilewright.cpu.gemm.blocking import TuningParams
 from tilewright.cpu.gemm.launch import ContractLaunch
 from tilewright.cpu.runtime.threads import get_num_threads
 from tilewright.cpu.target import host
 from tilewright.engine import disk_cache
 
-LEANINGS = [*itertools.starmap(Leaning, itertools.product((1, 2, 1 / 4, 1 / 16), (1, 4)))]  # the model's comes first
+LEANINGS = [
+    *itertools.starmap(TuningParams, itertools.product((1, 2, 1 / 4, 1 / 16), (1, 4)))
+]  # the model's comes first
 _ROUNDS = 3
 _LEAST_GAIN = 1.03  # less is noise
 

@@ -125,7 +125,7 @@ class _Task(Task):
         if code.value_stores:
             self._look_for_strays(DIFF_VALUE, self.does_keys, code.diff, rows, COLUMN)
         with e.loop(self.left, self.right, header.key_block) as origin:
-            origin.multiple = self.tile.width
+            origin.multiple = self.tile.nr
             keys = Extent(KEY, origin, (self.right - origin).minimum(header.key_block))
             with e.when(self.does_keys | (self.stop(self.bottom - 1) > origin)):
                 self._key_block(keys)
@@ -166,8 +166,8 @@ class _Task(Task):
         ][: 1 + code.needs_diff_product]
         for formula, axis, target, *_ in pairs:
             self.stage_rows(code.of_scores, formula, axis, rows.start, rows.start + rows.count, target)
-        with e.loop(0, rows.count, self.tile.rows) as top:
-            bottom, gemm = (top + self.tile.rows).minimum(rows.count), code.of_scores
+        with e.loop(0, rows.count, self.tile.mr) as top:
+            bottom, gemm = (top + self.tile.mr).minimum(rows.count), code.of_scores
             stop = (self.stop(rows.start + bottom - 1) - keys.start).clamp(0, keys.count)
             for _, axis, a, b, sums in pairs:
                 a, steps = a.at(top * gemm.padded(self.sizes[axis]) * gemm.element_bytes), gemm.steps(self.sizes[axis])
@@ -192,7 +192,7 @@ class _Task(Task):
         """One row's slopes and weights, with zeros for what it does not see, up to the end of the last tile of keys."""
         e, code, at, gemm = self.e, self.code, self.at, self.code.of_scores
         stop = (self.stop(number) - keys.start).minimum(keys.count)
-        end = (keys.count + self.tile.rows - 1).minimum(self.header.key_block)
+        end = (keys.count + self.tile.mr - 1).minimum(self.header.key_block)
         made = [(code.slope, at.slopes)] * code.needs_slope + [(code.weight, at.weights)] * bool(code.value_stores)
         for group in self.over_keys(self.tile, number, keys.start, e.constant(0), stop, end, []):
             for offset, point in group:
@@ -209,7 +209,7 @@ class _Task(Task):
     def _add_to_queries(self, number: Value, in_block: Value, stop: Value) -> None:
         gemm, at = self.code.of_depth, self.at
         slopes = at.slopes.at(in_block * self.pitch * gemm.element_bytes)
-        sums = at.query_sums.at((number - self.top) // self.tile.rows * self.strips[DEPTH])
+        sums = at.query_sums.at((number - self.top) // self.tile.mr * self.strips[DEPTH])
         with self.e.loop(0, gemm.panels(self.sizes[DEPTH])) as panel:
             keys, target = at.keys.at(panel * gemm.panel_bytes(self.header.key_block)), sums.at(panel * gemm.tile_bytes)
             self.over_keys_of(self.header.query_kernel, slopes, keys, (0, gemm.steps(stop)), target, adds=True)
@@ -232,10 +232,10 @@ class _Task(Task):
         self.stage_panels(gemm, b, self.whole[axis], rows, panels, panel_bytes)
         self._remove_strays(reduction, panels, panel_bytes, axis)
         if gemm.dot.k_pack > 1:
-            a = self._in_words(a, rows.count, keys + self.tile.rows - 1)
-        with e.loop(0, gemm.panels(self.sizes[axis])) as panel, e.loop(0, ceil_div(keys, self.tile.rows)) as tile:
+            a = self._in_words(a, rows.count, keys + self.tile.mr - 1)
+        with e.loop(0, gemm.panels(self.sizes[axis])) as panel, e.loop(0, ceil_div(keys, self.tile.mr)) as tile:
             target, steps = sums.at(panel * gemm.tile_bytes).at(tile * self.strips[axis]), gemm.steps(rows.count)
-            first = a.at(tile * (self.tile.rows * word))
+            first = a.at(tile * (self.tile.mr * word))
             self.over_rows_of(kernel, first, panels.at(panel * panel_bytes), (0, steps), target, adds=True)
 
     def _in_words(self, matrix: Value, rows: Value, keys: Value) -> Value:
@@ -279,18 +279,18 @@ class _Task(Task):
         for reduction, has_strays in self.has_strays.items():
             (a, b, axis, sums), over_keys = parts[reduction], reduction == DIFF_QUERY
             if over_keys:
-                sums = sums.at((rows.start - self.top) // self.tile.rows * self.strips[axis])
+                sums = sums.at((rows.start - self.top) // self.tile.mr * self.strips[axis])
             extents = (keys, rows) if over_keys else (rows, keys)
             places = functools.partial(pair, a, over_keys), functools.partial(self._sum_at, sums, axis)
             with self.e.when(has_strays):
                 nonfinite.add_seen(self, self.gemms[axis], b, axis, *extents, *places)
 
     def _sum_at(self, sums: Value, axis: int, row: Value, column: Value) -> Value:
-        strip = sums.at(row // self.tile.rows * self.strips[axis])
-        return self.gemms[axis].sum_at(strip, row % self.tile.rows, column)
+        strip = sums.at(row // self.tile.mr * self.strips[axis])
+        return self.gemms[axis].sum_at(strip, row % self.tile.mr, column)
 
     def _clear(self, sums: Value, rows: Value, axis: int) -> None:
-        self.clear(sums, ceil_div(rows, self.tile.rows) * self.strips[axis], self.gemms[axis])
+        self.clear(sums, ceil_div(rows, self.tile.mr) * self.strips[axis], self.gemms[axis])
 
     def _finish(self, stores: Sequence[Store], sums: Value, rows: Extent, axis: int) -> None:
         e, gemm = self.e, self.gemms[axis]

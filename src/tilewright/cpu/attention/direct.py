@@ -44,11 +44,11 @@ def multiply(task: Task, gemm: Gemm, key: Expr, value: Expr, queries: Value, key
 def mix(task: Task, gemm: Gemm, key: Expr, value: Expr, weights: list[Value], keys: Extent, mixtures: Value) -> None:
     """`weights` has each row's, from the first of `keys`."""
     e, dot, tile, columns = task.e, gemm.dot, gemm.tile, task.sizes[COLUMN]
-    for left in range(0, columns.known, tile.width):
-        firsts = [e.constant(first) for first in range(left, min(left + tile.width, columns.known), tile.lanes)]
-        places = [gemm.sum_at(mixtures, e.constant(row), first) for first in firsts for row in range(tile.rows)]
+    for left in range(0, columns.known, tile.nr):
+        firsts = [e.constant(first) for first in range(left, min(left + tile.nr, columns.known), tile.lanes)]
+        places = [gemm.sum_at(mixtures, e.constant(row), first) for first in firsts for row in range(tile.mr)]
         sums = [e.load(place, dot.acc, tile.lanes) for place in places]
-        share = slice(*(task.sizes[DEPTH].known * edge // columns.known for edge in (left, left + tile.width)))
+        share = slice(*(task.sizes[DEPTH].known * edge // columns.known for edge in (left, left + tile.nr)))
         for step, is_whole in task.steps(gemm, keys.count, sums):
             for within in range(dot.k_pack):
                 task.prefetch(key, {KEY: keys.start + keys.count + step * dot.k_pack + within}, DEPTH, share)
@@ -56,7 +56,7 @@ def mix(task: Task, gemm: Gemm, key: Expr, value: Expr, weights: list[Value], ke
             for vector, first in enumerate(firsts):
                 count = columns - first if first.known + tile.lanes > columns.known else None
                 b = task.words(gemm, value, Extent(COLUMN, first, count), keys, step, is_whole)
-                for number, word in enumerate(a, vector * tile.rows):
+                for number, word in enumerate(a, vector * tile.mr):
                     [sums[number]] = dot_step(dot, [word], b, [sums[number]])
         for place, total in zip(places, sums):
             e.store(place, total)

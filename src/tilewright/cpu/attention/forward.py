@@ -106,8 +106,8 @@ class _Task(Task):
 
     def _rows_of(self, task: Value) -> tuple[Value, Value]:
         """Later rows see more keys, and the longest tasks should not come last."""
-        blocks, tiles = self.header.row_blocks, ceil_div(self.rows, self.tile.rows)
-        top, bottom = (tiles * (blocks - task % blocks - n) // blocks * self.tile.rows for n in (1, 0))
+        blocks, tiles = self.header.row_blocks, ceil_div(self.rows, self.tile.mr)
+        top, bottom = (tiles * (blocks - task % blocks - n) // blocks * self.tile.mr for n in (1, 0))
         return top, bottom.minimum(self.rows) - top
 
     def emit(self) -> None:
@@ -136,7 +136,7 @@ class _Task(Task):
 
     def _sum(self) -> None:
         e, code = self.e, self.code
-        self.clear(self.at.mixtures, ceil_div(self.height, self.tile.rows) * self.strip, code.second)
+        self.clear(self.at.mixtures, ceil_div(self.height, self.tile.mr) * self.strip, code.second)
         with e.loop(0, self.height) as row:
             e.store(self._peak_at(row), e.constant(-math.inf, self.real))
             e.store(self._mass_at(row), e.constant(0, self.real, self.tile.lanes))
@@ -158,7 +158,7 @@ class _Task(Task):
     def _pass(self, sums: bool, mixes: bool) -> None:
         e, code, zero, end = self.e, self.code, self.e.constant(0), self.end
         with e.loop(0, end, self.header.key_block) as origin:
-            origin.multiple = self.tile.width
+            origin.multiple = self.tile.nr
             keys = Extent(KEY, origin, (end - origin).minimum(self.header.key_block))
             depths, columns = (Extent(axis, zero, self.sizes[axis]) for axis in (DEPTH, COLUMN))
             if not code.is_direct:
@@ -169,8 +169,8 @@ class _Task(Task):
                     with e.when(self.is_careful):
                         nbytes = code.second.panels(columns.count) * self.value_panel
                         nonfinite.remove(code.second, self.at.values, nbytes)
-            with e.loop(0, self.height, self.tile.rows) as top:
-                height = (self.height - top).minimum(self.tile.rows)
+            with e.loop(0, self.height, self.tile.mr) as top:
+                height = (self.height - top).minimum(self.tile.mr)
                 stop = (self.last_stop(self.top + top, height) - origin).minimum(keys.count)
                 ends = self.trimmed(self.tile, Extent(ROW, self.top + top, height), Extent(KEY, origin, stop))
                 block = _Block(top, height, origin, *ends)
@@ -185,7 +185,7 @@ class _Task(Task):
         if not sums:
             with e.when(self.sizes[KEY] <= self.header.key_block), e.loop(0, block.height) as row:
                 self._weigh(block, row, sums=True, mixes=False)
-        mixtures = self.at.mixtures.at(block.top // self.tile.rows * self.strip)
+        mixtures = self.at.mixtures.at(block.top // self.tile.mr * self.strip)
         with e.loop(0, block.height) as row:
             if mixes and not self.code.is_direct:
                 self._prefetch(block.origin, block.top + row)
@@ -223,13 +223,13 @@ class _Task(Task):
             direct.multiply(self, gemm, code.key, code.value, queries, block.keys, scores)
             return
         kernel = e.load(self.kernels.at((block.height - 1) * 16))
-        with e.loop(block.start // self.tile.width, gemm.panels(block.stop)) as panel:
+        with e.loop(block.start // self.tile.nr, gemm.panels(block.stop)) as panel:
             keys, scores = self.at.keys.at(panel * self.key_panel), self.at.scores.at(panel * gemm.tile_bytes)
             self.multiply(kernel, queries, keys, (0, gemm.steps(self.sizes[DEPTH])), scores, adds=False)
 
     def _mix_direct(self, block: _Block, mixtures: Value) -> None:
         code, gemm = self.code, self.code.second
-        weights = [self._weight_at(row, block.start) for row in range(self.tile.rows)]
+        weights = [self._weight_at(row, block.start) for row in range(self.tile.mr)]
         if self.is_careful is None:
             direct.mix(self, gemm, code.key, code.value, weights, block.keys, mixtures)
             return
@@ -293,7 +293,7 @@ class _Task(Task):
             e.store(self._mass_at(own), masses[0])
 
     def _finish(self, row: Value) -> None:
-        e, code, rows = self.e, self.code, self.tile.rows
+        e, code, rows = self.e, self.code, self.tile.mr
         peak = e.load(self._peak_at(row), self.real)
         mass = across_lanes(e.load(self._mass_at(row), self.real, self.tile.lanes), operator.add)
         mixtures, at = self.at.mixtures.at(row // rows * self.strip), {ROW: self.top + row}

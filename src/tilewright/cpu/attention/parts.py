@@ -15,11 +15,10 @@ from tilewright.cpu.codegen.emitter import Carried
 from tilewright.cpu.codegen.jit import Code
 from tilewright.cpu.codegen.lanes import any_lane, transposed
 from tilewright.cpu.codegen.point import Point, is_contiguous, vectors
-from tilewright.cpu.codegen.value import POINTER, Value
-from tilewright.cpu.gemm.brgemm import Arguments, Brgemm, KSegment, Tile
-from tilewright.cpu.gemm.k_loop import Walk
-from tilewright.cpu.gemm.pack_b import RECORD_BYTES, staged_load
-from tilewright.cpu.loops.nest import unravel
+from tilewright.cpu.codegen.value import POINTER, Value, unravel
+from tilewright.cpu.gemm.brgemm import Arguments, Brgemm, KSegment, RegisterTile
+from tilewright.cpu.gemm.k_loop import KLoop
+from tilewright.cpu.gemm.pack_b import RECORD_BYTES, packed_b_load
 from tilewright.cpu.target.isa import Isa
 from tilewright.kernels.formula import Access, Expr, axes_of, nodes_of
 from tilewright.kernels.plan import Dot, Store
@@ -35,7 +34,7 @@ def rounded_up(number: Any, grain: Any) -> Any:
 class Gemm(NamedTuple):
     """One of the products. Its methods take numbers, or values in emitted code."""
 
-    tile: Tile
+    tile: RegisterTile
     dot: Dot
 
     @property
@@ -45,17 +44,17 @@ class Gemm(NamedTuple):
     @property
     def step_bytes(self) -> int:
         """Of a panel of `b`."""
-        return self.tile.width * self.dot.k_pack * self.element_bytes
+        return self.tile.nr * self.dot.k_pack * self.element_bytes
 
     @property
     def tile_bytes(self) -> int:
-        return self.tile.rows * self.tile.width * self.dot.acc.bits // 8
+        return self.tile.mr * self.tile.nr * self.dot.acc.bits // 8
 
     def steps(self, summed: Any) -> Any:
         return ceil_div(summed, self.dot.k_pack)
 
     def panels(self, columns: Any) -> Any:
-        return ceil_div(columns, self.tile.width)
+        return ceil_div(columns, self.tile.nr)
 
     def padded(self, summed: Any) -> Any:
         """Staging writes whole vectors of words."""
@@ -66,12 +65,12 @@ class Gemm(NamedTuple):
 
     def sum_at(self, sums: Value, row: Value, column: Value) -> Value:
         """In a strip of tiles."""
-        size, width = self.dot.acc.bits // 8, self.tile.width
+        size, width = self.dot.acc.bits // 8, self.tile.nr
         return sums.at(row * (width * size)).at(column // width * self.tile_bytes).at(column % width * size)
 
     def code(self, isa: Isa, rows: int, unit_step: bool = True) -> Brgemm:
-        b = staged_load(word_type(self.dot) if self.dot.k_pack > 1 else self.dot.b, self.tile, 0)
-        return Brgemm(isa, self.tile, rows, 1, self.dot, b, None, Walk(isa.unroll), 0, unit_step, (False, False), 0)
+        b = packed_b_load(word_type(self.dot) if self.dot.k_pack > 1 else self.dot.b, self.tile, 0)
+        return Brgemm(isa, self.tile, rows, 1, self.dot, b, None, KLoop(isa.unroll), 0, unit_step, (False, False), 0)
 
 
 @dataclass(frozen=True)
@@ -122,7 +121,7 @@ class Task:
             for first in range(self.sizes[axis].known or 0)[part][:: 8 * CACHE_LINE // place.dtype.bits]:
                 self.e.prefetch(self.point(at | {axis: self.e.constant(first)}).address(place), level=2)
 
-    def along(self, axis: int, tile: Tile) -> Iterator[list[tuple[Value, Value | None]]]:
+    def along(self, axis: int, tile: RegisterTile) -> Iterator[list[tuple[Value, Value | None]]]:
         """Emits the loops over the whole depth, or all columns."""
         yield from self.vectors(self.sizes[axis], tile.lanes, tile.vectors)
 
@@ -138,25 +137,25 @@ class Task:
             )
 
     def over_keys(
-        self, tile: Tile, row: Value, origin: Value, start: Value, stop: Value, end: Value, carried: Carried
+        self, tile: RegisterTile, row: Value, origin: Value, start: Value, stop: Value, end: Value, carried: Carried
     ) -> Iterator[list[tuple[Value, Point]]]:
         """Emits the loops from `start` to `end`, which count from the key `origin`, and yields each body's vectors.
 
         Only the keys before `stop` exist.
         """
         e, lanes = self.e, tile.lanes
-        whole = start + (stop - start).maximum(0) // tile.width * tile.width
-        with e.loop(start, whole, tile.width, carried) as first:
-            first.multiple = tile.width
-            offsets = [first + lane for lane in range(0, tile.width, lanes)]
+        whole = start + (stop - start).maximum(0) // tile.nr * tile.nr
+        with e.loop(start, whole, tile.nr, carried) as first:
+            first.multiple = tile.nr
+            offsets = [first + lane for lane in range(0, tile.nr, lanes)]
             yield [(offset, self.point({ROW: row, KEY: origin + offset}, KEY, lanes)) for offset in offsets]
         with e.loop(whole, end, lanes, carried) as first:
             key = origin + (first < stop).select(first, 0)
             yield [(first, self.point({ROW: row, KEY: key}, KEY, lanes, stop - first))]
 
-    def trimmed(self, tile: Tile, rows: "Extent", keys: "Extent") -> list[Value]:
+    def trimmed(self, tile: RegisterTile, rows: "Extent", keys: "Extent") -> list[Value]:
         """From where to where among the keys, without the panels at either end that are masked for every row."""
-        e, allowed, width, ends = self.e, self._allowed, tile.width, [self.e.constant(0), keys.count]
+        e, allowed, width, ends = self.e, self._allowed, tile.nr, [self.e.constant(0), keys.count]
         if allowed is None:
             return ends
 
@@ -191,7 +190,7 @@ class Task:
         self, gemm: Gemm, formula: Expr, columns: "Extent", summed: "Extent", target: Value, panel_bytes: Value
     ) -> None:
         """As `b`: in panels of words, with zeros where the last word is short."""
-        word_bytes, width = gemm.step_bytes // gemm.tile.width, gemm.tile.width
+        word_bytes, width = gemm.step_bytes // gemm.tile.nr, gemm.tile.nr
 
         def place(column: Value, step: Value) -> Value:
             return target.at(column // width * panel_bytes).at(step * gemm.step_bytes).at(column % width * word_bytes)
@@ -255,8 +254,8 @@ class Task:
                     point.store(store)
 
     def clear(self, target: Value, nbytes: Value, gemm: Gemm) -> None:
-        zeros = self.e.constant(0, gemm.dot.acc, gemm.tile.width)
-        with self.e.loop(0, nbytes, gemm.tile_bytes // gemm.tile.rows) as offset:
+        zeros = self.e.constant(0, gemm.dot.acc, gemm.tile.nr)
+        with self.e.loop(0, nbytes, gemm.tile_bytes // gemm.tile.mr) as offset:
             self.e.store(target.at(offset), zeros)
 
 
@@ -273,9 +272,9 @@ class Multiplier:
         e = frame.e
         self.frame, self.gemm, self.a_step = frame, gemm, e.integer(a_step)
         self.rows, self.run, self.record = (
-            e.stack(n) for n in (8 * gemm.tile.rows, 8 * len(KSegment._fields), RECORD_BYTES)
+            e.stack(n) for n in (8 * gemm.tile.mr, 8 * len(KSegment._fields), RECORD_BYTES)
         )
-        offsets = [e.integer(pitch) * row for row in range(gemm.tile.rows)]
+        offsets = [e.integer(pitch) * row for row in range(gemm.tile.mr)]
         for target, words in (
             (self.rows, offsets),
             (self.run, KSegment(0, 0, 1 << 40)),

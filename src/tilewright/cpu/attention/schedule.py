@@ -11,7 +11,7 @@ from tilewright.cpu.attention.parts import Gemm, lies_along, rounded_up, size_of
 from tilewright.cpu.codegen import jit
 from tilewright.cpu.codegen.args import LOCAL_BYTES, PARALLEL_CYCLES, Dispatch, Fields, Places
 from tilewright.cpu.gemm import blocking
-from tilewright.cpu.gemm.brgemm import Tile
+from tilewright.cpu.gemm.brgemm import RegisterTile
 from tilewright.cpu.target.isa import Isa
 from tilewright.kernels.attention import (
     ACC,
@@ -34,7 +34,7 @@ TASKS_PER_THREAD = 4
 FEW_ROWS, FEW_BATCHES, PIECE = 32, 64, 256  # below the first two, the keys are cut into pieces of this many
 
 
-def with_pieces(kernel: Attention) -> list[Kernel]:
+def with_split_kv(kernel: Attention) -> list[Kernel]:
     """A run-time number of queries gets kernels for one query, as in decoding, and another for the other numbers."""
     batches, heads = product(kernel.sizes[: kernel.batches]), product(kernel.sizes[kernel.batches : kernel.query])
     queries, columns, keys = kernel.sizes[kernel.query : kernel.depth]
@@ -64,14 +64,14 @@ class _Launch:
         self.shared: Any = isa, tuple(sizes), kernel.batches, stop, allowed, sees
         self.rows = product(kernel.sizes[kernel.batches : kernel.column])
         self.counts = product(kernel.sizes[: kernel.batches]), self.rows, *kernel.sizes[kernel.column :]
-        self.widest = Tile.choose(isa, kernel.real, MOST_KEYS)
+        self.widest = RegisterTile.choose(isa, kernel.real, MOST_KEYS)
 
     def gemm(self, dot: Dot, axis: int) -> Gemm:
         """All tiles are equally high, whatever their width."""
         if axis == self.kernel.key:
             return Gemm(self.widest, dot)
-        tile = Tile.choose(self.isa, dot.acc, evaluate(self.kernel.sizes[axis]))
-        return Gemm(tile._replace(rows=self.widest.rows), dot)
+        tile = RegisterTile.choose(self.isa, dot.acc, evaluate(self.kernel.sizes[axis]))
+        return Gemm(tile._replace(mr=self.widest.mr), dot)
 
     def abstract(self, *formulas: Expr) -> list[Expr]:
         return self.fields.abstract(formulas, self.known)
@@ -85,8 +85,8 @@ class _Launch:
 
     def key_block(self, keys: int, bytes_each: int, budget: int) -> int:
         """The keys cut evenly, into blocks of whole panels."""
-        most = min(max(budget // max(bytes_each, 1) // self.widest.width, 1) * self.widest.width, MOST_KEYS)
-        return int(rounded_up(ceil_div(max(keys, 1), ceil_div(max(keys, 1), most)), self.widest.width))
+        most = min(max(budget // max(bytes_each, 1) // self.widest.nr, 1) * self.widest.nr, MOST_KEYS)
+        return int(rounded_up(ceil_div(max(keys, 1), ceil_div(max(keys, 1), most)), self.widest.nr))
 
 
 def _laid_out(**nbytes: int) -> tuple[dict[str, int], int]:
@@ -102,13 +102,13 @@ class AttentionLaunch(_Launch):
         first, second = kernel.product(PRODUCT), kernel.product(ACC)
         # Statistics for a gradient must be of the very products that it computes again.
         height = self._direct_height(first, second) if kernel.results else 0
-        self.is_direct, self.widest = bool(height), self.widest._replace(rows=height or self.widest.rows)
+        self.is_direct, self.widest = bool(height), self.widest._replace(mr=height or self.widest.mr)
         self.gemms = self.gemm(first.dot, kernel.key), self.gemm(second.dot, kernel.column)
         formulas = self.abstract(first.a, first.b, second.b, kernel.score, second.a)
         stores = map(self.stores, (kernel.results, kernel.statistics))
         parts: Any = *self.gemms, *formulas, kernel.second_pass, self.is_direct, *stores
         self.driver = self.load(forward.Forward(*self.shared, *parts))
-        full = self.widest.rows
+        full = self.widest.mr
         heights = {min(self.rows, full), self.rows % full} if isinstance(self.rows, int) else range(1, full + 1)
         self.kernels = {
             n: [self.load(gemm.code(isa, n)) for gemm in self.gemms] for n in sorted(heights) if n and not height
@@ -127,7 +127,7 @@ class AttentionLaunch(_Launch):
         )
         if not isinstance(self.rows, int) or not is_small or is_transposed or first.dot.rows * second.dot.rows > 1:
             return 0
-        return next((self.rows // n for n in (1, 2) if self.rows % n == 0 and self.rows // n <= self.widest.rows), 0)
+        return next((self.rows // n for n in (1, 2) if self.rows % n == 0 and self.rows // n <= self.widest.mr), 0)
 
     def call(self, sizes: Sizes, places: Places, threads: int) -> Dispatch:
         counts = (evaluate(count, sizes) for count in self.counts)
@@ -140,8 +140,8 @@ class AttentionLaunch(_Launch):
         cycles = batches * (rows + 4) * keys * (first.steps(depth) + second.steps(columns) + 12) / tile.lanes
 
         # Each task stages every key, so its rows are as many as the cache and an even share of the work allow.
-        tiles, strip = ceil_div(rows, tile.rows), second.panels(columns) * second.tile_bytes
-        query_bytes = tile.rows * first.padded(depth) * first.element_bytes
+        tiles, strip = ceil_div(rows, tile.mr), second.panels(columns) * second.tile_bytes
+        query_bytes = tile.mr * first.padded(depth) * first.element_bytes
         row_blocks = ceil_div(tiles, max(blocking.block_bytes() // max(strip + query_bytes, CACHE_LINE * 16), 1))
         if threads > 1 and cycles > PARALLEL_CYCLES:
             row_blocks = min(
@@ -153,10 +153,10 @@ class AttentionLaunch(_Launch):
             keys=first.panels(key_block) * first.panel_bytes(depth),
             values=second.panels(columns) * second.panel_bytes(key_block),
             scores=first.panels(key_block) * first.tile_bytes,
-            weights=tile.rows * weight_pitch(key_block) * second.element_bytes,
+            weights=tile.mr * weight_pitch(key_block) * second.element_bytes,
             mixtures=most * strip,
-            peaks=most * tile.rows * 2 * real,
-            masses=most * tile.rows * tile.lanes * real,
+            peaks=most * tile.mr * 2 * real,
+            masses=most * tile.mr * tile.lanes * real,
         )
         assert end <= LOCAL_BYTES
         fields = self.fields.filled(sizes, places)
@@ -176,14 +176,14 @@ class AttentionBackwardLaunch(_Launch):
         parts: Any = *self.gemms, *formulas, *stores
         self.driver = self.load(backward.Backward(*self.shared, *parts))
         uses = zip((self.gemms[n] for n in (0, 1, 1, 2)), (True, True, False, False))
-        self.kernels = [self.load(gemm.code(isa, self.widest.rows, unit_step)) for gemm, unit_step in uses]
+        self.kernels = [self.load(gemm.code(isa, self.widest.mr, unit_step)) for gemm, unit_step in uses]
 
     def call(self, sizes: Sizes, places: Places, threads: int) -> Dispatch:
         batches, rows, columns, keys, depth = (evaluate(count, sizes) for count in self.counts)
         (of_scores, of_depth, of_columns), tile = self.gemms, self.widest
         size, real = of_scores.element_bytes, size_of(self.kernel.real)
         key_block = self.key_block(keys, depth * (2 * size + real) + columns * (size + real), blocking.block_bytes())
-        grain = tile.rows * of_scores.dot.k_pack
+        grain = tile.mr * of_scores.dot.k_pack
         row_block = grain * max(
             min(ROW_TILES, blocking.block_bytes() // max(2 * grain * (depth + columns) * size, 1)), 1
         )
@@ -202,11 +202,11 @@ class AttentionBackwardLaunch(_Launch):
             slopes=matrix,
             weights=matrix,
             words=matrix,
-            key_sums=ceil_div(key_block, tile.rows) * strips[0],
-            value_sums=ceil_div(key_block, tile.rows) * strips[1],
+            key_sums=ceil_div(key_block, tile.mr) * strips[0],
+            value_sums=ceil_div(key_block, tile.mr) * strips[1],
             query_sums=0,
         )
-        most_rows = (LOCAL_BYTES - end) // max(strips[0], 1) * tile.rows // row_block * row_block
+        most_rows = (LOCAL_BYTES - end) // max(strips[0], 1) * tile.mr // row_block * row_block
         assert most_rows > 0
         cycles = batches * rows * keys * (of_scores.steps(3 * depth + 2 * columns) + 16) / tile.lanes
         threads = threads if cycles > PARALLEL_CYCLES else 1

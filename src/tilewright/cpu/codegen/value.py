@@ -194,6 +194,14 @@ class Scalable(Value):
         return f"<vscale x {self.lanes} x {type_name(self.dtype)}>"
 
 
+def unravel(flat: Value, sizes: list[Value]) -> list[Value]:
+    indices = []
+    for size in sizes[:0:-1]:
+        indices.append(flat % size)
+        flat = flat // size
+    return [flat, *indices[::-1]][: len(sizes)]
+
+
 def _simplified(op: str, dtype: DType, a: Value, b: Value | None = None, c: Value | None = None) -> Value | None:
     if op == "select" and a.known is not None:
         return b if a.known else c

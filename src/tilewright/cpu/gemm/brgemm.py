@@ -15,7 +15,7 @@ from tilewright.cpu.codegen.emitter import Carried, Emitter
 from tilewright.cpu.codegen.jit import Code
 from tilewright.cpu.codegen.point import Point
 from tilewright.cpu.codegen.value import POINTER, Value
-from tilewright.cpu.gemm.k_loop import Walk
+from tilewright.cpu.gemm.k_loop import KLoop
 from tilewright.cpu.target.isa import Isa
 from tilewright.kernels.formula import Access, Expr, axes_of, nodes_of
 from tilewright.kernels.plan import Dot
@@ -26,24 +26,24 @@ STREAM_AHEAD = 4096  # bytes: what a core reads while memory answers
 BUSY_CHAINS = 8  # independent sums that keep two multiply-add units of latency 4 busy
 
 
-class Tile(NamedTuple):
+class RegisterTile(NamedTuple):
     """The accumulators that fit in the registers. A panel is one tile wide."""
 
-    rows: int
+    mr: int
     vectors: int
     lanes: int
 
     @staticmethod
-    def choose(isa: Isa, dtype: DType, columns: int, spare: int = 2) -> "Tile":
+    def choose(isa: Isa, dtype: DType, columns: int, spare: int = 2) -> "RegisterTile":
         """`spare` registers hold neither sums nor `b`."""
         bits = isa.vector_bits if dtype.is_float else isa.integer_bits or isa.vector_bits
         lanes, widest = bits // dtype.bits, isa.registers // 8
         needed = max(ceil_div(columns, lanes), 1)
         vectors = ceil_div(needed, ceil_div(needed, widest))
-        return Tile(min((isa.registers - vectors - spare) // vectors, MAX_ROWS), vectors, lanes)
+        return RegisterTile(min((isa.registers - vectors - spare) // vectors, MAX_ROWS), vectors, lanes)
 
     @property
-    def width(self) -> int:
+    def nr(self) -> int:
         return self.vectors * self.lanes
 
     def panels_for(self, rows: int, decodes: bool = False) -> int:
@@ -55,7 +55,7 @@ class Tile(NamedTuple):
     def points(self, frame: Frame, batch: list[Value], column: Value, depth: Value, left: Value | None) -> list[Point]:
         """The vectors of one panel at one depth. If only `left` columns exist, one that has none lies on the first."""
         found = []
-        for start in range(0, self.width, self.lanes):
+        for start in range(0, self.nr, self.lanes):
             first = column + start if left is None else (left > start).select(column + start, column)
             first.base.multiple = max(first.base.multiple, self.lanes)
             count = None if left is None else left - start
@@ -107,13 +107,13 @@ def runs(e: Emitter, given: Arguments, carried: Carried | None = None) -> Iterat
 
 @dataclass(frozen=True)
 class Brgemm(Code):
-    tile: Tile
+    tile: RegisterTile
     rows: int
     panels: int
     dot: Dot
     b: Expr  # of the batch axes, the column and the depth
     scale: Expr | None  # likewise, and of the rows' offsets. The sum over each group of the depth is multiplied by it.
-    walk: Walk
+    walk: KLoop
     batches: int
     unit_step: bool  # whether `a` is contiguous in depth
     masks: tuple[bool, bool]  # whether `b`, and `scale`, may end within the panel
@@ -125,13 +125,13 @@ class Brgemm(Code):
 
     def emit(self, e: Emitter) -> None:
         dtype, lanes = self.dot.acc if self.scale is None else self.scale.dtype, self.tile.lanes
-        width = self.panels * self.tile.width
+        width = self.panels * self.tile.nr
         with Arguments.function(e) as first, e.loop(0, first.columns, width) as moved:
-            sums = first.sums.at(moved * (self.tile.rows * dtype.bits // 8))
+            sums = first.sums.at(moved * (self.tile.mr * dtype.bits // 8))
             given = first._replace(column=first.column + moved, sums=sums)
-            given.column.multiple = self.tile.width
+            given.column.multiple = self.tile.nr
             places = [
-                given.sums.at(((panel * self.tile.rows + row) * self.tile.vectors + vector) * lanes * dtype.bits // 8)
+                given.sums.at(((panel * self.tile.mr + row) * self.tile.vectors + vector) * lanes * dtype.bits // 8)
                 for row in range(self.rows)
                 for panel in range(self.panels)
                 for vector in range(self.tile.vectors)
@@ -147,7 +147,7 @@ class Brgemm(Code):
 
     def offsets(self, e: Emitter, given: Arguments, count: int, row: Value | int) -> list[Value]:
         """A row's first `count` sums over the row axes."""
-        return [e.field(given.rows.at(row * 8), number * self.tile.rows) for number in range(count)]
+        return [e.field(given.rows.at(row * 8), number * self.tile.mr) for number in range(count)]
 
     def summed(self, e: Emitter, given: Arguments, places: list[Value]) -> list[Value]:
         sums = self._zeros(e)
@@ -217,7 +217,7 @@ class Brgemm(Code):
 
     def _points(self, e: Emitter, given: Arguments, fields: Value, depth: Value, masked: bool) -> list[Point]:
         frame, batch = Frame(e, fields, given.bases), [e.field(given.batch, axis) for axis in range(self.batches)]
-        columns = (given.column + panel * self.tile.width for panel in range(self.panels))
+        columns = (given.column + panel * self.tile.nr for panel in range(self.panels))
         left = given.columns if masked else None
         return [point for column in columns for point in self.tile.points(frame, batch, column, depth, left)]
 
@@ -237,12 +237,12 @@ class Brgemm(Code):
 
     def _prefetch_near(self, e: Emitter, place: Expr, points: list[Point]) -> None:
         sharing = min((term.divisor for term in place.terms if term.axis == self.batches + 1), default=1)
-        nbytes = ceil_div(self.walk.unroll, sharing) * self.tile.width * place.dtype.bits // 8
+        nbytes = ceil_div(self.walk.unroll, sharing) * self.tile.nr * place.dtype.bits // 8
         for point, offset in itertools.product(points[:: self.tile.vectors], range(0, nbytes, CACHE_LINE)):
             e.prefetch(point.address(place).at(STREAM_AHEAD + offset), level=2)
 
     def _prefetch(self, e: Emitter, given: Arguments, point: Point) -> None:
         [place] = nodes_of(Access, self.b)
         target = point.address(place).at(given.ahead)
-        for offset in range(0, self.walk.unroll * self.tile.width * place.dtype.bits // 8, self.turns * CACHE_LINE):
+        for offset in range(0, self.walk.unroll * self.tile.nr * place.dtype.bits // 8, self.turns * CACHE_LINE):
             e.prefetch(target.at(offset), level=2)

@@ -18,12 +18,11 @@ from tilewright.cpu.codegen.emitter import Emitter
 from tilewright.cpu.codegen.jit import Code
 from tilewright.cpu.codegen.matrix_unit import MatrixUnit
 from tilewright.cpu.codegen.point import Point
-from tilewright.cpu.codegen.value import POINTER, Value
-from tilewright.cpu.gemm.brgemm import MAX_ROWS, Arguments, KSegment, Tile
+from tilewright.cpu.codegen.value import POINTER, Value, unravel
+from tilewright.cpu.gemm.brgemm import MAX_ROWS, Arguments, KSegment, RegisterTile
 from tilewright.cpu.gemm.epilogue import Epilogue
 from tilewright.cpu.gemm.pack_a import GATHERED_BYTES, Gathering, Outline
 from tilewright.cpu.gemm.pack_b import RECORD_BYTES, Staging
-from tilewright.cpu.loops.nest import unravel
 from tilewright.kernels.formula import Expr, Term
 from tilewright.kernels.plan import Store
 
@@ -80,13 +79,13 @@ class Entry(NamedTuple):
     region: Any
 
 
-def entry_bytes(tile: Tile, offsets: int) -> int:
-    return 8 * (len(Entry._fields) + offsets * tile.rows)
+def entry_bytes(tile: RegisterTile, offsets: int) -> int:
+    return 8 * (len(Entry._fields) + offsets * tile.mr)
 
 
 @dataclass(frozen=True)
 class Driver(Code):
-    tile: Tile
+    tile: RegisterTile
     batch_sizes: tuple[Any, ...]
     row_axes: int
     columns: Any
@@ -131,7 +130,7 @@ class _Task:
     ):
         self.code, self.e, self.header, self.frame, self.record, self.local = code, e, header, frame, record, local
         self.tile, self.dtype = code.tile, code.total
-        self.panel_row = self.tile.width * self.dtype.bits // 8  # bytes
+        self.panel_row = self.tile.nr * self.dtype.bits // 8  # bytes
         self.entry_bytes = entry_bytes(code.tile, len(code.row_terms))
         sizes = [*map(frame.number, code.batch_sizes), header.row_blocks, header.column_blocks]
         *self.batch, row_block, column_block = unravel(task, sizes)
@@ -140,13 +139,13 @@ class _Task:
         )
         tiles, row_blocks = header.tiles, header.row_blocks
         if self.row_span:  # the header allows for every row, and this batch may need fewer blocks
-            tiles = ceil_div(self.row_span[1] - self.row_span[0], self.tile.rows)
+            tiles = ceil_div(self.row_span[1] - self.row_span[0], self.tile.mr)
             row_blocks = ceil_div(tiles, ceil_div(header.tiles, header.row_blocks)).maximum(1)
         self.first_tile, self.last_tile = ((tiles * (row_block + n) // row_blocks).minimum(tiles) for n in (0, 1))
         self.first_panel, last_panel = (header.panels * (column_block + n) // header.column_blocks for n in (0, 1))
         self.panels = last_panel - self.first_panel
-        self.left = self.first_panel * self.tile.width
-        self.width = (self.panels * self.tile.width).minimum(frame.number(code.columns) - self.left)
+        self.left = self.first_panel * self.tile.nr
+        self.width = (self.panels * self.tile.nr).minimum(frame.number(code.columns) - self.left)
         wrapped = (row_block + 1 < row_blocks).select(0, header.next_batch) - self.first_panel * header.next_panel
         self.next_task = (last_panel < header.panels).select(self.panels * header.next_panel, wrapped)  # bytes of `b`
 
@@ -179,7 +178,7 @@ class _Task:
         return self.local.at(TILES_AT).at(number * self.entry_bytes)
 
     def _offset(self, entry: Value, which: int, row: Value | int) -> Value:
-        return entry.at(8 * (len(Entry._fields) + which * self.tile.rows)).at(row * 8)
+        return entry.at(8 * (len(Entry._fields) + which * self.tile.mr)).at(row * 8)
 
     def _list_tiles(self) -> None:
         """Cuts each region evenly into tiles, and works out where each row of this task's tiles lies."""
@@ -189,7 +188,7 @@ class _Task:
             region, corner, extents = Region(*words[:fixed]), words[fixed::2], words[fixed + 1 :: 2]
             if self.row_span:
                 corner, extents = self.row_span[:1], [self.row_span[1] - self.row_span[0]]
-                region = region._replace(rows=extents[0], tiles=ceil_div(extents[0], self.tile.rows))
+                region = region._replace(rows=extents[0], tiles=ceil_div(extents[0], self.tile.mr))
             first = self.first_tile.maximum(region.first_tile) - region.first_tile
             last = (self.last_tile - region.first_tile).minimum(region.tiles)
             with e.when(first < last):
@@ -227,7 +226,7 @@ class _Task:
         a, a_size = Point(self.frame, self.batch).address(code.a), code.a.dtype.bits // 8
         a_step = self.frame.number(code.a_step) * a_size
         # Once a row of the next tile has begun, the processor foresees the rest.
-        for row in range(min(tile.rows, MAX_ROWS)):
+        for row in range(min(tile.mr, MAX_ROWS)):
             start = a.at(block.start * a_step).at(e.load(self._offset(entry.at(self.entry_bytes), 0, row)) * a_size)
             for line in range(code.leading_lines):
                 e.prefetch(start.at(line * CACHE_LINE))
@@ -254,13 +253,13 @@ class _Task:
     def _tile(self, number: Value, block: _Block, arguments: Arguments) -> None:
         e, tile, code, entry, head = self.e, self.tile, self.code, self._entry(number), self._head(number)
         kernels = Kernels(*(e.load(head.kernels.at(8 * place)) for place in range(len(Kernels._fields))))
-        whole_panels = kernels.last.eq(kernels.narrow).select(self.panels, self.width // tile.width)  # or padded ones
-        finished = (block.is_last & kernels.finishing.ne(0)).select(self.width // tile.width, 0)
+        whole_panels = kernels.last.eq(kernels.narrow).select(self.panels, self.width // tile.nr)  # or padded ones
+        finished = (block.is_last & kernels.finishing.ne(0)).select(self.width // tile.nr, 0)
         with e.when(finished > 0):
-            e.call(kernels.finishing.to(POINTER), *arguments._replace(columns=finished * tile.width))
+            e.call(kernels.finishing.to(POINTER), *arguments._replace(columns=finished * tile.nr))
         done = [finished]  # panels whose sums are ready
         with e.loop(finished, self.panels, 1, done) as panel:
-            sums = arguments.sums.at(panel * (tile.rows * self.panel_row))
+            sums = arguments.sums.at(panel * (tile.mr * self.panel_row))
             epilogue = self._epilogue(entry, head.rows, panel)
             with e.when(panel >= done[0], done):
                 is_wide = panel + kernels.wide_panels <= whole_panels
@@ -268,14 +267,14 @@ class _Task:
                 with e.when(block.is_last), e.loop(panel, panel + count) as coming:
                     self._epilogue(entry, head.rows, coming).prefetch()
                 function = is_wide.select(kernels.wide, (panel < whole_panels).select(kernels.narrow, kernels.last))
-                columns = epilogue.columns.minimum(count * tile.width)
+                columns = epilogue.columns.minimum(count * tile.nr)
                 e.call(function.to(POINTER), *arguments._replace(sums=sums, column=epilogue.column, columns=columns))
                 done[0] = panel + count
             with e.when(block.is_last):
                 epilogue.emit(sums, self.dtype, code.has_tail)
 
     def _epilogue(self, entry: Value, rows: Value, panel: Value) -> Epilogue:
-        column, left = (self.first_panel + panel) * self.tile.width, self.width - panel * self.tile.width
+        column, left = (self.first_panel + panel) * self.tile.nr, self.width - panel * self.tile.nr
         offsets = functools.partial(self._row, entry)
         return Epilogue(self.frame, self.tile, self.code.stores, self.batch, offsets, rows, column, left)
 

@@ -12,7 +12,7 @@ from tilewright.cpu.codegen.args import Frame
 from tilewright.cpu.codegen.lanes import transposed
 from tilewright.cpu.codegen.point import Point, evaluate_together, is_contiguous, vectors
 from tilewright.cpu.codegen.value import Value
-from tilewright.cpu.gemm.brgemm import Tile
+from tilewright.cpu.gemm.brgemm import RegisterTile
 from tilewright.kernels.formula import ALWAYS, Access, Expr, axes_of, nodes_of
 from tilewright.kernels.plan import Store
 
@@ -24,7 +24,7 @@ class Epilogue:
     """For one panel of one tile. `stores` are of the batch axes, the column, and the offsets that `row` gives."""
 
     frame: Frame
-    tile: Tile
+    tile: RegisterTile
     stores: Sequence[Store]
     batch: list[Value]
     row: Callable[[Value | int], list[Value]]
@@ -43,19 +43,19 @@ class Epilogue:
             for row in self._each_row():
                 point = self._point(row, self.column)
                 for place in along:
-                    for line in range(ceil_div(self.tile.width * place.dtype.bits // 8, CACHE_LINE)):
+                    for line in range(ceil_div(self.tile.nr * place.dtype.bits // 8, CACHE_LINE)):
                         e.prefetch(point.address(place).at(line * CACHE_LINE))
         for place in across:
             first, step = self._corner(place, self.rows - 1)
-            starts_a_line = first.to(step.dtype) % CACHE_LINE < self.tile.rows * place.dtype.bits // 8
-            with e.when(starts_a_line), e.loop(0, self.columns.minimum(self.tile.width)) as number:
+            starts_a_line = first.to(step.dtype) % CACHE_LINE < self.tile.mr * place.dtype.bits // 8
+            with e.when(starts_a_line), e.loop(0, self.columns.minimum(self.tile.nr)) as number:
                 e.prefetch(first.at(number * step).at(CACHE_LINE), level=2)
 
     def emit(self, sums: Value, dtype: DType, has_tail: bool) -> None:
         e, tile = self.frame.e, self.tile
         # Results that lie across the vectors wait in a tile of their own, to be transposed.
         waiting = {
-            store: e.stack(tile.rows * tile.width * store.place.dtype.bits // 8)
+            store: e.stack(tile.mr * tile.nr * store.place.dtype.bits // 8)
             for store in self.stores
             if self._runs_across(store.place)
         }
@@ -70,9 +70,9 @@ class Epilogue:
                     else:
                         point.store(store)
 
-        with e.when(self.columns >= tile.width), e.loop(0, self.rows) as row:
+        with e.when(self.columns >= tile.nr), e.loop(0, self.rows) as row:
             finish(row, self._whole_row())
-        with e.when(self.columns < tile.width), e.loop(0, self.rows) as row:
+        with e.when(self.columns < tile.nr), e.loop(0, self.rows) as row:
             for group in vectors(e, e.constant(0), self.columns, tile.lanes, 1, has_tail):
                 finish(row, group)
         for store, held in waiting.items():
@@ -84,7 +84,7 @@ class Epilogue:
             point.store(store)
 
     def _whole_row(self) -> Group:
-        return [(self.frame.e.constant(start), None) for start in range(0, self.tile.width, self.tile.lanes)]
+        return [(self.frame.e.constant(start), None) for start in range(0, self.tile.nr, self.tile.lanes)]
 
     def _each_row(self) -> Iterator[Value | int]:
         if isinstance(self.rows, int):
@@ -106,22 +106,20 @@ class Epilogue:
     def _store_across(self, place: Expr, held: Value) -> None:
         e, tile, dtype = self.frame.e, self.tile, place.dtype
         first, step = self._corner(place, 0)
-        columns, square = self.columns.minimum(tile.width), 1 << (tile.rows - 1).bit_length()
+        columns, square = self.columns.minimum(tile.nr), 1 << (tile.mr - 1).bit_length()
         done = [e.constant(0)]
         if square <= tile.lanes:
-            with e.when(e.integer(self.rows).eq(tile.rows), done):
-                gaps = (self._corner(place, row)[0].to(step.dtype) - first.to(step.dtype) for row in range(tile.rows))
+            with e.when(e.integer(self.rows).eq(tile.mr), done):
+                gaps = (self._corner(place, row)[0].to(step.dtype) - first.to(step.dtype) for row in range(tile.mr))
                 in_line = functools.reduce(
                     Value.__and__, (gap.eq(row * dtype.bits // 8) for row, gap in enumerate(gaps))
                 )
                 done[0] = in_line.select(columns // tile.lanes * tile.lanes, 0)
                 with e.loop(0, done[0], tile.lanes) as start:
-                    rows = [
-                        e.load(self._in_tile(held, dtype, row, start), dtype, tile.lanes) for row in range(tile.rows)
-                    ]
-                    turned, pointer = transposed(rows + rows[-1:] * (square - tile.rows)), first.at(start * step)
+                    rows = [e.load(self._in_tile(held, dtype, row, start), dtype, tile.lanes) for row in range(tile.mr)]
+                    turned, pointer = transposed(rows + rows[-1:] * (square - tile.mr)), first.at(start * step)
                     for lane in range(tile.lanes):
-                        picks = [lane // square * square + row for row in range(tile.rows)]
+                        picks = [lane // square * square + row for row in range(tile.mr)]
                         e.store(pointer, turned[lane % square].shuffle(picks))
                         pointer = pointer.at(step)
         with e.when(done[0] < columns), e.loop(0, self.rows) as row:
@@ -130,7 +128,7 @@ class Epilogue:
                 e.store(start.at(number * step), e.load(self._in_tile(held, dtype, row, number), dtype))
 
     def _in_tile(self, tile: Value, dtype: DType, row: Value | int, column: Value) -> Value:
-        return tile.at(row * (self.tile.width * dtype.bits // 8)).at(column * (dtype.bits // 8))
+        return tile.at(row * (self.tile.nr * dtype.bits // 8)).at(column * (dtype.bits // 8))
 
     def _corner(self, place: Expr, row: Value | int) -> tuple[Value, Value]:
         """The address of a row's first column, and the bytes from one column to the next."""

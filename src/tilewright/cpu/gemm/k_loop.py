@@ -11,15 +11,15 @@ from tilewright.cpu.gemm import k_packed
 from tilewright.kernels.formula import Access, Expr, Index, nodes_of
 
 
-class Walk(NamedTuple):
+class KLoop(NamedTuple):
     unroll: int
     period: int = 1  # steps that share a word. Every range starts at a multiple of it.
     group: int = 0  # steps that share a scale, or 0
 
     @staticmethod
-    def of(b: Expr, scale: Expr | None, depth: int, unroll: int) -> "Walk":
+    def of(b: Expr, scale: Expr | None, depth: int, unroll: int) -> "KLoop":
         places, period = nodes_of(Access, *([] if scale is None else [scale])), k_packed.period(b, depth)
-        return Walk(max(unroll, period), period, math.gcd(*(n for place in places for n in place.divisors(depth))))
+        return KLoop(max(unroll, period), period, math.gcd(*(n for place in places for n in place.divisors(depth))))
 
     def groups(self, e: Emitter, start: Value, stop: Value) -> Iterator[tuple[Value, Value]]:
         """Emits the loop over the groups, if there are any, and yields the part of [start, stop) in each."""

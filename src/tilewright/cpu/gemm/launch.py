@@ -12,7 +12,7 @@ from tilewright.kernels.plan import Contract
 
 
 class ContractLaunch:
-    _leaning = blocking.Leaning()
+    _leaning = blocking.TuningParams()
 
     def __init__(self, kernel: Contract, isa: Isa) -> None:
         self.compiled = ContractCodes(kernel, isa)
@@ -26,7 +26,7 @@ class ContractLaunch:
         """Whether any block of the depth gives the same bits, as it does where a sum takes its terms one by one."""
         return self.compiled.scale is None and not (self.compiled.tile_dot or self.compiled.narrow)
 
-    def lean(self, leaning: blocking.Leaning) -> None:
+    def lean(self, leaning: blocking.TuningParams) -> None:
         self._leaning, self._latest = leaning, None
 
     def call(self, sizes: Sizes, places: Places, threads: int) -> Dispatch:
@@ -47,12 +47,12 @@ class ContractLaunch:
         boxes = regions.boxes(kernel, sizes) if compiled.fixed_boxes is None else compiled.fixed_boxes
         columns, depth = evaluate(compiled.columns, sizes), evaluate(compiled.depth, sizes)
         batches = evaluate(product(kernel.sizes[: kernel.batches]), sizes)
-        tiles, panels = sum(ceil_div(box.count, tile.rows) for box in boxes), ceil_div(columns, tile.width)
+        tiles, panels = sum(ceil_div(box.count, tile.mr) for box in boxes), ceil_div(columns, tile.nr)
         source = compiled.source(tiles, batches, columns * depth)
         driver, kernels = compiled.variants[source]
         if not batches * tiles * panels:
             return Dispatch(driver, 0, [], 0)
-        cycles = batches * tiles * panels * (depth + 8) * tile.rows * tile.vectors / 2
+        cycles = batches * tiles * panels * (depth + 8) * tile.mr * tile.vectors / 2
         per_entry = entry_bytes(tile, len(compiled.driver.row_terms))
         problem = blocking.Problem(
             batches,
@@ -70,23 +70,23 @@ class ContractLaunch:
 
         record = [0] * len(Header._fields) + fields
         kernels_at = 8 * len(record)
-        for rows in range(1, tile.rows + 1):
+        for rows in range(1, tile.mr + 1):
             record += (getattr(word, "address", word) for word in kernels.get(rows, Kernels(0, 0, 0, 0)))
         regions_at = 8 * len(record)
         regions_end = runs_at = regions_at + 8 * sum(len(Region._fields) + 2 * len(box.rows) for box in boxes)
         first_tile = 0
         for box in boxes:
-            count, runs_end = ceil_div(box.count, tile.rows), runs_at + 8 * len(KSegment._fields) * len(box.runs)
+            count, runs_end = ceil_div(box.count, tile.mr), runs_at + 8 * len(KSegment._fields) * len(box.runs)
             record += Region(first_tile, count, box.count, runs_at, runs_end)
             record += [word for span in box.rows for word in (span.start, len(span))]
             first_tile, runs_at = first_tile + count, runs_end
         record += [word for box in boxes for run in box.runs for word in run]
 
-        panel_row = tile.width * item_bytes
+        panel_row = tile.nr * item_bytes
         most_tiles, most_panels = ceil_div(tiles, cuts.row_blocks), ceil_div(panels, cuts.column_blocks)
         staged_at = ceil_div(TILES_AT + most_tiles * per_entry, CACHE_LINE) * CACHE_LINE
         sums_at = staged_at + (source == "staged") * most_panels * (cuts.depth_block * panel_row + CACHE_LINE)
-        strip = most_panels * tile.rows * tile.width * kernel.dot.acc.bits // 8
+        strip = most_panels * tile.mr * tile.nr * kernel.dot.acc.bits // 8
         sums_step = strip if depth > cuts.depth_block else 0
         assert sums_at + (most_tiles - 1) * sums_step + strip <= GATHERED_AT
         record[: len(Header._fields)] = Header(

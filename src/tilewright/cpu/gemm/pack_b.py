@@ -8,8 +8,8 @@ from tilewright.cpu.codegen.args import ABSOLUTE, ArgLoad, ArgTerm, Field, Frame
 from tilewright.cpu.codegen.block import Range, points
 from tilewright.cpu.codegen.point import Point
 from tilewright.cpu.codegen.value import Value
-from tilewright.cpu.gemm.brgemm import Tile
-from tilewright.cpu.gemm.k_loop import Walk
+from tilewright.cpu.gemm.brgemm import RegisterTile
+from tilewright.cpu.gemm.k_loop import KLoop
 from tilewright.kernels.formula import ALWAYS, ZERO, Access, Expr, nodes_of
 
 RECORD_BYTES = 24
@@ -18,13 +18,13 @@ ROWS_AHEAD = 8
 
 class Staging(NamedTuple):
     b: Expr
-    walk: Walk | None  # if `b` is best read panel by panel, and not row by row
+    walk: KLoop | None  # if `b` is best read panel by panel, and not row by row
     has_tail: bool
 
     def emit(
         self,
         frame: Frame,
-        tile: Tile,
+        tile: RegisterTile,
         batch: list[Value],
         columns: Range,
         depths: Range,
@@ -34,21 +34,21 @@ class Staging(NamedTuple):
     ) -> None:
         """Fills `block`, and the `record` through which `staged_load` reads it."""
         e, size = frame.e, self.b.dtype.bits // 8
-        panel_row = tile.width * size
+        panel_row = tile.nr * size
         step = depth_block * panel_row + CACHE_LINE  # the extra line spreads panels over cache sets
-        origin = block.at(-(columns.start // tile.width * step + depths.start * panel_row))
-        whole = columns.stop // tile.width * tile.width
+        origin = block.at(-(columns.start // tile.nr * step + depths.start * panel_row))
+        whole = columns.stop // tile.nr * tile.nr
 
         def place(column: Value, depth: Value) -> Value:
-            return origin.at(column // tile.width * step).at(depth * panel_row).at(column % tile.width * size)
+            return origin.at(column // tile.nr * step).at(depth * panel_row).at(column % tile.nr * size)
 
         def store(group: list[Point], first: Value | None = None) -> None:
             for number, (point, value) in enumerate([(point, point.value(self.b)) for point in group]):
                 column, depth = point.indices[-2:]
                 e.store(place(column if first is None else first + number * tile.lanes, depth), value.splat(tile.lanes))
 
-        def panel(walk: Walk, column: Value, left: Value | None) -> None:
-            column.multiple = tile.width
+        def panel(walk: KLoop, column: Value, left: Value | None) -> None:
+            column.multiple = tile.nr
             for start, stop in walk.groups(e, depths.start, depths.stop):
                 steady = [walk.steady(self.b, point) for point in tile.points(frame, batch, column, start, left)]
                 for depth in (depth for steps in walk.steps(e, start, stop) for depth in steps):
@@ -58,7 +58,7 @@ class Staging(NamedTuple):
                     store(group, column)
 
         if self.walk:
-            with e.loop(columns.start, whole, tile.width) as column:
+            with e.loop(columns.start, whole, tile.nr) as column:
                 panel(self.walk, column, None)
             with e.when(whole < columns.stop):
                 panel(self.walk, whole, columns.stop - whole)
@@ -67,7 +67,7 @@ class Staging(NamedTuple):
                 e.when(whole < columns.stop),
                 e.loop(depths.start, depths.stop) as depth,
             ):  # stale bits may be slow subnormals
-                e.store(place(whole, depth), e.constant(0, self.b.dtype, tile.width))
+                e.store(place(whole, depth), e.constant(0, self.b.dtype, tile.nr))
             streams = [
                 load
                 for load in nodes_of(Access, self.b)
@@ -81,12 +81,12 @@ class Staging(NamedTuple):
                     for point in group[:: max(8 * CACHE_LINE // (tile.lanes * stream.dtype.bits), 1)]:
                         later = Point(frame, [*point.indices[:-1], point.indices[-1] + ROWS_AHEAD])
                         e.prefetch(later.address(stream), level=2)
-        for number, word in enumerate([e.constant(ABSOLUTE), origin, step // size - tile.width]):
+        for number, word in enumerate([e.constant(ABSOLUTE), origin, step // size - tile.nr]):
             e.store(record.at(8 * number), word)
 
 
-def staged_load(dtype: DType, tile: Tile, column: int) -> ArgLoad:
-    terms = (column, 1, 1), (column, tile.width, Field(2)), (column + 1, 1, tile.width)
+def packed_b_load(dtype: DType, tile: RegisterTile, column: int) -> ArgLoad:
+    terms = (column, 1, 1), (column, tile.nr, Field(2)), (column + 1, 1, tile.nr)
     return ArgLoad.intern(
         "load", dtype, (ZERO, ALWAYS), address=Field(0), offset=0, terms=tuple(ArgTerm(*t) for t in terms)
     )

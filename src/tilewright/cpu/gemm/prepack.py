@@ -8,12 +8,10 @@ from dataclasses import replace
 from tilewright.core.desc import Desc
 from tilewright.core.dims import evaluate, is_static
 from tilewright.core.dtypes import DType
-from tilewright.cpu.attention.schedule import with_pieces
-from tilewright.cpu.gemm.brgemm import Tile
+from tilewright.cpu.gemm.brgemm import RegisterTile
 from tilewright.cpu.gemm.k_packed import in_words
 from tilewright.cpu.gemm.small_n import narrow_tile
 from tilewright.cpu.target.isa import Isa
-from tilewright.kernels.attention import Attention
 from tilewright.kernels.formula import ZERO, Access, Expr, Index, axes_of, nodes_of
 from tilewright.kernels.loops import flattened
 from tilewright.kernels.plan import Contract, Kernel, Map, Reduction, TargetInfo
@@ -25,12 +23,12 @@ def target_info(isa: Isa) -> TargetInfo:
 
 
 def _width(isa: Isa, total: DType, columns: int) -> int:
-    return Tile.choose(isa, total, columns).width
+    return RegisterTile.choose(isa, total, columns).nr
 
 
-def tile_for(kernel: Contract, isa: Isa) -> Tile:
+def tile_for(kernel: Contract, isa: Isa) -> RegisterTile:
     spare = 2 + bool(kernel.dot.widening)  # for `a`, a product, and the ones that widen it
-    return Tile.choose(isa, kernel.dot.acc, evaluate(kernel.sizes[kernel.column]), spare)
+    return RegisterTile.choose(isa, kernel.dot.acc, evaluate(kernel.sizes[kernel.column]), spare)
 
 
 def values_of(b: Expr, depth: int) -> Expr:
@@ -55,14 +53,12 @@ def is_bare_along(b: Expr, depth: int) -> bool:
     return is_bare and b.stride(depth) == 1 and not b.divisors(depth)
 
 
-def with_packing(kernel: Kernel, isa: Isa) -> list[Kernel]:
+def with_packing(kernel: Contract, isa: Isa) -> list[Kernel]:
     """Adds a Map that packs `b` whole: where its taps and depth do not count as one axis, and where it is constant,
     unless it lies in panels already and is no larger as it is."""
-    if not isinstance(kernel, Contract):
-        return with_pieces(kernel) if isinstance(kernel, Attention) else [kernel]
     is_small = values_of(kernel.b, len(kernel.sizes) - 1).dtype.bits <= kernel.dot.b.bits
     kernel = in_words(kernel, isa)
-    b, column, rank, width = kernel.b, kernel.column, len(kernel.sizes), tile_for(kernel, isa).width
+    b, column, rank, width = kernel.b, kernel.column, len(kernel.sizes), tile_for(kernel, isa).nr
     varying = axes_of(b) | {*range(column, rank)}
     shape = tuple(extent if axis in varying else 1 for axis, extent in enumerate(kernel.sizes))
     is_narrow = narrow_tile(kernel, isa) is not None

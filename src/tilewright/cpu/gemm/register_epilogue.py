@@ -32,7 +32,7 @@ class FinishingBrgemm(Brgemm):
     row_sums: int
 
     def panel(self, e: Emitter, given: Arguments, places: list[Value]) -> None:
-        width, vectors = self.tile.width, self.tile.vectors
+        width, vectors = self.tile.nr, self.tile.vectors
         self._epilogue(e, given, given.column + width).prefetch()
         sums = self.summed(e, given, places)
         # Nothing may hoist the epilogue's work above the sums, which need every register.
@@ -45,4 +45,4 @@ class FinishingBrgemm(Brgemm):
     def _epilogue(self, e: Emitter, given: Arguments, column: Value) -> Epilogue:
         frame, batch = Frame(e, given.fields, given.bases), [e.field(given.batch, n) for n in range(self.batches)]
         offsets = functools.partial(self.offsets, e, given, self.row_sums)
-        return Epilogue(frame, self.tile, self.stores, batch, offsets, self.rows, column, e.constant(self.tile.width))
+        return Epilogue(frame, self.tile, self.stores, batch, offsets, self.rows, column, e.constant(self.tile.nr))

@@ -9,7 +9,7 @@ from tilewright.cpu.codegen.emitter import Emitter
 from tilewright.cpu.codegen.jit import Code
 from tilewright.cpu.codegen.lanes import added_up
 from tilewright.cpu.codegen.point import Point
-from tilewright.cpu.gemm.brgemm import MAX_ROWS, Arguments, Tile, runs
+from tilewright.cpu.gemm.brgemm import MAX_ROWS, Arguments, RegisterTile, runs
 from tilewright.cpu.target.isa import Isa
 from tilewright.kernels.formula import Expr
 from tilewright.kernels.plan import Contract
@@ -18,7 +18,7 @@ LEAST_ROWS = 32  # which repay packing `b`
 LEAST_VECTORS = 4  # of the depth, which repay adding up the lanes
 
 
-def narrow_tile(kernel: Contract, isa: Isa) -> Tile | None:
+def narrow_tile(kernel: Contract, isa: Isa) -> RegisterTile | None:
     """If this micro-kernel suits. It needs each run of the depth to be whole vectors of `a`."""
     dot, columns, depth = kernel.dot, kernel.sizes[kernel.column], len(kernel.sizes) - 1
     lanes, is_plain = isa.vector_bits // dot.acc.bits, dot.k_pack == 1 and kernel.scale is None
@@ -31,12 +31,12 @@ def narrow_tile(kernel: Contract, isa: Isa) -> Tile | None:
     if evaluate(product(rows)) < LEAST_ROWS or evaluate(product(steps)) < LEAST_VECTORS * lanes:
         return None
     fitting = (n for n in range(MAX_ROWS, 0, -1) if n * columns + min(n, columns) < isa.registers)
-    return Tile(next(fitting), 1, lanes)
+    return RegisterTile(next(fitting), 1, lanes)
 
 
 @dataclass(frozen=True)
 class NarrowBrgemm(Code):
-    tile: Tile
+    tile: RegisterTile
     rows: int
     columns: int
     b: Expr  # contiguous in depth

@@ -13,7 +13,7 @@ from tilewright.cpu.codegen.jit import Code
 from tilewright.cpu.codegen.matrix_unit import ROW_BYTES, ROWS, MatrixUnit
 from tilewright.cpu.codegen.point import Point
 from tilewright.cpu.codegen.value import Value
-from tilewright.cpu.gemm.brgemm import Arguments, Tile, runs
+from tilewright.cpu.gemm.brgemm import Arguments, RegisterTile, runs
 from tilewright.kernels.formula import Expr
 from tilewright.kernels.plan import Dot
 
@@ -34,15 +34,15 @@ class _Half(NamedTuple):
 
 @dataclass(frozen=True)
 class TileBrgemm(Code):
-    tile: Tile
+    tile: RegisterTile
     dot: Dot
     b: Expr  # a load from whole panels, of the batch axes, the column and the depth
     batches: int
 
     def emit(self, e: Emitter) -> None:
         with Arguments.function(e) as given:
-            given.column.multiple = self.tile.width
-            unit, panel_row = MatrixUnit.of(e), 4 * self.tile.width
+            given.column.multiple = self.tile.nr
+            unit, panel_row = MatrixUnit.of(e), 4 * self.tile.nr
             halves = [self._half(e, given, top) for top in (e.constant(0), (given.height - ROWS).maximum(0))]
             b_copy = e.stack(_STEPS * panel_row)
             for left in range(0, self.tile.vectors, 2):
@@ -90,7 +90,7 @@ class TileBrgemm(Code):
 
     def _right(self, e: Emitter, given: Arguments, depth: Value, steps: Value, copy: Value) -> Value:
         """Beyond the run lie other weights or none, and a NaN among those would survive the zeros in `a`."""
-        batch, width = [e.field(given.batch, axis) for axis in range(self.batches)], self.tile.width
+        batch, width = [e.field(given.batch, axis) for axis in range(self.batches)], self.tile.nr
         b = Point(Frame(e, given.b_fields, given.bases), [*batch, given.column, depth]).address(self.b)
         with e.when(steps < _STEPS):
             with e.loop(0, steps) as row:

@@ -15,8 +15,8 @@ from tilewright.cpu.codegen.point import is_contiguous
 from tilewright.cpu.gemm import blocking, regions, register_epilogue
 from tilewright.cpu.gemm.brgemm import MAX_ROWS, Brgemm
 from tilewright.cpu.gemm.driver import Driver, Kernels
-from tilewright.cpu.gemm.k_loop import Walk
-from tilewright.cpu.gemm.pack_b import Staging, staged_load
+from tilewright.cpu.gemm.k_loop import KLoop
+from tilewright.cpu.gemm.pack_b import Staging, packed_b_load
 from tilewright.cpu.gemm.prepack import is_bare_along, is_in_panels, tile_for, values_of
 from tilewright.cpu.gemm.small_n import NarrowBrgemm, narrow_tile
 from tilewright.cpu.gemm.tile_brgemm import HEIGHT, TileBrgemm
@@ -57,13 +57,13 @@ class ContractCodes:
         self.fixed_boxes = regions.boxes(kernel, {}) if symbols(kernel.dims()) <= {STEP} else None
         self.b, column = _with_one_depth(kernel), kernel.batches
         row_terms, stores, scales = _with_row_offsets(kernel)
-        self.walk = Walk.of(self.b, next(iter(scales), None), column + 1, self._unroll)
-        self.in_panels = is_in_panels(self.b, column, column + 1, self.tile.width)
+        self.walk = KLoop.of(self.b, next(iter(scales), None), column + 1, self._unroll)
+        self.in_panels = is_in_panels(self.b, column, column + 1, self.tile.nr)
         self.batch_step = self.b.stride(column - 1) if self.in_panels and isinstance(self.b, Access) else 0
 
         self.fields = Fields()
         # These come first, so that their numbers are the same for any epilogue, and so is a plain micro-kernel's code.
-        b, *scales = self.fields.abstract([self.b, *scales], known=(0, 1, self.tile.width))
+        b, *scales = self.fields.abstract([self.b, *scales], known=(0, 1, self.tile.nr))
         self.scale, self.group_start = [*scales, None, None][:2]
 
         self.unit_step = kernel.a.stride(len(kernel.sizes) - 1) == kernel.dot.k_pack
@@ -71,12 +71,12 @@ class ContractCodes:
         if self.unit_step and self.scale is None and typical_rows > MAX_ROWS:
             self.tile_dot = next((dot for dot in isa.tile_dots if dot[:4] == kernel.dot[:4]), None)
         self.narrow = narrow_tile(kernel, isa) if is_bare_along(self.b, column + 1) else None
-        self.tile = self.tile._replace(rows=HEIGHT) if self.tile_dot else self.narrow or self.tile
+        self.tile = self.tile._replace(mr=HEIGHT) if self.tile_dot else self.narrow or self.tile
         is_transposed = any(
             runs_across(place, column + 1, column, self.tile.lanes) for place in nodes_of(Access, self.b)
         )
         self.by_columns = self.in_panels or (is_transposed and not self.narrow)
-        self.turns = 4 if typical_rows > 3 * self.tile.rows else 2
+        self.turns = 4 if typical_rows > 3 * self.tile.mr else 2
 
         self.driver = self._driver(row_terms, stores)
         self.codes: list[jit.Code] = []
@@ -94,7 +94,7 @@ class ContractCodes:
         kernel, fields, a, depth = self.kernel, self.fields, self.kernel.a, len(self.kernel.sizes) - 1
         spans = {span.axis: tuple(fields.abstract(span[1:])) for span in kernel.spans}
         a_place = load(kernel.a.dtype, a.buffer, a.offset, (term for term in a.terms if term.axis < kernel.batches))
-        is_reread = evaluate(self.columns) > 2 * self.tile.width
+        is_reread = evaluate(self.columns) > 2 * self.tile.nr
         return Driver(
             self.isa,
             self.tile,
@@ -136,7 +136,7 @@ class ContractCodes:
             return ["staged"]
         if self.fixed_boxes is None:
             return [self._source(1, 1, 0), "staged"]
-        tiles = sum(ceil_div(box.count, self.tile.rows) for box in self.fixed_boxes)
+        tiles = sum(ceil_div(box.count, self.tile.mr) for box in self.fixed_boxes)
         return [self._source(tiles, evaluate(product(self.kernel.sizes[:column])), evaluate(self.columns * self.depth))]
 
     def _source(self, tiles: int, batches: int, elements: int) -> blocking.Source:
@@ -160,8 +160,8 @@ class ContractCodes:
 
     def _tile_heights(self) -> set[int]:
         if self.fixed_boxes is None or self.driver.row_span:
-            return {*range(1, self.tile.rows + 1)}
-        shares = [box.count / ceil_div(box.count, self.tile.rows) for box in self.fixed_boxes]
+            return {*range(1, self.tile.mr + 1)}
+        shares = [box.count / ceil_div(box.count, self.tile.mr) for box in self.fixed_boxes]
         return {rounded(share) for share in shares for rounded in (math.floor, math.ceil)}
 
     def _kernels(self, rows: int, source: blocking.Source, b: Expr) -> Kernels:
@@ -170,18 +170,18 @@ class ContractCodes:
             source == "packed" and isinstance(b, Access)
         )  # whole panels, ready to multiply
         if source == "staged":
-            b, walk = staged_load(b.dtype, tile, batches), Walk(self._unroll, 1, walk.group)
+            b, walk = packed_b_load(b.dtype, tile, batches), KLoop(self._unroll, 1, walk.group)
         if self.narrow:
             only = self._load(NarrowBrgemm(self.isa, tile, rows, int(self.columns), b, batches))
             return Kernels(only, only, 1, only)
         if self.tile_dot:
             only = self._load(TileBrgemm(self.isa, tile, self.tile_dot, b, batches))
             return Kernels(only, only, 1, only)
-        has_tail = self.columns % tile.width != 0
+        has_tail = self.columns % tile.nr != 0
         whole, last = (False, False), (has_tail and not is_bare, has_tail and self.scale is not None)
         wide = tile.panels_for(rows, decodes=source == "packed" and not is_bare)
         if isinstance(self.columns, int):
-            wide = min(wide, ceil_div(self.columns, tile.width) - any(last)) or 1
+            wide = min(wide, ceil_div(self.columns, tile.nr) - any(last)) or 1
         matrices = self.kernel.sizes[batches - 1] if self.batch_step != 0 else 1
         is_large = evaluate(matrices * self.columns * self.depth) * b.dtype.bits // 8 > blocking.block_bytes()
         turns = self.turns * (is_bare and source == "packed" and is_large)
@@ -193,8 +193,8 @@ class ContractCodes:
         if source == "packed" and (not is_bare or rows <= STREAMED_ROWS):
             code = replace(code, turns=0, streamed=values_of(b, batches + 1))
         narrow, widest, partial = map(self._load, (code, replace(code, panels=wide), replace(code, masks=last)))
-        kernels = Kernels(narrow, widest, wide if wide > 1 else ceil_div(CALL_COLUMNS, tile.width), partial)
-        if rows < tile.rows - 1 or not self._finishes:  # an even cut leaves many tiles one row short
+        kernels = Kernels(narrow, widest, wide if wide > 1 else ceil_div(CALL_COLUMNS, tile.nr), partial)
+        if rows < tile.mr - 1 or not self._finishes:  # an even cut leaves many tiles one row short
             return kernels
         fused = register_epilogue.FinishingBrgemm(
             **vars(code), stores=self.driver.stores, row_sums=len(self.driver.row_terms)
@@ -204,7 +204,7 @@ class ContractCodes:
     @cached_property
     def _finishes(self) -> bool:
         kernel, results = self.kernel, evaluate(product(self.kernel.sizes[: self.kernel.kept]))
-        is_whole = self.scale is None and evaluate(self.columns) >= self.tile.width
+        is_whole = self.scale is None and evaluate(self.columns) >= self.tile.nr
         steps = evaluate(self.depth)
         return is_whole and register_epilogue.is_worth_it(kernel.stores, kernel.column, self.tile.lanes, results, steps)
 

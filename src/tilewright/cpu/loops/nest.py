@@ -15,7 +15,7 @@ from tilewright.cpu.codegen.emitter import Carried, Emitter
 from tilewright.cpu.codegen.jit import Code
 from tilewright.cpu.codegen.lanes import across_lanes
 from tilewright.cpu.codegen.point import Point, accumulated, evaluate_together, vectors
-from tilewright.cpu.codegen.value import Value
+from tilewright.cpu.codegen.value import Value, unravel
 from tilewright.kernels import plan
 from tilewright.kernels.formula import Access, Expr, axes_of, nodes_of
 from tilewright.kernels.plan import Reduction, Store
@@ -251,14 +251,6 @@ class Nest(Code):
                 start, stop = map(Point(lead.frame, [*lead.indices, *taps]).value, span)
                 taps.append(loops.enter_context(lead.frame.e.loop(start, stop, 1, carried)))
             yield taps
-
-
-def unravel(flat: Value, sizes: list[Value]) -> list[Value]:
-    indices = []
-    for size in sizes[:0:-1]:
-        indices.append(flat % size)
-        flat = flat // size
-    return [flat, *indices[::-1]][: len(sizes)]
 
 
 def _stages(reductions: Sequence[Reduction]) -> list[list[Reduction]]:

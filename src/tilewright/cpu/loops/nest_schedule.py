@@ -9,7 +9,6 @@ from tilewright.cpu.codegen import jit
 from tilewright.cpu.codegen.args import LOCAL_BYTES, PARALLEL_CYCLES, TASK_CYCLES, Dispatch, Fields, Places
 from tilewright.cpu.codegen.block import runs_across
 from tilewright.cpu.codegen.point import is_contiguous
-from tilewright.cpu.gemm.blocking import STREAMS
 from tilewright.cpu.loops.nest import BAND, RUN, STRIP, Blocks, Nest
 from tilewright.cpu.target import host
 from tilewright.cpu.target.isa import Isa
@@ -129,7 +128,7 @@ def _unforeseen(kernel: Kernel, lanes: int) -> list[Expr]:
         if is_contiguous(place, kernel.kept - 1, lanes) and kernel.kept - 2 in axes_of(place) and not is_gathered:
             streams.setdefault(place.buffer, []).append(place)
     large = (places for buffer, places in streams.items() if evaluate(buffer.nbytes) > _CACHED_BYTES)
-    return [place for places in large if len(places) >= STREAMS for place in places]
+    return [place for places in large if len(places) >= host.STREAMS for place in places]
 
 
 def _costly_term(kernel: Kernel) -> tuple[Expr, ...]:

@@ -14,8 +14,7 @@ from tilewright.cpu.codegen.args import KERNEL_TYPES, Frame
 from tilewright.cpu.codegen.emitter import Emitter
 from tilewright.cpu.codegen.jit import Code
 from tilewright.cpu.codegen.point import Point, accumulated
-from tilewright.cpu.codegen.value import Value
-from tilewright.cpu.loops.nest import unravel
+from tilewright.cpu.codegen.value import Value, unravel
 from tilewright.kernels.formula import Expr
 from tilewright.kernels.plan import Reduction, Store
 

@@ -10,6 +10,8 @@ from tilewright.cpu.target import linux as system
 
 __all__ = ["ARCHITECTURE", "TRIPLE", "caches", "features", "processor", "system"]
 
+STREAMS = 16  # that the processor can follow through memory at once
+
 TRIPLE: str = llvm.get_process_triple()
 ARCHITECTURE = TRIPLE.partition("-")[0].replace("arm64", "aarch64")
 
