@@ -11,7 +11,7 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: .venv/installed
 	$(BIN)/tilewright bench $(ARGS)
 
-# ARGS="--isa=avx2,all:50" chooses the instruction sets: see docs/targets.md.
+# ARGS="--isa=avx2,all:50" chooses the instruction sets: see docs/reference/targets.md.
 test: .venv/installed-test
 	$(PYTEST) -m "not further and not qemu and not gpu" $(ARGS)
 
@@ -19,7 +19,7 @@ test: .venv/installed-test
 further: .venv/installed-further
 	$(PYTEST) --dist=worksteal -m further $(ARGS)
 
-# oneDNN's benchdnn files, on all cores: see docs/bench.md. ARGS="--inputs=FOLDER" says where they are.
+# oneDNN's benchdnn files, on all cores: see docs/reference/bench.md. ARGS="--inputs=FOLDER" says where they are.
 conformance: .venv/installed-test
 	$(BIN)/python -m tests.conformance $(ARGS)
 

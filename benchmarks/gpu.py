@@ -1,4 +1,4 @@
-"""Race the GPU engine against torch on cuBLAS, cuDNN and FlashAttention. `--write` puts the figures in docs/gpu.md."""
+"""Race the GPU engine against torch on cuBLAS, cuDNN and FlashAttention. `--write` puts the figures in its page."""
 
 import argparse
 import math
@@ -17,7 +17,7 @@ import tilewright as tw
 from benchmarks.harness import report
 from tilewright.bench.resnet import LAYERS
 
-PAGE = Path(__file__).parent.parent / "docs" / "gpu.md"
+PAGE = Path(__file__).parent.parent / "docs" / "guide" / "gpu.md"
 BURST, ROUNDS = 0.01, 5  # seconds that one side runs before the other has its turn
 TRANSFORMER = (8192, 4096, 4096), (8192, 4096, 14336), (8192, 14336, 4096), (16384, 768, 3072), (16384, 3072, 768)
 

@@ -22,7 +22,7 @@ from tilewright.bench.runner import Status
 from tilewright.bench.script import Script
 
 INPUTS = ROOT.parent / "shared" / "benchdnn-inputs"
-PAGE = ROOT / "docs" / "bench.md"
+PAGE = ROOT / "docs" / "reference" / "bench.md"
 _LINE = re.compile(r"^(\d+):([A-Z_]+) (?:\((.*)\) )?\(\d+ ms\) __REPRO: (.*)\n", re.MULTILINE)
 _COLUMNS = "PASSED", "SKIPPED", "MISTRUSTED"
 

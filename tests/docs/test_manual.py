@@ -12,8 +12,9 @@ from tilewright.primitives.reductions import reduce
 from tilewright.primitives.rnn import cells
 from tilewright.primitives.windows import pool
 
-README = ROOT / "README.md"
-PAGES = {path: path.read_text(encoding="utf-8") for path in [README, *sorted(ROOT.glob("docs/*.md"))]}
+MANUAL = sorted(ROOT.glob("docs/**/*.md"))
+INDEX = ROOT / "docs" / "README.md"
+PAGES = {path: path.read_text(encoding="utf-8") for path in [*sorted(ROOT.glob("*.md")), *MANUAL]}
 TEXT = "\n".join(PAGES.values())
 EXTRAS = "torch", "onnx", "huggingface_hub"
 
@@ -36,9 +37,13 @@ def needs_a_gpu(page):
     return '"cuda' in code_of(page)
 
 
+def name_of(page):
+    return page.relative_to(ROOT).as_posix()
+
+
 def marked(page):
     marks = [pytest.mark.gpu] if needs_a_gpu(page) else [pytest.mark.further] if extras_of(page) else []
-    return pytest.param(page, marks=marks, id=page.name)
+    return pytest.param(page, marks=marks, id=name_of(page))
 
 
 def links_of(page):
@@ -66,14 +71,14 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
         exec(compile(code_of(page), page, "exec"), {"__name__": "example"})
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_links_lead_somewhere(page):
     for file, anchor in links_of(page):
         assert file.exists()
         assert not anchor or anchor in anchors_of(file), file
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_the_files_that_it_names_exist(page):
     files = [
         path.as_posix() for top in ("src", "tests", "examples", "benchmarks") for path in (ROOT / top).rglob("*.py")
@@ -82,8 +87,8 @@ def test_the_files_that_it_names_exist(page):
         assert any(file.endswith(f"/{name}") for file in files), name
 
 
-def test_the_readme_lists_every_page():
-    assert PAGES.keys() <= {README, *(file for file, _ in links_of(README))}
+def test_the_index_lists_every_page():
+    assert {*MANUAL} <= {INDEX, *(file for file, _ in links_of(INDEX))}
 
 
 def test_every_public_name_and_algorithm_is_mentioned():

@@ -216,7 +216,7 @@ def test_what_was_found_is_told_apart_from_what_was_chosen(choose):
 
 
 def test_the_docs_list_every_record():
-    page = (ROOT / "docs" / "targets.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs" / "reference" / "targets.md").read_text(encoding="utf-8")
     assert {*ISAS} <= {*re.findall(r"`(\w+)`", page)}
 
 

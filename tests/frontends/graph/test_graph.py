@@ -324,7 +324,7 @@ def file(tmp_path):
 
 
 def test_the_docs_name_every_kind():
-    page = (ROOT / "docs" / "graph.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs" / "reference" / "graph.md").read_text(encoding="utf-8")
     named = set(re.findall(r"\w+", page))
     assert KINDS.keys() <= named | {f"{kind}Backward" for kind in re.findall(r"(\w+)\\\*", page)}
 
