@@ -12,11 +12,17 @@ import tilewright as tw
 from tests.support import DATA, assert_same, channels_last, f32, integers, network, reference, using_isa
 from tests.support.problems import GENERATORS, generate
 from tilewright.compiler import saved
+from tilewright.core.tree import leaves
+from tilewright.graph import load
 
 # Every release must open this file, so it is never written again. It holds `compile_stored()`.
 VERSION_1 = DATA / "program-v1.pickle"
 # Nor is this one, which holds `compile_arithmetic()` as a release that wrote format 1 traced it.
 ARITHMETIC_1 = VERSION_1.with_name("arithmetic-v1.pickle")
+# Nor this one, from commit 2deda62: for each name a pickled program, the shape of its input, and its results then.
+EVERY_TAG_1 = pickle.loads((DATA / "every-tag-v1.pickle").read_bytes())
+# Each tag with its fields. The list may gain entries, and never loses one.
+PINNED = dict(line.split(":") for line in (DATA / "stored-fields.txt").read_text().splitlines())
 
 
 def counting(*shape):
@@ -24,7 +30,7 @@ def counting(*shape):
 
 
 def stored(image, state, position, rate):
-    """Every record that format 1 has."""
+    """Every kind of entry that format 1 has."""
     y = tw.conv(image, counting(4, 3, 3, 3), counting(4), padding="same", stride=2, post=["relu"])
     y = tw.pool(tw.prelu(y - 9, counting(4, 1, 1)), "max", y.shape[2:]).reshape(-1, 4)
     steps = [tw.post.binary(rate, "mul"), tw.post.prelu(2.0), tw.post.select(counting(5) > -3, 1.0), tw.post.sum(2)]
@@ -54,22 +60,46 @@ def copied(program):
     return pickle.loads(pickle.dumps(program))
 
 
-@pytest.mark.parametrize("load", [lambda: pickle.loads(VERSION_1.read_bytes()), lambda: copied(compile_stored())])
-def test_format_1_and_todays_open(load):
+@pytest.mark.parametrize("opened", [lambda: pickle.loads(VERSION_1.read_bytes()), lambda: copied(compile_stored())])
+def test_format_1_and_todays_open(opened):
     image, cache, expected_cache = counting(2, 3, 7, 6), counting(3, 5), counting(3, 5)
     expected = reference(stored, image, {"cache": expected_cache}, 2, 0.25)
-    for result, values in zip(load()(image, {"cache": cache}, 2, 0.25), expected, strict=True):
+    for result, values in zip(opened()(image, {"cache": cache}, 2, 0.25), expected, strict=True):
         assert_same(result, values)
     assert_same(cache, expected_cache)
 
 
 @pytest.mark.parametrize(
-    ("load", "doubled", "whole"),
+    ("opened", "doubled", "whole"),
     [(lambda: pickle.loads(ARITHMETIC_1.read_bytes()), 255, 3), (lambda: copied(compile_arithmetic()), 144, 2)],
 )
-def test_each_format_keeps_the_arithmetic_that_it_was_traced_with(load, doubled, whole):
-    results = load()(np.float32([[2.75], [1.25]]), np.uint8([200]))
+def test_each_format_keeps_the_arithmetic_that_it_was_traced_with(opened, doubled, whole):
+    results = opened()(np.float32([[2.75], [1.25]]), np.uint8([200]))
     assert [result.ravel().tolist() for result in results] == [[doubled], [whole, 1], [-1.5], [2, 2]]
+
+
+@pytest.mark.parametrize("tag", sorted({*PINNED, *saved._tags()}))
+def test_stored_tags_and_field_names_never_change(tag):
+    assert tag in saved._tags(), "pickles hold this tag"
+    pinned, found = set(PINNED.get(tag, "").split()), saved._fields(saved._tags()[tag]).keys()
+    assert not pinned - found, "pickles hold these names: keep them, or list the new ones in saved._STORED_AS"
+    assert not found - pinned, "add these to tests/data/stored-fields.txt"
+
+
+@pytest.mark.parametrize("name", EVERY_TAG_1)
+@pytest.mark.parametrize("compiles", [False, pytest.param(True, marks=pytest.mark.further)])
+def test_old_pickles_of_every_operation_give_their_results(name, compiles):
+    """Most name the reference engine, and get kernels only as part of another program."""
+    data, shape, expected = EVERY_TAG_1[name]
+    program, x = pickle.loads(data), counting(*shape)
+    results = (tw.compile(program, x) if compiles else program)(x)
+    for result, values in zip(leaves(results).values(), map(np.float32, expected), strict=True):
+        np.testing.assert_allclose(result, values, rtol=0, atol=1e-5 * abs(values).max(), strict=True)
+
+
+def test_a_graph_that_commit_2deda62_saved_gives_its_results():
+    program = load(DATA / "graph-layers.json").compile()
+    assert program(counting(2, 2, 3, 3), counting(1, 2, 4, 4)).tolist() == [[[[12.5, 15.5]], [[17, 9.5]]]]
 
 
 def test_a_reader_of_format_1_refuses_what_it_would_misread(monkeypatch):
@@ -79,7 +109,7 @@ def test_a_reader_of_format_1_refuses_what_it_would_misread(monkeypatch):
         pickle.loads(data)
 
 
-def test_a_new_process_knows_every_record_without_a_front_end():
+def test_a_new_process_knows_every_tag_without_a_front_end():
     script = """
 import importlib, pkgutil
 from tilewright import primitives
@@ -124,5 +154,8 @@ def test_what_a_later_release_wrote_is_refused():
     restore, (version, *rest) = tw.compile(tw.relu, f32(3)).__reduce__()
     with pytest.raises(tw.Unsupported, match=f"format {saved.VERSION + 1}"):
         restore(version + 1, *rest)
-    with pytest.raises(tw.Unsupported, match="someday"):
-        pickle.loads(pickle.dumps(tw.compile(tw.relu, f32(3))).replace(b"eltwise", b"someday"))
+    data = pickle.dumps(tw.compile(tw.relu, f32(3)))
+    with pytest.raises(tw.Unsupported, match="uses 'someday'"):
+        pickle.loads(data.replace(b"eltwise", b"someday"))
+    with pytest.raises(tw.Unsupported, match="uses 'gamma' of 'eltwise'"):
+        pickle.loads(data.replace(b"alpha", b"gamma"))

@@ -1,9 +1,10 @@
 """The stored form of a Program: its traced operations as plain data, so that no class's name or place is part of it.
 
-A record is `(tag, contents)`. A field that an older form lacks takes its default. An older release would pass over a
-new field unseen, so one that changes results needs a new `VERSION`.
+An entry is `(tag, contents)`. A field that an older form lacks takes its default, and an unknown one is refused. Early
+releases pass over an unknown field, so one that changes results needs a new `VERSION`.
 """
 
+import dataclasses
 from typing import Any
 
 import numpy as np
@@ -28,10 +29,10 @@ from tilewright.primitives.movement.indexing import Span
 
 VERSION = 2
 
-_TUPLES: dict[str, Any] = {"node": Node, "requirement": Requirement, "span": Span, "symbol": Symbol, "call": DimOp}
-_RECORDS: dict[str, Any] = {"graph": Graph, "desc": Desc, "quantized": Quantized, "dropout": Dropout, "sparse": Sparse}
-_RECORDS["function"] = Function
-_RECORDS["guard"] = Guard  # only front ends use it, so a process that opens a pickle may not have imported it
+_CLASSES: dict[str, type] = {"node": Node, "requirement": Requirement, "span": Span, "symbol": Symbol, "call": DimOp}
+_CLASSES |= {"graph": Graph, "desc": Desc, "quantized": Quantized, "dropout": Dropout, "sparse": Sparse}
+_CLASSES |= {"function": Function, "guard": Guard}  # only front ends import Guard, so `_tags` might not find it
+_STORED_AS: dict[tuple[type, str], str] = {(Symbol, "hint"): "typical"}  # a renamed field keeps its stored name
 
 
 def _tags() -> dict[str, Any]:
@@ -41,7 +42,13 @@ def _tags() -> dict[str, Any]:
         return found | {name: kind for child in base.__subclasses__() for name, kind in named_classes(child).items()}
 
     posts = {f"post {name}": kind for name, kind in named_classes(PostOp).items()}
-    return _TUPLES | _RECORDS | named_classes(Operation) | posts
+    return _CLASSES | named_classes(Operation) | posts
+
+
+def _fields(kind: Any) -> dict[str, str]:
+    """The attribute for each stored name."""
+    names = kind._fields if issubclass(kind, tuple) else [field.name for field in dataclasses.fields(kind)]
+    return {_STORED_AS.get((kind, name), name): name for name in names}
 
 
 def encode(signature: Signature) -> tuple[int, Any]:
@@ -52,7 +59,7 @@ def encode(signature: Signature) -> tuple[int, Any]:
             return "value", (numbers.setdefault(item, len(numbers)), plain(item.shape), str(item.dtype), item.is_weak)
         if type(item) in tags:
             fields = item._asdict() if hasattr(item, "_asdict") else vars(item)
-            return tags[type(item)], {name: plain(value) for name, value in fields.items()}
+            return tags[type(item)], {_STORED_AS.get((type(item), n), n): plain(x) for n, x in fields.items()}
         if isinstance(item, np.ndarray | Memory):
             return "data", _logical(item)
         if isinstance(item, DType):
@@ -94,14 +101,18 @@ def decode(version: int, stored: Any) -> Signature:
                 return [*map(built, items)]
             case named_tuple, list(items):
                 return named_tuple._make(map(built, items))
-        if item[0] not in tags:
-            raise Unsupported(f"pickle: this Program uses {item[0]!r}, which this release lacks")
-        kind, fields = tags[item[0]], {name: built(value) for name, value in item[1].items()}
+        tag, contents = item
+        if tag not in tags:
+            raise Unsupported(f"pickle: this Program uses {tag!r}, which this release lacks")
+        kind, names = tags[tag], _fields(tags[tag])
+        if unknown := contents.keys() - names.keys():
+            raise Unsupported(f"pickle: this Program uses {min(unknown)!r} of {tag!r}, which this release lacks")
+        fields = {names[name]: built(value) for name, value in contents.items()}
         if issubclass(kind, tuple) or kind is Graph:
             return kind(**fields)
-        record = object.__new__(kind)
-        vars(record).update(fields)
-        return record
+        instance = object.__new__(kind)
+        vars(instance).update(fields)
+        return instance
 
     return Signature(*built(stored))
 
