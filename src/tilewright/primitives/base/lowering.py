@@ -1,5 +1,6 @@
 """The plan under construction, as primitives see it."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -13,6 +14,7 @@ from tilewright.core.tree import leaves
 from tilewright.kernels.conversion import encode, stored_as
 from tilewright.kernels.formula import (
     Affine,
+    Buffer,
     Expr,
     Load,
     Term,
@@ -64,19 +66,23 @@ class Lowering:
         self.requirements: list[Requirement] = []  # those that the kernels add to the graph's
         self.by_winograd: set[Value] = set()  # the results of convolutions
         self.workspaces: dict[Any, Any] = {}  # scratch memory that a forward pass leaves for its backward pass
+        self.write_counts = Counter[Buffer]()  # the kernels so far that write each
         self._waiting: dict[View, View] = {}  # further results, and the scratch memory that holds each for now
+        self._undo_log: list[tuple[Value, View, bool]] = []  # each view that this node replaced, and if it was movable
 
     def lower(self, node: Node) -> None:
         self.node, self._may_overwrite = node, node.in_place
         self.real = F64 if node.result.is_weak or node.has_f64 else F32
         if not node.in_place and self.constant_derived.issuperset(leaves(node.operation).values()):
             self.constant_derived.add(node.result)
-        start, before = len(self.kernels), (dict(self.views), set(self.movable)) if node.in_place else None
+        start, self._undo_log = len(self.kernels), []
         node.operation.lower(self)
-        if before and any(kernel.overwrites_its_input() for kernel in self.kernels[start:]):
-            del self.kernels[start:]
-            self.views |= before[0]
-            self.movable |= before[1]
+        if node.in_place and any(kernel.overwrites_its_input() for kernel in self.kernels[start:]):
+            del self.kernels[start:]  # and try again, into scratch memory
+            for value, view, was_movable in reversed(self._undo_log):
+                self.views[value] = view
+                if was_movable:
+                    self.movable.add(value)
             self._may_overwrite = False
             node.operation.lower(self)
         while self._waiting:
@@ -89,15 +95,15 @@ class Lowering:
         label = Label(name)
         label.node = self.node
         self.kernels.append(replace(kernel, ops=(label, *steps)))
+        self.write_counts.update(kernel.writes())
 
     def view(self, value: Value, if_any: Desc | None = None) -> View:
         """The first to ask for an input of layout "any" decides it."""
         view = self.views[value]
-        self.movable.discard(value)
         if view.desc.is_any:
-            desc = if_any or Desc.dense(view.shape, view.dtype)
-            view.buffer.nbytes = desc.nbytes
-            view = self.views[value] = View(view.buffer, desc)
+            view = View(view.buffer, if_any or Desc.dense(view.shape, view.dtype))
+            view.buffer.nbytes = view.desc.nbytes
+        self._fix_layout(value, view)
         return view
 
     def prefer(
@@ -108,7 +114,7 @@ class Lowering:
         desc, held = Desc.dense(value.shape, value.dtype, order, blocks), self.views[value]
         desc = desc.retyped(as_) if as_ and value in self.movable else desc
         if value in self.movable and not (held.dtype is desc.dtype and held.desc.same_layout(desc)):
-            self.views[value] = self.copy(held, desc)
+            self._fix_layout(value, self.copy(held, desc))
         self.view(value, desc)
 
     def read(self, operand: Operand) -> Expr:
@@ -250,6 +256,11 @@ class Lowering:
         target = View.new(desc)
         self._deliver(source, target)
         return target
+
+    def _fix_layout(self, value: Value, view: View) -> None:
+        self._undo_log.append((value, self.views[value], value in self.movable))
+        self.views[value] = view
+        self.movable.discard(value)
 
     def _order(self, operands: Sequence[Operand]) -> Sequence[int] | None:
         shape = self.node.result.shape

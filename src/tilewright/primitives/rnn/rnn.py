@@ -17,7 +17,7 @@ from tilewright.primitives.base.operation import Operation, float_type
 from tilewright.primitives.base.tape import Gradients, Tape
 from tilewright.primitives.rnn.backward import backward
 from tilewright.primitives.rnn.cells import KINDS, SLOPES
-from tilewright.primitives.rnn.layers import Layer, forward
+from tilewright.primitives.rnn.layers import forward
 from tilewright.primitives.rnn.places import at, copy
 
 DIRECTIONS = {"left2right": 1, "right2left": 1, "concat": 2, "sum": 2}
@@ -162,7 +162,7 @@ class Rnn(Operation):
 
     def lower(self, plan: Lowering) -> None:
         stacks, sizes = forward(plan, self), self.sizes
-        plan.workspaces[self._identity(plan)] = stacks, len(plan.kernels)
+        plan.workspaces[self._identity(plan)] = stacks
         row, channel = loop(0), loop(1)
         for number, state in enumerate(plan.node.extras):
             if plan.wants(state):
@@ -193,10 +193,11 @@ class Rnn(Operation):
         return {name: value for name, value in found.items() if name in self.inputs} | {"state": states}
 
     def _identity(self, plan: Lowering) -> tuple[Any, ...]:
-        """Equal for records whose forward passes are the same."""
+        """Equal for ops whose forward passes are the same, until an operand is written."""
         operands = [getattr(self, name) for name in Rnn.operands]
         settings = self.cell, self.direction, self.activation, self.alpha, self.fpmath, plan.real
-        return outline(operands), *leaves(operands).values(), *settings
+        versions = ((value, plan.write_counts[plan.views[value].buffer]) for value in leaves(operands).values())
+        return outline(operands), *versions, *settings
 
 
 @dataclass(eq=False, kw_only=True)
@@ -224,7 +225,7 @@ class RnnBackward(Rnn):
         return tuple(Value(self.inputs[name].shape, result.dtype) for name in self.differentiated[1:])
 
     def lower(self, plan: Lowering) -> None:
-        stacks, wanted = self._workspace(plan), {}
+        stacks, wanted = plan.workspaces.get(self._identity(plan)) or forward(plan, self), {}
         for number, (name, value) in enumerate(zip(self.differentiated, (plan.node.result, *plan.node.extras))):
             if plan.wants(value):
                 plan.extra(number - 1) if number else plan.result()
@@ -233,12 +234,3 @@ class RnnBackward(Rnn):
 
     def gradient(self, tape: Tape, diff: Value) -> Gradients:
         return Operation.gradient(self, tape, diff)
-
-    def _workspace(self, plan: Lowering) -> list[list[Layer]]:
-        """That of a forward pass in the same program, unless an operand has been written since."""
-        stacks: list[list[Layer]]
-        stacks, since = plan.workspaces.get(self._identity(plan), ([], 0))
-        written = {buffer for kernel in plan.kernels[since:] for buffer in kernel.writes()}
-        operands = leaves([getattr(self, name) for name in Rnn.operands]).values()
-        is_fresh = written.isdisjoint(plan.views[value].buffer for value in operands)
-        return stacks if stacks and is_fresh else forward(plan, self)
