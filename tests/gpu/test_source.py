@@ -135,7 +135,7 @@ def test_it_is_right_and_compiles_for_sm_90(name, gpus):
 def test_tiles_that_the_hardware_copies(name, gpus, monkeypatch):
     from tilewright.gpu import attention, attention_backward, contract
 
-    for kind in contract.Product, attention.Forward, attention_backward.Backward:
+    for kind in contract.Gemm, attention.Forward, attention_backward.Backward:
 
         def schedules(self, usual=kind.schedules):
             return [usual(self)[0]._replace(rows=64, warps=4, descriptors=True, persistent=3)]
