@@ -20,7 +20,7 @@ from tests.support import (
 )
 from tilewright.core.dtypes import BF16
 from tilewright.cpu.target.isa import ISAS
-from tilewright.reference.chance import philox
+from tilewright.reference.stochastic import philox
 
 JUST_OVER_ONE = np.full((8, 32), 1 + 2.0**-12, np.float32)  # which bf16 cannot hold
 

@@ -21,13 +21,13 @@ from tilewright.core.tensors import is_torch
 from tilewright.core.tree import leaves, refill
 from tilewright.primitives.base.checks import Checker
 from tilewright.primitives.base.post import PostDepthwise
+from tilewright.primitives.conv.conv import Conv, Deconv
 from tilewright.primitives.elementwise.eltwise import Binary, Eltwise, Prelu, Select
 from tilewright.primitives.elementwise.reorder import Reorder
+from tilewright.primitives.matmul.dispatch import matrix_product
 from tilewright.primitives.matmul.matmul import InnerProduct
-from tilewright.primitives.matmul.products import matrix_product
 from tilewright.primitives.movement.gather import Gather
 from tilewright.primitives.reductions.softmax import LogSoftmax, Softmax
-from tilewright.primitives.windows.conv import Conv, Deconv
 from tilewright.primitives.windows.pool import Pool
 
 Spatial: TypeAlias = int | Sequence[int]

@@ -9,7 +9,7 @@ from tilewright.primitives.base.dropout import PROBABILITY, Dropout
 from tilewright.primitives.base.graph import Graph
 from tilewright.primitives.base.operation import Operation
 from tilewright.primitives.movement.views import Reshape, Slice, Transpose, ViewOperation
-from tilewright.reference import chance, formulas
+from tilewright.reference import formulas, stochastic
 from tilewright.reference.numbers import cast, narrow
 from tilewright.reference.operands import Operands
 from tilewright.reference.quantization import quantized
@@ -43,7 +43,7 @@ def result_of(op: Operation, read: Operands) -> Array:
     if op.dst_scale is not None:
         value = quantized(value, *read.parameters(op.dst_scale, op.dst_zero_point, read.shape, op.dst_group), dtype)
     if op.seed is not None:
-        value = chance.rounded(np.asarray(value), dtype, read(op.seed).item())
+        value = stochastic.rounded(np.asarray(value), dtype, read(op.seed).item())
     if op.dropout is not None and op.dropout.mask is not None:  # only now, since a post-op may read what it held
         read.arrays[op.dropout.mask][...] = keeps
     return cast(value, dtype) if op.casts_as_numpy else narrow(value, dtype)
@@ -53,7 +53,7 @@ def dropped(value: Array, dropout: Dropout, read: Operands) -> tuple[Array, Arra
     p = read(dropout.p).astype(np.float32).item()
     if not 0 <= p <= 1:
         raise invalid(f"{read.node.operation.name}: dropout.p", PROBABILITY, p)
-    keeps = chance.kept(value.shape, p, read(dropout.seed).item(), read(dropout.offset).item())
+    keeps = stochastic.kept(value.shape, p, read(dropout.seed).item(), read(dropout.offset).item())
     return np.where(keeps, value / np.float64(1 - p), 0), keeps
 
 

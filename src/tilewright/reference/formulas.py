@@ -15,6 +15,7 @@ from tilewright.core.tree import map_leaves
 from tilewright.primitives.base.graph import Operand, Value
 from tilewright.primitives.base.operation import Operation
 from tilewright.primitives.base.post import PostBinary, PostEltwise, PostOp, PostPrelu, PostSelect, PostSum
+from tilewright.primitives.conv.conv import Conv
 from tilewright.primitives.elementwise.calibration import Scale, ZeroPoint
 from tilewright.primitives.elementwise.eltwise import Binary, Eltwise, Prelu, Select
 from tilewright.primitives.elementwise.iota import Iota
@@ -24,7 +25,6 @@ from tilewright.primitives.matmul.matmul import GroupedMatmul, InnerProduct, Mat
 from tilewright.primitives.matmul.sparse import SparseMatmul
 from tilewright.primitives.movement.gather import Gather
 from tilewright.primitives.reductions.softmax import Softmax
-from tilewright.primitives.windows.conv import Conv
 from tilewright.primitives.windows.pool import Pool
 from tilewright.primitives.windows.window import Sliding
 from tilewright.reference import pointwise, products, quantization, windows

@@ -3,8 +3,8 @@
 import numpy as np
 
 from tilewright.core.arrays import Array
-from tilewright.primitives.windows.conv import Deconv
-from tilewright.primitives.windows.conv_weights import ConvWeights
+from tilewright.primitives.conv.backward_weights import ConvWeights
+from tilewright.primitives.conv.conv import Deconv
 from tilewright.reference import windows
 from tilewright.reference.formulas import compute
 from tilewright.reference.operands import Operands

@@ -8,7 +8,7 @@ import pytest
 import tilewright as tw
 from tests.support import assert_same, channels_last, f32, integers, reference, threads
 from tests.support.layouts import against_fence
-from tilewright.primitives.windows import winograd_tiles
+from tilewright.primitives.conv import winograd_tiles
 
 
 def normal(*shape):

@@ -7,7 +7,7 @@ import pytest
 
 import tilewright as tw
 from tests.support import assert_same, channels_last, f32, threads
-from tilewright.primitives.windows import winograd_tiles
+from tilewright.primitives.conv import winograd_tiles
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 OUTPUTS = 11
@@ -133,5 +133,5 @@ def test_ordinary_data_is_not_computed_twice(channels, side, monkeypatch):
         return tw.compile(lambda x: tw.conv(x, w, padding=1, algorithm="winograd"), x)(x)
 
     repaired = result()
-    monkeypatch.setattr("tilewright.primitives.windows.winograd_repair.Direct.repair", lambda *_: None)
+    monkeypatch.setattr("tilewright.primitives.conv.winograd_fallback.Direct.repair", lambda *_: None)
     assert_same(result(), repaired)

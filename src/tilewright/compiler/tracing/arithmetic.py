@@ -23,7 +23,7 @@ from tilewright.primitives.base.pointwise import COMPARISONS
 from tilewright.primitives.base.post import PostBinary
 from tilewright.primitives.elementwise.eltwise import Binary, Eltwise
 from tilewright.primitives.elementwise.reorder import Reorder
-from tilewright.primitives.matmul.products import matrix_product
+from tilewright.primitives.matmul.dispatch import matrix_product
 
 # NumPy is asked only what types they give, and where f32 would do.
 _UFUNCS: dict[str, np.ufunc] = {"add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide}

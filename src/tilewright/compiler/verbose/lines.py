@@ -15,11 +15,11 @@ from tilewright.primitives.base.graph import Node, Value, needed
 from tilewright.primitives.base.lowering import Label
 from tilewright.primitives.base.operation import Operation, Pointwise
 from tilewright.primitives.base.post import PostBinary, PostEltwise, PostOp, PostPrelu
+from tilewright.primitives.conv.direct import Convolution
 from tilewright.primitives.elementwise.eltwise import Binary, Eltwise, Prelu
 from tilewright.primitives.elementwise.quantize import Dequantize, Quantize
 from tilewright.primitives.elementwise.reorder import Reorder
 from tilewright.primitives.movement.views import Aliases, ViewOperation
-from tilewright.primitives.windows.convolution import Convolution
 
 _COPIES = Reorder, Quantize, Dequantize, ViewOperation
 _COMMUTING = "add", "mul", "max", "min", "eq", "ne"

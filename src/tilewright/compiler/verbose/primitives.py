@@ -14,6 +14,8 @@ from tilewright.core.tree import leaves
 from tilewright.primitives.attention.attention import Attention, AttentionGradient
 from tilewright.primitives.base.graph import Node, Operand, Value, stored
 from tilewright.primitives.base.operation import Operation
+from tilewright.primitives.conv.backward_weights import ConvWeights
+from tilewright.primitives.conv.conv import Conv, Deconv
 from tilewright.primitives.elementwise.eltwise import Binary, BinaryBackward, Eltwise, EltwiseBackward, Prelu, Select
 from tilewright.primitives.elementwise.quantize import Dequantize, Quantize
 from tilewright.primitives.elementwise.reorder import Reorder
@@ -29,8 +31,6 @@ from tilewright.primitives.reductions.norm_gradient import NormGradient
 from tilewright.primitives.reductions.reduce import ReduceOp
 from tilewright.primitives.reductions.softmax import Softmax, SoftmaxGradient
 from tilewright.primitives.rnn.rnn import Rnn, RnnBackward
-from tilewright.primitives.windows.conv import Conv, Deconv
-from tilewright.primitives.windows.conv_weights import ConvWeights
 from tilewright.primitives.windows.pool import Pool, PoolBackward
 from tilewright.primitives.windows.resample import Resample, ResampleBackward
 from tilewright.primitives.windows.window import Sliding

@@ -7,7 +7,7 @@ from tilewright.core.dims import Shape
 from tilewright.core.dtypes import BOOL, F32, F64, DType
 from tilewright.core.errors import Unsupported
 from tilewright.core.tree import map_leaves
-from tilewright.primitives.attention import plan as attention_plan
+from tilewright.primitives.attention import lower as attention_plan
 from tilewright.primitives.attention.function import Function
 from tilewright.primitives.base import dropout as dropping
 from tilewright.primitives.base.checks import Checker

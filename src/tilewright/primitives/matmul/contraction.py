@@ -18,7 +18,7 @@ from tilewright.primitives.base.lowering import Lowering
 from tilewright.primitives.base.operation import Operation, float_type
 from tilewright.primitives.base.tape import Gradients, Tape
 from tilewright.primitives.matmul import zero_points
-from tilewright.primitives.matmul.factors import Factors, Loops, split
+from tilewright.primitives.matmul.dot_operands import Factors, Loops, split
 
 
 @dataclass(eq=False, kw_only=True)

@@ -15,7 +15,7 @@ from tilewright.primitives.base.lowering import Lowering
 from tilewright.primitives.base.tape import Gradients, Tape
 from tilewright.primitives.elementwise.reorder import Reorder
 from tilewright.primitives.matmul.contraction import Contraction
-from tilewright.primitives.matmul.factors import Loops
+from tilewright.primitives.matmul.dot_operands import Loops
 from tilewright.primitives.movement.views import Reshape, Transpose
 
 

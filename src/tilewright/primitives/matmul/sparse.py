@@ -16,7 +16,7 @@ from tilewright.primitives.base.checks import Checker
 from tilewright.primitives.base.graph import Operand, Value, is_integral
 from tilewright.primitives.base.lowering import Lowering
 from tilewright.primitives.base.operation import Operation
-from tilewright.primitives.matmul.factors import wide_sum
+from tilewright.primitives.matmul.dot_operands import wide_sum
 from tilewright.primitives.matmul.matmul import Matmul
 
 GRAIN = CACHE_LINE // 4  # f32 elements, so that no vector straddles two cache lines

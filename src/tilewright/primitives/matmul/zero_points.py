@@ -11,7 +11,7 @@ from tilewright.core.dims import ceil_div, evaluate, is_static
 from tilewright.core.dtypes import S32
 from tilewright.kernels.formula import Affine, Expr, index, loop, reindex, size
 from tilewright.primitives.base.lowering import Lowering
-from tilewright.primitives.matmul.factors import Factors, Loops
+from tilewright.primitives.matmul.dot_operands import Factors, Loops
 
 
 def corrected(plan: Lowering, total: Expr, loops: Loops, factors: Factors) -> Expr:

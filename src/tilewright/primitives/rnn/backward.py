@@ -11,8 +11,8 @@ from tilewright.kernels.plan import Reduce, Reduction
 from tilewright.primitives.base.graph import Operand, Value, stored
 from tilewright.primitives.base.lowering import Lowering
 from tilewright.primitives.rnn import cells
-from tilewright.primitives.rnn.layers import Layer, recurrent_weights
-from tilewright.primitives.rnn.places import Place, Position, at, copy, multiply, scratch, store
+from tilewright.primitives.rnn.forward import Layer, recurrent_weights
+from tilewright.primitives.rnn.refs import Place, Position, at, copy, multiply, scratch, store
 
 if TYPE_CHECKING:
     from tilewright.primitives.rnn.rnn import RnnBackward

@@ -17,8 +17,8 @@ from tilewright.primitives.base.operation import Operation, float_type
 from tilewright.primitives.base.tape import Gradients, Tape
 from tilewright.primitives.rnn.backward import backward
 from tilewright.primitives.rnn.cells import KINDS, SLOPES
-from tilewright.primitives.rnn.layers import forward
-from tilewright.primitives.rnn.places import at, copy
+from tilewright.primitives.rnn.forward import forward
+from tilewright.primitives.rnn.refs import at, copy
 
 DIRECTIONS = {"left2right": 1, "right2left": 1, "concat": 2, "sum": 2}
 

@@ -16,8 +16,7 @@ from tilewright.primitives.base.graph import Value, stored
 from tilewright.primitives.base.lowering import Lowering
 from tilewright.primitives.base.operation import Operation, first_type
 from tilewright.primitives.base.tape import Gradients, Tape
-from tilewright.primitives.windows import spreading
-from tilewright.primitives.windows.window import Sliding
+from tilewright.primitives.windows.window import Sliding, add_window, gather, known, read_channels_last
 
 ALGORITHMS = ("max", "avg_include_padding", "avg_exclude_padding")
 LONG_WINDOW = 1 << 12  # taps, beyond which adding them one by one in f32 would lose digits
@@ -66,7 +65,7 @@ class Pool(Sliding):
         dst = plan.result(like=[self.src])
         window_axes = self.window_axes(2, dst.desc.ndim)
         src = stored(self.src) if self.keeps_values else self.src
-        source = spreading.read_channels_last(plan, src)
+        source = read_channels_last(plan, src)
         [x] = reindex([source], [loop(0), loop(1), *(along.position for along in window_axes)])
         if self.algorithm == "max":
             dtype = src.dtype.logical if isinstance(src, Value) else plan.real
@@ -94,7 +93,7 @@ class Pool(Sliding):
         kernel = Window(
             sizes=sizes, reduced=len(window_axes), window_axes=window_axes, reductions=tuple(reductions), stores=stores
         )
-        spreading.add_window(plan, kernel, dst, 1)
+        add_window(plan, kernel, dst, 1)
 
     def gradient(self, tape: Tape, diff: Value) -> Gradients:
         settings = {name: getattr(self, name) for name in ("algorithm", "kernel", "stride", "padding", "dilation")}
@@ -164,10 +163,10 @@ class PoolBackward(Pool):
         rank, results = dst.desc.ndim, self.diff_dst.shape[2:]
         window_axes = self.window_axes(2, rank)  # here the loops of the taps run over the results that read a pixel
         at = [loop(0), loop(1), *(loop(along.tap) for along in window_axes)]
-        term = reindex([spreading.read_channels_last(plan, self.diff_dst)], at)[0].to(plan.real)
+        term = reindex([read_channels_last(plan, self.diff_dst)], at)[0].to(plan.real)
         readers, counts, taps, conditions = [], [], [], []
         for along, count, extent in zip(window_axes, self.kernel, results):
-            stride, dilation = spreading.known(along.stride), spreading.known(along.dilation)
+            stride, dilation = known(along.stride), known(along.dilation)
             position, reach = index(along.axis) + size(along.padding), (count - 1) * along.dilation + 1
             start, stop = ((position + stride - size(n)).maximum(0) // stride for n in (reach, 0))
             readers.append((start, stop.minimum(size(extent))))
@@ -176,14 +175,14 @@ class PoolBackward(Pool):
             taps.append(offset // dilation)
             conditions += [(offset % dilation).eq(0)] * (along.dilation != 1)
         if self.winners is not None:
-            [winner] = reindex([spreading.read_channels_last(plan, self.winners)], at)
+            [winner] = reindex([read_channels_last(plan, self.winners)], at)
             conditions.append(winner.eq(self.tap_number(taps).to(winner.dtype)))
         else:
             shares = plan.stash(1 / self.divisor(window_axes).to(plan.real), self.diff_dst.shape, plan.real)
             term = term * reindex([shares.read()], at)[0]
         if conditions:
             term = functools.reduce(Expr.__and__, conditions).select(term, 0)
-        spreading.gather(plan, dst, term, readers, tuple(counts))
+        gather(plan, dst, term, readers, tuple(counts))
 
     def gradient(self, tape: Tape, diff: Value) -> Gradients:
         return Operation.gradient(self, tape, diff)

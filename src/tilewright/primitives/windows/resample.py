@@ -17,7 +17,7 @@ from tilewright.primitives.base.graph import Operand, Value, is_integral, stored
 from tilewright.primitives.base.lowering import Lowering
 from tilewright.primitives.base.operation import Operation, first_type
 from tilewright.primitives.base.tape import Gradients, Tape
-from tilewright.primitives.windows import spreading
+from tilewright.primitives.windows.window import channels_last, gather, has_channels_last, read_channels_last
 
 
 class Axis(NamedTuple):
@@ -86,12 +86,12 @@ class Resample(Operation):
         return (*shape[:2], *self.size)
 
     def lower(self, plan: Lowering) -> None:
-        plan.prefer(self.src, spreading.channels_last(len(self.src.shape)))
+        plan.prefer(self.src, channels_last(len(self.src.shape)))
         dst = plan.result(like=[self.src])
         real = F64 if is_integral(self.src) and stored(self.src).dtype.bits > 8 else plan.real
         # Vectors along a row would gather every tap. With enough channels, two transposes cost less.
         transposes = self.algorithm == "linear" and evaluate(dst.shape[1]) >= 8
-        source = spreading.read_channels_last(plan, self.src) if transposes else plan.read(self.src)
+        source = read_channels_last(plan, self.src) if transposes else plan.read(self.src)
         value = None
         for corner in itertools.product(
             *(axis.taps(2 + n, real, halves=True) for n, axis in enumerate(self.axes(plan)))
@@ -104,8 +104,8 @@ class Resample(Operation):
                 weight = functools.reduce(Expr.__mul__, weights)
                 value = x.to(real) * weight if value is None else x.to(real).fma(weight, value)
         assert value is not None
-        if transposes and not spreading.has_channels_last(dst):
-            value = plan.stash(value, dst.shape, real, spreading.channels_last(dst.desc.ndim)).read()
+        if transposes and not has_channels_last(dst):
+            value = plan.stash(value, dst.shape, real, channels_last(dst.desc.ndim)).read()
         plan.add(Map(sizes=dst.shape, stores=self.finish(plan, dst, value)))
 
     def gradient(self, tape: Tape, diff: Value) -> Gradients:
@@ -134,10 +134,10 @@ class ResampleBackward(Resample):
         dst, axes = plan.result(like=[self.diff_dst]), self.axes(plan)
         rank = dst.desc.ndim
         at = [loop(0), loop(1), *(loop(rank + n) for n in range(len(axes)))]
-        term = reindex([spreading.read_channels_last(plan, self.diff_dst)], at)[0].to(plan.real)
+        term = reindex([read_channels_last(plan, self.diff_dst)], at)[0].to(plan.real)
         if self.algorithm == "linear":
             taps = (axis.taps(rank + n, plan.real) for n, axis in enumerate(axes))
             weights = (low.eq(index(2 + n)).select(near, far) for n, ((low, near), (_, far)) in enumerate(taps))
             term = term * functools.reduce(Expr.__mul__, weights)
         counts = tuple(ceil_div(axis.size * (1 + axis.is_linear), maximum(axis.extent, 1)) for axis in axes)
-        spreading.gather(plan, dst, term, [axis.readers(2 + n) for n, axis in enumerate(axes)], counts)
+        gather(plan, dst, term, [axis.readers(2 + n) for n, axis in enumerate(axes)], counts)

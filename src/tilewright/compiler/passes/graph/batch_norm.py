@@ -13,12 +13,12 @@ from tilewright.core.dtypes import F32, F64
 from tilewright.core.tree import leaves
 from tilewright.primitives.base.graph import Graph, Node, Value, needed
 from tilewright.primitives.base.post import PostBinary, PostEltwise, PostOp
+from tilewright.primitives.conv.conv import Conv, Deconv
 from tilewright.primitives.elementwise.eltwise import Binary, Eltwise
 from tilewright.primitives.matmul.contraction import Contraction
 from tilewright.primitives.matmul.matmul import InnerProduct, Matmul
 from tilewright.primitives.movement.views import Aliases, Reshape
 from tilewright.primitives.reductions.norm import BatchNorm
-from tilewright.primitives.windows.conv import Conv, Deconv
 
 
 def fold_batch_norms(graph: Graph) -> Graph:

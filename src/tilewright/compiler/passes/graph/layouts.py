@@ -8,12 +8,12 @@ from dataclasses import replace
 
 from tilewright.core.tree import leaves, map_leaves
 from tilewright.primitives.base.graph import Graph, Node, Value
+from tilewright.primitives.conv.conv import Conv, Deconv
 from tilewright.primitives.elementwise.reorder import Reorder
 from tilewright.primitives.matmul.contraction import Contraction
 from tilewright.primitives.movement.views import Aliases, Arrange, Slice, ViewOperation
-from tilewright.primitives.windows.conv import Conv, Deconv
 from tilewright.primitives.windows.pool import Pool
-from tilewright.primitives.windows.spreading import channels_last
+from tilewright.primitives.windows.window import channels_last
 
 _SLIDING = Conv, Deconv, Pool
 

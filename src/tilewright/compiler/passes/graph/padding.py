@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from tilewright.core.tree import leaves
 from tilewright.primitives.base.graph import Graph, Value
+from tilewright.primitives.conv.conv import Conv
 from tilewright.primitives.movement.pad import Pad
 from tilewright.primitives.movement.views import Aliases
-from tilewright.primitives.windows.conv import Conv
 
 
 def absorb_padding(graph: Graph) -> Graph:

@@ -12,10 +12,10 @@ from tilewright.core.tree import leaves
 from tilewright.primitives.base.graph import Graph, Node, Value, needed
 from tilewright.primitives.base.operation import Operation
 from tilewright.primitives.base.post import PostBinary, PostEltwise, PostOp
+from tilewright.primitives.conv import winograd
+from tilewright.primitives.conv.conv import Conv, Deconv
 from tilewright.primitives.elementwise.eltwise import Binary, Eltwise
 from tilewright.primitives.movement.views import Aliases
-from tilewright.primitives.windows import winograd
-from tilewright.primitives.windows.conv import Conv, Deconv
 
 MOST_STEPS = 4  # each is printed once for every result of a tile
 _COMMUTING = "add", "mul"

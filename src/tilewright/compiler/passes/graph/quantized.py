@@ -18,11 +18,11 @@ from tilewright.core.quantized import Quantized
 from tilewright.core.tree import leaves, map_leaves
 from tilewright.primitives.base.graph import Graph, Node, Operand, Value, stored
 from tilewright.primitives.base.operation import Operation
+from tilewright.primitives.conv.conv import Conv, Deconv
 from tilewright.primitives.elementwise.quantize import Dequantize
 from tilewright.primitives.elementwise.reorder import Reorder
 from tilewright.primitives.matmul.matmul import InnerProduct, Matmul
 from tilewright.primitives.movement.views import Aliases, Reshape, Transpose, ViewOperation
-from tilewright.primitives.windows.conv import Conv, Deconv
 from tilewright.primitives.windows.pool import Pool
 
 _PRODUCTS = Matmul, InnerProduct, Conv, Deconv

@@ -17,7 +17,7 @@ from tilewright.kernels.formula import Affine, Expr, Index, Load, axes_of, const
 from tilewright.kernels.plan import Dot, Span, WindowAxis
 from tilewright.primitives.base.graph import Operand, is_integral, stored
 from tilewright.primitives.base.lowering import Lowering
-from tilewright.primitives.matmul.headroom import sums_in_32_bits
+from tilewright.primitives.matmul.overflow import sums_in_32_bits
 
 LEAST_GROUP = 16  # smaller groups are scaled element by element
 FEW_ROWS = 4  # up to here, computing bf16 from narrow weights takes longer than its dot instruction saves

@@ -10,9 +10,8 @@ from tilewright.kernels.view import View
 from tilewright.primitives.base.checks import Checker
 from tilewright.primitives.base.lowering import Lowering
 from tilewright.primitives.matmul.contraction import Contraction
-from tilewright.primitives.matmul.factors import Loops, split
-from tilewright.primitives.windows.spreading import add_window, has_channels_last
-from tilewright.primitives.windows.window import Sliding
+from tilewright.primitives.matmul.dot_operands import Loops, split
+from tilewright.primitives.windows.window import Sliding, add_window, has_channels_last
 
 SHORT_SUM = 32  # products, which cost less than setting up a Contract's tile for them
 

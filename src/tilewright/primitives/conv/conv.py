@@ -13,10 +13,10 @@ from tilewright.primitives.base.checks import Checker
 from tilewright.primitives.base.graph import Operand, Value
 from tilewright.primitives.base.lowering import Lowering
 from tilewright.primitives.base.tape import Gradients, Tape
+from tilewright.primitives.conv import winograd
+from tilewright.primitives.conv.backward_weights import ConvWeights
+from tilewright.primitives.conv.direct import Convolution, Pass
 from tilewright.primitives.reductions.reduce import ReduceOp
-from tilewright.primitives.windows import winograd
-from tilewright.primitives.windows.conv_weights import ConvWeights
-from tilewright.primitives.windows.convolution import Convolution, Pass
 from tilewright.primitives.windows.window import read_pair
 
 

@@ -16,7 +16,7 @@ import operator
 from collections.abc import Iterable, Sequence
 
 from tilewright.kernels.formula import Const, Expr
-from tilewright.primitives.windows.winograd_points import POINTS, Line, along_both
+from tilewright.primitives.conv.winograd_transforms import POINTS, Line, along_both
 
 PLANES = 2
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from tilewright.core.dims import Dim, Shape, ceil_div, evaluate, is_static, product
 from tilewright.kernels.formula import ZERO, Expr, index, size
 from tilewright.kernels.plan import Span
-from tilewright.primitives.windows.winograd_error import PLANES
+from tilewright.primitives.conv.winograd_error import PLANES
 
 BLOCK_ELEMENTS = 1 << 20  # between the kernels of one block
 LEAST_TILES = 64  # in a block, which reads all the weights

@@ -36,11 +36,12 @@ from tilewright.kernels.repeat import STEP, repeated
 from tilewright.kernels.view import View
 from tilewright.primitives.base.graph import Value, stored
 from tilewright.primitives.base.lowering import Lowering
-from tilewright.primitives.windows import spreading, winograd_error, winograd_points
-from tilewright.primitives.windows.convolution import Convolution
-from tilewright.primitives.windows.winograd_points import along_both
-from tilewright.primitives.windows.winograd_repair import Direct, Finish
-from tilewright.primitives.windows.winograd_tiles import Tiling
+from tilewright.primitives.conv import winograd_error, winograd_transforms
+from tilewright.primitives.conv.direct import Convolution
+from tilewright.primitives.conv.winograd_fallback import Direct, Finish
+from tilewright.primitives.conv.winograd_tiles import Tiling
+from tilewright.primitives.conv.winograd_transforms import along_both
+from tilewright.primitives.windows.window import channels_last, has_channels_last, known, read_channels_last
 
 LEAST_CHANNELS = 32  # with fewer, the transforms take longer than the products that they save
 _LEAST_FULL = 6  # filters for each output channel
@@ -63,7 +64,7 @@ def tiling_for(op: Convolution, plan: Lowering, dst: View, algorithm: str) -> Ti
     if plan.view(stored(op.src)).buffer is dst.buffer:  # a later block would read what an earlier one has written
         return None
     inputs, outputs, is_steady = evaluate(op.src.shape[1]), evaluate(dst.shape[1]), op.weights in plan.constant_derived
-    tilings = (Tiling.of(size, dst.shape, inputs) for size in winograd_points.POINTS)
+    tilings = (Tiling.of(size, dst.shape, inputs) for size in winograd_transforms.POINTS)
     cost, best = min(
         ((tiling.cost(inputs, outputs, is_steady), tiling) for tiling in tilings), key=lambda pair: pair[0]
     )
@@ -81,10 +82,10 @@ def _is_pruned(weights: Array | None, inputs: int) -> bool:
 def convolve(op: Convolution, plan: Lowering, dst: View, tiling: Tiling, before: Sequence[Dim], weights: Expr) -> None:
     """`weights` is a formula of the output channel, the input channel and the two taps."""
     inputs, outputs = op.src.shape[1], dst.shape[1]
-    source = spreading.read_channels_last(plan, op.src)
+    source = read_channels_last(plan, op.src)
     filters = _transformed_weights(plan, weights, tiling, inputs, outputs)
-    order = spreading.channels_last(4)
-    sums = dst if spreading.has_channels_last(dst) else View.new(Desc.dense(dst.shape, F32, order))
+    order = channels_last(4)
+    sums = dst if has_channels_last(dst) else View.new(Desc.dense(dst.shape, F32, order))
 
     def finished(value: Expr) -> tuple[Store, ...]:
         biased = value if op.bias is None else value + plan.read_at(op.bias, [loop(1)]).to(F32)
@@ -117,7 +118,7 @@ def _transformed_weights(plan: Lowering, weights: Expr, tiling: Tiling, inputs: 
     width = plan.target_info.width(F32, evaluate(outputs))
     view = plan.scratch(Desc.dense((tiling.planes, inputs, outputs), F32, (0, 2, 1), ((2, width),) * (width > 1)))
     taps = [[reindex([weights], [loop(1), loop(0), _at(i), _at(j)])[0] for j in range(3)] for i in range(3)]
-    points = along_both(functools.partial(winograd_points.of_weights, tiling.size), taps)
+    points = along_both(functools.partial(winograd_transforms.of_weights, tiling.size), taps)
     [previous] = reindex([weights], [loop(1), (index(0) - 1).maximum(0), _at(1), _at(1)])
     values = itertools.chain(*points, winograd_error.of_weights(taps, previous))
     places = (reindex([view.element()], [_at(plane), loop(0), loop(1)])[0] for plane in itertools.count())
@@ -172,7 +173,7 @@ class _Block:
         square = [[element(row, column) for column in side] for row in side]
         edges = [[beyond(axis, offset) for offset in range(self.tiling.size)] for axis in (0, 1)]
         values = itertools.chain(
-            *along_both(winograd_points.of_source, square), winograd_error.of_source(square, edges)
+            *along_both(winograd_transforms.of_source, square), winograd_error.of_source(square, edges)
         )
         return tuple(map(Store.of, self._planes(tiles), values))
 
@@ -184,7 +185,7 @@ class _Block:
         points = [planes[row * side :][:side] for row in range(side)]
         is_doubtful = winograd_error.is_doubtful(points, planes[side * side :], inputs)
         [flag] = reindex([self.doubts.element()], [self.image, self.row, loop(2), loop(3)])
-        found, sums = [Store(flag, is_doubtful.to(U8))], along_both(winograd_points.of_products, points)
+        found, sums = [Store(flag, is_doubtful.to(U8))], along_both(winograd_transforms.of_products, points)
         images = [self.image.formula < size(self.shape[0])] * (not _is_below(self.covered[0] - 1, self.shape[0]))
         for row, column in itertools.product(range(self.tiling.size), repeat=2):
             at = self.image, loop(3), self.corner[0] + row, self.corner[1] + column
@@ -207,9 +208,7 @@ class _Block:
         """Their distances are part of the code, or each would need an address of its own."""
         pitch, stride, _ = view.desc.strides
         tile, channel = self.tiling.number() * size(stride), [Term(3, 1, 1)]
-        return [
-            load(F32, view.buffer, 0, channel, tile + spreading.known(n * pitch)) for n in range(self.tiling.planes)
-        ]
+        return [load(F32, view.buffer, 0, channel, tile + known(n * pitch)) for n in range(self.tiling.planes)]
 
 
 def _is_below(low: Dim, high: Dim) -> bool:

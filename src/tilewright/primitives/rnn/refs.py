@@ -11,7 +11,7 @@ from tilewright.kernels.formula import Affine, Expr, const, reindex
 from tilewright.kernels.plan import Map, Store
 from tilewright.primitives.base.graph import Operand, Value, stored
 from tilewright.primitives.base.lowering import Lowering
-from tilewright.primitives.matmul.factors import Loops
+from tilewright.primitives.matmul.dot_operands import Loops
 from tilewright.primitives.matmul.matmul import Matmul
 
 Position = Affine | Dim

@@ -11,7 +11,7 @@ from tilewright.kernels.repeat import STEP, repeated
 from tilewright.primitives.base.graph import Operand
 from tilewright.primitives.base.lowering import Lowering
 from tilewright.primitives.rnn import cells
-from tilewright.primitives.rnn.places import Place, Position, at, copy, multiply, packable, scratch, store
+from tilewright.primitives.rnn.refs import Place, Position, at, copy, multiply, packable, scratch, store
 
 if TYPE_CHECKING:
     from tilewright.primitives.rnn.rnn import Rnn
