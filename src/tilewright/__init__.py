@@ -47,6 +47,7 @@ from tilewright.core.desc import Desc
 from tilewright.core.errors import Error, InvalidArgument, OutOfMemory, Unsupported
 from tilewright.core.memory import Memory
 from tilewright.core.quantized import Quantized
+from tilewright.cpu import machine as _  # noqa: F401  (now, since it prepares the process for `fork`)
 from tilewright.cpu.runtime.threads import get_num_threads, set_num_threads
 from tilewright.primitives.base.dropout import Dropout
 

@@ -153,7 +153,7 @@ class HostedBound(GpuBound):
         starts = [(copy.data_ptr() if is_real else address_of(copy)) + at for copy, (_, at) in zip(copies, extents)]
         given = [data.item() if flag else at for data, at, flag in zip(arrays, starts, self._is_scalar)]
         self.launch(given, True, seconds)
-        for (flat, _), copy in itertools.compress(zip(extents, copies), self._executable.is_written * is_real):
+        for (flat, _), copy in itertools.compress(zip(extents, copies), self._executable.memory.is_written * is_real):
             flat[:] = copy.cpu().numpy()
         return DONE
 

@@ -21,7 +21,7 @@ from tilewright.core.settings import number
 from tilewright.core.sparse import Sparse
 from tilewright.core.tensors import is_torch
 from tilewright.core.tree import Composite, leaves, map_leaves
-from tilewright.cpu.target import isa
+from tilewright.engine.machine import overrides
 from tilewright.primitives.base.operation import Operation
 
 _programs: dict[Hashable, Program] = {}
@@ -49,12 +49,8 @@ def _recorded(trace: Trace, operation: Operation, dtype: DType | None, out: Any)
 
 def _run(operation: Operation, dtype: DType | None, out: Any) -> Any:
     arrays: list[Any] = []  # each once, however often it is an operand
-    key = (
-        _key(operation, arrays, operation.name),
-        _operand_key(out, arrays, f"{operation.name}: out"),
-        dtype,
-        *isa.overrides,
-    )
+    name = operation.name
+    key = _key(operation, arrays, name), _operand_key(out, arrays, f"{name}: out"), dtype, *overrides
     return (_programs.get(key) or _keep(key, _compile(operation, dtype, out, arrays)))(*arrays)
 
 
@@ -66,7 +62,7 @@ def run_traced(record: Callable[..., Any], name: str, **arguments: Any) -> Any:
 
     def set_aside(leaf: Any, path: str) -> Any:
         is_array = is_array_like(leaf) and not isinstance(leaf, Desc | type | np.dtype | np.generic)
-        # A number is a setting, unless it is a seed or a record's part, as Dropout's are.
+        # A number is a setting, unless it is a seed or part of an operand, as Dropout's are.
         is_operand = isinstance(leaf, int | float | np.generic) and (path.endswith("['seed']") or path[-1] != "]")
         if not is_array and not is_operand:
             return leaf
@@ -77,7 +73,7 @@ def run_traced(record: Callable[..., Any], name: str, **arguments: Any) -> Any:
         traced = dict(zip(arrays, inputs))
         return record(active.get(), **map_leaves(lambda leaf, path: traced.get(path, leaf), arguments))
 
-    key = record, repr(map_leaves(set_aside, arguments)), *isa.overrides
+    key = record, repr(map_leaves(set_aside, arguments)), *overrides
     names = [path.replace("['", "", 1).replace("']", "", 1) for path in arrays]
     program = _programs.get(key) or _keep(key, Program(signature.trace(function, [*arrays.values()], name, names)))
     return program(*arrays.values())
@@ -118,11 +114,11 @@ def _compile(operation: Operation, dtype: DType | None, out: Any, arrays: list[A
     return Program(signature.trace(function, examples, name, [names[place] for place in order]))
 
 
-def _key(record: Composite, arrays: list[Any], name: str) -> tuple[Any, ...]:
+def _key(op: Composite, arrays: list[Any], name: str) -> tuple[Any, ...]:
     """All that the program depends on. Its operands join `arrays` in the order of `leaves`."""
-    fields = vars(record).copy()
-    parts = [_operand_key(fields.pop(part), arrays, name) if part in fields else None for part in record.parts]
-    return type(record), *parts, *fields, *[value if type(value) is Desc else repr(value) for value in fields.values()]
+    fields = vars(op).copy()
+    parts = [_operand_key(fields.pop(part), arrays, name) if part in fields else None for part in op.parts]
+    return type(op), *parts, *fields, *[value if type(value) is Desc else repr(value) for value in fields.values()]
 
 
 def _operand_key(operand: Any, arrays: list[Any], name: str) -> Any:

@@ -8,12 +8,13 @@ from tilewright.api.operations import gather, inner_product, reorder
 from tilewright.api.post import binary
 from tilewright.api.programs import compile
 from tilewright.core.desc import Desc, transposed
+from tilewright.core.devices import HOST
 from tilewright.core.dims import Shape
 from tilewright.core.dtypes import as_dtype
 from tilewright.core.errors import invalid_kind
 from tilewright.core.quantized import Quantized
 from tilewright.core.settings import FPMATH_MODES
-from tilewright.cpu.target import isa
+from tilewright.engine.machine import Machine, machine_for
 from tilewright.primitives.base.checks import Checker
 
 __all__ = ["brgemm", "pack", "packed_desc"]
@@ -63,7 +64,7 @@ def packed_desc(b: Any, a_dtype: object = None, *, fpmath: str | None = None) ->
     shape, dtype = _shape(ask, "b", b, "(batch, K, N)"), getattr(b, "desc", b).dtype
     fpmath = None if fpmath is None else ask.choice("fpmath", fpmath, FPMATH_MODES)
     types = as_dtype(dtype if a_dtype is None else a_dtype, "pack: a_dtype"), as_dtype(dtype, "pack: b")
-    return _packed_desc(shape, *types, fpmath, isa.current())
+    return _packed_desc(shape, *types, fpmath, machine_for(HOST))
 
 
 def pack(b: Any, a_dtype: object = None, *, fpmath: str | None = None) -> Any:
@@ -74,7 +75,7 @@ def pack(b: Any, a_dtype: object = None, *, fpmath: str | None = None) -> Any:
 
 
 @functools.lru_cache(256)
-def _packed_desc(shape: Shape, a_dtype: str, b_dtype: str, fpmath: str | None, _: isa.Isa) -> Desc:
+def _packed_desc(shape: Shape, a_dtype: str, b_dtype: str, fpmath: str | None, _: Machine) -> Desc:
     batch, depth, columns = shape
     a, b = Desc((batch, "rows", depth), a_dtype).permuted(_OF_A), Desc((columns, depth, batch), b_dtype, "any")
     # The reference engine resolves layouts as the others do, and generates no code.

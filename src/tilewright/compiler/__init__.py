@@ -1,1 +1,4 @@
-"""From a traced function to a Program."""
+"""From a traced function to a Program: tracing, differentiation, passes, lowering, and checking each call.
+
+It imports `primitives` and `reference`, and reaches the CPU and GPUs only through `engine`.
+"""

@@ -1,14 +1,14 @@
 """Running once, at compile time, the kernels that read nothing but constants."""
 
+import itertools
 from typing import Any
 
 from tilewright.compiler.lower import Plan
 from tilewright.compiler.passes.kernel.folding import can_fold, mark_constants
 from tilewright.core.dims import evaluate
 from tilewright.core.memory import Memory, bytes_of, device_of, moved
-from tilewright.cpu.runtime.threads import get_num_threads
-from tilewright.engine import scratch
 from tilewright.engine.machine import Machine
+from tilewright.engine.memory_plan import whole_lines
 from tilewright.kernels.formula import Buffer
 from tilewright.kernels.plan import FAULT, Kernel
 from tilewright.primitives.base.graph import Graph
@@ -26,12 +26,12 @@ def fold(plan: Plan, graph: Graph, machine: Machine) -> tuple[list[Kernel], dict
 
     packed = {value: view for value, (captured, view) in plan.constants.items() if view is not captured}
     read = [buffer for kernel in late for buffer in kernel.buffers() if buffer.is_constant]
-    made = [buffer for buffer in (*read, *(view.buffer for view in packed.values())) if buffer not in data]
-    offsets, end = scratch.place(dict.fromkeys(made, scratch.Life(0, 0)), {})
-    block = machine.empty(end)  # one allocation, so that it can lie in huge pages
-    data |= {buffer: block[offset : offset + evaluate(buffer.nbytes)] for buffer, offset in offsets.items()}
+    made = dict.fromkeys(buffer for buffer in (*read, *(view.buffer for view in packed.values())) if buffer not in data)
+    offsets = [0, *itertools.accumulate(whole_lines(buffer.nbytes) for buffer in made)]
+    block = machine.empty(offsets[-1])  # one allocation, so that it can lie in huge pages
+    data |= {buffer: block[offset : offset + evaluate(buffer.nbytes)] for buffer, offset in zip(made, offsets)}
     if early:
-        machine.executable(early, [], data).bind({}, get_num_threads()).run_checked([])
+        machine.executable(early, [], data).bind({}, machine.threads()).run_checked([])
     for constants in (graph.constants, plan.graph.constants):
         constants |= {
             value: Memory(view.desc, data[view.buffer]) for value, view in packed.items() if value in constants

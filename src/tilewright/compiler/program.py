@@ -34,11 +34,7 @@ from tilewright.core.memory import (
 )
 from tilewright.core.tensors import is_torch
 from tilewright.core.tree import flattener, refill
-from tilewright.cpu.codegen import jit
-from tilewright.cpu.machine import CpuMachine
-from tilewright.cpu.runtime.threads import get_num_threads
-from tilewright.cpu.target import isa
-from tilewright.engine.machine import KernelInfo, Machine
+from tilewright.engine.machine import KernelInfo, machine_for
 from tilewright.primitives.base.graph import Value
 
 if TYPE_CHECKING:
@@ -49,15 +45,18 @@ alive: "weakref.WeakValueDictionary[int, Program]" = weakref.WeakValueDictionary
 
 
 class Program:
-    """Made by `tw.compile`. `inputs` and `outputs` are its Descs, with every "any" resolved for this processor."""
+    """A compiled function, as `tw.compile` makes it. It can be pickled, and called from several threads at once.
+
+    `inputs` and `outputs` are its Descs, with every layout "any" resolved for this processor.
+    """
 
     def __init__(self, signature: Signature, engine: str | None = None, tune: bool = False) -> None:
-        start, loaded = time.time(), jit.statistics.copy()
         self._signature, self._engine_name = signature, (engine := engine or signature.device)
         self._machine = machine = machine_for(devices.HOST if engine == "reference" else engine)
+        start, loaded = time.time(), machine.statistics.copy()
         self._plan = plan = planned(signature.graph, machine.target_info)
         self._engine: Engine = (
-            ReferenceEngine(signature, plan)
+            ReferenceEngine(signature, plan, machine)
             if engine == "reference"
             else CompiledEngine(signature, plan, machine, tune)
         )
@@ -80,6 +79,7 @@ class Program:
             self._log.created(start, loaded)
 
     def __call__(self, *arrays: Any, out: Any = None) -> Any:
+        """Runs on `arrays`, nested as the function takes them. Returns its results, in `out` if that is given."""
         try:
             if (shortcut := self._shortcut) and (result := shortcut(arrays, out)) is not None:
                 return result
@@ -94,18 +94,18 @@ class Program:
 
     @cached_property
     def kernels(self) -> tuple[KernelInfo, ...]:
-        """One record per kernel that runs, in order."""
+        """The kernels that a call runs, in order."""
         return self._engine.executable.kernel_infos() if isinstance(self._engine, CompiledEngine) else ()
 
     def explain(self) -> str:
-        """The plan, as a table."""
+        """Returns a table of the kernels, with the operations that each one computes."""
         if not isinstance(self._engine, CompiledEngine):
             names = ", ".join(node.operation.name for node in self._signature.graph.nodes)
             return f"The reference engine runs: {names}"
         return "\n".join([report.explain(self._engine.executable), *dict.fromkeys(self._plan.notes)])
 
     def profile(self, *arrays: Any) -> str:
-        """The plan with each kernel's best time. A program that writes to its inputs runs once, as in a call."""
+        """Returns a table of each kernel's best time on `arrays`. A program that writes to its inputs runs once."""
         data = self._take(given := self._signature.flat_inputs(arrays))
         run = self._prepared(copies := _addressable(data), any(map(is_torch, given)))
         if not isinstance(run, BoundCall):
@@ -164,7 +164,7 @@ class Program:
 
     def _prepared(self, data: Arrays, for_torch: bool) -> Callable[[Arrays], list[Data]]:
         bounds = {symbol: int(np.asarray(data[number])) for number, symbol in self._bounds.items()}
-        layouts = (get_num_threads(), for_torch or self._machine.device != devices.HOST, *map(layout_of, data))
+        layouts = (self._machine.threads(), for_torch or self._machine.device != devices.HOST, *map(layout_of, data))
         if (run := self._runs.get((layouts, *bounds.values()))) is None:
             if self._engine_name != "reference":
                 self._check_devices(data)
@@ -213,16 +213,8 @@ class Program:
                 raise InvalidArgument(f"{place}: expected data on {own}, where the rest is computed, got it on {found}")
 
 
-def machine_for(device: str) -> Machine:
-    if device == devices.HOST:
-        return CpuMachine(isa.current())
-    from tilewright.gpu.machine import machine_of  # it takes time to import
-
-    return machine_of(devices.resolved(device, "compile: engine"))
-
-
 def set_verbose(flags: int | str | None) -> None:
-    """Takes what ONEDNN_VERBOSE does, and wins over it. None hands back to the environment."""
+    """Turns the verbose log on or off. `flags` is a value of ONEDNN_VERBOSE, or None to follow that variable again."""
     if not isinstance(flags, int | str | None):
         raise invalid("set_verbose: flags", 'a level, or flags such as "profile_exec,filter=matmul"', flags)
     text = flags if flags is None or isinstance(flags, str) else str(int(flags))

@@ -10,8 +10,8 @@ from tilewright.kernels.plan import Contract, Kernel
 
 def explain(executable: Runnable) -> str:
     rows = [
-        [str(number), record.name, ", ".join(record.ops), _loops(kernel, str), record.isa]
-        for number, (record, kernel) in enumerate(zip(executable.kernel_infos(), executable.kernels), 1)
+        [str(number), info.name, ", ".join(info.ops), _loops(kernel, str), info.isa]
+        for number, (info, kernel) in enumerate(zip(executable.kernel_infos(), executable.kernels), 1)
     ]
     return table(["", "Kernel", "Operations", "Loops", "ISA"], rows, numeric_from=5)
 
@@ -27,11 +27,9 @@ def profile(executable: Runnable, sizes: Sizes, seconds: Sequence[float]) -> str
         ]
 
     rows, work = [], [_work(kernel, sizes) for kernel in executable.kernels]
-    for number, (record, kernel) in enumerate(zip(executable.kernel_infos(), executable.kernels)):
+    for number, (info, kernel) in enumerate(zip(executable.kernel_infos(), executable.kernels)):
         loops = _loops(kernel, lambda size: str(evaluate(size, sizes)))
-        rows.append(
-            [str(number + 1), record.name, ", ".join(record.ops), loops, *speed(seconds[number], *work[number])]
-        )
+        rows.append([str(number + 1), info.name, ", ".join(info.ops), loops, *speed(seconds[number], *work[number])])
     if rows:
         rows.append(["", "all", "", "", *speed(sum(seconds), *map(sum, zip(*work)))])
     return table(["", "Kernel", "Operations", "Loops", "ms", "GFLOP/s", "GB/s"], rows, numeric_from=4)

@@ -1,1 +1,5 @@
-"""The CPU engine: turns a plan into machine code, and runs it."""
+"""The CPU engine: turns kernels into machine code through LLVM, and runs it. `machine.py` is its entry.
+
+From the bottom: `target`, `codegen`, then `gemm`, `loops` and `runtime`, then `attention`.
+It imports `engine`, `kernels` and `core`, and knows no primitive.
+"""

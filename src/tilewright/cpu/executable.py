@@ -6,24 +6,26 @@ from typing import NamedTuple
 import numpy as np
 
 from tilewright.core.arrays import Array, address_of, require_room
-from tilewright.core.dims import Dim, Sizes, evaluate, is_static, symbols
+from tilewright.core.dims import Dim, Sizes, evaluate, symbols
 from tilewright.core.locks import cached_property
 from tilewright.cpu.attention.schedule import AttentionBackwardLaunch, AttentionLaunch
 from tilewright.cpu.codegen import jit
-from tilewright.cpu.codegen.args import ABSOLUTE, FIRST_ARGUMENT, SCRATCH, Dispatch, Launch, Places
+from tilewright.cpu.codegen.args import Dispatch, Launch
 from tilewright.cpu.gemm.launch import ContractLaunch
 from tilewright.cpu.loops.nest_schedule import NestLaunch
 from tilewright.cpu.loops.window_schedule import WindowLaunch
-from tilewright.cpu.runtime.native import FAULT_BYTES, Bound, Parameter
+from tilewright.cpu.runtime.native import Bound, Parameter
 from tilewright.cpu.target.isa import Isa
 from tilewright.cpu.twins import Twins, twins
-from tilewright.engine import scratch
 from tilewright.engine.machine import KernelInfo
+from tilewright.engine.memory_plan import MemoryPlan, Places
 from tilewright.kernels.attention import Attention, AttentionBackward
 from tilewright.kernels.formula import Buffer
-from tilewright.kernels.plan import FAULT, Contract, Kernel, Window
+from tilewright.kernels.plan import Contract, Kernel, Window
 from tilewright.kernels.repeat import STEP, gathered, groups, moves_evenly
 from tilewright.kernels.view import View
+
+_SLACK = 1 << 20  # bytes
 
 
 def launch(kernel: Kernel, isa: Isa) -> Launch:
@@ -46,21 +48,13 @@ class _Latest(NamedTuple):
 
 
 class Executable:
-    """`arguments` come with each call, `resident` buffers are kept here, and all others are scratch memory."""
-
     def __init__(
         self, kernels: Sequence[Kernel], arguments: Sequence[View], resident: Mapping[Buffer, Array], isa: Isa
     ) -> None:
         kernels = gathered(kernels)
         self.kernels, self.arguments, self.resident = kernels, arguments, resident
         self.launches = [launch(kernel, isa) for kernel in kernels]
-        written = {buffer for kernel in kernels for buffer in kernel.writes()}
-        self.is_written = [view.buffer in written for view in arguments]
-        self._places = {FAULT: (SCRATCH, 0)}
-        self._places |= {view.buffer: (FIRST_ARGUMENT + number, 0) for number, view in enumerate(arguments)}
-        self._places |= {buffer: (ABSOLUTE, address_of(data)) for buffer, data in resident.items()}
-        self._lives = scratch.lives(kernels, self._places)
-        self._open_sizes = {buffer.nbytes for buffer in self._lives if not is_static(buffer.nbytes)}
+        self.memory = MemoryPlan(kernels, arguments, {buffer: address_of(data) for buffer, data in resident.items()})
         self._shaping = symbols(dim for view in arguments for dim in (*view.shape, *view.desc.strides))
         self._can_patch = not any(kernel.repeat for kernel in kernels)
         self._latest: _Latest | None = None
@@ -75,13 +69,12 @@ class Executable:
         """Where it can, by changing the latest binding, since a decoder comes with a new length at every token."""
         latest = self._latest
         had = latest.room if latest else {}
-        room = {dim: scratch.room_for(evaluate(dim, sizes), had.get(dim)) for dim in self._open_sizes}
+        room = {dim: _room_for(evaluate(dim, sizes), had.get(dim)) for dim in self.memory.open_sizes}
         if latest and (latest.threads, had) == (threads, room) and (bound := self._patched(latest, sizes)):
             places = latest.places
         else:
-            offsets, end = scratch.place(self._lives, room, FAULT_BYTES)
+            places, end = self.memory.places(room)
             require_room(end)
-            places = self._places | {buffer: (SCRATCH, offset) for buffer, offset in offsets.items()}
             bound = self._bound(sizes, places, end, threads)
         self._latest = _Latest(sizes, threads, room, places, bound) if self._can_patch else None
         return bound
@@ -105,7 +98,7 @@ class Executable:
         return latest.bound.patched(changes, () if changed.isdisjoint(self._shaping) else self._parameters(sizes))
 
     def _parameters(self, sizes: Sizes) -> list[Parameter]:
-        return [Parameter(view.desc.at(sizes), flag) for view, flag in zip(self.arguments, self.is_written)]
+        return [Parameter(view.desc.at(sizes), flag) for view, flag in zip(self.arguments, self.memory.is_written)]
 
     def _bound(self, sizes: Sizes, places: Places, scratch_bytes: int, threads: int) -> Bound:
         calls: list[Dispatch] = []
@@ -128,6 +121,13 @@ class Executable:
 
         if count <= 2 or not moves_evenly(self.kernels[number]):
             return list(map(call, range(count)))
-        function, tasks, first, cycles = call(0)  # two records give all the others
+        function, tasks, first, cycles = call(0)  # the args of two steps give all the others
         start, second = np.array([first, call(1).record], np.int64)
         return [Dispatch(function, tasks, record, cycles) for record in start + np.outer(range(count), second - start)]
+
+
+def _room_for(needed: int, had: int | None) -> int:
+    """What a buffer of run-time size gets. While that stays the same nothing moves, so one that grows gets more."""
+    if had is None or had > 2 * needed + _SLACK:
+        return needed
+    return had if needed <= had else needed + min(needed, _SLACK)

@@ -2,24 +2,25 @@
 
 from tilewright.core.settings import setting
 from tilewright.cpu.runtime import threads
-from tilewright.cpu.target import host, isa
+from tilewright.cpu.target import host
+from tilewright.cpu.target.isa import ISAS, ceilings, current, runs_here
 from tilewright.engine import disk_cache
 
 
 def log_head() -> list[str]:
-    return [f"cpu,runtime:tilewright,nthr:{threads.get_num_threads()}", f"cpu,isa:{isa.current().name}"]
+    return [f"cpu,runtime:tilewright,nthr:{threads.get_num_threads()}", f"cpu,isa:{current().name}"]
 
 
 def describe() -> dict[str, str]:
-    caches, records = host.caches(), isa.ISAS.values()
+    caches, isas = host.caches(), ISAS.values()
     ceiling = setting("MAX_CPU_ISA")
-    remark = " (not known here, so passed over)" * (ceiling.lower() not in isa.ceilings())
+    remark = " (not known here, so passed over)" * (ceiling.lower() not in ceilings())
     return {
         "Processor": host.processor(),
-        "Features": " ".join(dict.fromkeys(f for r in records for f in r.features if f in host.features())),
-        "Available": ", ".join(r.name + " (if named)" * bool(r.tile_dots) for r in records if isa.runs_here(r)),
+        "Features": " ".join(dict.fromkeys(f for r in isas for f in r.features if f in host.features())),
+        "Available": ", ".join(r.name + " (if named)" * bool(r.tile_dots) for r in isas if runs_here(r)),
         "MAX_CPU_ISA": ceiling + remark if ceiling else "not set",
-        "Instruction set": isa.current().name,
+        "Instruction set": current().name,
         "Threads": str(threads.get_num_threads()),
         "Caches": ", ".join(f"{level.upper()} {size >> 10} KiB" for level, size in caches._asdict().items()),
         "Kernel cache": str(disk_cache.folder()),

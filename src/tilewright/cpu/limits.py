@@ -13,7 +13,7 @@ from tilewright.cpu.codegen.value import POINTER
 from tilewright.cpu.gemm.brgemm import RegisterTile
 from tilewright.cpu.runtime.native import Bound
 from tilewright.cpu.runtime.threads import get_num_threads
-from tilewright.cpu.target import isa
+from tilewright.cpu.target.isa import current
 from tilewright.kernels.conversion import computed_as
 from tilewright.kernels.plan import Dot
 
@@ -26,13 +26,13 @@ class _MultiplyAdd(jit.Code):
     dot: Dot
 
     def emit(self, e: Emitter) -> None:
-        with e.function("kernel", *KERNEL_TYPES) as (record, _, local, _):
+        with e.function("kernel", *KERNEL_TYPES) as (args, _, local, _):
             dot, lanes = self.dot, RegisterTile.choose(self.isa, self.dot.acc, 1).lanes
-            zero = e.field(record, 1).to(word_type(dot))
-            sums = [e.field(record, 2 + chain).to(dot.acc).splat(lanes) for chain in range(_CHAINS)]
-            with e.loop(0, e.field(record, 0), 1, sums):
+            zero = e.field(args, 1).to(word_type(dot))
+            sums = [e.field(args, 2 + chain).to(dot.acc).splat(lanes) for chain in range(_CHAINS)]
+            with e.loop(0, e.field(args, 0), 1, sums):
                 for chain in range(0, _CHAINS, dot.rows):
-                    # An instruction that takes no total would be the same each time, and would leave the loop.
+                    # An instruction that takes no accumulator would be the same each time, and would leave the loop.
                     b = zero if dot.accumulates else sums[chain].bitcast(zero.dtype)
                     sums[chain : chain + dot.rows] = dot_step(dot, [zero] * dot.rows, b, sums[chain : chain + dot.rows])
             e.store(local, sum(sums[1:], sums[0]))
@@ -41,9 +41,9 @@ class _MultiplyAdd(jit.Code):
 @dataclass(frozen=True)
 class _Read(jit.Code):
     def emit(self, e: Emitter) -> None:
-        with e.function("kernel", *KERNEL_TYPES) as (record, _, local, task):
-            length, lanes = e.field(record, 0), self.isa.lanes
-            start = e.field(record, 1, POINTER).at(task * length * _STREAMS)
+        with e.function("kernel", *KERNEL_TYPES) as (args, _, local, task):
+            length, lanes = e.field(args, 0), self.isa.lanes
+            start = e.field(args, 1, POINTER).at(task * length * _STREAMS)
             sums = [e.constant(0, F32, lanes)] * _STREAMS
             with e.loop(0, length, 4 * lanes, sums) as at:
                 sums[:] = [total + e.load(start.at(length * n).at(at), F32, lanes) for n, total in enumerate(sums)]
@@ -52,12 +52,12 @@ class _Read(jit.Code):
 
 def peak_flops(dtype: str = "f32") -> float:
     """Operations a second on operands of this type, a multiply-add counting as two."""
-    steps, record, operand = 1 << 18, isa.current(), as_dtype(dtype, "peak_flops: dtype")
+    steps, isa, operand = 1 << 18, current(), as_dtype(dtype, "peak_flops: dtype")
     wide = computed_as(operand)
-    holding = (dot for dot in record.dots if dot.a is operand or (dot.acc is S32 is wide and operand.bits <= 8))
+    holding = (dot for dot in isa.dots if dot.a is operand or (dot.acc is S32 is wide and operand.bits <= 8))
     dot = next(holding, Dot(wide, wide, wide))
-    operations = 2 * _CHAINS * RegisterTile.choose(record, wide, 1).lanes * dot.k_pack * steps * get_num_threads()
-    return operations / _best_time(_MultiplyAdd(record, dot), [steps, 0, *range(_CHAINS)])
+    operations = 2 * _CHAINS * RegisterTile.choose(isa, wide, 1).lanes * dot.k_pack * steps * get_num_threads()
+    return operations / _best_time(_MultiplyAdd(isa, dot), [steps, 0, *range(_CHAINS)])
 
 
 def bandwidth(nbytes: int) -> float:
@@ -66,12 +66,12 @@ def bandwidth(nbytes: int) -> float:
     length = max(nbytes // streams // 64, 1) * 64
     data = aligned_bytes(length * streams)
     data[:] = 0
-    return length * streams / _best_time(_Read(isa.current()), [length, address_of(data)])
+    return length * streams / _best_time(_Read(current()), [length, address_of(data)])
 
 
-def _best_time(code: jit.Code, record: list[int]) -> float:
+def _best_time(code: jit.Code, args: list[int]) -> float:
     team = get_num_threads()
-    bound = Bound([Dispatch(jit.load(code), team, record, 1e6)], [], 0, team)
+    bound = Bound([Dispatch(jit.load(code), team, args, 1e6)], [], 0, team)
     times: list[float] = []
     while len(times) < 5 or sum(times) < 0.1:
         start = time.perf_counter()

@@ -1,37 +1,35 @@
 """The CPU, as the compiler sees it."""
 
+import functools
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
-from tilewright.compiler.call.binding import allocator
 from tilewright.core import verbose
 from tilewright.core.arrays import aligned_bytes
 from tilewright.core.devices import HOST
 from tilewright.cpu import facts, tuning
 from tilewright.cpu.attention.schedule import with_split_kv
+from tilewright.cpu.codegen import jit
 from tilewright.cpu.executable import Executable
 from tilewright.cpu.gemm import prepack
-from tilewright.cpu.target.isa import Isa
+from tilewright.cpu.runtime.allocation import allocator
+from tilewright.cpu.runtime.threads import get_num_threads
+from tilewright.cpu.target.isa import Isa, current
 from tilewright.engine.machine import Tuning
 from tilewright.kernels.attention import Attention
 from tilewright.kernels.formula import Buffer
-from tilewright.kernels.plan import Contract, Kernel, TargetInfo
+from tilewright.kernels.plan import Contract, Kernel
 from tilewright.kernels.view import View
 
 verbose.facts.append(facts.log_head)
 
 
-@dataclass(frozen=True)
 class CpuMachine:
-    isa: Isa
+    device, statistics = HOST, jit.statistics
+    empty, allocator, threads = staticmethod(aligned_bytes), staticmethod(allocator), staticmethod(get_num_threads)
 
-    device = HOST
-    empty, allocator = staticmethod(aligned_bytes), staticmethod(allocator)
-
-    @property
-    def target_info(self) -> TargetInfo:
-        return prepack.target_info(self.isa)
+    def __init__(self, isa: Isa) -> None:
+        self.isa, self.target_info = isa, prepack.target_info(isa)
 
     def with_packing(self, kernel: Kernel) -> list[Kernel]:
         if isinstance(kernel, Contract):
@@ -50,3 +48,10 @@ class CpuMachine:
         if tune == "all":
             tuning.tune(executable)
         return executable
+
+
+_machines = functools.cache(CpuMachine)
+
+
+def machine_of(device: str) -> CpuMachine:
+    return _machines(current())

@@ -1,6 +1,6 @@
 """Kernels that differ only in where their operands lie, as those of a network's layers do.
 
-From one set of run-time dimensions to the next, their records all change by the same amounts.
+From one set of run-time dimensions to the next, their args all change by the same amounts.
 """
 
 from collections import defaultdict

@@ -9,21 +9,18 @@ from typing import Any
 import numpy as np
 
 from tilewright.core import devices, tensors
-from tilewright.core.dims import Sizes, Symbolic, evaluate, is_static
+from tilewright.core.dims import Sizes, Symbolic, evaluate
 from tilewright.core.errors import InvalidArgument
 from tilewright.core.locks import cached_property
 from tilewright.core.memory import Data, Memory
-from tilewright.cpu.codegen.args import ABSOLUTE, FIRST_ARGUMENT, SCRATCH
-from tilewright.cpu.runtime.native import FAULT_BYTES
-from tilewright.cpu.runtime.runner import DONE, MISMATCH, OVERLAP
-from tilewright.engine import scratch
-from tilewright.engine.machine import KernelInfo, Tuning
+from tilewright.engine.machine import DONE, MISMATCH, OVERLAP, KernelInfo, Tuning
+from tilewright.engine.memory_plan import MemoryPlan
 from tilewright.gpu import rewrites, tuning
 from tilewright.gpu.code import ALIGNMENT, Facts
 from tilewright.gpu.device import Device, assembly
 from tilewright.gpu.launch import Launch, Step
 from tilewright.kernels.formula import Buffer
-from tilewright.kernels.plan import FAULT, Kernel
+from tilewright.kernels.plan import Kernel
 from tilewright.kernels.repeat import STEP, gathered, groups
 from tilewright.kernels.view import View
 
@@ -40,12 +37,7 @@ class GpuExecutable:
     ) -> None:
         self.kernels = kernels = [part for kernel in gathered(kernels) for part in rewrites.fitted(kernel, gpu.target)]
         self.arguments, self.resident, self.gpu, self.scalars = arguments, resident, gpu, scalars
-        written = {buffer for kernel in kernels for buffer in kernel.writes()}
-        self.is_written = [view.buffer in written for view in arguments]
-        self.places = {FAULT: (SCRATCH, 0)}
-        self.places |= {view.buffer: (FIRST_ARGUMENT + number, 0) for number, view in enumerate(arguments)}
-        self.places |= {buffer: (ABSOLUTE, self.address_of(data)) for buffer, data in resident.items()}
-        self.lives = scratch.lives(kernels, self.places)
+        self.memory = MemoryPlan(kernels, arguments, {b: self.address_of(data) for b, data in resident.items()})
         self.launches = [Launch(kernel, gpu) for kernel in kernels]
 
         expected = self.facts(None, [False] * len(arguments))
@@ -84,17 +76,16 @@ class GpuExecutable:
 class GpuBound:
     def __init__(self, executable: GpuExecutable, sizes: Sizes) -> None:
         self._executable, self._sizes, self._gpu = executable, sizes, executable.gpu
-        room = {b.nbytes: evaluate(b.nbytes, sizes) for b in executable.lives if not is_static(b.nbytes)}
-        offsets, end = scratch.place(executable.lives, room, FAULT_BYTES)
-        self._places = executable.places | {buffer: (SCRATCH, offset) for buffer, offset in offsets.items()}
-        self._scratch_bytes = end if offsets or any(kernel.fault for kernel in executable.kernels) else 0
+        memory = executable.memory
+        self._places, end = memory.places({dim: evaluate(dim, sizes) for dim in memory.open_sizes})
+        self._scratch_bytes = end if memory.live_ranges or any(kernel.fault for kernel in executable.kernels) else 0
         self._descs = [view.desc.at(sizes) for view in executable.arguments]
         self._is_scalar = [view.buffer in executable.scalars for view in executable.arguments]
         self._spans = [0 if is_scalar else desc.nbytes for desc, is_scalar in zip(self._descs, self._is_scalar)]
         self._pairs = [
             (a, b)
             for a, b in itertools.permutations(range(len(self._descs)), 2)
-            if executable.is_written[a] and self._spans[a] and self._spans[b]
+            if memory.is_written[a] and self._spans[a] and self._spans[b]
         ]
         self._steps: dict[tuple[bool, ...], list[tuple[int, Step]]] = {}  # by which arguments are unaligned
 

@@ -1,14 +1,14 @@
 """A GPU, as the compiler sees it."""
 
 import functools
+from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
-from tilewright.compiler.call.binding import check_size
 from tilewright.core import devices, tensors
 from tilewright.core.desc import Desc
 from tilewright.core.memory import Memory
-from tilewright.engine.machine import Tuning
+from tilewright.engine.machine import Tuning, check_size
 from tilewright.gpu.device import Device
 from tilewright.gpu.executable import GpuExecutable
 from tilewright.kernels.formula import Buffer
@@ -19,6 +19,10 @@ from tilewright.kernels.view import View
 class GpuMachine:
     def __init__(self, gpu: Device) -> None:
         self.gpu, self.device, self.target_info = gpu, gpu.name, gpu.target.target_info
+        self.statistics = Counter[str]()
+
+    def threads(self) -> int:
+        return 1
 
     def with_packing(self, kernel: Kernel) -> list[Kernel]:
         return [kernel]
@@ -31,12 +35,13 @@ class GpuMachine:
         scalars: Collection[Buffer] = (),
         tune: Tuning = "none",
     ) -> GpuExecutable:
+        self.statistics["compiled"] += len(kernels)  # Triton does not say which it found in its own cache
         return GpuExecutable(kernels, arguments, resident, self.gpu, frozenset(scalars), tune)
 
     def empty(self, nbytes: int) -> Any:
         return devices.empty(nbytes, self.device)
 
-    def allocator(self, desc: Desc) -> Callable[[], Any]:
+    def allocator(self, desc: Desc, for_torch: bool = True) -> Callable[[], Any]:
         check_size(desc)
         nbytes, dtype, torch = desc.nbytes, tensors.tensor_type(desc), devices.needed("torch", self.device)
         if dtype is None:
@@ -57,5 +62,9 @@ class GpuMachine:
 
 
 @functools.cache
-def machine_of(device: str) -> GpuMachine:
+def _machine(device: str) -> GpuMachine:
     return GpuMachine(Device(device))
+
+
+def machine_of(device: str) -> GpuMachine:
+    return _machine(devices.resolved(device, "compile: engine"))

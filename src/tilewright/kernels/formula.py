@@ -42,7 +42,7 @@ class Expr(Operators):
 
     @classmethod
     def intern(cls, op: str, dtype: DType, operands: tuple["Expr", ...] = (), **fields: Hashable) -> Self:
-        key = cls, op, dtype, operands, *fields.values()
+        key: tuple[object, ...] = cls, op, dtype, operands, *fields.values()
         self = cls._known.get(key)
         if self is None:
             new = object.__new__(cls)

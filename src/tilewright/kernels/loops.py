@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from tilewright.core.dims import Dim, evaluate
-from tilewright.kernels.formula import Affine, Expr, Index, Load, Term, load, loop, nodes, reindex, rewrite
+from tilewright.kernels.formula import Affine, Expr, Index, Load, Term, load, loop, nodes_of, reindex, rewrite
 from tilewright.kernels.plan import Contract, Kernel, Map
 
 K = TypeVar("K", bound=Kernel)
@@ -20,9 +20,8 @@ def rearranged(
     The last `reducing` groups are the reduced axes."""
     window_axes = [along for along in kernel.window_axes if along.meets_padding(kernel.sizes)]
     sliding = {axis for along in window_axes for axis in (along.axis, along.tap)} | {span.axis for span in kernel.spans}
-    parts = nodes(kernel.formulas())
-    maps = [node for node in parts if isinstance(node, Load)]
-    pinned = sliding | {node.axis for node in parts if isinstance(node, Index)}
+    maps = nodes_of(Load, *kernel.formulas())
+    pinned = sliding | {index.axis for index in nodes_of(Index, *kernel.formulas())}
     pinned |= {term.axis for place in maps for term in place.terms if term.divisor > 1}
 
     sizes: list[Dim] = []
@@ -74,8 +73,8 @@ def flattened(kernel: Map, axes: Sequence[int]) -> Map:
     def change(node: Expr) -> Expr:
         if not isinstance(node, Load):
             return node
-        buffer, offset, terms = node.buffer, node.offset, node.terms
-        return load(node.dtype, buffer, offset, [part for term in terms for part in divided(term)], *node.operands)
+        terms = [part for term in node.terms for part in divided(term)]
+        return load(node.dtype, node.buffer, node.offset, terms, *node.operands)
 
     extents = tuple(math.prod(sizes) if n == last else 1 if n in axes else size for n, size in enumerate(kernel.sizes))
     return kernel.rewritten(lambda formulas: rewrite(formulas, change), sizes=extents)

@@ -36,16 +36,16 @@ class Store(NamedTuple):
 
 
 class Dot(NamedTuple):
-    """One step of a sum of products: `k_pack` neighbouring elements of each operand, whose products join one total."""
+    """One step of a sum of products: `k_pack` neighbours of each operand, whose products join one accumulator."""
 
     a: DType
     b: DType
     acc: DType
     k_pack: int = 1
     instruction: str = ""  # the engine's name for it
-    accumulates: bool = True  # whether the instruction takes the total too
+    accumulates: bool = True  # whether the instruction takes the accumulator too
     rows: int = 1  # of `a`, that it takes at once
-    rounds_to: str = ""  # the narrower type that it multiplies in, if it rounds its operands itself
+    rounds_to: str = ""  # the lower precision that it multiplies in, if it rounds its operands itself
     widening: str = ""  # if it first sums pairs in 16 bits, which saturate: the instruction that adds those up
 
     def stays_exact(self, a: tuple[int, int], b: tuple[int, int]) -> bool:
@@ -140,7 +140,7 @@ class Repeat:
 
 @dataclass(frozen=True, kw_only=True)
 class Kernel:
-    """Loops of these `sizes`. The last `reduced` axes are summed or otherwise folded."""
+    """Loops of these `sizes`. The last `reduced` axes are summed or otherwise reduced."""
 
     sizes: Shape
     stores: tuple[Store, ...]
@@ -229,7 +229,7 @@ class Map(Kernel):
 
 @dataclass(frozen=True, kw_only=True)
 class Reduce(Kernel):
-    """Folds in order, each of which may read the totals before it.
+    """Reductions in order, each of which may read the accumulators of those before it.
 
     A store may vary along the reduced axes. Its points are then taken in order, so it may add to what it finds.
     With `in_order`, so are the points along the last kept axis.
@@ -240,16 +240,16 @@ class Reduce(Kernel):
 
 @dataclass(frozen=True, kw_only=True)
 class Window(Kernel):
-    """One fold over the taps of `slides`, then the stores."""
+    """One reduction over the taps of `window_axes`, then the stores."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Contract(Kernel):
-    """One fold, the sum of `a * b`, then the stores. With a `scale`, the sum over each group of the depth is scaled.
+    """One reduction, the sum of `a * b`, then the stores. With a `scale`, the sum over each group of K is scaled.
     A formula for what each group's sum starts from may follow the scale.
 
-    The axes are `batches` of them, rows, one column axis, the taps of `slides`, and one depth axis.
-    `a` does not vary along the columns, nor `b` along the rows. The depth is a whole number of the dot's steps.
+    The axes are `batches` of them, those of M, one of N, the taps of `window_axes`, and one of K.
+    `a` does not vary along N, nor `b` along M. K is a multiple of the dot's `k_pack`.
     """
 
     batches: int
@@ -260,11 +260,11 @@ class Contract(Kernel):
 
     @property
     def a(self) -> Expr:
-        return self.reductions[0].term.operands[0]
+        return self.product(0).a
 
     @property
     def b(self) -> Expr:
-        return self.reductions[0].term.operands[1]
+        return self.product(0).b
 
     @property
     def scale(self) -> Expr | None:
@@ -276,10 +276,10 @@ class Contract(Kernel):
 
 
 class TargetInfo(NamedTuple):
-    """How an engine wants the operands of a Contract."""
+    """What lowering must know of an engine: how it wants the operands of a Contract."""
 
     dots: Sequence[Dot]  # its dot instructions; any other sum is of multiply-adds
-    width: Callable[[DType, int], int]  # columns of `b` that lie together, from the total's type and the columns
+    width: Callable[[DType, int], int]  # columns of `b` that lie together, from the accumulator's type and the columns
     reads_any_stride: bool = False  # whether an operand is as well read where it lies as from a copy
     square: int = 0  # if not 0, the side of the blocks that 4-bit weights lie in; others then lie in none
 
@@ -292,7 +292,7 @@ def moved(stores: Sequence[Store], at: Sequence[Affine]) -> tuple[Store, ...]:
 
 
 def stages(reductions: Sequence[Reduction]) -> list[list[int]]:
-    """The numbers of the folds in each pass. Neighbours that do not read each other share one."""
+    """The numbers of the reductions in each pass. Neighbours that do not read each other share one."""
     found: list[list[int]] = []
     for number, reduction in enumerate(reductions):
         if not found or any(node.number >= found[-1][0] for node in nodes_of(Accumulator, reduction.term)):

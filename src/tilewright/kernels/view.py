@@ -7,7 +7,7 @@ from tilewright.core.desc import Desc
 from tilewright.core.dims import Dim, Shape
 from tilewright.core.dtypes import DType
 from tilewright.kernels.conversion import decode, encode, stored_as
-from tilewright.kernels.formula import Buffer, Expr, Term, load
+from tilewright.kernels.formula import Buffer, Expr, Load, Term, load
 from tilewright.kernels.plan import Store
 
 
@@ -32,7 +32,7 @@ class View:
     def restrided(self, shape: Sequence[Dim], strides: Sequence[Dim], shift: Dim = 0) -> "View":
         return View(self.buffer, Desc.of(tuple(shape), self.dtype, tuple(strides)), self.offset + shift)
 
-    def element(self, *, padding: bool = False) -> Expr:
+    def element(self, *, padding: bool = False) -> Load:
         """The stored element, as a formula of the view's own axes. An axis of size 1 broadcasts."""
         terms = []
         shape = self.desc.padded_shape if padding else self.shape

@@ -2,23 +2,17 @@
 
 import functools
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import NamedTuple
 
 from tilewright.compiler.lower import Plan
 from tilewright.compiler.tracing.signature import Signature
-from tilewright.core import tensors
-from tilewright.core.arrays import aligned_bytes, is_addressable, overlaps_itself, require_room, strided
-from tilewright.core.desc import MAX_ELEMENTS, Desc
-from tilewright.core.dims import Dim, Sizes, Symbol, Symbolic, evaluate, product, symbols
+from tilewright.core.arrays import is_addressable, overlaps_itself
+from tilewright.core.desc import Desc
+from tilewright.core.dims import Dim, Sizes, Symbol, Symbolic, evaluate, symbols
 from tilewright.core.errors import InvalidArgument, invalid
 from tilewright.core.memory import Data, Memory, desc_of, layout_of, overlap
-from tilewright.cpu.target.host import system
 
 AHEAD = 16  # the most positions that are bound before they come
-_ALIGNED_FROM = 16 << 10  # bytes. Aligning a smaller result takes longer than it saves.
-_HUGE_PAGES_FROM = 4 << 20  # bytes, as NumPy has it for its own arrays
 Pairs = Sequence[tuple[int, int]]
 
 
@@ -154,45 +148,3 @@ def _fits(name: str, declared: Desc, want: Desc, got: Desc | None) -> bool:
     if got.dtype.logical is not want.dtype.logical:
         raise invalid(name, f"type {want.dtype.logical}", got.dtype.logical)
     return got.dtype is want.dtype and want.same_layout(got)
-
-
-def check_size(desc: Desc) -> None:
-    if max(evaluate(product(desc.shape)), desc.nbytes) > MAX_ELEMENTS:
-        raise invalid("program: result", "at most 2**56 elements", desc.shape)
-
-
-@functools.lru_cache(256)
-def allocator(desc: Desc) -> Callable[[], Any]:
-    """Makes an array, or a Memory for what no array can hold."""
-    check_size(desc)
-    require_room(desc.nbytes)
-    if not desc.is_array:
-        return functools.partial(Memory, desc)
-    nbytes, dtype = desc.nbytes, desc.dtype.numpy
-    shape, strides = tuple(map(evaluate, desc.shape)), [evaluate(stride) * dtype.itemsize for stride in desc.strides]
-    if nbytes < _ALIGNED_FROM and desc.same_layout(Desc.dense(shape, desc.dtype)):
-        return functools.partial(np.empty, shape, dtype)
-    if not desc.is_dense:
-        return lambda: strided(aligned_bytes(nbytes, zeroed=True), desc)
-    return lambda: np.ndarray(shape, dtype, aligned_bytes(nbytes), 0, strides)
-
-
-@functools.lru_cache(256)
-def tensor_allocator(desc: Desc) -> Callable[[], Any]:
-    """Makes a tensor on the CPU, where one can hold it."""
-    otherwise = allocator(desc)
-    if tensors.tensor_type(desc) is None:
-        return otherwise
-    make, nbytes, has_gaps = tensors.maker(desc), desc.nbytes, not desc.is_dense
-    if nbytes < _HUGE_PAGES_FROM and not has_gaps:
-        return make
-
-    def allocate() -> Any:
-        tensor = make()
-        if nbytes >= _HUGE_PAGES_FROM:
-            system.prefer_huge_pages(tensor.data_ptr(), nbytes)
-        if has_gaps:
-            tensor.untyped_storage().fill_(0)
-        return tensor
-
-    return allocate

@@ -1,5 +1,6 @@
 """Running a plan on arrays that are known to fit it."""
 
+import bisect
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
@@ -7,7 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from tilewright.compiler import constants
-from tilewright.compiler.call.binding import Binding, allocator, tensor_allocator, written_twice
+from tilewright.compiler.call.binding import Binding, written_twice
 from tilewright.compiler.call.copying import copy
 from tilewright.compiler.lower import Plan
 from tilewright.compiler.tracing.signature import Signature
@@ -17,8 +18,8 @@ from tilewright.core.devices import HOST
 from tilewright.core.dims import evaluate
 from tilewright.core.locks import cached_property, importing
 from tilewright.core.memory import Data, Memory, desc_of, moved, overlap, take_in
-from tilewright.cpu.runtime.runner import DONE, OVERLAP
-from tilewright.engine.machine import Machine, Tuning
+from tilewright.engine.machine import DONE, OVERLAP, Machine, Tuning
+from tilewright.kernels.view import View
 
 Arrays = list[Data]  # the inputs, then `out` if the caller gave one
 # From a call's arguments and `out` to its result, or to None if the runner finds them unlike those it expects.
@@ -33,8 +34,8 @@ class Engine(Protocol):
 class ReferenceEngine:
     """Takes only the results' layouts from the plan."""
 
-    def __init__(self, signature: Signature, plan: Plan) -> None:
-        self.graph, self.plan = signature.graph, plan
+    def __init__(self, signature: Signature, plan: Plan, machine: Machine) -> None:
+        self.graph, self.plan, self.allocator = signature.graph, plan, machine.allocator
 
     def prepare(self, binding: Binding, threads: int) -> Callable[[Arrays], list[Data]]:
         with importing:
@@ -49,7 +50,7 @@ class ReferenceEngine:
                 if view.buffer in self.plan.overwritten:
                     _assign(data, logical)
             results = arrays[count:] or [
-                arrays[self.plan.inputs.index(view)] if view in self.plan.inputs else allocator(desc)()
+                arrays[self.plan.inputs.index(view)] if view in self.plan.inputs else self.allocator(desc)()
                 for view, desc in zip(self.plan.outputs, binding.descs[count:])
             ]
             return list(map(_assign, results, values))
@@ -70,10 +71,12 @@ class CompiledEngine:
         self.machine, self.names, self.count = machine, signature.places, len(plan.inputs)
         kernels, resident = constants.fold(plan, signature.graph, machine)
         views = [*plan.inputs, *plan.outputs]
-        self.numbers = sorted({views.index(view) for view in views})  # which of those the runner takes
-        self.results = [self.numbers.index(views.index(view)) for view in plan.outputs]
+        firsts: dict[View, int] = {}
+        numbers = [firsts.setdefault(view, number) for number, view in enumerate(views)]
+        self.numbers = [*firsts.values()]  # which of those the runner takes
+        self.results = [bisect.bisect_left(self.numbers, number) for number in numbers[self.count :]]
         scalars = [view.buffer for view, value in zip(plan.inputs, signature.graph.inputs) if value.is_weak]
-        # Tuning runs kernels with the typical run-time dimensions, at which a slice may lie outside its array.
+        # Tuning runs kernels at the size hints of the run-time dimensions, where a slice may lie outside its array.
         may_run = all(evaluate(low) <= evaluate(high) for low, high, _ in signature.graph.requirements)
         tuning: Tuning = "none" if not may_run else "all" if tune else "large"
         self.executable = machine.executable(kernels, [views[n] for n in self.numbers], resident, scalars, tuning)
@@ -119,16 +122,14 @@ class BoundCall:
             else:
                 if verbose.warns("reorder"):
                     name, wanted = self.engine.names[number], self.binding.descs[number]
-                    verbose.write(
-                        "common", "warn", f"{name}: converted from {desc_of(arrays[number], name)} to {wanted}"
-                    )
+                    given = desc_of(arrays[number], name)
+                    verbose.write("common", "warn", f"{name}: converted from {given} to {wanted}")
                 taken.append(self.copy(arrays[number], self._fresh(number)))
         return taken
 
     def _allocator(self, number: int) -> Callable[[], Any]:
-        machine = self.engine.machine
-        is_tensor = self.binding.for_torch and machine.device == HOST and number >= self.engine.count
-        return (tensor_allocator if is_tensor else machine.allocator)(self.binding.descs[number])
+        for_torch = self.binding.for_torch and number >= self.engine.count
+        return self.engine.machine.allocator(self.binding.descs[number], for_torch)
 
     def _fresh(self, number: int) -> Data:
         made = self.allocators[number]()
@@ -182,7 +183,7 @@ class BoundCall:
 
     def separate(self, taken: Arrays) -> None:
         """An input that is only read, and shares memory with something written, is read from a copy."""
-        engine, is_written = self.engine, self.engine.executable.is_written
+        engine, is_written = self.engine, self.engine.executable.memory.is_written
         pairs = [(a, b) for a, b in itertools.permutations(range(len(taken)), 2) if is_written[a]]
         for a, b in sorted(pairs, key=lambda pair: not is_written[pair[1]]):
             if overlap(taken[a], taken[b]):

@@ -15,7 +15,6 @@ from tilewright.compiler.verbose.tensors import spelled, widened
 from tilewright.core import verbose
 from tilewright.core.devices import HOST
 from tilewright.core.memory import Data, desc_of
-from tilewright.cpu.codegen import jit
 
 
 class Log:
@@ -29,9 +28,8 @@ class Log:
 
     def created(self, start: float, loaded: collections.Counter[str]) -> None:
         """`loaded` is the code generator's statistics at the start. A program's operations share its time evenly."""
-        seconds, wanted, new = time.time() - start, verbose.options(), jit.statistics - loaded
-        is_new = new["compiled"] or self.device != "cpu"
-        found = "cache_miss" if is_new else "persistent_cache_hit" if new["from disk"] else "cache_hit"
+        seconds, wanted, new = time.time() - start, verbose.options(), self.engine.machine.statistics - loaded
+        found = "cache_miss" if new["compiled"] else "persistent_cache_hit" if new["from disk"] else "cache_hit"
         if wanted.shows(verbose.DISPATCH, "primitive", "convolution"):
             for note in dict.fromkeys(self.plan.notes):
                 verbose.write("primitive", "create:dispatch", "convolution", self.device, note)

@@ -20,15 +20,16 @@ from tilewright.core.memory import Data, Memory
 from tilewright.cpu.codegen import jit
 from tilewright.cpu.codegen.args import LOCAL_BYTES, PARALLEL_CYCLES, Dispatch
 from tilewright.cpu.runtime import forking, threads
-from tilewright.cpu.runtime.runner import MISMATCH, SMALL_ARENA, Argument, Checks, Runner, Step, Table
+from tilewright.cpu.runtime.runner import SMALL_ARENA, Argument, Checks, Runner, Step, Table
 from tilewright.cpu.target.isa import PORTABLE
+from tilewright.engine.machine import MISMATCH
+from tilewright.engine.memory_plan import FAULT_BYTES
 
-FAULT_BYTES = 64  # at the start of the scratch memory
 _SIGNAL_CYCLES = 300e6  # about 100 ms
 _STRETCH_CYCLES = 1e9  # of a kernel that is longer still. Threads wait for each other at the end of each.
 _METH_FASTCALL = 0x80
 _STEPS_AT, _STEPS, _RELEASES_GIL = map(Table._fields.index, ("steps_at", "steps", "releases_gil"))
-_RECORD_AT, _TASKS, _THREADS = map(Step._fields.index, ("record_at", "tasks", "threads"))
+_ARGS_AT, _TASKS, _THREADS = map(Step._fields.index, ("args_at", "tasks", "threads"))
 _FUNCTION_SELVES = immortal([(None,) * checks for checks in Checks])  # the runner reads their lengths
 _CAPSULE_NAME = immortal(ctypes.create_string_buffer(b"dltensor"))
 _DLPACK_CODES = {"signed": 0, "unsigned": 1, "float": 2, BF16: 4, "bool": 6, F8_E4M3: 10, F8_E5M2: 12, E8M0: 14}
@@ -43,7 +44,7 @@ class Parameter(NamedTuple):
 
 
 class Bound:
-    """Kernels with their records filled in, for one set of run-time dimensions and one number of threads."""
+    """Kernels with their args filled in, for one set of run-time dimensions and one number of threads."""
 
     def __init__(
         self,
@@ -64,13 +65,13 @@ class Bound:
 
         words = [word for parameter in parameters for word in _expectation(parameter)]
         steps_at = 8 * (len(Table._fields) + len(words))
-        record_at, unchecked = steps_at + 8 * len(Step._fields) * len(calls), 0.0
+        args_at, unchecked = steps_at + 8 * len(Step._fields) * len(calls), 0.0
         for call in calls:
             helpers = self._helpers(call)
             unchecked += call.cycles / helpers
             stretch = _stretch(call, helpers)
-            words += Step(call.function.address, record_at, call.tasks, helpers, unchecked > _SIGNAL_CYCLES, stretch)
-            record_at, unchecked = record_at + 8 * len(call.record), unchecked * (unchecked <= _SIGNAL_CYCLES)
+            words += Step(call.function.address, args_at, call.tasks, helpers, unchecked > _SIGNAL_CYCLES, stretch)
+            args_at, unchecked = args_at + 8 * len(call.record), unchecked * (unchecked <= _SIGNAL_CYCLES)
         self._cycles = sum(call.cycles for call in calls)
         is_long = self._cycles > PARALLEL_CYCLES
         control = address_of(threads.control)
@@ -114,8 +115,8 @@ class Bound:
             parts, count = [], 0
             for steps in groups:
                 at = self._steps_at + np.array(steps)[:, None] * len(Step._fields)
-                records = self._table[at + _RECORD_AT] // 8 + np.arange(len(self._calls[steps[0]].record))
-                words = np.hstack([at + _TASKS, at + _THREADS, records])
+                args = self._table[at + _ARGS_AT] // 8 + np.arange(len(self._calls[steps[0]].record))
+                words = np.hstack([at + _TASKS, at + _THREADS, args])
                 sources = np.broadcast_to(count + np.arange(words.shape[1]), words.shape)
                 parts.append(np.reshape([words, sources, self._table[words] - self._table[words[0]]], (3, -1)))
                 count += words.shape[1]

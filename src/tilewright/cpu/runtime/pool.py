@@ -41,7 +41,7 @@ class Control(IntEnum):
     BUSY = 16
     WORKERS = 17  # how many are running
     FUNCTION = 32
-    RECORD = 33
+    ARGS = 33
     BASES = 34
     THREADS = 35
     FLOAT_MODE = 48
@@ -90,7 +90,7 @@ class Words:
 
 
 def emit_pool(e: Emitter) -> None:
-    """Defines `share(control, function, record, bases, local, first_task, last_task, threads)` and `stop(control)`."""
+    """Defines `share(control, function, args, bases, local, first_task, last_task, threads)` and `stop(control)`."""
     _work(e)
     _worker(e)
     _guest(e)
@@ -101,14 +101,14 @@ def emit_pool(e: Emitter) -> None:
 def _work(e: Emitter) -> None:
     with e.function("work", POINTER, S64, POINTER) as (pointer, me, local):
         control = Words(e, pointer)
-        function, record, bases = map(control.address, (Control.FUNCTION, Control.RECORD, Control.BASES))
+        function, args, bases = map(control.address, (Control.FUNCTION, Control.ARGS, Control.BASES))
         threads = control[Control.THREADS]
         with e.loop(me, me + threads) as turn, e.repeat() as again:
             slot = control.slot(turn % threads)
             task = slot.update(Slot.NEXT_TASK, "add", 1)
             exists = task < slot[Slot.LAST_TASK]
             with e.when(exists):
-                e.call(function, record, bases, local, task)
+                e.call(function, args, bases, local, task)
             again(exists)
 
 
@@ -148,20 +148,20 @@ def _guest(e: Emitter) -> None:
 
 def _share(e: Emitter) -> None:
     with e.function("share", *[POINTER] * 5, S64, S64, S64) as arguments:
-        pointer, function, record, bases, local, first, last, wanted = arguments
+        pointer, function, args, bases, local, first, last, wanted = arguments
         control = Words(e, pointer)
         has_pool = [e.constant(0, BOOL)]
         with e.when(wanted > 1, has_pool):
             has_pool[0] = control.update(Control.BUSY, "xchg", 1).eq(0)
         with e.when(~has_pool[0]), e.loop(first, last) as task:
-            e.call(function, record, bases, local, task)
+            e.call(function, args, bases, local, task)
         with e.when(has_pool[0]):
             fork, count = control[Control.FORK], [wanted]
             with e.when(fork.eq(0), count):
                 _start_workers(e, control, wanted)
                 count[0] = wanted.minimum(control[Control.WORKERS] + 1)
             [threads] = count
-            control[Control.FUNCTION], control[Control.RECORD], control[Control.BASES] = function, record, bases
+            control[Control.FUNCTION], control[Control.ARGS], control[Control.BASES] = function, args, bases
             control[Control.THREADS] = threads
             e.call("fegetenv", control.at(Control.FLOAT_MODE), returns=S32)
             with e.loop(0, threads) as number:

@@ -9,14 +9,16 @@ from enum import IntEnum
 from typing import Any, NamedTuple
 
 from tilewright.core.dtypes import BOOL, S32, S64
-from tilewright.cpu.codegen.args import ABSOLUTE, FIRST_ARGUMENT, LOCAL_BYTES, SCRATCH
+from tilewright.cpu.codegen.args import LOCAL_BYTES
 from tilewright.cpu.codegen.emitter import Emitter
 from tilewright.cpu.codegen.jit import Code
 from tilewright.cpu.codegen.value import POINTER, Value
 from tilewright.cpu.runtime import pool
+from tilewright.engine.machine import DONE, MISMATCH, OVERLAP
+from tilewright.engine.memory_plan import ABSOLUTE, FIRST_ARGUMENT, SCRATCH
 
-# What `enter` returns. A positive status is the number, from 1, of the step that found a fault.
-DONE, MISMATCH, OVERLAP, SMALL_ARENA = 0, -1, -2, -3
+# `enter` returns this, one of a Machine's statuses, or the number, from 1, of the step that found a fault.
+SMALL_ARENA = -3
 _WRITEABLE = 0x400
 _DLPACK_CPU = 1
 _PYTHONS = (
@@ -38,7 +40,7 @@ class Checks(IntEnum):
 
 
 class Table(NamedTuple):
-    """Followed by the arguments; then, at `steps_at`, by the steps; then by their records."""
+    """Followed by the arguments; then, at `steps_at`, by the steps; then by their args."""
 
     control: Any
     array_type: Any
@@ -64,7 +66,7 @@ class Argument(NamedTuple):
 
 class Step(NamedTuple):
     function: Any
-    record_at: Any
+    args_at: Any
     tasks: Any
     threads: Any
     checks_signals: Any  # after each stretch
@@ -148,8 +150,8 @@ def _of_capsule(e: Emitter, capsule: Value, name: Value, wanted: Argument) -> li
     return [data + e.load(tensor.at(40)), shape, strides, dtype >> 11 & 31]
 
 
-def _read(record: Any, e: Emitter, pointer: Value) -> Any:
-    return record(*(e.load(pointer.at(8 * number)) for number in range(len(record._fields))))
+def _read(struct: Any, e: Emitter, pointer: Value) -> Any:
+    return struct(*(e.load(pointer.at(8 * number)) for number in range(len(struct._fields))))
 
 
 def _return(e: Emitter, status: Value | int) -> None:
@@ -186,10 +188,10 @@ def _run_steps(e: Emitter, table: Table, start: Value, bases: Value, arena: Valu
 
     with e.loop(0, table.steps) as number:
         step = _read(Step, e, start.at(table.steps_at).at(number * (8 * len(Step._fields))))
-        function, record = step.function.to(POINTER), start.at(step.record_at)
+        function, args = step.function.to(POINTER), start.at(step.args_at)
         with e.loop(0, step.tasks, step.stretch) as first:
             last = (first + step.stretch).minimum(step.tasks)
-            e.call("share", table.control.to(POINTER), function, record, bases, arena, first, last, step.threads)
+            e.call("share", table.control.to(POINTER), function, args, bases, arena, first, last, step.threads)
             with e.when(e.load(fault, S32).ne(0)):
                 finish(number + 1)
             with e.when(step.checks_signals.ne(0)):

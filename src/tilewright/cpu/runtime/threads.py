@@ -28,11 +28,12 @@ _own_counts: list[int] = []  # the number of threads outside a team, once for ea
 
 
 def get_num_threads() -> int:
+    """Returns how many threads share each kernel on the CPU."""
     return int(control[Control.WANTED])
 
 
 def set_num_threads(n: int) -> None:
-    """How many threads share each kernel, the caller among them. Results do not depend on it."""
+    """Lets `n` threads share each kernel on the CPU, the caller among them. Results do not depend on it."""
     if not is_integer(n) or not 1 <= n <= MAX_THREADS:
         raise invalid("set_num_threads: n", f"an integer from 1 to {MAX_THREADS}", n)
     control[Control.WANTED] = n

@@ -21,7 +21,7 @@ class Isa:
     lookup: str = ""  # the intrinsic that reads a table of 16 floats
     lookup_halves: str = ""  # the one that reads a table of 32 values of 16 bits
     interleave: str = ""  # the intrinsic that alternates two vectors' 64-bit lanes, where LLVM finds no way itself
-    unroll: int = 1  # steps of the depth in a loop's body. Elsewhere LLVM overlaps them, and runs out of registers.
+    unroll: int = 1  # steps of K in a loop's body. Elsewhere LLVM overlaps them, and runs out of registers.
     integer_bits: int = 0  # where integer vectors are the narrower
     masked_bits: int = 128  # the narrowest elements that a load can mask. For others, LLVM branches at each lane.
     is_scalable: bool = False  # whether its intrinsics take vectors of unstated length
@@ -127,9 +127,9 @@ def _sve(bits: int) -> tuple[Isa, Isa]:
 
 _X86 = (SSE41, AVX, AVX2, AVX2_VNNI, AVX512, AVX512_VNNI, AVX512_BF16, AVX512_AMX)
 _ARM = (NEON, *_arm(NEON, "neon_dot", "neon", "v4i32.v16i8"), *_sve(128), *_sve(256), *_sve(512))
-ISAS = {record.name: record for record in (PORTABLE, *_X86, *_ARM)}  # least able first
+ISAS = {isa.name: isa for isa in (PORTABLE, *_X86, *_ARM)}  # least able first
 
-# The best record that each of oneDNN's names allows.
+# The best instruction set that each of oneDNN's names allows.
 ONEDNN_NAMES = {
     "avx2_vnni_2": "avx2_vnni",
     "avx512_core": "avx512",

@@ -1,6 +1,6 @@
 """Writing a result over an operand that nothing needs afterwards, whose lines are in the cache already.
 
-Scratch buffers whose lives do not meet share memory anyway (`compiler/scratch.py`).
+Scratch buffers whose lives do not meet share memory anyway (`engine/memory_plan.py`).
 """
 
 from tilewright.compiler.passes.kernel.flow import Flow, in_buffer

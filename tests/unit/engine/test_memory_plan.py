@@ -1,0 +1,54 @@
+"""Placing scratch buffers, against a search of every offset."""
+
+import itertools
+import random
+
+from tilewright.core.desc import Desc
+from tilewright.engine.memory_plan import ABSOLUTE, FAULT_BYTES, FIRST_ARGUMENT, SCRATCH, MemoryPlan
+from tilewright.kernels.plan import Map, Repeat
+from tilewright.kernels.view import View
+
+
+def view(size):
+    return View.new(Desc((size,), "u8"))
+
+
+def copy(source, target, repeat=None):
+    return Map(sizes=(1,), stores=(target.write(source.read()),), repeat=repeat)
+
+
+def test_each_buffer_takes_the_lowest_offset_that_is_free(seed):
+    rng = random.Random(seed)
+    views = [view(rng.choice([0, 1, 64, 65, 200, 640])) for _ in range(30)]
+    pairs = [(rng.choice(views[max(n - 6, 0) : n]), views[n]) for n in range(1, len(views))]
+    places, end = MemoryPlan([copy(*pair) for pair in pairs], [], {}).places({})
+
+    taken = []  # the cache lines of each buffer so far, and its last kernel
+    for each in dict.fromkeys(itertools.chain(*pairs)):
+        uses = [number for number, pair in enumerate(pairs) if each in pair]
+        busy = {line for lines, last in taken if last >= uses[0] for line in lines}
+        spans = (range(start, start + each.buffer.nbytes, 64) for start in itertools.count(FAULT_BYTES, 64))
+        taken.append((next(span for span in spans if busy.isdisjoint(span)), uses[-1]))
+        assert places[each.buffer] == (SCRATCH, taken[-1][0].start)
+    assert end == max(line for lines, _ in taken for line in lines) + 64
+
+
+def test_arguments_and_constants_take_no_scratch_memory():
+    source, constant, target = view(8), view(8), view(8)
+    plan = MemoryPlan([copy(source, target), copy(constant, target)], [source, target], {constant.buffer: 4096})
+    places, end = plan.places({})
+    assert (places[target.buffer], places[constant.buffer]) == ((FIRST_ARGUMENT + 1, 0), (ABSOLUTE, 4096))
+    assert (plan.is_written, end) == ([False, True], FAULT_BYTES)
+
+
+def test_the_buffers_of_a_repeat_share_nothing():
+    views = [view(64) for _ in range(4)]
+    for repeat, count in (None, 2), (Repeat(3), 4):
+        places, _ = MemoryPlan([copy(*pair, repeat) for pair in itertools.pairwise(views)], [], {}).places({})
+        assert len({places[each.buffer] for each in views}) == count
+
+
+def test_a_buffer_of_run_time_size_gets_the_room_that_is_asked():
+    plan = MemoryPlan([copy(view("n"), view(64))], [], {})
+    [size] = plan.open_sizes
+    assert plan.places({size: 1000})[1] == FAULT_BYTES + 1024 + 64
