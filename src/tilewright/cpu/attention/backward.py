@@ -125,7 +125,7 @@ class _Task(Task):
         if code.value_stores:
             self._look_for_strays(DIFF_VALUE, self.does_keys, code.diff, rows, COLUMN)
         with e.loop(self.left, self.right, header.key_block) as origin:
-            origin.multiple = self.tile.nr
+            origin = e.assume_multiple(origin, self.tile.nr)
             keys = Extent(KEY, origin, (self.right - origin).minimum(header.key_block))
             with e.when(self.does_keys | (self.stop(self.bottom - 1) > origin)):
                 self._key_block(keys)

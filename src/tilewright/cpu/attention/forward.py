@@ -158,7 +158,7 @@ class _Task(Task):
     def _pass(self, sums: bool, mixes: bool) -> None:
         e, code, zero, end = self.e, self.code, self.e.constant(0), self.end
         with e.loop(0, end, self.header.key_block) as origin:
-            origin.multiple = self.tile.nr
+            origin = e.assume_multiple(origin, self.tile.nr)
             keys = Extent(KEY, origin, (end - origin).minimum(self.header.key_block))
             depths, columns = (Extent(axis, zero, self.sizes[axis]) for axis in (DEPTH, COLUMN))
             if not code.is_direct:

@@ -146,8 +146,7 @@ class Task:
         e, lanes = self.e, tile.lanes
         whole = start + (stop - start).maximum(0) // tile.nr * tile.nr
         with e.loop(start, whole, tile.nr, carried) as first:
-            first.multiple = tile.nr
-            offsets = [first + lane for lane in range(0, tile.nr, lanes)]
+            offsets = [e.assume_multiple(first, tile.nr) + lane for lane in range(0, tile.nr, lanes)]
             yield [(offset, self.point({ROW: row, KEY: origin + offset}, KEY, lanes)) for offset in offsets]
         with e.loop(whole, end, lanes, carried) as first:
             key = origin + (first < stop).select(first, 0)

@@ -51,7 +51,7 @@ def with_split_kv(kernel: Attention) -> list[Kernel]:
 
 class _Launch:
     def __init__(self, kernel: OverScores, isa: Isa, sees: Expr | None) -> None:
-        self.kernel, self.isa, self.fields, self.codes = kernel, isa, Fields(), list[jit.Code]()
+        self.kernel, self.isa, self.fields, self.codes = kernel, isa, Fields(kernel.writes()), list[jit.Code]()
         # Head sizes are few, and the loops over them short, so each has code of its own.
         heads = [kernel.sizes[axis] for axis in (kernel.column, kernel.depth)]
         self.known = (0, 1, *(size for size in heads if isinstance(size, int)))

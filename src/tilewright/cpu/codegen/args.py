@@ -1,4 +1,4 @@
-"""Argument records. Sizes, strides and addresses travel in them, so that code depends on none of these."""
+"""A kernel's args. Sizes, strides and addresses travel in them, so that code depends on none of these."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -17,27 +17,33 @@ ABSOLUTE, SCRATCH, FIRST_ARGUMENT = 0, 1, 2  # slots in the table of base addres
 LOCAL_BYTES = 4 << 20  # each thread's own scratch memory
 PARALLEL_CYCLES = 12_000  # a shorter kernel is over before other threads can help
 TASK_CYCLES = 20_000  # long enough to hide claiming a task, short enough to share out evenly
-KERNEL_TYPES = (POINTER, POINTER, POINTER, S64)  # record, base addresses, local scratch, task number
+KERNEL_TYPES = (POINTER, POINTER, POINTER, S64)  # args, base addresses, local scratch, task number
 
 Places: TypeAlias = Mapping[Buffer, tuple[int, int]]  # each buffer's slot, and its offset from that slot's address
 Header = TypeVar("Header", bound=tuple[Any, ...])
 
 
 class Field(NamedTuple):
+    """A word of the args."""
+
     number: int
+
+
+Arg: TypeAlias = int | Field  # a number in the code, or where the args have it
 
 
 class ArgTerm(NamedTuple):
     axis: int
     divisor: int
-    stride: int | Field
+    stride: Arg
 
 
-class ArgLoad(Access[int | Field]):
+class ArgLoad(Access[Arg]):
     """A load whose address, and whatever of its index map is a Field, come with the kernel's arguments."""
 
     address: Field
     terms: tuple[ArgTerm, ...]
+    is_ordered = False  # whether the kernel also writes this buffer, so that a load must stay in order with the stores
 
 
 class ArgStore(NamedTuple):
@@ -46,11 +52,11 @@ class ArgStore(NamedTuple):
 
 
 class ArgSize(Expr):
-    number: int | Field
+    number: Arg
 
 
 class Dispatch(NamedTuple):
-    """A kernel with its record filled in. Threads share out its tasks."""
+    """A kernel with its args filled in. Threads share out its tasks."""
 
     function: Loaded
     tasks: int
@@ -72,17 +78,18 @@ class _Address(NamedTuple):
 
 
 class Fields:
-    """Collects what a kernel reads from its record."""
+    """Collects what a kernel reads from its args. `written` are the buffers that it stores to."""
 
-    def __init__(self) -> None:
+    def __init__(self, written: Collection[Buffer] = ()) -> None:
+        self._written = written
         self._entries: list[Dim | _Address] = []
         self._count = 0
         self._done: dict[Expr, Expr] = {}
         self._addresses: dict[_Address, Field] = {}
 
-    def number(self, dim: Dim, known: Collection[int] = (0, 1)) -> Any:
+    def number(self, dim: Dim, known: Collection[int] = (0, 1)) -> Arg:
         """A Field, or the number itself if it is among those worth generating code for."""
-        return dim if dim in known else self._add(dim, 1)
+        return dim if isinstance(dim, int) and dim in known else self._add(dim, 1)
 
     def abstract(self, formulas: Sequence[Expr], known: Collection[int] = (0, 1)) -> list[Expr]:
         """The formulas with a Field for each size, stride and buffer."""
@@ -125,8 +132,9 @@ class Fields:
             self._addresses[start] = self._add(start, 2)
         terms = tuple(ArgTerm(axis, divisor, self.number(stride, known)) for axis, divisor, stride in node.terms)
         offset = 0 if node.dtype.bits >= 8 else self.number(node.offset)
+        address, is_ordered = self._addresses[start], node.buffer in self._written
         return ArgLoad.intern(
-            "load", node.dtype, node.operands, address=self._addresses[start], offset=offset, terms=terms
+            "load", node.dtype, node.operands, address=address, offset=offset, terms=terms, is_ordered=is_ordered
         )
 
     def _add(self, entry: Dim | _Address, words: int) -> Field:
@@ -137,22 +145,22 @@ class Fields:
 
 @dataclass
 class Frame:
-    """A record's fields, from inside the kernel."""
+    """The fields of the args, as the kernel reads them."""
 
     e: Emitter
     fields: Value
     bases: Value
 
     @staticmethod
-    def after(header: type[Header], e: Emitter, record: Value, bases: Value) -> tuple[Header, "Frame"]:
-        """A record is a header, which is a NamedTuple of integers, and then the fields."""
-        record_type: Any = header
-        count = len(record_type._fields)
-        return record_type(*(e.field(record, number) for number in range(count))), Frame(e, record.at(8 * count), bases)
+    def after(header: type[Header], e: Emitter, args: Value, bases: Value) -> tuple[Header, "Frame"]:
+        """The args are a header, which is a NamedTuple of integers, and then the fields."""
+        named_tuple: Any = header
+        count = len(named_tuple._fields)
+        return named_tuple(*(e.field(args, number) for number in range(count))), Frame(e, args.at(8 * count), bases)
 
-    def number(self, value: Any) -> Value:
-        return self.e.field(self.fields, value.number) if isinstance(value, Field) else self.e.constant(value)
+    def number(self, arg: Arg) -> Value:
+        return self.e.field(self.fields, arg.number) if isinstance(arg, Field) else self.e.constant(arg)
 
-    def address(self, field: Any) -> Value:
+    def address(self, field: Field) -> Value:
         base = self.e.field(self.bases.at(self.number(field) * 8), 0, POINTER)
         return base.at(self.e.field(self.fields, field.number + 1))

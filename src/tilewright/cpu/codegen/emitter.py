@@ -15,6 +15,10 @@ _METADATA = ("!0 = !{}", "!1 = !{i32 1}")
 Carried = list[Value]  # variables: replace an item inside a loop or branch, and it holds the outcome afterwards
 
 
+class CheckedIsa(Isa):
+    """For tests: code for it traps where an assumption is false. The ISA is in every cache key, so this is too."""
+
+
 @dataclass
 class _Scope:
     block: str  # the one now being filled
@@ -89,12 +93,17 @@ class Emitter:
         return result
 
     def assume_multiple(self, value: Value, divisor: int) -> Value:
-        """The same number, known from here on to be a multiple of `divisor`."""
-        if value.known is not None:
+        """The same index, known to be a multiple of `divisor` and not negative. `value` itself stays as it is."""
+        if value.known is not None or value.divisible_by(divisor):
+            assert value.divisible_by(divisor), f"{value.known} is no multiple of {divisor}"
             return value
-        result = Value(self, value.dtype, value.lanes, value.text, value.depth)
-        result.multiple = divisor
-        return result
+        base, addend = (value.base, value.addend) if value.addend % divisor == 0 else (value, 0)
+        key = f"checked {base} by {divisor}"
+        if isinstance(self.isa, CheckedIsa) and not any(key in scope.computed for scope in self._scopes):
+            self._scopes[-1].computed[key] = base
+            with self.when((base % divisor).ne(0) | (base < 0)):
+                self.call("llvm.trap")
+        return base._copy(math.lcm(base.multiple, divisor))._plus(addend)
 
     def opaque(self, value: Value) -> Value:
         """The same value, made here, so that what is computed from it comes no earlier."""
@@ -138,10 +147,10 @@ class Emitter:
     # Memory
 
     def load(self, pointer: Value, dtype: DType = S64, lanes: int = 0, mask: Value | None = None) -> Value:
-        """With a vector of pointers it gathers. Lanes that `mask` leaves out are 0."""
+        """An ordered load: it stays where it is written. A vector of pointers gathers. Masked-off lanes are 0."""
         if mask is None and not pointer.lanes:
             return self.effect(f"load {type_name(dtype, lanes)}, {pointer}, align 1", dtype, lanes)
-        name = f"llvm.masked.{'gather' if pointer.lanes else 'load'}.{self._masked(dtype, lanes, pointer)}"
+        name = _masked("gather" if pointer.lanes else "load", dtype, lanes, pointer)
         mask = self.constant(1, BOOL) if mask is None else mask
         if pointer.lanes and dtype.bits < 32:  # only SVE gathers these, and there LLVM aborts on some uses of them
             self.store(zero := self.stack(8), 0)
@@ -149,12 +158,12 @@ class Emitter:
         return self.call(name, pointer, mask.splat(lanes), self.constant(0, dtype, lanes), returns=dtype, lanes=lanes)
 
     def read(self, pointer: Value, dtype: DType = S64, lanes: int = 0) -> Value:
-        """A load that may leave its loops, because no store before it changes what it finds."""
+        """A load that is shared, and hoisted out of loops. Only for memory that the kernel does not write."""
         return self.pure(dtype, lanes, f"load {type_name(dtype, lanes)}, {pointer}, align 1", pointer, guarded=True)
 
-    def field(self, record: Value, number: int, dtype: DType = S64) -> Value:
-        """A word of a record that is always there and never changes, so LLVM may load it again rather than spill it."""
-        pointer = record.at(8 * number)
+    def field(self, args: Value, number: int, dtype: DType = S64) -> Value:
+        """A word that is always there and never changes, so LLVM may load it again rather than spill it."""
+        pointer = args.at(8 * number)
         return self.pure(dtype, 0, f"load {type_name(dtype)}, {pointer}, !invariant.load !0", pointer)
 
     def store(self, pointer: Value, value: Value | int, mask: Value | None = None) -> None:
@@ -162,14 +171,12 @@ class Emitter:
         if mask is None and not pointer.lanes:
             self.effect(f"store {value}, {pointer}, align 1")
             return
-        name = (
-            f"llvm.masked.{'scatter' if pointer.lanes else 'store'}.{self._masked(value.dtype, value.lanes, pointer)}"
-        )
+        name = _masked("scatter" if pointer.lanes else "store", value.dtype, value.lanes, pointer)
         self.call(name, value, pointer, (self.constant(1, BOOL) if mask is None else mask).splat(value.lanes))
 
     def store_first(self, pointer: Value, vector: Value, count: Value) -> None:
-        """The first `count` lanes, in a piece for each bit of that number. No processor masks a store faster unless it
-        has registers for masks, and some take dozens of cycles."""
+        """The first `count` lanes, by one store for each bit of that number. No processor masks a store faster unless
+        it has registers for masks, and some take dozens of cycles."""
         count, size = count.clamp(0, vector.lanes), vector.dtype.bits // 8
         with self.when(count.eq(vector.lanes)):
             self.store(pointer, vector)
@@ -202,16 +209,12 @@ class Emitter:
 
     # Control
 
-    @contextlib.contextmanager
-    def when(self, condition: Value, carried: Carried | None = None) -> Iterator[None]:
-        with self._region(condition, carried or [], is_loop=False):
-            yield
+    def when(self, condition: Value, carried: Carried | None = None) -> contextlib.AbstractContextManager[object]:
+        return self._region(condition, carried or [], is_loop=False)
 
-    @contextlib.contextmanager
-    def repeat(self, carried: Carried | None = None) -> Iterator[Callable[[Value], None]]:
+    def repeat(self, carried: Carried | None = None) -> contextlib.AbstractContextManager[Callable[[Value], None]]:
         """Runs at least once. The body ends by passing the condition for going again to what this yields."""
-        with self._region(self.constant(1, BOOL), carried or [], is_loop=True) as again:
-            yield again
+        return self._region(self.constant(1, BOOL), carried or [], is_loop=True)
 
     @contextlib.contextmanager
     def loop(
@@ -220,8 +223,7 @@ class Emitter:
         start, stop, step, carried = self.integer(start), self.integer(stop), self.integer(step), carried or []
         carried.append(start)
         with self._region(start < stop, carried, is_loop=True) as again:
-            index = carried.pop()
-            index.multiple = math.gcd(_multiple(start), _multiple(step))
+            index = carried.pop()._copy(math.gcd(start.multiple, step.multiple))
             yield index
             carried.append(index + step)
             again(carried[-1] < stop)
@@ -266,10 +268,6 @@ class Emitter:
             target = self.symbol(target)
         return f"call {result} {target.text}({', '.join(map(str, arguments))})"
 
-    @staticmethod
-    def _masked(dtype: DType, lanes: int, pointer: Value) -> str:
-        return f"{mangled(dtype, lanes)}.{f'v{lanes}' if pointer.lanes else ''}p0"
 
-
-def _multiple(value: Value) -> int:
-    return int(value.known) if value.known is not None else math.gcd(value.base.multiple, value.addend)
+def _masked(access: str, dtype: DType, lanes: int, pointer: Value) -> str:
+    return f"llvm.masked.{access}.{mangled(dtype, lanes)}.{f'v{lanes}' if pointer.lanes else ''}p0"

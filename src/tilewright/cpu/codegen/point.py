@@ -8,7 +8,7 @@ from tilewright.core.dtypes import F32, S32, S64, U8, U16, U32, DType
 from tilewright.cpu.codegen.args import ArgLoad, ArgSize, ArgStore, ArgTerm, Frame
 from tilewright.cpu.codegen.emitter import Carried, Emitter
 from tilewright.cpu.codegen.value import Value
-from tilewright.kernels.formula import ALWAYS, Access, Accumulator, Const, Expr, Index, Iterate, Size, axes_of, nodes
+from tilewright.kernels.formula import ALWAYS, Access, Accumulator, Const, Expr, Index, Iterate, axes_of, nodes
 from tilewright.kernels.plan import Reduction
 
 
@@ -84,18 +84,14 @@ class Point:
                 return self.frame.e.constant(node.value, node.dtype)
             case ArgSize():
                 return self.frame.number(node.number)
-            case Size():
-                return self.frame.number(node.dim)
             case Index():
                 return self._index(node.axis)
             case Accumulator():
                 return self.totals[node.number]
+            case ArgLoad() if node.dtype.bits == 4:
+                return self._load_nibbles(node)
             case ArgLoad():
-                return (
-                    self._load_nibbles(node)
-                    if node.dtype.bits == 4
-                    else self._load(node.dtype, *self._locate(node), node)
-                )
+                return self._load(node.dtype, *self._locate(node), node)
             case Lookup(op="lookup"):
                 e, lanes = self.frame.e, len(node.table)
                 return e.intrinsic(e.isa.lookup, F32, lanes, e.constants(node.table, F32), operands[0].splat(lanes))
@@ -185,8 +181,9 @@ class Point:
 
     def _load(self, dtype: DType, pointer: Value, step: Value, mask: Value | None, place: ArgLoad) -> Value:
         e, is_guarded = self.frame.e, place.valid is not ALWAYS
+        read = e.load if place.is_ordered else e.read
         if not pointer.lanes and step.known == 0 and not is_guarded:
-            return e.read(pointer, dtype)
+            return read(pointer, dtype)
         if not pointer.lanes and step.known == 0 and mask is not None and not mask.lanes:
             found = [e.constant(0, dtype)]
             with e.when(mask, found):
@@ -195,10 +192,10 @@ class Point:
         if not pointer.lanes and step.known == 1 and mask is not None and is_guarded and dtype.bits < e.isa.masked_bits:
             return self._load_mostly_whole(dtype, pointer, mask)
         if not pointer.lanes and step.known == 1:
-            return e.read(pointer, dtype, self.lanes) if mask is None else e.load(pointer, dtype, self.lanes, mask)
+            return read(pointer, dtype, self.lanes) if mask is None else e.load(pointer, dtype, self.lanes, mask)
         step = step * (dtype.bits // 8)
         if mask is None:
-            return e.vector([e.read(address, dtype) for address in self._each_lane(pointer, step)])
+            return e.vector([read(address, dtype) for address in self._each_lane(pointer, step)])
         return e.load(pointer.at(self._numbers() * step).splat(self.lanes), dtype, self.lanes, mask)
 
     def _load_mostly_whole(self, dtype: DType, pointer: Value, mask: Value) -> Value:
@@ -214,13 +211,13 @@ class Point:
     def _load_nibbles(self, place: ArgLoad) -> Value:
         """The even offset is the low half of a byte."""
         e, base = self.frame.e, self.frame.address(place.address)
-        offset, step, mask = self._nibble(place)
+        (offset, step, mask), read = self._nibble(place), e.load if place.is_ordered else e.read
 
         def half(data: Value, position: Value) -> Value:
             return data >> ((position & 1) << 2).to(U8) & 15
 
         if step.known == 1 and not offset.lanes and mask is None:
-            even, odd = (half(e.read(base.at(at >> 1), U8, self.lanes // 2), at) for at in (offset, offset + 1))
+            even, odd = (half(read(base.at(at >> 1), U8, self.lanes // 2), at) for at in (offset, offset + 1))
             return even.shuffle([lane // 2 + lane % 2 * even.lanes for lane in range(self.lanes)], odd)
         if step.known != 0:
             offset = offset + self._numbers() * step
@@ -235,15 +232,14 @@ def evaluate_together(formulas: Iterable[Expr], points: Sequence[Point]) -> None
 
 
 def accumulated(reduction: Reduction, partial: Value, point: Point) -> Value:
-    if reduction.op == "sum" and reduction.term.op == "mul":
-        a, b = map(point.value, reduction.term.operands)
+    term = reduction.term
+    if reduction.op == "sum" and term.op == "mul":
+        a, b = map(point.value, term.operands)
         return a.fma(b, partial)
-    if (
-        reduction.op == "sum" and reduction.term.op == "select" and reduction.term.operands[2] is reduction.term.lift(0)
-    ):  # one masked add
-        condition, term, _ = map(point.value, reduction.term.operands)
-        return condition.select(partial + term, partial)
-    result: Value = reduction.combine(partial, point.value(reduction.term))
+    if reduction.op == "sum" and term.op == "select" and term.operands[2] is term.lift(0):  # one masked add
+        condition, addend, _ = map(point.value, term.operands)
+        return condition.select(partial + addend, partial)
+    result: Value = reduction.combine(partial, point.value(term))
     return result
 
 

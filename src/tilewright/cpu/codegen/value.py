@@ -56,15 +56,23 @@ class Value(Operators):
     An index or pointer is kept as `base + addend`, so that the constant ends up in an instruction's displacement.
     """
 
-    __slots__ = ("addend", "base", "depth", "dtype", "emitter", "known", "lanes", "multiple", "text")
+    __slots__ = ("_multiple", "addend", "base", "depth", "dtype", "emitter", "known", "lanes", "text")
 
     def __init__(self, emitter: "Emitter", dtype: DType, lanes: int, text: str, depth: int, known: Any = None) -> None:
         self.emitter, self.dtype, self.lanes, self.text = emitter, dtype, lanes, text
         self.depth = depth  # of the scope that defines it
         self.known = known  # its value, if it is a constant
         self.base: Value = self
-        self.addend = 0
-        self.multiple = 1  # a number that divides it
+        self.addend, self._multiple = 0, 1
+
+    @property
+    def multiple(self) -> int:
+        """A number that is known to divide it. `Emitter.assume_multiple` states one."""
+        return math.gcd(self.base._multiple, self.addend) if self.known is None else int(self.known)
+
+    @multiple.setter
+    def multiple(self, multiple: int) -> None:
+        self._multiple = multiple
 
     @property
     def type(self) -> str:
@@ -77,9 +85,7 @@ class Value(Operators):
         return self.emitter.constant(value, dtype)
 
     def divisible_by(self, divisor: int) -> bool:
-        if self.known is not None:
-            return bool(self.known % divisor == 0)
-        return self.base.multiple % divisor == 0 and self.addend % divisor == 0
+        return self.multiple % divisor == 0
 
     def at(self, offset: "Value | int") -> "Value":
         """This pointer, `offset` bytes on."""
@@ -134,21 +140,21 @@ class Value(Operators):
         if op == "select":
             text = "select " + ", ".join(map(str, operands))
         else:
-            if a.dtype.is_float:
-                instruction = _FLOAT_OPS.get(op, "f" + op)
-            else:
-                instruction = (
-                    _SIGNED_OPS[op][a.dtype.kind == "signed"] if op in _SIGNED_OPS else _INTEGER_OPS.get(op, op)
-                )
-            text = f"{instruction} {a.type} " + ", ".join(operand.text for operand in operands)
+            text = f"{_instruction(op, a.dtype)} {a.type} " + ", ".join(operand.text for operand in operands)
         may_trap = op in ("div", "rem") and not dtype.is_float and operands[1].known is None
         return self.emitter.pure(dtype, lanes, text, *operands, guarded=may_trap)
+
+    def _copy(self, multiple: int = 1) -> "Value":
+        """The emitter shares values between all who compute them, so what only some of them know goes on a copy."""
+        copy = Value(self.emitter, self.dtype, self.lanes, self.text, self.depth)
+        copy._multiple = multiple
+        return copy
 
     def _plus(self, addend: int) -> "Value":
         if addend == 0:
             return self
         text = f"getelementptr i8, {self}, i64 {addend}" if self.dtype is POINTER else f"add {self}, {addend}"
-        result = self.emitter.pure(self.dtype, self.lanes, text, self)
+        result = self.emitter.pure(self.dtype, self.lanes, text, self)._copy()
         result.base, result.addend = self, addend
         return result
 
@@ -202,6 +208,12 @@ def unravel(flat: Value, sizes: list[Value]) -> list[Value]:
     return [flat, *indices[::-1]][: len(sizes)]
 
 
+def _instruction(op: str, operands: DType) -> str:
+    if operands.is_float:
+        return _FLOAT_OPS.get(op, "f" + op)
+    return _SIGNED_OPS[op][operands.kind == "signed"] if op in _SIGNED_OPS else _INTEGER_OPS.get(op, op)
+
+
 def _simplified(op: str, dtype: DType, a: Value, b: Value | None = None, c: Value | None = None) -> Value | None:
     if op == "select" and a.known is not None:
         return b if a.known else c
@@ -231,8 +243,7 @@ def _simplified_index(op: str, a: Value, b: Value) -> Value | None:
         if op != "add":
             return None
         result = emitter.pure(S64, 0, f"add {a.base}, {b.base.text}", a, b)
-        result.multiple = math.gcd(a.base.multiple, b.base.multiple)
-        return result._plus(a.addend + b.addend)
+        return result._copy(math.gcd(a.base.multiple, b.base.multiple))._plus(a.addend + b.addend)
     known: int = b.known
     if known == 0:  # a division by the size of an empty axis, which never runs
         return a
@@ -240,8 +251,7 @@ def _simplified_index(op: str, a: Value, b: Value) -> Value | None:
         return a.base._plus(a.addend + (known if op == "add" else -known))
     if op == "mul":
         result = emitter.pure(S64, 0, f"mul {a.base}, {known}", a)
-        result.multiple = a.base.multiple * known if known > 0 else 1
-        return result._plus(a.addend * known)
+        return result._copy(a.base.multiple * known if known > 0 else 1)._plus(a.addend * known)
     if op == "rem" and a.base.multiple % known == 0:
         return a.lift(a.addend % known)
     if op == "div" and a.addend > 0 and a.base.multiple > 1:  # such a base is a loop index, so it is not negative

@@ -91,13 +91,13 @@ class Nest(Code):
         else:
             yield from self._vectors(frame, outer, rows, columns)
 
-    def _guarded(self, frame: Frame, indices: list[Value]) -> contextlib.AbstractContextManager[None]:
+    def _guarded(self, frame: Frame, indices: list[Value]) -> contextlib.AbstractContextManager[object]:
         """A branch on the guards that these loops decide."""
         tests = [Point(frame, indices).value(g) for g in self.guards if max(axes_of(g), default=0) < len(indices)]
         return frame.e.when(functools.reduce(operator.and_, tests)) if tests else contextlib.nullcontext()
 
     def _vectors(self, frame: Frame, outer: list[Value], rows: Range, columns: Range) -> Iterator[list[Point]]:
-        columns.start.multiple = self.isa.lanes
+        columns = columns._replace(start=frame.e.assume_multiple(columns.start, self.isa.lanes))
         return points(
             frame,
             [*outer, rows.start, columns.start],
@@ -193,7 +193,7 @@ class Nest(Code):
         The totals wait in `local`. Sums wait in f64, or their error would grow with their length.
         """
         e, lanes = frame.e, self.isa.lanes
-        columns.start.multiple = lanes
+        columns = columns._replace(start=e.assume_multiple(columns.start, lanes))
         types = [*map(_widened, self.reductions)]
 
         def slot(number: int, point: Point) -> Value:

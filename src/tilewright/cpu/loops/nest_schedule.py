@@ -47,7 +47,7 @@ class NestLaunch:
         operations = len(nodes(kernel.formulas()))
         self.cycles_each = (1 + 2 * self.transposes + operations / 3) / isa.lanes
 
-        self.fields = Fields()
+        self.fields = Fields(kernel.writes())
         bounds = kernel.bounds()
         abstract = kernel.rewritten(self.fields.abstract)
         vector_axis = -1 if across_fold else self.kept - 1

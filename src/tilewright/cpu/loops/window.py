@@ -55,8 +55,7 @@ class WindowCode(Code):
             first = task * rows.per_task
             with e.loop(first, (first + rows.per_task).minimum(rows.total)) as block:
                 part, *outer = unravel(block, [rows.channel_blocks, *map(frame.number, self.outer)])
-                start = part * rows.channels
-                start.multiple = self.isa.lanes
+                start = e.assume_multiple(part * rows.channels, self.isa.lanes)
                 stop, edge = (start + rows.channels).minimum(frame.number(self.channels)), e.constant(0)
                 for stretch in self.stretches:
                     tiles = frame.number(stretch.tiles)

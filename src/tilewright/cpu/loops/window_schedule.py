@@ -71,7 +71,7 @@ class WindowLaunch:
         maps = nodes_of(Access, *kernel.formulas())
         strides = {place.stride(axis) for place in maps for axis in (self.pixel, len(order) - 1)}
         known = {0, 1, *filter(is_static, strides)}
-        self.fields = Fields()
+        self.fields = Fields(kernel.writes())
         abstract = kernel.rewritten(lambda formulas: self.fields.abstract(formulas, known))
         code = WindowCode(
             isa,
