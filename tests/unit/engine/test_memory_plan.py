@@ -24,7 +24,7 @@ def test_each_buffer_takes_the_lowest_offset_that_is_free(seed):
     places, end = MemoryPlan([copy(*pair) for pair in pairs], [], {}).places({})
 
     taken = []  # the cache lines of each buffer so far, and its last kernel
-    for each in dict.fromkeys(itertools.chain(*pairs)):
+    for each in dict.fromkeys(each for pair in pairs for each in pair[::-1]):
         uses = [number for number, pair in enumerate(pairs) if each in pair]
         busy = {line for lines, last in taken if last >= uses[0] for line in lines}
         spans = (range(start, start + each.buffer.nbytes, 64) for start in itertools.count(FAULT_BYTES, 64))
