@@ -1,4 +1,21 @@
-"""Deep-learning kernels, generated from Python at run time."""
+"""Deep-learning kernels, generated from Python at run time.
+
+Call an operation on NumPy arrays or torch tensors, or fuse several with `tw.compile`. An operand may also be a
+`tw.Memory`, a `tw.Quantized` or a Python number. A result is a new array: a tensor, if any operand is one. Axes are in
+logical order (batch, channels, then the spatial ones) whatever the strides, and channels-last data stays so.
+
+Every operation with `**keywords` takes these. Its result goes through `dropout`, `post` and `dst_scale`, in that order,
+and is then rounded once.
+
+    out: the array to write and return. It may overlap an operand.
+    dtype: the result's type, such as "bf16", "u8" or `np.float16`. A floating `src` gives its own by default.
+    post: a list of post-ops that run in the same kernel. Each is an eltwise name such as "relu", or from `tw.post`.
+    dst_scale, dst_zero_point: with `dtype` or `out`, store `result / dst_scale + dst_zero_point` as a `tw.Quantized`.
+    fpmath: "strict" (the default), or the lower precision that products may use: "tf32", "bf16", "f16" or "any".
+    accumulation: "strict", "relaxed", "any", "f32", "f16" or "s32". These only permit: sums keep 32 bits or more.
+    rounding, seed: "environment" (the default) rounds to nearest even. "stochastic" needs an integer `seed`.
+    dropout: a `tw.Dropout`, for `matmul`, `eltwise`, the softmaxes and `attention`.
+"""
 
 import importlib
 from typing import TYPE_CHECKING
@@ -57,7 +74,7 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name):
-        """The translators load when they are first used, which keeps the import quick."""
+        """The front ends load when they are first used, which keeps the import quick."""
         if name in ("graph", "onnx"):
             return importlib.import_module(f"{__name__}.{name}")
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

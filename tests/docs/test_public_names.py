@@ -3,7 +3,6 @@
 `python -m tests.docs.test_public_names` rewrites the file.
 """
 
-import enum
 import inspect
 import re
 import types
@@ -13,6 +12,7 @@ import typer
 
 import tilewright as tw
 from tests.support import DATA, ROOT, required
+from tilewright.api.keywords import Keywords
 
 PINNED = DATA / "public-names.txt"
 WITH_EXTRAS = "onnx", "torch"
@@ -21,14 +21,15 @@ MANUAL = "".join(page.read_text("utf-8") for page in (ROOT / "docs").rglob("*.md
 DOCUMENTED = {*re.findall(r"(?:\.|`(?=\w+[(`]))(\w+)", MANUAL)}
 
 
-def signature(function):
+def parameters(function):
+    """None where users do not call it."""
     try:
-        parameters = inspect.signature(function).parameters.values()
+        found = inspect.signature(function).parameters.values()
     except ValueError:  # an exception's
-        return ""
-    if any(each.name.startswith("_") for each in parameters):  # only the library makes these
-        return ""
-    return str(inspect.Signature([each.replace(annotation=each.empty) for each in parameters if each.name != "self"]))
+        return None
+    if any(each.name.startswith("_") for each in found):  # only the library makes these
+        return None
+    return [each.replace(annotation=each.empty) for each in found if each.name != "self"]
 
 
 def defined_in(module):
@@ -36,22 +37,43 @@ def defined_in(module):
     return [name for name in own if not name.startswith("_")]
 
 
-def described(name, item):
+def public(name, item):
+    """Each public name under this one, with what it names."""
     if isinstance(item, types.ModuleType):
         for member in sorted(getattr(item, "__all__", None) or defined_in(item)):
             if f"{name}.{member}" not in (f"tw.{extra}" for extra in WITH_EXTRAS):
-                yield from described(f"{name}.{member}", getattr(item, member))
-    elif isinstance(item, enum.EnumType):
-        yield f"{name}: {' '.join(item.__members__)}"
-    elif isinstance(item, type):
-        bases = [base.__name__ for base in item.__bases__ if issubclass(base, Exception)]
-        yield f"{name}{signature(item)}" + f" < {', '.join(bases)}" * bool(bases)
+                yield from public(f"{name}.{member}", getattr(item, member))
+        return
+    yield name, item
+    if isinstance(item, type):
         own = {key for base in item.__mro__ if base.__module__.startswith("tilewright") for key in vars(base)}
         for member in sorted(key for key in own if key in DOCUMENTED and not key.startswith("_")):
-            found = getattr(item, member)
-            yield f"{name}.{member}{signature(found) if callable(found) else ''}"
-    else:
-        yield f"{name}{signature(item) if callable(item) else ''}"
+            yield f"{name}.{member}", getattr(item, member)
+
+
+def described(name, module):
+    for path, item in public(name, module):
+        taken = parameters(item) if callable(item) else None
+        bases = [base.__name__ for base in getattr(item, "__bases__", ()) if issubclass(base, Exception)]
+        yield f"{path}{'' if taken is None else inspect.Signature(taken)}" + f" < {', '.join(bases)}" * bool(bases)
+
+
+def gaps_in_docstrings(name, module):
+    """For each public callable whose `help()` lacks something, what that is."""
+    gaps = {}
+    for path, item in public(name, module):
+        if not callable(item):
+            continue
+        text = item.__doc__ or ""
+        if not text or text.startswith(f"{item.__name__}("):  # a dataclass or a named tuple makes one up
+            gaps[path] = ["a docstring"]
+            continue
+        words = [each.name for each in parameters(item) or ()]
+        if not isinstance(item, type) and inspect.signature(item).return_annotation not in (None, "None"):
+            words.append("Returns")
+        if missing := [word for word in words if not re.search(rf"\b{word}\b", text)]:
+            gaps[path] = missing
+    return gaps
 
 
 def commands():
@@ -77,6 +99,26 @@ def test_a_front_end(extra):
     required(extra)
     found = described(f"tw.{extra}", required(f"tilewright.{extra}"))
     assert [*found] == pinned(lambda line: line.startswith(f"tw.{extra}."))
+
+
+@pytest.mark.further
+@pytest.mark.parametrize("extra", WITH_EXTRAS)
+def test_help_of_a_front_end(extra):
+    required(extra)
+    assert gaps_in_docstrings(f"tw.{extra}", required(f"tilewright.{extra}")) == {}
+
+
+def test_help_names_each_argument_and_the_result():
+    assert gaps_in_docstrings("tw", tw) == {}
+
+
+def test_help_describes_each_shared_keyword():
+    described_keywords = {word for line in re.findall(r"^ +([\w, ]+):", tw.__doc__, re.M) for word in line.split(", ")}
+    assert described_keywords == Keywords.__optional_keys__
+
+
+def test_help_gives_a_gradient_the_arguments_of_its_operation():
+    assert "conv_data(diff_dst, src, weights, bias=None, *, stride=1," in tw.backward.conv_data.__doc__
 
 
 if __name__ == "__main__":

@@ -37,25 +37,32 @@ def attention(
     return_stats: bool = False,
     **keywords: Unpack[Keywords],
 ) -> Any:
-    """`softmax(score(query @ key.T * scale) + mask) @ value`, on (batch, heads, tokens, size).
+    """Computes `softmax(score(query @ key.T * scale) + mask) @ value` without storing the scores.
 
-    Key and value may have fewer heads. `scale` is 1 / √size by default. A boolean mask is true where a token may
-    attend, and any other is added. `causal=True` aligns the first query with the first key, and "bottom_right" the last
-    with the last. `score` is a pointwise function, which is traced. `return_stats` gives `(dst, log_sum_exp)`.
+    Args:
+        query, key, value: (batch, heads, tokens, head_dim), with head_dim up to 1024. The leading axes broadcast.
+            `key` and `value` may have fewer heads, each of which serves neighbouring query heads.
+        mask: broadcasts to (batch, heads, queries, keys). Booleans are true where a query may attend; others are added.
+        causal: True aligns the first query with the first key, and "bottom_right" the last with the last.
+        scale: a number or a scalar array. The default is `1 / sqrt(head_dim)`.
+        score: a pointwise function of the scaled scores, which is traced.
+        keywords: the shared ones, in `help(tw)`. `dropout` acts on the probabilities.
+    Returns: (batch, heads, queries, value's head_dim), with zeros for a query that may attend to no key.
+        With `return_stats`, `(dst, log_sum_exp)`, which `tw.backward.attention` takes as `dst` and `stats`.
     """
     wants_all = return_stats is not False and Checker("attention", []).flag("return_stats", return_stats)
     if not isinstance(dropout := keywords.pop("dropout", None), Dropout | None):
         raise invalid("attention: dropout", "a tw.Dropout", dropout)
     function = traced_score(score, query, key, value)
-    record = Attention(
+    op = Attention(
         query=query, key=key, value=value, mask=mask, causal=causal, scale=scale, score=function, inner_dropout=dropout
     )
-    results = submit(record, keywords)
+    results = submit(op, keywords)
     return results if wants_all else results[0]
 
 
 def traced_score(score: Any, query: Any, key: Any, value: Any) -> Function | None:
-    """Outside `tw.compile` it is traced at each call, since what it closes over may have changed."""
+    """`score` as ops. Outside `tw.compile` it is traced at each call, since what it closes over may have changed."""
     if score is None or isinstance(score, Function):
         return score
     if not callable(score):

@@ -1,8 +1,6 @@
-"""The backward primitives: `OP(diff_dst, *forward_arguments, **forward_keywords)` gives one gradient for each array.
+"""The gradients of single operations: `tw.backward.OP(diff_dst, ...)` takes `tw.OP`'s arguments after `diff_dst`.
 
-`dst=` and `stats=` take what the forward pass gave, which is otherwise computed again where it is needed. A Desc may
-stand for an operand that is not read. `conv_data`, `conv_weights` and the like give one gradient alone;
-those of the bias need only `diff_dst`.
+`conv_data`, `conv_weights` and the like give one gradient alone. `tw.vjp` differentiates a whole function.
 """
 
 import functools
@@ -24,8 +22,20 @@ from tilewright.core.tree import leaves, map_leaves
 from tilewright.primitives.base.checks import Checker
 from tilewright.primitives.base.graph import Value, needed
 
+_DOCSTRING = """Computes the {gradient} of `tw.{forward}`, from the gradient of its result.
+
+Call it as `{name}(diff_dst, {parameters}`.
+
+Args:
+    diff_dst: the gradient of the forward result, with that result's shape.
+    arguments, keywords: those of `tw.{forward}`, without `out`. A `tw.Desc` may stand for an operand that is not read.
+    dst, stats: the forward result and its statistics, which are otherwise computed again where they are needed.
+Returns: {result}.
+"""
+
 
 def _of(forward: Callable[..., Any], only: str | None = None, suffix: str = "") -> Callable[..., Any]:
+    """The backward function of `forward`: for each of its arrays, or for the one named `only`."""
     name, parameters = f"backward.{forward.__name__}{suffix}", inspect.signature(forward)
     # The others are settings, even where one is a NumPy scalar and so has a shape.
     operands = {key for key, each in parameters.parameters.items() if each.annotation in (Any, Sequence[Any])}
@@ -77,11 +87,19 @@ def _of(forward: Callable[..., Any], only: str | None = None, suffix: str = "") 
         return run_traced(record, name, diff_dst=diff_dst, arguments=arguments, keywords=keywords, dst=dst, stats=stats)
 
     backward.__name__ = backward.__qualname__ = name.removeprefix("backward.")
-    backward.__doc__ = f"The gradient of `tw.{forward.__name__}`, for {f'`{only}`' if only else 'each array'}."
+    bare = inspect.Signature([each.replace(annotation=each.empty) for each in parameters.parameters.values()])
+    backward.__doc__ = _DOCSTRING.format(
+        name=backward.__name__,
+        forward=forward.__name__,
+        parameters=str(bare)[1:],
+        gradient=f"`{only}` gradient" if only else "gradients",
+        result=f"the gradient of `{only}`" if only else "a tuple with one gradient for each array argument, in order",
+    )
     return backward
 
 
 def _saved(trace: Trace, name: str, forward: Forward, dst: Any, stats: Any) -> dict[Value, Value]:
+    """The forward pass's values that the caller has supplied, so that they need not be computed again."""
     result = next(iter(forward.results.values()))
     extras = next((node.extras for node in forward.pullback.nodes if node.result is result), ())
     if isinstance(forward.result, tuple) and isinstance(dst, tuple) and dst:  # all that the forward pass returned
@@ -98,7 +116,15 @@ def _saved(trace: Trace, name: str, forward: Forward, dst: Any, stats: Any) -> d
 
 
 def attention(diff_dst: Any, query: Any, key: Any, value: Any, *, score: Any = None, **keywords: Any) -> Any:
-    """The gradients of `tw.attention`: for query, key and value, and then for each further argument with an array."""
+    """Computes the gradients of `tw.attention`, from the gradient of its result, without storing the scores.
+
+    Args:
+        diff_dst: the gradient of the forward result, with that result's shape.
+        query, key, value, score: as in `tw.attention`.
+        keywords: its others, and `dst` and `stats` from its `return_stats`, which spare a second forward pass.
+    Returns: the gradients of `query`, `key` and `value`, and then of `mask` and `scale` where those are arrays.
+        That of a boolean mask is None.
+    """
     return _attention(diff_dst, query, key, value, score=attending.traced_score(score, query, key, value), **keywords)
 
 
@@ -114,6 +140,9 @@ def _of_bias(forward: Callable[..., Any]) -> Callable[..., Any]:
             raise invalid(where, "an array of shape (batch, channels, *spatial)", shape)
         return norms.reduce(diff_dst, "sum", (0, *range(2, len(shape))), **keywords)
 
+    backward.__doc__ = (
+        f"{backward.__doc__}\nThis gradient needs only `diff_dst`, so the other arguments may be left out."
+    )
     return backward
 
 

@@ -29,7 +29,15 @@ def sgemm(
     transa: str, transb: str, M: int, N: int, K: int,
     alpha: float, A: Any, lda: int, B: Any, ldb: int, beta: float, C: Any, ldc: int,
 ) -> None:  # fmt: skip
-    """`C = alpha * op(A) @ op(B) + beta * C`, in f32. A factor of 0 keeps its term from being read."""
+    """Computes `C = alpha * op(A) @ op(B) + beta * C` in f32, and writes it to `C`.
+
+    Args:
+        transa, transb: "N" for `op(X) = X`, or "T" for its transpose.
+        M, N, K: op(A) is (M, K), op(B) is (K, N), and C is (M, N).
+        alpha, beta: numbers. A factor of 0 keeps its term from being read.
+        A, B, C: contiguous f32 arrays of any shape, which hold the matrices row by row.
+        lda, ldb, ldc: the number of elements from one stored row to the next.
+    """
     ask = Checker("sgemm", [])
     a, b, c = _matrices(ask, (M, N, K), (A, F32, transa, lda), (B, F32, transb, ldb), (C, F32, "N", ldc))
     alpha, beta = ask.number("alpha", alpha), ask.number("beta", beta)
@@ -43,9 +51,13 @@ def gemm_u8s8s32(
     transa: str, transb: str, offsetc: str, M: int, N: int, K: int,
     alpha: float, A: Any, lda: int, ao: int, B: Any, ldb: int, bo: int, beta: float, C: Any, ldc: int, co: Any,
 ) -> None:  # fmt: skip
-    """`C = alpha * (op(A) - ao) @ (op(B) - bo) + beta * C + co`, rounded and saturated to s32.
+    """Computes `C = alpha * (op(A) - ao) @ (op(B) - bo) + beta * C + co`, and writes it to `C`, rounded and saturated.
 
-    `offsetc` is "F" for one value in `co`, "C" for M of them, and "R" for N.
+    Args:
+        transa, transb, M, N, K, alpha, beta, lda, ldb, ldc: as in `sgemm`.
+        A, B, C: contiguous arrays of u8, s8 and s32.
+        ao, bo: the zero points of `A` and `B`, each within its type's range.
+        offsetc, co: `co` is an s32 array with one value for "F", one for each row for "C", and for each column for "R".
     """
     ask = Checker("gemm_u8s8s32", [])
     a, b, c = _matrices(ask, (M, N, K), (A, U8, transa, lda), (B, S8, transb, ldb), (C, S32, "N", ldc))
@@ -56,7 +68,11 @@ def gemm_s8s8s32(
     transa: str, transb: str, offsetc: str, M: int, N: int, K: int,
     alpha: float, A: Any, lda: int, ao: int, B: Any, ldb: int, bo: int, beta: float, C: Any, ldc: int, co: Any,
 ) -> None:  # fmt: skip
-    """As `gemm_u8s8s32`, for a signed `A`."""
+    """Computes what `gemm_u8s8s32` does, for an `A` of s8, and writes it to `C`.
+
+    Args:
+        transa, transb, offsetc, M, N, K, alpha, A, lda, ao, B, ldb, bo, beta, C, ldc, co: as in `gemm_u8s8s32`.
+    """
     ask = Checker("gemm_s8s8s32", [])
     a, b, c = _matrices(ask, (M, N, K), (A, S8, transa, lda), (B, S8, transb, ldb), (C, S32, "N", ldc))
     _integer_gemm(ask, offsetc, alpha, a, ao, b, bo, beta, c, co)

@@ -25,10 +25,14 @@ DIFF_RESULT = "vjp: diff_result"
 
 
 def vjp(function: Callable[..., Any], *arrays: Any, has_aux: bool = False) -> tuple[Any, ...]:
-    """Returns `(result, backward)`, and then `aux` if `function` returns `(result, aux)`.
+    """Runs a function, and makes its backward pass: the vector-Jacobian product.
 
-    `backward(diff_result)` returns a tuple with one gradient for each of `arrays`, nested as that is, and None for
-    integers, Python numbers and Quantized operands.
+    Args:
+        function: takes one argument for each of `arrays`, and calls tilewright's operations on them.
+        arrays: the operands to differentiate with respect to. Each may be nested in tuples, lists and dicts.
+        has_aux: whether `function` returns `(result, aux)`, of which only `result` is differentiated.
+    Returns: `(result, backward)`, or `(result, backward, aux)`. `backward(diff_result)` gives a tuple with one gradient
+        for each of `arrays`, nested as that is, and None for integers, Python numbers and `Quantized` operands.
     """
     if not callable(function):
         raise invalid_kind("vjp: function", "a function", function)
@@ -40,16 +44,16 @@ def vjp(function: Callable[..., Any], *arrays: Any, has_aux: bool = False) -> tu
 
 
 class Forward:
-    """A function that has been traced, and the way back through it."""
+    """A function that has been traced, and its backward pass."""
 
     def __init__(self, trace: Trace, function: Callable[..., Any], arrays: Sequence[Any], has_aux: bool) -> None:
         self.trace, self.inputs = trace, list[Value]()
-        arguments = map_leaves(self._own, tuple(arrays), "arrays", enters_records=False)
+        arguments = map_leaves(self._own, tuple(arrays), "arrays", in_composites=False)
         inputs = set(self.inputs)
         self._nest = map_leaves(
             lambda leaf, _: leaf if isinstance(leaf, Traced) and leaf._value in inputs else None,
             arguments,
-            enters_records=False,
+            in_composites=False,
         )
         start = len(trace.graph.nodes)
         self.result, self.aux = call_given(function, *arguments), ()
@@ -57,7 +61,7 @@ class Forward:
             if not isinstance(self.result, tuple) or len(self.result) != 2:
                 raise invalid_kind("vjp: function", "a pair (result, aux), since has_aux is set", self.result)
             self.result, self.aux = self.result[0], self.result[1:]
-        map_leaves(_refuse_quantized, self.result, enters_records=False)
+        map_leaves(_refuse_quantized, self.result, in_composites=False)
         self.results = {path: trace.value(leaf, f"vjp: result{path}") for path, leaf in leaves(self.result).items()}
         self.pullback = Pullback(trace, start, self.inputs)
 
@@ -76,7 +80,7 @@ class Forward:
         def plain(leaf: Any, _: str) -> Any:
             return trace.record(Dequantize(leaf)) if isinstance(leaf, Quantized) else leaf
 
-        given = leaves(map_leaves(plain, diff_result, enters_records=False))
+        given = leaves(map_leaves(plain, diff_result, in_composites=False))
         if not given or not given.keys() <= self.results.keys():
             expected = ", ".join(f"result{path}" for path in self.results)
             raise InvalidArgument(
@@ -92,7 +96,7 @@ class Forward:
         return seeds
 
     def handed_out(self, trace: Trace, first: int, gradients: list[Value]) -> Any:
-        """Nested as the arrays are, each with memory of its own to write to. The nodes from `first` on made them."""
+        """The gradients, made by the nodes from `first` on: nested as the arrays are, each with memory of its own."""
         nodes, owned = trace.graph.nodes[first:], []
         base = Aliases(nodes).base
         free = {value for node in nodes for value in (node.result, *node.extras)}
@@ -119,7 +123,7 @@ def _refuse_quantized(leaf: Any, path: str) -> None:
 
 
 def _run(function: Callable[..., Any], arrays: tuple[Any, ...], has_aux: bool) -> tuple[Any, ...]:
-    """As two programs: the first also returns what the second reads of it."""
+    """`vjp` outside a trace, as two programs. The forward one also returns the residuals that the other reads."""
     numbers = {path: leaf for path, leaf in leaves(arrays).items() if is_number(leaf)}
     recordings: list[_Recording] = []
 
@@ -130,7 +134,7 @@ def _run(function: Callable[..., Any], arrays: tuple[Any, ...], has_aux: bool) -
         forward = Forward(trace, function, map_leaves(lambda leaf, path: numbers.get(path, leaf), inputs), has_aux)
         recordings.append(_Recording(forward))
         traced_aux = {path: leaf for path, leaf in leaves(forward.aux).items() if isinstance(leaf, Handle)}
-        return forward.result, traced_aux, recordings[0].kept
+        return forward.result, traced_aux, recordings[0].saved
 
     names = [f"arrays[{place}]" for place in range(len(arrays))]
     result, found, residuals = Program(signature.trace(joint, arrays, "vjp", names))(*arrays)
@@ -149,7 +153,7 @@ def _run(function: Callable[..., Any], arrays: tuple[Any, ...], has_aux: bool) -
 
 
 class _Recording:
-    """The way back through a function, taken out of its trace. `kept` is what it reads of the forward pass."""
+    """A function's backward pass, taken out of its trace. `saved` is what it reads of the forward pass."""
 
     def __init__(self, forward: Forward) -> None:
         trace, first = forward.trace, len(forward.trace.graph.nodes)
@@ -160,15 +164,15 @@ class _Recording:
         del trace.graph.nodes[first:]
         self.made = [value for node in self.nodes for value in (node.result, *node.extras)]
         self.constants = {value: data for value, data in trace.graph.constants.items() if value in read}
-        self.kept = [*read.difference(self.made, self.constants, self.diffs.values())]
+        self.saved = [*read.difference(self.made, self.constants, self.diffs.values())]
 
     def replay(self, diff_result: Any, residuals: list[Any]) -> Any:
-        """Records it in the active trace. `residuals` holds the data of `kept`."""
+        """Records it in the active trace. `residuals` holds the data of `saved`."""
         trace = active.get()
         assert trace is not None
         seeds = self.forward.seeds(trace, diff_result, DIFF_RESULT)
         names = {value: copy.copy(value) for value in self.made}
-        names |= {value: trace.value(data, "vjp") for value, data in zip(self.kept, residuals)}
+        names |= {value: trace.value(data, "vjp") for value, data in zip(self.saved, residuals)}
         for path, diff in self.diffs.items():
             seed = seeds.get(path) or trace.value(0.0, "vjp")
             is_ready = seed.dtype is diff.dtype and not seed.is_weak

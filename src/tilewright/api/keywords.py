@@ -1,4 +1,4 @@
-"""The keywords that mean the same on every operation."""
+"""The keywords that mean the same on every operation. The package's docstring describes them to users."""
 
 from collections.abc import Sequence
 from typing import Any, TypedDict
@@ -33,7 +33,7 @@ _WITH_DROPOUT = ("matmul", "eltwise", "softmax", "log_softmax", "attention")
 
 
 def apply_keywords(operation: Operation, keywords: Keywords) -> tuple[DType | None, Any]:
-    """Puts them in the record, except for the result's type and the array to write, which it returns."""
+    """Stores them in the op, except for the result's type and the array to write, which it returns."""
     name = operation.name
     if not keywords.keys() <= _KNOWN:
         raise InvalidArgument(f"{name}: {min(keywords.keys() - _KNOWN)}: expected a keyword that it takes, got another")

@@ -17,19 +17,6 @@ from tilewright.primitives.movement.shuffle import Shuffle
 from tilewright.primitives.reductions.cumsum import Cumsum
 from tilewright.primitives.windows.resample import Resample
 
-__all__ = [
-    "broadcast_to",
-    "concat",
-    "cumsum",
-    "gather_elements",
-    "iota",
-    "pad",
-    "resample",
-    "scatter_elements",
-    "shuffle",
-    "sum",
-]
-
 
 def resample(
     src: Any,
@@ -39,56 +26,98 @@ def resample(
     align_corners: bool = False,
     **keywords: Unpack[Keywords],
 ) -> Any:
-    """To the spatial `size`, by "nearest" or "linear". The images' edges align, or else their corner pixels do."""
+    """Resizes images by interpolation.
+
+    Args:
+        src: (N, C, *spatial), with one to three spatial axes.
+        size: the new spatial size: one integer, or one for each axis.
+        algorithm: "nearest", which is PyTorch's "nearest-exact", or "linear".
+        align_corners: whether the centres of the corner pixels align, in place of the images' edges.
+        keywords: the shared ones, in `help(tw)`.
+    Returns: (N, C, *size).
+    """
     return submit(Resample(src, size, algorithm, align_corners=align_corners), keywords)
 
 
 def shuffle(src: Any, groups: int, axis: int = 1, **keywords: Unpack[Keywords]) -> Any:
-    """Cuts the axis into `groups` runs and interleaves them, as PyTorch's `channel_shuffle` does."""
+    """Cuts `axis` of `src` into `groups` equal runs and interleaves them, as PyTorch's `channel_shuffle` does.
+
+    Returns an array of the same shape. For `keywords`, see `help(tw)`.
+    """
     return submit(Shuffle(src, groups, axis), keywords)
 
 
 def concat(srcs: Sequence[Any], axis: int, **keywords: Unpack[Keywords]) -> Any:
-    """`np.concatenate`, of a list of arrays."""
+    """Joins the list `srcs` along `axis`, as `np.concatenate` does. Each array may have its own type and layout.
+
+    Returns the joined array. For `keywords`, see `help(tw)`.
+    """
     return submit(Concat(_listed(srcs, "concat"), axis), keywords)
 
 
 def iota(shape: Dim | Sequence[Dim], axis: int = 0, **keywords: Unpack[Keywords]) -> Any:
-    """An array of this shape in which each element is its own position along `axis`; s32 by default."""
+    """Returns an s32 array of `shape` whose elements are their indices along `axis`. For `keywords`, see `help(tw)`."""
     return submit(Iota(shape, axis), keywords)
 
 
 def sum(srcs: Sequence[Any], scales: Sequence[float] | None = None, **keywords: Unpack[Keywords]) -> Any:
-    """Adds up a list of arrays of one shape, each times its number in `scales`."""
+    """Adds up `srcs`, a list of arrays of one shape, each times its Python number in `scales`.
+
+    Returns an array of that shape. To sum along an axis, use `tw.reduce`. For `keywords`, see `help(tw)`.
+    """
     return submit(Sum(_listed(srcs, "sum"), scales), keywords)
 
 
 def broadcast_to(src: Any, shape: Dim | Sequence[Dim], **keywords: Unpack[Keywords]) -> Any:
-    """`np.broadcast_to`, as a new array."""
+    """Returns `src` broadcast to `shape` by NumPy's rules, as a new array. For `keywords`, see `help(tw)`."""
     return submit(Broadcast(src, shape), keywords)
 
 
 def pad(
     src: Any, padding: Sequence[Sequence[Dim]], mode: str = "constant", value: float = 0, **keywords: Unpack[Keywords]
 ) -> Any:
-    """`np.pad`, with a pair (before, after) for each axis. `mode` is "constant", "edge", "reflect" or "wrap"."""
+    """Adds elements at both ends of each axis, as `np.pad` does.
+
+    Args:
+        padding: a pair (before, after) for each axis of `src`. A negative number cuts.
+        mode: "constant", which fills with `value`, or "edge", "reflect" or "wrap".
+        keywords: the shared ones, in `help(tw)`.
+    Returns: the padded array.
+    """
     return submit(Pad(src, padding, mode, value), keywords)
 
 
 def cumsum(src: Any, axis: int = -1, *, reverse: bool = False, **keywords: Unpack[Keywords]) -> Any:
-    """`np.cumsum`, or with `reverse` the sums from each element to the end."""
+    """Sums `src` along `axis` from the start to each element, or with `reverse` from each element to the end.
+
+    Returns an array of the same shape. For `keywords`, see `help(tw)`.
+    """
     return submit(Cumsum(src, axis, reverse), keywords)
 
 
 def gather_elements(src: Any, indices: Any, axis: int = 0, **keywords: Unpack[Keywords]) -> Any:
-    """`torch.gather`: the result has the shape of `indices`, which say where along `axis` each element comes from."""
+    """Reads one element for each index, as `torch.gather` does: `dst[a, i, b] = src[a, indices[a, i, b], b]`.
+
+    Args:
+        indices: integer positions along `axis`, with the rank of `src`. A negative one counts from the end.
+        keywords: the shared ones, in `help(tw)`.
+    Returns: an array with the shape of `indices`.
+    """
     return submit(GatherElements(src, indices, axis), keywords)
 
 
 def scatter_elements(
     src: Any, indices: Any, updates: Any, axis: int = 0, algorithm: str = "set", **keywords: Unpack[Keywords]
 ) -> Any:
-    """A copy of `src` in which `updates` went where `indices` say, by "set", "add", "mul", "max" or "min"."""
+    """Writes one element for each index into a copy of `src`: `dst[a, indices[a, i, b], b] = updates[a, i, b]`.
+
+    Args:
+        indices: integer positions along `axis`, with the rank of `src`. Repeated ones are applied in order.
+        updates: broadcasts to the shape of `indices`.
+        algorithm: "set", or how an update combines with what is there: "add", "mul", "max" or "min".
+        keywords: the shared ones, in `help(tw)`.
+    Returns: the copy.
+    """
     return submit(ScatterElements(src, indices, axis, updates, algorithm), keywords)
 
 

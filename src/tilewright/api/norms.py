@@ -10,8 +10,6 @@ from tilewright.primitives.reductions.lrn import Lrn
 from tilewright.primitives.reductions.norm import BatchNorm, GroupNorm, LayerNorm, Norm, RmsNorm
 from tilewright.primitives.reductions.reduce import ReduceOp
 
-__all__ = ["batch_norm", "group_norm", "layer_norm", "lrn", "reduce", "rms_norm"]
-
 
 def reduce(
     src: Any,
@@ -23,9 +21,16 @@ def reduce(
     eps: float = 0,
     **keywords: Unpack[Keywords],
 ) -> Any:
-    """`algorithm` is "sum", "mean", "mul", "max", "min", "argmax", "argmin", or one of oneDNN's four "norm_lp_...".
+    """Reduces `src` over some of its axes.
 
-    `axis` is one axis, several, or None for all. `p` and `eps` are for the norms.
+    Args:
+        algorithm: "sum", "mean", "mul", "max", "min", "argmax", "argmin", or a norm of `T = sum(abs(src) ** p)`:
+            "norm_lp_power_p_sum" is `T + eps`, "norm_lp_power_p_max" is `max(T, eps)`, and "norm_lp_sum" and
+            "norm_lp_max" are their `p`-th roots.
+        axis: one axis, several, or None for all.
+        keywords: the shared ones, in `help(tw)`.
+    Returns: an array without those axes, or with `keepdims` one in which they have size 1. "argmax" and "argmin" give
+        the first best position in s64, counted in row-major order over the reduced axes.
     """
     return submit(ReduceOp(src, algorithm, axis, keepdims, p, eps), keywords)
 
@@ -41,7 +46,14 @@ def layer_norm(
     return_stats: bool = False,
     **keywords: Unpack[Keywords],
 ) -> Any:
-    """Over the last axis. `return_stats` gives `(dst, mean, variance)`; the statistics have the other axes."""
+    """Normalises over the last axis: `(src - mean) / sqrt(variance + eps) * scale + shift`.
+
+    Args:
+        scale, shift: vectors as long as the last axis.
+        mean, variance: statistics to use in place of computed ones, with the shape `src.shape[:-1]`.
+        keywords: the shared ones, in `help(tw)`.
+    Returns: an array of `src`'s shape. With `return_stats`, `(dst, mean, variance)`; the variance is biased.
+    """
     return _normalise(LayerNorm(src, scale, shift, mean, variance, eps), return_stats, keywords)
 
 
@@ -54,7 +66,14 @@ def rms_norm(
     return_stats: bool = False,
     **keywords: Unpack[Keywords],
 ) -> Any:
-    """Over the last axis, without centring. `return_stats` gives `(dst, mean_square)`."""
+    """Normalises over the last axis without centring: `src / sqrt(mean_square + eps) * scale`.
+
+    Args:
+        scale: a vector as long as the last axis.
+        mean_square: the statistic to use in place of a computed one, with the shape `src.shape[:-1]`.
+        keywords: the shared ones, in `help(tw)`.
+    Returns: an array of `src`'s shape. With `return_stats`, `(dst, mean_square)`.
+    """
     return _normalise(RmsNorm(src, scale, variance=mean_square, eps=eps), return_stats, keywords)
 
 
@@ -70,7 +89,15 @@ def group_norm(
     return_stats: bool = False,
     **keywords: Unpack[Keywords],
 ) -> Any:
-    """Over each group of neighbouring channels of each image. The statistics are (N, groups)."""
+    """Normalises each group of channels in each image: `(src - mean) / sqrt(variance + eps) * scale + shift`.
+
+    Args:
+        src, groups: (N, C, *spatial), and the number of groups of neighbouring channels, which divides C.
+        scale, shift: (C,).
+        mean, variance: statistics to use in place of computed ones, with the shape (N, groups).
+        keywords: the shared ones, in `help(tw)`.
+    Returns: an array of `src`'s shape. With `return_stats`, `(dst, mean, variance)`; the variance is biased.
+    """
     return _normalise(GroupNorm(src, scale, shift, mean, variance, eps, groups), return_stats, keywords)
 
 
@@ -85,7 +112,15 @@ def batch_norm(
     return_stats: bool = False,
     **keywords: Unpack[Keywords],
 ) -> Any:
-    """Over every axis but the channels. Without `mean` and `variance` it computes them; the variance is biased."""
+    """Normalises each channel over the whole batch: `(src - mean) / sqrt(variance + eps) * scale + shift`.
+
+    Args:
+        src: (N, C, *spatial).
+        scale, shift: (C,).
+        mean, variance: (C,), as in inference. Without them the batch's own are computed.
+        keywords: the shared ones, in `help(tw)`.
+    Returns: an array of `src`'s shape. With `return_stats`, `(dst, mean, variance)`; the variance is biased.
+    """
     return _normalise(BatchNorm(src, scale, shift, mean, variance, eps), return_stats, keywords)
 
 
@@ -99,7 +134,15 @@ def lrn(
     across_channels: bool = True,
     **keywords: Unpack[Keywords],
 ) -> Any:
-    """`src * (k + alpha * mean of the squares) ** -beta`, over `size` channels, or else `size` on each spatial axis."""
+    """Computes local response normalisation: `src * (k + alpha * m) ** -beta`, where `m` is a window's mean square.
+
+    Args:
+        src: (N, C, *spatial).
+        size: the window's length, padding included. An even one spans one less, as in oneDNN.
+        across_channels: whether the window runs over the channels, or else over each spatial axis.
+        keywords: the shared ones, in `help(tw)`.
+    Returns: an array of `src`'s shape.
+    """
     return submit(Lrn(src, size, alpha, beta, k, across_channels), keywords)
 
 

@@ -1,4 +1,4 @@
-"""Steps for `post=`. They are applied in order, before the result's one rounding."""
+"""Post-ops, for an operation's `post=[...]`. They are applied in order to its result `y`, before that is rounded."""
 
 from typing import Any
 
@@ -16,31 +16,37 @@ __all__ = ["binary", "depthwise", "eltwise", "prelu", "select", "sum"]
 
 
 def eltwise(algorithm: str, alpha: float | None = None, beta: float | None = None) -> PostOp:
+    """Returns the post-op `tw.eltwise(y, algorithm, alpha, beta)`. Without parameters, the bare name serves too."""
     return PostEltwise(algorithm, alpha, beta)
 
 
 def binary(other: Any, algorithm: str) -> PostOp:
-    """The result is the left operand, and `other` is broadcast to its shape."""
+    """Returns the post-op `tw.binary(y, other, algorithm)`. `other` broadcasts to `y`. No bitwise algorithm serves."""
     return PostBinary(other, algorithm)
 
 
 def prelu(weights: Any) -> PostOp:
+    """Returns the post-op `tw.prelu(y, weights)`. `weights` broadcasts to `y`."""
     return PostPrelu(weights)
 
 
 def select(condition: Any, other: Any) -> PostOp:
-    """Keeps the result where `condition` holds, and takes `other` elsewhere."""
+    """Returns the post-op `tw.select(condition, y, other)`. `condition` and `other` broadcast to `y`."""
     return PostSelect(condition, other)
 
 
 def sum(scale: float = 1.0, zero_point: int = 0) -> PostOp:
-    """Adds `scale * (what out held - zero_point)`."""
+    """Returns the post-op `y + scale * (out - zero_point)`, with what the operation's `out` held before the call."""
     return PostSum(scale, zero_point)
 
 
 def depthwise(weights: Any, bias: Any = None, *, stride: Any = 1, padding: Any = None, dtype: object = None) -> PostOp:
-    """For `tw.conv`: a depthwise convolution of the result so far, which is first rounded to `dtype`.
+    """Applies a depthwise convolution to the result of `tw.conv`. It runs as a second kernel.
 
-    `weights` are (channels, 1, *taps), and `padding` defaults to half the taps on each side.
+    Args:
+        weights, bias: (channels, 1, *taps) and (channels,).
+        stride, padding: as in `tw.conv`, except that `padding` defaults to half the taps on each side.
+        dtype: the type that the first convolution's result is rounded to.
+    Returns: the post-op. Later post-ops, and the call's `dtype`, `dst_scale` and `out`, apply to its result.
     """
     return PostDepthwise(weights, bias, stride, padding, dtype)

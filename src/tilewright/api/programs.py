@@ -11,10 +11,17 @@ from tilewright.primitives.base.checks import Checker
 
 
 def compile(function: Callable[..., Any], *inputs: Any, engine: str | None = None, tune: bool = False) -> Program:
-    """Traces `function`, which takes one argument for each of `inputs`: a Desc, an array, a Quantized, a Python number
-    (which declares a run-time scalar), or a nest of these. What it closes over is constant, and is packed once.
+    """Traces a function once, fuses its operations and generates machine code for them.
 
-    `tune` times a few schedules of each product, and remembers the best on disk."""
+    Args:
+        function: takes one traced value for each of `inputs`. The arrays that it closes over are constants: they are
+            copied, and weights among them are prepacked.
+        inputs: each a `tw.Desc`, an array that stands for its Desc, a `Quantized` or sparse operand, a Python number
+            (which declares a run-time scalar), or tuples, lists and dicts of these.
+        engine: "cpu", a GPU such as "cuda:0", or "reference" for NumPy in float64. The default is where the data is.
+        tune: whether to time a few schedules for each matrix product, and keep the best on disk. No result changes.
+    Returns: a `tw.Program`, which is called as `function` is.
+    """
     name = None if engine is None else read_engine(engine, "compile")
     tune = Checker("compile", []).flag("tune", tune)
     return Program(signature.trace(function, inputs), name, tune)

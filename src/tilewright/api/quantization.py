@@ -30,8 +30,17 @@ def quantize(
     rounding: str | None = None,
     seed: Any = None,
 ) -> Quantized:
-    """`src / scale + zero_point`, rounded and saturated. Without `scale`, both come from the data: `group` is the shape
-    that shares them, with -1 for a whole axis, or None for the whole tensor. `scale_dtype="e8m0"` is MX."""
+    """Converts to a low-precision type: `src / scale + zero_point`, rounded and saturated.
+
+    Args:
+        dtype: the type of the values, such as "s8", "u4" or "f8_e4m3". It has at most 8 bits unless `scale` is given.
+        scale, zero_point: as in `tw.Quantized`. Without `scale`, both are computed from the data.
+        group: the shape that shares one scale, with -1 for a whole axis. By default one computed scale serves all.
+        symmetric: whether a computed scale fits the greatest magnitude, or else, for integers, the range.
+        scale_dtype: the type of computed scales. "e8m0" gives the MX formats.
+        rounding, seed: "stochastic" and an integer, in place of rounding to nearest even.
+    Returns: a `tw.Quantized`.
+    """
     ask = Checker("quantize", [])
     target = _read_type(ask, "dtype", dtype, _FITTED_TYPES if scale is None else _VALUE_TYPES)
     scale_type, symmetric = _read_type(ask, "scale_dtype", scale_dtype, _SCALE_TYPES), ask.flag("symmetric", symmetric)
@@ -50,7 +59,7 @@ def quantize(
 
 
 def dequantize(q: Quantized, dtype: object = "f32") -> Any:
-    """The values that `q` stands for."""
+    """Returns what the `Quantized` `q` stands for, `(values - zero_point) * scale`, as an array of type `dtype`."""
     return submit(Dequantize(q), {"dtype": dtype})
 
 

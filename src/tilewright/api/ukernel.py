@@ -33,10 +33,14 @@ def brgemm(
     pairs: Any = None,
     **keywords: Unpack[Keywords],
 ) -> Any:
-    """`alpha * sum(a[i] @ b[i]) + c + bias`, for `a` of shape (batch, M, K) and `b` of shape (batch, K, N).
+    """Computes a batch-reduce GEMM: `alpha * sum(a[i] @ b[i]) + c + bias`.
 
-    Strides take the place of oneDNN's leading dimensions and offsets, and `out=c` accumulates. `pairs`, integers of
-    shape (batch, 2), picks the blocks of `a` and `b` to multiply where no stride reaches them; those are copied.
+    Args:
+        a, b: (batch, M, K) and (batch, K, N). Their strides take the place of oneDNN's leading dimensions and offsets.
+        c, bias: (M, N) and (N,).
+        pairs: integers of shape (batch, 2), which say which block of `a` meets which of `b`. Those blocks are copied.
+        keywords: the shared ones, in `help(tw)`. `out=c` accumulates.
+    Returns: (M, N).
     """
     ask = Checker("brgemm", [])
     a_shape, b_shape = _shape(ask, "a", a, "(batch, M, K)"), _shape(ask, "b", b, "(batch, K, N)")
@@ -59,7 +63,13 @@ def brgemm(
 
 
 def packed_desc(b: Any, a_dtype: object = None, *, fpmath: str | None = None) -> Desc:
-    """The layout in which `brgemm` reads a `b` of this shape and type as it lies. `a_dtype` defaults to that type."""
+    """Finds the layout in which `brgemm` reads `b` without packing it, on this processor.
+
+    Args:
+        b: an array, a `Quantized` or a `Desc`, of shape (batch, K, N).
+        a_dtype, fpmath: the type of `a`, by default that of `b`, and the `fpmath` that `brgemm` will be given.
+    Returns: a `tw.Desc`.
+    """
     ask, b = Checker("pack", []), b.values if isinstance(b, Quantized) else b
     shape, dtype = _shape(ask, "b", b, "(batch, K, N)"), getattr(b, "desc", b).dtype
     fpmath = None if fpmath is None else ask.choice("fpmath", fpmath, FPMATH_MODES)
@@ -68,7 +78,10 @@ def packed_desc(b: Any, a_dtype: object = None, *, fpmath: str | None = None) ->
 
 
 def pack(b: Any, a_dtype: object = None, *, fpmath: str | None = None) -> Any:
-    """`b` in panels as wide as this processor's register tile. Of a `Quantized`, the values are packed."""
+    """Prepacks `b` for `brgemm`, in panels as wide as this processor's register tile.
+
+    Returns a copy in the layout `packed_desc(b, a_dtype, fpmath=fpmath)`. Of a `Quantized`, the values are packed.
+    """
     if isinstance(b, Quantized):
         return Quantized(pack(b.values, a_dtype, fpmath=fpmath), b.scale, b.zero_point, group=b.group)
     return reorder(b, packed_desc(b, a_dtype, fpmath=fpmath))
@@ -76,8 +89,8 @@ def pack(b: Any, a_dtype: object = None, *, fpmath: str | None = None) -> Any:
 
 @functools.lru_cache(256)
 def _packed_desc(shape: Shape, a_dtype: str, b_dtype: str, fpmath: str | None, _: Machine) -> Desc:
-    batch, depth, columns = shape
-    a, b = Desc((batch, "rows", depth), a_dtype).permuted(_OF_A), Desc((columns, depth, batch), b_dtype, "any")
+    batch, k, n = shape
+    a, b = Desc((batch, "M", k), a_dtype).permuted(_OF_A), Desc((n, k, batch), b_dtype, "any")
     # The reference engine resolves layouts as the others do, and generates no code.
     weights: Desc = compile(functools.partial(inner_product, fpmath=fpmath), a, b, engine="reference").inputs[1]
     return weights.permuted(_OF_B)
@@ -92,7 +105,7 @@ def _shape(ask: Checker, name: str, operand: Any, expected: str) -> Shape:
 
 
 def _picked(blocks: Any, indices: Any) -> Any:
-    """Integers stay integers, unless their scales differ from block to block."""
+    """The blocks at `indices`. Quantized ones stay so, unless their scales differ from block to block."""
     parts = (blocks.scale, blocks.zero_point) if isinstance(blocks, Quantized) else ()
     if parts and all(getattr(part, "shape", ())[:1] in ((), (1,)) for part in parts):
         return Quantized(gather(blocks.values, indices), *parts, group=blocks.group)

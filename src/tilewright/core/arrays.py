@@ -23,7 +23,7 @@ def is_array_like(value: object) -> bool:
 
 
 def is_on_host(value: Any) -> bool:
-    """Of a DLPack producer."""
+    """Whether a DLPack producer's data lies in the CPU's memory."""
     return bool(value.is_cpu if is_torch(value) else value.__dlpack_device__()[0] in _HOST_DEVICES)
 
 
@@ -77,7 +77,7 @@ def is_addressable(array: Array) -> bool:
 
 
 def overlaps_itself(array: Array) -> bool:
-    """Byte by byte, so of any array."""
+    """Whether two elements may share a byte. It counts in bytes, so it serves any strides."""
     return Desc.of((*array.shape, array.itemsize), U8, (*array.strides, 1)).overlaps_itself
 
 

@@ -20,28 +20,28 @@ def clamped(extent: Dim, most: int) -> Dim:
 
 
 def clamps(dims: Iterable[Dim]) -> set[DimOp]:
-    """The parts of these of the form `min(size, number)`."""
+    """The parts of these sizes that have the form `min(size, number)`."""
     found: set[DimOp] = set()
-    for call in calls(dims):
-        found |= clamps([call.left, call.right])
-        if call.function == "min" and isinstance(call.right, int):
-            found.add(call)
+    for op in calls(dims):
+        found |= clamps([op.left, op.right])
+        if op.function == "min" and isinstance(op.right, int):
+            found.add(op)
     return found
 
 
 def calls(dims: Iterable[Dim]) -> set[DimOp]:
-    """The outermost ones."""
+    """The `DimOp`s in these sizes that no other contains."""
     atoms = (atom for dim in dims if isinstance(dim, Symbolic) for product in dim.terms for atom in product)
     return {atom for atom in atoms if isinstance(atom, DimOp)}
 
 
 def unclamped(dim: Dim) -> Dim:
-    """What it is where every axis is long enough."""
+    """`dim` where every axis is long enough that no clamp binds."""
     found = clamps([dim])
     return substitute(dim, {clamp: clamp.right for clamp in found}) if found else dim
 
 
 def unless_empty(dim: Dim, sizes: Shape) -> Dim:
-    """What it is where none of `sizes` is 0: `n - min(n, 4)` among them makes that clamp 4."""
+    """`dim` where none of `sizes` is 0: `n - min(n, 4)` among them makes that clamp 4."""
     idle = {clamp: clamp.right for clamp in clamps([dim]) if clamp.left - Symbolic({(clamp,): 1}) in sizes}
     return substitute(dim, idle) if idle else dim

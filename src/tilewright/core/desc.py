@@ -29,7 +29,14 @@ MAX_ELEMENTS = 1 << 56  # so that no byte offset overflows
 
 @dataclass(frozen=True, init=False, repr=False)
 class Desc:
-    """`layout` is a format tag or "any"; `strides` are in elements; a string in `shape` is a run-time dimension."""
+    """A shape, a type and a layout, without data. It is hashable.
+
+    Args:
+        shape: up to 12 sizes. A string names a run-time dimension, whose size each call of a `Program` brings.
+        dtype: a name such as "f32" or "float32", or NumPy's or torch's type. Short names count bits: "u8" is one byte.
+        layout: a format tag of oneDNN's, such as "nhwc" or "aBcd16b", or "any" to let `tw.compile` choose.
+        strides: in elements, in place of `layout`. With neither, the layout is row-major.
+    """
 
     shape: Shape
     dtype: DType
@@ -65,7 +72,7 @@ class Desc:
 
     @staticmethod
     def of(shape: Shape, dtype: DType, strides: Shape, blocks: Blocks = ()) -> "Desc":
-        """From parts that are already checked."""
+        """Returns the Desc of `shape`, `dtype`, `strides` and `blocks` as its attributes hold them, with no checks."""
         desc = object.__new__(Desc)
         vars(desc).update(shape=shape, dtype=dtype, strides=strides, blocks=blocks, is_any=False)
         return desc
@@ -138,6 +145,7 @@ class Desc:
 
     @property
     def nbytes(self) -> Any:
+        """The bytes from the first element in memory to the last, padding included."""
         return ceil_div(self.span * self.dtype.bits, 8)
 
     def digits(self) -> Iterator[tuple[int, int, Dim, Dim]]:
@@ -168,7 +176,7 @@ class Desc:
         return Desc.of(shape, self.dtype, strides, self.blocks)
 
     def _nesting(self) -> Order | None:
-        """The order of a dense layout with run-time strides. Typical values mislead: `n - 200` comes out negative."""
+        """The order of a dense layout with run-time strides. Size hints mislead: `n - 200` comes out negative."""
         if is_static(*self.strides):
             return None
         order: Order = ()
@@ -207,7 +215,7 @@ def read_permutation(axes: Sequence[Any], rank: int) -> Order:
 
 
 def transposed(operand: Any, order: Order) -> Any:
-    """Of a Desc or any kind of array. Torch's `transpose` only swaps two axes."""
+    """Permutes the axes of a Desc or any kind of array. Torch's `transpose` only swaps two axes."""
     if isinstance(operand, Desc):
         return operand.permuted(order)
     return getattr(operand, "permute", operand.transpose)(order)

@@ -11,7 +11,7 @@ from tilewright.core.arrays import Array, check_rank, element_type, is_on_host
 from tilewright.core.desc import Desc
 from tilewright.core.dims import evaluate
 from tilewright.core.errors import InvalidArgument, OutOfMemory, Unsupported, invalid
-from tilewright.core.tensors import checked_address, is_on_paper, is_torch, tensor_type
+from tilewright.core.tensors import checked_address, is_lazy, is_torch, tensor_type
 
 HOST = "cpu"
 NAME = re.compile(r"(cuda|xpu)(:\d{1,3})?")
@@ -46,8 +46,8 @@ def tensor_of(value: Any, where: str) -> Any:
         value = needed("torch", where).from_dlpack(value)
     if not NAME.fullmatch(str(value.device)):
         raise Unsupported(f"{where}: expected data on the CPU or on a GPU that Triton serves, got it on {value.device}")
-    if is_on_paper(value):
-        raise InvalidArgument(f"{where}: cannot read this Tensor: it is negated or zero only on paper")
+    if is_lazy(value):
+        raise InvalidArgument(f"{where}: cannot read this Tensor: it is lazily negated or zero")
     checked_address(value, where)
     return value
 
@@ -59,7 +59,7 @@ def describe(tensor: Any, where: str) -> Desc:
 
 
 def flat_bytes(tensor: Any, count: int) -> Any:
-    """From its first element on."""
+    """`count` bytes of a tensor's storage, from its first element on."""
     torch = needed("torch", "GPU")
     flat = torch.empty(0, dtype=torch.uint8, device=tensor.device)
     return flat.set_(tensor.untyped_storage(), tensor.storage_offset() * tensor.itemsize, (count,), (1,))

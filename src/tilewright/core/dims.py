@@ -13,7 +13,7 @@ from tilewright.core.locks import cached_property
 
 Dim: TypeAlias = Union[int, "Symbolic"]
 Shape: TypeAlias = tuple[Dim, ...]
-MOST_TERMS = 10_000  # a few products of sums would otherwise fill the memory
+MAX_TERMS = 10_000  # a few products of sums would otherwise fill the memory
 
 
 class Symbol(NamedTuple):
@@ -27,6 +27,8 @@ class Symbol(NamedTuple):
 
 
 class DimOp(NamedTuple):
+    """A "//", "min" or "max" that does not simplify, and so stands in a polynomial as a variable does."""
+
     function: str
     left: Dim
     right: Dim
@@ -73,8 +75,8 @@ def _add(a: Dim, b: Dim) -> Dim:
 def _multiply(a: Dim, b: Dim) -> Dim:
     if type(b) is int:
         return a if b == 1 else _sum((product, factor * b) for product, factor in _terms(a).items())
-    if len(_terms(a)) * len(_terms(b)) > MOST_TERMS:
-        raise InvalidArgument(f"compile: expected a product of run-time sizes to have at most {MOST_TERMS} terms")
+    if len(_terms(a)) * len(_terms(b)) > MAX_TERMS:
+        raise InvalidArgument(f"compile: expected a product of run-time sizes to have at most {MAX_TERMS} terms")
     return _sum((tuple(sorted(p + q, key=repr)), f * g) for p, f in _terms(a).items() for q, g in _terms(b).items())
 
 
@@ -99,7 +101,7 @@ def _divide(a: Dim, b: Dim) -> Dim:
 
 
 class Symbolic:
-    """A polynomial in run-time dimensions. `==` holds where two are provably equal, and with a lone one's name.
+    """A polynomial in run-time dimensions. `==` holds where two are provably equal, or one is the other's name.
 
     A user's traced function gets an error where the answer depends on the call, and from hashing, which hides that.
     """
@@ -168,7 +170,7 @@ class Symbolic:
 
 
 class TracedShape(tuple[Dim, ...]):
-    """One axis that differs for certain tells it from another shape, wherever that axis stands."""
+    """A traced value's shape. One axis that differs for certain makes `==` false, even after an undecidable one."""
 
     __hash__ = tuple.__hash__
 
@@ -188,7 +190,7 @@ class TracedShape(tuple[Dim, ...]):
 
 
 def _differs(a: Dim, b: Any) -> bool:
-    """Whether it does so at every call."""
+    """Whether `a` and `b` differ at every call."""
     if not isinstance(b, Symbolic | numbers.Real):
         return bool(a != b)
     (low, high), number = (extremes(a - b), 0.0) if isinstance(b, Symbolic) else (extremes(a), float(b))
@@ -225,7 +227,7 @@ def product(dims: Iterable[Dim]) -> Dim:
 
 
 def evaluate(dim: Dim, sizes: Sizes | None = None) -> int:
-    """Without `sizes`, every symbol takes its typical value."""
+    """Without `sizes`, every symbol takes its size hint."""
     if not isinstance(dim, Symbolic):
         return dim
     total = 0
@@ -240,7 +242,7 @@ def evaluate(dim: Dim, sizes: Sizes | None = None) -> int:
 
 
 def extremes(dim: Dim) -> tuple[float, float]:
-    """A lower and an upper bound, while tracing."""
+    """A lower and an upper bound that hold at every call."""
     low: float = 0
     high: float = 0
     for atoms, factor in _terms(dim).items():
@@ -265,7 +267,7 @@ def _extremes_of(atom: Symbol | DimOp) -> tuple[float, float]:
 
 
 def substitute(dim: Dim, dims: Mapping[Any, Dim]) -> Dim:
-    """With these for its symbols and calls."""
+    """`dim` with its symbols and `DimOp`s replaced as `dims` says."""
 
     def atom(a: Symbol | DimOp) -> Dim:
         if a in dims:

@@ -4,14 +4,14 @@ import reprlib
 
 
 class Error(Exception):
-    """Base of every error that tilewright raises. Its text is one plain line, whatever names it quotes."""
+    """The base of every error that tilewright raises. Its text is one printable line, whatever names it quotes."""
 
     def __str__(self) -> str:
         return printable(super().__str__())
 
 
 class InvalidArgument(Error, ValueError):
-    """An argument is wrong. Nothing has been written."""
+    """An argument is wrong. The text names the operation, the argument, what was expected and what came."""
 
 
 class Unsupported(Error, NotImplementedError):

@@ -27,7 +27,14 @@ from tilewright.core.tensors import is_torch
 
 
 class Memory:
-    """Holds what an array cannot: blocked layouts, and two 4-bit values a byte. Without `buffer` it is zeroed."""
+    """A `Desc` and its bytes. It holds what an array cannot: blocked layouts, and two 4-bit values to a byte.
+
+    Any operation takes one as an operand or as `out`, and `np.asarray` gives its logical values.
+
+    Args:
+        desc: a `tw.Desc` with known sizes, a layout other than "any", and no negative stride.
+        buffer: at least `desc.nbytes` contiguous bytes, which are not copied. Without it, zeros are allocated.
+    """
 
     _owner: Any = None  # the tensor that it was made over, which counts the writes
 
@@ -51,25 +58,26 @@ class Memory:
     @property
     def buffer(self) -> Any:
         """The bytes, as a flat array: NumPy's, or on a GPU torch's."""
-        return self._buffer.numpy() if self._is_torchs else self._buffer  # a view that is kept must pin the storage
+        return self._buffer.numpy() if self._follows_tensor else self._buffer  # a kept view must pin the storage
 
     @property
-    def _is_torchs(self) -> bool:
+    def _follows_tensor(self) -> bool:
         """Whether its bytes are on the CPU and torch may move them, so that each use must find them anew."""
         return self._owner is not None and self._device == devices.HOST
 
     def _borrowed(self, where: str) -> "Memory":
-        """For the length of a call."""
-        if not self._is_torchs:
+        """A Memory over where its bytes lie now, which must not outlive the call."""
+        if not self._follows_tensor:
             return self
-        flat, twin = self._buffer, object.__new__(Memory)
+        flat, view = self._buffer, object.__new__(Memory)
         if flat.untyped_storage().nbytes() < flat.storage_offset() + flat.numel():
             raise InvalidArgument(f"{where}: cannot read this Memory: its storage has been freed or shrunk")
-        twin._desc, twin._device, twin._buffer = self.desc, self.device, tensors.borrowed(flat, where)
-        return twin
+        view._desc, view._device, view._buffer = self.desc, self.device, tensors.borrowed(flat, where)
+        return view
 
     @property
     def device(self) -> str:
+        """Where the bytes lie: "cpu", or a GPU such as "cuda:0"."""
         return self._device
 
     @property
@@ -81,16 +89,17 @@ class Memory:
         return tuple(map(evaluate, self.desc.shape))
 
     def transpose(self, *axes: Any) -> "Memory":
-        turned = Memory(self.desc.permuted(read_permutation(axes, self.desc.ndim)), self._buffer)
-        turned._owner = self._owner
-        return turned
+        """Returns a view of the same bytes with its axes in the order `axes`, by default reversed."""
+        view = Memory(self.desc.permuted(read_permutation(axes, self.desc.ndim)), self._buffer)
+        view._owner = self._owner
+        return view
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if self.device != devices.HOST and copy is not False:
             return np.asarray(moved(self, devices.HOST), dtype)
         if copy is False and not (self.desc.is_array and self.device == devices.HOST):
             raise invalid("Memory: copy", "None or True, since no array can view this layout", copy)
-        if self._is_torchs and (copy or not self.desc.is_array):
+        if self._follows_tensor and (copy or not self.desc.is_array):
             return np.array(self._borrowed("Memory: buffer"), dtype)
         padded = self._digits(self._unpacked()).reshape(tuple(map(evaluate, self.desc.padded_shape)))
         return np.array(self._without_padding(padded), dtype, copy=copy)
@@ -98,12 +107,12 @@ class Memory:
     def assign(self, values: Array) -> None:
         """Stores logical values of its own shape and type, and zeros in the padding."""
         announce_writes([("Memory: buffer", self)])
-        if self._is_torchs:
+        if self._follows_tensor:
             self._borrowed("Memory: buffer").assign(values)
             return
         if self.device != devices.HOST:
-            (twin := moved(self, devices.HOST)).assign(values)
-            self.buffer.copy_(devices.moved(twin.buffer, self.device))
+            (on_host := moved(self, devices.HOST)).assign(values)
+            self.buffer.copy_(devices.moved(on_host.buffer, self.device))
             return
         if not self.buffer.flags.writeable:
             raise InvalidArgument("Memory: buffer: expected bytes that can be written, got read-only ones")
@@ -166,7 +175,7 @@ def as_float(number: Any, where: str) -> float:
 
 
 def take_in(value: Any, where: str) -> Data:
-    """An array wherever one can hold the data. A Python number becomes an f64, an s64 or a bool."""
+    """An operand as a NumPy array, or a Memory if none can hold it. A Python number becomes f64, s64 or bool."""
     if is_torch(value) and value.is_cpu:
         return tensors.borrowed(value, where)
     if is_number(value):
@@ -186,7 +195,7 @@ def tensor_behind(value: Any) -> Any:
 
 
 def announce_writes(targets: Iterable[tuple[str, Any]]) -> None:
-    """Tells autograd that these operands, each after its name, are about to be written, or refuses as torch would."""
+    """Tells autograd that these (name, operand) pairs are about to be written, or refuses as torch would."""
     written = [(where, tensor) for where, target in targets if (tensor := tensor_behind(target)) is not None]
     for where, tensor in written:
         if refusal := tensors.write_refusal(tensor):
@@ -216,17 +225,17 @@ def desc_of(data: Data, where: str) -> Desc:
 
 
 def shape_of(operand: Any, where: str) -> Shape:
-    """Of anything that may stand for an array, traced or not."""
+    """The shape of anything that may stand for an array, traced or not."""
     return tuple((operand if hasattr(operand, "shape") else take_in(operand, where)).shape)
 
 
 def layout_of(data: Data) -> Hashable:
-    """Equal only where the Descs are, and quicker to find."""
+    """A key that is equal only where the Descs are, and quicker to make than a Desc."""
     return (data.desc, data.device) if isinstance(data, Memory) else (data.shape, data.strides, data.dtype)
 
 
 def bytes_of(data: Data) -> Any:
-    """Of dense data, as they lie."""
+    """The bytes of dense data, in the order in which they lie."""
     return data.buffer if isinstance(data, Memory) else data.ravel("K").view(np.uint8)
 
 
@@ -264,6 +273,6 @@ def _flat_bytes(buffer: Any, needed: int) -> Any:
         raise InvalidArgument("Memory: buffer: expected contiguous bytes, got a view with gaps or of Python objects")
     if array.nbytes < needed:
         raise invalid("Memory: buffer", f"at least {needed} bytes", array.nbytes)
-    if is_torch(buffer) and not tensors.is_on_paper(buffer):
+    if is_torch(buffer) and not tensors.is_lazy(buffer):
         return devices.flat_bytes(buffer, needed)
     return array.reshape(-1).view(np.uint8)[:needed]

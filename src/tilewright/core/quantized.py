@@ -13,7 +13,13 @@ from tilewright.core.tree import Composite
 
 @dataclass(frozen=True, eq=False)
 class Quantized(Composite):
-    """Stands for `(values - zero_point) * scale`. `group` is the shape that shares one scale, -1 for a whole axis."""
+    """Stands for `(values - zero_point) * scale` wherever an array is read. `tw.quantize` makes one from floats.
+
+    Args:
+        values: an array or a `tw.Memory`.
+        scale, zero_point: numbers, or arrays of the values' rank. Each size is 1, the values' own or a divisor of it.
+        group: the shape that shares one scale, with -1 for a whole axis. It lets an axis's last group be short.
+    """
 
     values: Any
     scale: Any
@@ -59,13 +65,14 @@ class Quantized(Composite):
             self.sharing(zero_point, where)
 
     def transpose(self, *axes: Any) -> "Quantized":
+        """Returns a view in which all three parts have their axes in the order `axes`, by default reversed."""
         order = read_permutation(axes, len(self.shape))
 
-        def turn(part: Any) -> Any:
+        def permute(part: Any) -> Any:
             return transposed(part, order) if getattr(part, "shape", ()) else part
 
         group = self.group and tuple(self.group[axis] for axis in order)
-        return Quantized(turn(self.values), turn(self.scale), turn(self.zero_point), group=group)
+        return Quantized(permute(self.values), permute(self.scale), permute(self.zero_point), group=group)
 
     @property
     def T(self) -> "Quantized":

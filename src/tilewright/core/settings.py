@@ -17,7 +17,7 @@ def setting(name: str) -> str:
 
 
 def pass_over(name: str, expected: str) -> None:
-    """For a value that makes no sense. It is an error under our own prefix, where it cannot be meant for oneDNN."""
+    """Ignores an invalid value, except under our own prefix, where it cannot be meant for oneDNN and is an error."""
     if value := os.environ.get(f"TILEWRIGHT_{name}"):
         raise invalid(f"TILEWRIGHT_{name}", expected, value)
 

@@ -29,18 +29,18 @@ def is_torch(value: object) -> bool:
 
 @functools.cache
 def plain_types() -> frozenset[type]:
-    """Those that are known to mean what their bytes say."""
+    """The tensor classes that are known to mean what their bytes say."""
     torch = sys.modules["torch"]
     return frozenset({torch.Tensor, torch.nn.Parameter})
 
 
-def is_on_paper(tensor: Any) -> bool:
+def is_lazy(tensor: Any) -> bool:
     """Whether it is negated, or all zeros, by a flag alone."""
     return bool(tensor.is_neg() or tensor._is_zerotensor())
 
 
 def checked_address(tensor: Any, where: str) -> int:
-    """Refuses a tensor whose values do not lie there."""
+    """The address of its first element. It refuses a tensor whose values do not lie there."""
     kind = type(tensor)
     try:
         if kind not in plain_types() and kind.__torch_dispatch__ is not sys.modules["torch"].Tensor.__torch_dispatch__:
@@ -59,7 +59,7 @@ def checked_address(tensor: Any, where: str) -> int:
 def borrowed(tensor: Any, where: str) -> np.ndarray[Any, Any]:
     """A view of a tensor on the CPU. It must not outlive the call: `resize_` would move the bytes from under it."""
     dtype = _numpy_type(tensor.dtype, where)
-    if is_on_paper(tensor):
+    if is_lazy(tensor):
         array = np.zeros(tensor.shape, dtype) if tensor._is_zerotensor() else borrowed(tensor.resolve_neg(), where)
         array.setflags(write=False)  # what is written to a copy would never reach the caller
         return array
@@ -81,12 +81,12 @@ def lender_of(array: np.ndarray[Any, Any]) -> Any:
 
 @functools.cache
 def capsules() -> Callable[[Sequence[Any]], Sequence[Any]]:
-    """The quick way in: a function that gives DLPack's capsule in place of each ordinary tensor."""
+    """The fast path on the CPU: a function that gives DLPack's capsule in place of each ordinary tensor."""
     torch, plain = sys.modules["torch"], plain_types()
     export = torch.utils.dlpack.to_dlpack
 
     def lend(items: Sequence[Any]) -> Sequence[Any]:
-        try:  # `is_on_paper` is spelled out, since a call would take longer than it does
+        try:  # `is_lazy` is spelled out, since a call would take longer than it does
             return [export(x) if type(x) in plain and not (x.is_neg() or x._is_zerotensor()) else x for x in items]
         except (BufferError, RuntimeError, ValueError):
             return ()
@@ -95,13 +95,13 @@ def capsules() -> Callable[[Sequence[Any]], Sequence[Any]]:
 
 
 def ordinary(items: Sequence[Any]) -> Sequence[Any]:
-    """The quick way onto a GPU: the same, if all are ordinary tensors. Otherwise none."""
+    """The fast path on a GPU: `items`, if all are ordinary tensors, and otherwise nothing."""
     is_plain = plain_types().issuperset(map(type, items))
-    return items if is_plain and not any(map(is_on_paper, items)) else ()
+    return items if is_plain and not any(map(is_lazy, items)) else ()
 
 
 def tensor_type(desc: Desc) -> Any:
-    """None if no tensor can hold it."""
+    """torch's type for `desc`, or None if no tensor can hold it."""
     is_plain = desc.is_array and desc.dtype is desc.dtype.logical
     return getattr(sys.modules["torch"], desc.dtype.long_name, None) if is_plain else None
 
@@ -121,7 +121,7 @@ def maker(desc: Desc) -> Callable[[], Any]:
 
 
 def write_refusal(tensor: Any) -> str | None:
-    """What torch would not write to now, if it is that."""
+    """Why torch would refuse to write to it now, or None."""
     torch = sys.modules["torch"]
     if tensor.requires_grad and torch.is_grad_enabled():
         return "one that requires grad, outside torch.no_grad()"
@@ -136,5 +136,5 @@ def count_writes(tensors: Sequence[Any]) -> None:
 
 
 def writes_to(value: Any) -> int | None:
-    """How many there have been, where torch counts them."""
+    """A tensor's version counter, or None where torch keeps none."""
     return int(value._version) if is_torch(value) and not value.is_inference() else None

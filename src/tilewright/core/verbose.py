@@ -27,15 +27,15 @@ _TEMPLATES = {
 }
 
 chosen: str | None = None  # by `tw.set_verbose`, which wins over the environment
-facts: list[Callable[[], list[str]]] = []  # from the engines, for the head of the log
+facts: list[Callable[[], list[str]]] = []  # from the engines, for the log's header
 interface: contextvars.ContextVar[str | None] = contextvars.ContextVar("interface", default=None)
-_first = threading.Lock()  # taken for good by whoever writes the head
+_first = threading.Lock()  # taken for good by whoever writes the header
 
 
 class Options(NamedTuple):
     flags: frozenset[str]
     filter: re.Pattern[str]
-    problem: str = ""  # what was expected of a filter that is passed over
+    problem: str = ""  # what was expected of a filter that is ignored
 
     def shows(self, flag: str, *components: str) -> bool:
         return flag in self.flags and (not components or any(map(self.filter.search, components)))
@@ -50,7 +50,7 @@ def options() -> Options:
 
 @functools.lru_cache(16)
 def parsed(text: str) -> Options:
-    """A word that it does not know is passed over, since oneDNN reads the same variable and may."""
+    """A word that it does not know is ignored, since oneDNN reads the same variable and may know it."""
     flags, pattern = set[str](), ""
     for word in map(str.strip, text.split(",")):
         name, _, value = word.partition("=")
@@ -81,7 +81,7 @@ def write(api: str, *fields: str, seconds: float | None = None, start: float | N
     if file := path and _log_file(path, number("VERBOSE_LOGFILE_SIZE", 50 << 20), number("VERBOSE_NUM_LOGFILES", 5)):
         file(text)
     if sys.stdout and (not file or number("VERBOSE_LOG_WITH_CONSOLE", 0)):
-        print(text + "\n", end="", flush=True)  # in one piece, since other threads print too
+        print(text + "\n", end="", flush=True)  # in one write, since other threads print too
 
 
 def warns(component: str) -> bool:
