@@ -1,4 +1,4 @@
-"""Descs, Memory, and other libraries' arrays."""
+"""Memory and other libraries' arrays, as operands."""
 
 import pickle
 
@@ -22,28 +22,6 @@ def wrap(request):
     if request.param == "torch":
         return request.getfixturevalue("torch").from_numpy
     return {"numpy": np.asarray, "dlpack": Producer, "memory": lambda x: tw.Memory(f32(*x.shape), x)}[request.param]
-
-
-@pytest.mark.parametrize(
-    ("layout", "tag", "strides", "nbytes"),
-    [
-        (None, "abcd", (60, 20, 5, 1), 480),
-        ("nhwc", "acdb", (60, 1, 15, 3), 480),
-        ("hwio", "cdba", (1, 2, 30, 6), 480),
-        ("nChw8c", "aBcd8b", (160, 160, 40, 8), 1280),
-        ("OIhw4i8o", "ABcd4b8a", (640, 640, 160, 32), 2560),
-    ],
-)
-def test_format_tags(layout, tag, strides, nbytes):
-    desc = f32(2, 3, 4, 5, layout=layout)
-    assert (desc.layout, desc.strides, desc.nbytes) == (tag, strides, nbytes)
-    assert {desc, f32(2, 3, 4, 5, layout=tag), pickle.loads(pickle.dumps(desc))} == {desc}
-
-
-def test_strides_are_in_elements():
-    assert tw.Desc((2, 3), "f32", strides=(1, 2)) == f32(2, 3, layout="ba")
-    padded = tw.Desc((2, 3), "f32", strides=(10, 1))
-    assert (padded.layout, padded.nbytes) == (None, 52)
 
 
 def test_spellings_of_a_type(torch):
