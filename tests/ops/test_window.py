@@ -7,7 +7,7 @@ import tilewright as tw
 from tests.support import assert_exact, assert_same, channels_last, integers, numpy_type, threads
 from tests.support.layouts import against_fence
 from tests.support.problems import generate
-from tilewright.cpu.loops import window_schedule
+from tilewright.cpu.loops import launch, window_schedule
 from tilewright.cpu.target import host
 
 pytestmark = pytest.mark.cpu
@@ -18,7 +18,7 @@ def tiled(monkeypatch):
     """Even small windows take this path. Gives the launches that did."""
     made = []
     monkeypatch.setattr(window_schedule, "LEAST_TERMS", 1)
-    monkeypatch.setattr(window_schedule.WindowLaunch, "__init__", spying(window_schedule.WindowLaunch.__init__, made))
+    monkeypatch.setattr(launch.WindowLaunch, "__init__", spying(launch.WindowLaunch.__init__, made))
     return made
 
 

@@ -12,8 +12,7 @@ from tilewright.cpu.attention.schedule import AttentionBackwardLaunch, Attention
 from tilewright.cpu.codegen import jit
 from tilewright.cpu.codegen.args import Dispatch, Launch
 from tilewright.cpu.gemm.launch import ContractLaunch
-from tilewright.cpu.loops.nest_schedule import NestLaunch
-from tilewright.cpu.loops.window_schedule import WindowLaunch
+from tilewright.cpu.loops.launch import NestLaunch, WindowLaunch
 from tilewright.cpu.runtime.native import Bound, Parameter
 from tilewright.cpu.target.isa import Isa
 from tilewright.cpu.twins import Twins, twins

@@ -20,7 +20,8 @@ TASK_CYCLES = 20_000  # long enough to hide claiming a task, short enough to sha
 KERNEL_TYPES = (POINTER, POINTER, POINTER, S64)  # args, base addresses, local scratch, task number
 
 Places: TypeAlias = Mapping[Buffer, tuple[int, int]]  # each buffer's slot, and its offset from that slot's address
-Header = TypeVar("Header", bound=tuple[Any, ...])
+Header = TypeVar("Header", bound=tuple[Value, ...])
+Word = TypeVar("Word", int, Value)  # of a header: a number while binding, and a value in the kernel
 
 
 class Field(NamedTuple):
@@ -103,13 +104,16 @@ class Fields:
 
         return rewrite(formulas, change)
 
+    def formula(self, formula: Expr, known: Collection[int] = (0, 1)) -> Expr:
+        return self.abstract([formula], known)[0]
+
     def place(self, place: Load, known: Collection[int] = (0, 1)) -> ArgLoad:
-        [found] = self.abstract([place], known)
+        found = self.formula(place, known)
         assert isinstance(found, ArgLoad)
         return found
 
     def stores(self, stores: Iterable[Store], known: Collection[int] = (0, 1)) -> tuple[ArgStore, ...]:
-        return tuple(ArgStore(self.place(place, known), *self.abstract([value], known)) for place, value in stores)
+        return tuple(ArgStore(self.place(place, known), self.formula(value, known)) for place, value in stores)
 
     def filled(self, sizes: Sizes, places: Places) -> list[int]:
         words = []

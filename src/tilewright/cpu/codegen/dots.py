@@ -1,4 +1,4 @@
-"""One step of a sum of products: a multiply-add, or a dot instruction on words."""
+"""One step of a sum of products: a multiply-add, or a dot instruction on K-packed words."""
 
 from collections.abc import Sequence
 
@@ -8,23 +8,23 @@ from tilewright.kernels.plan import Dot
 
 
 def word_type(dot: Dot) -> DType:
-    """What holds one step's depths of one row or column."""
+    """What holds the `k_pack` elements of a row or column that one step takes."""
     return dot.b if dot.k_pack == 1 else U32 if dot.k_pack * dot.b.bits == 32 else U64
 
 
-def dot_step(dot: Dot, rows: Sequence[Value], b: Value, totals: Sequence[Value]) -> list[Value]:
-    """Adds the products of `dot.rows` words of `a` with a vector of columns. `totals` are as `arranged` gives them."""
-    lanes = totals[0].lanes
+def dot_step(dot: Dot, rows: Sequence[Value], b: Value, accs: Sequence[Value]) -> list[Value]:
+    """Adds the products of `dot.rows` words of `a` with a vector of columns. `accs` are as `arranged` gives them."""
+    lanes = accs[0].lanes
     if dot.rows == 1:
-        return [_instruction(dot, rows[0].splat(lanes), b.splat(lanes), totals[0])]
-    e, half = totals[0].emitter, lanes // 2
+        return [_instruction(dot, rows[0].splat(lanes), b.splat(lanes), accs[0])]
+    e, half = accs[0].emitter, lanes // 2
     first, second = (row.splat(half) for row in rows)
     if e.isa.interleave and not e.isa.is_emulated:
         a = e.target_intrinsic(e.isa.interleave, first, first, second)
     else:
         a = first.shuffle([0, half] * (half // 2), second)
     columns = (b.splat(lanes).shuffle([*range(start, start + half)]) for start in (0, half))
-    return [_instruction(dot, a, part, total) for part, total in zip(columns, totals)]
+    return [_instruction(dot, a, part, acc) for part, acc in zip(columns, accs)]
 
 
 def arranged(dot: Dot, rows: Sequence[Value], back: bool = False) -> list[Value]:
@@ -43,31 +43,31 @@ def _is_flipped(dot: Dot) -> bool:
     return (dot.a, dot.b) == (S8, U8)
 
 
-def _instruction(dot: Dot, a: Value, b: Value, total: Value) -> Value:
-    e = total.emitter
+def _instruction(dot: Dot, a: Value, b: Value, acc: Value) -> Value:
+    e = acc.emitter
     if dot.k_pack == 1:
-        return a.fma(b, total)
+        return a.fma(b, acc)
     operands = [(b, dot.b), (a, dot.a)] if _is_flipped(dot) else [(a, dot.a), (b, dot.b)]
     if e.isa.is_emulated:
-        return plain_dot(dot, operands, total)
+        return plain_dot(dot, operands, acc)
     pair = [word.reinterpret(dtype, word.lanes * dot.k_pack) for word, dtype in operands]
     if dot.accumulates:
-        return e.target_intrinsic(dot.instruction, total, total, *pair)
+        return e.target_intrinsic(dot.instruction, acc, acc, *pair)
     if dot.widening:
-        ones = e.constant(1, S16, 2 * total.lanes)
-        return total + e.target_intrinsic(dot.widening, total, e.target_intrinsic(dot.instruction, ones, *pair), ones)
-    return total + e.target_intrinsic(dot.instruction, total, *pair)
+        ones = e.constant(1, S16, 2 * acc.lanes)
+        return acc + e.target_intrinsic(dot.widening, acc, e.target_intrinsic(dot.instruction, ones, *pair), ones)
+    return acc + e.target_intrinsic(dot.instruction, acc, *pair)
 
 
-def plain_dot(dot: Dot, operands: Sequence[tuple[Value, DType]], total: Value) -> Value:
+def plain_dot(dot: Dot, operands: Sequence[tuple[Value, DType]], acc: Value) -> Value:
     """What the instruction is documented to compute, from its two operands in its own order."""
     (left, left_type), (right, right_type) = operands
     if dot.rows == 2:  # in each 128 bits, lane 2i + j takes word i of the left operand and word j of the right
-        left = left.shuffle([lane // 2 for lane in range(total.lanes)])
-        right = right.shuffle([lane // 4 * 2 + lane % 2 for lane in range(total.lanes)])
+        left = left.shuffle([lane // 2 for lane in range(acc.lanes)])
+        right = right.shuffle([lane // 4 * 2 + lane % 2 for lane in range(acc.lanes)])
     for place in range(dot.k_pack):
-        total = _field(left, left_type, place).fma(_field(right, right_type, place), total)
-    return total
+        acc = _field(left, left_type, place).fma(_field(right, right_type, place), acc)
+    return acc
 
 
 def _field(word: Value, dtype: DType, place: int) -> Value:

@@ -1,4 +1,4 @@
-"""Moving and folding values across the lanes of vectors."""
+"""Moving and reducing values across the lanes of vectors."""
 
 from collections.abc import Callable
 
@@ -36,7 +36,7 @@ def any_lane(mask: Value) -> Value:
 
 
 def added_up(vectors: list[Value], held: int = 1) -> Value:
-    """Each vector has partial sums of `held` totals, and the outcome for all of theirs.
+    """Each vector has partial sums of `held` results. The outcome has those of all the vectors, in order.
 
     Neighbours are added, first within each 128 bits and then those blocks whole, since each takes one instruction.
     """

@@ -45,9 +45,9 @@ class MatrixUnit:
     def store(self, register: int, pointer: Value, stride: Value | int) -> None:
         self.e.call("llvm.x86.tilestored64", self.e.constant(register, U8), pointer, stride)
 
-    def multiply(self, dot: Dot, total: int, a: int, b: int) -> None:
-        """Word k of `a`'s row m meets word n of `b`'s row k, in element n of `total`'s row m."""
-        self.e.call(dot.instruction, *(self.e.constant(register, U8) for register in (total, a, b)))
+    def multiply(self, dot: Dot, acc: int, a: int, b: int) -> None:
+        """Word k of `a`'s row m meets word n of `b`'s row k, in element n of `acc`'s row m."""
+        self.e.call(dot.instruction, *(self.e.constant(register, U8) for register in (acc, a, b)))
 
 
 class _Emulated(MatrixUnit):
@@ -72,14 +72,14 @@ class _Emulated(MatrixUnit):
         with self.e.loop(0, ROWS) as row:
             self.e.store(pointer.at(row * stride), self.e.load(self._row(register, row), U32, _WORDS))
 
-    def multiply(self, dot: Dot, total: int, a: int, b: int) -> None:
+    def multiply(self, dot: Dot, acc: int, a: int, b: int) -> None:
         e = self.e
         with e.loop(0, ROWS) as m:
-            sums = [e.load(self._row(total, m), dot.acc, _WORDS)]
+            sums = [e.load(self._row(acc, m), dot.acc, _WORDS)]
             with e.loop(0, _WORDS, 1, sums) as k:
                 left, right = e.load(self._row(a, m).at(k * 4), U32), e.load(self._row(b, k), U32, _WORDS)
                 sums[0] = plain_dot(dot, [(left, dot.a), (right, dot.b)], sums[0])
-            e.store(self._row(total, m), sums[0])
+            e.store(self._row(acc, m), sums[0])
 
     def _row(self, register: int, row: Value) -> Value:
         return self._memory.at(register * ROWS * ROW_BYTES).at(row * ROW_BYTES)

@@ -30,7 +30,7 @@ class Point:
     axis: int | None = None
     lanes: int = 0
     count: Value | None = None
-    totals: Sequence[Value] = ()
+    totals: Sequence[Value] = ()  # what `Accumulator` nodes read
     values: dict[Expr, Value] = field(default_factory=dict)
 
     @property
@@ -243,7 +243,7 @@ def accumulated(reduction: Reduction, partial: Value, point: Point) -> Value:
     return result
 
 
-def _size(place: Expr) -> int:
+def _size(place: ArgLoad) -> int:
     return place.dtype.bits // 8
 
 

@@ -1,4 +1,4 @@
-"""Code for Map, Window and Reduce, which are one loop nest with no, one or several folds inside."""
+"""Code for Map, Window and Reduce, which are one loop nest with any number of reductions inside."""
 
 import contextlib
 import functools
@@ -6,10 +6,10 @@ import itertools
 import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Generic, NamedTuple
 
 from tilewright.core.dtypes import F32, F64, DType
-from tilewright.cpu.codegen.args import KERNEL_TYPES, Frame
+from tilewright.cpu.codegen.args import KERNEL_TYPES, Arg, ArgLoad, ArgStore, Frame, Word
 from tilewright.cpu.codegen.block import Range, points
 from tilewright.cpu.codegen.emitter import Carried, Emitter
 from tilewright.cpu.codegen.jit import Code
@@ -17,58 +17,64 @@ from tilewright.cpu.codegen.lanes import across_lanes
 from tilewright.cpu.codegen.point import Point, accumulated, evaluate_together, vectors
 from tilewright.cpu.codegen.value import Value, unravel
 from tilewright.kernels import plan
-from tilewright.kernels.formula import Access, Expr, axes_of, nodes_of
-from tilewright.kernels.plan import Reduction, Store
+from tilewright.kernels.formula import Expr, axes_of, nodes_of
+from tilewright.kernels.plan import Reduction
 
 RUN = 16  # terms that a lane sums apart, so that the error of a sum grows slowly with its length, in any vectors
 BAND = 16  # rows that are read side by side
-STRIP = 1024  # the most columns in a block that is folded in bands
+STRIP = 1024  # the most columns in a block that is reduced in bands
 
 
-class Blocks(NamedTuple):
+class Blocks(NamedTuple, Generic[Word]):
     """The last two kept axes are cut into blocks of `rows` by `columns`, and a task is a run of blocks."""
 
-    rows: Any
-    columns: Any
-    row_blocks: Any
-    column_blocks: Any
-    per_task: Any
-    total: Any
+    rows: Word
+    columns: Word
+    row_blocks: Word
+    column_blocks: Word
+    per_task: Word
+    blocks: Word
+
+
+class Numerics(NamedTuple):
+    """How a reduction's terms are grouped, which decides the bits of a sum."""
+
+    partials: int  # the lanes, in all unrolled vectors, that share one. With 1, vectors run along the last kept axis.
+    banded: bool  # whether it goes down a strip of columns, BAND rows at a time
+    wide_sums: bool  # whether sums of f32, or their runs or bands, are added up in f64
 
 
 @dataclass(frozen=True)
 class Nest(Code):
-    sizes: tuple[Any, ...]  # of the kept axes
-    bounds: tuple[tuple[Expr, Expr], ...]  # of the reduced axes
+    sizes: tuple[Arg, ...]  # of the kept axes
+    bounds: tuple[tuple[Expr, ...], ...]  # the start and stop of each reduced axis
     reductions: tuple[Reduction, ...]
-    stores: tuple[Store, ...]
-    across_fold: bool  # vectors run along the last reduced axis, and not the last kept one
+    stores: tuple[ArgStore, ...]
+    numerics: Numerics  # this and the rest are as in `NestSchedule`
     unroll: int
-    has_tail: bool  # whether the last vector may be partial
-    banded: bool = False
-    is_long: bool = False  # whether a fold across the lanes has so many runs that their sum needs f64
-    in_strips: bool = False  # whether a transposition goes down the rows first
-    streams: bool = False  # whether the first store goes past the caches
-    remembered: tuple[Expr, ...] = ()  # at most one costly term, which the stores find in the thread's own memory
-    prefetched: tuple[Expr, ...] = ()  # places of a Map, a row ahead
-    guards: tuple[Expr, ...] = ()  # rows that fail one are skipped, and so are points that have all the lanes
+    has_tail: bool
+    in_strips: bool
+    streams: bool
+    cached: tuple[Expr, ...]
+    prefetched: tuple[ArgLoad, ...]
+    guards: tuple[Expr, ...]  # rows that fail one are skipped, and so are points that have all the lanes
 
     def emit(self, e: Emitter) -> None:
-        with e.function("kernel", *KERNEL_TYPES) as (record, bases, local, task):
-            blocks, frame = Frame.after(Blocks, e, record, bases)
+        with e.function("kernel", *KERNEL_TYPES) as (args, bases, local, task):
+            header, frame = Frame.after(Blocks[Value], e, args, bases)
             *outer, height, width = map(frame.number, self.sizes)
-            first = task * blocks.per_task
-            with e.loop(first, (first + blocks.per_task).minimum(blocks.total)) as block:
-                *indices, row, column = unravel(block, [*outer, blocks.row_blocks, blocks.column_blocks])
-                row, column = row * blocks.rows, column * blocks.columns
-                rows = Range(len(outer), row, (row + blocks.rows).minimum(height))
-                columns = Range(len(outer) + 1, column, (column + blocks.columns).minimum(width))
-                if self.banded:
+            first = task * header.per_task
+            with e.loop(first, (first + header.per_task).minimum(header.blocks)) as block:
+                *indices, row, column = unravel(block, [*outer, header.row_blocks, header.column_blocks])
+                row, column = row * header.rows, column * header.columns
+                rows = Range(len(outer), row, (row + header.rows).minimum(height))
+                columns = Range(len(outer) + 1, column, (column + header.columns).minimum(width))
+                if self.numerics.banded:
                     with e.loop(rows.start, rows.stop) as row:
                         self._in_bands(frame, [*indices, row], columns, local)
                 else:
                     for group in self._points(frame, indices, rows, columns):
-                        if self.across_fold:
+                        if self.numerics.partials > 1:
                             self._across(e, group[0], local)
                         else:
                             self._down(e, group)
@@ -77,7 +83,7 @@ class Nest(Code):
 
     def _points(self, frame: Frame, outer: list[Value], rows: Range, columns: Range) -> Iterator[list[Point]]:
         e = frame.e
-        if self.across_fold or (self.bounds and self.sizes[-1] == 1):  # no vectors, or none yet
+        if self.numerics.partials > 1 or (self.bounds and self.sizes[-1] == 1):  # no vectors, or none yet
             with (
                 e.loop(rows.start, rows.stop) as row,
                 self._guarded(frame, [*outer, row]),
@@ -112,26 +118,24 @@ class Nest(Code):
         )
 
     def _down(self, e: Emitter, group: list[Point]) -> None:
-        """Each lane has folds of its own."""
+        """Each lane has reductions of its own."""
         _prefetch(self.prefetched, group, len(self.sizes) - 2, 1)
         for stage in _stages(self.reductions):
-            partials = _identities(e, stage, group[0].lanes, len(group))
-            with self._loops(group[0], self.bounds, partials) as taps:
+            partials = identities(e, stage, group[0].lanes, len(group))
+            with tap_loops(group[0], self.bounds, partials) as taps:
                 _accumulate(stage, partials, _moved(group, taps))
             for number, point in enumerate(group):
                 point.totals = (*point.totals, *partials[number * len(stage) : (number + 1) * len(stage)])
         for store in self.stores:
-            with self._loops(group[0], self.bounds if self._varies(store) else ()) as taps:
+            with tap_loops(group[0], self.bounds if self._varies(store) else ()) as taps:
                 self._store(store, _moved(group, taps) if taps else group)
 
     def _across(self, e: Emitter, row: Point, local: Value) -> None:
-        """The lanes share each fold."""
+        """The lanes share each reduction."""
         lanes, stages, length = self.isa.lanes, _stages(self.reductions), row.value(self.bounds[-1][1])
         run = RUN * lanes * self.unroll
 
-        def along(
-            taps: list[Value], start: Value, stop: Value, carried: Carried | None = None
-        ) -> Iterator[list[Point]]:
+        def along(taps: list[Value], start: Value, stop: Value, carried: Carried) -> Iterator[list[Point]]:
             outer = [*row.indices, *taps]
             for found in vectors(e, start, stop, lanes, self.unroll, self.has_tail, carried):
                 yield [Point(row.frame, [*outer, first], len(outer), lanes, n, row.totals) for first, n in found]
@@ -140,36 +144,33 @@ class Nest(Code):
             return local.at(point.indices[-1] * (term.dtype.bits // 8))
 
         for stage in stages:
-            types = [_widened(reduction) if self.is_long else reduction.term.dtype for reduction in stage]
-            totals = [e.constant(reduction.identity(), dtype, lanes) for reduction, dtype in zip(stage, types)]
-            with self._loops(row, self.bounds[:-1], totals) as taps, e.loop(0, length, run, totals) as start:
-                partials = _identities(e, stage, lanes, self.unroll)
+            types = [_widened(reduction) if self.numerics.wide_sums else reduction.term.dtype for reduction in stage]
+            accs = [e.constant(reduction.identity(), dtype, lanes) for reduction, dtype in zip(stage, types)]
+            with tap_loops(row, self.bounds[:-1], accs) as taps, e.loop(0, length, run, accs) as start:
+                partials = identities(e, stage, lanes, self.unroll)
                 for group in along(taps, start, (start + run).minimum(length), partials):
                     _accumulate(stage, partials, group, drops_tail=True)
                     if stage is stages[-1]:
                         self._prefetch([store.place for store in self.stores[self.streams :]], group, 0)
-                        for term, point in itertools.product(self.remembered, group):
+                        for term, point in itertools.product(self.cached, group):
                             e.store(slot(term, point), point.value(term).splat(lanes))
                 for number, reduction in enumerate(stage):
-                    part = _paired(reduction, partials[number :: len(stage)])
-                    totals[number] = reduction.combine(totals[number], part.to(types[number]))
-            folded = (
-                across_lanes(total, reduction.combine).to(reduction.term.dtype)
-                for reduction, total in zip(stage, totals)
-            )
-            row.totals = (*row.totals, *folded)
+                    part = _pairwise(reduction, partials[number :: len(stage)])
+                    accs[number] = reduction.combine(accs[number], part.to(types[number]))
+            for reduction, acc in zip(stage, accs):
+                row.totals = (*row.totals, across_lanes(acc, reduction.combine).to(reduction.term.dtype))
         if varying := [*filter(self._varies, self.stores)]:
-            with self._loops(row, self.bounds[:-1]) as taps:
-                for group in along(taps, e.constant(0), length):
-                    for term, point in itertools.product(self.remembered, group):
+            with tap_loops(row, self.bounds[:-1]) as taps:
+                for group in along(taps, e.constant(0), length, []):
+                    for term, point in itertools.product(self.cached, group):
                         point.values[term] = e.load(slot(term, point), term.dtype, lanes)
-                    self._prefetch(nodes_of(Access, *[reduction.term for reduction in self.reductions]), group, 1)
+                    self._prefetch(nodes_of(ArgLoad, *(term for _, term in self.reductions)), group, 1)
                     for store in varying:
                         self._store(store, group)
         for store in itertools.filterfalse(self._varies, self.stores):
             _store(store, [row])
 
-    def _store(self, store: Store, group: list[Point]) -> None:
+    def _store(self, store: ArgStore, group: list[Point]) -> None:
         """`group` has neighbouring vectors."""
         first = group[0]
         if self.streams and store is self.stores[0] and first.count is None:
@@ -178,19 +179,19 @@ class Nest(Code):
         else:
             _store(store, group)
 
-    def _prefetch(self, places: Sequence[Expr], points: list[Point], rows_ahead: int) -> None:
+    def _prefetch(self, places: Sequence[ArgLoad], points: list[Point], rows_ahead: int) -> None:
         """Keeps memory busy in both directions, though one pass over a row only reads and another only writes."""
         row = len(self.sizes) - 1
         plain = [p for p in places if p.is_direct and {row, points[0].axis} <= axes_of(p)]
         _prefetch(plain, points, row, rows_ahead)
 
-    def _varies(self, store: Store) -> bool:
+    def _varies(self, store: ArgStore) -> bool:
         return max(axes_of(store.place), default=0) >= len(self.sizes)
 
     def _in_bands(self, frame: Frame, outer: list[Value], columns: Range, local: Value) -> None:
-        """Folds down a strip of columns a few rows at a time, which reads memory in long runs.
+        """Reduces down a strip of columns a few rows at a time, which reads memory in long runs.
 
-        The totals wait in `local`. Sums wait in f64, or their error would grow with their length.
+        The accumulators wait in `local`. Sums wait in f64, or their error would grow with their length.
         """
         e, lanes = frame.e, self.isa.lanes
         columns = columns._replace(start=e.assume_multiple(columns.start, lanes))
@@ -204,15 +205,14 @@ class Nest(Code):
             for found in vectors(e, columns.start, columns.stop, lanes, unroll, self.has_tail):
                 group = [Point(frame, [*outer, first], columns.axis, lanes, count) for first, count in found]
                 for point in group:
-                    point.totals = [
-                        e.load(slot(n, point), types[n], lanes).to(self.reductions[n].term.dtype) for n in range(known)
-                    ]
+                    held = (e.load(slot(number, point), types[number], lanes) for number in range(known))
+                    point.totals = [acc.to(term.dtype) for acc, (_, term) in zip(held, self.reductions)]
                 yield group
 
         def bands() -> Iterator[tuple[list[Value], Value, Value]]:
             anywhere = Point(frame, [])
             last = anywhere.value(self.bounds[-1][1])
-            with self._loops(anywhere, self.bounds[:-1]) as taps, e.loop(0, last, BAND) as first:
+            with tap_loops(anywhere, self.bounds[:-1]) as taps, e.loop(0, last, BAND) as first:
                 yield taps, first, (first + BAND).minimum(last)
 
         known = 0
@@ -223,7 +223,7 @@ class Nest(Code):
                     e.store(slot(number, point), e.constant(reduction.identity(), types[number], lanes))
             for taps, first, stop in bands():
                 for group in groups(known):
-                    partials = _identities(e, stage, lanes, len(group))
+                    partials = identities(e, stage, lanes, len(group))
                     with e.loop(first, stop, 1, partials) as tap:
                         _accumulate(stage, partials, _moved(group, [*taps, tap]))
                     for partial, (point, (number, reduction)) in zip(partials, itertools.product(group, numbered)):
@@ -239,18 +239,16 @@ class Nest(Code):
             for store in itertools.filterfalse(self._varies, self.stores):
                 _store(store, group)
 
-    @staticmethod
-    @contextlib.contextmanager
-    def _loops(
-        lead: Point, bounds: Sequence[tuple[Expr, Expr]], carried: Carried | None = None
-    ) -> Iterator[list[Value]]:
-        """Emits loops over the first reduced axes, and gives their indices."""
-        taps: list[Value] = []
-        with contextlib.ExitStack() as loops:
-            for span in bounds:
-                start, stop = map(Point(lead.frame, [*lead.indices, *taps]).value, span)
-                taps.append(loops.enter_context(lead.frame.e.loop(start, stop, 1, carried)))
-            yield taps
+
+@contextlib.contextmanager
+def tap_loops(lead: Point, bounds: Sequence[Sequence[Expr]], carried: Carried | None = None) -> Iterator[list[Value]]:
+    """Emits loops over the first reduced axes, and gives their indices."""
+    taps: list[Value] = []
+    with contextlib.ExitStack() as loops:
+        for span in bounds:
+            start, stop = map(Point(lead.frame, [*lead.indices, *taps]).value, span)
+            taps.append(loops.enter_context(lead.frame.e.loop(start, stop, 1, carried)))
+        yield taps
 
 
 def _stages(reductions: Sequence[Reduction]) -> list[list[Reduction]]:
@@ -261,7 +259,7 @@ def _widened(reduction: Reduction) -> DType:
     return F64 if reduction.op == "sum" and reduction.term.dtype is F32 else reduction.term.dtype
 
 
-def _identities(e: Emitter, stage: Sequence[Reduction], lanes: int, count: int) -> Carried:
+def identities(e: Emitter, stage: Sequence[Reduction], lanes: int, count: int) -> Carried:
     return [e.constant(reduction.identity(), reduction.term.dtype, lanes) for reduction in stage] * count
 
 
@@ -269,13 +267,13 @@ def _moved(group: list[Point], taps: list[Value]) -> list[Point]:
     return [replace(point, indices=[*point.indices, *taps], values={}) for point in group]
 
 
-def _prefetch(places: Sequence[Expr], points: list[Point], row: int, rows_ahead: int) -> None:
+def _prefetch(places: Sequence[ArgLoad], points: list[Point], row: int, rows_ahead: int) -> None:
     for place, point in itertools.product(places, points):
         ahead = [index + rows_ahead * (axis == row) for axis, index in enumerate(point.indices)]
         point.frame.e.prefetch(replace(point, indices=ahead, values={}).address(place), level=2)
 
 
-def _store(store: Store, points: list[Point]) -> None:
+def _store(store: ArgStore, points: list[Point]) -> None:
     evaluate_together([store.value], points)  # before any store, which may alias and would order the loads
     for point in points:
         point.store(store)
@@ -289,7 +287,7 @@ def _accumulate(stage: Sequence[Reduction], partials: Carried, points: list[Poin
         partials[number] = point.inside().select(grown, partials[number]) if is_tail else grown
 
 
-def _paired(reduction: Reduction, partials: list[Value]) -> Value:
+def _pairwise(reduction: Reduction, partials: list[Value]) -> Value:
     while len(partials) > 1:
         partials = [reduction.combine(a, b) for a, b in zip(partials[::2], partials[1::2])]
     return partials[0]

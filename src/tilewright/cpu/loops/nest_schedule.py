@@ -1,113 +1,134 @@
 """Schedules for Map, Window and Reduce: the order of the loops, the axis of the vectors, and the cuts into tasks."""
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
+from typing import Literal
 
 from tilewright.core.dims import Sizes, ceil_div, evaluate, product
 from tilewright.core.dtypes import F32, F64
-from tilewright.cpu.codegen import jit
-from tilewright.cpu.codegen.args import LOCAL_BYTES, PARALLEL_CYCLES, TASK_CYCLES, Dispatch, Fields, Places
+from tilewright.cpu.codegen.args import LOCAL_BYTES, PARALLEL_CYCLES, TASK_CYCLES, Fields
 from tilewright.cpu.codegen.block import runs_across
 from tilewright.cpu.codegen.point import is_contiguous
-from tilewright.cpu.loops.nest import BAND, RUN, STRIP, Blocks, Nest
+from tilewright.cpu.loops.nest import BAND, RUN, STRIP, Blocks, Nest, Numerics
 from tilewright.cpu.target import host
 from tilewright.cpu.target.isa import Isa
-from tilewright.kernels.formula import Access, Buffer, Expr, accumulator, axes_of, nodes, nodes_of, rewrite
+from tilewright.kernels.formula import Buffer, Expr, Load, accumulator, axes_of, nodes, nodes_of, rewrite
 from tilewright.kernels.loops import rearranged
 from tilewright.kernels.plan import Kernel, Reduce, Reduction, Window
 
 TRANSPOSED_BLOCK = 64
 _LEAST_SHARE = PARALLEL_CYCLES / 2  # of a kernel, for a thread
 _CACHED_BYTES = 4 << 20  # a buffer this small is mostly found in a cache
-_RARE_TURNS = 4  # tasks for each thread, where most will find nothing to do
+_RARE_TASKS = 4  # for each thread, where most will find nothing to do
 
 
-class NestLaunch:
-    def __init__(self, kernel: Kernel, isa: Isa) -> None:
-        kernel, across_fold = _arranged(kernel, isa.lanes)
-        terms = product(kernel.sizes[kernel.kept :])
-        is_long = isinstance(kernel, Reduce) and not kernel.spans and not (isinstance(terms, int) and terms <= BAND)
-        self.banded = (
-            is_long
-            and bool(kernel.reductions)
-            and not (across_fold or kernel.window_axes or kernel.sizes[kernel.kept - 1] == 1)
+# What a block of the last two kept axes is. The first two are transposed, square by square.
+BlockShape = Literal["squares", "strips", "whole row", "bands", "columns", "rows"]
+
+
+@dataclass(frozen=True)
+class NestSchedule:
+    kernel: Kernel = field(repr=False)  # with its loops merged, and in the chosen order
+    isa: Isa = field(repr=False)
+    numerics: Numerics
+    unroll: int  # vectors in the innermost loop's body
+    has_tail: bool  # whether the last vector may be partial
+    blocks: BlockShape
+    streams: bool  # whether the first store goes past the caches
+    cached: tuple[Expr, ...]  # at most one costly term, which the stores find in the thread's own memory
+    prefetched: tuple[Load, ...]  # places of a Map, a row ahead
+    cycles_per_point: float = field(repr=False)
+
+    def emit(self, fields: Fields) -> Nest:
+        kernel = self.kernel
+        terms = fields.abstract(kernel.formulas())
+        return Nest(
+            self.isa,
+            sizes=tuple(map(fields.number, kernel.sizes[: kernel.kept])),
+            bounds=tuple(tuple(fields.abstract(span)) for span in kernel.bounds().values()),
+            reductions=tuple(Reduction(op, term) for (op, _), term in zip(kernel.reductions, terms)),
+            stores=fields.stores(kernel.stores),
+            numerics=self.numerics,
+            unroll=self.unroll,
+            has_tail=self.has_tail,
+            in_strips=self.blocks == "strips",
+            streams=self.streams,
+            cached=tuple(fields.abstract(self.cached)),
+            prefetched=tuple(map(fields.place, self.prefetched)),
+            guards=tuple(fields.abstract(kernel.guards())) if kernel.is_rare else (),
         )
-        if is_long and not across_fold and not self.banded:
-            kernel = _with_wide_sums(kernel)
-        self.sizes, self.kept = kernel.sizes, kernel.kept
-        self.grain = 1 if across_fold else 4 * isa.lanes  # what a block's width is a multiple of
-        self.transposes = not kernel.reduced and any(
-            runs_across(place, self.kept - 2, self.kept - 1, isa.lanes) for place in kernel.loads()
-        )
-        # A target whose rows are scattered anyway gains nothing from squares, so the source gets long runs.
-        self.in_strips = self.transposes and bool(kernel.stores[0].place.divisors(self.kept - 2))
-        self.in_order = isinstance(kernel, Reduce) and kernel.in_order
-        self.is_rare = kernel.is_rare
-        self.gathers_rows = bool(kernel.spans and kernel.reductions)
-        operations = len(nodes(kernel.formulas()))
-        self.cycles_each = (1 + 2 * self.transposes + operations / 3) / isa.lanes
 
-        self.fields = Fields(kernel.writes())
-        bounds = kernel.bounds()
-        abstract = kernel.rewritten(self.fields.abstract)
-        vector_axis = -1 if across_fold else self.kept - 1
-        is_simple = all(is_contiguous(place, vector_axis % len(self.sizes), isa.lanes) for place in kernel.loads())
-        fits = isinstance(terms, int) and terms <= LOCAL_BYTES // 16
-        stores_rows = across_fold or not (kernel.reduced or self.transposes)
-        unroll = 1 if not is_simple or operations > 120 else 4 if operations < 64 or kernel.reductions else 2
-        runs = product(kernel.sizes[kernel.kept : -1]) * ceil_div(kernel.sizes[-1], RUN * isa.lanes * unroll)
-        code = Nest(
-            isa,
-            sizes=tuple(map(self.fields.number, kernel.sizes[: self.kept])),
-            bounds=tuple((start, stop) for start, stop in map(self.fields.abstract, bounds.values())),
-            reductions=abstract.reductions,
-            stores=abstract.stores,
-            across_fold=across_fold,
-            unroll=unroll,
-            has_tail=kernel.sizes[vector_axis] % isa.lanes != 0,
-            banded=self.banded,
-            in_strips=self.in_strips,
-            is_long=across_fold and not (isinstance(runs, int) and runs <= RUN),
-            streams=stores_rows and _outgrows_the_cache(kernel, isa.lanes),
-            remembered=_costly_term(abstract) if across_fold and kernel.reduced == 1 and fits else (),
-            prefetched=tuple(self.fields.abstract(_unforeseen(kernel, isa.lanes))),
-            guards=tuple(abstract.guards()) if kernel.is_rare else (),
-        )
-        self.codes: list[jit.Code] = [code]
-        self.function = jit.load(code)
-
-    def call(self, sizes: Sizes, places: Places, threads: int) -> Dispatch:
-        extents = [evaluate(extent, sizes) for extent in self.sizes]
-        *outer, height, width = extents[: self.kept]
-        cycles_each = self.cycles_each * max(math.prod(extents[self.kept :]), 1)
-        cycles = math.prod(extents[: self.kept]) * cycles_each
+    def bind(self, sizes: Sizes, threads: int) -> tuple[Blocks[int], float]:
+        """The blocks and tasks, and roughly the cycles on one thread."""
+        extents, kept = [evaluate(extent, sizes) for extent in self.kernel.sizes], self.kernel.kept
+        *outer, height, width = extents[:kept]
+        cycles_each = self.cycles_per_point * max(math.prod(extents[kept:]), 1)
+        cycles = math.prod(extents[:kept]) * cycles_each
         team = min(threads, max(int(cycles / _LEAST_SHARE), 1))
-        turns = _RARE_TURNS if self.is_rare else math.ceil(cycles / team / TASK_CYCLES) or 1
-        per_task = max(math.ceil(cycles / cycles_each / (team * turns)), 1)
-        grain = self.grain
-        if self.in_strips:
-            rows, columns = 8 * TRANSPOSED_BLOCK, TRANSPOSED_BLOCK // 2
-        elif self.transposes:
-            rows = columns = TRANSPOSED_BLOCK
-        elif self.in_order:
-            rows, columns = 1, width or 1
-        elif self.banded:  # as wide as leaves work for every thread
-            parts = max(ceil_div(width, STRIP), ceil_div(threads, math.prod(outer) * height or 1))
-            columns = ceil_div(width, parts * grain) * grain or grain
-            rows = max(per_task // columns, 1)
-        elif self.gathers_rows:  # down a strip of columns, so that what is gathered from stays in the cache
-            rows, columns = ceil_div(height, ceil_div(4 * threads * grain, width or 1)) or 1, grain
-        else:
-            columns = ceil_div(ceil_div(width, ceil_div(width, per_task) or 1), grain) * grain or grain
-            rows = ceil_div(height, ceil_div(height * min(columns, width), per_task) or 1) or 1
+        tasks_each = _RARE_TASKS if self.kernel.is_rare else math.ceil(cycles / team / TASK_CYCLES) or 1
+        per_task = max(math.ceil(cycles / cycles_each / (team * tasks_each)), 1)
+        grain = 1 if self.numerics.partials > 1 else 4 * self.isa.lanes  # what a block's width is a multiple of
+        match self.blocks:
+            case "rows":
+                columns = ceil_div(ceil_div(width, ceil_div(width, per_task) or 1), grain) * grain or grain
+                rows = ceil_div(height, ceil_div(height * min(columns, width), per_task) or 1) or 1
+            case "squares":
+                rows = columns = TRANSPOSED_BLOCK
+            case "strips":
+                rows, columns = 8 * TRANSPOSED_BLOCK, TRANSPOSED_BLOCK // 2
+            case "whole row":
+                rows, columns = 1, width or 1
+            case "bands":  # as wide as leaves work for every thread
+                parts = max(ceil_div(width, STRIP), ceil_div(threads, math.prod(outer) * height or 1))
+                columns = ceil_div(width, parts * grain) * grain or grain
+                rows = max(per_task // columns, 1)
+            case "columns":  # so that what the rows are gathered from stays in the cache
+                rows, columns = ceil_div(height, ceil_div(4 * threads * grain, width or 1)) or 1, grain
         row_blocks, column_blocks = ceil_div(height, rows), ceil_div(width, columns)
         blocks = math.prod(outer) * row_blocks * column_blocks
         run = max(min(per_task // max(min(rows, height) * min(columns, width), 1), ceil_div(blocks, team)), 1)
-        header = Blocks(rows, columns, row_blocks, column_blocks, run, blocks)
-        return Dispatch(self.function, ceil_div(blocks, run), [*header, *self.fields.filled(sizes, places)], cycles)
+        return Blocks(rows, columns, row_blocks, column_blocks, run, blocks), cycles
 
 
-def _outgrows_the_cache(kernel: Kernel, lanes: int) -> bool:
+def choose(kernel: Kernel, isa: Isa, caches: host.Caches) -> NestSchedule:
+    kernel, across = _arranged(kernel, lanes := isa.lanes)
+    terms, column = product(kernel.sizes[kernel.kept :]), kernel.kept - 1
+    is_short = isinstance(terms, int) and terms <= BAND
+    wide_sums = isinstance(kernel, Reduce) and not (across or kernel.spans or is_short)
+    banded = wide_sums and bool(kernel.reductions) and not kernel.window_axes and kernel.sizes[column] != 1
+    sums = [number for number, (op, term) in enumerate(kernel.reductions) if op == "sum" and term.dtype is F32]
+    if wide_sums and not banded:
+        kernel = _with_wide_sums(kernel, sums)
+    loads, operations = kernel.loads(), len(nodes(kernel.formulas()))
+    axis = len(kernel.sizes) - 1 if across else column  # of the vectors
+    is_simple = all(is_contiguous(place, axis, lanes) for place in loads)
+    unroll = 1 if not is_simple or operations > 120 else 4 if operations < 64 or kernel.reductions else 2
+    if across:
+        runs = product(kernel.sizes[kernel.kept : -1]) * ceil_div(kernel.sizes[-1], RUN * lanes * unroll)
+        wide_sums = not (isinstance(runs, int) and runs <= RUN)
+
+    blocks: BlockShape = "bands" if banded else "columns" if kernel.spans and kernel.reductions else "rows"
+    if transposes := not kernel.reduced and any(runs_across(place, column - 1, column, lanes) for place in loads):
+        # A target whose rows are scattered anyway gains nothing from squares, so the source gets long runs.
+        blocks = "strips" if kernel.stores[0].place.divisors(column - 1) else "squares"
+    elif isinstance(kernel, Reduce) and kernel.in_order:
+        blocks = "whole row"
+    row_fits = kernel.reduced == 1 and isinstance(terms, int) and terms <= LOCAL_BYTES // 16
+    return NestSchedule(
+        kernel,
+        isa,
+        Numerics(unroll * lanes if across else 1, banded, wide_sums and bool(sums)),
+        unroll,
+        has_tail=kernel.sizes[axis] % lanes != 0,
+        blocks=blocks,
+        streams=(across or not (kernel.reduced or transposes)) and _outgrows_the_cache(kernel, lanes, caches),
+        cached=_costly_term(kernel) if across and row_fits else (),
+        prefetched=_many_streams(kernel, lanes),
+        cycles_per_point=(1 + 2 * transposes + operations / 3) / lanes,
+    )
+
+
+def _outgrows_the_cache(kernel: Kernel, lanes: int, caches: host.Caches) -> bool:
     """Whether its result, in whole lines, would only push out what is still to be read."""
     target, last = kernel.stores[0].place, len(kernel.sizes) - 1
     is_plain = target.stride(last) == 1 and not target.divisors(last) and target.is_direct
@@ -115,62 +136,45 @@ def _outgrows_the_cache(kernel: Kernel, lanes: int) -> bool:
         return False
     places = [target, *kernel.loads()]
     bits = sum(place.dtype.bits * evaluate(product(kernel.sizes[axis] for axis in axes_of(place))) for place in places)
-    return kernel.sizes[last] % lanes == 0 and bits // 8 > host.caches().l3
+    return kernel.sizes[last] % lanes == 0 and bits // 8 > caches.l3
 
 
-def _unforeseen(kernel: Kernel, lanes: int) -> list[Expr]:
-    """The places in a large buffer that a Map reaches in more streams than the processor follows."""
+def _many_streams(kernel: Kernel, lanes: int) -> tuple[Load, ...]:
+    """The places in a large buffer that a Map reaches in more streams than the hardware prefetcher follows."""
     if kernel.reduced or kernel.is_rare:
-        return []
-    streams: dict[Buffer, list[Expr]] = {}
-    for place in nodes_of(Access, *kernel.formulas()):
-        is_gathered = nodes_of(Access, *place.operands)  # its next row's address would be read from beyond an end
+        return ()
+    streams: dict[Buffer, list[Load]] = {}
+    for place in nodes_of(Load, *kernel.formulas()):
+        is_gathered = nodes_of(Load, *place.operands)  # its next row's address would be read from beyond an end
         if is_contiguous(place, kernel.kept - 1, lanes) and kernel.kept - 2 in axes_of(place) and not is_gathered:
             streams.setdefault(place.buffer, []).append(place)
     large = (places for buffer, places in streams.items() if evaluate(buffer.nbytes) > _CACHED_BYTES)
-    return [place for places in large if len(places) >= host.STREAMS for place in places]
+    return tuple(place for places in large if len(places) >= host.STREAMS for place in places)
 
 
 def _costly_term(kernel: Kernel) -> tuple[Expr, ...]:
-    """The last fold's term, if the stores need it again and it is quicker to read back than to work out."""
+    """The last reduction's term, if the stores need it again and it is quicker to read back than to work out."""
     term = kernel.reductions[-1].term
     is_needed = term in nodes(store.value for store in kernel.stores)
     return (term,) if is_needed and len(nodes([term])) > 20 else ()
 
 
-def _with_wide_sums(kernel: Kernel) -> Kernel:
+def _with_wide_sums(kernel: Kernel, sums: list[int]) -> Kernel:
     """For sums that take their terms one by one, whose error in f32 would grow with their length."""
-    narrow = [
-        number
-        for number, reduction in enumerate(kernel.reductions)
-        if reduction.op == "sum" and reduction.term.dtype is F32
-    ]
-    kernel = kernel.rewritten(
-        lambda parts: rewrite(parts, given={accumulator(F32, n): accumulator(F64, n).to(F32) for n in narrow})
-    )
-    return replace(
-        kernel,
-        reductions=tuple(
-            Reduction(op, term.to(F64) if n in narrow else term) for n, (op, term) in enumerate(kernel.reductions)
-        ),
-    )
+    rounded = {accumulator(F32, number): accumulator(F64, number).to(F32) for number in sums}
+    kernel = kernel.rewritten(lambda formulas: rewrite(formulas, given=rounded))
+    widened = (Reduction(op, term.to(F64) if n in sums else term) for n, (op, term) in enumerate(kernel.reductions))
+    return replace(kernel, reductions=tuple(widened))
 
 
 def _arranged(kernel: Kernel, lanes: int) -> tuple[Kernel, bool]:
     """Puts the axis for the vectors last among the kept axes, or says that it is the last reduced axis."""
-    target = kernel.stores[0].place
-
-    def pace(axis: int) -> int:
-        return -abs(evaluate(target.stride(axis)))
-
+    target, reduced = kernel.stores[0].place, range(kernel.kept, len(kernel.sizes))
     if isinstance(kernel, Reduce) and (kernel.in_order or kernel.is_rare):
-        parts = [range(kernel.kept - 1), [kernel.kept - 1]]
-        terms = max(
-            (along.tap + 1 for along in kernel.window_axes), default=kernel.kept
-        )  # vectors cannot run along a tap
-        parts += [range(kernel.kept, terms), range(terms, len(kernel.sizes))]
+        taps = max((along.tap + 1 for along in kernel.window_axes), default=kernel.kept)  # no vector runs along one
+        parts = [range(kernel.kept - 1), [kernel.kept - 1], range(kernel.kept, taps), range(taps, len(kernel.sizes))]
         return rearranged(kernel, parts, [1, 1, 0, 1], reducing=2)[0], True
-    kept, reduced = sorted(range(kernel.kept), key=pace), range(kernel.kept, len(kernel.sizes))
+    kept = sorted(range(kernel.kept), key=lambda axis: -abs(evaluate(target.stride(axis))))
     kernel, _ = rearranged(kernel, [kept, reduced], [1, isinstance(kernel, Reduce | Window)])
     loads, places = kernel.loads(), [store.place for store in kernel.stores]
     sliding = {along.axis for along in kernel.window_axes}
@@ -179,9 +183,8 @@ def _arranged(kernel: Kernel, lanes: int) -> tuple[Kernel, bool]:
     def rows_for(axis: int) -> int | None:
         """Another kept axis, along which a load that is scattered along `axis` is contiguous."""
         rows = (row for row in range(kernel.kept) if row != axis and evaluate(kernel.sizes[row]) >= lanes)
-        return next(
-            (r for r in rows if not kernel.reduced and any(runs_across(p, r, axis, lanes) for p in loads)), None
-        )
+        fitting = (row for row in rows if any(runs_across(place, row, axis, lanes) for place in loads))
+        return None if kernel.reduced else next(fitting, None)
 
     def cost(axis: int) -> float:
         extent = max(evaluate(kernel.sizes[axis]), 1)
@@ -195,12 +198,9 @@ def _arranged(kernel: Kernel, lanes: int) -> tuple[Kernel, bool]:
     if isinstance(kernel, Reduce) and kernel.reductions and not kernel.spans and not kernel.window_axes:
         candidates.insert(0, len(kernel.sizes) - 1)
     best = min(candidates, key=cost, default=None)
-    across_fold = best is not None and best >= kernel.kept
-    last = [] if best is None or across_fold else [axis for axis in (rows_for(best), best) if axis is not None]
-    if across_fold:
+    last = [] if best is None else [axis for axis in (rows_for(best), best) if axis is not None]
+    if across := best is not None and best >= kernel.kept:
         last = [kernel.kept - 1]
     others = [axis for axis in range(kernel.kept) if axis not in last]
-    reduced = range(kernel.kept, len(kernel.sizes))
-    groups = [others, last[:-1], last[-1:], reduced]
-    kernel, _ = rearranged(kernel, groups, [len(last) < 2, 0, 1, isinstance(kernel, Reduce | Window)])
-    return kernel, across_fold
+    groups = [others, last[:-1], last[-1:], range(kernel.kept, len(kernel.sizes))]
+    return rearranged(kernel, groups, [len(last) < 2, 0, 1, isinstance(kernel, Reduce | Window)])[0], across

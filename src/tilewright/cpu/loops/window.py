@@ -8,24 +8,25 @@ import contextlib
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Generic, NamedTuple
 
-from tilewright.cpu.codegen.args import KERNEL_TYPES, Frame
+from tilewright.cpu.codegen.args import KERNEL_TYPES, Arg, ArgStore, Frame, Word
 from tilewright.cpu.codegen.emitter import Emitter
 from tilewright.cpu.codegen.jit import Code
 from tilewright.cpu.codegen.point import Point, accumulated
 from tilewright.cpu.codegen.value import Value, unravel
+from tilewright.cpu.loops.nest import identities, tap_loops
 from tilewright.kernels.formula import Expr
-from tilewright.kernels.plan import Reduction, Store
+from tilewright.kernels.plan import Reduction
 
 
-class Rows(NamedTuple):
+class Rows(NamedTuple, Generic[Word]):
     """A block is some channels of one row, and a task is a run of blocks."""
 
-    channels: Any
-    channel_blocks: Any
-    per_task: Any
-    total: Any
+    channels: Word
+    channel_blocks: Word
+    per_task: Word
+    blocks: Word
 
 
 class Stretch(NamedTuple):
@@ -33,33 +34,32 @@ class Stretch(NamedTuple):
 
     taps: tuple[range, ...]  # of each pixel of the first tile
     step: int
-    tiles: Any
 
 
 @dataclass(frozen=True)
 class WindowCode(Code):
     """The loops are: any others, the pixels of a row, the channels, any other taps, and the taps along the row."""
 
-    outer: tuple[Any, ...]
-    channels: Any
-    stretches: tuple[Stretch, ...]
-    bounds: tuple[tuple[Expr, Expr], ...]  # of the other taps
+    outer: tuple[Arg, ...]
+    channels: Arg
+    stretches: tuple[tuple[Stretch, Arg], ...]  # each with its number of tiles
+    bounds: tuple[tuple[Expr, ...], ...]  # of the other taps
     reductions: tuple[Reduction, ...]
-    stores: tuple[Store, ...]
+    stores: tuple[ArgStore, ...]
     vectors: int  # in a tile, for each pixel
     has_tail: bool
 
     def emit(self, e: Emitter) -> None:
-        with e.function("kernel", *KERNEL_TYPES) as (record, bases, _, task):
-            rows, frame = Frame.after(Rows, e, record, bases)
+        with e.function("kernel", *KERNEL_TYPES) as (args, bases, _, task):
+            rows, frame = Frame.after(Rows[Value], e, args, bases)
             first = task * rows.per_task
-            with e.loop(first, (first + rows.per_task).minimum(rows.total)) as block:
+            with e.loop(first, (first + rows.per_task).minimum(rows.blocks)) as block:
                 part, *outer = unravel(block, [rows.channel_blocks, *map(frame.number, self.outer)])
                 start = e.assume_multiple(part * rows.channels, self.isa.lanes)
                 stop, edge = (start + rows.channels).minimum(frame.number(self.channels)), e.constant(0)
-                for stretch in self.stretches:
-                    tiles = frame.number(stretch.tiles)
-                    with contextlib.nullcontext(tiles * 0) if stretch.tiles == 1 else e.loop(0, tiles) as tile:
+                for stretch, count in self.stretches:
+                    tiles = frame.number(count)
+                    with contextlib.nullcontext(tiles * 0) if count == 1 else e.loop(0, tiles) as tile:
                         pixel = edge + tile * len(stretch.taps)
                         for columns in self._columns(frame, outer, pixel, start, stop, len(stretch.taps)):
                             self._tile(e, columns, stretch.taps, tile * stretch.step)
@@ -85,21 +85,17 @@ class WindowCode(Code):
     def _tile(self, e: Emitter, points: list[Point], taps: tuple[range, ...], shift: Value) -> None:
         lead = points[0]
         for reduction in self.reductions:
-            partials = [e.constant(reduction.identity(), reduction.term.dtype, lead.lanes)] * len(points)
-            with contextlib.ExitStack() as loops:
-                others = [
-                    loops.enter_context(e.loop(lead.value(a), lead.value(b), 1, partials)) for a, b in self.bounds
-                ]
+            partials = identities(e, [reduction], lead.lanes, len(points))
+            with tap_loops(lead, self.bounds, partials) as others:
                 for number, (point, own) in enumerate(zip(points, itertools.cycle(taps))):
                     for tap in own:
                         at = replace(point, indices=[*point.indices, *others, shift + tap], values={})
                         partials[number] = accumulated(reduction, partials[number], at)
-            for point, total in zip(points, partials):
-                point.totals = (*point.totals, total)
+            for point, acc in zip(points, partials):
+                point.totals = (*point.totals, acc)
         for point in points:  # every value before any store, which may alias and would order the loads
             for store in self.stores:
                 point.value(store.value)
-        pixels = len(taps)
-        for store, pixel in itertools.product(self.stores, range(pixels)):
-            for point in points[pixel::pixels]:  # in the order of memory, which the prefetchers follow best
+        for store, pixel in itertools.product(self.stores, range(len(taps))):
+            for point in points[pixel :: len(taps)]:  # in the order of memory, which the prefetchers follow best
                 point.store(store)

@@ -2,102 +2,95 @@
 
 import math
 import operator
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
 from tilewright.core.arrays import CACHE_LINE
-from tilewright.core.dims import Sizes, ceil_div, evaluate, is_static
-from tilewright.cpu.codegen import jit
-from tilewright.cpu.codegen.args import TASK_CYCLES, Dispatch, Fields, Places
+from tilewright.core.dims import Sizes, ceil_div, evaluate
+from tilewright.cpu.codegen.args import TASK_CYCLES, Fields
 from tilewright.cpu.codegen.point import is_contiguous
 from tilewright.cpu.loops.window import Rows, Stretch, WindowCode
 from tilewright.cpu.target.isa import Isa
-from tilewright.kernels.formula import Access, Affine, Const, Expr, Index, Size, axes_of, loop, nodes, nodes_of, reindex
-from tilewright.kernels.plan import Window
+from tilewright.kernels.formula import Affine, Const, Expr, Index, Load, Size, axes_of, loop, nodes, nodes_of, reindex
+from tilewright.kernels.plan import Reduction, Window
 
 LEAST_TERMS = 100_000  # fewer take microseconds anyway, and would not repay the time to compile
 LONGEST_ROW = 4096
 MOST_OPERATIONS = 6000  # in the unrolled code
 LEAST_PIXELS, MOST_PIXELS = 4, 8
 
-_ON_INTEGERS: dict[str, Callable[..., Any]] = {
+_Stretches = tuple[tuple[Stretch, int], ...]  # each with its number of tiles
+_ON_INTEGERS: dict[str, Callable[..., int]] = {
     **{op: getattr(operator, op) for op in ("add", "sub", "mul", "lt")},
     "div": operator.floordiv,
     "select": lambda condition, a, b: a if condition else b,
 }
 
 
-class WindowLaunch:
-    @staticmethod
-    def of(kernel: Window, isa: Isa) -> "WindowLaunch | None":
-        """None unless the channels lie side by side and the taps along a row follow a pattern that is known now."""
-        bounds = kernel.bounds()
-        owners = {tap: axes_of(start) | axes_of(stop) for tap, (start, stop) in bounds.items()}
-        sliding = {axis for axes in owners.values() for axis in axes}
-        if not sliding or max(sliding) >= kernel.kept or math.prod(map(evaluate, kernel.sizes)) < LEAST_TERMS:
-            return None
-        pixel, places = max(sliding), [*kernel.loads(), *(store.place for store in kernel.stores)]
-        tap, *others = (tap for tap, axes in owners.items() if pixel in axes)
-        channel = next((axis for axis in range(kernel.kept) if places[-1].stride(axis) == 1), pixel)
-        if others or channel in sliding or not all(is_contiguous(place, channel, isa.lanes) for place in places):
-            return None
-        width, channels = kernel.sizes[pixel], kernel.sizes[channel]
-        if owners[tap] != {pixel} or not isinstance(width, int) or not isinstance(channels, int) or width > LONGEST_ROW:
-            return None
-        starts, stops = (_along_row(bound, width) for bound in bounds[tap])
-        tiling = starts and stops and _tiling(kernel, [*map(range, starts, stops)], channels, isa)
-        if not tiling:
-            return None
-        outer = [axis for axis in range(kernel.kept) if axis not in (pixel, channel) and kernel.sizes[axis] != 1]
-        taps = [axis for axis in bounds if axis != tap and (owners[axis] or kernel.sizes[axis] != 1)]
-        return WindowLaunch(kernel, isa, [*outer, pixel, channel, *taps, tap], [bounds[axis] for axis in taps], *tiling)
+@dataclass(frozen=True)
+class WindowSchedule:
+    kernel: Window = field(repr=False)
+    isa: Isa = field(repr=False)
+    kept: tuple[int, ...]  # the axes in the order of their loops: any others, the pixels of a row, the channels
+    numerics: tuple[int, ...]  # the taps' axes likewise. Their terms are taken one by one, so this decides the bits.
+    stretches: _Stretches  # of a row
+    vectors: int  # in a tile, for each pixel
 
-    def __init__(
-        self,
-        kernel: Window,
-        isa: Isa,
-        order: Sequence[int],
-        bounds: Sequence[tuple[Expr, Expr]],
-        stretches: Sequence[Stretch],
-        vectors: int,
-    ) -> None:
-        at = [loop(order.index(axis)) if axis in order else Affine() for axis in range(len(kernel.sizes))]
-        self.sizes = [kernel.sizes[axis] for axis in order]
-        self.pixel, self.grain = len(order) - len(bounds) - 3, vectors * isa.lanes
-        self.cycles_each = 1.5 * len(kernel.reductions) / isa.lanes
-        kernel = kernel.rewritten(lambda formulas: reindex(formulas, at))
+    def emit(self, fields: Fields) -> WindowCode:
+        order, (*outer, _, channels) = self.kept + self.numerics, (self.kernel.sizes[axis] for axis in self.kept)
+        at = [loop(order.index(axis)) if axis in order else Affine() for axis in range(len(self.kernel.sizes))]
+        kernel, bounds = self.kernel.rewritten(lambda formulas: reindex(formulas, at)), self.kernel.bounds()
 
         # With the strides along the row in the code, a tile's addresses are displacements, and equal ones show.
-        maps = nodes_of(Access, *kernel.formulas())
-        strides = {place.stride(axis) for place in maps for axis in (self.pixel, len(order) - 1)}
-        known = {0, 1, *filter(is_static, strides)}
-        self.fields = Fields(kernel.writes())
-        abstract = kernel.rewritten(lambda formulas: self.fields.abstract(formulas, known))
-        code = WindowCode(
-            isa,
-            outer=tuple(map(self.fields.number, self.sizes[: self.pixel])),
-            channels=self.fields.number(self.sizes[self.pixel + 1]),
-            stretches=tuple(stretch._replace(tiles=self.fields.number(stretch.tiles)) for stretch in stretches),
-            bounds=tuple((start, stop) for start, stop in (self.fields.abstract(reindex(b, at)) for b in bounds)),
-            reductions=abstract.reductions,
-            stores=abstract.stores,
-            vectors=vectors,
-            has_tail=self.sizes[self.pixel + 1] % isa.lanes != 0,
+        places = nodes_of(Load, *kernel.formulas())
+        strides = {place.stride(axis) for place in places for axis in (len(outer), len(order) - 1)}
+        known = {0, 1, *(stride for stride in strides if isinstance(stride, int))}
+        terms = fields.abstract(kernel.formulas(), known)
+        return WindowCode(
+            self.isa,
+            outer=tuple(map(fields.number, outer)),
+            channels=fields.number(channels),
+            stretches=tuple((stretch, fields.number(tiles)) for stretch, tiles in self.stretches),
+            bounds=tuple(tuple(fields.abstract(reindex(bounds[tap], at))) for tap in self.numerics[:-1]),
+            reductions=tuple(Reduction(op, term) for (op, _), term in zip(kernel.reductions, terms)),
+            stores=fields.stores(kernel.stores, known),
+            vectors=self.vectors,
+            has_tail=channels % self.isa.lanes != 0,
         )
-        self.codes: list[jit.Code] = [code]
-        self.function = jit.load(code)
 
-    def call(self, sizes: Sizes, places: Places, threads: int) -> Dispatch:
-        extents = [evaluate(extent, sizes) for extent in self.sizes]
-        rows, channels = math.prod(extents[: self.pixel]), extents[self.pixel + 1]
-        cycles = math.prod(extents) * self.cycles_each
+    def bind(self, sizes: Sizes, threads: int) -> tuple[Rows[int], float]:
+        """The blocks and tasks, and roughly the cycles on one thread."""
+        extents = [evaluate(self.kernel.sizes[axis], sizes) for axis in self.kept + self.numerics]
+        *outer, _, channels = extents[: len(self.kept)]
+        cycles = math.prod(extents) * (1.5 * len(self.kernel.reductions) / self.isa.lanes)
+        rows, grain = math.prod(outer), self.vectors * self.isa.lanes
         cuts = threads if rows < 8 * threads and rows % threads else 1
-        part = ceil_div(channels, cuts * self.grain) * self.grain
+        part = ceil_div(channels, cuts * grain) * grain
         blocks = rows * ceil_div(channels, part)
         tasks = max(int(cycles) // (TASK_CYCLES * threads), 1) * threads
-        header = Rows(part, ceil_div(channels, part), max(ceil_div(blocks, tasks), 1), blocks)
-        record = [*header, *self.fields.filled(sizes, places)]
-        return Dispatch(self.function, ceil_div(blocks, header.per_task), record, cycles)
+        return Rows(part, ceil_div(channels, part), max(ceil_div(blocks, tasks), 1), blocks), cycles
+
+
+def choose(kernel: Window, isa: Isa) -> WindowSchedule | None:
+    """None unless the channels lie side by side and the taps along a row follow a pattern that is known now."""
+    bounds = kernel.bounds()
+    owners = {tap: axes_of(start) | axes_of(stop) for tap, (start, stop) in bounds.items()}
+    sliding = {axis for axes in owners.values() for axis in axes}
+    if not sliding or max(sliding) >= kernel.kept or math.prod(map(evaluate, kernel.sizes)) < LEAST_TERMS:
+        return None
+    pixel, places = max(sliding), [*kernel.loads(), *(store.place for store in kernel.stores)]
+    tap, *others = (tap for tap, axes in owners.items() if pixel in axes)
+    channel = next((axis for axis in range(kernel.kept) if places[-1].stride(axis) == 1), pixel)
+    if others or channel in sliding or not all(is_contiguous(place, channel, isa.lanes) for place in places):
+        return None
+    width, channels = kernel.sizes[pixel], kernel.sizes[channel]
+    if owners[tap] != {pixel} or not isinstance(width, int) or not isinstance(channels, int) or width > LONGEST_ROW:
+        return None
+    starts, stops = (_along_row(bound, width) for bound in bounds[tap])
+    tiling = starts and stops and _tiling(kernel, [*map(range, starts, stops)], channels, isa)
+    outer = [axis for axis in range(kernel.kept) if axis not in (pixel, channel) and kernel.sizes[axis] != 1]
+    taps = [axis for axis in bounds if axis != tap and (owners[axis] or kernel.sizes[axis] != 1)]
+    return WindowSchedule(kernel, isa, (*outer, pixel, channel), (*taps, tap), *tiling) if tiling else None
 
 
 def _along_row(bound: Expr, width: int) -> list[int] | None:
@@ -107,8 +100,8 @@ def _along_row(bound: Expr, width: int) -> list[int] | None:
         if isinstance(node, Index):
             found[node] = [*range(width)]
         elif isinstance(node, Const):
-            found[node] = [node.value] * width
-        elif isinstance(node, Size) and is_static(node.dim):
+            found[node] = [int(node.value)] * width
+        elif isinstance(node, Size) and isinstance(node.dim, int):
             found[node] = [node.dim] * width
         elif node.op in _ON_INTEGERS:
             found[node] = [*map(_ON_INTEGERS[node.op], *(found[operand] for operand in node.operands))]
@@ -117,7 +110,7 @@ def _along_row(bound: Expr, width: int) -> list[int] | None:
     return found[bound]
 
 
-def _tiling(kernel: Window, taps: list[range], channels: int, isa: Isa) -> tuple[list[Stretch], int] | None:
+def _tiling(kernel: Window, taps: list[range], channels: int, isa: Isa) -> tuple[_Stretches, int] | None:
     """The largest tiles whose code is not too long, and their vectors for each pixel."""
     per_tap = len(nodes(reduction.term for reduction in kernel.reductions))
     per_pixel = len(nodes(store.value for store in kernel.stores))
@@ -125,29 +118,27 @@ def _tiling(kernel: Window, taps: list[range], channels: int, isa: Isa) -> tuple
     accumulators = max(isa.registers // 2 // len(kernel.reductions) // widest, 1)
     whole, rest = divmod(channels, isa.lanes)
     room = accumulators // LEAST_PIXELS
-    if any(
-        along.stride != 1 for along in kernel.window_axes
-    ):  # pixels share few loads, so take more of each one's lines
+    if any(along.stride != 1 for along in kernel.window_axes):  # pixels share few loads, so take more of their lines
         room = max(room, min(2 * 8 * CACHE_LINE // isa.vector_bits, accumulators // 2))
     vectors = next(n for n in range(max(room, 1), 0, -1) if (whole or 1) % n == 0)
     for most in range(min(MOST_PIXELS, accumulators // vectors), 0, -1):
         pixels = most if len(taps) > 2 * most else ceil_div(len(taps), ceil_div(len(taps), most))
         stretches = _stretches(taps, pixels)
-        operations = sum(len(own) * per_tap + per_pixel for stretch in stretches for own in stretch.taps)
+        operations = sum(len(own) * per_tap + per_pixel for stretch, _ in stretches for own in stretch.taps)
         if operations * (vectors + bool(rest)) <= MOST_OPERATIONS:
             return stretches, vectors
     return None
 
 
-def _stretches(taps: list[range], pixels: int) -> list[Stretch]:
-    found: list[Stretch] = []
+def _stretches(taps: list[range], pixels: int) -> _Stretches:
+    found: list[tuple[Stretch, int]] = []
     for first in range(0, len(taps), pixels):
         tile = tuple(taps[first : first + pixels])
         if found:
-            last = found[-1]
-            step = tile[0].start - last.taps[0].start if last.tiles == 1 else last.step
-            if tile == tuple(range(own.start + step * last.tiles, own.stop + step * last.tiles) for own in last.taps):
-                found[-1] = Stretch(last.taps, step, last.tiles + 1)
+            last, tiles = found[-1]
+            step = tile[0].start - last.taps[0].start if tiles == 1 else last.step
+            if tile == tuple(range(own.start + step * tiles, own.stop + step * tiles) for own in last.taps):
+                found[-1] = Stretch(last.taps, step), tiles + 1
                 continue
-        found.append(Stretch(tile, 0, 1))
-    return found
+        found.append((Stretch(tile, 0), 1))
+    return tuple(found)
