@@ -1,4 +1,4 @@
-"""Race tilewright against its peers. A run with no selection also writes the table and the chart in docs/."""
+"""Race tilewright against its peers. A run with no selection also writes the tables and the chart in docs/."""
 
 import argparse
 import os
@@ -7,12 +7,12 @@ import time
 from dataclasses import replace
 
 from benchmarks.harness import peers, report
-from benchmarks.harness.results import Race, Result, classes, load, merged, save
+from benchmarks.harness.results import Race, Result, classes, comparable, load, merged, save
 
 PAGE = peers.ROOT / "docs" / "performance.md"
-CHART, RECORD = PAGE.with_suffix(".svg"), PAGE.with_suffix(".jsonl")
+CHART, DATA = PAGE.with_suffix(".svg"), PAGE.with_suffix(".jsonl")
 
-# The functions of suites.py, which cannot be imported until the peers are set up.
+# The functions of suites/registry.py, which cannot be imported until the peers are set up.
 SUITES = {
     "conv": "ResNet-50's convolutions, against oneDNN",
     "sequence": "all 53 of them in f32, each reading an earlier one's result, against oneDNN",
@@ -76,7 +76,10 @@ def parse() -> argparse.Namespace:
     add("--rounds", type=positive, metavar="N", help="bursts for each side (default: 5, or 3 with no selection)")
     add("--isa", choices=("avx2", "sse41"), help="hold tilewright and oneDNN to this instruction set")
     add("--write", action=argparse.BooleanOptionalAction, help="replace in docs/ the figures that this run measures")
+    add("--stored", action="store_true", help="run nothing: print the results in docs/, or those that --match picks")
     options = parser.parse_intermixed_args()
+    if options.stored and (options.suites or options.dtype or options.threads or options.batch or options.isa):
+        parser.error("'--stored' selects by --match alone")
     if unknown := [name for name in options.suites if name not in SUITES]:
         parser.error(f"no suite {unknown[0]!r}: choose from {', '.join(SUITES)}")
     if options.isa and not (options.suites and {*options.suites} <= {"conv", "matmul"}):
@@ -84,23 +87,45 @@ def parse() -> argparse.Namespace:
     options.whole = not (options.suites or options.match or options.dtype or options.threads or options.batch)
     options.rounds = options.rounds or (3 if options.whole else 5)
     if options.write is None:
-        options.write = options.whole
+        options.write = options.whole and not options.stored
     return options
 
 
-def main() -> None:
-    options, start = parse(), time.monotonic()
+def show_stored(match: list[str]) -> None:
+    setting, results = load(DATA)
+    print(setting)
+    previous = None
+    for result in results:
+        name = f"{result.group} {result.problem}" if isinstance(result, Race) else result.name
+        if not match or any(text in name for text in match):
+            print(report.progress(result, previous))
+            previous = result
+
+
+def write_page() -> None:
+    """From the data file, which rounds what it stores, so that the two always agree."""
+    from benchmarks.harness import chart
+
+    setting, results = load(DATA)
+    if classes(results):
+        chart.draw(results, setting, CHART)
+    report.write(PAGE, report.markdown(results, setting, CHART.name))
+    print(f"\nWrote {PAGE.relative_to(peers.ROOT)}.")
+
+
+def measure(options: argparse.Namespace) -> None:
+    start = time.monotonic()
     if options.isa:  # each library reads it once, so it is set before either loads
         os.environ.update(dict.fromkeys(LIMITS, options.isa.upper()))
     peers.set_up()
 
     from benchmarks.harness import timing
-    from benchmarks.suites import registry
+    from benchmarks.suites import races, registry
     from tilewright.cpu.facts import describe
 
     threads = options.threads or sorted({1, len(os.sched_getaffinity(0))})
     dtypes, batches = options.dtype or (DTYPES if registry.has_bf16() else ("f32", "int8")), options.batch or (1, 16)
-    selection = registry.Selection(options.match, dtypes, threads, batches, options.rounds)
+    selection = races.Selection(options.match, dtypes, threads, batches, options.rounds)
     facts = describe()
     machine = f"Processor: {facts['Processor']}; Instruction sets: {facts['Available']}; Caches: {facts['Caches']}"
     held_to = f", in {facts['Instruction set']}" if any(map(os.environ.get, LIMITS)) else ""
@@ -108,7 +133,7 @@ def main() -> None:
     print(setting)
 
     results: list[Result] = []
-    earlier = [] if options.whole else load(RECORD, setting)
+    earlier = [] if options.whole else comparable(DATA, setting)
     try:
         for name in dict.fromkeys(options.suites or SUITES):
             is_short = options.whole and name not in ALSO_ON_ONE_THREAD
@@ -118,7 +143,7 @@ def main() -> None:
                 print(report.progress(result, results[-1] if results else None), flush=True)
                 results.append(result)
             if options.write:  # so that a run that is stopped keeps what it has measured
-                save(RECORD, setting, merged(earlier, results))
+                save(DATA, setting, merged(earlier, results))
     except timing.WrongResult as error:
         sys.exit(f"Wrong result: {error}")
     if not results:
@@ -129,14 +154,15 @@ def main() -> None:
         print(f"\n{report.table(report.summary(results))}")
     print(f"\nIt took {time.monotonic() - start:.0f} s.")
 
-    if options.write:
-        from benchmarks.harness import chart
 
-        results = merged(earlier, results)
-        if classes(results):
-            chart.draw(results, setting, CHART)
-        report.write(PAGE, report.markdown(results, setting, CHART.name, RECORD.name))
-        print(f"\nWrote {PAGE.relative_to(peers.ROOT)}.")
+def main() -> None:
+    options = parse()
+    if options.stored:
+        show_stored(options.match)
+    else:
+        measure(options)
+    if options.write:
+        write_page()
 
 
 if __name__ == "__main__":

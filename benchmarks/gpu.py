@@ -63,10 +63,8 @@ def conv() -> Iterator[Problem]:
     torch.backends.cudnn.benchmark = True
     for layer in LAYERS:
         x, bias = images(128, layer.in_channels, layer.size, layer.size), normal(layer.out_channels)
-        w, window = (
-            images(layer.out_channels, layer.in_channels, layer.kernel, layer.kernel),
-            {"stride": layer.stride, "padding": layer.padding},
-        )
+        w = images(layer.out_channels, layer.in_channels, layer.kernel, layer.kernel)
+        window = {"stride": layer.stride, "padding": layer.padding}
         ours = compiled(partial(tw.conv, weights=w, bias=bias, post=["relu"], **window), x)
         theirs = partial(
             lambda *operands, **window: functional.conv2d(*operands, **window).relu_(), x, w, bias, **window
@@ -184,6 +182,17 @@ def race(problem: Problem) -> tuple[float, float]:
     return tuple(map(min, zip(*times)))
 
 
+def row(problem: Problem, ours: float, theirs: float) -> report.Row:
+    return {
+        "Class": problem.group.split(",")[0],
+        "Problem": problem.name,
+        "Ours, µs": f"{ours * 1e6:.1f}",
+        "Theirs, µs": f"{theirs * 1e6:.1f}",
+        "Our speed": f"{problem.work / ours / 1e12:.3g} {problem.unit}",
+        "Ratio": f"{theirs / ours:.2f}",
+    }
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
     parser.add_argument("suites", nargs="*", choices=[*SUITES, []], metavar="SUITE", help=f"of {', '.join(SUITES)}")
@@ -195,20 +204,7 @@ def main() -> None:
     for problem in (problem for name in options.suites or SUITES for problem in SUITES[name]()):
         ours, theirs = race(problem)
         ratios.setdefault(problem.group, []).append((theirs / ours, problem.name))
-        figures = (
-            f"{ours * 1e6:.1f}",
-            f"{theirs * 1e6:.1f}",
-            f"{problem.work / ours / 1e12:.3g} {problem.unit}",
-            f"{theirs / ours:.2f}",
-        )
-        rows.append(
-            dict(
-                zip(
-                    ("Class", "Problem", "Ours, µs", "Theirs, µs", "Our speed", "Ratio"),
-                    (problem.group.split(",")[0], problem.name, *figures),
-                )
-            )
-        )
+        rows.append(row(problem, ours, theirs))
         print(*rows[-1].values(), sep="  ", flush=True)
     summary = [
         {

@@ -21,11 +21,11 @@ def quantized(checkpoint: "Checkpoint", kind: str) -> Path:
         peers.install_llama_cpp()
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            exact, narrow = Path(folder, "f32.gguf"), Path(folder, path.name)
+            exact, partial = Path(folder, "f32.gguf"), Path(folder, path.name)
             write(checkpoint, exact)
             tool = peers.LLAMA_CPP_PREFIX / "bin" / "llama-quantize"
-            subprocess.run([tool, exact, narrow, kind], check=True, capture_output=True)
-            narrow.replace(path)
+            subprocess.run([tool, exact, partial, kind], check=True, capture_output=True)
+            partial.replace(path)
     return path
 
 
@@ -44,7 +44,7 @@ def write(checkpoint: "Checkpoint", path: Path) -> None:
     writer.add_rope_freq_base(config.theta)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.layers)
     for name, tensor in checkpoint.tensors().items():
-        if name.endswith(("q_proj.weight", "k_proj.weight")):  # it turns neighbours together, not a head's halves
+        if name.endswith(("q_proj.weight", "k_proj.weight")):  # it rotates neighbouring pairs, not a head's halves
             tensor = tensor.reshape(-1, 2, config.head_size // 2, config.width).swapaxes(1, 2).reshape(tensor.shape)
         writer.add_tensor(names.get_name(name, [".weight"]), tensor.astype(np.float32))
     writer.write_header_to_file()

@@ -1,5 +1,6 @@
 """Results as text: lines for the terminal, and tables for the docs."""
 
+import re
 import statistics
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,12 +11,13 @@ Row = dict[str, str]
 
 OPENING, CLOSING = "<!-- figures -->", "<!-- /figures -->"
 LONG_CLASS, WORST_SHOWN = 100, 20
+BALANCE = re.compile(r"Balance on (\d+ threads), (.+): (\w+)")
 RACE_COLUMNS = {
     "Problem": "<28",
     "Ours": ">9",
     "Theirs": ">9",
     "GFLOP/s": ">7",
-    "Of limit": ">8",
+    "Roofline": ">8",
     "Ratio": ">5",
     "Their implementation": "",
 }
@@ -48,10 +50,20 @@ def summary(results: Sequence[Result]) -> list[Row]:
             "Mean ratio": f"{mean_ratio(races):.2f}",
             "Worst ratio": f"{worst(races).ratio:.2f}",
             "Worst problem": worst(races).problem,
-            "Mean of limit": f"{statistics.geometric_mean(race.share for race in races):.0%}",
+            "Of roofline": f"{statistics.geometric_mean(race.share for race in races):.0%}",
         }
         for group, races in classes(results).items()
     ]
+
+
+def balance(figures: Sequence[Figure]) -> list[Row]:
+    """A row for each class, from those figures that `suites/balance.py` has named."""
+    rows: dict[str, Row] = {}
+    for figure in figures:
+        if match := BALANCE.fullmatch(figure.name):
+            threads, title, measure = match.groups()
+            rows.setdefault(title, {"Class": title})[f"{threads}, {measure}"] = figure_row(figure)["Measured"]
+    return list(rows.values())
 
 
 def slowest(results: Sequence[Result]) -> list[Row]:
@@ -80,28 +92,21 @@ def table(rows: Sequence[Row]) -> str:
     return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)
 
 
-def markdown(results: Sequence[Result], setting: str, chart: str, record: str) -> str:
-    """The summary, the chart, and, on the most threads, the problems of each class that its mean does not describe."""
-    races = [result for result in results if isinstance(result, Race)]
-    threads = max((race.group.threads for race in races), default=0)
-    shown = dict.fromkeys(r.group for r in races if r.group.threads == threads and (r.group.itemized or r.is_cliff))
-    parts = [
-        setting,
-        "A ratio is the other side's time divided by ours, so above 1 we are faster. Means are geometric. The limit is "
-        "the measured multiply-add peak, or the measured bandwidth at the problem's size where that binds first. A "
-        "problem that oneDNN refuses, or runs in a reference loop, has no ratio and enters no mean. "
-        f"Every measurement is in [{record}]({record}).",
-        table(summary(results)),
-        classes(results) and f"![The ratio of every problem, by class]({chart})",
-        table([figure_row(result) for result in results if isinstance(result, Figure)]),
-        slowest(results) and f"<details><summary>Worst first</summary>\n\n{table(slowest(results))}\n\n</details>",
-        *(
-            f"<details><summary>{group}</summary>\n\n{table([race_row(r) for r in races if r.group == group])}"
-            "\n\n</details>"
-            for group in shown
-        ),
-    ]
-    return "\n\n".join(part for part in parts if part)
+def markdown(results: Sequence[Result], setting: str, chart: str) -> str:
+    """The chart, a row for each class, and the figures that have no opponent. Single problems stay in the data file."""
+    figures = [result for result in results if isinstance(result, Figure)]
+    rows = summary(results)
+    own = [row for row in rows if row["Against"].startswith("our ")]
+    sections = {
+        "Against oneDNN": [row for row in rows if row["Against"] == "oneDNN"],
+        "Against other libraries": [row for row in rows if row["Against"] != "oneDNN" and row not in own],
+        "Against other ways to run tilewright": own,
+        "Balance between threads": balance(figures),
+        "Memory, start-up and other costs": [figure_row(f) for f in figures if not BALANCE.fullmatch(f.name)],
+    }
+    picture = [f"![The ratio of every problem, by class]({chart})"] if rows else []
+    tables = [f"### {heading}\n\n{table(found)}" for heading, found in sections.items() if found]
+    return "\n\n".join([setting, *picture, *tables])
 
 
 def write(page: Path, text: str) -> None:

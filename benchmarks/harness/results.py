@@ -15,7 +15,6 @@ class Group:
     title: str
     threads: int
     against: str
-    itemized: bool = False  # its problems differ so much that the page shows each
 
     def __str__(self) -> str:
         return f"{self.title}, {self.threads} thread{'s' * (self.threads > 1)}, against {self.against}"
@@ -23,7 +22,7 @@ class Group:
 
 @dataclass(frozen=True)
 class Race:
-    """Times are in seconds; `limit` is the least that the machine's measured peak and bandwidth allow."""
+    """Times are in seconds; `limit` is the roofline: the least that the measured peak and bandwidth allow."""
 
     group: Group
     problem: str
@@ -40,6 +39,7 @@ class Race:
 
     @property
     def share(self) -> float:
+        """Our speed, as a share of the roofline's."""
         return self.limit / self.ours
 
     @property
@@ -88,15 +88,20 @@ def save(path: Path, setting: str, results: Iterable[Result]) -> None:
     def short(value: object) -> object:
         return value if not isinstance(value, float) else None if math.isnan(value) else float(f"{value:.4g}")
 
-    records = ({name: short(value) for name, value in asdict(result).items()} for result in results)
-    path.write_text("".join(json.dumps(line) + "\n" for line in (setting, *records)), "utf-8")
+    lines = ({name: short(value) for name, value in asdict(result).items()} for result in results)
+    path.write_text("".join(json.dumps(line) + "\n" for line in (setting, *lines)), "utf-8")
 
 
-def load(path: Path, setting: str) -> list[Result]:
-    """Nothing if they were measured in another setting, since they would not belong on one page."""
-    saved, *records = map(json.loads, path.read_text("utf-8").splitlines()) if path.exists() else [None]
-    return [
+def load(path: Path) -> tuple[str, list[Result]]:
+    """The setting and the results that `save` wrote. Both are empty if there is no file."""
+    setting, *lines = map(json.loads, path.read_text("utf-8").splitlines()) if path.exists() else [""]
+    return setting, [
         Race(**r | {"group": Group(**r["group"]), "theirs": r["theirs"] or math.nan}) if "group" in r else Figure(**r)
-        for r in records
-        if saved == setting
+        for r in lines
     ]
+
+
+def comparable(path: Path, setting: str) -> list[Result]:
+    """The stored results, unless they were measured in another setting and so would not belong on one page."""
+    stored, results = load(path)
+    return results if stored == setting else []

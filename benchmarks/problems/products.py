@@ -1,4 +1,4 @@
-"""What is raced, in terms that favour neither side."""
+"""Matrix products and convolutions, in terms that favour neither side."""
 
 import math
 from dataclasses import dataclass
@@ -46,13 +46,13 @@ class Problem:
         return self.src.dtype if self.src.dtype in ("f64", "bf16", "u8") else "f32"
 
     @property
-    def depth(self) -> int:
-        """How many products make one result."""
+    def k(self) -> int:
+        """The GEMM's K: how many products make one result."""
         raise NotImplementedError
 
     @property
     def flops(self) -> int:
-        return 2 * math.prod(self.dst.shape) * self.depth
+        return 2 * math.prod(self.dst.shape) * self.k
 
     @property
     def nbytes(self) -> int:
@@ -68,7 +68,7 @@ class Problem:
     def operands(self) -> Operands:
         """The same data at every call, scaled so that results are of order 1."""
         rng = np.random.default_rng(0)
-        src, weights = self.src.random(rng), self.weights.random(rng, self.depth**-0.5)
+        src, weights = self.src.random(rng), self.weights.random(rng, self.k**-0.5)
         if self.src.is_integer and self.weights.dtype == "s8":
             weights.values[...] //= 2  # without VNNI, oneDNN's sums of two products saturate at 16 bits
         bias, dst = self.bias and self.bias.random(rng, 0.25), self.dst.blank(rng, 2)
@@ -78,7 +78,7 @@ class Problem:
 @dataclass(frozen=True, kw_only=True)
 class Matmul(Problem):
     @property
-    def depth(self) -> int:
+    def k(self) -> int:
         return self.src.shape[-1]
 
 
@@ -105,7 +105,7 @@ class Conv(Problem):
     groups: int = 1
 
     @property
-    def depth(self) -> int:
+    def k(self) -> int:
         return math.prod(self.weights.shape[1:])
 
     @property
@@ -120,5 +120,5 @@ class Deconv(Conv):
     """In one group, with a filter whose sides are multiples of the stride."""
 
     @property
-    def depth(self) -> int:
+    def k(self) -> int:
         return self.weights.shape[0] * math.prod(size // self.stride for size in self.weights.shape[2:])

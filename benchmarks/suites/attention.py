@@ -19,10 +19,10 @@ TORCH = f"torch {torch.__version__.partition('+')[0]}"
 class Attention:
     batch: int
     heads: int
-    shared_heads: int
+    kv_heads: int
     queries: int
     keys: int
-    size: int
+    head_dim: int
     causal: bool = False
     arithmetic: str = "f32"
     backward: bool = False
@@ -32,7 +32,7 @@ class Attention:
     @property
     def name(self) -> str:
         tokens = self.queries if self.queries == self.keys else f"{self.queries}:{self.keys}"
-        return f"{self.batch}x{self.heads}/{self.shared_heads}x{tokens}x{self.size}" + " causal" * self.causal
+        return f"{self.batch}x{self.heads}/{self.kv_heads}x{tokens}x{self.head_dim}" + " causal" * self.causal
 
     @property
     def tolerance(self) -> float:
@@ -41,15 +41,15 @@ class Attention:
     @property
     def tensors(self) -> list[Tensor]:
         """Query, key, value, and the result or its gradient."""
-        query = Tensor((self.batch, self.heads, self.queries, self.size), self.arithmetic)
-        key = Tensor((self.batch, self.shared_heads, self.keys, self.size), self.arithmetic)
+        query = Tensor((self.batch, self.heads, self.queries, self.head_dim), self.arithmetic)
+        key = Tensor((self.batch, self.kv_heads, self.keys, self.head_dim), self.arithmetic)
         return [query, key, key, query]
 
     @property
     def flops(self) -> int:
         """Masked scores do not count."""
         scores = self.queries * (self.queries + 1) // 2 if self.causal else self.queries * self.keys
-        return (10 if self.backward else 4) * self.batch * self.heads * scores * self.size
+        return (10 if self.backward else 4) * self.batch * self.heads * scores * self.head_dim
 
     @property
     def nbytes(self) -> int:
@@ -102,13 +102,11 @@ def _torch_backward(problem: Attention, operands: list[np.ndarray], diff: np.nda
 
 
 def _torch_attention(problem: Attention, *operands: torch.Tensor) -> torch.Tensor:
-    is_grouped = problem.heads != problem.shared_heads
+    is_grouped = problem.heads != problem.kv_heads
     return torch.nn.functional.scaled_dot_product_attention(*operands, is_causal=problem.causal, enable_gqa=is_grouped)
 
 
 def _tensor(array: np.ndarray) -> torch.Tensor:
-    return (
-        torch.from_numpy(array)
-        if array.dtype == np.float32
-        else torch.from_numpy(array.view("i2")).view(torch.bfloat16)
-    )
+    if array.dtype == np.float32:
+        return torch.from_numpy(array)
+    return torch.from_numpy(array.view("i2")).view(torch.bfloat16)

@@ -61,7 +61,7 @@ def results(wants: Callable[[str], bool], threads: int, rounds: int, peak_flops:
             own, *times = race([ours, *(side for _, side in rivals)], tolerance=1e-3, rounds=rounds)
             for peer in dict(rivals):
                 theirs, name = min((spent, side.name) for spent, (by, side) in zip(times, rivals) if by == peer)
-                group = Group(f"torch.compile, {title}", threads, peer, itemized=True)
+                group = Group(f"torch.compile, {title}", threads, peer)
                 yield Race(group, problem, own, theirs, name, flops, flops / peak_flops)
     for model in RESNET, MINILM, VIT, GPT2:
         if wants(f"{model.name} share"):

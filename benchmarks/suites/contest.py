@@ -24,7 +24,7 @@ def races(
     """
     torch.set_num_threads(threads)
     for dtype in dtypes:
-        group = Group(f"Whole models, {dtype}", threads, "the fastest peer", itemized=True)
+        group = Group(f"Whole models, {dtype}", threads, "the fastest peer")
         for model in filter(lambda model: wants(model.name), (compiled.RESNET, compiled.MINILM)):
             torch.compiler.reset()
             module, inputs = model.load(), model.inputs()

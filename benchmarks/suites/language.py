@@ -29,7 +29,7 @@ PRECISIONS = llama.PRECISIONS | {
 GGUF_KINDS = {"int8 with int8 activations": "Q8_0", "int4 with int8 activations": "Q4_0"}
 WINDOW = 512  # tokens of the text that are scored together
 PROMPT, REPLY = 128, 40  # tokens. A reply has more positions than a Program remembers, so each is bound anew.
-# The sides differ by their rounding, and by what narrow weights lose. A wrong model is off by about 1.
+# The sides differ by their rounding, and by what low-precision weights lose. A wrong model is off by about 1.
 TOLERANCE = {"f32": 0.1, "bf16": 0.1, "s8": 0.15, "u4": 0.4}
 
 Decoder = Any  # the example's, or another library's with the same `feed` and `rewind`
@@ -134,17 +134,17 @@ class Stage:
         # A single row waits for memory, so there bf16 may be the faster even where it is emulated.
         dtypes = ["float32"] + ["bfloat16"] * (has_bf16 or self.count == 1)
         plain = _fastest([self._side(t, functools.partial(_greedily, Transformers(t, threads))) for t in dtypes])
-        narrow = {name: _fastest([*self._llama_cpp(GGUF_KINDS[name], threads)]) for name in names if name in GGUF_KINDS}
-        for name, side in (*ours.items(), *narrow.items()):
+        gguf = {name: _fastest([*self._llama_cpp(GGUF_KINDS[name], threads)]) for name in names if name in GGUF_KINDS}
+        for name, side in (*ours.items(), *gguf.items()):
             check([side, plain], TOLERANCE[PRECISIONS[name].matrices])
-        sides = [*ours.values(), *narrow.values(), plain]
-        if narrow:
+        sides = [*ours.values(), *gguf.values(), plain]
+        if gguf:
             sides = [replace(side, prepare=functools.partial(llama_cpp.apart, settle)) for side in sides]
         times = {
             side.name: time / self.steps for side, time in zip(sides, race(sides, max(TOLERANCE.values()), rounds))
         }
-        for peer, rivals in ("transformers", dict.fromkeys(names, plain)), ("llama.cpp", narrow):
-            group = Group(f"SmolLM2, {self.title}", threads, peer, itemized=True)
+        for peer, rivals in ("transformers", dict.fromkeys(names, plain)), ("llama.cpp", gguf):
+            group = Group(f"SmolLM2, {self.title}", threads, peer)
             for name, rival in rivals.items():
                 _, in_layers, in_head, nbytes = _compiled(name)
                 flops = 2 * (self.count * in_layers + in_head)

@@ -47,7 +47,7 @@ def races(wants: Callable[[str], bool], threads: int, rounds: int, peak_flops: f
         runners = {"tilewright": tw.onnx.load(source), "CPUExecutionProvider": models.best_session(source, threads)}
         calls = {name: lambda runner=runner: runner.run(None, feeds)[0] for name, runner in runners.items()}
         sides = [Side(name, call, call) for name, call in calls.items()]
-        group = Group("From an ONNX file", threads, "ONNX Runtime", itemized=True)
+        group = Group("From an ONNX file", threads, "ONNX Runtime")
         times = race(sides, tolerance, 3 * rounds)  # a burst holds few calls this long
         return Race(group, problem, *times, sides[1].name, flops, flops / (peak_flops * gain))
 

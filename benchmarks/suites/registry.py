@@ -1,61 +1,31 @@
-"""The suites. Each takes the user's selection and yields its results as they come."""
+"""A function for each suite that the command line names. It takes the selection, and yields results as they come."""
 
 import contextlib
 import functools
 import itertools
 import math
 import operator
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, TypeAlias
+from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
-import threadpoolctl
 
 import tilewright as tw
 from benchmarks.backends import dnnl, onednn, onednn_passes, our_passes, ours
+from benchmarks.harness import roofline
 from benchmarks.harness.results import Figure, Group, Race, Result
-from benchmarks.harness.timing import Side, WrongResult, check, race
+from benchmarks.harness.timing import Side, race
 from benchmarks.problems import draws, shapes
 from benchmarks.problems.passes import Pass
-from benchmarks.problems.products import ROTATION, Conv, Operands, Problem
+from benchmarks.problems.products import Operands, Problem
 from benchmarks.problems.tensors import Data, Tensor
 from benchmarks.suites import recurrent, startup
 from benchmarks.suites import sequence as chain
 from benchmarks.suites.fusion import Chain
-from tilewright.cpu import limits
+from benchmarks.suites.races import Selection, limit_from_memory, race_passes, race_products, race_sides
 from tilewright.cpu.target import isa
 
-if TYPE_CHECKING:
-    from benchmarks.suites.attention import Attention
-
 HUNTED = 500
-
-Rivals = Callable[[Problem, Operands], Sequence[Side]]
-Raced: TypeAlias = "Problem | Pass | Chain | recurrent.Recurrence | Attention"
-
-
-@dataclass(frozen=True)
-class Selection:
-    match: Sequence[str]
-    dtypes: Sequence[str]
-    threads: Sequence[int]
-    batches: Sequence[int]
-    rounds: int
-
-    def wants(self, name: str) -> bool:
-        return not self.match or any(text in name for text in self.match)
-
-    def among(self, *dtypes: str) -> list[str]:
-        return [dtype for dtype in self.dtypes if dtype in dtypes]
-
-    def each_thread_count(self) -> Iterator[int]:
-        """Sets the number of threads of every library, and yields it."""
-        for threads in self.threads:
-            threadpoolctl.threadpool_limits(threads, "blas")
-            tw.set_num_threads(threads)
-            dnnl.set_num_threads(threads)
-            yield threads
 
 
 def has_bf16() -> bool:
@@ -71,51 +41,51 @@ def conv(selection: Selection) -> Iterator[Result]:
             kind = "" if dtype != "f32" else ", 3x3 of stride 1" if is_3x3 else ", the others"
             classes.setdefault(f"conv {dtype}{kind}, batch {batch}", []).append(shapes.typed(problem, dtype))
         for title, problems in classes.items():
-            yield from _races(selection, title, problems, "oneDNN", onednn.sides)
+            yield from race_products(selection, title, problems, "oneDNN", onednn.sides)
 
 
 def sequence(selection: Selection) -> Iterator[Result]:
     for threads in selection.each_thread_count():
-        group = Group("ResNet-50's 53 convolutions in sequence", threads, "oneDNN", itemized=True)
+        group = Group("ResNet-50's 53 convolutions in sequence", threads, "oneDNN")
         for batch in selection.batches:
             if selection.wants(name := f"batch {batch}"):
                 links = chain.links(batch)
                 sides, flops = (chain.our_side(links), chain.onednn_side(links)), sum(k.layer.flops for k in links)
                 times = race(sides, tolerance=1e-4, rounds=2 * selection.rounds)
-                yield Race(group, name, *times, sides[1].name, flops, flops / _peak_flops(threads))
+                yield Race(group, name, *times, sides[1].name, flops, flops / roofline.peak_flops(threads))
 
 
 def small(selection: Selection) -> Iterator[Result]:
-    yield from _races(selection, "small", shapes.small(), "oneDNN", onednn.sides, itemized=True)
+    yield from race_products(selection, "small", shapes.small(), "oneDNN", onednn.sides)
 
 
 def matmul(selection: Selection) -> Iterator[Result]:
     for dtype, weights in itertools.product(selection.dtypes, ("packed", "plain")):
         problems = (shapes.typed(problem, dtype) for problem in shapes.matmuls(weights == "packed"))
-        yield from _races(selection, f"matmul {dtype}, {weights} weights", problems, "oneDNN", onednn.sides)
+        yield from race_products(selection, f"matmul {dtype}, {weights} weights", problems, "oneDNN", onednn.sides)
 
 
 def other(selection: Selection) -> Iterator[Result]:
-    yield from _races(selection, "conv, other", shapes.other_layers(), "oneDNN", onednn.sides, itemized=True)
+    yield from race_products(selection, "conv, other", shapes.other_layers(), "oneDNN", onednn.sides)
 
 
 def backward(selection: Selection) -> Iterator[Result]:
-    yield from _passes(selection, "conv, backward", shapes.resnet_gradients(16))
+    yield from race_passes(selection, "conv, backward", shapes.resnet_gradients(16))
 
 
 def memory(selection: Selection) -> Iterator[Result]:
-    yield from _passes(selection, "memory-bound, forward", shapes.memory_forward(), itemized=True)
-    yield from _passes(selection, "memory-bound, backward", shapes.memory_backward(), itemized=True)
+    yield from race_passes(selection, "memory-bound, forward", shapes.memory_forward())
+    yield from race_passes(selection, "memory-bound, backward", shapes.memory_backward())
 
 
 def rnn(selection: Selection) -> Iterator[Result]:
     for threads in selection.each_thread_count():
-        group = Group("rnn", threads, "oneDNN", itemized=True)
+        group = Group("rnn", threads, "oneDNN")
         for problem in recurrent.PROBLEMS:
             if selection.wants(problem.name):
                 operands = problem.operands()
                 side, rival = recurrent.our_side(problem, operands), recurrent.onednn_side(problem, operands)
-                yield _race(selection, group, problem, [side], [rival])
+                yield race_sides(selection, group, problem, [side], [rival])
 
 
 def attention(selection: Selection) -> Iterator[Result]:
@@ -124,11 +94,11 @@ def attention(selection: Selection) -> Iterator[Result]:
     passes = [(False, problems.PROBLEMS, "torch or oneDNN"), (True, problems.TRAINED, "torch")]
     for (backward, shapes_of_pass, peer), dtype in itertools.product(passes, selection.among("f32", "bf16")):
         for threads in selection.each_thread_count():
-            group = Group(f"attention{' backward' * backward} {dtype}", threads, peer, itemized=True)
+            group = Group(f"attention{' backward' * backward} {dtype}", threads, peer)
             for problem in (replace(shape, arithmetic=dtype, backward=backward) for shape in shapes_of_pass):
                 if selection.wants(f"{problem.name} {'backward' if backward else 'forward'}"):
                     side, *rivals = problems.sides(problem, threads)
-                    yield _race(selection, group, problem, [side], rivals)
+                    yield race_sides(selection, group, problem, [side], rivals)
     if selection.wants("memory"):
         yield from startup.attention_memory()
 
@@ -136,14 +106,14 @@ def attention(selection: Selection) -> Iterator[Result]:
 def fusion(selection: Selection) -> Iterator[Result]:
     if selection.wants((problem := Chain()).name):
         for threads in selection.each_thread_count():
-            group, (side, rival) = Group("fusion", threads, "our separate calls", itemized=True), problem.sides()
-            yield _race(selection, group, problem, [side], [rival])
+            group, (side, rival) = Group("fusion", threads, "our separate calls"), problem.sides()
+            yield race_sides(selection, group, problem, [side], [rival])
 
 
 def cliffs(selection: Selection) -> Iterator[Result]:
     for problem in *shapes.memory_backward(), *shapes.memory_forward():
         if problem.name in ("group_norm backward", "reduce axis 0"):
-            yield from _passes(selection, f"cliff: {problem.name}", [problem], races_references=True)
+            yield from race_passes(selection, f"cliff: {problem.name}", [problem], races_references=True)
 
 
 def hunt(selection: Selection) -> Iterator[Result]:
@@ -157,7 +127,7 @@ def hunt(selection: Selection) -> Iterator[Result]:
                     rivals = (onednn_passes if is_pass else onednn).sides(problem, operands)
                     if rivals and not dnnl.is_reference(rivals[0].name):
                         sides = our_passes.sides(problem, operands) if is_pass else [ours.side(problem, operands)]
-                        yield _race(selection, group, problem, sides, rivals)
+                        yield race_sides(selection, group, problem, sides, rivals)
                         raced += 1
 
 
@@ -165,7 +135,7 @@ def compressed(selection: Selection) -> Iterator[Result]:
     for dtype, (title, rows) in itertools.product(shapes.COMPRESSED_TYPES, shapes.LANGUAGE_ROWS.items()):
         cases = itertools.product(selection.among("f32", "bf16"), rows, shapes.LANGUAGE_WEIGHTS)
         problems = (shapes.compressed(m, k, n, activations, dtype) for activations, m, (k, n) in cases)
-        yield from _races(selection, f"{dtype} weights, {title}", problems, "oneDNN", onednn.sides, itemized=True)
+        yield from race_products(selection, f"{dtype} weights, {title}", problems, "oneDNN", onednn.sides)
 
 
 def widened(selection: Selection) -> Iterator[Result]:
@@ -182,10 +152,10 @@ def widened(selection: Selection) -> Iterator[Result]:
         half = shapes.typed(shapes.matmul(256, k, n, packed=True), "f16")
         problems.append(replace(half, name=f"{half.name} f16:f16"))
         problems += (shapes.compressed(256, k, n, "f32", dtype) for dtype in ("f8_e4m3", "f4_e2m1"))
-    yield from _races(selection, "f16, fp8 and fp4", problems, "our f32", all_f32)
+    yield from race_products(selection, "f16, fp8 and fp4", problems, "our f32", all_f32)
     problem = shapes.typed(shapes.matmul(128, 1024, 1024, packed=True), "int8")
     problem = replace(problem, dst=Tensor(problem.dst.shape, "f16"))
-    yield from _races(selection, "int8 to f16", [problem], "our int8 to f32", to_f32)
+    yield from race_products(selection, "int8 to f16", [problem], "our int8 to f32", to_f32)
 
 
 def f64(selection: Selection) -> Iterator[Result]:
@@ -194,7 +164,7 @@ def f64(selection: Selection) -> Iterator[Result]:
         return [Side("OpenBLAS", lambda: np.matmul(operands.src.values, operands.weights.values, out), lambda: out)]
 
     problems = (shapes.typed(problem, "f64") for problem in shapes.matmuls(packed=False))
-    yield from _races(selection, "matmul f64, plain weights", problems, "NumPy", numpy)
+    yield from race_products(selection, "matmul f64, plain weights", problems, "NumPy", numpy)
 
 
 def sparse(selection: Selection) -> Iterator[Result]:
@@ -209,7 +179,7 @@ def sparse(selection: Selection) -> Iterator[Result]:
                 src = scipy.sparse.csr_array(operands.src.values * kept)
                 side = ours.side(problem, operands._replace(src=Data(src)))
                 product = functools.partial(operator.matmul, src, operands.weights.values)
-                yield _race(selection, group, problem, [side], [Side("csr_array", product, product)])
+                yield race_sides(selection, group, problem, [side], [Side("csr_array", product, product)])
 
 
 def held(selection: Selection) -> Iterator[Result]:
@@ -231,7 +201,7 @@ def nchw(selection: Selection) -> Iterator[Result]:
     for dtype, batch in itertools.product(selection.among("f32", "int8"), selection.batches):
         problems = (shapes.typed(problem, dtype) for problem in shapes.resnet_layers(batch, channels_last=False))
         title = f"conv {dtype} in NCHW, batch {batch}"
-        yield from _races(selection, title, problems, "our channels-last", channels_last)
+        yield from race_products(selection, title, problems, "our channels-last", channels_last)
 
 
 def resnet(selection: Selection) -> Iterator[Result]:
@@ -246,14 +216,14 @@ def resnet(selection: Selection) -> Iterator[Result]:
         sides = files.tilewright_side(network, pixels), files.onnxruntime_side(network, model, pixels, threads)
         times = race(sides, tolerance=1e-4, rounds=3 * selection.rounds)  # a burst holds few calls this long
         group = Group("ResNet-50 whole, batch 1", threads, "ONNX Runtime")
-        yield Race(group, name, *times, sides[1].name, flops, flops / _peak_flops(threads))
+        yield Race(group, name, *times, sides[1].name, flops, flops / roofline.peak_flops(threads))
 
 
 def onnx(selection: Selection) -> Iterator[Result]:
     from benchmarks.suites import loaded  # slow to import
 
     for threads in selection.each_thread_count():
-        yield from loaded.races(selection.wants, threads, selection.rounds, _peak_flops(threads))
+        yield from loaded.races(selection.wants, threads, selection.rounds, roofline.peak_flops(threads))
     yield from loaded.figures(selection.wants)
 
 
@@ -261,14 +231,14 @@ def torch(selection: Selection) -> Iterator[Result]:
     from benchmarks.suites import compiled  # slow to import
 
     for threads in selection.each_thread_count():
-        yield from compiled.results(selection.wants, threads, selection.rounds, _peak_flops(threads))
+        yield from compiled.results(selection.wants, threads, selection.rounds, roofline.peak_flops(threads))
 
 
 def models(selection: Selection) -> Iterator[Result]:
     from benchmarks.suites import contest  # slow to import
 
     for threads in selection.each_thread_count():
-        dtypes, peak = selection.among("f32", "bf16"), functools.partial(_peak_flops, threads)
+        dtypes, peak = selection.among("f32", "bf16"), functools.partial(roofline.peak_flops, threads)
         yield from contest.races(selection.wants, dtypes, threads, selection.rounds, peak)
 
 
@@ -276,7 +246,7 @@ def chat(selection: Selection) -> Iterator[Result]:
     from benchmarks.suites import language  # slow to import
 
     for threads in selection.each_thread_count():
-        limit = functools.partial(_limit_from_memory, threads)
+        limit = functools.partial(limit_from_memory, threads)
         for stage in language.STAGES:
             if names := [name for name in language.PRECISIONS if selection.wants(f"{name} {stage.name}")]:
                 yield from stage.races(names, threads, selection.rounds, has_bf16(), limit)
@@ -298,9 +268,7 @@ def scaling(selection: Selection) -> Iterator[Result]:
                 prepare = functools.partial(tw.set_num_threads, count)
                 prepare()
                 sides.append(replace(ours.side(problem, operands, name), prepare=prepare))
-            yield _race(
-                selection, Group("scaling", threads, "our one thread", itemized=True), problem, sides[:1], sides[1:]
-            )
+            yield race_sides(selection, Group("scaling", threads, "our one thread"), problem, sides[:1], sides[1:])
 
 
 def balance(selection: Selection) -> Iterator[Result]:
@@ -333,101 +301,3 @@ def start(selection: Selection) -> Iterator[Result]:
     for name, measure in measures.items():
         if selection.wants(name):
             yield from measure()
-
-
-def _races(
-    selection: Selection, title: str, problems: Iterable[Problem], peer: str, rivals: Rivals, itemized: bool = False
-) -> Iterator[Race]:
-    problems = [problem for problem in problems if selection.wants(problem.name)]
-    for threads in selection.each_thread_count():
-        group = Group(title, threads, peer, itemized)
-        for problem in problems:
-            operands = problem.operands()
-            side = ours.side(problem, operands)
-            try:
-                sides = rivals(problem, operands)
-            except dnnl.Unimplemented as reason:
-                oracle = Side(str(reason), lambda: None, functools.partial(_exact, problem, operands))
-                yield _alone(selection, group, problem, [side], oracle)
-            else:
-                yield _race(selection, group, problem, [side], sides)
-
-
-def _passes(
-    selection: Selection, title: str, problems: Iterable[Pass], itemized: bool = False, races_references: bool = False
-) -> Iterator[Race]:
-    problems = [problem for problem in problems if selection.wants(problem.name)]
-    for threads in selection.each_thread_count():
-        group = Group(title, threads, "oneDNN", itemized)
-        for problem in problems:
-            operands = problem.operands()
-            sides, rivals = our_passes.sides(problem, operands), onednn_passes.sides(problem, operands)
-            if races_references or not dnnl.is_reference(rivals[0].name):
-                yield _race(selection, group, problem, sides, rivals)
-            else:
-                yield _alone(selection, group, problem, sides, rivals[0])
-
-
-def _race(selection: Selection, group: Group, problem: Raced, sides: Sequence[Side], rivals: Sequence[Side]) -> Race:
-    """The fastest of our sides against the fastest of their rivals."""
-    with _naming(problem, group):
-        times = race([*sides, *rivals], problem.tolerance, selection.rounds)
-    time = min(times[: len(sides)])
-    theirs, implementation = min(zip(times[len(sides) :], (rival.name for rival in rivals)))
-    sides[0].prepare()  # the limits are those of our side's number of threads
-    return Race(group, problem.name, time, theirs, implementation, problem.flops, _limit(problem, group.threads))
-
-
-def _alone(selection: Selection, group: Group, problem: Raced, sides: Sequence[Side], oracle: Side) -> Race:
-    """Our sides of a problem that oneDNN has no fast implementation for. The oracle is named for what it has."""
-    with _naming(problem, group):
-        check([*sides, oracle], problem.tolerance)
-        time = min(race(sides, problem.tolerance, selection.rounds))
-    return Race(group, problem.name, time, math.nan, oracle.name, problem.flops, _limit(problem, group.threads))
-
-
-def _exact(problem: Problem, operands: Operands) -> np.ndarray:
-    """The result in f32, from NumPy or from oneDNN's f32 convolution."""
-    src, weights = operands.src.real(), operands.weights.real()
-    if not isinstance(problem, Conv):
-        return src @ weights
-    tensors = {name: Tensor(getattr(problem, name).shape) for name in ("src", "weights", "dst")}
-    real = Operands(Data(src), Data(weights), operands.bias, Data(operands.dst.values))
-    side = onednn.sides(replace(problem, **tensors), real)[0]
-    side.call()
-    if not problem.dst.is_integer:
-        return side.result()
-    bounds = problem.dst.limits
-    return np.rint(side.result() / operands.dst.scale).clip(bounds.min, bounds.max).astype(bounds.dtype)
-
-
-@contextlib.contextmanager
-def _naming(problem: Raced, group: Group) -> Iterator[None]:
-    try:
-        yield
-    except WrongResult as error:
-        raise WrongResult(f"{problem.name} ({group}): {error}") from None
-
-
-def _limit(problem: Raced, threads: int) -> float:
-    """The least time that the multiply-add peak and the bandwidth allow."""
-    bandwidth = _bandwidth(
-        threads, ROTATION if problem.rotates else int(2 ** (round(4 * math.log2(problem.nbytes)) / 4))
-    )
-    return max(problem.flops / _peak_flops(threads, problem.arithmetic), problem.nbytes / bandwidth)
-
-
-def _limit_from_memory(threads: int, flops: int, nbytes: int, arithmetic: str) -> float:
-    return max(flops / _peak_flops(threads, arithmetic), nbytes / _bandwidth(threads, ROTATION))
-
-
-@functools.cache
-def _peak_flops(threads: int, dtype: str = "f32") -> float:
-    tw.set_num_threads(threads)
-    return limits.peak_flops(dtype)
-
-
-@functools.cache
-def _bandwidth(threads: int, nbytes: int) -> float:
-    tw.set_num_threads(threads)
-    return limits.bandwidth(nbytes)

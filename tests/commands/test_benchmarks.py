@@ -84,24 +84,38 @@ def test_means_keep_classes_apart_and_leave_cliffs_out():
     assert rows == [("conv", "2.00", "0.50"), ("matmul", "1.00", "1.00")]
 
 
-def test_the_page_shows_cliffs_and_keeps_its_prose(tmp_path):
+def test_the_page_shows_classes_and_keeps_its_prose(tmp_path):
     page = tmp_path / "performance.md"
     page.write_text(f"Before\n{report.OPENING}\nstale\n{report.CLOSING}\nAfter\n")
     for _ in range(2):
-        report.write(page, report.markdown(RESULTS, "Some machine.", "chart.svg", "record.jsonl"))
+        report.write(page, report.markdown(RESULTS, "Some machine.", "chart.svg"))
     text = page.read_text("utf-8")
     assert text.startswith(f"Before\n{report.OPENING}\n") and text.endswith(f"\n{report.CLOSING}\nAfter\n")
     assert "stale" not in text
-    for expected in "Some machine.", "(chart.svg)", "| won ", "| cliff ", "| 250 ms ":
+    for expected in "Some machine.", "(chart.svg)", "| conv ", "| matmul ", "| 250 ms ":
         assert text.count(expected) == 1
+    assert "| won " not in text
+
+
+def test_the_page_shows_the_stored_results():
+    page = peers.ROOT / "docs" / "performance.md"
+    setting, stored = results.load(page.with_suffix(".jsonl"))
+    assert report.markdown(stored, setting, "performance.svg") in page.read_text("utf-8")
+
+
+def test_a_stored_problem_is_printed_without_a_run():
+    process = python("-m", "benchmarks", "--stored", "--match=lstm 50x1x")
+    assert process.returncode == 0, process.stderr
+    assert "against oneDNN" in process.stdout and "lstm 50x1x512" in process.stdout
+    assert "gru" not in process.stdout and "Wrote" not in process.stdout
 
 
 def test_a_partial_run_replaces_only_its_own_results(tmp_path):
     record, again = tmp_path / "record.jsonl", [replace(RESULTS[1], ours=5e-4), Figure("import", 0.5)]
-    assert results.load(record, "Some machine.") == []
+    assert results.comparable(record, "Some machine.") == []
     results.save(record, "Some machine.", RESULTS)
-    assert results.load(record, "Another machine.") == []
-    won, lost, cliff, tied, figure = results.merged(results.load(record, "Some machine."), again)
+    assert results.comparable(record, "Another machine.") == []
+    won, lost, cliff, tied, figure = results.merged(results.comparable(record, "Some machine."), again)
     assert [won, lost, tied, figure] == [RESULTS[0], again[0], RESULTS[3], again[1]]
     assert cliff.is_cliff
 
@@ -114,7 +128,9 @@ def test_a_rotating_side_takes_its_copies_in_turn():
     assert turns == [0, 1, 2, 0, 1]
 
 
-@pytest.mark.parametrize("arguments", [["--dtype", "s3"], ["convolution"], ["--threads", "0"], ["--isa", "avx2"]])
+@pytest.mark.parametrize(
+    "arguments", [["--dtype", "s3"], ["convolution"], ["--threads", "0"], ["--isa", "avx2"], ["conv", "--stored"]]
+)
 def test_a_bad_selection_is_explained(arguments):
     process = python("-m", "benchmarks", *arguments)
     assert process.returncode == 2
