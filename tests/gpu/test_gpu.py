@@ -112,7 +112,7 @@ def test_four_bit_weights_times_infinities_and_outliers(symmetric, rows, torch):
         torch.testing.assert_close(function(x).double(), expected, rtol=1e-4, atol=1e-2, equal_nan=True)
 
 
-def test_a_product_whose_tiles_the_hardware_copies(torch, whole):
+def test_a_product_that_uses_tma(torch, whole):
     a, b = whole(4096, 1024, dtype=torch.bfloat16), whole(1024, 4096, dtype=torch.bfloat16)
     assert torch.equal(tw.matmul(a, b), (a.float() @ b.float()).bfloat16())
 
@@ -270,7 +270,7 @@ def test_winograd(torch):
     assert_near(program(x), torch.nn.functional.conv2d(x.double(), w.double(), padding=1), 2e-5)
 
 
-def test_tiles_are_tuned_once(torch, whole, monkeypatch):
+def test_schedules_are_tuned_once(torch, whole, monkeypatch):
     from tilewright.gpu import tuning
 
     a, b = whole(500, 256, dtype=torch.bfloat16), whole(256, 700, dtype=torch.bfloat16)

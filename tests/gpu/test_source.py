@@ -132,13 +132,13 @@ def test_it_is_right_and_compiles_for_sm_90(name, gpus):
 
 
 @pytest.mark.parametrize("name", ["matmul", "causal attention"])
-def test_tiles_that_the_hardware_copies(name, gpus, monkeypatch):
+def test_tma(name, gpus, monkeypatch):
     from tilewright.gpu import attention, attention_backward, contract
 
     for kind in contract.Gemm, attention.Forward, attention_backward.Backward:
 
         def schedules(self, usual=kind.schedules):
-            return [usual(self)[0]._replace(rows=64, warps=4, descriptors=True, persistent=3)]
+            return [usual(self)[0]._replace(block_m=64, warps=4, tma=True, persistent=3)]
 
         monkeypatch.setattr(kind, "schedules", schedules)
     code = machine_code(interpreted(gpus, name), gpus.H100)
@@ -147,7 +147,7 @@ def test_tiles_that_the_hardware_copies(name, gpus, monkeypatch):
 
 @pytest.mark.parametrize("name", ["matmul", "u4 weights"])
 def test_it_compiles_for_amd(name, gpus, monkeypatch):
-    target = gpus.Target(gpus.GPUTarget("hip", "gfx942", 64), processors=304, shared_bytes=65536)
+    target = gpus.Target("hip", "gfx942", warp_size=64, processors=304, shared_bytes=65536)
     monkeypatch.setattr(gpus.machine("interpreter").gpu, "target", target)
     assert "v_mfma" in machine_code(interpreted(gpus, name), target)
 

@@ -11,7 +11,6 @@ import numpy as np
 import torch
 import triton
 import triton.language as tl
-from triton.backends.compiler import GPUTarget
 from triton.runtime import interpreter
 from triton.tools.tensor_descriptor import TensorDescriptor
 
@@ -27,11 +26,11 @@ from tilewright.gpu.executable import GpuBound, GpuExecutable
 from tilewright.gpu.machine import GpuMachine
 from tilewright.gpu.target import Target
 
-H100 = Target(GPUTarget("cuda", 90, 32), processors=132, shared_bytes=232448)
+H100 = Target("cuda", 90, warp_size=32, processors=132, shared_bytes=232448)
 
 
 class Interpreter(device.Device):
-    """Runs the source that an H100 would get, on the host's memory, so that a stray access meets the tests' fences."""
+    """Runs the source that an H100 would get, on the host's memory, where the tests' fences catch a bad access."""
 
     def __init__(self):
         self.name, self.model, self.target, self.sources = "cpu", "interpreter", H100, {}
@@ -101,7 +100,7 @@ def mended_interpreter(function):
         return Handle((a.data.astype(np.longdouble) * b.data + c.data).astype(c.data.dtype), c.dtype.scalar)
 
     def nibbles(self, text, constraints, operands, types, *_):
-        """By what `decoded_nibbles` promises, so its instructions are checked only on a GPU."""
+        """By what `dequantized_nibbles` promises, so its instructions are checked only on a GPU."""
         [words], unit, bits = operands, *map(int, re.search(r"unit, (\d+);.*?\$1, (\d+);", text).groups())
         values = (words.data >> bits & 15 ^ unit & 8).astype(np.float32) - (unit & 8)
         result = cast(self, Handle(values, tl.float32), types[0])
@@ -199,7 +198,7 @@ def machine(name):
 
 @contextlib.contextmanager
 def using_gpu(name):
-    """What would be compiled for the CPU is compiled for it. A record of its own keeps direct calls apart."""
+    """What would be compiled for the CPU is compiled for it. An ISA of its own keeps direct calls apart."""
     with (
         isa.using(isa.current().extended(name)),
         mock.patch.object(program, "machine_for", return_value=machine(name)),

@@ -1,4 +1,4 @@
-"""Code for Attention and its gradient. A program holds a tile of queries or of keys, and streams the other past it."""
+"""FlashAttention. A program holds block_m queries, and streams blocks of block_n keys through an online softmax."""
 
 import functools
 import math
@@ -8,11 +8,11 @@ from typing import Generic, TypeAlias, TypeVar
 from tilewright.core.dims import Dim, ceil_div, evaluate, is_static, maximum, product
 from tilewright.core.dtypes import F16, F32, S32
 from tilewright.gpu import hardware, nvidia
-from tilewright.gpu.code import ALIGNMENT, Code, Facts, Tiles
+from tilewright.gpu.code import Code, Facts, Schedule
 from tilewright.gpu.emitter import Emitter, Value, unravel
-from tilewright.gpu.nest import power_of_two
+from tilewright.gpu.hardware import LOG2_E, dot_block, dot_step, exp2
 from tilewright.gpu.target import Target
-from tilewright.gpu.tile import Stretch, Tile
+from tilewright.gpu.tile import Block, Tile, overwrites
 from tilewright.kernels import functions
 from tilewright.kernels.attention import (
     ACC,
@@ -30,253 +30,218 @@ from tilewright.kernels.formula import Accumulator, Expr, Load, accumulator, axe
 from tilewright.kernels.plan import Dot, Product
 
 K = TypeVar("K", bound=OverScores)
-Sums: TypeAlias = tuple[list[Value], Callable[[], None]]  # and what stores them
-FEW_QUERIES = 64  # fewer share a tile with those of the other heads that have the same keys
-CAREFUL_TILE = 16  # rows and columns. A larger one would take more registers, and so slow the usual path
+Sums: TypeAlias = tuple[list[Value], Callable[[], None]]  # the accumulators, and what stores them
+FEW_QUERIES = 64  # fewer share a block with those of the other heads that have the same keys
+_SLOW_PATH_BLOCK = 16  # a larger one would take more registers, and so slow the usual path
 _COUNTING = Dot(F16, F16, F32)
 
 
-class OverKeys(Generic[K]):
-    """`rows` of the tiles are held and `columns` streamed. A head that is wider than `depth` is taken in parts."""
+class Flash(Generic[K]):
+    """What the forward and backward passes share. A head_dim above block_k is taken block by block."""
 
-    widest = 256  # head, whose sums fit the registers
+    max_block_k = 256  # whose accumulators fit the registers
 
-    def __init__(self, kernel: K, target: Target) -> None:
-        self.kernel, self.target = kernel, target
-        self.is_narrow = all(
-            reduction.term.dot.a.bits == 16 for reduction in kernel.reductions if isinstance(reduction.term, Product)
-        )
-        has_few = evaluate(kernel.sizes[kernel.query]) < FEW_QUERIES
-        self.queries = range(kernel.batches if has_few else kernel.query, kernel.query + 1)
+    def __init__(self, kernel: K, target: Target, holds_keys: bool = False) -> None:
+        self.kernel, self.target, self.holds_keys = kernel, target, holds_keys
+        self.products = [term for _, term in kernel.reductions if isinstance(term, Product)]
+        self.is_16_bit = all(term.dot.a.bits == 16 for term in self.products)
+        takes_all_heads = holds_keys or evaluate(kernel.sizes[kernel.query]) < FEW_QUERIES
+        self.outer = kernel.batches if takes_all_heads else kernel.query  # how many axes are fixed for a program
+        self.held_axes = (kernel.key,) if holds_keys else tuple(range(self.outer, kernel.query + 1))
 
-    def fitted(self, held: range, streamed: range, shape: tuple[int, int, int, int]) -> list[Tiles]:
-        """From rows, columns, warps and stages that suit heads of 128 in a 16-bit type."""
+    def fitted(self, usual: Schedule) -> list[Schedule]:
+        """From the schedule that suits long sequences, and a head_dim of 128 in a 16-bit type."""
+        kernel, sizes = self.kernel, [*map(evaluate, self.kernel.sizes)]
+        most = self.max_block_k if self.is_16_bit else 128 if kernel.real is F32 else 16
+        block_k = hardware.power_of_two(max(sizes[kernel.depth], sizes[kernel.column]), most)
+        if not self.is_16_bit:
+            usual = Schedule(32, 32) if kernel.real is F32 else Schedule(16, 16)
+        elif block_k > 128 or self.target.shared_bytes < 200_000:
+            usual = Schedule(64, 32, stages=2)
+        block_m = dot_block(math.prod(sizes[axis] for axis in self.held_axes), usual.block_m)
+        block_n = dot_block(sizes[kernel.query if self.holds_keys else kernel.key], usual.block_n)
+        tma = self.target.has_tma and self.is_16_bit and math.prod(sizes) > 3e9 * block_k
+        return [Schedule(block_m, block_n, max(block_k, hardware.MIN_BLOCK), usual.warps, usual.stages, tma)]
+
+    def emitter(self, schedule: Schedule, facts: Facts) -> Emitter:
+        """With a small block_m, unless every operand can be prefetched into shared memory of its own."""
         kernel = self.kernel
-        counts = [evaluate(product(kernel.sizes[axis] for axis in axes)) for axes in (held, streamed)]
-        head = power_of_two(
-            max(evaluate(kernel.sizes[a]) for a in (kernel.depth, kernel.column)),
-            self.widest if self.is_narrow else 128 if kernel.real is F32 else 16,
-        )
-        if not self.is_narrow:
-            shape = (32, 32, 4, 1) if kernel.real is F32 else (16, 16, 4, 1)
-        elif head > 128 or self.target.shared_bytes < 200_000:
-            shape = (64, 32, 4, 2)
-        rows, columns = (max(power_of_two(*pair), hardware.LEAST_EXTENT) for pair in zip(counts, shape))
-        is_long = self.target.copies_tiles and self.is_narrow and evaluate(product(kernel.sizes)) > 3e9 * head
-        return [Tiles(rows, columns, max(head, hardware.LEAST_EXTENT), *shape[2:], is_long)]
 
-    def emitter(self, tiles: Tiles, facts: Facts) -> Emitter:
-        """With few rows, unless every operand can be fetched ahead into shared memory of its own."""
-        kernel = self.kernel
-        products = [
-            kernel.product(n) for n, reduction in enumerate(kernel.reductions) if isinstance(reduction.term, Product)
-        ]
-        operands = [factor for term in products for factor in (term.a, term.b) if not nodes_of(Accumulator, factor)]
-
-        def is_fetched(place: Expr) -> bool:
+        def is_prefetched(place: Expr) -> bool:
             if not isinstance(place, Load) or place.buffer in facts.unaligned:
                 return False
             head = [axis for axis in (kernel.depth, kernel.column) if place.stride(axis) == 1]
             steps = [place.offset, *(term.stride for term in place.terms if term.axis not in head)]
             extents = [kernel.sizes[axis] for axis in head if is_static(kernel.sizes[axis])]
-            is_whole = all(facts.divisor_of(dim) * place.dtype.bits % (8 * ALIGNMENT) == 0 for dim in steps + extents)
-            return len(extents) == 1 and evaluate(extents[0]) <= tiles.depth and is_whole
+            is_aligned = all(facts.keeps_alignment(dim, place.dtype) for dim in steps + extents)
+            return len(extents) == 1 and evaluate(extents[0]) <= schedule.block_k and is_aligned
 
-        if not all(map(is_fetched, operands)):
-            tiles = tiles._replace(rows=min(tiles.rows, nvidia.SAFE_ROWS))
-        return Emitter(facts, tiles)
+        if not all(is_prefetched(x) or nodes_of(Accumulator, x) for term in self.products for x in (term.a, term.b)):
+            schedule = schedule._replace(block_m=min(schedule.block_m, nvidia.SAFE_BLOCK_M))
+        return Emitter(facts, schedule)
 
-    def width(self, e: Emitter, axis: int) -> int:
-        return max(power_of_two(evaluate(self.kernel.sizes[axis]), e.tiles.depth), hardware.LEAST_EXTENT)
-
-    def parts(self, e: Emitter, axis: int) -> Dim:
-        count: Dim = ceil_div(self.kernel.sizes[axis], self.width(e, axis))
+    def head_blocks(self, e: Emitter, axis: int) -> Dim:
+        """How many blocks cover a head_dim: that of the keys or of the values."""
+        count: Dim = ceil_div(self.kernel.sizes[axis], dot_block(evaluate(self.kernel.sizes[axis]), e.schedule.block_k))
         return count
 
-    def part(self, whole: Tile, axis: int, number: Value) -> Stretch:
-        e, width = whole.e, self.width(whole.e, axis)
-        start = e.integer(0) if self.parts(e, axis) == 1 else number * width
-        return Stretch((axis,), start, width, e.integer(whole.sizes[axis]))
+    def head_block(self, whole: Tile, axis: int, number: Value) -> Block:
+        e, width = whole.e, dot_block(evaluate(whole.sizes[axis]), whole.e.schedule.block_k)
+        start = e.integer(0) if self.head_blocks(e, axis) == 1 else number * width
+        return Block((axis,), start, width, e.integer(whole.sizes[axis]))
 
-    def operand(self, whole: Tile, formula: Expr, reduction: int, rows: Stretch, columns: Stretch) -> Value:
-        dtype = self.kernel.product(reduction).dot.a
-        key = formula, dtype, *((s.axes, s.start.text, s.width, s.has_tail) for s in (rows, columns))
-        return whole.e.once(key, lambda: whole.over(rows, columns).factor(formula, dtype))
+    def operand(self, whole: Tile, formula: Expr, dot: Dot, rows: Block, columns: Block) -> Value:
+        blocks = ((block.axes, block.start.text, block.width, block.has_tail) for block in (rows, columns))
+        return whole.e.once((formula, dot.a, *blocks), lambda: whole.over(rows, columns).dot_operand(formula, dot.a))
 
-    def hold(self, whole: Tile, reduction: int, axis: int, held: Stretch) -> None:
-        """Loads before a loop the factor that stays the same in it."""
-        a, b = self.kernel.product(reduction).operands
-        if self.parts(whole.e, axis) == 1:
-            part = self.part(whole, axis, whole.e.integer(0))
-            self.operand(whole, b if self.kernel.key in held.axes else a, reduction, held, part)
+    def preload(self, whole: Tile, term: Product, axis: int, held: Block) -> None:
+        """Loads the loop-invariant operand of the scores before the loop."""
+        if self.head_blocks(whole.e, axis) == 1:
+            head = self.head_block(whole, axis, whole.e.integer(0))
+            self.operand(whole, term.b if self.holds_keys else term.a, term.dot, held, head)
 
-    def scores(self, whole: Tile, reduction: int, axis: int, held: Stretch, streamed: Stretch) -> Value:
-        """The fold's sum over `axis`, for each pair of a query and a key."""
-        e, (a, b), dot = whole.e, self.kernel.product(reduction).operands, self.kernel.product(reduction).dot
-        a, b = (b, a) if self.kernel.key in held.axes else (a, b)
-        sums = [e.constant(0, dot.acc).broadcast((held.width, streamed.width))]
-        with e.loop(0, self.parts(e, axis), 1, sums) as number:
-            part = self.part(whole, axis, number)
-            left, right = (
-                self.operand(whole, a, reduction, held, part),
-                self.operand(whole, b, reduction, streamed, part),
-            )
-            sums[0] = hardware.dot_step(dot, left, right.transposed(), sums[0])
-        return sums[0]
+    def scores(self, whole: Tile, term: Product, axis: int, held: Block, streamed: Block) -> Value:
+        """The sum of the products over `axis`, such as Q @ K.T. It is transposed if the keys are held."""
+        e, (a, b) = whole.e, (term.b, term.a) if self.holds_keys else (term.a, term.b)
+        acc = [e.constant(0, term.dot.acc).broadcast((held.width, streamed.width))]
+        with e.loop(0, self.head_blocks(e, axis), 1, acc) as number:
+            head = self.head_block(whole, axis, number)
+            left = self.operand(whole, a, term.dot, held, head)
+            acc[0] = dot_step(term.dot, left, self.operand(whole, b, term.dot, streamed, head).transposed(), acc[0])
+        return acc[0]
 
-    def mixed(
-        self, whole: Tile, scores: Tile, reduction: int, part: Stretch, sums: Value, is_masked: bool = False
+    def accumulate(
+        self, whole: Tile, scores: Tile, term: Product, head: Block, acc: Value, is_masked: bool = False
     ) -> Value:
-        """Adds the fold's products over the streamed axis. With `is_masked`, `a` is 0 already where no score exists."""
-        (a, b), dot = self.kernel.product(reduction).operands, self.kernel.product(reduction).dot
-        right = self.operand(whole, b, reduction, scores.stretches[1], part)
-        left = scores.value(a).bitcast(dot.a) if is_masked else scores.factor(a, dot.a)
-        return hardware.dot_step(dot, left, right, sums)
+        """Adds the products over the streamed block, such as P @ V. With `is_masked`, `a` is 0 in the tail already."""
+        right = self.operand(whole, term.b, term.dot, scores.blocks[1], head)
+        left = scores.value(term.a).bitcast(term.dot.a) if is_masked else scores.dot_operand(term.a, term.dot.a)
+        return dot_step(term.dot, left, right, acc)
 
-    def mixed_with_care(self, whole: Tile, scores: Tile, reduction: int, part: Stretch, sums: Value) -> Value:
-        """The same, where `b` may have strays. Those that are seen are counted apart: all, and the infinite by sign."""
-        (a, b), dot, sees = (
-            self.kernel.product(reduction).operands,
-            self.kernel.product(reduction).dot,
-            self.kernel.sees,
-        )
+    def accumulate_nonfinite(self, whole: Tile, scores: Tile, term: Product, head: Block, acc: Value) -> Value:
+        """The same, with 0 for each non-finite `b`. Two more dots count those seen: all, and infinities by sign."""
+        (a, b), dot, sees = term.operands, term.dot, self.kernel.sees
         assert sees is not None
-        right, zeros = whole.over(scores.stretches[1], part), whole.e.constant(0, F32).broadcast(sums.shape)
-        sums = hardware.dot_step(dot, scores.factor(a, dot.a), right.factor(without_strays(b, dot.b), dot.b), sums)
+        right, zeros = whole.over(scores.blocks[1], head), whole.e.constant(0, F32).broadcast(acc.shape)
+        acc = dot_step(dot, scores.dot_operand(a, dot.a), right.dot_operand(without_strays(b, dot.b), dot.b), acc)
         signs = sees.select(_sign(decode(a, dot.a)), 0), is_stray(b, dot.b).select(_sign(decode(b, dot.b)), 0)
         count, signed = (
-            hardware.dot_step(_COUNTING, scores.factor(x.to(F16), F16), right.factor(y.to(F16), F16), zeros)
+            dot_step(_COUNTING, scores.dot_operand(x.to(F16), F16), right.dot_operand(y.to(F16), F16), zeros)
             for x, y in ((sees.to(F32), is_stray(b, dot.b).to(F32)), signs)
         )
-        strays = abs(signed).eq(count).select(signed * math.inf, math.nan)
-        return count.eq(0).select(sums, sums + strays.to(sums.dtype))
+        nonfinite = abs(signed).eq(count).select(signed * math.inf, math.nan)
+        return count.eq(0).select(acc, acc + nonfinite.to(acc.dtype))
 
-    def finish(self, held: Stretch, summed: Callable[[Stretch, bool], Sums]) -> None:
-        """`summed` takes some of the held rows, and whether to take care, to their sums.
+    def with_slow_path(self, held: Block, main_loop: Callable[[Block, bool], Sums]) -> None:
+        """`main_loop` takes some of the held positions, and whether this is the slow path.
 
-        A hidden stray makes a sum NaN. Only a program that finds such a sum does its work again, with care.
+        A masked NaN or infinity makes a sum NaN. Only a program that finds such a sum runs again, on the slow path.
         """
-        e, (sums, store) = held.start.e, summed(held, False)
+        e, (sums, store) = held.start.e, main_loop(held, False)
         if self.kernel.sees is None or not sums:
             store()
             return
-        strays = sum((is_stray(part, part.dtype).to(S32).reduced("max") for part in sums), e.constant(0, S32))
-        with e.when(strays.eq(0)):
+        nonfinite = sum((is_stray(acc, acc.dtype).to(S32).reduced("max") for acc in sums), e.constant(0, S32))
+        with e.when(nonfinite.eq(0)):
             store()
-        e.tiles = e.tiles._replace(columns=CAREFUL_TILE, descriptors=False)
+        e.schedule = e.schedule._replace(block_n=_SLOW_PATH_BLOCK, tma=False)
         stop = (held.start + held.width).minimum(held.stop)
-        with e.when(strays.ne(0)), e.loop(held.start, stop, CAREFUL_TILE) as start:
-            summed(held._replace(start=start, width=CAREFUL_TILE), True)[1]()
+        with e.when(nonfinite.ne(0)), e.loop(held.start, stop, _SLOW_PATH_BLOCK) as start:
+            main_loop(held._replace(start=start, width=_SLOW_PATH_BLOCK), True)[1]()
 
-    def start(self, whole: Tile, parts: Dim) -> tuple[Tile, Stretch, Value, Dim]:
-        """For a program that holds queries: its batch, its queries, its part of the result, and how many there are."""
-        e, outer = whole.e, self.kernel.sizes[: self.queries[0]]
-        blocks = ceil_div(whole.count(self.queries), e.tiles.rows)
-        *batch, block, part = unravel(e.program(), [*outer, blocks, parts])
-        start = (e.integer(blocks) - 1 - block) * e.tiles.rows  # later queries see more keys, so they start first
-        rows = Stretch(tuple(self.queries), start, e.tiles.rows, e.integer(whole.count(self.queries)))
-        return whole.at(dict(enumerate(batch))), rows, part, product([*outer, blocks, parts])
+    def program(self, e: Emitter, head_blocks: Dim) -> tuple[Tile, Block, Value, Dim]:
+        """A program's batch, the positions that it holds and the number of its head block; and the grid's size."""
+        whole, block_m = Tile(e, self.kernel.sizes), e.schedule.block_m
+        grid = [*whole.sizes[: self.outer], ceil_div(whole.count(self.held_axes), block_m), head_blocks]
+        *batch, block, number = unravel(e.program(), grid)
+        block = block if self.holds_keys else e.integer(grid[-2]) - 1 - block  # later queries see more, so start first
+        held = Block(self.held_axes, block * block_m, block_m, e.integer(whole.count(self.held_axes)))
+        return whole.at(dict(enumerate(batch))), held, number, product(grid)
 
-    def keys(self, whole: Tile, rows: Stretch, carried: list[Value]) -> Iterator[Tile]:
+    def key_loops(self, whole: Tile, queries: Block, carried: list[Value]) -> Iterator[Tile]:
         """Emits the loops over the keys: those that every query sees, and then those that need a mask."""
-        e, kernel, width = whole.e, self.kernel, whole.e.tiles.columns
+        e, kernel, block_n = whole.e, self.kernel, whole.e.schedule.block_n
         axes, start = (kernel.key,), e.integer(0)
         stop = least = most = e.integer(kernel.sizes[kernel.key])
         for span in kernel.spans:
-            tile = whole.over(rows)
+            tile = whole.over(queries)
             start, stop = e.integer(whole.value(span.start)), e.integer(tile.value(span.stop))
             least, most = stop.reduced("min"), stop.reduced("max")
-        is_cut = bool(stop.shape or stop.divisor % width or start.divisor % width)
-        if evaluate(kernel.sizes[kernel.key]) > 2 * width or not is_cut:
-            end = start + (least - start).maximum(0) // width * width
-            with e.loop(start, end, width, carried) as first:
-                yield whole.over(rows, Stretch(axes, first, width, None))
+        needs_mask = bool(stop.shape or stop.divisor % block_n or start.divisor % block_n)
+        if evaluate(kernel.sizes[kernel.key]) > 2 * block_n or not needs_mask:
+            end = start + (least - start).maximum(0) // block_n * block_n
+            with e.loop(start, end, block_n, carried) as first:
+                yield whole.over(queries, Block(axes, first, block_n, None))
             start = end
-        if is_cut:
-            with e.loop(start, most, width, carried) as first:
-                tile = whole.over(rows, Stretch(axes, first, width, e.integer(kernel.sizes[kernel.key])))
-                yield (
-                    tile.limited([kernel.query, kernel.key], tile.indices[kernel.key] < stop) if kernel.spans else tile
-                )
+        if needs_mask:
+            with e.loop(start, most, block_n, carried) as first:
+                tile = whole.over(queries, Block(axes, first, block_n, e.integer(kernel.sizes[kernel.key])))
+                yield tile.masked([kernel.query, kernel.key], tile.indices[kernel.key] < stop) if kernel.spans else tile
 
 
-class Forward(OverKeys[Attention]):
-    def schedules(self) -> list[Tiles]:
-        keys = range(self.kernel.key, self.kernel.key + 1)
+class Forward(Flash[Attention]):
+    def schedules(self) -> list[Schedule]:
         # Without results its span is usually empty, and the number of programs decides the time.
-        return self.fitted(self.queries, keys, (64, 64, 4, 3) if self.kernel.results else (128, 32, 4, 2))
+        return self.fitted(Schedule(64, 64, stages=3) if self.kernel.results else Schedule(128, 32, stages=2))
 
-    def code(self, tiles: Tiles, facts: Facts) -> Code:
-        e, kernel = self.emitter(tiles, facts), self.kernel
-        parts = maximum(self.parts(e, kernel.column), 1)
-        whole, rows, number, programs = self.start(Tile(e, kernel.sizes), parts)
-        columns = self.part(whole, kernel.column, number)
-        self.finish(rows, functools.partial(self._summed, whole, columns, self._gain(whole)))
+    def code(self, schedule: Schedule, facts: Facts) -> Code:
+        e, kernel = self.emitter(schedule, facts), self.kernel
+        whole, queries, number, programs = self.program(e, maximum(self.head_blocks(e, kernel.column), 1))
+        head = self.head_block(whole, kernel.column, number)
+        self.with_slow_path(queries, functools.partial(self._main_loop, whole, head, self._qk_scale(whole)))
         return e.code("attention", programs)
 
-    def _summed(self, whole: Tile, columns: Stretch, gain: Value | None, rows: Stretch, is_careful: bool) -> Sums:
+    def _main_loop(self, whole: Tile, head: Block, qk_scale: Value | None, queries: Block, is_slow: bool) -> Sums:
         e, kernel, real = whole.e, self.kernel, self.kernel.real
+        qk, pv = kernel.product(PRODUCT), kernel.product(ACC)
         if kernel.results:  # otherwise its span is usually empty
-            self.hold(whole, PRODUCT, kernel.depth, rows)
-        unit = 1.0 if gain is None else hardware.LOG2_E  # of the peak
-        state = [e.constant(start, real).broadcast((rows.width, 1)) for start in (-math.inf, 0)]
-        state.append(e.constant(0, real).broadcast((rows.width, columns.width)))
+            self.preload(whole, qk, kernel.depth, queries)
+        state = [e.constant(start, real).broadcast((queries.width, 1)) for start in (-math.inf, 0)]
+        state.append(e.constant(0, real).broadcast((queries.width, head.width)))
 
-        def power(score: Value, peak: Value) -> Value:
-            return hardware.exp2(score - peak) if gain is not None else _exp(score - peak, self.is_narrow)
+        def exp(x: Value) -> Value:
+            return exp2(x) if qk_scale is not None else exp2(x * LOG2_E) if self.is_16_bit else functions.decay(x)
 
         def scored(tile: Tile) -> tuple[Tile, Value]:
-            products = self.scores(whole, PRODUCT, kernel.depth, *tile.stretches)
+            products = self.scores(whole, qk, kernel.depth, *tile.blocks)
             tile = tile.given({accumulator(real, PRODUCT): products})
-            score = (tile.value(kernel.score) if gain is None else products * gain).broadcast(tile.shape)
-            exists = tile.exists([kernel.query, kernel.key]) if kernel.spans else tile.exists([kernel.key])
-            return tile, score if exists is None else exists.select(score, -math.inf)
+            score = (tile.value(kernel.score) if qk_scale is None else products * qk_scale).broadcast(tile.shape)
+            return tile, tile.where(score, -math.inf, [kernel.query, kernel.key] if kernel.spans else [kernel.key])
 
-        for tile in self.keys(whole, rows, state):
-            (peak, mass, mixture), (tile, score) = state, scored(tile)
-            top = score.reduced("max", 1)
-            state[0] = (top > peak).select(top, peak)
-            base = _finite(state[0])
-            shrink, powers = power(peak, base), power(score, base)
-            state[1] = mass.fma(shrink, powers.reduced("sum", 1))
-            tile = tile.given({accumulator(real, POWER): powers})
-            if is_careful:
-                state[2] = self.mixed_with_care(whole, tile, ACC, columns, mixture * shrink)
+        for tile, score in map(scored, self.key_loops(whole, queries, state)):
+            row_max, row_sum, acc = state
+            block_max = score.reduced("max", 1)
+            new_max = (block_max > row_max).select(block_max, row_max)
+            shift = _shift(new_max)
+            rescale, p = exp(row_max - shift), exp(score - shift)
+            row_sum = row_sum.fma(rescale, p.reduced("sum", 1))
+            tile = tile.given({accumulator(real, POWER): p})
+            if is_slow:
+                acc = self.accumulate_nonfinite(whole, tile, pv, head, acc * rescale)
             elif kernel.results and not kernel.second_pass:
-                state[2] = self.mixed(whole, tile, ACC, columns, mixture * shrink, is_masked=True)
-        peak, mass, *sums = state
+                acc = self.accumulate(whole, tile, pv, head, acc * rescale, is_masked=True)
+            state[:] = new_max, row_sum, acc
+        row_max, row_sum, *sums = state
         if kernel.second_pass:
-            base = _finite(peak)
-            for tile, score in map(scored, self.keys(whole, rows, sums)):
-                tile = tile.given({accumulator(real, POWER): power(score, base), accumulator(real, ROW_SUM): mass})
-                sums[0] = self.mixed(whole, tile, ACC, columns, sums[0])
-        totals = {
-            accumulator(real, ROW_MAX): peak * (1 / unit),
-            accumulator(real, ROW_SUM): mass,
-            accumulator(real, ACC): sums[0],
-        }
-        overwrites = not kernel.reads().isdisjoint(kernel.writes())
-        return sums, lambda: whole.over(rows, columns).given(totals).store(kernel.stores, overwrites)
+            shift = _shift(row_max)
+            for tile, score in map(scored, self.key_loops(whole, queries, sums)):
+                tile = tile.given({accumulator(real, POWER): exp(score - shift), accumulator(real, ROW_SUM): row_sum})
+                sums[0] = self.accumulate(whole, tile, pv, head, sums[0])
+        row_max *= 1.0 if qk_scale is None else 1 / LOG2_E  # back from base 2
+        results = {accumulator(real, n): x for n, x in ((ROW_MAX, row_max), (ROW_SUM, row_sum), (ACC, sums[0]))}
+        return sums, lambda: whole.over(queries, head).given(results).store(kernel.stores, overwrites(kernel))
 
-    def _gain(self, whole: Tile) -> Value | None:
+    def _qk_scale(self, whole: Tile) -> Value | None:
         """Where a score is the product times one number, that number in base 2, which spares a multiplication.
 
         Statistics for a gradient must be of the very scores that it computes again.
         """
         score = self.kernel.score
-        if (
-            not self.is_narrow
-            or not self.kernel.results
-            or score.op != "mul"
-            or not isinstance(score.operands[0], Accumulator)
-        ):
+        if not (self.is_16_bit and self.kernel.results and score.op == "mul"):
             return None
-        scale = score.operands[1]
-        return None if axes_of(scale) or nodes_of(Accumulator, scale) else whole.value(scale) * hardware.LOG2_E
-
-
-def _exp(x: Value, is_narrow: bool) -> Value:
-    return hardware.exp2(x * hardware.LOG2_E) if is_narrow else functions.decay(x)
+        qk, scale = score.operands
+        is_uniform = not axes_of(scale) and not nodes_of(Accumulator, scale)
+        return whole.value(scale) * LOG2_E if isinstance(qk, Accumulator) and is_uniform else None
 
 
 def _sign(x: Expr) -> Expr:
@@ -284,6 +249,6 @@ def _sign(x: Expr) -> Expr:
     return (x > 0).to(F32) - (x < 0).to(F32)
 
 
-def _finite(peak: Value) -> Value:
-    """A row that is wholly masked has powers of 0."""
-    return peak.eq(-math.inf).select(0, peak)
+def _shift(row_max: Value) -> Value:
+    """What is taken off the scores. For a row that is wholly masked it is 0, which keeps NaN out of its sums."""
+    return row_max.eq(-math.inf).select(0, row_max)

@@ -1,122 +1,95 @@
-"""Code for the gradient of Attention. One kernel gives the queries' and another the keys' and values', so no two
-programs add to one sum."""
+"""FlashAttention's backward pass. One kernel gives dQ and another dK and dV, so no two programs add to one sum."""
 
 import functools
 from collections.abc import Iterator
 from dataclasses import replace
 
-from tilewright.core.dims import Dim, ceil_div, maximum, product
-from tilewright.gpu.attention import OverKeys, Sums
-from tilewright.gpu.code import Code, Facts, Tiles
+from tilewright.core.dims import maximum
+from tilewright.gpu.attention import Flash, Sums
+from tilewright.gpu.code import Code, Facts, Schedule
 from tilewright.gpu.emitter import Value, unravel
-from tilewright.gpu.tile import Stretch, Tile
+from tilewright.gpu.target import Target
+from tilewright.gpu.tile import Block, Tile, overwrites
 from tilewright.kernels.attention import DIFF_KEY, DIFF_PRODUCT, DIFF_QUERY, DIFF_VALUE, PRODUCT, AttentionBackward
 from tilewright.kernels.formula import Accumulator, Expr, accumulator, nodes_of
 
-_SEARCHED = 128  # tiles of queries whose span is looked at together
+_SEARCHED = 128  # blocks of queries whose span is looked at together
 
 
 def halves(kernel: AttentionBackward) -> list[AttentionBackward]:
     groups = ([None, DIFF_QUERY], [DIFF_KEY, DIFF_VALUE])
-    stores = (
-        tuple(store for reduction in reductions for store in kernel.stores_of(reduction)) for reductions in groups
-    )
+    stores = (tuple(store for number in numbers for store in kernel.stores_of(number)) for numbers in groups)
     return [replace(kernel, stores=own) for own in stores if own]
 
 
-class Backward(OverKeys[AttentionBackward]):
-    widest = 128
+class Backward(Flash[AttentionBackward]):
+    """For dK and dV a program holds block_m keys, and streams blocks of block_n queries."""
 
-    @property
-    def holds_keys(self) -> bool:
-        return bool(self.kernel.stores_of(DIFF_KEY) or self.kernel.stores_of(DIFF_VALUE))
+    max_block_k = 128
 
-    def schedules(self) -> list[Tiles]:
-        kernel = self.kernel
-        queries, keys = range(kernel.query, kernel.query + 1), range(kernel.key, kernel.key + 1)
-        return self.fitted(*((keys, queries) if self.holds_keys else (self.queries, keys)), (64, 64, 4, 2))
+    def __init__(self, kernel: AttentionBackward, target: Target) -> None:
+        super().__init__(kernel, target, holds_keys=bool(kernel.gradient_axes.keys() - {DIFF_QUERY}))
 
-    def code(self, tiles: Tiles, facts: Facts) -> Code:
-        e, kernel = self.emitter(tiles, facts), self.kernel
-        whole = Tile(e, kernel.sizes)
-        axes = {DIFF_QUERY: kernel.depth, DIFF_KEY: kernel.depth, DIFF_VALUE: kernel.column}
-        axes = {reduction: axis for reduction, axis in axes.items() if kernel.stores_of(reduction)}
-        parts: Dim = 1
-        for axis in axes.values():
-            parts = maximum(parts, self.parts(e, axis))
-        whole, held, number, programs = self._start_keys(whole, parts) if self.holds_keys else self.start(whole, parts)
-        columns = {reduction: self.part(whole, axis, number) for reduction, axis in axes.items()}
-        self.finish(held, functools.partial(self._summed, whole, columns))
+    def schedules(self) -> list[Schedule]:
+        return self.fitted(Schedule(64, 64, stages=2))
+
+    def code(self, schedule: Schedule, facts: Facts) -> Code:
+        e, axes = self.emitter(schedule, facts), self.kernel.gradient_axes
+        head_blocks = functools.reduce(maximum, [1, *(self.head_blocks(e, axis) for axis in axes.values())])
+        whole, held, number, programs = self.program(e, head_blocks)
+        heads = {gradient: self.head_block(whole, axis, number) for gradient, axis in axes.items()}
+        self.with_slow_path(held, functools.partial(self._main_loop, whole, heads))
         return e.code("attention_backward", programs)
 
-    def _summed(self, whole: Tile, columns: dict[int, Stretch], held: Stretch, is_careful: bool) -> Sums:
-        e, kernel = whole.e, self.kernel
-        at_scores = [] if is_careful else kernel.stores_of(None)  # these sum nothing, so they are right already
-        used = [*(kernel.product(reduction).a for reduction in columns), *(store.value for store in at_scores)]
-        inner = {PRODUCT: kernel.depth, DIFF_PRODUCT: kernel.column}
-        inner = {
-            reduction: axis
-            for reduction, axis in inner.items()
-            if accumulator(kernel.real, reduction) in nodes_of(Accumulator, *used)
-        }
-        for reduction, axis in inner.items():
-            self.hold(whole, reduction, axis, held)
-        sums = [e.constant(0, kernel.real).broadcast((held.width, part.width)) for part in columns.values()]
-        mixed = self.mixed_with_care if is_careful else self.mixed
-        streamed = (
-            self._queries(whole, held, sums) if self.holds_keys else ((whole, t) for t in self.keys(whole, held, sums))
-        )
-        for head, tile in streamed:
-            products = {
-                reduction: self.scores(head, reduction, axis, *tile.stretches) for reduction, axis in inner.items()
-            }
-            tile = tile.given({accumulator(kernel.real, reduction): value for reduction, value in products.items()})
-            if at_scores:
-                tile.store(at_scores)
-            sums[:] = [
-                mixed(head, tile, reduction, part, partial) for (reduction, part), partial in zip(columns.items(), sums)
-            ]
+    def _main_loop(self, whole: Tile, heads: dict[int, Block], held: Block, is_slow: bool) -> Sums:
+        e, kernel, real = whole.e, self.kernel, self.kernel.real
+        at_scores = [] if is_slow else kernel.stores_of(None)  # these sum nothing, so they are right already
+        terms = [*map(kernel.product, heads)]
+        read = nodes_of(Accumulator, *(term.a for term in terms), *(store.value for store in at_scores))
+        axes = {PRODUCT: kernel.depth, DIFF_PRODUCT: kernel.column}  # of Q @ K.T and dO @ V.T
+        needed = {accumulator(real, n): (kernel.product(n), axes[n]) for n in axes if accumulator(real, n) in read}
+        for term, axis in needed.values():
+            self.preload(whole, term, axis, held)
+        sums = [e.constant(0, real).broadcast((held.width, head.width)) for head in heads.values()]
+        accumulate = self.accumulate_nonfinite if is_slow else self.accumulate
+        over_keys = ((whole, tile) for tile in self.key_loops(whole, held, sums))
+        for outer, tile in self._query_loops(whole, held, sums) if self.holds_keys else over_keys:
+            tile = tile.given({node: self.scores(outer, *how, *tile.blocks) for node, how in needed.items()})
+            tile.store(at_scores)
+            sums[:] = [accumulate(outer, tile, term, head, acc) for term, head, acc in zip(terms, heads.values(), sums)]
 
         def store() -> None:
-            overwrites = not kernel.reads().isdisjoint(kernel.writes())
-            for (reduction, part), result in zip(columns.items(), sums):
-                tile = whole.over(held, part).given({accumulator(kernel.real, reduction): result})
-                tile.store(kernel.stores_of(reduction), overwrites)
+            for (gradient, head), acc in zip(heads.items(), sums):
+                tile = whole.over(held, head).given({accumulator(real, gradient): acc})
+                tile.store(kernel.stores_of(gradient), overwrites(kernel))
 
         return sums, store
 
-    def _start_keys(self, whole: Tile, parts: Dim) -> tuple[Tile, Stretch, Value, Dim]:
-        e, kernel = whole.e, self.kernel
-        counts = [*kernel.sizes[: kernel.batches], ceil_div(kernel.sizes[kernel.key], e.tiles.rows), parts]
-        *batch, block, part = unravel(e.program(), counts)
-        keys = Stretch((kernel.key,), block * e.tiles.rows, e.tiles.rows, e.integer(kernel.sizes[kernel.key]))
-        return whole.at(dict(enumerate(batch))), keys, part, product(counts)
-
-    def _queries(self, whole: Tile, keys: Stretch, carried: list[Value]) -> Iterator[tuple[Tile, Tile]]:
+    def _query_loops(self, whole: Tile, keys: Block, carried: list[Value]) -> Iterator[tuple[Tile, Tile]]:
         """Emits the loops over the heads that share the keys, and over the queries that see some and that see all."""
-        e, kernel, width = whole.e, self.kernel, whole.e.tiles.columns
+        e, kernel, block_n = whole.e, self.kernel, whole.e.schedule.block_n
         sharing, count = range(kernel.batches, kernel.query), e.integer(kernel.sizes[kernel.query])
         ranges: list[tuple[Value, Value, Expr | None]] = [(e.integer(0), count, None)]
         for span in kernel.spans:
-            none = self._tiles_before(whole, span.stop, width - 1, keys.start + 1) * width
-            some = (self._tiles_before(whole, span.stop, 0, keys.start + keys.width) * width).minimum(count)
+            none = self._blocks_before(whole, span.stop, block_n - 1, keys.start + 1) * block_n
+            some = (self._blocks_before(whole, span.stop, 0, keys.start + keys.width) * block_n).minimum(count)
             ranges = [(none, some, span.stop), (some, count, None)]
         with e.loop(0, whole.count(sharing), 1, carried) as number:
-            head = whole.at(dict(zip(sharing, unravel(number, kernel.sizes[kernel.batches : kernel.query]))))
+            outer = whole.at(dict(zip(sharing, unravel(number, kernel.sizes[kernel.batches : kernel.query]))))
             for start, stop, limit in ranges:
-                with e.loop(start, stop, width, carried) as first:
-                    tile = head.over(keys, Stretch((kernel.query,), first, width, count))
+                with e.loop(start, stop, block_n, carried) as first:
+                    tile = outer.over(keys, Block((kernel.query,), first, block_n, count))
                     if limit is not None:
                         sees = tile.indices[kernel.key] < e.integer(tile.value(limit))
-                        tile = tile.limited([kernel.query, kernel.key], sees)
-                    yield head, tile
+                        tile = tile.masked([kernel.query, kernel.key], sees)
+                    yield outer, tile
 
-    def _tiles_before(self, whole: Tile, stop: Expr, lane: int, key: Value) -> Value:
-        """How many tiles have a query on that lane whose span stops before `key`."""
-        e, query, width = whole.e, self.kernel.query, whole.e.tiles.columns
+    def _blocks_before(self, whole: Tile, stop: Expr, lane: int, key: Value) -> Value:
+        """How many blocks have a query on that lane whose span stops before `key`."""
+        e, query, block_n = whole.e, self.kernel.query, whole.e.schedule.block_n
         count, found = e.integer(self.kernel.sizes[query]), [e.integer(0)]
-        with e.loop(0, count, _SEARCHED * width, found) as start:
-            first = start + e.lanes(_SEARCHED, 0) * width
+        with e.loop(0, count, _SEARCHED * block_n, found) as start:
+            first = start + e.lanes(_SEARCHED, 0) * block_n
             stops = e.integer(whole.at({query: (first + lane).minimum(count - 1)}).value(stop))
             found[0] += e.integer((first < count) & (stops < key)).reduced("sum")
         return found[0]

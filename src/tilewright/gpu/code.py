@@ -1,7 +1,6 @@
-"""A kernel as Triton source, and what its launch must pass."""
+"""A kernel's schedule, its Triton source, and what its launch must pass."""
 
 import math
-from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 from tilewright.core.dims import Dim, Shape, Symbol, Symbolic
@@ -28,19 +27,19 @@ class Scalar(NamedTuple):
 
 
 class Descriptor(NamedTuple):
-    """A tensor that the hardware copies tiles of."""
+    """A tensor whose tiles the tensor memory accelerator (TMA) copies."""
 
     address: Address
     shape: Shape
     strides: Shape
-    block: tuple[int, ...]
+    block_shape: tuple[int, ...]
 
 
 Argument: TypeAlias = Address | Number | Scalar | Descriptor
 
 
 class Facts(NamedTuple):
-    """What code assumes of a call. Other facts take other code."""
+    """What code is specialised for. A call with other facts takes other code."""
 
     scalars: frozenset[Buffer] = frozenset()
     unaligned: frozenset[Buffer] = frozenset()
@@ -54,19 +53,22 @@ class Facts(NamedTuple):
         terms = dim.terms.items()
         return math.gcd(*(n * (1 if self.aligned.isdisjoint(product) else ALIGNMENT) for product, n in terms))
 
+    def keeps_alignment(self, step: Dim, dtype: DType) -> bool:
+        return self.divisor_of(step) * dtype.bits % (8 * ALIGNMENT) == 0
+
     def is_aligned(self, address: Address) -> bool:
         return address.buffer not in self.unaligned and self.divisor_of(address.offset) % ALIGNMENT == 0
 
 
-class Tiles(NamedTuple):
-    """A schedule. What the three extents run along is up to each kind of kernel."""
+class Schedule(NamedTuple):
+    """How a kernel runs. Each program works on a tile of block_m x block_n, and its dots sum over block_k."""
 
-    rows: int
-    columns: int
-    depth: int = 1
+    block_m: int
+    block_n: int
+    block_k: int = 1
     warps: int = 4
     stages: int = 1  # of loads in flight
-    descriptors: bool = False  # whether the hardware copies the tiles, where their layout allows
+    tma: bool = False  # whether tiles are copied through descriptors, where their layout allows
     persistent: int = 0  # how many programs share out all the tiles, if there is not one for each
 
 
@@ -81,8 +83,7 @@ class Source(NamedTuple):
     asserts: bool = False  # Triton leaves assertions out unless it is told
 
 
-@dataclass(frozen=True)
-class Code:
+class Code(NamedTuple):
     source: Source
     arguments: tuple[Argument, ...]
     programs: Dim

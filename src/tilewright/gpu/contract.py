@@ -1,22 +1,22 @@
-"""Code for Contract: each program sums one tile of rows by columns, over the taps and the depth counted together."""
+"""The GEMM of a Contract. Each program sums one block_m x block_n tile over K, which includes a convolution's taps."""
 
 import math
 
 from tilewright.core.dims import Dim, ceil_div, evaluate, minimum, product
 from tilewright.core.dtypes import F32
 from tilewright.gpu import hardware
-from tilewright.gpu.code import Code, Facts, Tiles
+from tilewright.gpu.code import Code, Facts, Schedule
 from tilewright.gpu.emitter import Emitter, Value, unravel
-from tilewright.gpu.nest import power_of_two
+from tilewright.gpu.hardware import dot_block, power_of_two
 from tilewright.gpu.target import Target
-from tilewright.gpu.tile import Stretch, Tile
+from tilewright.gpu.tile import Block, Tile, overwrites
 from tilewright.kernels.formula import Load, accumulator, nodes_of
 from tilewright.kernels.loops import with_axes_merged
 from tilewright.kernels.plan import Contract
 
-_BAND = 8  # tiles of rows that go through the columns together, so that both operands stay in the L2 cache
+_GROUP_M = 8  # blocks of M that go through N together, so that both operands stay in the L2 cache
 
-# Rows, columns and warps, and how fast such a tile runs beside the best.
+# block_m, block_n and warps, and how fast such a tile runs beside the best.
 _ON_MATRIX_UNITS = {
     (128, 256, 8): 1.0,
     (256, 128, 8): 0.95,
@@ -32,120 +32,107 @@ _WITHOUT_A_DOT = {(32, 32, 4): 1.0}
 
 
 class Gemm:
-    """A Span may cut the rows, or the first of the reduced axes."""
+    """`batch`, `m`, `n` and `k` are size hints. A Span may cut M, or the first axis of K."""
 
     def __init__(self, kernel: Contract, target: Target) -> None:
-        self.target, self.kernel = target, with_axes_merged(kernel)
-        kernel = self.kernel
-        self.rows, self.depth = range(kernel.batches, kernel.column), range(kernel.kept, len(kernel.sizes))
-        terms = (term for place in nodes_of(Load, *kernel.reductions[0].term.operands[2:]) for term in place.terms)
-        self.group = math.gcd(*(term.divisor for term in terms if term.axis in self.depth))  # or 0
+        self.kernel = kernel = with_axes_merged(kernel)
+        self.target, self.scaling = target, kernel.product(0).operands[2:]
+        self.m_axes, self.k_axes = range(kernel.batches, kernel.column), range(kernel.kept, len(kernel.sizes))
+        groups = range(kernel.batches), self.m_axes, [kernel.column], self.k_axes
+        self.batch, self.m, self.n, self.k = (max(evaluate(product(kernel.sizes[a] for a in g)), 1) for g in groups)
+        terms = (term for place in nodes_of(Load, *self.scaling) for term in place.terms)
+        self.scale_group = math.gcd(*(term.divisor for term in terms if term.axis in self.k_axes))  # or 0
 
-    def extents(self) -> tuple[int, int, int, int]:
-        """The typical batches, rows, columns and depth."""
-        kernel = self.kernel
-        groups = range(kernel.batches), self.rows, [kernel.column], self.depth
-        batches, rows, columns, depth = (max(evaluate(product(kernel.sizes[a] for a in axes)), 1) for axes in groups)
-        return batches, rows, columns, depth
+    def programs(self, block_m: int, block_n: int) -> int:
+        return int(self.batch * ceil_div(self.m, block_m) * ceil_div(self.n, block_n))
 
-    def schedules(self) -> list[Tiles]:
+    def schedules(self) -> list[Schedule]:
         """The likely best first. None changes the order of a sum."""
         dot, target = self.kernel.dot, self.target
-        batches, height, width, depth = self.extents()
         shapes = _ON_MATRIX_UNITS if dot in hardware.DOTS else _ON_MULTIPLY_ADDS
-        shapes = shapes if hardware.has_instruction(dot) else _WITHOUT_A_DOT
-        times: dict[Tiles, float] = {}
-        for (rows, columns, warps), speed in shapes.items():
-            if rows * columns * dot.acc.bits * (1 + bool(self.group)) > 256 * 32 * 32 * warps // 2:
-                continue  # the sums may take half of the registers
-            rows, columns = (
-                max(power_of_two(*pair), hardware.LEAST_EXTENT) for pair in ((height, rows), (width, columns))
-            )
-            step = self._step(rows, columns, depth)
-            stages = min(target.shared_bytes * 7 // ((rows + columns) * step * dot.a.bits), 4, ceil_div(depth, step))
-            warps = min(warps, max(rows * columns // 1024, 4))
-            programs = batches * ceil_div(height, rows) * ceil_div(width, columns)
-            time = ceil_div(programs, target.processors) * rows * columns / speed
-            tiles = Tiles(rows, columns, step, warps, max(stages, 1))
-            times[tiles] = min(time, times.get(tiles, math.inf))
-            if stages == 4 and (rows, columns, warps) == (128, 128, 4):
-                tiles = tiles._replace(stages=3)  # two then fit a processor, and overlap their ends
-                times[tiles] = time * 1.02
-            if target.copies_tiles and dot in hardware.DOTS and rows >= 64 and speed > 0.6:
-                is_long = 2 * batches * height * width * depth > 1e10  # a descriptor costs microseconds at each launch
-                times[tiles._replace(descriptors=True)] = time * (0.95 if is_long else 1.1)
+        times: dict[Schedule, float] = {}
+        for (block_m, block_n, warps), speed in (shapes if hardware.has_instruction(dot) else _WITHOUT_A_DOT).items():
+            if block_m * block_n * dot.acc.bits * (1 + bool(self.scale_group)) > 256 * 32 * 32 * warps // 2:
+                continue  # the accumulators may take half of the registers
+            block_m, block_n = dot_block(self.m, block_m), dot_block(self.n, block_n)
+            block_k, programs = self._block_k(block_m, block_n), self.programs(block_m, block_n)
+            stage_bits = (block_m + block_n) * block_k * dot.a.bits
+            stages = min(target.shared_bytes * 7 // stage_bits, 4, ceil_div(self.k, block_k))
+            warps = min(warps, max(block_m * block_n // 1024, 4))
+            time = ceil_div(programs, target.processors) * block_m * block_n / speed
+            schedule = Schedule(block_m, block_n, block_k, warps, max(stages, 1))
+            times[schedule] = min(time, times.get(schedule, math.inf))
+            if stages == 4 and (block_m, block_n, warps) == (128, 128, 4):
+                schedule = schedule._replace(stages=3)  # two then fit a processor, and overlap their ends
+                times[schedule] = time * 1.02
+            if target.has_tma and dot in hardware.DOTS and block_m >= 64 and speed > 0.6:
+                is_long = 2 * self.batch * self.m * self.n * self.k > 1e10  # a descriptor costs microseconds a launch
+                times[schedule._replace(tma=True)] = time * (0.95 if is_long else 1.1)
                 if programs > target.processors and not self.kernel.spans:
-                    times[tiles._replace(descriptors=True, persistent=target.processors)] = time * 1.05
+                    times[schedule._replace(tma=True, persistent=target.processors)] = time * 1.05
         return sorted(times, key=times.__getitem__)
 
-    def _step(self, rows: int, columns: int, depth: int) -> int:
-        """Of the depth, in one turn of the loop."""
+    def _block_k(self, block_m: int, block_n: int) -> int:
         dot = self.kernel.dot
         if not hardware.has_instruction(dot):
             return 8
-        most = 1024 // dot.a.bits if dot in hardware.DOTS else 32 if dot.a is F32 and rows * columns < 8192 else 16
-        most *= 2 if rows <= 32 and dot in hardware.DOTS else 1
-        inner = evaluate(self.kernel.sizes[-1])
-        if len(self.depth) > 1 and inner % hardware.least_depth(dot) == 0:  # a step then keeps to one tap
+        most = 1024 // dot.a.bits if dot in hardware.DOTS else 32 if dot.a is F32 and block_m * block_n < 8192 else 16
+        most *= 2 if block_m <= 32 and dot in hardware.DOTS else 1
+        inner, least = evaluate(self.kernel.sizes[-1]), hardware.min_block_k(dot)
+        if len(self.k_axes) > 1 and inner % least == 0:  # a block then keeps to one tap
             most = math.gcd(most, inner)
-        return max(power_of_two(depth, math.gcd(most, self.group)), hardware.least_depth(dot))
+        return max(power_of_two(self.k, math.gcd(most, self.scale_group)), least)
 
-    def code(self, tiles: Tiles, facts: Facts) -> Code:
-        e, kernel = Emitter(facts, tiles), self.kernel
+    def code(self, schedule: Schedule, facts: Facts) -> Code:
+        e, kernel = Emitter(facts, schedule), self.kernel
         whole = Tile(e, kernel.sizes)
-        down, across = (
-            ceil_div(whole.count(self.rows), tiles.rows),
-            ceil_div(kernel.sizes[kernel.column], tiles.columns),
-        )
-        programs: Dim = whole.count(range(kernel.batches)) * down * across
-        if not tiles.persistent:
-            self._tile(whole, e.program(), down, across)
+        m_blocks = ceil_div(whole.count(self.m_axes), schedule.block_m)
+        n_blocks = ceil_div(kernel.sizes[kernel.column], schedule.block_n)
+        programs: Dim = whole.count(range(kernel.batches)) * m_blocks * n_blocks
+        if not schedule.persistent:
+            self._tile(whole, e.program(), m_blocks, n_blocks)
             return e.code("contract", programs)
-        with e.loop(e.program(), e.number(programs, 1), tiles.persistent, manner="flatten=True") as number:
-            self._tile(whole, number, down, across)
-        return e.code("contract", minimum(programs, tiles.persistent))
+        with e.loop(e.program(), e.number(programs, 1), schedule.persistent, options="flatten=True") as pid:
+            self._tile(whole, pid, m_blocks, n_blocks)
+        return e.code("contract", minimum(programs, schedule.persistent))
 
-    def _tile(self, whole: Tile, number: Value, down: Dim, across: Dim) -> None:
-        e, kernel, tiles = whole.e, self.kernel, whole.e.tiles
-        height, width = e.number(down, 1), e.integer(across)
+    def _tile(self, whole: Tile, pid: Value, m_blocks: Dim, n_blocks: Dim) -> None:
+        e, kernel, schedule = whole.e, self.kernel, whole.e.schedule
+        num_m, num_n = e.number(m_blocks, 1), e.integer(n_blocks)
         if kernel.batches:
-            whole = whole.at(dict(enumerate(unravel(number // (height * width), kernel.sizes[: kernel.batches]))))
-            number %= height * width
-        top, within = number // (width * _BAND) * _BAND, number % (width * _BAND)
-        band = (height - top).minimum(_BAND)
-        rows = whole.stretch(self.rows, (top + within % band) * tiles.rows, tiles.rows)
-        columns = whole.stretch([kernel.column], within // band * tiles.columns, tiles.columns)
+            whole = whole.at(dict(enumerate(unravel(pid // (num_m * num_n), kernel.sizes[: kernel.batches]))))
+            pid %= num_m * num_n
+        first_m, in_group = pid // (num_n * _GROUP_M) * _GROUP_M, pid % (num_n * _GROUP_M)
+        group_m = (num_m - first_m).minimum(_GROUP_M)
+        m = whole.block(self.m_axes, (first_m + in_group % group_m) * schedule.block_m, schedule.block_m)
+        n = whole.block([kernel.column], in_group // group_m * schedule.block_n, schedule.block_n)
         spans = {axis: [e.integer(whole.value(bound)) for bound in bounds] for axis, *bounds in kernel.spans}
         if kernel.batches in spans:
             start, stop = spans[kernel.batches]
-            rows = rows._replace(start=rows.start + start, stop=stop, ends_early=True)
-            e.leave_if(rows.start >= stop)
-        inner = e.integer(whole.count(self.depth[1:]))
-        start, stop = (
-            end * inner for end in spans.get(kernel.kept, (e.integer(0), e.integer(kernel.sizes[kernel.kept])))
-        )
-        sums = self.summed(whole, rows, columns, start, stop, kernel.kept in spans)
-        overwrites = not kernel.reads().isdisjoint(kernel.writes())
-        whole.over(rows, columns).given({accumulator(sums.dtype): sums}).store(kernel.stores, overwrites)
+            m = m._replace(start=m.start + start, stop=stop, ends_early=True)
+            e.return_if(m.start >= stop)
+        inner = e.integer(whole.count(self.k_axes[1:]))
+        start, stop = spans.get(kernel.kept, (e.integer(0), e.integer(kernel.sizes[kernel.kept])))
+        acc = self.k_loop(whole, m, n, start * inner, stop * inner, kernel.kept in spans)
+        whole.over(m, n).given({accumulator(acc.dtype): acc}).store(kernel.stores, overwrites(kernel))
 
-    def summed(self, whole: Tile, rows: Stretch, columns: Stretch, start: Value, stop: Value, is_cut: bool) -> Value:
+    def k_loop(self, whole: Tile, m: Block, n: Block, start: Value, stop: Value, ends_early: bool) -> Value:
         e, kernel, dot = whole.e, self.kernel, self.kernel.dot
-        shape, step = (rows.width, columns.width), math.gcd(e.tiles.depth, self.group)
-        sums = [e.constant(0, kernel.reductions[0].term.dtype).broadcast(shape)]
+        shape, step = (m.width, n.width), math.gcd(e.schedule.block_k, self.scale_group)
+        acc = [e.constant(0, kernel.product(0).dtype).broadcast(shape)]
         is_loaded = isinstance(kernel.b, Load)
-        with e.loop(start, stop, step, sums) as first:
-            depth = Stretch(tuple(self.depth), first, e.tiles.depth, stop, is_cut)
-            if step < depth.width:  # a group is shorter than the instruction
-                depth = depth._replace(stop=(first + step).minimum(stop), ends_early=True)
-            a = whole.over(rows, depth).slid(kernel.window_axes).factor(kernel.a, dot.a)
-            b = whole.over(depth, columns).factor(kernel.b, dot.b)
-            if kernel.scale is None:
-                sums[0] = hardware.dot_step(dot, a, b, sums[0], is_loaded)
+        with e.loop(start, stop, step, acc) as first:
+            k = Block(tuple(self.k_axes), first, e.schedule.block_k, stop, ends_early)
+            if step < k.width:  # a scale's group is shorter than the instruction
+                k = k._replace(stop=(first + step).minimum(stop), ends_early=True)
+            a = whole.over(m, k).windowed(kernel.window_axes).dot_operand(kernel.a, dot.a)
+            b = whole.over(k, n).dot_operand(kernel.b, dot.b)
+            if not self.scaling:
+                acc[0] = hardware.dot_step(dot, a, b, acc[0], is_loaded)
             else:
                 part = hardware.dot_step(dot, a, b, e.constant(0, dot.acc).broadcast(shape), is_loaded)
-                group = whole.at({kernel.kept: first}).over(rows, columns)
-                scale, *initial = map(group.value, kernel.reductions[0].term.operands[2:])
-                for excess in initial:
-                    part += (first % self.group).eq(0).select(excess, 0)
-                sums[0] = part.to(scale.dtype).fma(scale, sums[0])
-        return sums[0]
+                scale, *initial = map(whole.at({kernel.kept: first}).over(m, n).value, self.scaling)
+                for compensation in initial:
+                    part += (first % self.scale_group).eq(0).select(compensation, 0)
+                acc[0] = part.to(scale.dtype).fma(scale, acc[0])
+        return acc[0]

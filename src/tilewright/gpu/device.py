@@ -18,7 +18,7 @@ from tilewright.gpu import nvidia
 from tilewright.gpu.code import Source
 from tilewright.gpu.target import Target
 
-_LAUNCH_TURNS = 25_000  # of the delay's loop, which take as long as Python may over one launch
+_LAUNCH_ITERATIONS = 25_000  # of the delay's loop, which last as long as Python may take for one launch
 _DELAY = """
 def delay(never, turns):
     x = tl.cast(turns, tl.float32)
@@ -46,10 +46,12 @@ class _Pointer(NamedTuple):
         return self.address
 
 
-def describer(dtype: DType, shape: list[int], strides: list[int], block: list[int]) -> Callable[[int], Any]:
+def descriptor_maker(
+    dtype: DType, shape: list[int], strides: list[int], block_shape: list[int]
+) -> Callable[[int], Any]:
     """Takes an address to the tensor descriptor that a launch passes."""
     descriptor = devices.needed("triton.tools.tensor_descriptor", "compile").TensorDescriptor
-    return lambda address: descriptor(_Pointer(address, dtype.numpy), shape, strides, block)
+    return lambda address: descriptor(_Pointer(address, dtype.numpy), shape, strides, block_shape)
 
 
 class Device:
@@ -58,10 +60,10 @@ class Device:
         self.number, self._runtime = int(number), getattr(devices.needed("torch", name), kind)
         self._driver = devices.needed("triton", name).runtime.driver.active
         with self.current():
-            found = self._driver.utils.get_device_properties(self.number)
-            self.target = Target(
-                self._driver.get_current_target(), found["multiprocessor_count"], found["max_shared_mem"]
-            )
+            gpu, found = self._driver.get_current_target(), self._driver.utils.get_device_properties(self.number)
+        self.target = Target(
+            gpu.backend, gpu.arch, gpu.warp_size, found["multiprocessor_count"], found["max_shared_mem"]
+        )
         self.model: str = self._runtime.get_device_name(self.number)
 
     def current(self) -> contextlib.AbstractContextManager[Any]:
@@ -95,7 +97,9 @@ class Device:
         """Waits for the work, and returns how long the device took over each repeat."""
         start, stop = (self._runtime.Event(enable_timing=True) for _ in range(2))
         # It is kept busy while Python launches, so that the launches do not count.
-        self.launcher(Source(_DELAY, ("*fp32", "i32"), (1, 1)), 1)(0, _LAUNCH_TURNS * repeats, stream=self.stream())
+        self.launcher(Source(_DELAY, ("*fp32", "i32"), (1, 1)), 1)(
+            0, _LAUNCH_ITERATIONS * repeats, stream=self.stream()
+        )
         start.record()
         for _ in range(repeats):
             work()
@@ -118,10 +122,11 @@ def compiled(source: Source, target: Target) -> Any:
     tree = triton.compiler.ASTSource(function, dict(zip(function.arg_names, source.types)), attrs=hints)
     options = {"num_warps": source.warps, "num_stages": source.stages, "enable_fp_fusion": False}
     options["debug"] = source.asserts
-    kernel = triton.compile(tree, target.triton, options)
-    if "ptx" in kernel.asm and (ptx := nvidia.mended(kernel.asm["ptx"])) != kernel.asm["ptx"]:
+    gpu = triton.backends.compiler.GPUTarget(target.backend, target.arch, target.warp_size)
+    kernel = triton.compile(tree, gpu, options)
+    if "ptx" in kernel.asm and (ptx := nvidia.patched(kernel.asm["ptx"])) != kernel.asm["ptx"]:
         folder = triton.runtime.cache.get_cache_manager(hashlib.sha256(ptx.encode()).hexdigest())
-        kernel = triton.compile(tree, target.triton, options | {"ir_override": folder.put(ptx, "mended.ptx")})
+        kernel = triton.compile(tree, gpu, options | {"ir_override": folder.put(ptx, "patched.ptx")})
     dumps.dump("gpu", f"tilewright_{kernel.name}", kernel.kernel)
     return immortal(kernel)  # Triton unloads one that is dropped, though a graph may replay it, and fails to at exit
 

@@ -10,15 +10,15 @@ import numpy as np
 
 from tilewright.core.dims import Dim
 from tilewright.core.dtypes import BF16, BOOL, F16, F32, F64, S32, S64, U32, U64, DType
-from tilewright.gpu.code import ALIGNMENT, Address, Argument, Code, Descriptor, Facts, Number, Scalar, Source, Tiles
+from tilewright.gpu.code import ALIGNMENT, Address, Argument, Code, Descriptor, Facts, Number, Scalar, Schedule, Source
 from tilewright.kernels.formula import Buffer
 from tilewright.kernels.operators import Operators
 
 _SYMBOLS = {"add": "+", "sub": "-", "mul": "*", "rem": "%", "and": "&", "or": "|", "xor": "^", "shl": "<<", "shr": ">>"}
 _SYMBOLS |= {"lt": "<", "le": "<=", "eq": "==", "ne": "!="}
 _CALLS = {"abs": "abs", "fma": "fma", "select": "where", "sqrt": "sqrt", "exp2": "exp2", "quick_div": "fdiv"}
-_ROUNDED = {"div": "div_rn", "sqrt": "sqrt_rn"}  # Triton's plain ones are approximate in f32
-_MOST_DIVISOR = 1 << 12
+_F32_CALLS = _CALLS | {"div": "div_rn", "sqrt": "sqrt_rn"}  # Triton's plain ones are approximate in f32
+_MAX_DIVISOR = 1 << 12
 
 
 def type_name(dtype: DType) -> str:
@@ -54,16 +54,14 @@ class Value(Operators):
             text = f"tl.cast({a}, {type_name(dtype)}{', bitcast=True' * (op == 'bitcast')})"
         elif op == "neg":
             return a * -1.0  # Triton's own gives 0 for -0
-        elif op in _ROUNDED and dtype is F32:
-            text = f"tl.{_ROUNDED[op]}({', '.join(map(str, operands))})"
-        elif op in _CALLS:
-            text = f"tl.{_CALLS[op]}({', '.join(map(str, operands))})"
+        elif function := (_F32_CALLS if dtype is F32 else _CALLS).get(op):
+            text = f"tl.{function}({', '.join(map(str, operands))})"
         else:
             text = f"{a} {_SYMBOLS.get(op) or ('/' if dtype.is_float else '//')} {rest[0]}"
         shape = shape_of(*operands)
         divisor = 1 if dtype.is_float or shape else _divisor(op, operands)
-        if op in ("rem", "div") and math.gcd(divisor, _MOST_DIVISOR) > 1:  # which Triton does not see
-            text = f"tl.multiple_of({text}, {math.gcd(divisor, _MOST_DIVISOR)})"
+        if op in ("rem", "div") and math.gcd(divisor, _MAX_DIVISOR) > 1:  # which Triton does not see
+            text = f"tl.multiple_of({text}, {math.gcd(divisor, _MAX_DIVISOR)})"
         result = self.e.pure(dtype, text, shape)
         result.divisor = divisor
         return result
@@ -117,8 +115,8 @@ def _divisor(op: str, operands: Sequence[Value]) -> int:
 
 
 class Emitter:
-    def __init__(self, facts: Facts, tiles: Tiles) -> None:
-        self.facts, self.tiles = facts, tiles
+    def __init__(self, facts: Facts, schedule: Schedule) -> None:
+        self.facts, self.schedule = facts, schedule
         self.index_type = S64 if facts.is_wide else S32
         self._lines: list[str] = []
         self._scopes: list[dict[Hashable, Value]] = [{}]
@@ -127,10 +125,8 @@ class Emitter:
     def code(self, name: str, programs: Dim) -> Code:
         arguments, types, values = zip(*self._arguments.values())
         text = "\n".join([f"def {name}({', '.join(map(str, values))}):", *self._lines, ""])
-        divisors = tuple(math.gcd(value.divisor, _MOST_DIVISOR) for value in values)
-        return Code(Source(text, types, divisors, self.tiles.warps, self.tiles.stages), arguments, programs)
-
-    # Values
+        divisors = tuple(math.gcd(value.divisor, _MAX_DIVISOR) for value in values)
+        return Code(Source(text, types, divisors, self.schedule.warps, self.schedule.stages), arguments, programs)
 
     def constant(self, value: Any, dtype: DType) -> Value:
         if not dtype.is_float:
@@ -151,7 +147,7 @@ class Emitter:
             return value.to(self.index_type)
         return self.constant(value, self.index_type) if isinstance(value, int) else self.number(value)
 
-    def number(self, dim: Dim, grain: int = _MOST_DIVISOR, dtype: DType | None = None) -> Value:
+    def number(self, dim: Dim, grain: int = _MAX_DIVISOR, dtype: DType | None = None) -> Value:
         """A size that stays out of the code, which knows only how much of `grain` divides it."""
         dtype, divisor = dtype or self.index_type, math.gcd(self.facts.divisor_of(dim), grain)
         return self._argument(Number(dim), signature_name(dtype), dtype, divisor)
@@ -165,7 +161,7 @@ class Emitter:
 
     def descriptor(self, descriptor: Descriptor) -> Value:
         dtype = descriptor.address.dtype
-        return self._argument(descriptor, f"tensordesc<{signature_name(dtype)}{list(descriptor.block)}>", dtype)
+        return self._argument(descriptor, f"tensordesc<{signature_name(dtype)}{list(descriptor.block_shape)}>", dtype)
 
     def program(self) -> Value:
         return self.integer(self.pure(S32, "tl.program_id(0)"))
@@ -200,13 +196,16 @@ class Emitter:
             self._arguments[key][2].divisor = divisor
         return self._arguments[key][2]
 
-    # Control
-
     @contextlib.contextmanager
     def loop(
-        self, start: Value | Dim, stop: Value | Dim, step: int = 1, carried: list[Value] | None = None, manner: str = ""
+        self,
+        start: Value | Dim,
+        stop: Value | Dim,
+        step: int = 1,
+        carried: list[Value] | None = None,
+        options: str = "",
     ) -> Iterator[Value]:
-        """What the body leaves in `carried` is there at its next turn and after it, in the same shapes."""
+        """What the body leaves in `carried` is there at its next iteration and after it, in the same shapes."""
         start, stop, carried = self.integer(start), self.integer(stop), [] if carried is None else carried
         if start.known is not None and stop.known is not None and 0 < stop.known - start.known <= step:
             yield start
@@ -214,19 +213,21 @@ class Emitter:
         carried[:] = map(self._copy, carried)
         counter = Value(self, self.index_type, f"v{len(self._lines)}")
         counter.divisor = math.gcd(start.divisor, step)
-        with self._turns(f"for {counter} in tl.range({start}, {stop}, {step}{', ' * bool(manner)}{manner}):", carried):
+        with self._carrying(
+            f"for {counter} in tl.range({start}, {stop}, {step}{', ' * bool(options)}{options}):", carried
+        ):
             yield counter
 
     def while_any(self, carried: list[Value]) -> contextlib.AbstractContextManager[None]:
         """A loop that goes on while the first of `carried` holds anywhere in the tile."""
         carried[:] = map(self._copy, carried)
         test = f"tl.max({carried[0]}.to(tl.int32)) != 0" if carried[0].shape else carried[0].text
-        return self._turns(f"while {test}:", carried)
+        return self._carrying(f"while {test}:", carried)
 
     @contextlib.contextmanager
-    def _turns(self, head: str, carried: list[Value]) -> Iterator[None]:
+    def _carrying(self, head: str, carried: list[Value]) -> Iterator[None]:
         held = list(carried)
-        with self._block(head):
+        with self._indented(head):
             yield
             for variable, value in zip(held, [new.broadcast(old.shape) for old, new in zip(held, carried)]):
                 self.line(f"{variable} = {value}")
@@ -236,9 +237,9 @@ class Emitter:
         return self.assign(value.dtype, value.text, value.shape)
 
     def when(self, condition: Value) -> contextlib.AbstractContextManager[None]:
-        return self._block(f"if {condition}:")
+        return self._indented(f"if {condition}:")
 
-    def leave_if(self, condition: Value) -> None:
+    def return_if(self, condition: Value) -> None:
         with self.when(condition):
             self.line("return")
 
@@ -247,7 +248,7 @@ class Emitter:
         self.line("tl.debug_barrier()")
 
     @contextlib.contextmanager
-    def _block(self, head: str) -> Iterator[None]:
+    def _indented(self, head: str) -> Iterator[None]:
         self.line(head)
         self._scopes.append({})
         yield

@@ -1,5 +1,6 @@
-"""A kernel with its tiles chosen, and its launch for one set of run-time dimensions."""
+"""A kernel with its schedule chosen, and its launch for one set of run-time dimensions."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -7,9 +8,9 @@ from tilewright.core.dims import Sizes, evaluate, product, symbols
 from tilewright.gpu import nibbles
 from tilewright.gpu.attention import Forward
 from tilewright.gpu.attention_backward import Backward
-from tilewright.gpu.code import ALIGNMENT, Address, Code, Descriptor, Facts, Number, Scalar, Tiles
+from tilewright.gpu.code import ALIGNMENT, Address, Code, Descriptor, Facts, Number, Scalar, Schedule
 from tilewright.gpu.contract import Gemm
-from tilewright.gpu.device import Device, describer
+from tilewright.gpu.device import Device, descriptor_maker
 from tilewright.gpu.nest import Nest
 from tilewright.gpu.target import Target
 from tilewright.kernels.attention import Attention, AttentionBackward, OverScores
@@ -17,14 +18,16 @@ from tilewright.kernels.formula import Buffer, Load, nodes_of
 from tilewright.kernels.plan import Contract, Kernel
 
 Places = Mapping[Buffer, tuple[int, int]]  # each buffer's slot among a call's bases, and its offset from that
-_NARROW = (1 << 31) - (1 << 20)  # with room for the lanes beyond the end
+_MAX_32_BIT = (1 << 31) - (1 << 20)  # with room for the lanes beyond the end
 _ANYWHERE = 256  # an address for an empty tensor's descriptor, which is never followed
 
 
 class Generator(Protocol):
-    def schedules(self) -> list[Tiles]: ...
+    """Chooses schedules for one kernel, and prints it under any of them. Neither needs Triton or a GPU."""
 
-    def code(self, tiles: Tiles, facts: Facts) -> Code: ...
+    def schedules(self) -> list[Schedule]: ...
+
+    def code(self, schedule: Schedule, facts: Facts) -> Code: ...
 
 
 class Step(NamedTuple):
@@ -50,10 +53,10 @@ class Step(NamedTuple):
 class Launch:
     def __init__(self, kernel: Kernel, device: Device) -> None:
         self.kernel, self.device = kernel, device
-        self.generator = _generator(kernel, device.target)
+        self.generator = generator_for(kernel, device.target)
         self.schedules = self.generator.schedules()  # the one to use comes first
         self._buffers, self._symbols = frozenset(kernel.buffers()), symbols(kernel.dims())
-        self._codes: dict[tuple[Tiles, Facts], Code] = {}
+        self.code = functools.cache(self.generator.code)
 
     def facts(self, call: Facts, sizes: Sizes | None) -> Facts:
         """Those of a call that concern this kernel."""
@@ -61,18 +64,13 @@ class Launch:
         reaches = [8 * place.buffer.nbytes // place.dtype.bits for place in nodes_of(Load, *kernel.formulas())]
         kept = kernel.sizes[: kernel.kept]
         reaches += [product(kept), 0 if isinstance(kernel, OverScores) else product(kernel.sizes[len(kept) :])]
-        is_wide = max(abs(evaluate(reach, sizes)) for reach in reaches) > _NARROW
+        is_wide = max(abs(evaluate(reach, sizes)) for reach in reaches) > _MAX_32_BIT
         return Facts(call.scalars & buffers, call.unaligned & buffers, call.aligned & self._symbols, is_wide)
-
-    def code(self, tiles: Tiles, facts: Facts) -> Code:
-        if (tiles, facts) not in self._codes:
-            self._codes[tiles, facts] = self.generator.code(tiles, facts)
-        return self._codes[tiles, facts]
 
     def compiled(self, facts: Facts) -> Code:
         """With the first schedule that the device has room for."""
-        last = self.schedules[-1]._replace(stages=1, descriptors=False)
-        codes = (self.code(tiles, facts) for tiles in self.schedules)
+        last = self.schedules[-1]._replace(stages=1, tma=False)
+        codes = (self.code(schedule, facts) for schedule in self.schedules)
         return next((code for code in codes if self.device.fits(code.source)), None) or self.code(last, facts)
 
     def step(self, code: Code, sizes: Sizes | None, places: Places) -> Step | None:
@@ -94,19 +92,19 @@ class Launch:
                     known = evaluate(dim, sizes)
                 case Scalar(buffer):
                     step.scalars.append((len(step.arguments), places[buffer][0]))
-                case Descriptor(address, shape, strides, block):
+                case Descriptor(address, shape, strides, block_shape):
                     step.descriptors.append(place(address))
                     extents = [evaluate(dim, sizes) or 1 for dim in shape]
                     steps = [evaluate(dim, sizes) or ALIGNMENT for dim in strides]
-                    known = describer(address.dtype, extents, steps, list(block))
+                    known = descriptor_maker(address.dtype, extents, steps, list(block_shape))
             step.arguments.append(known)
         return step
 
 
-def _generator(kernel: Kernel, target: Target) -> Generator:
+def generator_for(kernel: Kernel, target: Target) -> Generator:
     if isinstance(kernel, Contract):
-        plain = Gemm(kernel, target)
-        return nibbles.NibbleGemm(kernel, target) if nibbles.suits(plain.kernel, plain.extents()[1]) else plain
+        gemm = Gemm(kernel, target)
+        return nibbles.NibbleGemm(kernel, target) if nibbles.suits(gemm) else gemm
     if isinstance(kernel, Attention):
         return Forward(kernel, target)
     return Backward(kernel, target) if isinstance(kernel, AttentionBackward) else Nest(kernel, target)

@@ -34,7 +34,7 @@ def _exp2(x: Expr) -> Expr:
     return Expr("exp2", F32, (x,))
 
 
-def _bell(x: Expr) -> Expr:
+def _gaussian(x: Expr) -> Expr:
     a = functions.normal_tail(x)[0]
     return _exp2(a * a * (-0.5 * LOG2_E))
 
@@ -59,7 +59,7 @@ def _keeping_nan(x: Expr, bits: Expr, nan: int) -> Expr:
 _RULES: dict[Expr, Callable[[Expr], Expr]] = {
     attention.probability(ANY): lambda x: _exp2(x * LOG2_E),
     functions.short_exp(ANY): lambda x: _exp2(x * LOG2_E),
-    functions.normal_tail(ANY)[1]: _bell,
+    functions.normal_tail(ANY)[1]: _gaussian,
     functions.normal_tail(ANY)[2]: _tail_ratio,
     encode(ANY, BF16): _bfloat,
     encode(ANY, F16): _half,

@@ -1,14 +1,16 @@
 """All that is particular to NVIDIA's GPUs. Triton's other back ends get the code that needs none of it."""
 
 import re
-from typing import Any
 
 from tilewright.core.dtypes import BF16, S4, DType
 from tilewright.gpu.emitter import Value, type_name
 
+# The compute capabilities that brought TF32, the tensor memory accelerator, and arithmetic on two bf16 at once.
+TF32_SINCE, TMA_SINCE, BF16X2_SINCE = 80, 90, 90
+
 # Where two dots of a loop take turns in one piece of shared memory, the assembler that Triton 3.6 ships can leave
-# wgmma's descriptors unset, and the results are wrong. A tile of this many rows uses the older instruction.
-SAFE_ROWS = 32
+# wgmma's descriptors unset, and the results are wrong. This block_m uses the older instruction.
+SAFE_BLOCK_M = 32
 
 _PAIRED_ADD = re.compile(r"\badd\.[su]16x2\s+([^,]+),([^,]+),([^;]+);")
 _TWO_ADDS = (
@@ -17,32 +19,13 @@ _TWO_ADDS = (
 )
 
 
-def mended(ptx: str) -> str:
+def patched(ptx: str) -> str:
     """Without additions of two 16-bit integers at once, which LLVM makes of small indices. The assemblers of CUDA 12,
     which Triton ships up to 3.8, can drop their constant."""
     return _PAIRED_ADD.sub(_TWO_ADDS, ptx)
 
 
-def generation(target: Any) -> int:
-    """Its compute capability, such as 90, or 0 for another maker's."""
-    return int(target.arch) if target.backend == "cuda" else 0
-
-
-def has_tf32(target: Any) -> bool:
-    return generation(target) >= 80
-
-
-def copies_tiles(target: Any) -> bool:
-    """With the tensor memory accelerator."""
-    return generation(target) >= 90
-
-
-def has_paired_floats(target: Any) -> bool:
-    """Whether it adds two bf16 values at once."""
-    return generation(target) >= 90
-
-
-def decoded_nibbles(words: Value, place: int, kind: DType, dtype: DType) -> Value:
+def dequantized_nibbles(words: Value, place: int, kind: DType, dtype: DType) -> Value:
     """That nibble of each 16-bit word, in a 16-bit float type. Two take three instructions.
 
     A nibble is put under the exponent of a float whose last bit stands for 1, and that float is then taken away.

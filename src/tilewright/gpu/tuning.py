@@ -38,7 +38,7 @@ def tune(launch: Launch, facts: Facts, always: bool) -> None:
 def _fastest(launch: Launch, facts: Facts) -> int:
     """On zeros of its own, so that no index leads outside an operand."""
     device, buffers = launch.device, launch.kernel.buffers()
-    codes = [launch.code(tiles, facts) for tiles in launch.schedules[:_CANDIDATES]]
+    codes = [launch.code(schedule, facts) for schedule in launch.schedules[:_CANDIDATES]]
     with ThreadPoolExecutor() as pool:
         fitting = list(pool.map(device.fits, (code.source for code in codes)))
     blocks = [devices.empty(2 * abs(evaluate(buffer.nbytes)) + 512, device.name).zero_() for buffer in buffers]

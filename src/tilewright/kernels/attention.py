@@ -13,18 +13,18 @@ from tilewright.kernels.formula import Accumulator, Expr, accumulator, axes_of, 
 from tilewright.kernels.operators import V
 from tilewright.kernels.plan import Kernel, Store
 
-# The numbers of the totals that formulas read.
+# The numbers of the accumulators that formulas read.
 PRODUCT, ROW_MAX, ROW_SUM, ACC, POWER = range(5)
 DIFF_PRODUCT, DIFF_QUERY, DIFF_KEY, DIFF_VALUE = range(1, 5)
 
 
 @dataclass(frozen=True, kw_only=True)
 class OverScores(Kernel):
-    """The axes are `batches` of them, then any that share keys and values, then the query, the column of a value, the
-    key and the depth. `spans` may have one, which stops the keys at a formula of the query that never falls.
+    """The axes are `batches` of them, then the heads that share keys and values, the query, the values' head_dim, the
+    key and the keys' head_dim. `spans` may have one, which stops the keys at a formula of the query that never falls.
 
-    Where `sees` is false, the key is hidden from the query. A sum over either then has 0 for its `a` there, and must
-    leave that term out even if its `b` is a *stray*: a NaN or an infinity.
+    Where `sees` is false, the key is masked for the query. A sum over either then has 0 for its `a` there, and must
+    leave that term out even if its `b` is non-finite.
     """
 
     batches: int
@@ -73,15 +73,15 @@ class OverScores(Kernel):
 
 @dataclass(frozen=True, kw_only=True)
 class Attention(OverScores):
-    """Four folds, then the stores, which read the last three.
+    """Four reductions, then the stores, which read the last three.
 
-    - PRODUCT sums `query * key` over the depth.
-    - PEAK is the largest score, which is a formula of PRODUCT, over the keys.
-    - MASS sums POWER, which stands for e^(score - PEAK), and for 0 where every score is -inf.
-    - MIXTURE sums `weight * value` over the keys. The weight is a formula of POWER, and proportional to it, so the sum
-      can be rescaled as the peak grows. With `second_pass` it is any formula of POWER and MASS.
+    - PRODUCT is Q @ K.T.
+    - ROW_MAX is the largest score, which is a formula of PRODUCT, over the keys.
+    - ROW_SUM sums POWER, which stands for e^(score - ROW_MAX), and for 0 where every score is -inf.
+    - ACC is P @ V. P is a formula of POWER, and proportional to it, so the sum can be rescaled as ROW_MAX grows.
+      With `second_pass` it is any formula of POWER and ROW_SUM.
 
-    Its span may also read a number for each query, and then rise and fall. Without `results` MIXTURE is not needed.
+    Its span may also read a number for each query, and then rise and fall. Without `results` ACC is not needed.
     """
 
     second_pass: bool = False
@@ -92,8 +92,8 @@ class Attention(OverScores):
 
     @property
     def results(self) -> list[Store]:
-        mixture = accumulator(self.real, ACC)
-        return [store for store in self.stores if mixture in nodes(store) or self.column in axes_of(store.place)]
+        acc = accumulator(self.real, ACC)
+        return [store for store in self.stores if acc in nodes(store) or self.column in axes_of(store.place)]
 
     @property
     def statistics(self) -> list[Store]:
@@ -113,9 +113,9 @@ class Attention(OverScores):
 class AttentionBackward(OverScores):
     """Five sums of products. The `a` of the last three is a formula of the first two.
 
-    - PRODUCT sums `query * key` over the depth, and DIFF_PRODUCT sums `diff * value` over the columns.
-    - DIFF_QUERY sums `slope * key` over the keys.
-    - DIFF_KEY sums `slope * query`, and DIFF_VALUE `weight * diff`, over the queries and the axes that share keys.
+    - PRODUCT is Q @ K.T, and DIFF_PRODUCT is dO @ V.T.
+    - DIFF_QUERY is dS @ K.
+    - DIFF_KEY is dS.T @ Q and DIFF_VALUE is P.T @ dO, which also sum over the heads that share keys.
 
     Each store reads one of the last three, and one that no store reads is not needed. A store that reads none of them
     is made at every score, and then there is no span.
@@ -123,13 +123,18 @@ class AttentionBackward(OverScores):
 
     @property
     def allowed(self) -> Expr | None:
-        slope, weight = (known_condition(self.product(reduction).a, 0) for reduction in (DIFF_KEY, DIFF_VALUE))
-        return slope if slope is weight and not self.stores_of(None) else None
+        of_ds, of_p = (known_condition(self.product(number).a, 0) for number in (DIFF_KEY, DIFF_VALUE))
+        return of_ds if of_ds is of_p and not self.stores_of(None) else None
+
+    @property
+    def gradient_axes(self) -> dict[int, int]:
+        """The head_dim axis of each gradient that is stored."""
+        axes = {DIFF_QUERY: self.depth, DIFF_KEY: self.depth, DIFF_VALUE: self.column}
+        return {number: axis for number, axis in axes.items() if self.stores_of(number)}
 
     @property
     def _further_axes(self) -> list[int]:
-        axes = {DIFF_QUERY: self.depth, DIFF_KEY: self.depth, DIFF_VALUE: self.column}
-        return [self.depth, self.column, *(axis for reduction, axis in axes.items() if self.stores_of(reduction))]
+        return [self.depth, self.column, *self.gradient_axes.values()]
 
     def stores_of(self, reduction: int | None) -> list[Store]:
         """Those that read that sum; for None, those that are made at every score."""
@@ -143,17 +148,17 @@ def probability(logarithm: V) -> V:
     return functions.short_exp(logarithm.minimum(functions.FORMATS[logarithm.dtype].bias * math.log(2)))
 
 
-def is_stray(factor: V, dtype: DType) -> V:
-    """For a factor as a dot of that type takes it."""
-    return ~(decode(factor, dtype).magnitude() < math.inf)
+def is_stray(operand: V, dtype: DType) -> V:
+    """For an operand as a dot of that type takes it."""
+    return ~(decode(operand, dtype).magnitude() < math.inf)
 
 
-def without_strays(factor: V, dtype: DType) -> V:
-    return is_stray(factor, dtype).select(0, factor)
+def without_strays(operand: V, dtype: DType) -> V:
+    return is_stray(operand, dtype).select(0, operand)
 
 
 def known_condition(formula: Expr, otherwise: float) -> Expr | None:
-    """A condition that reads no total, and without which the formula is `otherwise`."""
+    """A condition that reads no accumulator, and without which the formula is `otherwise`."""
     if formula.op != "select" or formula.operands[2] is not const(otherwise, formula.dtype):
         return None
     return None if nodes_of(Accumulator, *formula.operands[:1]) else formula.operands[0]
