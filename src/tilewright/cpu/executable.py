@@ -8,7 +8,7 @@ import numpy as np
 from tilewright.core.arrays import Array, address_of, require_room
 from tilewright.core.dims import Dim, Sizes, evaluate, symbols
 from tilewright.core.locks import cached_property
-from tilewright.cpu.attention.schedule import AttentionBackwardLaunch, AttentionLaunch
+from tilewright.cpu.attention.launch import AttentionBackwardLaunch, AttentionLaunch
 from tilewright.cpu.codegen import jit
 from tilewright.cpu.codegen.args import Dispatch, Launch
 from tilewright.cpu.gemm.launch import ContractLaunch

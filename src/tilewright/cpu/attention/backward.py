@@ -1,102 +1,96 @@
-"""Code for AttentionBackward.
+"""Code for AttentionBackward: FlashAttention's backward pass.
 
-A task stages a block of keys, and takes block after block of rows past it. Where there are batches enough, and one
-batch's gradient of the queries fits in local scratch memory, a task does a whole batch. Otherwise some tasks sum over
-the keys for a block of rows, and others over the rows for a block of keys. Each sum has the same order either way.
+It computes S = Q K^T and dP = dO V^T, from those P and dS, and then dQ += dS K, dK += dS^T Q and dV += P^T dO.
+
+A task packs a block of keys, and takes block after block of rows past it. Where there are batches enough, and one
+batch's dQ fits in local scratch memory, a task does a whole batch. Otherwise some tasks sum over the keys for a block
+of rows, and others over the rows for a block of keys. Each sum has the same order either way.
 """
 
 import functools
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Generic, NamedTuple
 
 from tilewright.core.dims import ceil_div
 from tilewright.cpu.attention import nonfinite
-from tilewright.cpu.attention.forward import weight_pitch
-from tilewright.cpu.attention.parts import (
-    COLUMN,
-    DEPTH,
-    KEY,
-    ROW,
-    Extent,
-    Gemm,
-    Multiplier,
-    ScoresCode,
-    Task,
-    interleaved,
-    or_else,
-)
-from tilewright.cpu.codegen.args import KERNEL_TYPES, Frame
+from tilewright.cpu.attention.parts import HEAD_DIM, KEY, ROW, VALUE_DIM, Extent, Gemm, MicroKernel, Scores, Task
+from tilewright.cpu.codegen.args import KERNEL_TYPES, ArgStore, Frame, Word
+from tilewright.cpu.codegen.dots import k_packed
 from tilewright.cpu.codegen.emitter import Emitter
+from tilewright.cpu.codegen.jit import Code
 from tilewright.cpu.codegen.value import Value
-from tilewright.kernels.attention import DIFF_KEY, DIFF_QUERY, DIFF_VALUE
+from tilewright.kernels.attention import DIFF_VALUE
 from tilewright.kernels.formula import Expr
-from tilewright.kernels.plan import Store
 
 
-class Header(NamedTuple):
-    row_tasks: Any  # for each batch; those of the keys follow
-    key_tasks: Any  # 0 where the one task of the rows does their work too
-    task_rows: Any
-    row_block: Any
-    key_block: Any
-    score_kernel: Any  # the micro-kernels
-    query_kernel: Any
-    key_kernel: Any
-    value_kernel: Any
-    queries: Any  # the rest are in local scratch. These two are `a`,
-    diffs: Any
-    turned_keys: Any  # and these five are `b`.
-    turned_values: Any
-    keys: Any
-    query_panels: Any
-    diff_panels: Any
-    products: Any
-    diff_products: Any
-    slopes: Any
-    weights: Any
-    words: Any
-    key_sums: Any
-    value_sums: Any
-    query_sums: Any
+class Header(NamedTuple, Generic[Word]):
+    row_tasks: Word  # for each batch; those of the keys follow
+    key_tasks: Word  # 0 where the one task of the rows does their work too
+    task_rows: Word
+    row_block: Word
+    key_block: Word
+    score_kernel: Word  # the micro-kernels
+    dq_kernel: Word
+    dk_kernel: Word
+    dv_kernel: Word
+    queries: Word  # the rest are in local scratch. These two are packed as an A,
+    diffs: Word
+    transposed_keys: Word  # and these five as a B.
+    transposed_values: Word
+    key_panels: Word
+    query_panels: Word
+    diff_panels: Word
+    products: Word
+    diff_products: Word
+    ds: Word
+    p: Word
+    k_packed: Word  # dS or P again, for a sum over the rows
+    dk: Word
+    dv: Word
+    dq: Word
 
 
 @dataclass(frozen=True)
-class Backward(ScoresCode):
-    of_scores: Gemm
-    of_depth: Gemm
-    of_columns: Gemm
+class Backward(Code):
+    scores: Scores
+    gemms: tuple[Gemm, ...]  # those whose N runs along the keys, head_dim, and the values' head_dim
     query: Expr
     key: Expr
     value: Expr
     diff: Expr
-    slope: Expr
-    weight: Expr
-    score_stores: tuple[Store, ...]
-    query_stores: tuple[Store, ...]
-    key_stores: tuple[Store, ...]
-    value_stores: tuple[Store, ...]
-
-    @property
-    def needs_slope(self) -> bool:
-        return bool(self.query_stores or self.key_stores)
-
-    @property
-    def needs_diff_product(self) -> bool:
-        return self.needs_slope or bool(self.score_stores)
+    ds: Expr
+    p: Expr
+    score_stores: tuple[ArgStore, ...]
+    dq_stores: tuple[ArgStore, ...]
+    dk_stores: tuple[ArgStore, ...]
+    dv_stores: tuple[ArgStore, ...]
 
     def emit(self, e: Emitter) -> None:
-        with e.function("kernel", *KERNEL_TYPES) as (record, bases, local, task):
-            header, frame = Frame.after(Header, e, record, bases)
+        with e.function("kernel", *KERNEL_TYPES) as (args, bases, local, task):
+            header, frame = Frame.after(Header[Value], e, args, bases)
             _Task(self, header, frame, local, task).emit()
 
 
+@dataclass
+class _Gradient:
+    """dQ, dK or dV. It is needed only if it has stores."""
+
+    stores: tuple[ArgStore, ...]
+    kernel: Value
+    a: Value
+    b: Expr
+    panels: Value  # where B is packed
+    acc: Value
+    axis: int  # its N
+    has_nonfinite: Value | None = None  # in B. None if no key can be hidden.
+
+
 class _Task(Task):
-    def __init__(self, code: Backward, header: Header, frame: Frame, local: Value, task: Value) -> None:
-        tasks = header.row_tasks + header.key_tasks
-        super().__init__(code, frame, task // tasks)
-        self.code, self.header, self.at = code, header, Header(*map(local.at, header))
-        self.tile, self.real, self.pitch = code.of_scores.tile, code.of_scores.dot.acc, weight_pitch(header.key_block)
+    def __init__(self, code: Backward, header: Header[Value], frame: Frame, local: Value, task: Value) -> None:
+        tasks, gemm = header.row_tasks + header.key_tasks, code.gemms[0]
+        super().__init__(code.scores, frame, task // tasks)
+        self.code, self.header, self.at = code, header, (at := Header(*map(local.at, header)))
+        self.tile, self.real, self.pitch = gemm.tile, gemm.dot.acc, gemm.score_pitch(header.key_block)
         number = task % tasks
         self.does_rows = number < header.row_tasks
         self.does_keys = ~self.does_rows | header.key_tasks.eq(0)
@@ -105,200 +99,173 @@ class _Task(Task):
         self.left = self.does_rows.select(0, (number - header.row_tasks) * header.key_block)
         self.right = self.does_rows.select(self.sizes[KEY], (self.left + header.key_block).minimum(self.sizes[KEY]))
 
-        zero, word = self.e.constant(0), code.of_scores.dot.k_pack
-        self.whole = {axis: Extent(axis, zero, self.sizes[axis]) for axis in (DEPTH, COLUMN)}
-        self.gemms = {DEPTH: code.of_depth, COLUMN: code.of_columns}
-        self.strips = {axis: gemm.panels(self.sizes[axis]) * gemm.tile_bytes for axis, gemm in self.gemms.items()}
-        self.multiply = {a: Multiplier(frame, code.of_scores, code.of_scores.padded(self.sizes[a])) for a in self.gemms}
-        self.over_keys_of = Multiplier(frame, code.of_depth, self.pitch)
-        self.over_rows_of = Multiplier(frame, code.of_depth, word, self.pitch * (word * code.of_scores.element_bytes))
-        self.has_strays: dict[int, Value] = {}  # in the `b` of each sum, where any key may be hidden
+        self.qk, self.gemms, k_pack = gemm, dict(zip((HEAD_DIM, VALUE_DIM), code.gemms[1:])), gemm.dot.k_pack
+        self.strips = {axis: self.gemms[axis].strip_bytes(self.sizes[axis]) for axis in self.gemms}
+        self.sum_over = {axis: MicroKernel(frame, gemm, gemm.padded(self.sizes[axis])) for axis in self.gemms}
+        self.sum_over[KEY] = MicroKernel(frame, gemm, self.pitch)
+        self.sum_over[ROW] = MicroKernel(frame, gemm, k_pack, self.pitch * (k_pack * gemm.element_bytes))
+        self.dq = _Gradient(code.dq_stores, header.dq_kernel, at.ds, code.key, at.key_panels, at.dq, HEAD_DIM)
+        self.dk = _Gradient(code.dk_stores, header.dk_kernel, at.ds, code.query, at.query_panels, at.dk, HEAD_DIM)
+        self.dv = _Gradient(code.dv_stores, header.dv_kernel, at.p, code.diff, at.diff_panels, at.dv, VALUE_DIM)
+        self.of_keys = [gradient for gradient in (self.dk, self.dv) if gradient.stores]
+        self.needs_ds = bool(code.dq_stores or code.dk_stores)
+        # For S and dP: K, then A and where it is packed, B likewise, and where the product goes.
+        self.products = [(HEAD_DIM, code.query, at.queries, code.key, at.transposed_keys, at.products)]
+        if self.needs_ds or code.score_stores:
+            self.products.append((VALUE_DIM, code.diff, at.diffs, code.value, at.transposed_values, at.diff_products))
 
     def emit(self) -> None:
-        e, code, at, header = self.e, self.code, self.at, self.header
-        if code.query_stores:
+        e, key_block = self.e, self.header.key_block
+        if self.dq.stores:
             with e.when(self.does_rows):
-                self._clear(at.query_sums, self.bottom - self.top, DEPTH)
+                self._clear(self.dq, self.bottom - self.top)
         rows = Extent(ROW, self.top, self.bottom - self.top)
-        if code.key_stores:
-            self._look_for_strays(DIFF_KEY, self.does_keys, code.query, rows, DEPTH)
-        if code.value_stores:
-            self._look_for_strays(DIFF_VALUE, self.does_keys, code.diff, rows, COLUMN)
-        with e.loop(self.left, self.right, header.key_block) as origin:
+        for gradient in self.of_keys:
+            self._look_for_nonfinite(gradient, self.does_keys, rows)
+        with e.loop(self.left, self.right, key_block) as origin:
             origin = e.assume_multiple(origin, self.tile.nr)
-            keys = Extent(KEY, origin, (self.right - origin).minimum(header.key_block))
-            with e.when(self.does_keys | (self.stop(self.bottom - 1) > origin)):
+            keys = Extent(KEY, origin, (self.right - origin).minimum(key_block))
+            with e.when(self.does_keys | (self.key_stop(self.bottom - 1) > origin)):
                 self._key_block(keys)
         with e.when(self.does_rows):
-            self._finish(code.query_stores, at.query_sums, rows, DEPTH)
+            if self.dq.stores:
+                self._finish(self.dq, rows)
 
     def _key_block(self, keys: Extent) -> None:
-        e, code, at, header = self.e, self.code, self.at, self.header
-        turned = [(code.key, DEPTH, at.turned_keys), (code.value, COLUMN, at.turned_values)]
-        for formula, axis, target in turned[: 1 + code.needs_diff_product]:
-            panel = code.of_scores.panel_bytes(self.sizes[axis])
-            self.stage_panels(code.of_scores, formula, keys, self.whole[axis], target, panel)
-        if code.query_stores:
+        e, gemm, dq, header = self.e, self.gemms[HEAD_DIM], self.dq, self.header
+        for axis, _, _, b, panels, _ in self.products:
+            self.pack_b(self.qk, b, keys, self.whole(axis), panels, self.qk.panel_bytes(self.sizes[axis]))
+        if dq.stores:
             with e.when(self.does_rows):
-                panel = code.of_depth.panel_bytes(header.key_block)
-                self.stage_panels(code.of_depth, code.key, self.whole[DEPTH], keys, at.keys, panel)
-            self._look_for_strays(DIFF_QUERY, self.does_rows, code.key, keys, DEPTH)
-            self._remove_strays(DIFF_QUERY, at.keys, code.of_depth.panel_bytes(header.key_block), DEPTH)
-        sides = [(code.key_stores, at.key_sums, DEPTH), (code.value_stores, at.value_sums, COLUMN)]
+                panel_bytes = gemm.panel_bytes(header.key_block)
+                self.pack_b(gemm, dq.b, self.whole(HEAD_DIM), keys, dq.panels, panel_bytes)
+            self._look_for_nonfinite(dq, self.does_rows, keys)
+            self._remove_nonfinite(dq, panel_bytes)
         with e.when(self.does_keys):
-            for _, sums, axis in (side for side in sides if side[0]):
-                self._clear(sums, keys.count, axis)
+            for gradient in self.of_keys:
+                self._clear(gradient, keys.size)
         with e.loop(self.top, self.bottom, header.row_block) as top:
             rows = Extent(ROW, top, (self.bottom - top).minimum(header.row_block))
-            seen = keys._replace(count=(self.stop(top + rows.count - 1) - keys.start).minimum(keys.count))
-            seen = seen._replace(count=self.trimmed(self.tile, rows, seen)[1])
-            with e.when(seen.count > 0):
+            seen = keys._replace(size=(self.key_stop(top + rows.size - 1) - keys.start).minimum(keys.size))
+            seen = seen._replace(size=self.unmasked(self.tile, rows, seen)[1])
+            with e.when(seen.size > 0):
                 self._block(rows, seen)
         with e.when(self.does_keys):
-            for stores, sums, axis in sides:
-                self._finish(stores, sums, keys, axis)
+            for gradient in self.of_keys:
+                self._finish(gradient, keys)
 
     def _block(self, rows: Extent, keys: Extent) -> None:
-        e, code, at = self.e, self.code, self.at
-        pairs = [
-            (code.query, DEPTH, at.queries, at.turned_keys, at.products),
-            (code.diff, COLUMN, at.diffs, at.turned_values, at.diff_products),
-        ][: 1 + code.needs_diff_product]
-        for formula, axis, target, *_ in pairs:
-            self.stage_rows(code.of_scores, formula, axis, rows.start, rows.start + rows.count, target)
-        with e.loop(0, rows.count, self.tile.mr) as top:
-            bottom, gemm = (top + self.tile.mr).minimum(rows.count), code.of_scores
-            stop = (self.stop(rows.start + bottom - 1) - keys.start).clamp(0, keys.count)
-            for _, axis, a, b, sums in pairs:
+        e, gemm = self.e, self.qk
+        for axis, formula, a, *_ in self.products:
+            self.pack_a(gemm, formula, axis, rows.start, rows.start + rows.size, a)
+        with e.loop(0, rows.size, self.tile.mr) as top:
+            bottom = (top + self.tile.mr).minimum(rows.size)
+            stop = (self.key_stop(rows.start + bottom - 1) - keys.start).clamp(0, keys.size)
+            for axis, _, a, _, panels, products in self.products:
                 a, steps = a.at(top * gemm.padded(self.sizes[axis]) * gemm.element_bytes), gemm.steps(self.sizes[axis])
                 with e.loop(0, gemm.panels(stop)) as panel:
-                    b_panel, target = b.at(panel * gemm.panel_bytes(self.sizes[axis])), sums.at(panel * gemm.tile_bytes)
-                    self.multiply[axis](self.header.score_kernel, a, b_panel, (0, steps), target, adds=False)
+                    b, c = panels.at(panel * gemm.panel_bytes(self.sizes[axis])), products.at(panel * gemm.tile_bytes)
+                    self.sum_over[axis](self.header.score_kernel, a, b, 0, steps, c, add=False)
             with e.loop(top, bottom) as row:
                 self._differentiate(rows.start + row, row, row - top, keys)
-            if code.query_stores:
+            if self.dq.stores:
                 with e.when(self.does_rows):
-                    self._add_to_queries(rows.start + top, top, stop)
-            self._add_strays(Extent(ROW, rows.start + top, bottom - top), top, keys._replace(count=stop))
+                    self._sum_over_keys(rows.start + top, top, stop)
+            tile = Extent(ROW, rows.start + top, bottom - top)
+            for gradient in self.dk, self.dv, self.dq:
+                self._add_nonfinite(gradient, tile, top, keys._replace(size=stop))
         with e.when(self.does_keys):
-            if code.value_stores:
-                operand = DIFF_VALUE, code.diff, at.diff_panels, COLUMN
-                self._add_to_keys(self.header.value_kernel, at.weights, *operand, at.value_sums, rows, keys.count)
-            if code.key_stores:
-                operand = DIFF_KEY, code.query, at.query_panels, DEPTH
-                self._add_to_keys(self.header.key_kernel, at.slopes, *operand, at.key_sums, rows, keys.count)
+            for gradient in reversed(self.of_keys):
+                self._sum_over_rows(gradient, rows, keys.size)
 
     def _differentiate(self, number: Value, in_block: Value, in_tile: Value, keys: Extent) -> None:
-        """One row's slopes and weights, with zeros for what it does not see, up to the end of the last tile of keys."""
-        e, code, at, gemm = self.e, self.code, self.at, self.code.of_scores
-        stop = (self.stop(number) - keys.start).minimum(keys.count)
-        end = (keys.count + self.tile.mr - 1).minimum(self.header.key_block)
-        made = [(code.slope, at.slopes)] * code.needs_slope + [(code.weight, at.weights)] * bool(code.value_stores)
+        """One row of dS and of P, with zeros for what it does not see, up to the end of the last tile of keys."""
+        e, code, at, gemm = self.e, self.code, self.at, self.qk
+        stop = (self.key_stop(number) - keys.start).minimum(keys.size)
+        end = (keys.size + self.tile.mr - 1).minimum(self.header.key_block)
+        made = [(code.ds, at.ds)] * self.needs_ds + [(code.p, at.p)] * bool(code.dv_stores)
         for group in self.over_keys(self.tile, number, keys.start, e.constant(0), stop, end, []):
             for offset, point in group:
-                places = (gemm.sum_at(sums, in_tile, offset) for sums in (at.products, at.diff_products))
+                places = (gemm.acc_at(strip, in_tile, offset) for strip in (at.products, at.diff_products))
                 point.totals = [e.load(place, self.real, self.tile.lanes) for place in places]
                 for formula, target in made:
                     place = target.at(in_block * self.pitch * gemm.element_bytes).at(offset * gemm.element_bytes)
-                    e.store(place, or_else(point, formula, 0))
+                    e.store(place, point.value_or(formula, 0))
                 for store in code.score_stores:
                     with e.when(self.does_rows):
                         point.store(store)
                     point.values.clear()  # some were made in that branch
 
-    def _add_to_queries(self, number: Value, in_block: Value, stop: Value) -> None:
-        gemm, at = self.code.of_depth, self.at
-        slopes = at.slopes.at(in_block * self.pitch * gemm.element_bytes)
-        sums = at.query_sums.at((number - self.top) // self.tile.mr * self.strips[DEPTH])
-        with self.e.loop(0, gemm.panels(self.sizes[DEPTH])) as panel:
-            keys, target = at.keys.at(panel * gemm.panel_bytes(self.header.key_block)), sums.at(panel * gemm.tile_bytes)
-            self.over_keys_of(self.header.query_kernel, slopes, keys, (0, gemm.steps(stop)), target, adds=True)
+    def _sum_over_keys(self, number: Value, in_block: Value, stop: Value) -> None:
+        """Adds to dQ, for one tile of rows."""
+        gemm, dq = self.gemms[HEAD_DIM], self.dq
+        a = dq.a.at(in_block * self.pitch * gemm.element_bytes)
+        acc = dq.acc.at((number - self.top) // self.tile.mr * self.strips[HEAD_DIM])
+        with self.e.loop(0, gemm.panels(self.sizes[HEAD_DIM])) as panel:
+            b, c = dq.panels.at(panel * gemm.panel_bytes(self.header.key_block)), acc.at(panel * gemm.tile_bytes)
+            self.sum_over[KEY](dq.kernel, a, b, 0, gemm.steps(stop), c, add=True)
 
-    def _add_to_keys(
-        self,
-        kernel: Value,
-        a: Value,
-        reduction: int,
-        b: Expr,
-        panels: Value,
-        axis: int,
-        sums: Value,
-        rows: Extent,
-        keys: Value,
-    ) -> None:
-        """`a` is read down its columns."""
-        e, gemm = self.e, self.gemms[axis]
+    def _sum_over_rows(self, gradient: _Gradient, rows: Extent, keys: Value) -> None:
+        """Adds to dK or dV, whose A is read down its columns."""
+        e, axis, gemm = self.e, gradient.axis, self.gemms[gradient.axis]
         panel_bytes, word = gemm.panel_bytes(self.header.row_block), gemm.dot.k_pack * gemm.element_bytes
-        self.stage_panels(gemm, b, self.whole[axis], rows, panels, panel_bytes)
-        self._remove_strays(reduction, panels, panel_bytes, axis)
-        if gemm.dot.k_pack > 1:
-            a = self._in_words(a, rows.count, keys + self.tile.mr - 1)
+        self.pack_b(gemm, gradient.b, self.whole(axis), rows, gradient.panels, panel_bytes)
+        self._remove_nonfinite(gradient, panel_bytes)
+        matrix = self._k_packed(gradient.a, rows.size, keys + self.tile.mr - 1) if gemm.dot.k_pack > 1 else gradient.a
         with e.loop(0, gemm.panels(self.sizes[axis])) as panel, e.loop(0, ceil_div(keys, self.tile.mr)) as tile:
-            target, steps = sums.at(panel * gemm.tile_bytes).at(tile * self.strips[axis]), gemm.steps(rows.count)
-            first = a.at(tile * (self.tile.mr * word))
-            self.over_rows_of(kernel, first, panels.at(panel * panel_bytes), (0, steps), target, adds=True)
+            c, steps = gradient.acc.at(panel * gemm.tile_bytes).at(tile * self.strips[axis]), gemm.steps(rows.size)
+            a, b = matrix.at(tile * (self.tile.mr * word)), gradient.panels.at(panel * panel_bytes)
+            self.sum_over[ROW](gradient.kernel, a, b, 0, steps, c, add=True)
 
-    def _in_words(self, matrix: Value, rows: Value, keys: Value) -> Value:
-        """With neighbouring rows side by side, as the dot instruction takes them."""
-        e, gemm, lanes = self.e, self.code.of_scores, self.tile.lanes
-        size, depth, dtype = gemm.element_bytes, gemm.dot.k_pack, self.code.weight.dtype
-        with e.loop(rows, gemm.steps(rows) * depth) as row, e.loop(0, keys, lanes) as key:
+    def _k_packed(self, matrix: Value, rows: Value, keys: Value) -> Value:
+        """A copy with neighbouring rows side by side, as the dot instruction takes them."""
+        e, gemm, lanes, copy = self.e, self.qk, self.tile.lanes, self.at.k_packed
+        size, k_pack, dtype = gemm.element_bytes, gemm.dot.k_pack, self.code.p.dtype
+        with e.loop(rows, gemm.steps(rows) * k_pack) as row, e.loop(0, keys, lanes) as key:
             e.store(matrix.at(row * self.pitch * size).at(key * size), e.constant(0, dtype, lanes))
-        with e.loop(0, rows, depth) as top, e.loop(0, keys, lanes) as key:
-            parts = [
-                e.load(matrix.at((top + n) * self.pitch * size).at(key * size), dtype, lanes) for n in range(depth)
-            ]
-            e.store(self.at.words.at(top * self.pitch * size).at(key * (size * depth)), interleaved(gemm.dot, parts))
-        words: Value = self.at.words
-        return words
+        with e.loop(0, rows, k_pack) as top, e.loop(0, keys, lanes) as key:
+            places = (matrix.at((top + row) * self.pitch * size).at(key * size) for row in range(k_pack))
+            parts = [e.load(place, dtype, lanes) for place in places]
+            e.store(copy.at(top * self.pitch * size).at(key * (size * k_pack)), k_packed(gemm.dot, parts))
+        return copy
 
-    def _look_for_strays(self, reduction: int, is_made: Value, b: Expr, lines: Extent, axis: int) -> None:
-        if self.sees is not None:
-            lines = lines._replace(count=is_made.select(lines.count, 0))
-            self.has_strays[reduction] = nonfinite.are_in(self, self.gemms[axis], b, lines, axis)
+    def _look_for_nonfinite(self, gradient: _Gradient, is_made: Value, k: Extent) -> None:
+        if self.scores.sees is not None:
+            k = k._replace(size=is_made.select(k.size, 0))
+            gradient.has_nonfinite = nonfinite.are_in(self, self.gemms[gradient.axis], gradient.b, k, gradient.axis)
 
-    def _remove_strays(self, reduction: int, panels: Value, panel_bytes: Value, axis: int) -> None:
-        if reduction in self.has_strays:
-            with self.e.when(self.has_strays[reduction]):
-                gemm = self.gemms[axis]
-                nonfinite.remove(gemm, panels, gemm.panels(self.sizes[axis]) * panel_bytes)
+    def _remove_nonfinite(self, gradient: _Gradient, panel_bytes: Value) -> None:
+        if gradient.has_nonfinite is not None:
+            with self.e.when(gradient.has_nonfinite):
+                gemm = self.gemms[gradient.axis]
+                nonfinite.remove(gemm, gradient.panels, gemm.panels(self.sizes[gradient.axis]) * panel_bytes)
 
-    def _add_strays(self, rows: Extent, in_block: Value, keys: Extent) -> None:
+    def _add_nonfinite(self, gradient: _Gradient, rows: Extent, in_block: Value, keys: Extent) -> None:
         """Those of a tile of rows, while its products are at hand."""
-        code, at, gemm = self.code, self.at, self.code.of_scores
-        parts = {
-            DIFF_QUERY: (at.slopes, code.key, DEPTH, at.query_sums),
-            DIFF_KEY: (at.slopes, code.query, DEPTH, at.key_sums),
-            DIFF_VALUE: (at.weights, code.diff, COLUMN, at.value_sums),
-        }
-
-        def pair(a: Value, over_keys: bool, kept: Value, summed: Value) -> tuple[Value, Value]:
-            row, key = (kept, summed) if over_keys else (summed, kept)
-            return gemm.sum_at(at.products, row, key), a.at(((in_block + row) * self.pitch + key) * gemm.element_bytes)
-
-        for reduction, has_strays in self.has_strays.items():
-            (a, b, axis, sums), over_keys = parts[reduction], reduction == DIFF_QUERY
-            if over_keys:
-                sums = sums.at((rows.start - self.top) // self.tile.mr * self.strips[axis])
-            extents = (keys, rows) if over_keys else (rows, keys)
-            places = functools.partial(pair, a, over_keys), functools.partial(self._sum_at, sums, axis)
-            with self.e.when(has_strays):
-                nonfinite.add_seen(self, self.gemms[axis], b, axis, *extents, *places)
-
-    def _sum_at(self, sums: Value, axis: int, row: Value, column: Value) -> Value:
-        strip = sums.at(row // self.tile.mr * self.strips[axis])
-        return self.gemms[axis].sum_at(strip, row % self.tile.mr, column)
-
-    def _clear(self, sums: Value, rows: Value, axis: int) -> None:
-        self.clear(sums, ceil_div(rows, self.tile.mr) * self.strips[axis], self.gemms[axis])
-
-    def _finish(self, stores: Sequence[Store], sums: Value, rows: Extent, axis: int) -> None:
-        e, gemm = self.e, self.gemms[axis]
-        if not stores:
+        if gradient.has_nonfinite is None:
             return
-        with e.loop(0, rows.count) as row:
+        gemm, axis, acc, (k, m) = self.qk, gradient.axis, gradient.acc, (rows, keys)
+        if gradient is self.dq:
+            acc, (k, m) = acc.at((rows.start - self.top) // self.tile.mr * self.strips[axis]), (keys, rows)
 
-            def totals(column: Value) -> list[Value]:
-                return [e.load(self._sum_at(sums, axis, row, column), self.real, self.tile.lanes)] * (DIFF_VALUE + 1)
+        def terms(kept: Value, summed: Value) -> tuple[Value, Value]:
+            row, key = (kept, summed) if gradient is self.dq else (summed, kept)
+            product = gemm.acc_at(self.at.products, row, key)
+            return product, gradient.a.at(((in_block + row) * self.pitch + key) * gemm.element_bytes)
 
-            self.store_sums(gemm, stores, {rows.axis: rows.start + row}, axis, totals)
+        with self.e.when(gradient.has_nonfinite):
+            acc_at = functools.partial(self._acc_at, acc, axis)
+            nonfinite.add_seen(self, self.gemms[axis], gradient.b, axis, k, m, terms, acc_at)
+
+    def _acc_at(self, acc: Value, axis: int, row: Value, column: Value) -> Value:
+        return self.gemms[axis].acc_at(acc.at(row // self.tile.mr * self.strips[axis]), row % self.tile.mr, column)
+
+    def _clear(self, gradient: _Gradient, m: Value) -> None:
+        self.clear(gradient.acc, ceil_div(m, self.tile.mr) * self.strips[gradient.axis], self.gemms[gradient.axis])
+
+    def _finish(self, gradient: _Gradient, m: Extent) -> None:
+        with self.e.loop(0, m.size) as row:
+            for column, point in self.along(self.gemms[gradient.axis], {m.axis: m.start + row}, gradient.axis):
+                acc = self.e.load(self._acc_at(gradient.acc, gradient.axis, row, column), self.real, self.tile.lanes)
+                point.totals = [acc] * (DIFF_VALUE + 1)
+                point.store(*gradient.stores)

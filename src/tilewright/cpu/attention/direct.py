@@ -1,35 +1,36 @@
 """Attention's two products for a few rows, which read keys and values where they lie.
 
-Each is used once, so staging it would cost more than its products. Memory decides the time: each product prefetches
+Each is used once, so packing it would cost more than its products. Memory decides the time: each product prefetches
 what the next will read.
 """
 
-from tilewright.cpu.attention.parts import COLUMN, DEPTH, KEY, Extent, Gemm, Task, or_else
+from tilewright.cpu.attention.parts import HEAD_DIM, KEY, VALUE_DIM, Extent, Gemm, Task
+from tilewright.cpu.codegen.args import ArgLoad
 from tilewright.cpu.codegen.dots import dot_step, word_type
 from tilewright.cpu.codegen.lanes import added_up
 from tilewright.cpu.codegen.value import Value
-from tilewright.kernels.formula import Access, Expr
+from tilewright.kernels.formula import Expr
 
 
-def multiply(task: Task, gemm: Gemm, key: Expr, value: Expr, queries: Value, keys: Extent, scores: Value) -> None:
-    """Vectors run along the depth, and those of neighbouring keys are then added up into one."""
+def qk(task: Task, gemm: Gemm, key: Expr, value: Expr, queries: Value, keys: Extent, scores: Value) -> None:
+    """Vectors run along head_dim, and those of neighbouring keys are then added up into one."""
     e, dot, (rows, _, lanes) = task.e, gemm.dot, gemm.tile
-    together = min(1 << ((e.isa.registers - 2) // (rows + 1)).bit_length() - 1, lanes)
-    pitch, vector_bytes = gemm.padded(task.sizes[DEPTH]) * gemm.element_bytes, lanes * dot.acc.bits // 8
-    unroll = gemm.tile.vectors if isinstance(key, Access) else 1  # decoding needs the registers
+    together, width = min(1 << ((e.isa.registers - 2) // (rows + 1)).bit_length() - 1, lanes), lanes * dot.k_pack
+    pitch, vector_bytes = gemm.padded(task.sizes[HEAD_DIM]) * gemm.element_bytes, lanes * gemm.acc_bytes
+    unroll = gemm.tile.vectors if isinstance(key, ArgLoad) else 1  # dequantizing needs the registers
     partials = e.stack(lanes // together * rows * vector_bytes)
-    with e.loop(0, keys.count, lanes) as first:
+    with e.loop(0, keys.size, lanes) as first:
         with e.loop(0, lanes // together) as group:
-            lines = [keys.start + (first + group * together + n).minimum(keys.count - 1) for n in range(together)]
+            lines = [keys.start + (first + group * together + n).minimum(keys.size - 1) for n in range(together)]
             for line in lines:
-                task.prefetch(value, {KEY: line}, COLUMN)
+                task.prefetch(value, {KEY: line}, VALUE_DIM)
             sums = [e.constant(0, dot.acc, lanes)] * (rows * together)
-            for vectors in task.vectors(task.sizes[DEPTH], lanes * dot.k_pack, unroll, sums):
-                for depth, count in vectors:
-                    points = (task.point({KEY: line, DEPTH: depth}, DEPTH, lanes * dot.k_pack, count) for line in lines)
-                    words = [or_else(point, key, 0).reinterpret(word_type(dot), lanes) for point in points]
+            for vectors in task.vectors(task.sizes[HEAD_DIM], width, unroll, sums):
+                for start, count in vectors:
+                    points = (task.point({KEY: line, HEAD_DIM: start}, HEAD_DIM, width, count) for line in lines)
+                    words = [point.value_or(key, 0).reinterpret(word_type(dot), lanes) for point in points]
                     for row in range(rows):
-                        a = e.load(queries.at(pitch * row).at(depth * gemm.element_bytes), word_type(dot), lanes)
+                        a = e.load(queries.at(pitch * row).at(start * gemm.element_bytes), word_type(dot), lanes)
                         for number, b in enumerate(words, row * together):
                             [sums[number]] = dot_step(dot, [a], b, [sums[number]])
             for row in range(rows):
@@ -38,24 +39,24 @@ def multiply(task: Task, gemm: Gemm, key: Expr, value: Expr, queries: Value, key
         for row in range(rows):
             places = (partials.at((group * rows + row) * vector_bytes) for group in range(lanes // together))
             total = added_up([e.load(place, dot.acc, lanes) for place in places], together)
-            e.store(gemm.sum_at(scores, e.constant(row), first), total)
+            e.store(gemm.acc_at(scores, e.constant(row), first), total)
 
 
-def mix(task: Task, gemm: Gemm, key: Expr, value: Expr, weights: list[Value], keys: Extent, mixtures: Value) -> None:
-    """`weights` has each row's, from the first of `keys`."""
-    e, dot, tile, columns = task.e, gemm.dot, gemm.tile, task.sizes[COLUMN]
-    for left in range(0, columns.known, tile.nr):
-        firsts = [e.constant(first) for first in range(left, min(left + tile.nr, columns.known), tile.lanes)]
-        places = [gemm.sum_at(mixtures, e.constant(row), first) for first in firsts for row in range(tile.mr)]
+def pv(task: Task, gemm: Gemm, key: Expr, value: Expr, probabilities: list[Value], keys: Extent, acc: Value) -> None:
+    """`probabilities` has each row's, from the first of `keys`."""
+    e, dot, tile, value_dim = task.e, gemm.dot, gemm.tile, task.sizes[VALUE_DIM]
+    for left in range(0, value_dim.known, tile.nr):
+        firsts = [e.constant(first) for first in range(left, min(left + tile.nr, value_dim.known), tile.lanes)]
+        places = [gemm.acc_at(acc, e.constant(row), first) for first in firsts for row in range(tile.mr)]
         sums = [e.load(place, dot.acc, tile.lanes) for place in places]
-        share = slice(*(task.sizes[DEPTH].known * edge // columns.known for edge in (left, left + tile.nr)))
-        for step, is_whole in task.steps(gemm, keys.count, sums):
+        share = slice(*(task.sizes[HEAD_DIM].known * edge // value_dim.known for edge in (left, left + tile.nr)))
+        for step, is_whole in task.steps(gemm, keys.size, sums):
             for within in range(dot.k_pack):
-                task.prefetch(key, {KEY: keys.start + keys.count + step * dot.k_pack + within}, DEPTH, share)
-            a = [e.load(row.at(step * (dot.k_pack * gemm.element_bytes)), word_type(dot)) for row in weights]
+                task.prefetch(key, {KEY: keys.start + keys.size + step * dot.k_pack + within}, HEAD_DIM, share)
+            a = [e.load(row.at(step * (dot.k_pack * gemm.element_bytes)), word_type(dot)) for row in probabilities]
             for vector, first in enumerate(firsts):
-                count = columns - first if first.known + tile.lanes > columns.known else None
-                b = task.words(gemm, value, Extent(COLUMN, first, count), keys, step, is_whole)
+                count = value_dim - first if first.known + tile.lanes > value_dim.known else None
+                b = task.b_words(gemm, value, VALUE_DIM, (first, count), keys, step, is_whole)
                 for number, word in enumerate(a, vector * tile.mr):
                     [sums[number]] = dot_step(dot, [word], b, [sums[number]])
         for place, total in zip(places, sums):

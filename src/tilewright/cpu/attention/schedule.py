@@ -1,214 +1,181 @@
-"""Schedules both attention kernels. Blocks of keys depend on shape and processor alone, since they decide the bits."""
+"""Schedules for both attention kernels. Blocks of keys depend on shape and processor alone, since they decide bits."""
 
 import itertools
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from tilewright.core.arrays import CACHE_LINE
-from tilewright.core.dims import Sizes, ceil_div, evaluate, is_static, product
+from tilewright.core.dims import Shape, Sizes, ceil_div, evaluate, is_static, product
 from tilewright.cpu.attention import backward, forward
-from tilewright.cpu.attention.forward import weight_pitch
-from tilewright.cpu.attention.parts import Gemm, lies_along, rounded_up, size_of
-from tilewright.cpu.codegen import jit
-from tilewright.cpu.codegen.args import LOCAL_BYTES, PARALLEL_CYCLES, Dispatch, Fields, Places
-from tilewright.cpu.gemm import blocking
+from tilewright.cpu.attention.parts import Gemm, Scores, lies_along, rounded_up
+from tilewright.cpu.codegen.args import LOCAL_BYTES, PARALLEL_CYCLES, Fields
+from tilewright.cpu.codegen.jit import Code
 from tilewright.cpu.gemm.brgemm import RegisterTile
 from tilewright.cpu.target.isa import Isa
-from tilewright.kernels.attention import (
-    ACC,
-    DIFF_KEY,
-    DIFF_PRODUCT,
-    DIFF_QUERY,
-    DIFF_VALUE,
-    PRODUCT,
-    Attention,
-    AttentionBackward,
-    OverScores,
-)
+from tilewright.kernels import attention
+from tilewright.kernels.attention import ACC, PRODUCT, Attention, AttentionBackward, OverScores
 from tilewright.kernels.formula import Expr, accumulator, rewrite
-from tilewright.kernels.plan import Dot, Kernel, Product, Store
+from tilewright.kernels.plan import Dot, Kernel
 from tilewright.kernels.split import in_pieces, with_queries
 
-MOST_KEYS = 512  # in a block, so that a tile's scores and weights stay in the L1 cache
+MOST_KEYS = 512  # in a block, so that a tile's scores and probabilities stay in the L1 cache
 ROW_TILES = 16  # in a block of the backward pass, so that a panel over those rows does too
 TASKS_PER_THREAD = 4
-FEW_ROWS, FEW_BATCHES, PIECE = 32, 64, 256  # below the first two, the keys are cut into pieces of this many
+FEW_ROWS, FEW_BATCHES, SPLIT_KEYS = 32, 64, 256  # below the first two, split-KV takes this many keys in each split
+_GRADIENTS = None, attention.DIFF_QUERY, attention.DIFF_KEY, attention.DIFF_VALUE  # None is that of the scores
 
 
 def with_split_kv(kernel: Attention) -> list[Kernel]:
     """A run-time number of queries gets kernels for one query, as in decoding, and another for the other numbers."""
     batches, heads = product(kernel.sizes[: kernel.batches]), product(kernel.sizes[kernel.batches : kernel.query])
-    queries, columns, keys = kernel.sizes[kernel.query : kernel.depth]
+    queries, value_dim, keys, _ = kernel.sizes[kernel.query :]
     rows = heads * queries if is_static(queries) else heads
-    if kernel.second_pass or not is_static(columns) or columns == 0 or not isinstance(rows, int) or rows > FEW_ROWS:
+    if kernel.second_pass or not is_static(value_dim) or value_dim == 0 or not isinstance(rows, int) or rows > FEW_ROWS:
         return [kernel]
-    has_work_enough = isinstance(batches, int) and batches >= FEW_BATCHES
     if is_static(queries):
-        is_short = isinstance(keys, int) and keys <= PIECE
-        return [kernel] if is_short or has_work_enough else in_pieces(kernel, PIECE)
+        is_short = isinstance(keys, int) and keys <= SPLIT_KEYS
+        has_work_enough = isinstance(batches, int) and batches >= FEW_BATCHES
+        return [kernel] if is_short or has_work_enough else in_pieces(kernel, SPLIT_KEYS)
     is_one = 1 // queries  # and 0 where there are none
-    return [with_queries(kernel, queries - is_one), *in_pieces(with_queries(kernel, 1), PIECE, runs=is_one)]
+    return [with_queries(kernel, queries - is_one), *in_pieces(with_queries(kernel, 1), SPLIT_KEYS, runs=is_one)]
 
 
-class _Launch:
-    def __init__(self, kernel: OverScores, isa: Isa, sees: Expr | None) -> None:
-        self.kernel, self.isa, self.fields, self.codes = kernel, isa, Fields(kernel.writes()), list[jit.Code]()
-        # Head sizes are few, and the loops over them short, so each has code of its own.
-        heads = [kernel.sizes[axis] for axis in (kernel.column, kernel.depth)]
-        self.known = (0, 1, *(size for size in heads if isinstance(size, int)))
-        sizes = (
-            self.fields.number(n, self.known if axis in (kernel.column, kernel.depth) else (1,))
-            for axis, n in enumerate(kernel.sizes)
-        )
-        stop = self.fields.abstract([kernel.bounds()[kernel.key][1]])[0]
-        allowed, sees = (None if formula is None else self.abstract(formula)[0] for formula in (kernel.allowed, sees))
-        self.shared: Any = isa, tuple(sizes), kernel.batches, stop, allowed, sees
-        self.rows = product(kernel.sizes[kernel.batches : kernel.column])
-        self.counts = product(kernel.sizes[: kernel.batches]), self.rows, *kernel.sizes[kernel.column :]
-        self.widest = RegisterTile.choose(isa, kernel.real, MOST_KEYS)
+class Numerics(NamedTuple):
+    """What decides a result's bits, beside the kernel's own dots."""
 
-    def gemm(self, dot: Dot, axis: int) -> Gemm:
-        """All tiles are equally high, whatever their width."""
-        if axis == self.kernel.key:
-            return Gemm(self.widest, dot)
-        tile = RegisterTile.choose(self.isa, dot.acc, evaluate(self.kernel.sizes[axis]))
-        return Gemm(tile._replace(mr=self.widest.mr), dot)
+    lanes: int  # the partial sums of a row_sum
+    panel_keys: int
+    block_bytes: int  # for packed operands. It sets the blocks of keys, after each of which acc is rescaled.
+    is_direct: bool = False  # whether keys and values are read where they lie, with vectors along head_dim
 
-    def abstract(self, *formulas: Expr) -> list[Expr]:
-        return self.fields.abstract(formulas, self.known)
-
-    def stores(self, stores: Any) -> tuple[Store, ...]:
-        return tuple(Store(*self.abstract(*store)) for store in stores)
-
-    def load(self, code: jit.Code) -> jit.Loaded:
-        self.codes.append(code)
-        return jit.load(code)
-
-    def key_block(self, keys: int, bytes_each: int, budget: int) -> int:
+    def key_block(self, keys: int, bytes_each: int) -> int:
         """The keys cut evenly, into blocks of whole panels."""
-        most = min(max(budget // max(bytes_each, 1) // self.widest.nr, 1) * self.widest.nr, MOST_KEYS)
-        return int(rounded_up(ceil_div(max(keys, 1), ceil_div(max(keys, 1), most)), self.widest.nr))
+        most = min(max(self.block_bytes // max(bytes_each, 1) // self.panel_keys, 1) * self.panel_keys, MOST_KEYS)
+        return int(rounded_up(ceil_div(max(keys, 1), ceil_div(max(keys, 1), most)), self.panel_keys))
 
 
-def _laid_out(**nbytes: int) -> tuple[dict[str, int], int]:
-    """Where each part of local scratch memory starts, and where the last ends."""
-    *starts, end = itertools.accumulate((rounded_up(n, CACHE_LINE) + CACHE_LINE for n in nbytes.values()), initial=0)
-    return dict(zip(nbytes, starts)), end
+@dataclass(frozen=True)
+class _Schedule:
+    isa: Isa = field(repr=False)
+    sizes: Shape  # batches, rows, the values' head_dim, keys, head_dim
+    numerics: Numerics
+    gemms: tuple[Gemm, ...]  # as the code lists them
 
 
-class AttentionLaunch(_Launch):
-    def __init__(self, kernel: Attention, isa: Isa) -> None:
-        in_place = {kernel.score: accumulator(kernel.real, PRODUCT)}  # each score takes the place of its product
-        super().__init__(kernel, isa, None if kernel.sees is None else rewrite([kernel.sees], given=in_place)[0])
-        first, second = kernel.product(PRODUCT), kernel.product(ACC)
+@dataclass(frozen=True)
+class ForwardSchedule(_Schedule):
+    kernel: Attention = field(repr=False)
+    tile_rows: tuple[int, ...]  # each number of rows that a tile may have gets its own micro-kernels
+
+    @staticmethod
+    def choose(kernel: Attention, isa: Isa, block_bytes: int) -> "ForwardSchedule":
+        tile, sizes = RegisterTile.choose(isa, kernel.real, MOST_KEYS), _sizes(kernel)
         # Statistics for a gradient must be of the very products that it computes again.
-        height = self._direct_height(first, second) if kernel.results else 0
-        self.is_direct, self.widest = bool(height), self.widest._replace(mr=height or self.widest.mr)
-        self.gemms = self.gemm(first.dot, kernel.key), self.gemm(second.dot, kernel.column)
-        formulas = self.abstract(first.a, first.b, second.b, kernel.score, second.a)
-        stores = map(self.stores, (kernel.results, kernel.statistics))
-        parts: Any = *self.gemms, *formulas, kernel.second_pass, self.is_direct, *stores
-        self.driver = self.load(forward.Forward(*self.shared, *parts))
-        full = self.widest.mr
-        heights = {min(self.rows, full), self.rows % full} if isinstance(self.rows, int) else range(1, full + 1)
-        self.kernels = {
-            n: [self.load(gemm.code(isa, n)) for gemm in self.gemms] for n in sorted(heights) if n and not height
-        }
-        self.addresses = [
-            self.kernels[n][which].address if n in self.kernels else 0 for n in range(1, full + 1) for which in (0, 1)
-        ]
+        rows, direct_mr = sizes[1], _direct_mr(kernel, tile) if kernel.results else 0
+        qk = Gemm(tile._replace(mr=direct_mr or tile.mr), kernel.product(PRODUCT).dot)
+        gemms = qk, _beside(qk, isa, kernel.product(ACC).dot, evaluate(sizes[2]))
+        heights = {min(rows, tile.mr), rows % tile.mr} - {0} if isinstance(rows, int) else range(1, tile.mr + 1)
+        numerics = Numerics(tile.lanes, tile.nr, block_bytes, is_direct=bool(direct_mr))
+        return ForwardSchedule(isa, sizes, numerics, gemms, kernel, () if direct_mr else tuple(sorted(heights)))
 
-    def _direct_height(self, first: Product, second: Product) -> int:
-        """Of the one or two whole tiles that hold all rows, if keys and values can be read in place; else 0."""
-        kernel, lanes = self.kernel, self.widest.lanes
-        heads = [kernel.sizes[axis] for axis in (kernel.column, kernel.depth)]
-        is_small = all(isinstance(size, int) and size <= 16 * lanes for size in heads)
-        is_transposed = any(
-            lies_along(x.b, kernel.key, axis, lanes) for x, axis in ((first, kernel.depth), (second, kernel.column))
-        )
-        if not isinstance(self.rows, int) or not is_small or is_transposed or first.dot.rows * second.dot.rows > 1:
-            return 0
-        return next((self.rows // n for n in (1, 2) if self.rows % n == 0 and self.rows // n <= self.widest.mr), 0)
+    def emit(self, fields: Fields) -> list[Code]:
+        """The driver, and then both micro-kernels for each of `tile_rows`."""
+        kernel, known, (qk, pv) = self.kernel, _known(self.kernel), self.gemms
+        in_place = {kernel.score: accumulator(kernel.real, PRODUCT)}  # each score takes the place of its product
+        scores = _scores(kernel, fields, None if kernel.sees is None else rewrite([kernel.sees], given=in_place)[0])
+        (query, key), (p, value) = kernel.product(PRODUCT).operands, kernel.product(ACC).operands
+        query, key, value, score, p = fields.abstract([query, key, value, kernel.score, p], known)
+        stores = fields.stores(kernel.results, known), fields.stores(kernel.statistics, known)
+        flags = kernel.second_pass, self.numerics.is_direct
+        driver = forward.Forward(self.isa, scores, qk, pv, query, key, value, score, p, *flags, *stores)
+        return [driver, *(gemm.code(self.isa, rows) for rows in self.tile_rows for gemm in self.gemms)]
 
-    def call(self, sizes: Sizes, places: Places, threads: int) -> Dispatch:
-        counts = (evaluate(count, sizes) for count in self.counts)
+    def bind(self, sizes: Sizes, threads: int, kernels_at: int = 0) -> tuple[Sequence[int], int, float]:
+        """The header, the number of tasks, and roughly the cycles on one thread."""
+        counts = (evaluate(count, sizes) for count in self.sizes)
         if not (batches := next(counts)) * (rows := next(counts)):
-            return Dispatch(self.driver, 0, [], 0)
-        columns, keys, depth = counts
-        (first, second), tile, real = self.gemms, self.widest, size_of(self.kernel.real)
-        staged = depth * first.element_bytes + columns * second.element_bytes
-        key_block = self.key_block(keys, staged, blocking.block_bytes() // 2)
-        cycles = batches * (rows + 4) * keys * (first.steps(depth) + second.steps(columns) + 12) / tile.lanes
+            return (), 0, 0
+        (value_dim, keys, head_dim), (qk, pv), (mr, _, lanes) = counts, self.gemms, self.gemms[0].tile
+        # The keys and values get half of the room, and the task's rows all of it.
+        key_block = self.numerics.key_block(keys, 2 * (head_dim * qk.element_bytes + value_dim * pv.element_bytes))
+        cycles = batches * (rows + 4) * keys * (qk.steps(head_dim) + pv.steps(value_dim) + 12) / lanes
 
-        # Each task stages every key, so its rows are as many as the cache and an even share of the work allow.
-        tiles, strip = ceil_div(rows, tile.mr), second.panels(columns) * second.tile_bytes
-        query_bytes = tile.mr * first.padded(depth) * first.element_bytes
-        row_blocks = ceil_div(tiles, max(blocking.block_bytes() // max(strip + query_bytes, CACHE_LINE * 16), 1))
+        # Each task packs every key, so its rows are as many as the cache and an even share of the work allow.
+        tiles, strip = ceil_div(rows, mr), pv.strip_bytes(value_dim)
+        query_bytes = mr * qk.padded(head_dim) * qk.element_bytes
+        row_blocks = ceil_div(tiles, max(self.numerics.block_bytes // max(strip + query_bytes, CACHE_LINE * 16), 1))
         if threads > 1 and cycles > PARALLEL_CYCLES:
-            row_blocks = min(
-                max(row_blocks, ceil_div(TASKS_PER_THREAD * threads, batches)), max(tiles // 4, row_blocks)
-            )
+            row_blocks = max(row_blocks, min(ceil_div(TASKS_PER_THREAD * threads, batches), tiles // 4))
         most = ceil_div(tiles, row_blocks)
         local, end = _laid_out(
             queries=most * query_bytes,
-            keys=first.panels(key_block) * first.panel_bytes(depth),
-            values=second.panels(columns) * second.panel_bytes(key_block),
-            scores=first.panels(key_block) * first.tile_bytes,
-            weights=tile.mr * weight_pitch(key_block) * second.element_bytes,
-            mixtures=most * strip,
-            peaks=most * tile.mr * 2 * real,
-            masses=most * tile.mr * tile.lanes * real,
+            keys=qk.panels(key_block) * qk.panel_bytes(head_dim),
+            values=pv.panels(value_dim) * pv.panel_bytes(key_block),
+            scores=qk.strip_bytes(key_block),
+            probabilities=mr * pv.score_pitch(key_block) * pv.element_bytes,
+            acc=most * strip,
+            row_max=most * mr * 2 * pv.acc_bytes,
+            row_sum=most * mr * lanes * pv.acc_bytes,
         )
         assert end <= LOCAL_BYTES
-        fields = self.fields.filled(sizes, places)
-        header = forward.Header(row_blocks, key_block, 8 * (len(forward.Header._fields) + len(fields)), **local)
-        return Dispatch(self.driver, batches * row_blocks, [*header, *fields, *self.addresses], cycles)
+        return forward.Header(row_blocks, key_block, kernels_at, **local), batches * row_blocks, cycles
 
 
-class AttentionBackwardLaunch(_Launch):
-    def __init__(self, kernel: AttentionBackward, isa: Isa) -> None:
-        super().__init__(kernel, isa, kernel.sees)
-        (query, key), (diff, value) = kernel.product(PRODUCT).operands, kernel.product(DIFF_PRODUCT).operands
-        dot = kernel.product(PRODUCT).dot
-        self.gemms = [self.gemm(dot, axis) for axis in (kernel.key, kernel.depth, kernel.column)]
-        formulas = self.abstract(query, key, value, diff, kernel.product(DIFF_KEY).a, kernel.product(DIFF_VALUE).a)
-        stores = [self.stores(kernel.stores_of(reduction)) for reduction in (None, DIFF_QUERY, DIFF_KEY, DIFF_VALUE)]
-        self.has_row_work, self.has_key_work = any(stores[:2]), any(stores[2:])
-        parts: Any = *self.gemms, *formulas, *stores
-        self.driver = self.load(backward.Backward(*self.shared, *parts))
-        uses = zip((self.gemms[n] for n in (0, 1, 1, 2)), (True, True, False, False))
-        self.kernels = [self.load(gemm.code(isa, self.widest.mr, unit_step)) for gemm, unit_step in uses]
+@dataclass(frozen=True)
+class BackwardSchedule(_Schedule):
+    kernel: AttentionBackward = field(repr=False)
+    has_row_work: bool  # dQ, or a store at each score
+    has_key_work: bool  # dK or dV
 
-    def call(self, sizes: Sizes, places: Places, threads: int) -> Dispatch:
-        batches, rows, columns, keys, depth = (evaluate(count, sizes) for count in self.counts)
-        (of_scores, of_depth, of_columns), tile = self.gemms, self.widest
-        size, real = of_scores.element_bytes, size_of(self.kernel.real)
-        key_block = self.key_block(keys, depth * (2 * size + real) + columns * (size + real), blocking.block_bytes())
-        grain = tile.mr * of_scores.dot.k_pack
-        row_block = grain * max(
-            min(ROW_TILES, blocking.block_bytes() // max(2 * grain * (depth + columns) * size, 1)), 1
-        )
-        strips = of_depth.panels(depth) * of_depth.tile_bytes, of_columns.panels(columns) * of_columns.tile_bytes
-        matrix = row_block * weight_pitch(key_block) * size + CACHE_LINE
+    @staticmethod
+    def choose(kernel: AttentionBackward, isa: Isa, block_bytes: int) -> "BackwardSchedule":
+        tile, sizes = RegisterTile.choose(isa, kernel.real, MOST_KEYS), _sizes(kernel)
+        qk, stores = Gemm(tile, kernel.product(PRODUCT).dot), [*map(kernel.stores_of, _GRADIENTS)]
+        gemms = qk, *(_beside(qk, isa, qk.dot, evaluate(n)) for n in (sizes[4], sizes[2]))
+        numerics = Numerics(tile.lanes, tile.nr, block_bytes)
+        return BackwardSchedule(isa, sizes, numerics, gemms, kernel, any(stores[:2]), any(stores[2:]))
+
+    def emit(self, fields: Fields) -> list[Code]:
+        """The driver, and then the micro-kernels in the header's order."""
+        kernel, known, (qk, to_head_dim, to_value_dim) = self.kernel, _known(self.kernel), self.gemms
+        scores = _scores(kernel, fields, kernel.sees)
+        (query, key), (diff, value), _, (ds, _), (p, _) = (term.operands for _, term in kernel.reductions)
+        query, key, value, diff, ds, p = fields.abstract([query, key, value, diff, ds, p], known)
+        stores = (fields.stores(kernel.stores_of(number), known) for number in _GRADIENTS)
+        driver = backward.Backward(self.isa, scores, self.gemms, query, key, value, diff, ds, p, *stores)
+        uses = (qk, True), (to_head_dim, True), (to_head_dim, False), (to_value_dim, False)
+        return [driver, *(gemm.code(self.isa, qk.tile.mr, unit_step) for gemm, unit_step in uses)]
+
+    def bind(self, sizes: Sizes, threads: int, kernels: Sequence[int] = (0,) * 4) -> tuple[Sequence[int], int, float]:
+        """As for the forward pass. `kernels` are the micro-kernels' addresses."""
+        batches, rows, value_dim, keys, head_dim = (evaluate(count, sizes) for count in self.sizes)
+        (qk, to_head_dim, to_value_dim), (mr, _, lanes) = self.gemms, self.gemms[0].tile
+        size, real, grain = qk.element_bytes, qk.acc_bytes, mr * qk.dot.k_pack
+        key_block = self.numerics.key_block(keys, head_dim * (2 * size + real) + value_dim * (size + real))
+        grains = self.numerics.block_bytes // max(2 * grain * (head_dim + value_dim) * size, 1)
+        row_block, strip = grain * max(min(ROW_TILES, grains), 1), to_head_dim.strip_bytes(head_dim)
+        matrix = row_block * qk.score_pitch(key_block) * size + CACHE_LINE
         local, end = _laid_out(
-            queries=row_block * of_scores.padded(depth) * size,
-            diffs=row_block * of_scores.padded(columns) * size,
-            turned_keys=of_scores.panels(key_block) * of_scores.panel_bytes(depth),
-            turned_values=of_scores.panels(key_block) * of_scores.panel_bytes(columns),
-            keys=of_depth.panels(depth) * of_depth.panel_bytes(key_block),
-            query_panels=of_depth.panels(depth) * of_depth.panel_bytes(row_block),
-            diff_panels=of_columns.panels(columns) * of_columns.panel_bytes(row_block),
-            products=of_scores.panels(key_block) * of_scores.tile_bytes,
-            diff_products=of_scores.panels(key_block) * of_scores.tile_bytes,
-            slopes=matrix,
-            weights=matrix,
-            words=matrix,
-            key_sums=ceil_div(key_block, tile.mr) * strips[0],
-            value_sums=ceil_div(key_block, tile.mr) * strips[1],
-            query_sums=0,
+            queries=row_block * qk.padded(head_dim) * size,
+            diffs=row_block * qk.padded(value_dim) * size,
+            transposed_keys=qk.panels(key_block) * qk.panel_bytes(head_dim),
+            transposed_values=qk.panels(key_block) * qk.panel_bytes(value_dim),
+            key_panels=to_head_dim.panels(head_dim) * to_head_dim.panel_bytes(key_block),
+            query_panels=to_head_dim.panels(head_dim) * to_head_dim.panel_bytes(row_block),
+            diff_panels=to_value_dim.panels(value_dim) * to_value_dim.panel_bytes(row_block),
+            products=qk.strip_bytes(key_block),
+            diff_products=qk.strip_bytes(key_block),
+            ds=matrix,
+            p=matrix,
+            k_packed=matrix,
+            dk=ceil_div(key_block, mr) * strip,
+            dv=ceil_div(key_block, mr) * to_value_dim.strip_bytes(value_dim),
+            dq=0,  # it takes the rest
         )
-        most_rows = (LOCAL_BYTES - end) // max(strips[0], 1) * tile.mr // row_block * row_block
+        most_rows = (LOCAL_BYTES - end) // max(strip, 1) * mr // row_block * row_block
         assert most_rows > 0
-        cycles = batches * rows * keys * (of_scores.steps(3 * depth + 2 * columns) + 16) / tile.lanes
+        cycles = batches * rows * keys * (qk.steps(3 * head_dim + 2 * value_dim) + 16) / lanes
         threads = threads if cycles > PARALLEL_CYCLES else 1
         # Tasks of their own for the keys compute the scores again: seven products in place of five.
         is_even = 5 * ceil_div(batches, threads) * threads <= 7 * batches
@@ -219,8 +186,44 @@ class AttentionBackwardLaunch(_Launch):
             task_rows = min(share, most_rows, 8 * row_block)
             row_tasks = ceil_div(rows, task_rows) * self.has_row_work
             key_tasks = max(ceil_div(keys, key_block), 1) * self.has_key_work
-        addresses = (kernel.address for kernel in self.kernels)
-        header = backward.Header(row_tasks, key_tasks, task_rows, row_block, key_block, *addresses, **local)
-        return Dispatch(
-            self.driver, batches * (row_tasks + key_tasks), [*header, *self.fields.filled(sizes, places)], cycles
-        )
+        header = backward.Header(row_tasks, key_tasks, task_rows, row_block, key_block, *kernels, **local)
+        return header, batches * (row_tasks + key_tasks), cycles
+
+
+def _sizes(kernel: OverScores) -> Shape:
+    batches, rows = kernel.sizes[: kernel.batches], kernel.sizes[kernel.batches : kernel.column]
+    return product(batches), product(rows), *kernel.sizes[kernel.column :]
+
+
+def _beside(qk: Gemm, isa: Isa, dot: Dot, n: int) -> Gemm:
+    """All of a kernel's tiles have one MR, whatever their NR."""
+    return Gemm(RegisterTile.choose(isa, dot.acc, n)._replace(mr=qk.tile.mr), dot)
+
+
+def _direct_mr(kernel: Attention, tile: RegisterTile) -> int:
+    """Of the one or two whole tiles that hold all rows, if keys and values can be read in place; else 0."""
+    rows, products = _sizes(kernel)[1], {kernel.depth: kernel.product(PRODUCT), kernel.column: kernel.product(ACC)}
+    for axis, term in products.items():
+        is_small = isinstance(size := kernel.sizes[axis], int) and size <= 16 * tile.lanes
+        if not is_small or lies_along(term.b, kernel.key, axis, tile.lanes) or term.dot.rows > 1:
+            return 0
+    return next((rows // n for n in (1, 2) if isinstance(rows, int) and rows % n == 0 and rows // n <= tile.mr), 0)
+
+
+def _known(kernel: OverScores) -> tuple[int, ...]:
+    """Head sizes are few, and the loops over them short, so each has code of its own."""
+    return 0, 1, *(size for size in (kernel.sizes[kernel.column], kernel.sizes[kernel.depth]) if isinstance(size, int))
+
+
+def _scores(kernel: OverScores, fields: Fields, sees: Expr | None) -> Scores:
+    known, heads = _known(kernel), (kernel.column, kernel.depth)
+    stop = fields.formula(kernel.bounds()[kernel.key][1])
+    allowed, sees = (None if formula is None else fields.formula(formula, known) for formula in (kernel.allowed, sees))
+    sizes = tuple(fields.number(size, known if axis in heads else (1,)) for axis, size in enumerate(kernel.sizes))
+    return Scores(sizes, kernel.batches, stop, allowed, sees)
+
+
+def _laid_out(**nbytes: int) -> tuple[dict[str, int], int]:
+    """Where each part of local scratch memory starts, and where the last ends."""
+    *starts, end = itertools.accumulate((rounded_up(n, CACHE_LINE) + CACHE_LINE for n in nbytes.values()), initial=0)
+    return dict(zip(nbytes, starts)), end

@@ -84,7 +84,7 @@ class Fields:
     def __init__(self, written: Collection[Buffer] = ()) -> None:
         self._written = written
         self._entries: list[Dim | _Address] = []
-        self._count = 0
+        self.count = 0  # of words
         self._done: dict[Expr, Expr] = {}
         self._addresses: dict[_Address, Field] = {}
 
@@ -143,8 +143,8 @@ class Fields:
 
     def _add(self, entry: Dim | _Address, words: int) -> Field:
         self._entries.append(entry)
-        self._count += words
-        return Field(self._count - words)
+        self.count += words
+        return Field(self.count - words)
 
 
 @dataclass

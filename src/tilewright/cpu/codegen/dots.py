@@ -12,6 +12,15 @@ def word_type(dot: Dot) -> DType:
     return dot.b if dot.k_pack == 1 else U32 if dot.k_pack * dot.b.bits == 32 else U64
 
 
+def k_packed(dot: Dot, parts: Sequence[Value]) -> Value:
+    """A vector of words, from `k_pack` vectors of their elements."""
+    lanes = parts[0].lanes
+    while len(parts) > 1:
+        picks = [lane // 2 + lane % 2 * parts[0].lanes for lane in range(2 * parts[0].lanes)]
+        parts = [a.shuffle(picks, b) for a, b in zip(parts, parts[len(parts) // 2 :])]
+    return parts[0] if dot.k_pack == 1 else parts[0].reinterpret(word_type(dot), lanes)
+
+
 def dot_step(dot: Dot, rows: Sequence[Value], b: Value, accs: Sequence[Value]) -> list[Value]:
     """Adds the products of `dot.rows` words of `a` with a vector of columns. `accs` are as `arranged` gives them."""
     lanes = accs[0].lanes

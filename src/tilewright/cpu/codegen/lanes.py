@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 
-from tilewright.core.dtypes import BOOL
 from tilewright.cpu.codegen.value import Value
 
 
@@ -29,10 +28,6 @@ def across_lanes(vector: Value, combine: Callable[[Value, Value], Value]) -> Val
         half = vector.lanes // 2
         vector = combine(vector.shuffle([*range(half)]), vector.shuffle([*range(half, 2 * half)]))
     return vector.lane(0)
-
-
-def any_lane(mask: Value) -> Value:
-    return mask.emitter.intrinsic(f"llvm.vector.reduce.or.v{mask.lanes}i1", BOOL, 0, mask)
 
 
 def added_up(vectors: list[Value], held: int = 1) -> Value:

@@ -11,6 +11,8 @@ from tilewright.cpu.codegen.value import Value
 from tilewright.kernels.formula import ALWAYS, Access, Accumulator, Const, Expr, Index, Iterate, axes_of, nodes
 from tilewright.kernels.plan import Reduction
 
+Vector = tuple[Value, Value | None]  # its first index, and the count of its lanes unless it is whole
+
 
 class Lookup(Expr):
     """The entry of a table, which fills one register, at its operand."""
@@ -48,7 +50,25 @@ class Point:
                     self.values[node] = self._compute(node)
         return self.values[formula]
 
-    def store(self, store: ArgStore) -> None:
+    def value_or(self, formula: Expr, otherwise: float) -> Value:
+        """The formula in the lanes that exist."""
+        value = self.value(formula).splat(self.lanes)
+        return value if self.count is None else self.inside().select(value, otherwise)
+
+    def store(self, *stores: ArgStore) -> None:
+        for store in stores:
+            self._store(store)
+
+    def address(self, place: ArgLoad) -> Value:
+        """Of the first lane's element."""
+        if place.dtype.bits == 4:
+            return self.frame.address(place.address).at(self._nibble(place)[0].lane(0) >> 1)
+        return self._locate(place)[0].lane(0)
+
+    def offset(self, terms: Iterable[ArgTerm]) -> Value:
+        return sum(self._parts(terms), self.frame.e.constant(0))
+
+    def _store(self, store: ArgStore) -> None:
         e, value = self.frame.e, self.value(store.value)
         pointer, step, mask = self._locate(store.place)
         tail = self.count if store.place.valid is ALWAYS else None
@@ -67,15 +87,6 @@ class Point:
                 e.store(address, value.lane(lane))
         else:
             e.store(pointer.at(self._numbers() * (step * _size(store.place))), value.splat(self.lanes), mask)
-
-    def address(self, place: ArgLoad) -> Value:
-        """Of the first lane's element."""
-        if place.dtype.bits == 4:
-            return self.frame.address(place.address).at(self._nibble(place)[0].lane(0) >> 1)
-        return self._locate(place)[0].lane(0)
-
-    def offset(self, terms: Iterable[ArgTerm]) -> Value:
-        return sum(self._parts(terms), self.frame.e.constant(0))
 
     def _compute(self, node: Expr) -> Value:
         operands = [self.values[operand] for operand in node.operands]
@@ -255,8 +266,8 @@ def is_contiguous(place: Access[object], axis: int, lanes: int) -> bool:
 
 def vectors(
     e: Emitter, start: Value, stop: Value, lanes: int, unroll: int, has_tail: bool, carried: Carried | None = None
-) -> Iterator[list[tuple[Value, Value | None]]]:
-    """Emits the loops over [start, stop), and yields the (first index, count) of the vectors in each loop's body."""
+) -> Iterator[list[Vector]]:
+    """Emits the loops over [start, stop), and yields the vectors in each loop's body."""
     for width in dict.fromkeys([unroll, 1]):
         end = start + (stop - start) // (width * lanes) * (width * lanes)
         with e.loop(start, end, width * lanes, carried) as first:
