@@ -8,7 +8,7 @@ import pytest
 import tilewright as tw
 from tests.frontends.graph import graphs
 from tests.support import assert_same, channels_last, f32, integers, reference, refused
-from tilewright.compiler.passes.kernel.fusing import MOST_STREAMS
+from tilewright.compiler.passes.kernel.fusing import MAX_STREAMS
 
 
 def fused(function, *arrays, inputs=None, tolerance=0):
@@ -121,7 +121,7 @@ def test_long_chains_are_cut():
         return x
 
     assert len(fused(chain, integers(3))) == 2
-    arrays = [integers(20, seed=seed) for seed in range(2 * MOST_STREAMS + 1)]
+    arrays = [integers(20, seed=seed) for seed in range(2 * MAX_STREAMS + 1)]
     assert len(fused(lambda *terms: sum(terms[1:], terms[0]), *arrays)) == 3
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tilewright.compiler.autodiff.steps import alone, changed, steps_of
+from tilewright.compiler.autodiff.steps import alone, changed, made_by, steps_of
 from tilewright.compiler.autodiff.versions import remove_writes
 from tilewright.compiler.tracing.trace import Trace
 from tilewright.core.desc import Desc
@@ -16,7 +16,7 @@ from tilewright.primitives.base.operation import Operation
 from tilewright.primitives.base.tape import Gradients
 from tilewright.primitives.elementwise.eltwise import Binary
 from tilewright.primitives.elementwise.reorder import Reorder
-from tilewright.primitives.movement.views import Aliases, Reshape, ViewOperation
+from tilewright.primitives.movement.views import Reshape, ViewOperation
 from tilewright.primitives.reductions.reduce import ReduceOp
 
 
@@ -47,7 +47,7 @@ class Pullback:
     def __init__(self, trace: Trace, start: int, inputs: Sequence[Value]) -> None:
         remove_writes(trace, start)
         self.trace, self.inputs, self.start, self.nodes = trace, inputs, start, trace.graph.nodes[start:]
-        self.active, self.base = set(inputs), Aliases(trace.graph.nodes).base
+        self.active, self.base = set(inputs), trace.base
         self.written: dict[Value, Node] = {}  # what has been given active values in place, as a running mean is
         for node in self.nodes:
             operands = leaves(node.operation).values()
@@ -60,8 +60,7 @@ class Pullback:
             elif not isinstance(node.operation, ViewOperation):
                 self._refuse_written(operands)
             if depends:
-                made = node.extras if node.in_place else (node.result, *node.extras)
-                self.active |= {value for value in made if value.dtype.is_float}
+                self.active |= {value for value in made_by(node) if value.dtype.is_float}
 
     def __call__(self, seeds: Sequence[tuple[Value, Value]], saved: Mapping[Value, Value] = {}) -> list[Value]:
         """From (result, its gradient) pairs to the inputs' gradients. `saved` stands in for forward results."""
@@ -97,9 +96,8 @@ class Pullback:
                 if isinstance(part, Value) and found is not None:
                     self._add(diffs, part, found)
                 elif not isinstance(part, Value) and not self.active.isdisjoint(leaves(part).values()):
-                    raise Unsupported(
-                        f"vjp: {operation.name}: {name}: a {type(part).__name__} cannot be differentiated"
-                    )
+                    kind = type(part).__name__
+                    raise Unsupported(f"vjp: {operation.name}: {name}: a {kind} cannot be differentiated")
 
     def _unfused(self, node: Node) -> list[Node]:
         """The operation, its dropout and each post-op on their own. A result is computed only if it is read."""
@@ -140,16 +138,14 @@ class Pullback:
 
     def _refuse_stale(self, first: int, gradients: list[Value], given: list[Value]) -> None:
         """A gradient reads forward values when it runs, and by then some may have been overwritten."""
-        nodes = self.trace.graph.nodes
-        base = Aliases(nodes).base
+        nodes, base = self.trace.graph.nodes, self.base
         made = (node.result for node in nodes[first:])
         read = set(map(base, needed(nodes[first:], gradients)[1].difference(given, made)))
         used: set[Value] = set()
         for node in nodes[self.start : first]:
             if node.in_place and base(node.result) in read and base(node.result) in used:
-                raise InvalidArgument(
-                    f"vjp: {node.operation.name}: out: expected no write to what a gradient still needs"
-                )
+                where = f"vjp: {node.operation.name}: out"
+                raise InvalidArgument(f"{where}: expected no write to what a gradient still needs")
             if not node.in_place and not self.active.isdisjoint((node.result, *node.extras)):
                 used |= set(map(base, (node.result, *leaves(node.operation).values())))
 

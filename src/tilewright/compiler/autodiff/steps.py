@@ -1,18 +1,24 @@
-"""Taking a fused operation apart."""
+"""Copying an op with changes, and taking a fused one apart."""
 
 import copy
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 from tilewright.core.errors import Unsupported
 from tilewright.primitives.base.dropout import Dropout
-from tilewright.primitives.base.graph import Value
+from tilewright.primitives.base.graph import Node, Value
 from tilewright.primitives.base.operation import Operation
 from tilewright.primitives.base.post import PostBinary, PostEltwise, PostOp, PostPrelu, PostSelect
 from tilewright.primitives.elementwise.eltwise import Binary, Eltwise, Prelu, Select
 
+Op = TypeVar("Op", bound=Operation)
 
-def changed(operation: Operation, **fields: Any) -> Operation:
+
+def made_by(node: Node) -> tuple[Value, ...]:
+    return node.extras if node.in_place else (node.result, *node.extras)
+
+
+def changed(operation: Op, **fields: Any) -> Op:
     other = copy.copy(operation)
     vars(other).update(fields)
     return other

@@ -1,7 +1,6 @@
-"""Turning a function's writes to its own results into new values, which gradients can go back through."""
+"""Functionalisation: turning a function's writes to its own results into new values, which have gradients."""
 
-from typing import Any
-
+from tilewright.compiler.autodiff.steps import made_by
 from tilewright.compiler.tracing.trace import Trace
 from tilewright.core.desc import Desc
 from tilewright.core.dtypes import BOOL
@@ -21,7 +20,7 @@ def remove_writes(trace: Trace, start: int) -> None:
     versions = _Versions(trace, nodes)
     for node in nodes:
         versions.record(node)
-    last = {value: versions.current(value) for value in versions.makers}
+    last = {value: versions.current(value) for value in versions.producers}
     swap = last | {new: old for old, new in last.items()}
     trace.graph.nodes[start:] = [node.renamed(lambda v: swap.get(v, v)) for node in trace.graph.nodes[start:]]
 
@@ -29,21 +28,22 @@ def remove_writes(trace: Trace, start: int) -> None:
 class _Versions:
     def __init__(self, trace: Trace, nodes: list[Node]) -> None:
         self.trace, self.base = trace, Aliases(nodes).base
-        self.makers: dict[Value, Node] = {}  # of each value so far
+        self.producers: dict[Value, Node] = {}  # of each value so far
         self.latest: dict[Value, Value] = {}
+        self.views: dict[Value, ViewOperation] = {}
         self.shown: dict[Value, Value] = {}  # of each view: the version of its base that its own latest shows
 
     def record(self, node: Node) -> None:
         adds = any(isinstance(step, PostSum) for step in node.operation.post)
-        if node.in_place and self.base(node.result) in self.makers and not adds:
+        if node.in_place and self.base(node.result) in self.producers and not adds:
             written = Value(node.result.shape, node.result.dtype)
-            self._append(node._replace(result=written, in_place=False))
+            self.trace.graph.nodes.append(node._replace(result=written, in_place=False).renamed(self.current))
             self._replace(node.result, written)
         else:
-            self._append(node)
-        self.makers |= dict.fromkeys(node.extras if node.in_place else (node.result, *node.extras), node)
+            self.trace.graph.nodes.append(node.renamed(self.current))
+        self.producers |= dict.fromkeys(made_by(node), node)
         if isinstance(node.operation, ViewOperation):
-            self.shown[node.result] = self.current(self.base(node.result))
+            self.views[node.result], self.shown[node.result] = node.operation, self.current(self.base(node.result))
 
     def current(self, value: Value) -> Value:
         """A view is taken again, if its base has a newer version."""
@@ -51,28 +51,23 @@ class _Versions:
         version, view = self.latest.get(base, base), value
         while self.shown.get(view, version) is not version:
             stale.append(view)
-            view = self._view(view).src
+            view = self.views[view].src
         for view in reversed(stale):
             self.latest[view], self.shown[view] = Value(view.shape, view.dtype), version
-            self.trace.graph.nodes.append(self.makers[view].renamed(lambda v: self.latest.get(v, v)))
+            self.trace.graph.nodes.append(self.producers[view].renamed(lambda v: self.latest.get(v, v)))
         return self.latest.get(value, value)
-
-    def _append(self, node: Node) -> None:
-        self.trace.graph.nodes.append(node.renamed(self.current))
-
-    def _view(self, value: Value) -> Any:
-        return self.makers[value].operation
 
     def _replace(self, target: Value, new: Value) -> None:
         """Goes from a view out to its base. The only reshapes that are ever written are gradients."""
         record, true = self.trace.record, self.trace.value(True, "vjp")
         while target in self.shown:
-            view: Reshape | Slice | Transpose = self._view(target)
+            view = self.views[target]
             if isinstance(view, Transpose):
                 new = record(Transpose(new, view.inverse))
             elif isinstance(view, Reshape):
                 new = record(Reshape(new, view.src.shape))
             else:
+                assert isinstance(view, Slice)
                 parts = record(Reorder(true, Desc(new.shape, BOOL, "any"))), new
                 is_written, placed = (record(SliceBackward(part, view.src.shape, view.index)) for part in parts)
                 new = record(Select(is_written, placed, self.current(view.src)))

@@ -1,9 +1,7 @@
-"""From a traced graph to the plan that an engine runs.
+"""From a traced graph to the plan that an engine runs: the passes in `graph/`, lowering, and those in `kernel/`.
 
-A pass returns a new graph or plan, and changes no record that it was given: pickles and the reference engine use those.
+No pass changes an op that it was given, since pickles and the reference engine use those. None imports an engine.
 """
-
-from collections.abc import Callable
 
 from tilewright.compiler.lower import Plan, lower
 from tilewright.compiler.passes.graph.attention import recognise_attention
@@ -24,8 +22,7 @@ from tilewright.compiler.passes.kernel.rows import fuse_rows
 from tilewright.kernels.plan import TargetInfo
 from tilewright.primitives.base.graph import Graph
 
-# For what needs the operations' meaning, in order. Nodes that a pass leaves unread are never lowered.
-ON_RECORDS: list[Callable[[Graph], Graph]] = [
+GRAPH_PASSES = [  # nodes that one leaves unread are never lowered
     drop_idle_clamps,
     rename_updates,
     recognise_attention,
@@ -36,18 +33,17 @@ ON_RECORDS: list[Callable[[Graph], Graph]] = [
     choose_layouts,
     arrange_results,
 ]
-# For the rest. These see only loops, formulas and index maps, so they serve every primitive and every engine.
-ON_KERNELS = [share_common, inline_generators, inline, fuse_epilogues, fuse_rows, inline_into_passes, reuse_buffers]
+KERNEL_PASSES = [share_common, inline_generators, inline, fuse_epilogues, fuse_rows, inline_into_passes, reuse_buffers]
 
 
 def planned(graph: Graph, target_info: TargetInfo) -> Plan:
     if len(graph.nodes) <= 1:  # a direct call, which its primitive has fused already
         return lower(graph, target_info)
-    for rewrite in ON_RECORDS:
+    for rewrite in GRAPH_PASSES:
         graph = rewrite(graph)
     plan = lower(graph, target_info)
     mark_constants(plan, plan.kernels)
     flow = Flow(plan)
-    for improve in ON_KERNELS:
+    for improve in KERNEL_PASSES:
         improve(flow)
     return flow.finished()

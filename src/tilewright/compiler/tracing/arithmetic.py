@@ -1,4 +1,4 @@
-"""NumPy's operators and casts, as operation records.
+"""NumPy's operators and casts, as ops.
 
 They give NumPy's types and values, except that integers bring f32 where NumPy's bring f64: in a division, beside a
 Python float, and in a product with floats.
@@ -88,9 +88,9 @@ def power(trace: Trace, x: Value, given: Any) -> Value:
         x = cast(trace, x, F64)
     if not math.isfinite(number):
         return _record(trace, Binary(x, trace.value(number, "**: exponent"), "pow"), dtype, is_weak=is_weak)
-    if number == 0.5 and common in (F16, F32, F64):  # NumPy takes a root, which differs at -0 and -inf
-        return _record(trace, Eltwise(x, "sqrt"), dtype, is_weak=is_weak)
     operation = Eltwise(x, "square") if number == 2 and x.dtype.is_float else Eltwise(x, "pow", 1, number)
+    if number == 0.5 and common in (F16, F32, F64):  # NumPy takes a root, which differs at -0 and -inf
+        operation = Eltwise(x, "sqrt")
     return _record(trace, operation, dtype, is_weak=is_weak)
 
 

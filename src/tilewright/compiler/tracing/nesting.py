@@ -22,7 +22,6 @@ def call_traced(trace: Trace, signature: Signature, arguments: Sequence[Any], ou
     graph, given = signature.graph, signature.flat_inputs(arguments)
     values = {own: trace.value(item, place) for own, item, place in zip(graph.inputs, given, signature.places)}
     sizes = _sizes(trace, signature, given, values)
-
     moved = functools.partial(resized, sizes=sizes, values=values)
 
     for own, place in zip(graph.inputs, signature.places):
@@ -42,7 +41,9 @@ def call_traced(trace: Trace, signature: Signature, arguments: Sequence[Any], ou
     values |= {value: value for value in graph.constants}
     aliases = Aliases(graph.nodes)
     if written := [own for own in graph.inputs if not aliases.is_steady(own)]:
-        _separate(trace, values, written, [*graph.inputs])
+        # An input that is only read, and may share memory with one that is written, is read from a copy.
+        targets, read = {trace.base(values[own]) for own in written}, (x for x in graph.inputs if x not in written)
+        values |= {own: _copy(trace, values[own]) for own in read if trace.base(values[own]) in targets}
     for node in graph.nodes:
         for own in node.overwritten.values():
             if aliases.base(own) not in graph.inputs:  # its own trace has allowed it, as it does for a gradient
@@ -63,13 +64,6 @@ def call_traced(trace: Trace, signature: Signature, arguments: Sequence[Any], ou
 
 def _copy(trace: Trace, value: Value) -> Value:
     return trace.record(Reorder(value), value.dtype, is_weak=value.is_weak)
-
-
-def _separate(trace: Trace, values: dict[Value, Value], written: list[Value], inputs: list[Value]) -> None:
-    """An input that is only read, and may share memory with one that is written, is read from a copy."""
-    base = Aliases(trace.graph.nodes).base
-    targets = {base(values[own]) for own in written}
-    values |= {own: _copy(trace, values[own]) for own in inputs if own not in written and base(values[own]) in targets}
 
 
 def _sizes(trace: Trace, signature: Signature, given: list[Any], values: dict[Value, Value]) -> dict[Symbol, Dim]:

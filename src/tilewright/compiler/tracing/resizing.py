@@ -21,6 +21,6 @@ def resized(item: Any, sizes: Mapping[Any, Dim], values: dict[Value, Value]) -> 
         return getattr(item, "_make", type(item))(resized(part, sizes, values) for part in item)
     if not isinstance(item, Composite | Desc):
         return item
-    record = object.__new__(type(item))
-    vars(record).update({name: resized(field, sizes, values) for name, field in vars(item).items()})
-    return record
+    copy = object.__new__(type(item))
+    vars(copy).update({name: resized(field, sizes, values) for name, field in vars(item).items()})
+    return copy

@@ -46,6 +46,8 @@ class Trace:
         self._writable: set[Value] = set()
         self._twins: dict[Value, Value] = {}
         self._captured: dict[tuple[int, int | None], tuple[Any, Value]] = {}
+        self._bases: dict[Value, Value] = {}
+        self._indexed: list[Node] = []  # the nodes that `_bases` was made from
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -82,6 +84,18 @@ class Trace:
             self.graph.constants[value] = _copy(data, desc)
             self._captured[key] = operand, value  # holding it keeps its id its own
         return value
+
+    def base(self, value: Value) -> Value:
+        """What it is a view of, or else itself. It reads only the graph's last nodes, as far as they are new."""
+        nodes, indexed, bases = self.graph.nodes, self._indexed, self._bases
+        while indexed and (len(indexed) > len(nodes) or indexed[-1] is not nodes[len(indexed) - 1]):
+            if not (node := indexed.pop()).in_place:
+                bases.pop(node.result, None)
+        for node in nodes[len(indexed) :]:
+            indexed.append(node)
+            if isinstance(op := node.operation, ViewOperation):
+                bases[node.result] = bases.get(op.src, op.src)
+        return bases.get(value, value)
 
     def knows(self, dims: Sequence[Dim]) -> bool:
         """Whether a call gives a value to each run-time dimension in these."""
@@ -149,10 +163,8 @@ class Trace:
         """Of an operation that has been checked."""
         operation = node.operation
         # Whether a reshape shares memory depends on layouts that are not chosen yet, so it is never written.
-        if not node.in_place and (
-            not isinstance(operation, ViewOperation)
-            or (not isinstance(operation, Reshape) and operation.src in self._writable)
-        ):
+        is_read_only_view = isinstance(operation, ViewOperation) and operation.src not in self._writable
+        if not (node.in_place or is_read_only_view or isinstance(operation, Reshape)):
             self._writable.add(node.result)
         for argument, value in node.overwritten.items():
             self._refuse_unwritable(value, f"{operation.name}: {argument}")
@@ -206,22 +218,22 @@ def stray(where: str) -> InvalidArgument:
     return InvalidArgument(f"{where}: expected an array, got a traced value outside the tw.compile that made it")
 
 
-def refuse_nests(record: Composite, name: str, path: str = "") -> None:
+def refuse_nests(owner: Composite, name: str, path: str = "") -> None:
     """A list where an operand belongs would otherwise pass for a nest of operands."""
-    for part in record.parts:
-        given = getattr(record, part)
+    for part in owner.parts:
+        given = getattr(owner, part)
         if part == "post":
             for place, step in enumerate(given):
                 refuse_nests(step, name, f"post[{place}].")
-        elif part in record.variadic and isinstance(given, tuple):
+        elif part in owner.variadic and isinstance(given, tuple):
             for place, item in enumerate(given):
                 if isinstance(item, Quantized):
                     refuse_nests(item, name, f"{path}{part}[{place}].")
                 elif item is None or isinstance(item, tuple | list | dict | Composite):
                     raise invalid_kind(f"{name}: {path}{part}[{place}]", "an array", item)
-        elif isinstance(given, Composite) and type(given) in (Quantized, record.records.get(part)):
+        elif isinstance(given, Composite) and type(given) in (Quantized, owner.records.get(part)):
             refuse_nests(given, name, f"{path}{part}.")
-        elif isinstance(given, tuple | list | dict | Composite) or (given is None and part not in record.optional):
+        elif isinstance(given, tuple | list | dict | Composite) or (given is None and part not in owner.optional):
             raise invalid_kind(f"{name}: {path}{part}", "an array", given)
 
 

@@ -111,14 +111,12 @@ class Traced(Handle):
 
     def reshape(self, *shape: Any) -> "Traced":
         is_packed = len(shape) == 1 and (isinstance(shape[0], Sequence) or getattr(shape[0], "ndim", 0) == 1)
-        sizes = shape[0] if is_packed else shape
-        return self._record(Reshape, self, tuple(map(self._trace.bound, sizes)))
+        return self._record(Reshape, self, tuple(map(self._trace.bound, shape[0] if is_packed else shape)))
 
     def astype(self, dtype: object) -> "Traced":
         if isinstance(dtype, str) and dtype in _AMBIGUOUS:
-            raise invalid(
-                "astype: dtype", f'"{_AMBIGUOUS[dtype]}", since NumPy reads the short name differently', dtype
-            )
+            expected = f'"{_AMBIGUOUS[dtype]}", since NumPy reads the short name differently'
+            raise invalid("astype: dtype", expected, dtype)
         return self._wrap(arithmetic.cast(self._tracing("astype"), self._value, as_dtype(dtype, "astype: dtype")))
 
     def __getitem__(self, index: Any) -> "Traced":

@@ -1,1 +1,4 @@
-"""Programs in the words of oneDNN's verbose log. It is imported only once the log is on."""
+"""Programs in the words of oneDNN's verbose log.
+
+It may import all of the compiler but `program`, which imports it only once the log is on.
+"""

@@ -41,15 +41,15 @@ class _Work:
 class Lines:
     def __init__(self, plan: Plan, executable: Runnable) -> None:
         graph, self._aliases = plan.graph, Aliases(plan.graph.nodes)
-        self._records, self._by_winograd = executable.kernel_infos(), plan.by_winograd
+        self._infos, self._by_winograd = executable.kernel_infos(), plan.by_winograd
         given = {value for value, desc in graph.inputs.items() if not desc.is_any}
         given |= {node.result for node in graph.nodes if getattr(node.operation, "desc", None)}
         chosen = {value for value in plan.views if self._aliases.base(value) not in given}
         self._speller = Speller(plan.views, chosen, needed(graph.nodes, graph.outputs)[1], None)
         groups: dict[int, tuple[list[int], dict[int, Node]]] = {}
-        for number, record in enumerate(self._records):
-            nodes = [label.node for label in record.ops if isinstance(label, Label)]
-            numbers, members = groups.setdefault(id(head := min(nodes, key=_lightness)), ([], {id(head): head}))
+        for number, info in enumerate(self._infos):
+            nodes = [label.node for label in info.ops if isinstance(label, Label)]
+            numbers, members = groups.setdefault(id(head := min(nodes, key=_rank)), ([], {id(head): head}))
             numbers.append(number)
             members |= {id(node): node for node in nodes}
         self._works = [self._work(numbers, *members.values()) for numbers, members in groups.values()]
@@ -77,12 +77,8 @@ class Lines:
         def is_link(operand: object) -> bool:
             return isinstance(operand, Value) and self._aliases.base(operand) is self._aliases.base(first.result)
 
-        if (
-            then.result.shape != first.result.shape
-            or op.dst_scale is not None
-            or step.dropout
-            or isinstance(op, _COPIES)
-        ):
+        is_closed = op.dst_scale is not None or isinstance(op, _COPIES)  # to post-ops
+        if is_closed or step.dropout or then.result.shape != first.result.shape:
             return None
         steps: list[PostOp] = []
         scaling = step.dst_scale, step.dst_zero_point, step.dst_group
@@ -100,7 +96,7 @@ class Lines:
         return first._replace(operation=changed(op, post=(*op.post, *steps, *step.post), **fields), result=then.result)
 
     def _line(self, work: _Work, spell: Speller) -> Line:
-        node, op, records = work.node, work.node.operation, [self._records[number] for number in work.kernels]
+        node, op, infos = work.node, work.node.operation, [self._infos[number] for number in work.kernels]
         found, rank = primitive(op, node, spell), len(node.result.shape)
         scaled = dict(found.scaled)
         if op.dst_scale is not None and found.kind != "rnn":  # oneDNN's has its types alone say so
@@ -113,14 +109,14 @@ class Lines:
         if op.dropout:
             mask = op.dropout.mask and spell.desc(op.dropout.mask).layout
             attributes.append(f"attr-dropout:{mask or 'undef'}:s64:1:0")
-        kernels = "+".join(dict.fromkeys(record.name for record in records))
-        implementation = ":".join([f"tw_{kernels}", records[0].isa, *["+".join(work.others)] * bool(work.others)])
+        kernels = "+".join(dict.fromkeys(info.name for info in infos))
+        implementation = ":".join([f"tw_{kernels}", infos[0].isa, *["+".join(work.others)] * bool(work.others)])
         fields = implementation, found.propagation, " ".join(found.tensors), " ".join(attributes), found.auxiliary
         return Line(found.kind, (*fields, found.problem), work.kernels)
 
 
-def _lightness(node: Node) -> tuple[bool, ...]:
-    """A kernel's line is that of its heaviest operation. A gradient outweighs what is computed again for it."""
+def _rank(node: Node) -> tuple[bool, ...]:
+    """A kernel's line is that of its main operation, the least by this key. A gradient beats what it recomputes."""
     op = node.operation
     return isinstance(op, _COPIES) or not op.operands, isinstance(op, Pointwise), not op.name.endswith("backward")
 

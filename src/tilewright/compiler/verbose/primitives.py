@@ -1,4 +1,4 @@
-"""Each operation record as the oneDNN primitive that does its work."""
+"""Each op as the oneDNN primitive that does its work."""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -78,12 +78,9 @@ def _convolution(op: Conv | Deconv | ConvWeights, node: Node, spell: Speller) ->
         propagation, src, dst = DATA, dst, stored(src)
     elif isinstance(op, Deconv):
         kind = "deconvolution"
-    tensors = [
-        spell.tensor("src", src),
-        spell.tensor("wei", weights, _grouped(spell.desc(weights), op.groups, kind == "deconvolution")),
-        spell.tensor("bia", bias),
-        spell.tensor("dst", dst),
-    ]
+    grouped = _grouped(spell.desc(weights), op.groups, kind == "deconvolution")
+    tensors = [spell.tensor("src", src), spell.tensor("wei", weights, grouped)]
+    tensors += spell.tensor("bia", bias), spell.tensor("dst", dst)
     head = f"g{op.groups}" * (op.groups > 1) + spell.keys(mb=src.shape[0], _ic=src.shape[1], oc=dst.shape[1])
     problem = "_".join([head, *_window(op, spell, src.shape, dst.shape, weights.shape[2:])])
     scaled, masks = {"src0": src, "wei": weights}, {"wei": 3 if op.groups > 1 else 1}
@@ -286,9 +283,8 @@ def _rnn(op: Rnn, node: Node, spell: Speller) -> Primitive:
     direction = ("bi" if op.direction in ("concat", "sum") else "uni") + f"directional_{op.direction}"
     activation = f"eltwise_{op.activation}" if op.cell == "vanilla" else "undef"
     n = op.sizes
-    problem = spell.keys(
-        l=n.layers, t=n.steps, mb=n.batch, sic=n.recurrent, slc=n.channels, dhc=n.hidden, dic=n.outputs
-    )
+    problem = spell.keys(l=n.layers, t=n.steps, mb=n.batch)
+    problem += spell.keys(sic=n.recurrent, slc=n.channels, dhc=n.hidden, dic=n.outputs)
     auxiliary = f"alg:{cell} direction:{direction} activation:{activation} flags:{'O' * (propagation == 'backward')}"
     return Primitive("rnn", propagation, tensors, auxiliary, problem)
 

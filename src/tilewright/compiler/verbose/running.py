@@ -56,7 +56,7 @@ class Log:
 
 
 class _LoggedCall(BoundCall):
-    """Runs the kernels one at a time. Nothing in `Run` asks whether the log is on."""
+    """Runs the kernels one at a time. Nothing in `BoundCall` asks whether the log is on."""
 
     shortcut = shortcut_to_many = None
 
@@ -79,7 +79,6 @@ class _LoggedCall(BoundCall):
         seconds = sum(copier(*descs, self.engine.machine, self.threads).time_steps([source, target]))
         src, dst = (widened(desc, 1) for desc in descs)
         tensors, problem = f"{spelled('src', src)} {spelled('dst', dst)}", "x".join(map(str, src.shape))
-        self.log.write(
-            verbose.EXEC, "exec", "reorder", ("tw_map:edge", "undef", tensors, "", "", problem), seconds, start
-        )
+        fields = "tw_map:edge", "undef", tensors, "", "", problem
+        self.log.write(verbose.EXEC, "exec", "reorder", fields, seconds, start)
         return target

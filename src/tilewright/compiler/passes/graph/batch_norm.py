@@ -1,13 +1,13 @@
 """Folding a batch norm with given statistics into the constant weights and the bias of the layer before it.
 
-Narrow weights would be rounded a second time, so there the norm becomes an epilogue, like any other Map.
+Low-precision weights would be rounded a second time, so there the norm becomes an epilogue, like any other Map.
 """
 
-import copy
 from collections import Counter
 from dataclasses import replace
 from typing import Any
 
+from tilewright.compiler.autodiff.steps import changed
 from tilewright.compiler.tracing.trace import Trace
 from tilewright.core.dtypes import F32, F64
 from tilewright.core.tree import leaves
@@ -29,10 +29,10 @@ def fold_batch_norms(graph: Graph) -> Graph:
     constants, layers = set(graph.constants), dict[Value, Contraction]()
     for node in nodes:
         operation, operands = node.operation, [*leaves(node.operation).values()]
-        is_steady = aliases.is_steady(node.result, *operands)
-        if is_steady and operands and constants.issuperset(operands):
+        is_fixed = aliases.is_steady(node.result, *operands)
+        if is_fixed and operands and constants.issuperset(operands):
             constants.add(node.result)
-        elif is_steady and isinstance(operation, Contraction) and operation.is_bare and uses[node.result] == 1:
+        elif is_fixed and isinstance(operation, Contraction) and operation.is_bare and uses[node.result] == 1:
             parameters = leaves((operation.weights, operation.bias)).values()
             is_wide = isinstance(operation.weights, Value) and operation.weights.dtype is node.result.dtype
             if is_wide and node.result.dtype in (F32, F64) and constants.issuperset(parameters):
@@ -53,19 +53,15 @@ def _folded(trace: Trace, layer: Contraction, norm: BatchNorm) -> Contraction | 
     if (axis := _output_axis(layer)) is None:
         return None
 
-    def line(src: Any, slope: float, intercept: float, *steps: PostOp) -> Value:
-        operation = Eltwise(src, "linear", slope, intercept)
-        operation.post = tuple(step for step in steps if not isinstance(step, PostBinary) or step.other is not None)
-        return trace.record(operation, weights.dtype)
+    def linear(src: Any, alpha: float, beta: float, *steps: PostOp) -> Value:
+        post = tuple(step for step in steps if not isinstance(step, PostBinary) or step.other is not None)
+        return trace.record(changed(Eltwise(src, "linear", alpha, beta), post=post), weights.dtype)
 
-    gain = line(norm.variance, 1, norm.eps, PostEltwise("pow", 1, -0.5), PostBinary(norm.scale, "mul"))
+    gain = linear(norm.variance, 1, norm.eps, PostEltwise("pow", 1, -0.5), PostBinary(norm.scale, "mul"))
     column = trace.record(Reshape(gain, (*gain.shape, *[1] * (len(weights.shape) - axis - 1))))
-    folded = copy.copy(layer)
-    folded.weights = trace.record(Binary(weights, column, "mul"), weights.dtype)
+    scaled = trace.record(Binary(weights, column, "mul"), weights.dtype)
     steps = PostBinary(layer.bias, "add"), PostBinary(gain, "mul"), PostBinary(norm.shift, "add")
-    folded.bias = line(norm.mean, -1, 0, *steps)
-    folded.post, folded.seed = norm.post, norm.seed
-    return folded
+    return changed(layer, weights=scaled, bias=linear(norm.mean, -1, 0, *steps), post=norm.post, seed=norm.seed)
 
 
 def _output_axis(layer: Contraction) -> int | None:

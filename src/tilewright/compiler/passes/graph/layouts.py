@@ -1,6 +1,6 @@
 """Running a network of convolutions and pools channels-last inside, whatever the layout at its edges.
 
-A result is laid out like its source, so it is enough to turn what enters such a network, and to turn back what leaves.
+A result is laid out like its source, so it is enough to transpose what enters such a network, and what leaves it.
 """
 
 import functools
@@ -28,25 +28,25 @@ def choose_layouts(graph: Graph) -> Graph:
             leads_to_window.update(operands.values())
 
     nodes: list[Node] = []
-    entries: dict[Value, Value] = {}  # each value inside, and the one that it came from outside
+    origins: dict[Value, Value] = {}  # each value inside, and the one that it came from outside
 
     def arranged(operation: Arrange) -> Value:
         nodes.append(Node(operation, Value(operation.src.shape, operation.src.dtype)))
         return nodes[-1].result
 
-    def turned(operands: dict[str, Value], value: Value, path: str) -> Value:
+    def transposed(operands: dict[str, Value], value: Value, path: str) -> Value:
         return arranged(Arrange(value, channels_last(len(value.shape)))) if path in operands else value
 
     for node, operands in zip(graph.nodes, images):
         enters = isinstance(node.operation, _SLIDING) and node.result in leads_to_window
-        if operands and (enters or not entries.keys().isdisjoint(operands.values())):
+        if operands and (enters or not origins.keys().isdisjoint(operands.values())):
             first = next(iter(operands.values()))
-            entries[node.result] = entries.get(first, first)
+            origins[node.result] = origins.get(first, first)
             if not isinstance(node.operation, ViewOperation):
-                node = node._replace(operation=map_leaves(functools.partial(turned, operands), node.operation))
+                node = node._replace(operation=map_leaves(functools.partial(transposed, operands), node.operation))
         nodes.append(node)
-    leaving = entries.keys() - leads_to_window
-    outputs = [arranged(Arrange(value, entries[value])) if value in leaving else value for value in graph.outputs]
+    leaving = origins.keys() - leads_to_window
+    outputs = [arranged(Arrange(value, origins[value])) if value in leaving else value for value in graph.outputs]
     return replace(graph, nodes=nodes, outputs=outputs)
 
 
@@ -67,7 +67,7 @@ def arrange_results(graph: Graph) -> Graph:
 
 
 def _images(node: Node) -> dict[str, Value]:
-    """The operands whose layout the result should share, by their path in the record."""
+    """The operands whose layout the result should share, by their path in the op."""
     operation, shape = node.operation, node.result.shape
     is_window = isinstance(operation, _SLIDING)
     is_fixed = isinstance(operation, Reorder) and operation.desc is not None and not operation.desc.is_any

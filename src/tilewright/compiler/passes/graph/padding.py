@@ -1,8 +1,8 @@
 """Letting a convolution pad for itself, where the graph pads its source with zeros first, as TensorFlow's do."""
 
-import copy
 from dataclasses import replace
 
+from tilewright.compiler.autodiff.steps import changed
 from tilewright.core.tree import leaves
 from tilewright.primitives.base.graph import Graph, Value
 from tilewright.primitives.conv.conv import Conv
@@ -20,10 +20,8 @@ def absorb_padding(graph: Graph) -> Graph:
             if aliases.is_steady(node.result, *leaves(operation).values()):
                 pads[node.result] = operation
         elif type(operation) is Conv and isinstance(operation.src, Value) and (pad := pads.get(operation.src)):
-            conv = copy.copy(operation)
-            conv.src = pad.src
-            conv.padding = tuple((a + c, b + d) for (a, b), (c, d) in zip(conv.padding, pad.padding[2:]))
-            node = node._replace(operation=conv)
+            padding = tuple((a + c, b + d) for (a, b), (c, d) in zip(operation.padding, pad.padding[2:]))
+            node = node._replace(operation=changed(operation, src=pad.src, padding=padding))
         nodes.append(node)
     return replace(graph, nodes=nodes)
 

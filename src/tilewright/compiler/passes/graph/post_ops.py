@@ -3,10 +3,10 @@
 Its last kernel stores a tile of results at each point, block by block, so no Map can be fused into it afterwards.
 """
 
-import copy
 from collections import Counter
 from dataclasses import replace
 
+from tilewright.compiler.autodiff.steps import changed
 from tilewright.core.dtypes import F32
 from tilewright.core.tree import leaves
 from tilewright.primitives.base.graph import Graph, Node, Value, needed
@@ -17,8 +17,7 @@ from tilewright.primitives.conv.conv import Conv, Deconv
 from tilewright.primitives.elementwise.eltwise import Binary, Eltwise
 from tilewright.primitives.movement.views import Aliases
 
-MOST_STEPS = 4  # each is printed once for every result of a tile
-_COMMUTING = "add", "mul"
+MAX_POST_OPS = 4  # each is emitted once for every result of a tile
 
 
 def make_post_ops(graph: Graph) -> Graph:
@@ -31,12 +30,11 @@ def make_post_ops(graph: Graph) -> Graph:
         if node.result.dtype is F32 and aliases.is_steady(node.result, *leaves(node.operation).values()):
             for source, step in _steps(node.operation):
                 if source in layers and source.shape == node.result.shape:
-                    layer = copy.copy(layers[source])
-                    layer.post = (*layer.post, step, *node.operation.post)
-                    node = Node(layer, node.result)
+                    post = *layers[source].post, step, *node.operation.post
+                    node = Node(changed(layers[source], post=post), node.result)
                     break
             operation = node.operation
-            is_open = _has_only_post_ops(operation) and len(operation.post) < MOST_STEPS
+            is_open = _has_only_post_ops(operation) and len(operation.post) < MAX_POST_OPS
             if _is_candidate(operation) and is_open and uses[node.result] == 1:
                 layers[node.result] = operation
         found.append(node)
@@ -53,13 +51,12 @@ def _has_only_post_ops(operation: Operation) -> bool:
 
 def _steps(operation: Operation) -> list[tuple[Value, PostOp]]:
     """The operands that it could be a post-op on."""
-    if not _has_only_post_ops(operation) or any(
-        x.dtype is not F32 and not x.is_weak for x in leaves(operation).values()
-    ):
+    is_f32 = all(x.dtype is F32 or x.is_weak for x in leaves(operation).values())
+    if not is_f32 or not _has_only_post_ops(operation):
         return []
     if type(operation) is Eltwise and isinstance(operation.src, Value):
         return [(operation.src, PostEltwise(operation.algorithm, operation.alpha, operation.beta))]
-    if type(operation) is Binary and operation.algorithm in _COMMUTING:
+    if type(operation) is Binary and operation.algorithm in ("add", "mul"):
         pairs = (operation.a, operation.b), (operation.b, operation.a)
         return [(own, PostBinary(other, operation.algorithm)) for own, other in pairs if isinstance(own, Value)]
     return []

@@ -3,13 +3,13 @@
 What follows the operation, a quantization included, then becomes its epilogue like any other Map.
 """
 
-import copy
 import math
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
+from tilewright.compiler.autodiff.steps import changed
 from tilewright.core.devices import HOST
 from tilewright.core.dims import Dim, product
 from tilewright.core.dtypes import BF16, F16, F32, DType
@@ -62,8 +62,7 @@ def _source(node: Node, sources: dict[Value, _Source], nodes: list[Node]) -> _So
     q = source.quantized
 
     def viewed(part: Value, _: str) -> Value:
-        view: ViewOperation = copy.copy(operation)
-        view.src, shape = part, node.result.shape
+        view, shape = changed(operation, src=part), node.result.shape
         if part is not q.values and product(part.shape) == 1:
             view, shape = Reshape(part, ()), ()
         elif isinstance(operation, Transpose):
@@ -81,31 +80,30 @@ def _source(node: Node, sources: dict[Value, _Source], nodes: list[Node]) -> _So
 
 
 def _reading(operation: Operation, sources: dict[Value, _Source], graph: Graph) -> Operation:
-    changed, origins = copy.copy(operation), {name: getattr(operation, name) for name in operation.operands}
+    reads, origins = {}, {name: getattr(operation, name) for name in operation.operands}
     for name in operation.operands:
         operand = getattr(operation, name)
         if not isinstance(operand, Value) or (source := sources.get(operand)) is None:
             continue
-        # Only an operation whose `fpmath` makes light of that type may skip a cast to it.
+        # Only an operation whose `fpmath` allows that type may skip a cast to it.
         if operation.fpmath != "any" and any(dtype != operation.fpmath for dtype in source.casts):
             continue
         tried = origins | {name: source.origin}
         if name == "bias" or (source.origin.values.dtype.bits <= 8 and not _may_overflow(operation, tried, graph)):
-            setattr(changed, name, source.quantized)
-            origins = tried
-    return changed
+            reads[name], origins = source.quantized, tried
+    return changed(operation, **reads)
 
 
 def _may_overflow(operation: Operation, operands: dict[str, Operand], graph: Graph) -> bool:
-    """Whether the sum would turn from floats to integers that may not hold it."""
+    """Whether the sum would change from floats to integers that may not hold it."""
     if not isinstance(operation, _PRODUCTS):
         return False
     factors = operands["src"], operands["weights"]
     if any(isinstance(factor, Value) and factor.dtype.is_float for factor in factors):
         return False
     taps = product(operation.weights.shape[2:])
-    depth: Dim = operation.src.shape[-1] if isinstance(operation, Matmul) else operation.src.shape[1] * taps
-    return not isinstance(depth, int) or depth * math.prod(_reach(factor, graph) for factor in factors) >= 1 << 31
+    k: Dim = operation.src.shape[-1] if isinstance(operation, Matmul) else operation.src.shape[1] * taps
+    return not isinstance(k, int) or k * math.prod(_reach(factor, graph) for factor in factors) >= 1 << 31
 
 
 def _reach(operand: Operand, graph: Graph) -> float:

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from tilewright.core.tree import map_leaves
-from tilewright.primitives.base.graph import Graph, Value
+from tilewright.primitives.base.graph import Graph, Node, Value
 from tilewright.primitives.base.operation import Pointwise
 from tilewright.primitives.elementwise.reorder import Reorder
 from tilewright.primitives.movement.views import Aliases
@@ -23,6 +23,5 @@ def rename_updates(graph: Graph) -> Graph:
         operation = map_leaves(lambda value, _: names.get(value, value), operation)
         if is_update:
             names[old] = replace(old)
-        in_place = node.in_place and not is_update
-        nodes.append(node._replace(operation=operation, result=names.get(old, old), in_place=in_place))
+        nodes.append(Node(operation, names.get(old, old), node.in_place and not is_update, node.extras))
     return replace(graph, nodes=nodes, outputs=[names.get(value, value) for value in graph.outputs])

@@ -16,13 +16,13 @@ def share_common(flow: Flow) -> None:
     for number in sorted(flow.kernels):
         kernel = flow.kernels[number]
         made = [store.place.buffer for store in kernel.stores]
-        if len(set(made)) < len(made) or any(flow.maker(buffer) is None for buffer in made):
+        if len(set(made)) < len(made) or any(flow.producer(buffer) is None for buffer in made):
             continue
         stores = tuple(Store(in_buffer(place, _ANY), value) for place, value in kernel.stores)
         writes_so_far = [bisect.bisect(flow.writers[place.buffer], number) for place in flow.loads[number]]
         key = replace(kernel, stores=stores, ops=()), *writes_so_far, *((b.nbytes, b.is_constant) for b in made)
         first = seen.setdefault(key, made)
-        if first is not made and flow.outside.isdisjoint(made):
+        if first is not made and flow.external.isdisjoint(made):
             flow.take(number)
             for old, new in zip(made, first):
                 flow.rename(old, new, flow.readers[old])

@@ -1,4 +1,4 @@
-"""Which kernels of a plan read and write each buffer, kept up to date while a pass changes them."""
+"""Data flow: which kernels of a plan read and write each buffer, kept up to date while a pass changes them."""
 
 import bisect
 from collections import defaultdict
@@ -16,19 +16,16 @@ class Flow:
     def __init__(self, plan: Plan) -> None:
         self.plan, self.roundings = plan, dict(plan.roundings)
         self.kernels: dict[int, Kernel] = {}
-        self.loads: dict[int, list[Expr]] = {}
+        self.loads: dict[int, list[Load]] = {}
         self.readers: dict[Buffer, list[int]] = defaultdict(list)
         self.writers: dict[Buffer, list[int]] = defaultdict(list)
         constants = (view for pair in plan.constants.values() for view in pair)
-        self.outside = {FAULT, *(view.buffer for view in (*plan.inputs, *plan.outputs, *constants))}
+        self.external = {FAULT, *(view.buffer for view in (*plan.inputs, *plan.outputs, *constants))}
         for number, kernel in enumerate(plan.kernels):
             self.put(number, kernel)
 
     def finished(self) -> Plan:
         return replace(self.plan, kernels=[self.kernels[number] for number in sorted(self.kernels)])
-
-    def reads(self, number: int) -> set[Buffer]:
-        return {place.buffer for place in self.loads[number]}
 
     def put(self, number: int, kernel: Kernel) -> None:
         if number in self.kernels:
@@ -42,15 +39,15 @@ class Flow:
             del numbers[bisect.bisect_left(numbers, number)]
         del self.kernels[number], self.loads[number]
 
-    def maker(self, buffer: Buffer) -> int | None:
+    def producer(self, buffer: Buffer) -> int | None:
         """The kernel that gives the buffer all that it ever holds, if one does."""
         writers = self.writers[buffer]
         if len(writers) != 1 or buffer in self.plan.overwritten or buffer is FAULT:
             return None
-        return None if self.kernels[writers[0]].repeat or buffer in self.reads(writers[0]) else writers[0]
+        return None if self.kernels[writers[0]].repeat or buffer in self._reads(writers[0]) else writers[0]
 
-    def is_early(self, number: int) -> bool:
-        """Whether it runs once, when the program is compiled."""
+    def is_constant(self, number: int) -> bool:
+        """Whether constant folding runs it, once, when the program is compiled."""
         return all(buffer.is_constant for buffer in self.kernels[number].writes())
 
     def can_move(self, number: int, to: int, despite: Buffer | None = None) -> bool:
@@ -59,25 +56,24 @@ class Flow:
         written = self.kernels[number].writes()
         # What follows a check may rely on it, as a gather does.
         guards = [FAULT] * (to < number)
-        obstacles = [self.writers[buffer] for buffer in (*self.reads(number) - {despite}, *written, *guards)]
+        obstacles = [self.writers[buffer] for buffer in (*self._reads(number) - {despite}, *written, *guards)]
         obstacles += [self.readers[buffer] for buffer in written]
         return all(bisect.bisect_right(numbers, low) == bisect.bisect_left(numbers, high) for numbers in obstacles)
 
     def rename(self, old: Buffer, new: Buffer, numbers: Iterable[int]) -> None:
+        def change(node: Expr) -> Expr:
+            return in_buffer(node, new) if isinstance(node, Load) and node.buffer is old else node
+
         for number in list(numbers):
-            self.put(number, renamed(self.kernels[number], old, new))
+            self.put(number, self.kernels[number].rewritten(lambda formulas: rewrite(formulas, change)))
+
+    def _reads(self, number: int) -> set[Buffer]:
+        return {place.buffer for place in self.loads[number]}
 
     def _lists(self, number: int) -> list[list[int]]:
-        written = self.kernels[number].writes()
-        return [*(self.readers[buffer] for buffer in self.reads(number)), *(self.writers[buffer] for buffer in written)]
+        read, written = self._reads(number), self.kernels[number].writes()
+        return [*(self.readers[buffer] for buffer in read), *(self.writers[buffer] for buffer in written)]
 
 
-def in_buffer(place: Expr, buffer: Buffer) -> Expr:
+def in_buffer(place: Load, buffer: Buffer) -> Load:
     return load(place.dtype, buffer, place.offset, place.terms, *place.operands)
-
-
-def renamed(kernel: Kernel, old: Buffer, new: Buffer) -> Kernel:
-    def change(node: Expr) -> Expr:
-        return in_buffer(node, new) if isinstance(node, Load) and node.buffer is old else node
-
-    return kernel.rewritten(lambda formulas: rewrite(formulas, change))

@@ -1,6 +1,4 @@
-"""Finding the kernels that read nothing but constants. An engine runs those once, when it compiles."""
-
-from collections.abc import Sequence
+"""Constant folding: finding the kernels that read nothing but constants. Those run once, at compile time."""
 
 from tilewright.compiler.lower import Plan
 from tilewright.core.dims import is_static
@@ -12,7 +10,7 @@ def can_fold(kernel: Kernel) -> bool:
     return not kernel.repeat and all(buffer.is_constant for buffer in kernel.reads()) and is_static(*kernel.dims())
 
 
-def mark_constants(plan: Plan, kernels: Sequence[Kernel]) -> None:
+def mark_constants(plan: Plan, kernels: list[Kernel]) -> None:
     """A buffer is constant if every kernel that writes it can be folded."""
     for captured, _ in plan.constants.values():
         captured.buffer.is_constant = True
@@ -21,7 +19,7 @@ def mark_constants(plan: Plan, kernels: Sequence[Kernel]) -> None:
         pass
 
 
-def _mark(kernels: Sequence[Kernel], variable: set[Buffer]) -> bool:
+def _mark(kernels: list[Kernel], variable: set[Buffer]) -> bool:
     """Whether it must go round again, since a buffer that it took for constant was then written with something else."""
     constant: set[Buffer] = set()
     for kernel in kernels:

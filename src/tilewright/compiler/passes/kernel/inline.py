@@ -2,9 +2,10 @@
 
 from dataclasses import replace
 
+from tilewright.compiler.passes.kernel.deferred import Deferred, deferred, expanded, most_nodes
 from tilewright.compiler.passes.kernel.flow import Flow
-from tilewright.compiler.passes.kernel.fusing import forwarded, is_sound, runs_along, unit_axis
-from tilewright.compiler.passes.kernel.inverse import Filling, position, split_for
+from tilewright.compiler.passes.kernel.fusing import MAX_NODES, forwarded, is_contiguous, is_legal, unit_axis
+from tilewright.compiler.passes.kernel.inverse import RowMajorMap, position, split_for
 from tilewright.core.dims import evaluate, product
 from tilewright.kernels.formula import Expr, Load, axes_of, nodes, nodes_of, rewrite
 from tilewright.kernels.plan import Kernel, Map, Reduce
@@ -21,40 +22,44 @@ def inline_generators(flow: Flow) -> None:
             _inline(flow, number, may_repeat=True, is_generator=True)
 
 
-def inline(flow: Flow) -> None:
+def inline(flow: Flow, may_repeat: bool = False) -> None:
     """From the last kernel back, so that the branches from a shared value have met again when its turn comes."""
     for number in sorted(flow.kernels, reverse=True):
-        _inline(flow, number)
+        _inline(flow, number, may_repeat)
+    for number, kernel in [*flow.kernels.items()]:
+        if any(isinstance(formula, Deferred) for formula in kernel.formulas()):
+            flow.put(number, expanded(kernel))
 
 
 def inline_into_passes(flow: Flow) -> None:
     """A short formula that found no better place goes into a Reduce, even one that works it out several times."""
-    for number in sorted(flow.kernels, reverse=True):
-        _inline(flow, number, may_repeat=True)
+    inline(flow, may_repeat=True)
 
 
-def _inline(flow: Flow, number: int, may_repeat: bool = False, is_generator: bool = False) -> None:
+def _inline(flow: Flow, number: int, may_repeat: bool, is_generator: bool = False) -> None:
     kernel = flow.kernels[number]
     if type(kernel) is not Map or len(kernel.stores) != 1:
         return
     [(target, value)] = kernel.stores
     buffer = target.buffer
     readers = flow.readers[buffer]
-    if buffer in flow.outside or flow.maker(buffer) is None or len(readers) > 1:
+    if buffer in flow.external or flow.producer(buffer) is None or len(readers) > 1:
         return
     if readers and not (_takes_formulas(flow.kernels[readers[0]]) and flow.can_move(number, readers[0])):
         return
-    if not is_generator and any(map(flow.is_early, readers)):  # small and common kernels are quicker to compile
+    if not is_generator and any(map(flow.is_constant, readers)):  # small and common kernels are quicker to compile
         return
     work = sum(_WORK.get(node.op, 1) for node in nodes([value]))
-    is_scalar = product(kernel.sizes) == 1 and not flow.is_early(number)
+    is_scalar = product(kernel.sizes) == 1 and not flow.is_constant(number)
     is_free = is_scalar or (work <= (CHEAP if is_generator else FREE) and _reads_no_more(flow, number))
-    if (not is_free and flow.is_early(number)) or (filling := Filling.of(kernel, target)) is None:
+    if (not is_free and flow.is_constant(number)) or (row_major := RowMajorMap.of(kernel, target)) is None:
         return
     if readers:  # with none, it only goes
         reader = readers[0]
-        if (fused := _into(flow, filling, flow.kernels[reader], is_free, may_repeat and work <= CHEAP)) is None:
+        if (fused := _into(flow, row_major, flow.kernels[reader], is_free, may_repeat and work <= CHEAP)) is None:
             return
+        if not is_generator:  # those go forwards, so the reader's own turn is still to come
+            fused = deferred(fused, lambda x: bool(x.terms or flow.writers[x.buffer]) or not x.is_direct)
         flow.put(reader, replace(fused, ops=kernel.ops + fused.ops))
     flow.take(number)
 
@@ -67,39 +72,41 @@ def _reads_no_more(flow: Flow, number: int) -> bool:
     """Than it writes, with room for a small operand beside."""
     kernel = flow.kernels[number]
 
-    def bits(place: Expr) -> int:
+    def bits(place: Load) -> int:
         return place.dtype.bits * evaluate(product(kernel.sizes[axis] for axis in axes_of(place)))
 
     return sum(map(bits, flow.loads[number])) < 1.5 * bits(kernel.stores[0].place)
 
 
-def _into(flow: Flow, filling: Filling, reader: Kernel, is_free: bool, may_repeat: bool) -> Kernel | None:
-    [(target, value)] = filling.kernel.stores
+def _into(flow: Flow, row_major: RowMajorMap, reader: Kernel, is_free: bool, may_repeat: bool) -> Kernel | None:
+    [(target, value)] = row_major.kernel.stores
     buffer, given = target.buffer, dict[Expr, Expr]()
     places = [place for place in reader.loads() if place.buffer is buffer]
-    visits = [evaluate(product(reader.sizes)) * len(places), evaluate(product(filling.kernel.sizes))]
-    is_once = visits[0] <= visits[1] and not buffer.is_constant
+    visits = evaluate(product(reader.sizes)) * len(places)
+    is_once = visits <= evaluate(product(row_major.kernel.sizes)) and not buffer.is_constant
     if not is_free and not (is_once and (may_repeat or _passes(reader, places[0]) == 1)):
         return None
     for place in places:
-        if place.dtype is not target.dtype or (found := position(filling, place, reader.sizes)) is None:
+        if place.dtype is not target.dtype or (found := position(row_major, place, reader.sizes)) is None:
             return None
         if split := split_for(reader, found):
-            return _into(flow, filling, split, is_free, may_repeat)
+            return _into(flow, row_major, split, is_free, may_repeat)
         if not is_free and any(extent != 1 and place.stride(n) == 0 for n, extent in enumerate(reader.sizes)):
             return None
         [moved] = found.moved([value])
         # A Map can transpose what it reads once. Anywhere else the copy was what made the loads quick.
         if found.quotients or not (is_once and type(reader) is Map):
             axis = unit_axis(place, reader.sizes)
-            if not all(runs_along(each, axis) for each in nodes_of(Load, moved)):
+            if not all(is_contiguous(each, axis) for each in nodes_of(Load, moved)):
                 return None
         given |= forwarded(flow, place, moved, is_last_use=True)
     fused = reader.rewritten(lambda formulas: rewrite(formulas, given=given))
-    return fused if is_sound(fused) else None
+    if most_nodes(*fused.formulas()) > MAX_NODES:  # only the whole formula has the exact count
+        fused = expanded(fused)
+    return fused if is_legal(fused) else None
 
 
-def _passes(reader: Kernel, place: Expr) -> int:
+def _passes(reader: Kernel, place: Load) -> int:
     """At most how often it goes over `place`."""
     formulas = [[reduction.term] for reduction in reader.reductions] + [[store.value for store in reader.stores]]
     return sum(place in nodes_of(Load, *each) for each in formulas)

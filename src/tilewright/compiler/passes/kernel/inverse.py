@@ -9,22 +9,21 @@ from typing import NamedTuple
 
 from tilewright.core.clamps import unless_empty
 from tilewright.core.dims import Dim, Shape, ceil_div, evaluate
-from tilewright.core.dtypes import S64
-from tilewright.kernels.formula import Affine, Expr, Index, Load, Term, const, index, load, loop, reindex, rewrite
+from tilewright.kernels.formula import Affine, Expr, Index, Load, Term, index, load, loop, nodes_of, reindex, rewrite
 from tilewright.kernels.loops import rearranged
 from tilewright.kernels.plan import Kernel, Map, Store
 
 
-class Filling(NamedTuple):
+class RowMajorMap(NamedTuple):
     """A Map whose points and a buffer's elements go one to one, in row-major order."""
 
     kernel: Kernel
     strides: list[Dim]
 
     @staticmethod
-    def of(kernel: Kernel, place: Expr) -> "Filling | None":
+    def of(kernel: Kernel, place: Load) -> "RowMajorMap | None":
         """With the loops in the order in which `place` runs through its buffer, and merged where they can be."""
-        if type(kernel) is not Map or not is_plain(place) or place.offset != 0 or 0 in kernel.sizes:
+        if type(kernel) is not Map or not is_affine(place) or place.offset != 0 or 0 in kernel.sizes:
             return None
         left, order = [axis for axis, extent in enumerate(kernel.sizes) if extent != 1], list[int]()
         count: Dim = 1
@@ -39,11 +38,11 @@ class Filling(NamedTuple):
         probed = Map(sizes=kernel.sizes, stores=(Store(place, place), *kernel.stores))
         merged, _ = rearranged(probed, [order], [0], reducing=0)
         strides = [merged.stores[0].place.stride(axis) for axis in range(len(merged.sizes))]
-        return Filling(Map(sizes=merged.sizes, stores=merged.stores[1:], ops=kernel.ops), strides)
+        return RowMajorMap(Map(sizes=merged.sizes, stores=merged.stores[1:], ops=kernel.ops), strides)
 
 
 class Position(NamedTuple):
-    """A Filling's indices, as sums of another kernel's indices and of their `quotients`, which are further axes."""
+    """A RowMajorMap's indices, as sums of another kernel's indices and of their `quotients`, which are further axes."""
 
     at: list[Affine]
     rank: int
@@ -57,32 +56,32 @@ class Position(NamedTuple):
         def change(node: Expr) -> Expr:
             if isinstance(node, Index) and node.axis >= self.rank:
                 axis, divisor = self.quotients[node.axis - self.rank]
-                return index(axis) // const(divisor, S64)
+                return index(axis) // divisor
             if not isinstance(node, Load):
                 return node
-            buffer, offset, terms = node.buffer, node.offset, node.terms
-            return load(node.dtype, buffer, offset, map(divided, terms), *node.operands)
+            return load(node.dtype, node.buffer, node.offset, map(divided, node.terms), *node.operands)
 
         found = reindex(formulas, self.at)
         return rewrite(found, change) if self.quotients else found
 
 
-def is_plain(place: Expr) -> bool:
-    is_affine = place.is_direct and all(term.divisor == 1 for term in place.terms)
-    return is_affine and place.dtype.bits >= 8
+def is_affine(place: Load) -> bool:
+    """Whether its address is a sum of indices times strides, in whole bytes."""
+    return place.is_direct and all(term.divisor == 1 for term in place.terms) and place.dtype.bits >= 8
 
 
-def position(filling: Filling, place: Expr, sizes: Shape) -> Position | None:
-    """Where `filling` meets the element that loops of these `sizes` find at `place`, if that can be proved."""
-    if not is_plain(place) or 0 in sizes:
+def position(row_major: RowMajorMap, place: Load, sizes: Shape) -> Position | None:
+    """Where `row_major` meets the element that loops of these `sizes` find at `place`, if that can be proved."""
+    if not is_affine(place) or 0 in sizes:
         return None
     if backwards := [term.axis for term in place.terms if evaluate(term.stride) < 0]:
         flips = [loop(n) * -1 + (extent - 1) if n in backwards else loop(n) for n, extent in enumerate(sizes)]
-        found = position(filling, reindex([place], flips)[0], sizes)
+        [flipped] = nodes_of(Load, *reindex([place], flips))
+        found = position(row_major, flipped, sizes)
         if found is None or found.quotients:
             return None
         return found._replace(at=[sum((flips[n] * f for n, f in at.factors), Affine((), at.shift)) for at in found.at])
-    extents, strides = filling.kernel.sizes, filling.strides
+    extents, strides = row_major.kernel.sizes, row_major.strides
     room = functools.partial(unless_empty, sizes=sizes)
     at, rest = list[Affine](), place.offset
     for stride in strides:

@@ -1,25 +1,26 @@
-"""Recognising attention, and its gradient, where a graph spells them out.
+"""Recognising attention, and its gradient, where a graph spells them out. It imports what `passes/graph/` may.
 
 A region starts at a product, takes in the pointwise operations, views and softmax that work on its result, and ends at
-the products that consume those. It becomes attention records if nothing else needs a value from inside it.
+the products that consume those. It becomes attention ops if nothing else needs a value from inside it.
 """
 
 import contextlib
 from collections.abc import Iterator
 
-from tilewright.compiler.passes.graph.attention.axes import Axis, Unfit, broadcast, finest
-from tilewright.compiler.passes.graph.attention.backward import Backward
-from tilewright.compiler.passes.graph.attention.editor import Editor
-from tilewright.compiler.passes.graph.attention.forward import Forward
-from tilewright.compiler.passes.graph.attention.match import Match
-from tilewright.compiler.passes.graph.attention.region import Region, products_behind
 from tilewright.core.tree import leaves
 from tilewright.primitives.base.graph import Graph, Node
 from tilewright.primitives.elementwise.eltwise import Binary, Eltwise
 from tilewright.primitives.matmul.matmul import Matmul
 from tilewright.primitives.reductions.softmax import Softmax
 
-MOST_PRODUCTS = 3  # that are tried for each of the two roles; the others are biases
+from .axes import Axis, NoMatch, broadcast, finest
+from .backward import Backward
+from .editor import Editor
+from .forward import Forward
+from .match import Match
+from .region import Region, products_behind
+
+MAX_PRODUCTS = 3  # that are tried for each of the two roles; the others are biases
 
 
 def recognise_attention(graph: Graph) -> Graph:
@@ -39,7 +40,7 @@ def _makes_probabilities(node: Node) -> bool:
 def _recognise(editor: Editor, node: Node) -> bool:
     for region in _regions(editor, node):
         if anchor := region.first_steps.get(node):
-            with contextlib.suppress(Unfit):
+            with contextlib.suppress(NoMatch):
                 match = Match(region, region.axes[anchor.result], _keys(region, anchor))
                 is_forward = [*map(match.sums_keys, match.sinks)] == [True]
                 (Forward if is_forward and len(match.pairs) == 1 else Backward)(match, anchor).run()
@@ -49,11 +50,11 @@ def _recognise(editor: Editor, node: Node) -> bool:
 
 def _regions(editor: Editor, node: Node) -> Iterator[Region]:
     """With a second product, which would be the gradient of the probabilities, and without."""
-    firsts = products_behind(editor, node.result)[:MOST_PRODUCTS]
+    firsts = products_behind(editor, node.result)[:MAX_PRODUCTS]
     for first in firsts:
         try:
             region = Region(editor, [first])
-        except Unfit:
+        except NoMatch:
             continue
         others = {
             product: None
@@ -63,8 +64,8 @@ def _regions(editor: Editor, node: Node) -> Iterator[Region]:
             for product in products_behind(editor, value)
             if product not in firsts
         }
-        for second in [*others][:MOST_PRODUCTS]:
-            with contextlib.suppress(Unfit):
+        for second in [*others][:MAX_PRODUCTS]:
+            with contextlib.suppress(NoMatch):
                 yield Region(editor, [first, second])
         yield region
 
@@ -80,4 +81,4 @@ def _keys(region: Region, anchor: Node) -> Axis:
             repeated = [axis for axis, own in zip(axes[::-1], broadcast(axes, less.b.shape)[::-1]) if axis and not own]
             if len(repeated) == 1:
                 return finest(*repeated)
-    raise Unfit
+    raise NoMatch

@@ -11,8 +11,8 @@ from tilewright.primitives.movement.indexing import Span
 from tilewright.primitives.movement.views import Reshape, Slice, Transpose
 
 
-class Unfit(Exception):
-    """The nodes at hand are no attention that the records can express, and stay as they are."""
+class NoMatch(Exception):
+    """The nodes at hand are no attention that the ops can express, and stay as they are."""
 
 
 @dataclass(eq=False)
@@ -27,7 +27,7 @@ Axis: TypeAlias = tuple[Factor, ...]  # outermost first
 Axes: TypeAlias = tuple[Axis, ...]
 
 
-class Laid(NamedTuple):
+class Labelled(NamedTuple):
     """An operand, and what each of its axes runs over."""
 
     operand: Operand
@@ -40,7 +40,7 @@ class Laid(NamedTuple):
 
 def new_axis(size: Dim) -> Axis:
     if size == 0:
-        raise Unfit
+        raise NoMatch
     return () if size == 1 else (Factor(size),)
 
 
@@ -64,11 +64,11 @@ def reshaped(axes: Axes, shape: Shape, whole: Iterable[Factor] = ()) -> Axes:
         axis = []
         while size != 1:
             if not pending:
-                raise Unfit
+                raise NoMatch
             factor = pending.pop()
             if not _divides(factor.size, size):
                 if not _divides(size, factor.size):
-                    raise Unfit
+                    raise NoMatch
                 outer, inner = cuts[factor] = Factor(size), Factor(factor.size // size)
                 factor = outer
                 pending.append(inner)
@@ -76,7 +76,7 @@ def reshaped(axes: Axes, shape: Shape, whole: Iterable[Factor] = ()) -> Axes:
             size //= factor.size
         result.append(tuple(axis))
     if pending or not cuts.keys().isdisjoint(finest(whole)):
-        raise Unfit
+        raise NoMatch
     for factor, parts in cuts.items():
         factor.parts = parts
     return tuple(result)

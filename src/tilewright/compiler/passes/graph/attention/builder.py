@@ -1,22 +1,10 @@
-"""The nodes that replace a match: views that bring operands into the records' axes, and results back out."""
+"""The nodes that replace a match: views that bring operands into the ops' axes, and results back out."""
 
 from typing import Any, TypeGuard, TypeVar
 
 import numpy as np
 
-from tilewright.compiler.passes.graph.attention.axes import (
-    Axes,
-    Axis,
-    Factor,
-    Laid,
-    Unfit,
-    broadcast,
-    extent,
-    finest,
-    of_source,
-    rearranges,
-)
-from tilewright.compiler.passes.graph.attention.editor import Editor, made_by
+from tilewright.compiler.autodiff.steps import made_by
 from tilewright.core.desc import MAX_RANK, Desc
 from tilewright.core.dims import Dim, Shape, Symbolic, product
 from tilewright.core.dtypes import F32, F64, S64, DType
@@ -31,6 +19,9 @@ from tilewright.primitives.elementwise.quantize import Dequantize
 from tilewright.primitives.elementwise.reorder import Reorder, Size
 from tilewright.primitives.movement.views import Reshape, Transpose, ViewOperation
 
+from .axes import Axes, Axis, Factor, Labelled, NoMatch, broadcast, extent, finest, of_source, rearranges
+from .editor import Editor
+
 Given = TypeVar("Given", bound=Operand)
 
 
@@ -40,9 +31,9 @@ def recorded(operation: Operation, dtype: DType, is_weak: bool = False) -> Node:
     try:
         result = Value(operation.check(ask), dtype, is_weak)
     except InvalidArgument:
-        raise Unfit from None
+        raise NoMatch from None
     if ask.requirements or len(result.shape) > MAX_RANK:
-        raise Unfit
+        raise NoMatch
     return Node(operation, result, extras=operation.extra_results(result))
 
 
@@ -54,12 +45,12 @@ class Builder:
     def __init__(self, editor: Editor, real: DType) -> None:
         self.editor, self.real = editor, real
         self.nodes: list[Node] = []
-        self.makers: dict[Value, Node] = {}  # of the new values, with those that only a Function holds
+        self.producers: dict[Value, Node] = {}  # of the new values, with those that only a Function holds
         self._arranged: dict[Any, Value] = {}
 
     def keep(self, node: Node) -> Node:
         self.nodes.append(node)
-        self.makers |= dict.fromkeys(made_by(node), node)
+        self.producers |= dict.fromkeys(made_by(node), node)
         return node
 
     def add(self, operation: Operation, dtype: DType, is_weak: bool = False) -> Value:
@@ -87,22 +78,22 @@ class Builder:
     def zeros(self, shape: Shape, dtype: DType = F32) -> Value:
         return self.add(Reorder(self.scalar(0.0), Desc(shape, dtype, "any")), dtype)
 
-    def maker(self, value: Operand) -> Node | None:
+    def producer(self, value: Operand) -> Node | None:
         """If what it reads and makes never changes, so that it can be done later or not at all."""
         if not isinstance(value, Value):
             return None
-        if value in self.makers:
-            return self.makers[value]
-        node = self.editor.makers.get(value)
-        is_steady = node and self.editor.aliases.is_steady(value, *leaves(node.operation).values())
-        return node if node and (is_steady or isinstance(node.operation, Transpose)) else None
+        if value in self.producers:
+            return self.producers[value]
+        node = self.editor.producers.get(value)
+        is_fixed = node and self.editor.aliases.is_steady(value, *leaves(node.operation).values())
+        return node if node and (is_fixed or isinstance(node.operation, Transpose)) else None
 
-    def is_steady_scalar(self, operand: Operand) -> TypeGuard[Value]:
+    def is_fixed_scalar(self, operand: Operand) -> TypeGuard[Value]:
         return is_scalar(operand) and self.editor.aliases.is_steady(operand)
 
     def number(self, value: Operand) -> float | None:
         """Of a constant with one element."""
-        while (node := self.maker(value)) and rearranges(node.operation):
+        while (node := self.producer(value)) and rearranges(node.operation):
             [value] = leaves(node.operation).values()
         data = self.editor.graph.constants.get(value) if isinstance(value, Value) else None
         return None if data is None or product(value.shape) != 1 else float(np.asarray(data).item())
@@ -118,35 +109,35 @@ class Builder:
                 sources = [x for x, y in ((a, b), (b, a)) if y in constants and (np.asarray(constants[y]) == 1).all()]
         return next((x for x in sources if isinstance(x, Value) and x.dtype is node.result.dtype), None)
 
-    def origin(self, laid: Laid, whole: Axis, repeated: Axis = ()) -> Laid:
+    def origin(self, labelled: Labelled, whole: Axis, repeated: Axis = ()) -> Labelled:
         """What a product's operand is a view, a copy or a dequantized form of. It may lack the `repeated` factors."""
-        while (node := self.maker(laid.operand)) and (operation := node.operation).is_bare:
+        while (node := self.producer(labelled.operand)) and (operation := node.operation).is_bare:
             dtype = node.result.dtype
             if isinstance(operation, ViewOperation) and rearranges(operation):
                 try:
-                    laid = Laid(operation.src, of_source(operation, laid.axes, operation.src, whole))
-                except Unfit:
+                    labelled = Labelled(operation.src, of_source(operation, labelled.axes, operation.src, whole))
+                except NoMatch:
                     break
             elif isinstance(operation, Dequantize) and dtype.is_float and dtype.bits >= 16:
-                laid = Laid(operation.q, laid.axes)
+                labelled = Labelled(operation.q, labelled.axes)
             elif copied := self.copied(node):
-                source = Laid(copied, broadcast(laid.axes, copied.shape))
-                if not set(laid.factors) <= {*source.factors, *finest(repeated)}:
+                source = Labelled(copied, broadcast(labelled.axes, copied.shape))
+                if not set(labelled.factors) <= {*source.factors, *finest(repeated)}:
                     break
-                laid = source
+                labelled = source
             else:
                 break
-        return laid
+        return labelled
 
-    def operand(self, laid: Laid, target: Axes) -> Operand:
+    def operand(self, labelled: Labelled, target: Axes) -> Operand:
         """With the axes of `target`, of size 1 where it does not vary."""
-        operand, axes = laid
+        operand, axes = labelled
         if isinstance(operand, Value):
             return self.arranged(operand, axes, target)
         try:
             parts = [getattr(operand, name) for name in operand.parts]
             parts = [part and self.arranged(part, axes, target) for part in parts]
-        except Unfit:
+        except NoMatch:
             return self.arranged(self.add(Dequantize(operand), self.real), axes, target)
         groups = dict(zip(map(finest, axes), operand.group or ()))
         return Quantized(*parts, group=operand.group and tuple(groups.get(finest(axis), 1) for axis in target))
@@ -158,16 +149,16 @@ class Builder:
         sizes: dict[Factor, Dim] = {}
         for axis, size in zip(map(finest, broadcast(axes, value.shape)), value.shape):
             if len(axis) > 1 and size != extent(axis):
-                raise Unfit
+                raise NoMatch
             sizes |= {factor: factor.size if len(axis) > 1 else size for factor in axis}
         groups = [[factor for factor in finest(axis) if factor in sizes] for axis in target]
         for group, axis in zip(groups, target):
             if len(finest(axis)) > 1 and group and product(sizes[factor] for factor in group) != extent(axis):
-                raise Unfit  # it would have to be repeated
+                raise NoMatch  # it would have to be repeated
         order = tuple([*sizes].index(factor) for factor in finest(*groups))
         shape = tuple(product(sizes[factor] for factor in group) for group in groups)
         if len(order) != len(sizes):
-            raise Unfit
+            raise NoMatch
         key = value, (*sizes.values(),), order, shape
         if key not in self._arranged:
             if order != tuple(sorted(order)):

@@ -6,7 +6,6 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from tilewright.compiler.passes.graph.attention.builder import Builder
 from tilewright.core.dims import Dim, Shape, product
 from tilewright.core.dtypes import BF16, BOOL, F16, F32, F64, S32, S64
 from tilewright.primitives.base.graph import Operand, Value
@@ -17,10 +16,13 @@ from tilewright.primitives.elementwise.reorder import Reorder, Size
 from tilewright.primitives.movement.indexing import Span
 from tilewright.primitives.movement.views import Reshape, Slice, Transpose, ViewOperation
 
-MOST_LEADS = 256
-MOST_TERMS = 32
+from .builder import Builder
+
+MAX_CLUES = 256
+MAX_TERMS = 32
 # For each comparison: the sign of a - b where it holds, and the least size of that difference.
 _ORDERS = {"ge": (1, 0), "gt": (1, 1), "le": (-1, 0), "lt": (-1, 1)}
+_BOTH = {"true": ("min", "mul"), "false": ("max",)}  # the operations that give this only where both operands are so
 
 
 class _Place(NamedTuple):
@@ -30,7 +32,7 @@ class _Place(NamedTuple):
     shift: Dim = 0
 
 
-class _Lead(NamedTuple):
+class _Clue(NamedTuple):
     """A score is above -inf only where `value` is `seen_if`."""
 
     value: Operand
@@ -49,7 +51,7 @@ class Diagonal(NamedTuple):
     fill: Value | None
 
     def fields(self, builder: Builder, scores: Shape) -> dict[str, Any]:
-        """Of the records."""
+        """Of the ops."""
         queries, keys = scores[-2:]
         if not self.terms and self.fill is None and self.shift in (0, keys - queries):
             return {"causal": "top_left" if self.shift == 0 else "bottom_right"}
@@ -63,104 +65,101 @@ class Diagonal(NamedTuple):
 
 
 def diagonal(builder: Builder, score: Value) -> Diagonal | None:
-    leads = [_Lead(score, (_Place(-2), _Place(-1)), "finite")]
-    for lead in leads:
-        if not isinstance(value := lead.value, Value) or len(leads) > MOST_LEADS:
+    clues = [_Clue(score, (_Place(-2), _Place(-1)), "finite")]
+    for clue in clues:
+        if not isinstance(value := clue.value, Value) or len(clues) > MAX_CLUES:
             continue
-        lead = lead._replace(places=_within(value, lead.places))
-        if any(place.axis is None for place in lead.places):
+        clue = clue._replace(places=_within(value, clue.places))
+        if any(place.axis is None for place in clue.places):
             continue
         operation = _operation(builder, value)
         if value in builder.editor.graph.constants:
-            found = _of_constant(np.asarray(builder.editor.graph.constants[value]), lead)
-        elif isinstance(operation, Binary) and operation.algorithm in _ORDERS and lead.seen_if != "finite":
-            found = _of_comparison(builder, operation, lead)
+            found = _of_constant(np.asarray(builder.editor.graph.constants[value]), clue)
+        elif isinstance(operation, Binary) and operation.algorithm in _ORDERS and clue.seen_if != "finite":
+            found = _of_comparison(builder, operation, clue)
         elif isinstance(operation, ViewOperation):
-            found, places = None, _in_source(operation, value, lead.places)
-            leads += [lead._replace(value=operation.src, places=places)] if places else []
+            found, places = None, _in_source(operation, value, clue.places)
+            clues += [clue._replace(value=operation.src, places=places)] if places else []
         else:
-            found, follow = None, _infinities if lead.seen_if == "finite" else _conditions
-            leads += follow(builder, operation, value, lead)
+            found, follow = None, _infinities if clue.seen_if == "finite" else _conditions
+            clues += follow(builder, operation, value, clue)
         if found:
             return found
     return None
 
 
 def _operation(builder: Builder, value: Value) -> Operation | None:
-    node = builder.maker(value)
+    node = builder.producer(value)
     return node.operation if node and node.operation.is_bare else None
 
 
-def _infinities(builder: Builder, operation: Operation | None, value: Value, lead: _Lead) -> Iterator[_Lead]:
+def _infinities(builder: Builder, operation: Operation | None, value: Value, clue: _Clue) -> Iterator[_Clue]:
     if value.dtype not in (F64, F32, BF16, F16):
         return
     match operation:
         case Select(condition, a, b):
             for kept, fill, seen_if in ((a, b, "true"), (b, a, "false")):
                 number = builder.number(fill)
-                on_condition = lead._replace(value=condition, seen_if=seen_if)  # type: ignore[arg-type]
+                on_condition = clue._replace(value=condition, seen_if=seen_if)  # type: ignore[arg-type]
                 if number == -math.inf:
-                    yield on_condition._replace(undo=lead.undo if builder.number(kept) == 0 else (value, kept))
-                    yield lead._replace(value=kept, undo=None)
-                elif number is None and builder.is_steady_scalar(fill) and fill.dtype.is_float:
+                    yield on_condition._replace(undo=clue.undo if builder.number(kept) == 0 else (value, kept))
+                    yield clue._replace(value=kept, undo=None)
+                elif number is None and builder.is_fixed_scalar(fill) and fill.dtype.is_float:
                     yield on_condition._replace(undo=None, fill=fill)
         case Binary(a, b, "add"):
-            yield lead._replace(value=b, undo=(value, a))
-            yield lead._replace(value=a, undo=(value, b))
+            yield clue._replace(value=b, undo=(value, a))
+            yield clue._replace(value=a, undo=(value, b))
         case Binary(a, _, "sub"):
-            yield lead._replace(value=a, undo=None)
+            yield clue._replace(value=a, undo=None)
         case Binary(a, b, "mul"):
-            yield from (lead._replace(value=x) for x, y in ((a, b), (b, a)) if _is_positive(builder.number(y)))
+            yield from (clue._replace(value=x) for x, y in ((a, b), (b, a)) if _is_positive(builder.number(y)))
         case Eltwise(src, "linear", alpha, beta) if _is_positive(alpha) and beta == 0:
-            yield lead._replace(value=src)
+            yield clue._replace(value=src)
         case Reorder(src):
-            yield lead._replace(value=src)
+            yield clue._replace(value=src)
 
 
 def _is_positive(number: float | None) -> bool:
     return number is not None and 1e-37 < number < 1e37  # in f32 too
 
 
-def _conditions(builder: Builder, operation: Operation | None, value: Value, lead: _Lead) -> Iterator[_Lead]:
+def _conditions(builder: Builder, operation: Operation | None, value: Value, clue: _Clue) -> Iterator[_Clue]:
     match operation:
         case Reorder(Value() as src) if src.dtype is BOOL or (value.dtype is BOOL and not src.dtype.is_float):
-            yield lead._replace(value=src)
-        case Binary(Value() as a, Value() as b, algorithm) if a.dtype is b.dtype is BOOL and (
-            algorithm,
-            lead.seen_if,
-        ) in (("min", "true"), ("mul", "true"), ("max", "false")):
-            yield from (lead._replace(value=x, undo=None) for x in (a, b))
+            yield clue._replace(value=src)
+        case Binary(Value() as a, Value() as b, name) if a.dtype is b.dtype is BOOL and name in _BOTH[clue.seen_if]:
+            yield from (clue._replace(value=x, undo=None) for x in (a, b))
         case Binary(a, b, "ne") if builder.number(b) == 0:
-            yield lead._replace(value=a)
+            yield clue._replace(value=a)
         case Binary(a, b, "eq") if builder.number(b) == 0:
-            yield lead._replace(value=a, seen_if="false" if lead.seen_if == "true" else "true")
+            yield clue._replace(value=a, seen_if="false" if clue.seen_if == "true" else "true")
 
 
-def _of_constant(data: Any, lead: _Lead) -> Diagonal | None:
-    query, key = lead.places
+def _of_constant(data: Any, clue: _Clue) -> Diagonal | None:
+    query, key = clue.places
     data = np.moveaxis(data, (query.axis, key.axis), (-2, -1))  # type: ignore[arg-type]
     queries, keys = data.shape[-2:]
-    seen = data != -math.inf if lead.seen_if == "finite" else (data != 0) == (lead.seen_if == "true")
+    seen = data != -math.inf if clue.seen_if == "finite" else (data != 0) == (clue.seen_if == "true")
     rows, anywhere = np.arange(queries), seen.reshape(-1, queries, keys).any(0)
     last = np.where(anywhere.any(-1), keys - 1 - anywhere[:, ::-1].argmax(-1), -1)
     shift = int((last - rows)[last >= 0].max(initial=-queries))
     if shift >= keys - 1:
         return None
     is_exact = (seen.sum(-1) == (rows + shift + 1).clip(0, keys)).all()
-    is_exact &= lead.seen_if != "finite" or ((data == 0) == seen).all()
-    return Diagonal(shift + query.shift - key.shift, [], lead.undo if is_exact else None, lead.fill)
+    is_exact &= clue.seen_if != "finite" or ((data == 0) == seen).all()
+    return Diagonal(shift + query.shift - key.shift, [], clue.undo if is_exact else None, clue.fill)
 
 
-def _of_comparison(builder: Builder, operation: Binary, lead: _Lead) -> Diagonal | None:
+def _of_comparison(builder: Builder, operation: Binary, clue: _Clue) -> Diagonal | None:
     """Of sums of indices and scalars, where it comes to `query - key + the rest >= 0`."""
     sign, least = _ORDERS[operation.algorithm]
-    if lead.seen_if == "false":
+    if clue.seen_if == "false":
         sign, least = -sign, 1 - least
     shift: Dim = -least
     factors, scalars = [0, 0], []
-    terms = [(sign, operation.a, lead.places), (-sign, operation.b, lead.places)]
+    terms = [(sign, operation.a, clue.places), (-sign, operation.b, clue.places)]
     for sign, value, places in terms:
-        if not isinstance(value, Value) or value.dtype not in (S32, S64) or len(terms) > MOST_TERMS:
+        if not isinstance(value, Value) or value.dtype not in (S32, S64) or len(terms) > MAX_TERMS:
             return None
         places, source = _within(value, places), _operation(builder, value)
         if (number := builder.number(value)) is not None:
@@ -169,7 +168,7 @@ def _of_comparison(builder: Builder, operation: Binary, lead: _Lead) -> Diagonal
             shift += sign * int(number)
         elif isinstance(source, Size):
             shift += sign * source.dim
-        elif builder.is_steady_scalar(value):
+        elif builder.is_fixed_scalar(value):
             scalars.append((sign, value))
         elif isinstance(source, Binary) and source.algorithm in ("add", "sub"):
             terms += [(sign, source.a, places), (sign if source.algorithm == "add" else -sign, source.b, places)]
@@ -182,7 +181,7 @@ def _of_comparison(builder: Builder, operation: Binary, lead: _Lead) -> Diagonal
             shift += sign * (count[1] + places[axes.index(count[0])].shift)
         else:
             return None
-    return Diagonal(shift, scalars, lead.undo, lead.fill) if factors == [1, -1] else None
+    return Diagonal(shift, scalars, clue.undo, clue.fill) if factors == [1, -1] else None
 
 
 def _count(builder: Builder, value: Value, operation: Operation | None) -> tuple[int, int] | None:

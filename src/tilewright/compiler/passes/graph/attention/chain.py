@@ -1,20 +1,8 @@
-"""A region's steps in the axes of the records, with no view between them."""
+"""A region's steps in the axes of the ops, with no view between them."""
 
 from collections.abc import Hashable, Sequence
 
 from tilewright.compiler.autodiff.steps import changed
-from tilewright.compiler.passes.graph.attention.axes import (
-    Axes,
-    Axis,
-    Unfit,
-    broadcast,
-    extent,
-    finest,
-    of_source,
-    rearranges,
-)
-from tilewright.compiler.passes.graph.attention.builder import Builder, is_scalar, recorded
-from tilewright.compiler.passes.graph.attention.region import Region, is_coarse
 from tilewright.core.dtypes import F64, DType
 from tilewright.core.quantized import Quantized
 from tilewright.core.tree import leaves, map_leaves, outline
@@ -28,7 +16,11 @@ from tilewright.primitives.elementwise.quantize import Dequantize
 from tilewright.primitives.elementwise.reorder import Reorder
 from tilewright.primitives.reductions.softmax import Softmax, SoftmaxGradient
 
-DEEPEST_MASK = 8  # in nodes: how much of the making of a mask moves into the kernel
+from .axes import Axes, Axis, NoMatch, broadcast, extent, finest, of_source, rearranges
+from .builder import Builder, is_scalar, recorded
+from .region import Region, is_coarse
+
+MAX_MASK_DEPTH = 8  # in nodes: how much of the making of a mask moves into the kernel
 
 
 class Chain:
@@ -42,13 +34,13 @@ class Chain:
         self._held: dict[Hashable, Value] = {}
         self._masks: dict[tuple[Value, Axes], Value] = {}
         for node in region.steps:
-            self.names[node.result] = self._step(node, region.axes[node.result], DEEPEST_MASK)
+            self.names[node.result] = self._step(node, region.axes[node.result], MAX_MASK_DEPTH)
 
     def name(self, operand: Operand, axes: Axes) -> Value:
         """Of an operand that is a value of the region, or one quantized."""
         if isinstance(operand, Value):
             return self.names[operand]
-        return self._step(Node(Dequantize(operand), Value(operand.shape, self.region.real)), axes, DEEPEST_MASK)
+        return self._step(Node(Dequantize(operand), Value(operand.shape, self.region.real)), axes, MAX_MASK_DEPTH)
 
     def operation(self, value: Operand) -> Operation | None:
         node = self.made.get(value) if isinstance(value, Value) else None
@@ -62,7 +54,7 @@ class Chain:
                 nodes.append(node)
                 wanted |= set(leaves(node.operation).values()).difference(arguments)
         if not wanted.isdisjoint(self.products) or not all(map(Function.can_hold, nodes)):
-            raise Unfit
+            raise NoMatch
         return nodes[::-1]
 
     def function(self, arguments: Sequence[Value], result: Value) -> Function | None:
@@ -96,7 +88,7 @@ class Chain:
         key = outline(operation), dtype, *leaves(operation).values()
         if key not in self._held or getattr(operation, "has_stats", False):
             node = recorded(operation, dtype)
-            self.made[node.result] = self.builder.makers[node.result] = node
+            self.made[node.result] = self.builder.producers[node.result] = node
             self._held[key] = node.result
         return self._held[key]
 
@@ -105,13 +97,13 @@ class Chain:
         if rearranges(operation):
             return self.names[leaves(operation)[".src"]]
         if operation.dropout is not None and finest(*axes) != finest(*self.axes):
-            raise Unfit  # its random numbers follow the elements' order
+            raise NoMatch  # its random numbers follow the elements' order
         if _has_groups(operation):
-            raise Unfit
+            raise NoMatch
         operation = map_leaves(lambda value, _: self._operand(value, axes, depth), operation)
         if isinstance(operation, Softmax | SoftmaxGradient):
             if set(finest(axes[operation.axis])) != set(finest(self.axes[-1])):
-                raise Unfit
+                raise NoMatch
             quantized = {name: x for name in operation.operands if isinstance(x := getattr(operation, name), Quantized)}
             plain = {name: self.hold(Dequantize(x), self.region.real) for name, x in quantized.items()}
             return self.hold(changed(operation, axis=-1, **plain), dtype)
@@ -143,7 +135,7 @@ class Chain:
 
     def _mask(self, value: Value, axes: Axes, depth: int) -> Value:
         """One that varies with both the query and the key is computed in the kernel, where that can be done."""
-        builder, node = self.builder, self.builder.maker(value)
+        builder, node = self.builder, self.builder.producer(value)
         is_whole = all(extent(axis) == size for axis, size in zip(axes, value.shape))
         if node is None or not depth or not is_whole or not all(_meets(axes, axis) for axis in self.axes[-2:]):
             return builder.arranged(value, axes, self.axes)
@@ -151,7 +143,7 @@ class Chain:
         try:
             if isinstance(operation, Iota):
                 if not operation.is_bare:
-                    raise Unfit
+                    raise NoMatch
                 positions = builder.add(Iota((value.shape[operation.axis],), 0), value.dtype)
                 return builder.arranged(positions, (axes[operation.axis],), self.axes)
             if rearranges(operation):
@@ -159,7 +151,7 @@ class Chain:
                 return self._operand(source, of_source(operation, axes, source, finest(*axes)), depth - 1)
             if Function.can_hold(node) and operation.dropout is None and not is_coarse(value):
                 return self._step(node, axes, depth - 1)
-        except Unfit:
+        except NoMatch:
             pass
         return builder.arranged(value, axes, self.axes)
 

@@ -6,10 +6,12 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import TypeAlias
 
-from tilewright.compiler.passes.graph.attention.axes import Unfit
+from tilewright.compiler.autodiff.steps import made_by
 from tilewright.core.tree import leaves
 from tilewright.primitives.base.graph import Graph, Node, Value, needed
 from tilewright.primitives.movement.views import Aliases, ViewOperation
+
+from .axes import NoMatch
 
 Place: TypeAlias = tuple[int, ...]  # in program order; what is put after a node extends that node's place
 
@@ -19,17 +21,13 @@ def read_by(node: Node) -> list[Value]:
     return [*dict.fromkeys((*leaves(node.operation).values(), *node.overwritten.values()))]
 
 
-def made_by(node: Node) -> tuple[Value, ...]:
-    return node.extras if node.in_place else (node.result, *node.extras)
-
-
 class Editor:
     def __init__(self, graph: Graph) -> None:
         nodes = needed(graph.nodes, graph.outputs)[0]
         self.graph, self.outputs = replace(graph, constants=dict(graph.constants)), set(graph.outputs)
         self.aliases = Aliases(nodes)
         self.places: dict[Node, Place] = {}
-        self.makers: dict[Value, Node] = {}
+        self.producers: dict[Value, Node] = {}
         self.users = defaultdict[Value, dict[Node, None]](dict)
         self._writes = defaultdict[Value | None, list[Place]](list)  # by the memory written, and under None all
         for number, node in enumerate(nodes):
@@ -54,7 +52,7 @@ class Editor:
         for (_, nodes), later in zip(parts, followers):
             for node in (*nodes, *later):
                 if not read.isdisjoint(made_by(node)):
-                    raise Unfit  # a result is needed to compute an operand
+                    raise NoMatch  # a result is needed to compute an operand
                 read.update(read_by(node) if node not in self.places else ())
         for node in old:
             self._remove(node)
@@ -71,7 +69,7 @@ class Editor:
                     found[user] = None
                     pending += made_by(user)
         if any(node.overwritten or self._is_written(None, self.places[node], place) for node in found):
-            raise Unfit
+            raise NoMatch
         return sorted(found, key=self.places.__getitem__)
 
     def _is_written(self, base: Value | None, after: Place, before: Place) -> bool:
@@ -80,7 +78,7 @@ class Editor:
 
     def _add(self, node: Node, place: Place) -> None:
         self.places[node] = place
-        self.makers |= dict.fromkeys(made_by(node), node)
+        self.producers |= dict.fromkeys(made_by(node), node)
         for value in read_by(node):
             self.users[value][node] = None
         if isinstance(node.operation, ViewOperation):
@@ -89,6 +87,6 @@ class Editor:
     def _remove(self, node: Node) -> None:
         del self.places[node]
         for value in made_by(node):
-            del self.makers[value]
+            del self.producers[value]
         for value in read_by(node):
             del self.users[value][node]

@@ -1,13 +1,9 @@
-"""The Attention record that does what a match does."""
+"""The Attention op that does what a match does."""
 
 import math
 from typing import Any
 
 from tilewright.compiler.autodiff.steps import changed
-from tilewright.compiler.passes.graph.attention.axes import Unfit
-from tilewright.compiler.passes.graph.attention.builder import is_scalar, recorded
-from tilewright.compiler.passes.graph.attention.causal import diagonal
-from tilewright.compiler.passes.graph.attention.match import Match, Sink
 from tilewright.core.dtypes import BOOL, DType
 from tilewright.core.tree import leaves
 from tilewright.primitives.attention.attention import Attention
@@ -17,6 +13,11 @@ from tilewright.primitives.base.operation import first_type
 from tilewright.primitives.elementwise.eltwise import Binary, Eltwise, Select
 from tilewright.primitives.elementwise.reorder import Reorder
 from tilewright.primitives.reductions.softmax import Softmax
+
+from .axes import NoMatch
+from .builder import is_scalar, recorded
+from .causal import diagonal
+from .match import Match, Sink
 
 
 class Forward:
@@ -28,22 +29,22 @@ class Forward:
         self.probabilities = self.chain.names[anchor.result]
         self.score: Value = leaves(self.chain.operation(self.probabilities))[".src"]
         self.softmax = anchor.operation if isinstance(anchor.operation, Softmax) else None
-        self.query = self.builder.operand(match.query, match.by_query(match.depth))
-        self.key = self.builder.operand(match.key, match.by_key(match.depth))
+        self.query = self.builder.operand(match.query, match.by_query(match.head_dim))
+        self.key = self.builder.operand(match.key, match.by_key(match.head_dim))
         self.diagonal = diagonal(self.builder, self.score)
 
     def run(self) -> None:
         match = self.match
         if self.softmax is None or match.region.escapes or self._has_layers_of_weights():
-            raise Unfit
+            raise NoMatch
         self._forward(match.sinks[0], splits_stats=False)
         match.commit()
 
     def _has_layers_of_weights(self) -> bool:
         """Two constant matrices, as in a router among experts, are packed once by plain products, which are faster."""
         match, [sink] = self.match, self.match.sinks
-        is_constant = all(stored(laid.operand) in match.editor.graph.constants for laid in (match.key, sink.other))
-        return is_constant and set(match.key.factors) <= {*match.keys, *match.depth}
+        is_constant = all(stored(x.operand) in match.editor.graph.constants for x in (match.key, sink.other))
+        return is_constant and set(match.key.factors) <= {*match.keys, *match.head_dim}
 
     def _scoring(self, lifts_scale: bool, less: Value | None = None) -> dict[str, Any]:
         """The fields that make the scores, `less` something for each query."""
@@ -83,15 +84,15 @@ class Forward:
 
     def _beside(self, operand: Operand, *sinks: Sink) -> Operand:
         """Widened if the sinks' weights are wider, since the kernel would round those to its type."""
-        is_narrow = first_type(operand).bits == 16 and any(first_type(s.weights.operand).bits > 16 for s in sinks)
-        return self.builder.stretched(operand, operand.shape, self.real) if is_narrow else operand
+        is_16_bit = first_type(operand).bits == 16 and any(first_type(s.weights.operand).bits > 16 for s in sinks)
+        return self.builder.stretched(operand, operand.shape, self.real) if is_16_bit else operand
 
     def _attention(self, value: Operand, dtype: DType, splits_stats: bool, **fields: Any) -> Node:
         """Statistics for a gradient must come from the very scores that it computes again."""
         assert self.softmax is not None
         fields |= self._scoring(lifts_scale=not splits_stats)
-        record = Attention(value=value, inf_as_zero=self.softmax.inf_as_zero, splits_stats=splits_stats, **fields)
-        node = self.builder.keep(recorded(changed(record, fpmath=self.match.fpmath), dtype))
+        op = Attention(value=value, inf_as_zero=self.softmax.inf_as_zero, splits_stats=splits_stats, **fields)
+        node = self.builder.keep(recorded(changed(op, fpmath=self.match.fpmath), dtype))
         for extra in node.extras:
             extra.dtype = self.real
         if self.anchor.extras:
@@ -112,14 +113,16 @@ class Forward:
         builder, match, [target], stats = self.builder, self.match, self.anchor.extras, extras[0]
         if len(extras) == 2:
             stats = builder.binary(stats, builder.add(Eltwise(extras[1], "log"), self.real), "add")
-        if self.softmax.inf_as_zero:
-            stats = self._without_infinity(stats)
+        stats = self._without_infinity(stats)
         axes = match.region.axes[self.anchor.result]
         axes = tuple(() if n == self.softmax.axis else axis for n, axis in enumerate(axes))
         stats = builder.shaped(builder.arranged(stats, (*match.batch, match.rows), axes), target.shape)
         builder.keep(Node(Reorder(stats), target))
 
-    def _without_infinity(self, peak: Value) -> Value:
+    def _without_infinity(self, row_max: Value) -> Value:
+        """With 0 for a row that is all masked, where the softmax gives such a row zeros."""
+        if not (self.softmax and self.softmax.inf_as_zero):
+            return row_max
         builder = self.builder
-        is_empty = builder.binary(peak, builder.scalar(-math.inf), "eq", BOOL)
-        return builder.add(Select(is_empty, builder.scalar(0.0), peak), self.real)
+        is_empty = builder.binary(row_max, builder.scalar(-math.inf), "eq", BOOL)
+        return builder.add(Select(is_empty, builder.scalar(0.0), row_max), self.real)

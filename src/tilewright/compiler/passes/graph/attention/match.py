@@ -1,22 +1,8 @@
-"""Telling what each product of a region is, and writing the records that do the same."""
+"""Telling what each product of a region is, and writing the ops that do the same."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from tilewright.compiler.passes.graph.attention.axes import (
-    Axes,
-    Axis,
-    Laid,
-    Unfit,
-    broadcast,
-    finest,
-    new_axis,
-    of_result,
-    rearranges,
-)
-from tilewright.compiler.passes.graph.attention.builder import Builder
-from tilewright.compiler.passes.graph.attention.chain import Chain
-from tilewright.compiler.passes.graph.attention.region import Region, finishing
 from tilewright.core.dtypes import DType
 from tilewright.core.tree import leaves
 from tilewright.primitives.base.graph import Node, Operand, Value, needed, stored
@@ -25,13 +11,18 @@ from tilewright.primitives.matmul.matmul import Matmul
 from tilewright.primitives.movement.views import Transpose
 from tilewright.primitives.reductions.reduce import ReduceOp
 
+from .axes import Axes, Axis, Labelled, NoMatch, broadcast, finest, new_axis, of_result, rearranges
+from .builder import Builder
+from .chain import Chain
+from .region import Region, epilogue_of
+
 
 class Sink(NamedTuple):
     """A product that consumes a value of the region."""
 
     node: Node
-    weights: Laid  # that value
-    other: Laid
+    weights: Labelled  # that value
+    other: Labelled
     summed: Axis
     width: Axis  # of `other`, which the result keeps
     axes: Axes  # of the result
@@ -40,26 +31,26 @@ class Sink(NamedTuple):
 class Pair(NamedTuple):
     """The operands of a product that makes a value of the region."""
 
-    of_queries: Laid
-    of_keys: Laid
-    depth: Axis
+    of_queries: Labelled
+    of_keys: Labelled
+    head_dim: Axis
 
 
 class Match:
-    """A region, seen as attention whose keys are the factors `keys`. Its records have the order of `layout`."""
+    """A region, seen as attention whose keys are the factors `keys`. Its ops have the order of `layout`."""
 
     def __init__(self, region: Region, layout: Axes, keys: Axis) -> None:
         self.region, self.editor, self.keys = region, region.editor, finest(keys)
         self.builder, self.old = Builder(region.editor, region.real), list(region.nodes)
         if not self.keys:
-            raise Unfit
+            raise NoMatch
         self._whole = finest(*region.axes[region.sources[0].result][-2:], keys)
         self.pairs = [self._pair(node) for node in region.sources]
-        self.query, self.key, self.depth = self.pairs[0]
+        self.query, self.key, self.head_dim = self.pairs[0]
         self.sinks = [self._sink(node) for node in region.sinks]
 
         with_keys = [*(pair.of_keys for pair in self.pairs), *(s.other for s in self.sinks if self.sums_keys(s))]
-        shared = {factor for laid in with_keys for factor in laid.factors}
+        shared = {factor for labelled in with_keys for factor in labelled.factors}
         others = [factor for factor in finest(*layout) if factor not in self.keys]
         self.rows = tuple(factor for factor in others if factor not in shared)[-1:]
         self.batch: Axes = tuple((factor,) for factor in others if factor not in self.rows)
@@ -79,12 +70,12 @@ class Match:
     def weights(self, sink: Sink) -> Value:
         return self.chain.name(*sink.weights)
 
-    def is_same(self, sink: Sink, laid: Laid, depth: Axis) -> bool:
-        """Whether the sink's other operand is this one, which runs over `depth` where that runs over its width."""
-        theirs, ours = sink.other, laid
-        if len(sink.width) != len(depth) or _parts(theirs.operand) != _parts(ours.operand):
+    def is_same(self, sink: Sink, ours: Labelled, head_dim: Axis) -> bool:
+        """Whether the sink's other operand is this one, which runs over `head_dim` where that runs over its width."""
+        theirs = sink.other
+        if len(sink.width) != len(head_dim) or _identity(theirs.operand) != _identity(ours.operand):
             return False
-        names = dict(zip(sink.width, depth))
+        names = dict(zip(sink.width, head_dim))
         return [tuple(names.get(f, f) for f in finest(axis)) for axis in theirs.axes] == [*map(finest, ours.axes)]
 
     def last_of(self, sink: Sink, kept: Sequence[Axis]) -> tuple[Node, Axes]:
@@ -93,7 +84,7 @@ class Match:
         while not set(finest(*axes)) <= set(finest(*kept)):
             users = [*self.editor.users[node.result]]
             if len(users) != 1 or node.result in self.editor.outputs or not _is_only_a_sum(node):
-                raise Unfit
+                raise NoMatch
             source, [node] = node.result, users
             operation = node.operation
             is_copy = self.builder.copied(node) is source and source.shape == node.result.shape
@@ -101,19 +92,19 @@ class Match:
                 axes = of_result(operation, axes, node.result)
             elif isinstance(operation, ReduceOp) and operation.algorithm == "sum" and isinstance(operation.src, Value):
                 if not set(finest(*(axes[axis] for axis in operation.axis))).isdisjoint(finest(self.keys, sink.width)):
-                    raise Unfit
+                    raise NoMatch
                 axes = tuple(() if axis in operation.axis else axes[axis] for axis in operation.shown)
             else:
-                raise Unfit
+                raise NoMatch
             self.old.append(node)
         return node, axes
 
     def type_for(self, node: Node) -> DType:
-        """Of the record's result that takes the place of this node's."""
+        """Of the op's result that takes the place of this node's."""
         return node.result.dtype if _is_only_a_sum(node) else self.region.real
 
     def deliver(self, value: Value, axes: Axes, node: Node, target: Axes) -> None:
-        """Makes the node's result from a record's, and does what was fused into the node."""
+        """Makes the node's result from an op's, and does what was fused into the node."""
         builder, wanted = self.builder, set(finest(*target))
         varying = enumerate(zip(axes, value.shape))
         if summed := tuple(n for n, (axis, size) in varying if size != 1 and wanted.isdisjoint(finest(axis))):
@@ -124,7 +115,7 @@ class Match:
             return
         if isinstance(node.operation, Matmul) and node.operation.bias is not None:
             value = builder.add(Binary(value, node.operation.bias, "add"), self.region.real)
-        builder.keep(Node(finishing(node.operation, value), node.result, node.in_place))
+        builder.keep(Node(epilogue_of(node.operation, value), node.result, node.in_place))
 
     def commit(self, early: Node | None = None, its_results: Sequence[Value] = ()) -> None:
         """The new nodes run where the last old one did, but for those that take the place of `early`."""
@@ -132,12 +123,12 @@ class Match:
         last = max(map(editor.places.__getitem__, self.old))
         for node in self.old:
             if not editor.can_wait(node, last) or (node.overwritten and editor.places[node] != last):
-                raise Unfit
+                raise NoMatch
         parts = [(last, nodes)]
         if early is not None and editor.places[early] != last:
             first = set(needed(nodes, its_results)[0])
             if any(node.overwritten for node in first):
-                raise Unfit
+                raise NoMatch
             parts = [(editor.places[early], [node for node in nodes if node in first])]
             parts.append((last, [node for node in nodes if node not in first]))
         editor.replace(set(self.old), parts)
@@ -145,18 +136,16 @@ class Match:
     def _pair(self, node: Node) -> Pair:
         product: Any = node.operation
         *batch, rows, columns = self.region.axes[node.result]
-        depth = new_axis(product.src.shape[-1])
-        a, b = (
-            Laid(operand, broadcast((*batch, *last), operand.shape))
-            for operand, last in ((product.src, (rows, depth)), (product.weights, (depth, columns)))
-        )
+        head_dim = new_axis(product.src.shape[-1])
+        a = Labelled(product.src, broadcast((*batch, rows, head_dim), product.src.shape))
+        b = Labelled(product.weights, broadcast((*batch, head_dim, columns), product.weights.shape))
         if set(self.keys) <= set(finest(rows)):
             a, b = b, a
         elif not set(self.keys) <= set(finest(columns)):
-            raise Unfit
-        a = self.builder.origin(a, (*self._whole, *depth))
-        repeated = tuple(factor for factor in a.factors if factor not in depth)
-        return Pair(a, self.builder.origin(b, (*self._whole, *depth), repeated), depth)
+            raise NoMatch
+        a = self.builder.origin(a, (*self._whole, *head_dim))
+        repeated = tuple(factor for factor in a.factors if factor not in head_dim)
+        return Pair(a, self.builder.origin(b, (*self._whole, *head_dim), repeated), head_dim)
 
     def _sink(self, node: Node) -> Sink:
         product: Any = node.operation
@@ -165,18 +154,17 @@ class Match:
         axes = self.region.axes[stored(weights)]
         batch = ((),) * (len(node.result.shape) - len(axes)) + axes[:-2]
         if any(size != 1 and not axis for axis, size in zip(batch, node.result.shape)):
-            raise Unfit  # the weights are repeated
+            raise NoMatch  # the weights are repeated
         kept, summed = axes[-2:] if is_left else axes[:-3:-1]
         width = new_axis(other.shape[-1 if is_left else -2])
-        laid = Laid(other, broadcast((*batch, *((summed, width) if is_left else (width, summed))), other.shape))
+        own = broadcast((*batch, *((summed, width) if is_left else (width, summed))), other.shape)
         has_keys = not set(finest(summed)).isdisjoint(self.keys)
         if has_keys and set(finest(summed)) != set(self.keys):
-            raise Unfit
-        repeated = tuple(factor for factor in self.query.factors if has_keys and factor not in self.depth)
-        laid = self.builder.origin(laid, (*self._whole, *width), repeated)
-        return Sink(
-            node, Laid(weights, axes), laid, summed, width, (*batch, *((kept, width) if is_left else (width, kept)))
-        )
+            raise NoMatch
+        repeated = tuple(factor for factor in self.query.factors if has_keys and factor not in self.head_dim)
+        labelled = self.builder.origin(Labelled(other, own), (*self._whole, *width), repeated)
+        result = *batch, *((kept, width) if is_left else (width, kept))
+        return Sink(node, Labelled(weights, axes), labelled, summed, width, result)
 
 
 def _is_only_a_sum(node: Node) -> bool:
@@ -185,5 +173,5 @@ def _is_only_a_sum(node: Node) -> bool:
     return is_sum and not node.in_place and node.result.dtype.is_float
 
 
-def _parts(operand: Operand) -> tuple[Any, ...]:
+def _identity(operand: Operand) -> tuple[Any, ...]:
     return *leaves(operand).items(), getattr(operand, "group", None)

@@ -4,16 +4,6 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from tilewright.compiler.autodiff.steps import alone, changed, steps_of
-from tilewright.compiler.passes.graph.attention.axes import (
-    Axes,
-    Unfit,
-    finest,
-    new_axis,
-    of_result,
-    of_source,
-    rearranges,
-)
-from tilewright.compiler.passes.graph.attention.editor import Editor
 from tilewright.core.dims import product
 from tilewright.core.dtypes import F32, F64
 from tilewright.core.tree import leaves
@@ -27,17 +17,20 @@ from tilewright.primitives.matmul.matmul import Matmul
 from tilewright.primitives.movement.views import ViewOperation
 from tilewright.primitives.reductions.softmax import Softmax, SoftmaxGradient
 
-MOST_NODES = 128  # that are looked at for one match, which keeps the pass linear and the kernel's formulas short
+from .axes import Axes, NoMatch, finest, new_axis, of_result, of_source, rearranges
+from .editor import Editor
+
+MAX_NODES = 128  # that are looked at for one match, which keeps the pass linear and the kernel's formulas short
 
 
 def products_behind(editor: Editor, value: Value) -> list[Node]:
     """The products that `value` comes from element by element, the nearest first."""
     values = [value]
     for value in values:
-        node = editor.makers.get(value)
-        if node and _is_step(node) and len(values) < MOST_NODES:
+        node = editor.producers.get(value)
+        if node and _is_step(node) and len(values) < MAX_NODES:
             values += [x for x in leaves(node.operation).values() if _is_as_large(x, value) and x not in values]
-    return [node for value in values if (node := editor.makers.get(value)) and _is_product(node)]
+    return [node for value in values if (node := editor.producers.get(value)) and _is_product(node)]
 
 
 class Region:
@@ -48,19 +41,15 @@ class Region:
         inner, self.sinks = self._grow(sources)
         self.nodes = [*inner, *self.sinks]
         self.real = F64 if any(node.has_f64 for node in self.nodes) else F32
-        pieces = {node: [*self._pieces(node)] for node in inner}
-        if any(node not in pieces or node in self.sinks for node in sources):
-            raise Unfit
-        self.sources = [pieces[node].pop(0) for node in sources]
-        self.first_steps = {node: steps[0] for node, steps in pieces.items() if steps}
-        self.steps = [piece for node in inner for piece in pieces[node]]
+        unfused = {node: [*self._unfused(node)] for node in inner}
+        if any(node not in unfused or node in self.sinks for node in sources):
+            raise NoMatch
+        self.sources = [unfused[node].pop(0) for node in sources]
+        self.first_steps = {node: steps[0] for node, steps in unfused.items() if steps}
+        self.steps = [step for node in inner for step in unfused[node]]
         self.axes = self._label()
-        own = set(self.nodes)
-        self.escapes = [
-            node.result
-            for node in inner
-            if node.result in editor.outputs or not own.issuperset(editor.users[node.result])
-        ]
+        own, results = set(self.nodes), (node.result for node in inner)
+        self.escapes = [x for x in results if x in editor.outputs or not own.issuperset(editor.users[x])]
 
     def _grow(self, sources: list[Node]) -> tuple[list[Node], list[Node]]:
         inner, products = list(sources), dict[Node, None]()
@@ -70,8 +59,8 @@ class Region:
                     products[user] = None
                 elif _is_step(user) and _is_as_large(node.result, user.result) and user not in inner:
                     inner.append(user)
-                if len(inner) + len(products) > MOST_NODES:
-                    raise Unfit
+                if len(inner) + len(products) > MAX_NODES:
+                    raise NoMatch
         made = {node.result for node in inner}
         sinks = {}
         for node in products:
@@ -81,17 +70,17 @@ class Region:
         inner.sort(key=self.editor.places.__getitem__)
         return needed(inner, sinks.values())[0], [*sinks]
 
-    def _pieces(self, node: Node) -> Iterator[Node]:
+    def _unfused(self, node: Node) -> Iterator[Node]:
         operation, result = node.operation, node.result
         bias = operation.bias if isinstance(operation, Matmul) else None
         is_pointwise = isinstance(operation, Eltwise | Binary | Select)
         needs_cast = operation.dst_scale is not None or not result.dtype.is_float
         if is_coarse(result) and operation.dst_scale is None and not isinstance(operation, ViewOperation | Quantize):
-            yield from self._pieces(node._replace(result=(value := Value(result.shape, self.real))))
+            yield from self._unfused(node._replace(result=(value := Value(result.shape, self.real))))
             yield Node(Reorder(value), result)
             return
         if node.overwritten or operation.seed is not None:
-            raise Unfit
+            raise NoMatch
         if isinstance(operation, Matmul | Softmax | SoftmaxGradient) or (is_pointwise and not needs_cast):
             value = Value(result.shape, self.real)
             if bias is None and operation.is_bare and not needs_cast:
@@ -102,7 +91,7 @@ class Region:
                 yield Node(Binary(value, bias, "add"), value := Value(result.shape, self.real))
             for step in steps_of(operation):
                 yield Node(alone(step, value), value := Value(result.shape, self.real))
-            node = Node(changed(finishing(operation, value), post=(), dropout=None), result)
+            node = Node(changed(epilogue_of(operation, value), post=(), dropout=None), result)
         yield node
 
     def _label(self) -> dict[Value, Axes]:
@@ -122,18 +111,18 @@ class Region:
                     labels[other] = axes
                     pending.append(other)
                 elif [*map(finest, axes)] != [*map(finest, labels[other])]:
-                    raise Unfit  # as in scores + scores.T
+                    raise NoMatch  # as in scores + scores.T
         if labels.keys() != made:
-            raise Unfit
+            raise NoMatch
         return labels
 
 
 def is_coarse(value: Value) -> bool:
-    """Whether it has a float type so narrow that its rounding must be kept, as a cast."""
+    """Whether it has a float type of so few bits that its rounding must be kept, as a cast."""
     return value.dtype.is_float and value.dtype.bits < 16
 
 
-def finishing(operation: Operation, value: Value) -> Operation:
+def epilogue_of(operation: Operation, value: Value) -> Operation:
     """Does to `value` what `operation` does to its result."""
     fields = ("post", "dropout", "dst_scale", "dst_zero_point", "dst_group", "seed")
     return changed(Eltwise(value, "linear", 1.0, 0.0), **{name: getattr(operation, name) for name in fields})
