@@ -19,16 +19,16 @@ LLVM = peers.ROOT / ".peers" / "llvm-22"
 MCA = LLVM / "bin" / "llvm-mca"
 
 
-def codes(record: isa.Isa, src: str, weights: str, weight: int = 100) -> list[jit.Code]:
-    """Those of a matmul with packed weights and whole tiles, for any processor."""
-    with isa.using(isa.emulated(record)):
+def codes(target: isa.Isa, src: str, weights: str, weight: int = 100) -> list[jit.Code]:
+    """Those of a matmul with prepacked weights and whole tiles, for any processor."""
+    with isa.using(isa.emulated(target)):
         w = np.full((256, 192), weight, tw.Desc((), weights).dtype.numpy)
         program = tw.compile(lambda x: tw.matmul(x, w), tw.Desc((96, 256), src))
-    return [replace(code, isa=record) for code in program.kernels[-1]._codes]
+    return [replace(code, isa=target) for code in program.kernels[-1]._codes]
 
 
-def micro_kernel(record: isa.Isa, src: str, weights: str, weight: int = 100) -> Brgemm:
-    kernels = (code for code in codes(record, src, weights, weight) if isinstance(code, Brgemm))
+def micro_kernel(target: isa.Isa, src: str, weights: str, weight: int = 100) -> Brgemm:
+    kernels = (code for code in codes(target, src, weights, weight) if isinstance(code, Brgemm))
     return max(kernels, key=lambda code: code.rows)
 
 
@@ -51,7 +51,7 @@ def simulate(core: str, lines: list[str]) -> tuple[float, str]:
 def main() -> None:
     if not MCA.exists():
         peers.install(LLVM, "llvm-tools=22")
-    print("| Core | Model | Record | Types | Instruction | Cycles | At peak | Share |\n" + "|---" * 8 + "|")
+    print("| Core | Model | ISA | Types | Instruction | Cycles | At peak | Share |\n" + "|---" * 8 + "|")
     for core, name in CASES:
         for types in ("f32", "f32"), ("u8", "s8"):
             loop = inner_loop(micro_kernel(isa.ISAS[name], *types))

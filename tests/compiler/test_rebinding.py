@@ -1,4 +1,4 @@
-"""A call with new sizes changes the records of the call before, and must come out as if it had been the first."""
+"""A call with new sizes changes the args of the call before, and must come out as if it had been the first."""
 
 import numpy as np
 import pytest

@@ -17,11 +17,11 @@ def layers(x, w):
     return y.reshape(y.shape[0], -1) @ w
 
 
-@pytest.mark.parametrize("choice", range(1, len(tuning.LEANINGS)))
+@pytest.mark.parametrize("choice", range(1, len(tuning.CANDIDATES)))
 def test_no_choice_changes_a_result(choice, monkeypatch):
     x, w = channels_last(normal(9, 96, 9, 9)), normal(1750, 130)
     expected = tw.compile(layers, x, w)(x, w)
-    monkeypatch.setattr(tuning, "LEANINGS", [tuning.LEANINGS[choice]])
+    monkeypatch.setattr(tuning, "CANDIDATES", [tuning.CANDIDATES[choice]])
     with threads(2 + choice):  # which is part of the key
         program = tw.compile(layers, f32("n", 96, 9, 9, layout="nhwc"), w, tune=True)
         assert_same(program(x[:2], w), expected[:2])
@@ -30,12 +30,12 @@ def test_no_choice_changes_a_result(choice, monkeypatch):
 
 def test_the_quickest_is_chosen_and_remembered(monkeypatch):
     def timed(executable):
-        return [1.0 if launch._leaning == tuning.LEANINGS[5] else 2.0 for launch in executable.launches]
+        return [1.0 if launch.tuning == tuning.CANDIDATES[5] else 2.0 for launch in executable.launches]
 
     for replacement in timed, None:
         monkeypatch.setattr(tuning, "_timed", replacement)
         program = tw.compile(tw.matmul, f32(33, 47), f32(47, 59), tune=True)
-        assert program._engine.executable.launches[0]._leaning == tuning.LEANINGS[5]
+        assert program._engine.executable.launches[0].tuning == tuning.CANDIDATES[5]
 
 
 def test_nothing_runs_at_sizes_that_a_call_would_refuse(monkeypatch):

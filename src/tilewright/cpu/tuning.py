@@ -1,4 +1,4 @@
-"""Timing a few ways to cut a program's Contracts, and keeping the best on disk. No cut changes a result."""
+"""Timing a few blockings of a program's Contracts, and keeping the best on disk. None changes a result."""
 
 import contextlib
 import itertools
@@ -17,37 +17,36 @@ from tilewright.cpu.runtime.threads import get_num_threads
 from tilewright.cpu.target import host
 from tilewright.engine import disk_cache
 
-LEANINGS = [
-    *itertools.starmap(TuningParams, itertools.product((1, 2, 1 / 4, 1 / 16), (1, 4)))
-]  # the model's comes first
+CANDIDATES = [TuningParams(cache, tasks) for cache in (1, 2, 1 / 4, 1 / 16) for tasks in (1, 4)]  # the model's is first
 _ROUNDS = 3
 _LEAST_GAIN = 1.03  # less is noise
 
 
 def tune(executable: Executable) -> None:
     """The whole program runs, on zeros, so that each kernel finds the caches as it will in use."""
-    launches = {n: each for n, each in enumerate(executable.launches) if isinstance(each, ContractLaunch)}
-    groups = [numbers for numbers, _ in executable.twins if numbers[0] in launches and launches[numbers[0]].may_lean]
+    gemms = ((n, launch) for n, launch in enumerate(executable.launches) if isinstance(launch, ContractLaunch))
+    launches = {n: launch for n, launch in gemms if not launch.schedule.numerics.depends_on_kc}
+    groups = [numbers for numbers, _ in executable.twins if numbers[0] in launches]
     if not groups:
         return
 
-    def lean(choices: Sequence[int]) -> None:
+    def apply(choices: Sequence[int]) -> None:
         for numbers, choice in zip(groups, choices):
             for number in numbers:
-                launches[number].lean(LEANINGS[choice])
+                launches[number].tuning = CANDIDATES[choice]
 
     shapes = [(kernel.sizes, launch.codes) for kernel, launch in zip(executable.kernels, executable.launches)]
-    key = repr(("cuts", host.processor(), get_num_threads(), shapes))
+    key = repr(("blocking", host.processor(), get_num_threads(), shapes))
     if (choices := disk_cache.read(key)) is None:
-        times = np.full((len(LEANINGS), len(groups)), np.inf)
+        times = np.full((len(CANDIDATES), len(groups)), np.inf)
         with contextlib.suppress(InvalidArgument):  # zeros may fail a check of indices, and then the model stands
-            for _, choice in itertools.product(range(_ROUNDS), range(len(LEANINGS))):
-                lean([choice] * len(groups))
+            for _, choice in itertools.product(range(_ROUNDS), range(len(CANDIDATES))):
+                apply([choice] * len(groups))
                 seconds = np.array(_timed(executable))
                 times[choice] = np.minimum(times[choice], [seconds[[*numbers]].sum() for numbers in groups])
         times[0] /= _LEAST_GAIN
         disk_cache.write(key, choices := bytes(times.argmin(0).tolist()))
-    lean(choices)
+    apply(choices)
 
 
 def _timed(executable: Executable) -> list[float]:

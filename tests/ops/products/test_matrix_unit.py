@@ -19,7 +19,7 @@ from tilewright.cpu.target.isa import ISAS
 
 pytestmark = pytest.mark.parametrize("isa", ["avx512_amx"], indirect=True)
 each_pair = pytest.mark.parametrize("pair", [("u8", "s8"), ("s8", "s8"), ("s8", "u8"), ("bf16", "bf16")], ids="x".join)
-each_source = pytest.mark.parametrize("is_packed", [True, False], ids=["packed", "staged"])
+each_source = pytest.mark.parametrize("is_prepacked", [True, False], ids=["prepacked", "packed"])
 
 
 def values(name, *shape):
@@ -27,8 +27,8 @@ def values(name, *shape):
     return whole.astype(numpy_type(name))
 
 
-def on_tiles(function, src, weights, is_packed):
-    if is_packed:
+def on_tiles(function, src, weights, is_prepacked):
+    if is_prepacked:
         program, arrays = tw.compile(lambda src: function(src, weights), src), [src]
     else:
         program, arrays = tw.compile(function, src, weights), [src, weights]
@@ -36,8 +36,8 @@ def on_tiles(function, src, weights, is_packed):
     return program(*arrays)
 
 
-def check(function, src, weights, is_packed):
-    assert_same(on_tiles(function, src, weights, is_packed), reference(function, src, weights))
+def check(function, src, weights, is_prepacked):
+    assert_same(on_tiles(function, src, weights, is_prepacked), reference(function, src, weights))
 
 
 def matmul(src, weights):
@@ -58,35 +58,35 @@ def test_the_real_assembly(src, weights, instruction, isa):
     used = {}
     for name, operands in re.findall(r"\t(\w*tile\w+|tdp\w+)(.*)", kernel):
         used.setdefault(name, set()).add("".join(re.findall(r"%tmm(\d)", operands)))
-    # Each product names b, a, then its sums: 2 by 2 tiles of them, which stay in their registers.
-    sums, products = {*"0123"}, {"640", "741", "652", "753"}
-    assert used == {"tilezero": sums, "tileloadd": {*"01234567"}, instruction: products, "tilestored": sums}
+    # Each product names b, a, then its accumulators: 2 by 2 tiles of them, which stay in their registers.
+    acc, products = {*"0123"}, {"640", "741", "652", "753"}
+    assert used == {"tilezero": acc, "tileloadd": {*"01234567"}, instruction: products, "tilestored": acc}
     assert not re.search(r"vpdpbusd|vdpbf16ps", kernel)
 
 
 @each_pair
 @each_source
 @pytest.mark.parametrize("side", ["start", "end"])
-def test_ragged_rows_columns_and_depth_stay_inside_their_operands(pair, is_packed, side, isa):
-    for rows, columns, depth in (9, 3, 5), (16, 16, 64), (17, 33, 68), (32, 64, 128), (33, 70, 131), (63, 48, 200):
-        src, weights = values(pair[0], rows, depth), values(pair[1], depth, columns)
-        check(matmul, against_fence(src, side), against_fence(weights, side), is_packed)
+def test_tails_of_m_n_and_k_stay_inside_their_operands(pair, is_prepacked, side, isa):
+    for m, n, k in (9, 3, 5), (16, 16, 64), (17, 33, 68), (32, 64, 128), (33, 70, 131), (63, 48, 200):
+        src, weights = values(pair[0], m, k), values(pair[1], k, n)
+        check(matmul, against_fence(src, side), against_fence(weights, side), is_prepacked)
 
 
 @each_pair
 @each_source
-def test_sums_resume_over_several_blocks_of_the_depth(pair, is_packed, isa, monkeypatch):
-    cut, blocks = blocking.cut, []
+def test_c_accumulates_over_several_blocks_of_k(pair, is_prepacked, isa, monkeypatch):
+    bind, blocks = blocking.bind, []
 
-    def counting(problem, *others):
-        cuts = cut(problem, *others)
-        blocks.append(problem.depth / cuts.depth_block)
-        return cuts
+    def counting(schedule, problem, *others):
+        found = bind(schedule, problem, *others)
+        blocks.append(problem.k / found.kc)
+        return found
 
-    monkeypatch.setattr(blocking, "cut", counting)
+    monkeypatch.setattr(blocking, "bind", counting)
     for count in 1, 3:
         with threads(count):
-            check(matmul, values(pair[0], 70, 17_004), values(pair[1], 17_004, 100), is_packed)
+            check(matmul, values(pair[0], 70, 17_004), values(pair[1], 17_004, 100), is_prepacked)
     assert min(blocks) > 1
 
 
@@ -95,34 +95,34 @@ def test_sums_resume_over_several_blocks_of_the_depth(pair, is_packed, isa, monk
 @pytest.mark.parametrize(
     ("inputs", "window"), [(3, {"padding": 1}), (64, {"padding": 1}), (20, {"padding": 2, "stride": 2, "dilation": 2})]
 )
-def test_convolutions_with_padding(pair, is_packed, inputs, window, isa):
+def test_convolutions_with_padding(pair, is_prepacked, inputs, window, isa):
     def layer(src, weights):
         src = src.transpose(0, 3, 1, 2)
         return tw.conv(src if pair[0] == "bf16" else tw.Quantized(src, 1.0, 3), weights, dtype="f32", **window)
 
     for side in "start", "end":
         src = against_fence(values(pair[0], 2, 7, 37, inputs), side)
-        check(layer, src, values(pair[1], 35, inputs, 3, 3), is_packed)
+        check(layer, src, values(pair[1], 35, inputs, 3, 3), is_prepacked)
 
 
 @each_source
-def test_a_nan_beyond_the_depth_reaches_no_result(is_packed, isa):
-    for depth in 6, 33, 34:
+def test_a_nan_beyond_k_reaches_no_result(is_prepacked, isa):
+    for k in 6, 33, 34:
         src, weights = (np.full(shape, np.nan, numpy_type("bf16")) for shape in [(40, 100), (100, 50)])
-        src[:, :depth], weights[:depth, :20] = integers(40, depth), integers(depth, 20)
+        src[:, :k], weights[:k, :20] = integers(40, k), integers(k, 20)
         src[7, 0] = weights[0, 17] = np.nan
-        check(matmul, src[:, :depth], weights[:depth, :20], is_packed)
+        check(matmul, src[:, :k], weights[:k, :20], is_prepacked)
 
 
 @each_source
-def test_a_nan_in_a_tap_that_lies_in_the_padding_reaches_no_result(is_packed, isa):
+def test_a_nan_in_a_tap_that_lies_in_the_padding_reaches_no_result(is_prepacked, isa):
     def layer(src, weights):
         return tw.conv(src, weights, padding=1, dtype="f32")
 
     src, weights = channels_last(values("bf16", 20, 6, 5)), values("bf16", 19, 6, 3)
     expected = reference(layer, src, weights)
     weights[..., 2] = expected[..., :-1] = np.nan
-    assert_same(on_tiles(layer, src, weights, is_packed), expected)
+    assert_same(on_tiles(layer, src, weights, is_prepacked), expected)
 
 
 @pytest.mark.parametrize(
@@ -140,4 +140,4 @@ def test_gradients(operation, shapes, wanted, isa):
         result, backward = tw.vjp(operation, src, weights)
         return backward(values("bf16", *result.shape))[wanted]
 
-    check(gradient, *(channels_last(values("bf16", *shape)) for shape in shapes), is_packed=False)
+    check(gradient, *(channels_last(values("bf16", *shape)) for shape in shapes), is_prepacked=False)

@@ -1,193 +1,198 @@
-"""Code for Contract: the loops around the micro-kernel.
+"""The loops around the micro-kernel, which BLIS calls the macro-kernel.
 
-A task is a block of row tiles by a block of columns. It lists its tiles in local scratch memory, then for each block
-of the depth runs every tile past the panels of `b`, which stay in the L2 cache.
+A task is an MC x NC block of C. It lists its tiles of MR rows in the thread's scratch memory. Then, for each KC steps
+of K, it runs every tile past the panels of B, which stay in the L2 cache.
 """
 
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Generic, NamedTuple
 
 from tilewright.core.arrays import CACHE_LINE
 from tilewright.core.dims import ceil_div
 from tilewright.core.dtypes import S64, DType
-from tilewright.cpu.codegen.args import KERNEL_TYPES, LOCAL_BYTES, Frame
+from tilewright.cpu.codegen.args import KERNEL_TYPES, LOCAL_BYTES, ArgLoad, ArgStore, ArgTerm, Field, Frame
 from tilewright.cpu.codegen.block import Range
 from tilewright.cpu.codegen.emitter import Emitter
 from tilewright.cpu.codegen.jit import Code
 from tilewright.cpu.codegen.matrix_unit import MatrixUnit
 from tilewright.cpu.codegen.point import Point
 from tilewright.cpu.codegen.value import POINTER, Value, unravel
-from tilewright.cpu.gemm.brgemm import MAX_ROWS, Arguments, KSegment, RegisterTile
+from tilewright.cpu.gemm.brgemm import Arguments
 from tilewright.cpu.gemm.epilogue import Epilogue
-from tilewright.cpu.gemm.pack_a import GATHERED_BYTES, Gathering, Outline
-from tilewright.cpu.gemm.pack_b import RECORD_BYTES, Staging
-from tilewright.kernels.formula import Expr, Term
-from tilewright.kernels.plan import Store
+from tilewright.cpu.gemm.pack_a import PACKED_A_BYTES, PackA, TileRows
+from tilewright.cpu.gemm.pack_b import RECORD_BYTES, PackB
+from tilewright.cpu.gemm.regions import Int, KSegment
+from tilewright.cpu.gemm.schedule import MAX_MR, RegisterTile
+from tilewright.kernels.formula import Expr
 
-TILES_AT = 256  # in local scratch; before that lie the batch's indices and the record of the staged block
-GATHERED_AT = LOCAL_BYTES - GATHERED_BYTES
-
-
-class Header(NamedTuple):
-    tiles: Any
-    row_blocks: Any
-    panels: Any
-    column_blocks: Any
-    depth: Any
-    depth_block: Any
-    regions_at: Any  # in the record, in bytes
-    regions_end: Any
-    kernels_at: Any
-    staged_at: Any  # in local scratch
-    sums_at: Any
-    sums_step: Any  # from tile to tile; 0 where the depth is one block
-    next_depth_block: Any  # bytes of `b`, for prefetching
-    next_panel: Any
-    next_batch: Any
-    turns: Any
+TILES_AT = 256  # in scratch memory; before that lie the batch's indices and the fields of packed B
+PACKED_A_AT = LOCAL_BYTES - PACKED_A_BYTES
 
 
-class Region(NamedTuple):
-    """A box of rows that have the same taps inside the padding. The start and size of each row axis follow."""
-
-    first_tile: Any
-    tiles: Any
-    rows: Any
-    runs_at: Any
-    runs_end: Any
-
-
-class Kernels(NamedTuple):
-    """The micro-kernels for one number of rows."""
-
-    narrow: Any
-    wide: Any
-    wide_panels: Any
-    last: Any  # for a partial panel
-    finishing: Any = 0  # if there is one
-
-
-class Entry(NamedTuple):
-    """One tile in a task's list. Its rows' offsets follow, a column of them for each of `row_terms`."""
-
-    rows: Any
-    runs: Any
-    runs_end: Any
-    kernels: Any
-    region: Any
+class Header(NamedTuple, Generic[Int]):
+    tiles: Int
+    m_blocks: Int
+    panels: Int
+    n_blocks: Int
+    k: Int
+    kc: Int
+    regions_at: Int  # in the args, in bytes
+    regions_end: Int
+    micro_kernels_at: Int
+    packed_b_at: Int  # in scratch memory
+    c_at: Int
+    c_step: Int  # from tile to tile; 0 where K is one block
+    next_k_block: Int  # bytes of B, for prefetching
+    next_panel: Int
+    next_batch: Int
+    prefetch_shares: Int
 
 
-def entry_bytes(tile: RegisterTile, offsets: int) -> int:
-    return 8 * (len(Entry._fields) + offsets * tile.mr)
+class RegionHeader(NamedTuple, Generic[Int]):
+    """A `Region` in the args. The start and size of each axis of its box follow."""
+
+    first_tile: Int
+    tiles: Int
+    rows: Int
+    segments_at: Int
+    segments_end: Int
+
+
+class MicroKernels(NamedTuple, Generic[Int]):
+    """Those for one number of rows."""
+
+    single: Int  # for one panel
+    wide: Int
+    wide_panels: Int  # how many that takes in a call
+    tail: Int  # for a partial panel
+    with_epilogue: Int  # or 0
+
+
+class _TileInfo(NamedTuple):
+    """One tile in a task's list. Its rows' offsets follow, MR of them for each of `row_terms`."""
+
+    rows: Value
+    segments: Value
+    segments_end: Value
+    micro_kernels: Value
+    region: Value
+
+
+class _KBlock(NamedTuple):
+    b_fields: Value
+    start: Value
+    stop: Value
+    accumulates: Value
+    is_last: Value
+    b_ahead: Value
 
 
 @dataclass(frozen=True)
 class Driver(Code):
     tile: RegisterTile
-    batch_sizes: tuple[Any, ...]
-    row_axes: int
-    columns: Any
-    a: Expr  # its place for a batch, at row 0 and depth 0
-    a_step: Any
-    row_terms: tuple[tuple[Term, ...], ...]  # sums over the row axes; the first is the offset in `a`
-    stores: tuple[Store, ...]  # of the batch axes, the column, and the sums of `row_terms`
-    total: DType
-    staging: Staging | None
+    batch_sizes: tuple[int | Field, ...]
+    m_axes: int
+    n: int | Field
+    a: ArgLoad  # a batch's first element
+    a_step: int | Field
+    row_terms: tuple[tuple[ArgTerm, ...], ...]  # of a row's offsets; the first is that in A
+    stores: tuple[ArgStore, ...]  # of the batch axes, N, and those offsets
+    c_dtype: DType
     on_matrix_unit: bool
-    gathers: bool  # each tile of `a`, before its panels
-    has_many_runs: bool
-    leading_lines: int  # of each row of `a`, to prefetch
-    row_span: tuple[Expr, ...]  # the start and stop of the only row axis, as formulas of the batch axes, or nothing
-    depth_span: tuple[Expr, ...]
+    packs_a: bool
+    has_many_segments: bool
+    a_prefetch_lines: int
+    m_span: tuple[Expr, ...]  # the start and stop of M, as formulas of the batch axes, or nothing
+    k_span: tuple[Expr, ...]
     has_tail: bool
+    pack_b: PackB | None = None
+
+    @property
+    def tile_info_bytes(self) -> int:
+        return 8 * (len(_TileInfo._fields) + len(self.row_terms) * self.tile.mr)
 
     def emit(self, e: Emitter) -> None:
-        with e.function("kernel", *KERNEL_TYPES) as (record, bases, local, task):
-            header, frame = Frame.after(Header, e, record, bases)
+        with e.function("kernel", *KERNEL_TYPES) as (args, bases, local, task):
+            header, frame = Frame.after(Header, e, args, bases)
             if self.on_matrix_unit:
                 MatrixUnit.of(e).configure()
-            _Task(self, e, header, frame, record, local, task).emit()
+            _Task(self, header, frame, args, local, task).emit()
             if self.on_matrix_unit:
                 MatrixUnit.of(e).release()
 
 
-class _Block(NamedTuple):
-    """Of the depth."""
-
-    fields: Value  # the record through which `b` is read
-    start: Value
-    stop: Value
-    resumes: Value
-    is_last: Value
-    ahead: Value
-
-
 class _Task:
-    def __init__(
-        self, code: Driver, e: Emitter, header: Header, frame: Frame, record: Value, local: Value, task: Value
-    ):
-        self.code, self.e, self.header, self.frame, self.record, self.local = code, e, header, frame, record, local
-        self.tile, self.dtype = code.tile, code.total
-        self.panel_row = self.tile.nr * self.dtype.bits // 8  # bytes
-        self.entry_bytes = entry_bytes(code.tile, len(code.row_terms))
-        sizes = [*map(frame.number, code.batch_sizes), header.row_blocks, header.column_blocks]
-        *self.batch, row_block, column_block = unravel(task, sizes)
-        self.row_span, self.depth_span = (
-            [*map(Point(frame, self.batch).value, s)] for s in (code.row_span, code.depth_span)
-        )
-        tiles, row_blocks = header.tiles, header.row_blocks
-        if self.row_span:  # the header allows for every row, and this batch may need fewer blocks
-            tiles = ceil_div(self.row_span[1] - self.row_span[0], self.tile.mr)
-            row_blocks = ceil_div(tiles, ceil_div(header.tiles, header.row_blocks)).maximum(1)
-        self.first_tile, self.last_tile = ((tiles * (row_block + n) // row_blocks).minimum(tiles) for n in (0, 1))
-        self.first_panel, last_panel = (header.panels * (column_block + n) // header.column_blocks for n in (0, 1))
+    def __init__(self, code: Driver, header: Header[Value], frame: Frame, args: Value, local: Value, task: Value):
+        self.code, self.header, self.frame, self.args, self.local = code, header, frame, args, local
+        self.e, self.tile = frame.e, code.tile
+        sizes = [*map(frame.number, code.batch_sizes), header.m_blocks, header.n_blocks]
+        *self.batch, m_block, n_block = unravel(task, sizes)
+        self.m_span, self.k_span = ([*map(Point(frame, self.batch).value, span)] for span in (code.m_span, code.k_span))
+        tiles, m_blocks = header.tiles, header.m_blocks
+        if self.m_span:  # the header allows for every row, and this batch may need fewer blocks
+            tiles = ceil_div(self.m_span[1] - self.m_span[0], self.tile.mr)
+            m_blocks = ceil_div(tiles, ceil_div(header.tiles, header.m_blocks)).maximum(1)
+        self.first_tile, self.last_tile = ((tiles * (m_block + n) // m_blocks).minimum(tiles) for n in (0, 1))
+        self.first_panel, last_panel = (header.panels * (n_block + n) // header.n_blocks for n in (0, 1))
         self.panels = last_panel - self.first_panel
-        self.left = self.first_panel * self.tile.nr
-        self.width = (self.panels * self.tile.nr).minimum(frame.number(code.columns) - self.left)
-        wrapped = (row_block + 1 < row_blocks).select(0, header.next_batch) - self.first_panel * header.next_panel
-        self.next_task = (last_panel < header.panels).select(self.panels * header.next_panel, wrapped)  # bytes of `b`
+        self.n_start = self.first_panel * self.tile.nr
+        self.nc = (self.panels * self.tile.nr).minimum(frame.number(code.n) - self.n_start)
+        wrapped = (m_block + 1 < m_blocks).select(0, header.next_batch) - self.first_panel * header.next_panel
+        self.next_task = (last_panel < header.panels).select(self.panels * header.next_panel, wrapped)  # bytes of B
 
     def emit(self) -> None:
-        e, header = self.e, self.header
+        e, code, header = self.e, self.code, self.header
         for axis, index in enumerate(self.batch):
             e.store(self.local.at(8 * axis), index)
         self._list_tiles()
-        tiles, (first, last) = self.last_tile - self.first_tile, self.depth_span or (e.constant(0), header.depth)
-        with e.when(tiles > 0), e.loop(first, last.maximum(first + 1), header.depth_block) as start:
-            stop, fields = (start + header.depth_block).minimum(last), self.frame.fields
-            if self.code.staging:
-                axis, fields = len(self.batch), self.local.at(TILES_AT - RECORD_BYTES)
-                block = Range(axis, self.left, self.left + self.width), Range(axis + 1, start, stop)
-                room = self.local.at(header.staged_at)
-                self.code.staging.emit(self.frame, self.tile, self.batch, *block, room, header.depth_block, fields)
-            behind = start // header.depth_block * header.next_depth_block
-            ahead = (stop < last).select(header.next_depth_block, self.next_task - behind)
-            gathering = Gathering(e, self.code.a.dtype, self.local.at(GATHERED_AT), self._outline, tiles)
-            copied = [e.constant(0)] * 2 * self.code.gathers
-            with e.loop(0, tiles, 1, copied) as number:
-                phase = (number * ((header.turns << 16) // tiles) >> 16) * CACHE_LINE
-                part = _Block(fields, start, stop, start > first, stop >= last, ahead + phase)
-                arguments = self._arguments(number, part)
-                if self.code.gathers:
-                    arguments = arguments._replace(a=gathering.place(arguments, number, copied))
-                self._tile(number, part, arguments)
+        tiles, (first, last) = self.last_tile - self.first_tile, self.k_span or (e.constant(0), header.k)
+        with e.when(tiles > 0), e.loop(first, last.maximum(first + 1), header.kc) as start:
+            stop, b_fields = (start + header.kc).minimum(last), self.frame.fields
+            if code.pack_b:
+                axis, b_fields = len(self.batch), self.local.at(TILES_AT - RECORD_BYTES)
+                n, k = Range(axis, self.n_start, self.n_start + self.nc), Range(axis + 1, start, stop)
+                code.pack_b.emit(self.frame, self.batch, n, k, header.kc, self.local.at(header.packed_b_at), b_fields)
+            behind = start // header.kc * header.next_k_block
+            ahead = (stop < last).select(header.next_k_block, self.next_task - behind)
+            pack_a = PackA(e, code.a.dtype, self.local.at(PACKED_A_AT), self._tile_rows, tiles)
+            packed = [e.constant(0)] * 2 * code.packs_a
+            with e.loop(0, tiles, 1, packed) as number:
+                share = (number * ((header.prefetch_shares << 16) // tiles) >> 16) * CACHE_LINE
+                block = _KBlock(b_fields, start, stop, start > first, stop >= last, ahead + share)
+                arguments = self._arguments(number, block)
+                if code.packs_a:
+                    arguments = arguments._replace(a=pack_a.place(arguments, number, packed))
+                self._panel_loop(number, block, arguments)
 
-    def _entry(self, number: Value) -> Value:
-        return self.local.at(TILES_AT).at(number * self.entry_bytes)
+    def _listed(self, number: Value) -> Value:
+        """Where a tile lies in the list."""
+        return self.local.at(TILES_AT).at(number * self.code.tile_info_bytes)
 
-    def _offset(self, entry: Value, which: int, row: Value | int) -> Value:
-        return entry.at(8 * (len(Entry._fields) + which * self.tile.mr)).at(row * 8)
+    def _offset_at(self, listed: Value, which: int, row: Value | int) -> Value:
+        return listed.at(8 * (len(_TileInfo._fields) + which * self.tile.mr)).at(row * 8)
+
+    def _offsets(self, listed: Value, row: Value | int) -> list[Value]:
+        return [self.e.load(self._offset_at(listed, which, row)) for which in range(len(self.code.row_terms))]
+
+    def _info(self, number: Value) -> _TileInfo:
+        listed, types = self._listed(number), (S64, POINTER, POINTER, POINTER, S64)
+        return _TileInfo(*(self.e.load(listed.at(8 * place), dtype) for place, dtype in enumerate(types)))
+
+    def _tile_rows(self, number: Value) -> TileRows:
+        info = self._info(number)
+        return TileRows(info.rows, self._offset_at(self._listed(number), 0, 0), info.region)
 
     def _list_tiles(self) -> None:
-        """Cuts each region evenly into tiles, and works out where each row of this task's tiles lies."""
-        e, axes, fixed = self.e, self.code.row_axes, len(Region._fields)
-        with e.loop(self.header.regions_at, self.header.regions_end, 8 * (fixed + 2 * axes)) as at:
-            words = [e.field(self.record.at(at), number) for number in range(fixed + 2 * axes)]
-            region, corner, extents = Region(*words[:fixed]), words[fixed::2], words[fixed + 1 :: 2]
-            if self.row_span:
-                corner, extents = self.row_span[:1], [self.row_span[1] - self.row_span[0]]
+        """Splits each region evenly into tiles, and works out where each row of this task's tiles lies."""
+        e, args, fixed = self.e, self.args, len(RegionHeader._fields)
+        count = fixed + 2 * self.code.m_axes
+        with e.loop(self.header.regions_at, self.header.regions_end, 8 * count) as at:
+            values = [e.field(args.at(at), number) for number in range(count)]
+            region, corner, extents = RegionHeader(*values[:fixed]), values[fixed::2], values[fixed + 1 :: 2]
+            if self.m_span:
+                corner, extents = self.m_span[:1], [self.m_span[1] - self.m_span[0]]
                 region = region._replace(rows=extents[0], tiles=ceil_div(extents[0], self.tile.mr))
             first = self.first_tile.maximum(region.first_tile) - region.first_tile
             last = (self.last_tile - region.first_tile).minimum(region.tiles)
@@ -195,99 +200,90 @@ class _Task:
                 least, longer = region.rows // region.tiles, region.rows % region.tiles
                 position = unravel(first * least + first.minimum(longer), extents)
                 with e.loop(first, last, 1, position) as number:
-                    entry = self._entry(number + region.first_tile - self.first_tile)
+                    listed = self._listed(number + region.first_tile - self.first_tile)
                     rows = least + (number < longer).to(S64)
-                    kernels = self.record.at(self.header.kernels_at).at((rows - 1) * (8 * len(Kernels._fields)))
-                    head = Entry(rows, self.record.at(region.runs_at), self.record.at(region.runs_end), kernels, at)
-                    for place, word in enumerate(head):
-                        e.store(entry.at(8 * place), word)
+                    kernels = args.at(self.header.micro_kernels_at).at((rows - 1) * (8 * len(MicroKernels._fields)))
+                    info = _TileInfo(rows, args.at(region.segments_at), args.at(region.segments_end), kernels, at)
+                    for place, value in enumerate(info):
+                        e.store(listed.at(8 * place), value)
                     with e.loop(0, rows, 1, position) as row:
                         point = Point(self.frame, [index + start for index, start in zip(position, corner)])
                         for which, terms in enumerate(self.code.row_terms):
-                            e.store(self._offset(entry, which, row), point.offset(terms))
+                            e.store(self._offset_at(listed, which, row), point.offset(terms))
                         _advance(position, extents)
 
-    def _head(self, number: Value) -> Entry:
-        entry, types = self._entry(number), Entry(S64, POINTER, POINTER, POINTER, S64)
-        return Entry(*(self.e.load(entry.at(8 * place), dtype) for place, dtype in enumerate(types)))
-
-    def _outline(self, number: Value) -> Outline:
-        head = self._head(number)
-        return Outline(head.rows, self._offset(self._entry(number), 0, 0), head.region)
-
-    def _arguments(self, number: Value, block: _Block) -> Arguments:
-        e, tile, code, entry, head = self.e, self.tile, self.code, self._entry(number), self._head(number)
-        if code.has_many_runs:  # so that each block of the depth sees only its own
-            runs = self._first_run(head.runs, head.runs_end, lambda run: run.stop > block.start)
-            e.store(entry.at(8), runs)
-            head = head._replace(
-                runs=runs, runs_end=self._first_run(runs, head.runs_end, lambda r: r.start >= block.stop)
+    def _arguments(self, number: Value, block: _KBlock) -> Arguments:
+        e, code, listed, info = self.e, self.code, self._listed(number), self._info(number)
+        segments, segments_end = info.segments, info.segments_end
+        if code.has_many_segments:  # so that each block of K sees only its own
+            segments = self._find_segment(segments, segments_end, lambda segment: segment.stop > block.start)
+            e.store(listed.at(8), segments)
+            segments_end = self._find_segment(segments, segments_end, lambda segment: segment.start >= block.stop)
+        a, size = Point(self.frame, self.batch).address(code.a), code.a.dtype.bits // 8
+        a_step = self.frame.number(code.a_step) * size
+        # Once a row of the next tile has begun, the hardware prefetches the rest.
+        for row in range(min(self.tile.mr, MAX_MR)):
+            start = a.at(block.start * a_step).at(
+                e.load(self._offset_at(listed.at(code.tile_info_bytes), 0, row)) * size
             )
-        a, a_size = Point(self.frame, self.batch).address(code.a), code.a.dtype.bits // 8
-        a_step = self.frame.number(code.a_step) * a_size
-        # Once a row of the next tile has begun, the processor foresees the rest.
-        for row in range(min(tile.mr, MAX_ROWS)):
-            start = a.at(block.start * a_step).at(e.load(self._offset(entry.at(self.entry_bytes), 0, row)) * a_size)
-            for line in range(code.leading_lines):
+            for line in range(code.a_prefetch_lines):
                 e.prefetch(start.at(line * CACHE_LINE))
         return Arguments(
-            b_fields=block.fields,
+            b_fields=block.b_fields,
             fields=self.frame.fields,
             bases=self.frame.bases,
             batch=self.local,
             a=a,
-            rows=self._offset(entry, 0, 0),
-            sums=self.local.at(self.header.sums_at).at(number * self.header.sums_step),
-            runs=head.runs,
-            runs_end=head.runs_end,
-            height=head.rows,
-            start=block.start,
-            stop=block.stop,
-            resumes=block.resumes.to(S64),
-            column=self.left,
-            columns=self.width,
+            offsets=self._offset_at(listed, 0, 0),
+            c=self.local.at(self.header.c_at).at(number * self.header.c_step),
+            segments=segments,
+            segments_end=segments_end,
+            rows=info.rows,
+            k_start=block.start,
+            k_stop=block.stop,
+            accumulates=block.accumulates.to(S64),
+            n_start=self.n_start,
+            columns=self.nc,
             a_step=a_step,
-            ahead=block.ahead,
+            b_ahead=block.b_ahead,
         )
 
-    def _tile(self, number: Value, block: _Block, arguments: Arguments) -> None:
-        e, tile, code, entry, head = self.e, self.tile, self.code, self._entry(number), self._head(number)
-        kernels = Kernels(*(e.load(head.kernels.at(8 * place)) for place in range(len(Kernels._fields))))
-        whole_panels = kernels.last.eq(kernels.narrow).select(self.panels, self.width // tile.nr)  # or padded ones
-        finished = (block.is_last & kernels.finishing.ne(0)).select(self.width // tile.nr, 0)
-        with e.when(finished > 0):
-            e.call(kernels.finishing.to(POINTER), *arguments._replace(columns=finished * tile.nr))
-        done = [finished]  # panels whose sums are ready
-        with e.loop(finished, self.panels, 1, done) as panel:
-            sums = arguments.sums.at(panel * (tile.mr * self.panel_row))
-            epilogue = self._epilogue(entry, head.rows, panel)
+    def _panel_loop(self, number: Value, block: _KBlock, arguments: Arguments) -> None:
+        """Takes one tile past all the task's panels."""
+        e, nr, code, listed, info = self.e, self.tile.nr, self.code, self._listed(number), self._info(number)
+        kernels = MicroKernels(*(e.load(info.micro_kernels.at(8 * n)) for n in range(len(MicroKernels._fields))))
+        whole_panels = kernels.tail.eq(kernels.single).select(self.panels, self.nc // nr)  # or padded ones
+        stored = (block.is_last & kernels.with_epilogue.ne(0)).select(self.nc // nr, 0)
+        with e.when(stored > 0):
+            e.call(kernels.with_epilogue.to(POINTER), *arguments._replace(columns=stored * nr))
+        done = [stored]  # panels whose part of C is ready
+        with e.loop(stored, self.panels, 1, done) as panel:
+            c = arguments.c.at(panel * (self.tile.mr * nr * code.c_dtype.bits // 8))
+            epilogue = self._epilogue(listed, info.rows, panel)
             with e.when(panel >= done[0], done):
                 is_wide = panel + kernels.wide_panels <= whole_panels
                 count = is_wide.select(kernels.wide_panels, 1)
                 with e.when(block.is_last), e.loop(panel, panel + count) as coming:
-                    self._epilogue(entry, head.rows, coming).prefetch()
-                function = is_wide.select(kernels.wide, (panel < whole_panels).select(kernels.narrow, kernels.last))
-                columns = epilogue.columns.minimum(count * tile.nr)
-                e.call(function.to(POINTER), *arguments._replace(sums=sums, column=epilogue.column, columns=columns))
+                    self._epilogue(listed, info.rows, coming).prefetch()
+                function = is_wide.select(kernels.wide, (panel < whole_panels).select(kernels.single, kernels.tail))
+                columns = epilogue.columns.minimum(count * nr)
+                e.call(function.to(POINTER), *arguments._replace(c=c, n_start=epilogue.n_start, columns=columns))
                 done[0] = panel + count
             with e.when(block.is_last):
-                epilogue.emit(sums, self.dtype, code.has_tail)
+                epilogue.emit(c, code.c_dtype, code.has_tail)
 
-    def _epilogue(self, entry: Value, rows: Value, panel: Value) -> Epilogue:
-        column, left = (self.first_panel + panel) * self.tile.nr, self.width - panel * self.tile.nr
-        offsets = functools.partial(self._row, entry)
-        return Epilogue(self.frame, self.tile, self.code.stores, self.batch, offsets, rows, column, left)
+    def _epilogue(self, listed: Value, rows: Value, panel: Value) -> Epilogue:
+        n_start, columns = (self.first_panel + panel) * self.tile.nr, self.nc - panel * self.tile.nr
+        offsets = functools.partial(self._offsets, listed)
+        return Epilogue(self.frame, self.tile, self.code.stores, self.batch, offsets, rows, n_start, columns)
 
-    def _first_run(self, start: Value, end: Value, is_found: Callable[[KSegment], Value]) -> Value:
+    def _find_segment(self, start: Value, end: Value, is_found: Callable[[KSegment[Value]], Value]) -> Value:
         e, cursor, size = self.e, [start.to(S64)], 8 * len(KSegment._fields)
         with e.when(cursor[0] < end.to(S64), cursor), e.repeat(cursor) as again:
             found = is_found(KSegment(*(e.load(cursor[0].to(POINTER).at(at)) for at in range(0, size, 8))))
             cursor[0] = found.select(cursor[0], cursor[0] + size)
             again(~found & (cursor[0] < end.to(S64)))
         return cursor[0].to(POINTER)
-
-    def _row(self, entry: Value, row: Value | int) -> list[Value]:
-        return [self.e.load(self._offset(entry, which, row)) for which in range(len(self.code.row_terms))]
 
 
 def _advance(position: list[Value], extents: list[Value]) -> None:

@@ -1,25 +1,35 @@
-"""Going down the depth of `b`, so that what several steps share is loaded and worked out once."""
+"""The loop along K over panels of B, which loads and works out once what several steps share."""
 
-import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
+from tilewright.cpu.codegen.args import ArgLoad, Frame
 from tilewright.cpu.codegen.emitter import Carried, Emitter
 from tilewright.cpu.codegen.point import Point
 from tilewright.cpu.codegen.value import Value
-from tilewright.cpu.gemm import k_packed
-from tilewright.kernels.formula import Access, Expr, Index, nodes_of
+from tilewright.cpu.gemm.schedule import RegisterTile
+from tilewright.kernels.formula import Expr, Index, nodes_of
+
+
+def panel_points(
+    frame: Frame, tile: RegisterTile, batch: list[Value], n: Value, columns: Value | None, k: Value
+) -> list[Point]:
+    """The vectors of a panel at step `k`. If only some `columns` exist, a vector beyond them lies on the first."""
+    found = []
+    for start in range(0, tile.nr, tile.lanes):
+        if columns is None:
+            first, count = n + start, None
+        else:
+            first, count = frame.e.assume_multiple((columns > start).select(n + start, n), tile.lanes), columns - start
+        found.append(Point(frame, [*batch, first, k], len(batch), tile.lanes, count))
+    return found
 
 
 class KLoop(NamedTuple):
     unroll: int
     period: int = 1  # steps that share a word. Every range starts at a multiple of it.
     group: int = 0  # steps that share a scale, or 0
-
-    @staticmethod
-    def of(b: Expr, scale: Expr | None, depth: int, unroll: int) -> "KLoop":
-        places, period = nodes_of(Access, *([] if scale is None else [scale])), k_packed.period(b, depth)
-        return KLoop(max(unroll, period), period, math.gcd(*(n for place in places for n in place.divisors(depth))))
 
     def groups(self, e: Emitter, start: Value, stop: Value) -> Iterator[tuple[Value, Value]]:
         """Emits the loop over the groups, if there are any, and yields the part of [start, stop) in each."""
@@ -29,23 +39,36 @@ class KLoop(NamedTuple):
         with e.loop(start // self.group * self.group, stop, self.group) as first:
             yield first.maximum(start), (first + self.group).minimum(stop)
 
-    def steps(self, e: Emitter, start: Value, stop: Value, carried: Carried | None = None) -> Iterator[list[Value]]:
-        """Emits an unrolled loop and then a plain one, and yields the depths in each one's body."""
+    def steps(
+        self,
+        b: Expr,
+        points_at: Callable[[Value], list[Point]],
+        start: Value,
+        stop: Value,
+        carried: Carried | None = None,
+    ) -> Iterator[tuple[list[Point], bool]]:
+        """Emits an unrolled loop and then a plain one, within a group. Yields each step's points, and whether it is
+        the first of the unrolled loop's body."""
+        e, invariants = start.emitter, [self._invariants(b, point) for point in points_at(start)]
+
+        def at(k: Value) -> list[Point]:
+            return [replace(point, values=dict(values)) for point, values in zip(points_at(k), invariants)]
+
         middle = start + (stop - start & -self.unroll)
-        with e.loop(start, middle, self.unroll, carried) as depth:
-            depth.multiple = self.period
-            yield [depth + step for step in range(self.unroll)]
+        with e.loop(start, middle, self.unroll, carried) as first:
+            first = e.assume_multiple(first, self.period)
+            for number, k in enumerate([first + step for step in range(self.unroll)]):
+                yield at(k), number == 0
         if self.unroll > 1:
-            with e.loop(middle.maximum(start), stop, 1, carried) as depth:
-                yield [depth]
+            with e.loop(middle.maximum(start), stop, 1, carried) as k:
+                yield at(k), False
 
-    def steady(self, b: Expr, point: Point) -> dict[Expr, Value]:
+    def _invariants(self, b: Expr, point: Point) -> dict[Expr, Value]:
         """The loads that hold for the whole group that `point` is in, such as a zero point's."""
-        depth = len(point.indices) - 1
 
-        def holds(place: Expr) -> bool:
-            divisors = [term.divisor for term in place.terms if term.axis == depth]
-            return all(n % self.group == 0 for n in divisors) and not nodes_of(Index, *place.operands)
+        def holds(place: ArgLoad) -> bool:
+            divisors = (term.divisor for term in place.terms if term.axis == len(point.indices) - 1)
+            is_plain = not nodes_of(Index, *place.operands) and not nodes_of(ArgLoad, *place.operands)
+            return is_plain and all(divisor % self.group == 0 for divisor in divisors)
 
-        places = nodes_of(Access, b) if self.group else []
-        return {place: point.value(place) for place in places if holds(place) and len(nodes_of(Access, place)) == 1}
+        return {place: point.value(place) for place in nodes_of(ArgLoad, b) if self.group and holds(place)}

@@ -1,110 +1,92 @@
-"""Schedules a Contract: fills in its record at each new size."""
+"""The engine's entry for a Contract: compiles it once, and fills in its args at each new size."""
 
 from tilewright.core.arrays import CACHE_LINE
-from tilewright.core.dims import Sizes, ceil_div, evaluate, product, symbols
-from tilewright.cpu.codegen.args import PARALLEL_CYCLES, Dispatch, Places
-from tilewright.cpu.gemm import blocking, regions
-from tilewright.cpu.gemm.brgemm import KSegment
-from tilewright.cpu.gemm.driver import GATHERED_AT, TILES_AT, Header, Kernels, Region, entry_bytes
-from tilewright.cpu.gemm.variants import ContractCodes
+from tilewright.core.dims import Sizes, ceil_div, evaluate, symbols
+from tilewright.cpu.codegen import jit
+from tilewright.cpu.codegen.args import PARALLEL_CYCLES, Dispatch, Fields, Places
+from tilewright.cpu.gemm import blocking
+from tilewright.cpu.gemm.driver import PACKED_A_AT, TILES_AT, Header, RegionHeader
+from tilewright.cpu.gemm.emit import emit
+from tilewright.cpu.gemm.regions import KSegment, Region, padding_regions
+from tilewright.cpu.gemm.schedule import choose, gemm_sizes
+from tilewright.cpu.target import host
 from tilewright.cpu.target.isa import Isa
+from tilewright.kernels.formula import Load
+from tilewright.kernels.loops import with_axes_merged
 from tilewright.kernels.plan import Contract
 
 
 class ContractLaunch:
-    _leaning = blocking.TuningParams()
+    tuning = blocking.TuningParams()
 
     def __init__(self, kernel: Contract, isa: Isa) -> None:
-        self.compiled = ContractCodes(kernel, isa)
-        self.codes, kernel = self.compiled.codes, self.compiled.kernel
+        self._kernel = kernel = with_axes_merged(kernel)
+        self.schedule, self._fields = choose(kernel, isa, host.caches()), Fields()
+        variants = emit(kernel, self.schedule, self._fields)
+        self.codes = [x for driver, table in variants.values() for x in (driver, *table) if isinstance(x, jit.Code)]
+        self._loaded = loaded = {code: jit.load(code) for code in self.codes}  # which keeps them mapped
+        self._variants = {
+            source: (loaded[driver], [x if isinstance(x, int) else loaded[x].address for x in table])
+            for source, (driver, table) in variants.items()
+        }
+        self._tile_info_bytes = variants[self.schedule.b_sources[0]][0].tile_info_bytes
+        b, is_in_panels = kernel.b, self.schedule.b_layout == "panels"
+        self._batch_stride = b.stride(kernel.batches - 1) if is_in_panels and isinstance(b, Load) else 0
         window_axes = (dim for along in kernel.window_axes for dim in along)
         self._shaping = [*symbols([*kernel.sizes, *window_axes, *(term.stride for term in kernel.a.terms)])]
-        self._latest: tuple[tuple[int, ...], Dispatch] | None = None
-
-    @property
-    def may_lean(self) -> bool:
-        """Whether any block of the depth gives the same bits, as it does where a sum takes its terms one by one."""
-        return self.compiled.scale is None and not (self.compiled.tile_dot or self.compiled.narrow)
-
-    def lean(self, leaning: blocking.TuningParams) -> None:
-        self._leaning, self._latest = leaning, None
+        self._latest: tuple[tuple[object, ...], Dispatch] | None = None
 
     def call(self, sizes: Sizes, places: Places, threads: int) -> Dispatch:
-        """The latest schedule stands if only offsets have changed."""
-        key, latest = (threads, *(sizes[symbol] for symbol in self._shaping)), self._latest
-        fields = self.compiled.fields.filled(sizes, places)
+        """The latest blocking stands if only offsets have changed."""
+        key, latest = (threads, self.tuning, *(sizes[symbol] for symbol in self._shaping)), self._latest
+        fields, start = self._fields.filled(sizes, places), len(Header._fields)
         if latest is None or latest[0] != key:
-            latest = self._latest = key, self._scheduled(sizes, fields, threads)
-        function, tasks, record, cycles = latest[1]
-        start = len(Header._fields)
-        return Dispatch(
-            function, tasks, [*record[:start], *fields, *record[start + len(fields) :]] if tasks else [], cycles
-        )
+            latest = self._latest = key, self._bind(sizes, start + len(fields), threads)
+        function, tasks, args, cycles = latest[1]
+        return Dispatch(function, tasks, [*args[:start], *fields, *args[start:]] if tasks else [], cycles)
 
-    def _scheduled(self, sizes: Sizes, fields: list[int], threads: int) -> Dispatch:
-        compiled, kernel = self.compiled, self.compiled.kernel
-        tile, item_bytes = compiled.tile, compiled.b.dtype.bits // 8
-        boxes = regions.boxes(kernel, sizes) if compiled.fixed_boxes is None else compiled.fixed_boxes
-        columns, depth = evaluate(compiled.columns, sizes), evaluate(compiled.depth, sizes)
-        batches = evaluate(product(kernel.sizes[: kernel.batches]), sizes)
-        tiles, panels = sum(ceil_div(box.count, tile.mr) for box in boxes), ceil_div(columns, tile.nr)
-        source = compiled.source(tiles, batches, columns * depth)
-        driver, kernels = compiled.variants[source]
+    def _bind(self, sizes: Sizes, tables_at: int, threads: int) -> Dispatch:
+        """The args are a header, the fields, which are left out here, and the tables of micro-kernels and regions."""
+        kernel, schedule, tile = self._kernel, self.schedule, self.schedule.tile
+        (batches, _, n, k), regions = gemm_sizes(kernel, sizes), padding_regions(kernel, sizes)
+        tiles, panels = sum(region.tiles(tile.mr) for region in regions), ceil_div(n, tile.nr)
+        source = schedule.b_source(batches, tiles, n * k)
+        driver, micro_kernels = self._variants[source]
         if not batches * tiles * panels:
             return Dispatch(driver, 0, [], 0)
-        cycles = batches * tiles * panels * (depth + 8) * tile.mr * tile.vectors / 2
-        per_entry = entry_bytes(tile, len(compiled.driver.row_terms))
-        problem = blocking.Problem(
-            batches,
-            tiles,
-            panels,
-            depth,
-            tile,
-            item_bytes,
-            per_entry,
-            compiled.by_columns,
-            kernel.dot.k_pack,
-            compiled.unit_step,
+        cycles = batches * tiles * panels * (k + 8) * tile.mr * tile.vectors / 2
+        problem = blocking.Problem(batches, tiles, panels, k, source, self._tile_info_bytes)
+        mc, nc, kc, m_blocks, n_blocks = blocking.bind(
+            schedule, problem, threads if cycles > PARALLEL_CYCLES else 1, self.tuning
         )
-        cuts = blocking.cut(problem, source, threads if cycles > PARALLEL_CYCLES else 1, self._leaning)
 
-        record = [0] * len(Header._fields) + fields
-        kernels_at = 8 * len(record)
-        for rows in range(1, tile.mr + 1):
-            record += (getattr(word, "address", word) for word in kernels.get(rows, Kernels(0, 0, 0, 0)))
-        regions_at = 8 * len(record)
-        regions_end = runs_at = regions_at + 8 * sum(len(Region._fields) + 2 * len(box.rows) for box in boxes)
-        first_tile = 0
-        for box in boxes:
-            count, runs_end = ceil_div(box.count, tile.mr), runs_at + 8 * len(KSegment._fields) * len(box.runs)
-            record += Region(first_tile, count, box.count, runs_at, runs_end)
-            record += [word for span in box.rows for word in (span.start, len(span))]
-            first_tile, runs_at = first_tile + count, runs_end
-        record += [word for box in boxes for run in box.runs for word in run]
-
-        panel_row = tile.nr * item_bytes
-        most_tiles, most_panels = ceil_div(tiles, cuts.row_blocks), ceil_div(panels, cuts.column_blocks)
-        staged_at = ceil_div(TILES_AT + most_tiles * per_entry, CACHE_LINE) * CACHE_LINE
-        sums_at = staged_at + (source == "staged") * most_panels * (cuts.depth_block * panel_row + CACHE_LINE)
-        strip = most_panels * tile.mr * tile.nr * kernel.dot.acc.bits // 8
-        sums_step = strip if depth > cuts.depth_block else 0
-        assert sums_at + (most_tiles - 1) * sums_step + strip <= GATHERED_AT
-        record[: len(Header._fields)] = Header(
-            tiles=tiles,
-            row_blocks=cuts.row_blocks,
-            panels=panels,
-            column_blocks=cuts.column_blocks,
-            depth=depth,
-            depth_block=cuts.depth_block,
-            regions_at=regions_at,
-            regions_end=regions_end,
-            kernels_at=kernels_at,
-            staged_at=staged_at,
-            sums_at=sums_at,
-            sums_step=sums_step,
-            next_depth_block=cuts.depth_block * panel_row,
-            next_panel=depth * panel_row,
-            next_batch=evaluate(compiled.batch_step, sizes) * item_bytes,
-            turns=compiled.turns,
+        # A task's scratch memory holds its list of tiles, its block of B, its strips of C, and some tiles of A.
+        panel_row, strip = tile.nr * schedule.step_bytes, tile.mr * nc * kernel.dot.acc.bits // 8
+        packed_b_at = ceil_div(TILES_AT + mc // tile.mr * self._tile_info_bytes, CACHE_LINE) * CACHE_LINE
+        c_at = packed_b_at + (source == "packed") * (nc // tile.nr) * (kc * panel_row + CACHE_LINE)
+        c_step = strip if k > kc else 0
+        assert c_at + (mc // tile.mr - 1) * c_step + strip <= PACKED_A_AT
+        regions_at = 8 * (tables_at + len(micro_kernels))
+        regions_end, region_table = _region_table(regions, tile.mr, regions_at)
+        header = Header(
+            *(tiles, m_blocks, panels, n_blocks, k, kc),
+            *(regions_at, regions_end, 8 * tables_at, packed_b_at, c_at, c_step),
+            next_k_block=kc * panel_row,
+            next_panel=k * panel_row,
+            next_batch=evaluate(self._batch_stride, sizes) * schedule.step_bytes,
+            prefetch_shares=schedule.prefetch_shares,
         )
-        return Dispatch(driver, batches * cuts.row_blocks * cuts.column_blocks, record, cycles)
+        return Dispatch(driver, batches * m_blocks * n_blocks, [*header, *micro_kernels, *region_table], cycles)
+
+
+def _region_table(regions: list[Region], mr: int, start: int) -> tuple[int, list[int]]:
+    """The regions and then all their segments, to lie `start` bytes into the args; and where the regions end."""
+    end = segments_at = start + 8 * sum(len(RegionHeader._fields) + 2 * len(region.box) for region in regions)
+    table: list[int] = []
+    first_tile = 0
+    for region in regions:
+        tiles, segments_end = region.tiles(mr), segments_at + 8 * len(KSegment._fields) * len(region.segments)
+        table += RegionHeader(first_tile, tiles, region.rows, segments_at, segments_end)
+        table += [number for rows in region.box for number in (rows.start, len(rows))]
+        first_tile, segments_at = first_tile + tiles, segments_end
+    return end, table + [number for region in regions for segment in region.segments for number in segment]

@@ -1,62 +1,70 @@
-"""The rows of a Contract, grouped by which taps lie inside the padding. So no padded copy and no im2col is made."""
+"""The rows of a Contract, grouped by which of their taps miss the padding. So no padded copy and no im2col is made."""
 
 import itertools
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 from tilewright.core.dims import Sizes, ceil_div, evaluate
-from tilewright.cpu.gemm.brgemm import KSegment
 from tilewright.kernels.plan import Contract, WindowAxis
 
-
-class Box(NamedTuple):
-    rows: tuple[range, ...]  # of each row axis
-    runs: list[KSegment]
-
-    @property
-    def count(self) -> int:  # type: ignore[override]
-        return math.prod(map(len, self.rows))
+Int = TypeVar("Int")  # a number in the args: an int while binding, and a Value in emitted code
 
 
-def boxes(kernel: Contract, sizes: Sizes) -> list[Box]:
+class KSegment(NamedTuple, Generic[Int]):
+    """Steps [start, stop) of K, for which A lies `a_offset` bytes from where the row and the step alone put it."""
+
+    a_offset: Int
+    start: Int
+    stop: Int
+
+
+class Region(NamedTuple):
+    """A box of rows that all sum over the same segments of K."""
+
+    box: tuple[range, ...]  # along each axis of M
+    rows: int
+    segments: list[KSegment[int]]
+
+    def tiles(self, mr: int) -> int:
+        return math.ceil(self.rows / mr)
+
+
+def padding_regions(kernel: Contract, sizes: Sizes) -> list[Region]:
     """Largest first."""
-    extents = [evaluate(extent, sizes) for extent in kernel.sizes]
-    window_axes = {along.axis: WindowAxis(*(evaluate(dim, sizes) for dim in along)) for along in kernel.window_axes}
-    reduced = range(kernel.kept, len(extents))
+    extents, reduced = [evaluate(extent, sizes) for extent in kernel.sizes], range(kernel.kept, len(kernel.sizes))
     strides = [evaluate(kernel.a.stride(axis), sizes) * kernel.a.dtype.bits // 8 for axis in reduced]
-    pieces: list[list[tuple[range, dict[int, range]]]] = [
-        list(_stretches(window_axes[axis], extents)) if axis in window_axes else [(range(extents[axis]), {})]
-        for axis in range(kernel.batches, kernel.column)
-    ]
+    windows = {along.axis: _intervals(along, extents, sizes) for along in kernel.window_axes}
+    intervals = (windows.get(axis, [(range(extents[axis]), {})]) for axis in range(kernel.batches, kernel.column))
     found = []
-    for combination in itertools.product(*pieces):
-        inside = {tap: taps for _, limits in combination for tap, taps in limits.items()}
-        spans = [inside.get(axis, range(extents[axis])) for axis in reduced]
-        found.append(Box(tuple(rows for rows, _ in combination), _runs(spans, extents[kernel.kept :], strides)))
-    return sorted((box for box in found if box.count), key=lambda box: -box.count)
+    for combination in itertools.product(*intervals):
+        box, inside = tuple(rows for rows, _ in combination), {t: r for _, taps in combination for t, r in taps.items()}
+        segments = _segments(
+            [inside.get(axis, range(extents[axis])) for axis in reduced], extents[kernel.kept :], strides
+        )
+        found.append(Region(box, math.prod(map(len, box)), segments))
+    return sorted((region for region in found if region.rows), key=lambda region: -region.rows)
 
 
-def _stretches(along: WindowAxis, extents: list[int]) -> Iterator[tuple[range, dict[int, range]]]:
-    """Stretches of the slide's axis whose windows have the same taps inside."""
-    _, _, stride, dilation, padding, extent = map(int, along)
+def _intervals(along: WindowAxis, extents: list[int], sizes: Sizes) -> Iterator[tuple[range, dict[int, range]]]:
+    """The intervals of one axis whose windows have the same taps inside the source, and those taps."""
+    _, _, stride, dilation, padding, extent = (evaluate(dim, sizes) for dim in along)
     count, taps = extents[along.axis], extents[along.tap]
     crossings = {ceil_div(edge + padding - tap * dilation, stride) for tap in range(taps) for edge in (0, extent)}
-    cuts = sorted({0, count} | {cut for cut in crossings if 0 < cut < count})
-    for start, stop in itertools.pairwise(cuts):
+    for start, stop in itertools.pairwise(sorted({0, count} | {at for at in crossings if 0 < at < count})):
         first, last = (min(max(ceil_div(edge + padding - start * stride, dilation), 0), taps) for edge in (0, extent))
         yield range(start, stop), {along.tap: range(first, last)}
 
 
-def _runs(spans: list[range], extents: list[int], strides: list[int]) -> list[KSegment]:
-    """`spans` are of the taps and the depth, which are counted together. Taps that lie side by side make one run."""
+def _segments(spans: list[range], extents: list[int], strides: list[int]) -> list[KSegment[int]]:
+    """`spans` are of the reduced axes, which K counts together. Taps that lie side by side make one segment."""
     units = [math.prod(extents[axis + 1 :]) for axis in range(len(extents))]
     step, inner = strides[-1], len(spans) - 1
     while inner and len(spans[inner]) == extents[inner] and strides[inner - 1] == units[inner - 1] * step:
         inner -= 1
-    runs = []
+    found = []
     for taps in itertools.product(*spans[:inner]):
-        flat = sum(tap * unit for tap, unit in zip(taps, units))
-        offset = sum(tap * stride for tap, stride in zip(taps, strides)) - flat * step
-        runs.append(KSegment(offset, flat + spans[inner].start * units[inner], flat + spans[inner].stop * units[inner]))
-    return runs
+        k = sum(tap * unit for tap, unit in zip(taps, units))
+        offset = sum(tap * stride for tap, stride in zip(taps, strides)) - k * step
+        found.append(KSegment(offset, k + spans[inner].start * units[inner], k + spans[inner].stop * units[inner]))
+    return found

@@ -1,0 +1,140 @@
+"""From a Contract and its schedule to `Code`s: a driver and its micro-kernels, for each source of B."""
+
+import functools
+from dataclasses import replace
+
+from tilewright.core.dims import ceil_div, evaluate, product
+from tilewright.cpu.codegen.args import ArgLoad, ArgTerm, Fields
+from tilewright.cpu.codegen.jit import Code
+from tilewright.cpu.gemm.brgemm import Brgemm
+from tilewright.cpu.gemm.driver import Driver, MicroKernels
+from tilewright.cpu.gemm.epilogue import EpilogueBrgemm
+from tilewright.cpu.gemm.k_loop import KLoop
+from tilewright.cpu.gemm.pack_b import PackB, packed_b_load
+from tilewright.cpu.gemm.schedule import BSource, GemmSchedule, flat_b, weights_of
+from tilewright.cpu.gemm.small_n import SmallNBrgemm
+from tilewright.cpu.gemm.tile_brgemm import TileBrgemm
+from tilewright.kernels.formula import Expr, Index, Load, Term, index, load, nodes_of, rewrite
+from tilewright.kernels.plan import Contract, Store
+
+_CALL_COLUMNS = 64  # narrower panels share a call of the micro-kernel, whose set-up shows when K is short
+_STREAMED_ROWS = 2  # a tile of so few is alone, and waits for memory
+_UNUSED = MicroKernels(0, 0, 0, 0, 0)
+
+
+def emit(kernel: Contract, schedule: GemmSchedule, fields: Fields) -> dict[BSource, tuple[Driver, list[Code | int]]]:
+    """Each driver comes with its table: the `MicroKernels` for 1 to MR rows. `fields` collects what they all read."""
+    row_terms, stores, scales = _with_row_offsets(kernel)
+    # These come first, so that their numbers are the same for any epilogue, and so is a plain micro-kernel's code.
+    b, *scales = fields.abstract([flat_b(kernel), *scales], known=(0, 1, schedule.tile.nr))
+    driver, variants = _driver(kernel, schedule, fields, row_terms, stores), {}
+    k_loop = KLoop(max(schedule.unroll, schedule.k_period), schedule.k_period, schedule.numerics.k_group or 0)
+    by_panel = schedule.b_layout == "panels" or k_loop.period > 1
+    pack_b = PackB(schedule.tile, b, k_loop if by_panel else None, driver.has_tail)
+    for source in schedule.b_sources:
+        table: list[Code | int] = []
+        for rows in range(1, schedule.tile.mr + 1):
+            is_used = rows in schedule.tile_rows
+            table += _micro_kernels(kernel, schedule, driver, source, rows, b, k_loop, *scales) if is_used else _UNUSED
+        variants[source] = replace(driver, pack_b=pack_b) if source == "packed" else driver, table
+    return variants
+
+
+def _driver(
+    kernel: Contract, schedule: GemmSchedule, fields: Fields, row_terms: list[tuple[Term, ...]], stores: list[Store]
+) -> Driver:
+    a, n, last = kernel.a, kernel.sizes[kernel.column], len(kernel.sizes) - 1
+    spans = {span.axis: tuple(fields.abstract(span[1:])) for span in kernel.spans}
+    return Driver(
+        schedule.isa,
+        schedule.tile,
+        batch_sizes=tuple(map(fields.number, kernel.sizes[: kernel.batches])),
+        m_axes=kernel.column - kernel.batches,
+        n=fields.number(n, ()),
+        a=fields.place(load(a.dtype, a.buffer, a.offset, (term for term in a.terms if term.axis < kernel.batches))),
+        a_step=fields.number(a.stride(last), (kernel.dot.k_pack,)),
+        row_terms=tuple(tuple(ArgTerm(*t[:2], fields.number(t.stride)) for t in terms) for terms in row_terms),
+        stores=fields.stores(stores),
+        c_dtype=kernel.product(0).dtype,
+        on_matrix_unit=schedule.numerics.micro_kernel == "matrix unit",
+        packs_a=schedule.a_source == "packed",
+        has_many_segments=evaluate(product(kernel.sizes[kernel.kept : -1])) > 27,
+        a_prefetch_lines=schedule.a_prefetch_lines,
+        m_span=spans.get(kernel.batches, ()),
+        k_span=spans.get(last, ()),
+        has_tail=n % schedule.tile.lanes != 0,
+    )
+
+
+def _micro_kernels(
+    kernel: Contract,
+    schedule: GemmSchedule,
+    driver: Driver,
+    source: BSource,
+    rows: int,
+    b: Expr,
+    k_loop: KLoop,
+    *scales: Expr,
+) -> MicroKernels[Code | int]:
+    isa, tile, batches, n = schedule.isa, schedule.tile, kernel.batches, kernel.sizes[kernel.column]
+    (kind, dot, _, _), (scale, group_start, *_) = schedule.numerics, (*scales, None, None)
+    if source == "packed":
+        b, k_loop = packed_b_load(b.dtype, tile, batches), KLoop(schedule.unroll, 1, k_loop.group)
+    panels = b if source != "in place" and isinstance(b, ArgLoad) else None  # whole ones, ready to multiply
+    if kind != "vector":
+        assert panels is not None
+        only = (
+            SmallNBrgemm(isa, tile, rows, int(n), b, batches)
+            if kind == "small-N"
+            else TileBrgemm(isa, tile, dot, panels, batches)
+        )
+        return MicroKernels(only, only, 1, only, 0)
+    code = Brgemm(isa, tile, rows, 1, dot, b, scale, k_loop, batches, schedule.a_source == "contiguous")
+    code = replace(
+        code, group_start=group_start, is_a_packed=driver.packs_a, prefetches_a=schedule.a_source == "strided"
+    )
+    if source == "prepacked" and (panels is None or rows <= _STREAMED_ROWS):
+        code = replace(code, streamed=weights_of(nodes_of(ArgLoad, b), batches + 1))
+    elif source == "prepacked" and schedule.prefetches_b:
+        code = replace(code, prefetch_shares=schedule.prefetch_shares)
+    masks = n % tile.nr != 0 and panels is None, n % tile.nr != 0 and scale is not None
+    wide = tile.panels_for(rows, dequantizes=source == "prepacked" and panels is None)
+    if isinstance(n, int):
+        wide = min(wide, ceil_div(n, tile.nr) - any(masks)) or 1
+    with_epilogue: Code | int = 0
+    if schedule.has_register_epilogue and rows >= tile.mr - 1:  # an even split leaves many tiles one row short
+        with_epilogue = EpilogueBrgemm(**vars(code), stores=driver.stores, offset_count=len(driver.row_terms))
+    wide_panels = wide if wide > 1 else ceil_div(_CALL_COLUMNS, tile.nr)
+    return MicroKernels(code, replace(code, panels=wide), wide_panels, replace(code, masks=masks), with_epilogue)
+
+
+def _with_row_offsets(kernel: Contract) -> tuple[list[tuple[Term, ...]], list[Store], list[Expr]]:
+    """A tile's rows may lie anywhere along M's axes, so the driver lists each row's offset in each operand.
+
+    Returns the terms of those offsets, A's first; then the stores and the groups' formulas, with an axis for each
+    offset in place of M's axes. Those axes follow N, and K where there is one.
+    """
+    batches, column = kernel.batches, kernel.column
+    offsets: dict[tuple[Term, ...], int] = {}
+
+    def offset(terms: tuple[Term, ...]) -> int:
+        own = tuple(term._replace(axis=term.axis - batches) for term in terms if batches <= term.axis < column)
+        return offsets.setdefault(own, len(offsets))
+
+    def moved(axis: int) -> int:
+        return axis if axis < batches else batches + (axis > column)
+
+    def change(first: int, node: Expr) -> Expr:
+        if isinstance(node, Index):
+            is_row = batches <= node.axis < column
+            return index(first + offset((Term(node.axis, 1, 1),)) if is_row else moved(node.axis))
+        if not isinstance(node, Load):
+            return node
+        kept = [t._replace(axis=moved(t.axis)) for t in node.terms if not batches <= t.axis < column]
+        rows = [Term(first + offset(node.terms), 1, 1)] if len(kept) < len(node.terms) else []
+        return load(node.dtype, node.buffer, node.offset, kept + rows, *node.operands)
+
+    offset(kernel.a.terms)
+    scales = rewrite(kernel.product(0).operands[2:], functools.partial(change, batches + 2))
+    stores = [Store.of(*rewrite(store, functools.partial(change, batches + 1))) for store in kernel.stores]
+    return list(offsets), stores, scales
