@@ -23,8 +23,8 @@ def dequantized_word(kernel: Contract, words: Mapping[Expr, Load], k: Expr, isa:
     if value is None or word_type(dot) is not U32:
         return None
     shift, zero = 0, None
-    if value.op == "add" and isinstance(value.operands[1], Const):
-        value, shift = value.operands[0], int(value.operands[1].value)
+    if value.op == "add" and isinstance(addend := value.operands[1], Const):
+        value, shift = value.operands[0], int(addend.value)
     if value.op == "sub":
         value, zero = value.operands
     dtype, place = _decoded_from(value), next(iter(nodes_of(Load, value)), value)

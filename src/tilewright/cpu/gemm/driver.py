@@ -7,12 +7,12 @@ of K, it runs every tile past the panels of B, which stay in the L2 cache.
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Generic, NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 from tilewright.core.arrays import CACHE_LINE
 from tilewright.core.dims import ceil_div
 from tilewright.core.dtypes import S64, DType
-from tilewright.cpu.codegen.args import KERNEL_TYPES, LOCAL_BYTES, ArgLoad, ArgStore, ArgTerm, Field, Frame
+from tilewright.cpu.codegen.args import KERNEL_TYPES, LOCAL_BYTES, Arg, ArgLoad, ArgStore, ArgTerm, Frame, Word
 from tilewright.cpu.codegen.block import Range
 from tilewright.cpu.codegen.emitter import Emitter
 from tilewright.cpu.codegen.jit import Code
@@ -23,51 +23,52 @@ from tilewright.cpu.gemm.brgemm import Arguments
 from tilewright.cpu.gemm.epilogue import Epilogue
 from tilewright.cpu.gemm.pack_a import PACKED_A_BYTES, PackA, TileRows
 from tilewright.cpu.gemm.pack_b import RECORD_BYTES, PackB
-from tilewright.cpu.gemm.regions import Int, KSegment
+from tilewright.cpu.gemm.regions import KSegment
 from tilewright.cpu.gemm.schedule import MAX_MR, RegisterTile
 from tilewright.kernels.formula import Expr
 
 TILES_AT = 256  # in scratch memory; before that lie the batch's indices and the fields of packed B
 PACKED_A_AT = LOCAL_BYTES - PACKED_A_BYTES
+Item = TypeVar("Item")
 
 
-class Header(NamedTuple, Generic[Int]):
-    tiles: Int
-    m_blocks: Int
-    panels: Int
-    n_blocks: Int
-    k: Int
-    kc: Int
-    regions_at: Int  # in the args, in bytes
-    regions_end: Int
-    micro_kernels_at: Int
-    packed_b_at: Int  # in scratch memory
-    c_at: Int
-    c_step: Int  # from tile to tile; 0 where K is one block
-    next_k_block: Int  # bytes of B, for prefetching
-    next_panel: Int
-    next_batch: Int
-    prefetch_shares: Int
+class Header(NamedTuple, Generic[Word]):
+    tiles: Word
+    m_blocks: Word
+    panels: Word
+    n_blocks: Word
+    k: Word
+    kc: Word
+    regions_at: Word  # in the args, in bytes
+    regions_end: Word
+    micro_kernels_at: Word
+    packed_b_at: Word  # in scratch memory
+    c_at: Word
+    c_step: Word  # from tile to tile; 0 where K is one block
+    next_k_block: Word  # bytes of B, for prefetching
+    next_panel: Word
+    next_batch: Word
+    prefetch_shares: Word
 
 
-class RegionHeader(NamedTuple, Generic[Int]):
+class RegionHeader(NamedTuple, Generic[Word]):
     """A `Region` in the args. The start and size of each axis of its box follow."""
 
-    first_tile: Int
-    tiles: Int
-    rows: Int
-    segments_at: Int
-    segments_end: Int
+    first_tile: Word
+    tiles: Word
+    rows: Word
+    segments_at: Word
+    segments_end: Word
 
 
-class MicroKernels(NamedTuple, Generic[Int]):
+class MicroKernels(NamedTuple, Generic[Item]):
     """Those for one number of rows."""
 
-    single: Int  # for one panel
-    wide: Int
-    wide_panels: Int  # how many that takes in a call
-    tail: Int  # for a partial panel
-    with_epilogue: Int  # or 0
+    single: Item  # for one panel
+    wide: Item
+    wide_panels: Item  # how many that takes in a call
+    tail: Item  # for a partial panel
+    with_epilogue: Item  # or 0
 
 
 class _TileInfo(NamedTuple):
@@ -92,11 +93,11 @@ class _KBlock(NamedTuple):
 @dataclass(frozen=True)
 class Driver(Code):
     tile: RegisterTile
-    batch_sizes: tuple[int | Field, ...]
+    batch_sizes: tuple[Arg, ...]
     m_axes: int
-    n: int | Field
+    n: Arg
     a: ArgLoad  # a batch's first element
-    a_step: int | Field
+    a_step: Arg
     row_terms: tuple[tuple[ArgTerm, ...], ...]  # of a row's offsets; the first is that in A
     stores: tuple[ArgStore, ...]  # of the batch axes, N, and those offsets
     c_dtype: DType
@@ -215,7 +216,7 @@ class _Task:
     def _arguments(self, number: Value, block: _KBlock) -> Arguments:
         e, code, listed, info = self.e, self.code, self._listed(number), self._info(number)
         segments, segments_end = info.segments, info.segments_end
-        if code.has_many_segments:  # so that each block of K sees only its own
+        if code.has_many_segments:
             segments = self._find_segment(segments, segments_end, lambda segment: segment.stop > block.start)
             e.store(listed.at(8), segments)
             segments_end = self._find_segment(segments, segments_end, lambda segment: segment.start >= block.stop)

@@ -3,7 +3,7 @@
 import functools
 from dataclasses import replace
 
-from tilewright.core.dims import ceil_div, evaluate, product
+from tilewright.core.dims import Dim, ceil_div
 from tilewright.cpu.codegen.args import ArgLoad, ArgTerm, Fields
 from tilewright.cpu.codegen.jit import Code
 from tilewright.cpu.gemm.brgemm import Brgemm
@@ -11,6 +11,7 @@ from tilewright.cpu.gemm.driver import Driver, MicroKernels
 from tilewright.cpu.gemm.epilogue import EpilogueBrgemm
 from tilewright.cpu.gemm.k_loop import KLoop
 from tilewright.cpu.gemm.pack_b import PackB, packed_b_load
+from tilewright.cpu.gemm.regions import a_load
 from tilewright.cpu.gemm.schedule import BSource, GemmSchedule, flat_b, weights_of
 from tilewright.cpu.gemm.small_n import SmallNBrgemm
 from tilewright.cpu.gemm.tile_brgemm import TileBrgemm
@@ -24,18 +25,21 @@ _UNUSED = MicroKernels(0, 0, 0, 0, 0)
 
 def emit(kernel: Contract, schedule: GemmSchedule, fields: Fields) -> dict[BSource, tuple[Driver, list[Code | int]]]:
     """Each driver comes with its table: the `MicroKernels` for 1 to MR rows. `fields` collects what they all read."""
+    isa, tile, a_source, (_, dot, _, k_group) = schedule.isa, schedule.tile, schedule.a_source, schedule.numerics
     row_terms, stores, scales = _with_row_offsets(kernel)
     # These come first, so that their numbers are the same for any epilogue, and so is a plain micro-kernel's code.
-    b, *scales = fields.abstract([flat_b(kernel), *scales], known=(0, 1, schedule.tile.nr))
+    b, *scales = fields.abstract([flat_b(kernel), *scales], known=(0, 1, tile.nr))
+    scale, group_start, *_ = *scales, None, None
     driver, variants = _driver(kernel, schedule, fields, row_terms, stores), {}
-    k_loop = KLoop(max(schedule.unroll, schedule.k_period), schedule.k_period, schedule.numerics.k_group or 0)
-    by_panel = schedule.b_layout == "panels" or k_loop.period > 1
-    pack_b = PackB(schedule.tile, b, k_loop if by_panel else None, driver.has_tail)
+    k_loop = KLoop(max(schedule.unroll, schedule.k_period), schedule.k_period, k_group or 0)
+    base = Brgemm(isa, tile, tile.mr, 1, dot, b, scale, k_loop, kernel.batches, a_source == "contiguous")
+    base = replace(base, group_start=group_start, is_a_packed=a_source == "packed", prefetches_a=a_source == "strided")
+    pack_b = PackB(tile, b, k_loop if schedule.b_layout == "panels" or k_loop.period > 1 else None, driver.has_tail)
     for source in schedule.b_sources:
         table: list[Code | int] = []
-        for rows in range(1, schedule.tile.mr + 1):
-            is_used = rows in schedule.tile_rows
-            table += _micro_kernels(kernel, schedule, driver, source, rows, b, k_loop, *scales) if is_used else _UNUSED
+        for rows in range(1, tile.mr + 1):
+            is_used, n = rows in schedule.tile_rows, kernel.sizes[kernel.column]
+            table += _micro_kernels(schedule, driver, n, source, replace(base, rows=rows)) if is_used else _UNUSED
         variants[source] = replace(driver, pack_b=pack_b) if source == "packed" else driver, table
     return variants
 
@@ -43,7 +47,7 @@ def emit(kernel: Contract, schedule: GemmSchedule, fields: Fields) -> dict[BSour
 def _driver(
     kernel: Contract, schedule: GemmSchedule, fields: Fields, row_terms: list[tuple[Term, ...]], stores: list[Store]
 ) -> Driver:
-    a, n, last = kernel.a, kernel.sizes[kernel.column], len(kernel.sizes) - 1
+    a, n, last = a_load(kernel), kernel.sizes[kernel.column], len(kernel.sizes) - 1
     spans = {span.axis: tuple(fields.abstract(span[1:])) for span in kernel.spans}
     return Driver(
         schedule.isa,
@@ -58,7 +62,7 @@ def _driver(
         c_dtype=kernel.product(0).dtype,
         on_matrix_unit=schedule.numerics.micro_kernel == "matrix unit",
         packs_a=schedule.a_source == "packed",
-        has_many_segments=evaluate(product(kernel.sizes[kernel.kept : -1])) > 27,
+        has_many_segments=schedule.has_many_segments,
         a_prefetch_lines=schedule.a_prefetch_lines,
         m_span=spans.get(kernel.batches, ()),
         k_span=spans.get(last, ()),
@@ -67,38 +71,24 @@ def _driver(
 
 
 def _micro_kernels(
-    kernel: Contract,
-    schedule: GemmSchedule,
-    driver: Driver,
-    source: BSource,
-    rows: int,
-    b: Expr,
-    k_loop: KLoop,
-    *scales: Expr,
+    schedule: GemmSchedule, driver: Driver, n: Dim, source: BSource, code: Brgemm
 ) -> MicroKernels[Code | int]:
-    isa, tile, batches, n = schedule.isa, schedule.tile, kernel.batches, kernel.sizes[kernel.column]
-    (kind, dot, _, _), (scale, group_start, *_) = schedule.numerics, (*scales, None, None)
+    tile, rows, b, batches, kind = code.tile, code.rows, code.b, code.batches, schedule.numerics.micro_kernel
     if source == "packed":
-        b, k_loop = packed_b_load(b.dtype, tile, batches), KLoop(schedule.unroll, 1, k_loop.group)
-    panels = b if source != "in place" and isinstance(b, ArgLoad) else None  # whole ones, ready to multiply
-    if kind != "vector":
-        assert panels is not None
-        only = (
-            SmallNBrgemm(isa, tile, rows, int(n), b, batches)
-            if kind == "small-N"
-            else TileBrgemm(isa, tile, dot, panels, batches)
-        )
-        return MicroKernels(only, only, 1, only, 0)
-    code = Brgemm(isa, tile, rows, 1, dot, b, scale, k_loop, batches, schedule.a_source == "contiguous")
-    code = replace(
-        code, group_start=group_start, is_a_packed=driver.packs_a, prefetches_a=schedule.a_source == "strided"
-    )
-    if source == "prepacked" and (panels is None or rows <= _STREAMED_ROWS):
+        b = packed_b_load(b.dtype, tile, batches)
+        code = replace(code, b=b, k_loop=KLoop(schedule.unroll, 1, code.k_loop.group))
+    if kind == "small-N":
+        return MicroKernels(only := SmallNBrgemm(code.isa, tile, rows, int(n), b, batches), only, 1, only, 0)
+    if kind == "matrix unit":
+        assert isinstance(b, ArgLoad)
+        return MicroKernels(on_tiles := TileBrgemm(code.isa, tile, code.dot, b, batches), on_tiles, 1, on_tiles, 0)
+    is_ready = source != "in place" and isinstance(b, ArgLoad)  # whole panels, which need no arithmetic
+    if source == "prepacked" and (not is_ready or rows <= _STREAMED_ROWS):
         code = replace(code, streamed=weights_of(nodes_of(ArgLoad, b), batches + 1))
     elif source == "prepacked" and schedule.prefetches_b:
         code = replace(code, prefetch_shares=schedule.prefetch_shares)
-    masks = n % tile.nr != 0 and panels is None, n % tile.nr != 0 and scale is not None
-    wide = tile.panels_for(rows, dequantizes=source == "prepacked" and panels is None)
+    masks = n % tile.nr != 0 and not is_ready, n % tile.nr != 0 and code.scale is not None
+    wide = tile.panels_for(rows, dequantizes=source == "prepacked" and not is_ready)
     if isinstance(n, int):
         wide = min(wide, ceil_div(n, tile.nr) - any(masks)) or 1
     with_epilogue: Code | int = 0
@@ -134,7 +124,7 @@ def _with_row_offsets(kernel: Contract) -> tuple[list[tuple[Term, ...]], list[St
         rows = [Term(first + offset(node.terms), 1, 1)] if len(kept) < len(node.terms) else []
         return load(node.dtype, node.buffer, node.offset, kept + rows, *node.operands)
 
-    offset(kernel.a.terms)
+    offset(a_load(kernel).terms)
     scales = rewrite(kernel.product(0).operands[2:], functools.partial(change, batches + 2))
     stores = [Store.of(*rewrite(store, functools.partial(change, batches + 1))) for store in kernel.stores]
     return list(offsets), stores, scales

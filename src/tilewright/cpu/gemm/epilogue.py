@@ -112,10 +112,8 @@ class Epilogue:
         if side <= tile.lanes:
             with e.when(e.integer(self.rows).eq(tile.mr), done):
                 gaps = (self._corner(place, row)[0].to(step.dtype) - first.to(step.dtype) for row in range(tile.mr))
-                in_line = functools.reduce(
-                    Value.__and__, (gap.eq(row * dtype.bits // 8) for row, gap in enumerate(gaps))
-                )
-                done[0] = in_line.select(columns // tile.lanes * tile.lanes, 0)
+                are_adjacent = (gap.eq(row * dtype.bits // 8) for row, gap in enumerate(gaps))
+                done[0] = functools.reduce(Value.__and__, are_adjacent).select(columns // tile.lanes * tile.lanes, 0)
                 with e.loop(0, done[0], tile.lanes) as start:
                     rows = [e.load(self._in_tile(held, dtype, row, start), dtype, tile.lanes) for row in range(tile.mr)]
                     square, pointer = transposed(rows + rows[-1:] * (side - tile.mr)), first.at(start * step)

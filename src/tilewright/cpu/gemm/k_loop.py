@@ -40,12 +40,7 @@ class KLoop(NamedTuple):
             yield first.maximum(start), (first + self.group).minimum(stop)
 
     def steps(
-        self,
-        b: Expr,
-        points_at: Callable[[Value], list[Point]],
-        start: Value,
-        stop: Value,
-        carried: Carried | None = None,
+        self, b: Expr, points_at: Callable[[Value], list[Point]], start: Value, stop: Value, carried: Carried
     ) -> Iterator[tuple[list[Point], bool]]:
         """Emits an unrolled loop and then a plain one, within a group. Yields each step's points, and whether it is
         the first of the unrolled loop's body."""

@@ -1,4 +1,4 @@
-"""The engine's entry for a Contract: compiles it once, and fills in its args at each new size."""
+"""The engine's entry point for a Contract: compiles it once, and fills in its args at each new size."""
 
 from tilewright.core.arrays import CACHE_LINE
 from tilewright.core.dims import Sizes, ceil_div, evaluate, symbols
@@ -7,7 +7,7 @@ from tilewright.cpu.codegen.args import PARALLEL_CYCLES, Dispatch, Fields, Place
 from tilewright.cpu.gemm import blocking
 from tilewright.cpu.gemm.driver import PACKED_A_AT, TILES_AT, Header, RegionHeader
 from tilewright.cpu.gemm.emit import emit
-from tilewright.cpu.gemm.regions import KSegment, Region, padding_regions
+from tilewright.cpu.gemm.regions import KSegment, Region, a_load, padding_regions
 from tilewright.cpu.gemm.schedule import choose, gemm_sizes
 from tilewright.cpu.target import host
 from tilewright.cpu.target.isa import Isa
@@ -21,7 +21,7 @@ class ContractLaunch:
 
     def __init__(self, kernel: Contract, isa: Isa) -> None:
         self._kernel = kernel = with_axes_merged(kernel)
-        self.schedule, self._fields = choose(kernel, isa, host.caches()), Fields()
+        self.schedule, self._fields = choose(kernel, isa, host.caches()), Fields(kernel.writes())
         variants = emit(kernel, self.schedule, self._fields)
         self.codes = [x for driver, table in variants.values() for x in (driver, *table) if isinstance(x, jit.Code)]
         self._loaded = loaded = {code: jit.load(code) for code in self.codes}  # which keeps them mapped
@@ -33,7 +33,7 @@ class ContractLaunch:
         b, is_in_panels = kernel.b, self.schedule.b_layout == "panels"
         self._batch_stride = b.stride(kernel.batches - 1) if is_in_panels and isinstance(b, Load) else 0
         window_axes = (dim for along in kernel.window_axes for dim in along)
-        self._shaping = [*symbols([*kernel.sizes, *window_axes, *(term.stride for term in kernel.a.terms)])]
+        self._shaping = [*symbols([*kernel.sizes, *window_axes, *(term.stride for term in a_load(kernel).terms)])]
         self._latest: tuple[tuple[object, ...], Dispatch] | None = None
 
     def call(self, sizes: Sizes, places: Places, threads: int) -> Dispatch:
@@ -56,9 +56,8 @@ class ContractLaunch:
             return Dispatch(driver, 0, [], 0)
         cycles = batches * tiles * panels * (k + 8) * tile.mr * tile.vectors / 2
         problem = blocking.Problem(batches, tiles, panels, k, source, self._tile_info_bytes)
-        mc, nc, kc, m_blocks, n_blocks = blocking.bind(
-            schedule, problem, threads if cycles > PARALLEL_CYCLES else 1, self.tuning
-        )
+        threads = threads if cycles > PARALLEL_CYCLES else 1
+        mc, nc, kc, m_blocks, n_blocks = blocking.bind(schedule, problem, threads, self.tuning)
 
         # A task's scratch memory holds its list of tiles, its block of B, its strips of C, and some tiles of A.
         panel_row, strip = tile.nr * schedule.step_bytes, tile.mr * nc * kernel.dot.acc.bits // 8
@@ -69,8 +68,18 @@ class ContractLaunch:
         regions_at = 8 * (tables_at + len(micro_kernels))
         regions_end, region_table = _region_table(regions, tile.mr, regions_at)
         header = Header(
-            *(tiles, m_blocks, panels, n_blocks, k, kc),
-            *(regions_at, regions_end, 8 * tables_at, packed_b_at, c_at, c_step),
+            tiles=tiles,
+            m_blocks=m_blocks,
+            panels=panels,
+            n_blocks=n_blocks,
+            k=k,
+            kc=kc,
+            regions_at=regions_at,
+            regions_end=regions_end,
+            micro_kernels_at=8 * tables_at,
+            packed_b_at=packed_b_at,
+            c_at=c_at,
+            c_step=c_step,
             next_k_block=kc * panel_row,
             next_panel=k * panel_row,
             next_batch=evaluate(self._batch_stride, sizes) * schedule.step_bytes,

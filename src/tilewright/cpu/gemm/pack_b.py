@@ -42,7 +42,7 @@ class PackB(NamedTuple):
         def panel(k_loop: KLoop, first: Value, columns: Value | None) -> None:
             points_at = functools.partial(panel_points, frame, tile, batch, first, columns)
             for start, stop in k_loop.groups(e, k.start, k.stop):
-                for group, _ in k_loop.steps(self.b, points_at, start, stop):
+                for group, _ in k_loop.steps(self.b, points_at, start, stop, []):
                     store(group, first)
 
         if self.k_loop:

@@ -2,21 +2,23 @@
 
 import itertools
 import math
-from collections.abc import Iterator
-from typing import Generic, NamedTuple, TypeVar
+from collections.abc import Iterable, Iterator
+from typing import Generic, NamedTuple
 
 from tilewright.core.dims import Sizes, ceil_div, evaluate
+from tilewright.cpu.codegen.args import Word
+from tilewright.kernels.formula import Load
 from tilewright.kernels.plan import Contract, WindowAxis
 
-Int = TypeVar("Int")  # a number in the args: an int while binding, and a Value in emitted code
+_Interval = tuple[range, dict[int, range]]  # of one axis of M, and by axis the taps that lie inside the source there
 
 
-class KSegment(NamedTuple, Generic[Int]):
+class KSegment(NamedTuple, Generic[Word]):
     """Steps [start, stop) of K, for which A lies `a_offset` bytes from where the row and the step alone put it."""
 
-    a_offset: Int
-    start: Int
-    stop: Int
+    a_offset: Word
+    start: Word
+    stop: Word
 
 
 class Region(NamedTuple):
@@ -30,24 +32,26 @@ class Region(NamedTuple):
         return math.ceil(self.rows / mr)
 
 
+def a_load(kernel: Contract) -> Load:
+    assert isinstance(kernel.a, Load)  # on a CPU, only B may be a formula
+    return kernel.a
+
+
 def padding_regions(kernel: Contract, sizes: Sizes) -> list[Region]:
     """Largest first."""
     extents, reduced = [evaluate(extent, sizes) for extent in kernel.sizes], range(kernel.kept, len(kernel.sizes))
-    strides = [evaluate(kernel.a.stride(axis), sizes) * kernel.a.dtype.bits // 8 for axis in reduced]
+    strides = [evaluate(a_load(kernel).stride(axis), sizes) * kernel.a.dtype.bits // 8 for axis in reduced]
+    whole: dict[int, Iterable[_Interval]] = {m: [(range(extents[m]), {})] for m in range(kernel.batches, kernel.column)}
     windows = {along.axis: _intervals(along, extents, sizes) for along in kernel.window_axes}
-    intervals = (windows.get(axis, [(range(extents[axis]), {})]) for axis in range(kernel.batches, kernel.column))
     found = []
-    for combination in itertools.product(*intervals):
-        box, inside = tuple(rows for rows, _ in combination), {t: r for _, taps in combination for t, r in taps.items()}
-        segments = _segments(
-            [inside.get(axis, range(extents[axis])) for axis in reduced], extents[kernel.kept :], strides
-        )
-        found.append(Region(box, math.prod(map(len, box)), segments))
+    for combination in itertools.product(*(windows.get(m, whole[m]) for m in whole)):
+        inside = {axis: taps for _, limits in combination for axis, taps in limits.items()}
+        box, spans = tuple(rows for rows, _ in combination), [inside.get(k, range(extents[k])) for k in reduced]
+        found.append(Region(box, math.prod(map(len, box)), _segments(spans, extents[kernel.kept :], strides)))
     return sorted((region for region in found if region.rows), key=lambda region: -region.rows)
 
 
-def _intervals(along: WindowAxis, extents: list[int], sizes: Sizes) -> Iterator[tuple[range, dict[int, range]]]:
-    """The intervals of one axis whose windows have the same taps inside the source, and those taps."""
+def _intervals(along: WindowAxis, extents: list[int], sizes: Sizes) -> Iterator[_Interval]:
     _, _, stride, dilation, padding, extent = (evaluate(dim, sizes) for dim in along)
     count, taps = extents[along.axis], extents[along.tap]
     crossings = {ceil_div(edge + padding - tap * dilation, stride) for tap in range(taps) for edge in (0, extent)}

@@ -11,7 +11,7 @@ from tilewright.core.dtypes import U32, U64, DType
 from tilewright.cpu.codegen.args import LOCAL_BYTES
 from tilewright.cpu.codegen.block import runs_across
 from tilewright.cpu.codegen.point import is_contiguous
-from tilewright.cpu.gemm.regions import padding_regions
+from tilewright.cpu.gemm.regions import a_load, padding_regions
 from tilewright.cpu.target import host
 from tilewright.cpu.target.targets import Isa
 from tilewright.kernels.formula import ZERO, Access, Affine, Expr, Load, loop, nodes, nodes_of, reindex
@@ -90,10 +90,11 @@ class GemmSchedule:
     a_prefetch_lines: int  # at the start of each row of the next tile
     b_layout: Literal["panels", "transposed", "plain"]  # of B, or of what it is computed from
     b_sources: tuple[BSource, ...]  # with two, `b_source` picks at each size
-    most_unpacked_tiles: int
+    most_unpacked_tiles: int  # B is packed only beyond both of these
     most_unpacked_elements: int
     prefetches_b: bool  # its next block
     prefetch_shares: int  # how many tiles share out that block's lines
+    has_many_segments: bool  # of K, so that each block of K had better search for its own
     has_m_span: bool  # whether the batches share out M among them
 
     @property
@@ -115,7 +116,7 @@ class GemmSchedule:
 
 
 def choose(kernel: Contract, isa: Isa, caches: host.Caches) -> GemmSchedule:
-    """For a kernel as `prepack.with_packing` leaves it. Run-time sizes count as their hints."""
+    """For a kernel that has been through `with_packing` and `with_axes_merged`. Run-time sizes count as their hints."""
     (batches, m, n, k), dot, b = gemm_sizes(kernel), kernel.dot, flat_b(kernel)
     n_axis, k_axis, last = kernel.batches, kernel.batches + 1, len(kernel.sizes) - 1  # the first two are of `b`
     loads, is_stored = nodes_of(Load, b), isinstance(b, Load)
@@ -138,7 +139,7 @@ def choose(kernel: Contract, isa: Isa, caches: host.Caches) -> GemmSchedule:
         unroll=isa.unroll if dot.accumulates else 1,
         k_period=math.lcm(*_divisors((place for place in loads if place.dtype in (U32, U64)), k_axis)),
         has_register_epilogue=not numerics.depends_on_kc and _suits_register_epilogue(kernel, tile),
-        a_source="contiguous" if kernel.a.stride(last) == dot.k_pack else "packed" if packs_a else "strided",
+        a_source="contiguous" if a_load(kernel).stride(last) == dot.k_pack else "packed" if packs_a else "strided",
         a_prefetch_lines=min(evaluate(kernel.sizes[last]) * b.dtype.bits // 8 // CACHE_LINE, 4),
         b_layout="panels" if in_panels else "transposed" if is_transposed else "plain",
         b_sources=sources,
@@ -146,16 +147,16 @@ def choose(kernel: Contract, isa: Isa, caches: host.Caches) -> GemmSchedule:
         most_unpacked_elements=caches.l1 // 2 * 8 // b.dtype.bits if is_stored else -1,
         prefetches_b=matrices * n * k * b.dtype.bits // 8 > block_bytes(caches),
         prefetch_shares=4 if m > 3 * tile.mr else 2,
+        has_many_segments=math.prod(map(evaluate, kernel.sizes[kernel.kept : last])) > 27,
         has_m_span=any(span.axis == kernel.batches for span in kernel.spans),
     )
     if not symbols(kernel.dims()) <= {STEP}:
         return schedule
     regions = padding_regions(kernel, {})  # the sizes are known, so only what they need is compiled
     source = schedule.b_source(batches, sum(region.tiles(tile.mr) for region in regions), n * k)
-    rows = {rounded(r.rows / r.tiles(tile.mr)) for r in regions for rounded in (math.floor, math.ceil)}
-    return replace(
-        schedule, b_sources=(source,), tile_rows=schedule.tile_rows if schedule.has_m_span else (*sorted(rows),)
-    )
+    shares = {rounded(r.rows / r.tiles(tile.mr)) for r in regions for rounded in (math.floor, math.ceil)}
+    tile_rows = schedule.tile_rows if schedule.has_m_span else tuple(sorted(shares))
+    return replace(schedule, b_sources=(source,), tile_rows=tile_rows)
 
 
 def _micro_kernel(kernel: Contract, isa: Isa, b: Expr, m: int) -> tuple[RegisterTile, Numerics]:
@@ -163,7 +164,7 @@ def _micro_kernel(kernel: Contract, isa: Isa, b: Expr, m: int) -> tuple[Register
     if kernel.scale is not None:
         return tile, Numerics("vector", dot, 1, math.gcd(*_divisors(nodes_of(Load, kernel.scale), last)))
     tile_dot = next((other for other in isa.tile_dots if other[:4] == dot[:4]), None)
-    if tile_dot and kernel.a.stride(last) == dot.k_pack and m > MAX_MR:
+    if tile_dot and a_load(kernel).stride(last) == dot.k_pack and m > MAX_MR:
         return tile._replace(mr=MATRIX_UNIT_MR), Numerics("matrix unit", tile_dot, 1, None)
     if is_stored_along(b, kernel.batches + 1) and (small := small_n_tile(kernel, isa)):
         return small, Numerics("small-N", dot, small.lanes, None)
@@ -182,7 +183,7 @@ def small_n_tile(kernel: Contract, isa: Isa) -> RegisterTile | None:
     if not (is_plain and isinstance(kernel.sizes[kernel.column], int) and 0 < n <= lanes // 2):
         return None
     is_cut = last in (*(along.tap for along in kernel.window_axes), *(span.axis for span in kernel.spans))
-    is_whole = not is_cut and kernel.a.stride(last) == 1 and kernel.sizes[last] % lanes == 0
+    is_whole = not is_cut and a_load(kernel).stride(last) == 1 and kernel.sizes[last] % lanes == 0
     if not is_whole or m < _SMALL_N_LEAST_M or k < _SMALL_N_LEAST_VECTORS * lanes:
         return None
     return RegisterTile(max(mr for mr in range(MAX_MR + 1) if mr * n + min(mr, n) < isa.registers), 1, lanes)

@@ -1,6 +1,6 @@
 """The micro-kernel on a matrix unit. It has the same arguments, panels of B and layout of C as the one on vectors.
 
-A register is loaded from 16 rows at even steps. Rows that are not, and the end of a segment, go through a copy.
+A register is loaded from 16 rows at one stride. Rows that are not, and the end of a segment, go through a copy.
 """
 
 from dataclasses import dataclass
@@ -27,7 +27,7 @@ class _Half(NamedTuple):
     top: Value
     first: Value  # the offset of its first row,
     stride: Value  # and from there to the next, in bytes
-    is_even: Value
+    is_strided: Value
     copy: Value
 
 
@@ -74,13 +74,13 @@ class TileBrgemm(Code):
 
     def _half(self, e: Emitter, args: Arguments, top: Value) -> _Half:
         first = self._offset(e, args, top)
-        stride, is_even = self._offset(e, args, top + 1) - first, [e.constant(1, BOOL)]
-        with e.loop(2, ROWS, 1, is_even) as row:
-            is_even[0] = is_even[0] & self._offset(e, args, top + row).eq(first + row * stride)
-        return _Half(top, first, stride, is_even[0], e.stack(ROWS * ROW_BYTES))
+        stride, is_strided = self._offset(e, args, top + 1) - first, [e.constant(1, BOOL)]
+        with e.loop(2, ROWS, 1, is_strided) as row:
+            is_strided[0] = is_strided[0] & self._offset(e, args, top + row).eq(first + row * stride)
+        return _Half(top, first, stride, is_strided[0], e.stack(ROWS * ROW_BYTES))
 
     def _locate_a(self, e: Emitter, args: Arguments, half: _Half, a: Value, steps: Value) -> tuple[Value, Value]:
-        in_place = half.is_even & (steps >= _STEPS)
+        in_place = half.is_strided & (steps >= _STEPS)
         with e.when(~in_place), e.loop(0, ROWS) as row:
             mask = e.constants(range(_STEPS), S32) < steps.minimum(_STEPS).to(S32)
             words = e.load(a.at(self._offset(e, args, half.top + row)), U32, _STEPS, mask)
