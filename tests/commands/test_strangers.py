@@ -14,27 +14,12 @@ import pytest
 import tilewright as tw
 from tests import fuzz
 from tests.support import DATA, assert_same, integers, required
+from tests.support.strangers import NAME, assert_plain, scratch_folder  # noqa: F401
 from tilewright.bench import tokens
 from tilewright.bench.script import Script
 from tilewright.bench.shapes import Axis
 from tilewright.core import dims
 from tilewright.graph import Graph, LogicalTensor, Op, load
-
-# What would act in a terminal, in rich, in Python, in LLVM IR and in a path.
-NAME = '../canary"""\x1b[2J\x9b\u202e[/red]:smile:{0}%s\r\n'
-
-
-@pytest.fixture(autouse=True)
-def scratch_folder(tmp_path, monkeypatch):
-    (tmp_path / "work").mkdir()
-    monkeypatch.chdir(tmp_path / "work")
-
-
-def assert_plain(*texts):
-    """The name is there, and none of it acts."""
-    lines = "\n".join(texts).split("\n")
-    assert all(map(str.isprintable, lines))
-    assert any("canary" in line and r"\x1b[2J" in line and "[/red]:smile:" in line for line in lines)
 
 
 def clamp(**keywords):

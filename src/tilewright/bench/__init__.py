@@ -1,1 +1,4 @@
-"""benchdnn's language: read problems, run them through the public API, check them and time them."""
+"""benchdnn's language: read problems, run them through the public API, check them and time them.
+
+It may import any layer but `cli/`.
+"""

@@ -8,24 +8,15 @@ from typing import Any, NamedTuple
 from tilewright.bench import values
 from tilewright.bench.values import Shape, boolean, choice, dtype, fields, integer, natural, real, tag
 
+SEPARATOR = re.compile(r"\+(?![0-9])")  # no item starts with a digit, so `1e+5` stays whole
 Mask = int | str  # bits, or a policy whose bits depend on the tensor
 _POLICIES = {"common": 0, "host_scalar": 0, "per_oc": 2, "per_ocic": 3, "per_tensor": -1, "mx": -1, "dynamic_fp": -1}
-_POLICIES |= {
-    f"per_dim_{axes}": sum(1 << int(axis) for axis in axes) for axes in ("0", "1", "2", "3", "01", "03", "23", "023")
-}
+_POLICIES |= {f"per_dim_{axes}": sum(1 << int(axis) for axis in axes) for axes in (*"0123", "01", "03", "23", "023")}
 
 # How many of alpha and beta each algorithm reads.
-ELTWISE = {
-    name: count
-    for count, names in enumerate(
-        [
-            "abs exp gelu_erf gelu_tanh log logistic mish round sqrt square tanh",
-            "elu relu soft_relu swish",
-            "clip clip_v2 hardsigmoid hardswish linear pow",
-        ]
-    )
-    for name in names.split()
-}
+_PLAIN = "abs", "exp", "gelu_erf", "gelu_tanh", "log", "logistic", "mish", "round", "sqrt", "square", "tanh"
+ELTWISE = dict.fromkeys(_PLAIN, 0) | dict.fromkeys(("elu", "relu", "soft_relu", "swish"), 1)
+ELTWISE |= dict.fromkeys(("clip", "clip_v2", "hardsigmoid", "hardswish", "linear", "pow"), 2)
 # The `_dst` forms differ only in what their backward pass reads.
 _FROM_DST = ["clip_v2", "elu", "exp", "logistic", "relu", "sqrt", "tanh"]
 _ELTWISE_NAMES = {name: name for name in ELTWISE} | {"srelu": "soft_relu"}
@@ -74,8 +65,8 @@ def bits_of(mask: Mask) -> int:
 
 
 def _entries(text: str) -> list[tuple[str, str]]:
-    """Each entry's head and the rest. No entry starts with a digit, so `1e+5` stays whole."""
-    return [entry.partition(":")[::2] for entry in re.split(r"\+(?![0-9])", text) if text]
+    """Each one's head and the rest."""
+    return [entry.partition(":")[::2] for entry in SEPARATOR.split(text) if text]
 
 
 def _argument(text: str) -> str:

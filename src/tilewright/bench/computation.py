@@ -12,7 +12,7 @@ import tilewright as tw
 from tilewright.bench.attributes import ELTWISE, Dropout, Mask, Operand, PostOp, bits_of
 from tilewright.bench.check import EPSILON, Tolerance, epsilon
 from tilewright.bench.data import Fill, Tensor, among, limits, small
-from tilewright.bench.problem import Problem, Senseless
+from tilewright.bench.problem import Problem, SkipProblem
 
 _POWERS_OF_TWO = among(0.25, 0.5, 1, 2, 4)
 _ADDEND = 4  # the reach of a post-op's operand
@@ -24,11 +24,11 @@ def eltwise_arguments(algorithm: str, alpha: float, beta: float) -> tuple[Any, .
     """What `tw.eltwise` and `tw.post.eltwise` take for benchdnn's algorithm, alpha and beta."""
     name = algorithm.removesuffix("_dst")
     if name.startswith("clip") and beta < alpha:
-        raise Senseless("clip with beta below alpha")
+        raise SkipProblem("clip with beta below alpha")
     if name == "soft_relu" and not alpha:
-        raise Senseless("soft_relu divides by alpha, which is 0")
+        raise SkipProblem("soft_relu divides by alpha, which is 0")
     if algorithm in ("relu_dst", "elu_dst") and alpha < 0:
-        raise Senseless("with a negative alpha, dst does not determine the gradient")
+        raise SkipProblem("with a negative alpha, dst does not determine the gradient")
     return name, *(alpha, beta)[: ELTWISE[name]]
 
 
@@ -48,7 +48,7 @@ class Computation:
         for index, op in enumerate(self.post_ops):
             if op.kind == "dw":
                 if any(earlier.kind in ("sum", "select") for earlier in self.post_ops[:index]):
-                    raise Senseless("what a depthwise post-op reads is never stored, so no sum or select comes first")
+                    raise SkipProblem("what a depthwise post-op reads is never stored, so no sum or select comes first")
                 self._add_depthwise(*op.parameters)
             self._add_post_op(f"post{index}", op)
         self.reads_dst = any(op.kind == "sum" for op in self.post_ops)
@@ -58,7 +58,7 @@ class Computation:
         self._add_quantization("scale", problem["attr-scales"], _POWERS_OF_TWO)
         self._add_quantization("zero_point", problem["attr-zero-points"], among(0, 1, 2))
         if others := problem["attr-rounding-mode"].keys() - {"dst"}:
-            raise Senseless(f"only dst is rounded stochastically, and not {min(others)}")
+            raise SkipProblem(f"only dst is rounded stochastically, and not {min(others)}")
         if problem["attr-dropout"]:
             self._add_dropout(problem["attr-dropout"])
 
@@ -155,7 +155,7 @@ class Computation:
         if self.problem.options.get("inplace"):
             name, src = next(iter(self.case.inputs.items()))
             if (src.shape, src.dtype) != (dst.shape, dst.dtype) or not (dst.any_layout or dst.desc() == src.desc()):
-                raise Senseless("in place, src and dst need one shape, type and layout")
+                raise SkipProblem("in place, src and dst need one shape, type and layout")
             return name
         if dst.any_layout and not self.reads_dst:
             return None
@@ -166,19 +166,19 @@ class Computation:
         parents, names = {**self.tensors, "dst": self.case.dst}, {}
         if "dw" in self.tensors:
             if part != "scale" and "dst" in operands:
-                raise Senseless("what a depthwise post-op reads has no zero point")
+                raise SkipProblem("what a depthwise post-op reads has no zero point")
             parents["middle"] = self.middle
             names = {"dst": "middle", "attr_post_op_dw_wei": "dw", "attr_post_op_dw_dst": "dst"}
         for argument, operand in operands.items():
             if not (parent := parents.get(name := names.get(argument, argument))):
-                raise Senseless(f"{self.problem.driver.name} has no {name} for a {part.replace('_', ' ')}")
+                raise SkipProblem(f"{self.problem.driver.name} has no {name} for a {part.replace('_', ' ')}")
             data = fill if operand.value is None else among(operand.value)
             self.tensors[f"{name}.{part}"] = _derive(parent, operand, data, self.case.masks.get(name, {}))
             if operand.mask in ("mx", "dynamic_fp") and (name, part) == ("dst", "scale"):
                 if limits(self.case.dst.dtype).bits > 8:
-                    raise Senseless(f"{operand.mask} scales are for a dst of at most 8 bits")
+                    raise SkipProblem(f"{operand.mask} scales are for a dst of at most 8 bits")
                 if "dst" in self.problem["attr-zero-points"]:
-                    raise Senseless(f"a dst with {operand.mask} scales has no zero point")
+                    raise SkipProblem(f"a dst with {operand.mask} scales has no zero point")
                 self.written.append("dst.scale")
 
     def _add_dropout(self, dropout: Dropout) -> None:
@@ -192,7 +192,7 @@ class Computation:
     def _add_depthwise(self, window: tuple[int, ...], dtype: str) -> None:
         case, (kernel, stride, _) = self.case, window
         if self.problem.driver.name != "conv" or "wei" not in case.inputs or "dw" in self.tensors:
-            raise Senseless("dw follows a forward convolution, once")
+            raise SkipProblem("dw follows a forward convolution, once")
         (batch, channels, *sizes), weights_type = case.dst.shape, case.inputs["wei"].dtype
         self.tensors["dw"] = Tensor((channels, 1, *[kernel] * len(sizes)), weights_type, "any", small(weights_type, 2))
         if "bias" in case.inputs:
@@ -213,16 +213,14 @@ class Computation:
         if (scale := given.get("middle.scale")) is not None:
             steps.append(tw.post.binary(scale, "div"))
             weights = tw.Quantized(given["dw"], given.get("dw.scale", 1.0) * scale, given.get("dw.zero_point"))
-        layer = tw.post.depthwise(
-            weights, given.get("dw.bias"), stride=stride, padding=padding, dtype=self.middle.dtype
-        )
-        return [*steps, layer]
+        bias, dtype = given.get("dw.bias"), self.middle.dtype
+        return [*steps, tw.post.depthwise(weights, bias, stride=stride, padding=padding, dtype=dtype)]
 
     def _add_post_op(self, name: str, op: PostOp) -> None:
         dst = self.case.dst
         if op.kind == "sum" and (dtype := op.parameters[2]) not in (None, dst.dtype):
             if limits(dtype).bits != limits(dst.dtype).bits:
-                raise Senseless(f"sum cannot read {dst.dtype} as {dtype}, which has another size")
+                raise SkipProblem(f"sum cannot read {dst.dtype} as {dtype}, which has another size")
             self.tensors[name] = replace(dst, dtype=dtype)
         for key, operand in zip((name, f"{name}.if"), op.operands):
             if key != name:
@@ -252,10 +250,10 @@ class Computation:
 def _derive(parent: Tensor, operand: Operand, fill: Fill, special: Mapping[Mask, int]) -> Tensor:
     mask = special.get(operand.mask, bits_of(operand.mask))
     if any(size % group for size, group in zip(parent.shape[::-1], operand.groups[::-1])):
-        raise Senseless(f"groups of {operand.groups} do not divide {parent.shape}")
+        raise SkipProblem(f"groups of {operand.groups} do not divide {parent.shape}")
     shape, hidden = parent.along(mask, operand.groups)
     if any(shape[axis] != parent.shape[axis] for axis in hidden):
-        raise Senseless("groups cannot cut a run-time dimension")
+        raise SkipProblem("groups cannot cut a run-time dimension")
     return Tensor(shape, operand.dtype, operand.tag, fill, operand.strides, hidden, host=operand.mask == "host_scalar")
 
 
@@ -267,9 +265,9 @@ def _post_op(op: PostOp, other: Any, dst: Any, reaches_store: bool) -> Any:
         return tw.post.binary(tw.Quantized(dst if other is None else other, scale, zero_point), "add")
     if op.kind == "prelu":
         return tw.post.prelu(other)
-    return (
-        tw.post.binary(other, op.kind) if op.operands else tw.post.eltwise(*eltwise_arguments(op.kind, *op.parameters))
-    )
+    if op.operands:
+        return tw.post.binary(other, op.kind)
+    return tw.post.eltwise(*eltwise_arguments(op.kind, *op.parameters))
 
 
 def _is_short(number: float) -> bool:

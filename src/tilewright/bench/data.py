@@ -32,9 +32,8 @@ def is_integer(dtype: str) -> bool:
 @cache
 def limits(dtype: str) -> Any:
     """The type's `iinfo` or `finfo`."""
-    numpy_type = np.asarray(tw.Memory(tw.Desc((2,), dtype))).dtype
     info: Callable[[Any], Any] = ml_dtypes.iinfo if is_integer(dtype) else ml_dtypes.finfo
-    return info(numpy_type)
+    return info(tw.Desc((2,), dtype).dtype.numpy)
 
 
 def uniform(low: float, high: float, step: float = 1, density: float = 1) -> Fill:
@@ -113,11 +112,11 @@ class Tensor:
 
     def load(self, stored: Any) -> Any:
         """From oneDNN's shape to ours."""
-        return self._swap(stored).reshape(self.shape) if self.stored else stored
+        return stored.transpose(self._order).reshape(self.shape) if self.stored else stored
 
     def store(self, values: Any) -> Any:
         """From our shape to oneDNN's."""
-        return self._swap(values.reshape([self.stored[axis] for axis in self._order])) if self.stored else values
+        return values.reshape([self.stored[n] for n in self._order]).transpose(self._order) if self.stored else values
 
     @property
     def _order(self) -> list[int]:
@@ -125,9 +124,6 @@ class Tensor:
         if self.swapped is not None:
             order.insert(self.swapped, order.pop(self.swapped + 1))
         return order
-
-    def _swap(self, values: Any) -> Any:
-        return values.transpose(self._order)
 
     def along(self, mask: int, groups: Shape = ()) -> tuple[Shape, dict[int, str]]:
         """The shape and the run-time axes of a tensor that varies along `mask`, in `groups` over the last axes."""

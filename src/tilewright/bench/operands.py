@@ -1,6 +1,6 @@
-"""Lays a problem's data out in memory, and checks the bytes between the values. No kernel takes part."""
+"""Lays a problem's data out for the device that `--engine` names, and checks the bytes between the values."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from math import prod
 from typing import Any
 
@@ -8,7 +8,8 @@ import numpy as np
 
 import tilewright as tw
 from tilewright.bench.data import Array, Tensor
-from tilewright.bench.problem import Senseless
+from tilewright.bench.problem import Problem, SkipProblem
+from tilewright.core import devices
 from tilewright.core.memory import take_in
 from tilewright.cpu.target import host
 
@@ -17,13 +18,31 @@ _USABLE = 0.75  # of the machine's memory, as in benchdnn
 _BYTES_TO_FILL, _BYTES_TO_CHECK = 24, 48  # for an element, with NumPy's temporaries in f64
 
 
+def engine_of(problem: Problem) -> str:
+    kind, _, number = problem["engine"].partition(":")
+    if kind == "CPU":
+        return devices.HOST
+    maker = "xpu" if devices.needed("torch", "--engine").xpu.device_count() else "cuda"
+    return devices.resolved(f"{maker}:{number or 0}", "--engine")
+
+
+def on_host(result: object) -> Array:
+    return np.asarray(take_in(result, "result"))
+
+
+def waiting(execute: Callable[[], object], engine: str) -> Callable[[], object]:
+    """A call that returns once its work is done."""
+    if engine == devices.HOST:
+        return execute
+    accelerator = devices.needed("torch", "--engine").accelerator
+    return lambda: (execute(), accelerator.synchronize(engine))
+
+
 def laid_out(values: Array, desc: tw.Desc) -> tw.Memory:
-    """With zeros in a blocked layout's padding, and junk in the gaps that strides leave."""
+    """With zeros in a blocked layout's padding, and junk in the gaps that strides leave. No kernel takes part."""
     if desc.overlaps_itself:
         raise tw.InvalidArgument(f"strides: expected a place for each element of {desc.shape}, got {desc.strides}")
-    memory = tw.Memory(desc)
-    if not desc.is_dense:
-        memory.buffer[:] = _JUNK
+    memory = tw.Memory(desc) if desc.is_dense else junk(desc)
     memory.assign(values)
     return memory
 
@@ -39,7 +58,7 @@ def argument(operand: Any) -> Any:
     return take_in(operand, "operand") if isinstance(operand, tw.Memory) and operand.device == "cpu" else operand
 
 
-def stray_bytes(result: Any) -> int:
+def wrong_bytes(result: Any) -> int:
     """How many bytes of padding are not zero, and how many in the gaps have been written."""
     if not isinstance(result, tw.Memory) or result.device != "cpu":
         return 0
@@ -53,4 +72,4 @@ def require_room(tensors: Iterable[Tensor], *, checked: bool) -> None:
     elements = sum(prod(tensor.shape) * (tensor.density if tensor.encoding else 1) for tensor in tensors)
     needed = elements * (_BYTES_TO_CHECK if checked else _BYTES_TO_FILL)
     if needed > (room := _USABLE * host.system.memory_bytes()):
-        raise Senseless(f"not enough memory: it needs about {needed / 1e9:.0f} GB of {room / 1e9:.0f}")
+        raise SkipProblem(f"not enough memory: it needs about {needed / 1e9:.0f} GB of {room / 1e9:.0f}")

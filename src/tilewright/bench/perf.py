@@ -1,10 +1,14 @@
-"""Prints times by `--perf-template`."""
+"""Times a program, and prints the times by `--perf-template`."""
 
+import math
 import re
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
 
 from tilewright.bench.problem import Problem
-from tilewright.bench.timing import Timing
 
+_LEAST_RUNS = 5
 _TIMES = "%Gops%,%+ctime%,%-time%,%-Gflops%,%0time%,%0Gflops%"
 _TEMPLATES = {
     "def": f"perf,%engine%,%impl%,%name%,%prb%,{_TIMES}",
@@ -21,6 +25,30 @@ _OPTIONS: dict[str, tuple[str, ...]] = {
     for name in names.split()
 }
 _OPTIONS |= {"cfg": ("cfg", "dt"), "sdt": ("sdt", "dt"), "stag": ("stag", "tag"), "flags": ("flags", "oflag")}
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Seconds for one run, and the floating-point operations and bytes in it."""
+
+    best: float
+    mean: float
+    worst: float
+    creation: float
+    operations: int
+    read: int
+    written: int
+
+
+def measure(run: Callable[[], object], seconds: float, runs: int) -> tuple[float, float, float]:
+    """The best, mean and worst time of exactly `runs` runs or, if that is 0, of as many as fill `seconds`."""
+    best, total, worst, count = math.inf, 0.0, 0.0, 0
+    deadline = time.perf_counter() + (0 if runs else seconds)
+    while (start := time.perf_counter()) < deadline or count < (runs or _LEAST_RUNS):
+        run()
+        elapsed = time.perf_counter() - start
+        best, total, worst, count = min(best, elapsed), total + elapsed, max(worst, elapsed), count + 1
+    return best, total / count, worst
 
 
 def template(text: str) -> str:

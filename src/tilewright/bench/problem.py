@@ -1,4 +1,4 @@
-"""The records that the script, the drivers and the runner exchange."""
+"""What the script, the drivers and the runner exchange."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -13,11 +13,11 @@ from tilewright.bench.values import Parser, Shape
 MAX_ALTERNATIVES = 1024
 
 
-class Senseless(Exception):
+class SkipProblem(Exception):
     """A product of options that means nothing, and is skipped."""
 
 
-class Wrong(Exception):
+class FailProblem(Exception):
     """A problem has failed before any value is compared."""
 
 

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import Any, Protocol
@@ -12,11 +12,11 @@ import numpy as np
 import tilewright as tw
 from tilewright.bench.check import Finding
 from tilewright.bench.computation import Computation
-from tilewright.bench.engines import engine_of, on_host, waiting
 from tilewright.bench.graph.trial import GraphTrial
+from tilewright.bench.operands import engine_of, on_host, waiting
 from tilewright.bench.options import FILTERS
-from tilewright.bench.problem import Problem, Senseless, Wrong
-from tilewright.bench.timing import Timing, measure
+from tilewright.bench.perf import Timing, measure
+from tilewright.bench.problem import FailProblem, Problem, SkipProblem
 from tilewright.bench.trial import PrimitiveTrial
 from tilewright.bench.values import DROPPED_TYPE
 from tilewright.cpu.runtime.threads import using_threads
@@ -70,11 +70,11 @@ def run(problem: Problem) -> Result:
     if problem["mode"] == "L":
         return Result(Status.LISTED)
     try:
-        with _threads(problem["ctx-exe"]):
+        with using_threads(problem["ctx-exe"]) if problem["ctx-exe"] else nullcontext():
             return _run(problem)
-    except Senseless as error:
+    except SkipProblem as error:
         return Result(Status.SKIPPED, str(error))
-    except Wrong as error:
+    except FailProblem as error:
         return Result(Status.FAILED, str(error))
     except tw.Unsupported as error:
         return Result(Status.UNIMPLEMENTED, str(error))
@@ -86,7 +86,7 @@ def run(problem: Problem) -> Result:
 
 def _run(problem: Problem) -> Result:
     if any(DROPPED_TYPE in problem.texts[name].lower() for name in problem.texts.keys() - FILTERS.keys()):
-        raise Senseless(f"there is no type {DROPPED_TYPE}")
+        raise SkipProblem(f"there is no type {DROPPED_TYPE}")
     mode, engine = problem["mode"], engine_of(problem)
     trial: Trial = PrimitiveTrial(Computation(problem), engine) if problem.driver.case else GraphTrial(problem)
     start = time.perf_counter()
@@ -95,7 +95,7 @@ def _run(problem: Problem) -> Result:
     implementation = "+".join(f"{kernel.name}:{kernel.isa}" for kernel in program.kernels)
     wanted, avoided = (problem[f"global-{name}"] or problem[name] for name in ("impl", "skip-impl"))
     if any(name in implementation for name in avoided) or not any(name in implementation for name in wanted or [""]):
-        raise Senseless(f"--impl or --skip-impl excludes {implementation}")
+        raise SkipProblem(f"--impl or --skip-impl excludes {implementation}")
     if mode == "I":
         return Result(Status.INITIALIZED)
 
@@ -130,7 +130,3 @@ def _compare(trial: Trial, results: Mapping[str, Any]) -> Result:
             return Result(Status.FAILED, f"errors:{wrong.sum()} total:{wrong.size}", details)
         doubts += [doubt] * bool(doubt)
     return Result(Status.MISTRUSTED, doubts[0]) if doubts else Result(Status.PASSED)
-
-
-def _threads(count: int | None) -> AbstractContextManager[None]:
-    return using_threads(count) if count else nullcontext()

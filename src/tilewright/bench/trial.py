@@ -12,8 +12,7 @@ from tilewright.bench import check, operands
 from tilewright.bench.check import Finding
 from tilewright.bench.computation import Computation
 from tilewright.bench.data import Array
-from tilewright.bench.engines import on_host
-from tilewright.bench.problem import Wrong
+from tilewright.bench.problem import FailProblem
 from tilewright.compiler.tracing import signature
 
 
@@ -59,9 +58,12 @@ class PrimitiveTrial:
         computation, reference = self.computation, self.reference()
         for name, result in results.items():
             declared = computation.case.dst if name == "dst" else computation.tensors[name]
-            got, expected, tolerance = on_host(result).astype(np.float64), reference[name], computation.tolerance(name)
+            got, expected = operands.on_host(result).astype(np.float64), reference[name]
+            tolerance = computation.tolerance(name)
             if not got.shape == expected.shape == declared.shape:
-                raise Wrong(f"{name}: expected shape {declared.shape}, got {got.shape}, reference {expected.shape}")
+                raise FailProblem(
+                    f"{name}: expected shape {declared.shape}, got {got.shape}, reference {expected.shape}"
+                )
             differs = partial(check.mismatches, got, dtype=declared.dtype, tolerance=tolerance)
             wrong = differs(expected, unrounded=partial(self.unrounded, name))
             if wrong.any() and computation.has_steps and (error := tolerance.relative):
@@ -69,8 +71,8 @@ class PrimitiveTrial:
                     wrong &= differs(self.reference(nudge=nudge)[name], unrounded=partial(self.unrounded, name, nudge))
             is_mistrusted = name == "dst" and not self._has_empty_input and check.mistrusted(expected, tolerance)
             yield Finding(name, got, expected, wrong, f"{np.mean(expected == 0):.0%} zeros" if is_mistrusted else "")
-            if count := operands.stray_bytes(result):
-                raise Wrong(f"{name}: {count} wrong bytes in the padding, or between the strides")
+            if count := operands.wrong_bytes(result):
+                raise FailProblem(f"{name}: {count} wrong bytes in the padding, or between the strides")
 
     def reference(self, *, rounded: bool = True, nudge: float = 0) -> dict[str, Array]:
         """Straight from the trace, so that no pass or lowering has a part in it."""

@@ -15,12 +15,12 @@ Shape = tuple[int, ...]
 
 def lookup(meanings: Mapping[str, T], prefix: str = "") -> Parser[T]:
     """A word in any letter case, with or without its `prefix`."""
-    folded = {name.lower(): meaning for name, meaning in meanings.items()}
+    lowered = {name.lower(): meaning for name, meaning in meanings.items()}
 
     def parse(text: str) -> T:
-        if (name := text.lower().removeprefix(prefix)) not in folded:
+        if (name := text.lower().removeprefix(prefix)) not in lowered:
             raise ValueError(f"expected one of {', '.join(meanings)}; got {text!r}")
-        return folded[name]
+        return lowered[name]
 
     return parse
 

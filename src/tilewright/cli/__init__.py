@@ -1,4 +1,7 @@
-"""The `tilewright` command."""
+"""The `tilewright` command: `bench`, `run`, `report` and `info`.
+
+It is the top layer, and may import any other.
+"""
 
 from pathlib import Path
 from typing import Annotated

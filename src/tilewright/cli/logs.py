@@ -7,6 +7,7 @@ from pathlib import Path
 
 from tilewright.bench.logs.commands import NoCommand, command
 from tilewright.bench.logs.reading import Entry, Log, Total, read
+from tilewright.bench.values import T
 from tilewright.compiler.report import table
 from tilewright.core.errors import InvalidArgument, printable
 
@@ -51,8 +52,7 @@ def _entries(entries: Mapping[Entry, Total], top: int | None) -> Iterator[str]:
     whole, kinds = _sum(entries), defaultdict[str, Total](Total)
     for entry, total in entries.items():
         kinds[entry.kind].add(total)
-    ranked = sorted(kinds.items(), key=lambda pair: -pair[1].milliseconds)
-    rows = [[str(place), _shown(kind), *_figures(total, whole)] for place, (kind, total) in enumerate(ranked, 1)]
+    rows = [[str(n), _shown(kind), *_figures(total, whole)] for n, (kind, total) in enumerate(_ranked(kinds), 1)]
     yield from ("", table(["", "Primitive", "ms", "Share", "Calls"], rows, numeric_from=2))
     for entry, total in _ranked(entries)[:top]:
         yield from ("", _heading(total, whole, entry.kind, entry.implementation), _command(entry))
@@ -78,7 +78,7 @@ def _command(entry: Entry) -> str:
         return f"# No bench line for {_shown(entry.kind)} {_shown(entry.problem)}: {_shown(str(reason))}"
 
 
-def _ranked(entries: Mapping[Entry, Total]) -> list[tuple[Entry, Total]]:
+def _ranked(entries: Mapping[T, Total]) -> list[tuple[T, Total]]:
     return sorted(entries.items(), key=lambda pair: -pair[1].milliseconds)
 
 

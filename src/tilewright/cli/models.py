@@ -29,10 +29,8 @@ def graph_model(path: Path, given: Mapping[str, Array], seed: int) -> Model:
     for name, tensor in names.items():
         if name in given and not tensor.admits(given[name].shape):
             raise invalid(f"--input {name}", f"shape {tensor.shape}", given[name].shape)
-        shape: Any = (
-            given[name].shape if name in given else tensor.shape and [1 if n is None else n for n in tensor.shape]
-        )
-        tensors[tensor.id] = replace(tensor, shape=shape)
+        shape: Any = tensor.shape and [1 if n is None else n for n in tensor.shape]
+        tensors[tensor.id] = replace(tensor, shape=given[name].shape if name in given else shape)
     graph = with_shapes(graph, graph.ops, tensors)
     values = inputs.values_for(graph, seed)
     values |= {int(name): tw.reorder(array, dtype=names[name].dtype) for name, array in given.items()}

@@ -1,34 +1,17 @@
-"""One record per benchdnn driver: its options, how its problems read, and the operation that they stand for."""
+"""benchdnn's drivers. Each has its options, a parser for its problems, and the call of the public API that they mean.
 
-from tilewright.bench.drivers import (
-    binary,
-    brgemm,
-    concat,
-    conv,
-    eltwise,
-    ip,
-    lrn,
-    matmul,
-    norms,
-    pool,
-    prelu,
-    reduction,
-    reorder,
-    resampling,
-    rnn,
-    shuffle,
-    softmax,
-    sum,
-    zeropad,
-)
-from tilewright.bench.graph import driver as graph
+They may import the modules of `bench/` that do not run problems.
+"""
+
+from tilewright.bench.drivers import brgemm, elementwise, layers, matmul, movement, norms, reductions, rnn, windows
+from tilewright.bench.graph.driver import GRAPH
 
 DRIVERS = {
     driver.name: driver
     for driver in (
-        *(conv.DRIVER, conv.DECONV_DRIVER, ip.DRIVER, matmul.DRIVER, brgemm.DRIVER),
-        *(pool.DRIVER, resampling.DRIVER, eltwise.DRIVER, prelu.DRIVER, binary.DRIVER, sum.DRIVER),
-        *(softmax.DRIVER, reduction.DRIVER, lrn.DRIVER, norms.BATCH_DRIVER, norms.GROUP_DRIVER, norms.LAYER_DRIVER),
-        *(reorder.DRIVER, shuffle.DRIVER, concat.DRIVER, zeropad.DRIVER, rnn.DRIVER, graph.DRIVER),
+        *(layers.CONV, layers.DECONV, layers.IP, matmul.MATMUL, brgemm.BRGEMM, windows.POOL, windows.RESAMPLING),
+        *(elementwise.ELTWISE, elementwise.PRELU, elementwise.BINARY, elementwise.SUM),
+        *(reductions.SOFTMAX, reductions.REDUCTION, windows.LRN, norms.BNORM, norms.GNORM, norms.LNORM),
+        *(movement.REORDER, movement.SHUFFLE, movement.CONCAT, movement.ZEROPAD, rnn.RNN, GRAPH),
     )
 }

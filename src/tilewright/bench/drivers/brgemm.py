@@ -1,3 +1,5 @@
+"""brgemm, the batch-reduce GEMM of `tw.ukernel`."""
+
 from dataclasses import replace
 from typing import Any
 
@@ -7,7 +9,7 @@ from tilewright.bench.attributes import Mask
 from tilewright.bench.check import EPSILON, Tolerance
 from tilewright.bench.data import Tensor, expand_tag
 from tilewright.bench.drivers import common
-from tilewright.bench.problem import Case, Driver, Option, Problem, Senseless
+from tilewright.bench.problem import Case, Driver, Option, Problem, SkipProblem
 from tilewright.bench.shapes import dims
 from tilewright.bench.values import Shape
 
@@ -32,19 +34,17 @@ def _hint(text: str) -> int:
 
 
 def _hints(text: str) -> dict[str, int]:
-    pairs = (values.fields(entry, (str, ...), (_hint, ...)) for entry in values.words(text.replace("+", ",")))
-    return dict(pairs)
+    return dict(values.fields(entry, (str, ...), (_hint, ...)) for entry in values.words(text.replace("+", ",")))
 
 
 def _tensors(problem: Problem) -> list[Tensor]:
     """As in benchdnn, the blocks of `a` lie side by side, and those of `b` one after another."""
     (m, k, n), batch, (a_type, b_type, _) = problem.shape, problem["bs"], problem["dt"]
-    given = (known or late for known, late in zip(problem["ld"], problem["runtime-ld"]))
-    lda, ldb, ldd = (step or 0 for step in given)
+    lda, ldb, ldd = (known or late for known, late in zip(problem["ld"], problem["runtime-ld"]))
     if 0 < lda < k or 0 < ldb < n or 0 < ldd < n:
-        raise Senseless("a leading dimension is shorter than its rows")
+        raise SkipProblem("a leading dimension is shorter than its rows")
     if any(problem["strides"][::2]):
-        raise Senseless("only the weights take --strides; src and dst take --ld")
+        raise SkipProblem("only the weights take --strides; src and dst take --ld")
     a_strides = (k, lda or batch * k, 1) if not 0 < lda < batch * k else (m * lda, lda, 1)
     b_strides, b_tag = problem["strides"][1] or (ldb and (ldb, 1)), expand_tag(problem["wtag"], 2)
     if b_strides:
@@ -83,18 +83,17 @@ def _case(problem: Problem) -> Case:
 def _earlier_sum(acc: Any, beta: float, a: Any, b: Any) -> Any:
     """oneDNN scales it along with the products."""
     scale = beta
-    for operand, depth in (a, 2), (b, 1):
+    for operand, k_axis in (a, 2), (b, 1):
         if isinstance(operand, tw.Quantized):
             shape: Shape = getattr(operand.scale, "shape", ())
-            if shape and shape[depth] != 1:
-                raise Senseless("an earlier sum has no scale where the scales change along K")
+            if shape and shape[k_axis] != 1:
+                raise SkipProblem("an earlier sum has no scale where the scales change along K")
             scale = scale * (operand.scale[0].astype("float32") if shape else operand.scale)
     return acc if isinstance(scale, float) and scale == 1 else tw.Quantized(acc, scale)
 
 
 _LEADING = Option(values.several(_leading, 3, shared=False), "::")
-_OPTIONS = {
-    **{name: common.PRODUCT_OPTIONS[name] for name in ("dt", "bia-dt")},
+_OPTIONS = common.PRODUCT_TYPES | {
     "wtag": common.PLAIN_TAG,
     "strides": common.strides_option(3),
     "ld": _LEADING,
@@ -105,4 +104,4 @@ _OPTIONS = {
     "batch-kind": Option(values.choice("addr offs"), "addr"),  # both are strides here
     "brgemm-attr": Option(_hints),
 }
-DRIVER = Driver("brgemm", _OPTIONS, _parse, _case)
+BRGEMM = Driver("brgemm", _OPTIONS, _parse, _case)

@@ -1,15 +1,14 @@
 """What several drivers share."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from math import prod
 from typing import Any
 
 import tilewright as tw
 from tilewright.bench import values
-from tilewright.bench.check import Tolerance
 from tilewright.bench.data import Tensor, among, is_integer, small
-from tilewright.bench.problem import Case, Option, Problem, Senseless
+from tilewright.bench.problem import Option, Problem, SkipProblem
 from tilewright.bench.shapes import Axis, dims
 from tilewright.bench.values import Shape
 
@@ -19,14 +18,16 @@ PLAIN_TAG = Option(values.tag, "abx")
 ANY_TAG = Option(values.tag, "any")
 BATCH = Option(values.natural, "0")
 AXIS = Option(values.natural, "1")
-INPLACE = Option(values.boolean, "false")
-PRODUCT_OPTIONS = {
-    "dt": Option(values.several(values.dtype, 3), "f32"),
-    "bia-dt": Option(values.optional_dtype, "undef"),
-    "stag": ANY_TAG,
-    "wtag": ANY_TAG,
-    "dtag": ANY_TAG,
-}
+FALSE = Option(values.boolean, "false")
+TYPE_PAIR = Option(values.several(values.dtype, 2), "f32")
+TAG_PAIR = Option(values.several(values.tag, 2), "abx:any")
+
+# A problem's line has its options in the order of these. A driver that replaces one keeps its place.
+ONE_TENSOR = {"dir": DIRECTION, "dt": TYPE, "tag": PLAIN_TAG}
+SRC_AND_DST = {"sdt": TYPE, "ddt": TYPE, "stag": PLAIN_TAG, "dtag": ANY_TAG}
+MANY_SOURCES = SRC_AND_DST | {"stag": Option(values.any_number(values.tag), "abx"), "dtag": Option(values.tag, "undef")}
+PRODUCT_TYPES = {"dt": Option(values.several(values.dtype, 3), "f32"), "bia-dt": Option(values.optional_dtype, "undef")}
+PRODUCT_OPTIONS = PRODUCT_TYPES | {"stag": ANY_TAG, "wtag": ANY_TAG, "dtag": ANY_TAG}
 
 
 def strides_option(tensors: int) -> Option:
@@ -54,12 +55,12 @@ def image_shape(problem: Problem, key: str = "i") -> Shape:
 
 def require_axis(shape: Shape, axis: int) -> None:
     if axis >= len(shape):
-        raise Senseless(f"a tensor of rank {len(shape)} has no axis {axis}")
+        raise SkipProblem(f"a tensor of rank {len(shape)} has no axis {axis}")
 
 
 def require_floats(*types: str) -> None:
     if any(map(is_integer, types)):
-        raise Senseless("integers have no gradient")
+        raise SkipProblem("integers have no gradient")
 
 
 def for_each_input(problem: Problem, option: str, count: int) -> tuple[Any, ...]:
@@ -90,7 +91,7 @@ def backward(function: Callable[..., Sequence[Any]]) -> Callable[..., Any]:
 
     def call(*inputs: Any, post: Sequence[Any], out: Any = None, dtype: str | None = None, **modes: Any) -> Any:
         if post or not modes.keys() <= {"fpmath", "accumulation", "dropout"}:
-            raise Senseless("a backward pass has no post-ops, and its results no scales or rounding modes")
+            raise SkipProblem("a backward pass has no post-ops, and its results no scales or rounding modes")
         first, *others = function(*inputs, **modes)
         if out is not None:
             first = tw.reorder(first, out=out)
@@ -101,53 +102,17 @@ def backward(function: Callable[..., Sequence[Any]]) -> Callable[..., Any]:
     return call
 
 
-def product_gradients(
-    problem: Problem, name: str, tensors: Sequence[Tensor], operations: int, keywords: Mapping[str, Any]
-) -> Case:
-    """The backward pass of conv, deconv or inner_product, from the forward one's source, weights and result."""
-    (src, weights, dst), parts = tensors, problem["dir"].removeprefix("BWD_")
-    depth = max(prod(weights.shape) // max(src.shape[1], 1), prod(dst.shape) // max(dst.shape[1], 1), 1)
-    inputs, results = {"diff_dst": replace(dst, fill=small(dst.dtype, 2, density=2**16 / depth))}, {}
-    if "D" in parts:
-        inputs["wei"], results["diff_src"] = weights, src
-    if "W" in parts:
-        inputs["src"] = src
-        results["diff_wei"] = replace(weights, shape=weights.stored or weights.shape, stored=None)
-        results |= {f"diff_{key}": bias for key, bias in channel_bias(problem, dst.shape[1]).items()}
-
-    def gradients(diff_dst: Any, *others: Any, **modes: Any) -> list[Any]:
-        of_data, of_weights, of_bias = (getattr(tw.backward, f"{name}_{part}") for part in ("data", "weights", "bias"))
-        diff_dst, found = differentiable(diff_dst), []
-        if "diff_src" in results:
-            found.append(of_data(diff_dst, stand_in(src), others[0], **keywords, **modes))
-        if "diff_wei" in results:
-            found.append(weights.store(of_weights(diff_dst, others[-1], stand_in(weights), **keywords, **modes)))
-        if "diff_bias" in results:
-            found.append(of_bias(diff_dst, dtype=results["diff_bias"].dtype))
-        return found
-
-    exact, (first, *others) = Tolerance(zeros=0.85), results
-    extras = {other: (results[other], exact) for other in others}
-    return Case(backward(gradients), inputs, results[first], exact, operations * (len(inputs) - 1), extras=extras)
-
-
-def product_tensors(problem: Problem, shapes: Sequence[Shape], depth: int) -> list[Tensor]:
-    """Source, weights and result of a sum of `depth` products, with so sparse a source that every sum is exact."""
+def product_tensors(problem: Problem, shapes: Sequence[Shape], k: int) -> list[Tensor]:
+    """Source, weights and result of a sum of `k` products, with so sparse a source that every sum is exact."""
     types = problem["dt"]
     reach = (64, 128) if set(types) <= {"f32", "f64"} else (4, 2)
-    density = 2**24 / (reach[0] * reach[1] * max(depth, 1))
+    density = 2**24 / (reach[0] * reach[1] * max(k, 1))
     weights = small(types[1], reach[1])
     if prod(shapes[1]) <= 4:  # so few could all be zero, or equal their zero point
         weights = among(3, 4)
-    elif types[2].startswith("u") and prod(shapes[1]) <= 2 * depth:  # so few columns could all sum to less than zero
+    elif types[2].startswith("u") and prod(shapes[1]) <= 2 * k:  # so few columns could all sum to less than zero
         weights = among(-1, 1, 2)
     fills = small(types[0], reach[0], density=density), weights, None
     tags = problem["stag"], problem["wtag"], problem["dtag"]
     strides = problem.options.get("strides", [None] * 3)
     return [Tensor(*parts, repeats=True) for parts in zip(shapes, types, tags, fills, strides)]
-
-
-def channel_bias(problem: Problem, channels: int) -> dict[str, Tensor]:
-    forced = "f64" if problem["dt"][1] == "f64" else "f32"
-    dtype = forced if problem["dir"] in ("FWD_B", "BWD_WB") else problem["bia-dt"]
-    return {"bias": Tensor((channels,), dtype)} if dtype else {}

@@ -1,3 +1,5 @@
+"""matmul, with its sparse, grouped and run-time-sized forms."""
+
 from dataclasses import replace
 from math import ceil, prod
 from typing import Any
@@ -10,7 +12,7 @@ from tilewright.bench.attributes import Mask
 from tilewright.bench.check import Tolerance
 from tilewright.bench.data import Tensor
 from tilewright.bench.drivers import common
-from tilewright.bench.problem import Case, Driver, Option, Problem, Senseless
+from tilewright.bench.problem import Case, Driver, Option, Problem, SkipProblem
 from tilewright.bench.shapes import broadcast, dims
 from tilewright.bench.values import Shape
 
@@ -45,7 +47,7 @@ def _hide(tensors: list[Tensor], src_mask: int, weights_mask: int) -> list[Tenso
         for names, mask in zip(axes, (src_mask, weights_mask))
     )
     if (in_src ^ in_weights) - {"m", "n"}:
-        raise Senseless("src and weights disagree on which of their shared dimensions are known")
+        raise SkipProblem("src and weights disagree on which of their shared dimensions are known")
     sizes = dict(zip(axes[2], dst.shape), k=src.shape[-1])
     hidden = {(name, sizes[name]) for name in in_src | in_weights}
     return [
@@ -83,8 +85,8 @@ def _column_groups_case(problem: Problem, sizes: Shape) -> Case:
     src_shape, weights_shape, *_ = problem.shape
     if len(src_shape) != 3 or weights_shape != (src_shape[2], sum(sizes), 1):
         raise tw.InvalidArgument(f"matmul: expected GxMxK:KxN with N = {sum(sizes)}, got {src_shape}, {weights_shape}")
-    _, rows, depth = src_shape
-    src, weights, dst = common.product_tensors(problem, (src_shape, weights_shape[:2], (rows, sum(sizes))), depth)
+    _, m, k = src_shape
+    src, weights, dst = common.product_tensors(problem, (src_shape, weights_shape[:2], (m, sum(sizes))), k)
     inputs = {"src": src, "wei": weights, "ends": _ends(sizes)}
     if problem["bia-dt"]:
         inputs["bias"] = Tensor(dst.along(problem["bia_mask"])[0], problem["bia-dt"])
@@ -94,31 +96,31 @@ def _column_groups_case(problem: Problem, sizes: Shape) -> Case:
         product = tw.matmul(weights.T, src.transpose(0, 2, 1), group_ends=ends, dtype="f32", **modes).T
         return tw.reorder(product, post=[*(tw.post.binary(each, "add") for each in bias), *post], **keywords)
 
-    return Case(call, inputs, dst, _TOLERANCE, 2 * depth * prod(dst.shape), _masks(src=src, wei=weights, dst=dst))
+    return Case(call, inputs, dst, _TOLERANCE, 2 * k * prod(dst.shape), _masks(src=src, wei=weights, dst=dst))
 
 
 def _grouped_case(problem: Problem) -> Case:
     (axis, sizes), (src_shape, weights_shape, *_) = problem["grouped"], problem.shape
     if any(problem["runtime_dims_masks"]):
-        raise Senseless("a grouped matmul is not sized at run time")
+        raise SkipProblem("a grouped matmul is not sized at run time")
     if axis == 2:
         return _column_groups_case(problem, sizes)
     if prod(src_shape[2:]) != 1 or sum(sizes) != src_shape[axis]:
         raise tw.InvalidArgument(f"matmul: src: expected a matrix with {sum(sizes)} along axis {axis}, got {src_shape}")
     if axis and prod(weights_shape[2:]) == 1:  # a result's shape has lent it a third axis
         weights_shape = weights_shape[:2]
-    (rows, depth), columns = src_shape[:2], weights_shape[-1]
-    shapes = (rows, depth), weights_shape, (len(sizes), rows, columns)[1 - axis :]
-    src, weights, dst = common.product_tensors(problem, shapes, depth)
+    (m, k), n = src_shape[:2], weights_shape[-1]
+    shapes = (m, k), weights_shape, (len(sizes), m, n)[1 - axis :]
+    src, weights, dst = common.product_tensors(problem, shapes, k)
     inputs = {"src": src, "wei": weights, "ends": _ends(sizes)}
     if problem["bia-dt"]:
-        inputs["bias"] = Tensor((len(sizes), columns), problem["bia-dt"])
+        inputs["bias"] = Tensor((len(sizes), n), problem["bia-dt"])
 
     def call(src: Any, weights: Any, ends: Any, bias: Any = None, **keywords: Any) -> Any:
         return tw.matmul(src, weights, bias, group_ends=ends, **keywords)
 
     masks = _masks(src=src, wei=weights, dst=dst)
-    return Case(call, inputs, dst, _TOLERANCE, 2 * rows * depth * columns, masks, row_groups=() if axis else sizes)
+    return Case(call, inputs, dst, _TOLERANCE, 2 * m * k * n, masks, row_groups=() if axis else sizes)
 
 
 def _case(problem: Problem) -> Case:
@@ -126,17 +128,17 @@ def _case(problem: Problem) -> Case:
         return _grouped_case(problem)
     shapes = *problem.shape[:2], _result_shape(*problem.shape)
     if problem["encoding"][2] != _encoding(""):
-        raise Senseless("only a source or weights can be sparse")
+        raise SkipProblem("only a source or weights can be sparse")
     stored = prod(density for _, density in problem["encoding"])
-    depth = shapes[0][-1] * stored
-    tensors = _hide(common.product_tensors(problem, shapes, ceil(depth)), *problem["runtime_dims_masks"])
+    k = shapes[0][-1] * stored
+    tensors = _hide(common.product_tensors(problem, shapes, ceil(k)), *problem["runtime_dims_masks"])
     src, weights, dst = (replace(t, encoding=kind, density=d) for t, (kind, d) in zip(tensors, problem["encoding"]))
     inputs = {"src": src, "wei": weights}
     if problem["bia-dt"]:
         shape, hidden = dst.along(problem["bia_mask"])
         inputs["bias"] = Tensor(shape, problem["bia-dt"], hidden=hidden)
     tolerance = _TOLERANCE if stored else Tolerance(zeros=1)
-    return Case(tw.matmul, inputs, dst, tolerance, round(2 * depth * prod(dst.shape)), _masks(**inputs, dst=dst))
+    return Case(tw.matmul, inputs, dst, tolerance, round(2 * k * prod(dst.shape)), _masks(**inputs, dst=dst))
 
 
 def _masks(**tensors: Tensor) -> dict[str, dict[Mask, int]]:
@@ -145,12 +147,11 @@ def _masks(**tensors: Tensor) -> dict[str, dict[Mask, int]]:
     return {name: {"per_oc": bit, "per_dim_1": bit, "per_ocic": bit | bit >> 1} for name, bit in last.items()}
 
 
-_OPTIONS = {
-    **common.PRODUCT_OPTIONS,
+_OPTIONS = common.PRODUCT_OPTIONS | {
     "strides": common.strides_option(3),
     "bia_mask": Option(values.natural, "2", needs="bia-dt"),
     "runtime_dims_masks": Option(values.several(values.natural, 2), "0"),
     "encoding": Option(values.several(_encoding, 3, shared=False), "::", displaces="grouped"),
     "grouped": Option(_groups, displaces="encoding"),
 }
-DRIVER = Driver("matmul", _OPTIONS, _parse, _case)
+MATMUL = Driver("matmul", _OPTIONS, _parse, _case)

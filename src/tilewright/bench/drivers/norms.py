@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cache
 from math import prod
 from typing import Any
 
@@ -19,7 +19,7 @@ from tilewright.bench.values import Shape
 
 _EPS = 1 / 16
 # Given statistics are not the data's own, so that ignoring them shows. No value equals such a mean, and no such
-# variance has a rational root, so no result is exactly 0, where rounding would decide a ReLU's slope.
+# variance has a rational root, so no result is exactly 0, where rounding would decide a ReLU's derivative.
 _MEANS, _VARIANCES = among(-1.875, -0.375, 0.125, 1.625), among(1, 2, 4, 7, 11)
 # A value near the mean keeps few digits, and so does a sum whose terms have both signs.
 _FORWARD = Tolerance(4 * EPSILON, of_largest=4 * EPSILON)
@@ -34,13 +34,13 @@ class _Norm:
     dst: Tensor
     parameter: Tensor  # the scale or the shift
     statistic: Tensor
-    rows: Callable[[Array], Array]  # the source's values, with a row for each statistic
 
 
 def _statistics(norm: _Norm, source: Callable[[], Array]) -> dict[str, Tensor]:
     def of(formula: Callable[..., Array]) -> Tensor:
         def fill(rng: np.random.Generator, shape: Shape) -> Array:
-            return formula(norm.rows(source()), axis=1).reshape(shape) if source().size else np.zeros(shape)
+            x = source().swapaxes(0, 1) if norm.operation == "batch_norm" else source()
+            return formula(x.reshape(prod(shape), -1), axis=1).reshape(shape) if x.size else np.zeros(shape)
 
         return replace(norm.statistic, fill=fill)
 
@@ -133,28 +133,21 @@ def _batch_case(problem: Problem) -> Case:
     shape = common.image_shape(problem)
     src, dst = (Tensor(shape, problem["dt"], problem["tag"], strides=strides) for strides in problem["strides"])
     channels, keywords = Tensor(shape[1:2], "f32"), {"eps": problem.shape[0]["eps"]}
-    norm = _Norm("batch_norm", keywords, src, dst, channels, channels, lambda x: x.swapaxes(0, 1).reshape(shape[1], -1))
-    return _case(problem, norm)
+    return _case(problem, _Norm("batch_norm", keywords, src, dst, channels, channels))
 
 
 def _group_case(problem: Problem) -> Case:
     shape, keys = common.image_shape(problem), problem.shape[0]
     src, dst = (Tensor(shape, dtype, tag) for dtype, tag in zip(problem["dt"], problem["tag"]))
     keywords, statistic = {"groups": keys["g"], "eps": keys["eps"]}, Tensor((shape[0], keys["g"]), "f32")
-    rows = partial(_rows, shape[0] * keys["g"])
-    return _case(problem, _Norm("group_norm", keywords, src, dst, Tensor(shape[1:2], "f32"), statistic, rows))
+    return _case(problem, _Norm("group_norm", keywords, src, dst, Tensor(shape[1:2], "f32"), statistic))
 
 
 def _layer_case(problem: Problem) -> Case:
     shape, operation = problem.shape, "rms_norm" if "M" in problem["flags"] else "layer_norm"
     src, dst = (Tensor(shape, dtype, tag) for dtype, tag in zip(problem["dt"], problem["tag"]))
     parameter, statistic = Tensor(shape[-1:], problem["ss_dt"]), Tensor(shape[:-1], "f32", problem["stat_tag"])
-    rows = partial(_rows, prod(shape[:-1]))
-    return _case(problem, _Norm(operation, {"eps": _EPS}, src, dst, parameter, statistic, rows))
-
-
-def _rows(count: int, source: Array) -> Array:
-    return source.reshape(count, -1)
+    return _case(problem, _Norm(operation, {"eps": _EPS}, src, dst, parameter, statistic))
 
 
 def _flags(letters: str) -> Option:
@@ -171,7 +164,7 @@ def _layer_tags(text: str) -> tuple[str, ...]:
 
 
 _KEYS = {"mb": 2, "ic": None, "eps": _EPS}
-_SHARED = {"dir": common.DIRECTION, "inplace": common.INPLACE}
+_SHARED = {"dir": common.DIRECTION, "inplace": common.FALSE}
 _BATCH_OPTIONS = _SHARED | {
     "dt": common.TYPE,
     "tag": common.PLAIN_TAG,
@@ -179,21 +172,16 @@ _BATCH_OPTIONS = _SHARED | {
     "flags": _flags("GCHRA"),
     "mb": common.BATCH,
     "check-alg": Option(str),  # these two steer benchdnn's own data and checks
-    "debug-check-ws": Option(values.boolean, "false"),
+    "debug-check-ws": common.FALSE,
 }
-_GROUP_OPTIONS = _SHARED | {
-    "dt": Option(values.several(values.dtype, 2), "f32"),
-    "tag": Option(values.several(values.tag, 2), "abx:any"),
-    "flags": _flags("GCH"),
-    "mb": common.BATCH,
-}
+_GROUP_OPTIONS = _SHARED | {"dt": common.TYPE_PAIR, "tag": common.TAG_PAIR, "flags": _flags("GCH"), "mb": common.BATCH}
 _LAYER_OPTIONS = _SHARED | {
-    "dt": _GROUP_OPTIONS["dt"],
+    "dt": common.TYPE_PAIR,
     "tag": Option(_layer_tags, "abx:any"),
     "stat_tag": common.ANY_TAG,
     "ss_dt": common.TYPE,
     "flags": _flags("GCHM"),
 }
-BATCH_DRIVER = Driver("bnorm", _BATCH_OPTIONS, lambda text: descriptor(text, _KEYS, "i"), _batch_case)
-GROUP_DRIVER = Driver("gnorm", _GROUP_OPTIONS, lambda text: descriptor(text, _KEYS | {"g": None}, "i"), _group_case)
-LAYER_DRIVER = Driver("lnorm", _LAYER_OPTIONS, common.one_shape, _layer_case)
+BNORM = Driver("bnorm", _BATCH_OPTIONS, lambda text: descriptor(text, _KEYS, "i"), _batch_case)
+GNORM = Driver("gnorm", _GROUP_OPTIONS, lambda text: descriptor(text, _KEYS | {"g": None}, "i"), _group_case)
+LNORM = Driver("lnorm", _LAYER_OPTIONS, common.one_shape, _layer_case)

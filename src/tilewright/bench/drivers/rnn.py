@@ -11,7 +11,7 @@ from tilewright.bench import values
 from tilewright.bench.check import EPSILON, Tolerance, epsilon
 from tilewright.bench.data import Tensor, is_integer, uniform
 from tilewright.bench.drivers import common
-from tilewright.bench.problem import Case, Driver, Option, Problem, Senseless
+from tilewright.bench.problem import Case, Driver, Option, Problem, SkipProblem
 from tilewright.bench.shapes import descriptor
 from tilewright.bench.values import Shape
 from tilewright.core.tree import leaves
@@ -52,18 +52,18 @@ def _activation(problem: Problem) -> tuple[str, float | None]:
 def _sizes(problem: Problem) -> dict[str, int]:
     sizes: dict[str, int] = problem.shape | {key: problem[key] for key in ("l", "t", "mb") if problem[key]}
     (cell, _), projects = problem["alg"], problem["with-projection"]
+    reuses_state = sizes["t"] > 1 or "gru" in cell
     reasons = {
         "only an LSTM has peepholes or a projection": cell != "lstm" and (projects or problem["with-peephole"]),
         "without a projection, dic is dhc": not projects and sizes["dic"] != sizes["dhc"],
-        "sic is dic in a GRU, or with several steps": sizes["sic"] != sizes["dic"]
-        and (sizes["t"] > 1 or "gru" in cell),
+        "sic is dic in a GRU, or with several steps": reuses_state and sizes["sic"] != sizes["dic"],
         "with several layers, slc is dic": sizes["l"] > 1 and sizes["slc"] != sizes["dic"],
         "a vanilla RNN needs an activation": cell == "vanilla" and _activation(problem)[0] == "undef",
         "int8 has no backward pass": problem["prop"] == "BWD_DW" and is_integer(problem["cfg"][1]),
     }
     for reason, applies in reasons.items():
         if applies:
-            raise Senseless(reason)
+            raise SkipProblem(reason)
     return sizes
 
 
@@ -84,9 +84,9 @@ def _tensors(problem: Problem) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         wider = Tensor((*shape[:-1], shape[-1] + 1), dtype, tag).desc()
         return Tensor(shape, dtype, fill=fill, strides=tuple(map(int, wider.strides)))
 
-    def weights(depth: int, *columns: int, tag: str = "any") -> Tensor:
-        whole, unit = uniform(-127, 127), 1 if is_integer(weights_type) else _weights_scale(depth)
-        return Tensor((*stack, depth, *columns), weights_type, tag, lambda rng, shape: whole(rng, shape) * unit)
+    def weights(k: int, *columns: int, tag: str = "any") -> Tensor:
+        whole, unit = uniform(-127, 127), 1 if is_integer(weights_type) else _weights_scale(k)
+        return Tensor((*stack, k, *columns), weights_type, tag, lambda rng, shape: whole(rng, shape) * unit)
 
     inputs = {
         "src": data((steps, batch, slc), src_type, src_tag),
@@ -102,7 +102,8 @@ def _tensors(problem: Problem) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
     if cell == "lstm":
         inputs["src_iter_c"] = results["dst_iter_c"] = data((*stack, batch, dhc), other_type)
     if cell.endswith("augru"):
-        inputs["attention"] = Tensor((steps, batch, 1), _real(src_type), fill=uniform(0, 1, 2**-7))
+        real = "f32" if is_integer(src_type) else src_type
+        inputs["attention"] = Tensor((steps, batch, 1), real, fill=uniform(0, 1, 2**-7))
     if problem["with-peephole"]:
         inputs["peephole"] = Tensor((*stack, 3, dhc), "f32", fill=uniform(-1, 1, 2**-7))
     if problem["with-projection"]:
@@ -110,12 +111,8 @@ def _tensors(problem: Problem) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
     return inputs, results
 
 
-def _real(dtype: str) -> str:
-    return "f32" if is_integer(dtype) else dtype
-
-
-def _weights_scale(depth: int) -> float:
-    return float(max(depth, 1) ** -0.5 / 100)
+def _weights_scale(k: int) -> float:
+    return float(max(k, 1) ** -0.5 / 100)
 
 
 def _arguments(problem: Problem, inputs: dict[str, Tensor], arrays: tuple[Any, ...]) -> dict[str, Any]:
@@ -179,7 +176,7 @@ def _case(problem: Problem) -> Case:
     return Case(call, given, first, _tolerance(problem, first), operations, extras=extras)
 
 
-_FALSE, _SCALING = Option(values.boolean, "false"), Option(values.choice("none common per_oc"), "none")
+_SCALING = Option(values.choice("none common per_oc"), "none")
 _OPTIONS = {
     "prop": Option(values.choice("FWD_I FWD_D BWD_DW"), "FWD_I"),
     "cfg": Option(values.lookup(_CONFIGURATIONS), "f32"),
@@ -191,7 +188,7 @@ _OPTIONS = {
     "scaling-proj": _SCALING,
     "flags": Option(values.lookup({"": "", "O": "O"})),
     "trivial-strides": Option(values.boolean, "true"),
-    **dict.fromkeys(("with-peephole", "with-projection", "skip-nonlinear"), _FALSE),
+    **dict.fromkeys(("with-peephole", "with-projection", "skip-nonlinear"), common.FALSE),
     **dict.fromkeys(("l", "t", "mb"), common.BATCH),
 }
-DRIVER = Driver("rnn", _OPTIONS, _parse, _case)
+RNN = Driver("rnn", _OPTIONS, _parse, _case)

@@ -1,7 +1,7 @@
 """The options of `--graph`."""
 
 import re
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tilewright.bench import attributes, values
 from tilewright.bench.problem import Driver, Option
@@ -14,8 +14,8 @@ _dtype = values.choice(f"{values.TYPES} s64 boolean")
 
 class InputShape(NamedTuple):
     shape: Shape | None  # None keeps the file's
-    strides: Shape | None
-    tag: str | None
+    strides: Shape | None = None
+    tag: str | None = None
 
 
 def _by_id(parse: Parser[T]) -> Parser[dict[int, T]]:
@@ -36,13 +36,9 @@ def _by_id(parse: Parser[T]) -> Parser[dict[int, T]]:
 def _input_shape(text: str) -> InputShape:
     shape, star, layout = text.partition("*")
     sizes = () if shape == "-" else values.sizes(shape) if shape or not star else None
-    if not star:
-        return InputShape(sizes, None, None)
-    return (
-        InputShape(sizes, None, values.tag(layout))
-        if layout.isalpha()
-        else InputShape(sizes, values.sizes(layout), None)
-    )
+    if layout.isalpha():
+        return InputShape(sizes, tag=values.tag(layout))
+    return InputShape(sizes, values.sizes(layout) if star else None)
 
 
 def _attributes(text: str) -> dict[str, str]:
@@ -53,22 +49,18 @@ def _attributes(text: str) -> dict[str, str]:
     return {name: value for name, _, value in pairs}
 
 
-def _types(text: str) -> Any:
+def _types(text: str) -> dict[int, str] | str | None:
     return _by_id(_dtype)(text) if ":" in text else values.optional_dtype(text or "undef")
 
 
-DRIVER = Driver(
-    "graph",
-    {
-        "mb": Option(values.natural, "0"),
-        "in-shapes": Option(_by_id(_input_shape), update="unless empty"),
-        "op-attrs": Option(_by_id(_attributes), update="unless empty"),
-        "dt": Option(_types),
-        "op-kind": Option(_by_id(values.choice(" ".join(KINDS)))),
-        "tensor-property": Option(_by_id(values.choice(" ".join(PROPERTIES)))),
-        "attr-fpmath": Option(lambda text: text and attributes.fpmath(text), update="append"),
-        "expected-n-partitions": Option(values.natural, "1"),
-    },
-    parse=str,
-    case=None,
-)
+_OPTIONS = {
+    "mb": Option(values.natural, "0"),
+    "in-shapes": Option(_by_id(_input_shape), update="unless empty"),
+    "op-attrs": Option(_by_id(_attributes), update="unless empty"),
+    "dt": Option(_types),
+    "op-kind": Option(_by_id(values.choice(" ".join(KINDS)))),
+    "tensor-property": Option(_by_id(values.choice(" ".join(PROPERTIES)))),
+    "attr-fpmath": Option(lambda text: text and attributes.fpmath(text), update="append"),
+    "expected-n-partitions": Option(values.natural, "1"),
+}
+GRAPH = Driver("graph", _OPTIONS, parse=str, case=None)

@@ -58,7 +58,7 @@ def operands(graph: Graph, program: tw.Program, values: dict[int, Any]) -> list[
     return placed
 
 
-def depth(op: Op) -> int:
+def terms_of(op: Op) -> int:
     """How many products each result of a matmul or convolution sums, roughly."""
     src, weights, dst = (tensor.shape or () for tensor in (*op.inputs[:2], op.outputs[0]))
     sizes: Any = weights
@@ -109,13 +109,13 @@ def _within(reach: float, centre: float = 0) -> Fill:
 
 
 def _reach(id: int, uses: Uses) -> float:
-    """Of each product's two operands, one shrinks by about the root of the depth, unless the other is a softmax."""
+    """Of each product's two operands, one shrinks by about the root of K, unless the other is a softmax."""
     reach: float = _REACH
     for op, slot in uses.of(id):
         if op is not None and op.kind in WITH_WEIGHTS and slot < 2:
             other = uses.origin(op.inputs[1 - slot].id)
             if (slot == 1 or other is not None) and (other is None or other.kind not in ("SoftMax", "Exp")):
-                reach = min(reach, _REACH / 2 ** round(math.log2(depth(op)) / 2))
+                reach = min(reach, _REACH / 2 ** round(math.log2(terms_of(op)) / 2))
     return reach
 
 
@@ -147,11 +147,8 @@ def _for_quantization(op: Op, slot: int, uses: Uses) -> Fill | None:
         return uniform(middle - 2, middle + 2)
     scale, zero_point = (float(np.mean(op.attributes.get(name) or 0)) for name in ("scales", "zps"))
     if "Dequantize" not in op.kind:  # some saturate, and some lie at a tie
-        return (
-            _within(abs(scale) * (high - low) * 0.625, scale * ((low + high) / 2 - zero_point))
-            if is_alone and scale
-            else None
-        )
+        centre = scale * ((low + high) / 2 - zero_point)
+        return _within(abs(scale) * (high - low) * 0.625, centre) if is_alone and scale else None
     if not is_integer(stored):
         return _within(reach / (abs(scale) or 1) if scale else high)
     if is_alone or not scale:

@@ -57,7 +57,7 @@ def with_shapes(graph: Graph, ops: Sequence[Op], tensors: Tensors, is_stale: boo
     inputs, settled = set(ports["input_ports"]), dict(tensors)
 
     def built(tensors: Tensors) -> Graph:
-        return Graph([_copy(op, tensors) for op in ops], fpmath=graph.fpmath, **ports)
+        return Graph([_with(op, {}, tensors) for op in ops], fpmath=graph.fpmath, **ports)
 
     forgotten = {id: replace(t, shape=None, strides=None) for id, t in tensors.items() if is_stale and id not in inputs}
     for id, found in built(tensors | forgotten).whole().translation().shapes().items():
@@ -68,13 +68,9 @@ def with_shapes(graph: Graph, ops: Sequence[Op], tensors: Tensors, is_stale: boo
     return built(settled)
 
 
-def _copy(op: Op, tensors: Mapping[int, LogicalTensor]) -> Op:
-    inputs, outputs = ([tensors[tensor.id] for tensor in side] for side in (op.inputs, op.outputs))
-    return Op(op.kind, inputs, outputs, id=op.id, name=op.name, **op.attributes)
-
-
-def _with(op: Op, attributes: Mapping[str, Any]) -> Op:
-    return Op(op.kind, op.inputs, op.outputs, id=op.id, name=op.name, **{**op.attributes, **attributes})
+def _with(op: Op, attributes: Mapping[str, Any], tensors: Mapping[int, LogicalTensor] = {}) -> Op:
+    inputs, outputs = ([tensors.get(tensor.id, tensor) for tensor in side] for side in (op.inputs, op.outputs))
+    return Op(op.kind, inputs, outputs, id=op.id, name=op.name, **{**op.attributes, **attributes})
 
 
 def _with_scales(op: Op, source: Op, count: int) -> Op:
@@ -91,9 +87,8 @@ def _channels(op: Op) -> int:
 
 def _reshaped(tensor: LogicalTensor, given: InputShape) -> LogicalTensor:
     shape = tensor.shape if given.shape is None else given.shape
-    return replace(
-        tensor, shape=shape, layout=given.tag and expand_tag(given.tag, len(shape or ())), strides=given.strides
-    )
+    layout = given.tag and expand_tag(given.tag, len(shape or ()))
+    return replace(tensor, shape=shape, layout=layout, strides=given.strides)
 
 
 def _all_floats(graph: Graph, dtype: str | None) -> dict[int, str]:

@@ -11,12 +11,11 @@ import numpy as np
 import tilewright as tw
 from tilewright.bench.check import EPSILON, Finding, epsilon
 from tilewright.bench.data import Array, is_integer, limits
-from tilewright.bench.engines import engine_of, on_host
 from tilewright.bench.graph import inputs
 from tilewright.bench.graph.rewriting import rewritten
 from tilewright.bench.graph.uses import WITH_WEIGHTS, Uses
-from tilewright.bench.problem import Problem, Wrong
-from tilewright.compiler.program import Program
+from tilewright.bench.operands import engine_of, on_host
+from tilewright.bench.problem import FailProblem, Problem
 from tilewright.core.devices import HOST
 from tilewright.core.dtypes import F32
 from tilewright.core.memory import is_number
@@ -24,7 +23,7 @@ from tilewright.graph import LogicalTensor
 
 _F32_NOISE = 64 * EPSILON
 _RARE = 0.01  # the share of results that a rounding inside the graph may throw further off
-_NARROWED = {"strict": "f32", "tf32": "f16", "f16": "f16", "bf16": "bf16", "any": "bf16"}  # tf32 has f16's digits
+_FPMATH_TYPES = {"strict": "f32", "tf32": "f16", "f16": "f16", "bf16": "bf16", "any": "bf16"}  # tf32 has f16's digits
 _BLOCK = 1 << 16  # elements compared at once, so that the temporaries stay in the cache
 
 
@@ -32,12 +31,12 @@ class GraphTrial:
     def __init__(self, problem: Problem) -> None:
         self.graph = graph = rewritten(problem)
         self.uses, graph.engine = Uses(graph), engine_of(problem)
-        products = ((inputs.depth(op), op.outputs[0].shape or ()) for op in graph.ops if op.kind in WITH_WEIGHTS)
-        self.operations = sum(2 * depth * math.prod(size or 0 for size in shape) for depth, shape in products)
+        products = ((inputs.terms_of(op), op.outputs[0].shape or ()) for op in graph.ops if op.kind in WITH_WEIGHTS)
+        self.operations = sum(2 * k * math.prod(size or 0 for size in shape) for k, shape in products)
         # oneDNN's patterns are never larger than our partitions, so a file's count is a bound.
         count, expected = len(graph.partitions()), problem["expected-n-partitions"]
         if expected and not count <= expected <= len(graph.ops):
-            raise Wrong(f"expected {expected} partitions, got {count}")
+            raise FailProblem(f"expected {expected} partitions, got {count}")
 
     @cached_property
     def values(self) -> dict[int, Any]:
@@ -78,7 +77,7 @@ class GraphTrial:
         tensors = dict(translation.tensors) | {t.id: replace(t, layout="any", strides=None) for t in outputs}
         wide = [tensor.id for tensor in outputs if self._is_rounded_last(tensor)]
         tensors |= {id: replace(tensors[id], dtype=F32) for id in (*wide, *([] if rounds_inside else self._droppable))}
-        found = Program(replace(translation, tensors=tensors).traced(), "reference")(*self.operands)
+        found = tw.Program(replace(translation, tensors=tensors).traced(), "reference")(*self.operands)
         return [*map(np.asarray, found if isinstance(found, tuple) else (found,))]
 
     @cached_property
@@ -95,12 +94,12 @@ class GraphTrial:
         """The relative error that all results may have, and that a rare one may."""
         inner = {str(self.graph.tensors[id].dtype) for id in self.uses.makers if self.uses.readers[id]}
         inner -= {"bool", "s32", "s64"}
-        narrow = [epsilon(dtype) for dtype in (*inner, _NARROWED[self.graph.fpmath]) if dtype in ("bf16", "f16")]
-        noise = 2 * max(narrow) if narrow else _F32_NOISE
+        steps = [epsilon(dtype) for dtype in (*inner, _FPMATH_TYPES[self.graph.fpmath]) if dtype in ("bf16", "f16")]
+        noise = 2 * max(steps) if steps else _F32_NOISE
         if any(limits(dtype).bits <= 8 for dtype in inner):
             # An error of n steps moves a share n of the quantized values by a whole step: the root of n on average.
             return math.sqrt(noise) / 2, 0.5
-        return noise, 8 * noise if narrow else noise
+        return noise, 8 * noise if steps else noise
 
     def _finding(self, name: str, got: Array, exact: Array, *, dtype: str, slack: float = 0) -> Finding:
         if dtype in ("bool", "s32", "s64") or not got.size:
@@ -110,12 +109,12 @@ class GraphTrial:
         sample = _sample(exact)
         finite = sample[np.isfinite(sample)]
         centre = finite.mean() if is_integer(dtype) and finite.size else 0  # the zero point, nearly
-        typical = _root_mean_square(finite - centre)
+        rms = _root_mean_square(finite - centre)
         beyond, far = np.empty(got.size, bool), np.empty(got.size, bool)
         for start in range(0, got.size, _BLOCK):
             part = slice(start, start + _BLOCK)
             expected = flat_exact[part].astype(np.float64)
-            error, size = _error(flat_got[part].astype(np.float64), expected, dtype), abs(expected - centre) + typical
+            error, size = _error(flat_got[part].astype(np.float64), expected, dtype), abs(expected - centre) + rms
             size = np.where(np.isfinite(size), size, 0)
             beyond[part], far[part] = error > noise * size + slack, error > rare_noise * size + slack
         wrong = far if np.count_nonzero(beyond) <= _RARE * got.size else beyond
@@ -137,11 +136,10 @@ def _error(got: Array, exact: Array, dtype: str) -> Array:
     """Beyond what rounding to `dtype` explains."""
     info = limits(dtype)
     with np.errstate(invalid="ignore"):
-        if is_integer(dtype):
-            rounding: Any = 0.5
-        else:
-            step = np.exp2(np.floor(np.log2(np.clip(abs(exact), float(info.tiny), float(info.max))))) * float(info.eps)
-            rounding = step / 2
+        rounding: Any = 0.5
+        if not is_integer(dtype):
+            binade = np.exp2(np.floor(np.log2(np.clip(abs(exact), float(info.tiny), float(info.max)))))
+            rounding = binade * float(info.eps) / 2
         saturated = np.clip(exact, float(info.min), float(info.max))
         is_same = (got == exact) | (np.isnan(got) & np.isnan(exact)) | ((saturated != exact) & (got == exact * np.inf))
         return np.where(is_same, 0, np.nan_to_num(abs(got - saturated) - rounding, nan=np.inf, posinf=np.inf))

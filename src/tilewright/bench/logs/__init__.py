@@ -1,1 +1,4 @@
-"""Verbose logs, ours or oneDNN's: reading them, and turning their entries into benchdnn's language."""
+"""Verbose logs, ours or oneDNN's: reading them, and turning their lines into benchdnn's language.
+
+It may import all of `bench/`, and only `cli/` imports it.
+"""

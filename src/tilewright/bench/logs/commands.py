@@ -171,10 +171,6 @@ def _softmax(line: _Line) -> Options:
     return {"dir": line.direction} | _unary(line) | line.said("alg", "axis")
 
 
-def _log_softmax(line: _Line) -> Options:
-    return _softmax(line) | {"alg": "logsoftmax"}
-
-
 def _reduction(line: _Line) -> Options:
     is_norm = "norm" in line.auxiliary.get("alg", "")
     return _unary(line) | line.said("alg", *["p", "eps"] * is_norm)
@@ -267,7 +263,7 @@ _DRIVERS: dict[str, tuple[str, Callable[[_Line], Options]]] = {
     "shuffle": ("shuffle", _simple("axis", "group")),
     "softmax": ("softmax", _softmax),
     "softmax_v2": ("softmax", _softmax),
-    "logsoftmax": ("softmax", _log_softmax),
+    "logsoftmax": ("softmax", lambda line: _softmax(line) | {"alg": "logsoftmax"}),
     "reduction": ("reduction", _reduction),
     "reorder": ("reorder", _reorder),
     "zero_pad": ("zeropad", _simple()),

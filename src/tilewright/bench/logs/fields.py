@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from tilewright.bench.attributes import SEPARATOR
+
 _TYPE = r"undef|boolean|[su][0-9]+|b?f[0-9]+(?:_e[0-9]m[0-9])?|e8m0"
 _TENSOR = re.compile(rf"(\w+?)[:_]({_TYPE}):(\w*):(\w+):([\w*]*):?(?:(-?[0-9][-0-9x]*)?:)?(.*)")
 _OLD_NAMES = {"scratchpad_mode": "scratchpad", "post_ops": "post-ops", "zero_points": "zero-points", "acc": "acc-mode"}
@@ -59,9 +61,9 @@ def attributes(text: str) -> Iterator[tuple[str, str]]:
         if name == "oscale":
             name, value = "scales", f"wei:{'common:0.5' if value.split(':')[0] in ('0', 'common') else 'per_oc'}"
         elif name in _STAND_INS:
-            value = "+".join(_quantization(entry, _STAND_INS[name]) for entry in re.split(r"\+(?![0-9])", value))
+            value = "+".join(_quantization(entry, _STAND_INS[name]) for entry in SEPARATOR.split(value))
         elif name == "post-ops":
-            value = "+".join(map(_post_op, re.split(r"\+(?![0-9])", value)))
+            value = "+".join(map(_post_op, SEPARATOR.split(value)))
         elif name == "dropout":
             tag, _, has_offset, is_host = [*value.split(":"), "", "", ""][:4]
             value = f"0.5:12345:{tag or 'any'}:{int(has_offset == '1')}:{is_host or 0}"
