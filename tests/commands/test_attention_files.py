@@ -5,7 +5,7 @@ import shlex
 
 import pytest
 
-from tests.commands.test_bench_smoke import INPUTS
+from tests.conformance import INPUTS
 from tests.support import unavailable
 from tilewright.bench.graph.rewriting import rewritten
 from tilewright.bench.runner import Status, run
@@ -36,7 +36,7 @@ def test_every_case_runs_on_the_attention_kernel_and_stores_no_scores(part):
         assert not any(isinstance(kernel, Contract) for kernel in plan.kernels), problem.line
         results = {view.buffer for view in plan.outputs}
         for kernel in plan.kernels:
-            places = [store.place for store in kernel.stores if store.place.detail.buffer not in results]
+            places = [store.place for store in kernel.stores if store.place.buffer not in results]
             if kernel in attention:
                 assert not any({kernel.query, kernel.key} <= axes_of(place) for place in places), problem.line
             else:  # no more than a copy of a query, key or value
@@ -44,8 +44,8 @@ def test_every_case_runs_on_the_attention_kernel_and_stores_no_scores(part):
 
 
 def largest_operand(kernel):
-    *leading, queries, columns, keys, depth = kernel.sizes
-    return math.prod(leading) * max(queries, keys) * max(columns, depth)
+    *leading, queries, value_dim, keys, head_dim = kernel.sizes
+    return math.prod(leading) * max(queries, keys) * max(value_dim, head_dim)
 
 
 @pytest.mark.parametrize("part", range(PARTS))

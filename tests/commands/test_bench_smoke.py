@@ -58,6 +58,11 @@ def test_files_expand_as_in_benchdnn(driver):
     assert (len(problems(driver, "smoke")), len(problems(driver, "ci"))) == COUNTS[driver]
 
 
+@pytest.mark.parametrize("name, count", [("augru", 240), ("gru", 1092), ("lstm", 3666), ("rnn", 11784)])
+def test_rnn_files_expand_as_in_benchdnn(name, count):
+    assert len([*Script(["--rnn", f"--batch={INPUTS}/rnn/test_{name}_ci"])]) == count
+
+
 @pytest.mark.parametrize("driver", COUNTS)
 def test_smoke_problems_pass(driver):
     assert not_passed(problems(driver, "smoke")) == {}

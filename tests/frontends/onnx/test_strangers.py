@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 import tilewright as tw
-from tests.commands.test_strangers import NAME, assert_plain, scratch_folder  # noqa: F401
 from tests.frontends.onnx.models import model, node
 from tests.support import assert_same, integers, required, using_isa
+from tests.support.strangers import NAME, assert_plain, scratch_folder  # noqa: F401
 
 pytestmark = pytest.mark.further
 X, W = integers(2, 4), integers(4, 3)
