@@ -1,4 +1,7 @@
-"""oneDNN's Graph API: it translates ops into the public operations, and the compiler does the rest."""
+"""oneDNN's Graph API: it translates ops into the public operations, and the compiler does the rest.
+
+`kinds/` has a translation for each op kind. It may import `ops/`, `api/` and the layers below, and no other front end.
+"""
 
 from tilewright.graph.graph import Graph, load
 from tilewright.graph.op import Op

@@ -4,12 +4,10 @@ import operator
 import re
 import weakref
 from collections.abc import Hashable, Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from tilewright.api.operations import reorder
 from tilewright.compiler.program import Program
-from tilewright.compiler.tracing import signature
 from tilewright.compiler.tracing.trace import active
 from tilewright.compiler.tracing.traced import Traced
 from tilewright.core.arrays import address_of
@@ -20,6 +18,7 @@ from tilewright.core.tensors import is_torch, writes_to
 from tilewright.core.tree import map_leaves
 from tilewright.engine.machine import KernelInfo
 from tilewright.graph.translation import Translation
+from tilewright.ops.tracing import constant
 
 _SMALL = 1024  # bytes. Callers tend to make a scale anew for each call.
 _kept: "weakref.WeakKeyDictionary[Program, int]" = weakref.WeakKeyDictionary()  # the bytes of each one's constants
@@ -27,11 +26,11 @@ _kept: "weakref.WeakKeyDictionary[Program, int]" = weakref.WeakKeyDictionary()  
 
 class _Prepared(NamedTuple):
     constants: list[Any]  # held, like the storages, so that no other array can take the address of one
-    places: list[Hashable]
+    keys: list[Hashable]
     program: Program
     tensors: list[Any]  # among the constants, or behind them
     storages: list[Any]
-    marks: list[Hashable]
+    state: list[Hashable]
 
 
 class ProgramWithConstants(Program):
@@ -68,16 +67,16 @@ class ProgramWithConstants(Program):
         if len(arrays) != len(self.inputs):
             self._signature.flat_inputs(arrays)  # which says so
         constants, latest = [arrays[place] for place in self._constants], self._latest
-        if latest and all(map(operator.is_, constants, latest.constants)) and latest.marks == _marks(latest.tensors):
+        if latest and all(map(operator.is_, constants, latest.constants)) and latest.state == _state(latest.tensors):
             return latest
-        places = [self._place(place, arrays[place]) for place in self._constants]
-        program = latest.program if latest and latest.places == places else self._closed_over(arrays)
+        keys = [self._key(place, arrays[place]) for place in self._constants]
+        program = latest.program if latest and latest.keys == keys else self._closed_over(arrays)
         tensors = [tensor for tensor in map(tensor_behind, constants) if tensor is not None]
         storages = [tensor.untyped_storage() for tensor in tensors]
-        self._latest = prepared = _Prepared(constants, places, program, tensors, storages, _marks(tensors))
+        self._latest = prepared = _Prepared(constants, keys, program, tensors, storages, _state(tensors))
         return prepared
 
-    def _place(self, number: int, array: Any) -> Hashable:
+    def _key(self, number: int, array: Any) -> Hashable:
         """Equal for views that show the same memory alike, and for small arrays of equal values."""
         where, wanted = self._signature.places[number], self.inputs[number]
         data = take_in(array, where)
@@ -94,24 +93,17 @@ class ProgramWithConstants(Program):
         translation = self._translation
 
         def function(*variables: Any) -> Any:
-            trace = active.get()
-            assert trace is not None
-            given = dict(zip(self._variables, variables))
-            given |= {place: Traced(trace, trace.value(arrays[place], "constant")) for place in self._constants}
+            given = dict(zip(self._variables, variables)) | {n: constant(arrays[n]) for n in self._constants}
             values = translation.values([given[place] for place in range(len(arrays))])
             results = tuple(reorder(values[id], desc) for id, desc in zip(translation.outputs, self.outputs))
             return results[0] if len(results) == 1 else results
 
-        ids = [translation.inputs[place] for place in self._variables]
-        declared = [
-            translation.declared(id) if translation.tensors[id].layout != "any" else self.inputs[place]
-            for id, place in zip(ids, self._variables)
-        ]
-        traced = signature.trace(function, declared, names=translation.names(ids))
-        return Program(replace(traced, partition=self._signature.partition), self._engine_name)
+        own = {translation.inputs[place]: self.inputs[place] for place in self._variables}
+        declared = {id: own[id] if translation.tensors[id].layout == "any" else translation.declared(id) for id in own}
+        return Program(translation.trace(function, declared), self._engine_name)
 
 
-def _marks(tensors: Sequence[Any]) -> list[Hashable]:
+def _state(tensors: Sequence[Any]) -> list[Hashable]:
     """What torch knows of a change: another storage, or a write that it has counted."""
     return [(tensor.data_ptr(), tensor.stride(), writes_to(tensor)) for tensor in tensors]
 

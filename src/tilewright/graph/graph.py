@@ -9,7 +9,7 @@ from tilewright.api.programs import read_engine
 from tilewright.compiler.program import Program
 from tilewright.core.errors import Error, InvalidArgument, invalid
 from tilewright.core.settings import FPMATH_MODES
-from tilewright.graph import partitioning, serialized, tracing
+from tilewright.graph import partitioning, serialized, verbose
 from tilewright.graph.op import Op
 from tilewright.graph.partition import Partition, Ports
 from tilewright.graph.tensor import LogicalTensor, read_id
@@ -17,9 +17,14 @@ from tilewright.primitives.base.checks import Checker
 
 
 class Graph:
-    """`ops` may come in any order. The outputs are the tensors that no op reads, and those that an End op reads.
+    """A graph of ops. No op makes its `inputs`. Its `outputs` are the tensors that no op reads, or that an End does.
 
-    `input_ports` and `output_ports` are ids, which put the inputs and outputs in order; the latter may add outputs.
+    Args:
+        ops: The ops, in any order.
+        engine: Where its programs run, as in `tw.compile`.
+        fpmath: The math mode of MatMul and the convolutions.
+        apply_to_int: oneDNN's flag, which is saved with the graph and changes nothing.
+        input_ports, output_ports: Tensor ids that put the inputs and the outputs in order. The latter may add outputs.
     """
 
     def __init__(
@@ -41,40 +46,49 @@ class Graph:
         serialized.check_count(len(given))
         input_ports, output_ports = _ids(input_ports, "Graph: input_ports"), _ids(output_ports, "Graph: output_ports")
         self.tensors = _edges(given)
-        self.ops = _in_running_order(given)
-        self._makers = _makers(self.ops)
-        self._readers: dict[int, list[int]] = {id: [] for id in self.tensors}
+        self.ops = _topologically_sorted(given)
+        self._producers = _producers(self.ops)
+        self._consumers: dict[int, list[int]] = {id: [] for id in self.tensors}
         for number, op in enumerate(self.ops):
             for tensor in op.inputs:
-                self._readers[tensor.id].append(number)
+                self._consumers[tensor.id].append(number)
         ends = {tensor.id for op in self.ops if op.kind == "End" for tensor in op.inputs}
-        leaving = [id for id in self._makers if id in ends or not self._readers[id]]
-        inputs = (id for id in (*input_ports, *self.tensors) if id in self.tensors and id not in self._makers)
+        leaving = [id for id in self._producers if id in ends or not self._consumers[id]]
+        inputs = (id for id in (*input_ports, *self.tensors) if id in self.tensors and id not in self._producers)
         self.inputs = self._tensors(inputs)
-        self.outputs = self._tensors(id for id in (*output_ports, *leaving) if id in self._makers)
+        self.outputs = self._tensors(id for id in (*output_ports, *leaving) if id in self._producers)
 
     def partitions(self, policy: str = "fusion") -> list[Partition]:
-        """They cover the ops, and can run in this order. With the policy "debug", each has one op."""
+        """Cuts the graph into partitions: as large as can be if `policy` is "fusion", and of one op each if "debug".
+
+        Returns partitions that cover the ops, in an order that runs.
+        """
         groups = [[number] for number in range(len(self.ops))]
         if Checker("partitions", []).choice("policy", policy, ("fusion", "debug")) == "fusion":
             groups = partitioning.fused(_sources(self.ops), [not op.refusal for op in self.ops])
         ranks = {tensor.id: rank for rank, tensor in enumerate((*self.inputs, *self.outputs))}
         partitions = [self._partition(group, ranks) for group in groups]
-        if tracing.dumps("graph"):
-            id, owners = next(tracing.graph_ids), {op: each.id for each in partitions for op in each.ops}
-            tracing.dump(str(id), self._document())
-            tracing.dump(f"{id}-partitioning", self._document(), [owners[op] for op in self.ops])
+        if verbose.dumps("graph"):
+            id, owners = next(verbose.graph_ids), {op: each.id for each in partitions for op in each.ops}
+            verbose.dump(str(id), self._document())
+            verbose.dump(f"{id}-partitioning", self._document(), [owners[op] for op in self.ops])
         return partitions
 
     def compile(self, inputs: Ports = None, outputs: Ports = None) -> Program:
-        """The whole graph as one Program, as a partition compiles. Every op must be supported."""
+        """Compiles the whole graph, all of whose ops must be supported.
+
+        Args:
+            inputs, outputs: The program's arguments and results, as in `Partition.compile`.
+        Returns: A `tw.Program`.
+        """
         return self.whole().compile(inputs, outputs)
 
     def whole(self) -> Partition:
+        """Returns all the ops as one partition."""
         return Partition(self.ops, self.inputs, self.outputs, self.tensors, self.engine, self.fpmath)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes oneDNN's JSON."""
+        """Writes the graph to the file at `path`, in oneDNN's JSON."""
         serialized.write(path, self._document())
 
     def __repr__(self) -> str:
@@ -90,20 +104,17 @@ class Graph:
     def _partition(self, group: list[int], ranks: dict[int, int]) -> Partition:
         """`ranks` has the graph's own ports, whose order a partition keeps."""
         ops, members = tuple(self.ops[number] for number in group), set(group)
-        read = [tensor.id for op in ops for tensor in op.inputs if self._makers.get(tensor.id) not in members]
+        read = [tensor.id for op in ops for tensor in op.inputs if self._producers.get(tensor.id) not in members]
         made = [tensor.id for op in ops for tensor in op.outputs]
-        shown = [id for id in made if id in ranks or not members.issuperset(self._readers[id])]
+        shown = [id for id in made if id in ranks or not members.issuperset(self._consumers[id])]
         inputs, outputs = (self._tensors(sorted(ids, key=lambda id: ranks.get(id, -1))) for ids in (read, shown))
         return Partition(ops, inputs, outputs, self.tensors, self.engine, self.fpmath)
 
 
 def load(path: str | os.PathLike[str], *, engine: str = "cpu") -> Graph:
-    """Reads oneDNN's JSON. The engine that the file names is only where it was written."""
+    """Reads the file at `path`, in oneDNN's JSON. Returns a `Graph` for `engine`, whichever engine the file names."""
     try:
-        ops, fpmath, apply_to_int, inputs, outputs = serialized.read(path)
-        return Graph(
-            ops, engine=engine, fpmath=fpmath, apply_to_int=apply_to_int, input_ports=inputs, output_ports=outputs
-        )
+        return Graph(**serialized.read(path)._asdict(), engine=engine)
     except Error as error:
         raise type(error)(f"{path}: {error}") from None
 
@@ -133,23 +144,23 @@ def _edges(ops: Sequence[Op]) -> dict[int, LogicalTensor]:
     return tensors
 
 
-def _makers(ops: Sequence[Op]) -> dict[int, int]:
+def _producers(ops: Sequence[Op]) -> dict[int, int]:
     """The place of the op that makes each tensor."""
-    makers: dict[int, int] = {}
+    producers: dict[int, int] = {}
     for number, op in enumerate(ops):
         for tensor in op.outputs:
-            if tensor.id in makers:
-                raise InvalidArgument(f"{op}: tensor {tensor.id} is an output of {ops[makers[tensor.id]]} already")
-            makers[tensor.id] = number
-    return makers
+            if tensor.id in producers:
+                raise InvalidArgument(f"{op}: tensor {tensor.id} is an output of {ops[producers[tensor.id]]} already")
+            producers[tensor.id] = number
+    return producers
 
 
 def _sources(ops: Sequence[Op]) -> list[set[int]]:
-    makers = _makers(ops)
-    return [{makers[tensor.id] for tensor in op.inputs if tensor.id in makers} for op in ops]
+    producers = _producers(ops)
+    return [{producers[tensor.id] for tensor in op.inputs if tensor.id in producers} for op in ops]
 
 
-def _in_running_order(ops: Sequence[Op]) -> tuple[Op, ...]:
+def _topologically_sorted(ops: Sequence[Op]) -> tuple[Op, ...]:
     """As near to the given order as can be."""
     sorter = graphlib.TopologicalSorter(dict(enumerate(_sources(ops))))
     try:

@@ -15,7 +15,14 @@ _brief.maxstring = 80
 
 
 class Op:
-    """`kind` and the attributes have oneDNN's names and defaults. A kind that is not known is for the caller to run."""
+    """A node of a graph.
+
+    Args:
+        kind: oneDNN's name for it, such as "MatMul". An op of an unknown kind is for the caller to run.
+        inputs, outputs: Lists of logical tensors.
+        id, name: An integer and a string that identify it in errors, logs and files.
+        **attributes: With oneDNN's names and defaults.
+    """
 
     def __init__(
         self,
@@ -38,7 +45,7 @@ class Op:
 
     @property
     def attributes(self) -> Mapping[str, Any]:
-        """With the defaults filled in."""
+        """The attributes by name, with the defaults filled in."""
         return MappingProxyType(self._attributes)
 
     @property
@@ -61,10 +68,8 @@ class Op:
     def _read(self, given: dict[str, Any]) -> dict[str, Any]:
         if (kind := KINDS.get(self.kind)) is None:
             return {key: attribute_for(item).read(item, f"{self}: {_brief.repr(key)}") for key, item in given.items()}
-        for side, count, (least, most) in (
-            ("inputs", len(self.inputs), kind.inputs),
-            ("outputs", len(self.outputs), kind.outputs),
-        ):
+        counts = len(self.inputs), len(self.outputs)
+        for side, count, (least, most) in zip(("inputs", "outputs"), counts, (kind.inputs, kind.outputs)):
             if not least <= count <= most:
                 raise invalid(f"{self}: {side}", f"{least}" if least == most else f"{least} to {most}", count)
         for key in given.keys() - kind.attributes.keys():

@@ -7,7 +7,7 @@ from typing import Any
 from tilewright.compiler.program import Program
 from tilewright.core.dims import is_integer
 from tilewright.core.errors import Unsupported, invalid
-from tilewright.graph import tracing
+from tilewright.graph import verbose
 from tilewright.graph.constants import ProgramWithConstants, has_room
 from tilewright.graph.op import Op
 from tilewright.graph.serialized import Document
@@ -19,7 +19,10 @@ Ports = Sequence[LogicalTensor | int] | None
 
 @dataclass(frozen=True, eq=False)
 class Partition:
-    """Its outputs are what the rest of the graph reads of it, and what leaves the graph."""
+    """Some `ops` of a graph that compile together, with an `id` for the verbose log and for dumps.
+
+    Its `inputs` come from outside it. Its `outputs` are what the other ops read of it, and what leaves the graph.
+    """
 
     ops: tuple[Op, ...]
     inputs: tuple[LogicalTensor, ...]
@@ -27,22 +30,25 @@ class Partition:
     _tensors: Mapping[int, LogicalTensor] = field(repr=False)
     _engine: str = field(repr=False)
     _fpmath: str = field(repr=False)
-    id: int = field(default_factory=tracing.partition_ids.__next__)  # in the verbose log and in dumps
+    id: int = field(default_factory=verbose.partition_ids.__next__)
 
     @property
     def supported(self) -> bool:
-        """If not, its ops are for the caller to run."""
+        """Whether it can be compiled. If not, its ops are for the caller to run."""
         return not any(op.refusal for op in self.ops)
 
     def compile(self, inputs: Ports = None, outputs: Ports = None) -> Program:
-        """The program's arguments and results are `inputs` and `outputs`, in order: logical tensors, or their ids.
+        """Compiles the ops into one program.
 
-        A logical tensor replaces the graph's. Where it has another shape, the shapes after it are found anew.
+        Args:
+            inputs, outputs: The program's arguments and results in order, as logical tensors or their ids. A logical
+                tensor replaces the graph's. Where it has another shape, the shapes after it are inferred again.
+        Returns: A `tw.Program`.
         """
         translation = self.translation(inputs, outputs)
-        if tracing.dumps("subgraph"):
+        if verbose.dumps("subgraph"):
             document = Document(self.ops, self._fpmath, True, translation.inputs, translation.outputs)
-            tracing.dump_compiled(self.id, document, translation.tensors)
+            verbose.dump_compiled(self.id, document, translation.tensors)
         declared = [translation.tensors[id] for id in translation.inputs]
         constants = [n for n, t in enumerate(declared) if t.property == "constant" and None not in (t.shape or ())]
         if constants and self._engine != "reference" and has_room(translation, constants, self._engine):
@@ -50,6 +56,7 @@ class Partition:
         return Program(translation.traced(), self._engine)
 
     def translation(self, inputs: Ports = None, outputs: Ports = None) -> Translation:
+        """Returns the function that `compile` traces for these `inputs` and `outputs`."""
         for op in self.ops:
             if reason := op.refusal:
                 raise Unsupported(f"{op}: {reason}")

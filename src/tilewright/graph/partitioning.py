@@ -1,4 +1,4 @@
-"""Cutting a graph into connected sets of supported ops that make no cycle. Ops are numbers here, in running order."""
+"""Cutting a graph into connected sets of supported ops that make no cycle. Ops are numbers, in topological order."""
 
 from collections.abc import Iterator, Sequence
 from graphlib import TopologicalSorter
@@ -9,25 +9,25 @@ Edges = dict[int, set[int]]
 def fused(sources: Sequence[set[int]], supported: Sequence[bool]) -> list[list[int]]:
     """`sources` has the ops that feed each. No two of the sets can be joined, and they come in an order that runs."""
     groups = _Groups(sources)
-    joints = [(a, b) for b, feeding in enumerate(sources) for a in sorted(feeding) if supported[a] and supported[b]]
+    links = [(a, b) for b, feeding in enumerate(sources) for a in sorted(feeding) if supported[a] and supported[b]]
 
-    # A way round through an unsupported op raises the depth, so ops of one depth join without a search.
+    # A path through an unsupported op raises the depth, so ops of one depth join without a search.
     depths: list[int] = []
     for feeding in sources:
         depths.append(max((depths[source] + (not supported[source]) for source in feeding), default=0))
-    for a, b in joints:
+    for a, b in links:
         if depths[a] == depths[b]:
             groups.join(a, b)
     while True:
         left = []
-        for a, b in joints:
-            if groups.has_way_round(a, b):
+        for a, b in links:
+            if groups.has_indirect_path(a, b):
                 left.append((a, b))
             else:
                 groups.join(a, b)
-        if len(left) == len(joints):
+        if len(left) == len(links):
             break
-        joints = left
+        links = left
 
     members: dict[int, list[int]] = {}
     for op in range(len(sources)):
@@ -36,10 +36,10 @@ def fused(sources: Sequence[set[int]], supported: Sequence[bool]) -> list[list[i
 
 
 class _Groups:
-    """Sets of ops, each known by one member, and the edges between the sets."""
+    """A union-find of ops, with the edges between its sets."""
 
     def __init__(self, sources: Sequence[set[int]]) -> None:
-        self._leaders = list(range(len(sources)))
+        self._parents = list(range(len(sources)))
         self.before: Edges = {op: set(feeding) for op, feeding in enumerate(sources)}
         self.after: Edges = {op: set() for op in self.before}
         for op, feeding in enumerate(sources):
@@ -47,17 +47,17 @@ class _Groups:
                 self.after[source].add(op)
 
     def of(self, op: int) -> int:
-        leaders = self._leaders
-        while leaders[op] != op:
-            leaders[op] = leaders[leaders[op]]
-            op = leaders[op]
+        parents = self._parents
+        while parents[op] != op:
+            parents[op] = parents[parents[op]]
+            op = parents[op]
         return op
 
     def join(self, a: int, b: int) -> None:
         small, large = sorted(map(self.of, (a, b)), key=lambda group: len(self.before[group]) + len(self.after[group]))
         if small == large:
             return
-        self._leaders[small] = large
+        self._parents[small] = large
         for edges, reverse in ((self.before, self.after), (self.after, self.before)):
             for other in edges.pop(small):
                 reverse[other].discard(small)
@@ -65,7 +65,7 @@ class _Groups:
                     reverse[other].add(large)
                     edges[large].add(other)
 
-    def has_way_round(self, a: int, b: int) -> bool:
+    def has_indirect_path(self, a: int, b: int) -> bool:
         """Whether a's set also feeds b's through a third. It searches from both ends, until either search is over."""
         a, b = self.of(a), self.of(b)
         return a != b and any(map(any, zip(_search(self.after, a, b), _search(self.before, b, a))))

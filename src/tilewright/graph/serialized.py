@@ -30,6 +30,7 @@ INFINITY = 3.40282356e38
 
 _STRING = re.compile(r'"[^"\\]*+(?:\\.[^"\\]*+)*+"?', re.DOTALL)
 _NOTES = ("backend", "partition_id")  # oneDNN adds these attributes to its dumps of partitions
+_PORTS = "input_ports", "output_ports"
 _RESERVED = ("self", "kind", "inputs", "outputs", "id", "name")
 _TOP_KEYS = "version engine_kind fpmath_mode fpmath_mode_apply_to_int input_ports output_ports graph"
 _OP_KEYS, _TENSOR_KEYS = "id name kind attrs inputs outputs", "id dtype shape stride layout_type property_type"
@@ -55,17 +56,12 @@ def read(path: str | os.PathLike[str]) -> Document:
     ops = _field(top, "graph", list, "the file")
     _check_keys(top, _TOP_KEYS, "the file")
     check_count(len(ops))
-    inputs, outputs = (
-        [read_id(id, side) for id in _field(top, side, list, "the file", [])]
-        for side in ("input_ports", "output_ports")
-    )
+    ports = [[read_id(id, side) for id in _field(top, side, list, "the file", [])] for side in _PORTS]
     apply_to_int = str(top.get("fpmath_mode_apply_to_int", "false")).lower()
     if apply_to_int not in ("true", "false", "1", "0"):
         raise invalid("fpmath_mode_apply_to_int", "true or false", top["fpmath_mode_apply_to_int"])
     fpmath = _field(top, "fpmath_mode", str, "the file", "strict")
-    return Document(
-        [*itertools.starmap(_read_op, enumerate(ops))], fpmath, apply_to_int in ("true", "1"), inputs, outputs
-    )
+    return Document([*itertools.starmap(_read_op, enumerate(ops))], fpmath, apply_to_int in ("true", "1"), *ports)
 
 
 def write(path: str | os.PathLike[str], document: Document, partitions: Sequence[int] = ()) -> None:
@@ -143,64 +139,59 @@ def _typed(value: Any, kind: type, where: str) -> Any:
     return value
 
 
-def _field(record: dict[str, Any], key: str, kind: type, where: str, default: Any = ...) -> Any:
-    if key in record:
-        return _typed(record[key], kind, f"{where}: {key}")
+def _field(fields: dict[str, Any], key: str, kind: type, where: str, default: Any = ...) -> Any:
+    if key in fields:
+        return _typed(fields[key], kind, f"{where}: {key}")
     if default is ...:
         raise InvalidArgument(f'{where}: expected the key "{key}"')
     return default
 
 
-def _check_keys(record: dict[str, Any], known: str, where: str) -> None:
+def _check_keys(fields: dict[str, Any], known: str, where: str) -> None:
     """Another key is a note, unless it was meant for something that would then get its default."""
-    absent = [key for key in known.split() if key not in record]
-    for key in sorted(record.keys() - known.split()):
+    absent = [key for key in known.split() if key not in fields]
+    for key in sorted(fields.keys() - known.split()):
         for meant in difflib.get_close_matches(key[:80].lower(), absent, 1):
             raise invalid(where, f'the key "{meant}"', key)
         if key in _ATTRIBUTES:
             raise InvalidArgument(f'{where}: expected "{key}" among the "attrs" of an op')
 
 
-def _read_op(place: int, record: Any) -> Op:
+def _read_op(place: int, fields: Any) -> Op:
     where = f"op number {place + 1} of the file"
-    id = read_id(_field(_typed(record, dict, where), "id", object, where), f"{where}: id")
+    id = read_id(_field(_typed(fields, dict, where), "id", object, where), f"{where}: id")
     where, attributes = f"op {id}", {}
-    kind, name = _field(record, "kind", str, where), _field(record, "name", str, where, "")
+    kind, name = _field(fields, "kind", str, where), _field(fields, "name", str, where, "")
     where = f"op {id} ({title(kind, name)})"
-    _check_keys(record, _OP_KEYS, where)
-    for key, entry in _field(record, "attrs", dict, where, {}).items():
+    _check_keys(fields, _OP_KEYS, where)
+    for key, item in _field(fields, "attrs", dict, where, {}).items():
         at = f"{where}: attribute {key[:80]!r}"
-        type_name = _field(_typed(entry, dict, at), "type", str, at)
+        type_name = _field(_typed(item, dict, at), "type", str, at)
         if type_name not in TYPES:
             raise invalid(f"{at}: type", f"one of {', '.join(TYPES)}", type_name)
         if key in _RESERVED:
             raise Unsupported(f"{at}: an attribute cannot have this name")
         if key not in _NOTES:
-            attributes[key] = Attribute(type_name).read(_field(entry, "value", object, at), at)
+            attributes[key] = Attribute(type_name).read(_field(item, "value", object, at), at)
     inputs, outputs = (
-        [_read_tensor(tensor, f"{where}: {side}") for tensor in _field(record, side, list, where)]
+        [_read_tensor(tensor, f"{where}: {side}") for tensor in _field(fields, side, list, where)]
         for side in ("inputs", "outputs")
     )
     return Op(kind, inputs, outputs, id=id, name=name or None, **attributes)
 
 
-def _read_tensor(record: Any, where: str) -> LogicalTensor:
-    id, dtype = _field(_typed(record, dict, where), "id", object, where), _field(record, "dtype", str, where)
-    _check_keys(record, _TENSOR_KEYS, where)
-    shape, strides = (_field(record, key, list, where, [UNKNOWN]) for key in ("shape", "stride"))
-    layout, property = (_field(record, key, str, where, "undef") for key in ("layout_type", "property_type"))
+def _read_tensor(fields: Any, where: str) -> LogicalTensor:
+    id, dtype = _field(_typed(fields, dict, where), "id", object, where), _field(fields, "dtype", str, where)
+    _check_keys(fields, _TENSOR_KEYS, where)
+    shape, strides = (_field(fields, key, list, where, [UNKNOWN]) for key in ("shape", "stride"))
+    shape = None if shape == [UNKNOWN] else shape
+    layout, property = (_field(fields, key, str, where, "undef") for key in ("layout_type", "property_type"))
     if layout not in ("undef", "strided", "any", "opaque"):
         raise invalid(f"{where}: layout_type", "one of undef, strided, any, opaque", layout)
-    is_any = layout in ("any", "opaque")  # an opaque layout means something only to the library that chose it
+    # An opaque layout means something only to the library that chose it.
+    layout, strides = ("any", None) if layout in ("any", "opaque") else (None, strides)
     try:
-        return LogicalTensor(
-            id,
-            dtype,
-            None if shape == [UNKNOWN] else shape,
-            "any" if is_any else None,
-            strides=None if is_any else strides,
-            property=property,
-        )
+        return LogicalTensor(id, dtype, shape, layout, strides=strides, property=property)
     except InvalidArgument as error:
         raise InvalidArgument(f"{where}: {error}") from None
 

@@ -16,9 +16,13 @@ Sizes = tuple[int | None, ...]
 
 @dataclass(frozen=True, init=False, repr=False)
 class LogicalTensor:
-    """Equal ids make the edges of a graph. None stands for an unknown type, rank or size.
+    """An edge of a graph.
 
-    `layout` is "any" or a format tag. Without it and `strides`, the tensor is row-major.
+    Args:
+        id: An integer. Tensors with equal ids are the same edge.
+        dtype, shape: The element type and the sizes. None stands for an unknown type, rank or size.
+        layout, strides: A format tag or "any", or else strides in elements. Without either it is row-major.
+        property: "variable", "constant" (what derives from it is computed once) or "host_scalar" (a Python number).
     """
 
     id: int
@@ -59,21 +63,21 @@ class LogicalTensor:
             self.desc(tuple(size or 0 for size in sizes), self.dtype or "f32")
 
     def desc(self, shape: Sequence[Any], dtype: object) -> Desc:
-        """Its layout, once the rest is known."""
+        """Returns a `tw.Desc` of this `shape` and `dtype`, in the tensor's layout."""
         try:
             return Desc(shape, dtype, self.layout, strides=self.strides)
         except InvalidArgument as error:
             raise InvalidArgument(f"tensor {self.id}: {str(error).removeprefix('Desc: ')}") from None
 
     def admits(self, shape: Sizes | Shape | None) -> bool:
-        """Whether all that is known of its shape, and of this one, agrees."""
+        """Returns whether `shape` agrees with the tensor's own, as far as both are known."""
         if self.shape is None or shape is None:
             return True
         pairs = zip(self.shape, shape)
         return len(self.shape) == len(shape) and all(a == b for a, b in pairs if a is not None and isinstance(b, int))
 
     def merged(self, other: "LogicalTensor") -> "LogicalTensor | None":
-        """With what another mention of it adds, or None where the two disagree."""
+        """Returns the tensor with what `other`, another mention of it, adds; or None if the two disagree."""
         if other == self:
             return self
         if not self.admits(other.shape) or len({self.dtype, other.dtype} - {None}) > 1:

@@ -1,6 +1,6 @@
 """From ops to a traced function of the public operations."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,9 +8,9 @@ from tilewright.api.operations import reorder
 from tilewright.compiler.tracing import signature
 from tilewright.core.desc import Desc
 from tilewright.core.dims import is_static
-from tilewright.core.errors import Error, InvalidArgument, Unsupported
+from tilewright.core.errors import Error, InvalidArgument
 from tilewright.core.locks import cached_property
-from tilewright.graph import tracing
+from tilewright.graph import verbose
 from tilewright.graph.kinds import KINDS, OpContext
 from tilewright.graph.op import Op
 from tilewright.graph.tensor import LogicalTensor
@@ -18,17 +18,21 @@ from tilewright.graph.tensor import LogicalTensor
 
 @dataclass(frozen=True)
 class Translation:
-    """A function of the inputs, in order. `ops` come after those that feed them, and `tensors` has every edge."""
+    """A function of the inputs, in order. `ops` are supported and sorted, and `tensors` has every edge."""
 
     ops: Sequence[Op]
     tensors: Mapping[int, LogicalTensor]
     inputs: Sequence[int]
     outputs: Sequence[int]
     fpmath: str
-    id: int = 0  # the partition's
+    id: int  # the partition's
 
     def traced(self) -> signature.Signature:
-        traced = signature.trace(self, [*map(self.declared, self.inputs)], names=self.names(self.inputs))
+        return self.trace(self, {id: self.declared(id) for id in self.inputs})
+
+    def trace(self, function: Callable[..., Any], inputs: Mapping[int, Any]) -> signature.Signature:
+        """A function of these tensors, with their names for errors and the partition's for the log."""
+        traced = signature.trace(function, [*inputs.values()], names=[f"tensor {id}" for id in inputs])
         return replace(traced, partition=lambda: self.log_fields)
 
     @cached_property
@@ -41,11 +45,7 @@ class Translation:
             return replace(tensor, dtype=tensor.dtype or found[id].dtype, shape=shape)
 
         inputs, outputs = map(port, self.inputs), map(port, self.outputs)
-        return tracing.fields(self.id, self.ops, inputs, outputs, self.fpmath)
-
-    @staticmethod
-    def names(ids: Sequence[int]) -> list[str]:
-        return [f"tensor {id}" for id in ids]
+        return verbose.fields(self.id, self.ops, inputs, outputs, self.fpmath)
 
     def __call__(self, *arguments: Any) -> Any:
         values = self.values(arguments)
@@ -72,16 +72,13 @@ class Translation:
         return found
 
     def _run(self, op: Op, inputs: list[Any]) -> dict[int, Any]:
-        if reason := op.refusal:
-            raise Unsupported(reason)
         outputs = [self.tensors[tensor.id] for tensor in op.outputs]
         made = KINDS[op.kind].run(OpContext(op.attributes, outputs, self.fpmath), inputs)
         values = {}
         for tensor, value in zip(outputs, made):
             if not tensor.admits(value.shape):
-                raise InvalidArgument(
-                    f"tensor {tensor.id} has the shape {tensor.shape}, but the op gives {value.shape}"
-                )
+                message = f"tensor {tensor.id} has the shape {tensor.shape}, but the op gives {value.shape}"
+                raise InvalidArgument(message)
             is_typed = tensor.dtype is None or value.dtype == tensor.dtype.numpy
             values[tensor.id] = value if is_typed else reorder(value, dtype=tensor.dtype)
         return values

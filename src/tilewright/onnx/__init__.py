@@ -1,4 +1,7 @@
-"""ONNX models, run as ONNX Runtime runs them."""
+"""ONNX models, run as ONNX Runtime runs them.
+
+`operators/` has their translations. It may import `ops/`, `api/` and the layers below, and no other front end.
+"""
 
 from tilewright.core.errors import Unsupported
 

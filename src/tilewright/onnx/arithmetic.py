@@ -89,7 +89,7 @@ def power(x: Any, exponent: Any, is_signed: bool) -> Any:
     return tw.select(exponent < 0, tw.binary(x, exponent, "pow"), result) if is_signed else result
 
 
-def whole_mean(total: Callable[..., Any], parts: list[Any], count: Any, dtype: Type, truncates: bool) -> Tensor:
+def integer_mean(total: Callable[..., Any], parts: list[Any], count: Any, dtype: Type, truncates: bool) -> Tensor:
     """Of integers whose `total` need not fit 64 bits: their halves are summed apart. Unless it truncates, it floors."""
     parts = [in_type(x, INT64) for x in parts]
     high = total(*(tw.binary(ordered(x, dtype), 32, "shr") for x in parts))

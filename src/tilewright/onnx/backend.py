@@ -16,11 +16,13 @@ __all__ = ["Backend", "Prepared", "is_compatible", "prepare", "run_model", "run_
 
 
 class Prepared(base.BackendRep):
+    """Gives `model`, a `tw.onnx.Model`, the interface that `prepare` must return."""
+
     def __init__(self, model: Model) -> None:
         self.model = model
 
     def run(self, inputs: Any, **_: Any) -> tuple[Any, ...]:
-        """`inputs` are by name, or in the graph's order. The results can be indexed either way."""
+        """Runs the model on `inputs`, by name or in the graph's order. Returns the outputs, indexable either way."""
         names = [argument.name for argument in self.model.get_inputs()]
         if not isinstance(inputs, Mapping):
             inputs = inputs if isinstance(inputs, list | tuple) else [inputs]
@@ -32,13 +34,16 @@ class Prepared(base.BackendRep):
 
 
 class Backend(base.Backend):
+    """An ONNX backend, whose class methods are also this module's functions."""
+
     @classmethod
     def supports_device(cls, device: str) -> bool:
+        """Returns whether `device` is "CPU", with or without a number after a colon."""
         return device.partition(":")[0] == "CPU"
 
     @classmethod
     def is_compatible(cls, model: onnx.ModelProto, device: str = "CPU", **_: Any) -> bool:
-        """Whether the model's operators, and the types of its inputs, outputs and initializers, are supported."""
+        """Returns whether `device`, and the operators and the declared types of `model`, are supported."""
         try:
             translation.check_supported(reading.read(model))
         except tw.Unsupported:
@@ -47,14 +52,28 @@ class Backend(base.Backend):
 
     @classmethod
     def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **_: Any) -> Prepared:
+        """Compiles `model` for `device`, which must be "CPU". Returns a `Prepared`."""
         if not cls.supports_device(device):
             raise tw.Unsupported(f"prepare: device: expected CPU, got {device!r}")
         return Prepared(Model(model))
 
     @classmethod
+    def run_model(cls, model: onnx.ModelProto, inputs: Any, device: str = "CPU", **kwargs: Any) -> tuple[Any, ...]:
+        """Calls `prepare` with `model`, `device` and `kwargs`, and runs it once on `inputs`. Returns the outputs."""
+        return cls.prepare(model, device, **kwargs).run(inputs)
+
+    @classmethod
     def run_node(
         cls, node: onnx.NodeProto, inputs: Any, device: str = "CPU", outputs_info: Any = None, **keywords: Any
     ) -> tuple[Any, ...]:
+        """Runs one node as a model of its own.
+
+        Args:
+            node, inputs: The node, and its arrays by name or in order.
+            device, outputs_info: "CPU", and the outputs' types and shapes, which are not needed.
+            **keywords: `opset_version`, by default the newest.
+        Returns: The outputs, by position or by name.
+        """
         helper = onnx.helper
         feeds = inputs if isinstance(inputs, Mapping) else dict(zip(filter(None, node.input), inputs))
         arrays = {name: np.asanyarray(feed) for name, feed in feeds.items()}

@@ -10,7 +10,7 @@ import onnx
 
 from tilewright.core.arrays import Array
 
-MOST_READINGS = 2  # of each byte of a file, on average: overlapping tensors would multiply a small one
+MAX_READS = 2  # of each byte of a file, on average: overlapping tensors would multiply a small one
 
 
 class ExternalData:
@@ -23,22 +23,21 @@ class ExternalData:
 
     def bytes_of(self, tensor: onnx.TensorProto, itemsize: int) -> Array:
         entries = {entry.key: entry.value for entry in tensor.external_data}
-        file = self._found(location := os.fsdecode(entries.get("location", "")))
+        file = self._resolved(location := os.fsdecode(entries.get("location", "")))
         status, offset = file.stat(), int(entries.get("offset", 0))
         length = int(entries.get("length", status.st_size - offset))
         if min(offset, length) < 0 or offset + length > status.st_size:
-            raise ValueError(
-                f"its external data file {location!r} is truncated: {status.st_size} bytes, of {offset + length}"
-            )
+            found = f"{status.st_size} bytes, of {offset + length}"
+            raise ValueError(f"its external data file {location!r} is truncated: {found}")
         length = min(length, math.prod(tensor.dims) * itemsize)
         if (span := (file, offset, length)) not in self._spans:
             self._bytes_read[status.st_ino] += length
-            if self._bytes_read[status.st_ino] > MOST_READINGS * status.st_size:
-                raise ValueError(f"the tensors in {location!r} overlap, to more than {MOST_READINGS} times its size")
+            if self._bytes_read[status.st_ino] > MAX_READS * status.st_size:
+                raise ValueError(f"the tensors in {location!r} overlap, to more than {MAX_READS} times its size")
             self._spans[span] = np.fromfile(file, np.uint8, length, offset=offset)
         return self._spans[span]
 
-    def _found(self, location: str) -> Path:
+    def _resolved(self, location: str) -> Path:
         if self._model is None:
             raise ValueError(f"it is external data, in {location!r}, so the model must be loaded by its path")
         outside = ValueError(f"its external data, {location!r}, lies outside the model's folder")
@@ -47,12 +46,12 @@ class ExternalData:
         if not (self._model.parent / location).is_file():
             raise ValueError(f"its external data file {location!r} is missing from {self._model.parent}")
         file = (self._model.parent / location).resolve(strict=True)
-        if not any(map(file.is_relative_to, _homes(self._model))):
+        if not any(map(file.is_relative_to, _allowed_folders(self._model))):
             raise outside
         return file
 
 
-def _homes(model: Path) -> list[Path]:
+def _allowed_folders(model: Path) -> list[Path]:
     """Where links may lead. Those of Hugging Face's cache end in a repository's blobs, or in those that all share."""
     folder = model.parent.resolve()
     repositories = [each.parent for each in folder.parents if each.name == "snapshots" and "--" in each.parent.name]

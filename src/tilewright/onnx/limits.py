@@ -12,7 +12,7 @@ MAX_BYTES = 2**31 - 1  # protobuf's own limit
 MAX_ELEMENTS = 1 << 40  # attention's scores count too, though they are never stored
 MAX_NODES = 200_000  # with functions inlined and loops unrolled
 MAX_SUBGRAPHS = 30  # inside one another in the file
-DEEPEST = 64  # functions and branches inside one another
+MAX_DEPTH = 64  # functions and branches inside one another
 MAX_SIZE_PARTS = 4096  # of a symbolic size
 
 
@@ -30,7 +30,7 @@ def check_nodes(count: int) -> None:
         raise InvalidArgument(f"expected at most {MAX_NODES} nodes, with functions inlined and loops unrolled")
 
 
-def is_unwieldy(sizes: Iterable[Any]) -> bool:
+def is_too_complex(sizes: Iterable[Any]) -> bool:
     """Whether a symbolic size has too many parts. Each counts by its depth, since evaluating one recurses."""
     for size in sizes:
         parts, pending = 0, [(size, 1)]

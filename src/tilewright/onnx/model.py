@@ -15,11 +15,11 @@ from tilewright.onnx import reading, translation, values
 from tilewright.onnx.reading import Argument, Source
 from tilewright.onnx.values import Tensor, Undetermined
 
-SPECIALISED = 16  # programs for particular feeds that a model keeps
+MAX_SPECIALISED = 16  # programs for particular feeds that a model keeps
 
 
 def load(path: Source) -> "Model":
-    """Reads and compiles a model, from its path, its bytes or a ModelProto."""
+    """Reads and compiles a model. `path` is a file's path, its bytes or a ModelProto. Returns a `Model`."""
     return Model(path)
 
 
@@ -30,10 +30,10 @@ class _Compiled(NamedTuple):
 
 
 class Model:
-    """Has the methods of ONNX Runtime's InferenceSession. Any thread may call `run`.
+    """A compiled model, with the methods of ONNX Runtime's InferenceSession. `path` is as in `load`.
 
     `program` serves every size that the inputs allow. If there can be no such program it is None, and `run` compiles
-    one for each set of shapes, and of the values that shapes are made from.
+    one for each set of shapes, and of the values that shapes are made from. Any thread may call `run`.
     """
 
     def __init__(self, path: Source) -> None:
@@ -47,13 +47,15 @@ class Model:
         self.program = None if self._general is None else self._general.program
 
     def get_inputs(self) -> list[Argument]:
+        """Returns the inputs that must be fed, which are those without an initializer."""
         return [self._inputs[name] for name in self._required]
 
     def get_outputs(self) -> list[Argument]:
+        """Returns the outputs, in the graph's order."""
         return list(self._file.outputs)
 
     def run(self, output_names: Sequence[str] | None, feeds: Mapping[str, Any]) -> list[Array]:
-        """The outputs with these names, or all of them for None."""
+        """Runs the model on `feeds`, a dict of arrays. Returns the outputs in `output_names`, or all for None."""
         outputs = self._file.body.outputs
         if not isinstance(output_names, list | tuple | None):
             raise invalid_kind("run: output_names", "a list of names, or None", output_names)
@@ -65,7 +67,7 @@ class Model:
         return [np.asarray(results[place], compiled.types[place]) for place in places]
 
     def program_for(self, feeds: Mapping[str, Any]) -> tuple[tw.Program, dict[str, Array]]:
-        """The program that `run` takes for these feeds, and its arguments by name. This runs it once."""
+        """Runs the model once on `feeds`. Returns the program that served them, and its arguments by name."""
         arrays = self._checked(feeds)
         compiled, _ = self._called(arrays)
         arrays |= {name: arrays[name].copy() for name in arrays if is_torch(feeds[name])}  # those were only borrowed
@@ -120,7 +122,7 @@ class Model:
                 assert lacking.inputs
                 self._fixed |= {list(shapes)[place] for place in lacking.inputs}
             else:
-                self._specialised = dict([*self._specialised.items(), (key, compiled)][-SPECIALISED:])
+                self._specialised = dict([*self._specialised.items(), (key, compiled)][-MAX_SPECIALISED:])
                 return compiled
 
     def _compiled(self, shapes: Mapping[str, Sequence[Any]], fixed: Mapping[str, Array]) -> _Compiled:
@@ -130,9 +132,7 @@ class Model:
         def function(*inputs: Any) -> tuple[Any, ...]:
             given = {name: Tensor(data, dtypes[name]) for name, data in (*zip(shapes, inputs), *fixed.items())}
             results = translation.translate(self._file, given)
-            types.extend(
-                result.dtype if out.dtype is None else out.dtype for result, out in zip(results, self._file.outputs)
-            )
+            types.extend(x.dtype if out.dtype is None else out.dtype for x, out in zip(results, self._file.outputs))
             return tuple(tw.reorder(x, tw.Desc(x.shape, x.dtype)) for x in map(values.traced, results))
 
         descs = [tw.Desc(tuple(shape), values.carrier(dtypes[name])) for name, shape in shapes.items()]

@@ -1,25 +1,23 @@
 """What the translation of an operator works with."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
 
 import tilewright as tw
-from tilewright.compiler.tracing.traced import Traced
 from tilewright.core.arrays import Array
 from tilewright.core.dims import is_static
 from tilewright.core.errors import invalid
 from tilewright.onnx import values
 from tilewright.onnx.reading import Body
 from tilewright.onnx.values import Tensor, Type
-from tilewright.primitives.movement.indexing import Inside
 
 MS = "com.microsoft."
 
 
-class Surroundings(Protocol):
+class EnclosingScope(Protocol):
     def traced(self, tensor: Tensor) -> Any:
         """The same traced value for each reader."""
 
@@ -45,7 +43,7 @@ class Node:
     defaults: Mapping[str, Any]
     outputs: list[str]
     opset: int
-    scope: Surroundings
+    scope: EnclosingScope
     _read: set[str | int] = field(default_factory=set, init=False)
 
     def ignore(self, *parts: str | int) -> None:
@@ -126,40 +124,25 @@ class Node:
             raise invalid(f"attribute {name}", "a value", None)
         return value
 
-    def choice(self, name: str, choices: dict[Any, Any], default: Any = None) -> Any:
+    def choice(self, name: str, choices: Collection[Any], default: Any = None) -> Any:
+        """An attribute that must be among `choices`, or what a dict of them has for it."""
         if (given := self.get(name, default)) not in choices:
             raise tw.Unsupported(f"{name}={given!r} is not supported")
-        return choices[given]
+        return choices[given] if isinstance(choices, dict) else given
 
     def refuse(self, *names: str) -> None:
         """Attributes that must be absent or 0."""
         for name in names:
-            self.choice(name, {None: None, 0: None})
+            self.choice(name, {None, 0})
 
     def axis(self, rank: int, default: int | None = None) -> int:
-        return counted(self.get("axis", default), rank)
+        return read_axis(self.get("axis", default), rank)
 
 
-def counted(axis: Any, rank: int) -> int:
-    """From the start."""
+def read_axis(axis: Any, rank: int) -> int:
     if not isinstance(axis, int) or not -rank <= axis < rank:
         raise invalid("axis", f"an axis of a tensor that has {rank}", axis)
     return axis % rank
-
-
-def along(x: Any, axis: int, rank: int) -> Any:
-    """A vector or a scalar, shaped to broadcast along this axis."""
-    return x.reshape([x.size if each == axis else 1 for each in range(rank)])
-
-
-def indexed(x: Any, axis: int, entry: Any) -> Any:
-    """By a position, a slice, or None for a new axis."""
-    return x[(*[slice(None)] * axis, entry)]
-
-
-def cut(x: Any, axis: int, *bounds: Any) -> Any:
-    """Between bounds that lie in the axis."""
-    return indexed(x, axis, Inside(slice(*bounds)) if isinstance(x, Traced) else slice(*bounds))
 
 
 # Each returns its node's outputs: one, or a tuple. A bare value has the type that its data has.

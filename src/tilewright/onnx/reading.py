@@ -1,4 +1,4 @@
-"""From an ONNX file to plain records and arrays."""
+"""From an ONNX file to plain dataclasses and arrays."""
 
 import math
 import os
@@ -20,7 +20,12 @@ Source = str | os.PathLike[str] | bytes | onnx.ModelProto
 
 
 class Argument(NamedTuple):
-    """An input or output, with ONNX Runtime's attributes. A size is a number, a name or None, and so may `shape` be."""
+    """An input or an output of a model, with ONNX Runtime's attributes.
+
+    Args:
+        name, type, dtype: Its name, and its type as text, such as "tensor(float)", and as NumPy's.
+        shape: A number, a name or None for each axis; or None, if the rank is unknown.
+    """
 
     name: str
     type: str
@@ -76,13 +81,11 @@ class File(NamedTuple):
 
 def read(source: Source) -> File:
     proto, path = _parsed(source)
-    reader, graph = Reader(ExternalData(path)), proto.graph
+    reader, graph, name = Reader(ExternalData(path)), proto.graph, path or "the model"
     body = reader.graph(graph)
     body.opset = _opset(proto.opset_import)
     if not graph.output or not proto.opset_import:
-        raise InvalidArgument(
-            f"onnx.load: {path or 'the model'} is truncated or not ONNX: it lacks a graph or an opset"
-        )
+        raise InvalidArgument(f"onnx.load: {name} is truncated or not ONNX: it lacks a graph or an opset")
     if body.free:
         raise InvalidArgument(f"onnx.load: {body.free[0]!r} is read, but it is no input, initializer or node's output")
     functions = {(_kind(each.domain, each.name), each.overload): reader.function(each) for each in proto.functions}
@@ -140,16 +143,16 @@ class Reader:
         return value
 
     def _steps(
-        self, nodes: Sequence[onnx.NodeProto], given: Sequence[str], outputs: Sequence[str]
+        self, nodes: Sequence[onnx.NodeProto], given: list[str], outputs: list[str]
     ) -> tuple[list[Step], list[str]]:
         limits.check_nodes(len(nodes))
-        makers = {}
+        producers = {}
         for node in nodes:
             attributes = self._attributes(node.attribute)
             kind, name = _kind(node.domain, node.op_type), _text(node.name or next(iter(node.output), ""))
             step = Step(kind, name, _texts(node.input), _texts(node.output), attributes, node.overload)
-            makers.update(dict.fromkeys(step.outputs, step))
-        return _ordered(makers, {"", *given}, outputs)
+            producers.update(dict.fromkeys(step.outputs, step))
+        return _needed(producers, {"", *given}, outputs)
 
     def _array(self, tensor: onnx.TensorProto) -> Array:
         dtype = element_type(tensor.data_type)
@@ -187,7 +190,7 @@ def _contents(path: Path) -> bytes:
     return path.read_bytes()
 
 
-def _ordered(makers: Mapping[str, Step], given: set[str], outputs: Sequence[str]) -> tuple[list[Step], list[str]]:
+def _needed(producers: Mapping[str, Step], given: set[str], outputs: list[str]) -> tuple[list[Step], list[str]]:
     """Depth first from the outputs, since not every tool sorts its nodes."""
     done, free, entered = dict[Step, None](), dict[str, None](), set[Step]()
     pending = [(name, False) for name in reversed(outputs)]
@@ -195,7 +198,7 @@ def _ordered(makers: Mapping[str, Step], given: set[str], outputs: Sequence[str]
         name, is_ready = pending.pop()
         if name in given:
             continue
-        if (step := makers.get(name)) is None:
+        if (step := producers.get(name)) is None:
             free[name] = None
         elif is_ready:
             done[step] = None

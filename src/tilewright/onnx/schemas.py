@@ -9,12 +9,14 @@ import tilewright as tw
 from tilewright.onnx.node import Node
 from tilewright.onnx.reading import Body, Reader, Step
 
-NEWEST = onnx.defs.onnx_opset_version()
+
+def opset_of(body: Body, outer: int = onnx.defs.onnx_opset_version()) -> int:
+    """At most the newest that the onnx package knows, since its look-ups take only what fits 32 bits."""
+    return min(body.opset or outer, onnx.defs.onnx_opset_version())
 
 
 @functools.lru_cache(1024)
 def _schema(kind: str, opset: int) -> onnx.defs.OpSchema | None:
-    opset = min(opset, NEWEST)  # ONNX takes only what fits 32 bits
     return onnx.defs.get_schema(kind, opset, "") if onnx.defs.has(kind, opset, "") else None
 
 
@@ -40,7 +42,7 @@ def check(step: Step, opset: int) -> None:
     for noun, names, most in ("input", step.inputs, schema.max_input), ("output", step.outputs, schema.max_output):
         foreign += [f"{noun} {place}" for place in range(most, len(names)) if names[place]]
     if foreign:
-        raise tw.Unsupported(f"{step.title}: in opset {min(opset, NEWEST)} it has no {' and no '.join(foreign)}")
+        raise tw.Unsupported(f"{step.title}: in opset {opset} it has no {' and no '.join(foreign)}")
 
 
 def definition(node: Node) -> Body:

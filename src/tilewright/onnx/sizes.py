@@ -10,14 +10,16 @@ import numpy as np
 
 from tilewright.core import dims
 from tilewright.core.arrays import Array
+from tilewright.core.desc import MAX_RANK
 from tilewright.core.dims import Dim, Symbol, is_static
 from tilewright.core.errors import invalid
 from tilewright.onnx import values
 from tilewright.onnx.node import Node
 from tilewright.onnx.reading import element_type
 from tilewright.onnx.values import Tensor
+from tilewright.ops.tracing import require
 
-LONGEST = 2 * 12  # a pair of sizes for each axis
+MAX_SIZES = 2 * MAX_RANK  # a pair of sizes for each axis
 BOOL = np.dtype(np.bool)
 _TYPES = {values.INT64, np.dtype(np.int32), BOOL}
 
@@ -26,7 +28,7 @@ class _Undecided(Exception):
     pass
 
 
-def worked_out(node: Node) -> Tensor | None:
+def folded(node: Node) -> Tensor | None:
     """The result, if the node does arithmetic on shapes. It stands only if that read all of the node."""
     if (rule := _RULES.get(node.kind)) is None or not all(map(_is_shape, node.inputs)):
         return None
@@ -37,12 +39,11 @@ def worked_out(node: Node) -> Tensor | None:
 
 
 def _is_shape(tensor: Tensor | None) -> bool:
-    is_whole = tensor is not None and tensor.dtype in _TYPES
-    return is_whole and tensor is not None and isinstance(tensor.data, np.ndarray) and tensor.data.size <= LONGEST
+    data = tensor.data if tensor is not None and tensor.dtype in _TYPES else None
+    return isinstance(data, np.ndarray) and data.size <= MAX_SIZES
 
 
-def least(dim: Dim) -> float:
-    """A lower bound."""
+def lower_bound(dim: Dim) -> float:
     if isinstance(dim, int):
         return dim
     grows = all(factor > 0 and all(map(_is_natural, atoms)) for atoms, factor in dim.terms.items() if atoms)
@@ -50,7 +51,7 @@ def least(dim: Dim) -> float:
 
 
 def _is_natural(atom: Symbol | dims.DimOp) -> bool:
-    return isinstance(atom, Symbol) or min(least(atom.left), least(atom.right)) >= 0
+    return isinstance(atom, Symbol) or min(lower_bound(atom.left), lower_bound(atom.right)) >= 0
 
 
 def assume_natural(*sizes: Dim) -> None:
@@ -58,8 +59,8 @@ def assume_natural(*sizes: Dim) -> None:
     for size in sizes:
         if isinstance(size, int) and size < 0:
             raise invalid("a size that follows from its inputs", "0 or more", size)
-        if least(size) < 0:
-            values.require(0, size, f"run: expected the size {size} not to be negative")
+        if lower_bound(size) < 0:
+            require(0, size, f"run: expected the size {size} not to be negative")
 
 
 def assume_equal(dim: Dim, wanted: Dim, what: str) -> None:
@@ -69,8 +70,8 @@ def assume_equal(dim: Dim, wanted: Dim, what: str) -> None:
 
 
 def _less(a: Dim, b: Dim) -> bool:
-    if least(b - a) > 0 or least(a - b) >= 0:
-        return least(b - a) > 0
+    if lower_bound(b - a) > 0 or lower_bound(a - b) >= 0:
+        return lower_bound(b - a) > 0
     raise _Undecided
 
 
@@ -86,7 +87,7 @@ def _equal(a: Dim, b: Dim) -> bool:
 
 
 def _is_negated(dim: Dim) -> bool:
-    return least(-dim) >= 0
+    return lower_bound(-dim) >= 0
 
 
 def _quotient(a: Dim, b: Dim) -> Dim:
@@ -138,7 +139,7 @@ def _product(node: Node, x: Array, *_: Array) -> Tensor | None:
 
 
 def _remainder(node: Node, *operands: Array) -> Tensor:
-    truncates = node.choice("fmod", {0: False, 1: True})
+    truncates = node.choice("fmod", {0, 1})
 
     def rest(a: Dim, b: Dim) -> Dim:
         if not is_static(b):

@@ -17,8 +17,7 @@ from tilewright.onnx.values import Tensor
 
 def check_supported(file: File) -> None:
     """Names all that is not, at once."""
-    first = file.body, file.body.opset or schemas.NEWEST
-    lacking, pending, seen = collections.Counter[str](), [first], {first[0]}
+    lacking, pending, seen = collections.Counter[str](), [(file.body, schemas.opset_of(file.body))], {file.body}
     standard = []
     while pending:
         body, opset = pending.pop()
@@ -30,7 +29,7 @@ def check_supported(file: File) -> None:
             elif function is None:
                 standard.append((step, opset))
             inner = {*step.bodies, *filter(None, [function])} - seen
-            pending += [(each, each.opset or opset) for each in inner]
+            pending += [(each, schemas.opset_of(each, opset)) for each in inner]
             seen |= inner
     arguments = [*file.inputs, *(output for output in file.outputs if output.type)]
     lacking.update(f"the type {each.type or None}" for each in arguments if not values.is_supported(each.dtype))
@@ -54,13 +53,13 @@ def _inlined_size(file: File, body: Body, known: dict[Body, int], depth: int) ->
 
 
 def _check_depth(depth: int) -> None:
-    if depth > limits.DEEPEST:
-        raise tw.InvalidArgument(f"functions or branches are nested more than {limits.DEEPEST} deep")
+    if depth > limits.MAX_DEPTH:
+        raise tw.InvalidArgument(f"functions or branches are nested more than {limits.MAX_DEPTH} deep")
 
 
 def translate(file: File, inputs: Mapping[str, Tensor]) -> list[Tensor]:
     """Inside a trace."""
-    scope = Scope(file, {}, file.body.opset or schemas.NEWEST)
+    scope = Scope(file, {}, schemas.opset_of(file.body))
     results = scope.run(file.body, [inputs.get(name) for name in file.body.inputs])
     for name, result in zip(file.body.outputs, results):
         if result is None or isinstance(result.data, list):
@@ -75,7 +74,7 @@ class Scope:
     opset: int
     caller: Node | None = None  # of the function that this is in
     depth: int = 0
-    _made: dict[Hashable, tuple[Tensor, Any]] = field(default_factory=dict)
+    _cache: dict[Hashable, tuple[Tensor, Any]] = field(default_factory=dict)
     _spent: list[int] = field(default_factory=lambda: [0])  # which inner scopes share
 
     def spend(self, nodes: int) -> int:
@@ -84,15 +83,15 @@ class Scope:
         return self._spent[0]
 
     def traced(self, tensor: Tensor) -> Any:
-        return self._once(values.traced, tensor)
+        return self._cached(values.traced, tensor)
 
     def known(self, tensor: Tensor) -> Any:
-        return self._once(values.known, tensor)
+        return self._cached(values.known, tensor)
 
-    def _once(self, make: Callable[[Tensor], Any], tensor: Tensor) -> Any:
-        if (key := (make, id(tensor.data), tensor.dtype)) not in self._made:
-            self._made[key] = tensor, make(tensor)  # holding the tensor keeps the id its own
-        return self._made[key][1]
+    def _cached(self, make: Callable[[Tensor], Any], tensor: Tensor) -> Any:
+        if (key := (make, id(tensor.data), tensor.dtype)) not in self._cache:
+            self._cache[key] = tensor, make(tensor)  # holding the tensor keeps the id its own
+        return self._cache[key][1]
 
     def run(self, body: Body, inputs: Sequence[Tensor | None]) -> list[Any]:
         """A function's outputs may be None, like its inputs."""
@@ -104,12 +103,12 @@ class Scope:
         own |= {name: Tensor(array, array.dtype) for name, array in body.constants.items()}
         own |= {name: tensor for name, tensor in zip(body.inputs, inputs) if tensor is not None}
         own |= {name: self.tensors[name] for name in body.free if name not in body.outputs or name in self.tensors}
-        inner = replace(self, tensors=own, opset=body.opset or self.opset, depth=self.depth + 1)
+        inner = replace(self, tensors=own, opset=schemas.opset_of(body, self.opset), depth=self.depth + 1)
         for step in body.steps:
-            inner._take(step)
+            inner._add(step)
         return [own.get(name) for name in body.outputs]
 
-    def _take(self, step: Step) -> None:
+    def _add(self, step: Step) -> None:
         try:
             results = self._results(step)
             if any(step.outputs[len(results) :]):
@@ -124,7 +123,7 @@ class Scope:
 
     def _results(self, step: Step) -> Sequence[Tensor]:
         node, function = self._node(step), self.file.functions.get((step.kind, step.overload))
-        if function is None and (size := sizes.worked_out(node)) is not None and not node.unread():
+        if function is None and (size := sizes.folded(node)) is not None and not node.unread():
             return [_limited(_typed(size, node))]
         node = replace(node)  # with nothing read yet
         if node.opset < 6:
@@ -158,15 +157,15 @@ class Scope:
 def _typed(result: Any, node: Node) -> Tensor:
     """Sizes, and integers in a wider type, keep the type of the first input that is held the same way."""
     if isinstance(result, Tensor):
-        return values.settled(*result)
+        return values.simplified(*result)
     held = getattr(result, "dtype", np.dtype(object))
     alike = (each for each in node.inputs if each and held in (each.data.dtype, values.carrier(each.dtype)))
-    return values.settled(result, next((each.dtype for each in alike), held))
+    return values.simplified(result, next((each.dtype for each in alike), held))
 
 
 def _limited(result: Tensor) -> Tensor:
     if not isinstance(data := result.data, list):
         limits.check_shape(data.shape, "result")
-        if limits.is_unwieldy([*data.shape, *(data.flat if data.dtype == object else ())]):
+        if limits.is_too_complex([*data.shape, *(data.flat if data.dtype == object else ())]):
             raise values.Undetermined([])  # numbers for the sizes, then
     return result

@@ -13,12 +13,13 @@ import numpy as np
 
 import tilewright as tw
 from tilewright.compiler.tracing.signature import Signature
-from tilewright.compiler.tracing.trace import Trace, active
 from tilewright.compiler.tracing.traced import Traced
 from tilewright.core.arrays import Array
-from tilewright.core.dims import Dim, is_static
+from tilewright.core.dims import is_static
 from tilewright.core.dtypes import PUBLIC
-from tilewright.primitives.base.graph import Graph, Requirement, needed
+from tilewright.ops.shapes import joined
+from tilewright.ops.tracing import constant, current_trace
+from tilewright.primitives.base.graph import Graph, needed
 from tilewright.primitives.elementwise.reorder import Size
 
 Type: TypeAlias = np.dtype[Any]
@@ -78,7 +79,7 @@ def limits(dtype: Type) -> Any:
     return describe(dtype)
 
 
-def settled(data: Any, dtype: Type) -> Tensor:
+def simplified(data: Any, dtype: Type) -> Tensor:
     """Sizes of which none is symbolic are an ordinary constant."""
     if isinstance(data, Traced | list):
         return Tensor(data, dtype)
@@ -86,37 +87,23 @@ def settled(data: Any, dtype: Type) -> Tensor:
     return Tensor(array.astype(dtype) if array.dtype == object and is_static(*array.flat) else array, dtype)
 
 
-def traced(tensor: Tensor) -> Traced:
+def traced(tensor: Tensor) -> Any:
     data, dtype = tensor.data, carrier(tensor.dtype)
     if isinstance(data, Traced):
         return data
-    if isinstance(data, tw.Memory):
-        return Traced(_trace(), _trace().value(data, "constant"))
     if data.dtype == object:
-        parts = [tw.broadcast_to(size, (1,), dtype=dtype) for size in data.flat]
-        joined: Traced = (tw.concat(parts, 0) if parts[1:] else parts[0]).reshape(data.shape)
-        return joined
-    return Traced(_trace(), _trace().value(data.astype(dtype, copy=False), "constant"))
+        return joined([tw.broadcast_to(size, (1,), dtype=dtype) for size in data.flat], 0).reshape(data.shape)
+    return constant(data.astype(dtype, copy=False))
 
 
 def known(tensor: Tensor) -> Array:
     """The values, now. What is traced but follows from constants alone is compiled and run for them."""
     if not isinstance(tensor.data, Traced):
         return np.asarray(tensor.data)
-    graph, value = _trace().graph, tensor.data._value
+    graph, value = current_trace().graph, tensor.data._value
     nodes, read = needed(graph.nodes, [value])
     inputs = [place for place, each in enumerate(graph.inputs) if each in read]
     if inputs or any(isinstance(node.operation, Size) or not is_static(*node.result.shape) for node in nodes):
         raise Undetermined(inputs)
     constants = {each: data for each, data in graph.constants.items() if each in read}
     return np.asarray(tw.Program(Signature(Graph({}, constants, nodes, [value]), (), (), value))(), tensor.dtype)
-
-
-def require(low: Dim, high: Dim, message: str) -> None:
-    _trace().graph.requirements.append(Requirement(low, high, message))
-
-
-def _trace() -> Trace:
-    trace = active.get()
-    assert trace is not None
-    return trace

@@ -1,7 +1,7 @@
 """The graph that runs: torch's own nodes, with a call of a segment between each two stages of them."""
 
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from operator import getitem
 from typing import Any
 
@@ -16,18 +16,12 @@ from tilewright.torch.segment import Segment
 from tilewright.torch.sizes import laid_out
 
 
-def assemble(
-    module: GraphModule, partition: Partition, weights: set[Node], loose: Mapping[Node, Order]
-) -> tuple[Callable[..., Any], list[Segment]]:
-    """`loose` inputs may come in another layout than the one that torch expects of them."""
-    assembly = _Assembly(partition, weights, loose)
-    return functools.partial(GraphModule(module, assembly.graph).forward, assembly.helpers), assembly.segments
+class Assembly:
+    """`run` takes the graph's inputs. `loose` ones may come in another layout than torch expects of them."""
 
-
-class _Assembly:
-    def __init__(self, partition: Partition, weights: set[Node], loose: Mapping[Node, Order]) -> None:
-        self.partition, self.weights, self.loose = partition, weights, dict(loose)
-        self.graph, self.helpers, self.segments = Graph(), list[Callable[..., Any]](), list[Segment]()
+    def __init__(self, module: GraphModule, partition: Partition, weights: set[Node], loose: dict[Node, Order]) -> None:
+        self.partition, self.weights, self.loose = partition, set(filter(_can_be_prepacked, weights)), loose
+        self.graph, self.helpers = Graph(), list[Callable[..., Any]]()
         self._helpers = self.graph.placeholder("helpers")  # FX's code can name no other object
         self._places = {node: place for place, node in enumerate(partition.graph.nodes)}
         self._copies = {node: self.graph.node_copy(node) for node in partition.graph.find_nodes(op="placeholder")}
@@ -48,6 +42,7 @@ class _Assembly:
             else:
                 self._add_to_torch(node for node in nodes if node.op != "placeholder")
         self._add_to_torch([output])
+        self.run = functools.partial(GraphModule(module, self.graph).forward, self.helpers)
 
     def _add_to_torch(self, nodes: Iterable[Node]) -> None:
         for node in nodes:
@@ -56,7 +51,7 @@ class _Assembly:
                     self._copies[item] = self.graph.node_copy(item, self._for_torch)
 
     def _for_torch(self, node: Node) -> Node:
-        if node in self.partition.formulas and node not in self._copies:
+        if node in self.partition.size_nodes and node not in self._copies:
             dim = self.partition.sizes.dim(node.meta["val"])
             names = sorted(symbols([dim]))
             self._copies[node] = self._call(functools.partial(_evaluated, dim, names), *map(self._size, names))
@@ -70,12 +65,11 @@ class _Assembly:
         if not outputs:
             return
         operands = dict.fromkeys(base for node in own for base in partition.bases(node) if base not in members)
-        weights = [node for node in operands if node in self.weights and _can_be_packed(node)]
-        inputs = [node for node in operands if node not in self.weights or not _can_be_packed(node)]
+        weights = [node for node in operands if node in self.weights]
+        inputs = [node for node in operands if node not in self.weights]
         names = sorted(self._symbols([*nodes, *(item for node in nodes for item in node.all_input_nodes)]))
         exact = [node in self._exact for node in outputs]
         segment = Segment(nodes, inputs, weights, names, dict(zip(outputs, exact)), partition.sizes, partition.device)
-        self.segments.append(segment)
         given = [[self._copies[node] for node in part] for part in (inputs, weights)]
         results = self._call(segment, *given, [*map(self._size, segment.symbols)])
         self._copies |= {node: self.graph.call_function(getitem, (results, n)) for n, node in enumerate(outputs)}
@@ -108,7 +102,7 @@ def _evaluated(dim: Dim, names: list[Symbol], *sizes: int) -> int:
     return evaluate(dim, dict(zip(names, sizes)))
 
 
-def _can_be_packed(node: Node) -> bool:
+def _can_be_prepacked(node: Node) -> bool:
     """A GPU reads weights where they lie, which saves its memory a copy."""
     value = node.meta.get("val")
     return isinstance(value, torch.Tensor) and value.is_cpu and all(isinstance(size, int) for size in value.shape)

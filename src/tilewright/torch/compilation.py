@@ -14,10 +14,10 @@ from torch.fx import GraphModule, Node
 from tilewright.core import verbose
 from tilewright.core.errors import InvalidArgument, Unsupported, invalid
 from tilewright.torch import report
-from tilewright.torch.assembly import assemble
+from tilewright.torch.assembly import Assembly
 from tilewright.torch.decompositions import decompositions
 from tilewright.torch.partition import Partition
-from tilewright.torch.respelling import respell
+from tilewright.torch.replacements import replace_calls
 from tilewright.torch.sizes import laid_out, order_of
 from tilewright.torch.weights import literals
 
@@ -27,15 +27,22 @@ class InvalidData(InvalidArgument, IndexError, RuntimeError):
 
 
 def backend(module: GraphModule, examples: Sequence[Any], mode: str | None = None, options: Any = None) -> Any:
-    """`options={"freezing": True}` packs the weights, which must then change only in ways that torch counts."""
+    """Compiles a graph for `torch.compile`, which calls it.
+
+    Args:
+        module, examples: Dynamo's graph, and examples of its inputs.
+        mode: None, since the modes are Inductor's.
+        options: `{"freezing": True}` prepacks the weights, which must then change only in ways that torch counts.
+    Returns: A function with the graph's inputs and outputs.
+    """
     if mode is not None:
         raise invalid("torch.compile: mode", "none, since the modes are Inductor's", mode)
     forward = functools.partial(_forward, freezes=_freezes(options or {}))
-    respell(module)
+    replace_calls(module)
     return aot_autograd(
         inference_compiler=functools.partial(forward, is_training=False),
         fw_compiler=functools.partial(forward, is_training=True),
-        bw_compiler=_backward,
+        bw_compiler=lambda graph, _: CompiledGraph(graph, set(), None, is_backward=True),
         decompositions=decompositions(),
     )(module, examples)
 
@@ -53,17 +60,13 @@ def _freezes(options: Any) -> bool:
 def _forward(module: GraphModule, _: Sequence[Any], freezes: bool, is_training: bool) -> "CompiledGraph":
     facts, inputs = TracingContext.get().fw_metadata, module.graph.find_nodes(op="placeholder")
     assert facts is not None
-    steady = [
+    frozen = [
         inputs[number]
         for number in facts.static_input_indices
         if not facts.input_info[number].mutates_data and not (is_training and facts.input_info[number].requires_grad)
     ]
-    weights = {*steady, *module.graph.find_nodes(op="get_attr")} if freezes else literals(module)
+    weights = {*frozen, *module.graph.find_nodes(op="get_attr")} if freezes else literals(module)
     return CompiledGraph(module, weights, facts.num_forward if is_training else None)
-
-
-def _backward(module: GraphModule, _: Sequence[Any]) -> "CompiledGraph":
-    return CompiledGraph(module, set(), None, is_backward=True)
 
 
 class CompiledGraph:
@@ -79,8 +82,7 @@ class CompiledGraph:
         self._orders = [order_of(node.meta.get("val")) if is_backward else None for node in inputs]
         self._module, self.left = module, partition.left()
         loose = {node: order for node, order in zip(inputs, self._orders) if order}
-        self._run: Callable[..., Any]
-        self._run, self.segments = assemble(module, partition, weights, loose)
+        self._run: Callable[..., Any] = Assembly(module, partition, weights, loose).run
         self._say_what_is_left()
 
     def __call__(self, arguments: list[Any]) -> Any:
@@ -88,13 +90,13 @@ class CompiledGraph:
         try:
             results = self._run(*arguments)
         except Unsupported as error:  # from the engine, when a segment was compiled. The graph writes to no input.
-            self._run, self.segments, self.left = self._in_torch, [], [("the whole graph", str(error))]
+            self._run, self.left = self._in_torch, [("the whole graph", str(error))]
             self._say_what_is_left()
             results = self._run(*arguments)
         except InvalidArgument as error:
             raise InvalidData(*error.args) from None
         arguments.clear()
-        report.add_graph(self, time.perf_counter() - start)
+        report.add_graph(self, self.left, time.perf_counter() - start)
         return results
 
     def _in_torch(self, *arguments: torch.Tensor) -> Any:

@@ -1,4 +1,4 @@
-"""The operators that torch spells out in others before we see them.
+"""The operators that torch decomposes into others before we see them.
 
 Only those whose parts we translate are listed: any other is better left whole, for torch's own kernel.
 """
@@ -13,10 +13,10 @@ from torch._decomp import get_decompositions
 from tilewright.torch.operators.promotion import cast, wide
 from tilewright.torch.operators.rule import type_of
 from tilewright.torch.sizes import example_of
+from tilewright.torch.translation import FLOATS
 
 aten, F = torch.ops.aten, torch.nn.functional
-_FLOATS = torch.float64, torch.float32, torch.bfloat16, torch.float16
-_SPELLED_OUT = """
+_DECOMPOSED = """
     _euclidean_dist _fused_rms_norm _fused_rms_norm_backward _log_softmax_backward_data
     _prelu_kernel_backward _softmax_backward_data _weight_norm_interface addcdiv addcmul addmv addr aminmax
     binary_cross_entropy_backward binary_cross_entropy_with_logits celu count_nonzero
@@ -30,11 +30,11 @@ _SPELLED_OUT = """
 
 @functools.cache
 def decompositions() -> dict[Any, Any]:
-    table = get_decompositions([getattr(aten, name) for name in _SPELLED_OUT.split()])
-    mended: dict[Any, Any] = {aten.addmv.default: _addmv, aten.celu.default: _celu}
-    mended[aten._weight_norm_interface.default] = _weight_norm
-    mended |= dict.fromkeys((aten.huber_loss_backward.default, aten.mse_loss_backward.default), _loss_backward)
-    table |= {target: functools.partial(function, table[target]) for target, function in mended.items()}
+    table = get_decompositions([getattr(aten, name) for name in _DECOMPOSED.split()])
+    patched: dict[Any, Any] = {aten.addmv.default: _addmv, aten.celu.default: _celu}
+    patched[aten._weight_norm_interface.default] = _weight_norm
+    patched |= dict.fromkeys((aten.huber_loss_backward.default, aten.mse_loss_backward.default), _loss_backward)
+    table |= {target: functools.partial(function, table[target]) for target, function in patched.items()}
     return table | {
         aten.bernoulli.p: _bernoulli,
         aten.native_dropout.default: _dropout,
@@ -81,7 +81,7 @@ def _drawn(like: torch.Tensor, p: float, dtype: torch.dtype, **keywords: Any) ->
 
 def _dropout(x: torch.Tensor, p: float, train: bool | None) -> Any:
     """With eager mode's very draws. They need nothing of `x`, so they do not cut a program in two."""
-    if train is False or not isinstance(p, int | float) or not 0 < p <= 1 or x.dtype not in _FLOATS:
+    if train is False or not isinstance(p, int | float) or not 0 < p <= 1 or x.dtype not in FLOATS:
         return NotImplemented
     if p == 1:  # which draws nothing
         return x * 0, torch.zeros_like(x, dtype=torch.bool)
@@ -91,8 +91,8 @@ def _dropout(x: torch.Tensor, p: float, train: bool | None) -> Any:
 
 def _smooth_l1_loss_backward(diff: Any, x: torch.Tensor, target: torch.Tensor, reduction: int, beta: float) -> Any:
     """Torch's own decomposition gives 0 for NaN."""
-    slope = ((x - target) / beta).clamp(-1, 1)
-    return slope * (diff / x.numel() if reduction == 1 else diff)
+    derivative = ((x - target) / beta).clamp(-1, 1)
+    return derivative * (diff / x.numel() if reduction == 1 else diff)
 
 
 def _attended(sources: Any, heads: int, parameters: Any, mask: Any, mask_type: int | None) -> Any:

@@ -16,7 +16,7 @@ _ALIASES = torch.ops.aten.alias.default, torch.ops.aten.detach.default
 class Partition:
     """Torch runs the even `stages`, and a program each odd one.
 
-    Two kinds of node have no stage, because whoever needs one works it out: the `sizes`' formulas, and `views`. So a
+    Two kinds of node have no stage, because whoever needs one works it out: `size_nodes` and `views`. So a
     view that leaves a program is torch's own, and shares memory as it would in eager mode.
     """
 
@@ -30,7 +30,7 @@ class Partition:
         tensors = [value for node in graph.nodes if isinstance(value := node.meta.get("val"), torch.Tensor)]
         self.device = next((tensor.device for tensor in tensors if tensor.is_cuda), torch.device("cpu"))
         self._reads_storage = any("as_strided" in str(node.target) for node in graph.nodes)
-        self.formulas: set[Node] = set()
+        self.size_nodes: set[Node] = set()
         self.views: dict[Node, Node] = {}  # and what each is a view of, in the end
         self.stages: dict[Node, int] = {}
         self._reasons: dict[Node, str] = {}
@@ -42,7 +42,7 @@ class Partition:
 
     def bases(self, node: Node) -> list[Node]:
         """The nodes with a stage that it reads."""
-        return [self.views.get(item, item) for item in node.all_input_nodes if item not in self.formulas]
+        return [self.views.get(item, item) for item in node.all_input_nodes if item not in self.size_nodes]
 
     def left(self) -> list[tuple[str, str]]:
         """The operator of each node that stays with torch, and why. Arithmetic on Python's numbers is not listed."""
@@ -59,7 +59,7 @@ class Partition:
             if node.op == "output":
                 continue
             if self.sizes.is_dim(node.meta.get("val")):
-                self.formulas.add(node)
+                self.size_nodes.add(node)
             elif node.op in ("placeholder", "get_attr"):
                 self.stages[node] = 0
             elif node.target is getitem and first in self.views:

@@ -5,33 +5,34 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any
 
 from tilewright.compiler.program import Program
 
 
-class _Graph(Protocol):
-    left: list[tuple[str, str]]
-
-
 @dataclass(eq=False)
 class Report:
-    """The times are the host's, in seconds. They include any compiling, so record a call after the first."""
+    """What ran inside a `record` block. Its times include any compiling, so record a call after the first.
+
+    Attributes:
+        seconds, in_graphs, in_programs: The block's time, the part in compiled graphs, and that in tilewright.
+        programs: Each `tw.Program` that ran, with its latest arguments.
+    """
 
     seconds: float = 0
     in_graphs: float = 0
     in_programs: float = 0
-    programs: dict[Program, list[Any]] = field(default_factory=dict)  # that ran, each with its latest arguments
-    _graphs: dict[_Graph, None] = field(default_factory=dict, repr=False)
+    programs: dict[Program, list[Any]] = field(default_factory=dict)
+    _graphs: dict[object, list[tuple[str, str]]] = field(default_factory=dict, repr=False)  # with what each leaves
 
     @property
     def left(self) -> Counter[tuple[str, str]]:
         """How many nodes stay with torch, for each operator and reason."""
-        return Counter(pair for graph in self._graphs for pair in graph.left)
+        return Counter(pair for left in self._graphs.values() for pair in left)
 
     @property
     def share_in_torch(self) -> float:
-        """Of the time: all that was spent outside our programs."""
+        """The share of the time that was spent outside tilewright's programs."""
         return 1 - self.in_programs / self.seconds
 
     def __str__(self) -> str:
@@ -50,7 +51,7 @@ _open: list[Report] = []  # not a context variable, since autograd may run a bac
 
 @contextlib.contextmanager
 def record() -> Iterator[Report]:
-    """Reports on the compiled graphs that run inside the block, forward and backward."""
+    """Watches the compiled graphs that run in a `with` block. Returns a context manager that gives a `Report`."""
     report, start = Report(), time.perf_counter()
     _open.append(report)
     try:
@@ -60,9 +61,9 @@ def record() -> Iterator[Report]:
         report.seconds = time.perf_counter() - start
 
 
-def add_graph(graph: _Graph, seconds: float) -> None:
+def add_graph(graph: object, left: list[tuple[str, str]], seconds: float) -> None:
     for report in _open:
-        report._graphs[graph] = None
+        report._graphs[graph] = left
         report.in_graphs += seconds
 
 

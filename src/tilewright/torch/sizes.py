@@ -94,5 +94,5 @@ def order_of(value: Any) -> Order | None:
 
 
 def laid_out(order: Order, tensor: torch.Tensor) -> torch.Tensor:
-    turned = tensor.permute(order)
-    return tensor if turned.is_contiguous() else turned.contiguous().permute([*map(order.index, range(len(order)))])
+    permuted = tensor.permute(order)
+    return tensor if permuted.is_contiguous() else permuted.contiguous().permute([*map(order.index, range(len(order)))])

@@ -1,7 +1,6 @@
 """Running our kernels on torch's threads. Both pools spin after their work, so two would take each other's cores."""
 
-import contextlib
-from collections.abc import Iterator
+from contextlib import AbstractContextManager
 
 import torch
 
@@ -11,8 +10,6 @@ from tilewright.cpu.target.host import system
 _TEAM = system.openmp_team(torch._C.__file__)
 
 
-@contextlib.contextmanager
-def on_torch_threads() -> Iterator[None]:
+def on_torch_threads() -> AbstractContextManager[None]:
     """On as many of our own, where torch has no OpenMP."""
-    with using_team(min(torch.get_num_threads(), MAX_THREADS), *_TEAM):
-        yield
+    return using_team(min(torch.get_num_threads(), MAX_THREADS), *_TEAM)

@@ -1,4 +1,4 @@
-"""Recording ATen's nodes as our operations."""
+"""Tracing ATen's nodes as our operations."""
 
 from collections.abc import Iterable
 from operator import getitem
@@ -8,18 +8,19 @@ import torch
 from torch.fx import Node
 from torch.utils._pytree import tree_leaves
 
-from tilewright.compiler.tracing.trace import Trace, active
+from tilewright.compiler.tracing.trace import Trace
 from tilewright.compiler.tracing.traced import Traced
 from tilewright.core.desc import Desc
 from tilewright.core.dims import evaluate, variable
 from tilewright.core.dtypes import as_dtype
 from tilewright.core.errors import Error, Unsupported
+from tilewright.ops.tracing import constant
 from tilewright.torch.operators import AtenContext, rule_for
 from tilewright.torch.sizes import Sizes
 
-TYPES = torch.float64, torch.float32, torch.bfloat16, torch.float16
-TYPES += torch.int64, torch.int32, torch.int8, torch.uint8, torch.bool  # type: ignore[assignment]
-_TURNS = torch.ops.aten.t.default, torch.ops.aten.permute.default, torch.ops.aten.transpose.int
+FLOATS = torch.float64, torch.float32, torch.bfloat16, torch.float16
+TYPES = *FLOATS, torch.int64, torch.int32, torch.int8, torch.uint8, torch.bool
+_TRANSPOSES = torch.ops.aten.t.default, torch.ops.aten.permute.default, torch.ops.aten.transpose.int
 
 
 def translate(nodes: Iterable[Node], values: dict[Node, Any], sizes: Sizes) -> None:
@@ -29,23 +30,21 @@ def translate(nodes: Iterable[Node], values: dict[Node, Any], sizes: Sizes) -> N
         if node not in values:
             return sizes.dim(node.meta["val"])
         if isinstance(values[node], torch.Tensor):
-            trace = active.get()
-            assert trace is not None
-            values[node] = Traced(trace, trace.value(values[node], "torch.compile: weights"))
+            values[node] = constant(values[node], "torch.compile: weights")
         return values[node]
 
     for node in nodes:
         first: Any = node.args[0] if node.args else None
         if node.target is getitem:
             values[node] = values[first][node.args[1]]
-        elif node.target in _TURNS and isinstance(values[first], torch.Tensor):
+        elif node.target in _TRANSPOSES and isinstance(values[first], torch.Tensor):
             values[node] = node.target(values[first], *node.args[1:], **node.kwargs)  # its reader chooses the layout
         else:
             values[node] = rule_for(node.target)(AtenContext(node, sizes), operand)
 
 
 def refusal(node: Node, sizes: Sizes, device: torch.device) -> str | None:
-    """Why the node must stay with torch, if it must. It is recorded on trial, so the operations' own checks decide."""
+    """Why the node must stay with torch, if it must. It is traced on trial, so the operations' own checks decide."""
     trace, operands = Trace(), node.all_input_nodes
     try:
         rule_for(node.target)

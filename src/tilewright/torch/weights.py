@@ -1,4 +1,4 @@
-"""Which tensors a graph may pack, and the programs that hold them."""
+"""Which tensors a graph may prepack, and the programs that hold them."""
 
 import weakref
 from collections.abc import Callable, Sequence
@@ -26,33 +26,33 @@ def literals(module: GraphModule) -> set[Node]:
     }
 
 
-class _Packing:
+class _Prepacked:
     def __init__(self, weights: Sequence[torch.Tensor], program: Program, forget: Callable[[object], object]) -> None:
         self.program = program
         self._storages = [tensor.untyped_storage() for tensor in weights]  # held, so that no other gets an address
         self._watchers = [weakref.ref(tensor, forget) for tensor in weights]
         self._is_counted = [not tensor.is_inference() for tensor in weights]
-        self._marks = self._marks_of(weights)
+        self._state = self._state_of(weights)
 
     def holds(self, weights: Sequence[torch.Tensor]) -> bool:
         """As far as torch knows."""
-        return self._marks_of(weights) == self._marks
+        return self._state_of(weights) == self._state
 
-    def _marks_of(self, weights: Sequence[torch.Tensor]) -> list[int]:
+    def _state_of(self, weights: Sequence[torch.Tensor]) -> list[int]:
         counted = (tensor for tensor, is_counted in zip(weights, self._is_counted) if is_counted)
         return [*map(torch.Tensor.data_ptr, weights), *map(_version, counted)]
 
 
-class Packings:
+class PrepackedPrograms:
     """One for each set of weights that is alive, since the modules of one class share a graph."""
 
     def __init__(self) -> None:
-        self._packings: dict[tuple[int, ...], _Packing] = {}
+        self._programs: dict[tuple[int, ...], _Prepacked] = {}
 
     def find(self, weights: Sequence[torch.Tensor], compile: Callable[[Sequence[torch.Tensor]], Program]) -> Program:
         """The program that holds these very weights."""
         key = tuple(map(id, weights))
-        if (packing := self._packings.get(key)) is None or not packing.holds(weights):
-            packing = _Packing(weights, compile(weights), lambda _: self._packings.pop(key, None))
-            self._packings[key] = packing
-        return packing.program
+        if (found := self._programs.get(key)) is None or not found.holds(weights):
+            found = _Prepacked(weights, compile(weights), lambda _: self._programs.pop(key, None))
+            self._programs[key] = found
+        return found.program

@@ -79,8 +79,8 @@ def test_end_keeps_a_tensor_as_an_output():
 
 def test_layouts():
     assert Graph(layer(layout="ba")).compile()(X, W).strides == (4, 8)
-    turn = Op("StaticTranspose", [t(0)], [t(1, (3, 2), strides=(8, 1))], order=[1, 0])
-    assert Graph([turn]).compile()(X).strides == (32, 4)
+    transpose = Op("StaticTranspose", [t(0)], [t(1, (3, 2), strides=(8, 1))], order=[1, 0])
+    assert Graph([transpose]).compile()(X).strides == (32, 4)
     program = Graph(layer(layout="any")).compile([t(0, layout="any"), t(1, (4, 3), layout="any")])
     assert not any(desc.is_any for desc in (*program.inputs, *program.outputs))
     assert_same(program(*map(tw.reorder, (X, W), program.inputs)), Y)
@@ -169,11 +169,11 @@ def test_a_program_with_constants_can_be_traced_and_differentiated():
     assert_same(backward(result)[1], result.T @ X)
 
 
-@pytest.mark.parametrize("zero_point, is_narrow", [(134, True), (-3, False), (300, False)])
-def test_a_zero_point_that_fits_takes_its_values_type(zero_point, is_narrow):
+@pytest.mark.parametrize("zero_point, is_8_bit", [(134, True), (-3, False), (300, False)])
+def test_a_zero_point_that_fits_takes_its_values_type(zero_point, is_8_bit):
     program = Graph([Op("Dequantize", [t(0, dtype="u8")], [t(1)], scales=[0.5], zps=[zero_point])]).compile()
     assert_same(program(abs(X).astype(np.uint8)), (abs(X) - zero_point) / 2)
-    assert (program._signature.graph.nodes[0].operation.q.zero_point.dtype.bits == 8) == is_narrow
+    assert (program._signature.graph.nodes[0].operation.q.zero_point.dtype.bits == 8) == is_8_bit
 
 
 def test_saving_needs_a_path():

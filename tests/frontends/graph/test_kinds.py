@@ -14,8 +14,8 @@ from tilewright.graph.kinds import KINDS
 AGAINST_ONEDNN = """
 from benchmarks.harness import peers
 peers.set_up()
-import onednn_graph
-from graph_cases import CASES, assert_close
+from tests.frontends.graph import onednn_graph
+from tests.frontends.graph.cases import CASES, assert_close
 
 chosen = {name: case for name, case in CASES.items() if not case.torch}
 for name, case in chosen.items():
@@ -37,8 +37,7 @@ def test_kernels_give_the_reference_engines_results(name):
 def test_results_and_inferred_shapes_are_onednns():
     if sys.platform != "linux":
         unavailable("oneDNN is installed on Linux only")
-    root = ROOT
-    assert int(run_python(f"import sys; sys.path.insert(0, {str(root)!r})\n{AGAINST_ONEDNN}").split()[-1]) > 140
+    assert int(run_python(f"import sys; sys.path.insert(0, {str(ROOT)!r})\n{AGAINST_ONEDNN}").split()[-1]) > 140
 
 
 @pytest.mark.further

@@ -30,7 +30,7 @@ def test_a_kind_cannot_forget_an_attribute_or_an_input(through_json, monkeypatch
         return (load(tmp_path / "graph.json") if through_json else made).compile()
 
     attributes = {"alpha": Attribute("f32", 0.0)}
-    forgetful = Kind(lambda call, src, *_: tw.relu(src), (1, 2), (1, 1), attributes, lambda *_: None)
+    forgetful = Kind(lambda ctx, src, *_: tw.relu(src), (1, 2), (1, 1), attributes, lambda *_: None)
     monkeypatch.setitem(KINDS, "Forgetful", forgetful)
     assert_same(compiled(X)(X), np.maximum(X, 0))
     with pytest.raises(tw.InvalidArgument, match="alpha: expected no such attribute"):

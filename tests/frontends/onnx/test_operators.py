@@ -60,7 +60,7 @@ def test_a_sequence_of_no_steps():
     assert_like_the_runtime(model([gru], feeds, {"w": integers(1, 6, 2) / 8}, "y,last"), feeds)
 
 
-def test_a_loop_of_no_turns():
+def test_a_loop_of_no_iterations():
     steps = [node("Identity", "go", "on"), node("Neg", "v", "next"), node("Abs", "v", "left")]
     body = model(steps, {"turn": ("i8", []), "go": (bool, []), "v": ("f4", [2])}, outputs="on,next,left").graph
     feeds = {"x": integers(2)}

@@ -37,7 +37,7 @@ def test_each_argument_reaches_its_rule_or_is_declared_idle_or_is_refused():
         for schema in schemas:
             usual = {argument.name: argument.default_value for argument in schema.arguments}
             leading, named = rule.bind(schema, (), usual)
-            inspect.signature(rule.function).bind("call", *leading, **named, **rule.settings)
+            inspect.signature(rule.function).bind("ctx", *leading, **named, **rule.settings)
             for name in usual.keys() - rule.ignores:
                 try:
                     leading, named = rule.bind(schema, (), usual | {name: "unusual"})
@@ -51,8 +51,8 @@ def test_a_rule_reads_all_that_it_takes_and_names_only_arguments_that_exist():
     for rule in set(RULES.values()):
         [definition] = ast.parse(textwrap.dedent(inspect.getsource(rule.function))).body
         read = {node.id for statement in definition.body for node in ast.walk(statement) if isinstance(node, ast.Name)}
-        assert not definition.args.vararg and not definition.args.kwarg, rule.function
-        assert read >= {*rule.leading, *rule.named}, rule.function
+        assert not definition.args.vararg, rule.function
+        assert read >= {*rule.leading, *rule.named, *["window"] * bool(definition.args.kwarg)}, rule.function
         assert rule.ignores <= {argument.name for schema in schemas_of(rule) for argument in schema.arguments}
 
 

@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
-from tilewright.compiler.tracing.trace import active
 from tilewright.core.desc import Desc
 from tilewright.core.dims import Shape
 from tilewright.core.dtypes import DType
@@ -12,7 +11,8 @@ from tilewright.core.errors import InvalidArgument, invalid
 from tilewright.core.tree import leaves
 from tilewright.graph.attributes import Attribute, one_of
 from tilewright.graph.tensor import LogicalTensor
-from tilewright.primitives.base.graph import Requirement
+from tilewright.ops.shapes import channels_first, channels_last
+from tilewright.ops.tracing import current_trace, require
 
 Count = int | tuple[int, int]
 Refusal = Callable[[Sequence[LogicalTensor], Sequence[LogicalTensor], Mapping[str, Any]], str | None]
@@ -28,16 +28,16 @@ class OpContext:
     outputs: Sequence[LogicalTensor]
     fpmath: str
     read: set[str] = field(default_factory=set)
-    spare: list[Any] = field(default_factory=list)  # inputs
+    ignored_inputs: list[Any] = field(default_factory=list)
 
     def __getitem__(self, name: str) -> Any:
         self.read.add(name)
         return self._attributes.get(name)
 
-    def pass_over(self, *parts: Any) -> None:
+    def ignore(self, *parts: Any) -> None:
         """For attributes, by name, and for inputs, whose values oneDNN's specification gives no effect here."""
         self.read.update(part for part in parts if isinstance(part, str))
-        self.spare.extend(part for part in parts if not isinstance(part, str))
+        self.ignored_inputs.extend(part for part in parts if not isinstance(part, str))
 
     @property
     def dtype(self) -> DType | None:
@@ -49,10 +49,10 @@ class OpContext:
 
     def to_ncx(self, data: Any) -> Any:
         """With the channels on axis 1, as operations want them. `data` is a traced value or a Desc."""
-        return permuted(data, (0, -1, *range(1, data.ndim - 1))) if self.is_channels_last and data.ndim > 2 else data
+        return channels_first(data) if self.is_channels_last else data
 
     def from_ncx(self, data: Any) -> Any:
-        return permuted(data, (0, *range(2, data.ndim), 1)) if self.is_channels_last and data.ndim > 2 else data
+        return channels_last(data) if self.is_channels_last else data
 
     def stated_shape(self, attribute: str) -> tuple[int, ...] | None:
         """The result's shape, where no operand's tells it: from this attribute, or else as the output declares it."""
@@ -69,7 +69,7 @@ class OpContext:
 
 
 class Kind(NamedTuple):
-    """`translate` takes a Call and the inputs, and returns the output, or a tuple with at least the op's outputs."""
+    """`translate` takes an OpContext and the inputs. It returns the output, or a tuple with at least the outputs."""
 
     translate: Callable[..., Any]
     inputs: tuple[int, int]  # the least and the most
@@ -77,17 +77,16 @@ class Kind(NamedTuple):
     attributes: Mapping[str, Attribute]
     refusal: Refusal
 
-    def run(self, call: OpContext, inputs: Sequence[Any]) -> tuple[Any, ...]:
+    def run(self, ctx: OpContext, inputs: Sequence[Any]) -> tuple[Any, ...]:
         """The outputs. An attribute or an input that the translation has left out of account is an error."""
-        trace = active.get()
-        assert trace is not None
-        start, made = len(trace.graph.nodes), self.translate(call, *inputs)
+        trace = current_trace()
+        start, made = len(trace.graph.nodes), self.translate(ctx, *inputs)
         results = made if isinstance(made, tuple) else (made,)
-        for name in sorted(self.attributes.keys() - call.read):
-            if call[name] not in (None, (), self.attributes[name].default):
-                raise invalid(name, "no such attribute, since this op would not use it", call[name])
+        for name in sorted(self.attributes.keys() - ctx.read):
+            if ctx[name] not in (None, (), self.attributes[name].default):
+                raise invalid(name, "no such attribute, since this op would not use it", ctx[name])
         used = {value for node in trace.graph.nodes[start:] for value in leaves(node.operation).values()}
-        used |= {trace.value(each, "outputs") for each in (*results, *call.spare) if each is not None}
+        used |= {trace.value(each, "outputs") for each in (*results, *ctx.ignored_inputs) if each is not None}
         for place, given in enumerate(inputs):
             if trace.value(given, "inputs") not in used:
                 raise InvalidArgument(f"inputs: expected no input {place}, since this op would not use it")
@@ -101,34 +100,24 @@ def kind(
     name: str, inputs: Count = 1, outputs: Count = 1, refusal: Refusal = lambda *_: None, /, **attributes: Attribute
 ) -> Callable[[F], F]:
     def register(translate: F) -> F:
-        ranges = [(count, count) if isinstance(count, int) else count for count in (inputs, outputs)]
-        KINDS[name] = Kind(translate, ranges[0], ranges[1], attributes, refusal)
+        takes, gives = ((count, count) if isinstance(count, int) else count for count in (inputs, outputs))
+        KINDS[name] = Kind(translate, takes, gives, attributes, refusal)
         return translate
 
     return register
 
 
-def permuted(data: Any, axes: Sequence[int]) -> Any:
-    order = [axis % data.ndim for axis in axes]
-    if order == sorted(order):
-        return data
-    return data.permuted(order) if isinstance(data, Desc) else data.transpose(order)
-
-
-def reshaped(data: Any, shape: Sequence[Any]) -> Any:
-    return data if data.shape == tuple(shape) else data.reshape(shape)
-
-
 def require_shape(got: Shape, wanted: Shape, error: InvalidArgument) -> None:
     """Sizes that are not known yet are compared at each call."""
-    trace, pairs = active.get(), [(a, b) for a, b in zip(got, wanted) if a != b]
-    assert trace is not None
+    pairs = [(a, b) for a, b in zip(got, wanted) if a != b]
     if len(got) != len(wanted) or any(isinstance(a - b, int) for a, b in pairs):
         raise error
-    trace.graph.requirements += [Requirement(*sides, str(error)) for a, b in pairs for sides in ((a, b), (b, a))]
+    for a, b in pairs:
+        require(a, b, str(error))
+        require(b, a, str(error))
 
 
-def read_axis(call: OpContext, name: str, rank: int) -> int:
-    if not -rank <= call[name] < rank:
-        raise invalid(name, f"one of the {rank} axes", call[name])
-    return int(call[name] % rank)
+def read_axis(ctx: OpContext, name: str, rank: int) -> int:
+    if not -rank <= ctx[name] < rank:
+        raise invalid(name, f"one of the {rank} axes", ctx[name])
+    return int(ctx[name] % rank)

@@ -30,51 +30,51 @@ _INTERPOLATE = {
 }
 
 
-def padding(call: OpContext) -> Any:
-    if call["auto_pad"] in _AUTOMATIC:
-        call.pass_over("pads_begin", "pads_end")
-        return _AUTOMATIC[call["auto_pad"]]
-    if len(call["pads_begin"]) != len(call["pads_end"]):
-        raise invalid("pads_end", f"as many as pads_begin, {call['pads_begin']}", call["pads_end"])
-    return list(zip(call["pads_begin"], call["pads_end"]))
+def padding(ctx: OpContext) -> Any:
+    if ctx["auto_pad"] in _AUTOMATIC:
+        ctx.ignore("pads_begin", "pads_end")
+        return _AUTOMATIC[ctx["auto_pad"]]
+    if len(ctx["pads_begin"]) != len(ctx["pads_end"]):
+        raise invalid("pads_end", f"as many as pads_begin, {ctx['pads_begin']}", ctx["pads_end"])
+    return list(zip(ctx["pads_begin"], ctx["pads_end"]))
 
 
-def per_axis(call: OpContext, name: str, data: Any, default: int) -> Any:
+def per_axis(ctx: OpContext, name: str, data: Any, default: int) -> Any:
     """oneDNN writes such a default out for 12 axes, however many there are."""
-    return (default,) * (data.ndim - 2) if set(call[name] or ()) <= {default} else call[name]
+    return (default,) * (data.ndim - 2) if set(ctx[name] or ()) <= {default} else ctx[name]
 
 
-def _pooling(call: OpContext, data: Any) -> dict[str, Any]:
-    algorithm = {None: "max", True: "avg_exclude_padding", False: "avg_include_padding"}[call["exclude_pad"]]
-    settings = {"stride": call["strides"], "padding": padding(call), "dilation": per_axis(call, "dilations", data, 1)}
-    if call["rounding_type"] == "ceil" and algorithm == "avg_include_padding":
+def _pooling(ctx: OpContext, data: Any) -> dict[str, Any]:
+    algorithm = {None: "max", True: "avg_exclude_padding", False: "avg_include_padding"}[ctx["exclude_pad"]]
+    settings = {"stride": ctx["strides"], "padding": padding(ctx), "dilation": per_axis(ctx, "dilations", data, 1)}
+    if ctx["rounding_type"] == "ceil" and algorithm == "avg_include_padding":
         settings["ceil_mode"] = True
-    elif call["rounding_type"] == "ceil" and not isinstance(settings["padding"], str):
+    elif ctx["rounding_type"] == "ceil" and not isinstance(settings["padding"], str):
         # Unlike ceil_mode, oneDNN keeps a last window that starts in the padding.
-        pairs = settings["padding"] or [(0, 0)] * len(call["strides"])
-        settings["padding"] = [(before, after + step - 1) for (before, after), step in zip(pairs, call["strides"])]
-    return {"algorithm": algorithm, "kernel": call["kernel"], **settings}
+        pairs = settings["padding"] or [(0, 0)] * len(ctx["strides"])
+        settings["padding"] = [(before, after + step - 1) for (before, after), step in zip(pairs, ctx["strides"])]
+    return {"algorithm": algorithm, "kernel": ctx["kernel"], **settings}
 
 
 @kind("MaxPool", rounding_type=_ROUNDING, **_MAX)
 @kind("AvgPool", rounding_type=_ROUNDING, **_AVERAGE)
-def _pool(call: OpContext, src: Any) -> Any:
-    return call.from_ncx(operations.pool(call.to_ncx(src), dtype=call.dtype, **_pooling(call, src)))
+def _pool(ctx: OpContext, src: Any) -> Any:
+    return ctx.from_ncx(operations.pool(ctx.to_ncx(src), dtype=ctx.dtype, **_pooling(ctx, src)))
 
 
 @kind("MaxPoolBackward", 2, **_MAX)
-def _pool_backward(call: OpContext, src: Any, diff: Any) -> Any:
-    return call.from_ncx(backward.pool(call.to_ncx(diff), call.to_ncx(src), **_pooling(call, diff))[0])
+def _pool_backward(ctx: OpContext, src: Any, diff: Any) -> Any:
+    return ctx.from_ncx(backward.pool(ctx.to_ncx(diff), ctx.to_ncx(src), **_pooling(ctx, diff))[0])
 
 
 @kind("AvgPoolBackward", (1, 2), src_shape=_OPTIONAL_SIZES, **_AVERAGE)
-def _average_backward(call: OpContext, diff: Any, shape: Any = None) -> Any:
-    return with_shape(call, _pool_backward(call, call.result_like("src_shape", diff), diff), "src_shape", shape)
+def _average_backward(ctx: OpContext, diff: Any, shape: Any = None) -> Any:
+    return with_shape(ctx, _pool_backward(ctx, ctx.result_like("src_shape", diff), diff), "src_shape", shape)
 
 
-def _resampling(call: OpContext) -> dict[str, Any]:
-    corners = call["coordinate_transformation_mode"] == "align_corners"
-    return {"algorithm": "nearest" if call["mode"] == "nearest" else "linear", "align_corners": corners}
+def _resampling(ctx: OpContext) -> dict[str, Any]:
+    corners = ctx["coordinate_transformation_mode"] == "align_corners"
+    return {"algorithm": "nearest" if ctx["mode"] == "nearest" else "linear", "align_corners": corners}
 
 
 def _scaled(data: Any, scales: Any) -> list[int]:
@@ -86,22 +86,22 @@ def _scaled(data: Any, scales: Any) -> list[int]:
 
 
 @kind("Interpolate", (1, 2), **_INTERPOLATE)
-def _interpolate(call: OpContext, src: Any, sizes: Any = None) -> Any:
-    data = call.to_ncx(src)
-    if call["sizes"] or sizes is not None:
-        call.pass_over("scales")
-        size = call["sizes"] or call.to_ncx(call.result_like("sizes", src)).shape[2:]
+def _interpolate(ctx: OpContext, src: Any, sizes: Any = None) -> Any:
+    data = ctx.to_ncx(src)
+    if ctx["sizes"] or sizes is not None:
+        ctx.ignore("scales")
+        size = ctx["sizes"] or ctx.to_ncx(ctx.result_like("sizes", src)).shape[2:]
     else:
-        size = _scaled(data, call["scales"])
-    dst = movement.resample(data, size, dtype=call.dtype, **_resampling(call))
-    return with_shape(call, call.from_ncx(dst), "sizes", sizes)
+        size = _scaled(data, ctx["scales"])
+    dst = movement.resample(data, size, dtype=ctx.dtype, **_resampling(ctx))
+    return with_shape(ctx, ctx.from_ncx(dst), "sizes", sizes)
 
 
 @kind("InterpolateBackward", (2, 3), **_INTERPOLATE)
-def _interpolate_backward(call: OpContext, src: Any, diff: Any, sizes: Any = None) -> Any:
-    data, diff_dst = call.to_ncx(src), call.to_ncx(diff)
-    size = call["sizes"] or diff_dst.shape[2:]
-    if call["scales"] and not call["sizes"] and sizes is None and is_static(*data.shape[2:]):
-        size = _scaled(data, call["scales"])  # which diff_dst must then have
-    [diff_src] = backward.resample(diff_dst, data, size, **_resampling(call))
-    return with_shape(call, call.from_ncx(diff_src), "sizes", sizes, like=diff)
+def _interpolate_backward(ctx: OpContext, src: Any, diff: Any, sizes: Any = None) -> Any:
+    data, diff_dst = ctx.to_ncx(src), ctx.to_ncx(diff)
+    size = ctx["sizes"] or diff_dst.shape[2:]
+    if ctx["scales"] and not ctx["sizes"] and sizes is None and is_static(*data.shape[2:]):
+        size = _scaled(data, ctx["scales"])  # which diff_dst must then have
+    [diff_src] = backward.resample(diff_dst, data, size, **_resampling(ctx))
+    return with_shape(ctx, ctx.from_ncx(diff_src), "sizes", sizes, like=diff)

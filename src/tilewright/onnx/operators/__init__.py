@@ -1,24 +1,17 @@
-"""One function for each operator. Importing a module registers its own."""
+"""One function for each operator.
+
+They may import the rest of `onnx/`, except `schemas`, `translation`, `model` and `backend`, which lie above them.
+"""
+
+import importlib
+import pkgutil
 
 from tilewright.onnx.node import OPERATORS
-from tilewright.onnx.operators import (  # noqa: F401
-    attention,
-    control,
-    decoding,
-    fourier,
-    indexing,
-    movement,
-    norms,
-    pointwise,
-    products,
-    quantized,
-    recurrent,
-    reductions,
-    resize,
-    windows,
-)
 
 __all__ = ["OPERATORS"]
+
+for _module in pkgutil.iter_modules(__path__):  # each registers its operators
+    importlib.import_module(f"{__name__}.{_module.name}")
 
 _BY_DEFINITION = """
     AffineGrid BlackmanWindow CausalConvWithState CenterCropPad GeGLU GroupedMatMul HammingWindow HannWindow

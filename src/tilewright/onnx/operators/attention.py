@@ -10,28 +10,29 @@ import tilewright as tw
 from tilewright.core.dims import is_static
 from tilewright.core.errors import invalid
 from tilewright.onnx.arithmetic import real
-from tilewright.onnx.node import MS, Node, along, operator
+from tilewright.onnx.node import MS, Node, operator
 from tilewright.onnx.operators import quantized
 from tilewright.onnx.reading import element_type
 from tilewright.onnx.sizes import assume_equal, assume_natural
 from tilewright.onnx.values import is_float, wide
+from tilewright.ops.shapes import along
 
 
 def split_heads(x: Any, count: int) -> Any:
-    """From (batch, tokens, hidden) to (batch, heads, tokens, size)."""
+    """From (batch, tokens, hidden) to (batch, heads, tokens, head_dim)."""
     return x if x.ndim == 4 else x.reshape(*x.shape[:2], count, x.shape[2] // count).transpose(0, 2, 1, 3)
 
 
 def join_heads(x: Any) -> Any:
-    batch, heads, tokens, size = x.shape
-    return x.transpose(0, 2, 1, 3).reshape(batch, tokens, heads * size)
+    batch, heads, tokens, head_dim = x.shape
+    return x.transpose(0, 2, 1, 3).reshape(batch, tokens, heads * head_dim)
 
 
-def thirds(x: Any, first: int, second: int) -> list[Any]:
+def split_qkv(x: Any, first: int, second: int) -> list[Any]:
     return [x[..., :first], x[..., first : first + second], x[..., first + second :]]
 
 
-def capped(node: Node) -> Callable[[Any], Any] | None:
+def softcap(node: Node) -> Callable[[Any], Any] | None:
     return (lambda scores: tw.tanh(scores / cap) * cap) if (cap := node.get("softcap", 0)) > 0 else None
 
 
@@ -47,14 +48,14 @@ def _standard(node: Node) -> tuple[Any, ...] | None:
     if node.has(4):
         key, value = tw.concat([node[4], key], 2), tw.concat([node[5], value], 2)
     causal: Any = bool(node.get("is_causal")) and is_even and ("bottom_right" if node.has(4) else True)
-    mask = _whole_mask(node, key.shape[2]) if node.has(3) else None
-    for seen in _limits(node, query.shape[2], key.shape[2], node.get("is_causal") and not is_even):
+    mask = _padded_mask(node, key.shape[2]) if node.has(3) else None
+    for seen in _position_masks(node, query.shape[2], key.shape[2], node.get("is_causal") and not is_even):
         mask = _within(seen, mask)
-    result = tw.attention(query, key, value, mask=mask, causal=causal, scale=node.get("scale"), score=capped(node))
+    result = tw.attention(query, key, value, mask=mask, causal=causal, scale=node.get("scale"), score=softcap(node))
     return result if node[0].ndim == 4 else join_heads(result), key, value
 
 
-def _limits(node: Node, tokens: Any, count: Any, is_causal: bool) -> Iterator[Any]:
+def _position_masks(node: Node, tokens: Any, count: Any, is_causal: bool) -> Iterator[Any]:
     """Which of `count` keys each query may see, by each rule on their positions."""
     left, right = (node.get(f"{side}_window_size", -1) for side in ("left", "right"))
     keys, lengths = tw.iota(count, dtype="s64"), along(node[6], 0, 4) if node.has(6) else None
@@ -75,13 +76,10 @@ def _within(seen: Any, mask: Any) -> Any:
     return mask & seen if mask.dtype == np.bool else tw.select(seen, mask, -math.inf)
 
 
-def _whole_mask(node: Node, keys: Any) -> Any:
+def _padded_mask(node: Node, keys: Any) -> Any:
     """A short one hides the keys beyond it, except that opset 23 broadcasts a length of 1."""
-    mask = (
-        node[3]
-        if node.dtype(3) == np.bool or is_float(node.dtype(3))
-        else real(node[3], node.dtype(3), wide(node.dtype()))
-    )
+    mask, dtype = node[3], node.dtype(3)
+    mask = mask if dtype == np.bool or is_float(dtype) else real(mask, dtype, wide(node.dtype()))
     length = mask.shape[-1]
     if length == keys or not is_static(length) or (length == 1 and node.opset < 24):
         return mask
@@ -92,7 +90,7 @@ def _whole_mask(node: Node, keys: Any) -> Any:
     return tw.pad(mask, padding, value=0 if mask.dtype == np.bool else -math.inf)
 
 
-def _seen(mask: Any, batch: Any, keys: Any) -> Any:
+def _key_mask(mask: Any, batch: Any, keys: Any) -> Any:
     """`mask` has a 1 for each key that may be seen, or each row's length, or each row's end and then its start."""
     if mask.ndim > 3:
         raise tw.Unsupported("a mask of more than 3 axes is not supported")
@@ -112,7 +110,7 @@ def _attended(node: Node, query: Any, key: Any, value: Any, mask: Any, bias: Any
     (batch, _, tokens, _), keys = query.shape, key.shape[2]
     penalty = node.get("mask_filter_value", -10000.0)
     if mask is not None and mask.shape[1:] != (1,):  # one for a whole row hides no key more than another
-        hidden = tw.select(_seen(mask, batch, keys), 0.0, penalty, dtype="f32")
+        hidden = tw.select(_key_mask(mask, batch, keys), 0.0, penalty, dtype="f32")
         bias = hidden if bias is None else bias + hidden
     causal: Any = "bottom_right" if node.get("unidirectional") else False
     if causal and past + tokens != keys:  # ONNX Runtime hides nothing from the last query
@@ -139,7 +137,7 @@ def _packed(node: Node, x: Any, sizes: list[int] | None, mask: Any, past: Any, b
     node.refuse("do_rotary", "past_present_share_buffer")
     first, second, third = sizes or [x.shape[2] // 3] * 3
     assume_equal(x.shape[2], first + second + third, "the weights' columns")
-    query, key, value = (split_heads(part, node.attribute("num_heads")) for part in thirds(x, first, second))
+    query, key, value = (split_heads(part, node.attribute("num_heads")) for part in split_qkv(x, first, second))
     if past is not None:
         key, value = tw.concat([past[0], key], 2), tw.concat([past[1], value], 2)
     result = _attended(node, query, key, value, mask, bias, key.shape[2] - query.shape[2])
@@ -152,7 +150,7 @@ def _multi_head(node: Node) -> tuple[Any, ...]:
         raise tw.Unsupported("packed queries, keys and values are not supported")
     parts = [node[0], node[1], node[2]]
     if node.has(3):  # keys and values that have their heads apart already have their bias too
-        biases = thirds(node[3], parts[0].shape[2], parts[0].shape[2])
+        biases = split_qkv(node[3], parts[0].shape[2], parts[0].shape[2])
         parts = [part + bias if part.ndim == 3 else part for part, bias in zip(parts, biases)]
     query, key, value = (split_heads(part, node.attribute("num_heads")) for part in parts)
     past = node[6].shape[2] if node.has(6) else 0

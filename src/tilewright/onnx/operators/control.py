@@ -2,18 +2,18 @@
 
 import itertools
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import numpy as np
 
 import tilewright as tw
 from tilewright.core.errors import invalid
 from tilewright.onnx import limits
-from tilewright.onnx.node import Node, counted, indexed, operator
+from tilewright.onnx.node import Node, operator, read_axis
 from tilewright.onnx.sizes import assume_equal, assume_natural
 from tilewright.onnx.values import INT64, Tensor
+from tilewright.ops.shapes import indexed, split
 
-MOST_TURNS = 1024
+MAX_ITERATIONS = 1024
 
 
 @operator("If")
@@ -26,20 +26,20 @@ def _if(node: Node) -> tuple[Tensor, ...]:
 @operator("Loop")
 def _loop(node: Node) -> tuple[Tensor, ...]:
     [count] = node.static(node.sizes(0)) if node.has(0) else [None]
-    going = node.tensor(1) if node.has(1) else Tensor(np.array(True), np.dtype(bool))
-    state, turns = node.tensors(2), list[Sequence[Tensor]]()
+    condition = node.tensor(1) if node.has(1) else Tensor(np.array(True), np.dtype(bool))
+    state, scans = node.tensors(2), list[Sequence[Tensor]]()
     body, start = node.attribute("body"), node.scope.spend(0)
-    while (count is None or len(turns) < count) and (not node.has(1) or node.scope.known(going).all()):
-        _check_turns(len(turns) + 1)
-        going, *results = node.scope.run(body, [Tensor(np.array(len(turns)), INT64), going, *state])
+    while (count is None or len(scans) < count) and (not node.has(1) or node.scope.known(condition).all()):
+        _check_iterations(len(scans) + 1)
+        condition, *results = node.scope.run(body, [Tensor(np.array(len(scans)), INT64), condition, *state])
         state = results[: len(state)]
-        turns.append(results[len(state) :])
-        if len(turns) == 1 and count is not None and count <= MOST_TURNS:  # the other turns will cost as much
+        scans.append(results[len(state) :])
+        if len(scans) == 1 and count is not None and count <= MAX_ITERATIONS:  # the others will cost as much
             limits.check_nodes(start + (node.scope.spend(0) - start) * count)
-    if not turns and any(node.outputs[len(state) :]):  # only the body knows the shapes of what it would have left
-        results = node.scope.run(body, [Tensor(np.array(0), INT64), going, *state])
+    if not scans and any(node.outputs[len(state) :]):  # only the body knows the shapes of what it would have left
+        results = node.scope.run(body, [Tensor(np.array(0), INT64), condition, *state])
         return *state, *(Tensor(node.scope.traced(x)[None][:0], x.dtype) for x in results[1 + len(state) :])
-    return *state, *(stacked(node, column, 0) for column in zip(*turns))
+    return *state, *(stacked(node, column, 0) for column in zip(*scans))
 
 
 @operator("Scan")
@@ -57,33 +57,33 @@ def _scanned(node: Node, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
         return node.get(name) or itertools.repeat(0)
 
     body, kept = node.attribute("body"), len(inputs) - node.attribute("num_scan_inputs")
-    state, turns = inputs[:kept], []
+    state, scans = inputs[:kept], []
     ways = zip(inputs[kept:], setting("scan_input_axes"), node.get("directions") or setting("scan_input_directions"))
     for items in zip(*(_unstacked(node, x, axis)[:: -1 if is_back else 1] for x, axis, is_back in ways), strict=True):
         results = node.scope.run(body, [*state, *items])
         state = results[:kept]
-        turns.append(results[kept:])
-    if not turns and any(node.outputs[kept:]):
-        raise tw.Unsupported("scan outputs of no turns are not supported")
-    columns = zip(zip(*turns), setting("scan_output_axes"), setting("scan_output_directions"))
+        scans.append(results[kept:])
+    if not scans and any(node.outputs[kept:]):
+        raise tw.Unsupported("scan outputs of no iterations are not supported")
+    columns = zip(zip(*scans), setting("scan_output_axes"), setting("scan_output_directions"))
     return *state, *(stacked(node, column[:: -1 if is_back else 1], axis) for column, axis, is_back in columns)
 
 
 def _unstacked(node: Node, tensor: Tensor, axis: int) -> list[Tensor]:
     x = node.scope.traced(tensor)
-    axis = counted(axis, x.ndim)
+    axis = read_axis(axis, x.ndim)
     [count] = node.static([x.shape[axis]])
-    _check_turns(count)
-    return [Tensor(indexed(x, axis, turn), tensor.dtype) for turn in range(count)]
+    _check_iterations(count)
+    return [Tensor(indexed(x, axis, position), tensor.dtype) for position in range(count)]
 
 
-def _check_turns(count: int) -> None:
-    if count > MOST_TURNS:
-        raise tw.Unsupported(f"a loop of more than {MOST_TURNS} turns is not supported")
+def _check_iterations(count: int) -> None:
+    if count > MAX_ITERATIONS:
+        raise tw.Unsupported(f"a loop of more than {MAX_ITERATIONS} iterations is not supported")
 
 
 def stacked(node: Node, parts: Sequence[Tensor], axis: int) -> Tensor:
-    axis = counted(axis, parts[0].data.ndim + 1)
+    axis = read_axis(axis, parts[0].data.ndim + 1)
     return Tensor(tw.concat([indexed(node.scope.traced(x), axis, None) for x in parts], axis), parts[0].dtype)
 
 
@@ -138,17 +138,16 @@ def _join(node: Node) -> Tensor:
 
 
 @operator("SplitToSequence")
-def _pieces(node: Node) -> Tensor:
+def _split_to_sequence(node: Node) -> Tensor:
     x, lengths = node[0], node.sizes(1) if node.has(1) else [1]
     axis = node.axis(x.ndim)
-    ends: Any = itertools.accumulate(lengths, initial=0)
     if not node.has(1) or node.raw(1).ndim == 0:
         extent, each = node.static([x.shape[axis], *lengths])
-        node.scope.spend(len(range(0, extent, each)))
-        ends = [*range(0, extent, each), extent]
+        node.scope.spend(len(starts := range(0, extent, each)))
+        lengths = [min(each, extent - start) for start in starts]
     else:
         assume_natural(*lengths)
         assume_equal(sum(lengths), x.shape[axis], "the sum of the lengths")
     keeps = node.get("keepdims") or node.has(1)
-    spans = (slice(start, stop) if keeps else start for start, stop in itertools.pairwise(ends))
-    return Tensor([Tensor(indexed(x, axis, span), node.dtype()) for span in spans], INT64)
+    parts = split(x, axis, lengths) if keeps else (indexed(x, axis, n) for n in range(len(lengths)))
+    return Tensor([Tensor(part, node.dtype()) for part in parts], INT64)

@@ -1,4 +1,4 @@
-"""Fourier transforms, as products with a table of waves. The last axis has the real part, and perhaps the imaginary."""
+"""Fourier transforms, as products with the DFT matrix. The last axis has the real part, and perhaps the imaginary."""
 
 import math
 from typing import Any
@@ -6,10 +6,11 @@ from typing import Any
 import tilewright as tw
 from tilewright.core.dims import maximum, minimum
 from tilewright.core.errors import invalid
-from tilewright.onnx.node import Node, along, counted, operator
+from tilewright.onnx.node import Node, operator, read_axis
 from tilewright.onnx.values import widened
+from tilewright.ops.shapes import along, swapped
 
-LONGEST = 4096  # the table grows with its square
+MAX_LENGTH = 4096  # the matrix grows with its square
 
 
 def _transformed(node: Node, x: Any, length: Any) -> Any:
@@ -17,32 +18,30 @@ def _transformed(node: Node, x: Any, length: Any) -> Any:
     [length], is_inverse = node.static([length]), node.get("inverse")
     if length < 1 or x.shape[-1] not in (1, 2):
         raise invalid("input 0", "a length of 1 or more, and a last axis of 1 or 2", (length, x.shape[-1]))
-    if length > LONGEST:
-        raise tw.Unsupported(f"a length of more than {LONGEST} is not supported")
+    if length > MAX_LENGTH:
+        raise tw.Unsupported(f"a length of more than {MAX_LENGTH} is not supported")
     bins = length // 2 + 1 if node.get("onesided") else length
     steps, results = (bins, (length, 1 if node.get("onesided") else 2)) if is_inverse else (length, (bins, 2))
     x = x[..., : minimum(x.shape[-2], steps), :]
     sizes = *x.shape[-2:], *results
     step, part, result, result_part = (along(tw.iota(n, dtype="f64"), axis, 4) for axis, n in enumerate(sizes))
-    turns = tw.binary(step * result, length, "mod") / (length if is_inverse else -length) + (part - result_part) / 4
-    waves = tw.eltwise(turns * (2 * math.pi), "cos") / (length if is_inverse else 1)
+    phase = tw.binary(step * result, length, "mod") / (length if is_inverse else -length) + (part - result_part) / 4
+    matrix = tw.eltwise(phase * (2 * math.pi), "cos") / (length if is_inverse else 1)
     if is_inverse and node.get("onesided"):  # each stands for its mirror image too
-        waves = tw.select((step == 0) | (step * 2 == length), waves, waves * 2)
+        matrix = tw.select((step == 0) | (step * 2 == length), matrix, matrix * 2)
     rows = x.reshape(*x.shape[:-2], sizes[0] * sizes[1]).astype("f64")
-    spectrum = tw.matmul(rows, waves.reshape(rows.shape[-1], math.prod(results)), dtype=node.dtype())
+    spectrum = tw.matmul(rows, matrix.reshape(rows.shape[-1], math.prod(results)), dtype=node.dtype())
     return spectrum.reshape(*x.shape[:-2], *results)
 
 
 @operator("DFT")
 def _dft(node: Node) -> Any:
     x, [axis] = node[0], node.setting("axis", 2, -2)
-    if (axis := counted(axis, x.ndim)) == x.ndim - 1:
+    if (axis := read_axis(axis, x.ndim)) == x.ndim - 1:
         raise invalid("axis", "one before the last", axis)
-    order = list(range(x.ndim))
-    order[axis], order[-2] = order[-2], order[axis]
     usual = 2 * (x.shape[axis] - 1) if node.get("inverse") and node.get("onesided") else x.shape[axis]
     [length] = node.setting("dft_length", 1, usual)
-    return _transformed(node, x.transpose(order), length).transpose(order)
+    return swapped(_transformed(node, swapped(x, axis, -2), length), axis, -2)
 
 
 @operator("STFT")

@@ -7,12 +7,14 @@ import numpy as np
 import tilewright as tw
 from tilewright.core.dims import ceil_div, is_static, product
 from tilewright.core.errors import invalid
-from tilewright.onnx.arithmetic import ordered, whole_mean, wrapped
-from tilewright.onnx.node import Node, along, counted, cut, indexed, operator
+from tilewright.onnx.arithmetic import integer_mean, ordered, wrapped
+from tilewright.onnx.node import Node, operator, read_axis
 from tilewright.onnx.sizes import assume_natural
 from tilewright.onnx.values import INT64, Tensor, Type, in_type, is_float, limits
+from tilewright.ops.shapes import along, flattened, indexed
+from tilewright.ops.tracing import non_negative
 
-SHORTEST_PIECE = 128  # of an axis that TopK cuts up
+MIN_CHUNK = 128  # of an axis that TopK cuts up
 _REDUCTIONS = {"none": "set", "add": "add", "mul": "mul", "max": "max", "min": "min", "mean": "mean"}
 
 
@@ -20,14 +22,14 @@ _REDUCTIONS = {"none": "set", "add": "add", "mul": "mul", "max": "max", "min": "
 def _gather(node: Node) -> Any:
     x, position = node[0], node.constant(1)
     axis = node.axis(x.ndim)
-    if position is not None and node.raw(1).ndim == 0:
+    if isinstance(position, int) and node.raw(1).ndim == 0:
         return indexed(x, axis, position)
     return tw.gather(x, node[1], axis)
 
 
 def looked_up(table: Any, ids: Any) -> Any:
     """Rows of a table, for the operators that take a negative id for an error."""
-    return tw.gather(table, tw.select(ids < 0, table.shape[0], ids, dtype=ids.dtype))
+    return tw.gather(table, non_negative(ids, table.shape[0], ids.dtype))
 
 
 @operator("GatherElements")
@@ -53,7 +55,7 @@ def scattered(x: Any, positions: Any, updates: Any, axis: int, algorithm: str, d
         counts = combined(tw.broadcast_to(1, x.shape, dtype="s64"), 1)
         if is_float(dtype):
             return tw.binary(combined(x, updates, dtype="f64"), counts, "div", dtype=dtype)
-        return whole_mean(combined, [x, updates], counts, dtype, truncates=False).data
+        return integer_mean(combined, [x, updates], counts, dtype, truncates=False).data
     if algorithm == "set" or dtype.kind not in "iu":
         return combined(x, updates, algorithm)
     return wrapped(combined(x, updates, algorithm, dtype="s64"), dtype).data
@@ -124,18 +126,16 @@ def _top(node: Node) -> tuple[Any, Tensor]:
 
 
 def _best(key: Any, axis: int, count: Any, is_largest: bool) -> Any:
-    """Their positions, in order. Ranking is quadratic, so a long axis is first thinned to the best of each piece."""
+    """Their positions, in order. Ranking is quadratic, so a long axis is first thinned to the best of each chunk."""
     before, (extent, *after) = key.shape[:axis], key.shape[axis:]
-    if not is_static(count, extent) or extent <= (piece := max(4 * count, SHORTEST_PIECE)):
+    if not is_static(count, extent) or extent <= (chunk := max(4 * count, MIN_CHUNK)):
         return _ranked(key, axis, count, is_largest)
-    pieces, span = (
-        ceil_div(extent, piece),
-        (-np.inf, np.nan) if is_float(key.dtype) else (limits(key.dtype).min, limits(key.dtype).max),
-    )
-    padding = [(0, pieces * piece - extent if each == axis else 0) for each in range(key.ndim)]
+    chunks = ceil_div(extent, chunk)
+    span = (-np.inf, np.nan) if is_float(key.dtype) else (limits(key.dtype).min, limits(key.dtype).max)
+    padding = [(0, chunks * chunk - extent if each == axis else 0) for each in range(key.ndim)]
     key = tw.pad(key, padding, value=span[not is_largest])
-    inside = _ranked(key.reshape(*before, pieces, piece, *after), axis + 1, count, is_largest)
-    kept = (inside + along(tw.iota(pieces) * piece, axis, inside.ndim)).reshape(*before, pieces * count, *after)
+    inside = _ranked(key.reshape(*before, chunks, chunk, *after), axis + 1, count, is_largest)
+    kept = (inside + along(tw.iota(chunks) * chunk, axis, inside.ndim)).reshape(*before, chunks * count, *after)
     return tw.gather_elements(kept, _best(tw.gather_elements(key, kept, axis), axis, count, is_largest), axis)
 
 
@@ -151,12 +151,12 @@ def _ranked(key: Any, axis: int, count: Any, is_largest: bool) -> Any:
     high, low = (other, own) if is_largest else (own, other)
     is_before = tw.select(is_earlier, ~_exceeds(low, high), _exceeds(high, low))
     ranks, positions = tw.reduce(is_before, "sum", axis + 1, dtype="s32"), tw.iota(key.shape, axis, dtype="s64")
-    return cut(tw.scatter_elements(positions, ranks, positions, axis), axis, count)
+    return indexed(tw.scatter_elements(positions, ranks, positions, axis), axis, slice(count))
 
 
 def _true_positions(node: Node, condition: Any) -> Any:
     """In row-major order. How many there are is a size, so it must be known."""
-    is_true = condition.reshape(condition.size) != 0
+    is_true = flattened(condition) != 0
     count = int(node.scope.known(Tensor(tw.reduce(is_true, "sum", dtype="s64"), INT64)))
     places, spare = tw.select(is_true, tw.cumsum(is_true) - 1, count), tw.iota(count + 1, dtype="s64")
     return tw.scatter_elements(spare, places, tw.iota(condition.size))[:count]
@@ -173,5 +173,5 @@ def _non_zero(node: Node) -> Tensor:
 @operator("Compress")
 def _compress(node: Node) -> Any:
     x, axis = node[0], node.get("axis")
-    x, axis = (x.reshape(x.size), 0) if axis is None else (x, counted(axis, x.ndim))
+    x, axis = (flattened(x), 0) if axis is None else (x, read_axis(axis, x.ndim))
     return tw.gather(x, _true_positions(node, node[1]), axis)

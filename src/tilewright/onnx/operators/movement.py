@@ -9,10 +9,11 @@ import numpy as np
 import tilewright as tw
 from tilewright.core.dims import ceil_div, is_static, maximum, product
 from tilewright.core.errors import invalid
-from tilewright.onnx.node import Node, counted, cut, operator
+from tilewright.onnx.node import Node, operator, read_axis
 from tilewright.onnx.reading import element_type
-from tilewright.onnx.sizes import LONGEST, assume_equal, assume_natural, least
+from tilewright.onnx.sizes import MAX_SIZES, assume_equal, assume_natural, lower_bound
 from tilewright.onnx.values import INT64, Tensor, carrier, is_float
+from tilewright.ops.shapes import indexed, joined, split
 
 ENDLESS = 2**31 - 1  # a slice bound from here on means the end of a symbolic axis
 
@@ -44,8 +45,8 @@ def _size(node: Node) -> Tensor:
 
 
 def _is_like_a_shape(x: Any, shape: list[Any]) -> bool:
-    is_whole = isinstance(x, np.ndarray) and x.dtype.kind in "Oib"
-    return is_whole and is_static(*shape) and math.prod(shape) <= LONGEST
+    is_integral = isinstance(x, np.ndarray) and x.dtype.kind in "Oib"
+    return is_integral and is_static(*shape) and math.prod(shape) <= MAX_SIZES
 
 
 def _expanded(node: Node, x: Tensor, shape: list[Any]) -> Tensor:
@@ -77,9 +78,9 @@ def _range(node: Node) -> Any:
         count = max(math.ceil((stop - start) / step), 0)
         return (tw.iota(count, dtype="f64") * step + start).astype(dtype)
     count = ceil_div(stop - start if step > 0 else start - stop, abs(step))
-    count = count if least(count) >= 0 else maximum(count, 0)
-    if is_static(start, count) and count <= LONGEST:
-        return np.array([start + turn * step for turn in range(int(count))], dtype)
+    count = count if lower_bound(count) >= 0 else maximum(count, 0)
+    if is_static(start, count) and count <= MAX_SIZES:
+        return np.array([start + n * step for n in range(int(count))], dtype)
     positions = tw.iota(count, dtype=carrier(dtype))
     positions = positions if step == 1 else positions * step
     return positions if start == 0 else positions + start
@@ -121,21 +122,22 @@ def _reshape(node: Node) -> Tensor:
 @operator("Flatten")
 def _flatten(node: Node) -> Tensor:
     shape, axis = node.raw().shape, node.attribute("axis")
-    axis = axis if axis == len(shape) else counted(axis, len(shape))
+    axis = axis if axis == len(shape) else read_axis(axis, len(shape))
     return _reshaped(node, [product(shape[:axis]), product(shape[axis:])])
 
 
 @operator("Squeeze")
 def _squeeze(node: Node) -> Tensor:
     shape, axes = node.raw().shape, node.setting("axes", 1)
-    axes = [counted(axis, len(shape)) for axis in axes or ()] or [a for a, n in enumerate(node.static(shape)) if n == 1]
+    axes = [read_axis(axis, len(shape)) for axis in axes or ()]
+    axes = axes or [axis for axis, size in enumerate(node.static(shape)) if size == 1]
     return _reshaped(node, [size for axis, size in enumerate(shape) if axis not in axes])
 
 
 @operator("Unsqueeze")
 def _unsqueeze(node: Node) -> Tensor:
     shape, axes = list(node.raw().shape), node.setting("axes", 1)
-    for axis in sorted([counted(axis, len(shape) + len(axes)) for axis in axes]):
+    for axis in sorted([read_axis(axis, len(shape) + len(axes)) for axis in axes]):
         shape.insert(axis, 1)
     return _reshaped(node, shape)
 
@@ -145,7 +147,7 @@ def _transpose(node: Node) -> Tensor:
     return Tensor(node.raw().transpose(*node.get("perm", ())), node.dtype())
 
 
-def _span(start: Any, stop: Any, step: int, extent: Any) -> tuple[Any, ...]:
+def _span(start: Any, stop: Any, step: int, extent: Any) -> slice:
     """ONNX clamps the bounds. Among symbolic sizes they are taken to be inside and in order, as each call checks."""
     if step == 0:
         raise invalid("steps", "numbers other than 0", step)
@@ -154,7 +156,7 @@ def _span(start: Any, stop: Any, step: int, extent: Any) -> tuple[Any, ...]:
 
     def bound(value: Any, low: Any, high: Any) -> Any:
         if not is_static(value):
-            is_from_end = least(-value) >= 0
+            is_from_end = lower_bound(-value) >= 0
             assume_natural(-value - 1 if is_from_end else value)
             return value + extent if is_from_end else value
         if is_static(extent):
@@ -170,21 +172,21 @@ def _span(start: Any, stop: Any, step: int, extent: Any) -> tuple[Any, ...]:
         if not is_static(high):  # a start before the first element is moved to that
             assume_natural(high - 1)
     if is_static(extent, low, high) and high <= low:
-        return 0, 0
+        return slice(0, 0)
     assume_natural(low, high - low, extent - high)
     stride = min(abs(step), max(extent, 1) if is_static(extent) else ENDLESS)
-    return (low, high, stride) if step > 0 else (high - 1, None if low == 0 else low - 1, -stride)
+    return slice(low, high, stride) if step > 0 else slice(high - 1, None if low == 0 else low - 1, -stride)
 
 
 @operator("Slice")
 def _slice(node: Node) -> Tensor:
     shape, starts, stops = node.raw().shape, node.setting("starts", 1), node.setting("ends", 2)
     axes, steps = node.setting("axes", 3) or range(len(starts)), node.setting("steps", 4) or [1] * len(starts)
-    if len({counted(axis, len(shape)) for axis in axes}) < len(axes):
+    if len({read_axis(axis, len(shape)) for axis in axes}) < len(axes):
         raise invalid("axes", "each at most once", axes)
     x = node.raw() if is_static(*starts, *stops) else node[0]
     for axis, start, stop, step in zip(axes, starts, stops, node.static(steps), strict=True):
-        x = cut(x, counted(axis, len(shape)), *_span(start, stop, step, shape[axis]))
+        x = indexed(x, read_axis(axis, len(shape)), _span(start, stop, step, shape[axis]))
     return Tensor(x, node.dtype())
 
 
@@ -200,15 +202,13 @@ def _split(node: Node) -> tuple[Tensor, ...]:
         raise invalid("split", f"lengths that add up to {extent}", lengths)
     assume_natural(*lengths)
     assume_equal(sum(lengths), extent, "the sum of the lengths")
-    x, ends = node.raw() if is_static(*lengths) else node[0], itertools.accumulate(lengths, initial=0)
-    return tuple(Tensor(cut(x, axis, *span), node.dtype()) for span in itertools.pairwise(ends))
+    parts = split(node.raw() if is_static(*lengths) else node[0], axis, lengths)
+    return tuple(Tensor(part, node.dtype()) for part in parts)
 
 
 @operator("Concat")
 def _concat(node: Node) -> Any:
-    parts = [x for x in node.all() if x.shape != (0,)] or [node[0]]  # exports join an empty list to any shape
-    axis = node.get("axis", 1)
-    return tw.concat(parts, axis) if parts[1:] else parts[0]
+    return joined(node.all(), node.get("axis", 1))
 
 
 @operator("Tile")
@@ -225,7 +225,7 @@ def _tile(node: Node) -> Any:
 @operator("Pad")
 def _pad(node: Node) -> Any:
     x, amounts = node[0], node.setting("pads", 1) or node.get("paddings", [])
-    axes = [counted(axis, x.ndim) for axis in node.setting("axes", 3, [*range(x.ndim)])]
+    axes = [read_axis(axis, x.ndim) for axis in node.setting("axes", 3, [*range(x.ndim)])]
     pairs = dict(zip(axes, zip(amounts[: len(axes)], amounts[len(axes) :], strict=True), strict=True))
     padding, mode = [pairs.get(axis, (0, 0)) for axis in range(x.ndim)], node.get("mode", "constant")
     if mode != "constant":

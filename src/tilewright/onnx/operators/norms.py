@@ -7,22 +7,23 @@ import numpy as np
 import tilewright as tw
 from tilewright.core.dims import product
 from tilewright.onnx.arithmetic import FLOAT64
-from tilewright.onnx.node import MS, Node, counted, operator
+from tilewright.onnx.node import MS, Node, operator, read_axis
 from tilewright.onnx.operators.indexing import looked_up
 from tilewright.onnx.operators.reductions import mean_of, rescaled_norm
 from tilewright.onnx.reading import element_type
 from tilewright.onnx.values import Type, in_type, wide, widened
+from tilewright.ops.shapes import flattened, reshaped
 
 
 @operator("BatchNormalization")
 def _batch_norm(node: Node) -> Any:
     x, scale, shift, mean, variance = node.all()
-    eps, keeps = node.attribute("epsilon"), node.attribute("momentum")
-    node.choice("spatial", {1: None}, 1)
+    eps, momentum = node.attribute("epsilon"), node.attribute("momentum")
+    node.choice("spatial", {1}, 1)
     if not node.get("training_mode") and node.get("is_test", 1):
         return tw.batch_norm(x, scale, shift, mean=mean, variance=variance, eps=eps)
     result, *found = tw.batch_norm(x, scale, shift, eps=eps, return_stats=True)
-    return result, *(tw.sum([old, new], [keeps, 1 - keeps]) for old, new in zip((mean, variance), found))
+    return result, *(tw.sum([old, new], [momentum, 1 - momentum]) for old, new in zip((mean, variance), found))
 
 
 def _stashed(node: Node, x: Any) -> tuple[Any, Type]:
@@ -43,18 +44,17 @@ def _group_norm(node: Node) -> Any:
 def _normalised(
     x: Any, axis: int, eps: float, is_centred: bool, dtype: Type, scale: Any, shift: Any = None
 ) -> tuple[Any, ...]:
-    """Over `axis` and the later ones: the result, the mean, and one over the deviation."""
-    tail, stats = x.shape[axis:], (*x.shape[:axis], *[1] * (x.ndim - axis))
-    fits = all(part is None or part.shape == tail for part in (scale, shift))
-    rows = x.reshape(*x.shape[:axis], product(tail)) if tail[1:] else x
-    parts = [None if part is None or not fits else part.reshape(-1) if tail[1:] else part for part in (scale, shift)]
+    """Over `axis` and the later ones: the result, the mean, and 1 / the standard deviation."""
+    rows, stats = flattened(x, axis), (*x.shape[:axis], *[1] * (x.ndim - axis))
+    fits = all(part is None or part.shape == x.shape[axis:] for part in (scale, shift))
+    parts = [flattened(part) if fits and part is not None else None for part in (scale, shift)]
     settings: dict[str, Any] = {"eps": eps, "return_stats": True, "dtype": dtype if fits else wide(x.dtype)}
     if is_centred:
         result, mean, variance = tw.layer_norm(rows, *parts, **settings)
     else:
         result, variance = tw.rms_norm(rows, parts[0], **settings)
         mean = tw.broadcast_to(0.0, variance.shape)
-    result = result.reshape(x.shape) if tail[1:] else result
+    result = reshaped(result, x.shape)
     if not fits:
         result = in_type(result * scale if shift is None else result * scale + shift, dtype)
     return result, mean.reshape(stats), ((variance + eps) ** -0.5).reshape(stats)
@@ -70,8 +70,8 @@ def _layer_norm(node: Node) -> Any:
 @operator("RMSNormalization", "SimplifiedLayerNormalization")
 def _rms_norm(node: Node) -> Any:
     (x, stash), eps = _stashed(node, node[0]), node.get("epsilon", 1e-5)
-    result, _, inverse = _normalised(x, node.axis(x.ndim, -1), eps, False, node.dtype(1), node[1])
-    return result, in_type(inverse, stash)
+    result, _, rstd = _normalised(x, node.axis(x.ndim, -1), eps, False, node.dtype(1), node[1])
+    return result, in_type(rstd, stash)
 
 
 @operator(MS + "SkipLayerNormalization", MS + "SkipSimplifiedLayerNormalization")
@@ -99,7 +99,7 @@ def _embed(node: Node) -> Any:
 def _standardised(node: Node) -> Any:
     """Its definitions before opset 29 subtract the mean's square from that of the squares, which cancels."""
     x = widened(node[0])
-    axes = {counted(axis, x.ndim) for axis in node.get("axes") or range(x.ndim)}
+    axes = {read_axis(axis, x.ndim) for axis in node.get("axes") or range(x.ndim)}
     centred = x - mean_of(x, axes)
     return in_type(centred / (mean_of(centred**2, axes) ** 0.5 + node.get("epsilon", 1e-9)), node.dtype())
 

@@ -22,10 +22,10 @@ _ELTWISE = """
 _COMPARISONS = {"Equal": "eq", "Less": "lt", "Greater": "gt", "LessOrEqual": "le", "GreaterOrEqual": "ge"}
 _BITS = {name: name.removeprefix("Bitwise").lower() for op in ("And", "Or", "Xor") for name in (op, f"Bitwise{op}")}
 
-Activation = Callable[[Any, Node], Any]
+Unary = Callable[[Any, Node], Any]
 
 
-def _in_steps(function: Activation) -> Activation:
+def _rounded_once(function: Unary) -> Unary:
     """A 16-bit float is rounded once, at the end."""
     return lambda x, node: in_type(function(widened(x), node), x.dtype)
 
@@ -34,28 +34,31 @@ def _celu(x: Any, node: Node) -> Any:
     return tw.select(x > 0, x, tw.eltwise(x / node.attribute("alpha"), "expm1") * node.attribute("alpha"))
 
 
-ACTIVATIONS: dict[str, Activation] = {
+_UNARY: dict[str, Unary] = {
     **{name: functools.partial(lambda name, x, _: tw.eltwise(x, name), name.lower()) for name in _ELTWISE.split()},
-    "Celu": _in_steps(_celu),
+    "Abs": lambda x, node: node.tensor(0) if node.dtype().kind == "u" else fitted(node.dtype(), abs(x)),
+    "BitwiseNot": lambda x, node: wrapped(tw.binary(x, -1, "xor", dtype="s64"), node.dtype()),
+    "Celu": _rounded_once(_celu),
     "Elu": lambda x, node: tw.eltwise(x, "elu", node.get("alpha")),
     "Gelu": lambda x, node: tw.eltwise(x, node.choice("approximate", {"none": "gelu", "tanh": "gelu_tanh"}, "none")),
     "HardSigmoid": lambda x, node: tw.eltwise(x, "hardsigmoid", node.get("alpha"), node.get("beta")),
     "IsNaN": lambda x, _: tw.eltwise(x, "isnan", dtype="bool"),
     "LeakyRelu": lambda x, node: tw.eltwise(x, "relu", node.get("alpha", 0.01)),
+    "Neg": lambda x, node: fitted(node.dtype(), -x),
     "Not": lambda x, _: ~x,
     "Reciprocal": lambda x, _: 1 / x,
-    "Selu": _in_steps(lambda x, node: tw.eltwise(x, "elu", node.get("alpha")) * node.get("gamma")),
+    "Selu": _rounded_once(lambda x, node: tw.eltwise(x, "elu", node.get("alpha")) * node.get("gamma")),
     "Sign": lambda x, node: (x != 0).astype(INT64) if node.dtype() == np.uint64 else tw.eltwise(x, "sign"),
     "Softplus": lambda x, _: tw.eltwise(x, "soft_relu"),
-    "Softsign": _in_steps(lambda x, _: x / (abs(x) + 1)),
+    "Softsign": _rounded_once(lambda x, _: x / (abs(x) + 1)),
     "Swish": lambda x, node: tw.eltwise(x, "swish", node.get("alpha")),
     "ThresholdedRelu": lambda x, node: tw.select(x > node.get("alpha", 1.0), x, 0),
-    MS + "BiasGelu": _in_steps(lambda x, node: tw.gelu(x + node[1])),
-    MS + "FastGelu": _in_steps(lambda x, node: tw.eltwise(x + node[1] if node.has(1) else x, "gelu_tanh")),
+    MS + "BiasGelu": _rounded_once(lambda x, node: tw.gelu(x + node[1])),
+    MS + "FastGelu": _rounded_once(lambda x, node: tw.eltwise(x + node[1] if node.has(1) else x, "gelu_tanh")),
     MS + "Gelu": lambda x, _: tw.gelu(x),
     MS + "QuickGelu": lambda x, node: tw.eltwise(x, "swish", node.get("alpha", 1.702)),
 }
-OPERATORS.update(dict.fromkeys(ACTIVATIONS, lambda node: ACTIVATIONS[node.kind](node[0], node)))
+OPERATORS.update(dict.fromkeys(_UNARY, lambda node: _UNARY[node.kind](node[0], node)))
 
 
 @operator("Cast", "CastLike")
@@ -115,26 +118,11 @@ def _erf(node: Node) -> Any:
     return tw.eltwise(x, "erf") if is_float(dtype) else converted(tw.eltwise(real(x, dtype), "erf"), dtype)
 
 
-@operator("Neg")
-def _neg(node: Node) -> Any:
-    return fitted(node.dtype(), -node[0])
-
-
-@operator("Abs")
-def _abs(node: Node) -> Any:
-    return node.tensor(0) if node.dtype().kind == "u" else fitted(node.dtype(), abs(node[0]))
-
-
 @operator("BitShift")
 def _shift(node: Node) -> Any:
     if node.choice("direction", {"LEFT": False, "RIGHT": True}):
         return arithmetic.shifted_right(node[0], node[1], node.dtype())
     return wrapped(tw.binary(node[0], node[1], "shl", dtype="s64"), node.dtype())
-
-
-@operator("BitwiseNot")
-def _invert(node: Node) -> Any:
-    return wrapped(tw.binary(node[0], -1, "xor", dtype="s64"), node.dtype())
 
 
 @operator(*_BITS)
@@ -173,7 +161,7 @@ def _extreme(node: Node) -> Any:
 
 
 @operator("Sum", "Mean")
-def _total(node: Node) -> Any:
+def _sum(node: Node) -> Any:
     terms = [*map(widened, node.all())]
     total = sum(terms[1:], terms[0])
     if node.kind == "Sum":

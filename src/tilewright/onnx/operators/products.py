@@ -11,6 +11,7 @@ from tilewright.core.errors import invalid
 from tilewright.onnx.arithmetic import converted, fitted, real, wrapped
 from tilewright.onnx.node import MS, Node, operator
 from tilewright.onnx.values import INT64, Type, in_type, is_float, wide, widened
+from tilewright.ops.shapes import permuted, swapped
 
 
 def _product(a: Any, b: Any, dtype: Type) -> Any:
@@ -46,16 +47,9 @@ def activated(node: Node, x: Any, parameters: list[float | None]) -> Any:
     return tw.eltwise(x, algorithm, *taken)
 
 
-def _turned(x: Any, turns_matrix: bool, turns_batch: bool = False) -> Any:
-    axes = list(range(len(x.shape)))
-    axes = [*axes[1:-1], 0, axes[-1]] if turns_batch else axes
-    axes = [*axes[:-2], *axes[:-3:-1]] if turns_matrix else axes
-    return x if axes == sorted(axes) else x.transpose(axes)
-
-
 def gemm(node: Node, a: Any, b: Any, dtype: Type) -> Any:
     """The product alone."""
-    return _product(_turned(a, node.get("transA")), _turned(b, node.get("transB")), dtype)
+    return _product(swapped(a) if node.get("transA") else a, swapped(b) if node.get("transB") else b, dtype)
 
 
 def scaled(x: Any, factor: float) -> Any:
@@ -95,7 +89,8 @@ def _fused_gemm(node: Node) -> Any:
 
 @operator(MS + "FusedMatMul")
 def _fused_matmul(node: Node) -> Any:
-    a, b = (_turned(node[place], False, node.get(f"transBatch{name}")) for place, name in enumerate("AB"))
+    operands = (node[0], node.get("transBatchA")), (node[1], node.get("transBatchB"))
+    a, b = (permuted(x, (*range(1, x.ndim - 1), 0, -1)) if moves_batch else x for x, moves_batch in operands)
     return fitted(node.dtype(), scaled(gemm(node, a, b, wide(node.dtype())), node.get("alpha", 1)))
 
 
@@ -112,9 +107,7 @@ def _einsum(node: Node) -> Any:
     wanted = _labels(right if arrow else "..." + once, sum(not label.isalpha() for label in counts))
     long = {label for term, x in zip(terms, operands) for label, size in zip(term, x.shape) if size != 1} - {*wanted}
     for place, (term, x) in enumerate(zip(terms, operands)):  # an axis that is summed over may broadcast too
-        terms[place] = [
-            f"{place}:{label}" if size == 1 and label in long else label for label, size in zip(term, x.shape)
-        ]
+        terms[place] = [f"{place}:{label}" if n == 1 and label in long else label for label, n in zip(term, x.shape)]
     x, labels = _summed(operands[0], terms[0], {*wanted, *(label for term in terms[1:] for label in term)})
     for place in range(1, len(terms)):
         later = {*wanted, *(label for term in terms[place + 1 :] for label in term)}
@@ -140,15 +133,15 @@ def _summed(x: Any, labels: list[str], kept: set[str]) -> tuple[Any, list[str]]:
 
 
 def _contracted(a: Any, of_a: list[str], b: Any, of_b: list[str], kept: set[str], dtype: Type) -> tuple[Any, list[str]]:
-    batch, depth = ([label for label in of_a if label in of_b and (label in kept) == stays] for stays in (True, False))
-    rows, columns = ([label for label in own if label not in other] for own, other in ((of_a, of_b), (of_b, of_a)))
+    batch, k = ([label for label in of_a if label in of_b and (label in kept) == stays] for stays in (True, False))
+    m, n = ([label for label in own if label not in other] for own, other in ((of_a, of_b), (of_b, of_a)))
 
     def sizes(x: Any, labels: list[str], chosen: list[str]) -> list[Any]:
         return [x.shape[labels.index(label)] for label in chosen]
 
     def matrices(x: Any, labels: list[str], *groups: list[str]) -> Any:
-        turned = x.transpose([labels.index(label) for group in (batch, *groups) for label in group]) if labels else x
-        return turned.reshape(*sizes(x, labels, batch), *(product(sizes(x, labels, group)) for group in groups))
+        ordered = x.transpose([labels.index(label) for group in (batch, *groups) for label in group]) if labels else x
+        return ordered.reshape(*sizes(x, labels, batch), *(product(sizes(x, labels, group)) for group in groups))
 
-    result = _product(matrices(a, of_a, rows, depth), matrices(b, of_b, depth, columns), dtype)
-    return result.reshape([*result.shape[:-2], *sizes(a, of_a, rows), *sizes(b, of_b, columns)]), batch + rows + columns
+    result = _product(matrices(a, of_a, m, k), matrices(b, of_b, k, n), dtype)
+    return result.reshape([*result.shape[:-2], *sizes(a, of_a, m), *sizes(b, of_b, n)]), batch + m + n

@@ -12,12 +12,14 @@ from tilewright.api.submit import submit
 from tilewright.core.dims import ceil_div, is_static, product
 from tilewright.core.dtypes import U8
 from tilewright.core.errors import invalid
-from tilewright.onnx.node import MS, Node, along, counted, operator
+from tilewright.onnx.node import MS, Node, operator, read_axis
 from tilewright.onnx.operators import windows
 from tilewright.onnx.operators.products import gemm, scaled
 from tilewright.onnx.operators.reductions import over_rows
 from tilewright.onnx.reading import element_type
 from tilewright.onnx.values import Tensor, Type, carrier, in_type, is_float, limits
+from tilewright.ops.shapes import along, channels_first, channels_last
+from tilewright.ops.tracing import constant
 from tilewright.primitives.elementwise.calibration import Scale, ZeroPoint
 
 UINT8, FLOAT32 = np.dtype(np.uint8), np.dtype(np.float32)
@@ -30,7 +32,7 @@ def _parameter(node: Node, place: int | None, axis: int, rank: int) -> Any:
     part = node[place]
     if part.size == 1:
         return part.reshape(())
-    return along(part, counted(axis, rank), rank) if part.ndim == 1 else part
+    return along(part, read_axis(axis, rank), rank) if part.ndim == 1 else part
 
 
 def _zero_point(node: Node, place: int | None, axis: int, rank: int) -> Any:
@@ -43,7 +45,7 @@ def operand(
 ) -> tw.Quantized:
     """From the inputs at these places. A vector of scales or zero points lies along `axis`, and so do blocks."""
     x = node[values]
-    group = tuple(block if each == counted(axis, x.ndim) else 1 for each in range(x.ndim)) if block else None
+    group = tuple(block if each == read_axis(axis, x.ndim) else 1 for each in range(x.ndim)) if block else None
     factor = 1 if scale is None else _parameter(node, scale, axis, x.ndim)
     return tw.Quantized(x, factor, _zero_point(node, zero_point, axis, x.ndim), group=group)
 
@@ -114,9 +116,9 @@ def _dynamic(node: Node) -> tuple[Any, ...]:
     return q.values, q.scale, q.zero_point
 
 
-def _wrapping(depth: Any, multiply: Callable[..., Any]) -> Any:
-    """A sum of so many products of bytes, in int32. Ours would saturate."""
-    return multiply(dtype="s32") if is_static(depth) and depth * 255**2 < 2**31 else multiply(dtype="s64").astype("s32")
+def _wrapping(k: Any, multiply: Callable[..., Any]) -> Any:
+    """A sum of `k` products of bytes, in int32. Ours would saturate."""
+    return multiply(dtype="s32") if is_static(k) and k * 255**2 < 2**31 else multiply(dtype="s64").astype("s32")
 
 
 @operator("MatMulInteger")
@@ -177,32 +179,30 @@ def _linear_concat(node: Node) -> Tensor:
     return _requantized(node, tw.concat(parts, node.attribute("axis")), 0)
 
 
-def _pool(function: Callable[[Node, Any], Any]) -> Callable[[Node, Any], Any]:
-    def pooled(node: Node, x: Any) -> Any:
-        if not node.get("channels_last"):
-            return function(node, x)
-        return function(node, x.transpose(0, -1, *range(1, x.ndim - 1))).transpose(0, *range(2, x.ndim), 1)
-
-    return pooled
+def _pool(node: Node, x: Any) -> Any:
+    return channels_last(_average(node, channels_first(x))) if node.get("channels_last") else _average(node, x)
 
 
 def _average(node: Node, x: Any) -> Any:
     """Unlike AveragePool, it counts what `ceil_mode` adds as padding."""
-    return windows.mean_of_taps(node, x) if node.get("count_include_pad") else windows.average(node, x)
+    if "Global" in node.kind:
+        return windows.over_space(x, "mean")
+    counts_padding = node.get("count_include_pad")
+    return windows.mean_of_taps(node, x) if counts_padding else windows.pooled(node, x, "avg_exclude_padding")
 
 
-_OF_ONE: dict[str, Callable[[Node, Any], Any]] = {
-    MS + "QLinearAveragePool": _pool(_average),
-    MS + "QLinearGlobalAveragePool": _pool(lambda _, x: windows.over_space(x, "mean")),
+_UNARY: dict[str, Callable[[Node, Any], Any]] = {
+    MS + "QLinearAveragePool": _pool,
+    MS + "QLinearGlobalAveragePool": _pool,
     MS + "QLinearLeakyRelu": lambda node, x: tw.eltwise(x, "relu", node.get("alpha", 0.01)),
     MS + "QLinearSigmoid": lambda _, x: tw.sigmoid(x),
     MS + "QLinearSoftmax": lambda node, x: over_rows(tw.softmax, x, node.get("axis", -1), node.attribute("opset")),
 }
 
 
-@operator(*_OF_ONE)
+@operator(*_UNARY)
 def _linear_unary(node: Node) -> Tensor:
-    return _requantized(node, _OF_ONE[node.kind](node, tw.dequantize(operand(node, 0, 1, 2))), 3)
+    return _requantized(node, _UNARY[node.kind](node, tw.dequantize(operand(node, 0, 1, 2))), 3)
 
 
 def _columns(packed: Any, rows: int, columns: int, bits: int) -> tw.Memory:
@@ -213,40 +213,38 @@ def _columns(packed: Any, rows: int, columns: int, bits: int) -> tw.Memory:
 
 
 @operator(MS + "MatMulNBits")
-def _narrow_matmul(node: Node) -> Any:
-    depth, width, block = map(node.attribute, ("K", "N", "block_size"))
-    bits, blocks = node.choice("bits", {4: 4, 8: 8}, 4), ceil_div(depth, block)
+def _matmul_n_bits(node: Node) -> Any:
+    k, n, block = map(node.attribute, ("K", "N", "block_size"))
+    bits, blocks = node.choice("bits", {4, 8}, 4), ceil_div(k, block)
     node.refuse("weight_prepacked")
     node.ignore("accuracy_level")  # the least that will do
     zero_point: Any = np.array(1 << bits - 1, np.uint8 if bits == 8 else ml_dtypes.uint4)
     if node.has(3):
         is_packed = node.dtype(3) == UINT8
-        zero_point = _columns(node.known(3), blocks, width, bits) if is_packed else node[3].reshape(width, blocks).T
-    scale = node[2].reshape(width, blocks).T
-    weights = tw.Quantized(_columns(node.known(1), depth, width, bits), scale, zero_point, group=(block, 1))
+        zero_point = _columns(node.known(3), blocks, n, bits) if is_packed else node[3].reshape(n, blocks).T
+    scale = node[2].reshape(n, blocks).T
+    weights = tw.Quantized(_columns(node.known(1), k, n, bits), scale, zero_point, group=(block, 1))
     return tw.matmul(node[0], weights, node.optional(5), dtype=node.dtype())
 
 
 @operator(MS + "GatherBlockQuantized")
-def _narrow_gather(node: Node) -> Any:
+def _gather_quantized(node: Node) -> Any:
     """Bytes may hold two values each, along the last axis."""
-    axis, block, scale = counted(node.get("quantize_axis", 1), node[2].ndim), node.get("block_size", 128), node[2]
-    bits = node.choice("bits", {4: 4, 8: 8}, 4) if node.dtype() == UINT8 else node.get("bits")
+    axis, block, scale = read_axis(node.get("quantize_axis", 1), node[2].ndim), node.get("block_size", 128), node[2]
+    bits = node.choice("bits", {4, 8}, 4) if node.dtype() == UINT8 else node.get("bits")
 
     def unpacked(place: int, length: int) -> Any:
         if node.dtype(place) != UINT8 or bits == 8:
             return node[place]
         *outer, count = node.raw(place).shape
         data = np.ascontiguousarray(node.known(place)).reshape(-1)
-        return node.scope.traced(Tensor(tw.Memory(tw.Desc((*outer, 2 * count), "u4"), data), UINT8))[..., :length]
+        return constant(tw.Memory(tw.Desc((*outer, 2 * count), "u4"), data))[..., :length]
 
     values = unpacked(0, 2 * node.raw().shape[-1])
     zero_point = unpacked(3, scale.shape[-1]) if node.has(3) else 1 << bits - 1 if node.dtype() == UINT8 else None
     group = tuple((block or -1) if each == axis else 1 for each in range(scale.ndim))
-    table, picked = (
-        tw.Quantized(values, scale, zero_point, group=group),
-        counted(node.get("gather_axis", 0), scale.ndim),
-    )
+    table = tw.Quantized(values, scale, zero_point, group=group)
+    picked = read_axis(node.get("gather_axis", 0), scale.ndim)
     inside = (node[1] >= -values.shape[picked]) & (node[1] < values.shape[picked])  # any other index gives zeros
     rows = tw.gather(table, tw.select(inside, node[1], 0), picked, dtype=scale.dtype)
     return tw.select(inside.reshape(*inside.shape, *[1] * (scale.ndim - picked - 1)), rows, 0)

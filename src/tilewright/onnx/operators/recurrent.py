@@ -21,17 +21,14 @@ def _recurrent(node: Node) -> tuple[Any, ...]:
     x, (directions, _, hidden) = by_time(node[0]), node[2].shape
     steps, batch, _ = x.shape
     zeros = tw.broadcast_to(0.0, (directions, batch, hidden), dtype=x.dtype)
-    state = [
-        (by_time(node[place]) if node.has(place) else zeros)[None] for place in (5, 6)[: 1 + (node.kind == "LSTM")]
-    ]
+    places = (5, 6) if node.kind == "LSTM" else (5,)
+    state = [(by_time(node[place]) if node.has(place) else zeros)[None] for place in places]
     lengths, settings = node.sizes(4) if node.has(4) else [], _settings(node, directions, hidden)
 
     def run(x: Any, state: list[Any]) -> list[Any]:
         if x.shape[0] == 0:  # as in ONNX Runtime, the first state is not passed on
-            return [
-                tw.broadcast_to(0.0, shape, dtype=x.dtype)
-                for shape in ((0, x.shape[1], directions * hidden), *(s.shape for s in state))
-            ]
+            shapes = (0, x.shape[1], directions * hidden), *(s.shape for s in state)
+            return [tw.broadcast_to(0.0, shape, dtype=x.dtype) for shape in shapes]
         result, last = tw.rnn(x, state=tuple(state) if state[1:] else state[0], **settings)
         return [result, *(last if state[1:] else [last])]
 

@@ -9,20 +9,21 @@ import numpy as np
 import tilewright as tw
 from tilewright.api.submit import submit
 from tilewright.core.dims import product
-from tilewright.onnx.arithmetic import FLOAT64, fitted, ordered, real, saturated, whole_mean
-from tilewright.onnx.node import Node, counted, cut, operator
+from tilewright.onnx.arithmetic import FLOAT64, fitted, integer_mean, ordered, real, saturated
+from tilewright.onnx.node import Node, operator, read_axis
 from tilewright.onnx.values import INT64, Tensor, Type, in_type, is_float, limits, wide, widened
+from tilewright.ops.shapes import flattened, indexed
 from tilewright.primitives.reductions.reduce import ReduceOp
 
 Axes = Collection[int]  # the functions that take them keep them, with size 1
 
 
-def _fold(x: Any, algorithm: str, axes: Axes, **keywords: Any) -> Any:
+def _reduce(x: Any, algorithm: str, axes: Axes, **keywords: Any) -> Any:
     """`tw.reduce`, which may also have no axes or no elements."""
     if algorithm in ("max", "min") and any(x.shape[axis] == 0 for axis in axes):
         shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
-        neutral = math.inf if algorithm == "min" else 0 if x.dtype == bool else -math.inf
-        return tw.broadcast_to(neutral, shape, dtype=x.dtype)
+        identity = math.inf if algorithm == "min" else 0 if x.dtype == bool else -math.inf
+        return tw.broadcast_to(identity, shape, dtype=x.dtype)
     return tw.reduce(x, algorithm, tuple(axes), keepdims=True, **keywords) if axes else x
 
 
@@ -34,9 +35,9 @@ def mean_of(x: Any, axes: Axes) -> Any:
 def rescaled_norm(x: Any, p: float, axes: Axes) -> tuple[Any, Any]:
     """The p-norm of `x * factor` in f64, and the factor: 1, unless the greatest power would overflow or vanish."""
     x = widened(x)
-    peak, reach, least = _fold(abs(x), "max", axes), 2 ** (80 / max(p, 1)), float(limits(x.dtype).tiny)
-    factor = tw.select((peak > 1 / reach) & (peak < reach), 1, 1 / tw.eltwise(peak, "clip", least, 1 / least))
-    return in_type(_fold(abs(x * factor) ** p, "sum", axes), FLOAT64) ** (1 / p), factor
+    largest, bound, tiny = _reduce(abs(x), "max", axes), 2 ** (80 / max(p, 1)), float(limits(x.dtype).tiny)
+    factor = tw.select((largest > 1 / bound) & (largest < bound), 1, 1 / tw.eltwise(largest, "clip", tiny, 1 / tiny))
+    return in_type(_reduce(abs(x * factor) ** p, "sum", axes), FLOAT64) ** (1 / p), factor
 
 
 def norm(x: Any, p: float, axes: Axes) -> Any:
@@ -45,19 +46,19 @@ def norm(x: Any, p: float, axes: Axes) -> Any:
 
 
 def _log_sum_exp(x: Any, axes: Axes) -> Any:
-    peak = _fold(x, "max", axes)
-    peak = tw.select(abs(peak) < math.inf, peak, 0)
-    return tw.eltwise(_fold(tw.eltwise(widened(x) - peak, "exp"), "sum", axes), "log") + peak
+    largest = _reduce(x, "max", axes)
+    largest = tw.select(abs(largest) < math.inf, largest, 0)
+    return tw.eltwise(_reduce(tw.eltwise(widened(x) - largest, "exp"), "sum", axes), "log") + largest
 
 
 def _extreme(x: Any, algorithm: str, axes: Axes, dtype: Type) -> Tensor:
-    found = ordered(_fold(ordered(x, dtype), algorithm, axes), dtype)
+    found = ordered(_reduce(ordered(x, dtype), algorithm, axes), dtype)
     return Tensor(tw.eltwise(found, "clip", 0, 2**32 - 1) if dtype == np.uint32 else found, dtype)  # of no elements
 
 
 _OF_REALS: dict[str, Callable[[Any, Axes], Any]] = {
     "ReduceL2": lambda x, axes: norm(x, 2, axes),
-    "ReduceLogSum": lambda x, axes: tw.eltwise(_fold(in_type(x, FLOAT64), "sum", axes), "log"),
+    "ReduceLogSum": lambda x, axes: tw.eltwise(_reduce(in_type(x, FLOAT64), "sum", axes), "log"),
     "ReduceLogSumExp": _log_sum_exp,
     "ReduceMean": mean_of,
 }
@@ -68,22 +69,22 @@ def _reduced(kind: str, x: Any, axes: Axes, dtype: Type) -> Tensor:
         return _extreme(x, kind[-3:].lower(), axes, dtype)
     if kind == "ReduceMean" and not is_float(dtype):
         count = product(x.shape[axis] for axis in axes)
-        return whole_mean(lambda x: _fold(x, "sum", axes), [x], count, dtype, truncates=True)
+        return integer_mean(lambda x: _reduce(x, "sum", axes), [x], count, dtype, truncates=True)
     if kind in _OF_REALS and is_float(dtype):
         return fitted(dtype, _OF_REALS[kind](x, axes))
     if kind in _OF_REALS:
         return saturated(_OF_REALS[kind](real(x, dtype), axes), dtype)
     if kind == "ReduceProd":
-        return fitted(dtype, _fold(in_type(x, FLOAT64 if is_float(dtype) else INT64), "mul", axes))
+        return fitted(dtype, _reduce(in_type(x, FLOAT64 if is_float(dtype) else INT64), "mul", axes))
     terms = widened(x) ** 2 if kind == "ReduceSumSquare" else abs(x) if kind == "ReduceL1" and dtype.kind != "u" else x
-    return fitted(dtype, _fold(terms, "sum", axes, dtype=dtype if is_float(dtype) else INT64))
+    return fitted(dtype, _reduce(terms, "sum", axes, dtype=dtype if is_float(dtype) else INT64))
 
 
 @operator(*_OF_REALS, "ReduceL1", "ReduceMax", "ReduceMin", "ReduceProd", "ReduceSum", "ReduceSumSquare")
-def _reduce(node: Node) -> Tensor:
+def _reduction(node: Node) -> Tensor:
     x, given = node[0], node.setting("axes", 1)
     usual = () if node.get("noop_with_empty_axes") else range(x.ndim)
-    axes = {counted(axis, x.ndim) for axis in given or usual}
+    axes = {read_axis(axis, x.ndim) for axis in given or usual}
     result, dtype = _reduced(node.kind, x, axes, node.dtype())
     if not node.get("keepdims", 1):
         result = result.reshape([size for axis, size in enumerate(x.shape) if axis not in axes])
@@ -94,16 +95,15 @@ def _reduce(node: Node) -> Tensor:
 def _position(node: Node) -> Tensor:
     x, is_last = ordered(node[0], node.dtype()), node.get("select_last_index")
     axis = node.axis(x.ndim)
-    found = tw.reduce(
-        cut(x, axis, None, None, -1) if is_last else x, node.kind.lower(), axis, keepdims=bool(node.get("keepdims"))
-    )
+    x = indexed(x, axis, slice(None, None, -1)) if is_last else x
+    found = tw.reduce(x, node.kind.lower(), axis, keepdims=bool(node.get("keepdims")))
     return Tensor(x.shape[axis] - 1 - found if is_last else found, INT64)
 
 
 @operator("CumSum")
 def _cumsum(node: Node) -> Any:
     x, [axis], reverse = node[0], node.sizes(1), bool(node.get("reverse"))
-    axis = counted(axis, x.ndim)
+    axis = read_axis(axis, x.ndim)
     if node.get("exclusive"):
         x = tw.pad(x, [(0, 0) if each != axis else (-1, 1) if reverse else (1, -1) for each in range(x.ndim)])
     return fitted(node.dtype(), tw.cumsum(x, axis, reverse=reverse, dtype=x.dtype if is_float(x.dtype) else INT64))
@@ -123,10 +123,10 @@ def _hardmax(x: Any, axis: int) -> Any:
 
 def over_rows(function: Callable[[Any, int], Any], x: Any, axis: int, opset: int) -> Any:
     """Before opset 13, `axis` and all the later ones count as one."""
-    axis = counted(axis, x.ndim)
+    axis = read_axis(axis, x.ndim)
     if opset >= 13 or axis == x.ndim - 1:
         return function(x, axis)
-    return function(x.reshape(*x.shape[:axis], product(x.shape[axis:])), -1).reshape(x.shape)
+    return function(flattened(x, axis), -1).reshape(x.shape)
 
 
 @operator("Softmax", "LogSoftmax", "Hardmax")

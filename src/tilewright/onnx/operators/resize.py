@@ -1,4 +1,4 @@
-"""Resize, GridSample and RoiAlign. The usual forms are `resample`; any other gathers its taps, and weighs them."""
+"""Resize, GridSample and RoiAlign. The usual forms are `resample`; any other gathers its taps, and weights them."""
 
 import functools
 import itertools
@@ -13,15 +13,15 @@ from tilewright.core.arrays import Array
 from tilewright.core.dims import is_static, product
 from tilewright.core.errors import invalid
 from tilewright.onnx.arithmetic import FLOAT64, real, saturated
-from tilewright.onnx.node import Node, along, counted, operator
+from tilewright.onnx.node import Node, operator, read_axis
 from tilewright.onnx.sizes import assume_natural
 from tilewright.onnx.values import INT64, Tensor, in_type, is_float, wide, widened
+from tilewright.ops.shapes import along, raveled
 
-LONGEST_TABLE = 1 << 24  # of positions along an axis
-_PLACINGS = """
+MAX_TABLE = 1 << 24  # of positions along an axis
+_TRANSFORMS = """
     half_pixel half_pixel_symmetric pytorch_half_pixel align_corners asymmetric tf_half_pixel_for_nn tf_crop_and_resize
 """
-_PADDINGS = {name: name for name in ("zeros", "border", "reflection")}
 _NEAREST = {
     "round_prefer_floor": lambda at: np.ceil(at - 0.5),
     "round_prefer_ceil": lambda at: np.floor(at + 0.5),
@@ -47,37 +47,37 @@ class _Axis:
 def _resize(node: Node) -> Any:
     x, axes, dtype = node[0], _axes(node), node.dtype()
     mode = node.choice("mode", {"nearest": "nearest", "linear": "linear", "bilinear": "linear", "cubic": "cubic"})
-    placing = node.choice("coordinate_transformation_mode", {name: name for name in _PLACINGS.split()}, "asymmetric")
+    transform = node.choice("coordinate_transformation_mode", _TRANSFORMS.split(), "asymmetric")
     node.choice("nearest_mode", _NEAREST, "floor")
     # Each of these is for some modes alone, and for axes that change.
     node.ignore("antialias", "cubic_coeff_a", "exclude_outside", "extrapolation_value")
     changed = [axis for axis in axes if axis.size != axis.extent or axis.scale or axis.region != (0, 1)]
     if changed and mode != "nearest" and not is_float(dtype) and dtype.itemsize > 1:
         x = real(x, dtype)
-    if changed and 3 <= x.ndim <= 5 and all(_is_plain(node, axis, mode, placing) for axis in changed):
+    if changed and 3 <= x.ndim <= 5 and all(_is_plain(node, axis, mode, transform) for axis in changed):
         sizes = {axis.number: axis.size for axis in changed}
         spatial = [sizes.get(number, x.shape[number]) for number in range(2, x.ndim)]
-        x = tw.resample(x, spatial, mode, align_corners=placing == "align_corners")
+        x = tw.resample(x, spatial, mode, align_corners=transform == "align_corners")
     else:
-        x = _by_taps(node, x, changed, mode, placing)
+        x = _by_taps(node, x, changed, mode, transform)
     if is_float(x.dtype) and not is_float(dtype):
         return saturated(tw.eltwise(x, "round"), dtype)
     return in_type(x, node[0].dtype)
 
 
-def _by_taps(node: Node, x: Any, changed: list[_Axis], mode: str, placing: str) -> Any:
+def _by_taps(node: Node, x: Any, changed: list[_Axis], mode: str, transform: str) -> Any:
     inside = []
     for axis in changed:
-        if (mode, placing, node.get("nearest_mode"), axis.scale) == ("nearest", "asymmetric", "floor", None):
+        if (mode, transform, node.get("nearest_mode"), axis.scale) == ("nearest", "asymmetric", "floor", None):
             sources = tw.binary(tw.iota(axis.size, dtype="s64") * axis.extent, axis.size, "floor_div")
             x = tw.gather(x, sources, axis.number)
             continue
-        if max(node.static([axis.extent, axis.size])) > LONGEST_TABLE:
-            raise tw.Unsupported(f"in this form, an axis of more than {LONGEST_TABLE} is not supported")
+        if max(node.static([axis.extent, axis.size])) > MAX_TABLE:
+            raise tw.Unsupported(f"in this form, an axis of more than {MAX_TABLE} is not supported")
         at = _positions(node, axis)
         inside.append(along((at >= 0) & (at <= axis.extent - 1), axis.number, x.ndim))
-        x = _nearest(node, x, axis, at) if mode == "nearest" else _blended(node, x, axis, at, mode == "cubic")
-    for mask in inside if placing == "tf_crop_and_resize" else ():
+        x = _nearest(node, x, axis, at) if mode == "nearest" else _interpolated(node, x, axis, at, mode == "cubic")
+    for mask in inside if transform == "tf_crop_and_resize" else ():
         fill = node.get("extrapolation_value")
         x = tw.select(mask, x, fill if is_float(x.dtype) else int(fill))
     return x
@@ -85,7 +85,7 @@ def _by_taps(node: Node, x: Any, changed: list[_Axis], mode: str, placing: str) 
 
 def _axes(node: Node) -> list[_Axis]:
     shape, has_region = node[0].shape, node.kind == "Resize" and node.opset > 10
-    numbers = [counted(axis, len(shape)) for axis in node.get("axes", range(len(shape)))]
+    numbers = [read_axis(axis, len(shape)) for axis in node.get("axes", range(len(shape)))]
     axes = [_Axis(number, shape[number], shape[number]) for number in numbers]
     if node.get("coordinate_transformation_mode") == "tf_crop_and_resize":
         region = node.sizes(1)
@@ -108,26 +108,26 @@ def _axes(node: Node) -> list[_Axis]:
         return axes
     for axis, size in zip(axes, node.sizes(3), strict=True):
         axis.size = size
-    if choose := node.choice(
-        "keep_aspect_ratio_policy", {"stretch": None, "not_larger": min, "not_smaller": max}, "stretch"
-    ):
+    policies = {"stretch": None, "not_larger": min, "not_smaller": max}
+    if choose := node.choice("keep_aspect_ratio_policy", policies, "stretch"):
         scale = choose(axis.factor for axis in axes)
         for axis in axes:
             axis.size, axis.scale = math.floor(axis.extent * scale + 0.5), scale
     return axes
 
 
-def _is_plain(node: Node, axis: _Axis, mode: str, placing: str) -> bool:
+def _is_plain(node: Node, axis: _Axis, mode: str, transform: str) -> bool:
     if axis.number < 2 or axis.scale or mode == "cubic" or node.get("antialias"):
         return False
-    is_centred = placing == "half_pixel" or (placing == "pytorch_half_pixel" and axis.size != 1)
-    if placing == "pytorch_half_pixel" and not is_static(axis.size):
+    is_centred = transform == "half_pixel" or (transform == "pytorch_half_pixel" and axis.size != 1)
+    if transform == "pytorch_half_pixel" and not is_static(axis.size):
         assume_natural(axis.size - 2)
     if mode == "linear":
-        return is_centred or placing == "align_corners"
+        return is_centred or transform == "align_corners"
     repeats = axis.extent != 0 and is_static(axis.size // axis.extent) and axis.size % axis.extent == 0
     rounding = node.get("nearest_mode", "floor")
-    return repeats and (rounding.startswith("round") if is_centred else (placing, rounding) == ("asymmetric", "floor"))
+    is_floor = (transform, rounding) == ("asymmetric", "floor")
+    return repeats and (rounding.startswith("round") if is_centred else is_floor)
 
 
 def _positions(node: Node, axis: _Axis) -> Array:
@@ -161,11 +161,11 @@ def _cubic(gap: Any, a: float) -> tuple[Any, Any]:
     return ((a + 2) * gap - a - 3) * gap**2 + 1, a * (gap - 1) * (gap - 2) ** 2
 
 
-def _blended(node: Node, x: Any, axis: _Axis, at: Array, is_cubic: bool) -> Any:
+def _interpolated(node: Node, x: Any, axis: _Axis, at: Array, is_cubic: bool) -> Any:
     squeeze = min(axis.factor, 1) if node.get("antialias") else 1
-    reach = math.ceil((2 if is_cubic else 1) / squeeze)
-    node.scope.spend(2 * reach)
-    taps = np.floor(at).astype(np.int64) + np.arange(1 - reach, reach + 1)[:, None]
+    radius = math.ceil((2 if is_cubic else 1) / squeeze)
+    node.scope.spend(2 * radius)
+    taps = np.floor(at).astype(np.int64) + np.arange(1 - radius, radius + 1)[:, None]
     gap, a = abs(taps - at) * squeeze, node.get("cubic_coeff_a", -0.75)
     near, far = _cubic(gap, a)
     weights = np.select([gap < 1, gap < 2], [near, far]) if is_cubic else np.maximum(1 - gap, 0)
@@ -174,10 +174,10 @@ def _blended(node: Node, x: Any, axis: _Axis, at: Array, is_cubic: bool) -> Any:
     with np.errstate(invalid="ignore"):  # a result that lies wholly outside is replaced anyway
         weights = (weights / weights.sum(0)).astype(np.float64 if x.dtype == np.float64 else np.float32)
     rows = zip(taps.clip(0, axis.extent - 1), weights)
-    return tw.sum([_weighed(tw.gather(x, row, axis.number), along(share, axis.number, x.ndim)) for row, share in rows])
+    return tw.sum([_weighted(tw.gather(x, row, axis.number), along(share, axis.number, x.ndim)) for row, share in rows])
 
 
-def _weighed(x: Any, weight: Any) -> Any:
+def _weighted(x: Any, weight: Any) -> Any:
     """A tap of no weight is not read, so an infinity or a NaN there does not show."""
     return x * weight if isinstance(weight, np.ndarray) and weight.all() else tw.select(weight == 0, 0, x * weight)
 
@@ -192,11 +192,10 @@ def _sample(node: Node) -> Any:
     node.scope.spend(math.prod(map(len, taps)) * len(taps))
     for corner in itertools.product(*taps):
         positions, weights = zip(*corner)
-        flat = functools.reduce(lambda total, pair: total * pair[1] + pair[0], zip(positions, extents), 0)
-        found = tw.gather_elements(rows, tw.broadcast_to(flat, (batch, channels, points)), 2)
+        found = tw.gather_elements(rows, tw.broadcast_to(raveled(positions, extents), (batch, channels, points)), 2)
         weight = functools.reduce(lambda a, b: a * b, weights)
         if is_float(dtype) or not is_nearest:
-            terms.append(_weighed(found if is_float(dtype) else real(found, dtype), weight))
+            terms.append(_weighted(found if is_float(dtype) else real(found, dtype), weight))
         else:
             terms.append(tw.select(weight > 0, found, 0))
     result = tw.sum(terms).reshape(batch, channels, *grid.shape[1:-1])
@@ -206,7 +205,7 @@ def _sample(node: Node) -> Any:
 def _taps(node: Node, place: Any, extent: int) -> list[tuple[Any, Any]]:
     """Along one axis, from places between -1 and 1: each tap's position, and its weight."""
     low, span = (0, extent - 1) if node.get("align_corners") else (-0.5, extent)
-    at, padding = (place + 1) * (span / 2) + low, node.choice("padding_mode", _PADDINGS)
+    at, padding = (place + 1) * (span / 2) + low, node.choice("padding_mode", {"zeros", "border", "reflection"})
     mode = node.choice("mode", {"nearest": 1, "linear": 2, "bilinear": 2, "cubic": 4, "bicubic": 4})
 
     def inside(at: Any) -> Any:
@@ -233,29 +232,25 @@ def _align(node: Node) -> Any:
     down, across = np.s_[:, :, None, :, None], np.s_[:, None, :, None, :]
     pixels = node[0].transpose(0, 2, 3, 1).reshape(batch * height * width, channels)
     found = tw.gather(pixels, (along(node[2], 0, 5) * height + rows[down]) * width + columns[across])
-    terms = _weighed(found, (of_rows[down] * of_columns[across])[..., None])
+    terms = _weighted(found, (of_rows[down] * of_columns[across])[..., None])
     return tw.reduce(terms, "max" if is_max else "sum", (3, 4), dtype=pixels.dtype).transpose(0, 3, 1, 2)
 
 
 def _bins(node: Node, start: Any, end: Any, extent: Any, count: int) -> tuple[Any, Any]:
     """Along one axis: the positions and the weights of the taps, as (boxes, bins, two for each sample)."""
-    shift = node.choice(
-        "coordinate_transformation_mode", {"half_pixel": 0.5, "output_half_pixel": 0}, "output_half_pixel"
-    )
+    shifts = {"half_pixel": 0.5, "output_half_pixel": 0}
+    shift = node.choice("coordinate_transformation_mode", shifts, "output_half_pixel")
     size = along(end - start if shift else tw.binary(end - start, 1, "max"), 0, 3) / count
     most = samples = node.attribute("sampling_ratio")
     if samples <= 0:  # one for each pixel of a bin
         samples = tw.eltwise(size, "ceil")
         largest = tw.reduce(tw.pad(samples.reshape(size.size), [(1, 0)], value=1), "max", dtype="s64")
         most = int(node.scope.known(Tensor(largest, INT64)))
-    sample, side = (
-        tw.binary(tw.iota((1, 1, 2 * most), 2), 2, part, dtype=start.dtype) for part in ("floor_div", "mod")
-    )
+    taps = tw.iota((1, 1, 2 * most), 2)
+    sample, side = (tw.binary(taps, 2, part, dtype=start.dtype) for part in ("floor_div", "mod"))
     shared = tw.binary(sample * 0 + samples, 1, "max")
-    at = (
-        along(start - shift, 0, 3)
-        + (tw.iota((count, 1)) + (tw.binary(sample, shared - 1, "min") + 0.5) / shared) * size
-    )
+    bins = tw.iota((count, 1)) + (tw.binary(sample, shared - 1, "min") + 0.5) / shared
+    at = along(start - shift, 0, 3) + bins * size
     counts = (at >= -1) & (at <= extent) & (sample * (node.get("mode") == "avg") < samples)
     at = tw.binary(at, 0, "max", post=[tw.post.binary(extent - 1, "min")])
     tap = tw.eltwise(at, "floor") + side

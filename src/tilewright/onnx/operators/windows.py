@@ -6,12 +6,13 @@ import tilewright as tw
 from tilewright.core.dims import product
 from tilewright.core.errors import invalid
 from tilewright.onnx.arithmetic import FLOAT64
-from tilewright.onnx.node import MS, Node, along, operator
+from tilewright.onnx.node import MS, Node, operator
 from tilewright.onnx.operators.indexing import scattered
 from tilewright.onnx.operators.products import activated
 from tilewright.onnx.operators.reductions import norm
 from tilewright.onnx.sizes import assume_equal
 from tilewright.onnx.values import INT64, Tensor, in_type, wide
+from tilewright.ops.shapes import along
 
 _SAME = {"NOTSET": None, "": None, "VALID": 0, "SAME_UPPER": "same", "SAME_LOWER": "same_lower"}
 
@@ -70,19 +71,15 @@ def _deconv(node: Node) -> Any:
     return tw.deconv(x, weights, node.optional(2), output_padding=extra, **settings)
 
 
-def _pooled(node: Node, x: Any, algorithm: str, **keywords: Any) -> Any:
+def pooled(node: Node, x: Any, algorithm: str, **keywords: Any) -> Any:
     settings = window(node, len(x.shape) - 2)
     ceil_mode = bool(node.get("ceil_mode")) and not isinstance(settings["padding"], str)
     return tw.pool(x, algorithm, node.attribute("kernel_shape"), ceil_mode=ceil_mode, **settings, **keywords)
 
 
-def average(node: Node, x: Any) -> Any:
-    return _pooled(node, x, "avg_include_padding" if node.get("count_include_pad") else "avg_exclude_padding")
-
-
 @operator("AveragePool")
 def _average(node: Node) -> Any:
-    return average(node, node[0])
+    return pooled(node, node[0], "avg_include_padding" if node.get("count_include_pad") else "avg_exclude_padding")
 
 
 def mean_of_taps(node: Node, x: Any) -> Any:
@@ -92,7 +89,7 @@ def mean_of_taps(node: Node, x: Any) -> Any:
         pairs = zip(settings["padding"] or [(0, 0)] * len(kernel), settings["stride"])
         settings["padding"] = [(before, after + stride - 1) for (before, after), stride in pairs]
     mean = tw.pool(x, "avg_include_padding", kernel, **settings)
-    return mean[(..., *map(slice, _pooled(node, x, "max").shape[2:]))] if node.get("ceil_mode") else mean
+    return mean[(..., *map(slice, pooled(node, x, "max").shape[2:]))] if node.get("ceil_mode") else mean
 
 
 @operator("LpPool", "GlobalLpPool")
@@ -100,19 +97,18 @@ def _norm_pool(node: Node) -> Any:
     x, p = node[0], node.attribute("p")
     if node.kind == "GlobalLpPool":
         return in_type(norm(x, p, range(2, x.ndim)), x.dtype)
-    mass = mean_of_taps(node, abs(in_type(x, FLOAT64)) ** p) * product(node.attribute("kernel_shape"))
-    return tw.eltwise(mass, "pow", 1, 1 / p, dtype=x.dtype)
+    total = mean_of_taps(node, abs(in_type(x, FLOAT64)) ** p) * product(node.attribute("kernel_shape"))
+    return tw.eltwise(total, "pow", 1, 1 / p, dtype=x.dtype)
 
 
 @operator("Col2Im")
-def _fold(node: Node) -> Any:
+def _col2im(node: Node) -> Any:
     x, extents, block = node[0], node.sizes(1), node.static(node.sizes(2))
     settings, rank = window(node, len(block)), len(block)
     padded = [extent + before + after for extent, (before, after) in zip(extents, settings["padding"], strict=True)]
     flat: Any = 0
-    for axis, (extent, taps, stride, dilation) in enumerate(
-        zip(padded, block, settings["stride"], settings["dilation"])
-    ):
+    axes = zip(padded, block, settings["stride"], settings["dilation"])
+    for axis, (extent, taps, stride, dilation) in enumerate(axes):
         starts = tw.iota((extent - (taps - 1) * dilation - 1) // stride + 1) * stride
         flat = flat * extent + along(tw.iota(taps) * dilation, axis, 2 * rank) + along(starts, rank + axis, 2 * rank)
     images = x.shape[0], x.shape[1] // product(block)
@@ -127,18 +123,18 @@ def _max_pool(node: Node) -> Any:
     x = node[0]
     if not node.wants(1):
         node.ignore("storage_order")  # of the indices
-        return _pooled(node, x, "max")
-    peaks, winners = _pooled(node, x, "max", return_stats=True)
+        return pooled(node, x, "max")
+    maxima, winners = pooled(node, x, "max", return_stats=True)
     settings, kernel, extents = window(node, x.ndim - 2), node.attribute("kernel_shape"), x.shape[2:]
     if isinstance(settings["padding"], str):
         raise tw.Unsupported("indices together with auto_pad are not supported")
-    flat = (tw.iota(peaks.shape, 0, dtype="s64") * x.shape[1] + tw.iota(peaks.shape, 1)) * product(extents)
+    flat = (tw.iota(maxima.shape, 0, dtype="s64") * x.shape[1] + tw.iota(maxima.shape, 1)) * product(extents)
     for axis, taps in enumerate(kernel):
         tap = tw.binary(tw.binary(winners, product(kernel[axis + 1 :]), "floor_div", dtype="s64"), taps, "mod")
-        start = along(tw.iota(peaks.shape[axis + 2]), axis + 2, x.ndim) * settings["stride"][axis]
+        start = along(tw.iota(maxima.shape[axis + 2]), axis + 2, x.ndim) * settings["stride"][axis]
         position = start + tap * settings["dilation"][axis] - (settings["padding"] and settings["padding"][axis][0])
         flat = flat + position * product(extents[:axis] if node.get("storage_order") else extents[axis + 1 :])
-    return peaks, Tensor(flat, INT64)
+    return maxima, Tensor(flat, INT64)
 
 
 def over_space(x: Any, algorithm: str) -> Any:

@@ -1,17 +1,14 @@
-"""A rule for each of ATen's operators that we have. Importing a file registers its rules."""
+"""A rule for each of ATen's operators that we have.
 
-from tilewright.torch.operators import (  # noqa: F401
-    arithmetic,
-    filling,
-    functions,
-    indexing,
-    layers,
-    losses,
-    movement,
-    norms,
-    reductions,
-    windows,
-)
+Of `torch/`, they may import only `sizes`.
+"""
+
+import importlib
+import pkgutil
+
 from tilewright.torch.operators.rule import AtenContext, rule_for
 
 __all__ = ["AtenContext", "rule_for"]
+
+for _module in pkgutil.iter_modules(__path__):  # each registers its rules
+    importlib.import_module(f"{__name__}.{_module.name}")

@@ -3,84 +3,77 @@
 import math
 from typing import Any
 
-import tilewright.api.operations as tw
-from tilewright.api import backward
+import tilewright as tw
 from tilewright.core.dtypes import BOOL
 from tilewright.torch.operators.arithmetic import clamp, times, where
-from tilewright.torch.operators.promotion import cast, fitted, promoted, settled, stored, wide
+from tilewright.torch.operators.promotion import cast, fitted, promoted, rounded, stored, wide
 from tilewright.torch.operators.rule import AtenContext, need, need_floats, rule
 
 _ELEMENTARY = "exp exp2 expm1 log log2 log10 log1p sqrt erf sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh"
 _GELUS = {"none": "gelu_erf", "tanh": "gelu_tanh"}
 
 
+@rule(f"{_ELEMENTARY} abs relu sigmoid")
 @rule("neg", settings=("linear", -1))
 @rule("reciprocal", settings=("pow", 1, -1))
-def _eltwise(call: AtenContext, x: Any, /, *, settings: tuple[Any, ...]) -> Any:
-    need(call.dtype is not BOOL, "a function of numbers")
-    return stored(call.dtype, tw.eltwise, promoted(x, call.dtype), *settings)
+def _eltwise(ctx: AtenContext, x: Any, /, *, settings: tuple[Any, ...] = ()) -> Any:
+    need(ctx.dtype is not BOOL, "a function of numbers")
+    return stored(ctx.dtype, tw.eltwise, promoted(x, ctx.dtype), *settings or [ctx.name])
 
 
-for _name in *_ELEMENTARY.split(), "abs", "relu", "sigmoid":
-    rule(_name, settings=(_name,))(_eltwise)
-
-
-@rule("ceil", algorithm="ceil")
-@rule("floor", algorithm="floor")
-@rule("round", algorithm="round")
-@rule("trunc", algorithm="trunc")
-def _round(call: AtenContext, x: Any, /, *, algorithm: str) -> Any:
-    need(call.dtype is not BOOL, "a function of numbers")
-    return tw.eltwise(settled(x), algorithm, dtype=call.dtype)
+@rule("ceil floor round trunc")
+def _round(ctx: AtenContext, x: Any, /) -> Any:
+    need(ctx.dtype is not BOOL, "a function of numbers")
+    return tw.eltwise(rounded(x), ctx.name, dtype=ctx.dtype)
 
 
 @rule("sign")
-def _sign(call: AtenContext, x: Any, /) -> Any:
+def _sign(ctx: AtenContext, x: Any, /) -> Any:
     """It is 0 for NaN, and for -0."""
-    x = settled(x)
-    return tw.binary(x > 0, x < 0, "sub", dtype=call.dtype)
+    x = rounded(x)
+    return tw.binary(x > 0, x < 0, "sub", dtype=ctx.dtype)
 
 
 @rule("isnan")
-def _isnan(call: AtenContext, x: Any, /) -> Any:
+def _isnan(ctx: AtenContext, x: Any, /) -> Any:
     return tw.binary(x, x, "ne", dtype=BOOL)
 
 
 @rule("hardtanh")
-def _hardtanh(call: AtenContext, x: Any, /, min_val: Any, max_val: Any) -> Any:
-    need(call.dtype is not BOOL, "a function of numbers")
-    return clamp(call, x, min_val, max_val)
+def _hardtanh(ctx: AtenContext, x: Any, /, min_val: Any, max_val: Any) -> Any:
+    need(ctx.dtype is not BOOL, "a function of numbers")
+    return clamp(ctx, x, min_val, max_val)
 
 
-def _ramp(call: AtenContext, x: Any) -> Any:
+def _ramp(ctx: AtenContext, x: Any) -> Any:
     """From 0 at -3 to 1 at 3, and exactly so."""
-    need_floats(call)
-    return tw.eltwise(tw.binary(x, 3, "add", dtype=wide(call.dtype)), "clip", 0, 6) * (1 / 6)
+    need_floats(ctx)
+    return tw.eltwise(tw.binary(x, 3, "add", dtype=wide(ctx.dtype)), "clip", 0, 6) * (1 / 6)
 
 
 @rule("hardsigmoid")
-def _hardsigmoid(call: AtenContext, x: Any, /) -> Any:
-    return cast(_ramp(call, x), call.dtype)
+def _hardsigmoid(ctx: AtenContext, x: Any, /) -> Any:
+    return cast(_ramp(ctx, x), ctx.dtype)
 
 
 @rule("hardswish")
-def _hardswish(call: AtenContext, x: Any, /) -> Any:
-    return tw.binary(x, _ramp(call, x), "mul", dtype=call.dtype)
+def _hardswish(ctx: AtenContext, x: Any, /) -> Any:
+    return tw.binary(x, _ramp(ctx, x), "mul", dtype=ctx.dtype)
 
 
 @rule("silu", algorithm="swish")
 @rule("mish", algorithm="mish")
-def _gated(call: AtenContext, x: Any, /, *, algorithm: str) -> Any:
+def _gated(ctx: AtenContext, x: Any, /, *, algorithm: str) -> Any:
     """Ours give the limit at -inf. Torch multiplies it by a gate of 0."""
-    need_floats(call)
+    need_floats(ctx)
     return tw.select(x == -math.inf, math.nan, tw.eltwise(x, algorithm))
 
 
 @rule("silu_backward", algorithm="swish")
 @rule("mish_backward", algorithm="mish")
-def _gated_backward(call: AtenContext, diff: Any, x: Any, /, *, algorithm: str) -> Any:
+def _gated_backward(ctx: AtenContext, diff: Any, x: Any, /, *, algorithm: str) -> Any:
     """Likewise at both infinities, which `x - x` turns to NaN."""
-    return backward.eltwise(diff, x, algorithm)[0] - (x - x)
+    return tw.backward.eltwise(diff, x, algorithm)[0] - (x - x)
 
 
 def _gelu_algorithm(approximate: str) -> str:
@@ -89,53 +82,53 @@ def _gelu_algorithm(approximate: str) -> str:
 
 
 @rule("gelu")
-def _gelu(call: AtenContext, x: Any, /, approximate: str) -> Any:
-    return _gated(call, x, algorithm=_gelu_algorithm(approximate))
+def _gelu(ctx: AtenContext, x: Any, /, approximate: str) -> Any:
+    return _gated(ctx, x, algorithm=_gelu_algorithm(approximate))
 
 
 @rule("gelu_backward")
-def _gelu_backward(call: AtenContext, diff: Any, x: Any, /, approximate: str) -> Any:
-    return _gated_backward(call, diff, x, algorithm=_gelu_algorithm(approximate))
+def _gelu_backward(ctx: AtenContext, diff: Any, x: Any, /, approximate: str) -> Any:
+    return _gated_backward(ctx, diff, x, algorithm=_gelu_algorithm(approximate))
 
 
 @rule("_prelu_kernel")
-def _prelu(call: AtenContext, x: Any, slopes: Any, /) -> Any:
-    need_floats(call)
-    return tw.prelu(x, slopes, dtype=call.dtype)
+def _prelu(ctx: AtenContext, x: Any, slopes: Any, /) -> Any:
+    need_floats(ctx)
+    return tw.prelu(x, slopes, dtype=ctx.dtype)
 
 
 @rule("leaky_relu")
-def _leaky_relu(call: AtenContext, x: Any, /, negative_slope: Any) -> Any:
-    need_floats(call)
-    slope = fitted(negative_slope, wide(call.dtype))
-    return tw.eltwise(x, "relu", slope) if isinstance(slope, float) and slope else _prelu(call, x, slope)
+def _leaky_relu(ctx: AtenContext, x: Any, /, negative_slope: Any) -> Any:
+    need_floats(ctx)
+    slope = fitted(negative_slope, wide(ctx.dtype))
+    return tw.eltwise(x, "relu", slope) if isinstance(slope, float) and slope else _prelu(ctx, x, slope)
 
 
 @rule("elu")
-def _elu(call: AtenContext, x: Any, /, alpha: float, scale: float) -> Any:
-    need_floats(call)
-    alpha, scale = fitted(alpha, wide(call.dtype)), fitted(scale, wide(call.dtype))
-    return cast(times(call, tw.eltwise(x, "elu", alpha), scale), call.dtype)
+def _elu(ctx: AtenContext, x: Any, /, alpha: float, scale: float) -> Any:
+    need_floats(ctx)
+    alpha, scale = fitted(alpha, wide(ctx.dtype)), fitted(scale, wide(ctx.dtype))
+    return cast(times(ctx, tw.eltwise(x, "elu", alpha), scale), ctx.dtype)
 
 
 @rule("softplus")
-def _softplus(call: AtenContext, x: Any, /, beta: float, threshold: float) -> Any:
-    need_floats(call)
-    is_linear = tw.binary(times(call, x, beta), threshold, "gt", dtype=BOOL)
+def _softplus(ctx: AtenContext, x: Any, /, beta: float, threshold: float) -> Any:
+    need_floats(ctx)
+    is_linear = tw.binary(times(ctx, x, beta), threshold, "gt", dtype=BOOL)
     return tw.select(is_linear, x, tw.eltwise(x, "soft_relu", beta))
 
 
-def _is_below(call: AtenContext, x: Any, threshold: Any) -> Any:
-    need(call.dtype is not BOOL, "a function of numbers")
-    bound = fitted(threshold, wide(call.dtype) if call.dtype.is_float else call.dtype)
+def _is_below(ctx: AtenContext, x: Any, threshold: Any) -> Any:
+    need(ctx.dtype is not BOOL, "a function of numbers")
+    bound = fitted(threshold, wide(ctx.dtype) if ctx.dtype.is_float else ctx.dtype)
     return tw.binary(x, bound, "le", dtype=BOOL)
 
 
 @rule("threshold")
-def _threshold(call: AtenContext, x: Any, /, threshold: Any, value: Any) -> Any:
-    return where(call, _is_below(call, settled(x), threshold), fitted(value, call.dtype), x)
+def _threshold(ctx: AtenContext, x: Any, /, threshold: Any, value: Any) -> Any:
+    return where(ctx, _is_below(ctx, rounded(x), threshold), fitted(value, ctx.dtype), x)
 
 
 @rule("threshold_backward")
-def _threshold_backward(call: AtenContext, diff: Any, x: Any, /, threshold: Any) -> Any:
-    return where(call, _is_below(call, x, threshold), 0, diff)
+def _threshold_backward(ctx: AtenContext, diff: Any, x: Any, /, threshold: Any) -> Any:
+    return where(ctx, _is_below(ctx, x, threshold), 0, diff)

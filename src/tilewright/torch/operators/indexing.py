@@ -3,63 +3,60 @@
 from collections.abc import Sequence
 from typing import Any
 
-import tilewright.api.operations as tw
-from tilewright.api import backward
-from tilewright.api.movement import broadcast_to, gather_elements, iota, scatter_elements
+import tilewright as tw
 from tilewright.compiler.tracing.traced import Traced
-from tilewright.core.desc import Desc
 from tilewright.core.dims import Dim, product
 from tilewright.core.dtypes import S32, S64
-from tilewright.torch.operators.movement import reshaped
+from tilewright.ops.shapes import reshaped
+from tilewright.ops.tracing import non_negative
 from tilewright.torch.operators.promotion import fitted, stored
 from tilewright.torch.operators.rule import AtenContext, need, rule, type_of
 
 
-def _from_start(indices: Any, extent: Dim) -> Any:
-    """For the operators that refuse a negative index, which ours would count from the end."""
+def _checked(indices: Any, extent: Dim) -> Any:
     need(type_of(indices) in (S32, S64), "indexing by int32 or int64")
-    return tw.select(indices < 0, extent, indices, dtype=S64)
+    return non_negative(indices, extent, S64)
 
 
 @rule("embedding", ignores="padding_idx scale_grad_by_freq sparse")  # which concern the gradient
-def _embedding(call: AtenContext, weight: Any, indices: Any) -> Any:
-    return tw.gather(weight, _from_start(indices, weight.shape[0]))
+def _embedding(ctx: AtenContext, weight: Any, indices: Any) -> Any:
+    return tw.gather(weight, _checked(indices, weight.shape[0]))
 
 
 @rule("embedding_dense_backward", ignores="num_weights")
 def _embedding_backward(
-    call: AtenContext, diff: Any, /, indices: Any, padding_idx: Dim, scale_grad_by_freq: bool
+    ctx: AtenContext, diff: Any, /, indices: Any, padding_idx: Dim, scale_grad_by_freq: bool
 ) -> Any:
     need(not scale_grad_by_freq, "scale_grad_by_freq=False")
     diff = diff if padding_idx == -1 else tw.select((indices != padding_idx)[..., None], diff, 0)
-    return backward.gather(diff, Desc(call.shape, call.dtype), indices)[0]
+    return tw.backward.gather(diff, tw.Desc(ctx.shape, ctx.dtype), indices)[0]
 
 
 @rule("index_select")
-def _index_select(call: AtenContext, x: Any, /, dim: int, index: Any) -> Any:
+def _index_select(ctx: AtenContext, x: Any, /, dim: int, index: Any) -> Any:
     need(x.ndim > 0 and index.ndim <= 1, "a tensor with axes, and a list of indices")
-    return reshaped(tw.gather(x, _from_start(index, x.shape[dim]), dim), call.shape)
+    return reshaped(tw.gather(x, _checked(index, x.shape[dim]), dim), ctx.shape)
 
 
 @rule("gather", ignores="sparse_grad")
-def _gather(call: AtenContext, x: Any, /, dim: int, index: Any) -> Any:
+def _gather(ctx: AtenContext, x: Any, /, dim: int, index: Any) -> Any:
     need(x.ndim > 0, "a tensor with axes")
-    return gather_elements(x, _from_start(index, x.shape[dim]), dim)
+    return tw.gather_elements(x, _checked(index, x.shape[dim]), dim)
 
 
 @rule("scatter.src scatter.value", algorithm="set")
 @rule("scatter_add", algorithm="add")
-def _scatter(call: AtenContext, x: Any, dim: int, index: Any, updates: Any, /, *, algorithm: str) -> Any:
+def _scatter(ctx: AtenContext, x: Any, dim: int, index: Any, updates: Any, /, *, algorithm: str) -> Any:
     need(x.ndim == index.ndim > 0, "a tensor with axes")
     if isinstance(updates, Traced) and updates.ndim:
         updates = updates[tuple(slice(0, size) for size in index.shape)]
     else:
-        updates = broadcast_to(fitted(updates, call.dtype), index.shape, dtype=call.dtype)
-    return stored(call.dtype, scatter_elements, x, _from_start(index, x.shape[dim]), updates, dim, algorithm)
+        updates = tw.broadcast_to(fitted(updates, ctx.dtype), index.shape, dtype=ctx.dtype)
+    return stored(ctx.dtype, tw.scatter_elements, x, _checked(index, x.shape[dim]), updates, dim, algorithm)
 
 
 @rule("index.Tensor _unsafe_index")
-def _index(call: AtenContext, x: Any, /, indices: Sequence[Any]) -> Any:
+def _index(ctx: AtenContext, x: Any, /, indices: Sequence[Any]) -> Any:
     axes = [axis for axis, entry in enumerate(indices) if entry is not None]
     need(all(type_of(indices[axis]) in (S32, S64) for axis in axes), "indexing by int32 or int64")
     if len(axes) == 1:
@@ -68,7 +65,7 @@ def _index(call: AtenContext, x: Any, /, indices: Sequence[Any]) -> Any:
     place = axes[0] if axes[-1] - axes[0] == len(axes) - 1 else 0
     others, flat = [axis for axis in range(x.ndim) if axis not in axes], 0
     for axis in axes:
-        checked = tw.gather(iota(x.shape[axis], dtype=S64), indices[axis])
+        checked = tw.gather(tw.iota(x.shape[axis], dtype=S64), indices[axis])
         flat = checked if axis == axes[0] else checked + flat * x.shape[axis]
     shape = [x.shape[axis] for axis in others]
     shape.insert(place, product(x.shape[axis] for axis in axes))

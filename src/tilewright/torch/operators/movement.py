@@ -1,43 +1,35 @@
 """Views, and the operators that only move elements. Where torch clamps a run-time bound, it guards the outcome."""
 
-import itertools
 from collections.abc import Sequence
 from typing import Any
 
-import tilewright.api.operations as tw
-from tilewright.api.movement import broadcast_to, concat, pad, shuffle
+import tilewright as tw
 from tilewright.compiler.tracing.traced import Traced
 from tilewright.core.dims import Dim, evaluate, product
+from tilewright.ops.shapes import indexed, joined, reshaped, split, swapped
 from tilewright.torch.operators.promotion import cast, fitted
-from tilewright.torch.operators.rule import AtenContext, along, need, rule
+from tilewright.torch.operators.rule import AtenContext, need, rule
 
 
 @rule("view.default _unsafe_view _reshape_alias squeeze unsqueeze alias detach lift_fresh", ignores="size stride dim")
-def _reshape(call: AtenContext, x: Any, /) -> Any:
-    return reshaped(x, call.shape)
-
-
-def reshaped(x: Any, shape: Sequence[Dim]) -> Any:
-    return x if x.shape == tuple(shape) else x.reshape(shape)
+def _reshape(ctx: AtenContext, x: Any, /) -> Any:
+    return reshaped(x, ctx.shape)
 
 
 @rule("expand", ignores="size implicit")
-def _expand(call: AtenContext, x: Any, /) -> Any:
-    is_same = evaluate(x.size) == evaluate(product(call.shape)) != 0
-    return reshaped(x, call.shape) if is_same else broadcast_to(x, call.shape)
+def _expand(ctx: AtenContext, x: Any, /) -> Any:
+    is_same = evaluate(x.size) == evaluate(product(ctx.shape)) != 0
+    return reshaped(x, ctx.shape) if is_same else tw.broadcast_to(x, ctx.shape)
 
 
 @rule("permute")
-def _permute(call: AtenContext, x: Any, /, dims: Sequence[int]) -> Any:
+def _permute(ctx: AtenContext, x: Any, /, dims: Sequence[int]) -> Any:
     return x.transpose(dims)
 
 
 @rule("t transpose")
-def _transpose(call: AtenContext, x: Any, /, dim0: int = 0, dim1: int = -1) -> Any:
-    axes = list(range(x.ndim))
-    if axes:
-        axes[dim0], axes[dim1] = axes[dim1], axes[dim0]
-    return x.transpose(axes)
+def _transpose(ctx: AtenContext, x: Any, /, dim0: int = 0, dim1: int = -1) -> Any:
+    return swapped(x, dim0, dim1)
 
 
 def _position(position: Any, extent: Dim) -> Dim:
@@ -54,106 +46,102 @@ def _span(start: Any, length: Dim, step: Any, extent: Dim) -> slice:
 
 
 @rule("slice", ignores="end")
-def _slice(call: AtenContext, x: Any, /, dim: int, start: Any, step: Any) -> Any:
-    if call.shape == x.shape:
-        return x
-    return x[along(dim, _span(start, call.shape[dim], step, x.shape[dim]), x.ndim)]
+def _slice(ctx: AtenContext, x: Any, /, dim: int, start: Any, step: Any) -> Any:
+    return x if ctx.shape == x.shape else indexed(x, dim, _span(start, ctx.shape[dim], step, x.shape[dim]))
 
 
 @rule("select")
-def _select(call: AtenContext, x: Any, /, dim: int, index: Any) -> Any:
-    return x[along(dim, _position(index, x.shape[dim]), x.ndim)]
+def _select(ctx: AtenContext, x: Any, /, dim: int, index: Any) -> Any:
+    return indexed(x, dim, _position(index, x.shape[dim]))
 
 
 @rule("split split_with_sizes unsafe_split", ignores="split_size split_sizes")
-def _split(call: AtenContext, x: Any, /, dim: int) -> Any:
-    ends = itertools.accumulate(call.shape_of(number)[dim] for number in range(len(call.results)))
-    return [x[along(dim, slice(*bounds), x.ndim)] for bounds in itertools.pairwise([0, *ends])]
+def _split(ctx: AtenContext, x: Any, /, dim: int) -> Any:
+    return split(x, dim, (ctx.shape_of(number)[dim] for number in range(len(ctx.results))))
 
 
 @rule("unbind")
-def _unbind(call: AtenContext, x: Any, /, dim: int) -> Any:
-    return [_select(call, x, dim, index) for index in range(len(call.results))]
+def _unbind(ctx: AtenContext, x: Any, /, dim: int) -> Any:
+    return [_select(ctx, x, dim, index) for index in range(len(ctx.results))]
 
 
-def _overwritten(call: AtenContext, x: Any, axis: int, entry: Any, part: Any) -> Any:
-    result = broadcast_to(x, call.shape, dtype=call.dtype)
-    result[along(axis, entry, result.ndim)] = cast(part, call.dtype)
+def _overwritten(ctx: AtenContext, x: Any, axis: int, entry: Any, part: Any) -> Any:
+    result = tw.broadcast_to(x, ctx.shape, dtype=ctx.dtype)
+    indexed(result, axis, entry)[...] = cast(part, ctx.dtype)
     return result
 
 
 @rule("slice_scatter")
-def _slice_scatter(call: AtenContext, x: Any, part: Any, /, dim: int, start: Any, end: Any, step: Any) -> Any:
+def _slice_scatter(ctx: AtenContext, x: Any, part: Any, /, dim: int, start: Any, end: Any, step: Any) -> Any:
     need(not any(isinstance(bound, Traced) for bound in (start, end, step)), "a position that follows from sizes")
-    sizes, bounds = [*map(evaluate, call.shape)], (None if n is None else evaluate(n) for n in (start, end, step))
+    sizes, bounds = [*map(evaluate, ctx.shape)], (None if n is None else evaluate(n) for n in (start, end, step))
     sizes[dim] = len(range(sizes[dim])[slice(*bounds)])
     need(sizes == [*map(evaluate, part.shape)], "a part that fills its slice")
-    if part.shape == call.shape:
-        return cast(part, call.dtype)
-    return _overwritten(call, x, dim, _span(start, part.shape[dim], step, call.shape[dim]), part)
+    if part.shape == ctx.shape:
+        return cast(part, ctx.dtype)
+    return _overwritten(ctx, x, dim, _span(start, part.shape[dim], step, ctx.shape[dim]), part)
 
 
 @rule("select_scatter")
-def _select_scatter(call: AtenContext, x: Any, part: Any, /, dim: int, index: Any) -> Any:
-    need(part.ndim == len(call.shape) - 1, "a part that fills its slice")
-    return _overwritten(call, x, dim, _position(index, call.shape[dim]), part)
+def _select_scatter(ctx: AtenContext, x: Any, part: Any, /, dim: int, index: Any) -> Any:
+    need(part.ndim == len(ctx.shape) - 1, "a part that fills its slice")
+    return _overwritten(ctx, x, dim, _position(index, ctx.shape[dim]), part)
 
 
 @rule("slice_backward", ignores="input_sizes")
-def _slice_backward(call: AtenContext, diff: Any, /, dim: int, start: Any, end: Any, step: Any) -> Any:
-    return _slice_scatter(call, 0, diff, dim, start, end, step)
+def _slice_backward(ctx: AtenContext, diff: Any, /, dim: int, start: Any, end: Any, step: Any) -> Any:
+    return _slice_scatter(ctx, 0, diff, dim, start, end, step)
 
 
 @rule("select_backward", ignores="input_sizes")
-def _select_backward(call: AtenContext, diff: Any, /, dim: int, index: Any) -> Any:
-    return _select_scatter(call, 0, diff, dim, index)
+def _select_backward(ctx: AtenContext, diff: Any, /, dim: int, index: Any) -> Any:
+    return _select_scatter(ctx, 0, diff, dim, index)
 
 
 @rule("cat")
-def _cat(call: AtenContext, parts: Sequence[Any], /, dim: int) -> Any:
-    kept = [cast(part, call.dtype) for part in parts if part.shape != (0,)]  # torch lets those go with any rank
-    return kept[0] if len(kept) == 1 else concat(kept, dim)
+def _cat(ctx: AtenContext, parts: Sequence[Any], /, dim: int) -> Any:
+    return joined([cast(part, ctx.dtype) for part in parts], dim)
 
 
 @rule("stack")
-def _stack(call: AtenContext, parts: Sequence[Any], /, dim: int) -> Any:
-    return _cat(call, [part[along(dim, None, part.ndim + 1)] for part in parts], dim)
+def _stack(ctx: AtenContext, parts: Sequence[Any], /, dim: int) -> Any:
+    return _cat(ctx, [indexed(part, dim, None) for part in parts], dim)
 
 
 @rule("repeat")
-def _repeat(call: AtenContext, x: Any, /, repeats: Sequence[Dim]) -> Any:
+def _repeat(ctx: AtenContext, x: Any, /, repeats: Sequence[Dim]) -> Any:
     sizes = [1] * (len(repeats) - x.ndim) + [*x.shape]
     spread = x.reshape([n for size in sizes for n in (1, size)])
-    return broadcast_to(spread, [n for pair in zip(repeats, sizes) for n in pair]).reshape(call.shape)
+    return tw.broadcast_to(spread, [n for pair in zip(repeats, sizes) for n in pair]).reshape(ctx.shape)
 
 
 @rule("flip")
-def _flip(call: AtenContext, x: Any, /, dims: Sequence[int]) -> Any:
+def _flip(ctx: AtenContext, x: Any, /, dims: Sequence[int]) -> Any:
     for axis in dims if x.ndim else ():
-        x = x[along(axis, slice(None, None, -1), x.ndim)]
+        x = indexed(x, axis, slice(None, None, -1))
     return tw.reorder(x)
 
 
 @rule("roll")
-def _roll(call: AtenContext, x: Any, /, shifts: Sequence[Dim], dims: Sequence[int]) -> Any:
+def _roll(ctx: AtenContext, x: Any, /, shifts: Sequence[Dim], dims: Sequence[int]) -> Any:
     x = x if dims else x.reshape(x.size)
     for shift, axis in zip(shifts, dims or [0]):
         need(x.shape[axis] != 0 and not isinstance(shift, Traced), "a shift that follows from sizes")
         cut = -shift - -shift // x.shape[axis] * x.shape[axis]
-        x = concat([x[along(axis, part, x.ndim)] for part in (slice(cut, None), slice(0, cut))], axis)
-    return reshaped(x, call.shape)
+        x = tw.concat([indexed(x, axis, part) for part in (slice(cut, None), slice(0, cut))], axis)
+    return reshaped(x, ctx.shape)
 
 
 @rule("channel_shuffle")
-def _channel_shuffle(call: AtenContext, x: Any, /, groups: int) -> Any:
-    return shuffle(x, groups)
+def _channel_shuffle(ctx: AtenContext, x: Any, /, groups: int) -> Any:
+    return tw.shuffle(x, groups)
 
 
 @rule("constant_pad_nd", mode="constant")
 @rule("reflection_pad1d reflection_pad2d reflection_pad3d", mode="reflect")
 @rule("replication_pad1d replication_pad2d replication_pad3d", mode="edge")
-def _pad(call: AtenContext, x: Any, amounts: Sequence[Dim], /, value: Any = 0, *, mode: str) -> Any:
+def _pad(ctx: AtenContext, x: Any, amounts: Sequence[Dim], /, value: Any = 0, *, mode: str) -> Any:
     pairs = [*zip(amounts[::2], amounts[1::2])][::-1]
     cuts = (sum(max(-evaluate(amount), 0) for amount in pair) for pair in pairs[::-1])
     need(all(cut <= evaluate(n) for cut, n in zip(cuts, x.shape[::-1])), "padding that cuts at most what there is")
-    return pad(x, [(0, 0)] * (x.ndim - len(pairs)) + pairs, mode, fitted(value, call.dtype))
+    return tw.pad(x, [(0, 0)] * (x.ndim - len(pairs)) + pairs, mode, fitted(value, ctx.dtype))

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-import tilewright.api.operations as tw
+import tilewright as tw
 from tilewright.compiler.tracing.traced import Traced
 from tilewright.core.dims import Symbolic
 from tilewright.core.dtypes import BF16, BOOL, F16, F32, F64, S64, DType
@@ -29,7 +29,7 @@ def cast(x: Any, dtype: DType) -> Any:
         return x
     if dtype in HALVES and type_of(x) is F64:
         x = cast(x, F32)
-    return (x if dtype.is_float else settled(x)).astype(dtype.numpy)
+    return (x if dtype.is_float else rounded(x)).astype(dtype.numpy)
 
 
 def _cast_number(number: float, dtype: DType) -> float:
@@ -61,8 +61,8 @@ def fitted(value: Any, dtype: DType) -> Any:
     return promoted(value, dtype)
 
 
-def settled(x: Any) -> Any:
-    """For an operator with steps, where a rounding that fusion dropped could move the result by a whole step."""
+def rounded(x: Any) -> Any:
+    """Keeps the rounding to 16 bits that fusion may drop, before a step function such as `floor` or a comparison."""
     return tw.reorder(x) if isinstance(x, Traced) and type_of(x) in HALVES else x
 
 

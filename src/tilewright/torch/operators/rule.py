@@ -10,13 +10,13 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 from torch.utils._pytree import tree_leaves
 
-from tilewright.core.dims import Dim, Shape
+from tilewright.core.dims import Shape
 from tilewright.core.dtypes import DType, as_dtype
 from tilewright.core.errors import Unsupported
-from tilewright.primitives.movement.indexing import Inside
 from tilewright.torch.sizes import Sizes
 
 NEW_TENSOR = "dtype layout device memory_format"  # arguments that show in the result's description
+_WINDOW = "kernel_size", "stride", "padding", "dilation", "output_padding", "ceil_mode"
 
 
 @dataclass
@@ -25,6 +25,11 @@ class AtenContext:
 
     node: Node
     sizes: Sizes
+
+    @property
+    def name(self) -> str:
+        """The operator's, without its namespace and overload."""
+        return str(self.node.target).split(".")[1]
 
     @property
     def results(self) -> list[torch.Tensor]:
@@ -51,10 +56,10 @@ class AtenContext:
 
 
 class Rule:
-    """After the Call, `function` takes the schema's arguments: by position before a `/`, and by name after it.
+    """After the context, `function` takes the schema's arguments: by position before a `/`, and by name after it.
 
-    Those that it `ignores` make no difference to the values, once the results' shapes and types are known. Its
-    keyword-only parameters are for `settings`.
+    `**window` takes all those that describe a sliding window. Keyword-only parameters are for `settings`. Arguments
+    that it `ignores` make no difference to the values, once the results' shapes and types are known.
     """
 
     def __init__(self, function: Callable[..., Any], ignores: str, settings: dict[str, Any]) -> None:
@@ -62,6 +67,7 @@ class Rule:
         _, *parameters = inspect.signature(function).parameters.values()
         self.leading = [each.name for each in parameters if each.kind is each.POSITIONAL_ONLY]
         self.named = [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
+        self.window = _WINDOW if any(each.kind is each.VAR_KEYWORD for each in parameters) else ()
 
     def bind(self, schema: torch.FunctionSchema, args: Any, kwargs: Any) -> tuple[list[Any], dict[str, Any]]:
         """An argument that the function does not take must be as good as left out."""
@@ -69,7 +75,7 @@ class Rule:
         leading, named = list[Any](), dict[str, Any]()
         for argument in schema.arguments:
             name, value = argument.name, given.get(argument.name, argument.default_value)
-            if name in self.named:
+            if name in self.named or name in self.window:
                 named[name] = value
             elif name in self.ignores:
                 continue
@@ -79,10 +85,10 @@ class Rule:
                 raise Unsupported(f"its argument {name}={value} is not translated")
         return leading, named
 
-    def __call__(self, call: AtenContext, operand: Callable[[Node], Any]) -> Any:
-        target: Any = call.node.target
-        arguments: Any = map_arg(self.bind(target._schema, call.node.args, call.node.kwargs), operand)
-        return self.function(call, *arguments[0], **arguments[1], **self.settings)
+    def __call__(self, ctx: AtenContext, operand: Callable[[Node], Any]) -> Any:
+        target: Any = ctx.node.target
+        arguments: Any = map_arg(self.bind(target._schema, ctx.node.args, ctx.node.kwargs), operand)
+        return self.function(ctx, *arguments[0], **arguments[1], **self.settings)
 
 
 def _is_default(argument: torch.Argument, value: Any) -> bool:
@@ -121,16 +127,11 @@ def need(condition: bool, what: str) -> None:
         raise Unsupported(f"only {what} is translated")
 
 
-def need_floats(call: AtenContext, *operands: Any) -> None:
+def need_floats(ctx: AtenContext, *operands: Any) -> None:
     """For the operators that promote nothing."""
-    is_alike = all(x is None or type_of(x) is call.dtype for x in operands)
-    need(call.dtype.is_float and is_alike, "its form for floats of one type")
+    is_alike = all(x is None or type_of(x) is ctx.dtype for x in operands)
+    need(ctx.dtype.is_float and is_alike, "its form for floats of one type")
 
 
 def type_of(x: Any) -> DType:
     return as_dtype(x.dtype, "torch.compile: tensor")
-
-
-def along(axis: int, entry: Dim | slice | None, rank: int) -> tuple[Any, ...]:
-    """An index that touches one axis alone. Torch has clamped a slice already."""
-    return (*[slice(None)] * (axis % rank), Inside(entry) if isinstance(entry, slice) else entry)

@@ -49,11 +49,8 @@ def dump(name: str, document: serialized.Document, partitions: Sequence[int] = (
 
 def dump_compiled(id: int, document: serialized.Document, tensors: Mapping[int, LogicalTensor]) -> None:
     """With the tensors that it was compiled for, which also tell its file from that of other shapes."""
-
-    def known(given: Sequence[LogicalTensor]) -> list[LogicalTensor]:
-        return [tensors[tensor.id] for tensor in given]
-
-    ops = [
-        Op(op.kind, known(op.inputs), known(op.outputs), id=op.id, name=op.name, **op.attributes) for op in document.ops
-    ]
+    ops = []
+    for op in document.ops:
+        inputs, outputs = ([tensors[tensor.id] for tensor in side] for side in (op.inputs, op.outputs))
+        ops.append(Op(op.kind, inputs, outputs, id=op.id, name=op.name, **op.attributes))
     dump(f"{id}-{zlib.crc32(repr([*tensors.values()]).encode())}", document._replace(ops=ops))

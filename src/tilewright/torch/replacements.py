@@ -1,4 +1,4 @@
-"""The calls that torch's tracing spells out otherwise than eager mode computes them, before any rule sees them.
+"""The calls that torch's tracing decomposes otherwise than eager mode computes them, before any rule sees them.
 
 In Dynamo's graph each is replaced by a function that keeps eager mode's meaning.
 """
@@ -13,12 +13,12 @@ from torch.fx import GraphModule
 F = torch.nn.functional
 
 
-def respell(module: GraphModule) -> None:
+def replace_calls(module: GraphModule) -> None:
     for part in module.modules():
         if isinstance(part, GraphModule):
-            calls = [node for node in part.graph.nodes if node.op.startswith("call_") and node.target in _SPELLINGS]
+            calls = [node for node in part.graph.nodes if node.op.startswith("call_") and node.target in _REPLACEMENTS]
             for node in calls:
-                node.op, node.target = "call_function", _SPELLINGS[node.target]
+                node.op, node.target = "call_function", _REPLACEMENTS[node.target]
             if calls:
                 part.recompile()
 
@@ -61,7 +61,7 @@ def _interpolate(
         return traced
     x = input.to(torch.promote_types(input.dtype, torch.float32))
     for axis in reversed(range(2, x.ndim)):
-        x = _stretched(x, axis, traced.shape[axis], factors[axis - 2], bool(align_corners))
+        x = _linear_along(x, axis, traced.shape[axis], factors[axis - 2], bool(align_corners))
     return x.to(input.dtype).contiguous(memory_format=suggest_memory_format(traced))
 
 
@@ -75,7 +75,7 @@ def _rounds_factors(x: torch.Tensor, result: torch.Tensor) -> bool:
     return x.is_cpu and (is_small or (suggest_memory_format(x) != torch.contiguous_format and x.shape[1] > 3))
 
 
-def _stretched(x: torch.Tensor, axis: int, count: int, factor: float | None, align_corners: bool) -> torch.Tensor:
+def _linear_along(x: torch.Tensor, axis: int, count: int, factor: float | None, align_corners: bool) -> torch.Tensor:
     """Two pixels are weighted and added. Torch's tracing weights their difference, which turns an infinity to NaN."""
     extent, places = x.shape[axis], torch.arange(count, dtype=x.dtype, device=x.device)
     if count == extent:
@@ -90,7 +90,7 @@ def _stretched(x: torch.Tensor, axis: int, count: int, factor: float | None, ali
     return before * (1 - weight) + after * weight
 
 
-_SPELLINGS: dict[Any, Callable[..., Any]] = {
+_REPLACEMENTS: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys(("bernoulli", torch.bernoulli, torch.ops.aten.bernoulli.p), _bernoulli),
     **dict.fromkeys((F.interpolate, F.upsample, F.upsample_nearest), _interpolate),
     F.upsample_bilinear: _upsample_bilinear,

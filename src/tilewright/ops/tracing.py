@@ -1,0 +1,36 @@
+"""What a front end adds to the active trace beside its ops: constants, and the checks that its framework makes."""
+
+from typing import Any
+
+from tilewright.api.operations import select
+from tilewright.api.submit import submit
+from tilewright.compiler.tracing.trace import Trace, active
+from tilewright.compiler.tracing.traced import Traced
+from tilewright.core.dims import Dim
+from tilewright.primitives.base.graph import Requirement
+from tilewright.primitives.elementwise.guard import Guard
+
+
+def current_trace() -> Trace:
+    trace = active.get()
+    assert trace is not None
+    return trace
+
+
+def constant(data: object, where: str = "constant") -> Traced:
+    return Traced(current_trace(), current_trace().value(data, where))
+
+
+def require(low: Dim, high: Dim, message: str) -> None:
+    """Each call with new sizes checks that `low <= high`."""
+    current_trace().graph.requirements.append(Requirement(low, high, message))
+
+
+def guarded(x: Any, fault: Any, message: str) -> Any:
+    """`x`, unless `fault` holds anywhere, which stops the call."""
+    return submit(Guard(x, fault, message), {})
+
+
+def non_negative(indices: Any, extent: Dim, dtype: object) -> Any:
+    """A gather would count a negative index from the end. This puts it out of range, which is an error."""
+    return select(indices < 0, extent, indices, dtype=dtype)
