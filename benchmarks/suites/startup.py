@@ -54,21 +54,37 @@ print(forward - before, peak() - before)
 """
 
 
+# Each graph has 8 operations a block. Ten small ones are timed together, so that both sides meet as much noise.
 GROWTH = """
-import time
+import gc, time
 import numpy as np
 import tilewright as tw
-x = np.ones((16, 16), np.float32)
-def seconds(blocks):
-    def function(x):
-        for _ in range(blocks):
-            y = tw.layer_norm(x) @ np.eye(16, dtype=np.float32)
-            x = x + tw.softmax(y @ y.T) @ tw.relu(y)
-        return x
+def residual(x, blocks):
+    for _ in range(blocks):
+        y = tw.layer_norm(x) @ np.eye(16, dtype=np.float32)
+        x = x + tw.softmax(y @ y.T) @ tw.relu(y)
+    return x
+def in_place(x, blocks):
+    y, rows = x * 2, tw.broadcast_to(x[0], (blocks, 16)) * 2
+    for block in range(blocks):
+        tw.matmul(x, np.eye(16, dtype=np.float32), out=y)
+        y *= 0.5
+        y += x
+        tw.tanh(y, out=y)
+        rows[block] = y[0]
+        x -= y
+    return rows
+def seconds(graph, blocks, times):
+    x = np.ones((16, 16), np.float32)
+    gc.collect()
     start = time.perf_counter()
-    tw.compile(function, x)(x)
-    return time.perf_counter() - start
-print(min(seconds(600) for _ in range(2)) / min(seconds(60) for _ in range(5)))
+    for _ in range(times):
+        tw.compile(lambda x: graph(x, blocks), x)(x)
+    return (time.perf_counter() - start) / times
+def growth(graph):
+    small, large = zip(*((seconds(graph, 60, 10), seconds(graph, 600, 1)) for _ in range(3)))
+    return min(large) / min(small)
+print(growth(residual), growth(in_place))
 """
 
 # Many short kernels, so that a thread that waits for one without a core would show.
@@ -95,7 +111,8 @@ print(min(seconds(8) for _ in range(2)) / min(seconds(1) for _ in range(2)))
 
 def growth() -> Iterator[Figure]:
     with tempfile.TemporaryDirectory() as cache:
-        yield Figure("Compiling a graph of 4,800 operations, against one of 480", *numbers_from(GROWTH, cache), "times")
+        for kind, ratio in zip(("operations", "operations in place"), numbers_from(GROWTH, cache), strict=True):
+            yield Figure(f"Compiling a graph of 4,800 {kind}, against one of 480", ratio, "times")
 
 
 def crowding() -> Iterator[Figure]:

@@ -271,8 +271,8 @@ def test_writes_to_the_functions_own_results(number):
         assert_same(got, expected)
     diffs = [integers(*result.shape, seed=place) for place, result in enumerate(results)]
     units = np.eye(x.size, dtype=np.float32).reshape(-1, *x.shape)
-    slopes = [sum((diff * y).sum() for diff, y in zip(diffs, function(unit))) for unit in units]
-    assert_same(backward(diffs)[0], np.float32(slopes).reshape(x.shape))
+    derivatives = [sum((diff * y).sum() for diff, y in zip(diffs, function(unit))) for unit in units]
+    assert_same(backward(diffs)[0], np.float32(derivatives).reshape(x.shape))
 
 
 def test_a_gradient_reads_what_a_value_held_before_it_was_overwritten():

@@ -83,6 +83,37 @@ def training_step(count):
     return lambda x: tw.vjp(residual_blocks(count // 3), x)[1](x)
 
 
+def updates(count):
+    def function(x):
+        y = x * 2
+        for _ in range(8 * count):
+            y += x
+        return y
+
+    return function
+
+
+def writes_in_place(count):
+    def function(x):
+        y, rows = x * 2, tw.broadcast_to(x[0], (count, 16)) * 2
+        for number in range(count):
+            tw.matmul(x, integers(16, 16), out=y)
+            rows[number] = y[0]
+            x -= y
+        return rows
+
+    return function
+
+
+def separate_gradients(count):
+    def function(x):
+        for _ in range(count):
+            x = x - tw.vjp(tw.softmax, x)[1](x)[0]
+        return x
+
+    return function
+
+
 def cost_of_compiling(function):
     """Python's calls stand for the time, so that a busy machine changes nothing."""
     x, calls = integers(16, 16), itertools.count()
@@ -101,10 +132,12 @@ def check_growth(name):
     graph = globals()[name]
     tw.compile(graph(60), f32(16, 16))(integers(16, 16))  # so that imports, machine code and the arena are there
     small, large = (cost_of_compiling(graph(count)) for count in (6, 60))
-    assert (large / small < 12.5).all(), large / small
+    assert (large / small < 11).all(), large / small
 
 
 @pytest.mark.further
-@pytest.mark.parametrize("graph", [residual_blocks, pointwise_chain, wide_fan, training_step])
+@pytest.mark.parametrize(
+    "graph", [residual_blocks, pointwise_chain, wide_fan, training_step, updates, writes_in_place, separate_gradients]
+)
 def test_a_graph_ten_times_as_large_costs_about_ten_times_as_much(graph):
     in_new_process(check_growth, graph.__name__)  # here, a table that other tests filled could grow and be counted

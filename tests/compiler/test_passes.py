@@ -1,4 +1,4 @@
-"""What the passes make of a graph, and that its results stay those of the reference engine."""
+"""The passes together keep the reference engine's results. tests/unit/compiler/ takes them one at a time."""
 
 import pickle
 
@@ -8,7 +8,6 @@ import pytest
 import tilewright as tw
 from tests.frontends.graph import graphs
 from tests.support import assert_same, channels_last, f32, integers, reference, refused
-from tilewright.compiler.passes.kernel.fusing import MAX_STREAMS
 
 
 def fused(function, *arrays, inputs=None, tolerance=0):
@@ -30,11 +29,6 @@ def statistics(channels):
 @pytest.mark.parametrize("number", [*range(20), *(pytest.param(n, marks=pytest.mark.further) for n in range(20, 120))])
 def test_random_graphs_give_the_reference_results(number):
     graphs.check(number)
-
-
-def test_a_chain_of_binary_operations_is_one_kernel():
-    arrays = [integers(5, 37, seed=seed) for seed in range(6)]
-    assert fused(lambda a, b, c, d, e, f: ((a + b) * c - d) * e + f, *arrays) == ["add mul sub mul add"]
 
 
 def test_a_spelled_out_activation_joins_its_product(isa):
@@ -102,10 +96,6 @@ def test_each_part_of_a_concat_or_a_deconvolution_takes_the_epilogue():
     )
 
 
-def test_a_costly_formula_is_not_worked_out_again_under_broadcast():
-    assert fused(lambda x, y: x * tw.tanh(y), integers(40, 20), integers(20), tolerance=1e-6) == ["tanh", "mul"]
-
-
 def test_a_mask_of_indices_is_never_stored():
     def masked(x):
         return tw.select(tw.binary(tw.iota(x.shape, 0), tw.iota(x.shape, 1), "ge", dtype="bool"), x, 0)
@@ -121,8 +111,6 @@ def test_long_chains_are_cut():
         return x
 
     assert len(fused(chain, integers(3))) == 2
-    arrays = [integers(20, seed=seed) for seed in range(2 * MAX_STREAMS + 1)]
-    assert len(fused(lambda *terms: sum(terms[1:], terms[0]), *arrays)) == 3
 
 
 @pytest.mark.parametrize("tokens", [12, "n"])
@@ -210,19 +198,6 @@ def test_a_rounding_may_go_and_a_cast_stays(dtype):
         assert not tw.compile(function, x, step)(x, step).any()
 
 
-def test_common_subexpressions_run_once():
-    def twice(x):
-        return tw.softmax(x @ integers(8, 20)) + tw.softmax(x @ (weights := integers(8, 20))) * tw.softmax(x @ weights)
-
-    def after_a_write(x):
-        first = tw.reduce(x, "sum", 1)
-        x += 1
-        return first - tw.reduce(x, "sum", 1)
-
-    assert sum("softmax" in ops for ops in fused(twice, integers(5, 8), tolerance=1e-6)) == 2
-    fused(after_a_write, integers(5, 8))
-
-
 def test_a_result_takes_the_place_of_a_spent_operand():
     def residual(x):
         h = x @ integers(8, 20)
@@ -246,20 +221,11 @@ def test_what_fusion_makes_constant_may_share_memory_with_what_is_not():
     assert_same(tw.compile(function, f32("n"), y)(x, y), expected)
 
 
-@pytest.mark.parametrize(
-    "layer, shape",
-    [
-        (lambda x: tw.conv(x, integers(20, 3, 3, 3), integers(20), groups=2), (2, 6, 5, 5)),
-        (lambda x: tw.deconv(x, integers(6, 20, 1, 1)), (2, 6, 5, 5)),
-        (lambda x: tw.inner_product(x, integers(20, 6)), (4, 6)),
-        (lambda x: x @ tw.reorder(integers(20, 6)).T, (4, 6)),
-    ],
-)
-def test_a_batch_norm_is_folded_into_constant_weights(layer, shape):
-    x = channels_last(integers(*shape))
-    [ops] = fused(lambda x: tw.relu(tw.batch_norm(layer(x), **statistics(20))), x)
-    assert "batch_norm" not in ops
-    fused(lambda x: ((y := layer(x)), tw.batch_norm(y, **statistics(20))), x)
+def test_a_batch_norm_is_folded_into_constant_weights():
+    def layer(x):
+        return tw.relu(tw.batch_norm(tw.conv(x, integers(20, 3, 3, 3), integers(20), groups=2), **statistics(20)))
+
+    assert fused(layer, channels_last(integers(2, 6, 5, 5))) == ["conv relu"]
 
 
 def test_a_batch_norm_after_other_weights_is_an_epilogue():
@@ -287,19 +253,6 @@ def test_dequantize_operation_quantize_is_one_integer_kernel(isa):
 def test_a_sum_that_integers_might_not_hold_stays_in_floats():
     x = np.full((1, 1 << 17), 128, np.uint8)
     fused(lambda x: (y := tw.dequantize(tw.Quantized(x, 1.0))) @ y.T, x)
-
-
-def test_a_far_zero_point_keeps_a_short_sum_in_floats():
-    x = np.zeros((2, 4), np.int8)
-    program = tw.compile(lambda x: (y := tw.dequantize(tw.Quantized(x, 1.0, 1 << 17))) @ y.T, x)
-    assert (program(x) == 4 * 2.0**34).all()
-
-
-@pytest.mark.parametrize("wrap", [lambda weights: weights, lambda weights: tw.Quantized(weights, 1.0)])
-def test_a_product_with_wide_integers_stays_in_floats(wrap):
-    x, weights = np.full((2, 4), 100, np.int8), np.full((4, 3), 1 << 28, np.int32)
-    program = tw.compile(lambda x: tw.dequantize(tw.Quantized(x, 0.5)) @ wrap(weights), x)
-    assert_same(program(x), np.float32(x * 0.5 @ weights))
 
 
 def test_a_network_runs_channels_last_between_its_edges():

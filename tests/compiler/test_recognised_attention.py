@@ -6,7 +6,7 @@ import pytest
 
 import tilewright as tw
 from tests.support import integers, reference
-from tests.support.spellings import INF, Lookalike, Spelling, turned
+from tests.support.spellings import INF, Lookalike, Spelling, transposed
 from tilewright.compiler.passes.graph.attention import recognise_attention
 from tilewright.kernels.attention import Attention, AttentionBackward
 from tilewright.kernels.plan import Contract
@@ -45,7 +45,7 @@ def products(program):
     return [type(k) for k in program._plan.kernels if isinstance(k, Attention | AttentionBackward | Contract)]
 
 
-def records(program):
+def attention_ops(program):
     return [node.operation for node in program._plan.graph.nodes if isinstance(node.operation, Scored)]
 
 
@@ -83,7 +83,7 @@ def test_lookalikes_keep_their_meaning(pytestconfig):
 
 
 def plain(query, key, value):
-    return tw.softmax(query @ turned(key)) @ value
+    return tw.softmax(query @ transposed(key)) @ value
 
 
 TRIANGLE = np.tri(20, 24, dtype=bool)
@@ -100,8 +100,8 @@ CAUSAL = {
 @pytest.mark.parametrize("name", CAUSAL)
 def test_a_triangle_becomes_a_causal_mask(name):
     mask, causal = CAUSAL[name]
-    [record] = records(checked(lambda q, k, v: tw.softmax(mask(q @ turned(k))) @ v, Q, K, V))
-    assert (record.causal, record.reach, record.score) == (causal, None, None)
+    [op] = attention_ops(checked(lambda q, k, v: tw.softmax(mask(q @ transposed(k))) @ v, Q, K, V))
+    assert (op.causal, op.reach, op.score) == (causal, None, None)
 
 
 @pytest.mark.parametrize(
@@ -116,17 +116,17 @@ def test_a_triangle_becomes_a_causal_mask(name):
     ],
 )
 def test_other_masks_skip_no_key(mask):
-    [record] = records(checked(lambda q, k, v: tw.softmax(mask(q @ turned(k))) @ v, Q, K, V))
-    assert not record.causal
+    [op] = attention_ops(checked(lambda q, k, v: tw.softmax(mask(q @ transposed(k))) @ v, Q, K, V))
+    assert not op.causal
 
 
 @pytest.mark.parametrize("fill, reach", [(-INF, 0), (-INF, -3), (-INF, 100), (1.5, 0)])
 def test_a_fill_and_a_length_that_come_at_run_time(fill, reach):
     def function(q, k, v, fill, reach):
-        return tw.softmax(tw.select(tw.iota((20, 1), 0) + reach >= tw.iota(24, 0), q @ turned(k), fill)) @ v
+        return tw.softmax(tw.select(tw.iota((20, 1), 0) + reach >= tw.iota(24, 0), q @ transposed(k), fill)) @ v
 
-    [record] = records(checked(function, Q, K, V, fill, reach))
-    assert record.causal
+    [op] = attention_ops(checked(function, Q, K, V, fill, reach))
+    assert op.causal
 
 
 @pytest.mark.parametrize("fill", [-INF, -1e30])
@@ -135,7 +135,7 @@ def test_a_row_that_is_all_masked_is_treated_as_the_graph_says(fill, inf_as_zero
     seen = (BIAS > -1) & (np.arange(20) != 3)[:, None]
 
     def function(q, k, v):
-        return tw.softmax(tw.select(seen, q @ turned(k), fill), inf_as_zero=inf_as_zero) @ v
+        return tw.softmax(tw.select(seen, q @ transposed(k), fill), inf_as_zero=inf_as_zero) @ v
 
     program = checked(with_gradients(function), DIFF, Q, K, V)
     assert products(program) == [Attention, AttentionBackward]
@@ -145,7 +145,7 @@ def test_a_row_that_is_all_masked_is_treated_as_the_graph_says(fill, inf_as_zero
 
 def overwriting(place):
     def function(q, k, v, bias):
-        scores = q @ turned(k)
+        scores = q @ transposed(k)
         masked = scores + bias
         {"query": q, "key": k, "bias": bias, "masked": masked, "scores": scores}[place][:, 0] = 0.5
         return tw.softmax(masked) @ v
@@ -155,7 +155,7 @@ def overwriting(place):
 
 def sharing(name, use=lambda x: x):
     def function(q, k, v, bias):
-        scores = q @ turned(k) + bias
+        scores = q @ transposed(k) + bias
         probabilities = tw.softmax(scores)
         return probabilities @ v, use({"scores": scores, "probabilities": probabilities}[name])
 
@@ -168,21 +168,21 @@ LEFT_ALONE = {
     "probabilities returned": sharing("probabilities"),
     "probabilities sliced": sharing("probabilities", lambda x: x[:, :, 0] * 2),
     "scores summed": sharing("scores", lambda x: tw.reduce(x, "sum")),
-    "over heads": lambda q, k, v, _: tw.softmax(q @ turned(k), 1) @ v,
-    "over half the keys": lambda q, k, v, b: tw.softmax((q @ turned(k)).reshape(-1, 12)).reshape(b.shape) @ v,
-    "over everything": lambda q, k, v, b: tw.softmax((q @ turned(k)).reshape(6, -1)).reshape(b.shape) @ v,
-    "reshaped across axes": lambda q, k, v, b: tw.softmax((k @ turned(q)).reshape(b.shape)) @ v,
-    "logarithm": lambda q, k, v, _: tw.log_softmax(q @ turned(k)) @ v,
-    "twice": lambda q, k, v, _: tw.softmax(tw.softmax(q @ turned(k))) @ v,
-    "symmetrised": lambda q, k, v, _: tw.softmax((s := k @ turned(k)) + turned(s)) @ v,
-    "scores reused": lambda q, k, v, _: (tw.softmax(s := q @ turned(k)) + s) @ v,
-    "enlarged by the mask": lambda q, k, v, b: tw.softmax(q[:1] @ turned(k[:1]) + b) @ v,
+    "over heads": lambda q, k, v, _: tw.softmax(q @ transposed(k), 1) @ v,
+    "over half the keys": lambda q, k, v, b: tw.softmax((q @ transposed(k)).reshape(-1, 12)).reshape(b.shape) @ v,
+    "over everything": lambda q, k, v, b: tw.softmax((q @ transposed(k)).reshape(6, -1)).reshape(b.shape) @ v,
+    "reshaped across axes": lambda q, k, v, b: tw.softmax((k @ transposed(q)).reshape(b.shape)) @ v,
+    "logarithm": lambda q, k, v, _: tw.log_softmax(q @ transposed(k)) @ v,
+    "twice": lambda q, k, v, _: tw.softmax(tw.softmax(q @ transposed(k))) @ v,
+    "symmetrised": lambda q, k, v, _: tw.softmax((s := k @ transposed(k)) + transposed(s)) @ v,
+    "scores reused": lambda q, k, v, _: (tw.softmax(s := q @ transposed(k)) + s) @ v,
+    "enlarged by the mask": lambda q, k, v, b: tw.softmax(q[:1] @ transposed(k[:1]) + b) @ v,
     "dropout in another order": lambda q, k, v, _: (
-        turned(tw.eltwise(turned(tw.softmax(q @ turned(k))), "linear", dropout=tw.Dropout(0.5, 1))) @ v
+        transposed(tw.eltwise(transposed(tw.softmax(q @ transposed(k))), "linear", dropout=tw.Dropout(0.5, 1))) @ v
     ),
-    "a head too large": lambda q, k, v, _: tw.softmax(q @ turned(k)) @ normal(24, 1100),
+    "a head too large": lambda q, k, v, _: tw.softmax(q @ transposed(k)) @ normal(24, 1100),
     "two layers of weights": lambda q, *_: tw.softmax(q @ normal(8, 4)) @ normal(4, 9),
-    "integers": lambda q, k, v, _: tw.softmax(q.astype("s8") @ turned(k.astype("s8"))) @ v,
+    "integers": lambda q, k, v, _: tw.softmax(q.astype("s8") @ transposed(k.astype("s8"))) @ v,
 }
 
 
@@ -193,9 +193,9 @@ def test_what_is_no_attention_is_left_alone(name):
 
 def test_a_cache_may_be_written_before_the_product_that_reads_it():
     def step(q, keys, values, new, length):
-        turned_keys = turned(keys[:, :, : length + 1])
+        transposed_keys = transposed(keys[:, :, : length + 1])
         keys[:, :, length] = q[:, :, 0]
-        probabilities = tw.softmax(q @ turned_keys)
+        probabilities = tw.softmax(q @ transposed_keys)
         values[:, :, length] = new[:, :, 0]
         return probabilities @ values[:, :, : length + 1]
 
@@ -204,7 +204,7 @@ def test_a_cache_may_be_written_before_the_product_that_reads_it():
 
 def test_what_is_fused_into_the_products_and_the_softmax():
     def function(q, k, v, bias, out):
-        scores = tw.matmul(q, turned(k), bias, post=["tanh", tw.post.binary(2, "mul")])
+        scores = tw.matmul(q, transposed(k), bias, post=["tanh", tw.post.binary(2, "mul")])
         probabilities = tw.softmax(scores, dropout=tw.Dropout(0.2, 5), dtype="u8", dst_scale=0.137)
         return tw.matmul(probabilities, v, normal(5), post=["relu", tw.post.sum(2)], out=out)
 
@@ -213,14 +213,14 @@ def test_what_is_fused_into_the_products_and_the_softmax():
 
 def test_a_bias_that_is_a_product_too():
     def function(q, k, v, positions):
-        return tw.softmax(q @ turned(k) + q @ positions) @ v
+        return tw.softmax(q @ transposed(k) + q @ positions) @ v
 
     assert products(checked(function, Q, K, V, normal(8, 24))) == [Contract, Attention]
 
 
 def test_a_result_that_is_written_afterwards():
     def function(q, k, v):
-        result = turned(v) @ turned(tw.softmax(q @ turned(k)))
+        result = transposed(v) @ transposed(tw.softmax(q @ transposed(k)))
         result[:, 1] += 1
         return result
 
@@ -232,7 +232,7 @@ def test_a_result_that_is_written_afterwards():
 def test_quantized_operands_are_read_as_they_are_stored(dtype, group, dequantizes):
     def function(q, k, v):
         q, k, v = map(tw.dequantize, (q, k, v)) if dequantizes else (q, k, v)
-        return tw.matmul(tw.softmax(tw.matmul(q, turned(k))), v)
+        return tw.matmul(tw.softmax(tw.matmul(q, transposed(k))), v)
 
     program = checked(function, *(tw.quantize(x, dtype, group=group) for x in (Q, K, K * 2)), tolerance=1e-4)
     assert len(program.kernels) == 1
@@ -241,24 +241,24 @@ def test_quantized_operands_are_read_as_they_are_stored(dtype, group, dequantize
 @pytest.mark.parametrize("dtype, tolerance", [(BF16, 3e-2), (np.float16, 4e-3), (np.float64, 1e-13)])
 def test_other_types(dtype, tolerance):
     def function(q, k, v):
-        scores = tw.matmul(q, turned(k), dtype=np.promote_types(dtype, np.float32))
+        scores = tw.matmul(q, transposed(k), dtype=np.promote_types(dtype, np.float32))
         return tw.softmax(scores / 3).astype(dtype) @ v
 
     arrays = [x.astype(dtype) for x in (DIFF, Q, K, V)]
-    forward, backward = records(checked(with_gradients(function), *arrays, tolerance=tolerance))
+    forward, backward = attention_ops(checked(with_gradients(function), *arrays, tolerance=tolerance))
     assert forward.probabilities is backward.probabilities is None
 
 
 def test_probabilities_are_not_rounded_unless_the_graph_does_so():
     def function(q, k, v):
-        return tw.softmax(tw.matmul(q, turned(k), dtype="f32")) @ v
+        return tw.softmax(tw.matmul(q, transposed(k), dtype="f32")) @ v
 
     assert products(checked(function, *(x.astype(BF16) for x in (Q, K, V)))) == [Attention]
 
 
 def test_a_rounding_to_eight_bits_is_kept():
     def function(q, k, v):
-        scores = tw.binary(tw.matmul(q, turned(k), dtype="f8_e4m3"), 0.375, "mul", dtype="f8_e5m2")
+        scores = tw.binary(tw.matmul(q, transposed(k), dtype="f8_e4m3"), 0.375, "mul", dtype="f8_e5m2")
         return tw.matmul(tw.softmax(scores, dtype="f8_e4m3"), v, dtype="f32")
 
     assert products(checked(function, integers(2, 20, 8), integers(2, 24, 8), V[0, :2])) == [Attention]
@@ -266,7 +266,7 @@ def test_a_rounding_to_eight_bits_is_kept():
 
 def test_dropout_that_fills_its_mask_is_left_alone():
     def function(q, k, v, mask):
-        return tw.softmax(q @ turned(k), dropout=tw.Dropout(0.5, 1, mask=mask)) @ v
+        return tw.softmax(q @ transposed(k), dropout=tw.Dropout(0.5, 1, mask=mask)) @ v
 
     assert products(checked(function, Q, K, V, np.zeros(BIAS.shape, bool))) == [Contract, Contract]
 
@@ -275,13 +275,13 @@ def test_sizes_that_come_at_run_time():
     def function(q, k, v):
         (batch, heads, queries, _), keys = q.shape, k.shape[2]
         q, k, v = (x.reshape(batch * heads, *x.shape[2:]) for x in (q, k, v))
-        scores = (q @ turned(k)).reshape(batch, heads, queries, keys)
+        scores = (q @ transposed(k)).reshape(batch, heads, queries, keys)
         seen = tw.iota((queries, 1), 0) + (keys - queries) >= tw.iota(keys, 0)
         return tw.softmax(tw.select(seen, scores, -INF)).reshape(-1, queries, keys) @ v
 
     descs = [tw.Desc(("batch", 3, tokens, size), "f32") for tokens, size in (("q", 8), ("k", 8), ("k", 5))]
     program = tw.compile(function, *descs)
-    assert [record.causal for record in records(program)] == ["bottom_right"]
+    assert [op.causal for op in attention_ops(program)] == ["bottom_right"]
     for arrays in ((Q, K, V), (Q[:1, :, :1], K[:1, :, :7], V[:1, :, :7])):
         np.testing.assert_allclose(program(*arrays), reference(function, *arrays), atol=1e-5)
 
@@ -290,7 +290,7 @@ def test_sizes_that_come_at_run_time():
 def test_some_gradients_without_the_result(wanted):
     def step(diff, *operands):
         _, backward = tw.vjp(
-            lambda q, k, v, b: tw.softmax(q @ turned(k) * 0.5 + b, dropout=tw.Dropout(0.3, 2)) @ v, *operands
+            lambda q, k, v, b: tw.softmax(q @ transposed(k) * 0.5 + b, dropout=tw.Dropout(0.3, 2)) @ v, *operands
         )
         gradients = backward(diff)
         return tuple(gradients[number] for number in wanted)
@@ -311,11 +311,16 @@ def test_layers_in_a_training_step():
 def from_statistics(q, k, v, diff, stats, sums, change=lambda name, x: x):
     """The backward pass as oneDNN's graphs have it. Each key serves three heads."""
     k, v = k[:, :1], v[:, :1]
-    p = tw.eltwise(tw.select(TRIANGLE, q @ turned(k) * 0.3, -INF) - stats, "exp")
-    diff_value = tw.reduce(turned(change("p", p)) @ change("diff", diff), "sum", 1)
-    diff_scores = p * (change("product", diff @ turned(v)) - sums)
-    slope = change("slope", diff_scores * 0.3)
-    return diff_value * 2, diff_scores, slope @ change("key", k), tw.reduce(turned(slope) @ q, "sum", 1)
+    p = tw.eltwise(tw.select(TRIANGLE, q @ transposed(k) * 0.3, -INF) - stats, "exp")
+    diff_value = tw.reduce(transposed(change("p", p)) @ change("diff", diff), "sum", 1)
+    diff_scores = p * (change("product", diff @ transposed(v)) - sums)
+    diff_product = change("diff_product", diff_scores * 0.3)
+    return (
+        diff_value * 2,
+        diff_scores,
+        diff_product @ change("key", k),
+        tw.reduce(transposed(diff_product) @ q, "sum", 1),
+    )
 
 
 STATISTICS = normal(2, 3, 20, 1) + 3, normal(2, 3, 20, 1, seed=1)
@@ -324,10 +329,10 @@ STATISTICS = normal(2, 3, 20, 1) + 3, normal(2, 3, 20, 1, seed=1)
 def test_the_backward_graph_that_rebuilds_probabilities():
     program = checked(from_statistics, Q, K, V, DIFF, *STATISTICS)
     assert products(program) == [AttentionBackward]
-    assert records(program)[0].causal
+    assert attention_ops(program)[0].causal
 
 
-@pytest.mark.parametrize("name", ["p", "diff", "product", "slope", "key"])
+@pytest.mark.parametrize("name", ["p", "diff", "product", "diff_product", "key"])
 def test_a_backward_graph_that_differs_keeps_its_meaning(name):
     def function(*arrays):
         return from_statistics(*arrays, change=lambda place, x: x + 1 if place == name else x)
@@ -337,7 +342,7 @@ def test_a_backward_graph_that_differs_keeps_its_meaning(name):
 
 def test_probabilities_summed_over_the_queries():
     def function(q, k, x):
-        return turned(tw.softmax(q[:, :1] @ turned(k))) @ x[:, :1]
+        return transposed(tw.softmax(q[:, :1] @ transposed(k))) @ x[:, :1]
 
     assert products(checked(function, Q, K, DIFF)) == [Attention, AttentionBackward]
 
@@ -350,7 +355,7 @@ def test_quantized_probabilities_times_quantized_values(dtype, zero_point, group
     """Each score is 0 or masked, so that no probability is near a tie."""
 
     def function(q, k, mask, v):
-        probabilities = tw.softmax(tw.select(mask, q @ turned(k), -INF))
+        probabilities = tw.softmax(tw.select(mask, q @ transposed(k), -INF))
         return tw.matmul(tw.quantize(probabilities, dtype, scale=2.0**-8, zero_point=zero_point), v)
 
     mask = np.arange(keys) % (np.arange(20)[:, None] + 1) == 0

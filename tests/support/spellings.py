@@ -9,7 +9,7 @@ import tilewright as tw
 INF = np.inf
 
 
-def turned(x):
+def transposed(x):
     return x.transpose(*range(len(x.shape) - 2), len(x.shape) - 1, len(x.shape) - 2)
 
 
@@ -36,7 +36,7 @@ class Spelling:
         operands = query, key, value
         query, key, value = (self.from_tokens_first(x) if copies else x for x, copies in zip(operands, self.copies))
         [query, key, value], shape = self.heads(query, key, value), query.shape
-        scores = turned(key @ turned(query)) if self.swaps[0] else query @ turned(key)
+        scores = transposed(key @ transposed(query)) if self.swaps[0] else query @ transposed(key)
         x = scores.reshape(self.scores)
         for step in self.on_scores:
             x = step(x, others)
@@ -44,7 +44,7 @@ class Spelling:
         for step in self.on_probabilities:
             x = step(x, others)
         x = x.reshape(scores.shape)
-        return (turned(turned(value) @ turned(x)) if self.swaps[1] else x @ value).reshape(*shape[:3], -1)
+        return (transposed(transposed(value) @ transposed(x)) if self.swaps[1] else x @ value).reshape(*shape[:3], -1)
 
     def pick(self, *choices):
         return choices[self.rng.integers(len(choices))]
@@ -192,10 +192,10 @@ class Lookalike:
 
     def product(self, a, b):
         a, b = self.astray(a), self.astray(b)
-        return self.astray(turned(turned(b) @ turned(a)) if self.rng.random() < 0.3 else a @ b)
+        return self.astray(transposed(transposed(b) @ transposed(a)) if self.rng.random() < 0.3 else a @ b)
 
     def scores(self, query, key, bias):
-        scores = self.astray(self.product(query, turned(key)) * 0.5 + bias)
+        scores = self.astray(self.product(query, transposed(key)) * 0.5 + bias)
         axes = self.rng.permutation(3) if self.rng.random() < 0.3 else (1, 2)
         seen = tw.iota(scores.shape, axes[0]) >= tw.iota(scores.shape, axes[1])
         return tw.select(seen, scores, -INF) if self.rng.random() < 0.5 else scores
@@ -206,6 +206,9 @@ class Lookalike:
 
     def backward(self, query, key, value, diff, other):
         p = self.astray(tw.eltwise(self.scores(query, key, other) - other[:, :, :1], "exp"))
-        diff_scores = self.astray(p * (self.product(diff, turned(value)) - other[:, :, 1:2]))
-        slope = self.astray(diff_scores * 0.5)
-        return [diff_scores, *map(self.product, (turned(p), slope, turned(slope)), (diff, key, query))]
+        diff_scores = self.astray(p * (self.product(diff, transposed(value)) - other[:, :, 1:2]))
+        diff_product = self.astray(diff_scores * 0.5)
+        return [
+            diff_scores,
+            *map(self.product, (transposed(p), diff_product, transposed(diff_product)), (diff, key, query)),
+        ]
