@@ -1,3 +1,4 @@
+import contextlib
 import importlib.util
 import os
 import shutil
@@ -9,7 +10,8 @@ import pytest
 from benchmarks.harness import peers
 from tests.support import required, unavailable, using_isa
 from tests.support.isas import GPUS, record_of, sample, shares
-from tilewright.cpu.target.isa import ISAS, runs_here
+from tilewright.cpu.codegen.emitter import CheckedIsa
+from tilewright.cpu.target.isa import ISAS, current, runs_here, using
 
 # These need torch even to be collected. Without it, the fixture `torch` still tells of the gap.
 collect_ignore = [] if importlib.util.find_spec("torch") else ["frontends/torch"]
@@ -74,8 +76,12 @@ def pytest_collection_modifyitems(config, items):
 
 @pytest.fixture
 def isa(request):
-    """Runs the test on each record that --isa gives it to, and gives the record's name."""
-    with using_isa(request.param):
+    """Runs the test on each ISA that --isa gives it to, and gives its name.
+
+    The best one runs the code that users get, which it shares with all other tests. The others check assumptions.
+    """
+    is_checked = request.node.get_closest_marker("kernel") and request.param in ISAS.keys() - {current().name}
+    with using_isa(request.param), using(CheckedIsa(**vars(current()))) if is_checked else contextlib.nullcontext():
         yield request.param
 
 

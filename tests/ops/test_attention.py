@@ -19,8 +19,8 @@ def normal(*shape, dtype="f32", seed=0):
     return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(numpy_type(dtype))
 
 
-def operands(batch=1, heads=4, shared=2, queries=7, keys=70, size=16, columns=None, dtype="f32"):
-    shapes = (batch, heads, queries, size), (batch, shared, keys, size), (batch, shared, keys, columns or size)
+def operands(batch=1, heads=4, shared=2, queries=7, keys=70, head_dim=16, value_dim=None, dtype="f32"):
+    shapes = (batch, heads, queries, head_dim), *((batch, shared, keys, n or head_dim) for n in (None, value_dim))
     return [normal(*shape, dtype=dtype, seed=seed) for seed, shape in enumerate(shapes)]
 
 
@@ -68,8 +68,8 @@ def problem(seed):
     dtype, shared = ("f32", "bf16", "f64", "f16")[seed % 4], pick(1, 2)
     sizes = pick(1, 2), shared * pick(1, 3), shared, pick(1, 2, 13, 70), pick(1, 17, 65, 300, 530)
     arrays = operands(*sizes, pick(1, 7, 32, 80), pick(None, 5, 65), dtype)
-    turns = (pick((0, 1, 2, 3), (0, 2, 1, 3), (0, 1, 3, 2)) for _ in arrays)
-    arrays = [array.transpose(turn).copy().transpose(turn) for array, turn in zip(arrays, turns)]
+    orders = (pick((0, 1, 2, 3), (0, 2, 1, 3), (0, 1, 3, 2)) for _ in arrays)
+    arrays = [array.transpose(order).copy().transpose(order) for array, order in zip(arrays, orders)]
     shape = tuple(pick(1, n) for n in (sizes[0], sizes[1], sizes[3])) + sizes[4:]
     allowed = (rng.random(shape) < 0.7) & (np.arange(sizes[4]) // 64 % 3 != pick(0, 1, 2))
     added = np.where(allowed, rng.standard_normal(shape), -np.inf).astype(numpy_type(dtype))
@@ -99,7 +99,7 @@ def test_it_stays_inside_its_operands(isa, dtype, queries, keys, size):
 @pytest.mark.parametrize("queries", [1, 20])
 @pytest.mark.parametrize("dtype, symmetric", [("s8", True), ("u4", False), ("f8_e4m3", True)])
 def test_quantized_keys_and_values(isa, dtype, symmetric, queries):
-    query, *others = operands(queries=queries, keys=300, size=64)
+    query, *others = operands(queries=queries, keys=300, head_dim=64)
     assert_agrees(
         tw.attention, query, *(tw.quantize(x, dtype, group=(1, 1, 1, 32), symmetric=symmetric) for x in others)
     )
@@ -107,7 +107,7 @@ def test_quantized_keys_and_values(isa, dtype, symmetric, queries):
 
 @pytest.mark.parametrize("queries, dtype, symmetric", [(1, "s8", True), (20, "u8", False), (20, "f8_e5m2", True)])
 def test_a_scale_for_each_token_waits_until_after_the_product(isa, queries, dtype, symmetric):
-    *arrays, value = operands(queries=queries, size=33)
+    *arrays, value = operands(queries=queries, head_dim=33)
     assert_agrees(
         tw.attention, *(tw.quantize(x, dtype, group=(1, 1, 1, -1), symmetric=symmetric) for x in arrays), value
     )
@@ -129,7 +129,7 @@ def test_leading_axes_broadcast():
     assert_agrees(with_gradients(tw.attention), query[0, 0, 0], key, value)
 
 
-@pytest.mark.parametrize("shape", [{"batch": 0}, {"queries": 0}, {"keys": 0}, {"size": 0, "columns": 3}], ids=str)
+@pytest.mark.parametrize("shape", [{"batch": 0}, {"queries": 0}, {"keys": 0}, {"head_dim": 0, "value_dim": 3}], ids=str)
 def test_empty_axes(shape):
     assert_agrees(with_gradients(tw.attention), *operands(**shape))
 
@@ -297,7 +297,7 @@ def test_it_pickles():
         ({"causal": "left"}, "causal: expected"),
         ({"scale": normal(2)}, "scale: expected one number"),
         ({"score": 3}, "score: expected a function"),
-        ({"score": lambda scores: 3}, "score: expected a function that returns"),
+        ({"score": lambda scores: 3}, "score: expected a function that reorders"),
         ({"score": lambda scores: scores + normal(2, 1, 1, 1)}, "score: expected a shape that broadcasts"),
         ({"dropout": 0.1}, "dropout: expected a tw.Dropout"),
     ],
@@ -341,7 +341,7 @@ def test_score_may_update_its_argument_and_nothing_else():
 
 def test_profile_counts_each_product_that_runs():
     def operations(function):
-        arrays = operands(columns=5)
+        arrays = operands(value_dim=5)
         return [report._work(kernel, {})[0] for kernel in tw.compile(function, *arrays)._plan.kernels]
 
     scores = 4 * 7 * 70

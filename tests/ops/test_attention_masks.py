@@ -28,15 +28,17 @@ def formula(query, key, value, diff, sees, bias=0.0, cap=None):
         scale = query.shape[-1] ** -0.5
         scaled = product(query, key.mT) * scale
         scores = np.where(sees, (np.tanh(scaled / cap) * cap if cap else scaled) + bias, -INF)
-        peak = scores.max(-1, keepdims=True)
-        powers = np.exp(scores - np.where(peak == -INF, 0, peak))
-        mass = powers.sum(-1, keepdims=True)
-        weights = np.where(mass == 0, 0, powers / mass)
-        result = product(weights, value, sees)
-        diff_scores = np.where(sees, weights * (product(diff, value.mT) - (result * diff).sum(-1, keepdims=True)), 0)
-        slope = diff_scores * scale * (1 - np.tanh(scaled / cap) ** 2 if cap else 1)
-        shared = product(slope.mT, query, sees.mT), product(weights.mT, diff, sees.mT)
-        return result, product(slope, key, sees), *map(over_heads, shared), diff_scores
+        row_max = scores.max(-1, keepdims=True)
+        powers = np.exp(scores - np.where(row_max == -INF, 0, row_max))
+        row_sum = powers.sum(-1, keepdims=True)
+        probabilities = np.where(row_sum == 0, 0, powers / row_sum)
+        result = product(probabilities, value, sees)
+        diff_scores = np.where(
+            sees, probabilities * (product(diff, value.mT) - (result * diff).sum(-1, keepdims=True)), 0
+        )
+        diff_products = diff_scores * scale * (1 - np.tanh(scaled / cap) ** 2 if cap else 1)
+        shared = product(diff_products.mT, query, sees.mT), product(probabilities.mT, diff, sees.mT)
+        return result, product(diff_products, key, sees), *map(over_heads, shared), diff_scores
 
 
 def with_gradients(function):

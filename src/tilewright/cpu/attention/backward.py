@@ -88,10 +88,9 @@ class _Gradient:
 class _Task(Task):
     def __init__(self, code: Backward, header: Header[Value], frame: Frame, local: Value, task: Value) -> None:
         tasks, gemm = header.row_tasks + header.key_tasks, code.gemms[0]
-        super().__init__(code.scores, frame, task // tasks)
+        super().__init__(code.scores, gemm, frame, task // tasks)
         self.code, self.header, self.at = code, header, (at := Header(*map(local.at, header)))
-        self.tile, self.real, self.pitch = gemm.tile, gemm.dot.acc, gemm.score_pitch(header.key_block)
-        number = task % tasks
+        self.pitch, number = gemm.score_pitch(header.key_block), task % tasks
         self.does_rows = number < header.row_tasks
         self.does_keys = ~self.does_rows | header.key_tasks.eq(0)
         self.top = self.does_rows.select((header.row_tasks - 1 - number) * header.task_rows, 0)
@@ -147,7 +146,7 @@ class _Task(Task):
         with e.loop(self.top, self.bottom, header.row_block) as top:
             rows = Extent(ROW, top, (self.bottom - top).minimum(header.row_block))
             seen = keys._replace(size=(self.key_stop(top + rows.size - 1) - keys.start).minimum(keys.size))
-            seen = seen._replace(size=self.unmasked(self.tile, rows, seen)[1])
+            seen = seen._replace(size=self.unmasked(rows, seen)[1])
             with e.when(seen.size > 0):
                 self._block(rows, seen)
         with e.when(self.does_keys):
@@ -184,10 +183,10 @@ class _Task(Task):
         stop = (self.key_stop(number) - keys.start).minimum(keys.size)
         end = (keys.size + self.tile.mr - 1).minimum(self.header.key_block)
         made = [(code.ds, at.ds)] * self.needs_ds + [(code.p, at.p)] * bool(code.dv_stores)
-        for group in self.over_keys(self.tile, number, keys.start, e.constant(0), stop, end, []):
+        for group in self.over_keys(number, keys.start, e.constant(0), stop, end, []):
             for offset, point in group:
                 places = (gemm.acc_at(strip, in_tile, offset) for strip in (at.products, at.diff_products))
-                point.totals = [e.load(place, self.real, self.tile.lanes) for place in places]
+                point.accs = [e.load(place, self.real, self.tile.lanes) for place in places]
                 for formula, target in made:
                     place = target.at(in_block * self.pitch * gemm.element_bytes).at(offset * gemm.element_bytes)
                     e.store(place, point.value_or(formula, 0))
@@ -267,5 +266,5 @@ class _Task(Task):
         with self.e.loop(0, m.size) as row:
             for column, point in self.along(self.gemms[gradient.axis], {m.axis: m.start + row}, gradient.axis):
                 acc = self.e.load(self._acc_at(gradient.acc, gradient.axis, row, column), self.real, self.tile.lanes)
-                point.totals = [acc] * (DIFF_VALUE + 1)
+                point.accs = [acc] * (DIFF_VALUE + 1)
                 point.store(*gradient.stores)

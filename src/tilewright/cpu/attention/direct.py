@@ -25,21 +25,20 @@ def qk(task: Task, gemm: Gemm, key: Expr, value: Expr, queries: Value, keys: Ext
             for line in lines:
                 task.prefetch(value, {KEY: line}, VALUE_DIM)
             sums = [e.constant(0, dot.acc, lanes)] * (rows * together)
-            for vectors in task.vectors(task.sizes[HEAD_DIM], width, unroll, sums):
-                for start, count in vectors:
-                    points = (task.point({KEY: line, HEAD_DIM: start}, HEAD_DIM, width, count) for line in lines)
-                    words = [point.value_or(key, 0).reinterpret(word_type(dot), lanes) for point in points]
-                    for row in range(rows):
-                        a = e.load(queries.at(pitch * row).at(start * gemm.element_bytes), word_type(dot), lanes)
-                        for number, b in enumerate(words, row * together):
-                            [sums[number]] = dot_step(dot, [a], b, [sums[number]])
+            for start, count in task.vectors(task.sizes[HEAD_DIM], width, unroll, sums):
+                points = (task.point({KEY: line, HEAD_DIM: start}, HEAD_DIM, width, count) for line in lines)
+                words = [point.value_or(key, 0).reinterpret(word_type(dot), lanes) for point in points]
+                for row in range(rows):
+                    a = e.load(queries.at(pitch * row).at(start * gemm.element_bytes), word_type(dot), lanes)
+                    for number, b in enumerate(words, row * together):
+                        [sums[number]] = dot_step(dot, [a], b, [sums[number]])
             for row in range(rows):
                 own = sums[row * together : (row + 1) * together]
                 e.store(partials.at((group * rows + row) * vector_bytes), added_up(own))
         for row in range(rows):
             places = (partials.at((group * rows + row) * vector_bytes) for group in range(lanes // together))
-            total = added_up([e.load(place, dot.acc, lanes) for place in places], together)
-            e.store(gemm.acc_at(scores, e.constant(row), first), total)
+            products = added_up([e.load(place, dot.acc, lanes) for place in places], together)
+            e.store(gemm.acc_at(scores, e.constant(row), first), products)
 
 
 def pv(task: Task, gemm: Gemm, key: Expr, value: Expr, probabilities: list[Value], keys: Extent, acc: Value) -> None:
@@ -59,5 +58,5 @@ def pv(task: Task, gemm: Gemm, key: Expr, value: Expr, probabilities: list[Value
                 b = task.b_words(gemm, value, VALUE_DIM, (first, count), keys, step, is_whole)
                 for number, word in enumerate(a, vector * tile.mr):
                     [sums[number]] = dot_step(dot, [word], b, [sums[number]])
-        for place, total in zip(places, sums):
-            e.store(place, total)
+        for place, result in zip(places, sums):
+            e.store(place, result)

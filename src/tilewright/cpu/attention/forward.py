@@ -55,9 +55,8 @@ class Forward(Code):
     statistics: tuple[ArgStore, ...]
 
     def emit(self, e: Emitter) -> None:
-        with e.function("kernel", *KERNEL_TYPES) as (args, bases, local, task):
-            header, frame = Frame.after(Header[Value], e, args, bases)
-            _Task(self, header, frame, args, local, task).emit()
+        with e.function("kernel", *KERNEL_TYPES) as arguments:
+            _Task(self, e, *arguments).emit()
 
 
 class _Block(NamedTuple):
@@ -75,13 +74,14 @@ class _Block(NamedTuple):
 
 
 class _Task(Task):
-    def __init__(self, code: Forward, header: Header[Value], frame: Frame, args: Value, local: Value, task: Value):
-        super().__init__(code.scores, frame, task // header.row_blocks)
+    def __init__(self, code: Forward, e: Emitter, args: Value, bases: Value, local: Value, task: Value) -> None:
+        header, frame = Frame.after(Header[Value], e, args, bases)
+        super().__init__(code.scores, code.qk, frame, task // header.row_blocks)
         self.code, self.header, self.kernels = code, header, args.at(header.kernels_at)
         self.at = Header(*map(local.at, header))
-        self.tile, self.real = code.qk.tile, code.qk.dot.acc
         self.top, self.height = self._rows_of(task)
-        self.next, self.next_top = Task(code.scores, frame, (task + 1) // header.row_blocks), self._rows_of(task + 1)[0]
+        self.next = Task(code.scores, code.qk, frame, (task + 1) // header.row_blocks)
+        self.next_top, _ = self._rows_of(task + 1)
         self.query_pitch, self.score_pitch = code.qk.padded(self.sizes[HEAD_DIM]), code.pv.score_pitch(header.key_block)
         self.key_panel = code.qk.panel_bytes(self.sizes[HEAD_DIM])
         self.value_panel, self.strip = code.pv.panel_bytes(header.key_block), code.pv.strip_bytes(self.sizes[VALUE_DIM])
@@ -135,9 +135,8 @@ class _Task(Task):
         found = [e.constant(0, BOOL, lanes)]
         with e.loop(0, self.height, 1, found) as row:
             acc = self.at.acc.at(row // mr * self.strip)
-            for group in self.vectors(self.sizes[VALUE_DIM], lanes, 1, found):
-                for column, _ in group:
-                    found[0] |= is_stray(e.load(gemm.acc_at(acc, row % mr, column), self.real, lanes), self.real)
+            for column, _ in self.vectors(self.sizes[VALUE_DIM], lanes, 1, found):
+                found[0] |= is_stray(e.load(gemm.acc_at(acc, row % mr, column), self.real, lanes), self.real)
         return found[0].any()
 
     def _pass(self, does_sum: bool, does_pv: bool) -> None:
@@ -157,7 +156,7 @@ class _Task(Task):
             with e.loop(0, self.height, self.tile.mr) as top:
                 height = (self.height - top).minimum(self.tile.mr)
                 stop = (self.last_key_stop(self.top + top, height) - origin).minimum(keys.size)
-                ends = self.unmasked(self.tile, Extent(ROW, self.top + top, height), Extent(KEY, origin, stop))
+                ends = self.unmasked(Extent(ROW, self.top + top, height), Extent(KEY, origin, stop))
                 block = _Block(top, height, origin, *ends)
                 with e.when(block.start < block.stop):
                     self._tile(block, does_sum, does_pv)
@@ -177,9 +176,9 @@ class _Task(Task):
             self._exponentiate(block, row, does_sum, does_pv)
             if does_sum and does_pv:
                 rescale = e.load(self._row_max_at(block.top + row).at(pv.acc_bytes), self.real)
-                for group in self.vectors(self.sizes[VALUE_DIM], pv.tile.lanes, pv.tile.vectors):
-                    for place in (pv.acc_at(acc, row, column) for column, _ in group):
-                        e.store(place, e.load(place, self.real, self.tile.lanes) * rescale)
+                for column, _ in self.vectors(self.sizes[VALUE_DIM], pv.tile.lanes, pv.tile.vectors):
+                    place = pv.acc_at(acc, row, column)
+                    e.store(place, e.load(place, self.real, self.tile.lanes) * rescale)
         if does_pv:
             (self._pv_direct if self.code.is_direct else self._pv)(block, acc)
         if self.is_careful is not None:
@@ -217,11 +216,11 @@ class _Task(Task):
         e, tile, number = self.e, self.tile, self.top + block.top + row
         old_max = e.load(self._row_max_at(block.top + row), self.real)
         maxima, stop = [old_max.splat(tile.lanes)], (self.key_stop(number) - block.origin).minimum(block.stop)
-        for group in self.over_keys(tile, number, block.origin, block.start, stop, block.stop, maxima):
+        for group in self.over_keys(number, block.origin, block.start, stop, block.stop, maxima):
             scores = []
             for offset, point in group:
                 place = self.code.qk.acc_at(self.at.scores, row, offset)
-                point.totals = [e.load(place, self.real, tile.lanes)]
+                point.accs = [e.load(place, self.real, tile.lanes)]
                 scores.append(point.value_or(self.code.score, -math.inf))
                 e.store(place, scores[-1])
             maxima[0] = _larger(maxima[0], functools.reduce(_larger, scores))
@@ -237,13 +236,13 @@ class _Task(Task):
         if does_sum:
             partials[0] *= rescale
         row_sum, target = across_lanes(partials[0], operator.add), self._probability_at(row, 0)
-        for group in self.over_keys(tile, self.top + own, block.origin, block.start, block.stop, block.stop, partials):
+        for group in self.over_keys(self.top + own, block.origin, block.start, block.stop, block.stop, partials):
             powers = []
             for offset, point in group:
                 score = e.load(code.qk.acc_at(self.at.scores, row, offset), self.real, tile.lanes)
                 powers.append(short_exp(score - _finite_or_zero(row_max)))
                 if does_pv:
-                    point.totals = [score, row_max, row_sum, score, powers[-1]]
+                    point.accs = [score, row_max, row_sum, score, powers[-1]]
                     e.store(target.at(offset * code.pv.element_bytes), point.value_or(code.probability, 0))
             if does_sum:
                 partials[0] += functools.reduce(operator.add, powers)
@@ -283,13 +282,13 @@ class _Task(Task):
         row_sum = across_lanes(e.load(self._row_sum_at(row), self.real, lanes), operator.add)
         acc = self.at.acc.at(row // mr * self.strip)
         for column, point in self.along(pv, {ROW: self.top + row}, VALUE_DIM):
-            point.totals = [row_max, row_max, row_sum, e.load(pv.acc_at(acc, row % mr, column), self.real, lanes)]
+            point.accs = [row_max, row_max, row_sum, e.load(pv.acc_at(acc, row % mr, column), self.real, lanes)]
             point.store(*self.code.results)
         self._store_statistics(row, row_max, row_sum)
 
     def _store_statistics(self, row: Value, row_max: Value, row_sum: Value) -> None:
         point = self.point({ROW: self.top + row})
-        point.totals = [row_max, row_max, row_sum]
+        point.accs = [row_max, row_max, row_sum]
         point.store(*self.code.statistics)
 
     def _probability_at(self, row: Value | int, key: Value | int) -> Value:

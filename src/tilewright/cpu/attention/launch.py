@@ -5,7 +5,7 @@ from tilewright.cpu.attention.forward import Header
 from tilewright.cpu.attention.schedule import BackwardSchedule, ForwardSchedule
 from tilewright.cpu.codegen import jit
 from tilewright.cpu.codegen.args import Dispatch, Fields
-from tilewright.cpu.gemm.blocking import block_bytes
+from tilewright.cpu.target import host
 from tilewright.cpu.target.isa import Isa
 from tilewright.engine.memory_plan import Places
 from tilewright.kernels.attention import Attention, AttentionBackward
@@ -13,7 +13,7 @@ from tilewright.kernels.attention import Attention, AttentionBackward
 
 class AttentionLaunch:
     def __init__(self, kernel: Attention, isa: Isa) -> None:
-        self.schedule, self.fields = ForwardSchedule.choose(kernel, isa, block_bytes()), Fields(kernel.writes())
+        self.schedule, self.fields = ForwardSchedule.choose(kernel, isa, host.caches()), Fields(kernel.writes())
         self.codes = self.schedule.emit(self.fields)
         self.driver, *self.kernels = map(jit.load, self.codes)
         self.addresses = [0] * (2 * self.schedule.gemms[0].tile.mr)
@@ -28,7 +28,7 @@ class AttentionLaunch:
 
 class AttentionBackwardLaunch:
     def __init__(self, kernel: AttentionBackward, isa: Isa) -> None:
-        self.schedule, self.fields = BackwardSchedule.choose(kernel, isa, block_bytes()), Fields(kernel.writes())
+        self.schedule, self.fields = BackwardSchedule.choose(kernel, isa, host.caches()), Fields(kernel.writes())
         self.codes = self.schedule.emit(self.fields)
         self.driver, *self.kernels = map(jit.load, self.codes)
 

@@ -24,10 +24,9 @@ def are_in(task: Task, gemm: Gemm, b: Expr, lines: Extent, axis: int) -> Value:
     e, lanes = task.e, gemm.tile.lanes
     found = [e.constant(0, BOOL, lanes)]
     with e.loop(lines.start, lines.start + lines.size, 1, found) as line:
-        for group in task.vectors(task.sizes[axis], lanes, gemm.tile.vectors, found):
-            for first, count in group:
-                point = task.point({lines.axis: line, axis: first}, axis, lanes, count)
-                found[0] |= point.value_or(is_stray(b, gemm.dot.b), 0)
+        for first, count in task.vectors(task.sizes[axis], lanes, gemm.tile.vectors, found):
+            point = task.point({lines.axis: line, axis: first}, axis, lanes, count)
+            found[0] |= point.value_or(is_stray(b, gemm.dot.b), 0)
     return found[0].any()
 
 
@@ -47,7 +46,7 @@ def add_seen(task: Task, gemm: Gemm, b: Expr, axis: int, k: Extent, m: Extent, t
         with e.when(are_in(task, gemm, b, line, axis)), e.loop(0, m.size) as row:
             product, a = terms(row, step)
             point = task.point({k.axis: line.start, m.axis: m.start + row})
-            point.totals = [e.load(product, dot.acc)]
+            point.accs = [e.load(product, dot.acc)]
             with e.when(point.value(sees)):
                 factor = decode(e.load(a, stored_as(dot.a)), dot.a)
                 for [(first, count)] in vectors(e, e.constant(0), extent, lanes, 1, not extent.divisible_by(lanes)):

@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from tilewright.core.arrays import CACHE_LINE
@@ -14,9 +14,11 @@ from tilewright.cpu.codegen.emitter import Carried
 from tilewright.cpu.codegen.lanes import transposed
 from tilewright.cpu.codegen.point import Point, Vector, is_contiguous, vectors
 from tilewright.cpu.codegen.value import POINTER, Value, unravel
-from tilewright.cpu.gemm.brgemm import Arguments, Brgemm, KSegment, RegisterTile
+from tilewright.cpu.gemm.brgemm import Arguments, Brgemm
 from tilewright.cpu.gemm.k_loop import KLoop
 from tilewright.cpu.gemm.pack_b import RECORD_BYTES, packed_b_load
+from tilewright.cpu.gemm.regions import KSegment
+from tilewright.cpu.gemm.schedule import RegisterTile
 from tilewright.cpu.target.isa import Isa
 from tilewright.engine.memory_plan import ABSOLUTE
 from tilewright.kernels.formula import Access, Expr, axes_of, nodes_of
@@ -102,8 +104,8 @@ class Scores(NamedTuple):
 class Task:
     """Work on one batch. Rows count the queries, and within each the heads that share keys."""
 
-    def __init__(self, scores: Scores, frame: Frame, batch: Value) -> None:
-        self.frame, self.e, self.scores = frame, frame.e, scores
+    def __init__(self, scores: Scores, qk: Gemm, frame: Frame, batch: Value) -> None:
+        self.frame, self.e, self.scores, self.tile, self.real = frame, frame.e, scores, qk.tile, qk.dot.acc
         self.sizes = [*map(frame.number, scores.sizes)]
         self.batch = unravel(batch, self.sizes[: scores.batches])
         self._row_sizes = [self.sizes[QUERY], *self.sizes[scores.batches : QUERY]]
@@ -136,23 +138,24 @@ class Task:
     def whole(self, axis: int) -> Extent:
         return Extent(axis, self.e.constant(0), self.sizes[axis])
 
-    def vectors(self, extent: Value, lanes: int, unroll: int, carried: Carried | None = None) -> Iterator[list[Vector]]:
-        """Emits the loops over [0, extent), or none if that is known and short."""
+    def vectors(self, extent: Value, lanes: int, unroll: int, carried: Carried | None = None) -> Iterator[Vector]:
+        """Emits the loops over [0, extent), or none if that is known and short, and yields each vector."""
         e = self.e
         if extent.known is not None and extent.known <= 4 * unroll * lanes:
             left = ((e.constant(first), extent - first) for first in range(0, extent.known, lanes))
-            yield [(first, count if count.known < lanes else None) for first, count in left]
+            yield from ((first, count if count.known < lanes else None) for first, count in left)
         else:
-            yield from vectors(e, e.constant(0), extent, lanes, unroll, not extent.divisible_by(lanes), carried)
+            for group in vectors(e, e.constant(0), extent, lanes, unroll, not extent.divisible_by(lanes), carried):
+                yield from group
 
     def over_keys(
-        self, tile: RegisterTile, row: Value, origin: Value, start: Value, stop: Value, end: Value, carried: Carried
+        self, row: Value, origin: Value, start: Value, stop: Value, end: Value, carried: Carried
     ) -> Iterator[list[tuple[Value, Point]]]:
         """Emits the loops from `start` to `end`, which count from the key `origin`, and yields each body's vectors.
 
         Only the keys before `stop` exist.
         """
-        e, lanes = self.e, tile.lanes
+        e, tile, lanes = self.e, self.tile, self.tile.lanes
         whole = start + (stop - start).maximum(0) // tile.nr * tile.nr
         with e.loop(start, whole, tile.nr, carried) as first:
             offsets = [e.assume_multiple(first, tile.nr) + lane for lane in range(0, tile.nr, lanes)]
@@ -161,16 +164,16 @@ class Task:
             key = origin + (first < stop).select(first, 0)
             yield [(first, self.point({ROW: row, KEY: key}, KEY, lanes, stop - first))]
 
-    def unmasked(self, tile: RegisterTile, rows: Extent, keys: Extent) -> list[Value]:
+    def unmasked(self, rows: Extent, keys: Extent) -> list[Value]:
         """From where to where among the keys, without the panels at either end that are masked for every row."""
-        e, allowed, width, ends = self.e, self.scores.allowed, tile.nr, [self.e.constant(0), keys.size]
+        e, allowed, width, ends = self.e, self.scores.allowed, self.tile.nr, [self.e.constant(0), keys.size]
         if allowed is None:
             return ends
 
         def is_needed(start: Value, stop: Value) -> Value:
-            found = [e.constant(0, BOOL, tile.lanes)]
+            found = [e.constant(0, BOOL, self.tile.lanes)]
             with e.loop(rows.start, rows.start + rows.size, 1, found) as row:
-                for group in self.over_keys(tile, row, keys.start, start, stop, stop, found):
+                for group in self.over_keys(row, keys.start, start, stop, stop, found):
                     found[0] = functools.reduce(operator.or_, (p.value_or(allowed, 0) for _, p in group), found[0])
             return found[0].any()
 
@@ -189,10 +192,9 @@ class Task:
         """Row after row, each along `axis`."""
         lanes, pitch = gemm.tile.lanes * gemm.dot.k_pack, gemm.padded(self.sizes[axis]) * gemm.element_bytes
         with self.e.loop(start, stop) as row:
-            for group in self.vectors(self.sizes[axis], lanes, gemm.tile.vectors):
-                for first, count in group:
-                    value = self.point({ROW: row, axis: first}, axis, lanes, count).value_or(formula, 0)
-                    self.e.store(target.at((row - start) * pitch).at(first * gemm.element_bytes), value)
+            for first, count in self.vectors(self.sizes[axis], lanes, gemm.tile.vectors):
+                value = self.point({ROW: row, axis: first}, axis, lanes, count).value_or(formula, 0)
+                self.e.store(target.at((row - start) * pitch).at(first * gemm.element_bytes), value)
 
     def pack_b(self, gemm: Gemm, b: Expr, n: Extent, k: Extent, target: Value, panel_bytes: Value) -> None:
         """Into panels of K-packed words, with zeros where the last word is short."""
@@ -204,10 +206,9 @@ class Task:
 
         if k.axis == ROW or not lies_along(b, k.axis + len(self.sizes), n.axis + len(self.sizes), lanes):
             for step, is_whole in self.steps(gemm, k.size):
-                for group in self.vectors(n.size, lanes, unroll):
-                    for first, count in group:
-                        vector = n.start + first, count
-                        e.store(place(first, step), self.b_words(gemm, b, n.axis, vector, k, step, is_whole))
+                for first, count in self.vectors(n.size, lanes, unroll):
+                    vector = n.start + first, count
+                    e.store(place(first, step), self.b_words(gemm, b, n.axis, vector, k, step, is_whole))
             return
         has_tail = not k.size.divisible_by(lanes * k_pack)
         with e.loop(0, n.size, lanes) as column:  # B lies along K, so squares of words are transposed
@@ -238,9 +239,8 @@ class Task:
 
     def along(self, gemm: Gemm, at: dict[int, Value], axis: int) -> Iterator[tuple[Value, Point]]:
         """Emits the loop over all of `axis`, and yields each vector's first index and its point."""
-        for group in self.vectors(self.sizes[axis], gemm.tile.lanes, 1):
-            for first, count in group:
-                yield first, self.point(at | {axis: first}, axis, gemm.tile.lanes, count)
+        for first, count in self.vectors(self.sizes[axis], gemm.tile.lanes, 1):
+            yield first, self.point(at | {axis: first}, axis, gemm.tile.lanes, count)
 
     def clear(self, target: Value, nbytes: Value, gemm: Gemm) -> None:
         zeros = self.e.constant(0, gemm.dot.acc, gemm.tile.nr)
@@ -255,9 +255,9 @@ class MicroKernel:
         e = frame.e
         self.frame, self.a_step = frame, e.integer(a_step)
         self.rows, self.segment, self.b_args = map(e.stack, (8 * gemm.tile.mr, 8 * len(KSegment._fields), RECORD_BYTES))
-        offsets = [e.integer(pitch) * row for row in range(gemm.tile.mr)]
-        tables = (self.rows, offsets), (self.segment, KSegment(0, 0, 1 << 40)), (self.b_args, (ABSOLUTE, 0, 0))
-        for target, words in tables:
+        tables: list[Sequence[Value | int]] = [[e.integer(pitch) * row for row in range(gemm.tile.mr)]]
+        tables += KSegment(0, 0, 1 << 40), (ABSOLUTE, 0, 0)
+        for target, words in zip((self.rows, self.segment, self.b_args), tables):
             for number, word in enumerate(words):
                 e.store(target.at(8 * number), word)
 

@@ -11,7 +11,8 @@ from tilewright.cpu.attention import backward, forward
 from tilewright.cpu.attention.parts import Gemm, Scores, lies_along, rounded_up
 from tilewright.cpu.codegen.args import LOCAL_BYTES, PARALLEL_CYCLES, Fields
 from tilewright.cpu.codegen.jit import Code
-from tilewright.cpu.gemm.brgemm import RegisterTile
+from tilewright.cpu.gemm.schedule import RegisterTile, block_bytes
+from tilewright.cpu.target.host import Caches
 from tilewright.cpu.target.isa import Isa
 from tilewright.kernels import attention
 from tilewright.kernels.attention import ACC, PRODUCT, Attention, AttentionBackward, OverScores
@@ -69,14 +70,14 @@ class ForwardSchedule(_Schedule):
     tile_rows: tuple[int, ...]  # each number of rows that a tile may have gets its own micro-kernels
 
     @staticmethod
-    def choose(kernel: Attention, isa: Isa, block_bytes: int) -> "ForwardSchedule":
+    def choose(kernel: Attention, isa: Isa, caches: Caches) -> "ForwardSchedule":
         tile, sizes = RegisterTile.choose(isa, kernel.real, MOST_KEYS), _sizes(kernel)
         # Statistics for a gradient must be of the very products that it computes again.
         rows, direct_mr = sizes[1], _direct_mr(kernel, tile) if kernel.results else 0
         qk = Gemm(tile._replace(mr=direct_mr or tile.mr), kernel.product(PRODUCT).dot)
         gemms = qk, _beside(qk, isa, kernel.product(ACC).dot, evaluate(sizes[2]))
         heights = {min(rows, tile.mr), rows % tile.mr} - {0} if isinstance(rows, int) else range(1, tile.mr + 1)
-        numerics = Numerics(tile.lanes, tile.nr, block_bytes, is_direct=bool(direct_mr))
+        numerics = Numerics(tile.lanes, tile.nr, block_bytes(caches), is_direct=bool(direct_mr))
         return ForwardSchedule(isa, sizes, numerics, gemms, kernel, () if direct_mr else tuple(sorted(heights)))
 
     def emit(self, fields: Fields) -> list[Code]:
@@ -129,11 +130,11 @@ class BackwardSchedule(_Schedule):
     has_key_work: bool  # dK or dV
 
     @staticmethod
-    def choose(kernel: AttentionBackward, isa: Isa, block_bytes: int) -> "BackwardSchedule":
+    def choose(kernel: AttentionBackward, isa: Isa, caches: Caches) -> "BackwardSchedule":
         tile, sizes = RegisterTile.choose(isa, kernel.real, MOST_KEYS), _sizes(kernel)
         qk, stores = Gemm(tile, kernel.product(PRODUCT).dot), [*map(kernel.stores_of, _GRADIENTS)]
         gemms = qk, *(_beside(qk, isa, qk.dot, evaluate(n)) for n in (sizes[4], sizes[2]))
-        numerics = Numerics(tile.lanes, tile.nr, block_bytes)
+        numerics = Numerics(tile.lanes, tile.nr, block_bytes(caches))
         return BackwardSchedule(isa, sizes, numerics, gemms, kernel, any(stores[:2]), any(stores[2:]))
 
     def emit(self, fields: Fields) -> list[Code]:

@@ -1,6 +1,6 @@
 """A kernel's args. Sizes, strides and addresses travel in them, so that code depends on none of these."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
@@ -10,16 +10,16 @@ from tilewright.core.dtypes import S64
 from tilewright.cpu.codegen.emitter import Emitter
 from tilewright.cpu.codegen.jit import Code, Loaded
 from tilewright.cpu.codegen.value import POINTER, Value
+from tilewright.engine.memory_plan import ABSOLUTE as ABSOLUTE
+from tilewright.engine.memory_plan import Places as Places
 from tilewright.kernels.formula import Access, Buffer, Expr, Load, Size, rewrite
 from tilewright.kernels.plan import Store
 
-ABSOLUTE, SCRATCH, FIRST_ARGUMENT = 0, 1, 2  # slots in the table of base addresses that each call fills
 LOCAL_BYTES = 4 << 20  # each thread's own scratch memory
 PARALLEL_CYCLES = 12_000  # a shorter kernel is over before other threads can help
 TASK_CYCLES = 20_000  # long enough to hide claiming a task, short enough to share out evenly
 KERNEL_TYPES = (POINTER, POINTER, POINTER, S64)  # args, base addresses, local scratch, task number
 
-Places: TypeAlias = Mapping[Buffer, tuple[int, int]]  # each buffer's slot, and its offset from that slot's address
 Header = TypeVar("Header", bound=tuple[Value, ...])
 Word = TypeVar("Word", int, Value)  # of a header: a number while binding, and a value in the kernel
 

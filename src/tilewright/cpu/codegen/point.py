@@ -32,16 +32,12 @@ class Point:
     axis: int | None = None
     lanes: int = 0
     count: Value | None = None
-    totals: Sequence[Value] = ()  # what `Accumulator` nodes read
+    accs: Sequence[Value] = ()  # what `Accumulator` nodes read
     values: dict[Expr, Value] = field(default_factory=dict)
 
     @property
     def mask(self) -> Value | None:
-        return None if self.count is None else self.inside()
-
-    def inside(self) -> Value:
-        assert self.count is not None
-        return self.frame.e.constants(range(self.lanes), S32) < self.count.to(S32)
+        return None if self.count is None else self.frame.e.constants(range(self.lanes), S32) < self.count.to(S32)
 
     def value(self, formula: Expr) -> Value:
         if formula not in self.values:
@@ -53,7 +49,7 @@ class Point:
     def value_or(self, formula: Expr, otherwise: float) -> Value:
         """The formula in the lanes that exist."""
         value = self.value(formula).splat(self.lanes)
-        return value if self.count is None else self.inside().select(value, otherwise)
+        return value if (mask := self.mask) is None else mask.select(value, otherwise)
 
     def store(self, *stores: ArgStore) -> None:
         for store in stores:
@@ -72,15 +68,13 @@ class Point:
         e, value = self.frame.e, self.value(store.value)
         pointer, step, mask = self._locate(store.place)
         tail = self.count if store.place.valid is ALWAYS else None
-        if self.axis is None and mask is not None:
-            with e.when(mask):
-                e.store(pointer, value)
-        elif mask is not None and not mask.lanes and step.known == 1 and not pointer.lanes:
+        is_dense = step.known == 1 and not pointer.lanes
+        if mask is not None and not mask.lanes and (self.axis is None or is_dense):
             with e.when(mask):
                 e.store(pointer, value.splat(self.lanes))
-        elif tail is not None and step.known == 1 and not pointer.lanes and e.isa.masked_bits > 8:
+        elif tail is not None and is_dense and e.isa.masked_bits > 8:
             e.store_first(pointer, value.splat(self.lanes), tail)
-        elif self.axis is None or (step.known == 1 and not pointer.lanes):
+        elif self.axis is None or is_dense:
             e.store(pointer, value.splat(self.lanes), mask)
         elif mask is None:
             for lane, address in enumerate(self._each_lane(pointer, step * _size(store.place))):
@@ -98,7 +92,7 @@ class Point:
             case Index():
                 return self._index(node.axis)
             case Accumulator():
-                return self.totals[node.number]
+                return self.accs[node.number]
             case ArgLoad() if node.dtype.bits == 4:
                 return self._load_nibbles(node)
             case ArgLoad():
@@ -124,9 +118,9 @@ class Point:
         carried = [operand.splat(lanes) for operand in operands[:count]]
         with e.when(carried[0].any(), carried), e.repeat(carried) as again:
             running, *state = carried
-            turn = Point(self.frame, [], values=dict(zip(iteration.arguments, [*state, *operands[count:]])))
-            carried[0] = (running & turn.value(iteration.again)).splat(lanes)
-            carried[1:] = (running.select(turn.value(new), old) for new, old in zip(iteration.results, state))
+            body = Point(self.frame, [], values=dict(zip(iteration.arguments, [*state, *operands[count:]])))
+            carried[0] = (running & body.value(iteration.again)).splat(lanes)
+            carried[1:] = (running.select(body.value(new), old) for new, old in zip(iteration.results, state))
             again(carried[0].any())
         self.values.update(zip(Iterate.results(iteration, node.operands), carried[1:]))
         return carried[1 + node.number]
@@ -135,12 +129,11 @@ class Point:
         """A position that counts up along the lanes, against one bound: that needs no vectors of 64 bits."""
         low, high = map(self._ramp_start, comparison.operands)
         lanes, is_strict = self.frame.e.constants(range(self.lanes), S32), comparison.op == "lt"
-        mask: Value | None = None
         if low is not None and not right.lanes:
-            mask = lanes < (right.clamp(low - 1, low + self.lanes) - low + int(not is_strict)).to(S32)
-        elif high is not None and not left.lanes:
-            mask = lanes > (left.clamp(high - 1, high + self.lanes) - high - int(not is_strict)).to(S32)
-        return mask
+            return lanes < (right.clamp(low - 1, low + self.lanes) - low + int(not is_strict)).to(S32)
+        if high is not None and not left.lanes:
+            return lanes > (left.clamp(high - 1, high + self.lanes) - high - int(not is_strict)).to(S32)
+        return None
 
     def _ramp_start(self, formula: Expr) -> Value | None:
         """Its value in the first lane, if it is one more in each next."""

@@ -70,10 +70,6 @@ class Value(Operators):
         """A number that is known to divide it. `Emitter.assume_multiple` states one."""
         return math.gcd(self.base._multiple, self.addend) if self.known is None else int(self.known)
 
-    @multiple.setter
-    def multiple(self, multiple: int) -> None:
-        self._multiple = multiple
-
     @property
     def type(self) -> str:
         return type_name(self.dtype, self.lanes)

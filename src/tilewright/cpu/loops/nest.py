@@ -103,19 +103,10 @@ class Nest(Code):
         return frame.e.when(functools.reduce(operator.and_, tests)) if tests else contextlib.nullcontext()
 
     def _vectors(self, frame: Frame, outer: list[Value], rows: Range, columns: Range) -> Iterator[list[Point]]:
-        columns = columns._replace(start=frame.e.assume_multiple(columns.start, self.isa.lanes))
-        return points(
-            frame,
-            [*outer, rows.start, columns.start],
-            rows,
-            columns,
-            lanes=self.isa.lanes,
-            unroll=self.unroll,
-            has_tail=self.has_tail,
-            formulas=[] if self.bounds else [store.value for store in self.stores],
-            targets=[store.place for store in self.stores],
-            in_strips=self.in_strips,
-        )
+        lanes, targets = self.isa.lanes, [store.place for store in self.stores]
+        columns = columns._replace(start=frame.e.assume_multiple(columns.start, lanes))
+        at, formulas = [*outer, rows.start, columns.start], [] if self.bounds else [value for _, value in self.stores]
+        return points(frame, at, rows, columns, lanes, self.unroll, self.has_tail, formulas, targets, self.in_strips)
 
     def _down(self, e: Emitter, group: list[Point]) -> None:
         """Each lane has reductions of its own."""
@@ -125,7 +116,7 @@ class Nest(Code):
             with tap_loops(group[0], self.bounds, partials) as taps:
                 _accumulate(stage, partials, _moved(group, taps))
             for number, point in enumerate(group):
-                point.totals = (*point.totals, *partials[number * len(stage) : (number + 1) * len(stage)])
+                point.accs = (*point.accs, *partials[number * len(stage) : (number + 1) * len(stage)])
         for store in self.stores:
             with tap_loops(group[0], self.bounds if self._varies(store) else ()) as taps:
                 self._store(store, _moved(group, taps) if taps else group)
@@ -138,7 +129,7 @@ class Nest(Code):
         def along(taps: list[Value], start: Value, stop: Value, carried: Carried) -> Iterator[list[Point]]:
             outer = [*row.indices, *taps]
             for found in vectors(e, start, stop, lanes, self.unroll, self.has_tail, carried):
-                yield [Point(row.frame, [*outer, first], len(outer), lanes, n, row.totals) for first, n in found]
+                yield [Point(row.frame, [*outer, first], len(outer), lanes, n, row.accs) for first, n in found]
 
         def slot(term: Expr, point: Point) -> Value:
             return local.at(point.indices[-1] * (term.dtype.bits // 8))
@@ -158,7 +149,7 @@ class Nest(Code):
                     part = _pairwise(reduction, partials[number :: len(stage)])
                     accs[number] = reduction.combine(accs[number], part.to(types[number]))
             for reduction, acc in zip(stage, accs):
-                row.totals = (*row.totals, across_lanes(acc, reduction.combine).to(reduction.term.dtype))
+                row.accs = (*row.accs, across_lanes(acc, reduction.combine).to(reduction.term.dtype))
         if varying := [*filter(self._varies, self.stores)]:
             with tap_loops(row, self.bounds[:-1]) as taps:
                 for group in along(taps, e.constant(0), length, []):
@@ -206,7 +197,7 @@ class Nest(Code):
                 group = [Point(frame, [*outer, first], columns.axis, lanes, count) for first, count in found]
                 for point in group:
                     held = (e.load(slot(number, point), types[number], lanes) for number in range(known))
-                    point.totals = [acc.to(term.dtype) for acc, (_, term) in zip(held, self.reductions)]
+                    point.accs = [acc.to(term.dtype) for acc, (_, term) in zip(held, self.reductions)]
                 yield group
 
         def bands() -> Iterator[tuple[list[Value], Value, Value]]:
@@ -283,8 +274,8 @@ def _accumulate(stage: Sequence[Reduction], partials: Carried, points: list[Poin
     evaluate_together([reduction.term for reduction in stage], points)
     for number, (point, reduction) in enumerate(itertools.product(points, stage)):
         grown = accumulated(reduction, partials[number], point)
-        is_tail = drops_tail and point.count is not None
-        partials[number] = point.inside().select(grown, partials[number]) if is_tail else grown
+        mask = point.mask if drops_tail else None
+        partials[number] = grown if mask is None else mask.select(grown, partials[number])
 
 
 def _pairwise(reduction: Reduction, partials: list[Value]) -> Value:

@@ -92,7 +92,7 @@ class WindowCode(Code):
                         at = replace(point, indices=[*point.indices, *others, shift + tap], values={})
                         partials[number] = accumulated(reduction, partials[number], at)
             for point, acc in zip(points, partials):
-                point.totals = (*point.totals, acc)
+                point.accs = (*point.accs, acc)
         for point in points:  # every value before any store, which may alias and would order the loads
             for store in self.stores:
                 point.value(store.value)
