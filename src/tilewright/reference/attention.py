@@ -10,7 +10,8 @@ from tilewright.core.dtypes import F64
 from tilewright.primitives.attention.attention import Attention, AttentionGradient, Scored
 from tilewright.primitives.attention.function import Function
 from tilewright.primitives.base.graph import Operand, Value
-from tilewright.reference import engine, formulas
+from tilewright.reference import engine
+from tilewright.reference.formulas import compute
 from tilewright.reference.operands import Operands
 
 
@@ -44,9 +45,9 @@ class _Scores:
 
     def statistics(self) -> tuple[Array, Array, Array]:
         """Each row's largest score, e^(score - that), and the sum of those."""
-        peak = self.masked.max(-1, keepdims=True, initial=-np.inf)
-        powers = np.exp(self.masked - np.where(peak == -np.inf, 0, peak))
-        return peak, powers, powers.sum(-1, keepdims=True)
+        row_max = self.masked.max(-1, keepdims=True, initial=-np.inf)
+        powers = np.exp(self.masked - np.where(row_max == -np.inf, 0, row_max))
+        return row_max, powers, powers.sum(-1, keepdims=True)
 
     def apply(self, function: Function | None, *arguments: Array) -> Array:
         """Without a function, the last argument."""
@@ -77,30 +78,30 @@ class _Scores:
         return gradient
 
 
-@formulas.compute.register
+@compute.register
 def _forward(op: Attention, read: Operands) -> tuple[Array, ...]:
     scores = _Scores(op, read)
-    peak, powers, mass = scores.statistics()
-    probabilities = np.where((mass == 0) & op.inf_as_zero, 0, powers / mass)
-    stats = (peak, mass) if op.splits_stats else (peak + np.log(mass),)
-    is_empty = (mass == 0) & (not op.inf_as_zero)  # its NaNs are the result
+    row_max, powers, row_sum = scores.statistics()
+    probabilities = np.where((row_sum == 0) & op.inf_as_zero, 0, powers / row_sum)
+    stats = (row_max, row_sum) if op.splits_stats else (row_max + np.log(row_sum),)
+    is_empty = (row_sum == 0) & (not op.inf_as_zero)  # its NaNs are the result
     is_term = scores.sees | is_empty | (op.probabilities is not None)
     return _product(scores.weights(probabilities), scores.value, is_term), *(part[..., 0] for part in stats)
 
 
-@formulas.compute.register
+@compute.register
 def _backward(op: AttentionGradient, read: Operands) -> tuple[Array, ...]:
     scores, diff, stats = _Scores(op, read), read(op.diff), read(op.stats)[..., None]
     probabilities = np.exp(scores.masked - np.where(stats == -np.inf, 0, stats))
     if not op.has_exact_stats:  # where they are these scores' own, their rounding is no part of the formula
-        peak, powers, mass = scores.statistics()
-        is_own = abs(peak + np.log(mass) - stats) <= abs(stats) * 2.0 ** (-52 if op.stats.dtype is F64 else -23)
-        probabilities = np.where(is_own & np.isfinite(stats), powers / mass, probabilities)
+        row_max, powers, row_sum = scores.statistics()
+        is_own = abs(row_max + np.log(row_sum) - stats) <= abs(stats) * 2.0 ** (-52 if op.stats.dtype is F64 else -23)
+        probabilities = np.where(is_own & np.isfinite(stats), powers / row_sum, probabilities)
     is_term = scores.sees | (not op.keeps_zeros or op.probabilities is not None)
     diff_scores = probabilities * (scores.dropped(diff @ scores.value.mT) - read(op.row_sums)[..., None])
-    slope = scores.apply(op.slope, scores.scaled, diff_scores)
-    unscaled = _product(slope, scores.key, is_term)
-    diff_key = _product(slope.mT, scores.query, is_term.mT) * scores.scale
+    diff_scaled = scores.apply(op.slope, scores.scaled, diff_scores)
+    unscaled = _product(diff_scaled, scores.key, is_term)
+    diff_key = _product(diff_scaled.mT, scores.query, is_term.mT) * scores.scale
     diff_value = _product(scores.weights(probabilities).mT, diff, is_term.mT)
     shared = map(scores.over_shared_heads, (diff_key, diff_value))
     return unscaled * scores.scale, *shared, np.where(is_term, diff_scores, 0), *[unscaled] * op.gives_unscaled

@@ -8,11 +8,11 @@ import numpy as np
 
 from tilewright.core.arrays import Array
 from tilewright.primitives.elementwise.eltwise import BinaryBackward, EltwiseBackward
-from tilewright.reference import formulas
+from tilewright.reference.formulas import compute
 from tilewright.reference.operands import Operands
 from tilewright.reference.pointwise import WHOLE, binary, gated, logistic, normal_cdf
 
-Slope = Callable[[Array, float, float], Any]
+Derivative = Callable[[Array, float, float], Any]
 
 
 def _bell(x: Array) -> Any:
@@ -30,7 +30,7 @@ def _mish(x: Array) -> Any:
     return np.tanh(soft) + gated(x, logistic(x) / np.cosh(soft) ** 2)
 
 
-_OF_SOURCE: dict[str, Slope] = {
+_OF_SOURCE: dict[str, Derivative] = {
     "abs": lambda x, a, b: (x > 0) * 1.0 - (x < 0),
     "clip": lambda x, a, b: (a < x) & (x <= b),
     "clip_v2": lambda x, a, b: (a < x) & (x < b),
@@ -69,7 +69,7 @@ _OF_SOURCE: dict[str, Slope] = {
     "log10": lambda x, a, b: 1 / x / math.log(10),
     **dict.fromkeys(WHOLE, lambda x, a, b: 0),
 }
-_OF_RESULT: dict[str, Slope] = {
+_OF_RESULT: dict[str, Derivative] = {
     "clip_v2": _OF_SOURCE["clip_v2"],
     "elu": lambda y, a, b: np.where(y > 0, 1, y + a),
     "exp": lambda y, a, b: y,
@@ -78,17 +78,17 @@ _OF_RESULT: dict[str, Slope] = {
     "sqrt": lambda y, a, b: 0.5 / y,
     "tanh": lambda y, a, b: 1 - y * y,
 }
-_FLAT_IN_PARTS = {"abs", "clip", "clip_v2", "hardsigmoid", "hardswish", "relu", *WHOLE}  # even inf stops there
+_PIECEWISE_FLAT = {"abs", "clip", "clip_v2", "hardsigmoid", "hardswish", "relu", *WHOLE}  # even inf stops there
 
 
-@formulas.compute.register
+@compute.register
 def _eltwise(op: EltwiseBackward, read: Operands) -> Array:
     rule = (_OF_RESULT if op.from_result else _OF_SOURCE)[op.algorithm]
-    slope = np.asarray(rule(read(op.at).astype(np.float64), op.alpha, op.beta), np.float64)
-    return gated(read(op.diff_dst), slope) if op.algorithm in _FLAT_IN_PARTS else read(op.diff_dst) * slope
+    derivative = np.asarray(rule(read(op.at).astype(np.float64), op.alpha, op.beta), np.float64)
+    return gated(read(op.diff_dst), derivative) if op.algorithm in _PIECEWISE_FLAT else read(op.diff_dst) * derivative
 
 
-@formulas.compute.register
+@compute.register
 def _binary(op: BinaryBackward, read: Operands) -> Array:
     own, other, diff = (read(operand).astype(np.float64) for operand in (op.own, op.other, op.diff_dst))
     match op.rule:

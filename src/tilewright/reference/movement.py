@@ -1,6 +1,5 @@
-"""Resampling, shuffling, joining and summing, and the gradients of whatever only moves values."""
+"""Resampling and the ops that only move values, with their gradients."""
 
-import functools
 import math
 from fractions import Fraction
 from typing import Any
@@ -8,20 +7,15 @@ from typing import Any
 import numpy as np
 
 from tilewright.core.arrays import Array
-from tilewright.core.errors import InvalidArgument
-from tilewright.primitives.elementwise.broadcast import Broadcast
-from tilewright.primitives.elementwise.guard import Guard
-from tilewright.primitives.elementwise.sum import Sum
+from tilewright.core.errors import invalid
 from tilewright.primitives.movement.concat import Concat
 from tilewright.primitives.movement.elements import GatherElements, ScatterElements
-from tilewright.primitives.movement.gather import GatherBackward
+from tilewright.primitives.movement.gather import Gather, GatherBackward
 from tilewright.primitives.movement.pad import Pad
 from tilewright.primitives.movement.shuffle import Shuffle
 from tilewright.primitives.movement.views import SliceBackward
-from tilewright.primitives.reductions.cumsum import Cumsum
-from tilewright.primitives.windows.pool import PoolBackward
 from tilewright.primitives.windows.resample import Resample, ResampleBackward
-from tilewright.reference import formulas, pointwise, windows
+from tilewright.reference.formulas import compute
 from tilewright.reference.numbers import is_exact
 from tilewright.reference.operands import Operands
 
@@ -46,7 +40,7 @@ def _along(x: Array, axis: int, length: int, entries: list[tuple[int, int, float
     return np.moveaxis(result, 0, axis)
 
 
-@formulas.compute.register
+@compute.register
 def _resample(op: Resample, read: Operands) -> Array:
     x = read(op.src).astype(np.float64) if op.algorithm == "linear" else read(op.src)
     for axis, size in enumerate(read.shape[2:], 2):
@@ -54,7 +48,7 @@ def _resample(op: Resample, read: Operands) -> Array:
     return x
 
 
-@formulas.compute.register
+@compute.register
 def _resample_backward(op: ResampleBackward, read: Operands) -> Array:
     x = read(op.diff_dst).astype(np.float64)
     for axis, extent in enumerate(read.shape[2:], 2):
@@ -62,30 +56,19 @@ def _resample_backward(op: ResampleBackward, read: Operands) -> Array:
     return x
 
 
-@formulas.compute.register
+@compute.register
 def _shuffle(op: Shuffle, read: Operands) -> Array:
     extent = read.shape[op.axis]
     order = np.arange(extent).reshape(op.groups, extent // op.groups).T.ravel()
     return read(op.src).take(np.argsort(order) if op.inverse else order, op.axis)
 
 
-@formulas.compute.register
+@compute.register
 def _concat(op: Concat, read: Operands) -> Array:
     return np.concatenate([*map(read, op.srcs)], op.axis)
 
 
-@formulas.compute.register
-def _sum(op: Sum, read: Operands) -> Array:
-    terms = (pointwise.eltwise(read(src), "linear", scale, 0) for src, scale in zip(op.srcs, op.scales))
-    return np.asarray(functools.reduce(np.add, terms))
-
-
-@formulas.compute.register
-def _broadcast(op: Broadcast, read: Operands) -> Array:
-    return read(op.src)
-
-
-@formulas.compute.register
+@compute.register
 def _pad(op: Pad, read: Operands) -> Array:
     x, pairs = read(op.src), [[*map(read.size, pair)] for pair in op.padding]
     fill = int(op.value) if is_exact(x) and op.value % 1 == 0 and abs(op.value) < 2**63 else op.value
@@ -94,61 +77,50 @@ def _pad(op: Pad, read: Operands) -> Array:
     return x[tuple(slice(max(-before, 0), max(-before, 0) + n) for (before, _), n in zip(pairs, read.shape))]
 
 
-@formulas.compute.register
-def _cumsum(op: Cumsum, read: Operands) -> Array:
-    backwards = (op.axis,) * op.reverse
-    return np.flip(np.cumsum(np.flip(read(op.src), backwards), op.axis), backwards)
+def _indices(op: Gather, read: Operands) -> Array:
+    indices, extent = read(op.indices), read.size(op.src.shape[op.axis])
+    outside = indices[(indices < -extent) | (indices >= extent)]
+    if outside.size:
+        raise invalid("gather: indices", f"each from -n to n - 1, for an axis of size n = {extent}", int(outside[0]))
+    return indices
 
 
-@formulas.compute.register
-def _guard(op: Guard, read: Operands) -> Array:
-    if read(op.fault).any():
-        raise InvalidArgument(op.message)
-    return read(op.src)
+@compute.register
+def _gather(op: Gather, read: Operands) -> Array:
+    return read(op.src).take(_indices(op, read), op.axis)
 
 
-def _places(op: GatherElements, read: Operands) -> Any:
-    indices = formulas.within(read(op.indices), read.size(op.src.shape[op.axis]))
-    places: list[Any] = list(np.indices(indices.shape))
-    places[op.axis] = indices
-    return tuple(places)
+def _element_indices(op: GatherElements, read: Operands) -> Any:
+    indices = _indices(op, read)
+    return tuple(indices if axis == op.axis else own for axis, own in enumerate(np.indices(indices.shape)))
 
 
-@formulas.compute.register
+@compute.register
 def _gather_elements(op: GatherElements, read: Operands) -> Array:
-    return np.asarray(read(op.src)[_places(op, read)])
+    return np.asarray(read(op.src)[_element_indices(op, read)])
 
 
-@formulas.compute.register
+@compute.register
 def _scatter_elements(op: ScatterElements, read: Operands) -> Array:
     result = read(op.src).astype(np.result_type(read(op.src), read(op.updates)))
     if op.algorithm == "set":
-        result[_places(op, read)] = read(op.updates)
+        result[_element_indices(op, read)] = read(op.updates)
     else:
         combine = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}[op.algorithm]
-        combine.at(result, _places(op, read), read(op.updates))
+        combine.at(result, _element_indices(op, read), read(op.updates))
     return result
 
 
-@formulas.compute.register
+@compute.register
 def _slice_backward(op: SliceBackward, read: Operands) -> Array:
     result = np.zeros(read.shape)
     result[read.index(op.index)] = read(op.diff_dst)
     return result
 
 
-@formulas.compute.register
+@compute.register
 def _gather_backward(op: GatherBackward, read: Operands) -> Array:
-    result, indices = np.zeros(read.shape), formulas.within(read(op.indices), read.shape[op.axis])
-    where: Any = (*[slice(None)] * op.axis, indices)
+    result = np.zeros(read.shape)
+    where: Any = (*[slice(None)] * op.axis, _indices(op, read))
     np.add.at(result, where, read(op.diff_dst))
     return result
-
-
-@formulas.compute.register
-def _pool_backward(op: PoolBackward, read: Operands) -> Array:
-    diff = read(op.diff_dst).astype(np.float64)
-    axes = formulas.window_axes(op, op.kernel, read, diff.shape)
-    if op.winners is not None:
-        return windows.max_pool_backward(diff, read(op.winners), axes)
-    return windows.average_pool_backward(diff, axes, op.algorithm == "avg_include_padding")

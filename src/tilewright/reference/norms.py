@@ -1,4 +1,4 @@
-"""Reductions and normalisations."""
+"""Reductions, softmax and normalisations, with their gradients."""
 
 import math
 from typing import Any
@@ -8,12 +8,13 @@ import numpy as np
 from tilewright.core.arrays import Array
 from tilewright.core.dtypes import S64
 from tilewright.primitives.base.graph import Operand
+from tilewright.primitives.reductions.cumsum import Cumsum
 from tilewright.primitives.reductions.lrn import Lrn, LrnGradient
 from tilewright.primitives.reductions.norm import Norm
 from tilewright.primitives.reductions.norm_gradient import NormGradient
 from tilewright.primitives.reductions.reduce import ReduceOp, ReductionGradient
-from tilewright.primitives.reductions.softmax import SoftmaxGradient
-from tilewright.reference import formulas
+from tilewright.primitives.reductions.softmax import Softmax, SoftmaxGradient
+from tilewright.reference.formulas import compute
 from tilewright.reference.numbers import float_info, is_exact
 from tilewright.reference.operands import Operands
 
@@ -24,7 +25,7 @@ def _rows(x: Array, axes: tuple[int, ...]) -> Array:
     return np.moveaxis(x, axes, range(-len(axes), 0)).reshape(*kept, math.prod(x.shape[axis] for axis in axes))
 
 
-@formulas.compute.register
+@compute.register
 def _reduce(op: ReduceOp, read: Operands) -> Array:
     x = _rows(read(op.src), op.axis)
     result: Any
@@ -38,38 +39,38 @@ def _reduce(op: ReduceOp, read: Operands) -> Array:
         case "sum" | "max" | "min" | "argmax" | "argmin":
             result = getattr(x, op.algorithm)(-1)
         case _:
-            mass = (abs(x.astype(np.float64)) ** op.p).sum(-1)
-            mass = np.maximum(mass, op.eps) if op.algorithm.endswith("max") else mass + op.eps
-            result = mass if "power" in op.algorithm else mass ** (1 / op.p)
+            norm = (abs(x.astype(np.float64)) ** op.p).sum(-1)
+            norm = np.maximum(norm, op.eps) if op.algorithm.endswith("max") else norm + op.eps
+            result = norm if "power" in op.algorithm else norm ** (1 / op.p)
     return np.reshape(result, read.shape)
 
 
-@formulas.compute.register
+@compute.register
 def _reduce_gradient(op: ReductionGradient, read: Operands) -> Array:
     x = read(op.src).astype(np.float64)
     diff = read(op.diff).reshape([1 if axis in op.axis else n for axis, n in enumerate(x.shape)])
-    slope: Any
+    derivative: Any
     match op.algorithm:
         case "sum":
-            slope = 1
+            derivative = 1
         case "mean":
-            slope = 1 / np.float64(math.prod(x.shape[axis] for axis in op.axis))
+            derivative = 1 / np.float64(math.prod(x.shape[axis] for axis in op.axis))
         case "max" | "min":
             chosen = x == getattr(x, op.algorithm)(op.axis, keepdims=True)
-            slope = chosen / chosen.sum(op.axis, keepdims=True)
+            derivative = chosen / chosen.sum(op.axis, keepdims=True)
         case "mul":
             rows, ends = _rows(x, op.axis), range(-len(op.axis), 0)
             before, after = (np.cumulative_prod(r, axis=-1, include_initial=True) for r in (rows, rows[..., ::-1]))
             others = before[..., :-1] * after[..., :-1][..., ::-1]
-            slope = np.moveaxis(others.reshape(np.moveaxis(x, op.axis, ends).shape), ends, op.axis)
+            derivative = np.moveaxis(others.reshape(np.moveaxis(x, op.axis, ends).shape), ends, op.axis)
         case _:
-            mass = (abs(x) ** op.p).sum(op.axis, keepdims=True)
-            slope = op.p * abs(x) ** (op.p - 1) * np.sign(x)
+            norm = (abs(x) ** op.p).sum(op.axis, keepdims=True)
+            derivative = op.p * abs(x) ** (op.p - 1) * np.sign(x)
             is_max = op.algorithm.endswith("max")
             if "power" not in op.algorithm:
-                slope = slope / op.p * (mass if is_max else mass + op.eps) ** (1 / op.p - 1)
-            slope = np.where((x == 0) | (is_max & (mass < op.eps)), 0, slope)
-    return np.asarray(diff * slope)
+                derivative = derivative / op.p * (norm if is_max else norm + op.eps) ** (1 / op.p - 1)
+            derivative = np.where((x == 0) | (is_max & (norm < op.eps)), 0, derivative)
+    return np.asarray(diff * derivative)
 
 
 class _Sets:
@@ -106,7 +107,7 @@ def _sum(sets: Array) -> Any:
     return sets.sum(-1, keepdims=True)
 
 
-@formulas.compute.register
+@compute.register
 def _norm(op: Norm, read: Operands) -> tuple[Array, ...]:
     sets = _Sets(op, read)
     x = sets.of(read(op.src))
@@ -118,7 +119,7 @@ def _norm(op: Norm, read: Operands) -> tuple[Array, ...]:
     return sets.restored(dst), *(part[..., 0] for part in ([variance] if op.kind == "rms" else [mean, variance]))
 
 
-@formulas.compute.register
+@compute.register
 def _norm_gradient(op: NormGradient, read: Operands) -> tuple[Array, ...]:
     sets = _Sets(op, read)
     x, diff, mean = sets.of(read(op.src)), sets.of(read(op.diff)), sets.statistic(op.mean)
@@ -136,7 +137,24 @@ def _norm_gradient(op: NormGradient, read: Operands) -> tuple[Array, ...]:
     return sets.restored(g / deviation + through_statistics / count), *parameters
 
 
-@formulas.compute.register
+@compute.register
+def _cumsum(op: Cumsum, read: Operands) -> Array:
+    backwards = (op.axis,) * op.reverse
+    return np.flip(np.cumsum(np.flip(read(op.src), backwards), op.axis), backwards)
+
+
+@compute.register
+def _softmax(op: Softmax, read: Operands) -> tuple[Array, ...]:
+    x = read(op.src).astype(np.float64)
+    row_max = x.max(op.axis, keepdims=True, initial=-np.inf)
+    powers, is_empty = np.exp(x - row_max), row_max == -np.inf
+    row_sum = powers.sum(op.axis, keepdims=True)
+    result = x - row_max - np.log(row_sum) if op.log else powers / row_sum
+    stats = np.where(is_empty, 0 if op.inf_as_zero else -np.inf, row_max + np.log(row_sum))
+    return np.where(op.inf_as_zero & is_empty, -np.inf if op.log else 0, result), *[stats] * op.has_stats
+
+
+@compute.register
 def _softmax_gradient(op: SoftmaxGradient, read: Operands) -> Array:
     diff, dst = read(op.diff), read(op.dst)
     if op.log:
@@ -144,7 +162,7 @@ def _softmax_gradient(op: SoftmaxGradient, read: Operands) -> Array:
     return np.asarray(dst * (diff - (diff * dst).sum(op.axis, keepdims=True)))
 
 
-@formulas.compute.register
+@compute.register
 def _lrn(op: Lrn, read: Operands) -> Array:
     x = read(op.src).astype(np.float64)
     axes = [1] if op.across_channels else range(2, x.ndim)
@@ -159,7 +177,5 @@ def _lrn(op: Lrn, read: Operands) -> Array:
     base = op.k + op.alpha * mean_around(x * x)
     if not isinstance(op, LrnGradient):
         return np.asarray(x * base**-op.beta)
-    diff = read(op.diff)
-    return np.asarray(
-        diff * base**-op.beta - 2 * op.alpha * op.beta * x * mean_around(diff * x * base ** (-op.beta - 1))
-    )
+    through_base = mean_around(read(op.diff) * x * base ** (-op.beta - 1))
+    return np.asarray(read(op.diff) * base**-op.beta - 2 * op.alpha * op.beta * x * through_base)

@@ -68,11 +68,8 @@ def _nearest_integer(values: Array) -> Array:
 
 def matmul(a: Array, b: Array) -> Array:
     """NumPy's integer product is slow, so integers go through float64 wherever no sum can leave its exact range."""
-    product: Array
     if is_exact(a) and is_exact(b):
         x, y = a.astype(np.float64), b.astype(np.float64)
-        fits = abs(x).max(initial=0) * abs(y).max(initial=0) * a.shape[-1] < 2.0**53
-        product = (x @ y).astype(np.int64) if fits else a @ b
-    else:
-        product = a @ b
-    return product
+        if abs(x).max(initial=0) * abs(y).max(initial=0) * a.shape[-1] < 2.0**53:
+            return np.asarray(x @ y).astype(np.int64)
+    return np.asarray(a @ b)

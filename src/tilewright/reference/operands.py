@@ -54,6 +54,10 @@ class Operands:
         scale, zero_point = self.parameters(operand.scale, operand.zero_point, values.shape, operand.group)
         return np.asarray((values - zero_point) * scale)
 
+    def plus(self, bias: Operand | None, sums: Array, trailing: int = 0) -> Array:
+        """`trailing` axes of the sums follow the bias's."""
+        return sums if bias is None else sums + self(bias)[..., *[None] * trailing]
+
     def parameters(
         self, scale: Value, zero_point: Value | None, shape: tuple[int, ...], group: tuple[int, ...] | None
     ) -> tuple[Array, Any]:

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -71,18 +72,10 @@ def _trunc_div(a: Array, b: Array) -> Any:
 
 
 _BINARY: dict[str, Callable[[Array, Array], Any]] = {
-    "add": np.add,
-    "sub": np.subtract,
-    "mul": np.multiply,
+    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "ge", "gt", "le", "lt", "eq", "ne")},
     "div": np.true_divide,
     "max": np.maximum,
     "min": np.minimum,
-    "ge": np.greater_equal,
-    "gt": np.greater,
-    "le": np.less_equal,
-    "lt": np.less,
-    "eq": np.equal,
-    "ne": np.not_equal,
     "pow": _power,
     "floor_div": np.floor_divide,
     "trunc_div": _trunc_div,

@@ -9,34 +9,33 @@ from tilewright.core.arrays import Array
 from tilewright.core.dtypes import F64
 from tilewright.core.quantized import Quantized
 from tilewright.primitives.rnn.rnn import Rnn, RnnBackward
-from tilewright.reference import formulas
+from tilewright.reference.formulas import compute
 from tilewright.reference.numbers import narrow
 from tilewright.reference.operands import Operands
 
 State = tuple[Array, Any]  # hidden and cell
-StepBack = Callable[[Array, Any], tuple[Array, Array, Any]]  # from a step's new state to its input and old state
+Pullback = Callable[[Array, Any], tuple[Array, Array, Any]]  # from a step's new state to its input and old state
 
 
-@formulas.compute.register
+@compute.register
 def _forward(op: Rnn, read: Operands) -> tuple[Array, ...]:
     network = Network(op, read)
     dst = np.concatenate(network.tops, axis=2) if op.direction == "concat" else np.sum(network.tops, axis=0)
     return dst, *network.last[: len(read.node.extras)]
 
 
-@formulas.compute.register
+@compute.register
 def _backward(op: RnnBackward, read: Operands) -> tuple[Array, ...]:
     network, diff = Network(op, read), read(op.diff)
     found = {name: np.zeros(tuple(map(read.size, value.shape))) for name, value in op.inputs.items()}
     found.setdefault("src", np.zeros(read.shape))
-    last = [
-        np.zeros_like(like) if x is None else read(x) for x, like in zip((op.diff_hidden, op.diff_cell), network.last)
-    ]
+    given = op.diff_hidden, op.diff_cell
+    last = [np.zeros_like(like) if x is None else read(x) for x, like in zip(given, network.last)]
     for direction, stack in enumerate(network.stacks):
         above = np.split(diff, 2, axis=2)[direction] if op.direction == "concat" else diff
         for level, layer in reversed([*enumerate(stack)]):
             below, dh, dc = np.zeros(read.shape), last[0][level, direction], last[1][level, direction]
-            for time, back in reversed(layer.ways_back):
+            for time, back in reversed(layer.pullbacks):
                 below[time], dh, dc = back(dh + above[time], dc)
             for name, share in (layer.diffs | {"state[0]": dh, "state[1]": dc}).items():
                 if name in found:
@@ -86,24 +85,22 @@ def _sigmoid(x: Array) -> Array:
 
 
 class Layer:
-    """Each step leaves a way back, which adds to the weights' `diffs`."""
+    """Each step leaves a pullback, which adds to the weights' `diffs`."""
 
     def __init__(self, op: Rnn, weights: dict[str, Array], attention: Array, rounded: Callable[[Array], Array]) -> None:
         self.op, self.attention, self.rounded = op, attention, rounded
         size = weights["weights_layer"].shape[2]
-        self.weights = {
-            "bias": np.zeros((4, size))[: 1 if op.cell == "vanilla" else 3 if op.cell in ("gru", "augru") else 4],
-            "peephole": np.zeros((3, size)),
-        } | weights
+        biases = 1 if op.cell == "vanilla" else 3 if op.cell in ("gru", "augru") else 4
+        self.weights = {"bias": np.zeros((biases, size)), "peephole": np.zeros((3, size))} | weights
         self.diffs = {name: np.zeros(w.shape) for name, w in (self.weights | {"attention": attention}).items()}
-        self.ways_back: list[tuple[int, StepBack]] = []
+        self.pullbacks: list[tuple[int, Pullback]] = []
 
     def step(self, time: int, x: Array, h: Array, c: Any) -> State:
         if self.op.cell == "vanilla":
             (h, c), back = self._vanilla(x, h)
         else:
             (h, c), back = self._lstm(x, h, c) if self.op.cell == "lstm" else self._gru(time, x, h)
-        self.ways_back.append((time, back))
+        self.pullbacks.append((time, back))
         return self.rounded(h), c
 
     def _sum(self, gate: int, x: Array, h: Array) -> Any:
@@ -120,16 +117,16 @@ class Layer:
         dx = sum(self._through("weights_layer", gate, x, diff) for gate, diff in enumerate(diffs))
         return dx, sum(self._through("weights_iter", gate, h, diff) for gate, diff in enumerate(diffs))
 
-    def _vanilla(self, x: Array, h: Array) -> tuple[State, StepBack]:
+    def _vanilla(self, x: Array, h: Array) -> tuple[State, Pullback]:
         z, alpha = self._sum(0, x, h), self.op.alpha
-        y, slope = {
+        y, derivative = {
             "tanh": (np.tanh(z), 1 / np.cosh(z) ** 2),
             "logistic": (_sigmoid(z), _sigmoid(z) * _sigmoid(-z)),
             "relu": (np.where(z > 0, z, alpha * z) if alpha else np.maximum(z, 0), np.where(z > 0, 1, alpha)),
         }[self.op.activation]
-        return (y, 0), lambda dy, _: (*self._through_sums(x, h, [dy * slope]), 0)
+        return (y, 0), lambda dy, _: (*self._through_sums(x, h, [dy * derivative]), 0)
 
-    def _lstm(self, x: Array, h: Array, c: Array) -> tuple[State, StepBack]:
+    def _lstm(self, x: Array, h: Array, c: Array) -> tuple[State, Pullback]:
         p, projection = self.weights["peephole"], self.weights.get("projection")
         i, f = _sigmoid(self._sum(0, x, h) + p[0] * c), _sigmoid(self._sum(1, x, h) + p[1] * c)
         g = np.tanh(self._sum(2, x, h))
@@ -149,7 +146,7 @@ class Layer:
 
         return (y if projection is None else y @ projection, new), back
 
-    def _gru(self, time: int, x: Array, h: Array) -> tuple[State, StepBack]:
+    def _gru(self, time: int, x: Array, h: Array) -> tuple[State, Pullback]:
         w, is_linear, kept = self.weights, self.op.cell.startswith("lbr"), 1 - self.attention[time]
         u, r = _sigmoid(self._sum(0, x, h)), _sigmoid(self._sum(1, x, h))
         factor = h if is_linear else self.rounded(r * h)

@@ -1,4 +1,4 @@
-"""Scaled dot-product attention and its gradient: the records."""
+"""Scaled dot-product attention and its gradient: the ops."""
 
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -7,7 +7,7 @@ from tilewright.core.dims import Shape
 from tilewright.core.dtypes import BOOL, F32, F64, DType
 from tilewright.core.errors import Unsupported
 from tilewright.core.tree import map_leaves
-from tilewright.primitives.attention import lower as attention_plan
+from tilewright.primitives.attention import lower as lowering
 from tilewright.primitives.attention.function import Function
 from tilewright.primitives.base import dropout as dropping
 from tilewright.primitives.base.checks import Checker
@@ -20,8 +20,9 @@ from tilewright.primitives.elementwise.eltwise import Binary, Select
 from tilewright.primitives.elementwise.reorder import Reorder
 from tilewright.primitives.reductions.reduce import ReduceOp
 
-MAX_SIZE = 1024  # of a head, so that a block of keys fits in a cache
+MAX_HEAD_DIM = 1024  # so that a block of keys fits in a cache
 _SHARED = ("query", "key", "value", "mask", "scale", "score", "inner_dropout", "probabilities", "reach")
+_FUNCTIONS = ("score", "probabilities", "slope")
 
 
 @dataclass(eq=False, kw_only=True)
@@ -33,9 +34,7 @@ class Scored(Operation):
     """
 
     optional = (*Operation.optional, *_SHARED[3:], "slope")
-    records: ClassVar[dict[str, type]] = {"inner_dropout": Dropout} | dict.fromkeys(
-        ("score", "probabilities", "slope"), Function
-    )
+    records: ClassVar[dict[str, type]] = {"inner_dropout": Dropout} | dict.fromkeys(_FUNCTIONS, Function)
     divides_exactly = False
 
     query: Operand
@@ -44,7 +43,7 @@ class Scored(Operation):
     mask: Operand | None = None  # true where a query may attend if it is boolean, and otherwise added
     causal: Any = False  # or "top_left" or "bottom_right"
     reach: Value | None = None  # an integer; with "top_left", query i sees the keys up to i + reach
-    scale: Value | None = None  # 1 / √size without it
+    scale: Value | None = None  # 1 / √head_dim without it
     score: Function | None = None
     inner_dropout: Dropout | None = None  # of the probabilities,
     probabilities: Function | None = None  # which then go through this
@@ -57,7 +56,7 @@ class Scored(Operation):
         ask.equal(key[-1], query[-1], "key", f"a last axis of {query[-1]}, as query {query} has", key)
         ask.equal(value[-2], key[-2], "value", f"{key[-2]} tokens, as key {key} has", value)
         for name, shape in (("query", query), ("value", value)):
-            ask.at_most(shape[-1], MAX_SIZE, name, f"a last axis of at most {MAX_SIZE}", shape)
+            ask.at_most(shape[-1], MAX_HEAD_DIM, name, f"a last axis of at most {MAX_HEAD_DIM}", shape)
         scores = self.scores(ask)
         if isinstance(self.causal, str):
             ask.choice("causal", self.causal, ("top_left", "bottom_right"))
@@ -71,7 +70,7 @@ class Scored(Operation):
             ask.scalar("reach", self.reach, whole=True)
         if self.inner_dropout is not None:
             dropping.check(self.inner_dropout, ask, scores)
-        for name in ("score", "probabilities", "slope"):
+        for name in _FUNCTIONS:
             if (function := getattr(self, name, None)) is not None:
                 ask.stretches(name, function.steps[-1][1], scores)
 
@@ -119,9 +118,8 @@ class Attention(Scored):
         return *self.scores()[:-1], self.value.shape[-1]
 
     def extra_results(self, result: Value) -> tuple[Value, ...]:
-        return tuple(
-            Value(result.shape[:-1], F64 if result.dtype is F64 else F32) for _ in range(1 + self.splits_stats)
-        )
+        real = F64 if result.dtype is F64 else F32
+        return tuple(Value(result.shape[:-1], real) for _ in range(1 + self.splits_stats))
 
     @property
     def filled(self) -> dict[str, Value]:
@@ -129,7 +127,7 @@ class Attention(Scored):
         return {} if mask is None else {"dropout.mask": mask}
 
     def lower(self, plan: Lowering) -> None:
-        attention_plan.forward(self, plan)
+        lowering.forward(self, plan)
 
     def gradient(self, tape: Tape, diff: Value) -> Gradients:
         if self.probabilities is not None:
@@ -149,9 +147,9 @@ class Attention(Scored):
             nodes, dx = tape.through(nodes, x, dy)
             fields["slope"] = Function.of(nodes, (x, dy), dx)
         has_scale = self.scale is not None and not self.scale.is_weak
-        record = AttentionGradient(diff=diff, stats=stats, row_sums=row_sums, gives_unscaled=has_scale, **fields)
-        record.fpmath = self.fpmath
-        results = tape.all(record)
+        op = AttentionGradient(diff=diff, stats=stats, row_sums=row_sums, gives_unscaled=has_scale, **fields)
+        op.fpmath = self.fpmath
+        results = tape.all(op)
         found = dict(zip(("query", "key", "value", "mask"), results))
         if has_scale:  # the scores are as proportional to it as to the query, unless that sees nothing
             unscaled = results[-1]
@@ -174,7 +172,7 @@ class AttentionGradient(Scored):
     diff: Operand
     stats: Value  # these two have the scores' shape, less its last axis
     row_sums: Value
-    slope: Function | None = None
+    slope: Function | None = None  # the derivative of `score`
     types: tuple[DType, ...] = ()  # of the further results, if not the operands' own
     keeps_zeros: bool = True  # whether `slope` does; if not, hidden keys add to the gradients as others do
     has_exact_stats: bool = False  # whether to take `stats` as they are, and not as a rounded `log_sum_exp`
@@ -194,4 +192,4 @@ class AttentionGradient(Scored):
         return *map(Value, shapes, types), *[Value(result.shape, real)] * self.gives_unscaled
 
     def lower(self, plan: Lowering) -> None:
-        attention_plan.backward(self, plan)
+        lowering.backward(self, plan)

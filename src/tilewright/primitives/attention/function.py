@@ -1,4 +1,4 @@
-"""A pointwise function inside a record: a few operations that a kernel applies to values which are never stored."""
+"""A pointwise function inside an op: a few operations that a kernel applies to values which are never stored."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,9 +10,10 @@ from tilewright.core.dtypes import F32, DType
 from tilewright.core.quantized import Quantized
 from tilewright.core.tree import Composite, leaves, map_leaves
 from tilewright.kernels.conversion import decode
-from tilewright.kernels.formula import Expr, loop, reindex
+from tilewright.kernels.formula import Expr, reindex
 from tilewright.kernels.view import View
 from tilewright.primitives.base.graph import Node, Operand, Value, needed
+from tilewright.primitives.base.indices import identity
 from tilewright.primitives.base.lowering import Lowering
 from tilewright.primitives.base.operation import Operation, Pointwise
 from tilewright.primitives.elementwise.quantize import Dequantize, Quantize
@@ -50,15 +51,15 @@ class Function(Composite):
     def nodes(self, *arguments: Value) -> list[Node]:
         """Its operations, on new values."""
         values, nodes = [*arguments, *self.captured], []
-        for operation, *fields in self.steps:
-            values.append(Value(*fields))  # type: ignore[arg-type]
+        for operation, shape, dtype, is_weak in self.steps:
+            values.append(Value(shape, dtype, is_weak))
             nodes.append(Node(map_leaves(lambda number, _: values[number], operation), values[-1]))
         return nodes
 
     def formula(self, plan: Lowering, shape: Shape, *arguments: Expr) -> Expr:
         """The arguments and the outcome are formulas of the axes of `shape`."""
         inner, last = self._lowered(plan, shape, arguments)
-        return _stretched(inner.read(last.result), last, shape).to(plan.real)
+        return inner.read_at(last.result, identity(len(shape))).to(plan.real)
 
     @property
     def dequantized(self) -> Quantized | None:
@@ -72,7 +73,8 @@ class Function(Composite):
         """The formula of `dequantized`'s values less their zero point."""
         inner, last = self._lowered(plan, shape, [argument])
         assert isinstance(last.operation, Dequantize)
-        return _stretched(inner.centred(last.operation.q), last, shape)
+        at = identity(len(shape))[len(shape) - len(last.result.shape) :]
+        return reindex([inner.centred(last.operation.q)], at)[0]
 
     def _lowered(self, plan: Lowering, shape: Shape, arguments: Sequence[Expr]) -> tuple[Lowering, Node]:
         values = [Value(shape, plan.real) for _ in arguments]
@@ -83,11 +85,6 @@ class Function(Composite):
         return inner, nodes[-1]
 
 
-def _stretched(formula: Expr, node: Node, shape: Shape) -> Expr:
-    """From the axes of the node's result to those of `shape`."""
-    return reindex([formula], [*map(loop, range(len(shape) - len(node.result.shape), len(shape)))])[0]
-
-
 class _Unstored(Lowering):
     """The same plan, where some values are formulas."""
 
@@ -96,9 +93,9 @@ class _Unstored(Lowering):
         self.formulas = formulas
 
     def read(self, operand: Operand) -> Expr:
-        return (
-            self.formulas[operand] if isinstance(operand, Value) and operand in self.formulas else super().read(operand)
-        )
+        if isinstance(operand, Value) and operand in self.formulas:
+            return self.formulas[operand]
+        return super().read(operand)
 
     def lower(self, node: Node) -> None:
         self.node, operation, dtype = node, node.operation, node.result.dtype

@@ -1,4 +1,4 @@
-"""From the attention records to their kernels."""
+"""From the attention ops to their kernels."""
 
 import functools
 import math
@@ -14,10 +14,11 @@ from tilewright.kernels import attention as kernels
 from tilewright.kernels import functions
 from tilewright.kernels.conversion import encode
 from tilewright.kernels.formula import ZERO, Affine, Expr, accumulator, const, index, loop, reindex, rewrite, size
-from tilewright.kernels.plan import Dot, Map, Reduction, Span, Store, moved
+from tilewright.kernels.plan import Dot, Reduction, Span, Store, moved
 from tilewright.kernels.view import View
 from tilewright.primitives.base import dropout as dropping
 from tilewright.primitives.base.graph import Operand
+from tilewright.primitives.base.indices import identity
 from tilewright.primitives.base.lowering import Lowering
 
 if TYPE_CHECKING:
@@ -46,10 +47,10 @@ class _Loops:
             at * sharing[axis] + loop(self.batches + [*sharing].index(axis)) if axis in sharing else at
             for axis, at in enumerate(self.shared)
         ]
-        query, column, key, depth = map(loop, range(first, first + 4))
+        query, column, key, head_dim = map(loop, range(first, first + 4))
         self.of_rows, self.key_axis = [*self.leading, query], first + 2
-        self.of_query, self.of_result, self.of_scores = ([*self.of_rows, last] for last in (depth, column, key))
-        self.of_key, self.of_value = [*self.shared, key, depth], [*self.shared, key, column]
+        self.of_query, self.of_result, self.of_scores = ([*self.of_rows, last] for last in (head_dim, column, key))
+        self.of_key, self.of_value = [*self.shared, key, head_dim], [*self.shared, key, column]
 
     def placed(self, formula: Expr) -> Expr:
         return reindex([formula], self.of_scores)[0]
@@ -57,45 +58,44 @@ class _Loops:
     def dot(self, *operands: Operand) -> Dot:
         return self.plan.float_dot(self.op.fpmath, *operands)
 
-    def factor(self, operand: Operand, at: Sequence[Affine], dot: Dot) -> Expr:
-        return reindex([self.plan.factor(operand, dot.a)], at[len(at) - len(operand.shape) :])[0]
+    def dot_operand(self, operand: Operand, at: Sequence[Affine], dot: Dot) -> Expr:
+        return reindex([self.plan.dot_operand(operand, dot.a)], at[len(at) - len(operand.shape) :])[0]
 
     def first_product(self) -> tuple[Reduction, Expr]:
-        """The fold, and what its total stands for. Small quantized values are exact in bf16, and their scales wait."""
+        """The sum, and what its accumulator stands for. Small quantized values are exact in bf16, and scaled later."""
         op, product = self.op, accumulator(self.plan.real, kernels.PRODUCT)
         pairs = (op.query, self.of_query), (op.key, self.of_key)
         dot = self.dot(*(operand for operand, _ in pairs if not _has_small_values(operand, -1)))
-        factors = []
+        operands = []
         for operand, at in pairs:
             if dot.a is BF16 and isinstance(operand, Quantized) and _has_small_values(operand, -1):
                 bits, scale = self.unscaled(operand, at)
-                factors.append(bits)
+                operands.append(bits)
                 product = product * scale
             else:
-                factors.append(self.factor(operand, at, dot))
-        return Reduction.of_products(dot, *factors), product
+                operands.append(self.dot_operand(operand, at, dot))
+        return Reduction.of_products(dot, *operands), product
 
     def second_product(self, probability: Expr) -> tuple[Reduction, Expr]:
         """The same, where the probabilities are quantized too."""
-        op, plan, mixture = self.op, self.plan, accumulator(self.plan.real, kernels.ACC)
+        op, plan, acc = self.op, self.plan, accumulator(self.plan.real, kernels.ACC)
         if (function := op.probabilities) and (weights := function.dequantized) and isinstance(op.value, Quantized):
             is_small = _has_small_values(weights, -1) and _has_small_values(op.value, -2)
             if is_small and math.prod(weights.scale.shape) == 1 and (dot := self.dot()).a is BF16:
                 weight = self.placed(_exact_bf16(function.unscaled(plan, self.shape, self.dropped(probability))))
                 value, scale = self.unscaled(op.value, self.of_value)
-                return Reduction.of_products(dot, weight, value), mixture * (
-                    scale * plan.read(weights.scale).to(plan.real)
-                )
+                scale = scale * plan.read(weights.scale).to(plan.real)
+                return Reduction.of_products(dot, weight, value), acc * scale
         dot = self.dot(op.query, op.value)
-        weight = self.computed_factor(self.weight(probability), dot)
-        return Reduction.of_products(dot, weight, self.factor(op.value, self.of_value, dot)), mixture
+        weight = self.computed_operand(self.weight(probability), dot)
+        return Reduction.of_products(dot, weight, self.dot_operand(op.value, self.of_value, dot)), acc
 
     def unscaled(self, operand: Quantized, at: Sequence[Affine]) -> list[Expr]:
         """Its small values in bf16, and its scale."""
         scale = self.plan.parameter(operand, operand.scale).to(self.plan.real)
         return reindex([_exact_bf16(self.plan.centred(operand)), scale], at[len(at) - len(operand.shape) :])
 
-    def computed_factor(self, formula: Expr, dot: Dot) -> Expr:
+    def computed_operand(self, formula: Expr, dot: Dot) -> Expr:
         """A NaN that arithmetic has made needs no care."""
         return self.placed(formula.to(BF16).bitcast(U16) if dot.a is BF16 else encode(formula, dot.a))
 
@@ -113,8 +113,7 @@ class _Loops:
             score = op.score.formula(plan, self.shape, score)
         if op.mask is None:
             return score
-        rank = len(self.shape)
-        mask = plan.read_at(op.mask, [*map(loop, range(rank - len(op.mask.shape), rank))])
+        mask = plan.read_at(op.mask, identity(len(self.shape)))
         if op.has_boolean_mask:
             return mask.ne(0).select(score, -math.inf)
         return mask.to(plan.real).ne(-math.inf).select(score.plus(mask.to(plan.real)), -math.inf)
@@ -152,7 +151,7 @@ class _Loops:
             return value
         value, mask = dropping.apply(self.op.inner_dropout, self.plan, value, self.shape)
         if mask:
-            self.plan.add(Map(sizes=self.shape, stores=mask))
+            self.plan.add_map(self.shape, *mask)
         return value
 
     def weight(self, probability: Expr) -> Expr:
@@ -162,38 +161,31 @@ class _Loops:
 
 def forward(op: "Attention", plan: Lowering) -> None:
     loops, real, dst = _Loops(op, plan), plan.real, plan.result(like=[op.query])
-    peak, mass, power = (accumulator(real, n) for n in (kernels.ROW_MAX, kernels.ROW_SUM, kernels.POWER))
+    row_max, row_sum, power = (accumulator(real, n) for n in (kernels.ROW_MAX, kernels.ROW_SUM, kernels.POWER))
     first, product = loops.first_product()
     # A function of the probabilities needs their sum first. It may make something of a zero, so it sees every key.
     is_linear = op.probabilities is None
-    share = mass.eq(0).select(0, 1 / mass)
+    share = row_sum.eq(0).select(0, 1 / row_sum)
     if not op.inf_as_zero:
-        share = (mass.eq(0) & size(loops.shape[-1]).ne(0)).select(math.nan, share)
-    second, mixture = loops.second_product(power if is_linear else power * share)
+        share = (row_sum.eq(0) & size(loops.shape[-1]).ne(0)).select(math.nan, share)
+    second, acc = loops.second_product(power if is_linear else power * share)
     score = loops.score() if is_linear else _only_if(loops.in_reach(), loops.score(), -math.inf)
     sees, scaled = loops.sees(score) if is_linear else None, {accumulator(real, kernels.PRODUCT): product}
-    reductions = (
-        first,
-        Reduction("max", rewrite([loops.placed(score)], given=scaled)[0]),
-        Reduction("sum", power),
-        second,
-    )
-    result = mixture * share if is_linear else mixture
-    stores = moved(op.finish(plan, dst, result), loops.of_result)
-    for number, statistic in enumerate((peak, mass) if op.splits_stats else (peak + functions.log(mass),)):
+    maximum = Reduction("max", *rewrite([loops.placed(score)], given=scaled))
+    stores = moved(op.finish(plan, dst, acc * share if is_linear else acc), loops.of_result)
+    for number, statistic in enumerate((row_max, row_sum) if op.splits_stats else (row_max + functions.log(row_sum),)):
         if plan.wants(plan.node.extras[number]):
             stores += moved([plan.extra(number).write(statistic)], loops.of_rows)
-    plan.add(
-        kernels.Attention(
-            sizes=loops.sizes,
-            batches=loops.batches,
-            reductions=reductions,
-            spans=loops.spans() if is_linear else (),
-            stores=stores,
-            sees=None if sees is None else rewrite([sees], given=scaled)[0],
-            second_pass=not is_linear,
-        )
+    kernel = kernels.Attention(
+        sizes=loops.sizes,
+        batches=loops.batches,
+        reductions=(first, maximum, Reduction("sum", power), second),
+        spans=loops.spans() if is_linear else (),
+        stores=stores,
+        sees=None if sees is None else rewrite([sees], given=scaled)[0],
+        second_pass=not is_linear,
     )
+    plan.add(kernel)
 
 
 def _exact_bf16(values: Expr) -> Expr:
@@ -227,37 +219,29 @@ def _normalised(op: "AttentionGradient", loops: _Loops, first: Reduction, score:
     given = stats.eq(-math.inf).select(0, stats)
     if op.has_exact_stats:
         return score - given
-    peak, mass, power = (accumulator(real, n) for n in (kernels.ROW_MAX, kernels.ROW_SUM, kernels.POWER))
-    rest, views = functions.log(mass), [View.new(Desc.dense(tuple(rows), real)) for _ in range(2)]
-    agrees = abs(peak - given + rest) < abs(given) * (STATS_ULPS * 2.0 ** -functions.FORMATS[real].mantissa)
-    stores = views[0].write(agrees.select(peak, given)), views[1].write(agrees.select(rest, 0))
+    row_max, row_sum, power = (accumulator(real, n) for n in (kernels.ROW_MAX, kernels.ROW_SUM, kernels.POWER))
+    rest, views = functions.log(row_sum), [View.new(Desc.dense(tuple(rows), real)) for _ in range(2)]
+    agrees = abs(row_max - given + rest) < abs(given) * (STATS_ULPS * 2.0 ** -functions.FORMATS[real].mantissa)
+    stores = views[0].write(agrees.select(row_max, given)), views[1].write(agrees.select(rest, 0))
     stop = loops.causal_stop()
     stop = (abs(given) > FINE_STATS).select(size(keys) if stop is None else stop, 0)
-    unread = Reduction.of_products(first.term.dot, *[const(0, first.term.operands[0].dtype)] * 2)
-    plan.add(
-        kernels.Attention(
-            sizes=(*loops.sizes[:-3], 0, *loops.sizes[-2:]),
-            batches=loops.batches,
-            reductions=(first, Reduction("max", loops.placed(score)), Reduction("sum", power), unread),
-            spans=(Span(loops.key_axis, ZERO, loops.placed(stop)),),
-            stores=moved(stores, loops.of_rows),
-        )
+    unread = Reduction("sum", first.term.on(*[const(0, first.term.operands[0].dtype)] * 2))
+    kernel = kernels.Attention(
+        sizes=(*loops.sizes[:-3], 0, *loops.sizes[-2:]),
+        batches=loops.batches,
+        reductions=(first, Reduction("max", loops.placed(score)), Reduction("sum", power), unread),
+        spans=(Span(loops.key_axis, ZERO, loops.placed(stop)),),
+        stores=moved(stores, loops.of_rows),
     )
+    plan.add(kernel)
     return score - views[0].read() - views[1].read()
 
 
 def backward(op: "AttentionGradient", plan: Lowering) -> None:
     loops, real, node = _Loops(op, plan), plan.real, plan.node
     dot = loops.dot(op.query, op.key, op.value, op.diff)
-    query, key, value, diff = (
-        loops.factor(operand, at, dot)
-        for operand, at in (
-            (op.query, loops.of_query),
-            (op.key, loops.of_key),
-            (op.value, loops.of_value),
-            (op.diff, loops.of_result),
-        )
-    )
+    query, key = loops.dot_operand(op.query, loops.of_query, dot), loops.dot_operand(op.key, loops.of_key, dot)
+    value, diff = loops.dot_operand(op.value, loops.of_value, dot), loops.dot_operand(op.diff, loops.of_result, dot)
     keeps_zeros = op.keeps_zeros and op.probabilities is None
     sees_all = plan.wants(node.extras[2]) or not keeps_zeros
     first, score, row_sums = Reduction.of_products(dot, query, key), loops.score(), plan.read(op.row_sums).to(real)
@@ -266,14 +250,13 @@ def backward(op: "AttentionGradient", plan: Lowering) -> None:
     probability = kernels.probability(_normalised(op, loops, first, score))
     if not keeps_zeros:
         probability = _only_if(loops.in_reach(), probability, 0)
-    diff_score = slope = probability * (loops.dropped(accumulator(real, kernels.DIFF_PRODUCT)) - row_sums)
-    if op.slope is not None:
-        slope = op.slope.formula(plan, loops.shape, loops.scaled(), diff_score)
-    slope, weight = (loops.computed_factor(formula, dot) for formula in (slope, loops.weight(probability)))
+    diff_score = probability * (loops.dropped(accumulator(real, kernels.DIFF_PRODUCT)) - row_sums)
+    diff_scaled = diff_score if op.slope is None else op.slope.formula(plan, loops.shape, loops.scaled(), diff_score)
+    diff_scaled, weight = (loops.computed_operand(formula, dot) for formula in (diff_scaled, loops.weight(probability)))
     if keeps_zeros:
-        slope, weight = (_only_if([*map(loops.placed, conditions)], factor, 0) for factor in (slope, weight))
+        diff_scaled, weight = (_only_if([*map(loops.placed, conditions)], x, 0) for x in (diff_scaled, weight))
         diff_score = _only_if(conditions, diff_score, 0)
-    pairs = (diff, value), (slope, key), (slope, query), (weight, diff)
+    pairs = (diff, value), (diff_scaled, key), (diff_scaled, query), (weight, diff)
 
     sums = [accumulator(real, n) for n in (kernels.DIFF_QUERY, kernels.DIFF_KEY, kernels.DIFF_VALUE)]
     stores: tuple[Store, ...] = ()
@@ -284,13 +267,12 @@ def backward(op: "AttentionGradient", plan: Lowering) -> None:
     for number, (formula, at) in enumerate(extras):
         if plan.wants(node.extras[number]):
             stores += moved([plan.extra(number).write(formula)], at)
-    plan.add(
-        kernels.AttentionBackward(
-            sizes=loops.sizes,
-            batches=loops.batches,
-            reductions=(first, *(Reduction.of_products(dot, a, b) for a, b in pairs)),
-            spans=() if sees_all else loops.spans(),
-            stores=stores,
-            sees=loops.sees(score) if keeps_zeros else None,
-        )
+    kernel = kernels.AttentionBackward(
+        sizes=loops.sizes,
+        batches=loops.batches,
+        reductions=(first, *(Reduction.of_products(dot, a, b) for a, b in pairs)),
+        spans=() if sees_all else loops.spans(),
+        stores=stores,
+        sees=loops.sees(score) if keeps_zeros else None,
     )
+    plan.add(kernel)

@@ -20,7 +20,7 @@ MAX_SETTING = 1 << 31  # for strides, padding and the like, so that no index ove
 
 @dataclass
 class Checker:
-    """What cannot be decided before the run-time dimensions are known joins `requirements`."""
+    """Checks one op's arguments. What depends on the run-time dimensions joins `requirements`."""
 
     operation: str
     requirements: list[Requirement]
@@ -39,7 +39,7 @@ class Checker:
     def equal(self, a: Dim, b: Dim, argument: str, expected: str, got: object) -> None:
         self.at_most(a, b, argument, expected, got)
         self.at_most(b, a, argument, expected, got)
-        for clamp in _idle_if_equal(a, b):  # said outright, for the pass that drops it
+        for clamp in _redundant_clamps(a, b):  # said outright, for the pass that drops it
             self.at_most(clamp.right, clamp.left, argument, expected, got)
 
     def shape(self, argument: str, got: Shape, wanted: Shape, expected: str) -> None:
@@ -104,9 +104,9 @@ class Checker:
             raise self.error(argument, f"an integer from {least} to {MAX_SETTING}", value)
         return int(value)
 
-    def sizes(self, argument: str, value: Any) -> Shape:
+    def sizes(self, argument: str, value: Any, least: int = 0) -> Shape:
         sizes = value if isinstance(value, tuple | list) else (value,)
-        return tuple(n if isinstance(n, Symbolic) else self.integer(argument, n, 0) for n in sizes)
+        return tuple(n if isinstance(n, Symbolic) else self.integer(argument, n, least) for n in sizes)
 
     def axis(self, value: Any, rank: int) -> int:
         if not is_integer(value) or not -rank <= value < rank:
@@ -129,7 +129,7 @@ def _broadcast_size(a: Dim, b: Dim) -> Dim:
     return b if is_static(b) else a
 
 
-def _idle_if_equal(a: Dim, b: Dim) -> set[DimOp]:
+def _redundant_clamps(a: Dim, b: Dim) -> set[DimOp]:
     """The clamps that cut nothing off wherever the two sizes are equal."""
     found = calls([gap := a - b])
     if not found or not found <= clamps([gap]) or unclamped(gap) != 0:

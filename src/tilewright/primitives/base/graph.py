@@ -82,7 +82,7 @@ def is_integral(operand: Operand) -> bool:
 
 
 def needed(nodes: Sequence[Node], outputs: Iterable[Value]) -> tuple[list[Node], set[Value]]:
-    """The nodes that have an effect, and the values that are read or written in place."""
+    """Dead-code elimination: the nodes that have an effect, and the values that are read or written in place."""
     wanted, kept = set(outputs), []
     for node in reversed(nodes):
         if node.overwritten or not wanted.isdisjoint((node.result, *node.extras)):

@@ -16,7 +16,6 @@ from tilewright.kernels.formula import (
     Affine,
     Buffer,
     Expr,
-    Load,
     Term,
     accumulator,
     axes_of,
@@ -25,12 +24,12 @@ from tilewright.kernels.formula import (
     load,
     loop,
     reindex,
-    rewrite,
     size,
 )
 from tilewright.kernels.plan import FAULT, Dot, Kernel, Map, Reduce, Reduction, Store, TargetInfo, WindowAxis
 from tilewright.kernels.view import View
 from tilewright.primitives.base.graph import Node, Operand, Requirement, Value, stored
+from tilewright.primitives.base.indices import element_at, identity, per_group, replaced
 
 
 class Label(str):
@@ -43,7 +42,10 @@ class Label(str):
 
 
 class Lowering:
-    """Formulas are of their operand's own axes until `reindex` moves them to a kernel's loops."""
+    """Takes a graph's nodes in order, and collects their kernels and the `views` that say where each value lies.
+
+    Formulas are of their operand's own axes until `reindex` moves them to a kernel's loops.
+    """
 
     node: Node
     real: DType  # the float type that this node computes in
@@ -67,7 +69,7 @@ class Lowering:
         self.by_winograd: set[Value] = set()  # the results of convolutions
         self.workspaces: dict[Any, Any] = {}  # scratch memory that a forward pass leaves for its backward pass
         self.write_counts = Counter[Buffer]()  # the kernels so far that write each
-        self._waiting: dict[View, View] = {}  # further results, and the scratch memory that holds each for now
+        self._pending_copies: dict[View, View] = {}  # a further result, and the scratch memory that holds it for now
         self._undo_log: list[tuple[Value, View, bool]] = []  # each view that this node replaced, and if it was movable
 
     def lower(self, node: Node) -> None:
@@ -85,10 +87,10 @@ class Lowering:
                     self.movable.add(value)
             self._may_overwrite = False
             node.operation.lower(self)
-        while self._waiting:
-            self._deliver(*self._waiting.popitem()[::-1])
+        while self._pending_copies:
+            self._copy_into(*self._pending_copies.popitem()[::-1])
         if node.result not in self.unused and self._written is not self.views[node.result]:
-            self._deliver(self._written, self.views[node.result])
+            self._copy_into(self._written, self.views[node.result])
 
     def add(self, kernel: Kernel) -> None:
         name, *steps = self.node.operation.labels
@@ -96,6 +98,9 @@ class Lowering:
         label.node = self.node
         self.kernels.append(replace(kernel, ops=(label, *steps)))
         self.write_counts.update(kernel.writes())
+
+    def add_map(self, sizes: Shape, *stores: Store) -> None:
+        self.add(Map(sizes=sizes, stores=stores))
 
     def view(self, value: Value, if_any: Desc | None = None) -> View:
         """The first to ask for an input of layout "any" decides it."""
@@ -109,7 +114,7 @@ class Lowering:
     def prefer(
         self, operand: Operand, order: Sequence[int], blocks: tuple[tuple[int, int], ...] = (), as_: DType | None = None
     ) -> None:
-        """`as_` is another way for a constant to hold the same values, such as a byte for each nibble."""
+        """Asks for a layout, if it is still open. `as_` is another type for a constant, such as a byte for a nibble."""
         value = stored(operand)
         desc, held = Desc.dense(value.shape, value.dtype, order, blocks), self.views[value]
         desc = desc.retyped(as_) if as_ and value in self.movable else desc
@@ -139,23 +144,15 @@ class Lowering:
 
     def parameter(self, operand: Quantized, part: Value) -> Expr:
         """A scale or zero point, as a formula of the values' axes."""
-        shared = operand.sharing(part)
-
-        def spread(node: Expr) -> Expr:
-            if not isinstance(node, Load):
-                return node
-            buffer, offset, terms = node.buffer, node.offset, node.terms
-            return load(node.dtype, buffer, offset, (Term(a, d * shared[a], stride) for a, d, stride in terms))
-
-        return rewrite([self.read(part)], spread)[0]
+        return per_group(self.read(part), operand.sharing(part))
 
     def broadcast(self, operand: Operand) -> Expr:
         """As a formula of the result's axes."""
-        rank = len(self.node.result.shape)
-        return self.read_at(operand, [loop(axis) for axis in range(rank - len(operand.shape), rank)])
+        return self.read_at(operand, identity(len(self.node.result.shape)))
 
     def read_at(self, operand: Operand, at: Sequence[Affine | Expr]) -> Expr:
-        return reindex([self.read(operand)], at)[0]
+        """With its axes at these positions. As in broadcasting, they are matched from the last."""
+        return reindex([self.read(operand)], at[len(at) - len(operand.shape) :])[0]
 
     def float_dot(self, fpmath: str | None, *operands: Operand) -> Dot:
         """A dot instruction, if they all come in its type or may be rounded to it."""
@@ -165,7 +162,7 @@ class Lowering:
                 return dot
         return Dot(self.real, self.real, self.real)
 
-    def factor(self, operand: Operand, dtype: DType) -> Expr:
+    def dot_operand(self, operand: Operand, dtype: DType) -> Expr:
         """As a dot instruction of that float type takes it."""
         if isinstance(operand, Value) and (view := self.view(operand)).dtype is dtype:
             return view.element()
@@ -200,7 +197,7 @@ class Lowering:
         written = final = self.view(value)
         touched = [self.node.result, *leaves(self.node.operation).values()]
         if sum(self.views[other].buffer is final.buffer for other in touched) > 1:
-            written = self._waiting[final] = View.new(Desc.dense(final.shape, final.dtype, final.desc.order))
+            written = self._pending_copies[final] = View.new(Desc.dense(final.shape, final.dtype, final.desc.order))
         self._clear_padding(written)
         return written
 
@@ -226,25 +223,16 @@ class Lowering:
         """Computes a formula into scratch memory, once along the axes that it does not vary on, `along` aside."""
         view = View.new(Desc.dense(_varying(formula, shape, along), dtype, order))
         store = view.write_bits(formula) if formula.dtype is stored_as(dtype) is dtype else view.write(formula)
-        self.add(Map(sizes=view.shape, stores=(store,)))
+        self.add_map(view.shape, store)
         return view
 
     def summed(self, formula: Expr, sizes: Shape, reduced: int, window_axes: tuple[WindowAxis, ...] = ()) -> Expr:
         """Sums over the last axes into scratch memory, and returns a formula of the others."""
         kept = len(sizes) - reduced
-        view = View.new(
-            Desc.dense(_varying(formula, sizes[:kept], [slide.axis for slide in window_axes]), formula.dtype)
-        )
+        view = View.new(Desc.dense(_varying(formula, sizes[:kept], [w.axis for w in window_axes]), formula.dtype))
         reductions, stores = (Reduction("sum", formula),), (view.write(accumulator(formula.dtype)),)
-        self.add(
-            Reduce(
-                sizes=(*view.shape, *sizes[kept:]),
-                reduced=reduced,
-                window_axes=window_axes,
-                reductions=reductions,
-                stores=stores,
-            )
-        )
+        sizes = (*view.shape, *sizes[kept:])
+        self.add(Reduce(sizes=sizes, reduced=reduced, window_axes=window_axes, reductions=reductions, stores=stores))
         return view.read()
 
     def strided(self, value: Value) -> View:
@@ -254,7 +242,7 @@ class Lowering:
 
     def copy(self, source: View, desc: Desc) -> View:
         target = View.new(desc)
-        self._deliver(source, target)
+        self._copy_into(source, target)
         return target
 
     def _fix_layout(self, value: Value, view: View) -> None:
@@ -271,19 +259,19 @@ class Lowering:
             self.prefer(value, order or ())
         return order
 
-    def _deliver(self, source: View, target: View) -> None:
+    def _copy_into(self, source: View, target: View) -> None:
         """Copies stored values, bit for bit."""
         if target.dtype.bits != 4:
             self._clear_padding(target)
             place = target.element()
-            self.add(Map(sizes=target.shape, stores=(Store(place, source.element().to(place.dtype)),)))
+            self.add_map(target.shape, Store(place, source.element().to(place.dtype)))
             return
         if source.desc != target.desc.retyped(source.dtype) or source.buffer.nbytes != target.buffer.nbytes * 2:
             source, values = self._bytes_for(target), source
             self._clear_padding(source)
-            self.add(Map(sizes=target.shape, stores=(Store(source.element(), values.element().to(U8)),)))
+            self.add_map(target.shape, source.write_bits(values.element().to(U8)))
         pair, packed = load(U16, source.buffer, 0, [Term(0, 1, 1)]), load(U8, target.buffer, 0, [Term(0, 1, 1)])
-        self.add(Map(sizes=(target.buffer.nbytes,), stores=(Store(packed, (pair & 15 | pair >> 4 & 0xF0).to(U8)),)))
+        self.add_map((target.buffer.nbytes,), Store(packed, (pair & 15 | pair >> 4 & 0xF0).to(U8)))
 
     def _bytes_for(self, packed: View) -> View:
         """Two threads must not share a byte, so 4-bit values are written a byte each, and packed afterwards."""
@@ -291,21 +279,17 @@ class Lowering:
         flat = View.new(Desc.dense((count,), UNPACKED[packed.dtype]))
         if product(packed.desc.padded_shape) != count:
             kept = packed.restrided((count,), (1,), -packed.offset).element().to(U8)
-            self.add(Map(sizes=(count,), stores=(Store(flat.element(), kept if self.node.in_place else const(0, U8)),)))
+            self.add_map((count,), flat.write_bits(kept if self.node.in_place else const(0, U8)))
         return View(flat.buffer, packed.desc.retyped(flat.dtype), packed.offset)
 
     def _clear_padding(self, view: View) -> None:
         padded = view.desc.padded_shape
         for axis, (extent, full) in enumerate(zip(view.shape, padded)):
             if extent != full:
-                place = view.element(padding=True)
                 block = block_size(view.desc.blocks, axis)
-                at = [loop(a) + (full - block if a == axis else 0) for a in range(len(padded))]
-                [place] = reindex([place], at)
-                beyond = index(axis) >= size(extent - (full - block))
-                place = place.only_where(beyond)
-                sizes = (*padded[:axis], block, *padded[axis + 1 :])
-                self.add(Map(sizes=sizes, stores=(Store(place, const(0, place.dtype)),)))
+                at = replaced(identity(len(padded)), axis, loop(axis) + (full - block))
+                place = element_at(view, at, padding=True).only_where(index(axis) >= size(extent - (full - block)))
+                self.add_map(replaced(padded, axis, block), Store(place, const(0, place.dtype)))
 
 
 def _varying(formula: Expr, shape: Shape, also: Sequence[int]) -> Shape:

@@ -1,7 +1,8 @@
-"""What every operation record has."""
+"""The base class of ops. An op is one recorded call: its operands and settings, and how to check and lower them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from tilewright.core.dims import Shape
 from tilewright.core.dtypes import F32, DType
@@ -9,14 +10,15 @@ from tilewright.core.errors import Unsupported
 from tilewright.core.quantized import Quantized
 from tilewright.core.tree import Composite
 from tilewright.kernels.conversion import LARGEST, cast
-from tilewright.kernels.formula import Expr
-from tilewright.kernels.plan import Map, Store
+from tilewright.kernels.formula import Affine, Expr, accumulator
+from tilewright.kernels.plan import Store, moved
 from tilewright.kernels.view import View
 from tilewright.primitives.base import dropout as dropping
 from tilewright.primitives.base import pointwise
 from tilewright.primitives.base.checks import Checker
 from tilewright.primitives.base.dropout import Dropout
 from tilewright.primitives.base.graph import Operand, Value, is_integral
+from tilewright.primitives.base.indices import substituted
 from tilewright.primitives.base.lowering import Lowering
 from tilewright.primitives.base.post import PostOp
 from tilewright.primitives.base.rounding import write_stochastically
@@ -28,7 +30,7 @@ class Operation(Composite):
     """`operands` names the fields that hold an Operand. The others are as the user gave them until `check` runs."""
 
     name: ClassVar[str]
-    tag: ClassVar[str]  # what pickles call it, where several records have one name
+    tag: ClassVar[str]  # what pickles call it, where several ops have one name
     operands: ClassVar[tuple[str, ...]]
 
     optional: ClassVar[tuple[str, ...]] = ("bias", "dst_scale", "dst_zero_point", "dropout", "seed")
@@ -91,6 +93,7 @@ class Operation(Composite):
         return ()
 
     def lower(self, plan: Lowering) -> None:
+        """Adds the kernels that compute it."""
         raise NotImplementedError
 
     def gradient(self, tape: Tape, diff: Value) -> Gradients:
@@ -112,6 +115,15 @@ class Operation(Composite):
         store = dst.write(value) if self.seed is None else write_stochastically(dst, value, plan.read(self.seed))
         return store, *further
 
+    def finish_at(self, plan: Lowering, dst: View, value: Expr, at: Sequence[Affine]) -> tuple[Store, ...]:
+        """The same for a formula of a kernel's loops, in which the result's axes stand at `at`."""
+        placeholder = accumulator(value.dtype)
+        return substituted(moved(self.finish(plan, dst, placeholder), at), {placeholder: value})
+
+    def store_result(self, plan: Lowering, dst: View, value: Expr) -> None:
+        """`finish`, in a Map of its own."""
+        plan.add_map(dst.shape, *self.finish(plan, dst, value))
+
     def quantized(self, plan: Lowering, value: Expr, target: Quantized) -> Expr:
         """What `target`'s values must be, before rounding, for it to stand for `value`."""
         value, scale = value.to(plan.real), plan.parameter(target, target.scale).to(plan.real)
@@ -127,7 +139,8 @@ class Pointwise(Operation):
     """An operation that is one Map."""
 
     def formula(self, plan: Lowering, *operands: Expr) -> Expr:
-        raise NotImplementedError
+        """Of one element of each operand. By default, it copies the first."""
+        return operands[0]
 
     def check(self, ask: Checker) -> Shape:
         shape: Shape = ()
@@ -138,19 +151,17 @@ class Pointwise(Operation):
     def lower(self, plan: Lowering) -> None:
         operands = [getattr(self, name) for name in self.operands]
         dst = plan.result(like=operands)
-        value = self.formula(plan, *map(plan.broadcast, operands))
-        plan.add(Map(sizes=dst.shape, stores=self.finish(plan, dst, value)))
+        self.store_result(plan, dst, self.formula(plan, *map(plan.broadcast, operands)))
 
 
-def first_type(*operands: Any) -> DType:
+def first_type(*operands: Operand) -> DType:
     """The first floating array's type, else the first array's. A Quantized counts as f32, and a number last of all."""
 
     def rank(operand: Operand) -> tuple[bool, bool]:
         return (False, False) if isinstance(operand, Quantized) else (operand.is_weak, not operand.dtype.is_float)
 
     first = min(operands, key=rank)
-    dtype: DType = F32 if isinstance(first, Quantized) or (first.is_weak and first.dtype.is_float) else first.dtype
-    return dtype
+    return F32 if isinstance(first, Quantized) or (first.is_weak and first.dtype.is_float) else first.dtype
 
 
 def float_type(operand: Operand) -> DType:

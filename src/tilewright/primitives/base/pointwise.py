@@ -11,12 +11,12 @@ from tilewright.kernels.formula import Expr, iterate
 from tilewright.primitives.base.checks import Checker
 
 GELU_CUBIC = 0.044715
-GELU_SLOPE = 2 * math.sqrt(2 / math.pi)  # (1 + tanh(u)) / 2 = sigmoid(2u)
+GELU_SCALE = 2 * math.sqrt(2 / math.pi)  # (1 + tanh(u)) / 2 = sigmoid(2u)
 USE_DST = "_use_dst_for_bwd"
 
 
-def fade(x: Expr, gate: Expr) -> Expr:
-    """`x * gate`, and 0 where the gate has closed on an infinite x."""
+def gated(x: Expr, gate: Expr) -> Expr:
+    """`x * gate`, which is 0 wherever the gate is, even if x is infinite."""
     return gate.eq(0).select(0, x * gate)
 
 
@@ -32,7 +32,7 @@ def _soft_relu(x: Expr, alpha: float, _: float) -> Expr:
 def _mish(x: Expr, *_: float) -> Expr:
     e = f.exp(x.minimum(f.SATURATED))
     n = e * (e + 2)  # tanh(log(1 + e)) = n / (n + 2)
-    return fade(x, n / (n + 2))
+    return gated(x, n / (n + 2))
 
 
 def _gelu_erf(x: Expr, *_: float) -> Expr:
@@ -41,14 +41,12 @@ def _gelu_erf(x: Expr, *_: float) -> Expr:
 
 
 def _gelu_tanh(x: Expr, *_: float) -> Expr:
-    return f.times_sigmoid(x, x * (x * x).fma(GELU_CUBIC * GELU_SLOPE, GELU_SLOPE))
-
-
-def _rounding(function: Callable[[Expr], Expr]) -> Callable[[Expr, float, float], Expr]:
-    return lambda x, *_: function(x) if x.dtype.is_float else x
+    return f.times_sigmoid(x, x * (x * x).fma(GELU_CUBIC * GELU_SCALE, GELU_SCALE))
 
 
 class Algorithm(NamedTuple):
+    """A formula of x, alpha and beta, and the defaults of those two."""
+
     formula: Callable[[Expr, float, float], Expr]
     alpha: float = 0.0
     beta: float = 0.0
@@ -59,6 +57,10 @@ def _of_floats(function: Callable[[Expr], Expr]) -> Algorithm:
     return Algorithm(lambda x, *_: function(x))
 
 
+def _rounding(function: Callable[[Expr], Expr]) -> Algorithm:
+    return Algorithm(lambda x, *_: function(x) if x.dtype.is_float else x, on_integers=True)
+
+
 ELTWISE = {
     "abs": Algorithm(lambda x, a, b: abs(x), on_integers=True),
     "clip": Algorithm(lambda x, a, b: x.clamp(a, b), 0, 1, on_integers=True),
@@ -66,22 +68,22 @@ ELTWISE = {
     "gelu_erf": Algorithm(_gelu_erf),
     "gelu_tanh": Algorithm(_gelu_tanh),
     "hardsigmoid": Algorithm(lambda x, a, b: x.fma(a, b).clamp(0, 1), 1 / 6, 0.5),
-    "hardswish": Algorithm(lambda x, a, b: fade(x, x.fma(a, b).clamp(0, 1)), 1 / 6, 0.5),
+    "hardswish": Algorithm(lambda x, a, b: gated(x, x.fma(a, b).clamp(0, 1)), 1 / 6, 0.5),
     "linear": Algorithm(lambda x, a, b: x.fma(a, b) if b else x * a, 1, on_integers=True),
     "logistic": Algorithm(lambda x, a, b: f.sigmoid(x)),
     "mish": Algorithm(_mish),
     "pow": Algorithm(lambda x, a, b: f.power(x, b) * a, 1, 1),
     "relu": Algorithm(_relu, on_integers=True),
-    "round": Algorithm(_rounding(f.round_even), on_integers=True),
+    "round": _rounding(f.round_even),
     "soft_relu": Algorithm(_soft_relu, 1),
     "sqrt": Algorithm(lambda x, a, b: x.sqrt()),
     "square": Algorithm(lambda x, a, b: x * x, on_integers=True),
     "swish": Algorithm(lambda x, a, b: f.times_sigmoid(x, x * a) if a else x * 0.5, 1),
-    "ceil": Algorithm(_rounding(lambda x: -f.floor(-x)), on_integers=True),
-    "floor": Algorithm(_rounding(f.floor), on_integers=True),
+    "ceil": _rounding(lambda x: -f.floor(-x)),
+    "floor": _rounding(f.floor),
     "isnan": Algorithm(lambda x, a, b: x.ne(x).to(S32), on_integers=True),
     "sign": Algorithm(lambda x, a, b: (x > 0).select(1, (x < 0).select(-1, x)), on_integers=True),
-    "trunc": Algorithm(_rounding(f.trunc), on_integers=True),
+    "trunc": _rounding(f.trunc),
 }
 _EXPONENTIAL = f.exp, f.exp2, f.expm1, f.log, f.log2, f.log10, f.log1p, f.erf
 _CIRCULAR = f.sin, f.cos, f.tan, f.asin, f.acos, f.atan
@@ -130,16 +132,12 @@ def _power(a: Expr, b: Expr) -> Expr:
     return ((b < 0) & abs(a).ne(1)).select(0, result)
 
 
-def _shifted_right(a: Expr, b: Expr) -> Expr:
-    return a >> (b < 0).select(63, b.minimum(63))
-
-
 BITWISE: dict[str, Callable[[Expr, Expr], Expr]] = {
     "and": operator.and_,
     "or": operator.or_,
     "xor": operator.xor,
     "shl": lambda a, b: (b & -64).eq(0).select(a << (b & 63), 0),
-    "shr": _shifted_right,
+    "shr": lambda a, b: a >> (b < 0).select(63, b.minimum(63)),
 }
 _GROWING = {"add": operator.add, "sub": operator.sub, "mul": operator.mul}
 _WIDE = ("pow", "floor_div", "trunc_div", "mod", "fmod", "shl", "shr")  # on integers these work in s64
@@ -156,7 +154,7 @@ BINARY = {
     "fmod": lambda a, b: _divided(a, b, floors=False)[1],
     **BITWISE,
 }
-STEPS = {name: BINARY[name] for name in BINARY if name not in BITWISE}  # for post-ops, which may meet floats
+POST_BINARY = {name: BINARY[name] for name in BINARY if name not in BITWISE}  # for post-ops, which may meet floats
 
 
 def read_eltwise(ask: Checker, algorithm: Any, alpha: Any, beta: Any) -> tuple[str, float, float]:

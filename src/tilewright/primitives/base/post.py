@@ -46,7 +46,7 @@ class PostBinary(PostOp):
 
     def check(self, ask: Checker, shape: Shape) -> None:
         super().check(ask, shape)
-        ask.choice("algorithm", self.algorithm, pointwise.STEPS)
+        ask.choice("algorithm", self.algorithm, pointwise.POST_BINARY)
 
     def apply(self, plan: Lowering, value: Expr) -> Expr:
         return pointwise.binary(value, plan.broadcast(self.other), self.algorithm, plan.real)
@@ -95,7 +95,7 @@ class PostSum(PostOp):
 
 @dataclass(eq=False)
 class PostDepthwise(PostOp):
-    """Never part of a record: `tw.conv` splits its steps here, and records a second convolution."""
+    """Never part of an op: `tw.conv` splits its post-ops here, and records a second convolution."""
 
     weights: Any
     bias: Any
@@ -107,11 +107,11 @@ class PostDepthwise(PostOp):
     def check(self, ask: Checker, shape: Shape) -> None:
         raise InvalidArgument(f"{ask.operation}: expected another step, got tw.post.depthwise, which only conv takes")
 
-    def settings(self, src: Shape, place: int) -> dict[str, Any]:
+    def settings(self, src: Shape, number: int) -> dict[str, Any]:
         """Of the convolution, for a source of this shape."""
         shape = tuple(getattr(self.weights, "shape", ()))
         if len(shape) != len(src) or shape[:2] != (src[1], 1):
             expected = f"a shape ({src[1]}, 1, then taps on {len(src) - 2} axes), one filter for each channel"
-            raise invalid(f"conv: post[{place}]: weights", expected, shape)
+            raise invalid(f"conv: post[{number}]: weights", expected, shape)
         padding = [taps // 2 for taps in shape[2:]] if self.padding is None else self.padding
         return {"stride": self.stride, "padding": padding, "groups": src[1]}

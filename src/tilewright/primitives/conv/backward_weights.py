@@ -1,10 +1,11 @@
 """The gradient of a convolution's weights."""
 
+import functools
 from dataclasses import dataclass
 
 from tilewright.core.desc import Desc
 from tilewright.core.dims import Shape, evaluate, product
-from tilewright.kernels.formula import Affine, Expr, Load, accumulator, axes_of, loop, reindex
+from tilewright.kernels.formula import Affine, Expr, Load, accumulator, loop, reindex
 from tilewright.kernels.plan import Contract, Dot, Reduce, Reduction, Window, WindowAxis, moved
 from tilewright.kernels.view import View
 from tilewright.primitives.base.checks import Checker
@@ -34,47 +35,25 @@ class ConvWeights(Sliding):
         outputs, inputs, column, images = shape[0] // self.groups, shape[1], count + 3, self.diff.shape[0]
         is_depthwise = inputs == 1 and self.groups > 1 and outputs in (1, 2, 3)
         dot = plan.float_dot(self.fpmath, self.src, self.diff)
-        if is_depthwise or dot.k_pack > 1:  # neighbouring pixels do not lie in one word
+        if is_depthwise or dot.k_pack > 1:  # neighbouring pixels do not lie in one K-packed word
             dot = Dot(plan.real, plan.real, plan.real)
         is_apart = self._sums_images_apart(shape)
         group, image = loop(1) if self.groups > 1 else Affine(), loop(0 if is_apart else column + 1)
         channel, source = group * outputs + loop(column), group * inputs + loop(column - 1)
         settings = zip(self.dilation, self.stride, (before for before, _ in self.padding), self.spatial)
         window_axes = tuple(WindowAxis(2 + n, column + 2 + n, *setting) for n, setting in enumerate(settings))
-        [a] = reindex(
-            [self._in_place(plan, self.src, dot)], [image, source, *(along.position for along in window_axes)]
-        )
-        [b] = reindex(
-            [self._in_place(plan, self.diff, dot)], [image, channel, *(loop(along.tap) for along in window_axes)]
-        )
-        at = [channel, loop(column - 1), *(loop(along.axis) for along in window_axes)]
+        src, diff = self._read_channels_last(plan, self.src, dot), self._read_channels_last(plan, self.diff, dot)
+        [a] = reindex([src], [image, source, *(w.position for w in window_axes)])
+        [b] = reindex([diff], [image, channel, *(loop(w.tap) for w in window_axes)])
+        at = [channel, loop(column - 1), *(loop(w.axis) for w in window_axes)]
         last = self.finish(plan, dst, accumulator(plan.real))
         parts = View.new(Desc.dense((*shape, images), plan.real, (len(shape), *dst.desc.order)))
         stores = moved([parts.write(accumulator(plan.real))], [*at, image]) if is_apart else moved(last, at)
         outer, inner = (images, 1) if is_apart else (1, images)
         sizes = (outer, self.groups, *self.taps, inputs, outputs, inner, *self.diff.shape[2:])
-        if is_depthwise:
-            plan.add(
-                Window(
-                    sizes=sizes,
-                    reduced=count + 1,
-                    window_axes=window_axes,
-                    reductions=(Reduction("sum", a * b),),
-                    stores=stores,
-                )
-            )
-        else:
-            reductions = (Reduction.of_products(dot, a, b),)
-            plan.add(
-                Contract(
-                    sizes=sizes,
-                    batches=2,
-                    reduced=count + 1,
-                    window_axes=window_axes,
-                    reductions=reductions,
-                    stores=stores,
-                )
-            )
+        kind = Window if is_depthwise else functools.partial(Contract, batches=2)
+        sums = (Reduction("sum", a * b) if is_depthwise else Reduction.of_products(dot, a, b),)
+        plan.add(kind(sizes=sizes, reduced=count + 1, window_axes=window_axes, reductions=sums, stores=stores))
         if is_apart:
             plan.add(Reduce(sizes=parts.shape, reduced=1, reductions=(Reduction("sum", parts.read()),), stores=last))
 
@@ -83,10 +62,9 @@ class ConvWeights(Sliding):
         per_image = evaluate(product(self.diff.shape[1:]) + self.src.shape[1] * product(self.diff.shape[2:]))
         return self.diff.shape[0] != 1 and 4 * evaluate(product(shape)) <= per_image
 
-    def _in_place(self, plan: Lowering, operand: Operand, dot: Dot) -> Expr:
-        """Channels last, and needing no arithmetic."""
-        formula = plan.factor(operand, dot.a)
-        is_plain = isinstance(formula, Load) and not any(map(formula.divisors, axes_of(formula)))
-        if is_plain and formula.stride(1) in (0, 1):
+    def _read_channels_last(self, plan: Lowering, operand: Operand, dot: Dot) -> Expr:
+        """From a copy, unless it lies so and needs no arithmetic."""
+        formula = plan.dot_operand(operand, dot.a)
+        if isinstance(formula, Load) and formula.stride(1) in (0, 1) and all(d == 1 for _, d, _ in formula.terms):
             return formula
         return plan.stash(formula, operand.shape, formula.dtype, self.channels_last).element()

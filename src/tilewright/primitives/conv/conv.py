@@ -15,7 +15,7 @@ from tilewright.primitives.base.lowering import Lowering
 from tilewright.primitives.base.tape import Gradients, Tape
 from tilewright.primitives.conv import winograd
 from tilewright.primitives.conv.backward_weights import ConvWeights
-from tilewright.primitives.conv.direct import Convolution, Pass
+from tilewright.primitives.conv.direct import ConvAxis, Convolution
 from tilewright.primitives.reductions.reduce import ReduceOp
 from tilewright.primitives.windows.window import read_pair
 
@@ -45,9 +45,8 @@ class Conv(Convolution):
             return
         if self.algorithm == "winograd":
             plan.notes.append("conv: Winograd was asked for, and direct convolution runs")
-        self.convolve(
-            plan, dst, [*map(Pass, dst.shape[2:], self.weights.shape[2:], self.stride, self.dilation, before)]
-        )
+        axes = map(ConvAxis, dst.shape[2:], self.weights.shape[2:], self.stride, self.dilation, before)
+        self.convolve(plan, dst, [*axes])
 
     def gradient(self, tape: Tape, diff: Value) -> Gradients:
         if not is_static(*itertools.chain(*self.padding)):
@@ -81,9 +80,8 @@ class Deconv(Convolution):
             self.padding += (pair := read_pair(ask, padding, reach - self.stride[n]),)
             sizes.append((extent - 1) * self.stride[n] + reach - sum(pair))
             if self.size is None:
-                ask.at_most(
-                    1, sizes[n], "padding", f"padding that leaves some of the result, from {self.spatial}", pair
-                )
+                expected = f"padding that leaves some of the result, from {self.spatial}"
+                ask.at_most(1, sizes[n], "padding", expected, pair)
         return a[0], b[1] * self.groups, *(self.size or sizes)
 
     def lower(self, plan: Lowering) -> None:
@@ -93,8 +91,8 @@ class Deconv(Convolution):
             flipped = plan.read_at(self.weights, [loop(1), loop(0), loop(2) * -1 + 2, loop(3) * -1 + 2])
             winograd.convolve(self, plan, dst, tiling, [2 - before for before, _ in self.padding], flipped)
             return
-        for passes in itertools.product(*(self._phases(n, size) for n, size in enumerate(dst.shape[2:]))):
-            self.convolve(plan, dst, passes, is_transposed=True)
+        for axes in itertools.product(*(self._phases(n, size) for n, size in enumerate(dst.shape[2:]))):
+            self.convolve(plan, dst, axes, is_transposed=True)
 
     def gradient(self, tape: Tape, diff: Value) -> Gradients:
         sizes = tape.result.shape[2:]  # `diff` may call them by other run-time names
@@ -103,37 +101,22 @@ class Deconv(Convolution):
         data = Conv(src=diff, weights=self.weights, bias=None, algorithm=self.algorithm, **_window(self, padding))
         return _gradients(self, tape, diff, data, (diff, self.src), padding)
 
-    def _phases(self, axis: int, size: Dim) -> Iterator[Pass]:
+    def _phases(self, axis: int, size: Dim) -> Iterator[ConvAxis]:
         """Results that lie a stride apart meet the same taps, and are a convolution of stride 1 with those.
 
         It runs backwards through the result and through `src`, so that the weights are read as they lie.
         """
         stride, dilation, before = self.stride[axis], self.dilation[axis], self.padding[axis][0]
-        extent, common = self.spatial[axis], math.gcd(stride, dilation)
+        extent, common, kernel = self.spatial[axis], math.gcd(stride, dilation), int(self.weights.shape[2 + axis])
         for phase in range(min(stride, size) if isinstance(size, int) else stride):
-            taps = [
-                tap
-                for tap in range(int(self.weights.shape[2 + axis]))
-                if (phase + before - tap * dilation) % stride == 0
-            ]
+            taps = [tap for tap in range(kernel) if (phase + before - tap * dilation) % stride == 0]
             count, first = ceil_div(size - phase, stride), taps[0] if taps else 0
-            lead = (
-                (phase + before - first * dilation) // stride if taps else 0
-            )  # where result 0 reads, at the first tap
+            lead = (phase + before - first * dilation) // stride if taps else 0  # where result 0 reads at the first tap
             if len(taps) <= 1:
-                yield Pass(count, len(taps), 1, 1, -lead, (stride, phase), (1, first))
+                yield ConvAxis(count, len(taps), 1, 1, -lead, (stride, phase), (1, first))
             else:
-                last, step = phase + (count - 1) * stride, dilation // common
-                yield Pass(
-                    count,
-                    len(taps),
-                    1,
-                    step,
-                    count + lead - extent,
-                    (-stride, last),
-                    (stride // common, first),
-                    (-1, extent - 1),
-                )
+                dst, weights, src = (-stride, phase + (count - 1) * stride), (stride // common, first), (-1, extent - 1)
+                yield ConvAxis(count, len(taps), 1, dilation // common, count + lead - extent, dst, weights, src)
 
 
 def _window(op: Convolution, padding: Any) -> dict[str, Any]:
@@ -144,8 +127,7 @@ def _gradients(
     op: Convolution, tape: Tape, diff: Value, data: Convolution, pair: tuple[Operand, Operand], padding: Any
 ) -> Gradients:
     """`pair` has the input and the result's gradient of the convolution whose weights these are."""
-    data.fpmath = op.fpmath
     weights = ConvWeights(src=pair[0], diff=pair[1], taps=op.weights.shape[2:], **_window(op, padding))
-    weights.fpmath = op.fpmath
+    data.fpmath = weights.fpmath = op.fpmath
     bias = ReduceOp(diff, "sum", (0, *range(2, len(diff.shape))), False)
     return op.recorded(tape, src=data, weights=weights, bias=bias)

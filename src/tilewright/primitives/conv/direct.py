@@ -1,23 +1,24 @@
-"""What convolution and deconvolution share: a sum over the taps of a window and over channels."""
+"""What convolution and deconvolution share: the direct algorithm, a sum over a window's taps and the channels."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tilewright.core.dims import Dim, Shape, evaluate, is_static, product
-from tilewright.kernels.formula import Affine, loop
+from tilewright.kernels.formula import Affine, Expr, loop
 from tilewright.kernels.plan import Reduction, Window, WindowAxis
 from tilewright.kernels.view import View
 from tilewright.primitives.base.checks import Checker
+from tilewright.primitives.base.graph import stored
 from tilewright.primitives.base.lowering import Lowering
 from tilewright.primitives.matmul.contraction import Contraction
-from tilewright.primitives.matmul.dot_operands import Loops, split
-from tilewright.primitives.windows.window import Sliding, add_window, has_channels_last
+from tilewright.primitives.matmul.dot_operands import DotOperand, Loops, choose_dot
+from tilewright.primitives.windows.window import Sliding, add_window, channels_last, has_channels_last
 
 SHORT_SUM = 32  # products, which cost less than setting up a Contract's tile for them
 
 
 @dataclass(frozen=True)
-class Pass:
+class ConvAxis:
     """One spatial axis of one kernel: `count` results of `taps` taps each, and where those lie in the tensors.
 
     `dst`, `weights` and `src` are each a step and a start, from the result, the tap and the window's position.
@@ -49,13 +50,13 @@ class Convolution(Contraction, Sliding):
         if self.bias is not None:
             ask.shape("bias", self.bias.shape, (outputs,), f"shape {(outputs,)}, one value per output channel")
 
-    def convolve(self, plan: Lowering, dst: View, axes: Sequence[Pass], is_transposed: bool = False) -> None:
+    def convolve(self, plan: Lowering, dst: View, axes: Sequence[ConvAxis], is_transposed: bool = False) -> None:
         """The loops are: group, image, result pixel, output channel, taps, input channel."""
         outputs, inputs = self.weights.shape[0] // self.groups, self.weights.shape[1]
         outputs, inputs = (inputs, outputs) if is_transposed else (outputs, inputs)
         column, group = 2 + len(axes), loop(0) if self.groups > 1 else Affine()
-        depth = loop(column + 1 + len(axes))
-        channel, source = group * outputs + loop(column), group * inputs + depth
+        k = loop(column + 1 + len(axes))
+        channel, source = group * outputs + loop(column), group * inputs + k
         window_axes = tuple(
             WindowAxis(2 + n, column + 1 + n, axis.stride, axis.dilation, axis.padding, extent)
             for n, (axis, extent) in enumerate(zip(axes, self.spatial))
@@ -67,7 +68,7 @@ class Convolution(Contraction, Sliding):
             reduced=len(axes) + 1,
             src=[loop(1), source, *(loop(along.axis) * axis.src[0] + axis.src[1] for along, axis in pairs)],
             weights=[
-                *((source, loop(column)) if is_transposed else (channel, depth)),
+                *((source, loop(column)) if is_transposed else (channel, k)),
                 *(loop(along.tap) * axis.weights[0] + axis.weights[1] for along, axis in pairs),
             ],
             dst=[loop(1), channel, *(loop(along.axis) * axis.dst[0] + axis.dst[1] for along, axis in pairs)],
@@ -82,18 +83,18 @@ class Convolution(Contraction, Sliding):
     def _depthwise(self, plan: Lowering, dst: View, loops: Loops, bias_at: Sequence[Affine]) -> None:
         """For one input channel in each group. The vectors run across the result's channels."""
         plan.prefer(self.weights, (*range(1, dst.desc.ndim), 0))
-        factors = split(plan, loops, self.src, self.weights, (), None, self.wraps(dst.dtype))
-        across = 0 if self.groups > 1 else loops.column
-        x, w = (
-            self.across_channels(plan, factor.operand, factor.exact(plan, factors.dot.acc), axis, sizes, across)
-            for factor, axis, sizes in ((factors.src, 1, loops.src_sizes), (factors.weights, 0, loops.sizes))
-        )
-        reductions, stores = (Reduction("sum", loops.slid(x) * w),), self.stores(plan, dst, loops, factors, bias_at)
+        chosen = choose_dot(plan, loops, self.src, self.weights, (), None, self.wraps(dst.dtype))
+        across = 0 if self.groups > 1 else loops.n_axis
+
+        def read(x: DotOperand, channels: int, sizes: Shape) -> Expr:
+            formula = x.exact(plan, chosen.dot.acc)
+            if has_channels_last(plan.view(stored(x.operand)), channels):
+                return formula
+            return plan.stash(formula, sizes, formula.dtype, channels_last(len(sizes), across)).read()
+
+        term = loops.through_window(read(chosen.src, 1, loops.src_sizes)) * read(chosen.weights, 0, loops.sizes)
+        sums, stores = (Reduction("sum", term),), self.stores(plan, dst, loops, chosen, bias_at)
         kernel = Window(
-            sizes=loops.sizes,
-            reduced=loops.reduced,
-            window_axes=loops.window_axes,
-            reductions=reductions,
-            stores=stores,
+            sizes=loops.sizes, reduced=loops.reduced, window_axes=loops.window_axes, reductions=sums, stores=stores
         )
         add_window(plan, kernel, dst, across)

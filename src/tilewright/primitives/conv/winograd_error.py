@@ -22,7 +22,7 @@ PLANES = 2
 
 # The limits, as multiples of the lower bound. On the hardest data that was found, they keep errors below 3e-5.
 _MOST_ROOT = 64
-_MOST_ROOT_BY_DEPTH = {2: 280, 4: 560}  # by the tile's size, and divided by √channels: long sums round more often
+_MOST_ROOT_BY_K = {2: 280, 4: 560}  # by the tile's size, and divided by √channels: long sums round more often
 _MOST_ALIKE = {2: 2e4, 4: 8e5}  # for points³ / root²
 
 _RIM = 1 / 16  # the weight in the energy of a tile's outer pixels, which the transform amplifies less
@@ -52,8 +52,8 @@ def of_weights(square: Sequence[Line], previous: Expr) -> Line:
     return is_in_a_run.select(least * 0.25, least), _squares([tap * _RAISED for tap in taps])
 
 
-def is_doubtful(square: Sequence[Line], planes: Line, inputs: int) -> Expr:
-    """It is wherever a NaN or an infinity has reached a point, or the energy has overflowed."""
+def needs_fallback(square: Sequence[Line], planes: Line, inputs: int) -> Expr:
+    """It does wherever a NaN or an infinity has reached a point, or the energy has overflowed."""
     size, (bound, energy) = len(square) - 2, planes
     gains = [1, *(max(point, 1) ** (size - 1) for point in POINTS[size] for _ in "+-"), 1]  # from a point to a result
     by_gain: dict[float, list[Expr]] = {}
@@ -63,7 +63,7 @@ def is_doubtful(square: Sequence[Line], planes: Line, inputs: int) -> Expr:
     points = _sum(_sum(group) if gain == 1 else _sum(group) * gain for gain, group in by_gain.items())
     root = energy.sqrt() * (1 / _RAISED)
     likeness = points / (root + _TINY)
-    independent = root * max(1 / _MOST_ROOT, math.sqrt(inputs) / _MOST_ROOT_BY_DEPTH[size])
+    independent = root * max(1 / _MOST_ROOT, math.sqrt(inputs) / _MOST_ROOT_BY_K[size])
     alike = points * (1 / _MOST_ALIKE[size]) * likeness * likeness
     return ~((bound - independent >= 0) & (bound - alike >= 0))
 
@@ -84,7 +84,7 @@ def _least(values: Iterable[Expr]) -> Expr:
 
 
 def _squares(line: Line) -> Expr:
-    return functools.reduce(lambda total, x: x.fma(x, total), line[1:], line[0] * line[0])
+    return functools.reduce(lambda acc, x: x.fma(x, acc), line[1:], line[0] * line[0])
 
 
 def _sum(values: Iterable[Expr]) -> Expr:

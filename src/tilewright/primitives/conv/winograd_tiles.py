@@ -18,7 +18,7 @@ class Tiling(NamedTuple):
     """Tiles of `size` by `size` results. A block has `images` by `rows` by `columns` of them.
 
     Only a tile's last row of results reads its last row of points, and likewise for columns. Where the image ends
-    before those results, the tile is `short` on that axis, and those points are not multiplied.
+    before those results, the tile is a tail on that axis, and those points are not multiplied.
     """
 
     size: int
@@ -27,7 +27,7 @@ class Tiling(NamedTuple):
     columns: Dim
     blocks: Dim
     per_image: Dim  # blocks
-    short: tuple[bool, bool]  # a block's last row of tiles, and its last column
+    has_tail: tuple[bool, bool]  # in a block's last row of tiles, and in its last column
 
     @staticmethod
     def of(size: int, shape: Shape, inputs: int) -> "Tiling":
@@ -49,32 +49,32 @@ class Tiling(NamedTuple):
     def planes(self) -> int:
         return (self.size + 2) ** 2 + PLANES
 
-    def cost(self, inputs: int, outputs: int, has_steady_weights: bool) -> int:
+    def cost(self, inputs: int, outputs: int, has_constant_weights: bool) -> int:
         tiles, weights = evaluate(self.tiles), inputs * outputs
         block = max(tiles, _STREAMING) * weights + tiles * (inputs + outputs) * _TRANSFORM
-        return self.planes * (evaluate(self.blocks) * block + weights * _WEIGHT_TRANSFORM * (not has_steady_weights))
+        return self.planes * (evaluate(self.blocks) * block + weights * _WEIGHT_TRANSFORM * (not has_constant_weights))
 
-    def is_short(self, axis: int) -> Expr:
+    def is_tail(self, axis: int) -> Expr:
         """Of the loops over a block's images, rows and columns."""
         return index(1 + axis).eq(size((self.rows, self.columns)[axis] - 1))
 
     def number(self) -> Expr:
-        """A tile's place in its block. They lie in runs: short across, whole, short down, and short both ways."""
+        """A tile's place in its block. They lie in runs: tails across, whole tiles, tails down, and tails both ways."""
         image, row, column = map(index, range(3))
         rows, columns = map(size, self._whole)
         whole, down, both = map(size, self._starts)
         found = whole + (image * rows + row) * columns + column
-        if self.short[1]:
-            found = self.is_short(1).select(image * rows + row, found)
-        if self.short[0]:
+        if self.has_tail[1]:
+            found = self.is_tail(1).select(image * rows + row, found)
+        if self.has_tail[0]:
             last = down + image * columns + column
-            last = self.is_short(1).select(both + image, last) if self.short[1] else last
-            found = self.is_short(0).select(last, found)
+            last = self.is_tail(1).select(both + image, last) if self.has_tail[1] else last
+            found = self.is_tail(0).select(last, found)
         return found
 
     def spans(self) -> tuple[Span, ...]:
         """For a Contract whose first loops are the plane and the tile."""
-        if not any(self.short):
+        if not any(self.has_tail):
             return ()
         side, plane, (whole, down, both) = self.size + 2, index(0), map(size, self._starts)
         is_last_row, is_last_column = (plane // side).eq(side - 1), (plane % side).eq(side - 1)
@@ -83,12 +83,12 @@ class Tiling(NamedTuple):
 
     @property
     def _whole(self) -> tuple[Dim, Dim]:
-        return self.rows - self.short[0], self.columns - self.short[1]
+        return self.rows - self.has_tail[0], self.columns - self.has_tail[1]
 
     @property
     def _starts(self) -> tuple[Dim, Dim, Dim]:
         """Of the runs after the first."""
         rows, columns = self._whole
-        whole = self.images * rows * self.short[1]
+        whole = self.images * rows * self.has_tail[1]
         down = whole + self.images * rows * columns
-        return whole, down, down + self.images * columns * self.short[0]
+        return whole, down, down + self.images * columns * self.has_tail[0]

@@ -53,9 +53,9 @@ def _vanishing(points: Sequence[float]) -> list[float]:
 
 
 def _combined(factors: Sequence[float], terms: Line) -> Expr:
-    def added(total: Expr, pair: tuple[float, Expr]) -> Expr:
+    def added(acc: Expr, pair: tuple[float, Expr]) -> Expr:
         factor, term = pair
-        return total + term if factor == 1 else total - term if factor == -1 else term.fma(factor, total)
+        return acc + term if factor == 1 else acc - term if factor == -1 else term.fma(factor, acc)
 
     *rest, (factor, last) = zip(factors, terms)
     return functools.reduce(added, rest, last if factor == 1 else last * factor)

@@ -1,0 +1,4 @@
+"""Ops on each element alone, their derivatives, and quantization.
+
+It imports `base/`.
+"""

@@ -4,10 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from tilewright.core.dims import Shape
-from tilewright.kernels.formula import Expr
 from tilewright.primitives.base.checks import Checker
 from tilewright.primitives.base.graph import Operand, Value
-from tilewright.primitives.base.lowering import Lowering
 from tilewright.primitives.base.operation import Pointwise
 from tilewright.primitives.base.tape import Gradients, Tape
 
@@ -22,9 +20,6 @@ class Broadcast(Pointwise):
         self.shape = shape = ask.sizes("shape", self.shape)
         ask.stretches("src", self.src.shape, shape)
         return shape
-
-    def formula(self, plan: Lowering, *operands: Expr) -> Expr:
-        return operands[0]
 
     def gradient(self, tape: Tape, diff: Value) -> Gradients:
         return {"src": diff}

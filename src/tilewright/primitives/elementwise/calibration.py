@@ -1,6 +1,5 @@
-"""The scale and the zero point that fit each group of the data into a narrow type."""
+"""The scale and the zero point that fit each group of the data into a low-precision type."""
 
-import itertools
 import math
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -10,15 +9,15 @@ from tilewright.core.dims import Shape, ceil_div
 from tilewright.core.dtypes import E8M0, F32, F64, DType
 from tilewright.core.quantized import read_group
 from tilewright.kernels.conversion import LARGEST, SMALL_FLOATS
-from tilewright.kernels.formula import Expr, accumulator, loop, reindex
+from tilewright.kernels.formula import Expr, accumulator
 from tilewright.kernels.functions import FORMATS
-from tilewright.kernels.plan import Map, Reduce, Reduction, moved
+from tilewright.kernels.plan import Reduction
 from tilewright.kernels.view import View
 from tilewright.primitives.base.checks import Checker
-from tilewright.primitives.base.graph import Operand, Value, stored
+from tilewright.primitives.base.graph import Operand, Value
 from tilewright.primitives.base.lowering import Lowering
 from tilewright.primitives.base.operation import Operation
-from tilewright.primitives.base.space import runs_of
+from tilewright.primitives.base.space import Space
 
 
 @dataclass(eq=False, kw_only=True)
@@ -34,23 +33,14 @@ class Calibration(Operation):
         self.group = read_group(self.group, len(self.src.shape), "quantize: group")
         return tuple(1 if size == -1 else ceil_div(n, size) for n, size in zip(self.src.shape, self.group or ()))
 
-    def peaks(self, plan: Lowering, dst: View, *formulas: Expr) -> list[Expr]:
+    def maxima(self, plan: Lowering, dst: View, *formulas: Expr) -> list[Expr]:
         """Each formula's greatest value in each group, and at least 0, in f64."""
-        rank, integer = len(self.src.shape), FORMATS[plan.real].integer
-        order = plan.view(stored(self.src)).desc.order
+        space, integer = Space.of(plan, self.src), FORMATS[plan.real].integer
         views = [View.new(Desc.dense(dst.shape, integer, dst.desc.order)) for _ in formulas]
-        stores = [view.write(accumulator(integer, number).maximum(0)) for number, view in enumerate(views)]
         # Positive floats are ordered as their bits are, with NaN on top, and integers compare in one instruction.
-        bits = [formula.bitcast(integer) for formula in formulas]
-        for runs in itertools.product(*map(runs_of, self.src.shape, self.group or (-1,) * rank)):
-            at = [loop(a) * run.length + loop(rank + order.index(a)) + run.start for a, run in enumerate(runs)]
-            kernel = Reduce(
-                sizes=(*(run.groups for run in runs), *(runs[axis].length for axis in order)),
-                reduced=rank,
-                reductions=tuple(Reduction("max", term) for term in reindex(bits, at)),
-                stores=moved(stores, [loop(axis) + run.first for axis, run in enumerate(runs)]),
-            )
-            plan.add(kernel)
+        reductions = [Reduction("max", formula.bitcast(integer)) for formula in formulas]
+        results = [accumulator(integer, number).maximum(0) for number in range(len(views))]
+        space.reduce_groups(self.group or [-1] * len(space.shape), lambda _: (reductions, results), views)
         return [view.read().bitcast(plan.real).to(F64) for view in views]
 
 
@@ -66,18 +56,18 @@ class Scale(Calibration):
         dst, x = plan.result(like=[self.src]), plan.read(self.src).to(plan.real)
         dtype = plan.node.result.dtype
         if self.symmetric:
-            [reach] = self.peaks(plan, dst, abs(x))
-            room = LARGEST[self.target] if self.target.is_float else 2 ** (self.target.bits - 1) - 1
+            [spread] = self.maxima(plan, dst, abs(x))
+            top = LARGEST[self.target] if self.target.is_float else 2 ** (self.target.bits - 1) - 1
         else:
-            above, below = self.peaks(plan, dst, x, -x)
-            reach, room = above + below, 2**self.target.bits - 1
+            above, below = self.maxima(plan, dst, x, -x)
+            spread, top = above + below, 2**self.target.bits - 1
         if self.rounds_steps:
-            plan.add(Map(sizes=dst.shape, stores=(dst.write(reach.eq(0).select(1, reach.to(F32) / room)),)))
+            plan.add_map(dst.shape, dst.write(spread.eq(0).select(1, spread.to(F32) / top)))
             return
         # MX rounds both down to a power of two, and gives zeros the least scale.
-        scale = reach / 2.0 ** math.floor(math.log2(room)) if dtype is E8M0 else reach.eq(0).select(1, reach / room)
-        scale = (reach < math.inf).select(scale.clamp(_least(dtype), LARGEST[dtype]), math.nan)
-        plan.add(Map(sizes=dst.shape, stores=(dst.write(scale),)))
+        scale = spread / 2.0 ** math.floor(math.log2(top)) if dtype is E8M0 else spread.eq(0).select(1, spread / top)
+        scale = (spread < math.inf).select(scale.clamp(_least(dtype), LARGEST[dtype]), math.nan)
+        plan.add_map(dst.shape, dst.write(scale))
 
 
 @dataclass(eq=False, kw_only=True)
@@ -90,10 +80,10 @@ class ZeroPoint(Calibration):
 
     def lower(self, plan: Lowering) -> None:
         dst = plan.result(like=[self.src])
-        [below] = self.peaks(plan, dst, -plan.read(self.src).to(plan.real))
+        [below] = self.maxima(plan, dst, -plan.read(self.src).to(plan.real))
         steps = below / plan.read(self.scale).to(F64)
         steps = steps.to(F32) if self.rounds_steps else steps
-        plan.add(Map(sizes=dst.shape, stores=(dst.write(steps + dst.dtype.limits[0]),)))
+        plan.add_map(dst.shape, dst.write(steps + dst.dtype.limits[0]))
 
 
 def _least(dtype: DType) -> float:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from tilewright.kernels import functions as f
 from tilewright.kernels.formula import Expr
-from tilewright.primitives.base.pointwise import BINARY, GELU_CUBIC, GELU_SLOPE, fade
+from tilewright.primitives.base.pointwise import BINARY, GELU_CUBIC, GELU_SCALE, gated
 
 Rule = Callable[[Expr, Expr, float, float], Expr]  # of dy, the source or the result, alpha and beta
 
@@ -19,27 +19,27 @@ def _between(dy: Expr, x: Expr, low: float, high: float) -> Expr:
 
 
 def _bell(x: Expr) -> Expr:
-    """The slope of the logistic function, in a form that does not cancel."""
+    """The derivative of the logistic function, in a form that does not cancel."""
     e = f.exp(-abs(x))
     return e / ((e + 1) * (e + 1))
 
 
 def _gelu_erf(dy: Expr, x: Expr, *_: float) -> Expr:
     a, bell, ratio = f.normal_tail(x)
-    slope = bell * a.fma(-math.sqrt(0.5 / math.pi), ratio)  # at -a
-    return dy * (x > 0).select(1 - slope, slope)
+    derivative = bell * a.fma(-math.sqrt(0.5 / math.pi), ratio)  # at -a
+    return dy * (x > 0).select(1 - derivative, derivative)
 
 
-def _gated(u: Expr, x_du: Expr) -> Expr:
-    """The slope of `x * sigmoid(u)`, given x times the slope of u."""
+def _times_sigmoid(u: Expr, x_du: Expr) -> Expr:
+    """The derivative of `x * sigmoid(u)`, given x times the derivative of u."""
     e = f.exp(-abs(u))
     near = 1 / (e + 1)
-    return (u < 0).select(e * near, near) + fade(x_du, e * near * near)
+    return (u < 0).select(e * near, near) + gated(x_du, e * near * near)
 
 
 def _gelu_tanh(dy: Expr, x: Expr, *_: float) -> Expr:
-    u, x_du = (x * (x * x).fma(n * GELU_CUBIC * GELU_SLOPE, GELU_SLOPE) for n in (1, 3))
-    return dy * _gated(u, x_du)
+    u, x_du = (x * (x * x).fma(n * GELU_CUBIC * GELU_SCALE, GELU_SCALE) for n in (1, 3))
+    return dy * _times_sigmoid(u, x_du)
 
 
 def _mish(dy: Expr, x: Expr, *_: float) -> Expr:
@@ -47,7 +47,7 @@ def _mish(dy: Expr, x: Expr, *_: float) -> Expr:
     e = f.exp(x)
     n = e * (e + 2)
     scale = 1 / (n + 2)
-    return dy * n.fma(scale, fade(x, e * (e + 1) * scale * (scale * 4)))
+    return dy * n.fma(scale, gated(x, e * (e + 1) * scale * (scale * 4)))
 
 
 def _hardswish(dy: Expr, x: Expr, alpha: float, beta: float) -> Expr:
@@ -73,7 +73,7 @@ FROM_SOURCE: dict[str, Rule] = {
     "soft_relu": lambda dy, x, a, b: dy * f.sigmoid(x * a),
     "sqrt": lambda dy, x, a, b: dy / (x.sqrt() * 2),
     "square": lambda dy, x, a, b: dy * (x * 2),
-    "swish": lambda dy, x, a, b: dy * _gated(x * a, x * a) if a else dy * 0.5,
+    "swish": lambda dy, x, a, b: dy * _times_sigmoid(x * a, x * a) if a else dy * 0.5,
     "tanh": lambda dy, x, a, b: dy * (_bell(x * 2) * 4),
     "atan": lambda dy, x, a, b: dy / x.fma(x, 1),
     "cos": lambda dy, x, a, b: -dy * f.sin(x),
@@ -105,16 +105,16 @@ FROM_RESULT: dict[str, Rule] = {
 }
 
 
-def _winner(dy: Expr, loses: Expr, ties: Expr) -> Expr:
+def _of_extremum(dy: Expr, loses: Expr, ties: Expr) -> Expr:
     """A tie shares the gradient equally, as in PyTorch."""
     return loses.select(0, ties.select(dy * 0.5, dy))
 
 
 # Of dy, the operand whose gradient this is, and the other one.
-OF_TWO: dict[str, Callable[[Expr, Expr, Expr], Expr]] = {
+OF_BINARY: dict[str, Callable[[Expr, Expr, Expr], Expr]] = {
     "divisor": lambda dy, x, other: -dy * (other / x / x),
-    "max": lambda dy, x, other: _winner(dy, x < other, x.eq(other)),
-    "min": lambda dy, x, other: _winner(dy, x > other, x.eq(other)),
+    "max": lambda dy, x, other: _of_extremum(dy, x < other, x.eq(other)),
+    "min": lambda dy, x, other: _of_extremum(dy, x > other, x.eq(other)),
     "base": lambda dy, x, other: other.eq(0).select(0, dy * (other * f.power_of(x, other - 1))),
     "exponent": lambda dy, x, other: (other.eq(0) & (x >= 0)).select(0, dy * (f.power_of(other, x) * f.log(other))),
     "mod": lambda dy, x, other: -dy * BINARY["floor_div"](other, x),

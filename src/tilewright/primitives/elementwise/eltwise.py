@@ -37,18 +37,16 @@ class Eltwise(Pointwise):
         if self.algorithm == "linear":
             return {"src": scaled(tape, diff, self.alpha, self.src)}
         from_result = self.use_dst or self._result_will_do(tape.result.dtype)
-        record = EltwiseBackward(
-            tape.result if from_result else self.src, diff, self.algorithm, self.alpha, self.beta, from_result
-        )
-        return {"src": tape(record, gradient_type(self.src, diff))}
+        at = tape.result if from_result else self.src
+        op = EltwiseBackward(at, diff, self.algorithm, self.alpha, self.beta, from_result)
+        return _recorded(self, tape, diff, op)
 
     def _result_will_do(self, dtype: DType) -> bool:
         """Whether the result gives the gradient as well as `src` does."""
         if self.algorithm == "relu":
             return bool(self.alpha == 0)
-        return self.algorithm in ("exp", "logistic", "sqrt", "tanh") and dtype.bits >= max(
-            32, first_type(self.src).bits
-        )
+        is_precise = dtype.bits >= max(32, first_type(self.src).bits)
+        return is_precise and self.algorithm in ("exp", "logistic", "sqrt", "tanh")
 
 
 @dataclass(eq=False)
@@ -98,23 +96,23 @@ class Binary(Pointwise):
 
     def gradient(self, tape: Tape, diff: Value) -> Gradients:
         a, b = self.a, self.b
-        records: tuple[Pointwise, Pointwise]
+        ops: tuple[Pointwise, Pointwise]
         match self.algorithm:
             case "add" | "sub":
                 return {"a": diff, "b": scaled(tape, diff, 1 if self.algorithm == "add" else -1, b)}
             case "mul":
-                records = Binary(diff, b, "mul"), Binary(diff, a, "mul")
+                ops = Binary(diff, b, "mul"), Binary(diff, a, "mul")
             case "div":
-                records = Binary(diff, b, "div"), BinaryBackward(b, a, diff, "divisor")
+                ops = Binary(diff, b, "div"), BinaryBackward(b, a, diff, "divisor")
             case "max" | "min":
-                records = BinaryBackward(a, b, diff, self.algorithm), BinaryBackward(b, a, diff, self.algorithm)
+                ops = BinaryBackward(a, b, diff, self.algorithm), BinaryBackward(b, a, diff, self.algorithm)
             case "pow":
-                records = BinaryBackward(a, b, diff, "base"), BinaryBackward(b, a, diff, "exponent")
+                ops = BinaryBackward(a, b, diff, "base"), BinaryBackward(b, a, diff, "exponent")
             case "mod" | "fmod":
                 return {"a": diff, "b": tape(BinaryBackward(b, a, diff, self.algorithm), gradient_type(b, diff))}
-            case _:  # the rest are flat
+            case _:  # the rest are piecewise constant
                 return {}
-        return _recorded(self, tape, diff, *records)
+        return _recorded(self, tape, diff, *ops)
 
 
 @dataclass(eq=False)
@@ -129,7 +127,7 @@ class BinaryBackward(Pointwise):
 
     def formula(self, plan: Lowering, *operands: Expr) -> Expr:
         own, other, diff = (operand.to(plan.real) for operand in operands)
-        return derivatives.OF_TWO[self.rule](diff, own, other)
+        return derivatives.OF_BINARY[self.rule](diff, own, other)
 
 
 @dataclass(eq=False)
@@ -162,8 +160,8 @@ class Prelu(Pointwise):
 
     def gradient(self, tape: Tape, diff: Value) -> Gradients:
         x, w = self.src, self.weights
-        records = BinaryBackward(x, w, diff, "prelu src"), BinaryBackward(w, x, diff, "prelu weights")
-        return _recorded(self, tape, diff, *records)
+        ops = BinaryBackward(x, w, diff, "prelu src"), BinaryBackward(w, x, diff, "prelu weights")
+        return _recorded(self, tape, diff, *ops)
 
 
 def gradient_type(operand: Operand, diff: Value) -> DType:
@@ -179,7 +177,7 @@ def scaled(tape: Tape, diff: Value, factor: float, operand: Operand) -> Value:
     return diff if factor == 1 else tape(Eltwise(diff, "linear", factor, 0), gradient_type(operand, diff))
 
 
-def _recorded(forward: Pointwise, tape: Tape, diff: Value, *records: Pointwise) -> Gradients:
-    """The gradients of the first operands, from a record for each."""
-    pairs = zip(forward.operands, records)
-    return {name: tape(record, gradient_type(getattr(forward, name), diff)) for name, record in pairs}
+def _recorded(forward: Pointwise, tape: Tape, diff: Value, *ops: Pointwise) -> Gradients:
+    """The gradients of the first operands, from an op for each."""
+    pairs = zip(forward.operands, ops)
+    return {name: tape(op, gradient_type(getattr(forward, name), diff)) for name, op in pairs}

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 from tilewright.core.dims import Shape
-from tilewright.kernels.formula import Expr
 from tilewright.primitives.base.checks import Checker
 from tilewright.primitives.base.graph import Operand, Value
 from tilewright.primitives.base.lowering import Lowering
@@ -27,9 +26,6 @@ class Guard(Pointwise):
     def lower(self, plan: Lowering) -> None:
         plan.refuse(plan.read(self.fault).ne(0), self.fault.shape, self.message)
         super().lower(plan)
-
-    def formula(self, plan: Lowering, *operands: Expr) -> Expr:
-        return operands[0]
 
     def gradient(self, tape: Tape, diff: Value) -> Gradients:
         return {"src": diff}

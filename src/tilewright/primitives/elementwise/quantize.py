@@ -6,8 +6,6 @@ from typing import Any
 from tilewright.core.dims import Shape
 from tilewright.core.errors import InvalidArgument
 from tilewright.core.quantized import Quantized, read_group
-from tilewright.kernels.formula import Expr
-from tilewright.kernels.plan import Map
 from tilewright.primitives.base.checks import Checker
 from tilewright.primitives.base.graph import Operand, Value
 from tilewright.primitives.base.lowering import Lowering
@@ -38,7 +36,7 @@ class Quantize(Operation):
     def lower(self, plan: Lowering) -> None:
         dst = plan.result(like=[self.src])
         target = Quantized(plan.node.result, self.scale, self.zero_point, group=self.group)
-        plan.add(Map(sizes=dst.shape, stores=self.finish(plan, dst, self.quantized(plan, plan.read(self.src), target))))
+        self.store_result(plan, dst, self.quantized(plan, plan.read(self.src), target))
 
 
 @dataclass(eq=False)
@@ -50,6 +48,3 @@ class Dequantize(Pointwise):
         if not isinstance(self.q, Quantized):
             raise InvalidArgument("dequantize: q: expected a Quantized, got an array")
         return self.q.shape
-
-    def formula(self, plan: Lowering, *operands: Expr) -> Expr:
-        return operands[0]

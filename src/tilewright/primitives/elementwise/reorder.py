@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from tilewright.core.desc import Desc
 from tilewright.core.dims import Shape, Symbolic
 from tilewright.core.dtypes import DType
-from tilewright.kernels.formula import loop, reindex, size
-from tilewright.kernels.plan import Map, Store
+from tilewright.kernels.formula import size
 from tilewright.primitives.base.checks import Checker
 from tilewright.primitives.base.graph import Operand, Value
+from tilewright.primitives.base.indices import element_at, identity
 from tilewright.primitives.base.lowering import Lowering
 from tilewright.primitives.base.operation import Operation
 from tilewright.primitives.base.tape import Gradients, Tape
@@ -34,15 +34,15 @@ class Reorder(Operation):
         return super().result_type() if self.desc is None else self.desc.dtype
 
     def lower(self, plan: Lowering) -> None:
-        exact = self.desc is not None and not self.desc.is_any
-        dst = plan.result(self.desc.retyped(plan.node.result.dtype) if self.desc and exact else None, like=[self.src])
+        desc = self.desc.retyped(plan.node.result.dtype) if self.desc and not self.desc.is_any else None
+        dst = plan.result(desc, like=[self.src])
         stores = self.finish(plan, dst, plan.broadcast(self.src))
         if isinstance(self.src, Value) and not self.post and self.dst_scale is None:
             source = plan.view(self.src)
             if source.dtype.logical is dst.dtype.logical:  # the bits as they are, NaN payloads included
-                at = [loop(axis) for axis in range(dst.desc.ndim - source.desc.ndim, dst.desc.ndim)]
-                stores = (Store(dst.element(), reindex([source.element()], at)[0].to(dst.element().dtype)),)
-        plan.add(Map(sizes=dst.shape, stores=stores))
+                bits = element_at(source, identity(dst.desc.ndim)[dst.desc.ndim - source.desc.ndim :])
+                stores = (dst.write_bits(bits.to(dst.element().dtype)),)
+        plan.add_map(dst.shape, *stores)
 
     def gradient(self, tape: Tape, diff: Value) -> Gradients:
         return {"src": diff}
@@ -59,4 +59,4 @@ class Size(Operation):
         return ()
 
     def lower(self, plan: Lowering) -> None:
-        plan.add(Map(sizes=(), stores=(plan.result().write(size(self.dim)),)))
+        plan.add_map((), plan.result().write(size(self.dim)))

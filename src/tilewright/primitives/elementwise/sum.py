@@ -5,7 +5,6 @@ from typing import Any
 
 from tilewright.core.dims import Shape
 from tilewright.core.dtypes import DType
-from tilewright.kernels.plan import Map
 from tilewright.primitives.base import pointwise
 from tilewright.primitives.base.checks import Checker
 from tilewright.primitives.base.graph import Operand, Value
@@ -25,8 +24,8 @@ class Sum(Operation):
 
     def check(self, ask: Checker) -> Shape:
         shape, scales = self.srcs[0].shape, (1,) * len(self.srcs) if self.scales is None else self.scales
-        for place, src in enumerate(self.srcs):
-            ask.shape(f"srcs[{place}]", src.shape, shape, f"the shape of srcs[0], {shape}")
+        for number, src in enumerate(self.srcs):
+            ask.shape(f"srcs[{number}]", src.shape, shape, f"the shape of srcs[0], {shape}")
         if not isinstance(scales, tuple | list) or len(scales) != len(self.srcs):
             raise ask.error("scales", f"a list of {len(self.srcs)} numbers, one for each of srcs", scales)
         self.scales = tuple(ask.number("scales", scale) for scale in scales)
@@ -43,7 +42,7 @@ class Sum(Operation):
             if count % STREAMS == 0:
                 value = plan.stash(value, dst.shape, value.dtype, dst.desc.order).read()
             value = pointwise.binary(value, term, "add", plan.real)
-        plan.add(Map(sizes=dst.shape, stores=self.finish(plan, dst, value)))
+        self.store_result(plan, dst, value)
 
     def gradient(self, tape: Tape, diff: Value) -> Gradients:
         return {"srcs": tuple(scaled(tape, diff, scale, src) for src, scale in zip(self.srcs, self.scales))}

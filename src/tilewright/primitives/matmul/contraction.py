@@ -8,17 +8,18 @@ from typing import ClassVar
 from tilewright.core.dims import Dim, ceil_div, evaluate
 from tilewright.core.dtypes import F32, S32, S64, UNPACKED, DType
 from tilewright.core.quantized import Quantized
-from tilewright.kernels.formula import Affine, Expr, Load, accumulator, axes_of, index, loop, reindex, rewrite, size
+from tilewright.kernels.formula import Affine, Expr, Load, accumulator, axes_of, index, loop, reindex, size
 from tilewright.kernels.loops import with_axes_merged
-from tilewright.kernels.plan import Contract, Dot, Reduction, Store, moved
+from tilewright.kernels.plan import Contract, Dot, Reduction, Store
 from tilewright.kernels.view import View
 from tilewright.primitives.base import pointwise
 from tilewright.primitives.base.graph import Operand, Value, is_integral, stored
+from tilewright.primitives.base.indices import element_at, masked
 from tilewright.primitives.base.lowering import Lowering
 from tilewright.primitives.base.operation import Operation, float_type
 from tilewright.primitives.base.tape import Gradients, Tape
 from tilewright.primitives.matmul import zero_points
-from tilewright.primitives.matmul.dot_operands import Factors, Loops, split
+from tilewright.primitives.matmul.dot_operands import DotOperands, Loops, choose_dot
 
 
 @dataclass(eq=False, kw_only=True)
@@ -48,13 +49,13 @@ class Contraction(Operation):
         return {name: tape(operations[name], x.dtype) for name, x in operands.items() if x.dtype.is_float}
 
     def stores(
-        self, plan: Lowering, dst: View, loops: Loops, factors: Factors, bias_at: Sequence[Affine]
+        self, plan: Lowering, dst: View, loops: Loops, chosen: DotOperands, bias_at: Sequence[Affine]
     ) -> tuple[Store, ...]:
         """The bias is broadcast to axes that stand at `bias_at` in the loops."""
-        value = accumulator(factors.dot.acc if factors.group_scale is None else plan.real)
-        value = zero_points.corrected(plan, value, loops, factors)
-        bias = None if self.bias is None else plan.read_at(self.bias, bias_at[len(bias_at) - len(self.bias.shape) :])
-        scales = [factor.scale for factor in (factors.src, factors.weights) if factor.scale is not None]
+        value = accumulator(chosen.dot.acc if chosen.group_scale is None else plan.real)
+        value = zero_points.corrected(plan, value, loops, chosen)
+        bias = None if self.bias is None else plan.read_at(self.bias, bias_at)
+        scales = [x.scale for x in (chosen.src, chosen.weights) if x.scale is not None]
         if not (value.dtype.is_float or dst.dtype.is_float) and all(map(_is_whole, scales)):  # it stays exact
             for scale in scales:
                 value = pointwise.binary(value, scale.operands[0], "mul", plan.real)
@@ -64,56 +65,52 @@ class Contraction(Operation):
             value = value * scale if bias is None else value.fma(scale, bias.to(plan.real))
         elif bias is not None:
             value = pointwise.binary(value, bias, "add", plan.real)
-        stand_in = accumulator(value.dtype, 1)  # the rest is a formula of the result's axes, until it is moved
-        stores = moved(self.finish(plan, dst, stand_in), loops.dst)
-        return tuple(Store.of(*rewrite(store, given={stand_in: value})) for store in stores)
+        return self.finish_at(plan, dst, value, loops.dst)
 
     def contract(self, plan: Lowering, dst: View, loops: Loops, bias_at: Sequence[Affine]) -> None:
-        is_transposed = self._pays_to_turn(plan, dst, loops)
+        is_transposed = self._pays_to_transpose(plan, dst, loops)
         if isinstance(self.weights, Quantized) and not is_transposed:
             for part in filter(None, (self.weights.scale, self.weights.zero_point)):
                 if sum(extent != 1 for extent in part.shape) > 1:
-                    _prefer_panels(plan, part, loops, plan.real, 1, UNPACKED.get(part.dtype))
-        is_cut = any(span.axis == loops.depth for span in loops.spans)  # anywhere, so also within a word
-        dots = [dot for dot in plan.target_info.dots if not is_cut or (dot.k_pack == 1 and dot.acc.is_float)]
-        factors = split(plan, loops, self.src, self.weights, dots, self.fpmath, self.wraps(dst.dtype))
-        dot, values = factors.dot, stored(self.weights)
-        is_transposed = is_transposed and factors.group_scale is None
+                    _prefer_prepacked(plan, part, loops, plan.real, 1, UNPACKED.get(part.dtype))
+        k_is_cut = any(span.axis == loops.k_axis for span in loops.spans)  # anywhere, so also within a K-packed word
+        dots = [dot for dot in plan.target_info.dots if not k_is_cut or (dot.k_pack == 1 and dot.acc.is_float)]
+        chosen = choose_dot(plan, loops, self.src, self.weights, dots, self.fpmath, self.wraps(dst.dtype))
+        dot, values = chosen.dot, stored(self.weights)
+        is_transposed = is_transposed and chosen.group_scale is None
         if not is_transposed:
-            in_words = values.dtype.bits == 4 or (dot.k_pack > 1 and values.dtype.bits <= dot.b.bits)
-            per_word = dot.k_pack if values.dtype.bits == dot.b.bits else 32 // values.dtype.bits
-            _prefer_panels(plan, values, loops, dot.acc, per_word if in_words else 1)
-        stores = self.stores(plan, dst, loops, factors, bias_at)
+            is_k_packed = values.dtype.bits == 4 or (dot.k_pack > 1 and values.dtype.bits <= dot.b.bits)
+            k_pack = dot.k_pack if values.dtype.bits == dot.b.bits else 32 // values.dtype.bits
+            _prefer_prepacked(plan, values, loops, dot.acc, k_pack if is_k_packed else 1)
+        stores = self.stores(plan, dst, loops, chosen, bias_at)
 
-        a, b = factors.src.formula(plan, dot.a), factors.weights.formula(plan, dot.b)
-        depth = loops.sizes[-1]
-        padded = loops._replace(sizes=(*loops.sizes[:-1], ceil_div(depth, dot.k_pack) * dot.k_pack))
+        a, b = chosen.src.formula(plan, dot.a), chosen.weights.formula(plan, dot.b)
+        k = loops.sizes[-1]
+        padded = loops._replace(sizes=(*loops.sizes[:-1], ceil_div(k, dot.k_pack) * dot.k_pack))
         if is_transposed:
             dot = next((d for d in dots if d.b is dot.a is not dot.b is d.a), dot)
-            a, b = _readable(plan, b, padded._replace(window_axes=()), depth, dot), loops.slid(a)
+            a, b = _operand_a(plan, b, padded._replace(window_axes=()), k, dot), loops.through_window(a)
         else:
-            a = _readable(plan, a, padded, depth, dot)
-        scale = [part for part in (factors.group_scale, factors.group_start) if part is not None]
+            a = _operand_a(plan, a, padded, k, dot)
+        scale = [part for part in (chosen.group_scale, chosen.group_start) if part is not None]
         kernel = Contract(
             sizes=padded.sizes,
             batches=loops.batches,
             reduced=loops.reduced,
             window_axes=loops.window_axes,
             spans=loops.spans,
-            reductions=(Reduction.of_products(dot, a, _zero_beyond(b, padded, depth, dot), *scale),),
+            reductions=(Reduction.of_products(dot, a, _zero_beyond(b, padded, k, dot), *scale),),
             stores=stores,
         )
-        plan.add(_turned(kernel) if is_transposed else kernel)
+        plan.add(_transposed(kernel) if is_transposed else kernel)
 
-    def _pays_to_turn(self, plan: Lowering, dst: View, loops: Loops) -> bool:
+    def _pays_to_transpose(self, plan: Lowering, dst: View, loops: Loops) -> bool:
         """Whether the operands should swap roles, for the vectors to run along the result's contiguous rows."""
-        [place], src = reindex([dst.element()], loops.dst), plan.view(stored(self.src))
-        if place.stride(loops.column) in (0, 1) or loops.has_taps or loops.spans or src.desc.blocks:
+        place, src = element_at(dst, loops.dst), plan.view(stored(self.src))
+        if place.stride(loops.n_axis) in (0, 1) or loops.has_taps or loops.spans or src.desc.blocks:
             return False
-        element = loops.slid(reindex([src.element()], loops.src)[0])
-        probe = Contract(
-            sizes=loops.sizes, batches=loops.batches, reduced=loops.reduced, stores=(Store(place, element),)
-        )
+        stores = (Store(place, loops.through_window(element_at(src, loops.src))),)
+        probe = Contract(sizes=loops.sizes, batches=loops.batches, reduced=loops.reduced, stores=stores)
         probe = with_axes_merged(probe)
         if probe.stores[0].place.stride(probe.column - 1) != 1:
             return False
@@ -132,56 +129,52 @@ def _is_whole(scale: Expr) -> bool:
     return scale.op == "convert" and not scale.operands[0].dtype.is_float
 
 
-def _prefer_panels(
-    plan: Lowering, value: Value, loops: Loops, summed_as: DType, per_word: int, held_as: DType | None = None
+def _prefer_prepacked(
+    plan: Lowering, value: Value, loops: Loops, summed_as: DType, k_pack: int, held_as: DType | None = None
 ) -> None:
-    """For weights of layout "any" and constant ones, or their scales: the axes in the loops' order."""
+    """For weights of layout "any" and constant ones, or their scales: panels, with the axes in the loops' order."""
     axes = [dict(position.factors) for position in loops.weights]
-    column, depth = ([axis for axis, used in enumerate(axes) if used == {n: 1}] for n in (loops.column, loops.depth))
-    if column and depth and value.shape[column[0]] == loops.sizes[loops.column]:
+    n, k = ([axis for axis, used in enumerate(axes) if used == {own: 1}] for own in (loops.n_axis, loops.k_axis))
+    if n and k and value.shape[n[0]] == loops.sizes[loops.n_axis]:
         order = sorted(range(len(axes)), key=lambda axis: max(axes[axis], default=-1))
-        width = plan.target_info.width(summed_as, evaluate(loops.sizes[loops.column]))
+        width = plan.target_info.width(summed_as, evaluate(loops.sizes[loops.n_axis]))
         if square := plan.target_info.square:
-            is_scale = value.shape[depth[0]] != loops.sizes[-1]
-            width, per_word = (square, 1) if is_scale else (square, square) if value.dtype.bits == 4 else (1, 1)
-        blocks = ((column[0], width), (depth[0], per_word))
-        plan.prefer(value, order, tuple(block for block in blocks if block[1] > 1), held_as)
+            is_scale = value.shape[k[0]] != loops.sizes[-1]
+            width, k_pack = (square, 1) if is_scale else (square, square) if value.dtype.bits == 4 else (1, 1)
+        plan.prefer(value, order, tuple(block for block in ((n[0], width), (k[0], k_pack)) if block[1] > 1), held_as)
 
 
-def _readable(plan: Lowering, a: Expr, loops: Loops, depth: Dim, dot: Dot) -> Expr:
+def _operand_a(plan: Lowering, a: Expr, loops: Loops, k: Dim, dot: Dot) -> Expr:
     """The left operand where it lies, or a copy if it needs arithmetic, padding, or a cache line for each element."""
-    slid, axes = loops.slid(a), range(len(loops.sizes))
-    if isinstance(slid, Load) and not axes_of(slid.operands[0]) and not any(map(slid.divisors, axes)):
-        is_short = loops.sizes[-1] == 1 or evaluate(loops.sizes[loops.column]) <= 16
+    read, axes = loops.through_window(a), range(len(loops.sizes))
+    if isinstance(read, Load) and not axes_of(read.further) and not any(map(read.divisors, axes)):
+        is_short = loops.sizes[-1] == 1 or evaluate(loops.sizes[loops.n_axis]) <= 16
         is_short |= plan.target_info.reads_any_stride and not loops.has_taps
-        if (slid.stride(loops.depth) == 1 or (is_short and dot.k_pack == 1)) and loops.sizes[-1] == depth:
-            return slid
-    a = _zero_beyond(a, loops, depth, dot)
+        if (read.stride(loops.k_axis) == 1 or (is_short and dot.k_pack == 1)) and loops.sizes[-1] == k:
+            return read
+    a = _zero_beyond(a, loops, k, dot)
     if not loops.has_taps:
-        return plan.stash(loops.slid(a), loops.sizes, a.dtype, along=[loops.depth]).element()
-    return loops.slid(plan.stash(a, loops.src_sizes, a.dtype, along=[loops.depth]).element())
+        return plan.stash(loops.through_window(a), loops.sizes, a.dtype, along=[loops.k_axis]).element()
+    return loops.through_window(plan.stash(a, loops.src_sizes, a.dtype, along=[loops.k_axis]).element())
 
 
-def _zero_beyond(formula: Expr, loops: Loops, depth: Dim, dot: Dot) -> Expr:
-    """For a depth that was rounded up to whole words."""
-    if loops.sizes[-1] == depth:
+def _zero_beyond(formula: Expr, loops: Loops, k: Dim, dot: Dot) -> Expr:
+    """For a K that was rounded up to a multiple of `k_pack`."""
+    if loops.sizes[-1] == k:
         return formula
-    inside = index(loops.depth) < size(depth)
+    inside = index(loops.k_axis) < size(k)
 
-    def is_padded(place: Expr) -> bool:
-        blocks = place.divisors(loops.depth)
-        return bool(blocks) and all(block % dot.k_pack == 0 for block in blocks)
+    def overruns(load: Load) -> bool:
+        blocks = load.divisors(loops.k_axis)
+        is_padded = bool(blocks) and all(block % dot.k_pack == 0 for block in blocks)
+        return loops.k_axis in axes_of(load) and not is_padded
 
-    def guarded(node: Expr) -> Expr:
-        is_safe = not isinstance(node, Load) or loops.depth not in axes_of(node) or is_padded(node)
-        return node if is_safe else node.only_where(inside)
-
-    [formula] = rewrite([formula], guarded)
-    return formula if isinstance(formula, Load) and loops.depth in axes_of(formula) else inside.select(formula, 0)
+    formula = masked(formula, inside, overruns)
+    return formula if isinstance(formula, Load) and loops.k_axis in axes_of(formula) else inside.select(formula, 0)
 
 
-def _turned(kernel: Contract) -> Contract:
-    """Swaps the last row axis with the column axis. The other row axes become batches."""
+def _transposed(kernel: Contract) -> Contract:
+    """Swaps the last axis of M with that of N. The other axes of M become batches."""
     kernel = with_axes_merged(kernel)
     row, column = kernel.column - 1, kernel.column
     order = [*range(row), column, row, column + 1]

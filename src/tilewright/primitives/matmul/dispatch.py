@@ -1,4 +1,4 @@
-"""Which of the matrix products a call of `matmul` means."""
+"""Which op a call of `matmul` means: the dense, the sparse or the grouped product."""
 
 from typing import Any
 

@@ -1,6 +1,6 @@
-"""The two factors of a sum of products, in the types of the fastest dot instruction that holds them exactly.
+"""The two operands of a sum of products, in the types of the fastest dot instruction that holds them exactly.
 
-What cannot go through the instruction waits: a scale until after the sum or after its group, and a zero point as a
+What cannot go through the instruction is applied later: a scale after the sum or after its group, and a zero point as a
 correction to the sum.
 """
 
@@ -16,15 +16,16 @@ from tilewright.kernels.conversion import computed_as, encode, truncated
 from tilewright.kernels.formula import Affine, Expr, Index, Load, axes_of, const, index, loop, nodes_of, reindex
 from tilewright.kernels.plan import Dot, Span, WindowAxis
 from tilewright.primitives.base.graph import Operand, is_integral, stored
+from tilewright.primitives.base.indices import element_at, identity
 from tilewright.primitives.base.lowering import Lowering
 from tilewright.primitives.matmul.overflow import sums_in_32_bits
 
 LEAST_GROUP = 16  # smaller groups are scaled element by element
-FEW_ROWS = 4  # up to here, computing bf16 from narrow weights takes longer than its dot instruction saves
+SMALL_M = 4  # up to here, computing bf16 from low-precision weights takes longer than its dot instruction saves
 
 
 class Loops(NamedTuple):
-    """A Contract's loops, and where each tensor's axes stand in them. In `src`, a sliding axis is a position in it."""
+    """A Contract's loops, and where each tensor's axes stand in them. In `src`, a window's axis is a position in it."""
 
     sizes: Shape
     batches: int
@@ -40,11 +41,11 @@ class Loops(NamedTuple):
         return len(self.sizes) - self.reduced
 
     @property
-    def column(self) -> int:
+    def n_axis(self) -> int:
         return self.kept - 1
 
     @property
-    def depth(self) -> int:
+    def k_axis(self) -> int:
         return len(self.sizes) - 1
 
     @property
@@ -56,14 +57,14 @@ class Loops(NamedTuple):
         extents = {along.axis: along.extent for along in self.window_axes}
         return tuple(extents.get(axis, extent) for axis, extent in enumerate(self.sizes))
 
-    def slid(self, formula: Expr) -> Expr:
+    def through_window(self, formula: Expr) -> Expr:
         """From positions in `src` to results and taps."""
         positions = {along.axis: along.position for along in self.window_axes}
         return reindex([formula], [positions.get(axis, loop(axis)) for axis in range(len(self.sizes))])[0]
 
 
 @dataclass
-class Factor:
+class DotOperand:
     """An operand is `(values - zero) * scale`, with formulas of the loops. Its values are not read until `formula`."""
 
     operand: Operand
@@ -76,27 +77,23 @@ class Factor:
     inner_scale: Expr | None = None  # which is then multiplied by this
     shift: int = 0  # added to each value, and to `zero`
 
-    def take_zero_in(self) -> None:
+    def subtract_zero_first(self) -> None:
         if self.zero is not None and isinstance(self.operand, Quantized):
-            self.inner_zero, self.zero, kind = self.zero, None, self.operand.zero_point.dtype
+            self.inner_zero, self.zero, dtype = self.zero, None, self.operand.zero_point.dtype
             if self.limits:
-                self.limits = (
-                    None if kind.is_float else (self.limits[0] - kind.limits[1], self.limits[1] - kind.limits[0])
-                )
+                low, high = self.limits
+                self.limits = None if dtype.is_float else (low - dtype.limits[1], high - dtype.limits[0])
 
-    def take_scale_in(self) -> None:
-        self.take_zero_in()
+    def scale_first(self) -> None:
+        self.subtract_zero_first()
         self.inner_scale, self.scale, self.limits = self.scale, None, None
 
     def shift_into(self, dtype: DType) -> int | None:
         """What to add for its values to fit, if anything does."""
-        if self.limits is None or self.limits[1] - self.limits[0] > dtype.limits[1] - dtype.limits[0]:
+        least, greatest = dtype.limits
+        if self.limits is None or self.limits[1] - self.limits[0] > greatest - least:
             return None
-        return (
-            0
-            if dtype.limits[0] <= self.limits[0] and self.limits[1] <= dtype.limits[1]
-            else dtype.limits[0] - self.limits[0]
-        )
+        return 0 if least <= self.limits[0] and self.limits[1] <= greatest else least - self.limits[0]
 
     def extremes(self, plan: Lowering, shift: int) -> tuple[int, int]:
         """Of the shifted integers. A constant's may lie well inside its type's, as those quantized to 7 bits do."""
@@ -125,38 +122,38 @@ class Factor:
         """The same, as a dot instruction takes it."""
         view = plan.view(stored(self.operand))
         if view.dtype is dtype and not self.shift and self.inner_zero is None and self.inner_scale is None:
-            return reindex([view.element()], self.at)[0]
+            return element_at(view, self.at)
         value = self.exact(plan, computed_as(dtype))
         if dtype is BF16:
             return truncated(value) if self.is_exact_in(BF16) else encode(value, BF16)
         return value.to(dtype)
 
 
-class Factors(NamedTuple):
-    src: Factor
-    weights: Factor
+class DotOperands(NamedTuple):
+    src: DotOperand
+    weights: DotOperand
     dot: Dot
-    group_scale: Expr | None  # where it changes along the depth
+    group_scale: Expr | None  # where it changes along K
     group_start: Expr | None = None  # what each group's sum starts from
 
 
-def split(
+def choose_dot(
     plan: Lowering, loops: Loops, src: Operand, weights: Operand, dots: Sequence[Dot], fpmath: str | None, wraps: bool
-) -> Factors:
+) -> DotOperands:
     """With `wraps`, only the low 32 bits of a sum of integers matter."""
-    a, b = _factor(plan, src, loops.src), _factor(plan, weights, loops.weights)
+    a, b = _dot_operand(plan, src, loops.src), _dot_operand(plan, weights, loops.weights)
     inner = {*range(loops.kept, len(loops.sizes)), *(along.axis for along in loops.window_axes)}
     if plan.real is F32 and (grouped := _in_integer_groups(plan, loops, replace(a), replace(b), dots)):
         return grouped
     group_scale = None
     if b.scale is not None and _is_grouped(b.scale, loops):
-        b.take_zero_in()
+        b.subtract_zero_first()
         group_scale, b.scale = b.scale, None
-    for factor in (a, b):
-        if factor.scale is not None and axes_of(factor.scale) & inner:
-            factor.take_scale_in()
-        if factor.zero is not None and (axes_of(factor.zero) & inner or factor.zero.dtype.is_float):
-            factor.take_zero_in()
+    for operand in (a, b):
+        if operand.scale is not None and axes_of(operand.scale) & inner:
+            operand.scale_first()
+        if operand.zero is not None and (axes_of(operand.zero) & inner or operand.zero.dtype.is_float):
+            operand.subtract_zero_first()
 
     count = product(loops.sizes[loops.kept :]) if group_scale is None else _group(group_scale, loops)
     fits = bool(a.limits and b.limits) and (wraps or sums_in_32_bits(plan, count, src, weights))
@@ -169,35 +166,39 @@ def split(
             options.append((-dot.k_pack, bool(shifts[1]), bool(shifts[0]), shifts[0], shifts[1], dot))
     if options and plan.real is F32:
         *_, a.shift, b.shift, dot = min(options)
-        for factor in (a, b):
-            if factor.shift:
-                factor.zero = const(factor.shift, S32) if factor.zero is None else factor.zero.to(S32) + factor.shift
-        return Factors(a, b, dot, group_scale)
+        for operand in (a, b):
+            if operand.shift:
+                operand.zero = (
+                    const(operand.shift, S32) if operand.zero is None else operand.zero.to(S32) + operand.shift
+                )
+        return DotOperands(a, b, dot, group_scale)
 
-    a.take_zero_in()
-    b.take_zero_in()
+    a.subtract_zero_first()
+    b.subtract_zero_first()
     common = plan.real if not (a.limits and b.limits) else S32 if fits else wide_sum(plan, src, weights)
-    rows = evaluate(product(loops.sizes[loops.batches : loops.column]))
+    m = evaluate(product(loops.sizes[loops.batches : loops.n_axis]))
     is_in_a_table = b.dtype.bits == 4 and b.is_exact_in(BF16) and max(b.limits or [0]) < 16
     for dot in (dot for dot in dots if dot.acc is common is F32):
         is_exact = (a.is_exact_in(dot.a) and b.is_exact_in(dot.b)) or dot.may_round(fpmath)
-        if is_exact and (b.dtype is dot.b or rows > FEW_ROWS or dot.k_pack <= 1 + is_in_a_table):
-            return Factors(a, b, dot, group_scale)
-    return Factors(a, b, Dot(common, common, common), group_scale)
+        if is_exact and (b.dtype is dot.b or m > SMALL_M or dot.k_pack <= 1 + is_in_a_table):
+            return DotOperands(a, b, dot, group_scale)
+    return DotOperands(a, b, Dot(common, common, common), group_scale)
 
 
-def _in_integer_groups(plan: Lowering, loops: Loops, a: Factor, b: Factor, dots: Sequence[Dot]) -> Factors | None:
-    """For a source whose scale changes along the depth, if an integer dot holds both operands."""
+def _in_integer_groups(
+    plan: Lowering, loops: Loops, a: DotOperand, b: DotOperand, dots: Sequence[Dot]
+) -> DotOperands | None:
+    """For a source whose scale changes along K, if an integer dot holds both operands."""
     if a.scale is None or not _is_grouped(a.scale, loops):
         return None
     scale, a.scale = a.scale, None
-    if b.scale is not None and loops.depth in axes_of(b.scale):
+    if b.scale is not None and loops.k_axis in axes_of(b.scale):
         if not _is_grouped(b.scale, loops):
             return None
         scale, b.scale = scale * b.scale, None
     group = _group(scale, loops)
-    a.take_zero_in()
-    b.take_zero_in()
+    a.subtract_zero_first()
+    b.subtract_zero_first()
     integer_dots = (dot for dot in dots if not dot.acc.is_float and a.shift_into(dot.a) == 0)
     options = [
         (-dot.k_pack, shift, dot)
@@ -209,21 +210,21 @@ def _in_integer_groups(plan: Lowering, loops: Loops, a: Factor, b: Factor, dots:
         return None
     _, b.shift, dot = min(options)
     if not b.shift:
-        return Factors(a, b, dot, scale)
-    outer = [*map(loop, range(loops.depth))]
-    [term] = reindex([a.exact(plan, S32) * -b.shift], [*outer, loop(loops.depth) * group + loop(loops.depth + 1)])
+        return DotOperands(a, b, dot, scale)
+    outer = identity(loops.k_axis)
+    [term] = reindex([a.exact(plan, S32) * -b.shift], [*outer, loop(loops.k_axis) * group + loop(loops.k_axis + 1)])
     excess = plan.summed(term, (*loops.sizes[:-1], loops.sizes[-1] // group, group), 1)
-    return Factors(a, b, dot, scale, reindex([excess], [*outer, index(loops.depth) // group])[0])
+    return DotOperands(a, b, dot, scale, reindex([excess], [*outer, index(loops.k_axis) // group])[0])
 
 
-def _factor(plan: Lowering, operand: Operand, at: Sequence[Affine]) -> Factor:
+def _dot_operand(plan: Lowering, operand: Operand, at: Sequence[Affine]) -> DotOperand:
     dtype = stored(operand).dtype
-    factor = Factor(operand, at, dtype, limits=None if dtype.is_float else dtype.limits)
+    found = DotOperand(operand, at, dtype, limits=None if dtype.is_float else dtype.limits)
     if isinstance(operand, Quantized):
-        [factor.scale] = reindex([plan.parameter(operand, operand.scale).to(plan.real)], at)
+        [found.scale] = reindex([plan.parameter(operand, operand.scale).to(plan.real)], at)
         if operand.zero_point is not None:
-            [factor.zero] = reindex([plan.parameter(operand, operand.zero_point)], at)
-    return factor
+            [found.zero] = reindex([plan.parameter(operand, operand.zero_point)], at)
+    return found
 
 
 def wide_sum(plan: Lowering, *operands: Operand) -> DType:
@@ -233,12 +234,12 @@ def wide_sum(plan: Lowering, *operands: Operand) -> DType:
 
 
 def _group(scale: Expr, loops: Loops) -> int:
-    """How many neighbours along the depth share it."""
-    return math.gcd(*(n for place in nodes_of(Load, scale) for n in place.divisors(loops.depth)))
+    """How many neighbours along K share it."""
+    return math.gcd(*(n for load in nodes_of(Load, scale) for n in load.divisors(loops.k_axis)))
 
 
 def _is_grouped(scale: Expr, loops: Loops) -> bool:
-    """Whether it holds for whole words of the depth, and for long enough to wait until after their sum."""
-    terms = [term for place in nodes_of(Load, scale) for term in place.terms if term.axis == loops.depth]
-    is_plain = loops.reduced == 1 and not nodes_of(Index, scale) and all(s.axis != loops.depth for s in loops.spans)
+    """Whether it holds for whole K-packed words, and for long enough to wait until after their sum."""
+    terms = [term for load in nodes_of(Load, scale) for term in load.terms if term.axis == loops.k_axis]
+    is_plain = loops.reduced == 1 and not nodes_of(Index, scale) and all(s.axis != loops.k_axis for s in loops.spans)
     return is_plain and bool(terms) and all(term.divisor % LEAST_GROUP == 0 for term in terms)

@@ -42,14 +42,14 @@ class Matmul(Contraction):
         own = [axis for axis, n in enumerate(b[:-2], leading - len(b[:-2])) if n != 1]
         order = sorted(range(leading), key=lambda axis: axis not in own)
         batch = [loop(order.index(axis)) for axis in range(leading)]
-        row, column, depth = loop(leading), loop(leading + 1), loop(leading + 2)
+        row, column, k = loop(leading), loop(leading + 1), loop(leading + 2)
         rows, columns = [row] * (len(a) > 1), [column] * (len(b) > 1)
         loops = Loops(
             sizes=(*(dst.shape[axis] for axis in order), a[-2] if rows else 1, b[-1] if columns else 1, a[-1]),
             batches=len(own),
             reduced=1,
-            src=[*batch[leading - len(a[:-2]) :], *rows, depth],
-            weights=[*batch[leading - len(b[:-2]) :], depth, *columns],
+            src=[*batch[leading - len(a[:-2]) :], *rows, k],
+            weights=[*batch[leading - len(b[:-2]) :], k, *columns],
             dst=[*batch, *rows, *columns],
         )
         self.contract(plan, dst, loops, loops.dst)
@@ -72,7 +72,7 @@ class Matmul(Contraction):
 
 @dataclass(eq=False, kw_only=True)
 class GroupedMatmul(Contraction):
-    """Groups of src's rows, each with its own matrix of `weights`; or, with one matrix, groups of the depth."""
+    """Groups of src's rows, each with its own matrix of `weights`; or, with one matrix, groups of K."""
 
     name, tag, operands = "matmul", "grouped matmul", (*Contraction.operands, "group_ends")
     group_ends: Operand
@@ -83,14 +83,14 @@ class GroupedMatmul(Contraction):
             raise ask.error("group_ends", "integers, one for each group", (stored(self.group_ends).dtype, ends))
         if len(a) != 2:
             raise ask.error("src", "two axes", a)
-        expected = f"a shape ({ends[0]} groups, {a[1]}, columns), or ({a[1]}, columns) for groups of the depth"
+        expected = f"a shape ({ends[0]} groups, {a[1]}, columns), or ({a[1]}, columns) for groups of K"
         ask.shape("weights", b, (*ends[: len(b) == 3], a[1], *b[-1:]), expected)
         if self.bias is not None:
             ask.stretches("bias", self.bias.shape, (*ends, b[-1]))
         return (*ends[: len(b) == 2], a[0], b[-1])
 
     def lower(self, plan: Lowering) -> None:
-        group, row, column, depth = map(loop, range(4))
+        group, row, column, k = map(loop, range(4))
         sizes = (*self.group_ends.shape, self.src.shape[0], self.weights.shape[-1], self.src.shape[1])
         of_rows = len(self.weights.shape) == 3
         axis = 1 if of_rows else 3
@@ -100,8 +100,8 @@ class GroupedMatmul(Contraction):
         expected = f"ends that never fall, from 0 up to the last, which is {sizes[axis]}"
         plan.refuse(is_wrong, sizes[:1], f"matmul: group_ends: expected {expected}, got others")
 
-        weights, dst = ([group, depth, column], [row, column]) if of_rows else ([depth, column], [group, row, column])
-        loops = Loops(sizes, 1, 1, [row, depth], weights, dst, spans=(Span(axis, start, stop),))
+        weights, dst = ([group, k, column], [row, column]) if of_rows else ([k, column], [group, row, column])
+        loops = Loops(sizes, 1, 1, [row, k], weights, dst, spans=(Span(axis, start, stop),))
         self.contract(plan, plan.result(), loops, [group, column])
 
 
@@ -132,19 +132,17 @@ class InnerProduct(Contraction):
         last = (0, *range(2, len(self.src.shape)), 1)
         src, weights = (_transposed(tape, x, last) for x in (self.src, self.weights))
         rows, matrix = (_shaped(tape, x, (x.shape[0], product(x.shape[1:]))) for x in (src, weights))
-        found = self.recorded(
-            tape, src=_product(self, diff, matrix), weights=_product(self, _transposed(tape, diff), rows)
-        )
+        data, parameters = _product(self, diff, matrix), _product(self, _transposed(tape, diff), rows)
+        found = self.recorded(tape, src=data, weights=parameters)
         back, shapes = [*map(last.index, range(len(last)))], {"src": src.shape, "weights": weights.shape}
-        return {name: _transposed(tape, _shaped(tape, x, shapes[name]), back) for name, x in found.items()} | {
-            "bias": diff
-        }
+        found = {name: _transposed(tape, _shaped(tape, x, shapes[name]), back) for name, x in found.items()}
+        return found | {"bias": diff}
 
 
 def _product(forward: Contraction, a: Operand, b: Operand) -> Matmul:
-    operation = Matmul(src=a, weights=b, bias=None)
-    operation.fpmath = forward.fpmath
-    return operation
+    op = Matmul(src=a, weights=b, bias=None)
+    op.fpmath = forward.fpmath
+    return op
 
 
 def _shaped(tape: Tape, operand: Operand, shape: Shape) -> Operand:
@@ -159,7 +157,7 @@ def _transposed(tape: Tape, operand: Operand, axes: Sequence[int] = ()) -> Opera
     order = tuple(axes or (*range(rank - 2), rank - 1, rank - 2))
     if order == tuple(range(rank)):
         return operand
-    turned: Operand = map_leaves(lambda part, _: tape(Transpose(part, order)) if part.shape else part, operand)
-    if isinstance(turned, Quantized) and turned.group:
-        return replace(turned, group=tuple(turned.group[axis] for axis in order))
-    return turned
+    result: Operand = map_leaves(lambda part, _: tape(Transpose(part, order)) if part.shape else part, operand)
+    if isinstance(result, Quantized) and result.group:
+        return replace(result, group=tuple(result.group[axis] for axis in order))
+    return result

@@ -9,11 +9,12 @@ from tilewright.core.dims import Dim, Shape, ceil_div, evaluate, maximum, produc
 from tilewright.core.dtypes import BOOL, S32, S64, DType
 from tilewright.core.sparse import Sparse
 from tilewright.kernels.formula import Affine, Expr, accumulator, const, index, load, loop, reindex, size
-from tilewright.kernels.plan import Map, Reduce, Reduction, Span, Store
+from tilewright.kernels.plan import Reduce, Reduction, Span, Store
 from tilewright.kernels.view import View
 from tilewright.primitives.base import pointwise
 from tilewright.primitives.base.checks import Checker
 from tilewright.primitives.base.graph import Operand, Value, is_integral
+from tilewright.primitives.base.indices import element_at
 from tilewright.primitives.base.lowering import Lowering
 from tilewright.primitives.base.operation import Operation
 from tilewright.primitives.matmul.dot_operands import wide_sum
@@ -54,9 +55,8 @@ class Panels(NamedTuple):
         return [*free[: self.line], line, *free[self.line :]]
 
     def desc(self, shape: Shape, dtype: DType) -> Desc:
-        return Desc.dense(
-            shape, dtype, [*self.free, self.line], ((self.free[-1], self.width),) if self.width > 1 else ()
-        )
+        blocks = ((self.free[-1], self.width),) if self.width > 1 else ()
+        return Desc.dense(shape, dtype, [*self.free, self.line], blocks)
 
 
 @dataclass(eq=False, kw_only=True)
@@ -103,17 +103,17 @@ class SparseMatmul(Operation):
         self._refuse_malformed(plan)
         dst, rank = plan.result(), len(self.dense.shape)
         panels = Panels.of(self.dense.shape, rank - (2 if self.side == "src" and rank > 1 else 1))
-        factor, dense = plan.read(self.sparse.values), self._in_panels(plan, panels)
-        common = pointwise.common_type(factor, dense, plan.real)
+        entries, dense = plan.read(self.sparse.values), self._in_panels(plan, panels)
+        common = pointwise.common_type(entries, dense, plan.real)
         if common is S32 and not self._as_dense().wraps(dst.dtype):
             common = wide_sum(plan, self.sparse.values, self.dense)
         sums = View.new(panels.desc(dst.shape, common))
-        add_up = self._fold_rows if self.side == "src" and self.sparse.format == "csr" else self._scatter
-        add_up(plan, panels, sums, factor.to(common), dense.to(common))
+        add_up = self._reduce_rows if self.side == "src" and self.sparse.format == "csr" else self._scatter
+        add_up(plan, panels, sums, entries.to(common), dense.to(common))
         value = sums.read()
         if self.bias is not None:
             value = pointwise.binary(value, plan.broadcast(self.bias), "add", plan.real)
-        plan.add(Map(sizes=dst.shape, stores=self.finish(plan, dst, value)))
+        self.store_result(plan, dst, value)
 
     def _as_dense(self) -> Matmul:
         stand_in = Value(self.sparse.shape, self.sparse.values.dtype)
@@ -142,7 +142,7 @@ class SparseMatmul(Operation):
             return (view if view.desc.same_layout(desc) else plan.copy(view, desc)).read()
         formula = plan.read(self.dense)
         view = plan.scratch(panels.desc(self.dense.shape, formula.dtype))
-        plan.add(Map(sizes=view.shape, stores=(view.write(formula),)))
+        plan.add_map(view.shape, view.write(formula))
         return view.read()
 
     def _row_span(self, plan: Lowering, row: int, entry: int) -> Span:
@@ -154,25 +154,19 @@ class SparseMatmul(Operation):
         count: Dim = ceil_div(self.sparse.values.shape[0], max(self.sparse.shape[0], 1))
         return maximum(count, 1)
 
-    def _fold_rows(self, plan: Lowering, panels: Panels, sums: View, factor: Expr, dense: Expr) -> None:
+    def _reduce_rows(self, plan: Lowering, panels: Panels, sums: View, entries: Expr, dense: Expr) -> None:
         row = len(panels.sizes)
         column = plan.read_at(self.sparse.columns, [loop(row + 1)]).to(S64)
-        [place] = reindex([sums.element(padding=True)], panels.at(loop(row)))
-        kernel = Reduce(
-            sizes=(*panels.sizes, self.sparse.shape[0], self._entries_per_row()),
-            reduced=1,
-            spans=(self._row_span(plan, row, row + 1),),
-            reductions=(
-                Reduction("sum", reindex([factor], [loop(row + 1)])[0] * reindex([dense], panels.at(column))[0]),
-            ),
-            stores=(Store(place, accumulator(sums.dtype)),),
-        )
-        plan.add(kernel)
+        sizes = (*panels.sizes, self.sparse.shape[0], self._entries_per_row())
+        spans = (self._row_span(plan, row, row + 1),)
+        term = reindex([entries], [loop(row + 1)])[0] * reindex([dense], panels.at(column))[0]
+        stores = (Store(element_at(sums, panels.at(loop(row)), padding=True), accumulator(sums.dtype)),)
+        plan.add(Reduce(sizes=sizes, reduced=1, spans=spans, reductions=(Reduction("sum", term),), stores=stores))
 
-    def _scatter(self, plan: Lowering, panels: Panels, sums: View, factor: Expr, dense: Expr) -> None:
+    def _scatter(self, plan: Lowering, panels: Panels, sums: View, entries: Expr, dense: Expr) -> None:
         """Adds the entries' products to the sums, in order."""
         sparse, flat = self.sparse, sums.restrided((product(sums.desc.padded_shape),), (1,))
-        plan.add(Map(sizes=flat.shape, stores=(flat.write(const(0, sums.dtype)),)))
+        plan.add_map(flat.shape, flat.write(const(0, sums.dtype)))
         reduced = (sparse.shape[0], self._entries_per_row()) if sparse.format == "csr" else sparse.values.shape
         entry = len(panels.sizes) + len(reduced) - 1
         column = plan.read_at(sparse.columns, [loop(entry)]).to(S64)
@@ -182,9 +176,9 @@ class SparseMatmul(Operation):
             row, spans = plan.read_at(sparse.rows, [loop(entry)]).to(S64), []
         source, target = (column, row) if self.side == "src" else (row, column)
 
-        [start] = reindex([sums.element(padding=True)], panels.at(Affine()))
+        start = element_at(sums, panels.at(Affine()), padding=True)
         # A store repeats only along the axes that its place names, and the load of a lone entry names none.
         further = target * size(sums.desc.strides[panels.line]) + index(entry) * 0
         place = load(sums.dtype, sums.buffer, 0, start.terms, further)
-        store = Store(place, reindex([factor], [loop(entry)])[0].fma(reindex([dense], panels.at(source))[0], place))
+        store = Store(place, reindex([entries], [loop(entry)])[0].fma(reindex([dense], panels.at(source))[0], place))
         plan.add(Reduce(sizes=(*panels.sizes, *reduced), reduced=len(reduced), spans=tuple(spans), stores=(store,)))

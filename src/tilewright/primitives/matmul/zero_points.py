@@ -11,19 +11,20 @@ from tilewright.core.dims import ceil_div, evaluate, is_static
 from tilewright.core.dtypes import S32
 from tilewright.kernels.formula import Affine, Expr, index, loop, reindex, size
 from tilewright.primitives.base.lowering import Lowering
-from tilewright.primitives.matmul.dot_operands import Factors, Loops
+from tilewright.primitives.matmul.dot_operands import DotOperands, Loops
 
 
-def corrected(plan: Lowering, total: Expr, loops: Loops, factors: Factors) -> Expr:
-    a, b = factors.src, factors.weights
+def corrected(plan: Lowering, acc: Expr, loops: Loops, operands: DotOperands) -> Expr:
+    a, b = operands.src, operands.weights
     if a.zero is not None:
-        weights = b.exact(plan, S32).to(total.dtype)
-        weights = weights if factors.group_scale is None else weights * factors.group_scale
-        total = total - a.zero.to(total.dtype) * _sum_inside(plan, weights, loops)
+        weights = b.exact(plan, S32).to(acc.dtype)
+        weights = weights if operands.group_scale is None else weights * operands.group_scale
+        acc = acc - a.zero.to(acc.dtype) * _sum_inside(plan, weights, loops)
     if b.zero is not None:
         centred = a.exact(plan, S32) if a.zero is None else a.exact(plan, S32) - a.zero.to(S32)
-        total = total - b.zero.to(S32) * plan.summed(loops.slid(centred), loops.sizes, loops.reduced, loops.window_axes)
-    return total
+        sums = plan.summed(loops.through_window(centred), loops.sizes, loops.reduced, loops.window_axes)
+        acc = acc - b.zero.to(S32) * sums
+    return acc
 
 
 def _sum_inside(plan: Lowering, weights: Expr, loops: Loops) -> Expr:
@@ -32,15 +33,13 @@ def _sum_inside(plan: Lowering, weights: Expr, loops: Loops) -> Expr:
     if not window_axes:
         return plan.summed(weights, loops.sizes, loops.reduced)
     sizes, inside = list(loops.sizes[:-1]), []
-    at: list[Affine | Expr] = [loop(axis) for axis in range(loops.kept)]
+    at: list[Affine | Expr] = [*map(loop, range(loops.kept))]
     for along in window_axes:
         taps = sizes[along.tap]
-        overhang = (
-            (sizes[along.axis] - 1) * along.stride + (taps - 1) * along.dilation + 1 - along.padding - along.extent
-        )
+        reach = (sizes[along.axis] - 1) * along.stride + (taps - 1) * along.dilation + 1
         before, after = (
             1 + evaluate(taps) if not is_static(gap) else 1 + min(max(ceil_div(gap, along.dilation), 0), taps)
-            for gap in (along.padding, overhang)
+            for gap in (along.padding, reach - along.padding - along.extent)
         )
         first, last = along.taps(taps)
         sizes[along.axis], at[along.axis] = before * after, first * after + (size(taps) - last)

@@ -6,12 +6,13 @@ from typing import Any, ClassVar
 from tilewright.core.desc import Desc
 from tilewright.core.dims import Shape
 from tilewright.core.dtypes import S64, DType
-from tilewright.kernels.formula import Affine, Expr, loop, reindex
-from tilewright.kernels.plan import Map, Reduce, Store
+from tilewright.kernels.formula import loop, reindex
+from tilewright.kernels.plan import Reduce, Store
 from tilewright.kernels.view import View
 from tilewright.primitives.base import pointwise
 from tilewright.primitives.base.checks import Checker
 from tilewright.primitives.base.graph import Operand, Value
+from tilewright.primitives.base.indices import element_at, identity, replaced
 from tilewright.primitives.base.lowering import Lowering
 from tilewright.primitives.base.operation import Operation, first_type
 from tilewright.primitives.base.tape import Gradients, Tape
@@ -38,9 +39,7 @@ class GatherElements(Gather):
 
     def lower(self, plan: Lowering) -> None:
         position, dst = self.positions(plan), plan.result(like=[self.indices])
-        at: list[Affine | Expr] = [loop(axis) for axis in range(dst.desc.ndim)]
-        at[self.axis] = position
-        plan.add(Map(sizes=dst.shape, stores=self.finish(plan, dst, plan.read_at(self.src, at))))
+        self.store_result(plan, dst, plan.read_at(self.src, replaced(identity(dst.desc.ndim), self.axis, position)))
 
     def gradient(self, tape: Tape, diff: Value) -> Gradients:
         zeros = tape(Broadcast(_ZERO, self.src.shape))
@@ -67,21 +66,22 @@ class ScatterElements(GatherElements):
     def lower(self, plan: Lowering) -> None:
         counts, axis, dst = self.indices.shape, self.axis, plan.result(like=[self.src])
         rank, start = len(counts), plan.read(self.src)
-        # The copy has no stride of 0, along which the places would look constant and be loaded only once.
+        # The copy has no stride of 0, along which the elements would look loop-invariant and be loaded only once.
         positions = plan.stash(self.positions(plan), counts, S64, along=range(rank)).read()
         own = [*map(loop, range(axis)), loop(rank - 1), *map(loop, range(axis, rank - 1))]  # `axis` comes last
-        update = plan.read_at(self.updates, own[rank - len(self.updates.shape) :])
+        update = plan.read_at(self.updates, own)
         dtype = plan.real if start.dtype.is_float or update.dtype.is_float else S64
         held = View.new(Desc.dense(dst.shape, dtype, dst.desc.order))
-        plan.add(Map(sizes=dst.shape, stores=(held.write(start),)))
+        plan.add_map(dst.shape, held.write(start))
 
-        strides = held.desc.strides  # so that an axis of size 1 still names its index, and its stores repeat
-        wide = held.restrided((*dst.shape[:axis], 2, *dst.shape[axis + 1 :]), strides)
-        [place] = reindex([wide.element()], [*own[:axis], *reindex([positions], own), *own[axis + 1 :]])
+        # With room for two, an axis of size 1 still names its index, so that its stores repeat.
+        wide = held.restrided(replaced(dst.shape, axis, 2), held.desc.strides)
+        place = element_at(wide, replaced(own, axis, *reindex([positions], own)))
         value = update if self.algorithm == "set" else pointwise.binary(place, update, self.algorithm, plan.real)
-        sizes = (*counts[:axis], *counts[axis + 1 :], counts[axis])
-        plan.add(Reduce(sizes=sizes, reduced=1, stores=(Store(place, value.to(dtype)),)))
-        plan.add(Map(sizes=dst.shape, stores=self.finish(plan, dst, held.read())))
+        plan.add(
+            Reduce(sizes=(*replaced(counts, axis), counts[axis]), reduced=1, stores=(Store(place, value.to(dtype)),))
+        )
+        self.store_result(plan, dst, held.read())
 
     def gradient(self, tape: Tape, diff: Value) -> Gradients:
         """Where indices repeat under "set", each gets the gradient, as in PyTorch."""

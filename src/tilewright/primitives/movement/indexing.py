@@ -23,7 +23,7 @@ class Inside:
 
 
 class _Edge(NamedTuple):
-    """A constant place between two elements: `distance` of them from the start of the axis, or from its end."""
+    """A constant boundary between two elements: `distance` of them from the start of the axis, or from its end."""
 
     distance: int
     is_from_end: bool

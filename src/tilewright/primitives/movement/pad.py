@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.core.dims import Dim, Shape, Symbolic, maximum, product
+from tilewright.core.dims import Dim, Shape, maximum, product
 from tilewright.core.dtypes import F64, S64
-from tilewright.kernels.formula import Affine, Expr, Load, const, index, loop, rewrite, size
-from tilewright.kernels.plan import Map
+from tilewright.kernels.formula import Affine, Expr, const, index, loop, size
 from tilewright.primitives.base import pointwise
-from tilewright.primitives.base.checks import Checker
+from tilewright.primitives.base.checks import MAX_SETTING, Checker
 from tilewright.primitives.base.graph import Operand, Value
+from tilewright.primitives.base.indices import masked, replaced
 from tilewright.primitives.base.lowering import Lowering
 from tilewright.primitives.base.operation import Operation, first_type
 from tilewright.primitives.base.tape import Gradients, Tape
@@ -41,9 +41,7 @@ class Pad(Operation):
         is_listed = isinstance(given, tuple | list) and len(given) == len(shape)
         if not is_listed or not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in given):
             raise ask.error("padding", f"a pair (before, after) for each of {len(shape)} axes", given)
-        self.padding = tuple(
-            tuple(n if isinstance(n, Symbolic) else ask.integer("padding", n) for n in pair) for pair in given
-        )
+        self.padding = tuple(ask.sizes("padding", pair, -MAX_SETTING) for pair in given)
         for extent, (before, after) in zip(shape, self.padding):
             ask.at_most(0, before + extent + after, "padding", f"to cut at most what {shape} has", given)
             if self.mode != "constant" and (before, after) != (0, 0):
@@ -59,23 +57,22 @@ class Pad(Operation):
             if self.mode == "constant":
                 inside.append((position >= 0) & (position < size(extent)))
             else:
-                at[axis] = _folded(position, extent, self.mode)
+                at[axis] = _source_position(position, extent, self.mode)
         value = plan.read_at(self.src, at)
         if inside:
             valid = functools.reduce(operator.and_, inside)
-            [value] = rewrite([value], lambda node: node.only_where(valid) if isinstance(node, Load) else node)
             is_whole = self.value % 1 == 0 and S64.limits[0] <= self.value <= S64.limits[1]
             real = plan.real if value.dtype.is_float else F64  # which holds every s32
             fill = const(self.value, S64 if is_whole and not value.dtype.is_float else real)
-            value = pointwise.select(valid, value, fill, real)
-        plan.add(Map(sizes=dst.shape, stores=self.finish(plan, dst, value)))
+            value = pointwise.select(valid, masked(value, valid), fill, real)
+        self.store_result(plan, dst, value)
 
     def gradient(self, tape: Tape, diff: Value) -> Gradients:
         if self.mode == "constant":
             return {"src": tape(Pad(diff, [(-before, -after) for before, after in self.padding], "constant", 0))}
         for axis, _, extent in self._padded():
             sources = tape(Pad(tape(Iota((extent,), 0)), [self.padding[axis]], self.mode, 0))
-            like = Value((*diff.shape[:axis], extent, *diff.shape[axis + 1 :]), diff.dtype)
+            like = Value(replaced(diff.shape, axis, extent), diff.dtype)
             diff = tape(GatherBackward(like, sources, axis, diff), first_type(diff))
         return {"src": diff}
 
@@ -95,9 +92,7 @@ class PadToOne(Pad):
         dst, padded = plan.result(like=[self.src]), {axis: extent for axis, _, extent in self._padded()}
         at = [Affine() if axis in padded else loop(axis) for axis in range(dst.desc.ndim)]
         value, is_there = plan.read_at(self.src, at), size(product(padded.values())) > 0
-        if padded:
-            [value] = rewrite([value], lambda node: node.only_where(is_there) if isinstance(node, Load) else node)
-        plan.add(Map(sizes=dst.shape, stores=self.finish(plan, dst, value)))
+        self.store_result(plan, dst, masked(value, is_there) if padded else value)
 
 
 def _read_value(ask: Checker, value: Any) -> float:
@@ -107,7 +102,7 @@ def _read_value(ask: Checker, value: Any) -> float:
     return math.nan if isinstance(value, float | np.floating) and math.isnan(value) else ask.number("value", value)
 
 
-def _folded(position: Expr, extent: Dim, mode: str) -> Expr:
+def _source_position(position: Expr, extent: Dim, mode: str) -> Expr:
     """From a position anywhere to one inside."""
     if mode == "edge":
         return position.clamp(0, size(extent - 1))

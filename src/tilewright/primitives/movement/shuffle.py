@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 from tilewright.core.dims import Shape, maximum
 from tilewright.core.dtypes import S64
-from tilewright.kernels.formula import Affine, Expr, index, loop, reindex, size
-from tilewright.kernels.plan import Map
+from tilewright.kernels.formula import index, loop, reindex, size
 from tilewright.primitives.base.checks import Checker
 from tilewright.primitives.base.graph import Operand, Value
+from tilewright.primitives.base.indices import identity, replaced
 from tilewright.primitives.base.lowering import Lowering
 from tilewright.primitives.base.operation import Operation
 from tilewright.primitives.base.tape import Gradients, Tape
@@ -36,9 +36,8 @@ class Shuffle(Operation):
         if self.inverse:
             rows, columns = columns, rows
         order = plan.stash(index(0) % rows * columns + index(0) // rows, (extent,), S64).read()
-        at: list[Affine | Expr] = [loop(axis) for axis in range(dst.desc.ndim)]
-        [at[self.axis]] = reindex([order], [loop(self.axis)])
-        plan.add(Map(sizes=dst.shape, stores=self.finish(plan, dst, plan.read_at(self.src, at))))
+        at = replaced(identity(dst.desc.ndim), self.axis, *reindex([order], [loop(self.axis)]))
+        self.store_result(plan, dst, plan.read_at(self.src, at))
 
     def gradient(self, tape: Tape, diff: Value) -> Gradients:
         return {"src": tape(Shuffle(diff, self.groups, self.axis, not self.inverse))}

@@ -7,7 +7,6 @@ from typing import Any
 from tilewright.core.desc import MAX_RANK, Desc, read_permutation
 from tilewright.core.dims import Dim, Shape, Symbolic, is_integer, product
 from tilewright.kernels.formula import const
-from tilewright.kernels.plan import Map
 from tilewright.kernels.view import View
 from tilewright.primitives.base.checks import Checker
 from tilewright.primitives.base.graph import Node, Value
@@ -104,7 +103,7 @@ class Slice(ViewOperation):
 
     def check(self, ask: Checker) -> Shape:
         given = list(self.index)
-        dots = [place for place, entry in enumerate(given) if entry is ...]
+        dots = [number for number, entry in enumerate(given) if entry is ...]
         missing = len(self.src.shape) - sum(entry is not None and entry is not ... for entry in given)
         if missing < 0 or len(dots) > 1:
             raise ask.error("index", f"at most {len(self.src.shape)} indices and one ellipsis", self.index)
@@ -136,8 +135,8 @@ class SliceBackward(Operation):
     def lower(self, plan: Lowering) -> None:
         dst = plan.result(like=[self.diff_dst])
         part = _sliced(dst, self.index, self.diff_dst.shape)
-        plan.add(Map(sizes=dst.shape, stores=(dst.write(const(0, plan.real)),)))
-        plan.add(Map(sizes=part.shape, stores=(part.write(plan.read(self.diff_dst)),)))
+        plan.add_map(dst.shape, dst.write(const(0, plan.real)))
+        plan.add_map(part.shape, part.write(plan.read(self.diff_dst)))
 
     def gradient(self, tape: Tape, diff: Value) -> Gradients:
         return {"diff_dst": tape(Slice(diff, self.index))}

@@ -7,11 +7,12 @@ from typing import ClassVar
 from tilewright.core.dims import Shape, minimum
 from tilewright.core.dtypes import S32, DType
 from tilewright.kernels import functions
-from tilewright.kernels.formula import Expr, Load, accumulator, axes_of, index, loop, nodes_of, reindex, rewrite, size
+from tilewright.kernels.formula import Expr, accumulator, axes_of, index, loop, reindex, size
 from tilewright.kernels.plan import Reduction, Store, Window
 from tilewright.kernels.view import View
 from tilewright.primitives.base.checks import Checker
 from tilewright.primitives.base.graph import Operand, Value
+from tilewright.primitives.base.indices import element_at, identity, masked, replaced
 from tilewright.primitives.base.lowering import Lowering
 from tilewright.primitives.base.operation import Operation, float_type
 from tilewright.primitives.base.space import Space
@@ -65,7 +66,7 @@ class Lrn(Operation):
         return functions.power(base, -self.beta)
 
     def around(self, space: Space, term: Expr, stores: Sequence[Store]) -> None:
-        """Makes `stores`, whose total is the sum of `term` over the window. It is summed one axis at a time."""
+        """Makes `stores`, whose accumulator is the sum of `term` over the window. It is summed one axis at a time."""
         for axis in self.axes[:-1]:
             [view] = space.scratch([term])
             self._along(space, axis, term, [view.write_bits(accumulator(term.dtype))])
@@ -73,33 +74,28 @@ class Lrn(Operation):
         self._along(space, max(self.axes, default=None), term, stores)
 
     def _along(self, space: Space, axis: int | None, term: Expr, stores: Sequence[Store]) -> None:
-        # Guarded loads, and not a Slide, so that vectors may run along the window's own axis.
-        rank, reach = len(space.shape), 0 if axis is None else minimum((self.size - 1) // 2, space.shape[axis])
+        # Guarded loads, and not a WindowAxis, so that vectors may run along the window's own axis.
+        rank, radius = len(space.shape), 0 if axis is None else minimum((self.size - 1) // 2, space.shape[axis])
         if axis is not None:
-            position = loop(axis) + loop(rank) + -reach
-            [term] = reindex([term], [position if a == axis else loop(a) for a in range(rank)])
+            [term] = reindex([term], replaced(identity(rank), axis, loop(axis) + loop(rank) + -radius))
             # From a table, since comparing a vector of 64-bit positions costs more than all the rest of a tap.
-            within = (index(0) >= size(reach)) & (index(0) < size(space.shape[axis] + reach))
-            table = space.plan.stash(within.to(S32), (space.shape[axis] + 2 * reach,), S32)
-            inside = reindex([table.element()], [loop(axis) + loop(rank)])[0].ne(0)
-            moving = [node for node in nodes_of(Load, term) if rank in axes_of(node)]
-            [term] = rewrite([term], given={node: node.only_where(inside) for node in moving})
-            term = inside.select(term, 0)
-        reductions = (Reduction("sum", term),)
-        space.plan.add(
-            Window(sizes=(*space.shape, 2 * reach + 1), reduced=1, reductions=reductions, stores=tuple(stores))
-        )
+            within = (index(0) >= size(radius)) & (index(0) < size(space.shape[axis] + radius))
+            table = space.plan.stash(within.to(S32), (space.shape[axis] + 2 * radius,), S32)
+            inside = element_at(table, [loop(axis) + loop(rank)]).ne(0)
+            term = inside.select(masked(term, inside, lambda load: rank in axes_of(load)), 0)
+        sizes = (*space.shape, 2 * radius + 1)
+        space.plan.add(Window(sizes=sizes, reduced=1, reductions=(Reduction("sum", term),), stores=tuple(stores)))
 
     def gradient(self, tape: Tape, diff: Value) -> Gradients:
-        return {
-            "src": tape(LrnGradient(self.src, self.size, self.alpha, self.beta, self.k, self.across_channels, diff))
-        }
+        op = LrnGradient(self.src, self.size, self.alpha, self.beta, self.k, self.across_channels, diff)
+        return {"src": tape(op)}
 
 
 @dataclass(eq=False)
 class LrnGradient(Lrn):
     name, operands = "lrn_backward", ("src", "diff")
     diff: Value
+    gradient = Operation.gradient  # it has none
 
     def lower(self, plan: Lowering) -> None:
         space, dst = Space.of(plan, self.src), plan.result(like=[self.src])
@@ -111,6 +107,3 @@ class LrnGradient(Lrn):
         direct, shared = (view.element() for view in views)
         value = (x * accumulator(plan.real)).fma(-2 * self.beta * self.weight, direct)
         self.around(space, shared, self.finish(plan, dst, value))
-
-    def gradient(self, tape: Tape, diff: Value) -> Gradients:
-        return Operation.gradient(self, tape, diff)

@@ -61,53 +61,48 @@ class Norm(Operation):
 
     def lower(self, plan: Lowering) -> None:
         norm = NormSpace(plan, self.kind, self.src, self.groups)
-        x, zero, last = norm.tensor(self.src), const(0, plan.real), None
+        x, last = norm.tensor(self.src), None
+        mean = residue = zero = const(0, plan.real)
         if self.variance is not None:
-            mean, residue, variance = (
-                norm.read(self.mean, norm.statistic),
-                zero,
-                norm.read(self.variance, norm.statistic),
-            )
+            mean, variance = norm.read(self.mean, norm.statistic), norm.read(self.variance, norm.statistic)
         elif self.kind == "rms":
-            last, [mass] = norm.space.reduction(norm.axes, [Reduction("sum", x * x)])
-            mean, residue, variance = zero, zero, mass / norm.count
+            last, [squares] = norm.space.reduction(norm.axes, [Reduction("sum", x * x)])
+            variance = squares / norm.count
         else:
             last, mean, residue, variance = _moments(norm, x)
         statistics = [variance] if self.kind == "rms" else [mean + residue, variance]
         stores = norm.extras(dict(enumerate(statistics)), norm.statistic)
         if not plan.wants(plan.node.result):
-            norm.settled(last, [], stores)
+            norm.save_statistics(last, [], stores)
             return
 
-        inverse = 1 / (variance + self.eps).sqrt()
-        offset = -(residue * inverse)
+        rstd = 1 / (variance + self.eps).sqrt()
+        offset = -(residue * rstd)
         is_fused = norm.can_write(last)
         if not is_fused:
-            mean, inverse, offset = norm.settled(last, [mean, inverse, offset], stores)
+            mean, rstd, offset = norm.save_statistics(last, [mean, rstd, offset], stores)
         scale, shift = norm.read(self.scale, norm.parameter, 1), norm.read(self.shift, norm.parameter)
         if self.kind == "rms":
-            value = x * inverse if self.scale is None else x * inverse * scale
+            value = x * rstd if self.scale is None else x * rstd * scale
         elif norm.is_by_row:
-            value = (x - mean).fma(inverse, offset)
+            value = (x - mean).fma(rstd, offset)
             value = value if self.scale is None and self.shift is None else value.fma(scale, shift)
         else:
-            line = [mean, inverse * scale, shift if residue is zero else offset.fma(scale, shift)]
-            mean, slope, intercept = line if is_fused else norm.by_channel(line)
-            value = (x - mean).fma(slope, intercept)
-        written = norm.placed(self.finish(plan, plan.result(like=[self.src]), norm.blank), value)
+            line = [mean, rstd * scale, shift if residue is zero else offset.fma(scale, shift)]
+            mean, gain, intercept = line if is_fused else norm.by_channel(line)
+            value = (x - mean).fma(gain, intercept)
+        written = self.finish_at(plan, plan.result(like=[self.src]), value, norm.data)
         if last is not None and is_fused:
             last.store([*written, *stores])
         else:
-            norm.space.store(written)
+            plan.add_map(norm.space.shape, *written)
 
     def gradient(self, tape: Tape, diff: Value) -> Gradients:
         mean = self.mean or (None if self.kind == "rms" else tape.extras[0])
         variance, (diff_mean, diff_variance) = self.variance or tape.extras[-1], (None, *tape.extra_diffs)[-2:]
         settings = self.kind, self.eps, self.groups, self.variance is not None
-        gradients = tape.all(
-            NormGradient(diff, self.src, self.scale, mean, variance, diff_mean, diff_variance, *settings)
-        )
-        return {name: found for name, found in zip(self.operands, gradients) if getattr(self, name) is not None}
+        op = NormGradient(diff, self.src, self.scale, mean, variance, diff_mean, diff_variance, *settings)
+        return {name: found for name, found in zip(self.operands, tape.all(op)) if getattr(self, name) is not None}
 
 
 class LayerNorm(Norm):
@@ -127,7 +122,7 @@ class BatchNorm(Norm):
 
 
 def _moments(norm: NormSpace, x: Expr) -> tuple[Folding, Expr, Expr, Expr]:
-    """The last stage of the folds, and in it the mean, what rounding took from the mean, and the variance.
+    """The last kernel of the reductions, and in it the mean, what rounding took from the mean, and the variance.
 
     A first pass finds the mean, nearly. A second, over data that is still in the cache, measures from there.
     """
@@ -139,23 +134,19 @@ def _moments(norm: NormSpace, x: Expr) -> tuple[Folding, Expr, Expr, Expr]:
         reductions = [Reduction("sum", x), Reduction("sum", x - mean), Reduction("sum", (x - mean) * (x - mean))]
         return reductions, [mean, residue, (accumulator(real, 2) * share - residue * residue).maximum(0)]
 
-    def of_piece(count: Expr) -> tuple[list[Reduction], list[Expr]]:
+    def partial(count: Expr) -> tuple[list[Reduction], list[Expr]]:
         reductions, results = two_passes(count)
         return reductions, [count.to(real), *results]
 
-    if (cut := norm.space.pieces(norm.axes, of_piece)) is None:
+    if (split := norm.space.partials(norm.axes, partial)) is None:
         reductions, [mean, residue, variance] = two_passes(norm.count)
         return Folding(norm.space, norm.axes, reductions), mean, residue, variance
-    space, parts = cut
+    space, parts = split
     weight, centre, residue, variance = (part.to(F64) for part in parts)
     centre, count = centre + residue, accumulator(F64, 0)
     mean = accumulator(F64, 1) / count
     spread = (centre - mean).fma(centre - mean, variance)
     reductions = [Reduction("sum", weight), Reduction("sum", weight * centre), Reduction("sum", weight * spread)]
     residue = mean - mean.to(real).to(F64)
-    return (
-        Folding(space, norm.axes, reductions),
-        mean.to(real),
-        residue.to(real),
-        (accumulator(F64, 2) / count).to(real),
-    )
+    variance = accumulator(F64, 2) / count
+    return Folding(space, norm.axes, reductions), mean.to(real), residue.to(real), variance.to(real)

@@ -22,7 +22,7 @@ SCALE, SHIFT, MEAN, VARIANCE = range(4)  # the further results
 class NormGradient(Operation):
     """Gives the gradients of `src`, scale and shift, and of the statistics if they were given and not computed.
 
-    `diff_mean` and `diff_variance` are the gradients that reach the statistics from their other readers.
+    `diff_mean` and `diff_variance` are the gradients that slack the statistics from their other readers.
     """
 
     name = "norm_backward"
@@ -54,7 +54,7 @@ class NormGradient(Operation):
         norm = NormSpace(plan, self.kind, self.src, self.groups)
         diff, x, scale = norm.tensor(self.diff), norm.tensor(self.src), norm.read(self.scale, norm.parameter, 1)
         mean = norm.read(self.mean, norm.statistic)
-        inverse = 1 / (norm.read(self.variance, norm.statistic) + self.eps).sqrt()
+        rstd = 1 / (norm.read(self.variance, norm.statistic) + self.eps).sqrt()
         centred = x if self.mean is None else x - (norm.by_channel([mean])[0] if self.kind == "group" else mean)
         wants_parameters = any(map(plan.wants, plan.node.extras[:MEAN]))
         wants_statistics = any(map(plan.wants, plan.node.extras[MEAN:]))
@@ -64,64 +64,64 @@ class NormGradient(Operation):
         space, terms = norm.space, [diff, diff * centred, *[centred] * is_centred]
         if self.kind == "group" and (wants_parameters or wants_statistics or not self.is_given):
             spatial = range(3, len(space.shape))
-            stage, sums = _summed(space, spatial, terms)
-            space, terms = space.folded(spatial), stage.saved(sums)
+            kernel, sums = _summed(space, spatial, terms)
+            space, terms = space.reduced(spatial), kernel.saved(sums)
         last, sums = None, [const(0, plan.real)] * 3
         if wants_statistics or not self.is_given or (self.kind == "batch" and wants_parameters):
             last, sums = _summed(space, norm.axes, terms if self.kind == "batch" else self._scaled(terms, scale))
 
         # The saved mean was rounded. The data shows by how much, which matters when it lies far from zero.
-        reach = abs(mean) * 2.0 ** -FORMATS[plan.real].mantissa
+        slack = abs(mean) * 2.0 ** -FORMATS[plan.real].mantissa
         each = 1 / norm.count  # a row's second pass would wait for each division
-        residue = (sums[2] * each).clamp(-reach, reach) if is_centred else const(0, plan.real)
+        residue = (sums[2] * each).clamp(-slack, slack) if is_centred else const(0, plan.real)
         plain, product = sums[0], (-residue).fma(sums[0], sums[1]) if is_centred else sums[1]
         stores = []
         if self.kind == "batch":
-            stores += norm.extras({SCALE: _normalised(norm, product, inverse), SHIFT: plain}, norm.parameter)
+            stores += norm.extras({SCALE: _normalised(norm, product, rstd), SHIFT: plain}, norm.parameter)
             plain, product = plain * scale, product * scale
-        diff_mean = norm.read(self.diff_mean, norm.statistic) - inverse * plain
-        diff_variance = norm.read(self.diff_variance, norm.statistic) - inverse * product * (inverse * inverse * 0.5)
+        diff_mean = norm.read(self.diff_mean, norm.statistic) - rstd * plain
+        diff_variance = norm.read(self.diff_variance, norm.statistic) - rstd * product * (rstd * rstd * 0.5)
         if self.is_given:
             stores += norm.extras({MEAN: diff_mean, VARIANCE: diff_variance}, norm.statistic)
-        slope = diff_variance * (2 * each)
-        intercept = (-residue).fma(slope, diff_mean * each) if is_centred else const(0, plan.real)
+        factor = diff_variance * (2 * each)
+        intercept = (-residue).fma(factor, diff_mean * each) if is_centred else const(0, plan.real)
 
         is_fused = wants_src and norm.can_write(last)
         if not is_fused:
-            inverse, residue, slope, intercept = norm.settled(last, [inverse, residue, slope, intercept], stores)
+            rstd, residue, factor, intercept = norm.save_statistics(last, [rstd, residue, factor, intercept], stores)
         written: list[Store] = []
         if wants_src:
-            line = [inverse * scale, *[slope, intercept] * (not self.is_given)]
+            line = [rstd * scale, *[factor, intercept] * (not self.is_given)]
             gain, *rest = line if is_fused or norm.is_by_row else norm.by_channel(line)
             value = diff * gain if self.is_given else diff.fma(gain, centred.fma(*rest))
-            written += norm.placed(self.finish(plan, plan.result(like=[self.src]), norm.blank), value)
+            written += self.finish_at(plan, plan.result(like=[self.src]), value, norm.data)
 
         # Only a batch norm's parameters sum over the same axes as its statistics.
         numbers = [n for n in (SCALE, SHIFT) if self.kind != "batch" and plan.wants(plan.node.extras[n])]
 
-        def shares(inverse: Expr, residue: Expr) -> list[Expr]:
+        def shares(rstd: Expr, residue: Expr) -> list[Expr]:
             product = (-residue).fma(terms[0], terms[1]) if is_centred else terms[1]
-            return [_normalised(norm, product, inverse) if number == SCALE else terms[0] for number in numbers]
+            return [_normalised(norm, product, rstd) if number == SCALE else terms[0] for number in numbers]
 
         if last is None or not is_fused:
-            parts = shares(inverse, residue)
+            parts = shares(rstd, residue)
             if written:
-                norm.space.store(written)
+                plan.add_map(norm.space.shape, *written)
         elif numbers and last.has_rows:
-            space, parts = last.store_and_sum([*written, *stores], shares(inverse, residue))
+            space, parts = last.store_and_sum([*written, *stores], shares(rstd, residue))
         else:
-            parts = shares(*last.saved([inverse, residue], [*written, *stores]))
+            parts = shares(*last.saved([rstd, residue], [*written, *stores]))
         if numbers:
-            stage, sums = _summed(space, [axis for axis in space.order if axis not in norm.channels], parts)
-            stage.store(norm.extras(dict(zip(numbers, sums)), norm.parameter))
+            kernel, sums = _summed(space, [axis for axis in space.order if axis not in norm.channels], parts)
+            kernel.store(norm.extras(dict(zip(numbers, sums)), norm.parameter))
 
     def _scaled(self, terms: list[Expr], scale: Expr) -> list[Expr]:
         return terms if self.scale is None else [terms[0] * scale, terms[1] * scale, *terms[2:]]
 
 
-def _normalised(norm: NormSpace, product: Expr, inverse: Expr) -> Expr:
+def _normalised(norm: NormSpace, product: Expr, rstd: Expr) -> Expr:
     """An empty set's statistics are NaN, yet it adds nothing to the scale's gradient."""
-    return product * inverse if norm.is_by_row else norm.count.eq(0).select(0, product * inverse)
+    return product * rstd if norm.is_by_row else norm.count.eq(0).select(0, product * rstd)
 
 
 def _summed(space: Space, axes: Collection[int], terms: list[Expr]) -> tuple[Folding, list[Expr]]:

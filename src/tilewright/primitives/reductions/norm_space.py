@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 
 from tilewright.core.dims import Shape, evaluate, product
-from tilewright.kernels.formula import Affine, Expr, const, loop, reindex, rewrite, size
-from tilewright.kernels.plan import Store, moved
+from tilewright.kernels.formula import Affine, Expr, const, loop, reindex, size
+from tilewright.kernels.plan import Store
 from tilewright.primitives.base.graph import Operand
+from tilewright.primitives.base.indices import element_at, identity
 from tilewright.primitives.base.lowering import Lowering
 from tilewright.primitives.base.space import SHORT, Folding, Space
 
@@ -27,7 +28,7 @@ class NormSpace:
     def __init__(self, plan: Lowering, kind: str, src: Operand, groups: int) -> None:
         self.plan, self._own = plan, Space.of(plan, src)
         self.space, rank = self._own, len(src.shape)
-        self.data = [loop(axis) for axis in range(rank)]
+        self.data: Sequence[Affine] = identity(rank)
         self.channels: Sequence[int] = [1] if kind == "batch" else [rank - 1]
         self.apart: Sequence[int] = [1] if kind == "batch" else range(rank - 1)  # what has statistics of its own
         self.parameter = [loop(self.channels[0])]
@@ -51,36 +52,23 @@ class NormSpace:
 
     def extras(self, values: dict[int, Expr], at: Sequence[Affine]) -> list[Store]:
         """Stores for those of the further results that are wanted, by number."""
-        wanted = [number for number in values if self.plan.wants(self.plan.node.extras[number])]
-        return [
-            Store(place, values[number].to(place.dtype))
-            for number in wanted
-            for place in reindex([self.plan.extra(number).element()], at)
-        ]
+        places = {n: element_at(self.plan.extra(n), at) for n in values if self.plan.wants(self.plan.node.extras[n])}
+        return [Store(place, values[number].to(place.dtype)) for number, place in places.items()]
 
     def can_write(self, last: Folding | None) -> bool:
-        """Whether the kernel that ends the folds should write the result too, while its data is in the cache."""
+        """Whether the kernel that ends the reductions should write the result too, while its data is in the cache."""
         # A scale for each channel keeps a group's channels and pixels from being one loop, which small images need.
-        is_choppy = len(self.channels) > 1 and 1 < evaluate(product(self.space.shape[3:])) < SHORT
-        return last is not None and last.space is self.space and not is_choppy
+        has_short_loops = len(self.channels) > 1 and 1 < evaluate(product(self.space.shape[3:])) < SHORT
+        return last is not None and last.space is self.space and not has_short_loops
 
-    def settled(self, last: Folding | None, formulas: Sequence[Expr], stores: Sequence[Store]) -> list[Expr]:
-        """Ends the folds, if any, and saves `formulas` of their totals for a pass over the whole tensor."""
+    def save_statistics(self, last: Folding | None, formulas: Sequence[Expr], stores: Sequence[Store]) -> list[Expr]:
+        """Ends the reductions, if any, and saves `formulas` of their accumulators for a pass over the whole tensor."""
         if last is not None:
             return last.saved(formulas, stores)
         if stores:
-            self.space.folded(self.axes).store(stores)
+            self.plan.add_map(self.space.reduced(self.axes).shape, *stores)
         return list(formulas)
 
     def by_channel(self, formulas: Sequence[Expr]) -> list[Expr]:
         """Laid out as the channels are, so that vectors may run across several groups."""
         return self.space.saved(formulas, self.channels)
-
-    def placed(self, stores: Sequence[Store], value: Expr) -> tuple[Store, ...]:
-        """Takes stores of the result's own axes, and puts `value` for the `blank` in them."""
-        given = {self.blank: value}
-        return tuple(Store.of(*rewrite(store, given=given)) for store in moved(stores, self.data))
-
-    @property
-    def blank(self) -> Expr:
-        return Expr("blank", self.plan.real)

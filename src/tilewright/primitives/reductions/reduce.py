@@ -8,7 +8,7 @@ from tilewright.core.desc import Desc
 from tilewright.core.dims import Shape, is_static
 from tilewright.core.dtypes import F32, F64, S32, S64, DType
 from tilewright.kernels import functions
-from tilewright.kernels.formula import Affine, Expr, accumulator, const, index, loop, size
+from tilewright.kernels.formula import Expr, accumulator, const, index, loop, size
 from tilewright.kernels.plan import Reduction, moved
 from tilewright.primitives.base.checks import Checker
 from tilewright.primitives.base.graph import Operand, Value, is_integral, stored
@@ -25,7 +25,7 @@ HEADROOM = 2.0**40  # more than any sum has terms
 
 @dataclass(eq=False)
 class ReduceOp(Operation):
-    """Once checked, `axis` is a sorted tuple. A search gives the first row-major position among the reduced axes."""
+    """Once checked, `axis` is a sorted tuple. argmax gives the first row-major position among the reduced axes."""
 
     name, operands = "reduce", ("src",)
     src: Operand
@@ -69,18 +69,18 @@ class ReduceOp(Operation):
     def lower(self, plan: Lowering) -> None:
         space, shown, result = Space.of(plan, self.src), self.shown, plan.node.result
         dst = plan.result(Desc.dense(result.shape, result.dtype, [shown.index(a) for a in space.order if a in shown]))
-        last, value = (self._search if self.algorithm in SEARCHES else self._fold)(space, space.read(self.src))
+        last, value = (self._search if self.algorithm in SEARCHES else self._reduce)(space, space.read(self.src))
         last.store(moved(self.finish(plan, dst, value), [loop(axis) for axis in shown]))
 
-    def _fold(self, space: Space, x: Expr) -> tuple[Folding, Expr]:
+    def _reduce(self, space: Space, x: Expr) -> tuple[Folding, Expr]:
         real, is_whole = space.plan.real, not x.dtype.is_float
         if self.algorithm in NORMS:
-            last, [mass] = space.reduction(self.axis, [Reduction("sum", _powers(x.to(real), self.p))])
-            mass = mass.maximum(self.eps) if self.algorithm.endswith("max") else mass + self.eps
-            return last, mass if "power" in self.algorithm else functions.power(mass, 1 / self.p)
+            last, [norm] = space.reduction(self.axis, [Reduction("sum", _powers(x.to(real), self.p))])
+            norm = norm.maximum(self.eps) if self.algorithm.endswith("max") else norm + self.eps
+            return last, norm if "power" in self.algorithm else functions.power(norm, 1 / self.p)
         if self.has_headroom:
-            last, totals = space.reduction(self.axis, [Reduction("sum", x), Reduction("sum", x * (1 / HEADROOM))])
-            plain, small = (value / size(space.count(self.axis)).to(value.dtype) for value in totals)
+            last, sums = space.reduction(self.axis, [Reduction("sum", x), Reduction("sum", x * (1 / HEADROOM))])
+            plain, small = (value / size(space.count(self.axis)).to(value.dtype) for value in sums)
             return last, (abs(plain) < math.inf).select(plain, small * HEADROOM)
         if is_whole and self.algorithm == "mul" and space.plan.node.result.dtype is not S64:
             # Exact wherever the result fits, and it saturates where integers would wrap. NaN is infinity times 0.
@@ -88,9 +88,8 @@ class ReduceOp(Operation):
             return last, value.ne(value).select(0, value)
         if is_whole and self.algorithm not in ("max", "min"):
             x = x.to(F64 if self.algorithm == "mean" and x.dtype is S64 else S64)  # a mean's sum must not wrap
-        last, [value] = space.reduction(
-            self.axis, [Reduction("sum" if self.algorithm == "mean" else self.algorithm, x)]
-        )
+        op = "sum" if self.algorithm == "mean" else self.algorithm
+        last, [value] = space.reduction(self.axis, [Reduction(op, x)])
         if self.algorithm == "mean":
             value = value.to(F64 if is_whole else real) / size(space.count(self.axis)).to(F64 if is_whole else real)
         return last, value
@@ -104,14 +103,11 @@ class ReduceOp(Operation):
         best, first = accumulator(x.dtype, 0), accumulator(dtype, 1)
 
         def reductions(x: Expr, position: Expr) -> list[Reduction]:
-            is_best = x.eq(best) | x.ne(x)
-            return [
-                Reduction(self.algorithm.removeprefix("arg"), x),
-                Reduction("min", is_best.select(position, dtype.limits[1])),
-            ]
+            candidate = (x.eq(best) | x.ne(x)).select(position, dtype.limits[1])
+            return [Reduction(self.algorithm.removeprefix("arg"), x), Reduction("min", candidate)]
 
-        if cut := space.pieces(self.axis, lambda _: (reductions(x, position), [best, first])):
-            space, [x, position] = cut
+        if split := space.partials(self.axis, lambda _: (reductions(x, position), [best, first])):
+            space, [x, position] = split
         return Folding(space, self.axis, reductions(x, position)), first
 
     def gradient(self, tape: Tape, diff: Value) -> Gradients:
@@ -141,18 +137,18 @@ class ReductionGradient(Operation):
     def lower(self, plan: Lowering) -> None:
         space, dst = Space.of(plan, self.src), plan.result(like=[self.src])
         is_kept = len(self.diff.shape) == len(space.shape)
-        at: list[Affine] = [loop(axis) for axis in range(len(space.shape)) if is_kept or axis not in self.axis]
+        at = [loop(axis) for axis in range(len(space.shape)) if is_kept or axis not in self.axis]
         value = plan.read_at(self.diff, at).to(plan.real)
         if self.algorithm == "mean":
             value = value * (1 / size(space.count(self.axis)).to(plan.real))
         elif self.algorithm != "sum":
-            value = value * self._slope(space, plan.read(self.src).to(plan.real))
-        space.store(self.finish(plan, dst, value))
+            value = value * self._derivative(space, plan.read(self.src).to(plan.real))
+        self.store_result(plan, dst, value)
 
-    def _slope(self, space: Space, x: Expr) -> Expr:
+    def _derivative(self, space: Space, x: Expr) -> Expr:
         def over(op: str, term: Expr) -> Expr:
-            last, totals = space.reduction(self.axis, [Reduction(op, term)])
-            return last.saved(totals)[0]
+            last, results = space.reduction(self.axis, [Reduction(op, term)])
+            return last.saved(results)[0]
 
         if self.algorithm in ("max", "min"):
             chosen = x.eq(over(self.algorithm, x))
@@ -165,10 +161,10 @@ class ReductionGradient(Operation):
             for is_special, special in (is_zero.to(S32), 0), (is_infinite.to(S32), math.inf):
                 others = (over("sum", is_special) > is_special).select(others * special, others)
             return others.to(x.dtype)
-        mass = over("sum", _powers(x, self.p))
-        held = mass.maximum(self.eps) if self.algorithm.endswith("max") else mass + self.eps
+        norm = over("sum", _powers(x, self.p))
+        held = norm.maximum(self.eps) if self.algorithm.endswith("max") else norm + self.eps
         outer = x.lift(self.p) if "power" in self.algorithm else functions.power(held, 1 / self.p - 1)
-        [outer] = space.saved([(mass < self.eps).select(0, outer) if self.algorithm.endswith("max") else outer])
+        [outer] = space.saved([(norm < self.eps).select(0, outer) if self.algorithm.endswith("max") else outer])
         return x.eq(0).select(0, functions.copysign(_powers(x, self.p - 1), x) * outer)
 
 

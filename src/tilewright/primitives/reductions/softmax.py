@@ -10,6 +10,7 @@ from tilewright.kernels.formula import accumulator
 from tilewright.kernels.plan import Reduction
 from tilewright.primitives.base.checks import Checker
 from tilewright.primitives.base.graph import Node, Operand, Value
+from tilewright.primitives.base.indices import replaced
 from tilewright.primitives.base.lowering import Lowering
 from tilewright.primitives.base.operation import Operation, first_type, float_type
 from tilewright.primitives.base.space import Folding, Space
@@ -35,34 +36,34 @@ class Softmax(Operation):
         return float_type(self.src)
 
     def extra_results(self, result: Value) -> tuple[Value, ...]:
-        shape = tuple(1 if axis == self.axis else size for axis, size in enumerate(result.shape))
+        shape = replaced(result.shape, self.axis, 1)
         return (Value(shape, F64 if Node(self, result).has_f64 else F32),) if self.has_stats else ()
 
     def lower(self, plan: Lowering) -> None:
-        dst = plan.result(like=[self.src])
-        x, peak, mass = plan.read(self.src).to(plan.real), accumulator(plan.real, 0), accumulator(plan.real, 1)
-        shifted = x - (peak.eq(-math.inf).select(0, peak) if self.inf_as_zero else peak)
+        dst, x = plan.result(like=[self.src]), plan.read(self.src).to(plan.real)
+        row_max, row_sum = accumulator(plan.real, 0), accumulator(plan.real, 1)
+        shifted = x - (row_max.eq(-math.inf).select(0, row_max) if self.inf_as_zero else row_max)
         terms = [functions.decay(shifted)]
-        if self.log:  # the peaks are counted apart, or their 1 would swallow small terms
+        if self.log:  # the maxima are counted apart, or their 1 would swallow small terms
             terms = [shifted.eq(0).select(0, terms[0]), shifted.eq(0).to(plan.real)]
-            value = shifted - functions.log1p_of_finite(mass + (accumulator(plan.real, 2) - 1))
+            value = shifted - functions.log1p_of_finite(row_sum + (accumulator(plan.real, 2) - 1))
         else:
-            value = terms[0] * (mass.eq(0).select(0, 1 / mass) if self.inf_as_zero else 1 / mass)
+            value = terms[0] * (row_sum.eq(0).select(0, 1 / row_sum) if self.inf_as_zero else 1 / row_sum)
         reductions = Reduction("max", x), *(Reduction("sum", term) for term in terms)
         stores = self.finish(plan, dst, value)
         if self.has_stats and plan.wants(plan.node.extras[0]):
-            stats = peak.eq(-math.inf).select(0 if self.inf_as_zero else peak, peak + functions.log(mass))
+            stats = row_max.eq(-math.inf).select(0 if self.inf_as_zero else row_max, row_max + functions.log(row_sum))
             stores += (plan.extra(0, dst.desc.order).write(stats),)
         Folding(Space(plan, dst.shape, dst.desc.order), [self.axis], reductions).store(stores)
 
     def gradient(self, tape: Tape, diff: Value) -> Gradients:
-        record, dtype = SoftmaxGradient(diff, tape.result, self.axis, self.log), first_type(self.src, diff)
+        op, dtype = SoftmaxGradient(diff, tape.result, self.axis, self.log), first_type(self.src, diff)
         if not any(tape.extra_diffs):
-            return {"src": tape(record, dtype)}
+            return {"src": tape(op, dtype)}
         wide, [diff_stats] = tape.extras[0].dtype, tape.extra_diffs
         assert diff_stats is not None
         through_stats = tape(Binary(tape.result, diff_stats, "mul"), wide)
-        return {"src": tape(Binary(tape(record, wide), through_stats, "add"), dtype)}
+        return {"src": tape(Binary(tape(op, wide), through_stats, "add"), dtype)}
 
 
 class LogSoftmax(Softmax):
@@ -84,11 +85,8 @@ class SoftmaxGradient(Operation):
 
     def lower(self, plan: Lowering) -> None:
         space, target = Space.of(plan, self.dst), plan.result(like=[self.dst])
-        diff, dst, mass = (
-            space.read(self.diff).to(plan.real),
-            space.read(self.dst).to(plan.real),
-            accumulator(plan.real),
-        )
-        value = functions.exp(dst).fma(-mass, diff) if self.log else dst * (diff - mass)
+        diff, dst = space.read(self.diff).to(plan.real), space.read(self.dst).to(plan.real)
+        row_sum = accumulator(plan.real)
+        value = functions.exp(dst).fma(-row_sum, diff) if self.log else dst * (diff - row_sum)
         reductions = [Reduction("sum", diff if self.log else diff * dst)]
         Folding(space, [self.axis], reductions).store(self.finish(plan, target, value))

@@ -12,7 +12,7 @@ from tilewright.primitives.base.graph import Operand, Value, stored
 from tilewright.primitives.base.lowering import Lowering
 from tilewright.primitives.rnn import cells
 from tilewright.primitives.rnn.forward import Layer, recurrent_weights
-from tilewright.primitives.rnn.refs import Place, Position, at, copy, multiply, scratch, store
+from tilewright.primitives.rnn.refs import Position, Ref, at, copy, multiply, scratch, store
 
 if TYPE_CHECKING:
     from tilewright.primitives.rnn.rnn import RnnBackward
@@ -38,8 +38,8 @@ def backward(plan: Lowering, op: "RnnBackward", stacks: Sequence[Sequence[Layer]
             elif "src" in wanted:
                 gradient.of_input(wanted["src"], adds=direction > 0)
     if attention:
-        place = at(wanted["attention"], loop(0), loop(1), 0)
-        store(plan, (sizes.steps, sizes.batch), (place, functools.reduce(Expr.__add__, attention)))
+        ref = at(wanted["attention"], loop(0), loop(1), 0)
+        store(plan, (sizes.steps, sizes.batch), (ref, functools.reduce(Expr.__add__, attention)))
 
 
 class LayerGradient:
@@ -47,9 +47,9 @@ class LayerGradient:
 
     def __init__(self, plan: Lowering, layer: Layer, diff: Operand, shift: Dim) -> None:
         self.plan, self.layer, self.sizes, self.diff, self.shift = plan, layer, layer.sizes, diff, shift
-        factor_type = BF16 if stored(layer.hidden).dtype is BF16 else plan.real
-        self.sums = scratch(plan, layer.sums.shape, factor_type)
-        self.outputs = scratch(plan, (self.sizes.steps, self.sizes.batch, self.sizes.outputs), factor_type)
+        operand_type = BF16 if stored(layer.hidden).dtype is BF16 else plan.real
+        self.sums = scratch(plan, layer.sums.shape, operand_type)
+        self.outputs = scratch(plan, (self.sizes.steps, self.sizes.batch, self.sizes.outputs), operand_type)
         self.hidden, self.cells, self.inner = (
             scratch(plan, tensor.shape, plan.real) for tensor in (layer.hidden, layer.cells, layer.inner)
         )
@@ -71,16 +71,16 @@ class LayerGradient:
 
     def of_input(self, target: Value, adds: bool) -> None:
         layer, sizes = self.layer, self.sizes
-        _, time, row, column, gate, depth = map(loop, range(6))
+        _, time, row, column, gate, k = map(loop, range(6))
         loops = (1, sizes.steps, sizes.batch, sizes.channels, layer.kind.gates, sizes.hidden)
-        weights, dst = at(layer.op.weights_layer, *layer.index, column, gate, depth), at(target, time, row, column)
-        multiply(self.plan, loops, at(self.sums, time, row, gate, depth), weights, dst, dst if adds else None, 2)
+        weights, dst = at(layer.op.weights_layer, *layer.index, column, gate, k), at(target, time, row, column)
+        multiply(self.plan, loops, at(self.sums, time, row, gate, k), weights, dst, dst if adds else None, 2)
 
     def of_weights(self, wanted: Mapping[str, Value]) -> None:
         plan, layer, sizes = self.plan, self.layer, self.sizes
         gate, channel, column, time, row = map(loop, range(5))
 
-        def of_gates(name: str, src: Place, channels: Dim, gates: range, apart: bool = False) -> None:
+        def of_gates(name: str, src: Ref, channels: Dim, gates: range, apart: bool = False) -> None:
             if name in wanted and gates:
                 loops = (len(gates), channels, sizes.hidden, sizes.steps, sizes.batch)
                 sums = at(self.sums, time, row, gate + gates.start + apart, column)
@@ -102,7 +102,7 @@ class LayerGradient:
         plan, layer, sizes = self.plan, self.layer, self.sizes
         number, channel, time, row = map(loop, range(4))
 
-        def add_up(count: int, term: Expr, target: Place) -> None:
+        def add_up(count: int, term: Expr, target: Ref) -> None:
             loops: Shape = (count, sizes.hidden, sizes.steps, sizes.batch)
             stores = (target.write(plan, accumulator(plan.real)),)
             plan.add(Reduce(sizes=loops, reduced=2, reductions=(Reduction("sum", term),), stores=stores))
@@ -122,18 +122,18 @@ class LayerGradient:
 
     def _step(self, time: Dim, weights_iter: Operand, projection: Operand | None) -> None:
         plan, layer, sizes, point = self.plan, self.layer, self.sizes, (loop(0), loop(1))
-        _, row, column, gate, depth = map(loop, range(5))
+        _, row, column, gate, k = map(loop, range(5))
         hidden, inner = at(self.hidden, time + layer.before, row, column), at(self.inner, time, row, column)
         targets = {f"sum{n}": at(self.sums, time, point[0], n, point[1]) for n in range(layer.kind.sums)}
         targets["hidden"], targets["cell"] = (at(x, time + layer.before, *point) for x in (self.hidden, self.cells))
 
         def keep(terms: Mapping[str, Expr]) -> None:
-            stores = [(place, terms[name]) for name, place in targets.items() if name in terms]
+            stores = [(ref, terms[name]) for name, ref in targets.items() if name in terms]
             store(plan, (sizes.batch, sizes.hidden), *stores)
 
-        def recur(dst: Place, gates: range, adds: bool, apart: bool = False) -> None:
-            sums = at(self.sums, time, row, gate + gates.start + apart, depth)
-            weights = at(weights_iter, *layer.index, column, gate + gates.start, depth)
+        def recur(dst: Ref, gates: range, adds: bool, apart: bool = False) -> None:
+            sums = at(self.sums, time, row, gate + gates.start + apart, k)
+            weights = at(weights_iter, *layer.index, column, gate + gates.start, k)
             loops = (1, sizes.batch, sizes.recurrent, len(gates), sizes.hidden)
             multiply(plan, loops, sums, weights, dst, dst if adds else None, 2)
 

@@ -28,7 +28,7 @@ KINDS = {
 }
 
 # From an activation's argument, its result and alpha.
-SLOPES: dict[str, Callable[[Expr, Expr, float], Expr]] = {
+DERIVATIVES: dict[str, Callable[[Expr, Expr, float], Expr]] = {
     "tanh": lambda x, y, alpha: 1 - y * y,
     "logistic": lambda x, y, alpha: y * (1 - y),
     "relu": lambda x, y, alpha: (x > 0).select(x.lift(1), alpha),
@@ -95,7 +95,7 @@ def pulled_back(diffs: Mapping[Expr, Expr]) -> dict[str, Expr]:
 
 def _shares(node: Expr, diff: Expr) -> tuple[Expr, ...]:
     if isinstance(node, _Activation):
-        return (diff * SLOPES[node.algorithm](node.operands[0], node, node.alpha),)
+        return (diff * DERIVATIVES[node.algorithm](node.operands[0], node, node.alpha),)
     if node.op == "mul":
         return diff * node.operands[1], diff * node.operands[0]
     return {"add": (diff, diff), "sub": (diff, -diff), "term": (), "const": ()}[node.op]

@@ -11,7 +11,7 @@ from tilewright.kernels.repeat import STEP, repeated
 from tilewright.primitives.base.graph import Operand
 from tilewright.primitives.base.lowering import Lowering
 from tilewright.primitives.rnn import cells
-from tilewright.primitives.rnn.refs import Place, Position, at, copy, multiply, packable, scratch, store
+from tilewright.primitives.rnn.refs import Position, Ref, at, copy, multiply, packable, scratch, store
 
 if TYPE_CHECKING:
     from tilewright.primitives.rnn.rnn import Rnn
@@ -56,10 +56,10 @@ class Layer:
         self.inner = self._carried(steps, sizes.hidden)  # between a step's two products: reset, or not yet projected
         self.states = (self.hidden, self.cells)[: op.states]
 
-    def input(self, time: Position, row: Position, channel: Position) -> Place:
+    def input(self, time: Position, row: Position, channel: Position) -> Ref:
         return self.below.output(time, row, channel) if self.below else at(self.op.src, time, row, channel)
 
-    def output(self, time: Position, row: Position, channel: Position) -> Place:
+    def output(self, time: Position, row: Position, channel: Position) -> Ref:
         return at(self.hidden, time + self.after, row, channel)
 
     def value(self, formula: Expr, time: Position, row: Position, channel: Position) -> Expr:
@@ -86,15 +86,10 @@ class Layer:
 
     def run(self, weights_iter: Operand, projection: Operand | None) -> None:
         plan, op, sizes = self.plan, self.op, self.sizes
-        gate, time, row, column, depth = map(loop, range(5))
-        multiply(
-            plan,
-            (self.kind.gates, sizes.steps, sizes.batch, sizes.hidden, sizes.channels),
-            self.input(time, row, depth),
-            at(op.weights_layer, *self.index, depth, gate, column),
-            at(self.sums, time, row, gate, column),
-            self._bias(gate, column),
-        )
+        gate, time, row, column, k = map(loop, range(5))
+        loops = (self.kind.gates, sizes.steps, sizes.batch, sizes.hidden, sizes.channels)
+        weights, sums = at(op.weights_layer, *self.index, k, gate, column), at(self.sums, time, row, gate, column)
+        multiply(plan, loops, self.input(time, row, k), weights, sums, self._bias(gate, column))
         row, channel = loop(0), loop(1)
         for number, (state, width) in enumerate(zip(self.states, self.widths[0])):
             given = at(op.state[number], *self.index, row, channel) if op.state else None
@@ -104,24 +99,20 @@ class Layer:
 
     def _step(self, time: Dim, weights_iter: Operand, projection: Operand | None) -> None:
         plan, sizes, cell = self.plan, self.sizes, self.cell
-        gate, row, column, depth = map(loop, range(4))
+        gate, row, column, k = map(loop, range(4))
 
-        def recur(src: Place, gates: range, apart: bool = False) -> None:
+        def recur(src: Ref, gates: range, apart: bool = False) -> None:
             sums = at(self.sums, time, row, gate + gates.start + apart, column)
             addend = self._bias(gates.start + 1, column) if apart else sums
-            weights = at(weights_iter, *self.index, depth, gate + gates.start, column)
+            weights = at(weights_iter, *self.index, k, gate + gates.start, column)
             multiply(plan, (len(gates), sizes.batch, sizes.hidden, sizes.recurrent), src, weights, sums, addend)
 
         def compute(*targets: tuple[Operand, Dim, Expr | None]) -> None:
             point = loop(0), loop(1)
-            stores = [
-                (at(x, when, *point), self.value(formula, time, *point))
-                for x, when, formula in targets
-                if formula is not None
-            ]
+            stores = [(at(x, t, *point), self.value(f, time, *point)) for x, t, f in targets if f is not None]
             store(plan, (sizes.batch, sizes.hidden), *stores)
 
-        hidden, inner = at(self.hidden, time + self.before, row, depth), at(self.inner, time, row, depth)
+        hidden, inner = at(self.hidden, time + self.before, row, k), at(self.inner, time, row, k)
         recur(hidden, self.early_gates)
         if cell.reset is not None:
             compute((self.inner, time, cell.reset))
@@ -131,7 +122,7 @@ class Layer:
         target = (self.inner, time) if projection else (self.hidden, time + self.after)
         compute((*target, cell.hidden), (self.cells, time + self.after, cell.cell))
         if projection:
-            weights, dst = at(projection, *self.index, depth, column), self.output(time, row, column)
+            weights, dst = at(projection, *self.index, k, column), self.output(time, row, column)
             multiply(plan, (1, sizes.batch, sizes.outputs, sizes.hidden), inner, weights, dst, None)
 
     @property
@@ -143,15 +134,13 @@ class Layer:
     def late_gates(self) -> range:
         return range(self.early_gates.stop, self.kind.gates)
 
-    def _bias(self, number: Position, channel: Position) -> Place | None:
+    def _bias(self, number: Position, channel: Position) -> Ref | None:
         return at(self.op.bias, *self.index, number, channel) if self.op.bias else None
 
     def _carried(self, steps: Dim, width: Dim) -> Operand:
         """Memory for values that go into products, which have the type of `src` and any one scale that it has."""
         src, dtype = self.op.src, self.op.carried_type(self.plan.real)
         values = scratch(self.plan, (steps, self.sizes.batch, width), dtype)
-        return (
-            Quantized(values, src.scale, src.zero_point)
-            if isinstance(src, Quantized) and not dtype.is_float
-            else values
-        )
+        if isinstance(src, Quantized) and not dtype.is_float:
+            return Quantized(values, src.scale, src.zero_point)
+        return values

@@ -1,15 +1,17 @@
-"""Parts of tensors as a recurrent network's kernels name them, and the kernels from one part to another."""
+"""References to parts of tensors, and the kernels that copy and multiply those."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from tilewright.core.desc import Desc
 from tilewright.core.dims import Dim, Shape
 from tilewright.core.dtypes import DType
 from tilewright.core.quantized import Quantized
-from tilewright.kernels.formula import Affine, Expr, const, reindex
-from tilewright.kernels.plan import Map, Store
+from tilewright.kernels.formula import Affine, Expr, const
+from tilewright.kernels.plan import Store
 from tilewright.primitives.base.graph import Operand, Value, stored
+from tilewright.primitives.base.indices import element_at
 from tilewright.primitives.base.lowering import Lowering
 from tilewright.primitives.matmul.dot_operands import Loops
 from tilewright.primitives.matmul.matmul import Matmul
@@ -17,7 +19,7 @@ from tilewright.primitives.matmul.matmul import Matmul
 Position = Affine | Dim
 
 
-class Place(NamedTuple):
+class Ref(NamedTuple):
     """An operand, and where each of its axes stands in a kernel's loops."""
 
     operand: Operand
@@ -30,12 +32,11 @@ class Place(NamedTuple):
         if isinstance(self.operand, Quantized):  # with one scale, so that its formula is the same in any loops
             value = plan.node.operation.quantized(plan, value, self.operand)
         view = plan.view(stored(self.operand))
-        [place] = reindex([view.element()], self.at)
-        return Store(place, view.write(value).value)
+        return Store(element_at(view, self.at), view.write(value).value)
 
 
-def at(operand: Operand, *positions: Position) -> Place:
-    return Place(operand, [Affine() + position for position in positions])
+def at(operand: Operand, *positions: Position) -> Ref:
+    return Ref(operand, [Affine() + position for position in positions])
 
 
 def scratch(plan: Lowering, shape: Shape, dtype: DType) -> Value:
@@ -52,24 +53,22 @@ def packable(plan: Lowering, weights: Operand) -> Operand:
     twin = Value(values.shape, values.dtype)
     plan.views[twin] = plan.views[values]
     plan.movable.add(twin)
-    if isinstance(weights, Quantized):
-        return Quantized(twin, weights.scale, weights.zero_point, group=weights.group)
-    return twin
+    return replace(weights, values=twin) if isinstance(weights, Quantized) else twin
 
 
-def store(plan: Lowering, sizes: Shape, *stores: tuple[Place, Expr]) -> None:
-    plan.add(Map(sizes=sizes, stores=tuple(place.write(plan, value) for place, value in stores)))
+def store(plan: Lowering, sizes: Shape, *stores: tuple[Ref, Expr]) -> None:
+    plan.add_map(sizes, *(target.write(plan, value) for target, value in stores))
 
 
-def copy(plan: Lowering, sizes: Shape, target: Place, source: Place | None) -> None:
+def copy(plan: Lowering, sizes: Shape, target: Ref, source: Ref | None) -> None:
     """Zeros, without a source."""
     store(plan, sizes, (target, source.read(plan) if source else const(0, plan.real)))
 
 
 def multiply(
-    plan: Lowering, sizes: Shape, src: Place, weights: Place, dst: Place, addend: Place | None, reduced: int = 1
+    plan: Lowering, sizes: Shape, src: Ref, weights: Ref, dst: Ref, addend: Ref | None, reduced: int = 1
 ) -> None:
-    """`dst = src @ weights + addend`. The loops are a batch, then rows, the columns, and those that are summed."""
+    """`dst = src @ weights + addend`. The loops are a batch, then those of M, N and K."""
     product = Matmul(src=src.operand, weights=weights.operand, bias=addend.operand if addend else None)
     product.fpmath = plan.node.operation.fpmath
     if isinstance(dst.operand, Quantized):

@@ -9,18 +9,18 @@ from tilewright.core.dtypes import BF16, F16, F32, F64, S8, U8, DType
 from tilewright.core.errors import Unsupported
 from tilewright.core.tree import leaves, outline
 from tilewright.kernels.formula import Expr, loop
-from tilewright.kernels.plan import Map, moved
 from tilewright.primitives.base.checks import Checker
 from tilewright.primitives.base.graph import Operand, Value
 from tilewright.primitives.base.lowering import Lowering
 from tilewright.primitives.base.operation import Operation, float_type
 from tilewright.primitives.base.tape import Gradients, Tape
 from tilewright.primitives.rnn.backward import backward
-from tilewright.primitives.rnn.cells import KINDS, SLOPES
+from tilewright.primitives.rnn.cells import DERIVATIVES, KINDS
 from tilewright.primitives.rnn.forward import forward
 from tilewright.primitives.rnn.refs import at, copy
 
 DIRECTIONS = {"left2right": 1, "right2left": 1, "concat": 2, "sum": 2}
+_OF_SOME_CELLS = ("attention", "peephole", "projection")
 
 
 class Extents(NamedTuple):
@@ -39,11 +39,8 @@ class Rnn(Operation):
     """The further results are the last hidden state and, of an LSTM, the last cell state."""
 
     name, variadic = "rnn", ("state",)
-    operands: ClassVar[tuple[str, ...]] = (
-        *("src", "weights_layer", "weights_iter", "bias"),
-        *("state", "attention", "peephole", "projection"),
-    )
-    optional = (*Operation.optional, "attention", "peephole", "projection")
+    operands: ClassVar[tuple[str, ...]] = ("src", "weights_layer", "weights_iter", "bias", "state", *_OF_SOME_CELLS)
+    optional = (*Operation.optional, *_OF_SOME_CELLS)
     src: Operand
     weights_layer: Operand
     weights_iter: Operand
@@ -62,9 +59,8 @@ class Rnn(Operation):
         layers, directions, channels, _, hidden = self.weights_layer.shape
         steps, batch, _ = self.src.shape
         outputs = self.projection.shape[3] if self.projection else hidden
-        return Extents(
-            steps, batch, int(layers), int(directions), channels, hidden, outputs, self.weights_iter.shape[2]
-        )
+        recurrent = self.weights_iter.shape[2]
+        return Extents(steps, batch, int(layers), int(directions), channels, hidden, outputs, recurrent)
 
     @property
     def states(self) -> int:
@@ -110,7 +106,7 @@ class Rnn(Operation):
         kind = KINDS[ask.choice("cell", self.cell, KINDS)]
         ask.choice("direction", self.direction, DIRECTIONS)
         is_sigmoid = isinstance(self.activation, str) and self.activation == "sigmoid"
-        self.activation = ask.choice("activation", "logistic" if is_sigmoid else self.activation, SLOPES)
+        self.activation = ask.choice("activation", "logistic" if is_sigmoid else self.activation, DERIVATIVES)
         if self.cell != "vanilla" and self.activation != "tanh":
             raise ask.error("activation", f"tanh, since the activations of {self.cell} are fixed", self.activation)
         self.alpha = ask.number("alpha", 0 if self.alpha is None else self.alpha)
@@ -118,11 +114,8 @@ class Rnn(Operation):
             raise ask.error("alpha", "none, since only relu has a slope", self.alpha)
         if kind.attends and not self.attention:
             raise ask.error("attention", f"an array for {self.cell}", None)
-        for argument, is_taken in {
-            "attention": kind.attends,
-            "peephole": self.cell == "lstm",
-            "projection": self.cell == "lstm",
-        }.items():
+        for argument in _OF_SOME_CELLS:
+            is_taken = kind.attends if argument == "attention" else self.cell == "lstm"
             if (operand := getattr(self, argument)) and not is_taken:
                 raise ask.error(argument, f"none for {self.cell}", operand.shape)
 
@@ -142,9 +135,8 @@ class Rnn(Operation):
         steps, _, layers, _, _, hidden, outputs, recurrent = self.sizes
         directions, gates, channels = DIRECTIONS[self.direction], KINDS[self.cell].gates, self.src.shape[2]
         if layers > 1:
-            ask.equal(
-                channels, outputs, "src", f"{outputs} channels, as the layers above the first get", self.src.shape
-            )
+            expected = f"{outputs} channels, as the layers above the first get"
+            ask.equal(channels, outputs, "src", expected, self.src.shape)
         may_differ = steps == 1 and not self.cell.endswith("gru")
         for argument, width in ("weights_layer", channels), ("weights_iter", recurrent if may_differ else outputs):
             shape = (layers, directions, width, gates, hidden)
@@ -174,12 +166,9 @@ class Rnn(Operation):
             dst, tops = plan.result(like=[self.src]), [stack[-1] for stack in stacks]
             time, row, channel = map(loop, range(3))
             for number, joined in enumerate([[top] for top in tops] if self.direction == "concat" else [tops]):
-                shift = sizes.outputs * number
-                parts = (top.output(time, row, channel + -shift).read(plan) for top in joined)
-                stores = moved(
-                    self.finish(plan, dst, functools.reduce(Expr.__add__, parts)), [time, row, channel + shift]
-                )
-                plan.add(Map(sizes=(sizes.steps, sizes.batch, sizes.outputs), stores=stores))
+                value = functools.reduce(Expr.__add__, (top.output(time, row, channel).read(plan) for top in joined))
+                stores = self.finish_at(plan, dst, value, [time, row, channel + sizes.outputs * number])
+                plan.add_map((sizes.steps, sizes.batch, sizes.outputs), *stores)
 
     def gradient(self, tape: Tape, diff: Value) -> Gradients:
         if not self.carried_type(F32).is_float:
@@ -210,6 +199,7 @@ class RnnBackward(Rnn):
     diff: Value
     diff_hidden: Value | None
     diff_cell: Value | None
+    gradient = Operation.gradient  # it has none
 
     @property
     def differentiated(self) -> list[str]:
@@ -231,6 +221,3 @@ class RnnBackward(Rnn):
                 plan.extra(number - 1) if number else plan.result()
                 wanted[name] = value
         backward(plan, self, stacks, wanted)
-
-    def gradient(self, tape: Tape, diff: Value) -> Gradients:
-        return Operation.gradient(self, tape, diff)

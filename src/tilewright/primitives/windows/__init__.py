@@ -1,0 +1,4 @@
+"""Pooling and resampling, and the sliding window that convolution shares with them.
+
+It imports `base/`.
+"""

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from tilewright.core.dims import Shape, Symbolic, ceil_div, evaluate, is_static, product
+from tilewright.core.dims import Shape, ceil_div, evaluate, is_static, product
 from tilewright.core.dtypes import F64, S32, S64, U8, DType
 from tilewright.core.quantized import Quantized
 from tilewright.kernels.conversion import LARGEST
@@ -13,10 +13,11 @@ from tilewright.kernels.formula import Expr, accumulator, index, loop, reindex, 
 from tilewright.kernels.plan import Reduction, Window, WindowAxis
 from tilewright.primitives.base.checks import Checker
 from tilewright.primitives.base.graph import Value, stored
+from tilewright.primitives.base.indices import element_at
 from tilewright.primitives.base.lowering import Lowering
 from tilewright.primitives.base.operation import Operation, first_type
 from tilewright.primitives.base.tape import Gradients, Tape
-from tilewright.primitives.windows.window import Sliding, add_window, gather, known, read_channels_last
+from tilewright.primitives.windows.window import Sliding, add_gradient, add_window, inlined, read_channels_last
 
 ALGORITHMS = ("max", "avg_include_padding", "avg_exclude_padding")
 LONG_WINDOW = 1 << 12  # taps, beyond which adding them one by one in f32 would lose digits
@@ -36,7 +37,7 @@ class Pool(Sliding):
     algorithm: str
     kernel: Any
     ceil_mode: bool
-    has_winners: bool = True  # for max, a further result: the number of the first tap that holds each maximum
+    has_winners: bool = True  # for max, a further result, argmax: the number of the first tap that holds each maximum
     keeps_values: bool = False  # max of a Quantized gives the stored values that stand for the maxima
     last_nan_wins: bool = False  # as in torch
 
@@ -44,12 +45,9 @@ class Pool(Sliding):
         self.check_source(ask)
         ask.choice("algorithm", self.algorithm, ALGORITHMS)
         self.ceil_mode = ask.flag("ceil_mode", self.ceil_mode)
-        given = ask.per_axis("kernel", self.kernel, len(self.spatial))
-        self.kernel = tuple(taps if isinstance(taps, Symbolic) else ask.integer("kernel", taps, 1) for taps in given)
+        self.kernel = ask.sizes("kernel", ask.per_axis("kernel", self.kernel, len(self.spatial)), 1)
         if self.stride is None:  # a window over a whole run-time axis takes no second step
-            self.stride = tuple(
-                1 if isinstance(taps, Symbolic) and taps == n else taps for taps, n in zip(self.kernel, self.spatial)
-            )
+            self.stride = tuple(1 if not is_static(k) and k == n else k for k, n in zip(self.kernel, self.spatial))
         return (*self.src.shape[:2], *self.check_window(ask, "kernel", self.kernel, self.ceil_mode))
 
     def result_type(self) -> DType:
@@ -84,31 +82,27 @@ class Pool(Sliding):
         stores = self.finish(plan, dst, value)
         if plan.node.extras and plan.wants(plan.node.extras[0]):
             last, number = size(product(self.kernel) - 1), self.tap_number([index(along.tap) for along in window_axes])
-            merit = (last - number).to(S32)  # the greatest wins, and its distance from `last` is its tap's number
-            of_nan = (last + number).to(S32) if self.last_nan_wins else merit
-            reductions.append(Reduction("max", x.ne(x).select(of_nan, x.eq(accumulator(x.dtype)).select(merit, 0))))
+            priority = (last - number).to(S32)  # the greatest wins, and its distance from `last` is its tap's number
+            of_nan = (last + number).to(S32) if self.last_nan_wins else priority
+            reductions.append(Reduction("max", x.ne(x).select(of_nan, x.eq(accumulator(x.dtype)).select(priority, 0))))
             winner = self._unless_empty(window_axes, abs(last.to(S32) - accumulator(S32, 1)), 0)
             stores += (plan.extra(0, self.channels_last).write(winner),)
-        sizes = dst.shape + self.kernel
-        kernel = Window(
-            sizes=sizes, reduced=len(window_axes), window_axes=window_axes, reductions=tuple(reductions), stores=stores
-        )
+        sizes, count = dst.shape + self.kernel, len(self.kernel)
+        kernel = Window(sizes=sizes, reduced=count, window_axes=window_axes, reductions=(*reductions,), stores=stores)
         add_window(plan, kernel, dst, 1)
 
     def gradient(self, tape: Tape, diff: Value) -> Gradients:
         settings = {name: getattr(self, name) for name in ("algorithm", "kernel", "stride", "padding", "dilation")}
         winners = tape.extras[0] if self.algorithm == "max" else None
-        record = PoolBackward(src=self.src, diff_dst=diff, winners=winners, ceil_mode=self.ceil_mode, **settings)
-        return {"src": tape(record, first_type(self.src))}
+        op = PoolBackward(src=self.src, diff_dst=diff, winners=winners, ceil_mode=self.ceil_mode, **settings)
+        return {"src": tape(op, first_type(self.src))}
 
     def divisor(self, window_axes: Sequence[WindowAxis]) -> Expr:
         """Of an average."""
         if self.algorithm == "avg_include_padding" and not self.ceil_mode:
             return size(product(self.kernel))
         if self.algorithm == "avg_include_padding":  # the overhang of ceil_mode is not padding, and does not count
-            window_axes = [
-                s._replace(padding=0, extent=s.extent + sum(pair)) for s, pair in zip(window_axes, self.padding)
-            ]
+            window_axes = [w._replace(padding=0, extent=w.extent + sum(p)) for w, p in zip(window_axes, self.padding)]
         return self._count(window_axes).maximum(1)
 
     def tap_number(self, taps: Sequence[Expr]) -> Expr:
@@ -152,6 +146,7 @@ class PoolBackward(Pool):
     diff_dst: Value
     winners: Value | None
     has_winners: bool = False
+    gradient = Operation.gradient  # it has none
 
     def check(self, ask: Checker) -> Shape:
         if self.winners is not None and self.winners.dtype.is_float:
@@ -166,7 +161,7 @@ class PoolBackward(Pool):
         term = reindex([read_channels_last(plan, self.diff_dst)], at)[0].to(plan.real)
         readers, counts, taps, conditions = [], [], [], []
         for along, count, extent in zip(window_axes, self.kernel, results):
-            stride, dilation = known(along.stride), known(along.dilation)
+            stride, dilation = inlined(along.stride), inlined(along.dilation)
             position, reach = index(along.axis) + size(along.padding), (count - 1) * along.dilation + 1
             start, stop = ((position + stride - size(n)).maximum(0) // stride for n in (reach, 0))
             readers.append((start, stop.minimum(size(extent))))
@@ -179,10 +174,7 @@ class PoolBackward(Pool):
             conditions.append(winner.eq(self.tap_number(taps).to(winner.dtype)))
         else:
             shares = plan.stash(1 / self.divisor(window_axes).to(plan.real), self.diff_dst.shape, plan.real)
-            term = term * reindex([shares.read()], at)[0]
+            term = term * element_at(shares, at)
         if conditions:
             term = functools.reduce(Expr.__and__, conditions).select(term, 0)
-        gather(plan, dst, term, readers, tuple(counts))
-
-    def gradient(self, tape: Tape, diff: Value) -> Gradients:
-        return Operation.gradient(self, tape, diff)
+        add_gradient(plan, dst, term, readers, tuple(counts))

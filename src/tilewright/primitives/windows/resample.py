@@ -8,16 +8,15 @@ import itertools
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from tilewright.core.dims import Dim, Shape, Symbolic, ceil_div, evaluate, maximum
+from tilewright.core.dims import Dim, Shape, ceil_div, evaluate, maximum
 from tilewright.core.dtypes import F64, DType
 from tilewright.kernels.formula import Expr, index, loop, reindex, size
-from tilewright.kernels.plan import Map
 from tilewright.primitives.base.checks import Checker
 from tilewright.primitives.base.graph import Operand, Value, is_integral, stored
 from tilewright.primitives.base.lowering import Lowering
 from tilewright.primitives.base.operation import Operation, first_type
 from tilewright.primitives.base.tape import Gradients, Tape
-from tilewright.primitives.windows.window import channels_last, gather, has_channels_last, read_channels_last
+from tilewright.primitives.windows.window import add_gradient, channels_last, has_channels_last, read_channels_last
 
 
 class Axis(NamedTuple):
@@ -31,15 +30,15 @@ class Axis(NamedTuple):
 
     @property
     def line(self) -> tuple[Expr, Expr, Expr]:
-        """Result `o` stands at `(slope * o + offset) / (2 * half)`."""
+        """Result `o` stands at `(step * o + offset) / (2 * half)`."""
         if self.align_corners:
             return size(2 * self.extent - 2), size(0), size(maximum(self.size - 1, 1))
         return size(2 * self.extent), size(self.extent - self.size), size(self.size)
 
     def taps(self, result: int, real: DType, halves: bool = False) -> list[tuple[Expr, Expr | None]]:
         """What the result on that loop reads, and with which weight."""
-        slope, offset, half = self.line
-        unit, place = half * 2, index(0) * slope + offset
+        step, offset, half = self.line
+        unit, place = half * 2, index(0) * step + offset
         if not self.is_linear:
             return [(self._table((place + half) // unit, self.size, result), None)]
         place = place.clamp(0, unit * size(self.extent - 1))
@@ -52,11 +51,11 @@ class Axis(NamedTuple):
 
     def readers(self, source: int) -> tuple[Expr, Expr]:
         """The range of results that give weight to the source on that loop."""
-        slope, offset, half = self.line
+        step, offset, half = self.line
         centre, count = index(0) * 2 * half - offset, size(self.size)
         ends = (centre - half * 2 + 1, centre + half * 2) if self.is_linear else (centre - half, centre + half)
-        start, stop = (ceil_div(end.maximum(0), slope.maximum(1)).minimum(count) for end in ends)
-        stop = slope.eq(0).select(count, stop)  # every result reads a lone source
+        start, stop = (ceil_div(end.maximum(0), step.maximum(1)).minimum(count) for end in ends)
+        stop = step.eq(0).select(count, stop)  # every result reads a lone source
         return self._table(start, self.extent, source), self._table(stop, self.extent, source)
 
     def _table(self, formula: Expr, length: Dim, axis: int) -> Expr:
@@ -78,8 +77,7 @@ class Resample(Operation):
             raise ask.error("src", expected, shape)
         ask.choice("algorithm", self.algorithm, ("nearest", "linear"))
         self.align_corners = ask.flag("align_corners", self.align_corners)
-        given = ask.per_axis("size", self.size, len(shape) - 2)
-        self.size = tuple(n if isinstance(n, Symbolic) else ask.integer("size", n, 1) for n in given)
+        self.size = ask.sizes("size", ask.per_axis("size", self.size, len(shape) - 2), 1)
         for extent, count in zip(shape[2:], self.size):
             ask.at_most(1, extent, "src", expected, shape)
             ask.at_most(1, count, "size", "at least 1 on each axis", self.size)
@@ -92,10 +90,8 @@ class Resample(Operation):
         # Vectors along a row would gather every tap. With enough channels, two transposes cost less.
         transposes = self.algorithm == "linear" and evaluate(dst.shape[1]) >= 8
         source = read_channels_last(plan, self.src) if transposes else plan.read(self.src)
-        value = None
-        for corner in itertools.product(
-            *(axis.taps(2 + n, real, halves=True) for n, axis in enumerate(self.axes(plan)))
-        ):
+        value, taps = None, [axis.taps(2 + n, real, halves=True) for n, axis in enumerate(self.axes(plan))]
+        for corner in itertools.product(*taps):
             positions, weights = zip(*corner)
             [x] = reindex([source], [loop(0), loop(1), *positions])
             if self.algorithm == "nearest":
@@ -106,11 +102,11 @@ class Resample(Operation):
         assert value is not None
         if transposes and not has_channels_last(dst):
             value = plan.stash(value, dst.shape, real, channels_last(dst.desc.ndim)).read()
-        plan.add(Map(sizes=dst.shape, stores=self.finish(plan, dst, value)))
+        self.store_result(plan, dst, value)
 
     def gradient(self, tape: Tape, diff: Value) -> Gradients:
-        record = ResampleBackward(self.src, self.size, self.algorithm, diff, align_corners=self.align_corners)
-        return {"src": tape(record, first_type(self.src))}
+        op = ResampleBackward(self.src, self.size, self.algorithm, diff, align_corners=self.align_corners)
+        return {"src": tape(op, first_type(self.src))}
 
     def axes(self, plan: Lowering) -> list[Axis]:
         is_linear = self.algorithm == "linear"
@@ -140,4 +136,4 @@ class ResampleBackward(Resample):
             weights = (low.eq(index(2 + n)).select(near, far) for n, ((low, near), (_, far)) in enumerate(taps))
             term = term * functools.reduce(Expr.__mul__, weights)
         counts = tuple(ceil_div(axis.size * (1 + axis.is_linear), maximum(axis.extent, 1)) for axis in axes)
-        gather(plan, dst, term, [axis.readers(2 + n) for n, axis in enumerate(axes)], counts)
+        add_gradient(plan, dst, term, [axis.readers(2 + n) for n, axis in enumerate(axes)], counts)

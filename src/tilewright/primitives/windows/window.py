@@ -1,4 +1,4 @@
-"""The geometry that convolution and pooling share."""
+"""What ops over a sliding window share: its geometry, and Window kernels whose vectors run across the channels."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -7,11 +7,12 @@ from typing import Any
 from tilewright.core.desc import Desc
 from tilewright.core.dims import Dim, Shape, ceil_div, evaluate, maximum, minimum, product
 from tilewright.core.dtypes import F64, S64
-from tilewright.kernels.formula import Expr, accumulator, const, rewrite, size
-from tilewright.kernels.plan import Map, Reduction, Span, Store, Window, WindowAxis
+from tilewright.kernels.formula import Expr, accumulator, const, size
+from tilewright.kernels.plan import Reduction, Span, Window, WindowAxis
 from tilewright.kernels.view import View
 from tilewright.primitives.base.checks import Checker
 from tilewright.primitives.base.graph import Operand, stored
+from tilewright.primitives.base.indices import substituted
 from tilewright.primitives.base.lowering import Lowering
 from tilewright.primitives.base.operation import Operation
 
@@ -51,9 +52,8 @@ class Sliding(Operation):
         for extent, taps, stride, dilation, padding in zip(self.spatial, kernel, self.stride, self.dilation, given):
             ask.at_most(1, taps, argument, "at least one tap on each axis", kernel)
             reach = (taps - 1) * dilation + 1
-            before, after = read_pair(
-                ask, padding, maximum((ceil_div(extent, stride) - 1) * stride + reach - extent, 0)
-            )
+            needed = maximum((ceil_div(extent, stride) - 1) * stride + reach - extent, 0)
+            before, after = read_pair(ask, padding, needed)
             room = extent + before + after - reach
             expected = f"a window that fits in src's padded size, from {self.spatial}"
             ask.at_most(1 - stride if ceil_mode else 0, room, argument, expected, kernel)
@@ -68,18 +68,6 @@ class Sliding(Operation):
         settings = zip(self.stride, self.dilation, (before for before, _ in self.padding), self.spatial)
         return tuple(WindowAxis(first_axis + n, first_tap + n, *setting) for n, setting in enumerate(settings))
 
-    def across_channels(
-        self, plan: Lowering, operand: Operand, formula: Expr, own: int, sizes: Shape, axis: int
-    ) -> Expr:
-        """`formula` of loops of these `sizes`, read from a copy if the operand's channels do not lie side by side.
-
-        The channels are the operand's axis `own`, and the loops' `axis`.
-        """
-        view = plan.view(stored(operand))
-        if view.shape[own] == 1 or (view.desc.strides[own] == 1 and not view.desc.blocks):
-            return formula
-        return plan.stash(formula, sizes, formula.dtype, channels_last(len(sizes), axis)).read()
-
 
 def read_pair(ask: Checker, padding: Any, needed: Dim) -> tuple[Dim, Dim]:
     """`needed` is how much "same" asks for in all."""
@@ -93,7 +81,7 @@ def read_pair(ask: Checker, padding: Any, needed: Dim) -> tuple[Dim, Dim]:
     return ask.integer("padding", pair[0]), ask.integer("padding", pair[1])
 
 
-def known(dim: Dim) -> Expr:
+def inlined(dim: Dim) -> Expr:
     """A size that is part of the code where it can be, which turns a division by it into a multiplication."""
     return const(dim, S64) if isinstance(dim, int) else size(dim)
 
@@ -102,8 +90,8 @@ def channels_last(rank: int, channels: int = 1) -> tuple[int, ...]:
     return (*range(channels), *range(channels + 1, rank), channels)
 
 
-def has_channels_last(view: View) -> bool:
-    return view.shape[1] == 1 or (view.desc.strides[1] == 1 and not view.desc.blocks)
+def has_channels_last(view: View, channels: int = 1) -> bool:
+    return view.shape[channels] == 1 or (view.desc.strides[channels] == 1 and not view.desc.blocks)
 
 
 def read_channels_last(plan: Lowering, operand: Operand) -> Expr:
@@ -115,22 +103,22 @@ def read_channels_last(plan: Lowering, operand: Operand) -> Expr:
 
 
 def add_window(plan: Lowering, kernel: Window, dst: View, channels: int) -> None:
-    """Its vectors run across the loop `channels`. If `dst`'s lie apart, a Map transposes the totals and stores."""
+    """Its vectors run across the loop `channels`. If `dst`'s lie apart, a Map transposes the accumulators and stores."""
     if has_channels_last(dst) or dst.desc.blocks or plan.target_info.reads_any_stride:
         plan.add(kernel)
         return
     sizes, order = kernel.sizes[: kernel.kept], channels_last(kernel.kept, channels)
-    totals = (accumulator(reduction.term.dtype, number) for number, reduction in enumerate(kernel.reductions))
-    held = {value: View.new(Desc.dense(sizes, value.dtype, order)) for value in totals}
+    results = (accumulator(reduction.term.dtype, number) for number, reduction in enumerate(kernel.reductions))
+    held = {value: View.new(Desc.dense(sizes, value.dtype, order)) for value in results}
     plan.add(replace(kernel, stores=tuple(view.write(value) for value, view in held.items())))
-    given = {value: view.read() for value, view in held.items()}
-    plan.add(Map(sizes=sizes, stores=tuple(Store.of(*rewrite(store, given=given)) for store in kernel.stores)))
+    plan.add_map(sizes, *substituted(kernel.stores, {value: view.read() for value, view in held.items()}))
 
 
-def gather(plan: Lowering, dst: View, term: Expr, readers: Sequence[tuple[Expr, Expr]], counts: Shape) -> None:
-    """Sums `term`, a formula of `dst`'s axes and then the forward result's spatial ones, into `dst`.
+def add_gradient(plan: Lowering, dst: View, term: Expr, readers: Sequence[tuple[Expr, Expr]], counts: Shape) -> None:
+    """Each pixel of `dst` sums `term` over the forward results that read it, so no two threads write to it.
 
-    `readers` has the range on each of those axes, and `counts` roughly how long each is.
+    `term` is a formula of `dst`'s axes and then those results' spatial ones. `readers` has the range on each
+    of these, and `counts` roughly how long each is.
     """
     rank = dst.desc.ndim
     spans = tuple(Span(rank + axis, *bounds) for axis, bounds in enumerate(readers))
