@@ -9,10 +9,6 @@ from tilewright.core.arrays import Array
 from tilewright.core.dtypes import BOOL, E8M0, DType
 
 
-def widen(stored: Array, dtype: DType) -> Array:
-    return stored.astype(np.float64 if dtype.is_float else np.int64)
-
-
 def is_exact(values: Array) -> bool:
     return bool(values.dtype.kind != "f")
 

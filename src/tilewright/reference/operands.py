@@ -10,7 +10,7 @@ from tilewright.core.dims import Dim, Sizes, evaluate
 from tilewright.core.dtypes import F32, F64, DType
 from tilewright.primitives.base.graph import Node, Operand, Value
 from tilewright.primitives.movement.indexing import Span
-from tilewright.reference.numbers import spread, widen
+from tilewright.reference.numbers import spread
 
 
 @dataclass
@@ -47,9 +47,9 @@ class Operands:
     def __call__(self, operand: Operand) -> Array:
         """What the operand stands for, in float64, or in int64 if it is plain integers."""
         if isinstance(operand, Value):
-            stored = self.arrays[operand]
+            stored, wide = self.arrays[operand], np.float64 if operand.dtype.is_float else np.int64
             is_number = operand.is_weak and operand.dtype.is_float and not self.node.result.is_weak
-            return widen(stored.astype(self.real.numpy) if is_number else stored, operand.dtype)
+            return (stored.astype(self.real.numpy) if is_number else stored).astype(wide)
         values = self(operand.values)
         scale, zero_point = self.parameters(operand.scale, operand.zero_point, values.shape, operand.group)
         return np.asarray((values - zero_point) * scale)

@@ -60,6 +60,10 @@ def _grouped(array: Array, groups: int) -> Array:
     return np.moveaxis(array.reshape(len(array), groups, array.shape[1] // groups, *array.shape[2:]), (1, 2), (0, -1))
 
 
+def _by_tap(weights: Array, leading: int) -> Array:
+    return np.moveaxis(weights, range(leading), range(-leading, 0))
+
+
 def _pixels(array: Array) -> Array:
     return array.reshape(len(array), math.prod(array.shape[1:-1]), array.shape[-1])
 
@@ -78,12 +82,12 @@ def _conv(op: Conv, read: Operands) -> Array:
 @compute.register
 def _deconv(op: Deconv, read: Operands) -> Array:
     x, weights = _grouped(read(op.src), op.groups), read(op.weights)
-    w = weights.reshape(op.groups, len(weights) // op.groups, *weights.shape[1:])
+    w = _by_tap(weights.reshape(op.groups, len(weights) // op.groups, *weights.shape[1:]), 3)
     sums = np.zeros(read.shape, np.result_type(x, w))
     for tap, results, positions in _taps(_axes(op, read, read.shape, op.src.shape, weights.shape)):
         part = x[:, :, *results]
-        product = _pixels(part) @ w[:, :, :, *tap]
-        _grouped(sums, op.groups)[:, :, *positions] += product.reshape(*part.shape[:-1], w.shape[2])
+        product = _pixels(part) @ w[tap]
+        _grouped(sums, op.groups)[:, :, *positions] += product.reshape(*part.shape[:-1], w.shape[-1])
     return read.plus(op.bias, sums, len(op.spatial))
 
 
@@ -91,7 +95,7 @@ def _deconv(op: Deconv, read: Operands) -> Array:
 def _conv_weights(op: ConvWeights, read: Operands) -> Array:
     x, y, sums = _grouped(read(op.src), op.groups), _grouped(read(op.diff), op.groups), np.zeros(read.shape)
     for tap, results, positions in _taps(_axes(op, read, op.src.shape, op.diff.shape, read.shape)):
-        sums[:, :, *tap] = (_pixels(y[:, :, *results]).mT @ _pixels(x[:, :, *positions])).reshape(read.shape[:2])
+        _by_tap(sums, 2)[tap] = (_pixels(y[:, :, *results]).mT @ _pixels(x[:, :, *positions])).reshape(read.shape[:2])
     return sums
 
 

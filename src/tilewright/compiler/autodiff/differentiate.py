@@ -12,8 +12,7 @@ from tilewright.core.dtypes import F32, F64, DType
 from tilewright.core.errors import InvalidArgument, Unsupported
 from tilewright.core.tree import leaves
 from tilewright.primitives.base.graph import Node, Value, needed
-from tilewright.primitives.base.operation import Operation
-from tilewright.primitives.base.tape import Gradients
+from tilewright.primitives.base.operation import Gradients, Operation
 from tilewright.primitives.elementwise.eltwise import Binary
 from tilewright.primitives.elementwise.reorder import Reorder
 from tilewright.primitives.movement.views import Reshape, ViewOperation

@@ -14,8 +14,7 @@ from tilewright.primitives.base.checks import Checker
 from tilewright.primitives.base.dropout import Dropout
 from tilewright.primitives.base.graph import Operand, Value
 from tilewright.primitives.base.lowering import Lowering
-from tilewright.primitives.base.operation import Operation, float_type
-from tilewright.primitives.base.tape import Gradients, Tape
+from tilewright.primitives.base.operation import Gradients, Operation, Tape, float_type
 from tilewright.primitives.elementwise.eltwise import Binary, Select
 from tilewright.primitives.elementwise.reorder import Reorder
 from tilewright.primitives.reductions.reduce import ReduceOp
@@ -35,7 +34,7 @@ class Scored(Operation):
 
     optional = (*Operation.optional, *_SHARED[3:], "slope")
     records: ClassVar[dict[str, type]] = {"inner_dropout": Dropout} | dict.fromkeys(_FUNCTIONS, Function)
-    divides_exactly = False
+    has_float_result, divides_exactly = True, False
 
     query: Operand
     key: Operand
@@ -90,9 +89,6 @@ class Scored(Operation):
     def labels(self) -> tuple[str, ...]:
         name, *rest = super().labels
         return name, *["dropout"] * (self.inner_dropout is not None), *rest
-
-    def result_type(self) -> DType:
-        return float_type(self.query)
 
 
 def scores_of(ask: Checker, query: Shape, shared: Shape, keys: Any) -> Shape:

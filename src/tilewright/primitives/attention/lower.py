@@ -2,17 +2,16 @@
 
 import functools
 import math
-import operator
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from tilewright.core.desc import Desc
 from tilewright.core.dims import Dim
-from tilewright.core.dtypes import BF16, E8M0, F32, S64, U16, U32
+from tilewright.core.dtypes import BF16, E8M0, F32, S64, U16
 from tilewright.core.quantized import Quantized
 from tilewright.kernels import attention as kernels
 from tilewright.kernels import functions
-from tilewright.kernels.conversion import encode
+from tilewright.kernels.conversion import encode, truncated
 from tilewright.kernels.formula import ZERO, Affine, Expr, accumulator, const, index, loop, reindex, rewrite, size
 from tilewright.kernels.plan import Dot, Reduction, Span, Store, moved
 from tilewright.kernels.view import View
@@ -82,7 +81,7 @@ class _Loops:
         if (function := op.probabilities) and (weights := function.dequantized) and isinstance(op.value, Quantized):
             is_small = _has_small_values(weights, -1) and _has_small_values(op.value, -2)
             if is_small and math.prod(weights.scale.shape) == 1 and (dot := self.dot()).a is BF16:
-                weight = self.placed(_exact_bf16(function.unscaled(plan, self.shape, self.dropped(probability))))
+                weight = self.placed(truncated(function.unscaled(plan, self.shape, self.dropped(probability)).to(F32)))
                 value, scale = self.unscaled(op.value, self.of_value)
                 scale = scale * plan.read(weights.scale).to(plan.real)
                 return Reduction.of_products(dot, weight, value), acc * scale
@@ -93,7 +92,7 @@ class _Loops:
     def unscaled(self, operand: Quantized, at: Sequence[Affine]) -> list[Expr]:
         """Its small values in bf16, and its scale."""
         scale = self.plan.parameter(operand, operand.scale).to(self.plan.real)
-        return reindex([_exact_bf16(self.plan.centred(operand)), scale], at[len(at) - len(operand.shape) :])
+        return reindex([truncated(self.plan.centred(operand).to(F32)), scale], at[len(at) - len(operand.shape) :])
 
     def computed_operand(self, formula: Expr, dot: Dot) -> Expr:
         """A NaN that arithmetic has made needs no care."""
@@ -130,7 +129,7 @@ class _Loops:
 
     def sees(self, score: Expr) -> Expr | None:
         conditions = [*self.in_reach(), *self.unmasked(score)]
-        return self.placed(functools.reduce(operator.and_, conditions)) if conditions else None
+        return self.placed(functools.reduce(Expr.__and__, conditions)) if conditions else None
 
     def causal_stop(self) -> Expr | None:
         """The first key that a query does not see."""
@@ -186,10 +185,6 @@ def forward(op: "Attention", plan: Lowering) -> None:
         second_pass=not is_linear,
     )
     plan.add(kernel)
-
-
-def _exact_bf16(values: Expr) -> Expr:
-    return (values.to(F32).bitcast(U32) >> 16).to(U16)
 
 
 def _has_small_values(operand: Operand, summed: int) -> bool:

@@ -13,7 +13,7 @@ from tilewright.kernels.plan import Store
 from tilewright.primitives.base.checks import Checker
 from tilewright.primitives.base.graph import Value
 from tilewright.primitives.base.lowering import Lowering
-from tilewright.primitives.base.philox import philox, row_major_index
+from tilewright.primitives.base.stochastic import philox, row_major_index
 
 PROBABILITY = "a probability from 0 to 1"
 

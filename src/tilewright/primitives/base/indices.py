@@ -1,9 +1,10 @@
 """Building positions in a kernel's loops, and moving formulas and stores to them."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
-from tilewright.kernels.formula import Affine, Expr, Load, Term, load, loop, reindex, rewrite
+from tilewright.core.dims import Shape
+from tilewright.kernels.formula import Affine, Expr, Load, Term, axes_of, load, loop, reindex, rewrite
 from tilewright.kernels.plan import Store
 from tilewright.kernels.view import View
 
@@ -18,6 +19,12 @@ def identity(rank: int) -> list[Affine]:
 def replaced(items: Sequence[T], axis: int, *new: T) -> tuple[T, ...]:
     """With any number of entries in place of that of `axis`."""
     return *items[:axis], *new, *items[axis + 1 :]
+
+
+def varying(formulas: Sequence[Expr], shape: Shape, also: Iterable[int]) -> Shape:
+    """With size 1 on the axes along which they are loop-invariant, `also` aside."""
+    axes = set(also).union(*map(axes_of, formulas))
+    return tuple(extent if axis in axes else 1 for axis, extent in enumerate(shape))
 
 
 def element_at(view: View, at: Sequence[Affine | Expr], padding: bool = False) -> Load:

@@ -12,24 +12,11 @@ from tilewright.core.dtypes import F32, F64, S32, S64, U8, U16, UNPACKED, DType
 from tilewright.core.quantized import Quantized
 from tilewright.core.tree import leaves
 from tilewright.kernels.conversion import encode, stored_as
-from tilewright.kernels.formula import (
-    Affine,
-    Buffer,
-    Expr,
-    Term,
-    accumulator,
-    axes_of,
-    const,
-    index,
-    load,
-    loop,
-    reindex,
-    size,
-)
+from tilewright.kernels.formula import Affine, Buffer, Expr, Term, accumulator, const, index, load, loop, reindex, size
 from tilewright.kernels.plan import FAULT, Dot, Kernel, Map, Reduce, Reduction, Store, TargetInfo, WindowAxis
 from tilewright.kernels.view import View
 from tilewright.primitives.base.graph import Node, Operand, Requirement, Value, stored
-from tilewright.primitives.base.indices import element_at, identity, per_group, replaced
+from tilewright.primitives.base.indices import element_at, identity, per_group, replaced, varying
 
 
 class Label(str):
@@ -221,7 +208,7 @@ class Lowering:
         self, formula: Expr, shape: Shape, dtype: DType, order: Sequence[int] | None = None, along: Sequence[int] = ()
     ) -> View:
         """Computes a formula into scratch memory, once along the axes that it does not vary on, `along` aside."""
-        view = View.new(Desc.dense(_varying(formula, shape, along), dtype, order))
+        view = View.new(Desc.dense(varying([formula], shape, along), dtype, order))
         store = view.write_bits(formula) if formula.dtype is stored_as(dtype) is dtype else view.write(formula)
         self.add_map(view.shape, store)
         return view
@@ -229,16 +216,11 @@ class Lowering:
     def summed(self, formula: Expr, sizes: Shape, reduced: int, window_axes: tuple[WindowAxis, ...] = ()) -> Expr:
         """Sums over the last axes into scratch memory, and returns a formula of the others."""
         kept = len(sizes) - reduced
-        view = View.new(Desc.dense(_varying(formula, sizes[:kept], [w.axis for w in window_axes]), formula.dtype))
+        view = View.new(Desc.dense(varying([formula], sizes[:kept], [w.axis for w in window_axes]), formula.dtype))
         reductions, stores = (Reduction("sum", formula),), (view.write(accumulator(formula.dtype)),)
         sizes = (*view.shape, *sizes[kept:])
         self.add(Reduce(sizes=sizes, reduced=reduced, window_axes=window_axes, reductions=reductions, stores=stores))
         return view.read()
-
-    def strided(self, value: Value) -> View:
-        """A view without blocks."""
-        view = self.view(value)
-        return self.copy(view, Desc.dense(view.shape, view.dtype, view.desc.order)) if view.desc.blocks else view
 
     def copy(self, source: View, desc: Desc) -> View:
         target = View.new(desc)
@@ -290,8 +272,3 @@ class Lowering:
                 at = replaced(identity(len(padded)), axis, loop(axis) + (full - block))
                 place = element_at(view, at, padding=True).only_where(index(axis) >= size(extent - (full - block)))
                 self.add_map(replaced(padded, axis, block), Store(place, const(0, place.dtype)))
-
-
-def _varying(formula: Expr, shape: Shape, also: Sequence[int]) -> Shape:
-    axes = axes_of(formula).union(also)
-    return tuple(extent if axis in axes else 1 for axis, extent in enumerate(shape))

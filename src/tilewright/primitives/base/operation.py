@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import ClassVar
+from typing import Any, ClassVar, Protocol, TypeAlias
 
 from tilewright.core.dims import Shape
 from tilewright.core.dtypes import F32, DType
@@ -17,12 +17,32 @@ from tilewright.primitives.base import dropout as dropping
 from tilewright.primitives.base import pointwise
 from tilewright.primitives.base.checks import Checker
 from tilewright.primitives.base.dropout import Dropout
-from tilewright.primitives.base.graph import Operand, Value, is_integral
+from tilewright.primitives.base.graph import Node, Operand, Value, is_integral
 from tilewright.primitives.base.indices import substituted
 from tilewright.primitives.base.lowering import Lowering
 from tilewright.primitives.base.post import PostOp
-from tilewright.primitives.base.rounding import write_stochastically
-from tilewright.primitives.base.tape import Gradients, Tape
+from tilewright.primitives.base.stochastic import write_stochastically
+
+# By the operand's field; a tuple for a field that holds several. Each may still have the shape that its operand was
+# broadcast to, and any float type.
+Gradients: TypeAlias = dict[str, Any]
+
+
+class Tape(Protocol):
+    """What a gradient rule records ops on. Those that nobody uses cost nothing, so a rule gives every gradient."""
+
+    result: Value  # of the forward operation, before any post-op
+    extras: tuple[Value, ...]
+    extra_diffs: tuple[Value | None, ...]  # None for zeros
+
+    def __call__(self, operation: "Operation", dtype: DType | None = None) -> Value:
+        """Records an operation, whose operands are Values or Python numbers, and returns its result."""
+
+    def all(self, operation: "Operation", dtype: DType | None = None) -> tuple[Value, ...]:
+        """The same, with the further results."""
+
+    def through(self, nodes: list[Node], src: Value, diff: Value) -> tuple[list[Node], Value]:
+        """For nodes that are not in the trace: they and those that take their last result's `diff` to `src`'s."""
 
 
 @dataclass(eq=False, kw_only=True)
@@ -36,6 +56,7 @@ class Operation(Composite):
     optional: ClassVar[tuple[str, ...]] = ("bias", "dst_scale", "dst_zero_point", "dropout", "seed")
     records: ClassVar[dict[str, type]] = {"dropout": Dropout}
 
+    has_float_result: ClassVar[bool] = False  # by default, even if its first operand holds integers
     divides_exactly: ClassVar[bool] = True  # by `dst_scale`; a sum has rounded anyway, and takes the quicker reciprocal
 
     # Set by keywords. Until then they stay out of the instance, where a direct call would pay for each.
@@ -86,7 +107,7 @@ class Operation(Composite):
 
     def result_type(self) -> DType:
         """When the user names none."""
-        return first_type(getattr(self, self.operands[0]))
+        return (float_type if self.has_float_result else first_type)(getattr(self, self.operands[0]))
 
     def extra_results(self, result: Value) -> tuple[Value, ...]:
         """New values, for what it gives beside `result`."""

@@ -8,11 +8,11 @@ from typing import NamedTuple
 from tilewright.core.desc import Desc
 from tilewright.core.dims import Dim, Shape, ceil_div, evaluate, is_static, product
 from tilewright.core.dtypes import F64
-from tilewright.kernels.formula import Affine, Expr, accumulator, axes_of, index, loop, reindex, size
+from tilewright.kernels.formula import Affine, Expr, accumulator, index, loop, reindex, size
 from tilewright.kernels.plan import Reduce, Reduction, Store, moved
 from tilewright.kernels.view import View
 from tilewright.primitives.base.graph import Operand, stored
-from tilewright.primitives.base.indices import element_at, identity, replaced
+from tilewright.primitives.base.indices import element_at, identity, replaced, varying
 from tilewright.primitives.base.lowering import Lowering
 
 # From a group's number of terms: its reductions, and the formulas of their accumulators to save.
@@ -78,7 +78,7 @@ class Space:
 
     def saved(self, formulas: Sequence[Expr], along: Collection[int] = ()) -> list[Expr]:
         """Computed into scratch memory, once along the axes that none varies on, `along` aside."""
-        small = self.reduced(set(self.order).difference(along, *map(axes_of, formulas)))
+        small = replace(self, shape=varying(formulas, self.shape, along))
         views = small.scratch(formulas)
         self.plan.add_map(small.shape, *map(View.write_bits, views, formulas))
         return [view.element() for view in views]

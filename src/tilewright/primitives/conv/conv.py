@@ -12,7 +12,7 @@ from tilewright.kernels.formula import loop
 from tilewright.primitives.base.checks import Checker
 from tilewright.primitives.base.graph import Operand, Value
 from tilewright.primitives.base.lowering import Lowering
-from tilewright.primitives.base.tape import Gradients, Tape
+from tilewright.primitives.base.operation import Gradients, Tape
 from tilewright.primitives.conv import winograd
 from tilewright.primitives.conv.backward_weights import ConvWeights
 from tilewright.primitives.conv.direct import ConvAxis, Convolution

@@ -112,11 +112,12 @@ def _transformed_weights(plan: Lowering, weights: Expr, tiling: Tiling, inputs: 
     """Its axes are the plane, the input channel and the output channel."""
     width = plan.target_info.width(F32, evaluate(outputs))
     view = plan.scratch(Desc.dense((tiling.planes, inputs, outputs), F32, (0, 2, 1), ((2, width),) * (width > 1)))
-    taps = [[reindex([weights], [loop(1), loop(0), _at(i), _at(j)])[0] for j in range(3)] for i in range(3)]
+    at = [Affine((), position) for position in range(tiling.planes)]
+    taps = [[reindex([weights], [loop(1), loop(0), i, j])[0] for j in at[:3]] for i in at[:3]]
     points = along_both(functools.partial(winograd_transforms.of_weights, tiling.size), taps)
-    [previous] = reindex([weights], [loop(1), (index(0) - 1).maximum(0), _at(1), _at(1)])
+    [previous] = reindex([weights], [loop(1), (index(0) - 1).maximum(0), at[1], at[1]])
     values = itertools.chain(*points, winograd_error.of_weights(taps, previous))
-    places = (element_at(view, [_at(plane), loop(0), loop(1)]) for plane in itertools.count())
+    places = (element_at(view, [plane, loop(0), loop(1)]) for plane in at)
     plan.add_map((inputs, outputs), *map(Store, places, values))
     return view
 
@@ -124,10 +125,6 @@ def _transformed_weights(plan: Lowering, weights: Expr, tiling: Tiling, inputs: 
 def _in_planes(planes: int, tiles: Dim, channels: Dim) -> View:
     """A tile's planes lie together, so the transforms read and write in one run."""
     return View.new(Desc.of((planes, tiles, channels), F32, (channels, planes * channels + _PADDING, 1)))
-
-
-def _at(position: int) -> Affine:
-    return Affine((), position)
 
 
 class _Block:

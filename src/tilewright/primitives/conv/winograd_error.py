@@ -12,7 +12,6 @@ they show as points that are large beside that root.
 
 import functools
 import math
-import operator
 from collections.abc import Iterable, Sequence
 
 from tilewright.kernels.formula import Const, Expr
@@ -88,4 +87,4 @@ def _squares(line: Line) -> Expr:
 
 
 def _sum(values: Iterable[Expr]) -> Expr:
-    return functools.reduce(operator.add, values)
+    return functools.reduce(Expr.__add__, values)

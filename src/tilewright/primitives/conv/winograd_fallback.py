@@ -1,7 +1,6 @@
 """Computing directly the results whose error by Winograd's method may be too large. Usually there are none."""
 
 import functools
-import operator
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -52,7 +51,7 @@ class Direct(NamedTuple):
                 parts.append(clamped.eq(position).select(accumulator(F32, len(reductions)), 0))
                 reductions.append(Reduction("sum", x * w))
             conditions = [*wanted, at.formula < size(width)]
-            stores += finish(functools.reduce(operator.add, parts), [loop(0), loop(3), loop(1), at], conditions)
+            stores += finish(functools.reduce(Expr.__add__, parts), [loop(0), loop(3), loop(1), at], conditions)
         sizes = images, height, ceil_div(width, side), outputs, 3, inputs
         kernel = Reduce(sizes=sizes, reduced=2, window_axes=(along,), reductions=(*reductions,), stores=(*stores,))
         plan.add(replace(kernel, is_rare=True))

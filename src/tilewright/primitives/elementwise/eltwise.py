@@ -10,8 +10,7 @@ from tilewright.primitives.base import pointwise
 from tilewright.primitives.base.checks import Checker
 from tilewright.primitives.base.graph import Operand, Value, is_integral
 from tilewright.primitives.base.lowering import Lowering
-from tilewright.primitives.base.operation import Pointwise, first_type
-from tilewright.primitives.base.tape import Gradients, Tape
+from tilewright.primitives.base.operation import Gradients, Pointwise, Tape, first_type
 from tilewright.primitives.elementwise import derivatives
 
 

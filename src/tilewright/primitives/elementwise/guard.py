@@ -6,8 +6,7 @@ from tilewright.core.dims import Shape
 from tilewright.primitives.base.checks import Checker
 from tilewright.primitives.base.graph import Operand, Value
 from tilewright.primitives.base.lowering import Lowering
-from tilewright.primitives.base.operation import Pointwise
-from tilewright.primitives.base.tape import Gradients, Tape
+from tilewright.primitives.base.operation import Gradients, Pointwise, Tape
 
 
 @dataclass(eq=False)

@@ -10,8 +10,7 @@ from tilewright.primitives.base.checks import Checker
 from tilewright.primitives.base.graph import Operand, Value
 from tilewright.primitives.base.indices import element_at, identity
 from tilewright.primitives.base.lowering import Lowering
-from tilewright.primitives.base.operation import Operation
-from tilewright.primitives.base.tape import Gradients, Tape
+from tilewright.primitives.base.operation import Gradients, Operation, Tape
 
 
 @dataclass(eq=False)

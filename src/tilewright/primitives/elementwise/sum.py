@@ -9,8 +9,7 @@ from tilewright.primitives.base import pointwise
 from tilewright.primitives.base.checks import Checker
 from tilewright.primitives.base.graph import Operand, Value
 from tilewright.primitives.base.lowering import Lowering
-from tilewright.primitives.base.operation import Operation, first_type
-from tilewright.primitives.base.tape import Gradients, Tape
+from tilewright.primitives.base.operation import Gradients, Operation, Tape, first_type
 from tilewright.primitives.elementwise.eltwise import scaled
 
 STREAMS = 16  # sources that one kernel reads; with more, addresses spill and prefetching fails

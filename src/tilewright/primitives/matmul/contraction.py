@@ -16,8 +16,7 @@ from tilewright.primitives.base import pointwise
 from tilewright.primitives.base.graph import Operand, Value, is_integral, stored
 from tilewright.primitives.base.indices import element_at, masked
 from tilewright.primitives.base.lowering import Lowering
-from tilewright.primitives.base.operation import Operation, float_type
-from tilewright.primitives.base.tape import Gradients, Tape
+from tilewright.primitives.base.operation import Gradients, Operation, Tape, float_type
 from tilewright.primitives.matmul import zero_points
 from tilewright.primitives.matmul.dot_operands import DotOperands, Loops, choose_dot
 
@@ -56,7 +55,8 @@ class Contraction(Operation):
         value = zero_points.corrected(plan, value, loops, chosen)
         bias = None if self.bias is None else plan.read_at(self.bias, bias_at)
         scales = [x.scale for x in (chosen.src, chosen.weights) if x.scale is not None]
-        if not (value.dtype.is_float or dst.dtype.is_float) and all(map(_is_whole, scales)):  # it stays exact
+        are_integers = all(scale.op == "convert" and not scale.operands[0].dtype.is_float for scale in scales)
+        if are_integers and not (value.dtype.is_float or dst.dtype.is_float):  # it stays exact
             for scale in scales:
                 value = pointwise.binary(value, scale.operands[0], "mul", plan.real)
             scales = []
@@ -123,10 +123,6 @@ class Contraction(Operation):
         # In multiply-adds for each element of the result: transposing it and `src` costs about as much as 32.
         products = evaluate(probe.sizes[-1])
         return products * waste(probe.column - 1) <= products * waste(probe.column) + 32 * 32 / src.dtype.bits
-
-
-def _is_whole(scale: Expr) -> bool:
-    return scale.op == "convert" and not scale.operands[0].dtype.is_float
 
 
 def _prefer_prepacked(

@@ -12,7 +12,7 @@ from tilewright.kernels.plan import Span
 from tilewright.primitives.base.checks import Checker
 from tilewright.primitives.base.graph import Operand, Value, is_integral, stored
 from tilewright.primitives.base.lowering import Lowering
-from tilewright.primitives.base.tape import Gradients, Tape
+from tilewright.primitives.base.operation import Gradients, Tape
 from tilewright.primitives.elementwise.reorder import Reorder
 from tilewright.primitives.matmul.contraction import Contraction
 from tilewright.primitives.matmul.dot_operands import Loops

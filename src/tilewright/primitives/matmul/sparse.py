@@ -151,8 +151,7 @@ class SparseMatmul(Operation):
 
     def _entries_per_row(self) -> Dim:
         """On average. The span bounds the loop, so this only tells the engine how much work there is."""
-        count: Dim = ceil_div(self.sparse.values.shape[0], max(self.sparse.shape[0], 1))
-        return maximum(count, 1)
+        return maximum(ceil_div(self.sparse.values.shape[0], max(self.sparse.shape[0], 1)), 1)
 
     def _reduce_rows(self, plan: Lowering, panels: Panels, sums: View, entries: Expr, dense: Expr) -> None:
         row = len(panels.sizes)

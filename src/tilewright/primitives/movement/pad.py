@@ -2,7 +2,6 @@
 
 import functools
 import math
-import operator
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,8 +15,7 @@ from tilewright.primitives.base.checks import MAX_SETTING, Checker
 from tilewright.primitives.base.graph import Operand, Value
 from tilewright.primitives.base.indices import masked, replaced
 from tilewright.primitives.base.lowering import Lowering
-from tilewright.primitives.base.operation import Operation, first_type
-from tilewright.primitives.base.tape import Gradients, Tape
+from tilewright.primitives.base.operation import Gradients, Operation, Tape, first_type
 from tilewright.primitives.elementwise.iota import Iota
 from tilewright.primitives.movement.gather import GatherBackward
 
@@ -60,7 +58,7 @@ class Pad(Operation):
                 at[axis] = _source_position(position, extent, self.mode)
         value = plan.read_at(self.src, at)
         if inside:
-            valid = functools.reduce(operator.and_, inside)
+            valid = functools.reduce(Expr.__and__, inside)
             is_whole = self.value % 1 == 0 and S64.limits[0] <= self.value <= S64.limits[1]
             real = plan.real if value.dtype.is_float else F64  # which holds every s32
             fill = const(self.value, S64 if is_whole and not value.dtype.is_float else real)

@@ -9,8 +9,7 @@ from tilewright.primitives.base.checks import Checker
 from tilewright.primitives.base.graph import Operand, Value
 from tilewright.primitives.base.indices import identity, replaced
 from tilewright.primitives.base.lowering import Lowering
-from tilewright.primitives.base.operation import Operation
-from tilewright.primitives.base.tape import Gradients, Tape
+from tilewright.primitives.base.operation import Gradients, Operation, Tape
 
 
 @dataclass(eq=False)
@@ -36,8 +35,8 @@ class Shuffle(Operation):
         if self.inverse:
             rows, columns = columns, rows
         order = plan.stash(index(0) % rows * columns + index(0) // rows, (extent,), S64).read()
-        at = replaced(identity(dst.desc.ndim), self.axis, *reindex([order], [loop(self.axis)]))
-        self.store_result(plan, dst, plan.read_at(self.src, at))
+        [position] = reindex([order], [loop(self.axis)])
+        self.store_result(plan, dst, plan.read_at(self.src, replaced(identity(dst.desc.ndim), self.axis, position)))
 
     def gradient(self, tape: Tape, diff: Value) -> Gradients:
         return {"src": tape(Shuffle(diff, self.groups, self.axis, not self.inverse))}

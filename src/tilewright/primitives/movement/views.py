@@ -11,8 +11,7 @@ from tilewright.kernels.view import View
 from tilewright.primitives.base.checks import Checker
 from tilewright.primitives.base.graph import Node, Value
 from tilewright.primitives.base.lowering import Lowering
-from tilewright.primitives.base.operation import Operation
-from tilewright.primitives.base.tape import Gradients, Tape
+from tilewright.primitives.base.operation import Gradients, Operation, Tape
 from tilewright.primitives.movement.indexing import Span, read_entry
 
 
@@ -20,12 +19,6 @@ from tilewright.primitives.movement.indexing import Span, read_entry
 class ViewOperation(Operation):
     operands = ("src",)
     src: Value
-
-    def view(self, plan: Lowering) -> View:
-        raise NotImplementedError
-
-    def lower(self, plan: Lowering) -> None:
-        plan.alias(self.view(plan))
 
 
 @dataclass(eq=False)
@@ -37,9 +30,9 @@ class Transpose(ViewOperation):
         self.axes = read_permutation(self.axes, len(self.src.shape))
         return tuple(self.src.shape[axis] for axis in self.axes)
 
-    def view(self, plan: Lowering) -> View:
+    def lower(self, plan: Lowering) -> None:
         source = plan.view(self.src)
-        return View(source.buffer, source.desc.permuted(self.axes), source.offset)
+        plan.alias(View(source.buffer, source.desc.permuted(self.axes), source.offset))
 
     @property
     def inverse(self) -> tuple[int, ...]:
@@ -65,13 +58,13 @@ class Reshape(ViewOperation):
         ask.equal(product(self.shape), count, "shape", expected, given)
         return self.shape
 
-    def view(self, plan: Lowering) -> View:
+    def lower(self, plan: Lowering) -> None:
         source = plan.view(self.src)
         strides = _strides_for(source.desc, self.shape)
         if strides is None:
             source = plan.copy(source, Desc.dense(source.shape, source.dtype))
             strides = Desc.dense(self.shape, source.dtype).strides
-        return source.restrided(self.shape, strides)
+        plan.alias(source.restrided(self.shape, strides))
 
     def gradient(self, tape: Tape, diff: Value) -> Gradients:
         return {"src": tape(Reshape(diff, self.src.shape))}
@@ -84,14 +77,15 @@ class Arrange(ViewOperation):
     name, tag = "reorder", "arrange"
     order: tuple[int, ...] | Value
 
-    def view(self, plan: Lowering) -> View:
+    def lower(self, plan: Lowering) -> None:
         order = plan.view(self.order).desc.order if isinstance(self.order, Value) else self.order
         plan.prefer(self.src, order)
         source = plan.view(self.src)
         dense = Desc.dense(source.shape, source.dtype, order)
         if source.desc.same_layout(dense):
-            return View(source.buffer, dense, source.offset)
-        return source if source.desc.order == order and not source.desc.blocks else plan.copy(source, dense)
+            plan.alias(View(source.buffer, dense, source.offset))
+        else:
+            plan.alias(source if source.desc.order == order and not source.desc.blocks else plan.copy(source, dense))
 
 
 @dataclass(eq=False)
@@ -113,8 +107,11 @@ class Slice(ViewOperation):
         self.index = tuple(None if entry is None else read_entry(ask, entry, next(sizes)) for entry in given)
         return tuple(1 if e is None else e.length for e in self.index if isinstance(e, Span | None))
 
-    def view(self, plan: Lowering) -> View:
-        return _sliced(plan.strided(self.src), self.index, plan.node.result.shape)
+    def lower(self, plan: Lowering) -> None:
+        source = plan.view(self.src)
+        if source.desc.blocks:
+            source = plan.copy(source, Desc.dense(source.shape, source.dtype, source.desc.order))
+        plan.alias(_sliced(source, self.index, plan.node.result.shape))
 
     def gradient(self, tape: Tape, diff: Value) -> Gradients:
         return {"src": tape(SliceBackward(diff, self.src.shape, self.index))}

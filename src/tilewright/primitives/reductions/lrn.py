@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from tilewright.core.dims import Shape, minimum
-from tilewright.core.dtypes import S32, DType
+from tilewright.core.dtypes import S32
 from tilewright.kernels import functions
 from tilewright.kernels.formula import Expr, accumulator, axes_of, index, loop, reindex, size
 from tilewright.kernels.plan import Reduction, Store, Window
@@ -14,16 +14,15 @@ from tilewright.primitives.base.checks import Checker
 from tilewright.primitives.base.graph import Operand, Value
 from tilewright.primitives.base.indices import element_at, identity, masked, replaced
 from tilewright.primitives.base.lowering import Lowering
-from tilewright.primitives.base.operation import Operation, float_type
+from tilewright.primitives.base.operation import Gradients, Operation, Tape
 from tilewright.primitives.base.space import Space
-from tilewright.primitives.base.tape import Gradients, Tape
 
 
 @dataclass(eq=False)
 class Lrn(Operation):
     """`src * (k + alpha * mean of the squares around it) ** -beta`. An even `size` spans one less, as in oneDNN."""
 
-    name = "lrn"
+    name, has_float_result = "lrn", True
     operands: ClassVar[tuple[str, ...]] = ("src",)
     src: Operand
     size: int
@@ -39,9 +38,6 @@ class Lrn(Operation):
         if len(self.src.shape) < 2:
             raise ask.error("src", "a shape (batch, channels, *spatial)", self.src.shape)
         return self.src.shape
-
-    def result_type(self) -> DType:
-        return float_type(self.src)
 
     @property
     def axes(self) -> Sequence[int]:

@@ -4,15 +4,14 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from tilewright.core.dims import Shape
-from tilewright.core.dtypes import F32, F64, DType
+from tilewright.core.dtypes import F32, F64
 from tilewright.kernels.formula import Expr, accumulator, const
 from tilewright.kernels.plan import Reduction
 from tilewright.primitives.base.checks import Checker
 from tilewright.primitives.base.graph import Node, Operand, Value
 from tilewright.primitives.base.lowering import Lowering
-from tilewright.primitives.base.operation import Operation, float_type
+from tilewright.primitives.base.operation import Gradients, Operation, Tape
 from tilewright.primitives.base.space import Folding
-from tilewright.primitives.base.tape import Gradients, Tape
 from tilewright.primitives.reductions.norm_gradient import NormGradient
 from tilewright.primitives.reductions.norm_space import NormSpace, parameter_shape, statistics_shape
 
@@ -24,6 +23,7 @@ class Norm(Operation):
     kind: ClassVar[str]
     operands = ("src", "scale", "shift", "mean", "variance")
     optional = (*Operation.optional, *operands[1:])
+    has_float_result = True
     src: Operand
     scale: Operand | None = None
     shift: Operand | None = None
@@ -50,9 +50,6 @@ class Norm(Operation):
                 shown = "mean_square" if (self.kind, name) == ("rms", "variance") else name
                 ask.shape(shown, operand.shape, needed, f"shape {needed}")
         return shape
-
-    def result_type(self) -> DType:
-        return float_type(self.src)
 
     def extra_results(self, result: Value) -> tuple[Value, ...]:
         shape = statistics_shape(self.kind, result.shape, self.groups)

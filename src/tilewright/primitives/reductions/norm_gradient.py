@@ -68,7 +68,8 @@ class NormGradient(Operation):
             space, terms = space.reduced(spatial), kernel.saved(sums)
         last, sums = None, [const(0, plan.real)] * 3
         if wants_statistics or not self.is_given or (self.kind == "batch" and wants_parameters):
-            last, sums = _summed(space, norm.axes, terms if self.kind == "batch" else self._scaled(terms, scale))
+            is_scaled = self.kind != "batch" and self.scale is not None
+            last, sums = _summed(space, norm.axes, [t * scale for t in terms[:2]] + terms[2:] if is_scaled else terms)
 
         # The saved mean was rounded. The data shows by how much, which matters when it lies far from zero.
         slack = abs(mean) * 2.0 ** -FORMATS[plan.real].mantissa
@@ -114,9 +115,6 @@ class NormGradient(Operation):
         if numbers:
             kernel, sums = _summed(space, [axis for axis in space.order if axis not in norm.channels], parts)
             kernel.store(norm.extras(dict(zip(numbers, sums)), norm.parameter))
-
-    def _scaled(self, terms: list[Expr], scale: Expr) -> list[Expr]:
-        return terms if self.scale is None else [terms[0] * scale, terms[1] * scale, *terms[2:]]
 
 
 def _normalised(norm: NormSpace, product: Expr, rstd: Expr) -> Expr:

@@ -13,9 +13,8 @@ from tilewright.kernels.plan import Reduction, moved
 from tilewright.primitives.base.checks import Checker
 from tilewright.primitives.base.graph import Operand, Value, is_integral, stored
 from tilewright.primitives.base.lowering import Lowering
-from tilewright.primitives.base.operation import Operation, first_type
+from tilewright.primitives.base.operation import Gradients, Operation, Tape, first_type
 from tilewright.primitives.base.space import Folding, Space
-from tilewright.primitives.base.tape import Gradients, Tape
 
 NORMS = ("norm_lp_max", "norm_lp_sum", "norm_lp_power_p_max", "norm_lp_power_p_sum")
 SEARCHES = ("argmax", "argmin")

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from tilewright.core.dims import Shape
-from tilewright.core.dtypes import F32, F64, DType
+from tilewright.core.dtypes import F32, F64
 from tilewright.kernels import functions
 from tilewright.kernels.formula import accumulator
 from tilewright.kernels.plan import Reduction
@@ -12,15 +12,14 @@ from tilewright.primitives.base.checks import Checker
 from tilewright.primitives.base.graph import Node, Operand, Value
 from tilewright.primitives.base.indices import replaced
 from tilewright.primitives.base.lowering import Lowering
-from tilewright.primitives.base.operation import Operation, first_type, float_type
+from tilewright.primitives.base.operation import Gradients, Operation, Tape, first_type
 from tilewright.primitives.base.space import Folding, Space
-from tilewright.primitives.base.tape import Gradients, Tape
 from tilewright.primitives.elementwise.eltwise import Binary
 
 
 @dataclass(eq=False)
 class Softmax(Operation):
-    name, operands = "softmax", ("src",)
+    name, operands, has_float_result = "softmax", ("src",), True
     src: Operand
     axis: int
     inf_as_zero: bool = False
@@ -31,9 +30,6 @@ class Softmax(Operation):
         self.axis = ask.axis(self.axis, len(self.src.shape))
         self.inf_as_zero = ask.flag("inf_as_zero", self.inf_as_zero)
         return self.src.shape
-
-    def result_type(self) -> DType:
-        return float_type(self.src)
 
     def extra_results(self, result: Value) -> tuple[Value, ...]:
         shape = replaced(result.shape, self.axis, 1)
@@ -58,10 +54,9 @@ class Softmax(Operation):
 
     def gradient(self, tape: Tape, diff: Value) -> Gradients:
         op, dtype = SoftmaxGradient(diff, tape.result, self.axis, self.log), first_type(self.src, diff)
-        if not any(tape.extra_diffs):
+        if (diff_stats := next(iter(tape.extra_diffs), None)) is None:
             return {"src": tape(op, dtype)}
-        wide, [diff_stats] = tape.extras[0].dtype, tape.extra_diffs
-        assert diff_stats is not None
+        wide = tape.extras[0].dtype
         through_stats = tape(Binary(tape.result, diff_stats, "mul"), wide)
         return {"src": tape(Binary(tape(op, wide), through_stats, "add"), dtype)}
 

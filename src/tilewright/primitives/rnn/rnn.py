@@ -12,8 +12,7 @@ from tilewright.kernels.formula import Expr, loop
 from tilewright.primitives.base.checks import Checker
 from tilewright.primitives.base.graph import Operand, Value
 from tilewright.primitives.base.lowering import Lowering
-from tilewright.primitives.base.operation import Operation, float_type
-from tilewright.primitives.base.tape import Gradients, Tape
+from tilewright.primitives.base.operation import Gradients, Operation, Tape, float_type
 from tilewright.primitives.rnn.backward import backward
 from tilewright.primitives.rnn.cells import DERIVATIVES, KINDS
 from tilewright.primitives.rnn.forward import forward
@@ -38,7 +37,7 @@ class Extents(NamedTuple):
 class Rnn(Operation):
     """The further results are the last hidden state and, of an LSTM, the last cell state."""
 
-    name, variadic = "rnn", ("state",)
+    name, variadic, has_float_result = "rnn", ("state",), True
     operands: ClassVar[tuple[str, ...]] = ("src", "weights_layer", "weights_iter", "bias", "state", *_OF_SOME_CELLS)
     optional = (*Operation.optional, *_OF_SOME_CELLS)
     src: Operand
@@ -141,9 +140,6 @@ class Rnn(Operation):
         for argument, width in ("weights_layer", channels), ("weights_iter", recurrent if may_differ else outputs):
             shape = (layers, directions, width, gates, hidden)
             ask.shape(argument, getattr(self, argument).shape, shape, f"shape {shape}, which is ({ranks[argument]})")
-
-    def result_type(self) -> DType:
-        return float_type(self.src)
 
     def extra_results(self, result: Value) -> tuple[Value, ...]:
         """Each has the type of the float state that it follows on from, so that it can be given to the next call."""

@@ -15,8 +15,7 @@ from tilewright.primitives.base.checks import Checker
 from tilewright.primitives.base.graph import Value, stored
 from tilewright.primitives.base.indices import element_at
 from tilewright.primitives.base.lowering import Lowering
-from tilewright.primitives.base.operation import Operation, first_type
-from tilewright.primitives.base.tape import Gradients, Tape
+from tilewright.primitives.base.operation import Gradients, Operation, Tape, first_type
 from tilewright.primitives.windows.window import Sliding, add_gradient, add_window, inlined, read_channels_last
 
 ALGORITHMS = ("max", "avg_include_padding", "avg_exclude_padding")

@@ -14,8 +14,7 @@ from tilewright.kernels.formula import Expr, index, loop, reindex, size
 from tilewright.primitives.base.checks import Checker
 from tilewright.primitives.base.graph import Operand, Value, is_integral, stored
 from tilewright.primitives.base.lowering import Lowering
-from tilewright.primitives.base.operation import Operation, first_type
-from tilewright.primitives.base.tape import Gradients, Tape
+from tilewright.primitives.base.operation import Gradients, Operation, Tape, first_type
 from tilewright.primitives.windows.window import add_gradient, channels_last, has_channels_last, read_channels_last
 
 

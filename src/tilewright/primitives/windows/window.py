@@ -103,7 +103,7 @@ def read_channels_last(plan: Lowering, operand: Operand) -> Expr:
 
 
 def add_window(plan: Lowering, kernel: Window, dst: View, channels: int) -> None:
-    """Its vectors run across the loop `channels`. If `dst`'s lie apart, a Map transposes the accumulators and stores."""
+    """Its vectors run across the loop `channels`. If `dst`'s lie apart, a Map transposes the results and stores."""
     if has_channels_last(dst) or dst.desc.blocks or plan.target_info.reads_any_stride:
         plan.add(kernel)
         return
