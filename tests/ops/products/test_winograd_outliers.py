@@ -101,12 +101,12 @@ def test_a_gradient_at_run_time_sizes_in_blocks(monkeypatch):
     for shape in (21, 9), (3, 4):
         for name, diff, w in hard_cases(np.random.default_rng(0), 16, shape):
             diff, w = diff.astype(np.float32), w.astype(np.float32)
-            turned = w.transpose(1, 0, 2, 3)[:, :, ::-1, ::-1].copy()
-            result = program(np.zeros((2, OUTPUTS, *shape), np.float32), turned, diff)
+            flipped = w.transpose(1, 0, 2, 3)[:, :, ::-1, ::-1].copy()
+            result = program(np.zeros((2, OUTPUTS, *shape), np.float32), flipped, diff)
             assert_right_for_its_window(result, diff[:, :, 2:, 2:], w, padding=2, name=name)
 
 
-def test_post_ops_see_the_repaired_sum_and_what_out_held_on_any_number_of_threads():
+def test_post_ops_see_the_recomputed_sum_and_what_out_held_on_any_number_of_threads():
     rng = np.random.default_rng(0)
     x, held, w = (rng.standard_normal(s, np.float32) for s in [(2, 16, 9, 10)] * 2 + [(16, 16, 3, 3)])
     x, held, bias = channels_last(x), channels_last(held), w[:, 0, 0, 0]
@@ -123,7 +123,7 @@ def test_post_ops_see_the_repaired_sum_and_what_out_held_on_any_number_of_thread
 
 @pytest.mark.parametrize("channels, side", [(32, 30), (256, 14), (512, 7)])
 def test_ordinary_data_is_not_computed_twice(channels, side, monkeypatch):
-    """Taking the repair away changes nothing."""
+    """Taking the fallback away changes nothing."""
     rng = np.random.default_rng(0)
     x = channels_last(np.maximum(rng.standard_normal((1, channels, side, side), np.float32), 0))
     w = rng.standard_normal((32, channels, 3, 3), np.float32)
@@ -132,6 +132,6 @@ def test_ordinary_data_is_not_computed_twice(channels, side, monkeypatch):
     def result():
         return tw.compile(lambda x: tw.conv(x, w, padding=1, algorithm="winograd"), x)(x)
 
-    repaired = result()
-    monkeypatch.setattr("tilewright.primitives.conv.winograd_fallback.Direct.repair", lambda *_: None)
-    assert_same(result(), repaired)
+    with_fallback = result()
+    monkeypatch.setattr("tilewright.primitives.conv.winograd_fallback.Direct.recompute", lambda *_: None)
+    assert_same(result(), with_fallback)
