@@ -1,6 +1,5 @@
 """Lowers a function for an imaginary target, with no passes and no engine."""
 
-import tilewright as tw
 from tilewright.compiler.lower import lower
 from tilewright.compiler.tracing.signature import trace
 from tilewright.kernels.plan import TargetInfo
@@ -8,10 +7,6 @@ from tilewright.kernels.plan import TargetInfo
 
 def target(*dots):
     return TargetInfo(dots, lambda dtype, n: 16)
-
-
-def f32(*shape):
-    return tw.Desc(shape, "f32")
 
 
 def graph_of(function, *descs):

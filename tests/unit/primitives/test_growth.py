@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 import tilewright as tw
-from tests.unit.primitives.plans import f32, graph_of, target
+from tests.support import f32
+from tests.unit.primitives.plans import graph_of, target
 from tilewright.compiler.lower import lower
 from tilewright.kernels.view import View
 from tilewright.primitives.base.graph import Node, Value
