@@ -107,8 +107,12 @@ def writes_in_place(count):
 
 def separate_gradients(count):
     def function(x):
+        backwards = []
         for _ in range(count):
-            x = x - tw.vjp(tw.softmax, x)[1](x)[0]
+            x, backward = tw.vjp(tw.softmax, x)
+            backwards.append(backward)
+        for backward in reversed(backwards):
+            [x] = backward(x)
         return x
 
     return function

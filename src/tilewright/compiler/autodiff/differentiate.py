@@ -140,6 +140,8 @@ class Pullback:
         nodes, base = self.trace.graph.nodes, self.base
         made = (node.result for node in nodes[first:])
         read = set(map(base, needed(nodes[first:], gradients)[1].difference(given, made)))
+        if not any(map(self.trace.may_be_written, read)):  # the rest looks at all that was traced since
+            return
         used: set[Value] = set()
         for node in nodes[self.start : first]:
             if node.in_place and base(node.result) in read and base(node.result) in used:

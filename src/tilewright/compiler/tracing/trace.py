@@ -47,7 +47,8 @@ class Trace:
         self._twins: dict[Value, Value] = {}
         self._captured: dict[tuple[int, int | None], tuple[Any, Value]] = {}
         self._bases: dict[Value, Value] = {}
-        self._indexed: list[Node] = []  # the nodes that `_bases` was made from
+        self._written: set[Value] = set()
+        self._indexed: list[Node] = []  # the nodes that those two were made from
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -95,7 +96,12 @@ class Trace:
             indexed.append(node)
             if isinstance(op := node.operation, ViewOperation):
                 bases[node.result] = bases.get(op.src, op.src)
+            elif node.in_place:
+                self._written.add(bases.get(node.result, node.result))
         return bases.get(value, value)
+
+    def may_be_written(self, value: Value) -> bool:
+        return self.base(value) in self._written
 
     def knows(self, dims: Sequence[Dim]) -> bool:
         """Whether a call gives a value to each run-time dimension in these."""

@@ -13,8 +13,6 @@ from tilewright.kernels.view import View
 from tilewright.primitives.base.graph import Operand, Value, stored
 from tilewright.primitives.base.post import PostBinary, PostEltwise, PostOp, PostPrelu, PostSelect, PostSum
 
-ABSENT = "undef::undef:::"
-
 
 @dataclass(frozen=True)
 class Speller:
@@ -52,7 +50,7 @@ class Speller:
     def tensor(self, name: str, operand: Operand | None, desc: Desc | None = None, rank: int = 1) -> str:
         """`desc` is its layout, where oneDNN's axes are not ours."""
         if operand is None:
-            return f"{name}:{ABSENT}"
+            return f"{name}:undef::undef:::"
         return spelled(name, widened(desc or self.desc(operand), rank), stored(operand) in self.chosen)
 
     def tensors(self, rank: int = 1, **operands: Operand | None) -> list[str]:
