@@ -108,6 +108,25 @@ def test_cumsum(shape, rng):
             np.testing.assert_array_equal(backwards, np.flip(np.cumsum(np.flip(x, axis), axis), axis))
 
 
+@pytest.mark.parametrize("shape", [(70,), (3, 37), (37, 20)])
+def test_no_fusion_reorders_the_steps_of_a_cumsum(shape):
+    def function(x, axis):
+        sums = tw.cumsum(tw.cumsum(x, axis), axis, reverse=True)
+        return sums, sums - tw.reduce(sums, "max", axis, keepdims=True), tw.reduce(tw.cumsum(x, axis), "sum", axis)
+
+    x = integers(*shape).astype(np.int64)
+    for axis in range(x.ndim):
+        got = tw.compile(lambda x, n=axis: function(x, n), x)(x)
+        sums = np.flip(np.flip(x.cumsum(axis), axis).cumsum(axis), axis)
+        for found, expected in zip(got, (sums, sums - sums.max(axis, keepdims=True), x.cumsum(axis).sum(axis))):
+            np.testing.assert_array_equal(found, expected)
+
+
+def test_each_step_of_a_cumsum_sees_the_one_before(isa):
+    x = np.arange(3 * 300, dtype=np.float32).reshape(3, 300)
+    np.testing.assert_array_equal(tw.cumsum(x, 1), np.cumsum(x, 1))
+
+
 @pytest.mark.parametrize(("shape", "axis"), [((5, 20), 0), ((5, 20), 1), ((1, 20), 0), ((7,), 0)])
 def test_gather_and_scatter_by_elements(shape, axis, rng):
     x, counts = rng.integers(-9, 9, shape).astype(np.float32), (*shape[:axis], 33, *shape[axis + 1 :])

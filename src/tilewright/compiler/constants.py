@@ -19,7 +19,7 @@ def fold(plan: Plan, graph: Graph, machine: Machine) -> tuple[list[Kernel], dict
     held = {captured.buffer: plan.graph.constants[value] for value, (captured, _) in plan.constants.items()}
     data = {b: bytes_of(x if device_of(x) == machine.device else moved(x, machine.device)) for b, x in held.items()}
     mark_constants(plan, plan.kernels)
-    kernels = [part for kernel in plan.kernels for part in machine.with_packing(kernel)]
+    kernels = [part for kernel in plan.kernels for part in machine.with_prepack(kernel)]
     mark_constants(plan, kernels)
     is_early = [can_fold(kernel) and all(b.is_constant for b in kernel.writes() - {FAULT}) for kernel in kernels]
     early, late = ([kernel for kernel, flag in zip(kernels, is_early) if flag == when] for when in (True, False))

@@ -121,8 +121,8 @@ class Executable:
         if count <= 2 or not moves_evenly(self.kernels[number]):
             return list(map(call, range(count)))
         function, tasks, first, cycles = call(0)  # the args of two steps give all the others
-        start, second = np.array([first, call(1).record], np.int64)
-        return [Dispatch(function, tasks, record, cycles) for record in start + np.outer(range(count), second - start)]
+        start, second = np.array([first, call(1).args], np.int64)
+        return [Dispatch(function, tasks, args, cycles) for args in start + np.outer(range(count), second - start)]
 
 
 def _room_for(needed: int, had: int | None) -> int:

@@ -10,7 +10,7 @@ from tilewright.cpu.codegen.args import KERNEL_TYPES, Dispatch
 from tilewright.cpu.codegen.dots import dot_step, word_type
 from tilewright.cpu.codegen.emitter import Emitter
 from tilewright.cpu.codegen.value import POINTER
-from tilewright.cpu.gemm.brgemm import RegisterTile
+from tilewright.cpu.gemm.schedule import RegisterTile
 from tilewright.cpu.runtime.native import Bound
 from tilewright.cpu.runtime.threads import get_num_threads
 from tilewright.cpu.target.isa import current

@@ -31,9 +31,9 @@ class CpuMachine:
     def __init__(self, isa: Isa) -> None:
         self.isa, self.target_info = isa, prepack.target_info(isa)
 
-    def with_packing(self, kernel: Kernel) -> list[Kernel]:
+    def with_prepack(self, kernel: Kernel) -> list[Kernel]:
         if isinstance(kernel, Contract):
-            return prepack.with_packing(kernel, self.isa)
+            return prepack.with_prepack(kernel, self.isa)
         return with_split_kv(kernel) if isinstance(kernel, Attention) else [kernel]
 
     def executable(

@@ -70,7 +70,7 @@ class Machine(Hashable, Protocol):
     def threads(self) -> int:
         """How many would share each kernel of a call made now."""
 
-    def with_packing(self, kernel: Kernel) -> list[Kernel]: ...
+    def with_prepack(self, kernel: Kernel) -> list[Kernel]: ...
 
     def executable(
         self,

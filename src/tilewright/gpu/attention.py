@@ -22,8 +22,8 @@ from tilewright.kernels.attention import (
     ROW_SUM,
     Attention,
     OverScores,
-    is_stray,
-    without_strays,
+    finite_or_zero,
+    is_nonfinite,
 )
 from tilewright.kernels.conversion import decode
 from tilewright.kernels.formula import Accumulator, Expr, Load, accumulator, axes_of, nodes_of
@@ -53,7 +53,7 @@ class Flash(Generic[K]):
         """From the schedule that suits long sequences, and a head_dim of 128 in a 16-bit type."""
         kernel, sizes = self.kernel, [*map(evaluate, self.kernel.sizes)]
         most = self.max_block_k if self.is_16_bit else 128 if kernel.real is F32 else 16
-        block_k = hardware.power_of_two(max(sizes[kernel.depth], sizes[kernel.column]), most)
+        block_k = hardware.power_of_two(max(sizes[kernel.head_dim], sizes[kernel.value_dim]), most)
         if not self.is_16_bit:
             usual = Schedule(32, 32) if kernel.real is F32 else Schedule(16, 16)
         elif block_k > 128 or self.target.shared_bytes < 200_000:
@@ -70,7 +70,7 @@ class Flash(Generic[K]):
         def is_prefetched(place: Expr) -> bool:
             if not isinstance(place, Load) or place.buffer in facts.unaligned:
                 return False
-            head = [axis for axis in (kernel.depth, kernel.column) if place.stride(axis) == 1]
+            head = [axis for axis in (kernel.head_dim, kernel.value_dim) if place.stride(axis) == 1]
             steps = [place.offset, *(term.stride for term in place.terms if term.axis not in head)]
             extents = [kernel.sizes[axis] for axis in head if is_static(kernel.sizes[axis])]
             is_aligned = all(facts.keeps_alignment(dim, place.dtype) for dim in steps + extents)
@@ -123,11 +123,11 @@ class Flash(Generic[K]):
         (a, b), dot, sees = term.operands, term.dot, self.kernel.sees
         assert sees is not None
         right, zeros = whole.over(scores.blocks[1], head), whole.e.constant(0, F32).broadcast(acc.shape)
-        acc = dot_step(dot, scores.dot_operand(a, dot.a), right.dot_operand(without_strays(b, dot.b), dot.b), acc)
-        signs = sees.select(_sign(decode(a, dot.a)), 0), is_stray(b, dot.b).select(_sign(decode(b, dot.b)), 0)
+        acc = dot_step(dot, scores.dot_operand(a, dot.a), right.dot_operand(finite_or_zero(b, dot.b), dot.b), acc)
+        signs = sees.select(_sign(decode(a, dot.a)), 0), is_nonfinite(b, dot.b).select(_sign(decode(b, dot.b)), 0)
         count, signed = (
             dot_step(_COUNTING, scores.dot_operand(x.to(F16), F16), right.dot_operand(y.to(F16), F16), zeros)
-            for x, y in ((sees.to(F32), is_stray(b, dot.b).to(F32)), signs)
+            for x, y in ((sees.to(F32), is_nonfinite(b, dot.b).to(F32)), signs)
         )
         nonfinite = abs(signed).eq(count).select(signed * math.inf, math.nan)
         return count.eq(0).select(acc, acc + nonfinite.to(acc.dtype))
@@ -141,7 +141,7 @@ class Flash(Generic[K]):
         if self.kernel.sees is None or not sums:
             store()
             return
-        nonfinite = sum((is_stray(acc, acc.dtype).to(S32).reduced("max") for acc in sums), e.constant(0, S32))
+        nonfinite = sum((is_nonfinite(acc, acc.dtype).to(S32).reduced("max") for acc in sums), e.constant(0, S32))
         with e.when(nonfinite.eq(0)):
             store()
         e.schedule = e.schedule._replace(block_n=_SLOW_PATH_BLOCK, tma=False)
@@ -186,8 +186,8 @@ class Forward(Flash[Attention]):
 
     def code(self, schedule: Schedule, facts: Facts) -> Code:
         e, kernel = self.emitter(schedule, facts), self.kernel
-        whole, queries, number, programs = self.program(e, maximum(self.head_blocks(e, kernel.column), 1))
-        head = self.head_block(whole, kernel.column, number)
+        whole, queries, number, programs = self.program(e, maximum(self.head_blocks(e, kernel.value_dim), 1))
+        head = self.head_block(whole, kernel.value_dim, number)
         self.with_slow_path(queries, functools.partial(self._main_loop, whole, head, self._qk_scale(whole)))
         return e.code("attention", programs)
 
@@ -195,7 +195,7 @@ class Forward(Flash[Attention]):
         e, kernel, real = whole.e, self.kernel, self.kernel.real
         qk, pv = kernel.product(PRODUCT), kernel.product(ACC)
         if kernel.results:  # otherwise its span is usually empty
-            self.preload(whole, qk, kernel.depth, queries)
+            self.preload(whole, qk, kernel.head_dim, queries)
         state = [e.constant(start, real).broadcast((queries.width, 1)) for start in (-math.inf, 0)]
         state.append(e.constant(0, real).broadcast((queries.width, head.width)))
 
@@ -203,7 +203,7 @@ class Forward(Flash[Attention]):
             return exp2(x) if qk_scale is not None else exp2(x * LOG2_E) if self.is_16_bit else functions.decay(x)
 
         def scored(tile: Tile) -> tuple[Tile, Value]:
-            products = self.scores(whole, qk, kernel.depth, *tile.blocks)
+            products = self.scores(whole, qk, kernel.head_dim, *tile.blocks)
             tile = tile.given({accumulator(real, PRODUCT): products})
             score = (tile.value(kernel.score) if qk_scale is None else products * qk_scale).broadcast(tile.shape)
             return tile, tile.where(score, -math.inf, [kernel.query, kernel.key] if kernel.spans else [kernel.key])

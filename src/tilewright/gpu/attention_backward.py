@@ -46,7 +46,7 @@ class Backward(Flash[AttentionBackward]):
         at_scores = [] if is_slow else kernel.stores_of(None)  # these sum nothing, so they are right already
         terms = [*map(kernel.product, heads)]
         read = nodes_of(Accumulator, *(term.a for term in terms), *(store.value for store in at_scores))
-        axes = {PRODUCT: kernel.depth, DIFF_PRODUCT: kernel.column}  # of Q @ K.T and dO @ V.T
+        axes = {PRODUCT: kernel.head_dim, DIFF_PRODUCT: kernel.value_dim}  # of Q @ K.T and dO @ V.T
         needed = {accumulator(real, n): (kernel.product(n), axes[n]) for n in axes if accumulator(real, n) in read}
         for term, axis in needed.values():
             self.preload(whole, term, axis, held)

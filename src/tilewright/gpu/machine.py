@@ -24,7 +24,7 @@ class GpuMachine:
     def threads(self) -> int:
         return 1
 
-    def with_packing(self, kernel: Kernel) -> list[Kernel]:
+    def with_prepack(self, kernel: Kernel) -> list[Kernel]:
         return [kernel]
 
     def executable(

@@ -45,7 +45,7 @@ class Nest:
         self.varying = [store for store in kernel.stores if not axes_of(store.place).isdisjoint(self.reduced)]
         self.others = [store for store in kernel.stores if store not in self.varying]
         self.terms = product(kernel.sizes[kernel.kept :])
-        is_sequential = kernel.spans or (self.overwrites and any(map(self._may_repeat, self.varying)))
+        is_sequential = kernel.spans or (self.overwrites and any(map(self._needs_order, self.varying)))
         self.results = evaluate(product(kernel.sizes[: kernel.kept - self.in_order]))
         self.runs_along_terms = any(place.stride(len(kernel.sizes) - 1) in (1, -1) for place in self.places)
         is_wide = self.results >= 1024 * target.processors and len(stages(kernel.reductions)) == 1
@@ -82,9 +82,11 @@ class Nest:
         for guard in self.kernel.guards() if self.kernel.is_rare else ():
             tile.e.return_if(tile.value(guard).to(S32).reduced("max").eq(0))
 
-    def _may_repeat(self, store: Store) -> bool:
-        """Whether two points of the reduced axes may store to one place."""
-        return store.place.further is not ZERO or not axes_of(store.place).issuperset(self.reduced)
+    def _needs_order(self, store: Store) -> bool:
+        """Whether two points of the reduced axes may store to one place, or one load what another stores."""
+        place = store.place
+        is_carried = any(other.buffer is place.buffer and other is not place for other in self.kernel.loads())
+        return is_carried or place.further is not ZERO or not axes_of(place).issuperset(self.reduced)
 
     def _transposed_axis(self) -> list[int]:
         """The contiguous axis of an operand that is strided along the last one, if there is such an operand."""

@@ -39,7 +39,7 @@ class OverScores(Kernel):
         return len(self.sizes) - 4
 
     @property
-    def column(self) -> int:
+    def value_dim(self) -> int:
         return len(self.sizes) - 3
 
     @property
@@ -47,7 +47,7 @@ class OverScores(Kernel):
         return len(self.sizes) - 2
 
     @property
-    def depth(self) -> int:
+    def head_dim(self) -> int:
         return len(self.sizes) - 1
 
     @property
@@ -62,7 +62,7 @@ class OverScores(Kernel):
     @property
     def multiplications(self) -> Dim:
         """In all of its products, were no score masked."""
-        scores = product(self.sizes[: self.column]) * self.sizes[self.key]
+        scores = product(self.sizes[: self.value_dim]) * self.sizes[self.key]
         return scores * sum(self.sizes[axis] for axis in self._further_axes)
 
     @property
@@ -93,7 +93,7 @@ class Attention(OverScores):
     @property
     def results(self) -> list[Store]:
         acc = accumulator(self.real, ACC)
-        return [store for store in self.stores if acc in nodes(store) or self.column in axes_of(store.place)]
+        return [store for store in self.stores if acc in nodes(store) or self.value_dim in axes_of(store.place)]
 
     @property
     def statistics(self) -> list[Store]:
@@ -106,7 +106,7 @@ class Attention(OverScores):
 
     @property
     def _further_axes(self) -> list[int]:
-        return [self.depth, self.column] if self.results else []
+        return [self.head_dim, self.value_dim] if self.results else []
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -129,12 +129,12 @@ class AttentionBackward(OverScores):
     @property
     def gradient_axes(self) -> dict[int, int]:
         """The head_dim axis of each gradient that is stored."""
-        axes = {DIFF_QUERY: self.depth, DIFF_KEY: self.depth, DIFF_VALUE: self.column}
+        axes = {DIFF_QUERY: self.head_dim, DIFF_KEY: self.head_dim, DIFF_VALUE: self.value_dim}
         return {number: axis for number, axis in axes.items() if self.stores_of(number)}
 
     @property
     def _further_axes(self) -> list[int]:
-        return [self.depth, self.column, *self.gradient_axes.values()]
+        return [self.head_dim, self.value_dim, *self.gradient_axes.values()]
 
     def stores_of(self, reduction: int | None) -> list[Store]:
         """Those that read that sum; for None, those that are made at every score."""
@@ -148,13 +148,13 @@ def probability(logarithm: V) -> V:
     return functions.short_exp(logarithm.minimum(functions.FORMATS[logarithm.dtype].bias * math.log(2)))
 
 
-def is_stray(operand: V, dtype: DType) -> V:
+def is_nonfinite(operand: V, dtype: DType) -> V:
     """For an operand as a dot of that type takes it."""
     return ~(decode(operand, dtype).magnitude() < math.inf)
 
 
-def without_strays(operand: V, dtype: DType) -> V:
-    return is_stray(operand, dtype).select(0, operand)
+def finite_or_zero(operand: V, dtype: DType) -> V:
+    return is_nonfinite(operand, dtype).select(0, operand)
 
 
 def known_condition(formula: Expr, otherwise: float) -> Expr | None:

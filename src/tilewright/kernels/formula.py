@@ -42,7 +42,8 @@ class Expr(Operators):
 
     @classmethod
     def intern(cls, op: str, dtype: DType, operands: tuple["Expr", ...] = (), **fields: Hashable) -> Self:
-        key: tuple[object, ...] = cls, op, dtype, operands, *fields.values()
+        kind: type = cls
+        key = kind, op, dtype, operands, *fields.values()
         self = cls._known.get(key)
         if self is None:
             new = object.__new__(cls)

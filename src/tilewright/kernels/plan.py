@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Self, cast
+from typing import Any, NamedTuple, Self
 
 from tilewright.core.dims import Dim, Shape, ceil_div, maximum
 from tilewright.core.dtypes import DType
@@ -32,7 +32,8 @@ class Store(NamedTuple):
     @staticmethod
     def of(place: Expr, value: Expr) -> "Store":
         """From the formulas of a store, once they have been rewritten."""
-        return Store(cast(Load, place), value)
+        assert isinstance(place, Load)
+        return Store(place, value)
 
 
 class Dot(NamedTuple):

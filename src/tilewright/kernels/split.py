@@ -3,7 +3,6 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import TypeVar
 
 from tilewright.core.desc import Desc
 from tilewright.core.dims import Dim, Shape, ceil_div
@@ -13,14 +12,12 @@ from tilewright.kernels.formula import ZERO, Affine, Expr, accumulator, index, l
 from tilewright.kernels.plan import Contract, Kernel, Reduce, Reduction, Span, Store, moved
 from tilewright.kernels.view import View
 
-K = TypeVar("K", bound=Contract | Attention)
-
 
 def with_queries(kernel: Attention, count: Dim) -> Attention:
-    return replace(kernel, sizes=(*kernel.sizes[: kernel.query], count, *kernel.sizes[kernel.column :]))
+    return replace(kernel, sizes=(*kernel.sizes[: kernel.query], count, *kernel.sizes[kernel.value_dim :]))
 
 
-def in_pieces(kernel: Attention, length: int, runs: Dim = 1) -> list[Kernel]:
+def split_kv(kernel: Attention, length: int, runs: Dim = 1) -> list[Kernel]:
     """Split-KV in which each split counts its `length` keys from 0. Where `runs` is 0, the kernels have no work."""
     kept, axis = kernel.sizes[: kernel.kept], kernel.batches  # so that neighbouring tasks read neighbouring keys
     splits, per_row = ceil_div(kernel.sizes[kernel.key], length) * runs, (*kept[:-1], 1)
@@ -63,7 +60,14 @@ def _partials(kernel: Kernel, splits: Dim, shapes: Mapping[int, Shape]) -> dict[
     return {number: View.new(Desc.dense((splits, *shape), dtype)) for number, shape in shapes.items()}
 
 
-def _partial(kernel: K, partials: Mapping[int, View], axis: int, at: Sequence[Affine], sizes: Shape, span: Span) -> K:
+def _partial(
+    kernel: Contract | Attention,
+    partials: Mapping[int, View],
+    axis: int,
+    at: Sequence[Affine],
+    sizes: Shape,
+    span: Span,
+) -> Kernel:
     """With the splits as a new batch `axis` and its old axes `at`, storing its accumulators."""
     stores = [view.write(accumulator(view.dtype, number)) for number, view in partials.items()]
     return replace(

@@ -1,7 +1,7 @@
 """Contracts written by hand, as the CPU's schedule gets them."""
 
 from tilewright.core.dtypes import F32, U4
-from tilewright.cpu.gemm.prepack import with_packing
+from tilewright.cpu.gemm.prepack import with_prepack
 from tilewright.cpu.gemm.schedule import tile_for
 from tilewright.cpu.target.host import Caches
 from tilewright.kernels.conversion import decode, stored_as
@@ -29,7 +29,7 @@ def gemm(isa, m, n, k, dot=FMA, is_constant=False, transposed=""):
     """Row-major operands, but for those named in `transposed`."""
     a = strided(dot.a, {M: 1, K: m} if "a" in transposed else {M: k, K: 1})
     b = strided(dot.b, {N: k, K: 1} if "b" in transposed else {N: 1, K: n}, is_constant)
-    return with_axes_merged(with_packing(contract((m, n, k), dot, a, b), isa)[-1])
+    return with_axes_merged(with_prepack(contract((m, n, k), dot, a, b), isa)[-1])
 
 
 def four_bit_gemm(isa, m, n, k, group):
@@ -39,4 +39,4 @@ def four_bit_gemm(isa, m, n, k, group):
     terms = Term(N, 1, 8), Term(N, nr, nr * k - 8 * nr), Term(K, 1, 1), Term(K, 8, 8 * nr - 8)
     b = decode(load(stored_as(U4), Buffer(0, is_constant=True), 0, terms), U4).to(F32)
     scale = load(F32, Buffer(0), 0, [Term(N, 1, 1), Term(K, group, n)])
-    return with_axes_merged(with_packing(contract((m, n, k), FMA, a, b, scale), isa)[-1])
+    return with_axes_merged(with_prepack(contract((m, n, k), FMA, a, b, scale), isa)[-1])

@@ -8,7 +8,6 @@ import pytest
 from tests.unit.cpu.gemms import CACHES, FMA, four_bit_gemm, gemm
 from tilewright.core.dims import Symbol, variable
 from tilewright.cpu.codegen import jit
-from tilewright.cpu.codegen.args import ABSOLUTE
 from tilewright.cpu.gemm.blocking import Problem, TuningParams, bind
 from tilewright.cpu.gemm.driver import PACKED_A_AT, TILES_AT, Header, RegionHeader
 from tilewright.cpu.gemm.launch import ContractLaunch
@@ -16,6 +15,7 @@ from tilewright.cpu.gemm.schedule import STRIDED_KC, choose
 from tilewright.cpu.target.host import Caches
 from tilewright.cpu.target.isa import ISAS
 from tilewright.cpu.tuning import CANDIDATES
+from tilewright.engine.memory_plan import ABSOLUTE
 
 MODEL, ROWS = TuningParams(), Symbol("m")
 each_target = pytest.mark.parametrize("target", ISAS.values(), ids=ISAS)

@@ -15,7 +15,7 @@ OURS = [kind for kind in kinds() if kind.__module__.startswith("tilewright.")]
 
 
 def test_every_generator_is_hashed():
-    assert len(OURS) > 10
+    assert {"Brgemm", "Nest", "Runner"} <= {kind.__name__ for kind in OURS}
     assert {Path(sys.modules[kind.__module__].__file__) for kind in OURS} <= {*disk_cache._SOURCES}
 
 

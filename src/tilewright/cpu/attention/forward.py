@@ -20,7 +20,7 @@ from tilewright.cpu.codegen.emitter import Emitter
 from tilewright.cpu.codegen.jit import Code
 from tilewright.cpu.codegen.lanes import across_lanes
 from tilewright.cpu.codegen.value import Value
-from tilewright.kernels.attention import is_stray, without_strays
+from tilewright.kernels.attention import finite_or_zero, is_nonfinite
 from tilewright.kernels.formula import Expr
 from tilewright.kernels.functions import short_exp
 
@@ -136,7 +136,7 @@ class _Task(Task):
         with e.loop(0, self.height, 1, found) as row:
             acc = self.at.acc.at(row // mr * self.strip)
             for column, _ in self.vectors(self.sizes[VALUE_DIM], lanes, 1, found):
-                found[0] |= is_stray(e.load(gemm.acc_at(acc, row % mr, column), self.real, lanes), self.real)
+                found[0] |= is_nonfinite(e.load(gemm.acc_at(acc, row % mr, column), self.real, lanes), self.real)
         return found[0].any()
 
     def _pass(self, does_sum: bool, does_pv: bool) -> None:
@@ -262,7 +262,7 @@ class _Task(Task):
         if self.is_careful is None:
             direct.pv(self, code.pv, code.key, code.value, rows, block.keys, acc)
             return
-        finite = without_strays(code.value, code.pv.dot.b)
+        finite = finite_or_zero(code.value, code.pv.dot.b)
         for condition, value in (~self.is_careful, code.value), (self.is_careful, finite):
             with self.e.when(condition):
                 direct.pv(self, code.pv, code.key, value, rows, block.keys, acc)

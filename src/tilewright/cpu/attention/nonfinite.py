@@ -11,7 +11,7 @@ from tilewright.core.dtypes import BOOL
 from tilewright.cpu.attention.parts import Extent, Gemm, Task
 from tilewright.cpu.codegen.point import vectors
 from tilewright.cpu.codegen.value import Value
-from tilewright.kernels.attention import is_stray, without_strays
+from tilewright.kernels.attention import finite_or_zero, is_nonfinite
 from tilewright.kernels.conversion import decode, stored_as
 from tilewright.kernels.formula import Expr
 
@@ -26,7 +26,7 @@ def are_in(task: Task, gemm: Gemm, b: Expr, lines: Extent, axis: int) -> Value:
     with e.loop(lines.start, lines.start + lines.size, 1, found) as line:
         for first, count in task.vectors(task.sizes[axis], lanes, gemm.tile.vectors, found):
             point = task.point({lines.axis: line, axis: first}, axis, lanes, count)
-            found[0] |= point.value_or(is_stray(b, gemm.dot.b), 0)
+            found[0] |= point.value_or(is_nonfinite(b, gemm.dot.b), 0)
     return found[0].any()
 
 
@@ -34,7 +34,7 @@ def remove(gemm: Gemm, panels: Value, nbytes: Value) -> None:
     """From a packed B."""
     e, lanes = panels.emitter, gemm.tile.lanes
     with e.loop(0, nbytes, lanes * gemm.element_bytes) as offset:
-        e.store(panels.at(offset), without_strays(e.load(panels.at(offset), stored_as(gemm.dot.b), lanes), gemm.dot.b))
+        e.store(panels.at(offset), finite_or_zero(e.load(panels.at(offset), stored_as(gemm.dot.b), lanes), gemm.dot.b))
 
 
 def add_seen(task: Task, gemm: Gemm, b: Expr, axis: int, k: Extent, m: Extent, terms: _Terms, acc_at: _Acc) -> None:
@@ -52,5 +52,5 @@ def add_seen(task: Task, gemm: Gemm, b: Expr, axis: int, k: Extent, m: Extent, t
                 for [(first, count)] in vectors(e, e.constant(0), extent, lanes, 1, not extent.divisible_by(lanes)):
                     other = task.point({k.axis: line.start, axis: first}, axis, lanes, count).value(b)
                     old = e.load(acc_at(row, first), dot.acc, lanes)
-                    new = is_stray(other, dot.b).select(factor.fma(decode(other, dot.b), old), old)
+                    new = is_nonfinite(other, dot.b).select(factor.fma(decode(other, dot.b), old), old)
                     e.store(acc_at(row, first), new)

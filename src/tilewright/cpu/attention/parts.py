@@ -16,7 +16,7 @@ from tilewright.cpu.codegen.point import Point, Vector, is_contiguous, vectors
 from tilewright.cpu.codegen.value import POINTER, Value, unravel
 from tilewright.cpu.gemm.brgemm import Arguments, Brgemm
 from tilewright.cpu.gemm.k_loop import KLoop
-from tilewright.cpu.gemm.pack_b import RECORD_BYTES, packed_b_load
+from tilewright.cpu.gemm.pack_b import PACKED_B_ARGS_BYTES, packed_b_load
 from tilewright.cpu.gemm.regions import KSegment
 from tilewright.cpu.gemm.schedule import RegisterTile
 from tilewright.cpu.target.isa import Isa
@@ -254,7 +254,9 @@ class MicroKernel:
     def __init__(self, frame: Frame, gemm: Gemm, pitch: Value | int, a_step: Value | int = 0) -> None:
         e = frame.e
         self.frame, self.a_step = frame, e.integer(a_step)
-        self.rows, self.segment, self.b_args = map(e.stack, (8 * gemm.tile.mr, 8 * len(KSegment._fields), RECORD_BYTES))
+        self.rows, self.segment, self.b_args = map(
+            e.stack, (8 * gemm.tile.mr, 8 * len(KSegment._fields), PACKED_B_ARGS_BYTES)
+        )
         tables: list[Sequence[Value | int]] = [[e.integer(pitch) * row for row in range(gemm.tile.mr)]]
         tables += KSegment(0, 0, 1 << 40), (ABSOLUTE, 0, 0)
         for target, words in zip((self.rows, self.segment, self.b_args), tables):

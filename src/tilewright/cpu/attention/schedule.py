@@ -18,7 +18,7 @@ from tilewright.kernels import attention
 from tilewright.kernels.attention import ACC, PRODUCT, Attention, AttentionBackward, OverScores
 from tilewright.kernels.formula import Expr, accumulator, rewrite
 from tilewright.kernels.plan import Dot, Kernel
-from tilewright.kernels.split import in_pieces, with_queries
+from tilewright.kernels.split import split_kv, with_queries
 
 MOST_KEYS = 512  # in a block, so that a tile's scores and probabilities stay in the L1 cache
 ROW_TILES = 16  # in a block of the backward pass, so that a panel over those rows does too
@@ -37,9 +37,9 @@ def with_split_kv(kernel: Attention) -> list[Kernel]:
     if is_static(queries):
         is_short = isinstance(keys, int) and keys <= SPLIT_KEYS
         has_work_enough = isinstance(batches, int) and batches >= FEW_BATCHES
-        return [kernel] if is_short or has_work_enough else in_pieces(kernel, SPLIT_KEYS)
+        return [kernel] if is_short or has_work_enough else split_kv(kernel, SPLIT_KEYS)
     is_one = 1 // queries  # and 0 where there are none
-    return [with_queries(kernel, queries - is_one), *in_pieces(with_queries(kernel, 1), SPLIT_KEYS, runs=is_one)]
+    return [with_queries(kernel, queries - is_one), *split_kv(with_queries(kernel, 1), SPLIT_KEYS, runs=is_one)]
 
 
 class Numerics(NamedTuple):
@@ -192,8 +192,8 @@ class BackwardSchedule(_Schedule):
 
 
 def _sizes(kernel: OverScores) -> Shape:
-    batches, rows = kernel.sizes[: kernel.batches], kernel.sizes[kernel.batches : kernel.column]
-    return product(batches), product(rows), *kernel.sizes[kernel.column :]
+    batches, rows = kernel.sizes[: kernel.batches], kernel.sizes[kernel.batches : kernel.value_dim]
+    return product(batches), product(rows), *kernel.sizes[kernel.value_dim :]
 
 
 def _beside(qk: Gemm, isa: Isa, dot: Dot, n: int) -> Gemm:
@@ -203,7 +203,10 @@ def _beside(qk: Gemm, isa: Isa, dot: Dot, n: int) -> Gemm:
 
 def _direct_mr(kernel: Attention, tile: RegisterTile) -> int:
     """Of the one or two whole tiles that hold all rows, if keys and values can be read in place; else 0."""
-    rows, products = _sizes(kernel)[1], {kernel.depth: kernel.product(PRODUCT), kernel.column: kernel.product(ACC)}
+    rows, products = (
+        _sizes(kernel)[1],
+        {kernel.head_dim: kernel.product(PRODUCT), kernel.value_dim: kernel.product(ACC)},
+    )
     for axis, term in products.items():
         is_small = isinstance(size := kernel.sizes[axis], int) and size <= 16 * tile.lanes
         if not is_small or lies_along(term.b, kernel.key, axis, tile.lanes) or term.dot.rows > 1:
@@ -213,11 +216,15 @@ def _direct_mr(kernel: Attention, tile: RegisterTile) -> int:
 
 def _known(kernel: OverScores) -> tuple[int, ...]:
     """Head sizes are few, and the loops over them short, so each has code of its own."""
-    return 0, 1, *(size for size in (kernel.sizes[kernel.column], kernel.sizes[kernel.depth]) if isinstance(size, int))
+    return (
+        0,
+        1,
+        *(size for size in (kernel.sizes[kernel.value_dim], kernel.sizes[kernel.head_dim]) if isinstance(size, int)),
+    )
 
 
 def _scores(kernel: OverScores, fields: Fields, sees: Expr | None) -> Scores:
-    known, heads = _known(kernel), (kernel.column, kernel.depth)
+    known, heads = _known(kernel), (kernel.value_dim, kernel.head_dim)
     stop = fields.formula(kernel.bounds()[kernel.key][1])
     allowed, sees = (None if formula is None else fields.formula(formula, known) for formula in (kernel.allowed, sees))
     sizes = tuple(fields.number(size, known if axis in heads else (1,)) for axis, size in enumerate(kernel.sizes))

@@ -10,8 +10,7 @@ from tilewright.core.dtypes import S64
 from tilewright.cpu.codegen.emitter import Emitter
 from tilewright.cpu.codegen.jit import Code, Loaded
 from tilewright.cpu.codegen.value import POINTER, Value
-from tilewright.engine.memory_plan import ABSOLUTE as ABSOLUTE
-from tilewright.engine.memory_plan import Places as Places
+from tilewright.engine.memory_plan import Places
 from tilewright.kernels.formula import Access, Buffer, Expr, Load, Size, rewrite
 from tilewright.kernels.plan import Store
 
@@ -61,7 +60,7 @@ class Dispatch(NamedTuple):
 
     function: Loaded
     tasks: int
-    record: list[int] | Array
+    args: list[int] | Array
     cycles: float  # roughly, on one thread
 
 

@@ -20,7 +20,7 @@ class Range(NamedTuple):
     stop: Value
 
 
-def runs_across(place: Access[object], row: int, column: int, lanes: int) -> bool:
+def needs_transpose(place: Access[object], row: int, column: int, lanes: int) -> bool:
     """Whether a load is scattered along the columns but contiguous along the rows."""
     is_plain = place.dtype.bits >= 8 and place.valid is ALWAYS
     along_rows = place.stride(row) == 1 and is_contiguous(place, row, lanes)
@@ -48,7 +48,7 @@ def points(
         at[rows.axis], at[columns.axis] = row, column
         return Point(frame, at, axis, lanes, count)
 
-    across = [place for place in nodes_of(ArgLoad, *formulas) if runs_across(place, rows.axis, columns.axis, lanes)]
+    across = [place for place in nodes_of(ArgLoad, *formulas) if needs_transpose(place, rows.axis, columns.axis, lanes)]
     if not across:
         with e.loop(rows.start, rows.stop) as row:
             for group in vectors(e, columns.start, columns.stop, lanes, unroll, has_tail):

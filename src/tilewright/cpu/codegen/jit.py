@@ -5,7 +5,6 @@ import contextlib
 import ctypes
 import errno
 import functools
-import importlib
 import itertools
 import mmap
 import re
@@ -14,9 +13,10 @@ import zlib
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+import llvmlite.binding as llvm
+
 from tilewright.core.errors import OutOfMemory, Unsupported
 from tilewright.core.lifetimes import immortal
-from tilewright.core.locks import importing
 from tilewright.cpu.codegen.emitter import Emitter
 from tilewright.cpu.target.isa import Isa
 from tilewright.engine import disk_cache, dumps
@@ -26,17 +26,6 @@ _HEADROOM, _MAPPINGS = 64 << 20, 8
 statistics: collections.Counter[str] = collections.Counter()
 lock = threading.RLock()
 _library_numbers = itertools.count()
-
-
-class _Llvm:
-    """llvmlite, imported at first use, so that schedules can be chosen and IR emitted without it."""
-
-    def __getattr__(self, name: str) -> Any:
-        with importing:
-            return getattr(importlib.import_module("llvmlite.binding"), name)
-
-
-llvm = _Llvm()
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from tilewright.core.arrays import CACHE_LINE
 from tilewright.core.dims import Sizes, ceil_div, evaluate, symbols
 from tilewright.cpu.codegen import jit
-from tilewright.cpu.codegen.args import PARALLEL_CYCLES, Dispatch, Fields, Places
+from tilewright.cpu.codegen.args import PARALLEL_CYCLES, Dispatch, Fields
 from tilewright.cpu.gemm import blocking
 from tilewright.cpu.gemm.driver import PACKED_A_AT, TILES_AT, Header, RegionHeader
 from tilewright.cpu.gemm.emit import emit
@@ -11,6 +11,7 @@ from tilewright.cpu.gemm.regions import KSegment, Region, a_load, padding_region
 from tilewright.cpu.gemm.schedule import choose, gemm_sizes
 from tilewright.cpu.target import host
 from tilewright.cpu.target.isa import Isa
+from tilewright.engine.memory_plan import Places
 from tilewright.kernels.formula import Load
 from tilewright.kernels.loops import with_axes_merged
 from tilewright.kernels.plan import Contract

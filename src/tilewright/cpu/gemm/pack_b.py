@@ -5,15 +5,16 @@ from typing import NamedTuple
 
 from tilewright.core.arrays import CACHE_LINE
 from tilewright.core.dtypes import DType
-from tilewright.cpu.codegen.args import ABSOLUTE, ArgLoad, ArgTerm, Field, Frame
+from tilewright.cpu.codegen.args import ArgLoad, ArgTerm, Field, Frame
 from tilewright.cpu.codegen.block import Range, points
 from tilewright.cpu.codegen.point import Point
 from tilewright.cpu.codegen.value import Value
 from tilewright.cpu.gemm.k_loop import KLoop, panel_points
 from tilewright.cpu.gemm.schedule import RegisterTile
+from tilewright.engine.memory_plan import ABSOLUTE
 from tilewright.kernels.formula import ALWAYS, ZERO, Expr, nodes_of
 
-RECORD_BYTES = 24  # of the fields that `packed_b_load` reads
+PACKED_B_ARGS_BYTES = 24  # of the fields that `packed_b_load` reads
 _ROWS_AHEAD = 8
 
 

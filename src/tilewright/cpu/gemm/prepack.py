@@ -18,7 +18,7 @@ def target_info(isa: Isa) -> TargetInfo:
     return TargetInfo(isa.dots, lambda acc, n: RegisterTile.choose(isa, acc, n).nr)
 
 
-def with_packing(kernel: Contract, isa: Isa) -> list[Kernel]:
+def with_prepack(kernel: Contract, isa: Isa) -> list[Kernel]:
     """Adds a Map that prepacks B: where its reduced axes do not lie as one K, and where it is constant,
     unless it lies in panels already and is no larger as it is."""
     is_compact = weights_of(nodes_of(Load, kernel.b), len(kernel.sizes) - 1).dtype.bits <= kernel.dot.b.bits

@@ -9,7 +9,7 @@ from tilewright.core.arrays import CACHE_LINE
 from tilewright.core.dims import Sizes, ceil_div, evaluate, symbols
 from tilewright.core.dtypes import U32, U64, DType
 from tilewright.cpu.codegen.args import LOCAL_BYTES
-from tilewright.cpu.codegen.block import runs_across
+from tilewright.cpu.codegen.block import needs_transpose
 from tilewright.cpu.codegen.point import is_contiguous
 from tilewright.cpu.gemm.regions import a_load, padding_regions
 from tilewright.cpu.target import host
@@ -116,13 +116,13 @@ class GemmSchedule:
 
 
 def choose(kernel: Contract, isa: Isa, caches: host.Caches) -> GemmSchedule:
-    """For a kernel that has been through `with_packing` and `with_axes_merged`. Run-time sizes count as their hints."""
+    """For a kernel that has been through `with_prepack` and `with_axes_merged`. Run-time sizes count as their hints."""
     (batches, m, n, k), dot, b = gemm_sizes(kernel), kernel.dot, flat_b(kernel)
     n_axis, k_axis, last = kernel.batches, kernel.batches + 1, len(kernel.sizes) - 1  # the first two are of `b`
     loads, is_stored = nodes_of(Load, b), isinstance(b, Load)
     tile, numerics = _micro_kernel(kernel, isa, b, m)
     in_panels, is_small_n = is_in_panels(b, n_axis, k_axis, tile.nr), numerics.micro_kernel == "small-N"
-    is_transposed = not is_small_n and any(runs_across(place, k_axis, n_axis, tile.lanes) for place in loads)
+    is_transposed = not is_small_n and any(needs_transpose(place, k_axis, n_axis, tile.lanes) for place in loads)
     sources: tuple[BSource, ...] = ("prepacked" if in_panels else "in place", "packed")
     if is_small_n or (in_panels and is_stored):
         sources = ("prepacked",)
@@ -205,9 +205,9 @@ def _is_cheap_to_dequantize(b: Expr, k_axis: int) -> bool:
     return sum(node.op != "bitcast" for node in varying) <= 6
 
 
-def block_bytes(caches: host.Caches | None = None, factor: float = 1) -> int:
+def block_bytes(caches: host.Caches, factor: float = 1) -> int:
     """The most that a block of B may take: half of the L2 cache, times `factor`."""
-    return min(int((caches or host.caches()).l2 // 2 * factor), LOCAL_BYTES // 4)
+    return min(int(caches.l2 // 2 * factor), LOCAL_BYTES // 4)
 
 
 def gemm_sizes(kernel: Contract, sizes: Sizes | None = None) -> tuple[int, ...]:

@@ -7,7 +7,7 @@ from typing import Literal
 from tilewright.core.dims import Sizes, ceil_div, evaluate, product
 from tilewright.core.dtypes import F32, F64
 from tilewright.cpu.codegen.args import LOCAL_BYTES, PARALLEL_CYCLES, TASK_CYCLES, Fields
-from tilewright.cpu.codegen.block import runs_across
+from tilewright.cpu.codegen.block import needs_transpose
 from tilewright.cpu.codegen.point import is_contiguous
 from tilewright.cpu.loops.nest import BAND, RUN, STRIP, Blocks, Nest, Numerics
 from tilewright.cpu.target import host
@@ -108,7 +108,7 @@ def choose(kernel: Kernel, isa: Isa, caches: host.Caches) -> NestSchedule:
         wide_sums = not (isinstance(runs, int) and runs <= RUN)
 
     blocks: BlockShape = "bands" if banded else "columns" if kernel.spans and kernel.reductions else "rows"
-    if transposes := not kernel.reduced and any(runs_across(place, column - 1, column, lanes) for place in loads):
+    if transposes := not kernel.reduced and any(needs_transpose(place, column - 1, column, lanes) for place in loads):
         # A target whose rows are scattered anyway gains nothing from squares, so the source gets long runs.
         blocks = "strips" if kernel.stores[0].place.divisors(column - 1) else "squares"
     elif isinstance(kernel, Reduce) and kernel.in_order:
@@ -183,7 +183,7 @@ def _arranged(kernel: Kernel, lanes: int) -> tuple[Kernel, bool]:
     def rows_for(axis: int) -> int | None:
         """Another kept axis, along which a load that is scattered along `axis` is contiguous."""
         rows = (row for row in range(kernel.kept) if row != axis and evaluate(kernel.sizes[row]) >= lanes)
-        fitting = (row for row in rows if any(runs_across(place, row, axis, lanes) for place in loads))
+        fitting = (row for row in rows if any(needs_transpose(place, row, axis, lanes) for place in loads))
         return None if kernel.reduced else next(fitting, None)
 
     def cost(axis: int) -> float:

@@ -71,13 +71,13 @@ class Bound:
             unchecked += call.cycles / helpers
             stretch = _stretch(call, helpers)
             words += Step(call.function.address, args_at, call.tasks, helpers, unchecked > _SIGNAL_CYCLES, stretch)
-            args_at, unchecked = args_at + 8 * len(call.record), unchecked * (unchecked <= _SIGNAL_CYCLES)
+            args_at, unchecked = args_at + 8 * len(call.args), unchecked * (unchecked <= _SIGNAL_CYCLES)
         self._cycles = sum(call.cycles for call in calls)
         is_long = self._cycles > PARALLEL_CYCLES
         control = address_of(threads.control)
         kinds = id(np.ndarray), ctypes.addressof(_CAPSULE_NAME)
         header = Table(control, *kinds, team, self._arena_bytes, len(parameters), steps_at, len(calls), is_long)
-        parts = [[*header, *words], *(call.record for call in calls)]
+        parts = [[*header, *words], *(call.args for call in calls)]
         self._table = np.concatenate([np.asarray(part, np.int64) for part in parts])
         self._steps_at = steps_at // 8
         self._patches: dict[tuple[tuple[int, ...], ...], tuple[Array, Array, Array]] = {}
@@ -90,9 +90,9 @@ class Bound:
         cycles, calls, values = self._cycles, list(self._calls), []
         for steps, call in changes.items():
             old, calls[steps[0]] = calls[steps[0]], call
-            if call.function is not old.function or len(call.record) != len(old.record):
+            if call.function is not old.function or len(call.args) != len(old.args):
                 return None
-            values += [call.tasks, self._helpers(call), *call.record]
+            values += [call.tasks, self._helpers(call), *call.args]
             cycles += (call.cycles - old.cycles) * len(steps)
         if max(cycles, self._cycles) > _SIGNAL_CYCLES:
             return None
@@ -115,7 +115,7 @@ class Bound:
             parts, count = [], 0
             for steps in groups:
                 at = self._steps_at + np.array(steps)[:, None] * len(Step._fields)
-                args = self._table[at + _ARGS_AT] // 8 + np.arange(len(self._calls[steps[0]].record))
+                args = self._table[at + _ARGS_AT] // 8 + np.arange(len(self._calls[steps[0]].args))
                 words = np.hstack([at + _TASKS, at + _THREADS, args])
                 sources = np.broadcast_to(count + np.arange(words.shape[1]), words.shape)
                 parts.append(np.reshape([words, sources, self._table[words] - self._table[words[0]]], (3, -1)))

@@ -16,7 +16,7 @@ from tilewright.primitives.base.operation import Gradients, Operation, Tape, fir
 
 @dataclass(eq=False)
 class Cumsum(Operation):
-    """Each element is added to a running total in f64 or s64, which starts from a zero before the first."""
+    """Each element is added to a running sum in f64 or s64, which starts from a zero before the first."""
 
     name, operands = "cumsum", ("src",)
     src: Operand
@@ -39,14 +39,13 @@ class Cumsum(Operation):
         sums = View.new(Desc.dense((extent + 1, *kept), dtype))
         loops = [loop(number) for number in range(len(kept))]
         [first] = reindex([sums.element()], [Affine(), *loops])
-        plan.add(Map(sizes=kept, stores=(Store(first, const(0, dtype)),)))
+        plan.add(Map(sizes=kept, stores=(Store.of(first, const(0, dtype)),)))
 
         step = loop(len(kept))
         position = step * -1 + (extent - 1) if self.reverse else step
         term = plan.read_at(self.src, [*loops[:axis], position, *loops[axis:]]).to(dtype)
-        # As a formula, the step hides from the engine and the passes that the two places are neighbours.
-        before, after = (reindex([sums.element()], [(step + n).formula, *loops])[0] for n in (0, 1))
-        plan.add(Reduce(sizes=(*kept, extent), reduced=1, stores=(Store(after, before + term),)))
+        before, after = (reindex([sums.element()], [step + n, *loops])[0] for n in (0, 1))
+        plan.add(Reduce(sizes=(*kept, extent), reduced=1, stores=(Store.of(after, before + term),)))
 
         others = [loop(number) for number in range(len(dst.shape)) if number != axis]
         [value] = reindex([sums.read()], [loop(axis) * -1 + extent if self.reverse else loop(axis) + 1, *others])
