@@ -60,7 +60,7 @@ def test_a_product_with_whole_scales_stays_exact(rng):
     np.testing.assert_array_equal(result, (a.astype(int) - 1) @ b.T * 2)
 
 
-def test_log_softmax_keeps_what_is_small_beside_the_peak():
+def test_log_softmax_keeps_what_is_small_beside_the_maximum():
     x = np.float32([[0, -20, -21], [3, 3, -np.inf]])
     np.testing.assert_allclose(tw.log_softmax(x), scipy.special.log_softmax(x.astype(float), 1), rtol=1e-6)
 

@@ -1,4 +1,4 @@
-"""Conversions, bit for bit against ml_dtypes, at each instruction-set record."""
+"""Conversions, bit for bit against ml_dtypes, on each instruction set."""
 
 import numpy as np
 import pytest
@@ -20,7 +20,7 @@ def every_code(name):
 
 
 def hard_cases(name, dtype):
-    """Each value of a narrow type, each tie between two, the one beyond the largest, and the neighbours of those."""
+    """Each value of a low-precision type, each tie between two, the one beyond the largest, and their neighbours."""
     grid = every_value(name)
     grid = np.r_[2 * grid[0] - grid[1], grid, 2 * grid[-1] - grid[-2]]
     points = np.r_[grid, (grid[:-1] + grid[1:]) / 2, SPECIAL, EVERY_BINADE].astype(dtype)
@@ -63,7 +63,7 @@ def test_f64_narrows_as_ml_dtypes_does(name):
 
 # For a NaN, f4 has a zero of the other sign, and a GPU's arithmetic drops that sign.
 @pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.cpu] * (n == "f4_e2m1")) for n in FLOATS])
-def test_every_code_converts_to_each_narrow_float(name):
+def test_every_code_converts_to_each_low_precision_float(name):
     for other in [*FLOATS, "s8", "u4"]:
         x = every_code(other)
         expected = x if other == name else np.float32(x).astype(numpy_type(name))

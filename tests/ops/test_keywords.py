@@ -53,10 +53,10 @@ def stochastic(dtype, seed=7):
     return lambda x: tw.reorder(x, dtype=dtype, rounding="stochastic", seed=seed)
 
 
-NARROW = ["bf16", "f16", "f8_e5m2", "f8_e4m3", "f4_e2m1", "e8m0", "s8", "u8", "s4", "u4"]
+LOW_PRECISION = ["bf16", "f16", "f8_e5m2", "f8_e4m3", "f4_e2m1", "e8m0", "s8", "u8", "s4", "u4"]
 
 
-@pytest.mark.parametrize("name", NARROW)
+@pytest.mark.parametrize("name", LOW_PRECISION)
 def test_stochastic_rounding_is_unbiased_among_subnormals_too(name):
     grid, count = every_value(name), 40_000
     zero = np.searchsorted(grid, 0)
@@ -69,7 +69,7 @@ def test_stochastic_rounding_is_unbiased_among_subnormals_too(name):
 
 
 @pytest.mark.usefixtures("isa")
-@pytest.mark.parametrize("name", NARROW)
+@pytest.mark.parametrize("name", LOW_PRECISION)
 def test_stochastic_rounding_keeps_what_the_type_holds_and_matches_the_reference(name):
     grid = every_value(name)
     assert_same(np.asarray(stochastic(name)(np.float32(grid))).astype(float), grid)
@@ -92,7 +92,7 @@ def test_stochastic_rounding_from_wide_types(x, name, low, high):
 @pytest.mark.parametrize(
     "keywords", [{"dtype": "s8", "rounding": "stochastic", "seed": 3}, {"dropout": tw.Dropout(0.5, 3)}], ids=str
 )
-def test_chance_depends_on_neither_layout_nor_threads(keywords):
+def test_random_numbers_depend_on_neither_layout_nor_threads(keywords):
     x = integers(3, 20, 30, 31) / 8
     expected = reference(lambda x: tw.relu(x, **keywords), x)
     blocked = tw.reorder(x, f32(*x.shape, layout="aBcd8b"))

@@ -1,5 +1,6 @@
 """Normalisations, forward and backward."""
 
+import itertools
 import pickle
 
 import numpy as np
@@ -12,7 +13,7 @@ from tests.support.layouts import Placed, against_fence, anywhere
 from tilewright.cpu.target import host
 
 KINDS = ["layer", "rms", "group", "batch"]
-# Short runs, whole vectors and tails; then one for each way of cutting a long fold, with a short last piece.
+# Short runs, whole vectors and tails; then one for each way of splitting a long reduction, with a tail.
 SMALL = [(3, 12, 5, 7), (2, 68, 37), (7, 24), (2, 128, 2, 2)]
 LARGE = [(2, 8, 131, 137), (41, 4, 29, 31), (1, 4, 40009)]
 
@@ -66,8 +67,11 @@ def test_each_instruction_set(kind, layout, isa):
 
 
 @pytest.mark.parametrize("layout", [np.asarray, channels_last])
-@pytest.mark.parametrize("shape", SMALL + LARGE, ids=str)
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    ("kind", "shape"),  # an RMS norm takes no mean, and splits its rows as a layer norm does
+    [*itertools.product(["layer", "group", "batch"], SMALL + LARGE), ("rms", SMALL[0]), ("rms", LARGE[2])],
+    ids=str,
+)
 def test_data_whose_mean_is_ten_thousand_times_its_spread(kind, shape, layout):
     """Against f64 throughout, where the mean is not rounded between the two passes."""
     arrays, function = operands(kind, shape, layout, 10_000), both_ways(norm(kind, return_stats=True))

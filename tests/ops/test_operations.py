@@ -40,13 +40,13 @@ def test_short_forms(short, algorithm):
 
 @pytest.mark.large
 @pytest.mark.parametrize(
-    ("rows", "columns", "depth"), [(1, 1000, 2048), (1301, 67, 130), (13, 4099, 70), (20, 70, 9001), (301, 530, 1100)]
+    ("rows", "columns", "k"), [(1, 1000, 2048), (1301, 67, 130), (13, 4099, 70), (20, 70, 9001), (301, 530, 1100)]
 )
-def test_matmul_over_several_cache_blocks(rows, columns, depth):
+def test_matmul_over_several_cache_blocks(rows, columns, k):
     def layer(a, b, bias):
         return tw.matmul(a, b, bias, post=["relu"])
 
-    assert_exact(layer, integers(rows, depth), integers(depth, columns), integers(columns))
+    assert_exact(layer, integers(rows, k), integers(k, columns), integers(columns))
 
 
 @pytest.mark.large
@@ -64,7 +64,7 @@ def test_conv_at_resnet_sizes(inputs, outputs, side, taps, stride, layout):
     )
 
 
-def test_a_sum_post_op_counts_once_however_the_depth_is_cut():
+def test_a_sum_post_op_counts_once_however_k_is_blocked():
     a, b, out = integers(9, 9001), integers(9001, 33), integers(9, 33)
     expected = a @ b + 2 * out
     assert tw.matmul(a, b, post=[tw.post.sum(2)], out=out) is out

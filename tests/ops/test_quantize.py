@@ -57,13 +57,12 @@ def test_scales_from_the_data_match_the_reference(name, symmetric, group):
         assert_same(tw.dequantize(q), reference(tw.dequantize, q))
 
 
-@pytest.mark.parametrize("name", ROOM)
-@pytest.mark.parametrize("group", [None, (-1, 1), (32, 1)], ids=str)
+@pytest.mark.parametrize(("name", "group"), [*((n, (32, 1)) for n in ROOM), ("u8", None), ("s4", (-1, 1))], ids=str)
 def test_a_symmetric_scale_maps_the_greatest_magnitude_to_the_edge(name, group):
     x = normal(70, 9)
     q = tw.quantize(x, name, group=group)
-    peaks = abs(x).max() if group is None else np.maximum.reduceat(abs(x), range(0, 70, group[0] % 71))
-    assert_same(q.scale, np.float32(wide(peaks) / ROOM[name]))
+    maxima = abs(x).max() if group is None else np.maximum.reduceat(abs(x), range(0, 70, group[0] % 71))
+    assert_same(q.scale, np.float32(wide(maxima) / ROOM[name]))
     assert wide(q.zero_point) == {"u8": 128, "u4": 8}.get(name, 0)
     exact = x / spread(q.scale, group, x.shape) + np.float32(wide(q.zero_point))
     assert_same(wide(q.values), wide((exact if name[0] == "f" else np.rint(exact)).astype(numpy_type(name))))

@@ -20,7 +20,7 @@ from tests.support.layouts import Placed, against_fence, anywhere
 
 NORMS = ["norm_lp_max", "norm_lp_sum", "norm_lp_power_p_max", "norm_lp_power_p_sum"]
 DIFFERENTIABLE = ["sum", "mean", "max", "min", "mul", *NORMS]
-# One for each way of cutting, each with a short last piece.
+# One for each way of splitting, each with a tail.
 LONG = [
     ((70001,), None),
     ((1031, 70), 0),
@@ -114,7 +114,7 @@ def test_the_mean_of_large_integers_does_not_wrap():
     assert tw.reduce(np.full(3, 1 << 62), "mean") == 1 << 62
 
 
-def test_sums_of_narrow_floats_do_not_stall():
+def test_sums_of_low_precision_floats_do_not_stall():
     assert tw.reduce(np.ones(4096, numpy_type("bf16")), "sum") == 4096
 
 
@@ -162,10 +162,9 @@ def test_against_torch(algorithm, torch):
     x = integers(*(draw.randint(4, 9) for _ in range(3))) / 2
     diff, tensor = x.sum(axis), torch.tensor(x, dtype=torch.float64, requires_grad=True)
     if algorithm in NORMS:
-        mass = (tensor.abs() ** p).sum(axis)
-        result = (mass.clamp(min=eps) if algorithm.endswith("max") else mass + eps) ** (
-            1 if "power" in algorithm else 1 / p
-        )
+        powers = (tensor.abs() ** p).sum(axis)
+        powers = powers.clamp(min=eps) if algorithm.endswith("max") else powers + eps
+        result = powers if "power" in algorithm else powers ** (1 / p)
     else:
         result = getattr(tensor, {"max": "amax", "min": "amin", "mul": "prod"}.get(algorithm, algorithm))(axis)
     expected = result.detach(), *torch.autograd.grad(result, tensor, torch.tensor(diff).double())

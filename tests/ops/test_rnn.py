@@ -12,7 +12,7 @@ from tilewright.core.tree import leaves, map_leaves
 
 GATES = {"vanilla": 1, "lstm": 4, "gru": 3, "lbr_gru": 3, "augru": 3, "lbr_augru": 3}
 DIRECTIONS = {"left2right": 1, "right2left": 1, "concat": 2, "sum": 2}
-# Of the largest value. Rounding the state at each step can fall either way, which costs one unit of a narrow type.
+# Of the largest value. Rounding the state at each step can fall either way, which costs one unit of its type.
 TOLERANCES = {"f64": 1e-13, "f32": 4e-6, "f16": 2.0**-9, "bf16": 2.0**-6}
 
 
@@ -22,14 +22,14 @@ def problem(cell, direction="left2right", *, steps=3, batch=5, layers=1, size=19
     outputs = options.get("projection", size)
     channels, recurrent = options.get("channels", outputs), options.get("recurrent", outputs)
 
-    def draw(*shape, depth=1):
-        return (rng.uniform(-1, 1, shape) / max(depth, 1) ** 0.5).astype(numpy_type(dtype))
+    def draw(*shape, fan_in=1):
+        return (rng.uniform(-1, 1, shape) / max(fan_in, 1) ** 0.5).astype(numpy_type(dtype))
 
     hidden = draw(*stack, batch, recurrent)
     arrays = {
         "src": draw(steps, batch, channels),
-        "weights_layer": draw(*stack, channels, GATES[cell], size, depth=channels),
-        "weights_iter": draw(*stack, recurrent, GATES[cell], size, depth=recurrent),
+        "weights_layer": draw(*stack, channels, GATES[cell], size, fan_in=channels),
+        "weights_iter": draw(*stack, recurrent, GATES[cell], size, fan_in=recurrent),
         "bias": draw(*stack, GATES[cell] + cell.startswith("lbr"), size),
         "state": (hidden, draw(*stack, batch, size)) if cell == "lstm" else hidden,
     }
@@ -38,7 +38,7 @@ def problem(cell, direction="left2right", *, steps=3, batch=5, layers=1, size=19
     if options.get("peephole"):
         arrays["peephole"] = draw(*stack, 3, size)
     if "projection" in options:
-        arrays["projection"] = draw(*stack, size, outputs, depth=size)
+        arrays["projection"] = draw(*stack, size, outputs, fan_in=size)
     return {name: array for name, array in arrays.items() if name not in options.get("without", ())}
 
 
@@ -350,5 +350,5 @@ def test_the_gradients_that_pytorch_lacks_match_differences(cell, options):
         moved = map_leaves(lambda array, path: array + distance * leaves(way)[path], arrays)
         return sum((result**2).sum() / 2 for result in leaves(program(moved)[0]).values())
 
-    slope = sum((gradient * leaves(way)[path]).sum() for path, gradient in leaves(program(arrays)[1]).items())
-    assert (loss(1e-6) - loss(-1e-6)) / 2e-6 == pytest.approx(slope, rel=1e-6)
+    derivative = sum((gradient * leaves(way)[path]).sum() for path, gradient in leaves(program(arrays)[1]).items())
+    assert (loss(1e-6) - loss(-1e-6)) / 2e-6 == pytest.approx(derivative, rel=1e-6)

@@ -14,7 +14,7 @@ pytestmark = [pytest.mark.always, pytest.mark.usefixtures("isa")]
 
 
 @pytest.mark.parametrize("pair", ["u8 s8", "s8 u8", "s8 s8", "u8 u8", "bf16 bf16"])
-def test_each_dot_instruction_over_whole_and_ragged_tiles(pair):
+def test_each_dot_instruction_over_whole_tiles_and_tails(pair):
     rng = np.random.default_rng(0)
     a, b = (
         against_fence(rng.integers(-128, 128, shape).astype(numpy_type(name)), "end")

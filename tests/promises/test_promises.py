@@ -61,7 +61,7 @@ def test_random_problems_stay_inside_their_operands(kind, side):
         (functools.partial(tw.pool, algorithm="max", kernel=2, padding=1), lambda n: [(1, n, 3)]),
         (lambda x, **out: tw.softmax(x, post=[tw.post.binary(0, "gt")], **out), lambda n: [(2, n)]),
     ],
-    ids=["relu", "transpose", "columns", "rows_and_depth", "vector", "transposed", "conv", "pool", "softmax"],
+    ids=["relu", "transpose", "columns", "m_and_k", "vector", "transposed", "conv", "pool", "softmax"],
 )
 def test_tails_stay_inside_their_operands(operation, shapes, side):
     for length in (1, 2, 3, 5, 7, 9, 15, 17, 31, 33, 63, 65):

@@ -12,7 +12,7 @@ from tests.support.problems import GENERATORS, generate
 
 FLOATS = ["f64", "bf16", "f16", "f8_e5m2", "f8_e4m3"]
 TYPES = [*FLOATS, "f4_e2m1", "e8m0", "s64", "s32", "s8", "u8", "s4", "u4", "bool"]
-NARROW = ["bf16", "f16", "f8_e4m3", "f4_e2m1", "s8", "u4"]
+LOW_PRECISION = ["bf16", "f16", "f8_e4m3", "f4_e2m1", "s8", "u4"]
 SHAPE = (2, 19, 4, 7)
 
 OPERATIONS = {
@@ -55,11 +55,15 @@ def check(function, *arrays):
     assert_equal(function(*arrays), reference(function, *arrays))
 
 
-@pytest.mark.parametrize("operation", OPERATIONS.values(), ids=OPERATIONS)
-@pytest.mark.parametrize("name", TYPES)
-def test_each_type_in_and_out(operation, name):
-    check(operation, typed(name, *SHAPE))
-    check(lambda x: operation(x, dtype=name), channels_last(integers(*SHAPE)))
+# These are a Map, as eltwise and binary are, so one type of each kind will do.
+PAIRS = [(op, name) for op in ("select", "prelu") for name in ("f64", "bf16", "s64", "s8", "u4", "bool")]
+PAIRS += [(op, name) for op in OPERATIONS if op not in ("select", "prelu") for name in TYPES]
+
+
+@pytest.mark.parametrize(("op", "name"), PAIRS)
+def test_each_type_in_and_out(op, name):
+    check(OPERATIONS[op], typed(name, *SHAPE))
+    check(lambda x: OPERATIONS[op](x, dtype=name), channels_last(integers(*SHAPE)))
 
 
 @pytest.mark.usefixtures("isa")
@@ -190,8 +194,8 @@ def test_the_same_bits_for_any_number_of_threads(name):
     x, results = np.random.default_rng(0).standard_normal((301, 1001), np.float32), set()
     for count in 1, 2, 5:
         with threads(count):
-            narrow = tw.quantize(x, name, scale=0.25)
-            results.add(np.asarray(narrow.values).tobytes() + tw.matmul(narrow, narrow.T).tobytes())
+            q = tw.quantize(x, name, scale=0.25)
+            results.add(np.asarray(q.values).tobytes() + tw.matmul(q, q.T).tobytes())
     assert len(results) == 1
 
 
@@ -212,8 +216,8 @@ def check_inside_fences(function, *operands):
 
 
 @pytest.mark.usefixtures("isa")
-@pytest.mark.parametrize("name", NARROW)
-def test_narrow_tails_stay_inside_their_operands(name):
+@pytest.mark.parametrize("name", LOW_PRECISION)
+def test_low_precision_tails_stay_inside_their_operands(name):
     for n in 1, 3, 17, 32, 67:
         check_inside_fences(tw.relu, typed(name, n))
         check_inside_fences(tw.reorder, typed(name, n, 17).transpose())
@@ -228,12 +232,12 @@ PRODUCTS = [("u8", "s8"), ("s8", "u4"), ("bf16", "bf16"), ("bf16", "s4"), ("f32"
 @pytest.mark.usefixtures("isa")
 @pytest.mark.parametrize(("src_type", "name"), PRODUCTS)
 @pytest.mark.parametrize("size", [None, -1, 16], ids=["plain", "per_column", "groups"])
-def test_sums_of_narrow_products_stay_inside_their_operands(src_type, name, size):
-    for rows, depth, columns, is_transposed in (1, 35, 67, False), (7, 33, 17, True), (7, 18, 3, False):
-        src = typed(src_type, rows, depth)
-        weights = typed(name, columns, depth).transpose() if is_transposed else typed(name, depth, columns)
+def test_sums_of_low_precision_products_stay_inside_their_operands(src_type, name, size):
+    for rows, k, columns, is_transposed in (1, 35, 67, False), (7, 33, 17, True), (7, 18, 3, False):
+        src = typed(src_type, rows, k)
+        weights = typed(name, columns, k).transpose() if is_transposed else typed(name, k, columns)
         if size:
-            counts = 1 if size == -1 else -(-depth // size), columns
+            counts = 1 if size == -1 else -(-k // size), columns
             zero_point = None if name in FLOATS else typed(name, *counts, seed=1)
             weights = tw.Quantized(weights, typed("e8m0", *counts), zero_point, group=(size, 1))
             if src_type not in [*FLOATS, "f32"]:
@@ -244,7 +248,7 @@ def test_sums_of_narrow_products_stay_inside_their_operands(src_type, name, size
 @pytest.mark.usefixtures("isa")
 @pytest.mark.parametrize(("src_type", "name"), [("u8", "s8"), ("s8", "s4"), ("bf16", "bf16")])
 @pytest.mark.parametrize("layout", [np.asarray, channels_last])
-def test_narrow_convolutions_stay_inside_their_operands(src_type, name, layout):
+def test_low_precision_convolutions_stay_inside_their_operands(src_type, name, layout):
     def layer(src, weights, **out):
         return tw.conv(src.transpose(np.argsort(order)), weights, padding=1, **out)
 

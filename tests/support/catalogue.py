@@ -79,10 +79,10 @@ def _quantized(draw, shape, name, axis=None):
 
 
 def compressed_weights(draw):
-    rows, (columns, depth) = draw.choice([1, 1, 3, draw.size(64)]), draw.sizes(128, 512, budget=30_000)
+    rows, (columns, k) = draw.choice([1, 1, 3, draw.size(64)]), draw.sizes(128, 512, budget=30_000)
     name = draw.choice(["s4", "u4", "u4", "f4_e2m1", "s8", "u8", "f8_e4m3", "f8_e5m2"])
-    src = _quantized(draw, (rows, depth), "s8") if draw.chance(0.2) else draw.values((rows, depth))
-    return _case(tw.matmul, src, _quantized(draw, (depth, columns), name, 0))
+    src = _quantized(draw, (rows, k), "s8") if draw.chance(0.2) else draw.values((rows, k))
+    return _case(tw.matmul, src, _quantized(draw, (k, columns), name, 0))
 
 
 def integer_product(draw):
@@ -106,11 +106,11 @@ def dequantize(draw):
 
 
 def grouped(draw):
-    groups, (rows, columns, depth) = draw.randint(1, 5), draw.sizes(96, 96, 96, budget=100_000)
+    groups, (rows, columns, k) = draw.randint(1, 5), draw.sizes(96, 96, 96, budget=100_000)
     of_rows = draw.chance(0.5)
-    ends = np.sort(draw.whole((groups,), 0, extent := rows if of_rows else depth, "i4"))
+    ends = np.sort(draw.whole((groups,), 0, extent := rows if of_rows else k, "i4"))
     ends[-1] = extent
-    arrays = draw.values((rows, depth)), draw.values((groups, depth, columns)[not of_rows :])
+    arrays = draw.values((rows, k)), draw.values((groups, k, columns)[not of_rows :])
     return _case(lambda x, w, ends, **out: tw.matmul(x, w, group_ends=ends, **out), *arrays, ends, free=())
 
 
@@ -127,8 +127,8 @@ def sparse_product(draw):
 def attention(draw):
     batch, heads, sharing = draw.randint(1, 2), draw.randint(1, 2), draw.choice([1, 1, 3])
     queries, keys = draw.choice([1, draw.size(96)]), draw.size(1024 if draw.chance(0.4) else 64)
-    depth, width = draw.sizes(128, 128, budget=5000)
-    shapes = (heads * sharing, queries, depth), (heads, keys, depth), (heads, keys, width)
+    head_dim, width = draw.sizes(128, 128, budget=5000)
+    shapes = (heads * sharing, queries, head_dim), (heads, keys, head_dim), (heads, keys, width)
     arrays = [draw.values((batch, *shape)) for shape in shapes]
     masks = draw.choice([[], [draw.values((queries, keys))], [draw.whole((batch, 1, 1, keys), 0, 1, bool)]])
     causal = draw.choice([False, True, "bottom_right"])

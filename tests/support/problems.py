@@ -104,10 +104,10 @@ def _maybe(draw, shape):
 
 def matmul(draw):
     batch = tuple(draw.randint(1, 3) for _ in range(draw.choice([0, 0, 1, 2])))
-    rows, columns, depth = draw.sizes(512, 1024, 2048, budget=8_000_000 // math.prod(batch))
-    src = draw.values((depth,) if draw.chance(0.1) else (*draw.stretching(batch), rows, depth))
-    weights = draw.values((depth,) if draw.chance(0.1) else (*draw.stretching(batch), depth, columns))
-    return _sum_of(depth, "matmul", [src, weights, *_maybe(draw, draw.stretching(np.shape(src @ weights)))], {})
+    rows, columns, k = draw.sizes(512, 1024, 2048, budget=8_000_000 // math.prod(batch))
+    src = draw.values((k,) if draw.chance(0.1) else (*draw.stretching(batch), rows, k))
+    weights = draw.values((k,) if draw.chance(0.1) else (*draw.stretching(batch), k, columns))
+    return _sum_of(k, "matmul", [src, weights, *_maybe(draw, draw.stretching(np.shape(src @ weights)))], {})
 
 
 def inner_product(draw):

@@ -10,7 +10,7 @@ from tilewright.primitives.base.graph import Graph
 from tilewright.primitives.base.operation import Operation
 from tilewright.primitives.movement.views import Reshape, Slice, Transpose, ViewOperation
 from tilewright.reference import formulas, stochastic
-from tilewright.reference.numbers import cast, narrow
+from tilewright.reference.numbers import cast, to_stored
 from tilewright.reference.operands import Operands
 from tilewright.reference.quantization import quantized
 
@@ -34,7 +34,7 @@ def result_of(op: Operation, read: Operands) -> Array:
     dtype = read.node.result.dtype
     computed = formulas.compute(op, read)
     value, *extras = computed if isinstance(computed, tuple) else (computed,)
-    read.arrays |= {target: narrow(extra, target.dtype) for target, extra in zip(read.node.extras, extras, strict=True)}
+    read.arrays |= {own: to_stored(extra, own.dtype) for own, extra in zip(read.node.extras, extras, strict=True)}
     value = np.broadcast_to(value, read.shape)
     if op.dropout is not None:
         value, keeps = dropped(value, op.dropout, read)
@@ -46,7 +46,7 @@ def result_of(op: Operation, read: Operands) -> Array:
         value = stochastic.rounded(np.asarray(value), dtype, read(op.seed).item())
     if op.dropout is not None and op.dropout.mask is not None:  # only now, since a post-op may read what it held
         read.arrays[op.dropout.mask][...] = keeps
-    return cast(value, dtype) if op.casts_as_numpy else narrow(value, dtype)
+    return cast(value, dtype) if op.casts_as_numpy else to_stored(value, dtype)
 
 
 def dropped(value: Array, dropout: Dropout, read: Operands) -> tuple[Array, Array]:

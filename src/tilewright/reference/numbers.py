@@ -35,7 +35,7 @@ def lowest(dtype: DType) -> float:
     return -largest(dtype) if dtype.is_float else dtype.limits[0]
 
 
-def narrow(values: Array, dtype: DType) -> Array:
+def to_stored(values: Array, dtype: DType) -> Array:
     """The one rounding, into a new array."""
     result: Any = values
     if dtype is BOOL:

@@ -10,7 +10,7 @@ from tilewright.core.dtypes import F64
 from tilewright.core.quantized import Quantized
 from tilewright.primitives.rnn.rnn import Rnn, RnnBackward
 from tilewright.reference.formulas import compute
-from tilewright.reference.numbers import narrow
+from tilewright.reference.numbers import to_stored
 from tilewright.reference.operands import Operands
 
 State = tuple[Array, Any]  # hidden and cell
@@ -75,9 +75,9 @@ def _rounding(op: Rnn, read: Operands) -> Callable[[Array], Array]:
     """What becomes of a value that is kept for a later product."""
     dtype = op.carried_type(F64)
     if dtype.is_float or not isinstance(op.src, Quantized):
-        return lambda x: narrow(x, dtype).astype(np.float64)
+        return lambda x: to_stored(x, dtype).astype(np.float64)
     scale, zero = read(op.src.scale).item(), read(op.src.zero_point).item() if op.src.zero_point else 0
-    return lambda x: (narrow(x / scale + zero, dtype).astype(np.float64) - zero) * scale
+    return lambda x: (to_stored(x / scale + zero, dtype).astype(np.float64) - zero) * scale
 
 
 def _sigmoid(x: Array) -> Array:

@@ -103,7 +103,7 @@ def test_brgemm_reads_packed_blocks_in_place_and_accumulates(types, isa):
     assert_same(packed, b)
     kernel = tw.compile(lambda a, b, c: tw.ukernel.brgemm(a, b, c, out=c), a, tw.ukernel.packed_desc(b, a.dtype), c)
     if types.startswith("f32") or isa == "avx512_bf16":  # without a dot instruction for its type, `a` is widened first
-        assert [record.name for record in kernel.kernels] == ["contract"]
+        assert [info.name for info in kernel.kernels] == ["contract"]
     assert kernel(a, packed, c) is c
     assert_same(c, expected.astype(c.dtype))
 

@@ -10,7 +10,7 @@ from tests.support import assert_exact, assert_same, f32, integers, no_new_code,
 from tests.support.layouts import against_fence
 
 ENDS = np.int32([0, 1, 14, 14, 67, 70, 70])
-each_split = pytest.mark.parametrize("split", ["rows", "depth"])
+each_split = pytest.mark.parametrize("split", ["rows", "k"])
 
 
 def operands(split, ends=ENDS, other=37, columns=50):
@@ -28,7 +28,7 @@ def test_against_one_product_for_each_group():
     src, weights = operands("rows", ends)
     expected = np.concatenate([src[:2] @ weights[0] + bias[0], src[2:] @ weights[2] + bias[2]])
     assert_same(grouped(src, weights, ends, bias), expected)
-    src, weights = operands("depth", ends)
+    src, weights = operands("k", ends)
     expected = np.stack([src[:, :2] @ weights[:2], np.zeros((37, 50), np.float32), src[:, 2:] @ weights[2:]])
     assert_same(grouped(src, weights, ends, bias), expected + bias[:, None])
 

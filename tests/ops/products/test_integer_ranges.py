@@ -7,21 +7,21 @@ import scipy.sparse
 import tilewright as tw
 from tests.support import assert_same, integers, refused
 
-DEPTH = 66_312
-TOTAL = 255 * 127 * DEPTH
+K = 66_312
+TOTAL = 255 * 127 * K
 
 
 def close(got, expected, rtol=2e-7):
     np.testing.assert_allclose(got, np.broadcast_to(float(expected), got.shape), rtol=rtol)
 
 
-def bytes_of(depth, rows=2, columns=3):
-    return np.full((rows, depth), 255, np.uint8), np.full((depth, columns), 127, np.int8)
+def bytes_of(k, rows=2, columns=3):
+    return np.full((rows, k), 255, np.uint8), np.full((k, columns), 127, np.int8)
 
 
 @pytest.mark.large
 def test_a_long_quantized_product_is_right(isa):
-    a, b = bytes_of(DEPTH)
+    a, b = bytes_of(K)
     close(tw.matmul(tw.Quantized(a, 1.0), tw.Quantized(b, 1.0)), TOTAL)
 
 
@@ -30,19 +30,19 @@ PRODUCTS = {
     "plain to s64": lambda a, b: tw.matmul(a, b, dtype="s64"),
     "to f64": lambda a, b: tw.matmul(tw.Quantized(a, 1.0), b, dtype="f64"),
     "to s32": lambda a, b: tw.matmul(tw.Quantized(a, 0.5), b, dtype="s32") * 2.0,
-    "constant weights": lambda a, _: tw.matmul(tw.Quantized(a, 1.0), bytes_of(DEPTH)[1]),
+    "constant weights": lambda a, _: tw.matmul(tw.Quantized(a, 1.0), bytes_of(K)[1]),
     "inner product": lambda a, b: tw.inner_product(tw.Quantized(a, 1.0), b.T),
     "conv": lambda a, b: tw.conv(tw.Quantized(a.reshape(2, -1, 3, 3), 1.0), b.T.reshape(3, -1, 3, 3)),
     "depthwise": lambda a, b: tw.conv(tw.Quantized(a[None], 1.0), b.T[:2, None], groups=2),
     "grouped": lambda a, b: tw.matmul(tw.Quantized(a, 1.0), b[None], group_ends=np.array([2])),
-    "grouped depth": lambda a, b: tw.matmul(tw.Quantized(a, 1.0), b, group_ends=np.array([DEPTH])),
-    "sparse": lambda _, b: tw.matmul(scipy.sparse.csr_array(bytes_of(DEPTH)[0]), b, dtype="f32"),
+    "grouped k": lambda a, b: tw.matmul(tw.Quantized(a, 1.0), b, group_ends=np.array([K])),
+    "sparse": lambda _, b: tw.matmul(scipy.sparse.csr_array(bytes_of(K)[0]), b, dtype="f32"),
 }
 
 
 @pytest.mark.parametrize("name", PRODUCTS)
 def test_every_product_holds_a_sum_beyond_32_bits(name):
-    a, b = bytes_of(DEPTH)
+    a, b = bytes_of(K)
     close(tw.compile(PRODUCTS[name], a, b)(a, b), TOTAL)
 
 
@@ -50,7 +50,7 @@ def test_a_long_group_of_one_scale_is_right():
     a, b = bytes_of(2 * 66_320)
     weights = tw.Quantized(b, np.ones((2, 3), np.float32))
     for src in a, tw.Quantized(a, np.ones((2, 2), np.float32)):
-        close(tw.matmul(src, weights), 255 * 127 * 2 * 66_320, rtol=1e-3)  # scaled pieces add up in f32
+        close(tw.matmul(src, weights), 255 * 127 * 2 * 66_320, rtol=1e-3)  # the groups' scaled sums add up in f32
 
 
 def test_zero_points_count_towards_the_sum():
@@ -70,12 +70,12 @@ def test_a_run_time_zero_point_that_is_too_far_off_is_refused():
         tw.matmul(tw.Quantized(a, 1.0, 0), tw.Quantized(b, 1.0, np.int32([[0, 2**22, 0]])))
 
 
-def test_a_run_time_depth_that_32_bits_may_not_hold_is_refused():
+def test_a_run_time_k_that_32_bits_may_not_hold_is_refused():
     descs = tw.Desc((2, "k"), "u8"), tw.Desc(("k", 3), "s8")
     program = tw.compile(lambda a, b: tw.matmul(tw.Quantized(a, 1.0), b), *descs)
     close(program(*bytes_of(65_793)), 255 * 127 * 65_793)
     with refused("matmul: src: expected at most 65793 products in a sum of run-time length"):
-        program(*bytes_of(DEPTH))
+        program(*bytes_of(K))
 
 
 def test_wide_values_are_multiplied_without_wrapping():
@@ -87,8 +87,8 @@ def test_wide_values_are_multiplied_without_wrapping():
 
 
 def test_the_integer_gemm_holds_a_long_sum():
-    (a, b), c = bytes_of(DEPTH, 1, 1), np.zeros(1, np.int32)
-    tw.blas.gemm_u8s8s32("N", "N", "F", 1, 1, DEPTH, 0.5, a, DEPTH, 0, b, 1, 0, 0, c, 1, np.zeros(1, np.int32))
+    (a, b), c = bytes_of(K, 1, 1), np.zeros(1, np.int32)
+    tw.blas.gemm_u8s8s32("N", "N", "F", 1, 1, K, 0.5, a, K, 0, b, 1, 0, 0, c, 1, np.zeros(1, np.int32))
     assert c[0] == TOTAL // 2
 
 

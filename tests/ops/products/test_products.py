@@ -72,13 +72,11 @@ def run(way, function, src, weights):
 def test_matmul(pair, way, isa, request):
     for seed in range(request.config.getoption("seeds") // 16):
         rng = np.random.default_rng([seed, way, PAIRS.index(pair), *isa.encode()])
-        rows, depth = rng.choice([1, 2, 5, 13, 40]), rng.choice([1, 3, 16, 33, 64, 130, 256])
+        rows, k = rng.choice([1, 2, 5, 13, 40]), rng.choice([1, 3, 16, 33, 64, 130, 256])
         columns, is_plain = rng.choice([1, 7, 48, 64, 150]), rng.random() < 0.25
         src_groups = [(-1, -1), (-1, -1), (1, -1), (1, 32)]
-        src = operand(rng, (rows, depth), pair[0], src_groups, is_plain or pair[0] not in RANGES)
-        weights = operand(
-            rng, (depth, columns), pair[1], [(-1, -1), (-1, 1), (16, 1), (32, 1), (32, 16), (5, 1)], is_plain
-        )
+        src = operand(rng, (rows, k), pair[0], src_groups, is_plain or pair[0] not in RANGES)
+        weights = operand(rng, (k, columns), pair[1], [(-1, -1), (-1, 1), (16, 1), (32, 1), (32, 16), (5, 1)], is_plain)
         dtype = "s32" if is_plain and set(pair) <= RANGES.keys() else "f32"
 
         def layer(src, weights, dtype=dtype):
@@ -117,9 +115,9 @@ def test_conv(pair, isa, request):
 @pytest.mark.parametrize("pair", [(255, -128), (-128, -128), (255, 255), (-128, 255)], ids=str)
 @pytest.mark.parametrize("rows", [1, 13])
 def test_integer_products_are_exact_at_the_extremes(pair, rows):
-    depth = 32_001
-    a, b = (np.full(shape, n, np.uint8 if n > 0 else np.int8) for shape, n in zip([(rows, depth), (depth, 70)], pair))
-    expected = np.full((rows, 70), pair[0] * pair[1] * depth, np.int32)
+    k = 32_001
+    a, b = (np.full(shape, n, np.uint8 if n > 0 else np.int8) for shape, n in zip([(rows, k), (k, 70)], pair))
+    expected = np.full((rows, 70), pair[0] * pair[1] * k, np.int32)
     assert_same(tw.matmul(a, b), expected)
     assert_same(tw.compile(lambda a: tw.matmul(a, b), a)(a), expected)
 
@@ -195,8 +193,8 @@ def same_as_the_reference(rng, layer, src, weights):
 @pytest.mark.parametrize("columns", [1, 2, 3, 4, 7])
 def test_few_columns_of_a_matmul(name, columns):
     rng = np.random.default_rng(columns)
-    for rows, depth in (37, 64), (33, 16_400):  # the second is summed in several blocks
-        src, weights, bias = (values(rng, shape, name) for shape in [(rows, depth), (depth, columns), columns])
+    for rows, k in (37, 64), (33, 16_400):  # the second is summed in several blocks
+        src, weights, bias = (values(rng, shape, name) for shape in [(rows, k), (k, columns), columns])
         same_as_the_reference(rng, lambda x, w, b=bias: tw.matmul(x, w, b, post=["relu"]), src, placed(rng, weights))
 
 
@@ -227,7 +225,7 @@ def test_a_short_sum_with_many_results_adds_to_what_it_overwrites(pair, inputs, 
 @pytest.mark.parametrize(
     ("inputs", "taps", "height"), [(3, 3, 17), (13, 3, 17), (131, 1, 17), (110, 2, 17), (12, 3, 1)]
 )
-def test_a_gradient_of_weights_whose_tiles_are_gathered_in_groups(inputs, taps, height):
+def test_a_gradient_of_weights_whose_tiles_of_a_are_packed_in_groups(inputs, taps, height):
     """In an image one pixel high, some taps meet nothing but padding."""
     rng, weights = np.random.default_rng(inputs), tw.Desc((140, inputs, taps, taps), "f32")
     src, diff = values(rng, (2, height, 17, inputs), "f32"), values(rng, (2, height + 3 - taps, 20 - taps, 140), "f32")
@@ -239,10 +237,10 @@ def test_a_gradient_of_weights_whose_tiles_are_gathered_in_groups(inputs, taps, 
         assert_same(layer(diff, against_fence(src, side)), reference(layer, diff, src))
 
 
-@pytest.mark.parametrize("rows, columns, depth", [(1, 70, 4200), (20, 83, 530), (60, 147, 1100)])
-def test_transposed_weights_that_come_at_the_call(rows, columns, depth):
+@pytest.mark.parametrize("rows, columns, k", [(1, 70, 4200), (20, 83, 530), (60, 147, 1100)])
+def test_transposed_weights_that_come_at_the_call(rows, columns, k):
     rng = np.random.default_rng(rows)
-    src, weights = values(rng, (rows, depth), "f32"), values(rng, (columns, depth), "f32")
+    src, weights = values(rng, (rows, k), "f32"), values(rng, (columns, k), "f32")
     assert_same(tw.inner_product(src, against_fence(weights, "end")), src @ weights.T)
 
 

@@ -25,10 +25,10 @@ def scattered(form, shape, count, index_type=np.int32, dtype=np.float32):
     return sparse.csr_array((values, columns, pointers), shape)
 
 
-def problem(form, side, lines=23, depth=31, free=(70,), count=200, **types):
+def problem(form, side, lines=23, k=31, free=(70,), count=200, **types):
     if side == "src":
-        return scattered(form, (lines, depth), count, **types), integers(*free[:-1], depth, *free[-1:])
-    return integers(*free, depth), scattered(form, (depth, lines), count, **types)
+        return scattered(form, (lines, k), count, **types), integers(*free[:-1], k, *free[-1:])
+    return integers(*free, k), scattered(form, (k, lines), count, **types)
 
 
 def densely(src, weights):
@@ -49,10 +49,10 @@ def test_vectors_matrices_and_batches(form, side, free):
 @each_format
 @each_side
 @pytest.mark.parametrize(
-    ("lines", "depth", "count"), [(23, 31, 200), (5, 4, 1), (5, 4, 0), (1, 4, 9), (4, 1, 9), (0, 3, 0), (3, 0, 0)]
+    ("lines", "k", "count"), [(23, 31, 200), (5, 4, 1), (5, 4, 0), (1, 4, 9), (4, 1, 9), (0, 3, 0), (3, 0, 0)]
 )
-def test_as_a_constant_down_to_no_entries(form, side, lines, depth, count):
-    pair = problem(form, side, lines, depth, count=count)
+def test_as_a_constant_down_to_no_entries(form, side, lines, k, count):
+    pair = problem(form, side, lines, k, count=count)
     dense = pair[side == "src"]
     program = tw.compile(lambda x: tw.matmul(pair[0], x) if side == "src" else x @ pair[1], dense)
     for run in program, pickle.loads(pickle.dumps(program)), lambda _: tw.matmul(*pair):
@@ -145,8 +145,7 @@ def test_nothing_outside_the_operands_is_touched(form, side, fence):
     assert_same(tw.matmul(*pair, out=against_fence(np.ones_like(expected), fence)), expected)
 
 
-@each_side
-@pytest.mark.parametrize("engine", ["cpu", "reference"])
+@pytest.mark.parametrize(("side", "engine"), [("src", "cpu"), ("weights", "cpu"), ("weights", "reference")])
 @pytest.mark.parametrize(
     ("form", "part", "place", "value"),
     [

@@ -1,4 +1,4 @@
-"""Narrow weights decoded a word at a time, and sources with a scale for each group of the depth."""
+"""Low-precision weights decoded a word at a time, and sources with a scale for each group of K."""
 
 import numpy as np
 import pytest
@@ -55,7 +55,7 @@ def test_infinities_and_outliers_meet_the_dequantized_weights(isa, source, dtype
 
 
 @pytest.mark.parametrize("dtype, zero_type", WEIGHTS)
-def test_a_grouped_source_times_narrow_weights(isa, dtype, zero_type):
+def test_a_grouped_source_times_low_precision_weights(isa, dtype, zero_type):
     weights, real = quantized((128, 70), dtype, (64 if zero_type else 128, 1), zero_type)
     for rows in 1, 54:
         x, real_x = quantized((rows, 128), "s8", (1, 32))
@@ -63,7 +63,7 @@ def test_a_grouped_source_times_narrow_weights(isa, dtype, zero_type):
 
 
 @pytest.mark.parametrize(
-    "source, source_zero, depth, group, weights_group",
+    "source, source_zero, k, group, weights_group",
     [
         ("u8", None, 96, (1, 48), 32),
         ("u8", "u8", 64, (1, 16), 64),
@@ -72,14 +72,14 @@ def test_a_grouped_source_times_narrow_weights(isa, dtype, zero_type):
         ("s8", None, 64, (1, 32), 8),
     ],
 )
-def test_other_groupings_with_weights_that_come_at_the_call(isa, source, source_zero, depth, group, weights_group):
-    x, real_x = quantized((8, depth), source, group, source_zero)
-    weights, real = quantized((depth, 20), "u4", (weights_group, 1), "u4")
+def test_other_groupings_with_weights_that_come_at_the_call(isa, source, source_zero, k, group, weights_group):
+    x, real_x = quantized((8, k), source, group, source_zero)
+    weights, real = quantized((k, 20), "u4", (weights_group, 1), "u4")
     assert_same(tw.matmul(x, weights), (real_x @ real).astype(np.float32))
 
 
 @pytest.mark.large
-def test_a_group_that_spans_blocks_of_the_depth():
+def test_a_group_that_spans_blocks_of_k():
     x, real_x = quantized((60, 4608), "s4", (1, 1536))
     weights, real = quantized((4608, 130), "s8", (4608, 1))
     program = tw.compile(lambda x: tw.matmul(x, weights), x)
