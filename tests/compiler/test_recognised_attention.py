@@ -361,3 +361,11 @@ def test_quantized_probabilities_times_quantized_values(dtype, zero_point, group
     mask = np.arange(keys) % (np.arange(20)[:, None] + 1) == 0
     v = tw.quantize(normal(2, 3, keys, 5), "u8", group=group, symmetric=False)
     assert products(checked(function, Q * 0, normal(2, 3, keys, 8), mask, v)) == [Attention]
+
+
+def test_quantized_values_that_a_batch_shares_keep_the_scale_of_their_own_head():
+    def function(q, k, v):
+        return tw.matmul(tw.quantize(tw.softmax(q @ transposed(k)), "u8", scale=2.0**-8), v)
+
+    v = tw.quantize(normal(1, 3, 8, 5), "u8", group=(1, 1, -1, 1), symmetric=False)
+    assert products(checked(function, Q * 0, normal(1, 3, 8, 8), v)) == [Attention]
