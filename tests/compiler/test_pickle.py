@@ -123,6 +123,10 @@ assert not saved._tags().keys() - known.keys()
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
+def test_a_desc_that_2deda62_pickled_opens():
+    assert pickle.loads((DATA / "desc-v1.pickle").read_bytes()) == tw.compile(lambda x: x[::2], f32("n", 3)).outputs[0]
+
+
 def test_a_pickle_names_one_function_and_no_class():
     names = [name for code, name, _ in pickletools.genops(pickle.dumps(compile_stored(), 3)) if code.name == "GLOBAL"]
     assert names == ["tilewright.compiler.program restore"]

@@ -79,7 +79,7 @@ def _of(forward: Callable[..., Any], only: str | None = None, suffix: str = "") 
         saved = _saved(trace, name, traced, dst, stats)
         gradients = traced.backward((diff_dst,) if is_first_only else diff_dst, saved, f"{name}: diff_dst")
         outputs = [leaf._value for leaf in leaves(gradients).values()]
-        for value in absent.keys() & needed(trace.without_twins(trace.graph.nodes[start:]), outputs)[1]:
+        for value in absent.keys() & needed(trace.without_identities(trace.graph.nodes[start:]), outputs)[1]:
             raise invalid_kind(f"{name}: {absent[value]}", "an array, since the gradient reads it", Desc((), "f32"))
         return gradients[0] if only else gradients
 

@@ -68,9 +68,9 @@ class Forward:
     def backward(self, diff_result: Any, saved: dict[Value, Value] | None = None, name: str = DIFF_RESULT) -> Any:
         if active.get() is not self.trace:
             raise InvalidArgument("vjp: backward: expected a call inside the tw.compile that made it, got one outside")
-        # A result may have been overwritten with its own gradient. A twin tells those two readings apart.
+        # A result may have been overwritten with its own gradient. An identity op tells those two readings apart.
         given = self.seeds(self.trace, diff_result, name).items()
-        seeds = [(self.results[path], diff if diff.is_weak else self.trace.twin(diff)) for path, diff in given]
+        seeds = [(self.results[path], diff if diff.is_weak else self.trace.identity(diff)) for path, diff in given]
         first = len(self.trace.graph.nodes)
         return self.handed_out(self.trace, first, self.pullback(seeds, saved or {}))
 
@@ -113,7 +113,9 @@ class Forward:
         value = self.trace.value(leaf, f"vjp: {path}")
         if value.is_weak or not value.dtype.is_float:
             return leaf if value.is_weak else Traced(self.trace, value)
-        self.inputs.append(self.trace.twin(value))  # the function may also close over it, and that use is not counted
+        self.inputs.append(
+            self.trace.identity(value)
+        )  # the function may also close over it, and that use is not counted
         return Traced(self.trace, self.inputs[-1])
 
 
@@ -160,7 +162,7 @@ class _Recording:
         self.forward = forward
         self.diffs = {path: Value(result.shape, result.dtype) for path, result in forward.results.items()}
         self.gradients = forward.pullback([(forward.results[path], diff) for path, diff in self.diffs.items()])
-        self.nodes, read = needed(trace.without_twins(trace.graph.nodes[first:]), self.gradients)
+        self.nodes, read = needed(trace.without_identities(trace.graph.nodes[first:]), self.gradients)
         del trace.graph.nodes[first:]
         self.made = [value for node in self.nodes for value in (node.result, *node.extras)]
         self.constants = {value: data for value, data in trace.graph.constants.items() if value in read}

@@ -9,7 +9,7 @@ import numpy as np
 from tilewright.api.keywords import Keywords, apply_keywords
 from tilewright.compiler.program import Program
 from tilewright.compiler.tracing import signature
-from tilewright.compiler.tracing.trace import Handle, Trace, active, refuse_nests, stray
+from tilewright.compiler.tracing.trace import Handle, Trace, active, leaked, refuse_nests
 from tilewright.compiler.tracing.traced import Traced
 from tilewright.core.arrays import is_array_like
 from tilewright.core.desc import Desc
@@ -141,7 +141,7 @@ def _operand_key(operand: Any, arrays: list[Any], name: str) -> Any:
     if type(operand) is np.ndarray:
         return operand.shape, operand.strides, operand.dtype
     if isinstance(operand, Handle):
-        raise stray(name)
+        raise leaked(name)
     if is_torch(operand):
         with contextlib.suppress(RuntimeError):  # a sparse one has no strides
             return operand.shape, operand.stride(), operand.dtype, operand.device

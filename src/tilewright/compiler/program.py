@@ -51,6 +51,7 @@ class Program:
     """
 
     def __init__(self, signature: Signature, engine: str | None = None, tune: bool = False) -> None:
+        """Not for users: `tw.compile` traces the `signature`, and passes on `engine` and `tune`."""
         self._signature, self._engine_name = signature, (engine := engine or signature.device)
         self._machine = machine = machine_for(devices.HOST if engine == "reference" else engine)
         start, loaded = time.time(), machine.statistics.copy()

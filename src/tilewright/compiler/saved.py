@@ -12,7 +12,7 @@ import numpy as np
 from tilewright.compiler.tracing.signature import Signature
 from tilewright.core.arrays import aligned_bytes, describe, strided
 from tilewright.core.desc import Desc
-from tilewright.core.dims import DimOp, Symbol, Symbolic
+from tilewright.core.dims import Call, Symbol, Symbolic
 from tilewright.core.dtypes import DType, named
 from tilewright.core.errors import Unsupported
 from tilewright.core.memory import Memory
@@ -29,7 +29,7 @@ from tilewright.primitives.movement.indexing import Span
 
 VERSION = 2
 
-_CLASSES: dict[str, type] = {"node": Node, "requirement": Requirement, "span": Span, "symbol": Symbol, "call": DimOp}
+_CLASSES: dict[str, type] = {"node": Node, "requirement": Requirement, "span": Span, "symbol": Symbol, "call": Call}
 _CLASSES |= {"graph": Graph, "desc": Desc, "quantized": Quantized, "dropout": Dropout, "sparse": Sparse}
 _CLASSES |= {"function": Function, "guard": Guard}  # only front ends import Guard, so `_tags` might not find it
 _STORED_AS: dict[tuple[type, str], str] = {(Symbol, "hint"): "typical"}  # a renamed field keeps its stored name

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from tilewright.core.dims import Dim, DimOp, Shape, Symbolic, extremes, minimum, substitute
+from tilewright.core.dims import Call, Dim, Shape, Symbolic, extremes, minimum, substitute
 
 
 def clamped(extent: Dim, most: int) -> Dim:
@@ -19,9 +19,9 @@ def clamped(extent: Dim, most: int) -> Dim:
     return minimum(extent, most)
 
 
-def clamps(dims: Iterable[Dim]) -> set[DimOp]:
+def clamps(dims: Iterable[Dim]) -> set[Call]:
     """The parts of these sizes that have the form `min(size, number)`."""
-    found: set[DimOp] = set()
+    found: set[Call] = set()
     for op in calls(dims):
         found |= clamps([op.left, op.right])
         if op.function == "min" and isinstance(op.right, int):
@@ -29,10 +29,10 @@ def clamps(dims: Iterable[Dim]) -> set[DimOp]:
     return found
 
 
-def calls(dims: Iterable[Dim]) -> set[DimOp]:
+def calls(dims: Iterable[Dim]) -> set[Call]:
     """The `DimOp`s in these sizes that no other contains."""
     atoms = (atom for dim in dims if isinstance(dim, Symbolic) for product in dim.terms for atom in product)
-    return {atom for atom in atoms if isinstance(atom, DimOp)}
+    return {atom for atom in atoms if isinstance(atom, Call)}
 
 
 def unclamped(dim: Dim) -> Dim:

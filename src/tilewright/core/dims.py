@@ -26,8 +26,11 @@ class Symbol(NamedTuple):
         return Symbol(f"<{path}>", example)
 
 
-class DimOp(NamedTuple):
-    """A "//", "min" or "max" that does not simplify, and so stands in a polynomial as a variable does."""
+class Call(NamedTuple):
+    """A "//", "min" or "max" that does not simplify, and so stands in a polynomial as a variable does.
+
+    A pickled Desc names this class, so the name stays.
+    """
 
     function: str
     left: Dim
@@ -35,7 +38,7 @@ class DimOp(NamedTuple):
 
 
 Sizes: TypeAlias = Mapping[Symbol, int]
-_Product: TypeAlias = tuple[Symbol | DimOp, ...]
+_Product: TypeAlias = tuple[Symbol | Call, ...]
 _FUNCTIONS: dict[str, Callable[[int, int], int]] = {"//": lambda a, b: a // b if b else 0, "min": min, "max": max}
 
 
@@ -97,7 +100,7 @@ def _divide(a: Dim, b: Dim) -> Dim:
     rest = a - quotient * b
     if rest == 0 or (isinstance(rest, int) and isinstance(b, int)):
         return quotient
-    return quotient + Symbolic({(DimOp("//", rest, b),): 1})
+    return quotient + Symbolic({(Call("//", rest, b),): 1})
 
 
 class Symbolic:
@@ -160,7 +163,7 @@ class Symbolic:
     __lt__ = __le__ = __gt__ = __ge__ = _ordered
 
     def __repr__(self) -> str:
-        def atom(a: Symbol | DimOp) -> str:
+        def atom(a: Symbol | Call) -> str:
             if isinstance(a, Symbol):
                 return a.name
             return f"(({a.left}) // {a.right})" if a.function == "//" else f"{a.function}({a.left}, {a.right})"
@@ -211,7 +214,7 @@ def maximum(a: Dim, b: Dim) -> Dim:
 
 def _choose(function: str, a: Dim, b: Dim) -> Dim:
     gap = a - b
-    return b + _FUNCTIONS[function](gap, 0) if isinstance(gap, int) else Symbolic({(DimOp(function, a, b),): 1})
+    return b + _FUNCTIONS[function](gap, 0) if isinstance(gap, int) else Symbolic({(Call(function, a, b),): 1})
 
 
 def ceil_div(a: Any, b: Any) -> Any:
@@ -254,7 +257,7 @@ def extremes(dim: Dim) -> tuple[float, float]:
     return low, high
 
 
-def _extremes_of(atom: Symbol | DimOp) -> tuple[float, float]:
+def _extremes_of(atom: Symbol | Call) -> tuple[float, float]:
     if isinstance(atom, Symbol):
         return -math.inf if atom.name.startswith("<") else 0, math.inf
     (low, high), (least, most) = extremes(atom.left), extremes(atom.right)
@@ -269,7 +272,7 @@ def _extremes_of(atom: Symbol | DimOp) -> tuple[float, float]:
 def substitute(dim: Dim, dims: Mapping[Any, Dim]) -> Dim:
     """`dim` with its symbols and `DimOp`s replaced as `dims` says."""
 
-    def atom(a: Symbol | DimOp) -> Dim:
+    def atom(a: Symbol | Call) -> Dim:
         if a in dims:
             return dims[a]
         if isinstance(a, Symbol):

@@ -16,7 +16,7 @@ def setting(name: str) -> str:
     return next(filter(None, values), "").strip()
 
 
-def pass_over(name: str, expected: str) -> None:
+def ignore_invalid(name: str, expected: str) -> None:
     """Ignores an invalid value, except under our own prefix, where it cannot be meant for oneDNN and is an error."""
     if value := os.environ.get(f"TILEWRIGHT_{name}"):
         raise invalid(f"TILEWRIGHT_{name}", expected, value)
@@ -24,7 +24,7 @@ def pass_over(name: str, expected: str) -> None:
 
 def cannot_write(name: str, error: OSError) -> None:
     """For a file that the variable asks for, which the program then goes without."""
-    pass_over(name, f"a file that can be written ({error.filename}: {error.strerror})")
+    ignore_invalid(name, f"a file that can be written ({error.filename}: {error.strerror})")
     _say_once(f"tilewright: ONEDNN_{name}: cannot write its file: {error.strerror}")
 
 
@@ -38,14 +38,14 @@ def default_fpmath() -> str:
     mode = setting("DEFAULT_FPMATH_MODE").lower() or "strict"
     if mode in FPMATH_MODES:
         return mode
-    pass_over("DEFAULT_FPMATH_MODE", "one of " + ", ".join(FPMATH_MODES).upper())
+    ignore_invalid("DEFAULT_FPMATH_MODE", "one of " + ", ".join(FPMATH_MODES).upper())
     return "strict"
 
 
 def number(name: str, default: int) -> int:
     text = setting(name)
     if text and not re.fullmatch("[0-9]{1,18}", text):
-        pass_over(name, "a whole number")
+        ignore_invalid(name, "a whole number")
     return leading_number(text, default)
 
 

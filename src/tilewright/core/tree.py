@@ -10,7 +10,7 @@ class Composite:
     parts: ClassVar[tuple[str, ...]] = ()
     optional: ClassVar[tuple[str, ...]] = ()  # the parts that may be None
     variadic: ClassVar[tuple[str, ...]] = ()  # those that hold a tuple of operands
-    records: ClassVar[dict[str, type]] = {}  # those that may hold a Composite other than a Quantized, and its class
+    composites: ClassVar[dict[str, type]] = {}  # those that may hold a Composite other than a Quantized, and its class
 
 
 def _keys(nest: dict[Any, Any] | Sequence[Any]) -> Sequence[Any]:

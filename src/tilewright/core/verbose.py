@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from tilewright.core.errors import Error, printable
-from tilewright.core.settings import cannot_write, leading_number, number, pass_over, setting
+from tilewright.core.settings import cannot_write, ignore_invalid, leading_number, number, setting
 
 EXEC, CREATE, DISPATCH, CHECK, WARN, DEBUG = "profile_exec", "profile_create", "dispatch", "check", "warn", "debuginfo"
 _FLAGS = {
@@ -44,7 +44,7 @@ class Options(NamedTuple):
 def options() -> Options:
     found = parsed(setting("VERBOSE") if chosen is None else chosen)
     if found.problem:
-        pass_over("VERBOSE", found.problem)
+        ignore_invalid("VERBOSE", found.problem)
     return found
 
 

@@ -13,7 +13,7 @@ from tilewright.compiler.tracing.traced import Traced
 from tilewright.core.arrays import address_of
 from tilewright.core.errors import invalid
 from tilewright.core.memory import Memory, desc_of, hand_back, layout_of, take_in, tensor_behind
-from tilewright.core.settings import leading_number, pass_over, setting
+from tilewright.core.settings import ignore_invalid, leading_number, setting
 from tilewright.core.tensors import is_torch, writes_to
 from tilewright.core.tree import map_leaves
 from tilewright.engine.machine import KernelInfo
@@ -114,7 +114,7 @@ def has_room(translation: Translation, constants: Sequence[int], engine: str) ->
     if not (text := setting(name).lower()):
         return True
     if not re.fullmatch(r"0|((cpu|gpu):[0-9]{1,18}(;|$))+", text):
-        pass_over(name, "megabytes for each engine, as in cpu:1024;gpu:512")
+        ignore_invalid(name, "megabytes for each engine, as in cpu:1024;gpu:512")
     megabytes = leading_number(text.partition("cpu:" if engine == "cpu" else "gpu:")[2], 0)
     return sum(_kept.values()) + _bytes(translation, constants) <= megabytes << 20
 

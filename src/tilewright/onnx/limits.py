@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from tilewright.core.desc import MAX_RANK
-from tilewright.core.dims import DimOp, Symbolic
+from tilewright.core.dims import Call, Symbolic
 from tilewright.core.errors import InvalidArgument, invalid
 
 MAX_BYTES = 2**31 - 1  # protobuf's own limit
@@ -38,7 +38,7 @@ def is_too_complex(sizes: Iterable[Any]) -> bool:
             dim, depth = pending.pop()
             for atoms in dim.terms if isinstance(dim, Symbolic) else ():
                 parts += depth * len(atoms)
-                pending += [(side, depth + 1) for a in atoms if isinstance(a, DimOp) for side in (a.left, a.right)]
+                pending += [(side, depth + 1) for a in atoms if isinstance(a, Call) for side in (a.left, a.right)]
             if parts > MAX_SIZE_PARTS:
                 return True
     return False

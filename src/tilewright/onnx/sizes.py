@@ -50,7 +50,7 @@ def lower_bound(dim: Dim) -> float:
     return dim.terms.get((), 0) if grows else -math.inf
 
 
-def _is_natural(atom: Symbol | dims.DimOp) -> bool:
+def _is_natural(atom: Symbol | dims.Call) -> bool:
     return isinstance(atom, Symbol) or min(lower_bound(atom.left), lower_bound(atom.right)) >= 0
 
 

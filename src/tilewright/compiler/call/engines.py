@@ -197,6 +197,6 @@ def _duplicate(data: Data) -> Data:
     if isinstance(data, Memory):
         return Memory(data.desc, data.buffer.copy()) if data.device == HOST else moved(data, data.device)
     desc = desc_of(data, "copy")
-    twin = strided(aligned_bytes(desc.nbytes), desc)
-    twin[...] = data
-    return twin
+    duplicate = strided(aligned_bytes(desc.nbytes), desc)
+    duplicate[...] = data
+    return duplicate

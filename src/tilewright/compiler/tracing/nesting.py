@@ -40,7 +40,7 @@ def call_traced(trace: Trace, signature: Signature, arguments: Sequence[Any], ou
     trace.graph.constants |= graph.constants
     values |= {value: value for value in graph.constants}
     aliases = Aliases(graph.nodes)
-    if written := [own for own in graph.inputs if not aliases.is_steady(own)]:
+    if written := [own for own in graph.inputs if not aliases.is_never_written(own)]:
         # An input that is only read, and may share memory with one that is written, is read from a copy.
         targets, read = {trace.base(values[own]) for own in written}, (x for x in graph.inputs if x not in written)
         values |= {own: _copy(trace, values[own]) for own in read if trace.base(values[own]) in targets}

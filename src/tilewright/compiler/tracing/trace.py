@@ -44,7 +44,7 @@ class Trace:
         self.device = HOST  # or the first GPU that data came from
         self._symbols: set[Symbol] = set()  # all that a call gives a value to
         self._writable: set[Value] = set()
-        self._twins: dict[Value, Value] = {}
+        self._identities: dict[Value, Value] = {}
         self._captured: dict[tuple[int, int | None], tuple[Any, Value]] = {}
         self._bases: dict[Value, Value] = {}
         self._written: set[Value] = set()
@@ -72,7 +72,7 @@ class Trace:
             return operand
         if isinstance(operand, Handle):
             if operand._trace is not self:
-                raise stray(where)
+                raise leaked(where)
             return operand._value
         if isinstance(operand, Symbolic):
             return self.record(Size(operand), S64, is_weak=True)
@@ -116,21 +116,23 @@ class Trace:
         self.device = device_of(data) if self.device == HOST else self.device
         return data
 
-    def twin(self, value: Value) -> Value:
+    def identity(self, value: Value) -> Value:
         """Another name for it, whose uses can be told from its own."""
-        twin = self.record(Transpose(value, tuple(range(len(value.shape)))))
-        self._twins[twin] = self._twins.get(value, value)
-        return twin
+        identity = self.record(Transpose(value, tuple(range(len(value.shape)))))
+        self._identities[identity] = self._identities.get(value, value)
+        return identity
 
-    def without_twins(self, nodes: Sequence[Node]) -> list[Node]:
+    def without_identities(self, nodes: Sequence[Node]) -> list[Node]:
         """With the originals, whose layouts the operations may then choose."""
-        twins = self._twins
-        return [node._replace(operation=map_leaves(lambda v, _: twins.get(v, v), node.operation)) for node in nodes]
+        identities = self._identities
+        return [
+            node._replace(operation=map_leaves(lambda v, _: identities.get(v, v), node.operation)) for node in nodes
+        ]
 
     def finish(self, outputs: list[Value]) -> None:
         self.graph.outputs = outputs
-        if self._twins:  # gradient rules record all that they can, and most of it is never needed
-            self.graph.nodes = needed(self.without_twins(self.graph.nodes), outputs)[0]
+        if self._identities:  # gradient rules record all that they can, and most of it is never needed
+            self.graph.nodes = needed(self.without_identities(self.graph.nodes), outputs)[0]
 
     def bound(self, entry: Any) -> Any:
         """A run-time integer as a size, which its program must then know before it runs."""
@@ -220,7 +222,7 @@ class Trace:
         return value
 
 
-def stray(where: str) -> InvalidArgument:
+def leaked(where: str) -> InvalidArgument:
     return InvalidArgument(f"{where}: expected an array, got a traced value outside the tw.compile that made it")
 
 
@@ -237,7 +239,7 @@ def refuse_nests(owner: Composite, name: str, path: str = "") -> None:
                     refuse_nests(item, name, f"{path}{part}[{place}].")
                 elif item is None or isinstance(item, tuple | list | dict | Composite):
                     raise invalid_kind(f"{name}: {path}{part}[{place}]", "an array", item)
-        elif isinstance(given, Composite) and type(given) in (Quantized, owner.records.get(part)):
+        elif isinstance(given, Composite) and type(given) in (Quantized, owner.composites.get(part)):
             refuse_nests(given, name, f"{path}{part}.")
         elif isinstance(given, tuple | list | dict | Composite) or (given is None and part not in owner.optional):
             raise invalid_kind(f"{name}: {path}{part}", "an array", given)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tilewright.compiler.tracing import arithmetic
-from tilewright.compiler.tracing.trace import Handle, Trace, active, stray
+from tilewright.compiler.tracing.trace import Handle, Trace, active, leaked
 from tilewright.core.clamps import unclamped
 from tilewright.core.dims import Dim, Shape, Symbolic, TracedShape, is_integer, is_static, product
 from tilewright.core.dtypes import BOOL, as_dtype
@@ -107,13 +107,16 @@ class Traced(Handle):
         return self.transpose()
 
     def transpose(self, *axes: Any) -> "Traced":
+        """Returns a view with its axes in the order `axes`, by default reversed."""
         return self._record(Transpose, self, axes)
 
     def reshape(self, *shape: Any) -> "Traced":
+        """Returns the same elements in `shape`, as NumPy does. The result cannot be written."""
         is_packed = len(shape) == 1 and (isinstance(shape[0], Sequence) or getattr(shape[0], "ndim", 0) == 1)
         return self._record(Reshape, self, tuple(map(self._trace.bound, shape[0] if is_packed else shape)))
 
     def astype(self, dtype: object) -> "Traced":
+        """Returns the values converted to `dtype` as NumPy does: floats truncate and integers wrap."""
         if isinstance(dtype, str) and dtype in _AMBIGUOUS:
             expected = f'"{_AMBIGUOUS[dtype]}", since NumPy reads the short name differently'
             raise invalid("astype: dtype", expected, dtype)
@@ -210,5 +213,5 @@ class Traced(Handle):
 
     def _tracing(self, where: str) -> Trace:
         if active.get() is not self._trace:
-            raise stray(where)
+            raise leaked(where)
         return self._trace

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
-from tilewright.core.settings import pass_over, setting
+from tilewright.core.settings import ignore_invalid, setting
 from tilewright.cpu.target import host
 from tilewright.cpu.target.targets import ISAS, ONEDNN_NAMES, PORTABLE, Isa
 from tilewright.engine.machine import overrides
@@ -34,7 +34,7 @@ def _best() -> Isa:
     isas = [isa for isa in ISAS.values() if isa.architecture == host.ARCHITECTURE]
     name = setting("MAX_CPU_ISA").lower() or "default"
     if name not in ceilings():
-        pass_over("MAX_CPU_ISA", "one of " + ", ".join(sorted(ceilings())).upper())
+        ignore_invalid("MAX_CPU_ISA", "one of " + ", ".join(sorted(ceilings())).upper())
     if ceiling := ceilings().get(name):
         features = {*ceiling.features, *["avxvnni"] * bool(_WITH_AVX_VNNI.search(name))}
         features |= {"dotprod"} if ceiling.is_scalable else set()  # NEON's lie below SVE, which does not need them

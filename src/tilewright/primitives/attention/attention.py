@@ -33,7 +33,7 @@ class Scored(Operation):
     """
 
     optional = (*Operation.optional, *_SHARED[3:], "slope")
-    records: ClassVar[dict[str, type]] = {"inner_dropout": Dropout} | dict.fromkeys(_FUNCTIONS, Function)
+    composites: ClassVar[dict[str, type]] = {"inner_dropout": Dropout} | dict.fromkeys(_FUNCTIONS, Function)
     has_float_result, divides_exactly = True, False
 
     query: Operand

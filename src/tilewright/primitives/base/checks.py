@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tilewright.core.clamps import calls, clamped, clamps, unclamped
-from tilewright.core.dims import Dim, DimOp, Shape, Symbolic, is_integer, is_static, minimum
+from tilewright.core.dims import Call, Dim, Shape, Symbolic, is_integer, is_static, minimum
 from tilewright.core.errors import InvalidArgument, invalid, invalid_kind
 from tilewright.core.memory import as_float
 from tilewright.primitives.base.graph import Operand, Requirement, Value
@@ -129,7 +129,7 @@ def _broadcast_size(a: Dim, b: Dim) -> Dim:
     return b if is_static(b) else a
 
 
-def _redundant_clamps(a: Dim, b: Dim) -> set[DimOp]:
+def _redundant_clamps(a: Dim, b: Dim) -> set[Call]:
     """The clamps that cut nothing off wherever the two sizes are equal."""
     found = calls([gap := a - b])
     if not found or not found <= clamps([gap]) or unclamped(gap) != 0:

@@ -22,7 +22,10 @@ PROBABILITY = "a probability from 0 to 1"
 class Dropout(Composite):
     """Zeroes each element with probability `p`, and divides the others by `1 - p`.
 
-    Each `offset` is an independent stream. `mask`, if given, is filled with 1 where an element is kept.
+    Args:
+        p: from 0 to 1. Like `seed` and `offset`, it may be a number, an array of one element or a run-time scalar.
+        seed, offset: integers. Each `offset` is an independent stream.
+        mask: an array of bool, u8 or s8 with the result's shape, which is filled with 1 where an element is kept.
     """
 
     p: Any

@@ -54,7 +54,7 @@ class Operation(Composite):
     operands: ClassVar[tuple[str, ...]]
 
     optional: ClassVar[tuple[str, ...]] = ("bias", "dst_scale", "dst_zero_point", "dropout", "seed")
-    records: ClassVar[dict[str, type]] = {"dropout": Dropout}
+    composites: ClassVar[dict[str, type]] = {"dropout": Dropout}
 
     has_float_result: ClassVar[bool] = False  # by default, even if its first operand holds integers
     divides_exactly: ClassVar[bool] = True  # by `dst_scale`; a sum has rounded anyway, and takes the quicker reciprocal

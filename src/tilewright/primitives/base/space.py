@@ -83,15 +83,15 @@ class Space:
         self.plan.add_map(small.shape, *map(View.write_bits, views, formulas))
         return [view.element() for view in views]
 
-    def reduction(self, axes: Collection[int], reductions: Sequence[Reduction]) -> tuple["Folding", list[Expr]]:
+    def reduction(self, axes: Collection[int], reductions: Sequence[Reduction]) -> tuple["PendingReduce", list[Expr]]:
         """For reductions that do not read each other. Returns their last kernel, and their results in it."""
         results = [accumulator(reduction.term.dtype, number) for number, reduction in enumerate(reductions)]
         if (split := self.partials(axes, lambda _: (reductions, results))) is None:
-            return Folding(self, axes, reductions), results
+            return PendingReduce(self, axes, reductions), results
         space, parts = split
         merges = [Reduction(op, x.to(F64) if x.dtype.is_float else x) for (op, _), x in zip(reductions, parts)]
         merged = [accumulator(merge.term.dtype, n).to(part.dtype) for n, (merge, part) in enumerate(zip(merges, parts))]
-        return Folding(space, axes, merges), merged
+        return PendingReduce(space, axes, merges), merged
 
     def partials(self, axes: Collection[int], work: Work) -> tuple["Space", list[Expr]] | None:
         """Returns the space of the partial reductions and what they saved; or None where one kernel does better."""
@@ -145,7 +145,7 @@ class Space:
         return lengths
 
 
-class Folding(NamedTuple):
+class PendingReduce(NamedTuple):
     """A Reduce kernel that waits for its stores."""
 
     space: Space
@@ -184,7 +184,7 @@ class Folding(NamedTuple):
             places = (element_at(view, replaced(same, row, loop(row) + part.first)) for view in sums)
             additions = [Store(p, p.only_where(index(within) > 0) + x) for p, x in zip(places, reindex(terms, at))]
             split = Space(plan, (*replaced(shape, row, part.groups), part.length), [*order, within])
-            kernel = Folding(split, self.axes, _moved(self.reductions, at))
+            kernel = PendingReduce(split, self.axes, _moved(self.reductions, at))
             kernel.store([*moved(stores, at), *additions], in_order=True)
         return space, [view.element() for view in sums]
 

@@ -13,7 +13,7 @@ from tilewright.kernels.plan import Map, Reduce, Reduction, Store, WindowAxis
 from tilewright.kernels.view import View
 from tilewright.primitives.base.indices import element_at, per_group
 from tilewright.primitives.base.lowering import Lowering
-from tilewright.primitives.base.space import Folding, Space
+from tilewright.primitives.base.space import PendingReduce, Space
 
 # The stores of a sum, at a position on the result's axes, made only where some conditions hold.
 Finish = Callable[[Expr, Sequence[Affine], Sequence[Expr]], Iterable[Store]]
@@ -61,7 +61,7 @@ def _any(plan: Lowering, flags: View, kept: Sequence[int]) -> View:
     """Over the other axes, which stay with size 1."""
     space, axes = Space(plan, flags.shape, range(4)), [axis for axis in range(4) if axis not in kept]
     found = View.new(Desc.dense(space.reduced(axes).shape, U8))
-    Folding(space, axes, [Reduction("max", flags.read())]).store([found.write(accumulator(S32))])
+    PendingReduce(space, axes, [Reduction("max", flags.read())]).store([found.write(accumulator(S32))])
     return found
 
 

@@ -64,7 +64,7 @@ class SparseMatmul(Operation):
     """Each entry adds a multiple of one line of the dense operand to one line of the result."""
 
     name, tag, operands = "matmul", "sparse matmul", ("src", "weights", "bias")
-    records: ClassVar[dict[str, type]] = Operation.records | {"src": Sparse, "weights": Sparse}
+    composites: ClassVar[dict[str, type]] = Operation.composites | {"src": Sparse, "weights": Sparse}
     divides_exactly = False
     src: Any
     weights: Any

@@ -153,7 +153,7 @@ class Aliases:
         """What it is a view of, or else itself."""
         return self.bases.get(value, value)
 
-    def is_steady(self, *values: Value) -> bool:
+    def is_never_written(self, *values: Value) -> bool:
         """Whether nothing writes to them in place, so that they read the same anywhere in the program."""
         return self._written.isdisjoint(map(self.base, values))
 

@@ -11,7 +11,7 @@ from tilewright.primitives.base.checks import Checker
 from tilewright.primitives.base.graph import Node, Operand, Value
 from tilewright.primitives.base.lowering import Lowering
 from tilewright.primitives.base.operation import Gradients, Operation, Tape
-from tilewright.primitives.base.space import Folding
+from tilewright.primitives.base.space import PendingReduce
 from tilewright.primitives.reductions.norm_gradient import NormGradient
 from tilewright.primitives.reductions.norm_space import NormSpace, parameter_shape, statistics_shape
 
@@ -118,7 +118,7 @@ class BatchNorm(Norm):
     name, kind = "batch_norm", "batch"
 
 
-def _moments(norm: NormSpace, x: Expr) -> tuple[Folding, Expr, Expr, Expr]:
+def _moments(norm: NormSpace, x: Expr) -> tuple[PendingReduce, Expr, Expr, Expr]:
     """The last kernel of the reductions, and in it the mean, what rounding took from the mean, and the variance.
 
     A first pass finds the mean, nearly. A second, over data that is still in the cache, measures from there.
@@ -137,7 +137,7 @@ def _moments(norm: NormSpace, x: Expr) -> tuple[Folding, Expr, Expr, Expr]:
 
     if (split := norm.space.partials(norm.axes, partial)) is None:
         reductions, [mean, residue, variance] = two_passes(norm.count)
-        return Folding(norm.space, norm.axes, reductions), mean, residue, variance
+        return PendingReduce(norm.space, norm.axes, reductions), mean, residue, variance
     space, parts = split
     weight, centre, residue, variance = (part.to(F64) for part in parts)
     centre, count = centre + residue, accumulator(F64, 0)
@@ -146,4 +146,4 @@ def _moments(norm: NormSpace, x: Expr) -> tuple[Folding, Expr, Expr, Expr]:
     reductions = [Reduction("sum", weight), Reduction("sum", weight * centre), Reduction("sum", weight * spread)]
     residue = mean - mean.to(real).to(F64)
     variance = accumulator(F64, 2) / count
-    return Folding(space, norm.axes, reductions), mean.to(real), residue.to(real), variance.to(real)
+    return PendingReduce(space, norm.axes, reductions), mean.to(real), residue.to(real), variance.to(real)

@@ -12,7 +12,7 @@ from tilewright.primitives.base.checks import Checker
 from tilewright.primitives.base.graph import Node, Operand, Value
 from tilewright.primitives.base.lowering import Lowering
 from tilewright.primitives.base.operation import Operation, first_type
-from tilewright.primitives.base.space import Folding, Space
+from tilewright.primitives.base.space import PendingReduce, Space
 from tilewright.primitives.reductions.norm_space import NormSpace, parameter_shape
 
 SCALE, SHIFT, MEAN, VARIANCE = range(4)  # the further results
@@ -122,5 +122,5 @@ def _normalised(norm: NormSpace, product: Expr, rstd: Expr) -> Expr:
     return product * rstd if norm.is_by_row else norm.count.eq(0).select(0, product * rstd)
 
 
-def _summed(space: Space, axes: Collection[int], terms: list[Expr]) -> tuple[Folding, list[Expr]]:
+def _summed(space: Space, axes: Collection[int], terms: list[Expr]) -> tuple[PendingReduce, list[Expr]]:
     return space.reduction(axes, [Reduction("sum", term) for term in terms])

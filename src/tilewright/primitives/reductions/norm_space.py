@@ -8,7 +8,7 @@ from tilewright.kernels.plan import Store
 from tilewright.primitives.base.graph import Operand
 from tilewright.primitives.base.indices import element_at, identity
 from tilewright.primitives.base.lowering import Lowering
-from tilewright.primitives.base.space import SHORT, Folding, Space
+from tilewright.primitives.base.space import SHORT, PendingReduce, Space
 
 
 def statistics_shape(kind: str, shape: Shape, groups: int) -> Shape:
@@ -55,13 +55,15 @@ class NormSpace:
         places = {n: element_at(self.plan.extra(n), at) for n in values if self.plan.wants(self.plan.node.extras[n])}
         return [Store(place, values[number].to(place.dtype)) for number, place in places.items()]
 
-    def can_write(self, last: Folding | None) -> bool:
+    def can_write(self, last: PendingReduce | None) -> bool:
         """Whether the kernel that ends the reductions should write the result too, while its data is in the cache."""
         # A scale for each channel keeps a group's channels and pixels from being one loop, which small images need.
         has_short_loops = len(self.channels) > 1 and 1 < evaluate(product(self.space.shape[3:])) < SHORT
         return last is not None and last.space is self.space and not has_short_loops
 
-    def save_statistics(self, last: Folding | None, formulas: Sequence[Expr], stores: Sequence[Store]) -> list[Expr]:
+    def save_statistics(
+        self, last: PendingReduce | None, formulas: Sequence[Expr], stores: Sequence[Store]
+    ) -> list[Expr]:
         """Ends the reductions, if any, and saves `formulas` of their accumulators for a pass over the whole tensor."""
         if last is not None:
             return last.saved(formulas, stores)

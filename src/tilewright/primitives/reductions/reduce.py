@@ -14,7 +14,7 @@ from tilewright.primitives.base.checks import Checker
 from tilewright.primitives.base.graph import Operand, Value, is_integral, stored
 from tilewright.primitives.base.lowering import Lowering
 from tilewright.primitives.base.operation import Gradients, Operation, Tape, first_type
-from tilewright.primitives.base.space import Folding, Space
+from tilewright.primitives.base.space import PendingReduce, Space
 
 NORMS = ("norm_lp_max", "norm_lp_sum", "norm_lp_power_p_max", "norm_lp_power_p_sum")
 SEARCHES = ("argmax", "argmin")
@@ -71,7 +71,7 @@ class ReduceOp(Operation):
         last, value = (self._search if self.algorithm in SEARCHES else self._reduce)(space, space.read(self.src))
         last.store(moved(self.finish(plan, dst, value), [loop(axis) for axis in shown]))
 
-    def _reduce(self, space: Space, x: Expr) -> tuple[Folding, Expr]:
+    def _reduce(self, space: Space, x: Expr) -> tuple[PendingReduce, Expr]:
         real, is_whole = space.plan.real, not x.dtype.is_float
         if self.algorithm in NORMS:
             last, [norm] = space.reduction(self.axis, [Reduction("sum", _powers(x.to(real), self.p))])
@@ -93,7 +93,7 @@ class ReduceOp(Operation):
             value = value.to(F64 if is_whole else real) / size(space.count(self.axis)).to(F64 if is_whole else real)
         return last, value
 
-    def _search(self, space: Space, x: Expr) -> tuple[Folding, Expr]:
+    def _search(self, space: Space, x: Expr) -> tuple[PendingReduce, Expr]:
         count = space.count(self.axis)
         dtype = S32 if is_static(count) and count < 1 << 31 else S64
         position = const(0, dtype)
@@ -107,7 +107,7 @@ class ReduceOp(Operation):
 
         if split := space.partials(self.axis, lambda _: (reductions(x, position), [best, first])):
             space, [x, position] = split
-        return Folding(space, self.axis, reductions(x, position)), first
+        return PendingReduce(space, self.axis, reductions(x, position)), first
 
     def gradient(self, tape: Tape, diff: Value) -> Gradients:
         if self.algorithm in SEARCHES:

@@ -13,7 +13,7 @@ from tilewright.primitives.base.graph import Node, Operand, Value
 from tilewright.primitives.base.indices import replaced
 from tilewright.primitives.base.lowering import Lowering
 from tilewright.primitives.base.operation import Gradients, Operation, Tape, first_type
-from tilewright.primitives.base.space import Folding, Space
+from tilewright.primitives.base.space import PendingReduce, Space
 from tilewright.primitives.elementwise.eltwise import Binary
 
 
@@ -50,7 +50,7 @@ class Softmax(Operation):
         if self.has_stats and plan.wants(plan.node.extras[0]):
             stats = row_max.eq(-math.inf).select(0 if self.inf_as_zero else row_max, row_max + functions.log(row_sum))
             stores += (plan.extra(0, dst.desc.order).write(stats),)
-        Folding(Space(plan, dst.shape, dst.desc.order), [self.axis], reductions).store(stores)
+        PendingReduce(Space(plan, dst.shape, dst.desc.order), [self.axis], reductions).store(stores)
 
     def gradient(self, tape: Tape, diff: Value) -> Gradients:
         op, dtype = SoftmaxGradient(diff, tape.result, self.axis, self.log), first_type(self.src, diff)
@@ -84,4 +84,4 @@ class SoftmaxGradient(Operation):
         row_sum = accumulator(plan.real)
         value = functions.exp(dst).fma(-row_sum, diff) if self.log else dst * (diff - row_sum)
         reductions = [Reduction("sum", diff if self.log else diff * dst)]
-        Folding(space, [self.axis], reductions).store(self.finish(plan, target, value))
+        PendingReduce(space, [self.axis], reductions).store(self.finish(plan, target, value))

@@ -50,10 +50,10 @@ def packable(plan: Lowering, weights: Operand) -> Operand:
     values = stored(weights)
     if values in plan.movable or plan.views[values].desc.is_any:
         return weights
-    twin = Value(values.shape, values.dtype)
-    plan.views[twin] = plan.views[values]
-    plan.movable.add(twin)
-    return replace(weights, values=twin) if isinstance(weights, Quantized) else twin
+    alias = Value(values.shape, values.dtype)
+    plan.views[alias] = plan.views[values]
+    plan.movable.add(alias)
+    return replace(weights, values=alias) if isinstance(weights, Quantized) else alias
 
 
 def store(plan: Lowering, sizes: Shape, *stores: tuple[Ref, Expr]) -> None:

@@ -29,7 +29,7 @@ def fold_batch_norms(graph: Graph) -> Graph:
     constants, layers = set(graph.constants), dict[Value, Contraction]()
     for node in nodes:
         operation, operands = node.operation, [*leaves(node.operation).values()]
-        is_fixed = aliases.is_steady(node.result, *operands)
+        is_fixed = aliases.is_never_written(node.result, *operands)
         if is_fixed and operands and constants.issuperset(operands):
             constants.add(node.result)
         elif is_fixed and isinstance(operation, Contraction) and operation.is_bare and uses[node.result] == 1:

@@ -60,7 +60,7 @@ def arrange_results(graph: Graph) -> Graph:
             if isinstance(src, Value) and desc and not desc.is_any and desc.is_array and desc.is_dense:
                 is_made = aliases.base(src) not in graph.inputs and aliases.base(src) not in graph.constants
                 is_same = (src.shape, src.dtype) == (node.result.shape, node.result.dtype)
-                if is_made and is_same and aliases.is_steady(src, node.result):
+                if is_made and is_same and aliases.is_never_written(src, node.result):
                     node = Node(Arrange(src, desc.order), node.result)
         nodes.append(node)
     return replace(graph, nodes=nodes)

@@ -17,7 +17,7 @@ def absorb_padding(graph: Graph) -> Graph:
     for node in graph.nodes:
         operation = node.operation
         if isinstance(operation, Pad) and _adds_only_zeros(operation, node.result):
-            if aliases.is_steady(node.result, *leaves(operation).values()):
+            if aliases.is_never_written(node.result, *leaves(operation).values()):
                 pads[node.result] = operation
         elif type(operation) is Conv and isinstance(operation.src, Value) and (pad := pads.get(operation.src)):
             padding = tuple((a + c, b + d) for (a, b), (c, d) in zip(operation.padding, pad.padding[2:]))

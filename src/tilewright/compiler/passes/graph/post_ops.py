@@ -27,7 +27,7 @@ def make_post_ops(graph: Graph) -> Graph:
     uses = Counter([*graph.outputs, *(value for node in nodes for value in leaves(node.operation).values())])
     layers, found = dict[Value, Operation](), []
     for node in nodes:
-        if node.result.dtype is F32 and aliases.is_steady(node.result, *leaves(node.operation).values()):
+        if node.result.dtype is F32 and aliases.is_never_written(node.result, *leaves(node.operation).values()):
             for source, step in _steps(node.operation):
                 if source in layers and source.shape == node.result.shape:
                     post = *layers[source].post, step, *node.operation.post

@@ -40,7 +40,7 @@ def keep_quantized(graph: Graph) -> Graph:
         operation = node.operation
         if node.result.dtype in (F32, BF16, F16) and operation.is_bare and not node.in_place:
             source = _source(node, sources, nodes)
-            if source and aliases.is_steady(node.result, *leaves(operation).values()):
+            if source and aliases.is_never_written(node.result, *leaves(operation).values()):
                 sources[node.result] = source
         if sources and type(operation) in (*_PRODUCTS, Pool):
             node = node._replace(operation=_reading(operation, sources, graph))

@@ -85,11 +85,11 @@ class Builder:
         if value in self.producers:
             return self.producers[value]
         node = self.editor.producers.get(value)
-        is_fixed = node and self.editor.aliases.is_steady(value, *leaves(node.operation).values())
+        is_fixed = node and self.editor.aliases.is_never_written(value, *leaves(node.operation).values())
         return node if node and (is_fixed or isinstance(node.operation, Transpose)) else None
 
     def is_fixed_scalar(self, operand: Operand) -> TypeGuard[Value]:
-        return is_scalar(operand) and self.editor.aliases.is_steady(operand)
+        return is_scalar(operand) and self.editor.aliases.is_never_written(operand)
 
     def number(self, value: Operand) -> float | None:
         """Of a constant with one element."""

@@ -110,7 +110,7 @@ class Match:
         if summed := tuple(n for n, (axis, size) in varying if size != 1 and wanted.isdisjoint(finest(axis))):
             value = builder.add(ReduceOp(value, "sum", summed, True), value.dtype)
         value = builder.shaped(builder.arranged(value, axes, target), node.result.shape)
-        if _is_only_a_sum(node) and self.editor.aliases.is_steady(node.result):
+        if _is_only_a_sum(node) and self.editor.aliases.is_never_written(node.result):
             builder.keep(Node(Transpose(value, tuple(range(len(value.shape)))), node.result))
             return
         if isinstance(node.operation, Matmul) and node.operation.bias is not None:
