@@ -6,7 +6,8 @@ import itertools
 import pytest
 
 import tilewright as tw
-from tests.unit.primitives.plans import f32, lowered
+from tests.support import f32
+from tests.unit.primitives.plans import lowered
 from tilewright.cpu.attention.schedule import MOST_KEYS, BackwardSchedule, ForwardSchedule, with_split_kv
 from tilewright.cpu.codegen.args import LOCAL_BYTES, Fields
 from tilewright.cpu.target.host import Caches
