@@ -297,7 +297,7 @@ def test_it_pickles():
         ({"causal": "left"}, "causal: expected"),
         ({"scale": normal(2)}, "scale: expected one number"),
         ({"score": 3}, "score: expected a function"),
-        ({"score": lambda scores: 3}, "score: expected a function that reorders"),
+        ({"score": lambda scores: 3}, "score: expected a function that returns"),
         ({"score": lambda scores: scores + normal(2, 1, 1, 1)}, "score: expected a shape that broadcasts"),
         ({"dropout": 0.1}, "dropout: expected a tw.Dropout"),
     ],

@@ -48,10 +48,10 @@ class Program:
     """A compiled function, as `tw.compile` makes it. It can be pickled, and called from several threads at once.
 
     `inputs` and `outputs` are its Descs, with every layout "any" resolved for this processor.
+    Users never make one directly: `tw.compile` traces the `signature`, and passes on `engine` and `tune`.
     """
 
     def __init__(self, signature: Signature, engine: str | None = None, tune: bool = False) -> None:
-        """Not for users: `tw.compile` traces the `signature`, and passes on `engine` and `tune`."""
         self._signature, self._engine_name = signature, (engine := engine or signature.device)
         self._machine = machine = machine_for(devices.HOST if engine == "reference" else engine)
         start, loaded = time.time(), machine.statistics.copy()
