@@ -2,6 +2,7 @@
 
 import inspect
 import re
+import shutil
 
 import pytest
 
@@ -13,7 +14,7 @@ from tilewright.primitives.rnn import cells
 from tilewright.primitives.windows import pool
 
 MANUAL = sorted(ROOT.glob("docs/**/*.md"))
-INDEX = ROOT / "docs" / "README.md"
+INDEX, RECIPES = ROOT / "docs" / "README.md", ROOT / "docs" / "extending.md"
 PAGES = {path: path.read_text(encoding="utf-8") for path in [*sorted(ROOT.glob("*.md")), *MANUAL]}
 TEXT = "\n".join(PAGES.values())
 EXTRAS = "torch", "onnx", "huggingface_hub"
@@ -57,18 +58,34 @@ def anchors_of(page):
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("page", [marked(page) for page in PAGES if code_of(page).strip()])
+@pytest.mark.parametrize("page", [marked(page) for page in PAGES if code_of(page).strip() and page != RECIPES])
 def test_the_examples_run(page, tmp_path, monkeypatch):
     for name in extras_of(page):
         required(name)
     if needs_a_gpu(page) and not required("torch").cuda.is_available():
         unavailable("there is no GPU")
-    if page.name == "extending.md":  # it registers a primitive, which other tests must not meet
-        monkeypatch.chdir(ROOT)
-        run_python(code_of(page))
-    else:
-        monkeypatch.chdir(tmp_path)
-        exec(compile(code_of(page), page, "exec"), {"__name__": "example"})
+    monkeypatch.chdir(tmp_path)
+    exec(compile(code_of(page), page, "exec"), {"__name__": "example"})
+
+
+def test_the_recipes_work_in_a_copy_of_the_source(tmp_path, monkeypatch):
+    """A block that starts with a path is added to that file. The others are run, and then the new tests."""
+    for folder in ("src", "tests", "benchmarks"):
+        shutil.copytree(ROOT / folder, tmp_path / folder, ignore=shutil.ignore_patterns("__pycache__"))
+    shutil.copy(ROOT / "pyproject.toml", tmp_path)
+    monkeypatch.chdir(tmp_path)
+    script, tests = "", []
+    for path, block in re.findall(r"```python\n(?:# (\S+\.py)\n)?(.*?)```", PAGES[RECIPES], re.DOTALL):
+        if not path:
+            script += block
+            continue
+        with open(path, "a", encoding="utf-8") as file:
+            file.write(block)
+        if path.startswith("tests/"):
+            tests.append(path)
+    assert tests
+    for code in (script, f"import pytest\nassert pytest.main({[*tests, '--isa=best']}) == 0"):
+        run_python(f"import sys\nsys.path.insert(0, 'src')\n{code}", PYTEST_ADDOPTS="")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=name_of)
@@ -93,7 +110,8 @@ def test_the_index_lists_every_page():
 
 def test_every_public_name_and_algorithm_is_mentioned():
     algorithms = *pointwise.ELTWISE, *pointwise.BINARY, *pool.ALGORITHMS, *reduce.ALGORITHMS, *cells.KINDS
-    quoted = " ".join(re.findall(r"`([^`]+)`", "".join(map(prose_of, PAGES))))
+    for_users = (page for page in PAGES if page != RECIPES and page.parent.name != "internals")
+    quoted = " ".join(re.findall(r"`([^`]+)`", "".join(map(prose_of, for_users))))
     assert {*tw.__all__, *tw.post.__all__, *algorithms} <= {*re.findall(r"\w+", quoted)}
 
 

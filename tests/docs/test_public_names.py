@@ -16,8 +16,9 @@ from tilewright.api.keywords import Keywords
 
 PINNED = DATA / "public-names.txt"
 WITH_EXTRAS = "onnx", "torch"
-# Of a class's members, only those that the manual names are public.
-MANUAL = "".join(page.read_text("utf-8") for page in (ROOT / "docs").rglob("*.md"))
+# Of a class's members, only those that the manual names to users are public.
+FOR_CONTRIBUTORS = {ROOT / "docs" / "extending.md", *ROOT.glob("docs/internals/*.md")}
+MANUAL = "".join(page.read_text("utf-8") for page in {*ROOT.glob("docs/**/*.md")} - FOR_CONTRIBUTORS)
 DOCUMENTED = {*re.findall(r"(?:\.|`(?=\w+[(`]))(\w+)", MANUAL)}
 
 
