@@ -119,7 +119,8 @@ def test_help_describes_each_shared_keyword():
 
 
 def test_help_gives_a_gradient_the_arguments_of_its_operation():
-    assert "conv_data(diff_dst, src, weights, bias=None, *, stride=1," in tw.backward.conv_data.__doc__
+    *named, keywords = inspect.signature(tw.conv).parameters
+    assert [*inspect.signature(tw.backward.conv_data).parameters] == ["diff_dst", *named, "dst", "stats", keywords]
 
 
 if __name__ == "__main__":

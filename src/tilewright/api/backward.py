@@ -24,11 +24,10 @@ from tilewright.primitives.base.graph import Value, needed
 
 _DOCSTRING = """Computes the {gradient} of `tw.{forward}`, from the gradient of its result.
 
-Call it as `{name}(diff_dst, {parameters}`.
-
 Args:
     diff_dst: the gradient of the forward result, with that result's shape.
-    arguments, keywords: those of `tw.{forward}`, without `out`. A `tw.Desc` may stand for an operand that is not read.
+    {arguments}:
+        as in `tw.{forward}`, without `out`. A `tw.Desc` may stand for an operand that is not read.
     dst, stats: the forward result and its statistics, which are otherwise computed again where they are needed.
 Returns: {result}.
 """
@@ -87,11 +86,13 @@ def _of(forward: Callable[..., Any], only: str | None = None, suffix: str = "") 
         return run_traced(record, name, diff_dst=diff_dst, arguments=arguments, keywords=keywords, dst=dst, stats=stats)
 
     backward.__name__ = backward.__qualname__ = name.removeprefix("backward.")
-    bare = inspect.Signature([each.replace(annotation=each.empty) for each in parameters.parameters.values()])
+    # `help` shows the forward function's parameters in place of `*arguments`.
+    first, _, *saved, _ = inspect.signature(backward).parameters.values()
+    *named, keywords = parameters.parameters.values()
+    vars(backward)["__signature__"] = inspect.Signature([first, *named, *saved, keywords], return_annotation=Any)
     backward.__doc__ = _DOCSTRING.format(
-        name=backward.__name__,
         forward=forward.__name__,
-        parameters=str(bare)[1:],
+        arguments=", ".join(parameters.parameters),
         gradient=f"`{only}` gradient" if only else "gradients",
         result=f"the gradient of `{only}`" if only else "a tuple with one gradient for each array argument, in order",
     )
@@ -140,9 +141,7 @@ def _of_bias(forward: Callable[..., Any]) -> Callable[..., Any]:
             raise invalid(where, "an array of shape (batch, channels, *spatial)", shape)
         return norms.reduce(diff_dst, "sum", (0, *range(2, len(shape))), **keywords)
 
-    backward.__doc__ = (
-        f"{backward.__doc__}\nThis gradient needs only `diff_dst`, so the other arguments may be left out."
-    )
+    backward.__doc__ = f"{backward.__doc__}\nOnly `diff_dst` is needed, so all the other arguments may be left out."
     return backward
 
 

@@ -113,9 +113,8 @@ class Forward:
         value = self.trace.value(leaf, f"vjp: {path}")
         if value.is_weak or not value.dtype.is_float:
             return leaf if value.is_weak else Traced(self.trace, value)
-        self.inputs.append(
-            self.trace.identity(value)
-        )  # the function may also close over it, and that use is not counted
+        # The function may also close over the array, and that use is not differentiated.
+        self.inputs.append(self.trace.identity(value))
         return Traced(self.trace, self.inputs[-1])
 
 

@@ -76,7 +76,8 @@ def conv(
     Args:
         src, weights, bias: (N, IC, *spatial), (OC, IC / groups, *taps) and (OC,).
         stride, dilation: one integer, or one for each spatial axis. A dilation of 1 is dense.
-        padding: the same, or a pair (before, after) for each axis. "same" puts an odd zero after, "same_lower" before.
+        padding: one integer, or an integer or a pair (before, after) for each axis. "same" and "same_lower" give
+            `ceil(size / stride)` results; if that needs an odd amount, the extra zero goes after or before the data.
         groups: divides IC and OC. Each group of output channels reads its own group of input channels.
         algorithm: "direct", "winograd" to use that method wherever it applies, or "auto" where it should be faster.
         keywords: the shared ones, in `help(tw)`.

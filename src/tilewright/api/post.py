@@ -16,12 +16,12 @@ __all__ = ["binary", "depthwise", "eltwise", "prelu", "select", "sum"]
 
 
 def eltwise(algorithm: str, alpha: float | None = None, beta: float | None = None) -> PostOp:
-    """Returns the post-op `tw.eltwise(y, algorithm, alpha, beta)`. Without parameters, the bare name serves too."""
+    """Returns the post-op `tw.eltwise(y, algorithm, alpha, beta)`. Without parameters, the name alone will do."""
     return PostEltwise(algorithm, alpha, beta)
 
 
 def binary(other: Any, algorithm: str) -> PostOp:
-    """Returns the post-op `tw.binary(y, other, algorithm)`. `other` broadcasts to `y`. No bitwise algorithm serves."""
+    """Returns the post-op `tw.binary(y, other, algorithm)`. `other` broadcasts to `y`. It cannot be bitwise."""
     return PostBinary(other, algorithm)
 
 

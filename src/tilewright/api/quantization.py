@@ -35,8 +35,8 @@ def quantize(
     Args:
         dtype: the type of the values, such as "s8", "u4" or "f8_e4m3". It has at most 8 bits unless `scale` is given.
         scale, zero_point: as in `tw.Quantized`. Without `scale`, both are computed from the data.
-        group: the shape that shares one scale, with -1 for a whole axis. By default one computed scale serves all.
-        symmetric: whether a computed scale fits the greatest magnitude, or else, for integers, the range.
+        group: the shape that shares one scale, with -1 for a whole axis. By default the whole array shares one.
+        symmetric: whether a computed scale fits the greatest magnitude. False, for integers, fits the range instead.
         scale_dtype: the type of computed scales. "e8m0" gives the MX formats.
         rounding, seed: "stochastic" and an integer, in place of rounding to nearest even.
     Returns: a `tw.Quantized`.

@@ -17,7 +17,9 @@ from tilewright.primitives.base.checks import Checker
 
 
 class Graph:
-    """A graph of ops. No op makes its `inputs`. Its `outputs` are the tensors that no op reads, or that an End does.
+    """A graph of ops.
+
+    Its `inputs` are the tensors that no op produces. Its `outputs` are those that no op reads, or that an End op reads.
 
     Args:
         ops: The ops, in any order.

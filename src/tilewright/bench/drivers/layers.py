@@ -51,9 +51,8 @@ def _backward(
 
     exact, (first, *others) = Tolerance(zeros=0.85), results
     extras = {other: (results[other], exact) for other in others}
-    return Case(
-        common.backward(gradients), inputs, results[first], exact, operations * (len(inputs) - 1), extras=extras
-    )
+    operations *= len(inputs) - 1
+    return Case(common.backward(gradients), inputs, results[first], exact, operations, extras=extras)
 
 
 def _parse_conv(text: str, transposed: bool = False) -> tuple[dict[str, int], list[Axis], bool]:
