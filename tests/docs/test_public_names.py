@@ -123,6 +123,11 @@ def test_help_gives_a_gradient_the_arguments_of_its_operation():
     assert [*inspect.signature(tw.backward.conv_data).parameters] == ["diff_dst", *named, "dst", "stats", keywords]
 
 
+def test_a_bias_gradient_compiles_without_the_arguments_that_help_shows():
+    program = tw.compile(tw.backward.conv_bias, tw.Desc((1, 2, 3), "f32"), engine="reference")
+    assert program.outputs[0].shape == (2,)
+
+
 if __name__ == "__main__":
     extras = (line for extra in WITH_EXTRAS for line in described(f"tw.{extra}", required(f"tilewright.{extra}")))
     PINNED.write_text("\n".join([*described("tw", tw), *commands(), *extras, ""]))

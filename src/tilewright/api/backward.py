@@ -132,7 +132,7 @@ def attention(diff_dst: Any, query: Any, key: Any, value: Any, *, score: Any = N
 def _of_bias(forward: Callable[..., Any]) -> Callable[..., Any]:
     with_arguments = _of(forward, "bias", "_bias")
 
-    @functools.wraps(with_arguments)
+    @functools.wraps(with_arguments, updated=())  # without `__signature__`, or `tw.compile` would demand `src`
     def backward(diff_dst: Any, *arguments: Any, **keywords: Any) -> Any:
         if arguments or keywords.keys() - {"dtype"}:
             return with_arguments(diff_dst, *arguments, **keywords)
