@@ -24,7 +24,7 @@ PROCESSORS = {
 }
 SCRIPT = """
 import sys, pytest
-from tilewright.cpu import isa
+from tilewright.cpu.target import isa
 print("Chosen:", isa.current().name)
 sys.modules["torch"] = None  # it would take minutes to import, so the few tests that need it skip
 sys.exit(pytest.main({!r}))

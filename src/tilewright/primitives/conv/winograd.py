@@ -1,6 +1,6 @@
 """A 3x3 convolution of stride 1 by Winograd's method, which needs a quarter of the products at best.
 
-The image is cut of_source tiles. A Map transforms each, a Contract multiplies at each of a tile's points, and a Map
+The image is cut into tiles. A Map transforms each, a Contract multiplies at each of a tile's points, and a Map
 transforms back. Those three are repeated over blocks of tiles, so that what passes between them stays in the cache.
 The last also marks the tiles whose error may be too large, and those are then computed directly.
 """
