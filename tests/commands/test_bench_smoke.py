@@ -71,8 +71,9 @@ def test_smoke_problems_pass(driver):
 @pytest.mark.parametrize("driver", [*COUNTS, "rnn"])
 def test_a_sample_of_the_ci_files_passes(driver):
     chosen = [file for file in files(INPUTS, 8, None) if file.sample and file.path.parent.name == driver]
-    failed = not_passed(problem for file in chosen for _, problem in Script(file.arguments))
-    assert chosen
+    sample = {problem.line: problem for file in chosen for _, problem in Script(file.arguments)}
+    failed = not_passed(sample.values())
+    assert len(failed) < len(sample)
     assert {line: result for line, result in failed.items() if result.status is not Status.SKIPPED} == {}
 
 
