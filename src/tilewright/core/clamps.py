@@ -22,15 +22,15 @@ def clamped(extent: Dim, most: int) -> Dim:
 def clamps(dims: Iterable[Dim]) -> set[Call]:
     """The parts of these sizes that have the form `min(size, number)`."""
     found: set[Call] = set()
-    for op in calls(dims):
-        found |= clamps([op.left, op.right])
-        if op.function == "min" and isinstance(op.right, int):
-            found.add(op)
+    for call in calls(dims):
+        found |= clamps([call.left, call.right])
+        if call.function == "min" and isinstance(call.right, int):
+            found.add(call)
     return found
 
 
 def calls(dims: Iterable[Dim]) -> set[Call]:
-    """The `DimOp`s in these sizes that no other contains."""
+    """The `Call`s in these sizes that no other contains."""
     atoms = (atom for dim in dims if isinstance(dim, Symbolic) for product in dim.terms for atom in product)
     return {atom for atom in atoms if isinstance(atom, Call)}
 

@@ -270,7 +270,7 @@ def _extremes_of(atom: Symbol | Call) -> tuple[float, float]:
 
 
 def substitute(dim: Dim, dims: Mapping[Any, Dim]) -> Dim:
-    """`dim` with its symbols and `DimOp`s replaced as `dims` says."""
+    """`dim` with its symbols and `Call`s replaced as `dims` says."""
 
     def atom(a: Symbol | Call) -> Dim:
         if a in dims:

@@ -22,7 +22,7 @@ SCALE, SHIFT, MEAN, VARIANCE = range(4)  # the further results
 class NormGradient(Operation):
     """Gives the gradients of `src`, scale and shift, and of the statistics if they were given and not computed.
 
-    `diff_mean` and `diff_variance` are the gradients that slack the statistics from their other readers.
+    `diff_mean` and `diff_variance` are the gradients that reach the statistics from their other readers.
     """
 
     name = "norm_backward"
