@@ -22,7 +22,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--isa",
         default="best:400,avx2:80,all:5",
-        help="where kernel tests run: records, best, native or all, each whole or as NAME:COUNT (default: %(default)s)",
+        help="where kernel tests run: ISAs, best, native or all, each whole or as NAME:COUNT (default: %(default)s)",
     )
     parser.addoption("--sample-seed", default="0", help="draws other tests for each COUNT")
     parser.addoption(
@@ -42,11 +42,11 @@ def pytest_configure(config):
 def pytest_generate_tests(metafunc):
     if "seed" in metafunc.fixturenames:
         metafunc.parametrize("seed", range(metafunc.config.getoption("seeds")))
-    if "isa" in metafunc.fixturenames and not pins_records(metafunc.definition):
+    if "isa" in metafunc.fixturenames and not pins_isas(metafunc.definition):
         metafunc.parametrize("isa", shares(metafunc.config.getoption("isa")), indirect=True, ids=label)
 
 
-def pins_records(test):
+def pins_isas(test):
     return any(mark.args[0] == "isa" for mark in test.iter_markers("parametrize"))
 
 
@@ -55,7 +55,7 @@ def label(name):
 
 
 def pytest_itemcollected(item):
-    if record_of(item) and not pins_records(item):
+    if record_of(item) and not pins_isas(item):
         item.add_marker("kernel")
 
 

@@ -149,17 +149,17 @@ def test_threadpoolctl_sees_and_limits_the_pool():
 
 
 @pytest.mark.parametrize(
-    ("environment", "record"),
+    ("environment", "chosen"),
     [
         ({"ONEDNN_MAX_CPU_ISA": "Sse41"}, "sse41"),
         ({"ONEDNN_MAX_CPU_ISA": "SSE41", "TILEWRIGHT_MAX_CPU_ISA": "avx2"}, "avx2"),
     ],
 )
-def test_the_environment_caps_the_instruction_set(environment, record):
+def test_the_environment_caps_the_instruction_set(environment, chosen):
     code = "import tilewright as tw; print(tw.compile(tw.relu, tw.Desc((3,), 'f32')).kernels[0].isa)"
-    if not runs_here(ISAS[record]):
-        pytest.skip(f"this processor lacks {record}")
-    assert run_python(code, **{"TILEWRIGHT_MAX_CPU_ISA": ""} | environment) == record
+    if not runs_here(ISAS[chosen]):
+        pytest.skip(f"this processor lacks {chosen}")
+    assert run_python(code, **{"TILEWRIGHT_MAX_CPU_ISA": ""} | environment) == chosen
 
 
 def fork_and_run(beside_a_caller):

@@ -40,13 +40,13 @@ def options(pytestconfig):
     return [*chosen, "--durations=5", *sorted({*re.findall(r"^(\S+\.py)::", listed, re.MULTILINE)})]
 
 
-@pytest.mark.parametrize("record", PROCESSORS)
-def test_kernels(record, request, monkeypatch):
-    architecture, cpu = PROCESSORS[record]
+@pytest.mark.parametrize("name", PROCESSORS)
+def test_kernels(name, request, monkeypatch):
+    architecture, cpu = PROCESSORS[name]
     if reason := qemu.missing(architecture):
         unavailable(reason)
-    if record == "avx2":  # QEMU's vmaskmov reads the lanes that it masks, and faults where no processor does
+    if name == "avx2":  # QEMU's vmaskmov reads the lanes that it masks, and faults where no processor does
         monkeypatch.setenv("TESTS_WITHOUT_FENCES", "1")
     done = qemu.run(*qemu.python(architecture, cpu), "-c", SCRIPT.format(request.getfixturevalue("options")))
     print(done.stdout, done.stderr)
-    assert (done.returncode, done.stdout.partition("\n")[0]) == (0, f"Chosen: {record}")
+    assert (done.returncode, done.stdout.partition("\n")[0]) == (0, f"Chosen: {name}")

@@ -21,7 +21,7 @@ from tilewright.kernels.view import View
 
 TYPES = [("f32", "f32"), ("u8", "s8"), ("s8", "s8"), ("bf16", "bf16")]
 FMA = "vfmadd231ps"
-INSTRUCTIONS = {  # for each of TYPES. AMX's are in test_matrix_unit.py; the portable record leaves integers to LLVM.
+INSTRUCTIONS = {  # for each of TYPES. AMX's are in test_matrix_unit.py; the portable ISA leaves integers to LLVM.
     "portable": ("mulps|fmla", None, None, "mulps|fmla"),
     "sse41": ("mulps", "pmaddwd", "pmaddwd", "mulps"),
     "avx": ("vmulps", "vpmaddwd", "vpmaddwd", "vmulps"),
@@ -45,14 +45,14 @@ STACK = r"%rsp|%rbp|\[sp|\[x29"
     ids=lambda value: "x".join(map(str, value)) if isinstance(value, tuple) else None,
 )
 def test_the_inner_loop_uses_its_instruction_and_spills_nothing(name, types, instruction):
-    record = ISAS[name]
-    code = micro_kernel(record, *types)
+    target = ISAS[name]
+    code = micro_kernel(target, *types)
     loop = inner_loop(code)
     products = [line for line in loop if re.match(f"({instruction}) ", line)]
     accumulators = code.rows * code.tile.vectors
-    assert accumulators >= record.registers * 5 // 8
+    assert accumulators >= target.registers * 5 // 8
     assert products and len(products) % accumulators == 0
-    bits = record.vector_bits if code.dot.acc.is_float else record.integer_bits or record.vector_bits
+    bits = target.vector_bits if code.dot.acc.is_float else target.integer_bits or target.vector_bits
     assert all(re.search(WHOLE_REGISTER[bits], line) for line in products)
     assert [line for line in loop if re.search(STACK, line) or re.match(r"st|.*mov.*\)$", line)] == []
 
@@ -67,12 +67,12 @@ def test_the_inner_loop_uses_its_instruction_and_spills_nothing(name, types, ins
     ids=["mach_o", "coff", "coff_amx"],
 )
 def test_every_kind_of_kernel_compiles_for_another_system(name, triple, header, prefix):
-    record = replace(ISAS[name], triple=triple)
-    with isa.using(isa.emulated(record)):
+    target = replace(ISAS[name], triple=triple)
+    with isa.using(isa.emulated(target)):
         kernels = tw.compile(network, f32(1, 3, 9, 9)).kernels
     assert {kernel.name for kernel in kernels} >= {"map", "reduce", "window", "contract"}
-    found = [Runner(record), *(replace(code, isa=record) for kernel in kernels for code in kernel._codes)]
-    for code in [*found, *codes(record, "u8", "s8"), *codes(record, "bf16", "bf16")]:
+    found = [Runner(target), *(replace(code, isa=target) for kernel in kernels for code in kernel._codes)]
+    for code in [*found, *codes(target, "u8", "s8"), *codes(target, "bf16", "bf16")]:
         image = jit.object_code(code)
         assert image.startswith(header)
         assert all(f"{prefix}{symbol}\0".encode() in image for symbol in code.exports)
@@ -86,12 +86,12 @@ def test_a_conversion_to_bf16_avoids_the_instruction_that_flushes_subnormals(mon
     assert "vcvtne" in jit.assembly(replace(code, isa=ISAS["avx512_bf16"]))
 
 
-def test_a_shared_cache_gives_each_record_its_own_code(tmp_path, monkeypatch):
+def test_a_shared_cache_gives_each_isa_its_own_code(tmp_path, monkeypatch):
     [code] = tw.compile(tw.tanh, f32(64)).kernels[0]._codes
     monkeypatch.setenv("TILEWRIGHT_CACHE_DIR", str(tmp_path))
     avx2 = ISAS["avx2"]
     namesakes = replace(avx2, features=("avx2",)), replace(avx2, triple="x86_64-pc-windows-msvc")
-    variants = [replace(code, isa=record) for record in (*ISAS.values(), *namesakes)]
+    variants = [replace(code, isa=target) for target in (*ISAS.values(), *namesakes)]
     monkeypatch.setattr(jit, "Loaded", lambda code, image: image)  # most of these cannot be linked here
     images, before = [*map(jit.object_code, variants)], jit.statistics.copy()
     for _ in range(2):
@@ -121,7 +121,7 @@ MACHINES = {  # the architecture, the features, and the bits of SVE
     "a64fx": ("aarch64", "neon sve", 512),
     "sve384": ("aarch64", "neon dotprod sve", 384),
 }
-# The best record here that lies within each of oneDNN's x86 levels, and whether the level has AVX-VNNI.
+# The best ISA here that lies within each of oneDNN's x86 levels, and whether the level has AVX-VNNI.
 ONEDNN = {
     "SSE41": ("sse41", False),
     "AVX": ("avx", False),
@@ -139,7 +139,7 @@ ONEDNN = {
 
 @pytest.fixture
 def choose(monkeypatch):
-    """Gives the name of the record that a new process would choose on one of MACHINES."""
+    """Gives the name of the ISA that a new process would choose on one of MACHINES."""
 
     def on(machine, ceiling="", request_tiles=lambda: True):
         architecture, features, bits = MACHINES[machine]
@@ -156,7 +156,7 @@ def choose(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("machine", "ceiling", "record"),
+    ("machine", "ceiling", "chosen"),
     [
         ("nehalem", "", "sse41"),
         ("nehalem", "AVX512_CORE_AMX", "sse41"),
@@ -174,14 +174,14 @@ def choose(monkeypatch):
         ("sve384", "", "neon_dot"),
     ],
 )
-def test_the_best_record_that_runs_is_chosen(machine, ceiling, record, choose):
-    assert choose(machine, ceiling) == record
+def test_the_best_isa_that_runs_is_chosen(machine, ceiling, chosen, choose):
+    assert choose(machine, ceiling) == chosen
 
 
 @pytest.mark.parametrize("name", ONEDNN)
 def test_each_of_onednns_names_lowers_the_choice(name, choose):
-    record, has_avx_vnni = ONEDNN[name]
-    assert choose("sapphire_rapids", name) == choose("sapphire_rapids", name.lower()) == record
+    chosen, has_avx_vnni = ONEDNN[name]
+    assert choose("sapphire_rapids", name) == choose("sapphire_rapids", name.lower()) == chosen
     assert (choose("alder_lake", name) == "avx2_vnni") == has_avx_vnni
 
 
@@ -215,7 +215,7 @@ def test_what_was_found_is_told_apart_from_what_was_chosen(choose):
     assert (facts["MAX_CPU_ISA"], facts["Instruction set"]) == ("Avx2", "avx2")
 
 
-def test_the_docs_list_every_record():
+def test_the_docs_list_every_isa():
     page = (ROOT / "docs" / "reference" / "targets.md").read_text(encoding="utf-8")
     assert {*ISAS} <= {*re.findall(r"`(\w+)`", page)}
 

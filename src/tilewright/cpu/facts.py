@@ -17,8 +17,8 @@ def describe() -> dict[str, str]:
     remark = " (not known here, so passed over)" * (ceiling.lower() not in ceilings())
     return {
         "Processor": host.processor(),
-        "Features": " ".join(dict.fromkeys(f for r in isas for f in r.features if f in host.features())),
-        "Available": ", ".join(r.name + " (if named)" * bool(r.tile_dots) for r in isas if runs_here(r)),
+        "Features": " ".join(dict.fromkeys(f for isa in isas for f in isa.features if f in host.features())),
+        "Available": ", ".join(isa.name + " (if named)" * bool(isa.tile_dots) for isa in isas if runs_here(isa)),
         "MAX_CPU_ISA": ceiling + remark if ceiling else "not set",
         "Instruction set": current().name,
         "Threads": str(threads.get_num_threads()),

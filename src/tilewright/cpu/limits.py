@@ -46,7 +46,7 @@ class _Read(jit.Code):
             start = e.field(args, 1, POINTER).at(task * length * _STREAMS)
             sums = [e.constant(0, F32, lanes)] * _STREAMS
             with e.loop(0, length, 4 * lanes, sums) as at:
-                sums[:] = [total + e.load(start.at(length * n).at(at), F32, lanes) for n, total in enumerate(sums)]
+                sums[:] = [acc + e.load(start.at(length * n).at(at), F32, lanes) for n, acc in enumerate(sums)]
             e.store(local, sum(sums[1:], sums[0]))
 
 

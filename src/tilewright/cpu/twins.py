@@ -33,9 +33,9 @@ def _unplaced(kernel: Kernel, stand_ins: dict[int, Buffer]) -> Kernel:
     def change(node: Expr) -> Expr:
         if not isinstance(node, Load):
             return node
-        buffer, offset, terms = node.buffer, node.offset, node.terms
+        offset = node.offset
         moving = Symbolic({p: f for p, f in offset.terms.items() if p}) if isinstance(offset, Symbolic) else 0
-        stand_in = stand_ins[met.setdefault((buffer, offset), len(met))]
-        return load(node.dtype, stand_in, moving, terms, *node.operands)
+        stand_in = stand_ins[met.setdefault((node.buffer, offset), len(met))]
+        return load(node.dtype, stand_in, moving, node.terms, *node.operands)
 
     return kernel.rewritten(lambda formulas: rewrite(formulas, change))

@@ -97,9 +97,8 @@ class Device:
         """Waits for the work, and returns how long the device took over each repeat."""
         start, stop = (self._runtime.Event(enable_timing=True) for _ in range(2))
         # It is kept busy while Python launches, so that the launches do not count.
-        self.launcher(Source(_DELAY, ("*fp32", "i32"), (1, 1)), 1)(
-            0, _LAUNCH_ITERATIONS * repeats, stream=self.stream()
-        )
+        delay = self.launcher(Source(_DELAY, ("*fp32", "i32"), (1, 1)), 1)
+        delay(0, _LAUNCH_ITERATIONS * repeats, stream=self.stream())
         start.record()
         for _ in range(repeats):
             work()

@@ -1,10 +1,11 @@
 """A kernel with its schedule chosen, and its launch for one set of run-time dimensions."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from tilewright.core.dims import Sizes, evaluate, product, symbols
+from tilewright.engine.memory_plan import Places
 from tilewright.gpu import nibbles
 from tilewright.gpu.attention import Forward
 from tilewright.gpu.attention_backward import Backward
@@ -14,10 +15,9 @@ from tilewright.gpu.device import Device, descriptor_maker
 from tilewright.gpu.nest import Nest
 from tilewright.gpu.target import Target
 from tilewright.kernels.attention import Attention, AttentionBackward, OverScores
-from tilewright.kernels.formula import Buffer, Load, nodes_of
+from tilewright.kernels.formula import Load, nodes_of
 from tilewright.kernels.plan import Contract, Kernel
 
-Places = Mapping[Buffer, tuple[int, int]]  # each buffer's slot among a call's bases, and its offset from that
 _MAX_32_BIT = (1 << 31) - (1 << 20)  # with room for the lanes beyond the end
 _ANYWHERE = 256  # an address for an empty tensor's descriptor, which is never followed
 

@@ -50,9 +50,8 @@ def _with_split_k(kernel: Contract, target: Target) -> list[Kernel]:
     """A long sum with few results would leave most of the processors idle."""
     gemm = Gemm(kernel, target)
     wanted = target.processors * (4 if gemm.m <= 32 else 1)  # a small M waits on memory, which takes more to keep busy
-    splits = min(
-        wanted // gemm.programs(128, 128), gemm.k // (2 * _SHORTEST_SPLIT), evaluate(kernel.sizes[kernel.kept])
-    )
+    most = min(gemm.k // (2 * _SHORTEST_SPLIT), evaluate(kernel.sizes[kernel.kept]))
+    splits = min(wanted // gemm.programs(128, 128), most)
     if splits < 2 or kernel.spans:
         return [kernel]
     return split_by_spans(kernel, splits, _SHORTEST_SPLIT if kernel.reduced == 1 else 1)

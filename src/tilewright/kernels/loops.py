@@ -20,9 +20,9 @@ def rearranged(
     The last `reducing` groups are the reduced axes."""
     window_axes = [along for along in kernel.window_axes if along.meets_padding(kernel.sizes)]
     sliding = {axis for along in window_axes for axis in (along.axis, along.tap)} | {span.axis for span in kernel.spans}
-    maps = nodes_of(Load, *kernel.formulas())
+    places = nodes_of(Load, *kernel.formulas())
     pinned = sliding | {index.axis for index in nodes_of(Index, *kernel.formulas())}
-    pinned |= {term.axis for place in maps for term in place.terms if term.divisor > 1}
+    pinned |= {term.axis for place in places for term in place.terms if term.divisor > 1}
 
     sizes: list[Dim] = []
     counts = []
@@ -35,7 +35,7 @@ def rearranged(
                 continue
             outer = runs[-1][0] if runs else None
             is_free = outer is not None and not {outer, axis} & pinned
-            if is_free and all(place.stride(runs[-1][0]) == place.stride(axis) * extent for place in maps):
+            if is_free and all(place.stride(runs[-1][0]) == place.stride(axis) * extent for place in places):
                 extent = extent * runs.pop()[1]
             runs.append((axis, extent))
         sizes += [1] * (needed - len(runs))

@@ -27,7 +27,7 @@ def copy(m, n, transposes=False):
     return Map(sizes=(m, n), stores=(Store(strided(n, 1), strided(1, m) if transposes else strided(n + 3, 1)),))
 
 
-def total(results, terms, along_rows):
+def summed(results, terms, along_rows):
     term = strided(terms, 1) if along_rows else strided(1, results)
     store = Store(strided(1), accumulator(F32))
     return Reduce(sizes=(results, terms), reduced=1, reductions=(Reduction("sum", term),), stores=(store,))
@@ -39,7 +39,7 @@ def choose(kernel, isa=AVX2, **caches):
 
 @pytest.mark.parametrize("isa", ISAS.values(), ids=ISAS)
 def test_vectors_run_along_memory(isa):
-    rows, columns = (choose(total(512, 512, along_rows), isa) for along_rows in (True, False))
+    rows, columns = (choose(summed(512, 512, along_rows), isa) for along_rows in (True, False))
     assert rows.numerics.partials == rows.unroll * isa.lanes and not rows.numerics.banded
     assert columns.numerics == (1, True, True) and columns.blocks == "bands"
     assert [choose(copy(512, 512, transposes), isa).blocks for transposes in (False, True)] == ["rows", "squares"]
@@ -47,8 +47,8 @@ def test_vectors_run_along_memory(isa):
 
 
 def test_only_long_sums_are_widened():
-    assert [choose(total(64, terms, True)).numerics.wide_sums for terms in (512, 1 << 20)] == [False, True]
-    assert [choose(total(64, terms, False)).numerics.wide_sums for terms in (8, 512)] == [False, True]
+    assert [choose(summed(64, terms, True)).numerics.wide_sums for terms in (512, 1 << 20)] == [False, True]
+    assert [choose(summed(64, terms, False)).numerics.wide_sums for terms in (8, 512)] == [False, True]
 
 
 def test_stores_go_past_a_cache_that_they_outgrow_which_changes_no_bit():
@@ -58,12 +58,12 @@ def test_stores_go_past_a_cache_that_they_outgrow_which_changes_no_bit():
 
 
 def test_a_schedule_is_a_value_and_new_sizes_need_no_new_code():
-    kernel = total(40, 512, True)
+    kernel = summed(40, 512, True)
     assert len({choose(kernel), choose(kernel)}) == 1 and "partials=32" in str(choose(kernel))
-    assert choose(kernel).emit(Fields()) == choose(total(77, 640, True)).emit(Fields())
+    assert choose(kernel).emit(Fields()) == choose(summed(77, 640, True)).emit(Fields())
 
 
-@pytest.mark.parametrize("make", [copy, total])
+@pytest.mark.parametrize("make", [copy, summed])
 def test_the_blocks_cover_the_loops_and_start_on_whole_vectors(make):
     for m, n, flag, threads in itertools.product((1, 37, 3000), (2, 100, 5000), (False, True), (1, 3)):
         schedule = choose(make(m, n, flag))

@@ -28,7 +28,7 @@ from tilewright.kernels.functions import short_exp
 class Header(NamedTuple, Generic[Word]):
     row_blocks: Word
     key_block: Word
-    kernels_at: Word  # in the args: the two micro-kernels for each number of rows
+    micro_kernels_at: Word  # in the args: the two micro-kernels for each number of rows
     queries: Word  # the rest are in local scratch
     keys: Word
     values: Word
@@ -77,7 +77,7 @@ class _Task(Task):
     def __init__(self, code: Forward, e: Emitter, args: Value, bases: Value, local: Value, task: Value) -> None:
         header, frame = Frame.after(Header[Value], e, args, bases)
         super().__init__(code.scores, code.qk, frame, task // header.row_blocks)
-        self.code, self.header, self.kernels = code, header, args.at(header.kernels_at)
+        self.code, self.header, self.micro_kernels = code, header, args.at(header.micro_kernels_at)
         self.at = Header(*map(local.at, header))
         self.top, self.height = self._rows_of(task)
         self.next = Task(code.scores, code.qk, frame, (task + 1) // header.row_blocks)
@@ -206,7 +206,7 @@ class _Task(Task):
             scores = gemm.acc_at(self.at.scores, e.constant(0), block.start)
             direct.qk(self, gemm, code.key, code.value, queries, block.keys, scores)
             return
-        kernel = e.load(self.kernels.at((block.height - 1) * 16))
+        kernel = e.load(self.micro_kernels.at((block.height - 1) * 16))
         with e.loop(block.start // self.tile.nr, gemm.panels(block.stop)) as panel:
             keys, scores = self.at.keys.at(panel * self.key_panel), self.at.scores.at(panel * gemm.tile_bytes)
             self.qk(kernel, queries, keys, 0, gemm.steps(self.sizes[HEAD_DIM]), scores, add=False)
@@ -225,7 +225,7 @@ class _Task(Task):
                 e.store(place, scores[-1])
             maxima[0] = _larger(maxima[0], functools.reduce(_larger, scores))
         row_max = across_lanes(maxima[0], _larger)
-        rescale = short_exp(old_max - _finite_or_zero(row_max))
+        rescale = short_exp(old_max - _shift(row_max))
         e.store(self._row_max_at(block.top + row), e.vector([row_max, rescale]))
 
     def _exponentiate(self, block: _Block, row: Value, does_sum: bool, does_pv: bool) -> None:
@@ -240,7 +240,7 @@ class _Task(Task):
             powers = []
             for offset, point in group:
                 score = e.load(code.qk.acc_at(self.at.scores, row, offset), self.real, tile.lanes)
-                powers.append(short_exp(score - _finite_or_zero(row_max)))
+                powers.append(short_exp(score - _shift(row_max)))
                 if does_pv:
                     point.accs = [score, row_max, row_sum, score, powers[-1]]
                     e.store(target.at(offset * code.pv.element_bytes), point.value_or(code.probability, 0))
@@ -251,7 +251,7 @@ class _Task(Task):
 
     def _pv(self, block: _Block, acc: Value) -> None:
         e, gemm = self.e, self.code.pv
-        kernel = e.load(self.kernels.at((block.height - 1) * 16).at(8))
+        kernel = e.load(self.micro_kernels.at((block.height - 1) * 16).at(8))
         steps = block.start // gemm.dot.k_pack, gemm.steps(block.stop)
         with e.loop(0, gemm.panels(self.sizes[VALUE_DIM])) as panel:
             values, target = self.at.values.at(panel * self.value_panel), acc.at(panel * gemm.tile_bytes)
@@ -306,5 +306,6 @@ def _larger(a: Value, b: Value) -> Value:
     return (a < b).select(b, a)
 
 
-def _finite_or_zero(row_max: Value) -> Value:
+def _shift(row_max: Value) -> Value:
+    """What is taken off the scores. For a row that is wholly masked it is 0, which keeps NaN out of its sums."""
     return row_max.eq(-math.inf).select(0, row_max)

@@ -15,9 +15,9 @@ class AttentionLaunch:
     def __init__(self, kernel: Attention, isa: Isa) -> None:
         self.schedule, self.fields = ForwardSchedule.choose(kernel, isa, host.caches()), Fields(kernel.writes())
         self.codes = self.schedule.emit(self.fields)
-        self.driver, *self.kernels = map(jit.load, self.codes)
+        self.driver, *self.micro_kernels = map(jit.load, self.codes)
         self.addresses = [0] * (2 * self.schedule.gemms[0].tile.mr)
-        for rows, qk, pv in zip(self.schedule.tile_rows, self.kernels[::2], self.kernels[1::2]):
+        for rows, qk, pv in zip(self.schedule.tile_rows, self.micro_kernels[::2], self.micro_kernels[1::2]):
             self.addresses[2 * rows - 2 : 2 * rows] = qk.address, pv.address
 
     def call(self, sizes: Sizes, places: Places, threads: int) -> Dispatch:
@@ -30,8 +30,9 @@ class AttentionBackwardLaunch:
     def __init__(self, kernel: AttentionBackward, isa: Isa) -> None:
         self.schedule, self.fields = BackwardSchedule.choose(kernel, isa, host.caches()), Fields(kernel.writes())
         self.codes = self.schedule.emit(self.fields)
-        self.driver, *self.kernels = map(jit.load, self.codes)
+        self.driver, *self.micro_kernels = map(jit.load, self.codes)
+        self.addresses = [loaded.address for loaded in self.micro_kernels]
 
     def call(self, sizes: Sizes, places: Places, threads: int) -> Dispatch:
-        header, tasks, cycles = self.schedule.bind(sizes, threads, [kernel.address for kernel in self.kernels])
+        header, tasks, cycles = self.schedule.bind(sizes, threads, self.addresses)
         return Dispatch(self.driver, tasks, [*header, *self.fields.filled(sizes, places)], cycles)

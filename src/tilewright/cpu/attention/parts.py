@@ -16,7 +16,7 @@ from tilewright.cpu.codegen.point import Point, Vector, is_contiguous, vectors
 from tilewright.cpu.codegen.value import POINTER, Value, unravel
 from tilewright.cpu.gemm.brgemm import Arguments, Brgemm
 from tilewright.cpu.gemm.k_loop import KLoop
-from tilewright.cpu.gemm.pack_b import PACKED_B_ARGS_BYTES, packed_b_load
+from tilewright.cpu.gemm.pack_b import PACKED_B_FIELDS_BYTES, packed_b_load
 from tilewright.cpu.gemm.regions import KSegment
 from tilewright.cpu.gemm.schedule import RegisterTile
 from tilewright.cpu.target.isa import Isa
@@ -53,8 +53,8 @@ class Gemm(NamedTuple):
         return self.dot.acc.bits // 8
 
     @property
-    def step_bytes(self) -> int:
-        """Of a panel of B."""
+    def panel_row_bytes(self) -> int:
+        """Of one step of K in a panel of B."""
         return self.tile.nr * self.dot.k_pack * self.element_bytes
 
     @property
@@ -76,19 +76,19 @@ class Gemm(NamedTuple):
         return key_block + 32
 
     def panel_bytes(self, k: Any) -> Any:
-        return self.steps(self.padded(k)) * self.step_bytes
+        return self.steps(self.padded(k)) * self.panel_row_bytes
 
     def strip_bytes(self, n: Any) -> Any:
         """Of the accumulators for MR rows."""
         return self.panels(n) * self.tile_bytes
 
     def acc_at(self, strip: Value, row: Value, column: Value) -> Value:
-        size, width = self.acc_bytes, self.tile.nr
-        return strip.at(row * (width * size)).at(column // width * self.tile_bytes).at(column % width * size)
+        size, nr = self.acc_bytes, self.tile.nr
+        return strip.at(row * (nr * size)).at(column // nr * self.tile_bytes).at(column % nr * size)
 
-    def code(self, isa: Isa, rows: int, unit_step: bool = True) -> Brgemm:
+    def code(self, isa: Isa, rows: int, is_a_contiguous: bool = True) -> Brgemm:
         b = packed_b_load(word_type(self.dot) if self.dot.k_pack > 1 else self.dot.b, self.tile, 0)
-        return Brgemm(isa, self.tile, rows, 1, self.dot, b, None, KLoop(isa.unroll), 0, unit_step, (False, False), 0)
+        return Brgemm(isa, self.tile, rows, 1, self.dot, b, None, KLoop(isa.unroll), 0, is_a_contiguous)
 
 
 class Scores(NamedTuple):
@@ -201,7 +201,7 @@ class Task:
         e, (_, unroll, lanes), k_pack, nr = self.e, gemm.tile, gemm.dot.k_pack, gemm.tile.nr
 
         def place(column: Value, step: Value) -> Value:
-            row = target.at(column // nr * panel_bytes).at(step * gemm.step_bytes)
+            row = target.at(column // nr * panel_bytes).at(step * gemm.panel_row_bytes)
             return row.at(column % nr * (k_pack * gemm.element_bytes))
 
         if k.axis == ROW or not lies_along(b, k.axis + len(self.sizes), n.axis + len(self.sizes), lanes):
@@ -254,20 +254,19 @@ class MicroKernel:
     def __init__(self, frame: Frame, gemm: Gemm, pitch: Value | int, a_step: Value | int = 0) -> None:
         e = frame.e
         self.frame, self.a_step = frame, e.integer(a_step)
-        self.rows, self.segment, self.b_args = map(
-            e.stack, (8 * gemm.tile.mr, 8 * len(KSegment._fields), PACKED_B_ARGS_BYTES)
-        )
+        self.offsets, self.segment = e.stack(8 * gemm.tile.mr), e.stack(8 * len(KSegment._fields))
+        self.b_fields = e.stack(PACKED_B_FIELDS_BYTES)
         tables: list[Sequence[Value | int]] = [[e.integer(pitch) * row for row in range(gemm.tile.mr)]]
         tables += KSegment(0, 0, 1 << 40), (ABSOLUTE, 0, 0)
-        for target, words in zip((self.rows, self.segment, self.b_args), tables):
+        for target, words in zip((self.offsets, self.segment, self.b_fields), tables):
             for number, word in enumerate(words):
                 e.store(target.at(8 * number), word)
 
     def __call__(self, kernel: Value, a: Value, b: Value, start: Value | int, stop: Value, c: Value, add: bool) -> None:
         """Sums the steps [start, stop) of K, for one panel of B, into the tile at `c`."""
-        e, b_args, unused = self.frame.e, self.b_args, self.frame.e.constant(0)
-        e.store(b_args.at(8), b)
-        pointers = b_args, b_args, self.frame.bases, b_args, a, self.rows, c, self.segment
+        e, b_fields, unused = self.frame.e, self.b_fields, self.frame.e.constant(0)
+        e.store(b_fields.at(8), b)
+        pointers = b_fields, b_fields, self.frame.bases, b_fields, a, self.offsets, c, self.segment
         columns = e.constant(0), e.constant(1)  # one panel, however wide this kernel's is
         numbers = unused, e.integer(start), stop, e.constant(int(add)), *columns, self.a_step, unused
         e.call(kernel.to(POINTER), *Arguments(*pointers, self.segment.at(8 * len(KSegment._fields)), *numbers))

@@ -92,7 +92,7 @@ class ForwardSchedule(_Schedule):
         driver = forward.Forward(self.isa, scores, qk, pv, query, key, value, score, p, *flags, *stores)
         return [driver, *(gemm.code(self.isa, rows) for rows in self.tile_rows for gemm in self.gemms)]
 
-    def bind(self, sizes: Sizes, threads: int, kernels_at: int = 0) -> tuple[Sequence[int], int, float]:
+    def bind(self, sizes: Sizes, threads: int, micro_kernels_at: int = 0) -> tuple[Sequence[int], int, float]:
         """The header, the number of tasks, and roughly the cycles on one thread."""
         counts = (evaluate(count, sizes) for count in self.sizes)
         if not (batches := next(counts)) * (rows := next(counts)):
@@ -120,7 +120,7 @@ class ForwardSchedule(_Schedule):
             row_sum=most * mr * lanes * pv.acc_bytes,
         )
         assert end <= LOCAL_BYTES
-        return forward.Header(row_blocks, key_block, kernels_at, **local), batches * row_blocks, cycles
+        return forward.Header(row_blocks, key_block, micro_kernels_at, **local), batches * row_blocks, cycles
 
 
 @dataclass(frozen=True)
@@ -146,7 +146,7 @@ class BackwardSchedule(_Schedule):
         stores = (fields.stores(kernel.stores_of(number), known) for number in _GRADIENTS)
         driver = backward.Backward(self.isa, scores, self.gemms, query, key, value, diff, ds, p, *stores)
         uses = (qk, True), (to_head_dim, True), (to_head_dim, False), (to_value_dim, False)
-        return [driver, *(gemm.code(self.isa, qk.tile.mr, unit_step) for gemm, unit_step in uses)]
+        return [driver, *(gemm.code(self.isa, qk.tile.mr, is_a_contiguous) for gemm, is_a_contiguous in uses)]
 
     def bind(self, sizes: Sizes, threads: int, kernels: Sequence[int] = (0,) * 4) -> tuple[Sequence[int], int, float]:
         """As for the forward pass. `kernels` are the micro-kernels' addresses."""
@@ -203,10 +203,8 @@ def _beside(qk: Gemm, isa: Isa, dot: Dot, n: int) -> Gemm:
 
 def _direct_mr(kernel: Attention, tile: RegisterTile) -> int:
     """Of the one or two whole tiles that hold all rows, if keys and values can be read in place; else 0."""
-    rows, products = (
-        _sizes(kernel)[1],
-        {kernel.head_dim: kernel.product(PRODUCT), kernel.value_dim: kernel.product(ACC)},
-    )
+    rows = _sizes(kernel)[1]
+    products = {kernel.head_dim: kernel.product(PRODUCT), kernel.value_dim: kernel.product(ACC)}
     for axis, term in products.items():
         is_small = isinstance(size := kernel.sizes[axis], int) and size <= 16 * tile.lanes
         if not is_small or lies_along(term.b, kernel.key, axis, tile.lanes) or term.dot.rows > 1:
@@ -215,19 +213,16 @@ def _direct_mr(kernel: Attention, tile: RegisterTile) -> int:
 
 
 def _known(kernel: OverScores) -> tuple[int, ...]:
-    """Head sizes are few, and the loops over them short, so each has code of its own."""
-    return (
-        0,
-        1,
-        *(size for size in (kernel.sizes[kernel.value_dim], kernel.sizes[kernel.head_dim]) if isinstance(size, int)),
-    )
+    """Values of head_dim are few, and the loops over them short, so each has code of its own."""
+    head_dims = kernel.sizes[kernel.value_dim], kernel.sizes[kernel.head_dim]
+    return 0, 1, *(size for size in head_dims if isinstance(size, int))
 
 
 def _scores(kernel: OverScores, fields: Fields, sees: Expr | None) -> Scores:
-    known, heads = _known(kernel), (kernel.value_dim, kernel.head_dim)
+    known, head_axes = _known(kernel), (kernel.value_dim, kernel.head_dim)
     stop = fields.formula(kernel.bounds()[kernel.key][1])
     allowed, sees = (None if formula is None else fields.formula(formula, known) for formula in (kernel.allowed, sees))
-    sizes = tuple(fields.number(size, known if axis in heads else (1,)) for axis, size in enumerate(kernel.sizes))
+    sizes = tuple(fields.number(size, known if axis in head_axes else (1,)) for axis, size in enumerate(kernel.sizes))
     return Scores(sizes, kernel.batches, stop, allowed, sees)
 
 

@@ -39,7 +39,7 @@ class ArgTerm(NamedTuple):
 
 
 class ArgLoad(Access[Arg]):
-    """A load whose address, and whatever of its index map is a Field, come with the kernel's arguments."""
+    """A load whose address, and whatever of its index map is a Field, come with the kernel's args."""
 
     address: Field
     terms: tuple[ArgTerm, ...]

@@ -75,10 +75,10 @@ def plain_dot(dot: Dot, operands: Sequence[tuple[Value, DType]], acc: Value) -> 
         left = left.shuffle([lane // 2 for lane in range(acc.lanes)])
         right = right.shuffle([lane // 4 * 2 + lane % 2 for lane in range(acc.lanes)])
     for place in range(dot.k_pack):
-        acc = _field(left, left_type, place).fma(_field(right, right_type, place), acc)
+        acc = _element(left, left_type, place).fma(_element(right, right_type, place), acc)
     return acc
 
 
-def _field(word: Value, dtype: DType, place: int) -> Value:
+def _element(word: Value, dtype: DType, place: int) -> Value:
     bits = (word >> dtype.bits * place).to(U16 if dtype in (S16, BF16) else U8)
     return (bits.to(U32) << 16).bitcast(F32) if dtype is BF16 else bits.bitcast(dtype).to(S32)

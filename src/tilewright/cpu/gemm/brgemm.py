@@ -152,10 +152,8 @@ class Brgemm(Code):
 
     def _points(self, e: Emitter, args: Arguments, fields: Value, is_masked: bool, k: Value) -> list[Point]:
         frame, batch = Frame(e, fields, args.bases), args.batch_indices(e, self.batches)
-        starts, columns = (
-            (args.n_start + panel * self.tile.nr for panel in range(self.panels)),
-            args.columns if is_masked else None,
-        )
+        starts = (args.n_start + panel * self.tile.nr for panel in range(self.panels))
+        columns = args.columns if is_masked else None
         return [point for n in starts for point in panel_points(frame, self.tile, batch, n, columns, k)]
 
     def _sum_segment(self, e: Emitter, args: Arguments, a: Value, start: Value, stop: Value, acc: list[Value]) -> None:
@@ -193,9 +191,7 @@ class Brgemm(Code):
 
     def _prefetch_next_block(self, e: Emitter, args: Arguments, point: Point) -> None:
         [place] = nodes_of(ArgLoad, self.b)
-        target, nbytes = (
-            point.address(place).at(args.b_ahead),
-            self.k_loop.unroll * self.tile.nr * place.dtype.bits // 8,
-        )
+        target = point.address(place).at(args.b_ahead)
+        nbytes = self.k_loop.unroll * self.tile.nr * place.dtype.bits // 8
         for offset in range(0, nbytes, self.prefetch_shares * CACHE_LINE):
             e.prefetch(target.at(offset), level=2)

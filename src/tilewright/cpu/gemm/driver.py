@@ -22,7 +22,7 @@ from tilewright.cpu.codegen.value import POINTER, Value, unravel
 from tilewright.cpu.gemm.brgemm import Arguments
 from tilewright.cpu.gemm.epilogue import Epilogue
 from tilewright.cpu.gemm.pack_a import PACKED_A_BYTES, PackA, TileRows
-from tilewright.cpu.gemm.pack_b import PACKED_B_ARGS_BYTES, PackB
+from tilewright.cpu.gemm.pack_b import PACKED_B_FIELDS_BYTES, PackB
 from tilewright.cpu.gemm.regions import KSegment
 from tilewright.cpu.gemm.schedule import MAX_MR, RegisterTile
 from tilewright.kernels.formula import Expr
@@ -152,7 +152,7 @@ class _Task:
         with e.when(tiles > 0), e.loop(first, last.maximum(first + 1), header.kc) as start:
             stop, b_fields = (start + header.kc).minimum(last), self.frame.fields
             if code.pack_b:
-                axis, b_fields = len(self.batch), self.local.at(TILES_AT - PACKED_B_ARGS_BYTES)
+                axis, b_fields = len(self.batch), self.local.at(TILES_AT - PACKED_B_FIELDS_BYTES)
                 n, k = Range(axis, self.n_start, self.n_start + self.nc), Range(axis + 1, start, stop)
                 code.pack_b.emit(self.frame, self.batch, n, k, header.kc, self.local.at(header.packed_b_at), b_fields)
             behind = start // header.kc * header.next_k_block
@@ -224,9 +224,8 @@ class _Task:
         a_step = self.frame.number(code.a_step) * size
         # Once a row of the next tile has begun, the hardware prefetches the rest.
         for row in range(min(self.tile.mr, MAX_MR)):
-            start = a.at(block.start * a_step).at(
-                e.load(self._offset_at(listed.at(code.tile_info_bytes), 0, row)) * size
-            )
+            block_start = a.at(block.start * a_step)
+            start = block_start.at(e.load(self._offset_at(listed.at(code.tile_info_bytes), 0, row)) * size)
             for line in range(code.a_prefetch_lines):
                 e.prefetch(start.at(line * CACHE_LINE))
         return Arguments(

@@ -14,7 +14,7 @@ from tilewright.cpu.gemm.schedule import RegisterTile
 from tilewright.engine.memory_plan import ABSOLUTE
 from tilewright.kernels.formula import ALWAYS, ZERO, Expr, nodes_of
 
-PACKED_B_ARGS_BYTES = 24  # of the fields that `packed_b_load` reads
+PACKED_B_FIELDS_BYTES = 24  # of those that `packed_b_load` reads
 _ROWS_AHEAD = 8
 
 

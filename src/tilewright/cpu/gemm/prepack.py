@@ -54,8 +54,8 @@ def _is_flat(kernel: Contract) -> bool:
     axes = [axis for axis in range(kernel.kept, len(kernel.sizes)) if kernel.sizes[axis] != 1]
     if len(axes) <= 1:
         return True
-    maps = nodes_of(Load, kernel.b)
-    if nodes_of(Index, kernel.b) or any(place.divisors(axis) for place in maps for axis in axes):
+    places = nodes_of(Load, kernel.b)
+    if nodes_of(Index, kernel.b) or any(place.divisors(axis) for place in places for axis in axes):
         return False
-    pairs = itertools.product(maps, itertools.pairwise(axes))
+    pairs = itertools.product(places, itertools.pairwise(axes))
     return all(place.stride(outer) == place.stride(inner) * kernel.sizes[inner] for place, (outer, inner) in pairs)

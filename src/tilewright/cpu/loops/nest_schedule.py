@@ -1,4 +1,4 @@
-"""Schedules for Map, Window and Reduce: the order of the loops, the axis of the vectors, and the cuts into tasks."""
+"""Schedules for Map, Window and Reduce: the order of the loops, the axis of the vectors, and the split into tasks."""
 
 import math
 from dataclasses import dataclass, field, replace

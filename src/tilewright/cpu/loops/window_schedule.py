@@ -32,12 +32,17 @@ class WindowSchedule:
     kernel: Window = field(repr=False)
     isa: Isa = field(repr=False)
     kept: tuple[int, ...]  # the axes in the order of their loops: any others, the pixels of a row, the channels
-    numerics: tuple[int, ...]  # the taps' axes likewise. Their terms are taken one by one, so this decides the bits.
+    taps: tuple[int, ...]  # the reduced axes likewise
     stretches: _Stretches  # of a row
     vectors: int  # in a tile, for each pixel
 
+    @property
+    def numerics(self) -> tuple[int, ...]:
+        """Terms are taken one by one, so only the order of the taps decides the bits."""
+        return self.taps
+
     def emit(self, fields: Fields) -> WindowCode:
-        order, (*outer, _, channels) = self.kept + self.numerics, (self.kernel.sizes[axis] for axis in self.kept)
+        order, (*outer, _, channels) = self.kept + self.taps, (self.kernel.sizes[axis] for axis in self.kept)
         at = [loop(order.index(axis)) if axis in order else Affine() for axis in range(len(self.kernel.sizes))]
         kernel, bounds = self.kernel.rewritten(lambda formulas: reindex(formulas, at)), self.kernel.bounds()
 
@@ -51,7 +56,7 @@ class WindowSchedule:
             outer=tuple(map(fields.number, outer)),
             channels=fields.number(channels),
             stretches=tuple((stretch, fields.number(tiles)) for stretch, tiles in self.stretches),
-            bounds=tuple(tuple(fields.abstract(reindex(bounds[tap], at))) for tap in self.numerics[:-1]),
+            bounds=tuple(tuple(fields.abstract(reindex(bounds[tap], at))) for tap in self.taps[:-1]),
             reductions=tuple(Reduction(op, term) for (op, _), term in zip(kernel.reductions, terms)),
             stores=fields.stores(kernel.stores, known),
             vectors=self.vectors,
@@ -60,12 +65,12 @@ class WindowSchedule:
 
     def bind(self, sizes: Sizes, threads: int) -> tuple[Rows[int], float]:
         """The blocks and tasks, and roughly the cycles on one thread."""
-        extents = [evaluate(self.kernel.sizes[axis], sizes) for axis in self.kept + self.numerics]
+        extents = [evaluate(self.kernel.sizes[axis], sizes) for axis in self.kept + self.taps]
         *outer, _, channels = extents[: len(self.kept)]
         cycles = math.prod(extents) * (1.5 * len(self.kernel.reductions) / self.isa.lanes)
         rows, grain = math.prod(outer), self.vectors * self.isa.lanes
-        cuts = threads if rows < 8 * threads and rows % threads else 1
-        part = ceil_div(channels, cuts * grain) * grain
+        parts = threads if rows < 8 * threads and rows % threads else 1
+        part = ceil_div(channels, parts * grain) * grain
         blocks = rows * ceil_div(channels, part)
         tasks = max(int(cycles) // (TASK_CYCLES * threads), 1) * threads
         return Rows(part, ceil_div(channels, part), max(ceil_div(blocks, tasks), 1), blocks), cycles

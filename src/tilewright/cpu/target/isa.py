@@ -38,7 +38,7 @@ def _best() -> Isa:
     if ceiling := ceilings().get(name):
         features = {*ceiling.features, *["avxvnni"] * bool(_WITH_AVX_VNNI.search(name))}
         features |= {"dotprod"} if ceiling.is_scalable else set()  # NEON's lie below SVE, which does not need them
-        allowed = [r for r in isas if {*r.features} <= features and r.vector_bits <= ceiling.vector_bits]
+        allowed = [isa for isa in isas if {*isa.features} <= features and isa.vector_bits <= ceiling.vector_bits]
     else:  # a matrix unit is used only where it is asked for by name
         allowed = [isa for isa in isas if not isa.tile_dots]
     if setting("CPU_ISA_HINTS").lower() == "prefer_ymm":
