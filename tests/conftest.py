@@ -9,7 +9,7 @@ import pytest
 
 from benchmarks.harness import peers
 from tests.support import required, unavailable, using_isa
-from tests.support.isas import GPUS, record_of, sample, shares
+from tests.support.isas import GPUS, isa_of, sample, shares
 from tilewright.cpu.codegen.emitter import CheckedIsa
 from tilewright.cpu.target.isa import ISAS, current, runs_here, using
 
@@ -55,7 +55,7 @@ def label(name):
 
 
 def pytest_itemcollected(item):
-    if record_of(item) and not pins_isas(item):
+    if isa_of(item) and not pins_isas(item):
         item.add_marker("kernel")
 
 
@@ -67,7 +67,7 @@ def suits_a_gpu(item, name):
 def pytest_collection_modifyitems(config, items):
     dropped = set()
     for name, count in shares(config.getoption("isa")).items():
-        own = {item for item in items if record_of(item) == name and item.get_closest_marker("kernel")}
+        own = {item for item in items if isa_of(item) == name and item.get_closest_marker("kernel")}
         fitting = {item for item in own if name not in GPUS or suits_a_gpu(item, name)}
         dropped |= own - sample(fitting, count, config.getoption("sample_seed"))
     config.hook.pytest_deselected(items=[*dropped])

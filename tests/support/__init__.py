@@ -37,12 +37,12 @@ def required(module):
 
 
 def using_isa(name):
-    """A record that this processor cannot run keeps its widths and tiles, on the instructions that it has."""
+    """An ISA that this processor cannot run keeps its widths and tiles, on the instructions that it has."""
     if name not in ISAS:
         required("triton")
         return importlib.import_module("tests.support.gpus").using_gpu(name)
-    record = ISAS[name]
-    return using(record if runs_here(record) else emulated(record))
+    isa = ISAS[name]
+    return using(isa if runs_here(isa) else emulated(isa))
 
 
 threads = using_threads

@@ -1,4 +1,4 @@
-"""Which kernel tests run on which instruction-set records. A kernel test is any that takes the `isa` fixture."""
+"""Which kernel tests run on which ISAs. A kernel test is any that takes the `isa` fixture."""
 
 import collections
 import math
@@ -8,27 +8,27 @@ import pytest
 
 from tilewright.cpu.target import isa
 
-GPUS = "interpreter", "cuda"  # stand for records too: see gpus.py
+GPUS = "interpreter", "cuda"  # stand for ISAs too: see gpus.py
 GROUPS = {
     "best": lambda: [isa.current().name],
-    "native": lambda: [name for name, record in isa.ISAS.items() if isa.runs_here(record)],
+    "native": lambda: [name for name, each in isa.ISAS.items() if isa.runs_here(each)],
     "all": lambda: isa.ISAS,
 }
 
 
 def shares(text):
-    """From the likes of "best,avx2:100,all:10" to the most tests that each record gets."""
+    """From the likes of "best,avx2:100,all:10" to the most tests that each ISA gets."""
     found = {}
     for part in text.split(","):
         name, _, count = part.partition(":")
         if name not in [*isa.ISAS, *GROUPS, *GPUS] or not (count.isdecimal() or not count):
             raise pytest.UsageError(f"--isa: expected NAME[:COUNT], of {', '.join(GROUPS | isa.ISAS)}, got {part!r}")
-        for record in GROUPS[name]() if name in GROUPS else [name]:
-            found[record] = max(found.get(record, 0), int(count) if count else math.inf)
+        for each in GROUPS[name]() if name in GROUPS else [name]:
+            found[each] = max(found.get(each, 0), int(count) if count else math.inf)
     return found
 
 
-def record_of(item):
+def isa_of(item):
     return item.callspec.params.get("isa") if hasattr(item, "callspec") else None
 
 

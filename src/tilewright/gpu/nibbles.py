@@ -43,7 +43,7 @@ _OUTLIER = 15  # binary places above its block's typical value, from which a val
 
 def _nibbles(kernel: Contract) -> Load | None:
     found = (place for place in nodes_of(Load, kernel.b) if place.stride(kernel.kept) == 1)
-    return next((place for place in found if place.dtype.bits == 4 and place.is_direct), None)
+    return next((place for place in found if place.dtype.bits == 4 and place.is_regular), None)
 
 
 def _block_k(kernel: Contract) -> int:

@@ -214,7 +214,7 @@ class Tile:
     def _tma(self, place: Load, dtype: DType) -> _TmaAccess | None:
         """None unless the schedule and the layout allow it."""
         e, address = self.e, _address(place, dtype)
-        if not e.schedule.tma or len(self.blocks) != 2 or not place.is_direct:
+        if not e.schedule.tma or len(self.blocks) != 2 or not place.is_regular:
             return None
         if not all(self._keeps_to_one_axis(b) and not (b.ends_early and b.has_tail) for b in self.blocks):
             return None

@@ -140,7 +140,7 @@ class Access(Expr, Generic[Stride]):
         return self.operands[1]
 
     @property
-    def is_direct(self) -> bool:
+    def is_regular(self) -> bool:
         """Whether the index map says all: it is neither a gather nor masked."""
         return self.operands == (ZERO, ALWAYS)
 

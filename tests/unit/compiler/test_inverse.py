@@ -55,7 +55,7 @@ def test_a_position_that_is_found_is_right(shape):
         row_major = RowMajorMap.of(kernel, kernel.stores[0].place)
         if (found := position(row_major, load_of(view), view.shape)) is not None:
             [moved] = found.moved([row_major.kernel.stores[0].value])
-            assert moved.is_direct
+            assert moved.is_regular
             np.testing.assert_array_equal(addresses(moved, view.shape), sources[view])
             found_any += 1
     assert found_any >= 12

@@ -131,7 +131,7 @@ class Task:
 
     def prefetch(self, formula: Expr, at: dict[int, Value], axis: int, part: slice = slice(None)) -> None:
         """What is read along `axis`, if that is contiguous. `at` may lie outside, so nothing is loaded to find it."""
-        for place in (p for p in nodes_of(ArgLoad, formula) if p.is_direct and p.stride(axis + len(self.sizes)) == 1):
+        for place in (p for p in nodes_of(ArgLoad, formula) if p.is_regular and p.stride(axis + len(self.sizes)) == 1):
             for first in range(self.sizes[axis].known or 0)[part][:: 8 * CACHE_LINE // place.dtype.bits]:
                 self.e.prefetch(self.point(at | {axis: self.e.constant(first)}).address(place), level=2)
 

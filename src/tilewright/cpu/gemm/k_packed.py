@@ -52,7 +52,7 @@ def _word(place: Load, k_axis: int, extent: Dim, dot: Dot) -> Load | None:
     """The word that holds this element, if its neighbours along K lie side by side in whole words."""
     word = word_type(dot) if dot.k_pack > 1 and place.dtype.bits == dot.b.bits else U32
     count, blocks = word.bits // place.dtype.bits, place.divisors(k_axis)
-    if count < 2 or not place.is_direct or place.stride(k_axis) != 1 or place.offset % count != 0:
+    if count < 2 or not place.is_regular or place.stride(k_axis) != 1 or place.offset % count != 0:
         return None
     others = [term for term in place.terms if term[:2] != (k_axis, 1)]
     if any(term.stride % count != 0 for term in others) or blocks not in ([], [count]):

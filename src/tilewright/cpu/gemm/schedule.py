@@ -237,7 +237,7 @@ def is_in_panels(b: Expr, n_axis: int, k_axis: int, nr: int) -> bool:
 
 def is_stored_along(b: Expr, k_axis: int) -> bool:
     """Whether it is in memory as it is, and contiguous along K."""
-    return isinstance(b, Load) and b.is_direct and b.stride(k_axis) == 1 and not b.divisors(k_axis)
+    return isinstance(b, Load) and b.is_regular and b.stride(k_axis) == 1 and not b.divisors(k_axis)
 
 
 def _divisors(loads: Iterable[Load], axis: int) -> list[int]:

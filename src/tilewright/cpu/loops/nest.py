@@ -173,7 +173,7 @@ class Nest(Code):
     def _prefetch(self, places: Sequence[ArgLoad], points: list[Point], rows_ahead: int) -> None:
         """Keeps memory busy in both directions, though one pass over a row only reads and another only writes."""
         row = len(self.sizes) - 1
-        plain = [p for p in places if p.is_direct and {row, points[0].axis} <= axes_of(p)]
+        plain = [p for p in places if p.is_regular and {row, points[0].axis} <= axes_of(p)]
         _prefetch(plain, points, row, rows_ahead)
 
     def _varies(self, store: ArgStore) -> bool:

@@ -131,7 +131,7 @@ def choose(kernel: Kernel, isa: Isa, caches: host.Caches) -> NestSchedule:
 def _outgrows_the_cache(kernel: Kernel, lanes: int, caches: host.Caches) -> bool:
     """Whether its result, in whole lines, would only push out what is still to be read."""
     target, last = kernel.stores[0].place, len(kernel.sizes) - 1
-    is_plain = target.stride(last) == 1 and not target.divisors(last) and target.is_direct
+    is_plain = target.stride(last) == 1 and not target.divisors(last) and target.is_regular
     if not is_plain or lanes * target.dtype.bits < 256 or target.buffer in kernel.reads():
         return False
     places = [target, *kernel.loads()]

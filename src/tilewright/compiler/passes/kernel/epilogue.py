@@ -94,4 +94,4 @@ def _can_store(producer: Kernel, place: Load, axis: int | None) -> bool:
     """Whether the producer can store there as quickly as a Map. A Contract transposes its tiles."""
     if isinstance(producer, Contract) and is_affine(place) and place.stride(producer.column - 1) == 1:
         return True
-    return place.is_direct and is_contiguous(place, axis)
+    return place.is_regular and is_contiguous(place, axis)

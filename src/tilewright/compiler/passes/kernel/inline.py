@@ -59,7 +59,7 @@ def _inline(flow: Flow, number: int, may_repeat: bool, is_generator: bool = Fals
         if (fused := _into(flow, row_major, flow.kernels[reader], is_free, may_repeat and work <= CHEAP)) is None:
             return
         if not is_generator:  # those go forwards, so the reader's own turn is still to come
-            fused = deferred(fused, lambda x: bool(x.terms or flow.writers[x.buffer]) or not x.is_direct)
+            fused = deferred(fused, lambda x: bool(x.terms or flow.writers[x.buffer]) or not x.is_regular)
         flow.put(reader, replace(fused, ops=kernel.ops + fused.ops))
     flow.take(number)
 

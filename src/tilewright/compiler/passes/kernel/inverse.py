@@ -67,7 +67,7 @@ class Position(NamedTuple):
 
 def is_affine(place: Load) -> bool:
     """Whether its address is a sum of indices times strides, in whole bytes."""
-    return place.is_direct and all(term.divisor == 1 for term in place.terms) and place.dtype.bits >= 8
+    return place.is_regular and all(term.divisor == 1 for term in place.terms) and place.dtype.bits >= 8
 
 
 def position(row_major: RowMajorMap, place: Load, sizes: Shape) -> Position | None:
