@@ -6,6 +6,7 @@ import pytest
 import tilewright as tw
 from tests.ops import test_movement
 from tests.support import assert_same, channels_last, f32, integers, numpy_type, reference, refused, threads
+from tests.support.activations import in_torch
 from tests.support.draw import Draw
 from tests.support.layouts import Placed, anywhere
 from tests.support.problems import ELTWISE, OF_POSITIVES, pool
@@ -187,24 +188,9 @@ def assert_matches_torch(torch, ours, theirs, *arrays):
 @pytest.mark.further
 @pytest.mark.parametrize("algorithm", ELTWISE, ids=str)
 def test_eltwise_against_torch(algorithm, torch):
-    name, a, b = (*algorithm, None, None)[:3]
-    functions = torch.nn.functional
-    theirs = {
-        "clip": lambda x: x.clamp(a, b),
-        "clip_v2": lambda x: x.clamp(a, b),
-        "elu": lambda x: functions.elu(x, a),
-        "gelu_erf": functions.gelu,
-        "gelu_tanh": lambda x: functions.gelu(x, approximate="tanh"),
-        "hardsigmoid": lambda x: (a * x + b).clamp(0, 1),
-        "hardswish": lambda x: x * (a * x + b).clamp(0, 1),
-        "linear": lambda x: a * x + b,
-        "logistic": torch.sigmoid,
-        "mish": functions.mish,
-        "pow": lambda x: a * x**b,
-        "relu": lambda x: functions.leaky_relu(x, a),
-        "soft_relu": lambda x: functions.softplus(a * x, threshold=100) / a,
-        "swish": lambda x: x * torch.sigmoid(a * x),
-    }.get(name) or getattr(torch, name)
+    def theirs(x):
+        return in_torch(torch, x, *algorithm)
+
     x = 3 * np.random.default_rng(0).standard_normal(300)
     assert_matches_torch(torch, lambda x: tw.eltwise(x, *algorithm), theirs, abs(x) if algorithm in OF_POSITIVES else x)
 

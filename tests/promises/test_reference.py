@@ -9,6 +9,7 @@ import pytest
 
 import tilewright as tw
 from tests.support import assert_same, integers, reference
+from tests.support.activations import in_torch
 from tests.support.problems import BINARY, ELTWISE, GENERATORS, generate
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
@@ -61,23 +62,7 @@ class InTorch:
         return total(src, ones) / count
 
     def eltwise(self, x, algorithm, alpha=None, beta=None):
-        formulas = {
-            "clip": lambda: x.clamp(alpha, beta),
-            "clip_v2": lambda: x.clamp(alpha, beta),
-            "elu": lambda: self.F.elu(x, alpha),
-            "gelu_erf": lambda: self.F.gelu(x),
-            "gelu_tanh": lambda: self.F.gelu(x, approximate="tanh"),
-            "hardsigmoid": lambda: self.F.hardsigmoid(6 * (alpha * x + beta) - 3),
-            "hardswish": lambda: x * self.eltwise(x, "hardsigmoid", alpha, beta),
-            "linear": lambda: alpha * x + beta,
-            "logistic": x.sigmoid,
-            "mish": lambda: self.F.mish(x),
-            "pow": lambda: alpha * x**beta,
-            "relu": lambda: self.F.leaky_relu(x, alpha),
-            "soft_relu": lambda: self.F.softplus(x, alpha, threshold=100),
-            "swish": lambda: self.F.silu(alpha * x) / alpha,
-        }
-        return (formulas.get(algorithm) or getattr(x, algorithm))()
+        return in_torch(self.torch, x, algorithm, alpha, beta)
 
     def binary(self, a, b, algorithm):
         return getattr(a, {"max": "maximum", "min": "minimum"}.get(algorithm, algorithm))(b).to(a.dtype)

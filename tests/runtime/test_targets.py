@@ -99,6 +99,11 @@ def test_a_shared_cache_gives_each_isa_its_own_code(tmp_path, monkeypatch):
     assert jit.statistics - before == {"compiled": len(variants), "from disk": len(variants)}
 
 
+def test_an_isa_cannot_inherit_lookups_that_are_wider_than_its_vectors():
+    with pytest.raises(AssertionError, match="narrower: lookup"):
+        ISAS["avx512"].extended("narrower", vector_bits=256)
+
+
 def test_only_one_module_assumes_linux():
     linux = re.compile(
         r"/(proc|sys|dev)\b|\.so\b|\bsched_\w+|\b(getauxval|\w*prctl|syscall|futex|madvise|mprotect|sysconf)\b"

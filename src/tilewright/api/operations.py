@@ -180,9 +180,9 @@ def eltwise(
 
     Args:
         algorithm: one of oneDNN's: abs, clip, clip_v2, elu, exp, gelu_erf, gelu_tanh, hardsigmoid, hardswish, linear,
-            log, logistic, mish, pow, relu, round, soft_relu, sqrt, square, swish, tanh. Or sign, isnan, or one of C's:
-            exp2, expm1, log2, log10, log1p, erf, floor, ceil, trunc, sin, cos, tan, asin, acos, atan, sinh, cosh,
-            asinh, acosh, atanh.
+            log, logistic, mish, pow, relu, round, soft_relu, sqrt, square, swish, tanh.
+            Or one of C's: exp2, expm1, log2, log10, log1p, erf, floor, ceil, trunc, sin, cos, tan, asin, acos, atan,
+            sinh, cosh, asinh, acosh, atanh. Or one of these others: isnan, sign.
         alpha, beta: its parameters, as oneDNN defines them, such as "relu"'s slope below 0 and "clip"'s bounds.
             They default to the function's usual values.
         keywords: the shared ones, in `help(tw)`.

@@ -27,6 +27,10 @@ class Isa:
     is_scalable: bool = False  # whether its intrinsics take vectors of unstated length
     is_emulated: bool = False  # whether plain vector code stands in for its dot and tile instructions
 
+    def __post_init__(self) -> None:
+        has_tables = self.lookup or self.lookup_halves
+        assert self.vector_bits == 512 or not has_tables, f"{self.name}: lookup and lookup_halves need 512-bit vectors"
+
     @property
     def lanes(self) -> int:
         """Of 32 bits."""
