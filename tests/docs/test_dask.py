@@ -2,6 +2,7 @@
 
 import importlib
 import os
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from tests.support import reference, required
 
 
 @pytest.mark.further
+@mock.patch.dict(os.environ)  # Dask sets OMP_NUM_THREADS=1, which later tests' processes would inherit
 def test_two_workers_give_what_one_process_does():
     distributed, example = required("dask.distributed"), importlib.import_module("dask_inference")
     program = tw.compile(example.network, tw.Desc(("batch", *example.IMAGE), "f32"))
