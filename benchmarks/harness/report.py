@@ -75,7 +75,7 @@ def slowest(results: Sequence[Result]) -> list[Row]:
 def progress(result: Result, previous: Result | None) -> str:
     """A result's line in the terminal, under a heading if it starts a group."""
     if isinstance(result, Figure):
-        return ("" if isinstance(previous, Figure) else "\n") + "{Cost:<58}{Measured:>9}".format(**figure_row(result))
+        return ("" if isinstance(previous, Figure) else "\n") + "{Cost:<68} {Measured:>10}".format(**figure_row(result))
     heading, line = (
         "  ".join(map(format, row, RACE_COLUMNS.values())) for row in (RACE_COLUMNS, race_row(result).values())
     )

@@ -82,7 +82,7 @@ def seconds(graph, blocks, times):
         tw.compile(lambda x: graph(x, blocks), x)(x)
     return (time.perf_counter() - start) / times
 def growth(graph):
-    small, large = zip(*((seconds(graph, 60, 10), seconds(graph, 600, 1)) for _ in range(3)))
+    small, large = zip(*((seconds(graph, 60, 10), seconds(graph, 600, 1)) for _ in range(7)))
     return min(large) / min(small)
 print(growth(residual), growth(in_place))
 """

@@ -42,6 +42,12 @@ def test_one_program_serves_every_batch_and_image_size(tag, layout, isa):
         assert_same(result, reference(network, x))
 
 
+def test_compiling_leaves_the_collector_as_it_found_it():
+    before = gc.get_threshold()
+    tw.compile(tw.relu, tw.Desc((3,), "f32"))
+    assert gc.get_threshold() == before
+
+
 def test_every_size_of_a_matmul_may_come_at_run_time(isa):
     program = tw.compile(tw.matmul, f32("m", "k"), f32("k", "n"))
     with no_new_code():

@@ -20,6 +20,7 @@ from tilewright.core import devices, tensors, verbose
 from tilewright.core.arrays import addressable, is_addressable, refuse_masked
 from tilewright.core.dims import Sizes, Symbolic
 from tilewright.core.errors import InvalidArgument, Unsupported, invalid
+from tilewright.core.lifetimes import fewer_full_collections
 from tilewright.core.locks import cached_property, importing
 from tilewright.core.memory import (
     Data,
@@ -51,6 +52,7 @@ class Program:
     Users never make one directly: `tw.compile` traces the `signature`, and passes on `engine` and `tune`.
     """
 
+    @fewer_full_collections()
     def __init__(self, signature: Signature, engine: str | None = None, tune: bool = False) -> None:
         self._signature, self._engine_name = signature, (engine := engine or signature.device)
         self._machine = machine = machine_for(devices.HOST if engine == "reference" else engine)

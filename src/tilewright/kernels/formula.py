@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import inspect
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -34,27 +35,37 @@ class Expr(Operators):
 
     op: str
     operands: tuple["Expr", ...]
-    _fields: dict[str, Hashable]
+    _key: tuple[Any, ...]  # its class, op, type, operands and further fields
+    _field_names: ClassVar[tuple[str, ...]] = ()
     _known: ClassVar["weakref.WeakValueDictionary[object, Any]"] = weakref.WeakValueDictionary()
 
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        cls._field_names = tuple(dict.fromkeys([*cls._field_names, *inspect.get_annotations(cls)]))
+
     def __new__(cls, op: str, dtype: DType, operands: tuple["Expr", ...] = ()) -> Self:
-        return cls.intern(op, dtype, operands)
+        return cls._of_key(cls, op, dtype, operands)
 
     @classmethod
     def intern(cls, op: str, dtype: DType, operands: tuple["Expr", ...] = (), **fields: Hashable) -> Self:
-        kind: type = cls
-        key = kind, op, dtype, operands, *fields.values()
+        assert len(fields) == len(cls._field_names)
+        return cls._of_key(cls, op, dtype, operands, *[fields[name] for name in cls._field_names])
+
+    @classmethod
+    def _of_key(cls, *key: Any) -> Self:
         self = cls._known.get(key)
         if self is None:
             new = object.__new__(cls)
-            vars(new).update(fields, op=op, dtype=dtype, operands=operands, _fields=fields)
+            new._key, (new.op, new.dtype, new.operands) = key, key[1:4]
+            for name, value in zip(cls._field_names, key[4:]):
+                setattr(new, name, value)  # not through `vars`, which would give the collector a dict for each node
             with interning:
                 self = cls._known.setdefault(key, new)
         return cast(Self, self)
 
     def on(self, *operands: "Expr") -> Self:
         """The same node on other operands."""
-        return self.intern(self.op, self.dtype, operands, **self._fields)
+        return self._of_key(*self._key[:3], operands, *self._key[4:])
 
     def apply(self, op: str, dtype: DType, *operands: "Expr") -> "Expr":
         return Expr(op, dtype, operands)
@@ -67,7 +78,7 @@ class Expr(Operators):
 
     @cached_property
     def _digest(self) -> str:
-        return hashlib.sha1(repr((self.op, self.dtype, self.operands, self._fields)).encode()).hexdigest()
+        return hashlib.sha1(repr(self._key).encode()).hexdigest()
 
     def __repr__(self) -> str:
         """Short however much is shared, and different for different formulas, so that it can key the disk cache."""

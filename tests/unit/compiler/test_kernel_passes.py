@@ -116,7 +116,7 @@ def spelled(kernel):
     buffers, numbers, lines = kernel.buffers(), {}, []
     for node in nodes(kernel.formulas()):
         numbers[node] = len(numbers)
-        own = (buffers.index(node.buffer), node.offset, node.terms) if isinstance(node, Load) else node._fields
+        own = (buffers.index(node.buffer), node.offset, node.terms) if isinstance(node, Load) else node._key[4:]
         lines.append((node.op, node.dtype, own, [numbers[operand] for operand in node.operands]))
     return kernel.sizes, kernel.ops, lines
 

@@ -43,7 +43,7 @@ class ArgLoad(Access[Arg]):
 
     address: Field
     terms: tuple[ArgTerm, ...]
-    is_ordered = False  # whether the kernel also writes this buffer, so that a load must stay in order with the stores
+    is_ordered: bool  # whether the kernel also writes this buffer, so that a load must stay in order with the stores
 
 
 class ArgStore(NamedTuple):

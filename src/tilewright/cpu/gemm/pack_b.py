@@ -68,4 +68,4 @@ class PackB(NamedTuple):
 
 def packed_b_load(dtype: DType, tile: RegisterTile, n_axis: int) -> ArgLoad:
     terms = ArgTerm(n_axis, 1, 1), ArgTerm(n_axis, tile.nr, Field(2)), ArgTerm(n_axis + 1, 1, tile.nr)
-    return ArgLoad.intern("load", dtype, (ZERO, ALWAYS), address=Field(0), offset=0, terms=terms)
+    return ArgLoad.intern("load", dtype, (ZERO, ALWAYS), address=Field(0), offset=0, terms=terms, is_ordered=False)
