@@ -11,7 +11,7 @@ from tilewright.cpu.gemm.regions import KSegment, Region, a_load, padding_region
 from tilewright.cpu.gemm.schedule import choose, gemm_sizes
 from tilewright.cpu.target import host
 from tilewright.cpu.target.isa import Isa
-from tilewright.engine.memory_plan import Places
+from tilewright.engine.memory_plan import Places, whole_lines
 from tilewright.kernels.formula import Load
 from tilewright.kernels.loops import with_axes_merged
 from tilewright.kernels.plan import Contract
@@ -62,7 +62,7 @@ class ContractLaunch:
 
         # A task's scratch memory holds its list of tiles, its block of B, its strips of C, and some tiles of A.
         panel_row, strip = tile.nr * schedule.step_bytes, tile.mr * nc * kernel.dot.acc.bits // 8
-        packed_b_at = ceil_div(TILES_AT + mc // tile.mr * self._tile_info_bytes, CACHE_LINE) * CACHE_LINE
+        packed_b_at = whole_lines(TILES_AT + mc // tile.mr * self._tile_info_bytes)
         c_at = packed_b_at + (source == "packed") * (nc // tile.nr) * (kc * panel_row + CACHE_LINE)
         c_step = strip if k > kc else 0
         assert c_at + (mc // tile.mr - 1) * c_step + strip <= PACKED_A_AT
