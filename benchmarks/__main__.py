@@ -124,7 +124,7 @@ def measure(options: argparse.Namespace) -> None:
     from tilewright.cpu.facts import describe
 
     threads = options.threads or sorted({1, len(os.sched_getaffinity(0))})
-    dtypes, batches = options.dtype or (DTYPES if registry.has_bf16() else ("f32", "int8")), options.batch or (1, 16)
+    dtypes, batches = options.dtype or (DTYPES if races.has_bf16() else ("f32", "int8")), options.batch or (1, 16)
     selection = races.Selection(options.match, dtypes, threads, batches, options.rounds)
     facts = describe()
     machine = f"Processor: {facts['Processor']}; Instruction sets: {facts['Available']}; Caches: {facts['Caches']}"

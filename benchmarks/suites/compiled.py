@@ -41,6 +41,22 @@ class Model:
         return f"{self.name}, {batch or self.batch}" + (f" x {self.tokens} tokens" if self.tokens else " x 224 x 224")
 
 
+class Untrained(Model):
+    """With seeded random weights, which take as long as trained ones. Its batch norms have seen random images."""
+
+    def load(self) -> torch.nn.Module:
+        torch.manual_seed(0)
+        module = self.kind(self.kind.config_class(num_labels=1000, tf_padding=False))
+        for layer in module.modules():
+            if isinstance(layer, torch.nn.BatchNorm2d):
+                layer.momentum = 1
+                torch.nn.init.constant_(layer.bias, 2)  # with half of the ReLUs off, each layer would magnify roundings
+        with torch.no_grad():
+            module.train()(**self.inputs(8))
+        return module.eval()
+
+
+MOBILENET = Untrained("MobileNetV2", "", transformers.MobileNetV2ForImageClassification, 1)
 RESNET = Model("ResNet-50", "microsoft/resnet-50", transformers.AutoModelForImageClassification, 1)
 MINILM = Model("MiniLM", "sentence-transformers/all-MiniLM-L6-v2", transformers.AutoModel, 8, 128)
 VIT = Model("ViT", "google/vit-base-patch16-224", transformers.AutoModelForImageClassification, 1)
@@ -78,10 +94,10 @@ def _layouts(model: Model, module: torch.nn.Module, inputs: dict) -> Iterator[tu
         yield "channels-last", copy.deepcopy(module).to(**last), {k: v.contiguous(**last) for k, v in inputs.items()}
 
 
-def _flops(call: Callable[[], object]) -> int:
+def count_flops(call: Callable[[], object]) -> int:
     with FlopCounterMode(display=False) as counter, torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
         call()
-    return counter.get_total_flops()
+    return counter.get_totalcount_flops()
 
 
 def inference_sides(
@@ -104,7 +120,7 @@ def inference_sides(
 
 def _inference(model: Model, is_frozen: bool = False) -> tuple[str, int, Side, list[tuple[str, Side]]]:
     ours, inductor, *eager = inference_sides(model, model.load(), model.inputs(), is_frozen)
-    return model.problem(), _flops(eager[0].call), ours, [("Inductor", inductor), *(("eager torch", s) for s in eager)]
+    return model.problem(), count_flops(eager[0].call), ours, [("Inductor", inductor), *(("eager torch", s) for s in eager)]
 
 
 def _training(model: Model) -> tuple[str, int, Side, list[tuple[str, Side]]]:
@@ -127,7 +143,7 @@ def _training(model: Model) -> tuple[str, int, Side, list[tuple[str, Side]]]:
     module, inputs = model.load().train(), model.inputs(TRAINING_BATCH)
     eager = [("eager torch", side(*layout)) for layout in _layouts(model, module, inputs)]
     ours = side("tilewright", torch.compile(module, backend="tilewright", dynamic=False), inputs)
-    return model.problem(TRAINING_BATCH), _flops(eager[0][1].call), ours, eager
+    return model.problem(TRAINING_BATCH), count_flops(eager[0][1].call), ours, eager
 
 
 @torch.no_grad()

@@ -1,48 +1,71 @@
 """Whole models against the fastest of ONNX Runtime, OpenVINO and torch, all in one race."""
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 
 import numpy as np
 import torch
 
 import tilewright as tw
+from benchmarks.backends import onnx_files
 from benchmarks.harness import peers
 from benchmarks.harness.results import Group, Race
 from benchmarks.harness.timing import Side, race
 from benchmarks.suites import compiled, loaded, models
-from examples import classify
+from benchmarks.suites.races import has_bf16
 
-TOLERANCE = {"f32": 1e-3, "bf16": 0.1}
+MODELS = compiled.RESNET, compiled.MOBILENET, compiled.VIT, compiled.MINILM
+TOLERANCE = {"f32": 1e-3, "bf16": 0.1, "int8": 0.2}  # once one near tie falls the other way, later ties are drawn anew
 
 
 def races(
     wants: Callable[[str], bool], dtypes: Sequence[str], threads: int, rounds: int, peak: Callable[[str], float]
 ) -> Iterator[Race]:
-    """Our time is that of the faster front end, with packed weights as the peers have.
-
-    ONNX Runtime has no bf16, and runs in f32 there.
-    """
+    """Our time is that of the faster front end, with packed weights as the peers have."""
     torch.set_num_threads(threads)
     for dtype in dtypes:
         group = Group(f"Whole models, {dtype}", threads, "the fastest peer")
-        for model in filter(lambda model: wants(model.name), (compiled.RESNET, compiled.MINILM)):
+        for model in filter(lambda model: wants(model.name), MODELS):
+            module, inputs, our_times, their_times = model.load(), model.inputs(), [], []
+            for ours, rivals in _heats(model, module, inputs, dtype, threads):
+                times = race([*ours, *rivals], TOLERANCE[dtype], 2 * rounds)  # a burst holds few calls this long
+                our_times += times[: len(ours)]
+                their_times += zip(times[len(ours) :], (rival.name for rival in rivals))
+            flops = compiled.count_flops(torch.no_grad()(functools.partial(module, **inputs)))
+            limit = flops / peak(dtype.replace("int8", "u8"))
+            yield Race(group, model.problem(), min(our_times), *min(their_times), flops, limit)
+
+
+def _heats(
+    model: compiled.Model, module: torch.nn.Module, inputs: dict, dtype: str, threads: int
+) -> Iterator[tuple[list[Side], list[Side]]]:
+    """Our sides and their rivals, for each form of the model.
+
+    ONNX Runtime has no bf16, and runs in f32 there. torch runs no int8 model without a further package.
+    """
+    files, feeds = as_onnx(model, module, inputs, dtype)
+    for file in map(str, files):
+        ours, rivals = [] if dtype == "bf16" else [_running("tw.onnx", tw.onnx.load(file), feeds)], []
+        if dtype != "int8":
             torch.compiler.reset()
-            module, inputs = model.load(), model.inputs()
-            source, feeds, flops = _as_onnx(model, {name: tensor.numpy() for name, tensor in inputs.items()})
             through_torch, *rivals = compiled.inference_sides(model, module, inputs, is_frozen=True, dtype=dtype)
-            ours = [through_torch, *([_running("tw.onnx", tw.onnx.load(source), feeds)] if dtype == "f32" else [])]
-            rivals += [_openvino(source, feeds, dtype, threads)]
-            rivals += [_running("ONNX Runtime", models.best_session(source, threads), feeds)]
-            times = race([*ours, *rivals], TOLERANCE[dtype], 2 * rounds)  # a burst holds few calls this long
-            theirs, name = min(zip(times[len(ours) :], (rival.name for rival in rivals)))
-            yield Race(group, model.problem(), min(times[: len(ours)]), theirs, name, flops, flops / peak(dtype))
+            ours.append(through_torch)
+        hints = ["f32", "bf16"][: 1 + has_bf16()] if dtype == "int8" else [dtype]  # for what is not quantized
+        rivals += [_openvino(file, feeds, hint, threads) for hint in hints]
+        yield ours, [*rivals, _running("ONNX Runtime", models.best_session(file, threads), feeds)]
 
 
-def _as_onnx(model: compiled.Model, feeds: dict[str, np.ndarray]) -> tuple[bytes | str, dict[str, np.ndarray], int]:
-    if model.tokens:
-        return loaded.minilm(), feeds | {"token_type_ids": 0 * feeds["input_ids"]}, loaded.MINILM_FLOPS
-    source, flops = models.export(classify.load_resnet())
-    return source, {"pixels": feeds["pixel_values"]}, flops
+def as_onnx(
+    model: compiled.Model, module: torch.nn.Module, inputs: dict, dtype: str
+) -> tuple[list[Path], dict[str, np.ndarray]]:
+    feeds = {name: tensor.numpy() for name, tensor in inputs.items()}
+    if model is compiled.MINILM:  # its publisher's file, whose attention ONNX Runtime recognises
+        file, feeds = Path(loaded.minilm()), feeds | {"token_type_ids": 0 * feeds["input_ids"]}
+    else:
+        file = onnx_files.exported(model.name, module, inputs)
+    is_transformer = model in (compiled.VIT, compiled.MINILM)
+    return onnx_files.quantized(model.name, file, feeds, is_transformer) if dtype == "int8" else [file], feeds
 
 
 def _running(name: str, session: object, feeds: dict[str, np.ndarray]) -> Side:
@@ -52,7 +75,7 @@ def _running(name: str, session: object, feeds: dict[str, np.ndarray]) -> Side:
     return Side(name, call, call)
 
 
-def _openvino(source: bytes | str, feeds: dict[str, np.ndarray], dtype: str, threads: int) -> Side:
+def _openvino(source: str, feeds: dict[str, np.ndarray], dtype: str, threads: int) -> Side:
     """With static shapes, and with the caller's arrays shared."""
     core = peers.openvino().Core()
     model = core.read_model(source)

@@ -18,6 +18,7 @@ from benchmarks.harness.timing import Side, WrongResult, check, race
 from benchmarks.problems.passes import Pass
 from benchmarks.problems.products import ROTATION, Conv, Operands, Problem
 from benchmarks.problems.tensors import Data, Tensor
+from tilewright.cpu.target import isa
 
 Rivals = Callable[[Problem, Operands], Sequence[Side]]
 
@@ -56,6 +57,11 @@ class Selection:
             tw.set_num_threads(threads)
             dnnl.set_num_threads(threads)
             yield threads
+
+
+def has_bf16() -> bool:
+    """Whether the processor multiplies it. Elsewhere oneDNN refuses it, and torch is many times slower than in f32."""
+    return any(dot.a == "bf16" for dot in isa.current().dots)
 
 
 def race_products(

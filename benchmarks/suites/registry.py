@@ -22,15 +22,9 @@ from benchmarks.problems.tensors import Data, Tensor
 from benchmarks.suites import recurrent, startup
 from benchmarks.suites import sequence as chain
 from benchmarks.suites.fusion import Chain
-from benchmarks.suites.races import Selection, limit_from_memory, race_passes, race_products, race_sides
-from tilewright.cpu.target import isa
+from benchmarks.suites.races import Selection, has_bf16, limit_from_memory, race_passes, race_products, race_sides
 
 HUNTED = 500
-
-
-def has_bf16() -> bool:
-    """Whether the processor multiplies it. Elsewhere oneDNN refuses it, and torch is many times slower than in f32."""
-    return any(dot.a == "bf16" for dot in isa.current().dots)
 
 
 def conv(selection: Selection) -> Iterator[Result]:
@@ -238,8 +232,8 @@ def models(selection: Selection) -> Iterator[Result]:
     from benchmarks.suites import contest  # slow to import
 
     for threads in selection.each_thread_count():
-        dtypes, peak = selection.among("f32", "bf16"), functools.partial(roofline.peak_flops, threads)
-        yield from contest.races(selection.wants, dtypes, threads, selection.rounds, peak)
+        peak = functools.partial(roofline.peak_flops, threads)
+        yield from contest.races(selection.wants, selection.dtypes, threads, selection.rounds, peak)
 
 
 def chat(selection: Selection) -> Iterator[Result]:
