@@ -5,27 +5,29 @@ import os
 import sys
 import time
 from dataclasses import replace
+from pathlib import Path
 
 from benchmarks.harness import peers, report
-from benchmarks.harness.results import Race, Result, classes, comparable, load, merged, save
+from benchmarks.harness.results import NOTHING_SELECTED, Race, Result, classes, comparable, load, merged, save
 
 PAGE = peers.ROOT / "docs" / "performance.md"
 CHART, DATA = PAGE.with_suffix(".svg"), PAGE.with_suffix(".jsonl")
 
 # The functions of suites/registry.py, which cannot be imported until the peers are set up.
 SUITES = {
-    "conv": "ResNet-50's convolutions, against oneDNN",
-    "sequence": "all 53 of them in f32, each reading an earlier one's result, against oneDNN",
+    "conv": "the convolutions of ResNet-50, and as many of other networks, against oneDNN",
+    "sequence": "all 53 of ResNet-50's in f32, each reading an earlier one's result, against oneDNN",
     "small": "matmuls from 16x16x16 to 128x128x128, against oneDNN; our time includes the call from Python",
     "matmul": "with packed and with plain weights, against oneDNN",
-    "other": "MobileNet's, U-Net's and 3D U-Net's convolutions, and deconvolutions, against oneDNN",
-    "backward": "the gradients of ResNet-50's convolutions, against oneDNN; names are like 'res3.3x3 weights'",
+    "avx2": "conv and matmul in int8, with both sides held to AVX2",
+    "other": "depthwise, grouped, 1D and 3D convolutions, and deconvolutions, against oneDNN",
+    "backward": "the gradients of the convolutions in conv, against oneDNN; names are like 'res3.3x3 weights'",
     "memory": "softmax, norms, pooling and the like, against oneDNN; names are like 'batch_norm backward'",
     "rnn": "LSTM and GRU in inference, against oneDNN; names are like 'lstm 50x32x512'",
     "attention": "against the faster of torch and oneDNN's Graph API; names are like '8x12/12x384x64 backward'",
     "fusion": "five binary operations on six large operands as one program, against one call for each",
     "cliffs": "group norm backward and a reduction over the leading axis, against oneDNN's reference loops",
-    "hunt": "500 seeded random problems against oneDNN, worst first; names are like '#17 matmul ...'",
+    "hunt": "500 seeded random problems against oneDNN, worst first; names are like '#20017 matmul ...'",
     "compressed": "f32 and bf16 times u4, s8, fp8 and fp4 weights, against oneDNN; names are like '1x4096x4096 f32:u4'",
     "widened": "f16 operands, fp8 and fp4 weights, and int8 to f16, against our f32",
     "f64": "matmul, against NumPy",
@@ -35,7 +37,7 @@ SUITES = {
     "resnet": "the whole of ResNet-50, against ONNX Runtime",
     "onnx": "`tw.onnx.load` against ONNX Runtime; names are like 'MiniLM quantized' and 'MiniLM start'",
     "torch": "torch.compile against eager mode and Inductor; names end in inference, unfrozen, training or share",
-    "models": "ResNet-50 and MiniLM, against the fastest of ONNX Runtime, OpenVINO and torch",
+    "models": "ResNet-50, MobileNetV2, ViT and MiniLM, against the fastest of ONNX Runtime, OpenVINO and torch",
     "chat": "SmolLM2, against transformers and llama.cpp; names are like 'int4 reply' and 'bf16 prompt'",
     "perplexity": "SmolLM2's, with each type of weights; names are like 'int4 with int8 activations'",
     "scaling": "the most threads against one, on a large convolution and a large matmul",
@@ -74,6 +76,8 @@ def parse() -> argparse.Namespace:
     add("--threads", action="append", type=positive, metavar="N", help="may be repeated (default: 1 and all)")
     add("--batch", action="append", type=positive, metavar="N", help="may be repeated (default: 1 and 16)")
     add("--rounds", type=positive, metavar="N", help="bursts for each side (default: 5, or 3 with no selection)")
+    add("--seed", type=int, default=20000, metavar="N", help="of the hunt's first problem (default: %(default)s)")
+    add("--save", type=Path, metavar="FILE", help="write the results there too, as docs/performance.jsonl has them")
     add("--isa", choices=("avx2", "sse41"), help="hold tilewright and oneDNN to this instruction set")
     add("--write", action=argparse.BooleanOptionalAction, help="replace in docs/ the figures that this run measures")
     add("--stored", action="store_true", help="run nothing: print the results in docs/, or those that --match picks")
@@ -125,7 +129,7 @@ def measure(options: argparse.Namespace) -> None:
 
     threads = options.threads or sorted({1, len(os.sched_getaffinity(0))})
     dtypes, batches = options.dtype or (DTYPES if races.has_bf16() else ("f32", "int8")), options.batch or (1, 16)
-    selection = races.Selection(options.match, dtypes, threads, batches, options.rounds)
+    selection = races.Selection(options.match, dtypes, threads, batches, options.rounds, options.seed)
     facts = describe()
     machine = f"Processor: {facts['Processor']}; Instruction sets: {facts['Available']}; Caches: {facts['Caches']}"
     held_to = f", in {facts['Instruction set']}" if any(map(os.environ.get, LIMITS)) else ""
@@ -147,7 +151,9 @@ def measure(options: argparse.Namespace) -> None:
     except timing.WrongResult as error:
         sys.exit(f"Wrong result: {error}")
     if not results:
-        sys.exit("The selection holds no problem.")
+        sys.exit(NOTHING_SELECTED)
+    if options.save:
+        save(options.save, setting, results)
     if slowest := report.slowest(results):
         print(f"\nWorst first:\n\n{report.table(slowest)}")
     if classes(results):

@@ -1,9 +1,10 @@
-"""A model as ONNX files, in f32 and in int8. They are made once, and kept beside the peers."""
+"""A model as ONNX files, in f32, bf16 and int8. They are made once, and kept beside the peers."""
 
 import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import onnx
 import torch
@@ -12,7 +13,9 @@ from onnxruntime import quantization
 from benchmarks.harness import peers
 
 FOLDER = peers.ROOT / ".peers" / "models"
-OPSET = 17
+OPSET, BF16_OPSET = 17, 22
+F32, BF16 = onnx.TensorProto.FLOAT, onnx.TensorProto.BFLOAT16
+LARGEST = float(ml_dtypes.finfo(ml_dtypes.bfloat16).max)
 
 
 def exported(name: str, module: torch.nn.Module, inputs: Mapping[str, torch.Tensor]) -> Path:
@@ -54,6 +57,33 @@ def quantized(name: str, source: Path, feeds: Mapping[str, np.ndarray], is_trans
         quantization.quantize_dynamic(source, path, **settings)
 
     return [_kept(f"{name}-{make.__name__}", make) for make in [static, dynamic][: 1 + is_transformer]]
+
+
+def in_bf16(name: str, source: Path) -> Path:
+    """With bf16 for every f32 between its inputs and its results, as OpenVINO makes of a file that it runs in bf16."""
+
+    def convert(path: Path) -> None:
+        model = onnx.version_converter.convert_version(onnx.load(source), BF16_OPSET)
+        graph, attributes = model.graph, [each for node in model.graph.node for each in node.attribute]
+        del graph.value_info[:]
+        for tensor in *graph.initializer, *(each.t for each in attributes):
+            if tensor.data_type == F32:
+                values = onnx.numpy_helper.to_array(tensor).clip(-LARGEST, LARGEST).astype(ml_dtypes.bfloat16)
+                tensor.CopyFrom(onnx.numpy_helper.from_array(np.asarray(values), tensor.name))
+        for each in attributes:
+            if (each.name, each.i) == ("to", F32):
+                each.i = BF16
+        edges = [each.name for each in (*graph.input, *graph.output) if each.type.tensor_type.elem_type == F32]
+        for names in (names for node in graph.node for names in (node.input, node.output)):
+            names[:] = [f"{name}.bf16" if name in edges else name for name in names]
+        for edge in edges:
+            if edge in (each.name for each in graph.input):
+                graph.node.insert(0, onnx.helper.make_node("Cast", [edge], [f"{edge}.bf16"], to=BF16))
+            else:
+                graph.node.append(onnx.helper.make_node("Cast", [f"{edge}.bf16"], [edge], to=F32))
+        onnx.save(model, path)
+
+    return _kept(f"{name}-bf16", convert)
 
 
 def _kept(name: str, make: Callable[[Path], None]) -> Path:

@@ -1,5 +1,6 @@
 """Results as text: lines for the terminal, and tables for the docs."""
 
+import math
 import re
 import statistics
 from collections.abc import Sequence
@@ -28,9 +29,13 @@ def duration(seconds: float) -> str:
     return f"{seconds * factor:#.3g}".rstrip(".") + f" {unit}"
 
 
+def _percent(share: float) -> str:
+    return "" if math.isnan(share) else f"{share:.0%}"
+
+
 def race_row(race: Race) -> Row:
     theirs, ratio = ("", "") if race.is_cliff else (duration(race.theirs), f"{race.ratio:.2f}")
-    speed = f"{race.flops / race.ours / 1e9:.1f}" if race.flops else "", f"{race.share:.0%}"
+    speed = f"{race.flops / race.ours / 1e9:.1f}" if race.flops else "", _percent(race.share)
     cells = race.problem, duration(race.ours), theirs, *speed, ratio, race.implementation
     return dict(zip(RACE_COLUMNS, cells))
 
@@ -50,7 +55,7 @@ def summary(results: Sequence[Result]) -> list[Row]:
             "Mean ratio": f"{mean_ratio(races):.2f}",
             "Worst ratio": f"{worst(races).ratio:.2f}",
             "Worst problem": worst(races).problem,
-            "Of roofline": f"{statistics.geometric_mean(race.share for race in races):.0%}",
+            "Of roofline": _percent(statistics.geometric_mean(race.share for race in races)),
         }
         for group, races in classes(results).items()
     ]

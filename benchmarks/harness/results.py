@@ -7,6 +7,8 @@ from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+NOTHING_SELECTED = "The selection holds no problem."
+
 
 @dataclass(frozen=True)
 class Group:

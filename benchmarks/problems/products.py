@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from benchmarks.problems.tensors import Data, Tensor
+from benchmarks.problems.tensors import PERIOD, Data, Shape, Tensor
 
 ROTATION = 256 << 20  # bytes of weights that no cache holds
 
@@ -35,6 +35,9 @@ class Problem:
     keeps_layouts: bool = False  # the peer too reads and writes the images as they are given
     packed: bool = True
     rotates: bool = False  # each call takes the next of many copies of the weights, so that they come from memory
+    is_uniform: bool = False  # 8-bit weights take all values equally often, as trained ones do not
+
+    channel_axis = -1  # of the weights: that of the result's channels
 
     @property
     def copies(self) -> int:
@@ -69,10 +72,18 @@ class Problem:
         """The same data at every call, scaled so that results are of order 1."""
         rng = np.random.default_rng(0)
         src, weights = self.src.random(rng), self.weights.random(rng, self.k**-0.5)
-        if self.src.is_integer and self.weights.dtype == "s8":
-            weights.values[...] //= 2  # without VNNI, oneDNN's sums of two products saturate at 16 bits
+        if self.weights.dtype == "s8" and not self.is_uniform:
+            weights.values[...] = _bell_shaped(rng, self.weights.shape, self.channel_axis)
         bias, dst = self.bias and self.bias.random(rng, 0.25), self.dst.blank(rng, 2)
         return Operands(src, weights, bias, dst, self.addend and self.addend.random(rng))
+
+
+def _bell_shaped(rng: np.random.Generator, shape: Shape, axis: int) -> np.ndarray:
+    """As training leaves weights, with each channel scaled so that its largest is 127."""
+    values = np.resize(rng.standard_normal(min(math.prod(shape), PERIOD), np.float32), shape)
+    others = tuple(np.delete(range(len(shape)), axis))
+    values *= 127 / np.maximum(values.max(others, keepdims=True), -values.min(others, keepdims=True))
+    return np.rint(values, values)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -104,6 +115,8 @@ class Conv(Problem):
     padding: int = 0
     groups: int = 1
 
+    channel_axis = 0
+
     @property
     def k(self) -> int:
         return math.prod(self.weights.shape[1:])
@@ -118,6 +131,8 @@ class Conv(Problem):
 @dataclass(frozen=True, kw_only=True)
 class Deconv(Conv):
     """In one group, with a filter whose sides are multiples of the stride."""
+
+    channel_axis = 1
 
     @property
     def k(self) -> int:

@@ -1,6 +1,7 @@
 """The problems of each class."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
 from benchmarks.problems.passes import Pass
 from benchmarks.problems.products import Conv, Deconv, Matmul, Problem, Sparse
@@ -59,7 +60,17 @@ UNET = {
     "3d_unet.5": ((1, 128, 28, 30, 30), 128),
     "3d_unet.8": ((1, 256, 10, 11, 11), 512),
 }
-IMAGES = 16, 64, 56, 56
+
+
+class MemorySizes(NamedTuple):
+    images: Shape = 16, 64, 56, 56
+    scores: Shape = 4608, 384
+    hidden: Shape = 384, 3072
+    rows: tuple[Shape, ...] = (384, 768), (4096, 4096)
+    cube: Shape = 64, 256, 256
+
+
+LISTED = MemorySizes()
 
 
 def matmul(*sizes: int, packed: bool) -> Matmul:
@@ -140,37 +151,37 @@ def gradient(layer: Conv, part: str) -> Pass:
     return Pass(f"{layer.name} {part}", "conv", inputs, layer.dst, keywords, (written,), (read,), layer.flops)
 
 
-def resnet_gradients(batch: int) -> list[Pass]:
-    return [gradient(each, part) for part in ("data", "weights") for each in resnet_layers(batch)]
+def gradients(layers: list[Conv]) -> list[Pass]:
+    return [gradient(each, part) for part in ("data", "weights") for each in layers]
 
 
 def _norm(operation: str, shape: Shape, **keywords: int) -> Pass:
     names = ("scale",) if operation == "rms_norm" else ("scale", "shift")
     inputs = {"src": Tensor(shape), **dict.fromkeys(names, Tensor(shape[1:2]))}
-    name = operation if shape == IMAGES else f"{operation} {shape[0]}x{shape[1]}"
+    name = operation if len(shape) == 4 else f"{operation} {shape[0]}x{shape[1]}"
     return Pass(name, operation, inputs, Tensor(shape), keywords, rereads=("src",))
 
 
-def _differentiable() -> list[Pass]:
-    images, scores, hidden = Tensor(IMAGES), Tensor((4608, 384)), Tensor((384, 3072))
-    halved, doubled = (Tensor((*IMAGES[:2], side, side)) for side in (28, 112))
+def _differentiable(sizes: MemorySizes) -> list[Pass]:
+    images, scores, hidden = map(Tensor, (sizes.images, sizes.scores, sizes.hidden))
+    halved, doubled = (Tensor((*sizes.images[:2], *[int(sizes.images[2] * factor)] * 2)) for factor in (0.5, 2))
     window = {"kernel": 3, "stride": 2, "padding": 1}
     return [
         Pass("softmax", "softmax", {"src": scores}, scores, {"axis": 1}, rereads=("dst",)),
-        *(_norm(name, shape) for name in ("layer_norm", "rms_norm") for shape in ((384, 768), (4096, 4096))),
+        *(_norm(name, shape) for name in ("layer_norm", "rms_norm") for shape in sizes.rows),
         Pass("gelu", "eltwise", {"src": hidden}, hidden, {"algorithm": "gelu_erf"}, rereads=("src",)),
-        _norm("batch_norm", IMAGES),
-        _norm("group_norm", IMAGES, groups=32),
+        _norm("batch_norm", sizes.images),
+        _norm("group_norm", sizes.images, groups=32),
         Pass("pool max", "pool", {"src": images}, halved, {"algorithm": "max", **window}),
         Pass("pool avg", "pool", {"src": images}, halved, {"algorithm": "avg_include_padding", **window}),
         Pass("resample", "resample", {"src": images}, doubled, {"algorithm": "linear", "size": doubled.shape[2:]}),
     ]
 
 
-def memory_forward() -> list[Pass]:
-    images, cube = Tensor(IMAGES), (64, 256, 256)
+def memory_forward(sizes: MemorySizes = LISTED) -> list[Pass]:
+    images, cube = Tensor(sizes.images), sizes.cube
     return [
-        *_differentiable(),
+        *_differentiable(sizes),
         Pass("add", "binary", {"src": images, "src_1": images}, images, {"algorithm": "add"}),
         Pass("nchw to nhwc", "reorder", {"src": images}, replace(images, channels_last=True)),
         *(
@@ -186,8 +197,8 @@ def memory_forward() -> list[Pass]:
     ]
 
 
-def memory_backward() -> list[Pass]:
-    return [replace(each, name=f"{each.name} backward", gradients=tuple(each.inputs)) for each in _differentiable()]
+def memory_backward(sizes: MemorySizes = LISTED) -> list[Pass]:
+    return [replace(x, name=f"{x.name} backward", gradients=tuple(x.inputs)) for x in _differentiable(sizes)]
 
 
 def large(batch: int) -> list[Conv | Matmul]:

@@ -61,7 +61,13 @@ class Attention:
 
 
 TRAINED = [Attention(8, 12, 12, 384, 384, 64), Attention(1, 32, 8, 1024, 1024, 128, causal=True)]
-PROBLEMS = [*TRAINED, Attention(1, 32, 8, 1, 4096, 128)]
+PROBLEMS = [
+    *TRAINED,
+    Attention(1, 32, 8, 1, 4096, 128),
+    Attention(1, 12, 12, 197, 197, 64),  # ViT
+    Attention(1, 8, 8, 1500, 1500, 64),  # Whisper
+    Attention(1, 28, 4, 512, 512, 128, causal=True),  # Qwen2
+]
 
 
 def sides(problem: Attention, threads: int) -> list[Side]:

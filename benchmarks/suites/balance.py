@@ -32,7 +32,7 @@ def _classes() -> dict[str, Iterable]:
     return {
         **{f"conv, batch {batch}": shapes.resnet_layers(batch) for batch in (1, 16)},
         "conv, other": shapes.other_layers(),
-        "conv, backward": shapes.resnet_gradients(16),
+        "conv, backward": shapes.gradients(shapes.resnet_layers(16)),
         "matmul": shapes.matmuls(packed=True),
         "small": shapes.small(),
         "compressed weights": [replace(shapes.compressed(m, *w, "f32", t), rotates=False) for m, w, t in weights],

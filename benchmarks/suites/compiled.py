@@ -120,7 +120,12 @@ def inference_sides(
 
 def _inference(model: Model, is_frozen: bool = False) -> tuple[str, int, Side, list[tuple[str, Side]]]:
     ours, inductor, *eager = inference_sides(model, model.load(), model.inputs(), is_frozen)
-    return model.problem(), count_flops(eager[0].call), ours, [("Inductor", inductor), *(("eager torch", s) for s in eager)]
+    return (
+        model.problem(),
+        count_flops(eager[0].call),
+        ours,
+        [("Inductor", inductor), *(("eager torch", s) for s in eager)],
+    )
 
 
 def _training(model: Model) -> tuple[str, int, Side, list[tuple[str, Side]]]:

@@ -42,11 +42,13 @@ def _heats(
 ) -> Iterator[tuple[list[Side], list[Side]]]:
     """Our sides and their rivals, for each form of the model.
 
-    ONNX Runtime has no bf16, and runs in f32 there. torch runs no int8 model without a further package.
+    For bf16, OpenVINO converts the f32 file, and ONNX Runtime, which has no bf16, runs it as it is.
+    torch runs no int8 model without a further package.
     """
     files, feeds = as_onnx(model, module, inputs, dtype)
-    for file in map(str, files):
-        ours, rivals = [] if dtype == "bf16" else [_running("tw.onnx", tw.onnx.load(file), feeds)], []
+    for own in map(str, files):
+        file = str(*as_onnx(model, module, inputs, "f32")[0]) if dtype == "bf16" else own
+        ours, rivals = [_running("tw.onnx", tw.onnx.load(own), feeds)], []
         if dtype != "int8":
             torch.compiler.reset()
             through_torch, *rivals = compiled.inference_sides(model, module, inputs, is_frozen=True, dtype=dtype)
@@ -65,7 +67,9 @@ def as_onnx(
     else:
         file = onnx_files.exported(model.name, module, inputs)
     is_transformer = model in (compiled.VIT, compiled.MINILM)
-    return onnx_files.quantized(model.name, file, feeds, is_transformer) if dtype == "int8" else [file], feeds
+    if dtype == "int8":
+        return onnx_files.quantized(model.name, file, feeds, is_transformer), feeds
+    return [onnx_files.in_bf16(model.name, file) if dtype == "bf16" else file], feeds
 
 
 def _running(name: str, session: object, feeds: dict[str, np.ndarray]) -> Side:

@@ -16,7 +16,7 @@ from benchmarks.harness import roofline
 from benchmarks.harness.results import Group, Race
 from benchmarks.harness.timing import Side, WrongResult, check, race
 from benchmarks.problems.passes import Pass
-from benchmarks.problems.products import ROTATION, Conv, Operands, Problem
+from benchmarks.problems.products import ROTATION, Operands, Problem
 from benchmarks.problems.tensors import Data, Tensor
 from tilewright.cpu.target import isa
 
@@ -43,6 +43,7 @@ class Selection:
     threads: Sequence[int]
     batches: Sequence[int]
     rounds: int
+    seed: int  # of the first random problem
 
     def wants(self, name: str) -> bool:
         return not self.match or any(text in name for text in self.match)
@@ -62,6 +63,20 @@ class Selection:
 def has_bf16() -> bool:
     """Whether the processor multiplies it. Elsewhere oneDNN refuses it, and torch is many times slower than in f32."""
     return any(dot.a == "bf16" for dot in isa.current().dots)
+
+
+def saturates() -> bool:
+    """Whether the processor lacks VNNI, so that oneDNN's sums of two products of bytes stop at 16 bits."""
+    return any(dot.widening for dot in isa.current().dots)
+
+
+def onednn_sides(problem: Problem, operands: Operands) -> list[Side]:
+    """Where oneDNN's sums saturate it still sets the time, but we are checked against the exact result."""
+    sides = onednn.sides(problem, operands)
+    if saturates() and problem.src.is_integer:
+        exact = _exact(problem, operands)
+        return [replace(side, result=exact.copy) for side in sides]
+    return sides
 
 
 def race_products(
@@ -120,13 +135,11 @@ def _alone(selection: Selection, group: Group, problem: Raced, sides: Sequence[S
 
 
 def _exact(problem: Problem, operands: Operands) -> np.ndarray:
-    """The result in f32, from NumPy or from oneDNN's f32 convolution."""
-    src, weights = operands.src.real(), operands.weights.real()
-    if not isinstance(problem, Conv):
-        return src @ weights
+    """From oneDNN's f32."""
     tensors = {name: Tensor(getattr(problem, name).shape) for name in ("src", "weights", "dst")}
-    real = Operands(Data(src), Data(weights), operands.bias, Data(operands.dst.values))
-    side = onednn.sides(replace(problem, **tensors), real)[0]
+    real = {name: Data(getattr(operands, name).real()) for name in ("src", "weights")}
+    operands_in_f32 = operands._replace(**real, dst=Data(operands.dst.values))
+    side = onednn.sides(replace(problem, **tensors, rotates=False), operands_in_f32)[0]
     side.call()
     if not problem.dst.is_integer:
         return side.result()

@@ -5,24 +5,38 @@ import functools
 import itertools
 import math
 import operator
+import subprocess
+import sys
+import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
 import tilewright as tw
 from benchmarks.backends import dnnl, onednn, onednn_passes, our_passes, ours
-from benchmarks.harness import roofline
-from benchmarks.harness.results import Figure, Group, Race, Result
+from benchmarks.harness import peers, roofline
+from benchmarks.harness.results import NOTHING_SELECTED, Figure, Group, Race, Result, load
 from benchmarks.harness.timing import Side, race
-from benchmarks.problems import draws, shapes
+from benchmarks.problems import draws, networks, shapes
 from benchmarks.problems.passes import Pass
 from benchmarks.problems.products import Operands, Problem
 from benchmarks.problems.tensors import Data, Tensor
 from benchmarks.suites import recurrent, startup
 from benchmarks.suites import sequence as chain
 from benchmarks.suites.fusion import Chain
-from benchmarks.suites.races import Selection, has_bf16, limit_from_memory, race_passes, race_products, race_sides
+from benchmarks.suites.races import (
+    Selection,
+    has_bf16,
+    limit_from_memory,
+    onednn_sides,
+    race_passes,
+    race_products,
+    race_sides,
+    saturates,
+)
+from tilewright.cpu.target import isa
 
 HUNTED = 500
 
@@ -30,12 +44,35 @@ HUNTED = 500
 def conv(selection: Selection) -> Iterator[Result]:
     for dtype, batch in itertools.product(selection.dtypes, selection.batches):
         classes: dict[str, list[Problem]] = {}
-        for problem in shapes.resnet_layers(batch):  # Winograd's method makes a class of its own
-            is_3x3 = problem.weights.shape[2] == 3 and problem.stride == 1
+        for problem in *shapes.resnet_layers(batch), *networks.convolutions(batch):
+            is_3x3 = problem.weights.shape[2] == 3 and problem.stride == 1  # where Winograd's method applies
             kind = "" if dtype != "f32" else ", 3x3 of stride 1" if is_3x3 else ", the others"
             classes.setdefault(f"conv {dtype}{kind}, batch {batch}", []).append(shapes.typed(problem, dtype))
         for title, problems in classes.items():
-            yield from race_products(selection, title, problems, "oneDNN", onednn.sides)
+            yield from _against_onednn(selection, title, problems, with_uniform=batch == selection.batches[0])
+
+
+def _against_onednn(selection: Selection, title: str, problems: list[Problem], with_uniform: bool) -> Iterator[Race]:
+    """Only without VNNI does our speed depend on the values of constant weights."""
+    yield from race_products(selection, title, problems, "oneDNN", onednn_sides)
+    if with_uniform and saturates() and problems[0].src.is_integer:
+        uniform = (replace(problem, is_uniform=True) for problem in problems)
+        yield from race_products(selection, f"{title}, uniform", uniform, "oneDNN", onednn_sides)
+
+
+def avx2(selection: Selection) -> Iterator[Result]:
+    """In a process of its own, since each library chooses its instruction set once."""
+    if not isa.runs_here(isa.ISAS["avx2"]):
+        return
+    options = {"match": selection.match, "threads": selection.threads, "batch": selection.batches}
+    arguments = [f"--{name}={value}" for name, values in options.items() for value in values]
+    with tempfile.TemporaryDirectory() as folder:
+        arguments += "--dtype=int8", "--isa=avx2", f"--rounds={selection.rounds}", f"--save={folder}/results"
+        command = sys.executable, "-m", "benchmarks", "conv", "matmul", *arguments
+        process = subprocess.run(command, cwd=peers.ROOT, capture_output=True, text=True)
+        if process.returncode and NOTHING_SELECTED not in process.stderr:
+            sys.exit(process.stderr)
+        yield from load(Path(folder, "results"))[1]
 
 
 def sequence(selection: Selection) -> Iterator[Result]:
@@ -50,26 +87,29 @@ def sequence(selection: Selection) -> Iterator[Result]:
 
 
 def small(selection: Selection) -> Iterator[Result]:
-    yield from race_products(selection, "small", shapes.small(), "oneDNN", onednn.sides)
+    yield from race_products(selection, "small", shapes.small() + networks.small(), "oneDNN", onednn.sides)
 
 
 def matmul(selection: Selection) -> Iterator[Result]:
-    for dtype, weights in itertools.product(selection.dtypes, ("packed", "plain")):
-        problems = (shapes.typed(problem, dtype) for problem in shapes.matmuls(weights == "packed"))
-        yield from race_products(selection, f"matmul {dtype}, {weights} weights", problems, "oneDNN", onednn.sides)
+    for dtype, packed in itertools.product(selection.dtypes, (True, False)):
+        problems = [shapes.typed(problem, dtype) for problem in shapes.matmuls(packed) + networks.matmuls(packed)]
+        title = f"matmul {dtype}, {'packed' if packed else 'plain'} weights"
+        yield from _against_onednn(selection, title, problems, with_uniform=packed)
 
 
 def other(selection: Selection) -> Iterator[Result]:
-    yield from race_products(selection, "conv, other", shapes.other_layers(), "oneDNN", onednn.sides)
+    problems = shapes.other_layers() + networks.other_layers()
+    yield from race_products(selection, "conv, other", problems, "oneDNN", onednn.sides)
 
 
 def backward(selection: Selection) -> Iterator[Result]:
-    yield from race_passes(selection, "conv, backward", shapes.resnet_gradients(16))
+    layers = shapes.resnet_layers(16) + networks.convolutions(16)
+    yield from race_passes(selection, "conv, backward", shapes.gradients(layers))
 
 
 def memory(selection: Selection) -> Iterator[Result]:
-    yield from race_passes(selection, "memory-bound, forward", shapes.memory_forward())
-    yield from race_passes(selection, "memory-bound, backward", shapes.memory_backward())
+    yield from race_passes(selection, "memory-bound, forward", shapes.memory_forward() + networks.memory_forward())
+    yield from race_passes(selection, "memory-bound, backward", shapes.memory_backward() + networks.memory_backward())
 
 
 def rnn(selection: Selection) -> Iterator[Result]:
@@ -114,11 +154,11 @@ def hunt(selection: Selection) -> Iterator[Result]:
     """Seeds are taken in turn until oneDNN has had more than a reference loop for enough of them."""
     for threads in selection.each_thread_count():
         group, raced = Group("random problems", threads, "oneDNN"), 0
-        for problem in map(draws.problem, range(4 * HUNTED)):
+        for problem in map(draws.problem, range(selection.seed, selection.seed + 4 * HUNTED)):
             if raced < HUNTED and selection.wants(problem.name):
                 operands, is_pass = problem.operands(), isinstance(problem, Pass)
                 with contextlib.suppress(dnnl.Unimplemented):
-                    rivals = (onednn_passes if is_pass else onednn).sides(problem, operands)
+                    rivals = (onednn_passes.sides if is_pass else onednn_sides)(problem, operands)
                     if rivals and not dnnl.is_reference(rivals[0].name):
                         sides = our_passes.sides(problem, operands) if is_pass else [ours.side(problem, operands)]
                         yield race_sides(selection, group, problem, sides, rivals)

@@ -167,7 +167,7 @@ def test_the_onednn_binding_matches_numpy(src, weights):
         ("conv", "res5a.3x3", "against oneDNN"),
         ("sequence", "", "53 convolutions in sequence"),
         ("small", "32x", "small, 2 threads"),
-        ("hunt", "#19 ", "random problems"),
+        ("hunt", "#20001 ", "random problems"),
         ("matmul", "96x", "plain weights"),
         ("other", "deconv.2x2", "conv, other"),
         ("other", "depthwise.1024", "conv, other"),

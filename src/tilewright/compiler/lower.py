@@ -43,9 +43,9 @@ class Plan:
 
 def lower(graph: Graph, target_info: TargetInfo) -> Plan:
     aliases = Aliases(graph.nodes)
-    extremes = functools.cache(functools.partial(_extremes, graph, aliases))
+    integers = functools.partial(_integers, graph, aliases)
     unscaled = functools.partial(_unscaled, graph, {node.result: node for node in graph.nodes})
-    lowering = Lowering(target_info, extremes, unscaled)
+    lowering = Lowering(target_info, integers, unscaled)
     views = lowering.views
     views |= {value: View.new(_with_open_strides(desc, n)) for n, (value, desc) in enumerate(graph.inputs.items())}
     captured = {value: View.new(desc_of(data, "constant")) for value, data in graph.constants.items()}
@@ -84,12 +84,9 @@ def _host_constant(graph: Graph, value: Value) -> Array | None:
     return None if data is None or device_of(data) != HOST else np.asarray(data)
 
 
-def _extremes(graph: Graph, aliases: Aliases, value: Value) -> tuple[int, int] | None:
+def _integers(graph: Graph, aliases: Aliases, value: Value) -> Array | None:
     base = aliases.base(value)
-    if value.dtype not in (S8, U8, S32, S64) or base.dtype is not value.dtype:
-        return None
-    data = _host_constant(graph, base)
-    return None if data is None else (int(data.min()), int(data.max())) if data.size else (0, 0)
+    return _host_constant(graph, base) if value.dtype in (S8, U8, S32, S64) and base.dtype is value.dtype else None
 
 
 def _unscaled(graph: Graph, producers: dict[Value, Node], value: Value) -> Array | None:

@@ -1,6 +1,7 @@
 """Between stored types and the four that formulas compute in: f32, f64, s32 and s64."""
 
 import math
+import typing
 from typing import NamedTuple
 
 from tilewright.core.dtypes import (
@@ -24,6 +25,7 @@ from tilewright.core.dtypes import (
     U32,
     DType,
 )
+from tilewright.kernels.formula import Expr
 from tilewright.kernels.functions import FORMATS, round_even
 from tilewright.kernels.operators import V
 
@@ -101,13 +103,12 @@ def encode(value: V, dtype: DType) -> V:
     if dtype in (F64, F32):
         return value.to(dtype)
     single = _round_to_odd(value) if value.dtype is F64 else value.to(F32)
-    bits = single.bitcast(U32)
     if logical is F16:
         return single.to(F16)
     if logical is BF16:
-        return single.ne(single).select((bits & 0x80000000 | 0x7FC00000).bitcast(F32), single).to(BF16).bitcast(U16)
+        return with_usual_nan(single).to(BF16).bitcast(U16)
     if logical is E8M0:
-        return (single > 0).select(bits >> 23, 255).to(U8)
+        return (single > 0).select(single.bitcast(U32) >> 23, 255).to(U8)
     return small_float_bits(single, logical).to(U8)
 
 
@@ -144,10 +145,27 @@ def _low_bits(value: V, dtype: DType) -> V:
     """An integer that ends in the bits of the nearest value of a small integer type."""
     form, (low, high) = FORMATS[value.dtype], dtype.limits
     rounder = 1.5 * 2.0**form.mantissa  # the sum has no bits left for a fraction
-    raised = (value if low == 0 else value.ne(value).select(0, value)).plus(rounder)
+    raised = _raised(value, rounder)
+    raised = raised if low == 0 else raised.ne(raised).select(rounder, raised)
     # Positive floats are in the order of their bits, and integer units are the less busy.
     bits = (raised > rounder + low).select(raised, rounder + low).bitcast(form.integer)
     return bits.minimum(value.lift(rounder + high).bitcast(form.integer))
+
+
+def _raised(value: V, rounder: float) -> V:
+    """`value + rounder`. That rounds, so a rounding before it is needless, even with a zero point added in between."""
+    if isinstance(value, Expr):
+        whole, *addends = value.operands if value.op == "add" else [value]
+        are_whole = all(_is_small_integer(addend) for addend in addends)
+        if are_whole and whole.op == "select" and whole is round_even(exact := whole.operands[2]):
+            return typing.cast(V, sum(addends, exact + rounder))
+    return value.plus(rounder)
+
+
+def _is_small_integer(value: Expr) -> bool:
+    while value.op == "convert" and value.dtype.bits > 16:
+        value = value.operands[0]
+    return not value.dtype.is_float and value.dtype.bits <= 16
 
 
 def small_float_bits(single: V, dtype: DType) -> V:
@@ -160,6 +178,10 @@ def small_float_bits(single: V, dtype: DType) -> V:
     sign = single.bitcast(U32) >> 31 << dtype.bits - 1
     nan = sign | small.nan if small.nan else sign ^ 1 << dtype.bits - 1  # without NaN, ml_dtypes gives the other zero
     return single.ne(single).select(nan, code | sign)
+
+
+def with_usual_nan(single: V) -> V:
+    return single.ne(single).select((single.bitcast(U32) & 0x80000000 | 0x7FC00000).bitcast(F32), single)
 
 
 def truncated(single: V) -> V:

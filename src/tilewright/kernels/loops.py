@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from tilewright.core.dims import Dim, evaluate
 from tilewright.kernels.formula import Affine, Expr, Index, Load, Term, load, loop, nodes_of, reindex, rewrite
-from tilewright.kernels.plan import Contract, Kernel, Map
+from tilewright.kernels.plan import Contract, Kernel
 
 K = TypeVar("K", bound=Kernel)
 
@@ -55,11 +55,15 @@ def rearranged(
     ), counts
 
 
-def flattened(kernel: Map, axes: Sequence[int]) -> Map:
-    """One loop in place of these, which have known sizes and no divisors, and go from the outermost.
+def flattened(kernel: K, axes: Sequence[int]) -> K:
+    """One loop in place of these, which have known sizes and go from the outermost, unless a formula tells them apart.
 
     An operand that lies in another order finds its elements by dividing.
     """
+    formulas = kernel.formulas()
+    has_divisors = any(place.divisors(axis) for place in nodes_of(Load, *formulas) for axis in axes)
+    if has_divisors or any(index.axis in axes for index in nodes_of(Index, *formulas)):
+        return kernel
     sizes, last = [evaluate(kernel.sizes[axis]) for axis in axes], axes[-1]
 
     def divided(term: Term) -> list[Term]:

@@ -48,6 +48,7 @@ class Dot(NamedTuple):
     rows: int = 1  # of `a`, that it takes at once
     rounds_to: str = ""  # the lower precision that it multiplies in, if it rounds its operands itself
     widening: str = ""  # if it first sums pairs in 16 bits, which saturate: the instruction that adds those up
+    may_saturate: bool = False  # whether these operands may do so, and the engine must prevent it
 
     def stays_exact(self, a: tuple[int, int], b: tuple[int, int]) -> bool:
         """For integers within these limits."""
@@ -70,6 +71,11 @@ class Product(Expr):
     @property
     def b(self) -> Expr:
         return self.operands[1]
+
+    @property
+    def scales(self) -> tuple[Expr, ...]:
+        """Any scale of each group's sum, and then any value that the sum starts from."""
+        return self.operands[2:]
 
 
 class Span(NamedTuple):
@@ -269,7 +275,7 @@ class Contract(Kernel):
 
     @property
     def scale(self) -> Expr | None:
-        return next(iter(self.reductions[0].term.operands[2:]), None)
+        return next(iter(self.product(0).scales), None)
 
     @property
     def dot(self) -> Dot:

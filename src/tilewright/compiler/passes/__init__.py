@@ -7,6 +7,7 @@ from tilewright.compiler.lower import Plan, lower
 from tilewright.compiler.passes.graph.attention import recognise_attention
 from tilewright.compiler.passes.graph.batch_norm import fold_batch_norms
 from tilewright.compiler.passes.graph.clamps import drop_idle_clamps
+from tilewright.compiler.passes.graph.gelu import recognise_gelu
 from tilewright.compiler.passes.graph.layouts import arrange_results, choose_layouts
 from tilewright.compiler.passes.graph.padding import absorb_padding
 from tilewright.compiler.passes.graph.post_ops import make_post_ops
@@ -26,6 +27,7 @@ GRAPH_PASSES = [  # nodes that one leaves unread are never lowered
     drop_idle_clamps,
     rename_updates,
     recognise_attention,
+    recognise_gelu,
     absorb_padding,
     keep_quantized,
     fold_batch_norms,

@@ -88,7 +88,9 @@ class Gemm(NamedTuple):
 
     def code(self, isa: Isa, rows: int, is_a_contiguous: bool = True) -> Brgemm:
         b = packed_b_load(word_type(self.dot) if self.dot.k_pack > 1 else self.dot.b, self.tile, 0)
-        return Brgemm(isa, self.tile, rows, 1, self.dot, b, None, KLoop(isa.unroll), 0, is_a_contiguous)
+        return Brgemm(
+            isa, self.tile, rows, 1, self.tile.vectors, self.dot, b, None, KLoop(isa.unroll), 0, is_a_contiguous
+        )
 
 
 class Scores(NamedTuple):

@@ -109,6 +109,10 @@ class Emitter:
         """The same value, made here, so that what is computed from it comes no earlier."""
         return self.effect(f"freeze {value}", value.dtype, value.lanes)
 
+    def shared_index(self, value: Value) -> Value:
+        """The same offset, for many addresses. LLVM would otherwise give each a pointer of its own in each loop."""
+        return self.pure(S64, 0, f"freeze {value.base}", value) + value.addend
+
     def intrinsic(self, name: str, dtype: DType, lanes: int, *operands: Value) -> Value:
         return self.pure(dtype, lanes, self._call(name, type_name(dtype, lanes), operands), *operands)
 

@@ -23,6 +23,20 @@ def transposed(square: list[Value]) -> list[Value]:
     return square
 
 
+def joined(vectors: list[Value]) -> Value:
+    """End to end, with the last one again until their number is a power of two."""
+    while len(vectors) > 1:
+        pairs = zip(vectors[::2], [*vectors[1::2], vectors[-1]])
+        vectors = [a.shuffle([*range(2 * a.lanes)], b) for a, b in pairs]
+    return vectors[0]
+
+
+def interleaved(vectors: list[Value]) -> Value:
+    """The first lane of each, then the second of each, and so on."""
+    lanes = vectors[0].lanes
+    return joined(vectors).shuffle([number * lanes + lane for lane in range(lanes) for number in range(len(vectors))])
+
+
 def across_lanes(vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
     while vector.lanes > 1:
         half = vector.lanes // 2

@@ -2,16 +2,21 @@
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
-from tilewright.core.dtypes import F32, S32, S64, U8, U16, U32, DType
+from tilewright.core.dtypes import BF16, BOOL, F32, S32, S64, U8, U16, U32, DType
 from tilewright.cpu.codegen.args import ArgLoad, ArgSize, ArgStore, ArgTerm, Frame
 from tilewright.cpu.codegen.emitter import Carried, Emitter
-from tilewright.cpu.codegen.value import Value
+from tilewright.cpu.codegen.lanes import joined
+from tilewright.cpu.codegen.value import Value, mangled, type_name
+from tilewright.kernels.conversion import bfloat_bits, with_usual_nan
 from tilewright.kernels.formula import ALWAYS, Access, Accumulator, Const, Expr, Index, Iterate, axes_of, nodes
 from tilewright.kernels.plan import Reduction
 
 Vector = tuple[Value, Value | None]  # its first index, and the count of its lanes unless it is whole
+SHORT_STRIDE = 4  # up to which it is quicker to load whole vectors, and pick the elements from those
+_NAN_OR_SUBNORMAL = 0b1001_0011  # as LLVM numbers the classes of floats
 
 
 class Lookup(Expr):
@@ -95,6 +100,8 @@ class Point:
                 return self.accs[node.number]
             case ArgLoad() if node.dtype.bits == 4:
                 return self._load_nibbles(node)
+            case ArgLoad() if self._is_clustered(node):
+                return self._load_cluster(node)
             case ArgLoad():
                 return self._load(node.dtype, *self._locate(node), node)
             case Lookup(op="lookup"):
@@ -106,11 +113,26 @@ class Point:
                 return e.intrinsic(e.isa.lookup_halves, U16, lanes, table, places).reinterpret(U32, lanes // 2)
             case Iterate():
                 return self._iterate(node, *operands)
+            case Expr(op="convert") if node.dtype in self.frame.e.isa.flushes and operands[0].lanes:
+                return self._to_bfloat(node.operands[0])
             case Expr(op="convert"):
                 return operands[0].to(node.dtype)
             case Expr(op="lt" | "le") if self.lanes and (mask := self._bounded(node, *operands)) is not None:
                 return mask
         return operands[0].apply(node.op, node.dtype, *operands)
+
+    def _to_bfloat(self, single: Expr) -> Value:
+        """The instruction keeps a NaN's payload and flushes subnormals. Where that matters, they take the long way."""
+        e, is_encoded = self.frame.e, single.op == "select" and single is with_usual_nan(single.operands[2])
+        value = self.values[single.operands[2] if is_encoded else single]
+        found = [e.pure(BF16, value.lanes, f"fptrunc {value} to {type_name(BF16, value.lanes)}", value)]
+        if BF16 in e.isa.converts:
+            return found[0]
+        found[0] = found[0].bitcast(U16)
+        name, classes = f"llvm.is.fpclass.{mangled(F32, value.lanes)}", e.constant(_NAN_OR_SUBNORMAL, S32)
+        with e.when(e.intrinsic(name, BOOL, value.lanes, value, classes).any(), found):
+            found[0] = bfloat_bits(with_usual_nan(e.opaque(value)))
+        return found[0]
 
     def _iterate(self, node: Iterate, *operands: Value) -> Value:
         e, iteration, lanes = self.frame.e, node.iteration, max(operand.lanes for operand in operands)
@@ -202,6 +224,25 @@ class Point:
             return e.vector([read(address, dtype) for address in self._each_lane(pointer, step)])
         return e.load(pointer.at(self._numbers() * step).splat(self.lanes), dtype, self.lanes, mask)
 
+    def _is_clustered(self, place: ArgLoad) -> bool:
+        if self.axis is None or not is_clustered(place, self.axis, self.lanes):
+            return False
+        return not place.divisors(self.axis) or self.indices[self.axis].divisible_by(self.lanes)
+
+    def _load_cluster(self, place: ArgLoad) -> Value:
+        """Loads all that lies between the lanes' elements, and picks those out."""
+        e, dtype, first = self.frame.e, place.dtype, replace(self, axis=None).address(place)
+        offsets = [_lane_offset(place, self.axis, lane) for lane in range(self.lanes)]
+        width = min(1 << (span := offsets[-1] + 1).bit_length() - 1, self.lanes)
+        if self.count is not None:
+            end = _lane_offset(place, self.axis, self.count.clamp(1, self.lanes) - 1) + (self.count > 0).to(S64)
+            width = 1 << (span - 1).bit_length()
+            return e.load(first, dtype, width, e.constants(range(width), S32) < end.to(S32)).shuffle(offsets)
+        read, starts = e.load if place.is_ordered else e.read, range(0, span, width)
+        back = starts[-1] + width - span  # the last vector is moved, to end with the last element
+        whole = joined([read(first.at(min(start, span - width) * _size(place)), dtype, width) for start in starts])
+        return whole.shuffle([offset + back * (offset >= starts[-1]) for offset in offsets])
+
     def _load_mostly_whole(self, dtype: DType, pointer: Value, mask: Value) -> Value:
         e, found = self.frame.e, [self.frame.e.constant(0, dtype, self.lanes)]
         is_whole = mask.all()
@@ -235,6 +276,17 @@ def evaluate_together(formulas: Iterable[Expr], points: Sequence[Point]) -> None
             point.values[node] = point._compute(node)
 
 
+def store_together(store: ArgStore, points: Sequence[Point], streams: bool = False) -> None:
+    """With `streams`, the points are neighbours, and whole vectors go past the caches."""
+    evaluate_together([store.value], points)  # before any store, which may alias and would order the loads
+    if streams and points[-1].count is None:
+        values = [point.value(store.value).splat(point.lanes) for point in points]
+        points[0].frame.e.stream(points[0].address(store.place), values)
+        return
+    for point in points:
+        point.store(store)
+
+
 def accumulated(reduction: Reduction, partial: Value, point: Point) -> Value:
     term = reduction.term
     if reduction.op == "sum" and term.op == "mul":
@@ -255,6 +307,24 @@ def is_contiguous(place: Access[object], axis: int, lanes: int) -> bool:
     """Whether one instruction reaches a vector's worth along `axis`, be they neighbours or all the same element."""
     whole_blocks = all(divisor % lanes == 0 for divisor in place.divisors(axis))
     return place.stride(axis) in (0, 1) and whole_blocks and axis not in axes_of(place.further)
+
+
+def is_clustered(place: Access[object], axis: int, lanes: int) -> bool:
+    """Whether a vector's elements are not neighbours, but lie in a known pattern within a few vectors' length."""
+    terms = [term for term in place.terms if term[0] == axis]
+    is_known = all(isinstance(stride, int) and stride > 0 and lanes % divisor == 0 for _, divisor, stride in terms)
+    is_plain = is_known and place.is_regular and place.dtype.bits >= 8 and not is_contiguous(place, axis, lanes)
+    return is_plain and _lane_offset(place, axis, lanes - 1) < SHORT_STRIDE * lanes
+
+
+def cluster_strides(places: Iterable[Access[Any]], axis: int, lanes: int) -> set[int]:
+    """Those that must be in the code for clusters to show."""
+    clusters = (place for place in places if is_clustered(place, axis, lanes))
+    return {stride for place in clusters for own, _, stride in place.terms if own == axis}
+
+
+def _lane_offset(place: Access[Any], axis: int | None, lane: Any) -> Any:
+    return sum(lane // divisor * stride for own, divisor, stride in place.terms if own == axis)
 
 
 def vectors(

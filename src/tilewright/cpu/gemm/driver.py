@@ -5,13 +5,13 @@ of K, it runs every tile past the panels of B, which stay in the L2 cache.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
 from tilewright.core.arrays import CACHE_LINE
 from tilewright.core.dims import ceil_div
-from tilewright.core.dtypes import S64, DType
+from tilewright.core.dtypes import BOOL, S64, DType
 from tilewright.cpu.codegen.args import KERNEL_TYPES, LOCAL_BYTES, Arg, ArgLoad, ArgStore, ArgTerm, Frame, Word
 from tilewright.cpu.codegen.block import Range
 from tilewright.cpu.codegen.emitter import Emitter
@@ -24,7 +24,7 @@ from tilewright.cpu.gemm.epilogue import Epilogue
 from tilewright.cpu.gemm.pack_a import PACKED_A_BYTES, PackA, TileRows
 from tilewright.cpu.gemm.pack_b import PACKED_B_FIELDS_BYTES, PackB
 from tilewright.cpu.gemm.regions import KSegment
-from tilewright.cpu.gemm.schedule import MAX_MR, RegisterTile
+from tilewright.cpu.gemm.schedule import NARROW_MR, RegisterTile
 from tilewright.kernels.formula import Expr
 
 TILES_AT = 256  # in scratch memory; before that lie the batch's indices and the fields of packed B
@@ -108,6 +108,8 @@ class Driver(Code):
     m_span: tuple[Expr, ...]  # the start and stop of M, as formulas of the batch axes, or nothing
     k_span: tuple[Expr, ...]
     has_tail: bool
+    streams: bool
+    is_narrow: bool  # whether N is one panel
     pack_b: PackB | None = None
 
     @property
@@ -122,6 +124,8 @@ class Driver(Code):
             _Task(self, header, frame, args, local, task).emit()
             if self.on_matrix_unit:
                 MatrixUnit.of(e).release()
+            if self.streams:
+                e.fence()
 
 
 class _Task:
@@ -207,11 +211,29 @@ class _Task:
                     info = _TileInfo(rows, args.at(region.segments_at), args.at(region.segments_end), kernels, at)
                     for place, value in enumerate(info):
                         e.store(listed.at(8 * place), value)
-                    with e.loop(0, rows, 1, position) as row:
-                        point = Point(self.frame, [index + start for index, start in zip(position, corner)])
-                        for which, terms in enumerate(self.code.row_terms):
-                            e.store(self._offset_at(listed, which, row), point.offset(terms))
-                        _advance(position, extents)
+                    self._list_rows(listed, rows, position, corner, extents)
+
+    def _list_rows(
+        self, listed: Value, rows: Value, position: list[Value], corner: list[Value], extents: list[Value]
+    ) -> None:
+        """A tile's offsets. `position` is its first row's in the region, and moves on to the next tile's."""
+        e, last, row_terms = self.e, len(position) - 1, self.code.row_terms
+
+        def offsets() -> Iterator[Value]:
+            return map(Point(self.frame, [index + start for index, start in zip(position, corner)]).offset, row_terms)
+
+        is_even = all(term.divisor == 1 for terms in row_terms for term in terms if term.axis == last)
+        in_line = position[last] + rows <= extents[last] if is_even and last else e.constant(is_even, BOOL)
+        with e.when(in_line, position):  # so the offsets are evenly spaced, and make one vector
+            for which, (first, terms) in enumerate(zip(offsets(), row_terms)):
+                step = self.frame.number(next((term.stride for term in terms if term.axis == last), 0))
+                e.store(self._offset_at(listed, which, 0), e.constants(range(self.tile.mr), S64) * step + first)
+            position[last] += rows - 1
+            _advance(position, extents)
+        with e.when(~in_line, position), e.loop(0, rows, 1, position) as row:
+            for which, offset in enumerate(offsets()):
+                e.store(self._offset_at(listed, which, row), offset)
+            _advance(position, extents)
 
     def _arguments(self, number: Value, block: _KBlock) -> Arguments:
         e, code, listed, info = self.e, self.code, self._listed(number), self._info(number)
@@ -223,7 +245,7 @@ class _Task:
         a, size = Point(self.frame, self.batch).address(code.a), code.a.dtype.bits // 8
         a_step = self.frame.number(code.a_step) * size
         # Once a row of the next tile has begun, the hardware prefetches the rest.
-        for row in range(min(self.tile.mr, MAX_MR)):
+        for row in range(min(self.tile.mr, NARROW_MR)):
             block_start = a.at(block.start * a_step)
             start = block_start.at(e.load(self._offset_at(listed.at(code.tile_info_bytes), 0, row)) * size)
             for line in range(code.a_prefetch_lines):
@@ -253,9 +275,11 @@ class _Task:
         e, nr, code, listed, info = self.e, self.tile.nr, self.code, self._listed(number), self._info(number)
         kernels = MicroKernels(*(e.load(info.micro_kernels.at(8 * n)) for n in range(len(MicroKernels._fields))))
         whole_panels = kernels.tail.eq(kernels.single).select(self.panels, self.nc // nr)  # or padded ones
-        stored = (block.is_last & kernels.with_epilogue.ne(0)).select(self.nc // nr, 0)
+        stored = (block.is_last & kernels.with_epilogue.ne(0)).select(
+            1 if code.is_narrow else self.nc // nr, e.constant(0)
+        )
         with e.when(stored > 0):
-            e.call(kernels.with_epilogue.to(POINTER), *arguments._replace(columns=stored * nr))
+            e.call(kernels.with_epilogue.to(POINTER), *arguments._replace(columns=(stored * nr).minimum(self.nc)))
         done = [stored]  # panels whose part of C is ready
         with e.loop(stored, self.panels, 1, done) as panel:
             c = arguments.c.at(panel * (self.tile.mr * nr * code.c_dtype.bits // 8))
@@ -274,8 +298,8 @@ class _Task:
 
     def _epilogue(self, listed: Value, rows: Value, panel: Value) -> Epilogue:
         n_start, columns = (self.first_panel + panel) * self.tile.nr, self.nc - panel * self.tile.nr
-        offsets = functools.partial(self._offsets, listed)
-        return Epilogue(self.frame, self.tile, self.code.stores, self.batch, offsets, rows, n_start, columns)
+        offsets, code = functools.partial(self._offsets, listed), self.code
+        return Epilogue(self.frame, self.tile, code.stores, self.batch, offsets, rows, n_start, columns, code.streams)
 
     def _find_segment(self, start: Value, end: Value, is_found: Callable[[KSegment[Value]], Value]) -> Value:
         e, cursor, size = self.e, [start.to(S64)], 8 * len(KSegment._fields)

@@ -9,10 +9,11 @@ from tilewright.cpu.codegen.jit import Code
 from tilewright.cpu.gemm.brgemm import Brgemm
 from tilewright.cpu.gemm.driver import Driver, MicroKernels
 from tilewright.cpu.gemm.epilogue import EpilogueBrgemm
+from tilewright.cpu.gemm.flips import FlippedProduct, Flips
 from tilewright.cpu.gemm.k_loop import KLoop
 from tilewright.cpu.gemm.pack_b import PackB, packed_b_load
 from tilewright.cpu.gemm.regions import a_load
-from tilewright.cpu.gemm.schedule import BSource, GemmSchedule, flat_b, weights_of
+from tilewright.cpu.gemm.schedule import BSource, GemmSchedule, flat_b, is_narrow, weights_of
 from tilewright.cpu.gemm.small_n import SmallNBrgemm
 from tilewright.cpu.gemm.tile_brgemm import TileBrgemm
 from tilewright.kernels.formula import Expr, Index, Load, Term, index, load, nodes_of, rewrite
@@ -28,12 +29,16 @@ def emit(kernel: Contract, schedule: GemmSchedule, fields: Fields) -> dict[BSour
     isa, tile, a_source, (_, dot, _, k_group) = schedule.isa, schedule.tile, schedule.a_source, schedule.numerics
     row_terms, stores, scales = _with_row_offsets(kernel)
     # These come first, so that their numbers are the same for any epilogue, and so is a plain micro-kernel's code.
-    b, *scales = fields.abstract([flat_b(kernel), *scales], known=(0, 1, tile.nr))
+    b, *scales = fields.abstract([flat_b(kernel), *scales], known=(0, 1, 2, tile.nr))
     scale, group_start, *_ = *scales, None, None
     driver, variants = _driver(kernel, schedule, fields, row_terms, stores), {}
-    k_loop = KLoop(max(schedule.unroll, schedule.k_period), schedule.k_period, k_group or 0)
-    base = Brgemm(isa, tile, tile.mr, 1, dot, b, scale, k_loop, kernel.batches, a_source == "contiguous")
+    k_loop = KLoop(max(schedule.unroll, schedule.k_period), schedule.k_period, k_group or 0, schedule.k_multiple)
+    base = Brgemm(isa, tile, tile.mr, 1, tile.vectors, dot, b, scale, k_loop, kernel.batches, a_source == "contiguous")
     base = replace(base, group_start=group_start, is_a_packed=a_source == "packed", prefetches_a=a_source == "strided")
+    base = replace(base, has_segments=kernel.reduced > 1 or bool(kernel.window_axes), loops=not driver.is_narrow)
+    if isinstance(term := kernel.product(0), FlippedProduct):
+        masks, splits, constants = nodes_of(ArgLoad, *fields.abstract([flat_b(kernel, x) for x in term.operands[2:]]))
+        base = replace(base, flips=Flips(masks, splits, constants, term.group, tile))
     pack_b = PackB(tile, b, k_loop if schedule.b_layout == "panels" or k_loop.period > 1 else None, driver.has_tail)
     for source in schedule.b_sources:
         table: list[Code | int] = []
@@ -67,6 +72,8 @@ def _driver(
         m_span=spans.get(kernel.batches, ()),
         k_span=spans.get(last, ()),
         has_tail=n % schedule.tile.lanes != 0,
+        streams=schedule.streams,
+        is_narrow=is_narrow(kernel, schedule.tile),
     )
 
 
@@ -76,7 +83,7 @@ def _micro_kernels(
     tile, rows, b, batches, kind = code.tile, code.rows, code.b, code.batches, schedule.numerics.micro_kernel
     if source == "packed":
         b = packed_b_load(b.dtype, tile, batches)
-        code = replace(code, b=b, k_loop=KLoop(schedule.unroll, 1, code.k_loop.group))
+        code = replace(code, b=b, k_loop=code.k_loop._replace(unroll=schedule.unroll, period=1))
     if kind == "small-N":
         return MicroKernels(only := SmallNBrgemm(code.isa, tile, rows, int(n), b, batches), only, 1, only, 0)
     if kind == "matrix unit":
@@ -88,14 +95,24 @@ def _micro_kernels(
     elif source == "prepacked" and schedule.prefetches_b:
         code = replace(code, prefetch_shares=schedule.prefetch_shares)
     masks = n % tile.nr != 0 and not is_ready, n % tile.nr != 0 and code.scale is not None
+    rest = ceil_div(n % tile.nr, tile.lanes) if isinstance(n, int) else 0
+    tail = replace(code, masks=masks, vectors=rest or tile.vectors)
     wide = tile.panels_for(rows, dequantizes=source == "prepacked" and not is_ready)
     if isinstance(n, int):
-        wide = min(wide, ceil_div(n, tile.nr) - any(masks)) or 1
+        wide = min(wide, ceil_div(n, tile.nr) - (tail != code)) or 1
     with_epilogue: Code | int = 0
     if schedule.has_register_epilogue and rows >= tile.mr - 1:  # an even split leaves many tiles one row short
-        with_epilogue = EpilogueBrgemm(**vars(code), stores=driver.stores, offset_count=len(driver.row_terms))
+        whole = tail if driver.is_narrow else code
+        with_epilogue = EpilogueBrgemm(
+            **vars(whole),
+            stores=driver.stores,
+            offset_count=len(driver.row_terms),
+            ahead=driver.tile_info_bytes,
+            streams=driver.streams,
+            has_tail=driver.is_narrow and driver.has_tail,
+        )
     wide_panels = wide if wide > 1 else ceil_div(_CALL_COLUMNS, tile.nr)
-    return MicroKernels(code, replace(code, panels=wide), wide_panels, replace(code, masks=masks), with_epilogue)
+    return MicroKernels(code, replace(code, panels=wide), wide_panels, tail, with_epilogue)
 
 
 def _with_row_offsets(kernel: Contract) -> tuple[list[tuple[Term, ...]], list[Store], list[Expr]]:
@@ -125,6 +142,6 @@ def _with_row_offsets(kernel: Contract) -> tuple[list[tuple[Term, ...]], list[St
         return load(node.dtype, node.buffer, node.offset, kept + rows, *node.operands)
 
     offset(a_load(kernel).terms)
-    scales = rewrite(kernel.product(0).operands[2:], functools.partial(change, batches + 2))
+    scales = rewrite(kernel.product(0).scales, functools.partial(change, batches + 2))
     stores = [Store.of(*rewrite(store, functools.partial(change, batches + 1))) for store in kernel.stores]
     return list(offsets), stores, scales

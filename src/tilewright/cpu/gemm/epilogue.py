@@ -11,7 +11,7 @@ from tilewright.core.dtypes import DType
 from tilewright.cpu.codegen.args import ArgLoad, ArgStore, Frame
 from tilewright.cpu.codegen.emitter import Emitter
 from tilewright.cpu.codegen.lanes import transposed
-from tilewright.cpu.codegen.point import Point, evaluate_together, is_contiguous, vectors
+from tilewright.cpu.codegen.point import Point, evaluate_together, is_contiguous, store_together, vectors
 from tilewright.cpu.codegen.value import Value
 from tilewright.cpu.gemm.brgemm import Arguments, Brgemm
 from tilewright.cpu.gemm.schedule import RegisterTile
@@ -32,6 +32,7 @@ class Epilogue:
     rows: Value | int  # a number unrolls the loops over them
     n_start: Value
     columns: Value  # how many exist from there on
+    streams: bool  # whether the first store goes past the caches
 
     def prefetch(self) -> None:
         """What `emit` will touch arrives while the tile is summed."""
@@ -39,6 +40,7 @@ class Epilogue:
         places = nodes_of(ArgLoad, *[formula for store in self.stores for formula in store])
         places = [p for p in places if any(t.axis > axis for t in p.terms) and not nodes_of(ArgLoad, *p.operands)]
         along = [place for place in places if place.stride(axis) == 1 and self._is_contiguous(place)]
+        along = [place for place in along if not (self.streams and place is self.stores[0].place)]
         if along:
             for row in self._each_row():
                 point = self._point(row, self.n_start)
@@ -63,13 +65,10 @@ class Epilogue:
 
         def store_row(row: Value, group: Group) -> None:
             acc = [e.load(self._in_tile(c, dtype, row, within), dtype, tile.lanes) for within, _ in group]
-            for point, (within, _) in zip(self._evaluated(row, group, acc), group):
-                for store in self.stores:
-                    if store in waiting:
-                        place = self._in_tile(waiting[store], store.place.dtype, row, within)
-                        e.store(place, point.value(store.value).splat(tile.lanes))
-                    else:
-                        point.store(store)
+            points = self._evaluated(row, group, acc)
+            self._store([store for store in self.stores if store not in waiting], points)
+            for (store, held), (point, (within, _)) in itertools.product(waiting.items(), zip(points, group)):
+                e.store(self._in_tile(held, store.place.dtype, row, within), point.value(store.value).splat(tile.lanes))
 
         with e.when(self.columns >= tile.nr), e.loop(0, self.rows) as row:
             store_row(row, self._whole_row())
@@ -79,10 +78,15 @@ class Epilogue:
         for store, held in waiting.items():
             self._store_transposed(store.place, held)
 
-    def emit_row(self, row: int, acc: Sequence[Value]) -> None:
-        """A whole row, from accumulators in registers."""
-        for point, store in itertools.product(self._evaluated(row, self._whole_row(), acc), self.stores):
-            point.store(store)
+    def emit_row(self, row: int, acc: Sequence[Value], has_tail: bool) -> None:
+        """A row, from accumulators in registers. Only its last vector may be partial."""
+        *whole, (last, _) = self._whole_row()
+        group = [*whole, (last, self.columns - last if has_tail else None)]
+        self._store(self.stores, self._evaluated(row, group, acc))
+
+    def _store(self, stores: Sequence[ArgStore], points: list[Point]) -> None:
+        for store in stores:
+            store_together(store, points, self.streams and store is self.stores[0])
 
     def _whole_row(self) -> Group:
         return [(self.frame.e.constant(start), None) for start in range(0, self.tile.nr, self.tile.lanes)]
@@ -150,21 +154,24 @@ class Epilogue:
 class EpilogueBrgemm(Brgemm):
     """A micro-kernel with an in-register epilogue, since the trip through memory shows when K is short.
 
-    It takes whole panels, one at a time, in the last block of K.
+    It takes whole panels, or the only one, in the last block of K.
     """
 
     stores: tuple[ArgStore, ...]  # as the driver's
     offset_count: int
+    ahead: int  # bytes from these offsets to those of the tile whose results are prefetched
+    streams: bool
+    has_tail: bool
 
     def update(self, e: Emitter, args: Arguments, c: list[Value]) -> None:
-        self._epilogue(e, args, args.n_start + self.tile.nr).prefetch()
+        self._epilogue(e, args._replace(offsets=args.offsets.at(self.ahead)), args.n_start).prefetch()
         acc, vectors = self.summed(e, args, c), self.tile.vectors
         # Nothing may hoist the epilogue's work above the loop along K, which needs every register.
         epilogue = self._epilogue(e, args, e.assume_multiple(e.opaque(args.n_start), self.tile.nr))
         for row in range(self.rows):
-            epilogue.emit_row(row, acc[row * vectors : (row + 1) * vectors])
+            epilogue.emit_row(row, acc[row * vectors : (row + 1) * vectors], self.has_tail)
 
     def _epilogue(self, e: Emitter, args: Arguments, n_start: Value) -> Epilogue:
         frame, batch = Frame(e, args.fields, args.bases), args.batch_indices(e, self.batches)
         offsets = functools.partial(self.offsets, e, args, self.offset_count)
-        return Epilogue(frame, self.tile, self.stores, batch, offsets, self.rows, n_start, e.constant(self.tile.nr))
+        return Epilogue(frame, self.tile, self.stores, batch, offsets, self.rows, n_start, args.columns, self.streams)

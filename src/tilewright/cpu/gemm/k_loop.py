@@ -30,6 +30,7 @@ class KLoop(NamedTuple):
     unroll: int
     period: int = 1  # steps that share a word. Every range starts at a multiple of it.
     group: int = 0  # steps that share a scale, or 0
+    multiple: int = 1  # that the length of every range is known to be of
 
     def groups(self, e: Emitter, start: Value, stop: Value) -> Iterator[tuple[Value, Value]]:
         """Emits the loop over the groups, if there are any, and yields the part of [start, stop) in each."""
@@ -49,12 +50,13 @@ class KLoop(NamedTuple):
         def at(k: Value) -> list[Point]:
             return [replace(point, values=dict(values)) for point, values in zip(points_at(k), invariants)]
 
-        middle = start + (stop - start & -self.unroll)
+        has_rest = self.multiple % self.unroll != 0
+        middle = start + (stop - start & -self.unroll) if has_rest else stop
         with e.loop(start, middle, self.unroll, carried) as first:
             first = e.assume_multiple(first, self.period)
             for number, k in enumerate([first + step for step in range(self.unroll)]):
                 yield at(k), number == 0
-        if self.unroll > 1:
+        if has_rest:
             with e.loop(middle.maximum(start), stop, 1, carried) as k:
                 yield at(k), False
 

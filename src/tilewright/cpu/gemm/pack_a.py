@@ -50,7 +50,8 @@ class PackA:
         with e.loop(first, self.tiles.minimum(first + _TILES), 1, last) as number:
             tile = self.rows_of(number)
             last[0] = last[0] + (last[0].eq(number) & tile.region.eq(region) & self._is_contiguous(tile)).to(S64)
-        for a, start, stop in args.each_segment(e):
+        for a_offset, start, stop in args.each_segment(e):
+            a = args.a.at(a_offset)
             with e.loop(start, stop, _STEPS) as top, e.loop(first, last[0]) as number:
                 tile, origin = self.rows_of(number), self._origin(args, number - first)
                 first_row = a.at(e.load(tile.offsets) * size)

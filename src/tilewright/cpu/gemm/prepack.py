@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from tilewright.core.desc import Desc
 from tilewright.core.dims import is_static
+from tilewright.cpu.gemm.flips import with_flips
 from tilewright.cpu.gemm.k_packed import k_packed
 from tilewright.cpu.gemm.schedule import RegisterTile, is_in_panels, is_stored_along, small_n_tile, tile_for, weights_of
 from tilewright.cpu.target.isa import Isa
@@ -31,11 +32,12 @@ def with_prepack(kernel: Contract, isa: Isa) -> list[Kernel]:
     packing = Map(sizes=shape, stores=(packed.write_bits(b),), ops=kernel.ops)
     is_constant = all(buffer.is_constant for buffer in packing.reads()) and is_static(*packing.dims())
     may_stay = not is_constant or (is_compact and is_in_panels(b, column, rank - 1, nr))
-    if _is_flat(kernel) and (is_stored_along(b, rank - 1) if is_small_n else may_stay):
+    if _is_flat(kernel) and not kernel.dot.may_saturate and (is_stored_along(b, rank - 1) if is_small_n else may_stay):
         return [kernel]
     a, _, *scale = kernel.product(0).operands
     packing = _in_reading_order(packing, b, range(kernel.kept, rank))
-    return [packing, replace(kernel, reductions=(Reduction.of_products(kernel.dot, a, packed.element(), *scale),))]
+    kernel = replace(kernel, reductions=(Reduction.of_products(kernel.dot, a, packed.element(), *scale),))
+    return [packing, *(with_flips(kernel, tile_for(kernel, isa)) if kernel.dot.may_saturate else [kernel])]
 
 
 def _in_reading_order(packing: Map, b: Expr, reduced: range) -> Map:
@@ -45,9 +47,7 @@ def _in_reading_order(packing: Map, b: Expr, reduced: range) -> Map:
     while count in strides and isinstance(extent := packing.sizes[strides[count]], int) and extent > 1:
         axes.insert(0, strides[count])
         count *= extent
-    has_divisors = any(place.divisors(axis) for place in places for axis in axes)
-    is_plain = not has_divisors and not nodes_of(Index, b)
-    return flattened(packing, axes) if is_plain and axes != sorted(axes) else packing
+    return flattened(packing, axes) if axes != sorted(axes) else packing
 
 
 def _is_flat(kernel: Contract) -> bool:

@@ -1,5 +1,6 @@
 """Chooses how a Contract runs. Nothing is emitted or compiled, so any machine can choose for any ISA."""
 
+import functools
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -11,6 +12,7 @@ from tilewright.core.dtypes import U32, U64, DType
 from tilewright.cpu.codegen.args import LOCAL_BYTES
 from tilewright.cpu.codegen.block import needs_transpose
 from tilewright.cpu.codegen.point import is_contiguous
+from tilewright.cpu.codegen.streaming import outgrows_the_cache
 from tilewright.cpu.gemm.regions import a_load, padding_regions
 from tilewright.cpu.target import host
 from tilewright.cpu.target.targets import Isa
@@ -19,6 +21,7 @@ from tilewright.kernels.plan import Contract, Dot
 from tilewright.kernels.repeat import STEP
 
 MAX_MR = 8  # on vectors, where each row's address takes a general register
+NARROW_MR = 12  # where N is one or two vectors, and fewer rows would leave the multiply-adds waiting
 MATRIX_UNIT_MR = 32  # two of its registers
 STRIDED_KC = 256  # the most, where each step of A lies in a cache line of its own
 _BUSY_CHAINS = 8  # independent accumulators that keep two multiply-add units of latency 4 busy
@@ -41,13 +44,13 @@ class RegisterTile(NamedTuple):
     lanes: int
 
     @staticmethod
-    def choose(isa: Isa, dtype: DType, n: int, spare: int = 2) -> "RegisterTile":
+    def choose(isa: Isa, dtype: DType, n: int, spare: int = 2, most_rows: int = MAX_MR) -> "RegisterTile":
         """`spare` registers hold neither accumulators nor B."""
         bits = isa.vector_bits if dtype.is_float else isa.integer_bits or isa.vector_bits
         lanes, widest = bits // dtype.bits, isa.registers // 8
         needed = max(ceil_div(n, lanes), 1)
         vectors = ceil_div(needed, ceil_div(needed, widest))
-        return RegisterTile(min((isa.registers - vectors - spare) // vectors, MAX_MR), vectors, lanes)
+        return RegisterTile(min((isa.registers - vectors - spare) // vectors, most_rows), vectors, lanes)
 
     @property
     def nr(self) -> int:
@@ -85,7 +88,9 @@ class GemmSchedule:
     tile_rows: tuple[int, ...]  # each number of rows that a tile may have gets its own micro-kernels
     unroll: int  # steps of K in the micro-kernel's loop
     k_period: int  # steps of K that read the same word of B
+    k_multiple: int  # that the length of every segment and block of K is of, as far as the unrolling cares
     has_register_epilogue: bool
+    streams: bool  # whether the first store goes past the caches
     a_source: Literal["contiguous", "strided", "packed"]  # along K, where it lies, or else packed by each task
     a_prefetch_lines: int  # at the start of each row of the next tile
     b_layout: Literal["panels", "transposed", "plain"]  # of B, or of what it is computed from
@@ -138,7 +143,9 @@ def choose(kernel: Contract, isa: Isa, caches: host.Caches) -> GemmSchedule:
         tile_rows=tuple(range(1, tile.mr + 1)),
         unroll=isa.unroll if dot.accumulates else 1,
         k_period=math.lcm(*_divisors((place for place in loads if place.dtype in (U32, U64)), k_axis)),
+        k_multiple=isa.unroll if kernel.sizes[last] % isa.unroll == 0 and not _k_is_cut(kernel) else 1,
         has_register_epilogue=not numerics.depends_on_kc and _suits_register_epilogue(kernel, tile),
+        streams=_streams(kernel, tile, caches),
         a_source="contiguous" if a_load(kernel).stride(last) == dot.k_pack else "packed" if packs_a else "strided",
         a_prefetch_lines=min(evaluate(kernel.sizes[last]) * b.dtype.bits // 8 // CACHE_LINE, 4),
         b_layout="panels" if in_panels else "transposed" if is_transposed else "plain",
@@ -173,7 +180,20 @@ def _micro_kernel(kernel: Contract, isa: Isa, b: Expr, m: int) -> tuple[Register
 
 def tile_for(kernel: Contract, isa: Isa) -> RegisterTile:
     spare = 2 + bool(kernel.dot.widening)  # for A, a product, and the ones that widen it
-    return RegisterTile.choose(isa, kernel.dot.acc, evaluate(kernel.sizes[kernel.column]), spare)
+    spare += kernel.dot.may_saturate * isa.registers // 16  # and for the masks of flips
+    choose = functools.partial(RegisterTile.choose, isa, kernel.dot.acc, evaluate(kernel.sizes[kernel.column]), spare)
+    tile = choose(NARROW_MR)
+    can_store = _stores_along_n(kernel, tile) or (tile.vectors == 1 and tile.mr <= tile.lanes)  # or else transpose
+    return tile if is_narrow(kernel, tile) and tile.vectors <= 2 and can_store else choose()
+
+
+def is_narrow(kernel: Contract, tile: RegisterTile) -> bool:
+    """Whether N is known to be one panel."""
+    return isinstance(n := kernel.sizes[kernel.column], int) and n <= tile.nr
+
+
+def _stores_along_n(kernel: Contract, tile: RegisterTile) -> bool:
+    return all(is_contiguous(store.place, kernel.column, tile.lanes) for store in kernel.stores)
 
 
 def small_n_tile(kernel: Contract, isa: Isa) -> RegisterTile | None:
@@ -182,18 +202,28 @@ def small_n_tile(kernel: Contract, isa: Isa) -> RegisterTile | None:
     lanes, is_plain = isa.vector_bits // dot.acc.bits, dot.k_pack == 1 and dot.acc.is_float and kernel.scale is None
     if not (is_plain and isinstance(kernel.sizes[kernel.column], int) and 0 < n <= lanes // 2):
         return None
-    is_cut = last in (*(along.tap for along in kernel.window_axes), *(span.axis for span in kernel.spans))
-    is_whole = not is_cut and a_load(kernel).stride(last) == 1 and kernel.sizes[last] % lanes == 0
+    is_whole = not _k_is_cut(kernel) and a_load(kernel).stride(last) == 1 and kernel.sizes[last] % lanes == 0
     if not is_whole or m < _SMALL_N_LEAST_M or k < _SMALL_N_LEAST_VECTORS * lanes:
         return None
     return RegisterTile(max(mr for mr in range(MAX_MR + 1) if mr * n + min(mr, n) < isa.registers), 1, lanes)
 
 
+def _k_is_cut(kernel: Contract) -> bool:
+    """Whether padding or a span may cut its innermost axis anywhere."""
+    return len(kernel.sizes) - 1 in (*(along.tap for along in kernel.window_axes), *(s.axis for s in kernel.spans))
+
+
 def _suits_register_epilogue(kernel: Contract, tile: RegisterTile) -> bool:
     batches, m, n, k = gemm_sizes(kernel)
-    is_plain = n >= tile.nr and all(is_contiguous(store.place, kernel.column, tile.lanes) for store in kernel.stores)
+    is_plain = (n >= tile.nr or is_narrow(kernel, tile)) and _stores_along_n(kernel, tile)
     is_short = k <= _SHORT_K and len(nodes(store.value for store in kernel.stores)) <= _SHORT_EPILOGUE
     return is_plain and is_short and batches * m * n * k >= _FEW_PRODUCTS
+
+
+def _streams(kernel: Contract, tile: RegisterTile, caches: host.Caches) -> bool:
+    """Where each row of a tile is whole cache lines."""
+    line, n = 8 * CACHE_LINE // kernel.stores[0].place.dtype.bits, kernel.sizes[kernel.column]
+    return n % line == tile.nr % line == 0 and outgrows_the_cache(kernel, kernel.column, tile.lanes, caches)
 
 
 def _is_cheap_to_dequantize(b: Expr, k_axis: int) -> bool:
@@ -216,12 +246,12 @@ def gemm_sizes(kernel: Contract, sizes: Sizes | None = None) -> tuple[int, ...]:
     return math.prod(extents[:batches]), math.prod(extents[batches:n]), extents[n], math.prod(extents[n + 1 :])
 
 
-def flat_b(kernel: Contract) -> Expr:
-    """B, as a formula of the batch axes, N, and one K that counts the taps too."""
+def flat_b(kernel: Contract, b: Expr | None = None) -> Expr:
+    """B, or a table that goes with it, as a formula of the batch axes, N, and one K that counts the taps too."""
     batches, reduced = kernel.batches, range(kernel.kept, len(kernel.sizes))
     innermost = max((axis for axis in reduced if kernel.sizes[axis] != 1), default=None)
     m, k = [Affine()] * (kernel.column - batches), [loop(batches + 1) if a == innermost else Affine() for a in reduced]
-    return reindex([kernel.b], [*map(loop, range(batches)), *m, loop(batches), *k])[0]
+    return reindex([kernel.b if b is None else b], [*map(loop, range(batches)), *m, loop(batches), *k])[0]
 
 
 def weights_of(loads: Sequence[AnyLoad], k_axis: int) -> AnyLoad:

@@ -29,7 +29,8 @@ class SmallNBrgemm(Code):
         with Arguments.function(e) as args:
             frame, batch = Frame(e, args.b_fields, args.bases), args.batch_indices(e, self.batches)
             acc = [zero] * len(pairs)
-            for a, start, stop in args.each_segment(e, acc):
+            for a_offset, start, stop in args.each_segment(e, acc):
+                a = args.a.at(a_offset)
                 with e.loop(start, stop, lanes, acc) as k:
                     for row, column in pairs:
                         left = e.read(a.at(e.field(args.offsets, row) * size).at(k * size), dtype, lanes)

@@ -57,7 +57,8 @@ class TileBrgemm(Code):
                 with e.when(args.accumulates.ne(0)):
                     for register, place in places.items():
                         unit.load(register, place, panel_row)
-                for a, start, stop in args.each_segment(e):
+                for a_offset, start, stop in args.each_segment(e):
+                    a = args.a.at(a_offset)
                     with e.loop(start, stop, _STEPS) as k:
                         b = self._locate_b(e, args, k, stop - k, b_copy)
                         for j in columns:

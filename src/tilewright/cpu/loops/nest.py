@@ -13,8 +13,8 @@ from tilewright.cpu.codegen.args import KERNEL_TYPES, Arg, ArgLoad, ArgStore, Fr
 from tilewright.cpu.codegen.block import Range, points
 from tilewright.cpu.codegen.emitter import Carried, Emitter
 from tilewright.cpu.codegen.jit import Code
-from tilewright.cpu.codegen.lanes import across_lanes
-from tilewright.cpu.codegen.point import Point, accumulated, evaluate_together, vectors
+from tilewright.cpu.codegen.lanes import across_lanes, interleaved
+from tilewright.cpu.codegen.point import Point, accumulated, evaluate_together, store_together, vectors
 from tilewright.cpu.codegen.value import Value, unravel
 from tilewright.kernels import plan
 from tilewright.kernels.formula import Expr, axes_of, nodes_of
@@ -55,6 +55,7 @@ class Nest(Code):
     has_tail: bool
     in_strips: bool
     streams: bool
+    interleaves: bool
     cached: tuple[Expr, ...]
     prefetched: tuple[ArgLoad, ...]
     guards: tuple[Expr, ...]  # rows that fail one are skipped, and so are points that have all the lanes
@@ -117,6 +118,11 @@ class Nest(Code):
                 _accumulate(stage, partials, _moved(group, taps))
             for number, point in enumerate(group):
                 point.accs = (*point.accs, *partials[number * len(stage) : (number + 1) * len(stage)])
+        if self.interleaves and group[0].count is None:
+            for point in group:
+                values = [point.value(store.value).splat(point.lanes) for store in self.stores]
+                e.store(point.address(self.stores[0].place), interleaved(values))
+            return
         for store in self.stores:
             with tap_loops(group[0], self.bounds if self._varies(store) else ()) as taps:
                 self._store(store, _moved(group, taps) if taps else group)
@@ -159,16 +165,11 @@ class Nest(Code):
                     for store in varying:
                         self._store(store, group)
         for store in itertools.filterfalse(self._varies, self.stores):
-            _store(store, [row])
+            store_together(store, [row])
 
     def _store(self, store: ArgStore, group: list[Point]) -> None:
         """`group` has neighbouring vectors."""
-        first = group[0]
-        if self.streams and store is self.stores[0] and first.count is None:
-            evaluate_together([store.value], group)
-            first.frame.e.stream(first.address(store.place), [p.value(store.value).splat(first.lanes) for p in group])
-        else:
-            _store(store, group)
+        store_together(store, group, self.streams and store is self.stores[0])
 
     def _prefetch(self, places: Sequence[ArgLoad], points: list[Point], rows_ahead: int) -> None:
         """Keeps memory busy in both directions, though one pass over a row only reads and another only writes."""
@@ -225,10 +226,10 @@ class Nest(Code):
             for taps, first, stop in bands():
                 for group in groups(known):
                     with e.loop(first, stop) as tap:
-                        _store(store, _moved(group, [*taps, tap]))
+                        store_together(store, _moved(group, [*taps, tap]))
         for group in groups(known, 1):
             for store in itertools.filterfalse(self._varies, self.stores):
-                _store(store, group)
+                store_together(store, group)
 
 
 @contextlib.contextmanager
@@ -262,12 +263,6 @@ def _prefetch(places: Sequence[ArgLoad], points: list[Point], row: int, rows_ahe
     for place, point in itertools.product(places, points):
         ahead = [index + rows_ahead * (axis == row) for axis, index in enumerate(point.indices)]
         point.frame.e.prefetch(replace(point, indices=ahead, values={}).address(place), level=2)
-
-
-def _store(store: ArgStore, points: list[Point]) -> None:
-    evaluate_together([store.value], points)  # before any store, which may alias and would order the loads
-    for point in points:
-        point.store(store)
 
 
 def _accumulate(stage: Sequence[Reduction], partials: Carried, points: list[Point], drops_tail: bool = False) -> None:

@@ -4,17 +4,33 @@ import math
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from tilewright.core.dims import Sizes, ceil_div, evaluate, product
-from tilewright.core.dtypes import F32, F64
+from tilewright.core.dims import Sizes, ceil_div, evaluate, is_static, product
+from tilewright.core.dtypes import BOOL, F32, F64
 from tilewright.cpu.codegen.args import LOCAL_BYTES, PARALLEL_CYCLES, TASK_CYCLES, Fields
 from tilewright.cpu.codegen.block import needs_transpose
-from tilewright.cpu.codegen.point import is_contiguous
+from tilewright.cpu.codegen.point import SHORT_STRIDE, cluster_strides, is_contiguous
+from tilewright.cpu.codegen.streaming import outgrows_the_cache
 from tilewright.cpu.loops.nest import BAND, RUN, STRIP, Blocks, Nest, Numerics
 from tilewright.cpu.target import host
 from tilewright.cpu.target.isa import Isa
-from tilewright.kernels.formula import Buffer, Expr, Load, accumulator, axes_of, nodes, nodes_of, rewrite
+from tilewright.kernels.formula import (
+    ZERO,
+    Affine,
+    Buffer,
+    Expr,
+    Load,
+    Size,
+    accumulator,
+    axes_of,
+    const,
+    loop,
+    nodes,
+    nodes_of,
+    reindex,
+    rewrite,
+)
 from tilewright.kernels.loops import rearranged
-from tilewright.kernels.plan import Kernel, Reduce, Reduction, Window
+from tilewright.kernels.plan import Kernel, Map, Reduce, Reduction, Store, Window
 
 TRANSPOSED_BLOCK = 64
 _LEAST_SHARE = PARALLEL_CYCLES / 2  # of a kernel, for a thread
@@ -35,13 +51,16 @@ class NestSchedule:
     has_tail: bool  # whether the last vector may be partial
     blocks: BlockShape
     streams: bool  # whether the first store goes past the caches
+    interleaves: bool  # whether the stores go to neighbouring elements, so that their vectors make one
     cached: tuple[Expr, ...]  # at most one costly term, which the stores find in the thread's own memory
     prefetched: tuple[Load, ...]  # places of a Map, a row ahead
     cycles_per_point: float = field(repr=False)
 
     def emit(self, fields: Fields) -> Nest:
         kernel = self.kernel
-        terms = fields.abstract(kernel.formulas())
+        axis = (len(kernel.sizes) if self.numerics.partials > 1 else kernel.kept) - 1  # of the vectors
+        known = {0, 1, *cluster_strides(kernel.loads(), axis, self.isa.lanes)}
+        terms = fields.abstract(kernel.formulas(), known)
         return Nest(
             self.isa,
             sizes=tuple(map(fields.number, kernel.sizes[: kernel.kept])),
@@ -53,6 +72,7 @@ class NestSchedule:
             has_tail=self.has_tail,
             in_strips=self.blocks == "strips",
             streams=self.streams,
+            interleaves=self.interleaves,
             cached=tuple(fields.abstract(self.cached)),
             prefetched=tuple(map(fields.place, self.prefetched)),
             guards=tuple(fields.abstract(kernel.guards())) if kernel.is_rare else (),
@@ -91,7 +111,8 @@ class NestSchedule:
 
 
 def choose(kernel: Kernel, isa: Isa, caches: host.Caches) -> NestSchedule:
-    kernel, across = _arranged(kernel, lanes := isa.lanes)
+    unrolled = _with_short_axis_unrolled(kernel, lanes := isa.lanes)
+    kernel, across = (unrolled, False) if unrolled else _arranged(kernel, lanes)
     terms, column = product(kernel.sizes[kernel.kept :]), kernel.kept - 1
     is_short = isinstance(terms, int) and terms <= BAND
     wide_sums = isinstance(kernel, Reduce) and not (across or kernel.spans or is_short)
@@ -121,22 +142,42 @@ def choose(kernel: Kernel, isa: Isa, caches: host.Caches) -> NestSchedule:
         unroll,
         has_tail=kernel.sizes[axis] % lanes != 0,
         blocks=blocks,
-        streams=(across or not (kernel.reduced or transposes)) and _outgrows_the_cache(kernel, lanes, caches),
+        streams=(across or not (kernel.reduced or transposes)) and outgrows_the_cache(kernel, axis, lanes, caches),
+        interleaves=unrolled is not None,
         cached=_costly_term(kernel) if across and row_fits else (),
         prefetched=_many_streams(kernel, lanes),
         cycles_per_point=(1 + 2 * transposes + operations / 3) / lanes,
     )
 
 
-def _outgrows_the_cache(kernel: Kernel, lanes: int, caches: host.Caches) -> bool:
-    """Whether its result, in whole lines, would only push out what is still to be read."""
-    target, last = kernel.stores[0].place, len(kernel.sizes) - 1
-    is_plain = target.stride(last) == 1 and not target.divisors(last) and target.is_regular
-    if not is_plain or lanes * target.dtype.bits < 256 or target.buffer in kernel.reads():
-        return False
-    places = [target, *kernel.loads()]
-    bits = sum(place.dtype.bits * evaluate(product(kernel.sizes[axis] for axis in axes_of(place))) for place in places)
-    return kernel.sizes[last] % lanes == 0 and bits // 8 > caches.l3
+def _with_short_axis_unrolled(kernel: Kernel, lanes: int) -> Kernel | None:
+    """For a Map whose result has a few channels side by side: a store for each, and vectors along the pixels."""
+    if (
+        type(kernel) is not Map
+        or len(kernel.stores) > 1
+        or kernel.is_rare
+        or not kernel.reads().isdisjoint(kernel.writes())
+    ):
+        return None
+    target = kernel.stores[0].place
+    if not target.is_regular or any(term.divisor > 1 for term in target.terms):
+        return None
+    order = sorted(range(kernel.kept), key=lambda axis: -abs(evaluate(target.stride(axis))))
+    kernel, [rank] = rearranged(kernel, [order], [3], reducing=0)
+    (target, _), (pixels, count) = kernel.stores[0], kernel.sizes[-2:]
+    is_dense = (target.stride(rank - 2), target.stride(rank - 1)) == (count, 1)
+    if not is_dense or count not in range(2, SHORT_STRIDE + 1) or evaluate(pixels) < lanes:
+        return None
+
+    def settled(node: Expr) -> Expr:
+        """What pads the channels is known now, and needs no mask."""
+        if node.op == "lt" and all(x is ZERO or (isinstance(x, Size) and is_static(x.dim)) for x in node.operands):
+            low, high = (evaluate(x.dim) if isinstance(x, Size) else 0 for x in node.operands)
+            return const(low < high, BOOL)
+        return const(0, node.dtype) if isinstance(node, Load) and node.valid is const(False, BOOL) else node
+
+    each = (reindex(kernel.stores[0], [*map(loop, range(rank - 1)), Affine((), n)]) for n in range(evaluate(count)))
+    return replace(kernel, sizes=kernel.sizes[:-1], stores=tuple(Store.of(*rewrite(x, settled)) for x in each))
 
 
 def _many_streams(kernel: Kernel, lanes: int) -> tuple[Load, ...]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from tilewright.core.arrays import CACHE_LINE
 from tilewright.core.dims import Sizes, ceil_div, evaluate
 from tilewright.cpu.codegen.args import TASK_CYCLES, Fields
-from tilewright.cpu.codegen.point import is_contiguous
+from tilewright.cpu.codegen.point import cluster_strides, is_clustered, is_contiguous
 from tilewright.cpu.loops.window import Rows, Stretch, WindowCode
 from tilewright.cpu.target.isa import Isa
 from tilewright.kernels.formula import Affine, Const, Expr, Index, Load, Size, axes_of, loop, nodes, nodes_of, reindex
@@ -49,6 +49,7 @@ class WindowSchedule:
         # With the strides along the row in the code, a tile's addresses are displacements, and equal ones show.
         places = nodes_of(Load, *kernel.formulas())
         strides = {place.stride(axis) for place in places for axis in (len(outer), len(order) - 1)}
+        strides |= cluster_strides(places, len(outer) + 1, self.isa.lanes)
         known = {0, 1, *(stride for stride in strides if isinstance(stride, int))}
         terms = fields.abstract(kernel.formulas(), known)
         return WindowCode(
@@ -86,7 +87,8 @@ def choose(kernel: Window, isa: Isa) -> WindowSchedule | None:
     pixel, places = max(sliding), [*kernel.loads(), *(store.place for store in kernel.stores)]
     tap, *others = (tap for tap, axes in owners.items() if pixel in axes)
     channel = next((axis for axis in range(kernel.kept) if places[-1].stride(axis) == 1), pixel)
-    if others or channel in sliding or not all(is_contiguous(place, channel, isa.lanes) for place in places):
+    are_near = (is_contiguous(x, channel, isa.lanes) or is_clustered(x, channel, isa.lanes) for x in places)
+    if others or channel in sliding or not all(are_near):
         return None
     width, channels = kernel.sizes[pixel], kernel.sizes[channel]
     if owners[tap] != {pixel} or not isinstance(width, int) or not isinstance(channels, int) or width > LONGEST_ROW:

@@ -63,6 +63,7 @@ def emulated(isa: Isa) -> Isa:
         triple=here.triple,
         features=tuple(feature for feature in here.features if feature != "sve"),
         converts=tuple(dtype for dtype in isa.converts if dtype in here.converts),
+        flushes=tuple(dtype for dtype in isa.flushes if dtype in here.flushes),
         lookup=isa.lookup if isa.lookup == here.lookup else "",
         lookup_halves=isa.lookup_halves if isa.lookup_halves == here.lookup_halves else "",
         masked_bits=here.masked_bits,

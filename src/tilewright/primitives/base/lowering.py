@@ -1,5 +1,6 @@
 """The plan under construction, as primitives see it."""
 
+import functools
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -28,6 +29,10 @@ class Label(str):
         return str, (str(self),)
 
 
+def _extremes(data: Array | None) -> tuple[int, int] | None:
+    return None if data is None else (int(data.min()), int(data.max())) if data.size else (0, 0)
+
+
 class Lowering:
     """Takes a graph's nodes in order, and collects their kernels and the `views` that say where each value lies.
 
@@ -40,11 +45,12 @@ class Lowering:
     def __init__(
         self,
         target_info: TargetInfo,
-        extremes: Callable[[Value], tuple[int, int] | None] = lambda _: None,
+        integers: Callable[[Value], Array | None] = lambda _: None,
         unscaled: Callable[[Value], Array | None] = lambda _: None,
     ) -> None:
         self.target_info = target_info
-        self.extremes = extremes  # the least and the greatest of a constant's integers, where they are known
+        self.integers = integers  # the constant that a value of integers is, or is a view of, where it is known
+        self.extremes = functools.cache(lambda value: _extremes(integers(value)))  # their least and greatest
         self.unscaled = unscaled  # the constant that a value is a multiple of, element by element, where it is known
         self.kernels: list[Kernel] = []
         self.views: dict[Value, View] = {}

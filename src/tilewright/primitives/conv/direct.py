@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from tilewright.core.dims import Dim, Shape, evaluate, is_static, product
 from tilewright.kernels.formula import Affine, Expr, loop
+from tilewright.kernels.loops import flattened
 from tilewright.kernels.plan import Reduction, Window, WindowAxis
 from tilewright.kernels.view import View
 from tilewright.primitives.base.checks import Checker
@@ -12,7 +13,7 @@ from tilewright.primitives.base.graph import stored
 from tilewright.primitives.base.lowering import Lowering
 from tilewright.primitives.matmul.contraction import Contraction
 from tilewright.primitives.matmul.dot_operands import DotOperand, Loops, choose_dot
-from tilewright.primitives.windows.window import Sliding, add_window, channels_last, has_channels_last
+from tilewright.primitives.windows.window import Sliding, add_window, has_channels_last
 
 SHORT_SUM = 32  # products, which cost less than setting up a Contract's tile for them
 
@@ -75,26 +76,43 @@ class Convolution(Contraction, Sliding):
             window_axes=window_axes,
         )
         is_short = self.groups == 1 and outputs != 1 and evaluate(product(a.taps for a in axes)) <= SHORT_SUM
-        if inputs == 1 and ((self.groups > 1 and outputs in (1, 2, 3)) or (is_short and has_channels_last(dst))):
+        is_depthwise = (self.groups > 1 and outputs in (1, 2, 3)) or (is_short and has_channels_last(dst))
+        if (inputs == 1 and is_depthwise) or self._has_small_groups(plan, dst, inputs, outputs):
             self._depthwise(plan, dst, loops, [channel])
         else:
             self.contract(plan, dst, loops, [channel])
 
+    def _has_small_groups(self, plan: Lowering, dst: View, inputs: Dim, outputs: Dim) -> bool:
+        """Whether several groups should share a vector, as they do in a Window.
+
+        A Contract would have to multiply by zeros between them, which lets a NaN into other groups.
+        """
+        if self.groups == 1 or outputs not in (2, 4, 8) or evaluate(inputs) > 2 * evaluate(outputs):
+            return False
+        if plan.target_info.reads_any_stride or not (stored(self.src).dtype.is_float and has_channels_last(dst)):
+            return False
+        k_pack = plan.float_dot(self.fpmath, self.src, self.weights).k_pack
+        return evaluate(outputs) * k_pack < plan.target_info.width(plan.real, evaluate(outputs))
+
     def _depthwise(self, plan: Lowering, dst: View, loops: Loops, bias_at: Sequence[Affine]) -> None:
-        """For one input channel in each group. The vectors run across the result's channels."""
+        """For one input channel in each group, or a few. The vectors run across the result's channels."""
         plan.prefer(self.weights, (*range(1, dst.desc.ndim), 0))
         chosen = choose_dot(plan, loops, self.src, self.weights, (), None, self.wraps(dst.dtype))
         across = 0 if self.groups > 1 else loops.n_axis
+        is_shared = self._has_small_groups(plan, dst, loops.sizes[-1], loops.sizes[loops.n_axis])
 
-        def read(x: DotOperand, channels: int, sizes: Shape) -> Expr:
+        def read(x: DotOperand, channels: int, sizes: Shape, inner: int) -> Expr:
             formula = x.exact(plan, chosen.dot.acc)
             if has_channels_last(plan.view(stored(x.operand)), channels):
                 return formula
-            return plan.stash(formula, sizes, formula.dtype, channels_last(len(sizes), across)).read()
+            order = [axis for axis in range(len(sizes)) if axis not in (across, inner)]
+            order += [across, inner] if is_shared else [inner, across][inner == across :]
+            return plan.stash(formula, sizes, formula.dtype, order).read()
 
-        term = loops.through_window(read(chosen.src, 1, loops.src_sizes)) * read(chosen.weights, 0, loops.sizes)
+        term = loops.through_window(read(chosen.src, 1, loops.src_sizes, loops.k_axis))
+        term *= read(chosen.weights, 0, loops.sizes, loops.n_axis)
         sums, stores = (Reduction("sum", term),), self.stores(plan, dst, loops, chosen, bias_at)
         kernel = Window(
             sizes=loops.sizes, reduced=loops.reduced, window_axes=loops.window_axes, reductions=sums, stores=stores
         )
-        add_window(plan, kernel, dst, across)
+        add_window(plan, flattened(kernel, [0, loops.n_axis]) if is_shared else kernel, dst, across)

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
-from tilewright.core.dims import Dim, ceil_div, evaluate
+from tilewright.core.desc import Desc
+from tilewright.core.dims import Dim, ceil_div, evaluate, product
 from tilewright.core.dtypes import F32, S32, S64, UNPACKED, DType
 from tilewright.core.quantized import Quantized
 from tilewright.kernels.formula import Affine, Expr, Load, accumulator, axes_of, index, loop, reindex, size
@@ -14,11 +15,16 @@ from tilewright.kernels.plan import Contract, Dot, Reduction, Store
 from tilewright.kernels.view import View
 from tilewright.primitives.base import pointwise
 from tilewright.primitives.base.graph import Operand, Value, is_integral, stored
-from tilewright.primitives.base.indices import element_at, masked
+from tilewright.primitives.base.indices import element_at, masked, varying
 from tilewright.primitives.base.lowering import Lowering
 from tilewright.primitives.base.operation import Gradients, Operation, Tape, float_type
 from tilewright.primitives.matmul import zero_points
 from tilewright.primitives.matmul.dot_operands import DotOperands, Loops, choose_dot
+from tilewright.primitives.matmul.few_channels import folds_taps, with_taps_folded
+
+_SHORT_SEGMENT = 8  # steps of K
+_LEAST_READS = 9
+_LONG_ROW = 16  # elements, from which a mask for its padding would slow a copy
 
 
 @dataclass(eq=False, kw_only=True)
@@ -75,7 +81,9 @@ class Contraction(Operation):
                     _prefer_prepacked(plan, part, loops, plan.real, 1, UNPACKED.get(part.dtype))
         k_is_cut = any(span.axis == loops.k_axis for span in loops.spans)  # anywhere, so also within a K-packed word
         dots = [dot for dot in plan.target_info.dots if not k_is_cut or (dot.k_pack == 1 and dot.acc.is_float)]
-        chosen = choose_dot(plan, loops, self.src, self.weights, dots, self.fpmath, self.wraps(dst.dtype))
+        chosen = choose_dot(
+            plan, loops, self.src, self.weights, dots, self.fpmath, self.wraps(dst.dtype), not is_transposed
+        )
         dot, values = chosen.dot, stored(self.weights)
         is_transposed = is_transposed and chosen.group_scale is None
         if not is_transposed:
@@ -85,6 +93,8 @@ class Contraction(Operation):
         stores = self.stores(plan, dst, loops, chosen, bias_at)
 
         a, b = chosen.src.formula(plan, dot.a), chosen.weights.formula(plan, dot.b)
+        if not is_transposed and folds_taps(loops, dot):
+            a, b, loops = with_taps_folded(plan, a, b, loops, dot)
         k = loops.sizes[-1]
         padded = loops._replace(sizes=(*loops.sizes[:-1], ceil_div(k, dot.k_pack) * dot.k_pack))
         if is_transposed:
@@ -146,12 +156,25 @@ def _operand_a(plan: Lowering, a: Expr, loops: Loops, k: Dim, dot: Dot) -> Expr:
     if isinstance(read, Load) and not axes_of(read.further) and not any(map(read.divisors, axes)):
         is_short = loops.sizes[-1] == 1 or evaluate(loops.sizes[loops.n_axis]) <= 16
         is_short |= plan.target_info.reads_any_stride and not loops.has_taps
-        if (read.stride(loops.k_axis) == 1 or (is_short and dot.k_pack == 1)) and loops.sizes[-1] == k:
+        is_along_k = read.stride(loops.k_axis) == 1 and not _has_short_segments(plan, read, loops, dot)
+        if (is_along_k or (is_short and dot.k_pack == 1 and read.stride(loops.k_axis) != 1)) and loops.sizes[-1] == k:
             return read
-    a = _zero_beyond(a, loops, k, dot)
-    if not loops.has_taps:
-        return plan.stash(loops.through_window(a), loops.sizes, a.dtype, along=[loops.k_axis]).element()
-    return loops.through_window(plan.stash(a, loops.src_sizes, a.dtype, along=[loops.k_axis]).element())
+    a, sizes = (a, loops.src_sizes) if loops.has_taps else (read, loops.sizes)
+    if loops.sizes[-1] != k and not dot.acc.is_float and evaluate(k) >= _LONG_ROW:  # what meets zeros may be anything
+        shape = varying([a], sizes, [loops.k_axis])
+        copy = View.new(Desc.dense(shape, a.dtype))
+        plan.add_map((*shape[:-1], k), copy.write_bits(a))
+    else:
+        copy = plan.stash(_zero_beyond(a, loops, k, dot), sizes, a.dtype, along=[loops.k_axis])
+    return loops.through_window(copy.element()) if loops.has_taps else copy.element()
+
+
+def _has_short_segments(plan: Lowering, a: Load, loops: Loops, dot: Dot) -> bool:
+    """Whether other groups lie between a group's few channels, and it is read often enough to repay a copy."""
+    if plan.target_info.reads_any_stride or not loops.has_taps or a.stride(0) == 0:
+        return False
+    reads = evaluate(product(loops.sizes[loops.kept : -1]) // product(along.stride for along in loops.window_axes))
+    return evaluate(loops.sizes[-1]) < _SHORT_SEGMENT * dot.k_pack and reads >= _LEAST_READS
 
 
 def _zero_beyond(formula: Expr, loops: Loops, k: Dim, dot: Dot) -> Expr:

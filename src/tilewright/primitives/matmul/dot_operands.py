@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from tilewright.core.dims import Shape, evaluate, product
-from tilewright.core.dtypes import BF16, E8M0, F32, F64, S32, S64, DType
+from tilewright.core.dims import Shape, ceil_div, evaluate, product
+from tilewright.core.dtypes import BF16, E8M0, F32, F64, S8, S32, S64, DType
 from tilewright.core.quantized import Quantized
 from tilewright.kernels.conversion import computed_as, encode, truncated
 from tilewright.kernels.formula import Affine, Expr, Index, Load, axes_of, const, index, loop, nodes_of, reindex
@@ -22,6 +22,8 @@ from tilewright.primitives.matmul.overflow import sums_in_32_bits
 
 LEAST_GROUP = 16  # smaller groups are scaled element by element
 SMALL_M = 4  # up to here, computing bf16 from low-precision weights takes longer than its dot instruction saves
+_SAMPLE = 4096  # weights
+_MOST_SPLIT = 1 / 3  # of the steps of K, beyond which it is quicker to widen the bytes
 
 
 class Loops(NamedTuple):
@@ -47,6 +49,10 @@ class Loops(NamedTuple):
     @property
     def k_axis(self) -> int:
         return len(self.sizes) - 1
+
+    @property
+    def m(self) -> int:
+        return evaluate(product(self.sizes[self.batches : self.n_axis]))
 
     @property
     def has_taps(self) -> bool:
@@ -138,9 +144,16 @@ class DotOperands(NamedTuple):
 
 
 def choose_dot(
-    plan: Lowering, loops: Loops, src: Operand, weights: Operand, dots: Sequence[Dot], fpmath: str | None, wraps: bool
+    plan: Lowering,
+    loops: Loops,
+    src: Operand,
+    weights: Operand,
+    dots: Sequence[Dot],
+    fpmath: str | None,
+    wraps: bool,
+    may_repack: bool = False,
 ) -> DotOperands:
-    """With `wraps`, only the low 32 bits of a sum of integers matter."""
+    """With `wraps`, only the low 32 bits of a sum of integers matter. With `may_repack`, the weights will be B."""
     a, b = _dot_operand(plan, src, loops.src), _dot_operand(plan, weights, loops.weights)
     inner = {*range(loops.kept, len(loops.sizes)), *(along.axis for along in loops.window_axes)}
     if plan.real is F32 and (grouped := _in_integer_groups(plan, loops, replace(a), replace(b), dots)):
@@ -162,8 +175,10 @@ def choose_dot(
         shifts = a.shift_into(dot.a), b.shift_into(dot.b)
         if shifts[0] is None or shifts[1] is None or (shifts[1] and group_scale is not None):
             continue
-        if not dot.widening or dot.stays_exact(a.extremes(plan, shifts[0]), b.extremes(plan, shifts[1])):
-            options.append((-dot.k_pack, bool(shifts[1]), bool(shifts[0]), shifts[0], shifts[1], dot))
+        is_exact = not dot.widening or dot.stays_exact(a.extremes(plan, shifts[0]), b.extremes(plan, shifts[1]))
+        if is_exact or (may_repack and group_scale is None and dot.b is S8 and _seldom_saturates(plan, loops, b)):
+            order = -dot.k_pack, not is_exact, bool(shifts[1]), bool(shifts[0])
+            options.append((*order, shifts[0], shifts[1], dot._replace(may_saturate=not is_exact)))
     if options and plan.real is F32:
         *_, a.shift, b.shift, dot = min(options)
         for operand in (a, b):
@@ -176,13 +191,25 @@ def choose_dot(
     a.subtract_zero_first()
     b.subtract_zero_first()
     common = plan.real if not (a.limits and b.limits) else S32 if fits else wide_sum(plan, src, weights)
-    m = evaluate(product(loops.sizes[loops.batches : loops.n_axis]))
     is_in_a_table = b.dtype.bits == 4 and b.is_exact_in(BF16) and max(b.limits or [0]) < 16
     for dot in (dot for dot in dots if dot.acc is common is F32):
         is_exact = (a.is_exact_in(dot.a) and b.is_exact_in(dot.b)) or dot.may_round(fpmath)
-        if is_exact and (b.dtype is dot.b or m > SMALL_M or dot.k_pack <= 1 + is_in_a_table):
+        if is_exact and (b.dtype is dot.b or loops.m > SMALL_M or dot.k_pack <= 1 + is_in_a_table):
             return DotOperands(a, b, dot, group_scale)
     return DotOperands(a, b, Dot(common, common, common), group_scale)
+
+
+def _seldom_saturates(plan: Lowering, loops: Loops, weights: DotOperand) -> bool:
+    """Whether few pairs of constant weights sum past 128, as in trained ones. An engine can then rewrite those pairs.
+
+    It slows down where two such pairs meet in a panel, and reads more bytes, which few rows would not repay.
+    """
+    data, n = plan.integers(stored(weights.operand)), evaluate(loops.sizes[loops.n_axis])
+    if data is None or data.size < 2 or weights.dtype is not S8 or weights.inner_zero is not None or loops.m <= SMALL_M:
+        return False
+    sample = data.flat[:: ceil_div(data.size, _SAMPLE) | 1].astype(int)
+    share = (abs(sample[1:] + sample[:-1]) > 128).mean()
+    return bool(2 * share**2 * plan.target_info.width(S32, n) < _MOST_SPLIT) and 0 not in loops.sizes
 
 
 def _in_integer_groups(
