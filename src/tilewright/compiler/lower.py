@@ -39,6 +39,7 @@ class Plan:
     notes: list[str]
     by_winograd: set[Value]
     requirements: list[Requirement]  # beyond the graph's
+    target_info: TargetInfo
 
 
 def lower(graph: Graph, target_info: TargetInfo) -> Plan:
@@ -75,7 +76,7 @@ def lower(graph: Graph, target_info: TargetInfo) -> Plan:
     kernels = sorted(lowering.kernels, key=lambda kernel: kernel.fault is None or bool(kernel.reads() & written))
     constants = {value: (view, views[value]) for value, view in captured.items()}
     roundings = _roundings(graph, views, aliases)
-    findings = lowering.notes, lowering.by_winograd, lowering.requirements
+    findings = lowering.notes, lowering.by_winograd, lowering.requirements, target_info
     return Plan(graph, kernels, inputs, outputs, constants, overwritten, roundings, views, *findings)
 
 

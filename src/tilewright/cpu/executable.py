@@ -1,5 +1,6 @@
 """Kernels with their machine code, ready to be bound to sizes."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from tilewright.cpu.codegen.args import Dispatch, Launch
 from tilewright.cpu.gemm.launch import ContractLaunch
 from tilewright.cpu.loops.launch import NestLaunch, WindowLaunch
 from tilewright.cpu.runtime.native import Bound, Parameter
+from tilewright.cpu.runtime.steps import as_one
 from tilewright.cpu.target.isa import Isa
 from tilewright.cpu.twins import Twins, twins
 from tilewright.engine.machine import KernelInfo
@@ -104,10 +106,10 @@ class Executable:
         numbers: list[int] = []
         for group in groups(self.kernels):
             if repeat := self.kernels[group[0]].repeat:
-                count = evaluate(repeat.count, sizes)
-                each = [self._at_each_step(number, count, sizes, places, threads) for number in group]
-                calls += [call for step in zip(*each) for call in step]
-                numbers += [*group] * count
+                count, team = evaluate(repeat.count, sizes), 1 if repeat.private else threads
+                steps = [*zip(*(self._at_each_step(number, count, sizes, places, team) for number in group))]
+                calls += [as_one(steps, self.memory.private_slot)] if repeat.private else itertools.chain(*steps)
+                numbers += group[:1] if repeat.private else [*group] * count
             else:
                 calls.append(self.launches[group[0]].call(sizes, places, threads))
                 numbers += group
@@ -120,7 +122,7 @@ class Executable:
 
         if count <= 2 or not moves_evenly(self.kernels[number]):
             return list(map(call, range(count)))
-        function, tasks, first, cycles = call(0)  # the args of two steps give all the others
+        function, tasks, first, cycles, _ = call(0)  # the args of two steps give all the others
         start, second = np.array([first, call(1).args], np.int64)
         return [Dispatch(function, tasks, args, cycles) for args in start + np.outer(range(count), second - start)]
 

@@ -2,6 +2,7 @@
 
 import bisect
 import heapq
+import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeAlias
 
@@ -26,6 +27,10 @@ class MemoryPlan:
         self._fixed = {FAULT: (SCRATCH, 0)}
         self._fixed |= {view.buffer: (FIRST_ARGUMENT + number, 0) for number, view in enumerate(arguments)}
         self._fixed |= {buffer: (ABSOLUTE, address) for buffer, address in addresses.items()}
+        self.private_slot = FIRST_ARGUMENT + len(arguments)  # which only the steps of a Repeat fill
+        for private in {kernel.repeat.private for kernel in kernels if kernel.repeat}:
+            offsets = itertools.accumulate((whole_lines(buffer.nbytes) for buffer in private), initial=0)
+            self._fixed |= {buffer: (self.private_slot, offset) for buffer, offset in zip(private, offsets)}
         # Each scratch buffer's first and last kernel, in order of first use. A Repeat's kernels all count as users.
         self.live_ranges: dict[Buffer, tuple[int, int]] = {}
         for group in groups(kernels):

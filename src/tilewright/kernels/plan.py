@@ -140,9 +140,13 @@ class WindowAxis(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Repeat:
-    """The kernels that share one run in turn, `count` times over."""
+    """The kernels that share one run in turn, `count` times over.
+
+    If it has `private` buffers, its steps are independent. Each may then run on any thread, which has its own of those.
+    """
 
     count: Dim
+    private: tuple[Buffer, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -289,6 +293,8 @@ class TargetInfo(NamedTuple):
     width: Callable[[DType, int], int]  # columns of `b` that lie together, from the accumulator's type and the columns
     reads_any_stride: bool = False  # whether an operand is as well read where it lies as from a copy
     square: int = 0  # if not 0, the side of the blocks that 4-bit weights lie in; others then lie in none
+    cache_bytes: int = 0  # that a core keeps for a Repeat's private buffers, or 0 if the engine runs no such Repeat
+    cores: int = 1
 
 
 FAULT = Buffer(4)

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tilewright.core.dims import Call, Dim, Symbol, Symbolic, symbols
+from tilewright.core.dims import Call, Dim, Symbol, Symbolic, evaluate, symbols
 from tilewright.kernels.formula import Buffer
 from tilewright.kernels.plan import Kernel, Repeat
 
-STEP = Symbol("step of a repeat", 0)  # only offsets depend on it
+STEP = Symbol("step of a repeat", 0)  # only offsets and padding depend on it
 
 
 def repeated(body: Sequence[Kernel], count: Dim) -> list[Kernel]:
@@ -19,6 +19,11 @@ def repeated(body: Sequence[Kernel], count: Dim) -> list[Kernel]:
         moves = [flag or not changing.isdisjoint(kernel.buffers()) for kernel, flag in zip(body, moves)]
     repeat = Repeat(count)
     return gathered([replace(kernel, repeat=repeat) if flag else kernel for kernel, flag in zip(body, moves)])
+
+
+def steps_of(kernel: Kernel) -> int:
+    """How often it runs, by the size hints."""
+    return evaluate(kernel.repeat.count) if kernel.repeat else 1
 
 
 def moves_evenly(kernel: Kernel) -> bool:

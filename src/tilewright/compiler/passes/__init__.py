@@ -13,6 +13,7 @@ from tilewright.compiler.passes.graph.padding import absorb_padding
 from tilewright.compiler.passes.graph.post_ops import make_post_ops
 from tilewright.compiler.passes.graph.quantized import keep_quantized
 from tilewright.compiler.passes.graph.renaming import rename_updates
+from tilewright.compiler.passes.kernel.bands import band_chains
 from tilewright.compiler.passes.kernel.common import share_common
 from tilewright.compiler.passes.kernel.epilogue import fuse_epilogues
 from tilewright.compiler.passes.kernel.flow import Flow
@@ -35,7 +36,16 @@ GRAPH_PASSES = [  # nodes that one leaves unread are never lowered
     choose_layouts,
     arrange_results,
 ]
-KERNEL_PASSES = [share_common, inline_generators, inline, fuse_epilogues, fuse_rows, inline_into_passes, reuse_buffers]
+KERNEL_PASSES = [
+    share_common,
+    inline_generators,
+    inline,
+    fuse_epilogues,
+    fuse_rows,
+    inline_into_passes,
+    band_chains,
+    reuse_buffers,
+]
 
 
 def planned(graph: Graph, target_info: TargetInfo) -> Plan:

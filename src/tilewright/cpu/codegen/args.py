@@ -15,6 +15,8 @@ from tilewright.kernels.formula import Access, Buffer, Expr, Load, Size, rewrite
 from tilewright.kernels.plan import Store
 
 LOCAL_BYTES = 4 << 20  # each thread's own scratch memory
+PRIVATE_BYTES = 2 << 20  # after that, for the private buffers of a Repeat
+THREAD_BYTES = LOCAL_BYTES + PRIVATE_BYTES
 PARALLEL_CYCLES = 12_000  # a shorter kernel is over before other threads can help
 TASK_CYCLES = 20_000  # long enough to hide claiming a task, short enough to share out evenly
 KERNEL_TYPES = (POINTER, POINTER, POINTER, S64)  # args, base addresses, local scratch, task number
@@ -62,6 +64,7 @@ class Dispatch(NamedTuple):
     tasks: int
     args: list[int] | Array
     cycles: float  # roughly, on one thread
+    parts: Sequence[Any] = ()  # if it runs several kernels, a Dispatch of each
 
 
 class Launch(Protocol):

@@ -227,7 +227,8 @@ class _Task:
         with e.when(in_line, position):  # so the offsets are evenly spaced, and make one vector
             for which, (first, terms) in enumerate(zip(offsets(), row_terms)):
                 step = self.frame.number(next((term.stride for term in terms if term.axis == last), 0))
-                e.store(self._offset_at(listed, which, 0), e.constants(range(self.tile.mr), S64) * step + first)
+                spaced = e.constants(range(self.tile.mr), S64) * step + first
+                e.store(self._offset_at(listed, which, 0), spaced.splat(self.tile.mr))
             position[last] += rows - 1
             _advance(position, extents)
         with e.when(~in_line, position), e.loop(0, rows, 1, position) as row:

@@ -43,7 +43,7 @@ class ContractLaunch:
         fields, start = self._fields.filled(sizes, places), len(Header._fields)
         if latest is None or latest[0] != key:
             latest = self._latest = key, self._bind(sizes, start + len(fields), threads)
-        function, tasks, args, cycles = latest[1]
+        function, tasks, args, cycles, _ = latest[1]
         return Dispatch(function, tasks, [*args[:start], *fields, *args[start:]] if tasks else [], cycles)
 
     def _bind(self, sizes: Sizes, tables_at: int, threads: int) -> Dispatch:

@@ -5,9 +5,11 @@ from dataclasses import replace
 
 from tilewright.core.desc import Desc
 from tilewright.core.dims import is_static
+from tilewright.cpu.codegen.args import PRIVATE_BYTES
 from tilewright.cpu.gemm.flips import with_flips
 from tilewright.cpu.gemm.k_packed import k_packed
 from tilewright.cpu.gemm.schedule import RegisterTile, is_in_panels, is_stored_along, small_n_tile, tile_for, weights_of
+from tilewright.cpu.target import host
 from tilewright.cpu.target.isa import Isa
 from tilewright.kernels.formula import Expr, Index, Load, axes_of, nodes_of
 from tilewright.kernels.loops import flattened
@@ -16,7 +18,10 @@ from tilewright.kernels.view import View
 
 
 def target_info(isa: Isa) -> TargetInfo:
-    return TargetInfo(isa.dots, lambda acc, n: RegisterTile.choose(isa, acc, n).nr)
+    room = 0 if isa.tile_dots else min(host.caches().l2 // 2, PRIVATE_BYTES // 2)  # a matrix unit's sums depend on M
+    return TargetInfo(
+        isa.dots, lambda acc, n: RegisterTile.choose(isa, acc, n).nr, cache_bytes=room, cores=host.system.cores()
+    )
 
 
 def with_prepack(kernel: Contract, isa: Isa) -> list[Kernel]:

@@ -1,13 +1,14 @@
 """Chooses how a Contract runs. Nothing is emitted or compiled, so any machine can choose for any ISA."""
 
 import functools
+import itertools
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple, TypeVar
 
 from tilewright.core.arrays import CACHE_LINE
-from tilewright.core.dims import Sizes, ceil_div, evaluate, symbols
+from tilewright.core.dims import Sizes, ceil_div, evaluate, is_static, symbols
 from tilewright.core.dtypes import U32, U64, DType
 from tilewright.cpu.codegen.args import LOCAL_BYTES
 from tilewright.cpu.codegen.block import needs_transpose
@@ -18,7 +19,7 @@ from tilewright.cpu.target import host
 from tilewright.cpu.target.targets import Isa
 from tilewright.kernels.formula import ZERO, Access, Affine, Expr, Load, loop, nodes, nodes_of, reindex
 from tilewright.kernels.plan import Contract, Dot
-from tilewright.kernels.repeat import STEP
+from tilewright.kernels.repeat import STEP, steps_of
 
 MAX_MR = 8  # on vectors, where each row's address takes a general register
 NARROW_MR = 12  # where N is one or two vectors, and fewer rows would leave the multiply-adds waiting
@@ -159,8 +160,11 @@ def choose(kernel: Contract, isa: Isa, caches: host.Caches) -> GemmSchedule:
     )
     if not symbols(kernel.dims()) <= {STEP}:
         return schedule
-    regions = padding_regions(kernel, {})  # the sizes are known, so only what they need is compiled
-    source = schedule.b_source(batches, sum(region.tiles(tile.mr) for region in regions), n * k)
+    # The sizes are known, so only what they need is compiled. In a Repeat, the padding may differ from step to step.
+    moves = not is_static(*(along.padding for along in kernel.window_axes))
+    each = [padding_regions(kernel, {STEP: step}) for step in range(steps_of(kernel) if moves else 1)]
+    source = schedule.b_source(batches, sum(region.tiles(tile.mr) for region in each[0]), n * k)
+    regions = itertools.chain(*each)
     shares = {rounded(r.rows / r.tiles(tile.mr)) for r in regions for rounded in (math.floor, math.ceil)}
     tile_rows = schedule.tile_rows if schedule.has_m_span else tuple(sorted(shares))
     return replace(schedule, b_sources=(source,), tile_rows=tile_rows)

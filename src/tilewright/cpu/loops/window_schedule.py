@@ -6,13 +6,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from tilewright.core.arrays import CACHE_LINE
-from tilewright.core.dims import Sizes, ceil_div, evaluate
+from tilewright.core.dims import Sizes, ceil_div, evaluate, product
 from tilewright.cpu.codegen.args import TASK_CYCLES, Fields
 from tilewright.cpu.codegen.point import cluster_strides, is_clustered, is_contiguous
 from tilewright.cpu.loops.window import Rows, Stretch, WindowCode
 from tilewright.cpu.target.isa import Isa
 from tilewright.kernels.formula import Affine, Const, Expr, Index, Load, Size, axes_of, loop, nodes, nodes_of, reindex
 from tilewright.kernels.plan import Reduction, Window
+from tilewright.kernels.repeat import steps_of
 
 LEAST_TERMS = 100_000  # fewer take microseconds anyway, and would not repay the time to compile
 LONGEST_ROW = 4096
@@ -82,7 +83,7 @@ def choose(kernel: Window, isa: Isa) -> WindowSchedule | None:
     bounds = kernel.bounds()
     owners = {tap: axes_of(start) | axes_of(stop) for tap, (start, stop) in bounds.items()}
     sliding = {axis for axes in owners.values() for axis in axes}
-    if not sliding or max(sliding) >= kernel.kept or math.prod(map(evaluate, kernel.sizes)) < LEAST_TERMS:
+    if not sliding or max(sliding) >= kernel.kept or steps_of(kernel) * evaluate(product(kernel.sizes)) < LEAST_TERMS:
         return None
     pixel, places = max(sliding), [*kernel.loads(), *(store.place for store in kernel.stores)]
     tap, *others = (tap for tap, axes in owners.items() if pixel in axes)

@@ -18,7 +18,7 @@ from tilewright.core.errors import InvalidArgument
 from tilewright.core.lifetimes import immortal
 from tilewright.core.memory import Data, Memory
 from tilewright.cpu.codegen import jit
-from tilewright.cpu.codegen.args import LOCAL_BYTES, PARALLEL_CYCLES, Dispatch
+from tilewright.cpu.codegen.args import PARALLEL_CYCLES, THREAD_BYTES, Dispatch
 from tilewright.cpu.runtime import forking, threads
 from tilewright.cpu.runtime.runner import SMALL_ARENA, Argument, Checks, Runner, Step, Table
 from tilewright.cpu.target.isa import PORTABLE
@@ -59,7 +59,7 @@ class Bound:
         self._calls, self._kernels = calls, kernels  # the calls keep their code alive
         self._team, self._faults = team, faults
         self._types = [(desc.dtype if desc.is_array else U8).numpy for desc, _ in parameters]
-        self._arena_bytes = LOCAL_BYTES + max(scratch_bytes, FAULT_BYTES)
+        self._arena_bytes = THREAD_BYTES + max(scratch_bytes, FAULT_BYTES)
         self._enter = _native()
         threads.prepare_workers(team)
 
@@ -171,7 +171,9 @@ class Bound:
             step._table[[_STEPS_AT, _STEPS]] = 8 * (self._steps_at + number * len(Step._fields)), 1
             start = time.perf_counter()
             step.run(usual, Checks.LAYOUTS, spare)
-            seconds[kernel] += time.perf_counter() - start
+            spent, cycles = time.perf_counter() - start, [part.cycles for part in self._calls[number].parts] or [1]
+            for offset, share in enumerate(cycles):  # kernels that run as one are told apart by estimate alone
+                seconds[kernel + offset] += spent * share / sum(cycles)
         _arenas.extend(spare)
         return seconds
 

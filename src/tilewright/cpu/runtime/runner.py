@@ -9,7 +9,7 @@ from enum import IntEnum
 from typing import Any, NamedTuple
 
 from tilewright.core.dtypes import BOOL, S32, S64
-from tilewright.cpu.codegen.args import LOCAL_BYTES
+from tilewright.cpu.codegen.args import THREAD_BYTES
 from tilewright.cpu.codegen.emitter import Emitter
 from tilewright.cpu.codegen.jit import Code
 from tilewright.cpu.codegen.value import POINTER, Value
@@ -98,7 +98,7 @@ class Runner(Code):
             arena_bytes = e.load(self._member(e, e.load(objects.at(8), POINTER), 2))
             _return_if(e, arena_bytes < table.arena_bytes, SMALL_ARENA)
             e.store(bases.at(8 * ABSOLUTE), 0)
-            e.store(bases.at(8 * SCRATCH), arena.at(LOCAL_BYTES))
+            e.store(bases.at(8 * SCRATCH), arena.at(THREAD_BYTES))
             _run_steps(e, table, start, bases, arena)
 
     def _member(self, e: Emitter, array: Value, word: int, dtype: Any = POINTER) -> Value:
@@ -175,7 +175,7 @@ def _refuse_overlap(e: Emitter, spans: Value, count: Value) -> None:
 
 
 def _run_steps(e: Emitter, table: Table, start: Value, bases: Value, arena: Value) -> None:
-    fault = arena.at(LOCAL_BYTES)
+    fault = arena.at(THREAD_BYTES)
     e.store(fault, e.constant(0, S32))
     thread_state = [e.constant(0, POINTER)]
     with e.when(table.releases_gil.ne(0), thread_state):

@@ -13,7 +13,7 @@ from tilewright.core.dims import is_integer
 from tilewright.core.errors import invalid
 from tilewright.core.lifetimes import immortal
 from tilewright.core.settings import leading_number
-from tilewright.cpu.codegen.args import LOCAL_BYTES
+from tilewright.cpu.codegen.args import THREAD_BYTES
 from tilewright.cpu.runtime.pool import SLOT_WORDS, SLOTS_AT, Control, Slot
 from tilewright.cpu.target import host
 
@@ -79,7 +79,7 @@ def prepare_workers(threads: int) -> None:
     """Gives each its local scratch memory. They start when a kernel first needs them."""
     for slot in slots[1:threads]:
         if not slot[Slot.LOCAL]:
-            slot[Slot.LOCAL] = address_of(immortal(aligned_bytes(LOCAL_BYTES, HUGE_PAGE)))
+            slot[Slot.LOCAL] = address_of(immortal(aligned_bytes(THREAD_BYTES, HUGE_PAGE)))
     note_binding(threads)
 
 

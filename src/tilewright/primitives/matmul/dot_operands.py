@@ -23,7 +23,7 @@ from tilewright.primitives.matmul.overflow import sums_in_32_bits
 LEAST_GROUP = 16  # smaller groups are scaled element by element
 SMALL_M = 4  # up to here, computing bf16 from low-precision weights takes longer than its dot instruction saves
 _SAMPLE = 4096  # weights
-_MOST_SPLIT = 1 / 3  # of the steps of K, beyond which it is quicker to widen the bytes
+_MOST_SPLIT = 0.04  # of the steps of K, beyond which it is quicker to widen the bytes
 
 
 class Loops(NamedTuple):
