@@ -234,6 +234,23 @@ def test_a_training_step_runs_the_forward_pass_once_and_skips_unused_gradients()
     assert products(lambda arrays: with_gradients(network("vanilla"))(arrays)[1]["bias"]) == 3
 
 
+@pytest.mark.parametrize("cell", ["lstm", "gru"])
+def test_backward_with_the_stats_runs_no_forward_pass(cell):
+    src, *weights, state = problem(cell).values()
+    dst, _, stats = tw.rnn(src, cell, *weights, state=state, return_stats=True)
+
+    def backward(diff, stats=None):
+        return tw.backward.rnn(diff, src, cell, *weights, state=state, stats=stats)[:4]
+
+    def products(*inputs):
+        program = tw.compile(lambda src, *rest: tw.backward.rnn(rest[0], src, cell, *weights, stats=rest[1:]), *inputs)
+        return sum(kernel.name == "contract" and "rnn" in kernel.ops for kernel in program.kernels)
+
+    for got, expected in zip(backward(dst, stats), backward(dst), strict=True):
+        np.testing.assert_array_equal(got, expected)
+    assert products(src, dst, *stats) == 0 < products(src, dst)
+
+
 def test_backward_by_itself():
     arrays = problem("lstm")
     src, weights_layer, weights_iter, bias, state = arrays.values()

@@ -4,6 +4,8 @@ from typing import Any, Unpack
 
 from tilewright.api.keywords import Keywords
 from tilewright.api.submit import submit
+from tilewright.compiler.tracing.trace import active
+from tilewright.primitives.base.checks import Checker
 from tilewright.primitives.rnn.rnn import Rnn
 
 
@@ -21,8 +23,9 @@ def rnn(
     attention: Any = None,
     peephole: Any = None,
     projection: Any = None,
+    return_stats: bool = False,
     **keywords: Unpack[Keywords],
-) -> tuple[Any, Any]:
+) -> tuple[Any, ...]:
     """Runs a recurrent network over T steps of N sequences. It has L layers, D directions, G gates and H hidden values.
 
     Args:
@@ -35,6 +38,7 @@ def rnn(
         activation, alpha: for "vanilla": "tanh", "logistic", or "relu" with the slope `alpha` below 0.
         attention: (T, N, 1), for the AUGRUs.
         peephole, projection: (L, D, 3, H) and (L, D, H, P), for an LSTM.
+        return_stats: whether to return a third item, with which `tw.backward.rnn` need not run the network again.
         keywords: the shared ones, in `help(tw)`. They apply to `dst`.
     Returns: `(dst, state)`, with the state after the last step. `dst` is (T, N, P), or (T, N, 2 * P) for "concat".
     """
@@ -51,6 +55,9 @@ def rnn(
         direction=direction,
         activation=activation,
         alpha=alpha,
+        # In a trace the workspace costs nothing, and `vjp` may come to want it.
+        keeps_workspace=Checker("rnn", []).flag("return_stats", return_stats) or active.get() is not None,
     )
-    dst, *states = submit(op, keywords)
-    return dst, tuple(states) if len(states) == 2 else states[0]
+    dst, *extras = submit(op, keywords)
+    states = tuple(extras[:2]) if op.states == 2 else extras[0]
+    return (dst, states, tuple(extras[op.states :])) if return_stats else (dst, states)

@@ -21,7 +21,9 @@ Pullback = Callable[[Array, Any], tuple[Array, Array, Any]]  # from a step's new
 def _forward(op: Rnn, read: Operands) -> tuple[Array, ...]:
     network = Network(op, read)
     dst = np.concatenate(network.tops, axis=2) if op.direction == "concat" else np.sum(network.tops, axis=0)
-    return dst, *network.last[: len(read.node.extras)]
+    # Its own backward pass starts from the operands, so it has nothing for a workspace.
+    unknown = (np.full(tuple(map(read.size, value.shape)), np.nan) for value in read.node.extras[op.states :])
+    return dst, *network.last[: op.states], *unknown
 
 
 @compute.register

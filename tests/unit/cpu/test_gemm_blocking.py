@@ -89,7 +89,7 @@ def test_the_args_hold_every_row_and_keep_the_scratch_memory_apart(target, monke
     assert launch.call({ROWS: 0}, places, 2).tasks == 0
     for m, tuning in [(1, MODEL), (20_000, MODEL), *((500, candidate) for candidate in CANDIDATES)]:
         launch.tuning = tuning
-        _, tasks, args, _ = launch.call({ROWS: m}, places, 2)
+        _, tasks, args, *_ = launch.call({ROWS: m}, places, 2)
         header = Header(*args[: len(Header._fields)])
         region = RegionHeader(*args[header.regions_at // 8 :][: len(RegionHeader._fields)])
         assert (tasks, region.rows, region.tiles) == (header.m_blocks * header.n_blocks, m, -(-m // mr))

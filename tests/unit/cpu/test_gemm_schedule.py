@@ -112,7 +112,7 @@ def test_four_bit_weights_are_dequantized_in_registers_for_one_tile_and_packed_f
 
 def test_the_epilogue_runs_in_registers_after_a_short_sum_of_a_large_problem():
     sizes = (1024, 64, 64), (1024, 64, 1024), (6, 64, 64), (1024, 63, 64)
-    assert [chosen(AVX512, *each).has_register_epilogue for each in sizes] == [True, False, False, False]
+    assert [chosen(AVX512, *each).has_register_epilogue for each in sizes] == [True, False, False, True]
 
 
 @each_target

@@ -20,7 +20,7 @@ AVX2 = ISAS["avx2"]
 
 
 def strided(*strides):
-    return load(F32, Buffer(0), 0, [Term(axis, 1, stride) for axis, stride in enumerate(strides)])
+    return load(F32, Buffer(1 << 30), 0, [Term(axis, 1, stride) for axis, stride in enumerate(strides)])
 
 
 def copy(m, n, transposes=False):

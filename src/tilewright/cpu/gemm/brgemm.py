@@ -179,7 +179,9 @@ class Brgemm(Code):
     def _sum_segment(
         self, e: Emitter, args: Arguments, a_offset: Value, start: Value, stop: Value, acc: list[Value]
     ) -> None:
-        offsets = (row if self.is_a_packed else e.field(args.offsets, row) for row in range(self.rows))
+        offsets = (
+            row * self.dot.k_pack if self.is_a_packed else e.field(args.offsets, row) for row in range(self.rows)
+        )
         rows = [args.a.at(offset * (self.dot.a.bits // 8)) for offset in offsets]
         points_at = functools.partial(self._points, e, args, args.b_fields, self.masks[0])
         for points, is_first in self.k_loop.steps(self.b, points_at, start, stop, acc):

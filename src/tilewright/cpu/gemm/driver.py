@@ -26,6 +26,7 @@ from tilewright.cpu.gemm.pack_b import PACKED_B_FIELDS_BYTES, PackB
 from tilewright.cpu.gemm.regions import KSegment
 from tilewright.cpu.gemm.schedule import NARROW_MR, RegisterTile
 from tilewright.kernels.formula import Expr
+from tilewright.kernels.plan import Dot
 
 TILES_AT = 256  # in scratch memory; before that lie the batch's indices and the fields of packed B
 PACKED_A_AT = LOCAL_BYTES - PACKED_A_BYTES
@@ -102,7 +103,7 @@ class Driver(Code):
     stores: tuple[ArgStore, ...]  # of the batch axes, N, and those offsets
     c_dtype: DType
     on_matrix_unit: bool
-    packs_a: bool
+    packs_a: Dot | None  # for this instruction
     has_many_segments: bool
     a_prefetch_lines: int
     m_span: tuple[Expr, ...]  # the start and stop of M, as formulas of the batch axes, or nothing
@@ -161,13 +162,13 @@ class _Task:
                 code.pack_b.emit(self.frame, self.batch, n, k, header.kc, self.local.at(header.packed_b_at), b_fields)
             behind = start // header.kc * header.next_k_block
             ahead = (stop < last).select(header.next_k_block, self.next_task - behind)
-            pack_a = PackA(e, code.a.dtype, self.local.at(PACKED_A_AT), self._tile_rows, tiles)
-            packed = [e.constant(0)] * 2 * code.packs_a
+            pack_a = code.packs_a and PackA(e, code.packs_a, self.local.at(PACKED_A_AT), self._tile_rows, tiles)
+            packed = [e.constant(0)] * 2 * bool(pack_a)
             with e.loop(0, tiles, 1, packed) as number:
                 share = (number * ((header.prefetch_shares << 16) // tiles) >> 16) * CACHE_LINE
                 block = _KBlock(b_fields, start, stop, start > first, stop >= last, ahead + share)
                 arguments = self._arguments(number, block)
-                if code.packs_a:
+                if pack_a:
                     arguments = arguments._replace(a=pack_a.place(arguments, number, packed))
                 self._panel_loop(number, block, arguments)
 

@@ -66,7 +66,7 @@ def _driver(
         stores=fields.stores(stores),
         c_dtype=kernel.product(0).dtype,
         on_matrix_unit=schedule.numerics.micro_kernel == "matrix unit",
-        packs_a=schedule.a_source == "packed",
+        packs_a=kernel.dot if schedule.a_source == "packed" else None,
         has_many_segments=schedule.has_many_segments,
         a_prefetch_lines=schedule.a_prefetch_lines,
         m_span=spans.get(kernel.batches, ()),

@@ -134,7 +134,7 @@ def choose(kernel: Contract, isa: Isa, caches: host.Caches) -> GemmSchedule:
         sources = ("prepacked",)
     elif numerics.micro_kernel == "matrix unit" or not all(is_contiguous(place, n_axis, tile.lanes) for place in loads):
         sources = ("packed",)
-    packs_a = n > 2 * tile.nr and kernel.scale is None and dot.k_pack == 1  # several panels read each copy
+    packs_a = n > 2 * tile.nr and kernel.scale is None and dot.rows == 1  # several panels read each copy
     matrices = evaluate(kernel.sizes[n_axis - 1]) if in_panels and is_stored and loads[0].stride(n_axis - 1) != 0 else 1
     schedule = GemmSchedule(
         isa,

@@ -60,7 +60,7 @@ class Lowering:
         self.notes: list[str] = []
         self.requirements: list[Requirement] = []  # those that the kernels add to the graph's
         self.by_winograd: set[Value] = set()  # the results of convolutions
-        self.workspaces: dict[Any, Any] = {}  # scratch memory that a forward pass leaves for its backward pass
+        self.workspaces: dict[Any, Any] = {}  # what forward passes have left, so that none runs twice
         self.write_counts = Counter[Buffer]()  # the kernels so far that write each
         self._pending_copies: dict[View, View] = {}  # a further result, and the scratch memory that holds it for now
         self._undo_log: list[tuple[Value, View, bool]] = []  # each view that this node replaced, and if it was movable

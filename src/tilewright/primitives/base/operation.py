@@ -113,6 +113,10 @@ class Operation(Composite):
         """New values, for what it gives beside `result`."""
         return ()
 
+    def stats(self, extras: tuple[Value, ...]) -> list[tuple[Value, ...]]:
+        """The sets of its further results that a caller may hand to its backward pass."""
+        return [extras]
+
     def lower(self, plan: Lowering) -> None:
         """Adds the kernels that compute it."""
         raise NotImplementedError

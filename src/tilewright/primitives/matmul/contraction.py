@@ -23,7 +23,7 @@ from tilewright.primitives.matmul.dot_operands import DotOperands, Loops, choose
 from tilewright.primitives.matmul.few_channels import folds_taps, with_taps_folded
 
 _SHORT_SEGMENT = 8  # steps of K
-_LEAST_READS = 9
+_LEAST_READS, _LEAST_M = 9, 64
 _LONG_ROW = 16  # elements, from which a mask for its padding would slow a copy
 
 
@@ -174,7 +174,7 @@ def _has_short_segments(plan: Lowering, a: Load, loops: Loops, dot: Dot) -> bool
     if plan.target_info.reads_any_stride or not loops.has_taps or a.stride(0) == 0:
         return False
     reads = evaluate(product(loops.sizes[loops.kept : -1]) // product(along.stride for along in loops.window_axes))
-    return evaluate(loops.sizes[-1]) < _SHORT_SEGMENT * dot.k_pack and reads >= _LEAST_READS
+    return evaluate(loops.sizes[-1]) < _SHORT_SEGMENT * dot.k_pack and reads >= _LEAST_READS and loops.m >= _LEAST_M
 
 
 def _zero_beyond(formula: Expr, loops: Loops, k: Dim, dot: Dot) -> Expr:

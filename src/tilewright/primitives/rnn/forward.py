@@ -1,14 +1,16 @@
 """The forward pass of a recurrent network, layer by layer. It leaves behind all that the backward pass reads."""
 
 import contextlib
-from collections.abc import Iterator
+import functools
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from tilewright.core.dims import Dim, maximum, variable
+from tilewright.core.dims import Dim, variable
 from tilewright.core.quantized import Quantized
 from tilewright.kernels.formula import Expr, loop
 from tilewright.kernels.repeat import STEP, repeated
-from tilewright.primitives.base.graph import Operand
+from tilewright.primitives.base.graph import Operand, Value
 from tilewright.primitives.base.lowering import Lowering
 from tilewright.primitives.rnn import cells
 from tilewright.primitives.rnn.refs import Position, Ref, at, copy, multiply, packable, scratch, store
@@ -17,14 +19,22 @@ if TYPE_CHECKING:
     from tilewright.primitives.rnn.rnn import Rnn
 
 
-def forward(plan: Lowering, op: "Rnn") -> list[list["Layer"]]:
-    """A stack of layers for each direction."""
-    weights_iter, projection = recurrent_weights(plan, op)
+def layers(plan: Lowering, op: "Rnn", workspace: Sequence[Value]) -> list[list["Layer"]]:
+    """A stack for each direction. Their tensors are those of `workspace`, or else scratch memory."""
     stacks: list[list[Layer]] = [[] for _ in range(op.sizes.directions)]
+    given = iter(workspace)
     for direction, stack in enumerate(stacks):
         for level in range(op.sizes.layers):
-            stack.append(Layer(plan, op, level, direction, stack[-1] if stack else None))
-            stack[-1].run(weights_iter, projection)
+            wanted = op.tensors(plan.real).items()
+            tensors = {name: next(given, None) or scratch(plan, like.shape, like.dtype) for name, like in wanted}
+            stack.append(Layer(plan, op, level, direction, stack[-1] if stack else None, tensors))
+    return stacks
+
+
+def forward(plan: Lowering, op: "Rnn", workspace: Sequence[Value]) -> list[list["Layer"]]:
+    weights, stacks = recurrent_weights(plan, op), layers(plan, op, workspace)
+    for layer in itertools.chain(*stacks):
+        layer.run(*weights)
     return stacks
 
 
@@ -39,7 +49,9 @@ class Layer:
     """One layer in one direction. Its tensors are in the order of time, and each state has a further row for its start:
     the step at `time` reads it at `time + before`, and writes it at `time + after`."""
 
-    def __init__(self, plan: Lowering, op: "Rnn", level: int, direction: int, below: "Layer | None") -> None:
+    def __init__(
+        self, plan: Lowering, op: "Rnn", level: int, direction: int, below: "Layer | None", tensors: Mapping[str, Value]
+    ) -> None:
         self.plan, self.op, self.below, self.index = plan, op, below, (level, direction)
         self.sizes = sizes = op.sizes
         self.kind = cells.KINDS[op.cell]
@@ -49,11 +61,10 @@ class Layer:
         self.first, self.last = sizes.steps * self.before, sizes.steps * self.after
         self.widths = (sizes.recurrent, sizes.hidden), (sizes.outputs, sizes.hidden)  # of the first and last states
 
-        steps, batch = sizes.steps, sizes.batch
-        self.sums = scratch(plan, (steps, batch, self.kind.sums, sizes.hidden), plan.real)
-        self.hidden = self._carried(steps + 1, maximum(sizes.recurrent, sizes.outputs))
-        self.cells = scratch(plan, (steps + 1, batch, sizes.hidden), plan.real)
-        self.inner = self._carried(steps, sizes.hidden)  # between a step's two products: reset, or not yet projected
+        self.sums, self.hidden = tensors["sums"], self._carried(tensors["hidden"])
+        unused = functools.partial(scratch, plan, (sizes.steps + 1, sizes.batch, sizes.hidden), plan.real)
+        self.cells = tensors.get("cells") or unused()
+        self.inner = self._carried(tensors.get("inner") or unused())  # reset, or not yet projected
         self.states = (self.hidden, self.cells)[: op.states]
 
     def input(self, time: Position, row: Position, channel: Position) -> Ref:
@@ -137,10 +148,9 @@ class Layer:
     def _bias(self, number: Position, channel: Position) -> Ref | None:
         return at(self.op.bias, *self.index, number, channel) if self.op.bias else None
 
-    def _carried(self, steps: Dim, width: Dim) -> Operand:
-        """Memory for values that go into products, which have the type of `src` and any one scale that it has."""
-        src, dtype = self.op.src, self.op.carried_type(self.plan.real)
-        values = scratch(self.plan, (steps, self.sizes.batch, width), dtype)
-        if isinstance(src, Quantized) and not dtype.is_float:
+    def _carried(self, values: Value) -> Operand:
+        """What goes into products has the type of `src`, and any one scale that it has."""
+        src = self.op.src
+        if isinstance(src, Quantized) and not values.dtype.is_float:
             return Quantized(values, src.scale, src.zero_point)
         return values

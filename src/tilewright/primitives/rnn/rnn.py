@@ -4,18 +4,18 @@ import functools
 from dataclasses import dataclass, fields
 from typing import Any, ClassVar, NamedTuple
 
-from tilewright.core.dims import Dim, Shape, is_static, product
+from tilewright.core.dims import Dim, Shape, is_static, maximum, product
 from tilewright.core.dtypes import BF16, F16, F32, F64, S8, U8, DType
 from tilewright.core.errors import Unsupported
 from tilewright.core.tree import leaves, outline
 from tilewright.kernels.formula import Expr, loop
 from tilewright.primitives.base.checks import Checker
-from tilewright.primitives.base.graph import Operand, Value
+from tilewright.primitives.base.graph import Node, Operand, Value
 from tilewright.primitives.base.lowering import Lowering
 from tilewright.primitives.base.operation import Gradients, Operation, Tape, float_type
 from tilewright.primitives.rnn.backward import backward
 from tilewright.primitives.rnn.cells import DERIVATIVES, KINDS
-from tilewright.primitives.rnn.forward import forward
+from tilewright.primitives.rnn.forward import forward, layers
 from tilewright.primitives.rnn.refs import at, copy
 
 DIRECTIONS = {"left2right": 1, "right2left": 1, "concat": 2, "sum": 2}
@@ -35,9 +35,10 @@ class Extents(NamedTuple):
 
 @dataclass(eq=False, kw_only=True)
 class Rnn(Operation):
-    """The further results are the last hidden state and, of an LSTM, the last cell state."""
+    """The further results are the last hidden state, an LSTM's last cell state, and any workspace."""
 
-    name, variadic, has_float_result = "rnn", ("state",), True
+    name, has_float_result = "rnn", True
+    variadic: ClassVar[tuple[str, ...]] = ("state",)
     operands: ClassVar[tuple[str, ...]] = ("src", "weights_layer", "weights_iter", "bias", "state", *_OF_SOME_CELLS)
     optional = (*Operation.optional, *_OF_SOME_CELLS)
     src: Operand
@@ -52,6 +53,7 @@ class Rnn(Operation):
     direction: str
     activation: str
     alpha: Any
+    keeps_workspace: bool = False  # for the backward pass: each layer's `tensors`
 
     @property
     def sizes(self) -> Extents:
@@ -79,6 +81,20 @@ class Rnn(Operation):
             return src.dtype if src.dtype in (BF16, F16) else real
         has_one_scale = all(product(part.shape) == 1 for part in leaves((src.scale, src.zero_point)).values())
         return src.values.dtype if has_one_scale and src.values.dtype in (S8, U8) else real
+
+    def tensors(self, real: DType) -> dict[str, Value]:
+        """New values for what a layer computes on its way."""
+        sizes, carried = self.sizes, self.carried_type(real)
+        steps, batch, hidden = sizes.steps, sizes.batch, sizes.hidden
+        found = {
+            "sums": Value((steps, batch, KINDS[self.cell].sums, hidden), real),
+            "hidden": Value((steps + 1, batch, maximum(sizes.recurrent, sizes.outputs)), carried),
+        }
+        if self.states == 2:
+            found["cells"] = Value((steps + 1, batch, hidden), real)
+        if self.projection or self.cell in ("gru", "augru"):  # between a step's two products
+            found["inner"] = Value((steps, batch, hidden), carried)
+        return found
 
     def check(self, ask: Checker) -> Shape:
         self._check_settings(ask)
@@ -146,13 +162,25 @@ class Rnn(Operation):
         sizes = self.sizes
         types = map(float_type, self.state or [self.src] * self.states)
         widths = zip((sizes.outputs, sizes.hidden), types)
-        return tuple(Value((sizes.layers, sizes.directions, sizes.batch, width), dtype) for width, dtype in widths)
+        states = [Value((sizes.layers, sizes.directions, sizes.batch, width), dtype) for width, dtype in widths]
+        real, count = F64 if Node(self, result).has_f64 else F32, sizes.layers * sizes.directions
+        keeps = self.keeps_workspace and self.carried_type(real).is_float
+        return *states, *(value for _ in range(count * keeps) for value in self.tensors(real).values())
+
+    def stats(self, extras: tuple[Value, ...]) -> list[tuple[Value, ...]]:
+        return [extras, extras[: self.states], extras[self.states :]]
 
     def lower(self, plan: Lowering) -> None:
-        stacks, sizes = forward(plan, self), self.sizes
-        plan.workspaces[self._identity(plan)] = stacks
+        workspace, sizes = plan.node.extras[self.states :], self.sizes
+        if workspace and (earlier := plan.workspaces.get(self._identity(plan))):  # as `tw.backward.rnn` records one
+            plan.views |= dict(zip(workspace, earlier))
+            stacks = layers(plan, self, workspace)
+        else:
+            made = [plan.extra(number) for number in range(self.states, len(plan.node.extras))]
+            stacks = forward(plan, self, workspace)
+            plan.workspaces[self._identity(plan)] = made
         row, channel = loop(0), loop(1)
-        for number, state in enumerate(plan.node.extras):
+        for number, state in enumerate(plan.node.extras[: self.states]):
             if plan.wants(state):
                 plan.extra(number)
                 for layer in (layer for stack in stacks for layer in stack):
@@ -169,10 +197,10 @@ class Rnn(Operation):
     def gradient(self, tape: Tape, diff: Value) -> Gradients:
         if not self.carried_type(F32).is_float:
             raise Unsupported("vjp: rnn cannot be differentiated in int8, which rounds the state at each step")
-        diff_hidden, diff_cell, *_ = (*tape.extra_diffs, None)
+        diff_hidden, diff_cell, *_ = (*tape.extra_diffs[: self.states], None)
         settings = {field.name: getattr(self, field.name) for field in fields(Rnn) if field.init}
         operation = RnnBackward(**settings, diff=diff, diff_hidden=diff_hidden, diff_cell=diff_cell)
-        operation.fpmath = self.fpmath
+        operation.fpmath, operation.workspace = self.fpmath, tape.extras[self.states :]
         found: Gradients = dict(zip(operation.differentiated, tape.all(operation)))
         states = tuple(found.pop(f"state[{number}]", None) for number in range(len(self.state)))
         return {name: value for name, value in found.items() if name in self.inputs} | {"state": states}
@@ -190,11 +218,13 @@ class RnnBackward(Rnn):
     """Its results are the gradients that `differentiated` names."""
 
     name = "rnn_backward"
-    operands = (*Rnn.operands, "diff", "diff_hidden", "diff_cell")
+    operands = (*Rnn.operands, "diff", "diff_hidden", "diff_cell", "workspace")
+    variadic = "state", "workspace"
     optional = (*Rnn.optional, "diff_hidden", "diff_cell")
     diff: Value
     diff_hidden: Value | None
     diff_cell: Value | None
+    workspace: tuple[Value, ...] = ()  # without it, the forward pass runs again
     gradient = Operation.gradient  # it has none
 
     @property
@@ -211,7 +241,7 @@ class RnnBackward(Rnn):
         return tuple(Value(self.inputs[name].shape, result.dtype) for name in self.differentiated[1:])
 
     def lower(self, plan: Lowering) -> None:
-        stacks, wanted = plan.workspaces.get(self._identity(plan)) or forward(plan, self), {}
+        stacks, wanted = (layers if self.workspace else forward)(plan, self, self.workspace), {}
         for number, (name, value) in enumerate(zip(self.differentiated, (plan.node.result, *plan.node.extras))):
             if plan.wants(value):
                 plan.extra(number - 1) if number else plan.result()
