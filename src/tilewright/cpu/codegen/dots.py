@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from tilewright.core.dtypes import BF16, F32, S8, S16, S32, U8, U16, U32, U64, DType
+from tilewright.cpu.codegen.lanes import interleaved
 from tilewright.cpu.codegen.value import Value
 from tilewright.kernels.plan import Dot
 
@@ -14,11 +15,7 @@ def word_type(dot: Dot) -> DType:
 
 def k_packed(dot: Dot, parts: Sequence[Value]) -> Value:
     """A vector of words, from `k_pack` vectors of their elements."""
-    lanes = parts[0].lanes
-    while len(parts) > 1:
-        picks = [lane // 2 + lane % 2 * parts[0].lanes for lane in range(2 * parts[0].lanes)]
-        parts = [a.shuffle(picks, b) for a, b in zip(parts, parts[len(parts) // 2 :])]
-    return parts[0] if dot.k_pack == 1 else parts[0].reinterpret(word_type(dot), lanes)
+    return parts[0] if dot.k_pack == 1 else interleaved(parts).reinterpret(word_type(dot), parts[0].lanes)
 
 
 def dot_step(dot: Dot, rows: Sequence[Value], b: Value, accs: Sequence[Value]) -> list[Value]:

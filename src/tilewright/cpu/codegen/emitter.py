@@ -225,6 +225,9 @@ class Emitter:
         self, start: Value | int, stop: Value | int, step: Value | int = 1, carried: Carried | None = None
     ) -> Iterator[Value]:
         start, stop, step, carried = self.integer(start), self.integer(stop), self.integer(step), carried or []
+        if None not in (start.known, stop.known, step.known) and start.known < stop.known <= start.known + step.known:
+            yield start  # it runs once
+            return
         carried.append(start)
         with self._region(start < stop, carried, is_loop=True) as again:
             index = carried.pop()._copy(math.gcd(start.multiple, step.multiple))

@@ -1,22 +1,23 @@
 """Formulas, evaluated at one vector of points in a kernel's loops."""
 
-import itertools
+import contextlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from tilewright.core.dtypes import BF16, BOOL, F32, S32, S64, U8, U16, U32, DType
+from tilewright.core.dtypes import F32, S32, S64, U8, U16, U32, DType
 from tilewright.cpu.codegen.args import ArgLoad, ArgSize, ArgStore, ArgTerm, Frame
+from tilewright.cpu.codegen.bfloat import to_bfloat
 from tilewright.cpu.codegen.emitter import Carried, Emitter
-from tilewright.cpu.codegen.lanes import joined
-from tilewright.cpu.codegen.value import Value, mangled, type_name
-from tilewright.kernels.conversion import bfloat_bits, with_usual_nan
+from tilewright.cpu.codegen.lanes import interleaved, joined
+from tilewright.cpu.codegen.value import Value
+from tilewright.kernels.conversion import with_usual_nan
 from tilewright.kernels.formula import ALWAYS, Access, Accumulator, Const, Expr, Index, Iterate, axes_of, nodes
 from tilewright.kernels.plan import Reduction
 
 Vector = tuple[Value, Value | None]  # its first index, and the count of its lanes unless it is whole
 SHORT_STRIDE = 4  # up to which it is quicker to load whole vectors, and pick the elements from those
-_NAN_OR_SUBNORMAL = 0b1001_0011  # as LLVM numbers the classes of floats
+SHORT_ROW = 256  # elements, up to which a loop of known length is unrolled
 
 
 class Lookup(Expr):
@@ -46,9 +47,7 @@ class Point:
 
     def value(self, formula: Expr) -> Value:
         if formula not in self.values:
-            for node in nodes([formula]):
-                if node not in self.values:
-                    self.values[node] = self._compute(node)
+            evaluate_together([formula], [self])
         return self.values[formula]
 
     def value_or(self, formula: Expr, otherwise: float) -> Value:
@@ -113,26 +112,14 @@ class Point:
                 return e.intrinsic(e.isa.lookup_halves, U16, lanes, table, places).reinterpret(U32, lanes // 2)
             case Iterate():
                 return self._iterate(node, *operands)
-            case Expr(op="convert") if node.dtype in self.frame.e.isa.flushes and operands[0].lanes:
-                return self._to_bfloat(node.operands[0])
+            case Expr(op="word"):
+                lanes = max(operand.lanes for operand in operands)
+                return interleaved([part.splat(lanes or 1) for part in operands]).reinterpret(node.dtype, lanes)
             case Expr(op="convert"):
                 return operands[0].to(node.dtype)
             case Expr(op="lt" | "le") if self.lanes and (mask := self._bounded(node, *operands)) is not None:
                 return mask
         return operands[0].apply(node.op, node.dtype, *operands)
-
-    def _to_bfloat(self, single: Expr) -> Value:
-        """The instruction keeps a NaN's payload and flushes subnormals. Where that matters, they take the long way."""
-        e, is_encoded = self.frame.e, single.op == "select" and single is with_usual_nan(single.operands[2])
-        value = self.values[single.operands[2] if is_encoded else single]
-        found = [e.pure(BF16, value.lanes, f"fptrunc {value} to {type_name(BF16, value.lanes)}", value)]
-        if BF16 in e.isa.converts:
-            return found[0]
-        found[0] = found[0].bitcast(U16)
-        name, classes = f"llvm.is.fpclass.{mangled(F32, value.lanes)}", e.constant(_NAN_OR_SUBNORMAL, S32)
-        with e.when(e.intrinsic(name, BOOL, value.lanes, value, classes).any(), found):
-            found[0] = bfloat_bits(with_usual_nan(e.opaque(value)))
-        return found[0]
 
     def _iterate(self, node: Iterate, *operands: Value) -> Value:
         e, iteration, lanes = self.frame.e, node.iteration, max(operand.lanes for operand in operands)
@@ -271,9 +258,18 @@ class Point:
 
 def evaluate_together(formulas: Iterable[Expr], points: Sequence[Point]) -> None:
     """Step by step across the points. One's chain alone would fill the processor's queue with work that must wait."""
-    for node, point in itertools.product(nodes(formulas), points):
-        if node not in point.values:
-            point.values[node] = point._compute(node)
+    for node in nodes(formulas):
+        if not (waiting := [point for point in points if node not in point.values]):
+            continue
+        if node.op == "convert" and node.dtype in waiting[0].frame.e.isa.flushes and waiting[0].lanes:
+            single = node.operands[0]
+            is_encoded = single.op == "select" and single is with_usual_nan(single.operands[2])
+            singles = [p.values[single.operands[2] if is_encoded else single].splat(p.lanes) for p in waiting]
+            found: Iterable[Value] = to_bfloat(singles)
+        else:
+            found = (point._compute(node) for point in waiting)
+        for point, value in zip(waiting, found):
+            point.values[node] = value
 
 
 def store_together(store: ArgStore, points: Sequence[Point], streams: bool = False) -> None:
@@ -331,11 +327,16 @@ def vectors(
     e: Emitter, start: Value, stop: Value, lanes: int, unroll: int, has_tail: bool, carried: Carried | None = None
 ) -> Iterator[list[Vector]]:
     """Emits the loops over [start, stop), and yields the vectors in each loop's body."""
+    is_known = start.known is not None and stop.known is not None and stop.known - start.known <= SHORT_ROW
     for width in dict.fromkeys([unroll, 1]):
         end = start + (stop - start) // (width * lanes) * (width * lanes)
-        with e.loop(start, end, width * lanes, carried) as first:
-            yield [(first + number * lanes, None) for number in range(width)]
+        if is_known:
+            for at in range(start.known, end.known, width * lanes):
+                yield [(e.constant(at + number * lanes), None) for number in range(width)]
+        else:
+            with e.loop(start, end, width * lanes, carried) as first:
+                yield [(first + number * lanes, None) for number in range(width)]
         start = end
     if has_tail:
-        with e.when(start < stop, carried):
+        with contextlib.nullcontext() if is_known and start.known < stop.known else e.when(start < stop, carried):
             yield [(start, stop - start)]

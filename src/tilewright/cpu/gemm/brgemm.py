@@ -182,7 +182,8 @@ class Brgemm(Code):
         offsets = (
             row * self.dot.k_pack if self.is_a_packed else e.field(args.offsets, row) for row in range(self.rows)
         )
-        rows = [args.a.at(offset * (self.dot.a.bits // 8)) for offset in offsets]
+        a = args.a if self.is_a_contiguous or self.is_a_packed else args.a.at(a_offset)
+        rows = [a.at(offset * (self.dot.a.bits // 8)) for offset in offsets]
         points_at = functools.partial(self._points, e, args, args.b_fields, self.masks[0])
         for points, is_first in self.k_loop.steps(self.b, points_at, start, stop, acc):
             if is_first and self.prefetch_shares:
@@ -190,10 +191,10 @@ class Brgemm(Code):
             if is_first and self.streamed is not None:
                 self._prefetch_stream(e, self.streamed, points)
             if self.prefetches_a:
-                e.prefetch(rows[-1].at(a_offset).at((points[0].indices[-1] + STRIDED_KC) * args.a_step), level=2)
-            step = self.b.dtype.bits // 8 * (MAX_MR if self.is_a_packed else 1)
-            offset = points[0].indices[-1] * (step if self.is_a_contiguous or self.is_a_packed else args.a_step)
-            offset = e.shared_index(offset + a_offset)
+                e.prefetch(rows[-1].at((points[0].indices[-1] + STRIDED_KC) * args.a_step), level=2)
+            k, step = points[0].indices[-1], self.b.dtype.bits // 8 * (MAX_MR if self.is_a_packed else 1)
+            is_even = self.is_a_contiguous or self.is_a_packed
+            offset = e.shared_index(k * step + a_offset) if is_even else k * args.a_step
             self._step(e, [row.at(offset) for row in rows], points, acc)
 
     def _step(self, e: Emitter, rows: list[Value], points: list[Point], acc: list[Value]) -> None:

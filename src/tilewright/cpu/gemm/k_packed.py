@@ -5,7 +5,6 @@ formulas here, so that prepacking, packing and the micro-kernel need to know of 
 """
 
 import functools
-import operator
 from dataclasses import replace
 
 from tilewright.core.dims import Dim
@@ -38,11 +37,7 @@ def k_packed(kernel: Contract, isa: Isa) -> Contract:
 
     whole = b if dot.k_pack == 1 else words.get(kernel.b)
     whole = dequantized_word(kernel, words, _K, isa) if whole is None and is_aligned else whole
-    if whole is not None:
-        b = at(whole)
-    else:
-        elements = (at(b, n).bitcast(U8 if dot.b.bits == 8 else U16).to(word_type(dot)) for n in range(dot.k_pack))
-        b = functools.reduce(operator.or_, (element << dot.b.bits * n for n, element in enumerate(elements)))
+    b = Expr("word", word_type(dot), tuple(at(b, n) for n in range(dot.k_pack))) if whole is None else at(whole)
     a, _, *scale = map(at, kernel.product(0).operands)
     sizes = (*kernel.sizes[:-1], kernel.sizes[-1] // dot.k_pack)
     return replace(kernel, sizes=sizes, reductions=(Reduction.of_products(dot, a, b, *scale),))

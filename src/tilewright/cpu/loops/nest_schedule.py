@@ -5,10 +5,10 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from tilewright.core.dims import Sizes, ceil_div, evaluate, is_static, product
-from tilewright.core.dtypes import BOOL, F32, F64
+from tilewright.core.dtypes import BOOL, F32, F64, S64
 from tilewright.cpu.codegen.args import LOCAL_BYTES, PARALLEL_CYCLES, TASK_CYCLES, Fields
 from tilewright.cpu.codegen.block import needs_transpose
-from tilewright.cpu.codegen.point import SHORT_STRIDE, cluster_strides, is_contiguous
+from tilewright.cpu.codegen.point import SHORT_ROW, SHORT_STRIDE, cluster_strides, is_contiguous
 from tilewright.cpu.codegen.streaming import outgrows_the_cache
 from tilewright.cpu.loops.nest import BAND, RUN, STRIP, Blocks, Nest, Numerics
 from tilewright.cpu.target import host
@@ -35,6 +35,7 @@ from tilewright.kernels.plan import Kernel, Map, Reduce, Reduction, Store, Windo
 TRANSPOSED_BLOCK = 64
 _LEAST_SHARE = PARALLEL_CYCLES / 2  # of a kernel, for a thread
 _CACHED_BYTES = 4 << 20  # a buffer this small is mostly found in a cache
+_LEAST_INLINED = 16_384  # points. Fewer take microseconds anyway, and would not repay code for their length.
 _RARE_TASKS = 4  # for each thread, where most will find nothing to do
 
 
@@ -52,6 +53,7 @@ class NestSchedule:
     blocks: BlockShape
     streams: bool  # whether the first store goes past the caches
     interleaves: bool  # whether the stores go to neighbouring elements, so that their vectors make one
+    inlines_row: bool  # whether the length of a reduced row is in the code, since its loops would outweigh its work
     cached: tuple[Expr, ...]  # at most one costly term, which the stores find in the thread's own memory
     prefetched: tuple[Load, ...]  # places of a Map, a row ahead
     cycles_per_point: float = field(repr=False)
@@ -61,10 +63,13 @@ class NestSchedule:
         axis = (len(kernel.sizes) if self.numerics.partials > 1 else kernel.kept) - 1  # of the vectors
         known = {0, 1, *cluster_strides(kernel.loads(), axis, self.isa.lanes)}
         terms = fields.abstract(kernel.formulas(), known)
+        bounds = [tuple(fields.abstract(span)) for span in kernel.bounds().values()]
+        if self.inlines_row:
+            bounds[-1] = ZERO, const(kernel.sizes[-1], S64)
         return Nest(
             self.isa,
             sizes=tuple(map(fields.number, kernel.sizes[: kernel.kept])),
-            bounds=tuple(tuple(fields.abstract(span)) for span in kernel.bounds().values()),
+            bounds=tuple(bounds),
             reductions=tuple(Reduction(op, term) for (op, _), term in zip(kernel.reductions, terms)),
             stores=fields.stores(kernel.stores),
             numerics=self.numerics,
@@ -144,6 +149,7 @@ def choose(kernel: Kernel, isa: Isa, caches: host.Caches) -> NestSchedule:
         blocks=blocks,
         streams=(across or not (kernel.reduced or transposes)) and outgrows_the_cache(kernel, axis, lanes, caches),
         interleaves=unrolled is not None,
+        inlines_row=across and _has_many_short_rows(kernel, lanes),
         cached=_costly_term(kernel) if across and row_fits else (),
         prefetched=_many_streams(kernel, lanes),
         cycles_per_point=(1 + 2 * transposes + operations / 3) / lanes,
@@ -178,6 +184,12 @@ def _with_short_axis_unrolled(kernel: Kernel, lanes: int) -> Kernel | None:
 
     each = (reindex(kernel.stores[0], [*map(loop, range(rank - 1)), Affine((), n)]) for n in range(evaluate(count)))
     return replace(kernel, sizes=kernel.sizes[:-1], stores=tuple(Store.of(*rewrite(x, settled)) for x in each))
+
+
+def _has_many_short_rows(kernel: Kernel, lanes: int) -> bool:
+    length, is_cut = kernel.sizes[-1], kernel.spans or kernel.window_axes or kernel.is_rare
+    is_short = isinstance(length, int) and length <= min(SHORT_ROW, RUN * lanes) and not is_cut
+    return is_short and evaluate(product(kernel.sizes)) >= _LEAST_INLINED
 
 
 def _many_streams(kernel: Kernel, lanes: int) -> tuple[Load, ...]:

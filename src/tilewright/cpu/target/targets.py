@@ -18,6 +18,7 @@ class Isa:
     tile_dots: tuple[Dot, ...] = ()  # those that a matrix unit does, a whole tile at a time
     converts: tuple[DType, ...] = ()  # the 16-bit floats that one instruction makes from f32
     flushes: tuple[DType, ...] = ()  # those of them whose subnormals it turns to zero, as their dot instruction does
+    classify: str = ""  # the intrinsic that finds the subnormals which those would flush
     lookup: str = ""  # the intrinsic that reads a table of 16 floats
     lookup_halves: str = ""  # the one that reads a table of 32 values of 16 bits
     interleave: str = ""  # the intrinsic that alternates two vectors' 64-bit lanes, where LLVM finds no way itself
@@ -99,6 +100,7 @@ AVX512_BF16 = AVX512_VNNI.extended(
     dots=(*AVX512_VNNI.dots, Dot(BF16, BF16, F32, 2, "llvm.x86.avx512bf16.dpbf16ps.512")),
     converts=(F16, BF16),
     flushes=(BF16,),
+    classify="llvm.x86.avx512.fpclass.ps.512",
 )
 AVX512_AMX = AVX512_BF16.extended(
     "avx512_amx",

@@ -13,7 +13,21 @@ from tilewright.core.dtypes import F32, F64, S32, S64, U8, U16, UNPACKED, DType
 from tilewright.core.quantized import Quantized
 from tilewright.core.tree import leaves
 from tilewright.kernels.conversion import encode, stored_as
-from tilewright.kernels.formula import Affine, Buffer, Expr, Term, accumulator, const, index, load, loop, reindex, size
+from tilewright.kernels.formula import (
+    Affine,
+    Buffer,
+    Expr,
+    Load,
+    Term,
+    accumulator,
+    const,
+    index,
+    load,
+    loop,
+    nodes_of,
+    reindex,
+    size,
+)
 from tilewright.kernels.plan import FAULT, Dot, Kernel, Map, Reduce, Reduction, Store, TargetInfo, WindowAxis
 from tilewright.kernels.view import View
 from tilewright.primitives.base.graph import Node, Operand, Requirement, Value, stored
@@ -63,6 +77,7 @@ class Lowering:
         self.workspaces: dict[Any, Any] = {}  # what forward passes have left, so that none runs twice
         self.write_counts = Counter[Buffer]()  # the kernels so far that write each
         self._pending_copies: dict[View, View] = {}  # a further result, and the scratch memory that holds it for now
+        self._stashed: dict[tuple[Any, ...], View] = {}  # by this node
         self._undo_log: list[tuple[Value, View, bool]] = []  # each view that this node replaced, and if it was movable
 
     def lower(self, node: Node) -> None:
@@ -70,7 +85,7 @@ class Lowering:
         self.real = F64 if node.result.is_weak or node.has_f64 else F32
         if not node.in_place and self.constant_derived.issuperset(leaves(node.operation).values()):
             self.constant_derived.add(node.result)
-        start, self._undo_log = len(self.kernels), []
+        start, self._undo_log, self._stashed = len(self.kernels), [], {}
         node.operation.lower(self)
         if node.in_place and any(kernel.overwrites_its_input() for kernel in self.kernels[start:]):
             del self.kernels[start:]  # and try again, into scratch memory
@@ -78,7 +93,7 @@ class Lowering:
                 self.views[value] = view
                 if was_movable:
                     self.movable.add(value)
-            self._may_overwrite = False
+            self._may_overwrite, self._stashed = False, {}
             node.operation.lower(self)
         while self._pending_copies:
             self._copy_into(*self._pending_copies.popitem()[::-1])
@@ -214,10 +229,13 @@ class Lowering:
         self, formula: Expr, shape: Shape, dtype: DType, order: Sequence[int] | None = None, along: Sequence[int] = ()
     ) -> View:
         """Computes a formula into scratch memory, once along the axes that it does not vary on, `along` aside."""
-        view = View.new(Desc.dense(varying([formula], shape, along), dtype, order))
-        store = view.write_bits(formula) if formula.dtype is stored_as(dtype) is dtype else view.write(formula)
-        self.add_map(view.shape, store)
-        return view
+        desc = Desc.dense(varying([formula], shape, along), dtype, order)
+        key = formula, desc, *(self.write_counts[place.buffer] for place in nodes_of(Load, formula))
+        if key not in self._stashed:  # the phases of a deconvolution ask for the same
+            view = self._stashed[key] = View.new(desc)
+            store = view.write_bits(formula) if formula.dtype is stored_as(dtype) is dtype else view.write(formula)
+            self.add_map(view.shape, store)
+        return self._stashed[key]
 
     def summed(self, formula: Expr, sizes: Shape, reduced: int, window_axes: tuple[WindowAxis, ...] = ()) -> Expr:
         """Sums over the last axes into scratch memory, and returns a formula of the others."""

@@ -44,13 +44,15 @@ class ConvWeights(Sliding):
         is_apart, images = self._sums_images_apart(shape, dot), ceil_div(images, dot.k_pack)
         group, image = loop(1) if self.groups > 1 else Affine(), loop(0 if is_apart else column + 1)
         word = [loop(column + 2 + count)] * (dot.k_pack > 1)
-        channel, source = group * outputs + loop(column), group * inputs + loop(column - 1)
+        order = -1 if self._pays_to_transpose(plan, inputs, outputs) and not is_depthwise else 1
+        own, other = (loop(column - 1), loop(column))[::order]
+        channel, source = group * outputs + other, group * inputs + own
         settings = zip(self.dilation, self.stride, (before for before, _ in self.padding), self.spatial)
         window_axes = tuple(WindowAxis(2 + n, column + 2 + n, *setting) for n, setting in enumerate(settings))
         src, diff = self._read_channels_last(plan, self.src, dot), self._read_channels_last(plan, self.diff, dot)
         [a] = reindex([src], [image, source, *(w.position for w in window_axes), *word])
         [b] = reindex([diff], [image, channel, *(loop(w.tap) for w in window_axes), *word])
-        at = [channel, loop(column - 1), *(loop(w.axis) for w in window_axes)]
+        at = [channel, own, *(loop(w.axis) for w in window_axes)]
         last = self.finish(plan, dst, accumulator(plan.real))
         parts = View.new(Desc.dense((*shape, images), plan.real, (len(shape), *dst.desc.order)))
         stores = moved([parts.write(accumulator(plan.real))], [*at, image]) if is_apart else moved(last, at)

@@ -20,10 +20,10 @@ from tilewright.primitives.base.lowering import Lowering
 from tilewright.primitives.base.operation import Gradients, Operation, Tape, float_type
 from tilewright.primitives.matmul import zero_points
 from tilewright.primitives.matmul.dot_operands import DotOperands, Loops, choose_dot
-from tilewright.primitives.matmul.few_channels import folds_taps, with_taps_folded
+from tilewright.primitives.matmul.padded_rows import with_padded_rows
 
 _SHORT_SEGMENT = 8  # steps of K
-_LEAST_READS, _LEAST_M = 9, 64
+_LEAST_READS, _LEAST_M = 6, 64
 _LONG_ROW = 16  # elements, from which a mask for its padding would slow a copy
 
 
@@ -93,8 +93,8 @@ class Contraction(Operation):
         stores = self.stores(plan, dst, loops, chosen, bias_at)
 
         a, b = chosen.src.formula(plan, dot.a), chosen.weights.formula(plan, dot.b)
-        if not is_transposed and folds_taps(loops, dot):
-            a, b, loops = with_taps_folded(plan, a, b, loops, dot)
+        if not is_transposed:
+            a, b, loops = with_padded_rows(plan, a, b, loops, dot, self.weights)
         k = loops.sizes[-1]
         padded = loops._replace(sizes=(*loops.sizes[:-1], ceil_div(k, dot.k_pack) * dot.k_pack))
         if is_transposed:
@@ -154,7 +154,7 @@ def _operand_a(plan: Lowering, a: Expr, loops: Loops, k: Dim, dot: Dot) -> Expr:
     """The left operand where it lies, or a copy if it needs arithmetic, padding, or a cache line for each element."""
     read, axes = loops.through_window(a), range(len(loops.sizes))
     if isinstance(read, Load) and not axes_of(read.further) and not any(map(read.divisors, axes)):
-        is_short = loops.sizes[-1] == 1 or evaluate(loops.sizes[loops.n_axis]) <= 16
+        is_short = loops.sizes[-1] == 1 or (evaluate(loops.sizes[loops.n_axis]) <= 16 and _reads(loops) < _LEAST_READS)
         is_short |= plan.target_info.reads_any_stride and not loops.has_taps
         is_along_k = read.stride(loops.k_axis) == 1 and not _has_short_segments(plan, read, loops, dot)
         if (is_along_k or (is_short and dot.k_pack == 1 and read.stride(loops.k_axis) != 1)) and loops.sizes[-1] == k:
@@ -173,8 +173,13 @@ def _has_short_segments(plan: Lowering, a: Load, loops: Loops, dot: Dot) -> bool
     """Whether other groups lie between a group's few channels, and it is read often enough to repay a copy."""
     if plan.target_info.reads_any_stride or not loops.has_taps or a.stride(0) == 0:
         return False
-    reads = evaluate(product(loops.sizes[loops.kept : -1]) // product(along.stride for along in loops.window_axes))
-    return evaluate(loops.sizes[-1]) < _SHORT_SEGMENT * dot.k_pack and reads >= _LEAST_READS and loops.m >= _LEAST_M
+    is_short = evaluate(loops.sizes[-1]) < _SHORT_SEGMENT * dot.k_pack
+    return is_short and _reads(loops) >= _LEAST_READS and loops.m >= _LEAST_M
+
+
+def _reads(loops: Loops) -> float:
+    """How many taps meet each element of the source."""
+    return evaluate(product(loops.sizes[loops.kept : -1])) / evaluate(product(w.stride for w in loops.window_axes))
 
 
 def _zero_beyond(formula: Expr, loops: Loops, k: Dim, dot: Dot) -> Expr:
