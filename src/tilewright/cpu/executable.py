@@ -12,7 +12,7 @@ from tilewright.core.locks import cached_property
 from tilewright.cpu.attention.launch import AttentionBackwardLaunch, AttentionLaunch
 from tilewright.cpu.codegen import jit
 from tilewright.cpu.codegen.args import Dispatch, Launch
-from tilewright.cpu.gemm.launch import ContractLaunch
+from tilewright.cpu.gemm.launch import ContractLaunch, NextWeights, next_weights
 from tilewright.cpu.loops.launch import NestLaunch, WindowLaunch
 from tilewright.cpu.runtime.native import Bound, Parameter
 from tilewright.cpu.runtime.steps import as_one
@@ -29,13 +29,13 @@ from tilewright.kernels.view import View
 _SLACK = 1 << 20  # bytes
 
 
-def launch(kernel: Kernel, isa: Isa) -> Launch:
+def launch(kernel: Kernel, isa: Isa, following: NextWeights | None = None) -> Launch:
     if isinstance(kernel, Attention):
         return AttentionLaunch(kernel, isa)
     if isinstance(kernel, AttentionBackward):
         return AttentionBackwardLaunch(kernel, isa)
     if isinstance(kernel, Contract):
-        return ContractLaunch(kernel, isa)
+        return ContractLaunch(kernel, isa, following)
     isa = isa.keeping_subnormals()
     return (isinstance(kernel, Window) and WindowLaunch.of(kernel, isa)) or NestLaunch(kernel, isa)
 
@@ -54,8 +54,10 @@ class Executable:
     ) -> None:
         kernels = gathered(kernels)
         self.kernels, self.arguments, self.resident = kernels, arguments, resident
-        self.launches = [launch(kernel, isa) for kernel in kernels]
-        self.memory = MemoryPlan(kernels, arguments, {buffer: address_of(data) for buffer, data in resident.items()})
+        addresses = {buffer: address_of(data) for buffer, data in resident.items()}
+        following = next_weights(kernels, addresses)
+        self.launches = [launch(kernel, isa, following.get(number)) for number, kernel in enumerate(kernels)]
+        self.memory = MemoryPlan(kernels, arguments, addresses)
         self._shaping = symbols(dim for view in arguments for dim in (*view.shape, *view.desc.strides))
         self._can_patch = not any(kernel.repeat for kernel in kernels)
         self._latest: _Latest | None = None

@@ -50,6 +50,9 @@ class Header(NamedTuple, Generic[Word]):
     next_panel: Word
     next_batch: Word
     prefetch_shares: Word
+    stretch: Word  # the tasks that each thread starts with. The last of them prefetches for the next kernel, whose B
+    next_kernel: Word  # lies so many bytes on, or 0,
+    next_share: Word  # and has so many for each thread
 
 
 class RegionHeader(NamedTuple, Generic[Word]):
@@ -145,8 +148,13 @@ class _Task:
         self.panels = last_panel - self.first_panel
         self.n_start = self.first_panel * self.tile.nr
         self.nc = (self.panels * self.tile.nr).minimum(frame.number(code.n) - self.n_start)
-        wrapped = (m_block + 1 < m_blocks).select(0, header.next_batch) - self.first_panel * header.next_panel
-        self.next_task = (last_panel < header.panels).select(self.panels * header.next_panel, wrapped)  # bytes of B
+        behind = self.first_panel * header.next_panel
+        wrapped = (m_block + 1 < m_blocks).select(0, header.next_batch) - behind
+        own = (last_panel < header.panels).select(self.panels * header.next_panel, wrapped)
+        behind += self.batch[-1] * header.next_batch if self.batch else 0
+        following = header.next_kernel + task // header.stretch * header.next_share - behind
+        is_last = ((task + 1) % header.stretch).eq(0) & header.next_kernel.ne(0)
+        self.next_task = is_last.select(following, own)  # bytes of B
 
     def emit(self) -> None:
         e, code, header = self.e, self.code, self.header

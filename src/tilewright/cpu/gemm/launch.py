@@ -1,5 +1,9 @@
 """The engine's entry point for a Contract: compiles it once, and fills in its args at each new size."""
 
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
 from tilewright.core.arrays import CACHE_LINE
 from tilewright.core.dims import Sizes, ceil_div, evaluate, symbols
 from tilewright.cpu.codegen import jit
@@ -12,17 +16,38 @@ from tilewright.cpu.gemm.schedule import choose, gemm_sizes
 from tilewright.cpu.target import host
 from tilewright.cpu.target.isa import Isa
 from tilewright.engine.memory_plan import Places, whole_lines
-from tilewright.kernels.formula import Load
+from tilewright.kernels.formula import Buffer, Load
 from tilewright.kernels.loops import with_axes_merged
-from tilewright.kernels.plan import Contract
+from tilewright.kernels.plan import Contract, Kernel
+
+
+class NextWeights(NamedTuple):
+    """Where the next Contract's constant B lies, from this one's, and its size. Both are in bytes."""
+
+    distance: int = 0
+    nbytes: int = 0
+
+
+def next_weights(kernels: Sequence[Kernel], addresses: Mapping[Buffer, int]) -> dict[int, NextWeights]:
+    """By the number of the kernel that prefetches them, where there are too many to stay in the L2 cache."""
+    gemms = ((number, kernel.b) for number, kernel in enumerate(kernels) if isinstance(kernel, Contract))
+    weights = [(number, b.buffer) for number, b in gemms if isinstance(b, Load) and b.buffer in addresses]
+    if sum(evaluate(buffer.nbytes) for _, buffer in weights) <= host.caches().l2:
+        return {}
+    return {
+        number: NextWeights(addresses[later] - addresses[own], evaluate(later.nbytes))
+        for (number, own), (_, later) in itertools.pairwise(weights)
+        if not kernels[number].repeat
+    }
 
 
 class ContractLaunch:
     tuning = blocking.TuningParams()
 
-    def __init__(self, kernel: Contract, isa: Isa) -> None:
+    def __init__(self, kernel: Contract, isa: Isa, following: NextWeights | None = None) -> None:
         self._kernel = kernel = with_axes_merged(kernel)
-        self.schedule, self._fields = choose(kernel, isa, host.caches()), Fields(kernel.writes())
+        self.schedule, self._fields = choose(kernel, isa, host.caches(), bool(following)), Fields(kernel.writes())
+        self._following = following or NextWeights()
         variants = emit(kernel, self.schedule, self._fields)
         self.codes = [x for driver, table in variants.values() for x in (driver, *table) if isinstance(x, jit.Code)]
         self._loaded = loaded = {code: jit.load(code) for code in self.codes}  # which keeps them mapped
@@ -85,6 +110,9 @@ class ContractLaunch:
             next_panel=k * panel_row,
             next_batch=evaluate(self._batch_stride, sizes) * schedule.step_bytes,
             prefetch_shares=schedule.prefetch_shares,
+            stretch=ceil_div(batches * m_blocks * n_blocks, threads),
+            next_kernel=self._following.distance,
+            next_share=self._following.nbytes // threads,
         )
         return Dispatch(driver, batches * m_blocks * n_blocks, [*header, *micro_kernels, *region_table], cycles)
 

@@ -121,8 +121,11 @@ class GemmSchedule:
         )
 
 
-def choose(kernel: Contract, isa: Isa, caches: host.Caches) -> GemmSchedule:
-    """For a kernel that has been through `with_prepack` and `with_axes_merged`. Run-time sizes count as their hints."""
+def choose(kernel: Contract, isa: Isa, caches: host.Caches, is_followed: bool = False) -> GemmSchedule:
+    """For a kernel that has been through `with_prepack` and `with_axes_merged`. Run-time sizes count as their hints.
+
+    If it `is_followed`, the weights of a later Contract are to be prefetched.
+    """
     (batches, m, n, k), dot, b = gemm_sizes(kernel), kernel.dot, flat_b(kernel)
     n_axis, k_axis, last = kernel.batches, kernel.batches + 1, len(kernel.sizes) - 1  # the first two are of `b`
     loads, is_stored = nodes_of(Load, b), isinstance(b, Load)
@@ -153,7 +156,7 @@ def choose(kernel: Contract, isa: Isa, caches: host.Caches) -> GemmSchedule:
         b_sources=sources,
         most_unpacked_tiles=(8 if _is_cheap_to_dequantize(b, k_axis) else 1) if in_panels else 3 if is_stored else 1,
         most_unpacked_elements=caches.l1 // 2 * 8 // b.dtype.bits if is_stored else -1,
-        prefetches_b=matrices * n * k * b.dtype.bits // 8 > block_bytes(caches),
+        prefetches_b=is_followed or matrices * n * k * b.dtype.bits // 8 > block_bytes(caches),
         prefetch_shares=4 if m > 3 * tile.mr else 2,
         has_many_segments=math.prod(map(evaluate, kernel.sizes[kernel.kept : last])) > 27,
         has_m_span=any(span.axis == kernel.batches for span in kernel.spans),

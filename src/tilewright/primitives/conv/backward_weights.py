@@ -4,7 +4,7 @@ import functools
 from dataclasses import dataclass
 
 from tilewright.core.desc import Desc
-from tilewright.core.dims import Shape, ceil_div, evaluate, product
+from tilewright.core.dims import Dim, Shape, ceil_div, evaluate, product
 from tilewright.kernels.formula import Affine, Expr, Load, accumulator, loop, reindex
 from tilewright.kernels.plan import Contract, Dot, Reduce, Reduction, Window, WindowAxis, moved
 from tilewright.kernels.view import View
@@ -13,6 +13,8 @@ from tilewright.primitives.base.graph import Operand
 from tilewright.primitives.base.indices import identity, replaced
 from tilewright.primitives.base.lowering import Lowering
 from tilewright.primitives.windows.window import Sliding
+
+_FEW_OUTPUTS = 32
 
 
 @dataclass(eq=False, kw_only=True)
@@ -57,23 +59,23 @@ class ConvWeights(Sliding):
         parts = View.new(Desc.dense((*shape, images), plan.real, (len(shape), *dst.desc.order)))
         stores = moved([parts.write(accumulator(plan.real))], [*at, image]) if is_apart else moved(last, at)
         outer, inner = (images, 1) if is_apart else (1, images)
-        sizes = (
-            outer,
-            self.groups,
-            *self.taps,
-            inputs,
-            outputs,
-            inner,
-            *self.diff.shape[2:],
-            *[dot.k_pack] * len(word),
-        )
+        kept = outer, self.groups, *self.taps, *(inputs, outputs)[::order]
+        sizes = *kept, inner, *self.diff.shape[2:], *[dot.k_pack] * len(word)
         kind = Window if is_depthwise else functools.partial(Contract, batches=2)
-        sums = (Reduction("sum", a * b) if is_depthwise else Reduction.of_products(dot, a, b),)
+        sums = (Reduction("sum", a * b) if is_depthwise else Reduction.of_products(dot, *(a, b)[::order]),)
         plan.add(
             kind(sizes=sizes, reduced=len(sizes) - column - 1, window_axes=window_axes, reductions=sums, stores=stores)
         )
         if is_apart:
             plan.add(Reduce(sizes=parts.shape, reduced=1, reductions=(Reduction("sum", parts.read()),), stores=last))
+
+    def _pays_to_transpose(self, plan: Lowering, inputs: Dim, outputs: Dim) -> bool:
+        """Whether the vectors should run along the input channels. Only a source that meets no padding can be B."""
+        is_pointwise = product(self.taps) == 1 and self.diff.shape[2:] == self.spatial
+        is_plain = is_pointwise and all(pair == (0, 0) for pair in self.padding)
+        return (
+            is_plain and evaluate(outputs) <= _FEW_OUTPUTS < evaluate(inputs) and not plan.target_info.reads_any_stride
+        )
 
     def _sums_images_apart(self, shape: Shape, dot: Dot) -> bool:
         """Few weights leave threads little to share, and each would read every image."""

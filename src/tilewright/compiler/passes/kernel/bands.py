@@ -144,7 +144,7 @@ def _stays_in_a_row(
 
 
 def _bandings(flow: Flow, stages: Sequence[_Stage]) -> Iterator[_Banding]:
-    """With the fewest bands whose links fit the cache, and with the next few numbers, which threads may share better."""
+    """With the fewest bands whose links fit the cache, and with a few more, which threads may share better."""
     info, (last, *earlier) = flow.plan.target_info, stages
     images = math.prod(evaluate(last.kernel.sizes[axis]) for axis in last.axes[:-1])
     buffers = (stage.kernel.stores[0].place.buffer for stage in earlier)
