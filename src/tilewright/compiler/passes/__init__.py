@@ -49,13 +49,14 @@ KERNEL_PASSES = [
 
 
 def planned(graph: Graph, target_info: TargetInfo) -> Plan:
-    if len(graph.nodes) <= 1:  # a direct call, which its primitive has fused already
-        return lower(graph, target_info)
-    for rewrite in GRAPH_PASSES:
+    is_direct = len(graph.nodes) <= 1  # a call of one op, which its primitive has fused already
+    for rewrite in () if is_direct else GRAPH_PASSES:
         graph = rewrite(graph)
     plan = lower(graph, target_info)
+    if is_direct and len(plan.kernels) <= 1:
+        return plan
     mark_constants(plan, plan.kernels)
     flow = Flow(plan)
-    for improve in KERNEL_PASSES:
+    for improve in [band_chains] if is_direct else KERNEL_PASSES:
         improve(flow)
     return flow.finished()

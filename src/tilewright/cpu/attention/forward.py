@@ -28,7 +28,7 @@ from tilewright.kernels.functions import short_exp
 class Header(NamedTuple, Generic[Word]):
     row_blocks: Word
     key_block: Word
-    micro_kernels_at: Word  # in the args: the two micro-kernels for each number of rows
+    micro_kernels_at: Word  # in the args: the three micro-kernels for each number of rows
     queries: Word  # the rest are in local scratch
     keys: Word
     values: Word
@@ -51,6 +51,7 @@ class Forward(Code):
     probability: Expr
     second_pass: bool
     is_direct: bool  # whether keys and values are read where they lie. Every tile is then whole.
+    tail_keys: int  # that the narrower micro-kernel takes
     results: tuple[ArgStore, ...]
     statistics: tuple[ArgStore, ...]
 
@@ -199,6 +200,9 @@ class _Task(Task):
             for store in code.results:
                 self.prefetch(store.place, {ROW: self.top + row}, VALUE_DIM)
 
+    def _micro_kernels(self, block: _Block) -> list[Value]:
+        return [self.e.load(self.micro_kernels.at((block.height - 1) * 24).at(at)) for at in (0, 8, 16)]
+
     def _qk(self, block: _Block) -> None:
         e, code, gemm = self.e, self.code, self.code.qk
         queries = self.at.queries.at(block.top * self.query_pitch * gemm.element_bytes)
@@ -206,9 +210,10 @@ class _Task(Task):
             scores = gemm.acc_at(self.at.scores, e.constant(0), block.start)
             direct.qk(self, gemm, code.key, code.value, queries, block.keys, scores)
             return
-        kernel = e.load(self.micro_kernels.at((block.height - 1) * 16))
+        whole, _, tail = self._micro_kernels(block)
         with e.loop(block.start // self.tile.nr, gemm.panels(block.stop)) as panel:
             keys, scores = self.at.keys.at(panel * self.key_panel), self.at.scores.at(panel * gemm.tile_bytes)
+            kernel = (block.stop - panel * self.tile.nr <= code.tail_keys).select(tail, whole)
             self.qk(kernel, queries, keys, 0, gemm.steps(self.sizes[HEAD_DIM]), scores, add=False)
 
     def _update_max(self, block: _Block, row: Value) -> None:
@@ -251,7 +256,7 @@ class _Task(Task):
 
     def _pv(self, block: _Block, acc: Value) -> None:
         e, gemm = self.e, self.code.pv
-        kernel = e.load(self.micro_kernels.at((block.height - 1) * 16).at(8))
+        _, kernel, _ = self._micro_kernels(block)
         steps = block.start // gemm.dot.k_pack, gemm.steps(block.stop)
         with e.loop(0, gemm.panels(self.sizes[VALUE_DIM])) as panel:
             values, target = self.at.values.at(panel * self.value_panel), acc.at(panel * gemm.tile_bytes)

@@ -16,9 +16,9 @@ class AttentionLaunch:
         self.schedule, self.fields = ForwardSchedule.choose(kernel, isa, host.caches()), Fields(kernel.writes())
         self.codes = self.schedule.emit(self.fields)
         self.driver, *self.micro_kernels = map(jit.load, self.codes)
-        self.addresses = [0] * (2 * self.schedule.gemms[0].tile.mr)
-        for rows, qk, pv in zip(self.schedule.tile_rows, self.micro_kernels[::2], self.micro_kernels[1::2]):
-            self.addresses[2 * rows - 2 : 2 * rows] = qk.address, pv.address
+        self.addresses, loaded = [0] * (3 * self.schedule.gemms[0].tile.mr), iter(self.micro_kernels)
+        for rows in self.schedule.tile_rows:
+            self.addresses[3 * rows - 3 : 3 * rows] = (next(loaded).address for _ in range(3))
 
     def call(self, sizes: Sizes, places: Places, threads: int) -> Dispatch:
         header, tasks, cycles = self.schedule.bind(sizes, threads, 8 * (len(Header._fields) + self.fields.count))

@@ -3,6 +3,7 @@
 import functools
 import operator
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from tilewright.core.arrays import CACHE_LINE
@@ -17,7 +18,6 @@ from tilewright.cpu.codegen.value import POINTER, Value, unravel
 from tilewright.cpu.gemm.brgemm import Arguments, Brgemm
 from tilewright.cpu.gemm.k_loop import KLoop
 from tilewright.cpu.gemm.pack_b import PACKED_B_FIELDS_BYTES, packed_b_load
-from tilewright.cpu.gemm.regions import KSegment
 from tilewright.cpu.gemm.schedule import RegisterTile
 from tilewright.cpu.target.isa import Isa
 from tilewright.engine.memory_plan import ABSOLUTE
@@ -88,9 +88,8 @@ class Gemm(NamedTuple):
 
     def code(self, isa: Isa, rows: int, is_a_contiguous: bool = True) -> Brgemm:
         b = packed_b_load(word_type(self.dot) if self.dot.k_pack > 1 else self.dot.b, self.tile, 0)
-        return Brgemm(
-            isa, self.tile, rows, 1, self.tile.vectors, self.dot, b, None, KLoop(isa.unroll), 0, is_a_contiguous
-        )
+        code = Brgemm(isa, self.tile, rows, 1, self.tile.vectors, self.dot, b, None, KLoop(isa.unroll), 0, True)
+        return replace(code, is_a_contiguous=is_a_contiguous, has_segments=False, loops=False)
 
 
 class Scores(NamedTuple):
@@ -256,11 +255,12 @@ class MicroKernel:
     def __init__(self, frame: Frame, gemm: Gemm, pitch: Value | int, a_step: Value | int = 0) -> None:
         e = frame.e
         self.frame, self.a_step = frame, e.integer(a_step)
-        self.offsets, self.segment = e.stack(8 * gemm.tile.mr), e.stack(8 * len(KSegment._fields))
-        self.b_fields = e.stack(PACKED_B_FIELDS_BYTES)
-        tables: list[Sequence[Value | int]] = [[e.integer(pitch) * row for row in range(gemm.tile.mr)]]
-        tables += KSegment(0, 0, 1 << 40), (ABSOLUTE, 0, 0)
-        for target, words in zip((self.offsets, self.segment, self.b_fields), tables):
+        self.offsets, self.b_fields = e.stack(8 * gemm.tile.mr), e.stack(PACKED_B_FIELDS_BYTES)
+        tables: list[Sequence[Value | int]] = [
+            [e.integer(pitch) * row for row in range(gemm.tile.mr)],
+            (ABSOLUTE, 0, 0),
+        ]
+        for target, words in zip((self.offsets, self.b_fields), tables):
             for number, word in enumerate(words):
                 e.store(target.at(8 * number), word)
 
@@ -268,10 +268,20 @@ class MicroKernel:
         """Sums the steps [start, stop) of K, for one panel of B, into the tile at `c`."""
         e, b_fields, unused = self.frame.e, self.b_fields, self.frame.e.constant(0)
         e.store(b_fields.at(8), b)
-        pointers = b_fields, b_fields, self.frame.bases, b_fields, a, self.offsets, c, self.segment
+        pointers = (
+            b_fields,
+            b_fields,
+            self.frame.bases,
+            b_fields,
+            a,
+            self.offsets,
+            c,
+            b_fields,
+            b_fields,
+        )  # it reads no segments
         columns = e.constant(0), e.constant(1)  # one panel, however wide this kernel's is
         numbers = unused, e.integer(start), stop, e.constant(int(add)), *columns, self.a_step, unused
-        e.call(kernel.to(POINTER), *Arguments(*pointers, self.segment.at(8 * len(KSegment._fields)), *numbers))
+        e.call(kernel.to(POINTER), *Arguments(*pointers, *numbers))
 
 
 def lies_along(formula: Expr, axis: int, other: int, lanes: int) -> bool:

@@ -22,12 +22,13 @@ from tilewright.kernels.plan import Contract, Dot
 from tilewright.kernels.repeat import STEP, steps_of
 
 MAX_MR = 8  # on vectors, where each row's address takes a general register
-NARROW_MR = 12  # where N is one or two vectors, and fewer rows would leave the multiply-adds waiting
+NARROW_MR = 12  # where N is one vector, and fewer rows would leave the multiply-adds waiting
 MATRIX_UNIT_MR = 32  # two of its registers
 STRIDED_KC = 256  # the most, where each step of A lies in a cache line of its own
 _BUSY_CHAINS = 8  # independent accumulators that keep two multiply-add units of latency 4 busy
 _SMALL_N_LEAST_M = 32  # which repays prepacking B
 _SMALL_N_LEAST_VECTORS = 4  # along K, which repay adding up the lanes
+_SHORT_SEGMENT = 16  # steps
 _SHORT_K = 256  # up to which an in-register epilogue pays
 _SHORT_EPILOGUE = 40  # nodes. It is unrolled, and a longer one hides the trip through memory by itself.
 _FEW_PRODUCTS = 100_000  # take microseconds anyway, and would not repay compiling another micro-kernel
@@ -109,7 +110,7 @@ class GemmSchedule:
         return self.numerics.dot.k_pack * self.numerics.dot.b.bits // 8
 
     def b_source(self, batches: int, tiles: int, elements: int) -> BSource:
-        """Packing pays when many tiles read B, unless it needs no arithmetic and stays in the L1 cache as it is."""
+        """Packing pays when many tiles read B, unless it needs no arithmetic and stays in the cache as it is."""
         tiles = ceil_div(tiles, max(batches, 1)) if self.has_m_span else tiles
         return self.b_sources[-1 if tiles > self.most_unpacked_tiles and elements > self.most_unpacked_elements else 0]
 
@@ -137,17 +138,22 @@ def choose(kernel: Contract, isa: Isa, caches: host.Caches, is_followed: bool = 
         sources = ("prepacked",)
     elif numerics.micro_kernel == "matrix unit" or not all(is_contiguous(place, n_axis, tile.lanes) for place in loads):
         sources = ("packed",)
+    elif is_stored and is_narrow(kernel, tile) and loads[0].stride(k_axis) == n:  # it is one panel as it lies
+        sources = ("in place",)
     packs_a = n > 2 * tile.nr and kernel.scale is None and dot.rows == 1  # several panels read each copy
     matrices = evaluate(kernel.sizes[n_axis - 1]) if in_panels and is_stored and loads[0].stride(n_axis - 1) != 0 else 1
+    unroll, steps = isa.unroll if dot.accumulates else 1, kernel.sizes[last]
+    if kernel.reduced > 1 and isinstance(steps, int) and steps < _SHORT_SEGMENT:  # one loop is quicker than two
+        unroll = math.gcd(unroll, steps)
     schedule = GemmSchedule(
         isa,
         caches,
         numerics,
         tile,
         tile_rows=tuple(range(1, tile.mr + 1)),
-        unroll=isa.unroll if dot.accumulates else 1,
+        unroll=unroll,
         k_period=math.lcm(*_divisors((place for place in loads if place.dtype in (U32, U64)), k_axis)),
-        k_multiple=isa.unroll if kernel.sizes[last] % isa.unroll == 0 and not _k_is_cut(kernel) else 1,
+        k_multiple=unroll if steps % unroll == 0 and not _k_is_cut(kernel) else 1,
         has_register_epilogue=not numerics.depends_on_kc and _suits_register_epilogue(kernel, tile),
         streams=_streams(kernel, tile, caches),
         a_source="contiguous" if a_load(kernel).stride(last) == dot.k_pack else "packed" if packs_a else "strided",
@@ -155,7 +161,7 @@ def choose(kernel: Contract, isa: Isa, caches: host.Caches, is_followed: bool = 
         b_layout="panels" if in_panels else "transposed" if is_transposed else "plain",
         b_sources=sources,
         most_unpacked_tiles=(8 if _is_cheap_to_dequantize(b, k_axis) else 1) if in_panels else 3 if is_stored else 1,
-        most_unpacked_elements=caches.l1 // 2 * 8 // b.dtype.bits if is_stored else -1,
+        most_unpacked_elements=caches.l2 // 4 * 8 // b.dtype.bits if is_stored else -1,
         prefetches_b=is_followed or matrices * n * k * b.dtype.bits // 8 > block_bytes(caches),
         prefetch_shares=4 if m > 3 * tile.mr else 2,
         has_many_segments=math.prod(map(evaluate, kernel.sizes[kernel.kept : last])) > 27,
@@ -190,8 +196,8 @@ def tile_for(kernel: Contract, isa: Isa) -> RegisterTile:
     spare += kernel.dot.may_saturate * isa.registers // 16  # and for the masks of flips
     choose = functools.partial(RegisterTile.choose, isa, kernel.dot.acc, evaluate(kernel.sizes[kernel.column]), spare)
     tile = choose(NARROW_MR)
-    can_store = _stores_along_n(kernel, tile) or (tile.vectors == 1 and tile.mr <= tile.lanes)  # or else transpose
-    return tile if is_narrow(kernel, tile) and tile.vectors <= 2 and can_store else choose()
+    can_store = _stores_along_n(kernel, tile) or tile.mr <= tile.lanes  # or else it could not transpose
+    return tile if is_narrow(kernel, tile) and tile.vectors == 1 and can_store else choose()
 
 
 def is_narrow(kernel: Contract, tile: RegisterTile) -> bool:

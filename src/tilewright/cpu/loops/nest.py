@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Generic, NamedTuple
 
+from tilewright.core.arrays import CACHE_LINE
 from tilewright.core.dtypes import F32, F64, DType
 from tilewright.cpu.codegen.args import KERNEL_TYPES, Arg, ArgLoad, ArgStore, Frame, Word
 from tilewright.cpu.codegen.block import Range, points
@@ -147,7 +148,7 @@ class Nest(Code):
                 partials = identities(e, stage, lanes, self.unroll)
                 for group in along(taps, start, (start + run).minimum(length), partials):
                     _accumulate(stage, partials, group, drops_tail=True)
-                    if stage is stages[-1]:
+                    if stage is stages[-1] and self.cached:  # a cheaper pass would only wait for the prefetches
                         self._prefetch([store.place for store in self.stores[self.streams :]], group, 0)
                         for term, point in itertools.product(self.cached, group):
                             e.store(slot(term, point), point.value(term).splat(lanes))
@@ -260,7 +261,8 @@ def _moved(group: list[Point], taps: list[Value]) -> list[Point]:
 
 
 def _prefetch(places: Sequence[ArgLoad], points: list[Point], row: int, rows_ahead: int) -> None:
-    for place, point in itertools.product(places, points):
+    in_a_line = ((place, max(8 * CACHE_LINE // (place.dtype.bits * (points[0].lanes or 1)), 1)) for place in places)
+    for place, point in ((place, point) for place, count in in_a_line for point in points[::count]):
         ahead = [index + rows_ahead * (axis == row) for axis, index in enumerate(point.indices)]
         point.frame.e.prefetch(replace(point, indices=ahead, values={}).address(place), level=2)
 

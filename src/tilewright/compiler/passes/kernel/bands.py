@@ -66,8 +66,10 @@ def _chains(flow: Flow, numbers: list[int]) -> Iterator[list[_Stage]]:
     last, info = flow.kernels[numbers[-1]], flow.plan.target_info
     if all(_link(flow, *pair, info.cache_bytes * info.cores) is None for pair in itertools.pairwise(numbers)):
         return
+    if (link := _link(flow, *numbers[-2:])) is None:
+        return
     kept = (axis for axis in range(last.kept) if last.sizes[axis] != 1)
-    outermost = sorted(kept, key=lambda axis: -evaluate(last.stores[0].place.stride(axis)))
+    outermost = sorted(kept, key=lambda axis: -evaluate(link.stride(axis)))
     for depth in range(1, min(len(outermost), 3)):
         stages = [_Stage(last, tuple(outermost[:depth]))]
         for consumer, producer in itertools.pairwise(reversed(numbers)):
