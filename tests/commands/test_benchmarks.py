@@ -198,6 +198,24 @@ def test_each_suite_runs(suite, match, expected):
 
 
 @pytest.mark.further
+@pytest.mark.skipif(not (peers.ROOT / ".git").exists(), reason="it needs the git history")
+def test_the_working_tree_is_compared_with_a_commit():
+    process = python("-m", "benchmarks.compare", "HEAD", "--match=27x128x27")
+    assert "small, " in process.stdout and "against HEAD" in process.stdout, process.stderr
+    assert process.returncode == ("Slower than HEAD" in process.stderr)
+    assert "no source for 'nowhere'" in python("-m", "benchmarks.compare", "nowhere").stderr
+
+
+@pytest.mark.further
+@pytest.mark.usefixtures("installable_peers")
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the instruction set is x86-64's")
+def test_int8_without_vnni_is_raced_on_both_kinds_of_weights():
+    process = python("-m", "benchmarks", "avx2", "--match=res5a.3x3", "--threads=1", "--batch=1", "--rounds=1")
+    assert process.returncode == 0, process.stderr
+    assert "conv int8, batch 1, in avx2" in process.stdout and "batch 1, uniform, in avx2" in process.stdout
+
+
+@pytest.mark.further
 @pytest.mark.usefixtures("installable_peers")
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the instruction set is x86-64's")
 def test_both_libraries_are_held_to_one_instruction_set():

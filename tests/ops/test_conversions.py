@@ -89,3 +89,12 @@ def test_integers_round_to_even_and_saturate(name):
 def test_bool_is_whether_a_value_is_not_zero():
     assert_same(converted(np.r_[SPECIAL, np.float32(1e-45)], "bool"), np.array([0, 0, 1, 1, 1, 1, 1], bool))
     assert_same(converted(np.uint8([0, 1, 2]).view(bool), "f32"), np.float32([0, 1, 1]))
+
+
+@pytest.mark.usefixtures("isa")
+@pytest.mark.parametrize(("dtype", "zero_point"), [(np.uint8, 7), (np.int8, -3)])
+def test_rounding_before_a_zero_point_decides_ties_as_it_is_written(dtype, zero_point):
+    x = np.float32([*np.arange(-300, 300, 0.5), 0.50000006, 2**22 + 1, -(2**23) - 2**22, 1e30, -np.inf, np.nan])
+    got = tw.eltwise(x, "round", post=[tw.post.binary(dtype(zero_point), "add")], dtype=dtype)
+    expected = np.nan_to_num(np.rint(x) + zero_point).clip(np.iinfo(dtype).min, np.iinfo(dtype).max)
+    np.testing.assert_array_equal(got, expected.astype(dtype), strict=True)

@@ -78,12 +78,12 @@ def test_every_kind_of_kernel_compiles_for_another_system(name, triple, header, 
         assert all(f"{prefix}{symbol}\0".encode() in image for symbol in code.exports)
 
 
-def test_a_conversion_to_bf16_avoids_the_instruction_that_flushes_subnormals(monkeypatch):
+def test_a_conversion_to_bf16_looks_for_subnormals_that_the_instruction_would_flush(monkeypatch):
     monkeypatch.setattr(jit, "load", lambda code: None)  # this processor may not run it
     source, result = (View.new(tw.Desc((64,), name)) for name in ("f32", "bf16"))
     [code] = launch(Map(sizes=(64,), stores=(result.write(source.read()),)), ISAS["avx512_bf16"]).codes
-    assert "vcvtne" not in jit.assembly(code)
-    assert "vcvtne" in jit.assembly(replace(code, isa=ISAS["avx512_bf16"]))
+    assert "vfpclass" in jit.assembly(code)
+    assert "vfpclass" not in jit.assembly(replace(code, isa=ISAS["avx512_bf16"]))
 
 
 def test_a_shared_cache_gives_each_isa_its_own_code(tmp_path, monkeypatch):

@@ -102,7 +102,9 @@ def _of(forward: Callable[..., Any], only: str | None = None, suffix: str = "") 
 def _saved(trace: Trace, name: str, forward: Forward, dst: Any, stats: Any) -> dict[Value, Value]:
     """The forward pass's values that the caller has supplied, so that they need not be computed again."""
     result = next(iter(forward.results.values()))
-    sets = next((node.operation.stats(node.extras) for node in forward.pullback.nodes if node.result is result), [()])
+    sets = next(
+        (node.operation.possible_stats(node.extras) for node in forward.pullback.nodes if node.result is result), [()]
+    )
     if isinstance(forward.result, tuple) and isinstance(dst, tuple) and dst:  # all that the forward pass returned
         dst, stats = dst[0], [*leaves(dst[1:]).values()] if stats is None else stats
     stats = () if stats is None else stats if isinstance(stats, tuple | list) else (stats,)

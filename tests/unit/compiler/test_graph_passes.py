@@ -9,6 +9,7 @@ from tests.unit.compiler.plans import names_after, nodes_after, overwriting
 from tilewright.compiler.passes.graph.attention import recognise_attention
 from tilewright.compiler.passes.graph.batch_norm import fold_batch_norms
 from tilewright.compiler.passes.graph.clamps import drop_idle_clamps
+from tilewright.compiler.passes.graph.gelu import recognise_gelu
 from tilewright.compiler.passes.graph.layouts import arrange_results, choose_layouts
 from tilewright.compiler.passes.graph.padding import absorb_padding
 from tilewright.compiler.passes.graph.post_ops import MAX_POST_OPS, make_post_ops
@@ -169,3 +170,26 @@ def test_a_last_reorder_that_only_fixes_a_layout_becomes_a_view(function, is_vie
 def test_attention_is_recognised_where_nothing_else_needs_the_scores(function, is_attention):
     names = names_after(recognise_attention, function, X / 4)
     assert ("attention" in names, "softmax" in names) == (is_attention, not is_attention)
+
+
+ROOT_TWO = np.float32(2**0.5)
+
+
+def erf(x):
+    return tw.eltwise(x, "erf")
+
+
+@pytest.mark.parametrize(
+    ("function", "is_gelu"),
+    [
+        (lambda x: x * (erf(x / ROOT_TWO) + 1) * 0.5, True),
+        (lambda x: 0.5 * x * (1 + erf(0.5**0.5 * x)), True),
+        (lambda x: x * (0.5 * (erf(x / ROOT_TWO) + 1)), True),
+        (lambda x: x * (erf(x / 1.41) + 1) * 0.5, False),
+        (lambda x: x * (erf(ROOT_TWO / x) + 1) * 0.5, False),
+        (lambda x: (x + 1) * (erf(x / ROOT_TWO) + 1) * 0.5, False),
+    ],
+)
+def test_gelu_is_recognised_however_its_factors_are_ordered(function, is_gelu):
+    nodes = nodes_after(recognise_gelu, function, np.float32([-np.inf, -3, -0.5, 1, np.inf, np.nan]))
+    assert ("gelu_erf" in [node.operation.labels[0] for node in nodes]) == is_gelu

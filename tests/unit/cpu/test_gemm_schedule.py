@@ -61,10 +61,11 @@ def test_panels_waste_less_than_a_vector_each(target):
         ((512, 512, 512), {"is_constant": True}, "contiguous", ("prepacked",)),
         ((512, 512, 512), {}, "contiguous", ("packed",)),
         ((2, 512, 512), {}, "contiguous", ("in place",)),  # too few tiles to repay packing
-        ((512, 32, 32), {}, "contiguous", ("in place",)),  # B stays in the L1 cache
+        ((512, 32, 32), {}, "contiguous", ("in place",)),  # B stays in the cache
         ((2, 512, 512), {"transposed": "b"}, "contiguous", ("packed",)),
         ((512, 512, 512), {"transposed": "a"}, "packed", ("packed",)),
-        ((512, 64, 512), {"transposed": "a"}, "strided", ("packed",)),  # one panel would read the copy
+        ((512, 64, 512), {"transposed": "a"}, "strided", ("in place",)),  # each is as good as its copy
+        ((512, 1024, 16), {}, "contiguous", ("packed",)),  # its rows would fall into few of the cache's sets
         ((variable(Symbol("m")), 512, 512), {}, "contiguous", ("in place", "packed")),
     ],
 )
@@ -80,7 +81,7 @@ def test_a_run_time_m_picks_what_a_known_one_would():
 
 
 def test_the_given_caches_count():
-    small, large = (chosen(AVX512, 512, 64, 128, caches=Caches(l1=l1)) for l1 in (32 << 10, 64 << 10))
+    small, large = (chosen(AVX512, 512, 128, 512, caches=Caches(l2=l2)) for l2 in (1 << 19, 1 << 20))
     assert (small.b_sources, large.b_sources) == (("packed",), ("in place",))
     small, large = (chosen(AVX512, 512, 512, 256, caches=Caches(l2=l2), is_constant=True) for l2 in (1 << 19, 1 << 21))
     assert small.prefetches_b and not large.prefetches_b

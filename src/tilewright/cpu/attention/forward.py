@@ -51,7 +51,6 @@ class Forward(Code):
     probability: Expr
     second_pass: bool
     is_direct: bool  # whether keys and values are read where they lie. Every tile is then whole.
-    tail_keys: int  # that the narrower micro-kernel takes
     results: tuple[ArgStore, ...]
     statistics: tuple[ArgStore, ...]
 
@@ -213,7 +212,7 @@ class _Task(Task):
         whole, _, tail = self._micro_kernels(block)
         with e.loop(block.start // self.tile.nr, gemm.panels(block.stop)) as panel:
             keys, scores = self.at.keys.at(panel * self.key_panel), self.at.scores.at(panel * gemm.tile_bytes)
-            kernel = (block.stop - panel * self.tile.nr <= code.tail_keys).select(tail, whole)
+            kernel = (block.stop - panel * self.tile.nr <= self.tile.lanes).select(tail, whole)
             self.qk(kernel, queries, keys, 0, gemm.steps(self.sizes[HEAD_DIM]), scores, add=False)
 
     def _update_max(self, block: _Block, row: Value) -> None:

@@ -81,19 +81,17 @@ class ForwardSchedule(_Schedule):
         return ForwardSchedule(isa, sizes, numerics, gemms, kernel, () if direct_mr else tuple(sorted(heights)))
 
     def emit(self, fields: Fields) -> list[Code]:
-        """The driver, and then for each of `tile_rows` the micro-kernels for QK, for PV, and for QK's last panel."""
+        """The driver, and then for each of `tile_rows` the micro-kernels for QK, for PV, and for QK's last few keys."""
         kernel, known, (qk, pv) = self.kernel, _known(self.kernel), self.gemms
         in_place = {kernel.score: accumulator(kernel.real, PRODUCT)}  # each score takes the place of its product
         scores = _scores(kernel, fields, None if kernel.sees is None else rewrite([kernel.sees], given=in_place)[0])
         (query, key), (p, value) = kernel.product(PRODUCT).operands, kernel.product(ACC).operands
         query, key, value, score, p = fields.abstract([query, key, value, kernel.score, p], known)
         stores = fields.stores(kernel.results, known), fields.stores(kernel.statistics, known)
-        keys = self.sizes[3]
-        rest = (ceil_div(keys % qk.tile.nr, qk.tile.lanes) if isinstance(keys, int) else 0) or qk.tile.vectors
-        flags = kernel.second_pass, self.numerics.is_direct, rest * qk.tile.lanes
+        flags = kernel.second_pass, self.numerics.is_direct
         driver = forward.Forward(self.isa, scores, qk, pv, query, key, value, score, p, *flags, *stores)
         pairs = ([gemm.code(self.isa, rows) for gemm in self.gemms] for rows in self.tile_rows)
-        return [driver, *(code for first, second in pairs for code in (first, second, replace(first, vectors=rest)))]
+        return [driver, *(code for first, second in pairs for code in (first, second, replace(first, vectors=1)))]
 
     def bind(self, sizes: Sizes, threads: int, micro_kernels_at: int = 0) -> tuple[Sequence[int], int, float]:
         """The header, the number of tasks, and roughly the cycles on one thread."""

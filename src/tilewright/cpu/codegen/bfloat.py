@@ -1,6 +1,7 @@
 """Rounding to bf16 with the instruction that flushes subnormals to zero, and that keeps a NaN's payload."""
 
 import functools
+import operator
 
 from tilewright.core.dtypes import BF16, BOOL, S32, U16
 from tilewright.cpu.codegen.value import Value, type_name
@@ -17,7 +18,7 @@ def to_bfloat(singles: list[Value]) -> list[Value]:
         return found
     found = [value.bitcast(U16) for value in found]
     name, classes = e.isa.classify, e.constant(_NAN_OR_SUBNORMAL, S32)
-    is_rare = functools.reduce(Value.__or__, (e.intrinsic(name, BOOL, lanes, x, classes) for x in singles))
+    is_rare = functools.reduce(operator.or_, (e.intrinsic(name, BOOL, lanes, x, classes) for x in singles))
     with e.when(is_rare.any(), found):
         found[:] = (bfloat_bits(with_usual_nan(e.opaque(x))) for x in singles)
     return found

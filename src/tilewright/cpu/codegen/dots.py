@@ -15,7 +15,7 @@ def word_type(dot: Dot) -> DType:
 
 def k_packed(dot: Dot, parts: Sequence[Value]) -> Value:
     """A vector of words, from `k_pack` vectors of their elements."""
-    return parts[0] if dot.k_pack == 1 else interleaved(parts).reinterpret(word_type(dot), parts[0].lanes)
+    return parts[0] if dot.k_pack == 1 else interleaved([*parts]).reinterpret(word_type(dot), parts[0].lanes)
 
 
 def dot_step(dot: Dot, rows: Sequence[Value], b: Value, accs: Sequence[Value]) -> list[Value]:

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -204,7 +205,7 @@ class Brgemm(Code):
         panels, width = points[:: self.vectors], len(points)
         masks = [self.flips.mask(panel, vector) for panel in panels for vector in range(self.vectors)]
         carried = [*(point.value(self.b) for point in points), *acc]
-        with e.when(functools.reduce(Value.__or__, map(self.flips.is_split, panels)), carried):
+        with e.when(functools.reduce(operator.or_, map(self.flips.is_split, panels)), carried):
             words, sums = carried[:width], carried[width:]
             self._multiply(e, rows, lambda vector: words[vector] & EVEN_BYTES, sums, masks)
             carried[:] = *(word & EVEN_BYTES << 8 for word in words), *sums

@@ -9,6 +9,7 @@ That step of K is *split*: it takes the two products of each pair apart.
 """
 
 import functools
+import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -136,4 +137,4 @@ def _overflows(pair: tuple[Expr, Expr]) -> Expr:
 
 
 def _any(conditions: Iterable[Expr]) -> Expr:
-    return functools.reduce(Expr.__or__, conditions)
+    return functools.reduce(operator.or_, conditions)

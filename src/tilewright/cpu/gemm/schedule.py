@@ -29,6 +29,7 @@ _BUSY_CHAINS = 8  # independent accumulators that keep two multiply-add units of
 _SMALL_N_LEAST_M = 32  # which repays prepacking B
 _SMALL_N_LEAST_VECTORS = 4  # along K, which repay adding up the lanes
 _SHORT_SEGMENT = 16  # steps
+_NEAR = 1024  # bytes
 _SHORT_K = 256  # up to which an in-register epilogue pays
 _SHORT_EPILOGUE = 40  # nodes. It is unrolled, and a longer one hides the trip through memory by itself.
 _FEW_PRODUCTS = 100_000  # take microseconds anyway, and would not repay compiling another micro-kernel
@@ -161,7 +162,7 @@ def choose(kernel: Contract, isa: Isa, caches: host.Caches, is_followed: bool = 
         b_layout="panels" if in_panels else "transposed" if is_transposed else "plain",
         b_sources=sources,
         most_unpacked_tiles=(8 if _is_cheap_to_dequantize(b, k_axis) else 1) if in_panels else 3 if is_stored else 1,
-        most_unpacked_elements=caches.l2 // 4 * 8 // b.dtype.bits if is_stored else -1,
+        most_unpacked_elements=_most_in_place(loads[0], k_axis, caches) if is_stored else -1,
         prefetches_b=is_followed or matrices * n * k * b.dtype.bits // 8 > block_bytes(caches),
         prefetch_shares=4 if m > 3 * tile.mr else 2,
         has_many_segments=math.prod(map(evaluate, kernel.sizes[kernel.kept : last])) > 27,
@@ -231,6 +232,12 @@ def _suits_register_epilogue(kernel: Contract, tile: RegisterTile) -> bool:
     is_plain = (n >= tile.nr or is_narrow(kernel, tile)) and _stores_along_n(kernel, tile)
     is_short = k <= _SHORT_K and len(nodes(store.value for store in kernel.stores)) <= _SHORT_EPILOGUE
     return is_plain and is_short and batches * m * n * k >= _FEW_PRODUCTS
+
+
+def _most_in_place(b: Load, k_axis: int, caches: host.Caches) -> int:
+    """Elements. Rows that lie far apart fall into few of the cache's sets."""
+    pitch, size = b.stride(k_axis), ceil_div(b.dtype.bits, 8)
+    return int((caches.l2 // 4 if isinstance(pitch, int) and abs(pitch) * size <= _NEAR else caches.l1 // 2) // size)
 
 
 def _streams(kernel: Contract, tile: RegisterTile, caches: host.Caches) -> bool:

@@ -113,7 +113,7 @@ class Operation(Composite):
         """New values, for what it gives beside `result`."""
         return ()
 
-    def stats(self, extras: tuple[Value, ...]) -> list[tuple[Value, ...]]:
+    def possible_stats(self, extras: tuple[Value, ...]) -> list[tuple[Value, ...]]:
         """The sets of its further results that a caller may hand to its backward pass."""
         return [extras]
 

@@ -167,7 +167,7 @@ class Rnn(Operation):
         keeps = self.keeps_workspace and self.carried_type(real).is_float
         return *states, *(value for _ in range(count * keeps) for value in self.tensors(real).values())
 
-    def stats(self, extras: tuple[Value, ...]) -> list[tuple[Value, ...]]:
+    def possible_stats(self, extras: tuple[Value, ...]) -> list[tuple[Value, ...]]:
         return [extras, extras[: self.states], extras[self.states :]]
 
     def lower(self, plan: Lowering) -> None:

@@ -21,9 +21,9 @@ def recognise_gelu(graph: Graph) -> Graph:
         return graph
     matcher, trace = _Matcher(graph), Trace()
     for node in graph.nodes:
-        if (x := matcher.source(node.result)) and x.shape == node.result.shape and x.dtype is node.result.dtype:
+        if (x := matcher.source(node.result)) and x.shape == node.result.shape:
             # As it is spelled, it is 0 times infinity at -inf.
-            is_lost = trace.record(Binary(x, -math.inf, "eq"), x.dtype)
+            is_lost = trace.record(Binary(x, trace.value(-math.inf, "gelu"), "eq"), x.dtype)
             gelu = trace.record(Eltwise(x, "gelu_erf"), x.dtype)
             node = Node(Select(is_lost, trace.record(Eltwise(x, "linear", 0), x.dtype), gelu), node.result)
         trace.graph.nodes.append(node)
@@ -41,6 +41,7 @@ class _Matcher:
             result: operation
             for operation, result, *_ in graph.nodes
             if type(operation) in (Binary, Eltwise) and operation.is_bare and result.dtype in (F32, BF16)
+            if all(x.is_weak or x.dtype is result.dtype for x in leaves(operation).values())  # so that none is a cast
             if aliases.is_never_written(result, *leaves(operation).values())
         }
 
@@ -72,7 +73,7 @@ class _Matcher:
     def _equals(self, value: Value, number: float) -> bool:
         """Whether it is a constant, and the nearest that its type or f32 has."""
         data = self.constants.get(value)
-        if data is None or value.shape not in ((), (1,)) or not value.dtype.is_float or device_of(data) != HOST:
+        if data is None or value.shape not in ((), (1,)) or device_of(data) != HOST:
             return False
         nearest = np.asarray(number, value.dtype.numpy if value.dtype is BF16 else np.float32)
         return bool(np.float32(np.asarray(data).item()) == nearest)
