@@ -10,7 +10,7 @@ from pathlib import Path
 from benchmarks.harness import peers, report
 from benchmarks.harness.results import NOTHING_SELECTED, Race, Result, classes, comparable, load, merged, save
 
-PAGE = peers.ROOT / "docs" / "performance.md"
+PAGE, README = peers.ROOT / "docs" / "performance.md", peers.ROOT / "README.md"
 CHART, DATA = PAGE.with_suffix(".svg"), PAGE.with_suffix(".jsonl")
 
 # The functions of suites/registry.py, which cannot be imported until the peers are set up.
@@ -114,7 +114,8 @@ def write_page() -> None:
     if classes(results):
         chart.draw(results, setting, CHART)
     report.write(PAGE, report.markdown(results, setting, CHART.name))
-    print(f"\nWrote {PAGE.relative_to(peers.ROOT)}.")
+    report.write(README, report.headlines(results))
+    print(f"\nWrote {PAGE.relative_to(peers.ROOT)} and {README.name}.")
 
 
 def measure(options: argparse.Namespace) -> None:

@@ -13,6 +13,11 @@ Row = dict[str, str]
 OPENING, CLOSING = "<!-- figures -->", "<!-- /figures -->"
 LONG_CLASS, WORST_SHOWN = 100, 20
 BALANCE = re.compile(r"Balance on (\d+ threads), (.+): (\w+)")
+HEADLINE = re.compile(
+    r"(conv .*, batch 1|matmul \w+, packed weights)(, in avx2)?|conv, \w+|memory-bound, forward|attention f32"
+    r"|u4 weights, up to 8 rows|random problems|Whole models.*"
+)
+HEADLINE_COLUMNS = "Class", "Against", "Problems", "Mean ratio", "Worst ratio", "Lost"
 RACE_COLUMNS = {
     "Problem": "<28",
     "Ours": ">9",
@@ -54,6 +59,7 @@ def summary(results: Sequence[Result]) -> list[Row]:
             "Problems": str(len(races)),
             "Mean ratio": f"{mean_ratio(races):.2f}",
             "Worst ratio": f"{worst(races).ratio:.2f}",
+            "Lost": str(sum(race.ratio < 1 for race in races)),
             "Worst problem": worst(races).problem,
             "Of roofline": _percent(statistics.geometric_mean(race.share for race in races)),
         }
@@ -112,6 +118,12 @@ def markdown(results: Sequence[Result], setting: str, chart: str) -> str:
     picture = [f"![The ratio of every problem, by class]({chart})"] if rows else []
     tables = [f"### {heading}\n\n{table(found)}" for heading, found in sections.items() if found]
     return "\n\n".join([setting, *picture, *tables])
+
+
+def headlines(results: Sequence[Result]) -> str:
+    """The README's table: the main classes, on the most threads."""
+    rows = {row["Class"]: row for row in summary(results) if HEADLINE.fullmatch(row["Class"])}
+    return table([{column: row[column] for column in HEADLINE_COLUMNS} for row in rows.values()])
 
 
 def write(page: Path, text: str) -> None:

@@ -101,6 +101,7 @@ def test_the_page_shows_the_stored_results():
     page = peers.ROOT / "docs" / "performance.md"
     setting, stored = results.load(page.with_suffix(".jsonl"))
     assert report.markdown(stored, setting, "performance.svg") in page.read_text("utf-8")
+    assert report.headlines(stored) in (peers.ROOT / "README.md").read_text("utf-8")
 
 
 def test_a_stored_problem_is_printed_without_a_run():
