@@ -251,6 +251,17 @@ def test_backward_with_the_stats_runs_no_forward_pass(cell):
     assert products(src, dst, *stats) == 0 < products(src, dst)
 
 
+def test_stats_that_were_overwritten_serve_no_later_pass():
+    src, *weights, _ = problem("lstm").values()
+
+    def twice(src):
+        for tensor in tw.rnn(src, "lstm", *weights, return_stats=True)[2]:
+            tensor[...] = 0
+        return tw.rnn(src, "lstm", *weights)[0]
+
+    np.testing.assert_allclose(tw.compile(twice, src)(src), tw.rnn(src, "lstm", *weights)[0], atol=1e-6)
+
+
 def test_backward_by_itself():
     arrays = problem("lstm")
     src, weights_layer, weights_iter, bias, state = arrays.values()

@@ -38,7 +38,8 @@ def rnn(
         activation, alpha: for "vanilla": "tanh", "logistic", or "relu" with the slope `alpha` below 0.
         attention: (T, N, 1), for the AUGRUs.
         peephole, projection: (L, D, 3, H) and (L, D, H, P), for an LSTM.
-        return_stats: whether to return a third item, with which `tw.backward.rnn` need not run the network again.
+        return_stats: whether to return a third item, with which `tw.backward.rnn` on the same engine need not run
+            the network again.
         keywords: the shared ones, in `help(tw)`. They apply to `dst`.
     Returns: `(dst, state)`, with the state after the last step. `dst` is (T, N, P), or (T, N, 2 * P) for "concat".
     """

@@ -11,7 +11,7 @@ from tilewright.core.arrays import Array
 from tilewright.core.desc import Desc
 from tilewright.core.devices import HOST
 from tilewright.core.dims import Symbol, Symbolic, evaluate, variable
-from tilewright.core.dtypes import BF16, F16, S8, S32, S64, U8, DType
+from tilewright.core.dtypes import BF16, F16, DType
 from tilewright.core.errors import Unsupported
 from tilewright.core.memory import desc_of, device_of
 from tilewright.core.tree import leaves
@@ -44,9 +44,9 @@ class Plan:
 
 def lower(graph: Graph, target_info: TargetInfo) -> Plan:
     aliases = Aliases(graph.nodes)
-    integers = functools.partial(_integers, graph, aliases)
+    constant = functools.partial(_viewed_constant, graph, aliases)
     unscaled = functools.partial(_unscaled, graph, {node.result: node for node in graph.nodes})
-    lowering = Lowering(target_info, integers, unscaled)
+    lowering = Lowering(target_info, constant, unscaled)
     views = lowering.views
     views |= {value: View.new(_with_open_strides(desc, n)) for n, (value, desc) in enumerate(graph.inputs.items())}
     captured = {value: View.new(desc_of(data, "constant")) for value, data in graph.constants.items()}
@@ -85,9 +85,9 @@ def _host_constant(graph: Graph, value: Value) -> Array | None:
     return None if data is None or device_of(data) != HOST else np.asarray(data)
 
 
-def _integers(graph: Graph, aliases: Aliases, value: Value) -> Array | None:
+def _viewed_constant(graph: Graph, aliases: Aliases, value: Value) -> Array | None:
     base = aliases.base(value)
-    return _host_constant(graph, base) if value.dtype in (S8, U8, S32, S64) and base.dtype is value.dtype else None
+    return _host_constant(graph, base) if base.dtype is value.dtype else None
 
 
 def _unscaled(graph: Graph, producers: dict[Value, Node], value: Value) -> Array | None:

@@ -62,3 +62,16 @@ def test_a_few_channels_are_interleaved_and_taken_apart(dtype, channels):
     src = (np.arange(2 * channels * 111) % 251).reshape(2, channels, 3, 37).astype(numpy_type(dtype))
     assert_same(packed := tw.reorder(src, tw.Desc(src.shape, dtype, "nhwc")), src)
     assert_same(tw.reorder(packed, tw.Desc(src.shape, dtype, "nchw")), src)
+
+
+def test_the_padding_of_a_small_image_is_skipped_where_a_factor_makes_weights_infinite():
+    src, weights = channels_last(np.ones((1, 20, 8, 8), np.float32)), np.ones((24, 20, 7, 7), np.float32)
+    program = tw.compile(lambda src: tw.conv(src, tw.binary(weights, np.inf, "mul"), padding=3), src)
+    assert np.isposinf(program(src)).all()
+
+
+@pytest.mark.usefixtures("isa")
+def test_junk_in_the_padding_of_blocked_weights_meets_zeros():
+    desc, src = tw.Desc((18, 16), "s8", "BA16b4a"), np.full((9, 18), 3, np.uint8)
+    tw.matmul(np.full((9, 20), 255, np.uint8)[:, ::-1], np.ones((20, 16), np.int8))  # leaves scratch memory dirty
+    assert_same(tw.matmul(src, tw.Memory(desc, np.ones(desc.nbytes, np.uint8))), np.full((9, 16), 54, np.int32))

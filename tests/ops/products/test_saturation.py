@@ -67,3 +67,14 @@ def test_flips_count_only_the_taps_inside_the_padding(isa, channels, taps, group
     program = tw.compile(layer, src)
     assert flips(program)
     assert_same(program(src), reference(layer, src))
+
+
+@pytest.mark.usefixtures("always_flips")
+@pytest.mark.parametrize("isa", SATURATING[-1:], indirect=True)
+def test_weights_that_are_cut_at_each_call_stay_exact(isa):
+    weights = trained(rng := np.random.default_rng(0), 600, 40)
+    inner = tw.compile(lambda src, held: tw.matmul(src, held[: src.shape[1]]), desc := tw.Desc((9, "k"), "u8"), weights)
+    program = tw.compile(lambda src: inner(src, weights), desc)
+    for k in 8, 600:
+        src = rng.integers(0, 256, (9, k), np.uint8)
+        assert_same(program(src), np.int32(src) @ np.int32(weights[:k]))

@@ -187,6 +187,7 @@ def erf(x):
         (lambda x: x * (0.5 * (erf(x / ROOT_TWO) + 1)), True),
         (lambda x: x * (erf(x / 1.41) + 1) * 0.5, False),
         (lambda x: x * (erf(ROOT_TWO / x) + 1) * 0.5, False),
+        (lambda x: x * (erf(tw.Quantized(x, np.float32(2))) + 1) * 0.5, False),
         (lambda x: (x + 1) * (erf(x / ROOT_TWO) + 1) * 0.5, False),
     ],
 )

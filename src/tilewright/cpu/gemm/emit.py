@@ -1,6 +1,7 @@
 """From a Contract and its schedule to `Code`s: a driver and its micro-kernels, for each source of B."""
 
 import functools
+import math
 from dataclasses import replace
 
 from tilewright.core.dims import Dim, ceil_div
@@ -32,7 +33,8 @@ def emit(kernel: Contract, schedule: GemmSchedule, fields: Fields) -> dict[BSour
     b, *scales = fields.abstract([flat_b(kernel), *scales], known=(0, 1, 2, tile.nr))
     scale, group_start, *_ = *scales, None, None
     driver, variants = _driver(kernel, schedule, fields, row_terms, stores), {}
-    k_loop = KLoop(max(schedule.unroll, schedule.k_period), schedule.k_period, k_group or 0, schedule.k_multiple)
+    k_multiple = math.gcd(schedule.k_multiple, k_group or 0)
+    k_loop = KLoop(max(schedule.unroll, schedule.k_period), schedule.k_period, k_group or 0, k_multiple)
     base = Brgemm(isa, tile, tile.mr, 1, tile.vectors, dot, b, scale, k_loop, kernel.batches, a_source == "contiguous")
     base = replace(base, group_start=group_start, is_a_packed=a_source == "packed", prefetches_a=a_source == "strided")
     base = replace(base, has_segments=kernel.reduced > 1 or bool(kernel.window_axes), loops=not driver.is_narrow)

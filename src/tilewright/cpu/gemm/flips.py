@@ -14,7 +14,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from tilewright.core.dims import ceil_div, evaluate, product
+from tilewright.core.dims import ceil_div, evaluate, is_static, product
 from tilewright.core.dtypes import S32, U8, U16, U32, DType
 from tilewright.cpu.codegen.args import ArgLoad
 from tilewright.cpu.codegen.point import Point
@@ -67,7 +67,7 @@ class Flips(NamedTuple):
 def with_flips(kernel: Contract, tile: RegisterTile) -> list[Kernel]:
     """For a K-packed kernel whose B lies in panels. The kernels that make the tables come before it."""
     b, (_, vectors, lanes), nr = kernel.b, tile, tile.nr
-    assert isinstance(b, Load)
+    assert isinstance(b, Load) and is_static(b.buffer.nbytes)
     n, k = evaluate(kernel.sizes[kernel.column]), evaluate(product(kernel.sizes[kernel.kept :]))
     steps, panels = evaluate(kernel.sizes[-1]), ceil_div(n, nr)
     group = max(size for size in range(1, _GROUP + 1) if steps % size == 0 or not kernel.window_axes)

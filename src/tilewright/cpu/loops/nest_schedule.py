@@ -36,6 +36,7 @@ TRANSPOSED_BLOCK = 64
 _LEAST_SHARE = PARALLEL_CYCLES / 2  # of a kernel, for a thread
 _CACHED_BYTES = 4 << 20  # a buffer this small is mostly found in a cache
 _LEAST_INLINED = 16_384  # points. Fewer take microseconds anyway, and would not repay code for their length.
+_MOST_INLINED = 1000  # operations on vectors
 _RARE_TASKS = 4  # for each thread, where most will find nothing to do
 
 
@@ -189,6 +190,7 @@ def _with_short_axis_unrolled(kernel: Kernel, lanes: int) -> Kernel | None:
 def _has_many_short_rows(kernel: Kernel, lanes: int) -> bool:
     length, is_cut = kernel.sizes[-1], kernel.spans or kernel.window_axes or kernel.is_rare
     is_short = isinstance(length, int) and length <= min(SHORT_ROW, RUN * lanes) and not is_cut
+    is_short = is_short and evaluate(length) * len(nodes(kernel.formulas())) <= _MOST_INLINED * lanes
     return is_short and evaluate(product(kernel.sizes)) >= _LEAST_INLINED
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from tilewright.core.arrays import Array
 from tilewright.core.desc import Desc, block_size
 from tilewright.core.dims import Shape, evaluate, product
-from tilewright.core.dtypes import F32, F64, S32, S64, U8, U16, UNPACKED, DType
+from tilewright.core.dtypes import F32, F64, S8, S32, S64, U8, U16, UNPACKED, DType
 from tilewright.core.quantized import Quantized
 from tilewright.core.tree import leaves
 from tilewright.kernels.conversion import encode, stored_as
@@ -43,7 +43,9 @@ class Label(str):
         return str, (str(self),)
 
 
-def _extremes(data: Array | None) -> tuple[int, int] | None:
+def _extremes(value: Value, constant: Callable[[Value], Array | None]) -> tuple[int, int] | None:
+    """The least and the greatest of a constant's integers, where they are known."""
+    data = constant(value) if value.dtype in (S8, U8, S32, S64) else None
     return None if data is None else (int(data.min()), int(data.max())) if data.size else (0, 0)
 
 
@@ -59,12 +61,12 @@ class Lowering:
     def __init__(
         self,
         target_info: TargetInfo,
-        integers: Callable[[Value], Array | None] = lambda _: None,
+        constant: Callable[[Value], Array | None] = lambda _: None,
         unscaled: Callable[[Value], Array | None] = lambda _: None,
     ) -> None:
         self.target_info = target_info
-        self.integers = integers  # the constant that a value of integers is, or is a view of, where it is known
-        self.extremes = functools.cache(lambda value: _extremes(integers(value)))  # their least and greatest
+        self.constant = constant  # the one that a value is, or is a view of, where it is known
+        self.extremes = functools.cache(lambda value: _extremes(value, constant))
         self.unscaled = unscaled  # the constant that a value is a multiple of, element by element, where it is known
         self.kernels: list[Kernel] = []
         self.views: dict[Value, View] = {}

@@ -85,6 +85,7 @@ class Contraction(Operation):
             plan, loops, self.src, self.weights, dots, self.fpmath, self.wraps(dst.dtype), not is_transposed
         )
         dot, values = chosen.dot, stored(self.weights)
+        may_hold_junk = bool(plan.views[values].desc.blocks) or plan.views[values].desc.is_any  # in its padding
         is_transposed = is_transposed and chosen.group_scale is None
         if not is_transposed:
             is_k_packed = values.dtype.bits == 4 or (dot.k_pack > 1 and values.dtype.bits <= dot.b.bits)
@@ -101,7 +102,7 @@ class Contraction(Operation):
             dot = next((d for d in dots if d.b is dot.a is not dot.b is d.a), dot)
             a, b = _operand_a(plan, b, padded._replace(window_axes=()), k, dot), loops.through_window(a)
         else:
-            a = _operand_a(plan, a, padded, k, dot)
+            a = _operand_a(plan, a, padded, k, dot, meets_zeros=not may_hold_junk)
         scale = [part for part in (chosen.group_scale, chosen.group_start) if part is not None]
         kernel = Contract(
             sizes=padded.sizes,
@@ -150,8 +151,11 @@ def _prefer_prepacked(
         plan.prefer(value, order, tuple(block for block in ((n[0], width), (k[0], k_pack)) if block[1] > 1), held_as)
 
 
-def _operand_a(plan: Lowering, a: Expr, loops: Loops, k: Dim, dot: Dot) -> Expr:
-    """The left operand where it lies, or a copy if it needs arithmetic, padding, or a cache line for each element."""
+def _operand_a(plan: Lowering, a: Expr, loops: Loops, k: Dim, dot: Dot, meets_zeros: bool = True) -> Expr:
+    """The left operand where it lies, or a copy if it needs arithmetic, padding, or a cache line for each element.
+
+    Integers beyond `k` may be anything, if each `meets_zeros` in the other operand.
+    """
     read, axes = loops.through_window(a), range(len(loops.sizes))
     if isinstance(read, Load) and not axes_of(read.further) and not any(map(read.divisors, axes)):
         is_short = loops.sizes[-1] == 1 or (evaluate(loops.sizes[loops.n_axis]) <= 16 and _reads(loops) < _LEAST_READS)
@@ -160,7 +164,7 @@ def _operand_a(plan: Lowering, a: Expr, loops: Loops, k: Dim, dot: Dot) -> Expr:
         if (is_along_k or (is_short and dot.k_pack == 1 and read.stride(loops.k_axis) != 1)) and loops.sizes[-1] == k:
             return read
     a, sizes = (a, loops.src_sizes) if loops.has_taps else (read, loops.sizes)
-    if loops.sizes[-1] != k and not dot.acc.is_float and evaluate(k) >= _LONG_ROW:  # what meets zeros may be anything
+    if loops.sizes[-1] != k and meets_zeros and not dot.acc.is_float and evaluate(k) >= _LONG_ROW:
         shape = varying([a], sizes, [loops.k_axis])
         copy = View.new(Desc.dense(shape, a.dtype))
         plan.add_map((*shape[:-1], k), copy.write_bits(a))

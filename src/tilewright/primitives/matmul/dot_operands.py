@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from tilewright.core.dims import Shape, ceil_div, evaluate, product
+from tilewright.core.dims import Shape, ceil_div, evaluate, is_static, product
 from tilewright.core.dtypes import BF16, E8M0, F32, F64, S8, S32, S64, DType
 from tilewright.core.quantized import Quantized
 from tilewright.kernels.conversion import computed_as, encode, truncated
@@ -204,8 +204,10 @@ def _seldom_saturates(plan: Lowering, loops: Loops, weights: DotOperand) -> bool
 
     It slows down where two such pairs meet in a panel, and reads more bytes, which few rows would not repay.
     """
-    data, n = plan.integers(stored(weights.operand)), evaluate(loops.sizes[loops.n_axis])
+    data, n = plan.constant(stored(weights.operand)), evaluate(loops.sizes[loops.n_axis])
     if data is None or data.size < 2 or weights.dtype is not S8 or weights.inner_zero is not None or loops.m <= SMALL_M:
+        return False
+    if not is_static(*stored(weights.operand).shape, *loops.sizes[loops.n_axis :]):  # a slice, cut at each call
         return False
     sample = data.flat[:: ceil_div(data.size, _SAMPLE) | 1].astype(int)
     share = (abs(sample[1:] + sample[:-1]) > 128).mean()

@@ -76,7 +76,7 @@ def _is_finite(plan: Lowering, weights: Operand, dot: Dot) -> bool:
     """Any other weight would turn the padding's zeros into NaN."""
     if not dot.acc.is_float:
         return True
-    data = plan.unscaled(weights) if isinstance(weights, Value) and weights in plan.constant_derived else None
+    data = plan.constant(weights) if isinstance(weights, Value) else None
     return data is not None and bool(np.isfinite(data).all())
 
 

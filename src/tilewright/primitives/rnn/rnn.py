@@ -172,13 +172,14 @@ class Rnn(Operation):
 
     def lower(self, plan: Lowering) -> None:
         workspace, sizes = plan.node.extras[self.states :], self.sizes
-        if workspace and (earlier := plan.workspaces.get(self._identity(plan))):  # as `tw.backward.rnn` records one
+        earlier, counts = plan.workspaces.get(self._identity(plan), ((), ()))  # `tw.backward.rnn` records a second pass
+        if workspace and earlier and counts == [plan.write_counts[view.buffer] for view in earlier]:
             plan.views |= dict(zip(workspace, earlier))
             stacks = layers(plan, self, workspace)
         else:
             made = [plan.extra(number) for number in range(self.states, len(plan.node.extras))]
             stacks = forward(plan, self, workspace)
-            plan.workspaces[self._identity(plan)] = made
+            plan.workspaces[self._identity(plan)] = made, [plan.write_counts[view.buffer] for view in made]
         row, channel = loop(0), loop(1)
         for number, state in enumerate(plan.node.extras[: self.states]):
             if plan.wants(state):

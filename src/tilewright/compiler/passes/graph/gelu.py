@@ -10,14 +10,13 @@ from tilewright.core.devices import HOST
 from tilewright.core.dtypes import BF16, F32
 from tilewright.core.memory import device_of
 from tilewright.core.tree import leaves
-from tilewright.primitives.base.graph import Graph, Node, Value
-from tilewright.primitives.base.operation import Operation
+from tilewright.primitives.base.graph import Graph, Node, Operand, Value
 from tilewright.primitives.elementwise.eltwise import Binary, Eltwise, Select
 from tilewright.primitives.movement.views import Aliases
 
 
 def recognise_gelu(graph: Graph) -> Graph:
-    if not any(_is(node.operation, "erf") for node in graph.nodes):
+    if not any("erf" in node.operation.labels for node in graph.nodes):
         return graph
     matcher, trace = _Matcher(graph), Trace()
     for node in graph.nodes:
@@ -28,10 +27,6 @@ def recognise_gelu(graph: Graph) -> Graph:
             node = Node(Select(is_lost, trace.record(Eltwise(x, "linear", 0), x.dtype), gelu), node.result)
         trace.graph.nodes.append(node)
     return replace(graph, nodes=trace.graph.nodes, constants=graph.constants | trace.graph.constants)
-
-
-def _is(operation: Operation | None, algorithm: str) -> bool:
-    return isinstance(operation, Binary | Eltwise) and operation.algorithm == algorithm
 
 
 class _Matcher:
@@ -56,16 +51,17 @@ class _Matcher:
 
     def _is_shifted_erf(self, value: Value, x: Value) -> bool:
         for erf, one in self._operands(value, "add"):
-            if self._equals(one, 1) and _is(operation := self.makers.get(erf), "erf"):
-                [scaled] = leaves(operation).values()
+            op = self.makers.get(erf)
+            if self._equals(one, 1) and isinstance(op, Eltwise) and op.algorithm == "erf":
+                scaled = op.src
                 divided = [(*pair, math.sqrt(2)) for pair in self._operands(scaled, "div")[:1]]
                 multiplied = [(*pair, math.sqrt(0.5)) for pair in self._operands(scaled, "mul")]
                 return any(a is x and self._equals(b, number) for a, b, number in divided + multiplied)
         return False
 
-    def _operands(self, value: Value, algorithm: str) -> list[tuple[Value, Value]]:
+    def _operands(self, value: Operand, algorithm: str) -> list[tuple[Value, Value]]:
         """Both ways round, if that operation makes it."""
-        op = self.makers.get(value)
+        op = self.makers.get(value) if isinstance(value, Value) else None
         if isinstance(op, Binary) and op.algorithm == algorithm and isinstance(op.a, Value) and isinstance(op.b, Value):
             return [(op.a, op.b), (op.b, op.a)]
         return []

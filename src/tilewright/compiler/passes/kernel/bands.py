@@ -50,6 +50,8 @@ class _Banding(NamedTuple):
 
 
 def band_chains(flow: Flow) -> None:
+    if flow.plan.graph.bounds or not is_static(*(size for view in flow.plan.inputs for size in view.shape)):
+        return  # each new size would have to bind every band again
     numbers = [number for number in sorted(flow.kernels) if not flow.is_constant(number)]
     while numbers and flow.plan.target_info.cache_bytes:
         options = (banding for stages in _chains(flow, numbers[-MAX_KERNELS:]) for banding in _bandings(flow, stages))
