@@ -124,12 +124,12 @@ def measure(options: argparse.Namespace) -> None:
         os.environ.update(dict.fromkeys(LIMITS, options.isa.upper()))
     peers.set_up()
 
-    from benchmarks.harness import timing
+    from benchmarks.harness import roofline, timing
     from benchmarks.suites import races, registry
     from tilewright.cpu.facts import describe
 
     threads = options.threads or sorted({1, len(os.sched_getaffinity(0))})
-    dtypes, batches = options.dtype or (DTYPES if races.has_bf16() else ("f32", "int8")), options.batch or (1, 16)
+    dtypes, batches = options.dtype or (DTYPES if roofline.has_bf16() else ("f32", "int8")), options.batch or (1, 16)
     selection = races.Selection(options.match, dtypes, threads, batches, options.rounds, options.seed)
     facts = describe()
     machine = f"Processor: {facts['Processor']}; Instruction sets: {facts['Available']}; Caches: {facts['Caches']}"

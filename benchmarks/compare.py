@@ -1,4 +1,4 @@
-"""Time the working tree against a commit, in about ten minutes. It ends with status 1 if something has become slower.
+"""Time the working tree against a commit, within ten minutes. It ends with status 1 if something has become slower.
 
 Each side is a process with its own source of tilewright. They take turns on every problem, and check each other.
 """

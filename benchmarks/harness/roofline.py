@@ -4,6 +4,12 @@ import functools
 
 import tilewright as tw
 from tilewright.cpu import limits
+from tilewright.cpu.target import isa
+
+
+def has_bf16() -> bool:
+    """Whether the processor multiplies it. Elsewhere oneDNN refuses it, and torch is many times slower than in f32."""
+    return any(dot.a == "bf16" for dot in isa.current().dots)
 
 
 def least_time(threads: int, flops: int, arithmetic: str, nbytes: int, working_set: int) -> float:

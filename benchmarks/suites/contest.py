@@ -11,9 +11,9 @@ import tilewright as tw
 from benchmarks.backends import onnx_files
 from benchmarks.harness import peers
 from benchmarks.harness.results import Group, Race
+from benchmarks.harness.roofline import has_bf16
 from benchmarks.harness.timing import Side, race
 from benchmarks.suites import compiled, loaded, models
-from benchmarks.suites.races import has_bf16
 
 MODELS = compiled.RESNET, compiled.MOBILENET, compiled.VIT, compiled.MINILM
 TOLERANCE = {"f32": 1e-3, "bf16": 0.1, "int8": 0.2}  # once one near tie falls the other way, later ties are drawn anew

@@ -60,11 +60,6 @@ class Selection:
             yield threads
 
 
-def has_bf16() -> bool:
-    """Whether the processor multiplies it. Elsewhere oneDNN refuses it, and torch is many times slower than in f32."""
-    return any(dot.a == "bf16" for dot in isa.current().dots)
-
-
 def saturates() -> bool:
     """Whether the processor lacks VNNI, so that oneDNN's sums of two products of bytes stop at 16 bits."""
     return any(dot.widening for dot in isa.current().dots)

@@ -28,7 +28,6 @@ from benchmarks.suites import sequence as chain
 from benchmarks.suites.fusion import Chain
 from benchmarks.suites.races import (
     Selection,
-    has_bf16,
     limit_from_memory,
     onednn_sides,
     race_passes,
@@ -283,7 +282,7 @@ def chat(selection: Selection) -> Iterator[Result]:
         limit = functools.partial(limit_from_memory, threads)
         for stage in language.STAGES:
             if names := [name for name in language.PRECISIONS if selection.wants(f"{name} {stage.name}")]:
-                yield from stage.races(names, threads, selection.rounds, has_bf16(), limit)
+                yield from stage.races(names, threads, selection.rounds, roofline.has_bf16(), limit)
 
 
 def perplexity(selection: Selection) -> Iterator[Result]:

@@ -198,7 +198,8 @@ def tile_for(kernel: Contract, isa: Isa) -> RegisterTile:
     choose = functools.partial(RegisterTile.choose, isa, kernel.dot.acc, evaluate(kernel.sizes[kernel.column]), spare)
     tile = choose(NARROW_MR)
     can_store = _stores_along_n(kernel, tile) or tile.mr <= tile.lanes  # or else it could not transpose
-    return tile if is_narrow(kernel, tile) and tile.vectors == 1 and can_store else choose()
+    is_tall = gemm_sizes(kernel)[1] > 2 * NARROW_MR  # or else the threads would have too few tiles to share
+    return tile if is_narrow(kernel, tile) and tile.vectors == 1 and is_tall and can_store else choose()
 
 
 def is_narrow(kernel: Contract, tile: RegisterTile) -> bool:

@@ -148,7 +148,7 @@ class Nest(Code):
                 partials = identities(e, stage, lanes, self.unroll)
                 for group in along(taps, start, (start + run).minimum(length), partials):
                     _accumulate(stage, partials, group, drops_tail=True)
-                    if stage is stages[-1] and self.cached:  # a cheaper pass would only wait for the prefetches
+                    if stage is stages[-1]:
                         self._prefetch([store.place for store in self.stores[self.streams :]], group, 0)
                         for term, point in itertools.product(self.cached, group):
                             e.store(slot(term, point), point.value(term).splat(lanes))
