@@ -262,6 +262,15 @@ def test_stats_that_were_overwritten_serve_no_later_pass():
     np.testing.assert_allclose(tw.compile(twice, src)(src), tw.rnn(src, "lstm", *weights)[0], atol=1e-6)
 
 
+def test_a_traced_network_may_write_to_out():
+    src, *weights, _ = problem("lstm").values()
+    expected, (hidden, _) = tw.rnn(src, "lstm", *weights)
+    out = np.zeros_like(expected)
+    got = tw.compile(lambda src, out: tw.rnn(src, "lstm", *weights, out=out)[1][0], src, out)(src, out)
+    np.testing.assert_allclose(out, expected, atol=1e-6)
+    np.testing.assert_allclose(got, hidden, atol=1e-6)
+
+
 def test_backward_by_itself():
     arrays = problem("lstm")
     src, weights_layer, weights_iter, bias, state = arrays.values()

@@ -95,7 +95,7 @@ class Lowering:
                 self.views[value] = view
                 if was_movable:
                     self.movable.add(value)
-            self._may_overwrite, self._stashed = False, {}
+            self._may_overwrite, self._stashed, self.workspaces = False, {}, {}  # their kernels may have gone
             node.operation.lower(self)
         while self._pending_copies:
             self._copy_into(*self._pending_copies.popitem()[::-1])
