@@ -264,9 +264,9 @@ def test_stats_that_were_overwritten_serve_no_later_pass():
 
 def test_a_traced_network_may_write_to_out():
     src, *weights, _ = problem("lstm").values()
-    expected, (hidden, _) = tw.rnn(src, "lstm", *weights)
-    out = np.zeros_like(expected)
+    out = np.zeros_like(tw.rnn(-src, "lstm", *weights)[0])  # other data, lest scratch memory hold the right states
     got = tw.compile(lambda src, out: tw.rnn(src, "lstm", *weights, out=out)[1][0], src, out)(src, out)
+    expected, (hidden, _) = tw.rnn(src, "lstm", *weights)
     np.testing.assert_allclose(out, expected, atol=1e-6)
     np.testing.assert_allclose(got, hidden, atol=1e-6)
 
