@@ -97,7 +97,7 @@ def _layouts(model: Model, module: torch.nn.Module, inputs: dict) -> Iterator[tu
 def count_flops(call: Callable[[], object]) -> int:
     with FlopCounterMode(display=False) as counter, torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
         call()
-    return counter.get_totalcount_flops()
+    return counter.get_total_flops()
 
 
 def inference_sides(
