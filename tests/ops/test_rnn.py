@@ -265,7 +265,8 @@ def test_stats_that_were_overwritten_serve_no_later_pass():
 def test_a_traced_network_may_write_to_out():
     src, *weights, _ = problem("lbr_gru").values()
     out = np.zeros_like(tw.rnn(-src, "lbr_gru", *weights)[0])  # other data, lest scratch memory hold the right states
-    got = tw.compile(lambda src, out: tw.rnn(src, "lbr_gru", *weights, out=out)[1], src, out)(src, out)
+    inputs = src, out, *weights
+    got = tw.compile(lambda src, out, *weights: tw.rnn(src, "lbr_gru", *weights, out=out)[1], *inputs)(*inputs)
     expected, hidden = tw.rnn(src, "lbr_gru", *weights)
     np.testing.assert_allclose(out, expected, atol=1e-6)
     np.testing.assert_allclose(got, hidden, atol=1e-6)
