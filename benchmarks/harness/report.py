@@ -122,7 +122,8 @@ def markdown(results: Sequence[Result], setting: str, chart: str) -> str:
 
 def headlines(results: Sequence[Result]) -> str:
     """The README's table: the main classes, on the most threads."""
-    rows = {row["Class"]: row for row in summary(results) if HEADLINE.fullmatch(row["Class"])}
+    against_peers = (row for row in summary(results) if not row["Against"].startswith("our "))
+    rows = {row["Class"]: row for row in against_peers if HEADLINE.fullmatch(row["Class"])}
     return table([{column: row[column] for column in HEADLINE_COLUMNS} for row in rows.values()])
 
 
