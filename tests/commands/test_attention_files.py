@@ -30,7 +30,7 @@ def test_every_case_runs_on_the_attention_kernel_and_stores_no_scores(part):
     cases = problems(f"--batch={FOLDER}/harness_mha_ci")
     assert len(cases) == 73
     for problem in cases[part::PARTS]:
-        plan = rewritten(problem).compile()._plan
+        plan = rewritten(problem).compile()._build.plan
         attention = [kernel for kernel in plan.kernels if isinstance(kernel, OverScores)]
         assert attention, problem.line
         assert not any(isinstance(kernel, Contract) for kernel in plan.kernels), problem.line

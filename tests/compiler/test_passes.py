@@ -204,7 +204,7 @@ def test_a_result_takes_the_place_of_a_spent_operand():
         return (h + tw.relu(h @ integers(20, 4)) @ integers(4, 20)) @ integers(20, 3)
 
     fused(residual, integers(5, 8))
-    kernels = tw.compile(residual, f32(5, 8))._plan.kernels
+    kernels = tw.compile(residual, f32(5, 8))._build.plan.kernels
     assert sum(bool(kernel.reads() & kernel.writes()) for kernel in kernels) == 1
 
 
@@ -241,7 +241,7 @@ def test_dequantize_operation_quantize_is_one_integer_kernel(isa):
         return tw.quantize(tw.relu(y + integers(40)).astype(between), "u8", scale=2.0).values
 
     def is_in_integers(function):
-        return not tw.compile(function, x)._plan.kernels[-1].dot.acc.is_float
+        return not tw.compile(function, x)._build.plan.kernels[-1].dot.acc.is_float
 
     x = (integers(3, 4, 24) + 4).astype(np.uint8)
     assert fused(layer, x)[-1] == "matmul add relu reorder quantize"

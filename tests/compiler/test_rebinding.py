@@ -1,11 +1,11 @@
-"""A call with new sizes changes the args of the call before, and must come out as if it had been the first."""
+"""A call with new sizes is bound in native code, and must come out as if it had been the first."""
 
 import numpy as np
 import pytest
 
 import tilewright as tw
 from tests.support import assert_same, f32, integers, refused, threads
-from tilewright.cpu.gemm.launch import ContractLaunch
+from tilewright.compiler.call.binding import Binder
 
 LAYERS, ROOM, WIDTH = 6, 400, 48
 
@@ -55,11 +55,21 @@ def test_a_new_position_is_still_checked(program):
     assert not caches.any()
 
 
-def test_a_new_position_is_bound_once_for_all_layers(monkeypatch):
-    program = tw.compile(layers, f32(1, WIDTH), 0, f32(LAYERS, ROOM, WIDTH))
-    caches, x, calls, call = integers(LAYERS, ROOM, WIDTH), integers(1, WIDTH), [], ContractLaunch.call
-    for position in 200, 202:
-        program(x, position, caches)
-    monkeypatch.setattr(ContractLaunch, "call", lambda *arguments: calls.append(1) or call(*arguments))
-    program(x, 204, caches)
-    assert 0 < len(calls) < LAYERS
+def test_new_sizes_need_no_binding_in_python(program, monkeypatch):
+    caches = integers(LAYERS, ROOM, WIDTH)
+    program(integers(2, WIDTH), 0, caches)
+    monkeypatch.setattr(Binder, "bind", None)
+    for count, position in (1, 200), (1, 201), (33, 7), (0, 3):
+        x, expected_caches = integers(count, WIDTH), caches.copy()
+        assert_same(program(x, position, caches), layers_in_numpy(x, position, expected_caches))
+
+
+def test_a_written_input_whose_rows_overlap_is_refused_at_new_sizes_too():
+    def doubled(x):
+        x *= 2
+        return x
+
+    program = tw.compile(doubled, f32("m", "n"))
+    program(integers(3, 4))
+    with refused("program: x: expected strides that give each element a place"):
+        program(np.lib.stride_tricks.as_strided(integers(20), (4, 5), (8, 4)))

@@ -42,11 +42,11 @@ def checked(function, *inputs, tolerance=2e-5):
 
 def products(program):
     """The kinds of its kernels that sum products."""
-    return [type(k) for k in program._plan.kernels if isinstance(k, Attention | AttentionBackward | Contract)]
+    return [type(k) for k in program._build.plan.kernels if isinstance(k, Attention | AttentionBackward | Contract)]
 
 
 def attention_ops(program):
-    return [node.operation for node in program._plan.graph.nodes if isinstance(node.operation, Scored)]
+    return [node.operation for node in program._build.plan.graph.nodes if isinstance(node.operation, Scored)]
 
 
 def with_gradients(function):

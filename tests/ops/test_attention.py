@@ -342,7 +342,7 @@ def test_score_may_update_its_argument_and_nothing_else():
 def test_profile_counts_each_product_that_runs():
     def operations(function):
         arrays = operands(value_dim=5)
-        return [report._work(kernel, {})[0] for kernel in tw.compile(function, *arrays)._plan.kernels]
+        return [report._work(kernel, {})[0] for kernel in tw.compile(function, *arrays)._build.plan.kernels]
 
     scores = 4 * 7 * 70
     assert operations(tw.attention) == [2 * scores * (16 + 5)]

@@ -27,7 +27,7 @@ PR_SET_MDWE, REFUSE_EXEC_GAIN = 65, 1
 def origin_of_code(slope=3):
     """Compiles and checks a program as a new process would."""
     tw.relu(integers(3))  # the runner is loaded once, so it must not count
-    jit.load.cache_clear()
+    jit.recent.clear()
     before, x = jit.statistics.copy(), integers(9)
     assert_same(tw.compile(lambda x: tw.eltwise(x, "linear", slope, 1), x)(x), slope * x + 1)
     return " and ".join(jit.statistics - before)

@@ -18,10 +18,9 @@ import pytest
 import tilewright as tw
 from tests.support import assert_same, f32, in_new_process, integers, network, reference, required, run_python, threads
 from tilewright.core.dtypes import BF16
+from tilewright.cpu import assembly
 from tilewright.cpu.codegen import jit
-from tilewright.cpu.runtime import native
-from tilewright.cpu.runtime.pool import Slot
-from tilewright.cpu.runtime.threads import slots, using_team
+from tilewright.cpu.runtime.threads import using_team, worker_ids
 from tilewright.cpu.target import linux
 from tilewright.cpu.target.isa import ISAS, runs_here
 from tilewright.kernels import formula
@@ -77,8 +76,7 @@ def test_the_default_number_of_threads_follows_the_quota(groups, files, cores, t
 
 def test_an_idle_pool_sleeps():
     def states():
-        workers = filter(None, slots[:, Slot.THREAD_ID].tolist())
-        return {Path(f"/proc/self/task/{worker}/stat").read_text().rpartition(") ")[2][0] for worker in workers}
+        return {Path(f"/proc/self/task/{worker}/stat").read_text().rpartition(") ")[2][0] for worker in worker_ids()}
 
     with threads(4):
         tw.matmul(integers(200, 200), integers(200, 200))
@@ -203,13 +201,11 @@ def fork_while_another_thread_is_in(function, file):
         program = tw.compile(lambda x: tw.relu(x) + 1, f32("n"))
         results = [program(integers(n)).tolist() == (np.maximum(integers(n), 0) + 1).tolist() for n in (3, 4)]
         del program
-        jit.load.cache_clear()
+        jit.recent.clear()
         return all(results) and BF16.numpy.itemsize == 2
 
-    def pause(frame, event, _):
+    def pause(frame, *_):
         is_there = frame.f_code.co_name == function and file in frame.f_code.co_filename
-        if function == "__enter__":  # of llvmlite's lock
-            is_there = is_there and event == "return" and not jit.lock._is_owned()
         if is_there and not has_arrived.is_set():
             has_arrived.set()
             time.sleep(0.1)
@@ -227,11 +223,11 @@ def fork_while_another_thread_is_in(function, file):
 
 def fork_at_awkward_moments():
     tw.relu(0.0)
-    moments = ("<module>", "ml_dtypes"), ("__init__", "jit.py"), ("twins", "twins.py"), ("__enter__", "ffi.py")
+    moments = ("<module>", "ml_dtypes"), ("__init__", "jit.py"), ("_bound", "image.py"), ("__enter__", "ffi.py")
     print(*(fork_while_another_thread_is_in(*moment) for moment in moments))
 
 
-def test_a_fork_while_another_thread_imports_compiles_binds_or_unloads():
+def test_a_fork_while_another_thread_imports_compiles_or_binds():
     assert in_new_process(fork_at_awkward_moments) == "0 0 0 0"
 
 
@@ -272,8 +268,8 @@ def test_ctrl_c_stops_a_program_between_kernels():
 
 @pytest.mark.parametrize("count", [1, 3])
 def test_a_signal_stops_one_long_kernel_and_the_program_still_works(count, monkeypatch):
-    monkeypatch.setattr(native, "_SIGNAL_CYCLES", 1e6)  # so that a long kernel need not take long here
-    monkeypatch.setattr(native, "_STRETCH_CYCLES", 3e6)
+    monkeypatch.setattr(assembly, "SIGNAL_CYCLES", 10**6)  # so that a long kernel need not take long here
+    monkeypatch.setattr(assembly, "STRETCH_CYCLES", 3 * 10**6)
     x, w, out = np.ones((6000, 256), np.float32), np.ones((256, 1024), np.float32), np.zeros((6000, 1024), np.float32)
     program = tw.compile(lambda x: x @ w, f32("rows", 256))
     assert len(program.kernels) == 1
@@ -320,7 +316,7 @@ def test_the_interpreter_exits_cleanly_while_a_kernel_runs_and_another_compiles(
 def test_a_program_keeps_its_code_when_the_cache_drops_it():
     x = integers(9, 9)
     program = tw.compile(lambda x: tw.eltwise(x, "linear", 3, 7), x)
-    jit.load.cache_clear()
+    jit.recent.clear()
     assert_same(program(x), 3 * x + 7)
 
 
@@ -331,7 +327,7 @@ def compile_with_cache(monkeypatch):
 
     def run(folder):
         monkeypatch.setenv("TILEWRIGHT_CACHE_DIR", str(folder))
-        jit.load.cache_clear()
+        jit.recent.clear()
         before, x = jit.statistics.copy(), integers(9, 9)
         assert_same(tw.compile(lambda x: x @ x + 1, x)(x), x @ x + 1)
         return set(jit.statistics - before)

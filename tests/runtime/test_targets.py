@@ -1,5 +1,6 @@
 """Choosing an instruction set, and the code that each one gets."""
 
+import collections
 import re
 import struct
 from dataclasses import replace
@@ -13,7 +14,7 @@ from tests.support import ROOT, f32, network, refused
 from tilewright.cpu.codegen import jit
 from tilewright.cpu.executable import launch
 from tilewright.cpu.facts import describe
-from tilewright.cpu.runtime.runner import Runner
+from tilewright.cpu.runtime.entry import Entry
 from tilewright.cpu.target import host, isa
 from tilewright.cpu.target.isa import ISAS
 from tilewright.kernels.plan import Map
@@ -71,15 +72,14 @@ def test_every_kind_of_kernel_compiles_for_another_system(name, triple, header, 
     with isa.using(isa.emulated(target)):
         kernels = tw.compile(network, f32(1, 3, 9, 9)).kernels
     assert {kernel.name for kernel in kernels} >= {"map", "reduce", "window", "contract"}
-    found = [Runner(target), *(replace(code, isa=target) for kernel in kernels for code in kernel._codes)]
+    found = [Entry(target), *(replace(code, isa=target) for kernel in kernels for code in kernel._codes)]
     for code in [*found, *codes(target, "u8", "s8"), *codes(target, "bf16", "bf16")]:
         image = jit.object_code(code)
         assert image.startswith(header)
         assert all(f"{prefix}{symbol}\0".encode() in image for symbol in code.exports)
 
 
-def test_a_conversion_to_bf16_looks_for_subnormals_that_the_instruction_would_flush(monkeypatch):
-    monkeypatch.setattr(jit, "load", lambda code: None)  # this processor may not run it
+def test_a_conversion_to_bf16_looks_for_subnormals_that_the_instruction_would_flush():
     source, result = (View.new(tw.Desc((64,), name)) for name in ("f32", "bf16"))
     [code] = launch(Map(sizes=(64,), stores=(result.write(source.read()),)), ISAS["avx512_bf16"]).codes
     assert "vfpclass" in jit.assembly(code)
@@ -92,10 +92,11 @@ def test_a_shared_cache_gives_each_isa_its_own_code(tmp_path, monkeypatch):
     avx2 = ISAS["avx2"]
     namesakes = replace(avx2, features=("avx2",)), replace(avx2, triple="x86_64-pc-windows-msvc")
     variants = [replace(code, isa=target) for target in (*ISAS.values(), *namesakes)]
-    monkeypatch.setattr(jit, "Loaded", lambda code, image: image)  # most of these cannot be linked here
+    monkeypatch.setattr(jit, "Compiled", lambda code, image: image)  # most of these cannot be linked here
     images, before = [*map(jit.object_code, variants)], jit.statistics.copy()
     for _ in range(2):
-        assert [*map(jit.load.__wrapped__, variants)] == images
+        monkeypatch.setattr(jit, "recent", collections.OrderedDict())
+        assert [*jit.compiled(variants, threads=2).values()] == images
     assert jit.statistics - before == {"compiled": len(variants), "from disk": len(variants)}
 
 
@@ -231,4 +232,4 @@ def test_guarded_gathers_of_bytes_compile_for_sve(name):
     with isa.using(isa.emulated(ISAS[name])):
         program = tw.compile(tw.conv, tw.Desc((2, 5, 9, 9), "s8"), tw.Desc((19, 5, 3, 3), "u8"))
     for code in (replace(code, isa=ISAS[name]) for kernel in program.kernels for code in kernel._codes):
-        assert not re.search(r"masked\.gather\.v\d+i(8|16)", str(jit._module(code))) and jit.object_code(code)
+        assert not re.search(r"masked\.gather\.v\d+i(8|16)", code.text()) and jit.object_code(code)

@@ -273,18 +273,18 @@ def test_dumps_and_perfs_files_have_the_code_that_runs(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     for name, value in {"ONEDNN_JIT_DUMP": "1", "ONEDNN_JIT_PROFILE": "6", "JITDUMPDIR": str(tmp_path)}.items():
         monkeypatch.setenv(name, value)
-    jit.load.cache_clear()
+    jit.recent.clear()
     tw.compile(tw.relu, X)
     perf_map = Path(f"/tmp/perf-{os.getpid()}.map")
     address, size, name = perf_map.read_text().splitlines()[-1].split()
     perf_map.unlink()
     [dump], [records] = tmp_path.glob(f"dnnl_dump_cpu_{name}.*.bin"), tmp_path.glob(".debug/jit/*/jit-*.dump")
     code, running = dump.read_bytes(), ctypes.string_at(int(address, 16), int(size, 16))
-    assert name.startswith("tilewright_") and len(code) == len(running)
-    assert sum(a == b for a, b in zip(code, running)) > 0.9 * len(code)  # all but the relocations
+    assert name.startswith("tilewright_") and code == running
     data = records.read_bytes()
-    assert data[:4] == b"DTiJ" and struct.unpack_from("<II", data, 40) == (0, len(data) - 40)
-    assert data.endswith(name.encode() + b"\0" + code)
+    assert data[:4] == b"DTiJ" and struct.unpack_from("<II", data, 40)[0] == 0
+    last = name.encode() + b"\0" + code
+    assert data.endswith(last) and struct.unpack_from("<II", data, len(data) - len(last) - 56) == (0, len(last) + 56)
 
 
 @pytest.mark.further

@@ -96,7 +96,7 @@ def refused(message):
 @contextlib.contextmanager
 def no_new_code():
     tw.relu(0.0)  # the runner is loaded by the first call in a process
-    jit.load.cache_clear()  # so that code which an earlier test made counts too
+    jit.recent.clear()  # so that code which an earlier test made counts too
     before = jit.statistics.copy()
     yield
     assert jit.statistics == before

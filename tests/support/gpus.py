@@ -19,8 +19,8 @@ from tilewright.compiler import program
 from tilewright.core.arrays import address_of
 from tilewright.core.memory import Memory
 from tilewright.cpu.machine import CpuMachine
-from tilewright.cpu.runtime.runner import DONE, MISMATCH, OVERLAP
 from tilewright.cpu.target import isa
+from tilewright.engine.machine import DONE, MISMATCH, NO_CONDITIONS, OVERLAP
 from tilewright.gpu import device
 from tilewright.gpu.executable import GpuBound, GpuExecutable
 from tilewright.gpu.machine import GpuMachine
@@ -180,8 +180,8 @@ class HostedMachine(GpuMachine):
         super().__init__(gpu)
         self.device = "cpu"
 
-    def executable(self, kernels, arguments, resident, scalars=(), tune="none"):
-        return HostedExecutable(kernels, arguments, resident, self.gpu, scalars, tune)
+    def executable(self, kernels, arguments, resident, conditions=NO_CONDITIONS, tune="none"):
+        return HostedExecutable(kernels, arguments, resident, self.gpu, conditions.scalars, tune)
 
 
 def require_cuda():

@@ -68,14 +68,14 @@ def fences_inside_programs(draw):
     """Constants and scratch buffers get fences too, in place of the neighbours that would hide an overrun."""
     original = Executable.__init__
 
-    def init(self, kernels, arguments, resident, isa):
+    def init(self, kernels, arguments, resident, *others):
         own = {buffer for kernel in kernels for buffer in kernel.buffers() if isinstance(buffer.nbytes, int)}
         side, places = draw.choice(["start", "end"]), dict(resident)
         for buffer in own - {FAULT, *(view.buffer for view in arguments)} if arguments else ():
             places[buffer] = fenced(-(-buffer.nbytes // CACHE_LINE) * CACHE_LINE, side)
             places[buffer][:] = POISON
             places[buffer][: buffer.nbytes] = resident.get(buffer, POISON)
-        original(self, kernels, arguments, places, isa)
+        original(self, kernels, arguments, places, *others)
 
     with mock.patch.object(Executable, "__init__", init):
         yield

@@ -1,6 +1,5 @@
 """A compiled function."""
 
-import contextlib
 import functools
 import time
 import weakref
@@ -9,19 +8,18 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tilewright.compiler import report, saved
-from tilewright.compiler.call.binding import AHEAD, Binder, Foresight
-from tilewright.compiler.call.engines import Arrays, BoundCall, CompiledEngine, Engine, ReferenceEngine, Shortcut
-from tilewright.compiler.passes import planned
-from tilewright.compiler.tracing.nesting import call_traced
+from tilewright.compiler.call.binding import Binder
+from tilewright.compiler.call.engines import Arrays, BoundCall, CompiledEngine, Engine, ReferenceEngine
+from tilewright.compiler.call.interface import Interface
+from tilewright.compiler.call.shortcuts import Shortcut
 from tilewright.compiler.tracing.signature import Signature
 from tilewright.compiler.tracing.trace import Handle, active
-from tilewright.core import devices, tensors, verbose
+from tilewright.core import devices, verbose
 from tilewright.core.arrays import addressable, is_addressable, refuse_masked
 from tilewright.core.dims import Sizes, Symbolic
 from tilewright.core.errors import InvalidArgument, Unsupported, invalid
 from tilewright.core.lifetimes import fewer_full_collections
-from tilewright.core.locks import cached_property, importing
+from tilewright.core.locks import cached_property, imported, importing
 from tilewright.core.memory import (
     Data,
     Memory,
@@ -34,14 +32,17 @@ from tilewright.core.memory import (
     take_in,
 )
 from tilewright.core.tensors import is_torch
-from tilewright.core.tree import flattener, refill
-from tilewright.engine.machine import KernelInfo, machine_for
+from tilewright.core.tree import refill
+from tilewright.engine.machine import KernelInfo, Machine, machine_for
 from tilewright.primitives.base.graph import Value
 
 if TYPE_CHECKING:
+    from os import PathLike
+
+    from tilewright.compiler.build import Build
     from tilewright.compiler.verbose.running import Log
 
-BINDINGS = 256  # sets of run-time dimensions and layouts that a program without slice bounds remembers
+BINDINGS, POSITIONS = 256, 16  # sets of sizes and layouts that the long way remembers, without slice bounds and with
 alive: "weakref.WeakValueDictionary[int, Program]" = weakref.WeakValueDictionary()
 
 
@@ -54,32 +55,32 @@ class Program:
 
     @fewer_full_collections()
     def __init__(self, signature: Signature, engine: str | None = None, tune: bool = False) -> None:
+        with importing:  # a stored program starts without the compiler
+            from tilewright.compiler.build import built
+
         self._signature, self._engine_name = signature, (engine := engine or signature.device)
-        self._machine = machine = machine_for(devices.HOST if engine == "reference" else engine)
+        machine = machine_for(devices.HOST if engine == "reference" else engine)
         start, loaded = time.time(), machine.statistics.copy()
-        self._plan = plan = planned(signature.graph, machine.target_info)
-        self._engine: Engine = (
-            ReferenceEngine(signature, plan, machine)
-            if engine == "reference"
-            else CompiledEngine(signature, plan, machine, tune)
-        )
-        graph = signature.graph
-        resolved = (view.desc if desc.is_any else desc for view, desc in zip(plan.inputs, graph.inputs.values()))
+        self._build: Build = built(signature, machine, engine != "reference", tune)
+        interface, executable = self._build.interface, self._build.executable
+        self._open(interface, machine, CompiledEngine(interface, machine, executable) if executable else None)
+        if verbose.options().flags & {verbose.CREATE, verbose.DISPATCH, verbose.DEBUG} and self._log:
+            self._log.created(start, loaded)
+
+    def _open(self, interface: Interface, machine: Machine, engine: CompiledEngine | None) -> None:
+        self._interface, self._machine, self._written = interface, machine, interface.written
+        self._engine: Engine = engine or ReferenceEngine(interface, machine)
+        signature, graph = interface.signature, interface.signature.graph
+        resolved = (own if desc.is_any else desc for own, desc in zip(interface.descs, graph.inputs.values()))
         self.inputs: tuple[Any, ...] = refill(signature.inputs, resolved)
-        outputs = refill(signature.outputs, (view.desc for view in plan.outputs))
+        outputs = refill(signature.outputs, interface.descs[interface.count :])
         self.outputs: tuple[Any, ...] = outputs if isinstance(outputs, tuple) else () if outputs is None else (outputs,)
         self._scalars = {number: value for number, value in enumerate(graph.inputs) if value.is_weak}
         self._bounds = {number: graph.bounds[value] for number, value in self._scalars.items() if value in graph.bounds}
-        self._written = [number for number, view in enumerate(plan.inputs) if view.buffer in plan.overwritten]
-        self._binder, self._foresight = Binder(signature, plan, engine == "reference"), Foresight()
+        self._binder = Binder(interface, copies_all=engine is None)
         self._runs: dict[Any, Callable[[Arrays], list[Data]]] = {}
-        self._has_one_result = isinstance(signature.outputs, Value)
-        self._is_flat = not self._scalars and all(isinstance(nest, Value) for nest in signature.inputs)
-        self._flatten = flattener(signature.inputs, lambda value: _boxed if value.is_weak else None)
-        self._shortcut: Shortcut | None = None  # for arrays like the last call's
+        self._shortcut: Shortcut | None = None  # for arrays like the last call's, at any sizes
         alive[id(self)] = self
-        if verbose.options().flags & {verbose.CREATE, verbose.DISPATCH, verbose.DEBUG} and self._log:
-            self._log.created(start, loaded)
 
     def __call__(self, *arrays: Any, out: Any = None) -> Any:
         """Runs on `arrays`, nested as the function takes them. Returns its results, in `out` if that is given."""
@@ -88,28 +89,25 @@ class Program:
                 return result
         except MemoryError:  # it allocates for the last call's sizes before it looks at this one's, and nothing has run
             self._shortcut = None
-        signature = self._signature
+        signature = self._interface.signature
         given = signature.flat_inputs(arrays) + ([] if out is None else signature.flat_outputs(out))
         if (trace := active.get()) and any(isinstance(item, Handle | Symbolic) for item in given):
-            return call_traced(trace, signature, arrays, out)
+            return imported("tilewright.compiler.tracing.nesting").call_traced(trace, self._signature, arrays, out)
         results = self._run(given)
-        return out if out is not None else results[0] if self._has_one_result else refill(signature.outputs, results)
+        return out if out is not None else refill(signature.outputs, results)
 
     @cached_property
     def kernels(self) -> tuple[KernelInfo, ...]:
         """The kernels that a call runs, in order."""
-        return self._engine.executable.kernel_infos() if isinstance(self._engine, CompiledEngine) else ()
+        return self._build.executable.kernel_infos() if self._build.executable else ()
 
     def explain(self) -> str:
         """Returns a table of the kernels, with the operations that each one computes."""
-        if not isinstance(self._engine, CompiledEngine):
-            names = ", ".join(node.operation.name for node in self._signature.graph.nodes)
-            return f"The reference engine runs: {names}"
-        return "\n".join([report.explain(self._engine.executable), *dict.fromkeys(self._plan.notes)])
+        return self._build.explain()
 
     def profile(self, *arrays: Any) -> str:
         """Returns a table of each kernel's best time on `arrays`. A program that writes to its inputs runs once."""
-        data = self._take(given := self._signature.flat_inputs(arrays))
+        data = self._take(given := self._interface.signature.flat_inputs(arrays))
         run = self._prepared(copies := _addressable(data), any(map(is_torch, given)))
         if not isinstance(run, BoundCall):
             raise Unsupported("profile: the reference engine has no kernels to time")
@@ -117,10 +115,20 @@ class Program:
         run.separate(taken := run.take(copies))
         times = [run.bound.time_steps(taken) for _ in range(1 if self._written else 7)]
         _copy_back(copies, data, self._written)
-        return report.profile(run.engine.executable, run.binding.sizes, [*map(min, zip(*times))])
+        return self._build.profile(run.binding.sizes, [*map(min, zip(*times))])
+
+    def export(self, folder: "str | PathLike[str]", name: str = "model", *, isa: str | None = None) -> None:
+        """Writes a C library that runs this program without Python, with its header and its weights.
+
+        Args:
+            folder: gets `libNAME.so`, `NAME.h`, `NAME.weights` and `NAME.json`. It may be moved. `tw.load` opens it.
+            name: a C identifier, which the library's functions start with.
+            isa: the instruction set that the library needs, such as "avx2". The default is this processor's.
+        """
+        imported("tilewright.export.writing").export(self, folder, name, isa)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return restore, (*saved.encode(self._signature), self._engine_name)
+        return restore, (*imported("tilewright.compiler.saved").encode(self._signature), self._engine_name)
 
     def __repr__(self) -> str:
         return f"Program(inputs={self.inputs}, outputs={self.outputs})"
@@ -130,7 +138,10 @@ class Program:
         with importing:
             from tilewright.compiler.verbose.running import Log  # only a process that logs pays for the import
 
-        return Log(self._signature, self._plan, self._engine) if isinstance(self._engine, CompiledEngine) else None
+        plan, executable, interface = self._build
+        if not executable:
+            return None
+        return Log(self._signature, plan, executable, CompiledEngine(interface, self._machine, executable))
 
     def _forget_bindings(self) -> None:
         self._shortcut, self._runs = None, {}
@@ -141,22 +152,22 @@ class Program:
         run = self._prepared(data, wants_torch)
         self._announce_writes(given)
         results = run(data)
-        if len(given) > len(self._plan.inputs):
-            return given[len(self._plan.inputs) :]
+        if len(given) > self._interface.count:
+            return given[self._interface.count :]
         originals = {id(data[number]): given[number] for number in self._written}
         return [originals[id(item)] if id(item) in originals else hand_back(item, wants_torch) for item in results]
 
     def _announce_writes(self, given: Sequence[Any]) -> None:
-        places, numbers = self._signature.places, (*self._written, *range(len(self._plan.inputs), len(given)))
+        places, numbers = self._interface.signature.places, (*self._written, *range(self._interface.count, len(given)))
         if targets := [(places[n], given[n]) for n in numbers if type(given[n]) is not np.ndarray]:
             announce_writes(targets)
 
     def _take(self, given: Sequence[Any]) -> Arrays:
-        places = self._signature.places
+        places = self._interface.signature.places
         if self._scalars:
             given = [_scalar(item, self._scalars.get(number), places[number]) for number, item in enumerate(given)]
         data = [item if type(item) is np.ndarray else take_in(item, place) for item, place in zip(given, places)]
-        for number in (*self._written, *range(len(self._plan.inputs), len(data))):
+        for number in (*self._written, *range(self._interface.count, len(data))):
             item = data[number]
             if (
                 device_of(item) == devices.HOST
@@ -171,29 +182,13 @@ class Program:
         if (run := self._runs.get((layouts, *bounds.values()))) is None:
             if self._engine_name != "reference":
                 self._check_devices(data)
-            if len(self._runs) >= (AHEAD if bounds else BINDINGS):
+            if len(self._runs) >= (POSITIONS if bounds else BINDINGS):
                 self._runs.clear()
             with verbose.checking("exec"):
                 run = self._bind(data, layouts, bounds)
-            with contextlib.suppress(InvalidArgument):  # the end of a cache, which only a real call is told of
-                for later in self._foresight.after(layouts, bounds):
-                    self._bind(data, layouts, later)
-        if not bounds and isinstance(run, BoundCall) and (quick := self._quick(run)):
-            self._shortcut = quick if self._is_flat else functools.partial(_flattened, self._flatten, quick)
+        if isinstance(run, BoundCall) and run.shortcut:
+            self._shortcut = run.shortcut
         return run
-
-    def _quick(self, run: BoundCall) -> Shortcut | None:
-        shortcut = run.shortcut if self._has_one_result else run.shortcut_to_many
-        if shortcut and run.binding.for_torch:
-            shortcut = functools.partial(_with_tensors, self._written, shortcut)
-        return shortcut if self._has_one_result else shortcut and functools.partial(_nested, *self._nesting, shortcut)
-
-    @cached_property
-    def _nesting(self) -> tuple[Callable[..., bool], Callable[[list[Any]], Any]]:
-        """From a nest like the results' to its leaves, and back."""
-        model = self._signature.outputs
-        is_flat = type(model) in (tuple, list) and all(isinstance(item, Value) for item in model)
-        return flattener(model, lambda _: None), type(model) if is_flat else functools.partial(refill, model)
 
     def _bind(self, data: Arrays, layouts: tuple[Any, ...], bounds: Sizes) -> Callable[[Arrays], list[Data]]:
         log = self._log if verbose.EXEC in verbose.options().flags else None
@@ -201,7 +196,7 @@ class Program:
         binding = self._binder.bind(data, bounds)._replace(for_torch=for_torch)
         run: Callable[[Arrays], list[Data]] = (log or self._engine).prepare(binding, threads)
         if not all(isinstance(item, Memory) or is_addressable(item) for item in data):
-            run = functools.partial(_through_copies, run, self._written, len(self._plan.inputs))
+            run = functools.partial(_through_copies, run, self._written, self._interface.count)
         if binding.unseen:
             run = functools.partial(self._binder.run_if_apart, binding.unseen, run)
         self._runs[(layouts, *bounds.values())] = run
@@ -210,8 +205,8 @@ class Program:
     def _check_devices(self, data: Arrays) -> None:
         """A GPU takes single numbers from the host too."""
         own = self._machine.device
-        for number, (item, place) in enumerate(zip(data, self._signature.places)):
-            is_scalar = item.shape == () and number < len(self._plan.inputs) and number not in self._written
+        for number, (item, place) in enumerate(zip(data, self._interface.signature.places)):
+            is_scalar = item.shape == () and number < self._interface.count and number not in self._written
             if (found := device_of(item)) not in (own, devices.HOST if is_scalar else own):
                 raise InvalidArgument(f"{place}: expected data on {own}, where the rest is computed, got it on {found}")
 
@@ -231,46 +226,7 @@ def set_verbose(flags: int | str | None) -> None:
 
 def restore(version: int, stored: Any, engine: str) -> Program:
     """Pickles name this function, so it stays where it is."""
-    return Program(saved.decode(version, stored), engine)
-
-
-def _flattened(flatten: Callable[..., bool], shortcut: Shortcut, arrays: tuple[Any, ...], out: Any) -> Any:
-    """No method, since a program that held itself would keep its weights until the collector ran."""
-    found: list[Any] = []
-    return shortcut(tuple(found), out) if flatten(arrays, found) else None
-
-
-def _nested(
-    flatten: Callable[..., bool], build: Callable[..., Any], shortcut: Shortcut, arrays: tuple[Any, ...], out: Any
-) -> Any:
-    if out is None:
-        return (results := shortcut(arrays, None)) and build(results)
-    found: list[Any] = []
-    return out if flatten(out, found) and shortcut(arrays, found) else None
-
-
-def _with_tensors(written: list[int], shortcut: Shortcut, arrays: tuple[Any, ...], out: Any) -> Any:
-    """Leaves to the long way a call without tensors, whose results are arrays, and any write that torch refuses."""
-    plain = tensors.plain_types()
-    if out is None and plain.isdisjoint(map(type, arrays)):
-        return None
-    if out is None and not written:
-        return shortcut(arrays, None)
-    targets = [arrays[number] for number in written if number < len(arrays)]
-    targets += () if out is None else out if type(out) is list else (out,)
-    for target in targets:
-        if type(target) not in plain or tensors.write_refusal(target):
-            return None
-    result = True  # so that a run that is cut short counts too
-    try:
-        return (result := shortcut(arrays, out))
-    finally:
-        if result is not None:
-            tensors.count_writes(targets)
-
-
-def _boxed(item: Any) -> Any:
-    return np.array(item) if is_number(item) else item
+    return Program(imported("tilewright.compiler.saved").decode(version, stored), engine)
 
 
 def _scalar(item: Any, declared: Value | None, place: str) -> Any:

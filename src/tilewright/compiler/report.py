@@ -3,12 +3,12 @@
 from collections.abc import Callable, Sequence
 
 from tilewright.core.dims import Dim, Sizes, evaluate, product
-from tilewright.engine.machine import Runnable
+from tilewright.engine.machine import Executable
 from tilewright.kernels.attention import OverScores
 from tilewright.kernels.plan import Contract, Kernel
 
 
-def explain(executable: Runnable) -> str:
+def explain(executable: Executable) -> str:
     rows = [
         [str(number), info.name, ", ".join(info.ops), _loops(kernel, str), info.isa]
         for number, (info, kernel) in enumerate(zip(executable.kernel_infos(), executable.kernels), 1)
@@ -16,7 +16,7 @@ def explain(executable: Runnable) -> str:
     return table(["", "Kernel", "Operations", "Loops", "ISA"], rows, numeric_from=5)
 
 
-def profile(executable: Runnable, sizes: Sizes, seconds: Sequence[float]) -> str:
+def profile(executable: Executable, sizes: Sizes, seconds: Sequence[float]) -> str:
     def speed(time: float, operations: int, nbytes: int) -> list[str]:
         if not time:  # repeated no times
             return ["0.000", "", ""]

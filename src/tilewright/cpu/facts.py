@@ -1,6 +1,7 @@
 """What `tilewright info` and the head of the verbose log say of the CPU."""
 
 from tilewright.core.settings import setting
+from tilewright.cpu.codegen import jit
 from tilewright.cpu.runtime import threads
 from tilewright.cpu.target import host
 from tilewright.cpu.target.isa import ISAS, ceilings, current, runs_here
@@ -16,7 +17,7 @@ def describe() -> dict[str, str]:
     ceiling = setting("MAX_CPU_ISA")
     remark = " (not known here, so passed over)" * (ceiling.lower() not in ceilings())
     return {
-        "Processor": host.processor(),
+        "Processor": jit.processor(),
         "Features": " ".join(dict.fromkeys(f for isa in isas for f in isa.features if f in host.features())),
         "Available": ", ".join(isa.name + " (if named)" * bool(isa.tile_dots) for isa in isas if runs_here(isa)),
         "MAX_CPU_ISA": ceiling + remark if ceiling else "not set",

@@ -2,20 +2,25 @@
 
 import time
 from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 
 from tilewright.core.arrays import address_of, aligned_bytes
-from tilewright.core.dtypes import F32, S32, as_dtype
+from tilewright.core.dtypes import F32, F64, S32, as_dtype
+from tilewright.cpu.assembly import assembled
 from tilewright.cpu.codegen import jit
-from tilewright.cpu.codegen.args import KERNEL_TYPES, Dispatch
+from tilewright.cpu.codegen.args import KERNEL_TYPES
+from tilewright.cpu.codegen.binder import Binder, Dispatch, Heap
 from tilewright.cpu.codegen.dots import dot_step, word_type
 from tilewright.cpu.codegen.emitter import Emitter
-from tilewright.cpu.codegen.value import POINTER
+from tilewright.cpu.codegen.value import POINTER, Value
 from tilewright.cpu.gemm.schedule import RegisterTile
-from tilewright.cpu.runtime.native import Bound
 from tilewright.cpu.runtime.threads import get_num_threads
-from tilewright.cpu.target.isa import current
+from tilewright.cpu.target.isa import PORTABLE, current
+from tilewright.engine.machine import NO_CONDITIONS
+from tilewright.engine.memory_plan import MemoryPlan
 from tilewright.kernels.conversion import computed_as
-from tilewright.kernels.plan import Dot
+from tilewright.kernels.plan import Dot, Map
 
 _CHAINS = 12
 _STREAMS = 4
@@ -69,9 +74,24 @@ def bandwidth(nbytes: int) -> float:
     return length * streams / _best_time(_Read(current()), [length, address_of(data)])
 
 
+class _NoHeader(NamedTuple):
+    pass
+
+
+@dataclass(frozen=True)
+class _OnEachThread(Binder):
+    header = _NoHeader
+
+    def bind(self, e: Emitter, parameters: Value, heap: Heap) -> tuple[Dispatch, tuple[()]]:
+        return Dispatch(e.load(parameters), e.constant(1e6, F64), e.load(parameters.at(8))), ()
+
+
 def _best_time(code: jit.Code, args: list[int]) -> float:
-    team = get_num_threads()
-    bound = Bound([Dispatch(jit.load(code), team, args, 1e6)], [], 0, team)
+    binder = _OnEachThread(PORTABLE)
+    launch: Any = SimpleNamespace(binder=binder, step=lambda placing: ((placing.threads, code), args))
+    kernels = [Map(sizes=(), stores=())]
+    image = assembled(kernels, [launch], jit.compiled([binder, code]), MemoryPlan(kernels, [], ()), {}, NO_CONDITIONS)
+    bound = image.bind({}, get_num_threads())
     times: list[float] = []
     while len(times) < 5 or sum(times) < 0.1:
         start = time.perf_counter()

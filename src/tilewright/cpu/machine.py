@@ -1,7 +1,7 @@
 """The CPU, as the compiler sees it."""
 
 import functools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tilewright.core import verbose
@@ -15,7 +15,7 @@ from tilewright.cpu.gemm import prepack
 from tilewright.cpu.runtime.allocation import allocator
 from tilewright.cpu.runtime.threads import get_num_threads
 from tilewright.cpu.target.isa import Isa, current
-from tilewright.engine.machine import Tuning
+from tilewright.engine.machine import NO_CONDITIONS, Conditions, Tuning
 from tilewright.kernels.attention import Attention
 from tilewright.kernels.formula import Buffer
 from tilewright.kernels.plan import Contract, Kernel
@@ -41,10 +41,10 @@ class CpuMachine:
         kernels: Sequence[Kernel],
         arguments: Sequence[View],
         resident: Mapping[Buffer, Any],
-        scalars: Collection[Buffer] = (),
+        conditions: Conditions = NO_CONDITIONS,
         tune: Tuning = "none",
     ) -> Executable:
-        executable = Executable(kernels, arguments, resident, self.isa)
+        executable = Executable(kernels, arguments, resident, conditions, self.isa)
         if tune == "all":
             tuning.tune(executable)
         return executable

@@ -2,12 +2,11 @@
 
 import contextlib
 import itertools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 
 from tilewright.core.arrays import aligned_bytes, strided
-from tilewright.core.dims import symbols
 from tilewright.core.errors import InvalidArgument
 from tilewright.core.memory import Data, Memory
 from tilewright.cpu.executable import Executable
@@ -26,7 +25,10 @@ def tune(executable: Executable) -> None:
     """The whole program runs, on zeros, so that each kernel finds the caches as it will in use."""
     gemms = ((n, launch) for n, launch in enumerate(executable.launches) if isinstance(launch, ContractLaunch))
     launches = {n: launch for n, launch in gemms if not launch.schedule.numerics.depends_on_kc}
-    groups = [numbers for numbers, _ in executable.twins if numbers[0] in launches]
+    alike: dict[Hashable, list[int]] = {}  # as a network's layers are
+    for number, launch in launches.items():
+        alike.setdefault((executable.kernels[number].sizes, launch.codes[0]), []).append(number)
+    groups = [*alike.values()]
     if not groups:
         return
 
@@ -34,9 +36,10 @@ def tune(executable: Executable) -> None:
         for numbers, choice in zip(groups, choices):
             for number in numbers:
                 launches[number].tuning = CANDIDATES[choice]
+        executable.assemble()
 
     shapes = [(kernel.sizes, launch.codes) for kernel, launch in zip(executable.kernels, executable.launches)]
-    key = repr(("blocking", host.processor(), get_num_threads(), shapes))
+    key = repr(("blocking", host.system.model_name(), host.caches(), get_num_threads(), shapes))
     if (choices := disk_cache.read(key)) is None:
         times = np.full((len(CANDIDATES), len(groups)), np.inf)
         with contextlib.suppress(InvalidArgument):  # zeros may fail a check of indices, and then the model stands
@@ -50,12 +53,10 @@ def tune(executable: Executable) -> None:
 
 
 def _timed(executable: Executable) -> list[float]:
-    views = executable.arguments
-    dims = itertools.chain(*(k.dims() for k in executable.kernels), *((*v.shape, *v.desc.strides) for v in views))
-    repeats = (kernel.repeat.count for kernel in executable.kernels if kernel.repeat)
-    sizes = {symbol: symbol.hint for symbol in symbols([*dims, *repeats])}
+    views = executable.memory.arguments
+    sizes = {symbol: symbol.hint for symbol in executable.image.symbols}
     zeros: list[Data] = []
     for desc in (view.desc.at(sizes) for view in views):
         (flat := aligned_bytes(desc.nbytes)).fill(0)
         zeros.append(strided(flat, desc) if desc.is_array else Memory(desc, flat))
-    return executable.bind_afresh(sizes, get_num_threads()).time_steps(zeros)
+    return executable.bind(sizes, get_num_threads()).time_steps(zeros)

@@ -10,20 +10,12 @@ import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO
 
 from tilewright.core.settings import cannot_write, number
 
 PERF_MAP, JITDUMP = 2, 4  # bits of ONEDNN_JIT_PROFILE
-_SECTION, _SYMBOL = struct.Struct("<IIQQQQIIQQ"), struct.Struct("<IBBHQQ")  # of ELF64
-_SYMBOL_TABLE, _FUNCTION = 2, 2
 _numbers = itertools.count()
-
-
-class Function(NamedTuple):
-    name: str
-    offset: int  # in its section
-    code: bytes
 
 
 def dump(engine: str, name: str, code: bytes) -> None:
@@ -50,21 +42,9 @@ def is_profiled() -> bool:
     return bool(number("JIT_PROFILE", 0) & (PERF_MAP | JITDUMP))
 
 
-def functions(image: bytes) -> Iterator[Function]:
-    """Of an ELF object file."""
-    [start], [count] = struct.unpack_from("<Q", image, 0x28), struct.unpack_from("<H", image, 0x3C)
-    sections = list(_SECTION.iter_unpack(image[start : start + count * _SECTION.size]))
-    contents = [image[offset : offset + size] for _, _, _, _, offset, size, *_ in sections]
-    for (_, kind, *_, names, _, _, _), table in zip(sections, contents):
-        for name, info, _, section, offset, size in _SYMBOL.iter_unpack(table if kind == _SYMBOL_TABLE else b""):
-            if info & 15 == _FUNCTION and size:
-                text = contents[names][name:].partition(b"\0")[0].decode()
-                yield Function(text, offset, contents[section][offset : offset + size])
-
-
 @writing("JIT_PROFILE")
-def announce(name: str, address: int, code: bytes, image: bytes) -> None:
-    """Tells `perf` what lies at an address. `image` is the object file, which names the architecture."""
+def announce(name: str, address: int, code: bytes, machine: int) -> None:
+    """Tells `perf` what lies at an address. `machine` is ELF's number for the architecture."""
     bits, pid = number("JIT_PROFILE", 0), os.getpid()
     if bits & PERF_MAP:
         with _opened(Path(f"/tmp/perf-{pid}.map"), os.O_APPEND) as file:  # perf looks nowhere else
@@ -72,7 +52,7 @@ def announce(name: str, address: int, code: bytes, image: bytes) -> None:
     if bits & JITDUMP:
         body = struct.pack("<IIQQQQ", pid, threading.get_native_id(), address, address, len(code), next(_numbers))
         body += name.encode() + b"\0" + code
-        file, _ = _jitdump(pid, int.from_bytes(image[0x12:0x14], "little"))
+        file, _ = _jitdump(pid, machine)
         file.write(struct.pack("<IIQ", 0, 16 + len(body), time.monotonic_ns()) + body)
 
 

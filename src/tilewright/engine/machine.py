@@ -4,11 +4,11 @@ import importlib
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 from tilewright.core.desc import MAX_ELEMENTS, Desc
 from tilewright.core.devices import HOST
-from tilewright.core.dims import Sizes, evaluate, product
+from tilewright.core.dims import Dim, Sizes, Symbol, evaluate, product
 from tilewright.core.errors import invalid
 from tilewright.core.memory import Data
 from tilewright.engine.memory_plan import MemoryPlan
@@ -39,8 +39,22 @@ class KernelInfo:
         return "\n".join(map(self._assembly, self._codes))
 
 
+class Conditions(NamedTuple):
+    """Of a call, beyond its arguments' layouts."""
+
+    scalars: Collection[Buffer] = ()  # the arguments that come as Python numbers
+    bounds: Mapping[Buffer, Symbol] = {}  # those of them whose values are sizes
+    gaps: Mapping[Dim, str] = {}  # what must not be negative, and the message that says so
+
+
+NO_CONDITIONS = Conditions()
+
+
 class Bound(Protocol):
     """Kernels that are ready to run, for one set of run-time dimensions."""
+
+    def fits(self, inputs: Sequence[Any]) -> bool:
+        """A quick test, before any result is allocated. `run` may still refuse them."""
 
     def run(self, arrays: Sequence[Any]) -> int:
         """For a user's own arrays, which may be anything."""
@@ -51,6 +65,15 @@ class Bound(Protocol):
 
 
 class Runnable(Protocol):
+    def bind(self, sizes: Sizes, threads: int) -> Bound: ...
+
+    def bind_to(self, inputs: Sequence[Any]) -> tuple[Sizes, Bound] | None:
+        """Finds the sizes in a user's own arrays. None unless they fit as they are."""
+
+
+class Executable(Runnable, Protocol):
+    """With the kernels that it was made from."""
+
     @property
     def kernels(self) -> Sequence[Kernel]: ...
 
@@ -58,8 +81,6 @@ class Runnable(Protocol):
     def memory(self) -> MemoryPlan: ...
 
     def kernel_infos(self) -> tuple[KernelInfo, ...]: ...
-
-    def bind(self, sizes: Sizes, threads: int) -> Bound: ...
 
 
 class Machine(Hashable, Protocol):
@@ -77,10 +98,10 @@ class Machine(Hashable, Protocol):
         kernels: Sequence[Kernel],
         arguments: Sequence[View],
         resident: Mapping[Buffer, Any],
-        scalars: Collection[Buffer] = (),
+        conditions: Conditions = NO_CONDITIONS,
         tune: Tuning = "none",
-    ) -> Runnable:
-        """`resident` has flat bytes, and `scalars` are the arguments that come as Python numbers."""
+    ) -> Executable:
+        """`resident` has flat bytes."""
 
     def empty(self, nbytes: int) -> Any:
         """Flat bytes."""

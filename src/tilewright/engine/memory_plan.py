@@ -3,11 +3,11 @@
 import bisect
 import heapq
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
-from typing import TypeAlias
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
 
 from tilewright.core.arrays import CACHE_LINE
-from tilewright.core.dims import Dim, ceil_div, evaluate, is_static
+from tilewright.core.dims import Dim, ceil_div, evaluate
 from tilewright.kernels.formula import Buffer
 from tilewright.kernels.plan import FAULT, Kernel
 from tilewright.kernels.repeat import groups
@@ -15,18 +15,18 @@ from tilewright.kernels.view import View
 
 ABSOLUTE, SCRATCH, FIRST_ARGUMENT = 0, 1, 2  # slots in the table of base addresses that each call fills
 FAULT_BYTES = 64  # at the start of the scratch memory
-Places: TypeAlias = Mapping[Buffer, tuple[int, int]]  # each buffer's slot, and its offset from that slot's address
+Places: TypeAlias = Mapping[Buffer, tuple[int, Any]]  # each buffer's slot, and its offset from that slot's address
 
 
 class MemoryPlan:
-    """`arguments` come with each call, constants lie at `addresses`, and all other buffers are scratch memory."""
+    """`arguments` come with each call, `constants` lie where they are, and all other buffers are scratch memory."""
 
-    def __init__(self, kernels: Sequence[Kernel], arguments: Sequence[View], addresses: Mapping[Buffer, int]) -> None:
+    def __init__(self, kernels: Sequence[Kernel], arguments: Sequence[View], constants: Collection[Buffer]) -> None:
         written = {buffer for kernel in kernels for buffer in kernel.writes()}
+        self.arguments = arguments
         self.is_written = [view.buffer in written for view in arguments]
         self._fixed = {FAULT: (SCRATCH, 0)}
         self._fixed |= {view.buffer: (FIRST_ARGUMENT + number, 0) for number, view in enumerate(arguments)}
-        self._fixed |= {buffer: (ABSOLUTE, address) for buffer, address in addresses.items()}
         self.private_slot = FIRST_ARGUMENT + len(arguments)  # which only the steps of a Repeat fill
         for private in {kernel.repeat.private for kernel in kernels if kernel.repeat}:
             offsets = itertools.accumulate((whole_lines(buffer.nbytes) for buffer in private), initial=0)
@@ -34,28 +34,57 @@ class MemoryPlan:
         # Each scratch buffer's first and last kernel, in order of first use. A Repeat's kernels all count as users.
         self.live_ranges: dict[Buffer, tuple[int, int]] = {}
         for group in groups(kernels):
-            for buffer in (b for number in group for b in kernels[number].buffers() if b not in self._fixed):
+            used = (buffer for number in group for buffer in kernels[number].buffers())
+            for buffer in (buffer for buffer in used if buffer not in self._fixed and buffer not in constants):
                 self.live_ranges[buffer] = self.live_ranges.get(buffer, group)[0], group[-1]
-        self.open_sizes = {buffer.nbytes for buffer in self.live_ranges if not is_static(buffer.nbytes)}
+        self._below = self._stacked()
 
-    def places(self, room: Mapping[Dim, int]) -> tuple[Places, int]:
-        """Gives each scratch buffer the lowest offset that is free, and also returns the bytes that they span.
+    def places(self, size: Callable[[Dim], Any], addresses: Mapping[Buffer, Any]) -> tuple[Places, Any]:
+        """Also returns the bytes that the scratch buffers span.
 
-        `room` has the bytes for each of `open_sizes`.
+        `size` gives a number, or whatever stands for one while a plan is assembled. `addresses` has the constants'.
         """
-        places, end = dict(self._fixed), FAULT_BYTES
-        edges = [FAULT_BYTES]  # where the free gaps start and stop, in turn. The last never stops.
+        places = self._fixed | {buffer: (ABSOLUTE, address) for buffer, address in addresses.items()}
+        ends: dict[Buffer, Any] = {}
+        for buffer, below in self._below.items():
+            start = _greatest(FAULT_BYTES, *map(ends.__getitem__, below))
+            places[buffer] = SCRATCH, start
+            ends[buffer] = start + ceil_div(_greatest(0, size(buffer.nbytes)), CACHE_LINE) * CACHE_LINE
+        return places, _greatest(FAULT_BYTES, *ends.values())
+
+    def _stacked(self) -> dict[Buffer, list[Buffer]]:
+        """The neighbours that each buffer lies above, which come before it. That holds at every size.
+
+        It is found at the size hints, where each buffer takes the lowest offset that is free.
+        """
+        below: dict[Buffer, list[Buffer]] = {}
+        starts: dict[Buffer, int] = {}
+        edges = [0]  # where the free gaps start and stop, in turn. The last never stops.
         live: list[tuple[int, int, int]] = []  # a heap of (last kernel, start, stop)
+        stack: list[Buffer] = []  # the same buffers, from the lowest
         for buffer, (first, last) in self.live_ranges.items():
             while live and live[0][0] < first:
-                _toggle(edges, heapq.heappop(live)[1:])
-            nbytes = whole_lines(room.get(buffer.nbytes, buffer.nbytes))
+                _toggle(edges, span := heapq.heappop(live)[1:])
+                del stack[bisect.bisect_left(stack, span[0], key=starts.__getitem__)]
+            nbytes = max(whole_lines(buffer.nbytes), CACHE_LINE)
             fitting = (low for low, high in zip(edges[::2], edges[1::2]) if high - low >= nbytes)
-            start = next(fitting, edges[-1]) if nbytes else FAULT_BYTES
+            starts[buffer] = start = next(fitting, edges[-1])
             _toggle(edges, (start, start + nbytes))
             heapq.heappush(live, (last, start, start + nbytes))
-            places[buffer], end = (SCRATCH, start), max(end, start + nbytes)
-        return places, end
+            place = bisect.bisect_left(stack, start, key=starts.__getitem__)
+            below[buffer] = stack[place - 1 : place] if place else []
+            if place < len(stack):
+                below[stack[place]].append(buffer)
+            stack.insert(place, buffer)
+        return {buffer: below[buffer] for buffer in sorted(below, key=starts.__getitem__)}
+
+
+def _greatest(*numbers: Any) -> Any:
+    greatest = max(number for number in numbers if isinstance(number, int))
+    for number in dict.fromkeys(numbers):
+        if not isinstance(number, int):
+            greatest = number.maximum(greatest)
+    return greatest
 
 
 def whole_lines(nbytes: Dim) -> int:

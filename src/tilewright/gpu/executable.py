@@ -37,7 +37,8 @@ class GpuExecutable:
     ) -> None:
         self.kernels = kernels = [part for kernel in gathered(kernels) for part in rewrites.fitted(kernel, gpu.target)]
         self.arguments, self.resident, self.gpu, self.scalars = arguments, resident, gpu, scalars
-        self.memory = MemoryPlan(kernels, arguments, {b: self.address_of(data) for b, data in resident.items()})
+        self.memory = MemoryPlan(kernels, arguments, resident)
+        self.addresses = {buffer: self.address_of(data) for buffer, data in resident.items()}
         self.launches = [Launch(kernel, gpu) for kernel in kernels]
 
         expected = self.facts(None, [False] * len(arguments))
@@ -72,12 +73,15 @@ class GpuExecutable:
     def bind(self, sizes: Sizes, threads: int) -> "GpuBound":
         return GpuBound(self, sizes)
 
+    def bind_to(self, inputs: Sequence[Any]) -> None:
+        """New sizes take the long way."""
+
 
 class GpuBound:
     def __init__(self, executable: GpuExecutable, sizes: Sizes) -> None:
         self._executable, self._sizes, self._gpu = executable, sizes, executable.gpu
         memory = executable.memory
-        self._places, end = memory.places({dim: evaluate(dim, sizes) for dim in memory.open_sizes})
+        self._places, end = memory.places(functools.partial(evaluate, sizes=sizes), executable.addresses)
         self._scratch_bytes = end if memory.live_ranges or any(kernel.fault for kernel in executable.kernels) else 0
         self._descs = [view.desc.at(sizes) for view in executable.arguments]
         self._is_scalar = [view.buffer in executable.scalars for view in executable.arguments]
@@ -94,12 +98,15 @@ class GpuBound:
         device = devices.needed("torch", self._gpu.name).device(self._gpu.name)
         return [(desc.shape, desc.strides, tensors.tensor_type(desc), device) for desc in self._descs]
 
+    def fits(self, inputs: Sequence[Any]) -> bool:
+        return True
+
     def run(self, arrays: Sequence[Any]) -> int:
         try:
             found = [(tensor.shape, tensor.stride(), tensor.dtype, tensor.device) for tensor in arrays]
         except (AttributeError, RuntimeError):
             return MISMATCH
-        if found != self._expected or any(tensor.is_neg() for tensor in arrays):
+        if found != self._expected or any(self._is_scalar) or any(tensor.is_neg() for tensor in arrays):
             return MISMATCH
         return self.launch([tensor.data_ptr() for tensor in arrays])
 

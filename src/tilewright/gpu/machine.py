@@ -2,13 +2,13 @@
 
 import functools
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from tilewright.core import devices, tensors
 from tilewright.core.desc import Desc
 from tilewright.core.memory import Memory
-from tilewright.engine.machine import Tuning, check_size
+from tilewright.engine.machine import NO_CONDITIONS, Conditions, Tuning, check_size
 from tilewright.gpu.device import Device
 from tilewright.gpu.executable import GpuExecutable
 from tilewright.kernels.formula import Buffer
@@ -32,11 +32,11 @@ class GpuMachine:
         kernels: Sequence[Kernel],
         arguments: Sequence[View],
         resident: Mapping[Buffer, Any],
-        scalars: Collection[Buffer] = (),
+        conditions: Conditions = NO_CONDITIONS,
         tune: Tuning = "none",
     ) -> GpuExecutable:
         self.statistics["compiled"] += len(kernels)  # Triton does not say which it found in its own cache
-        return GpuExecutable(kernels, arguments, resident, self.gpu, frozenset(scalars), tune)
+        return GpuExecutable(kernels, arguments, resident, self.gpu, frozenset(conditions.scalars), tune)
 
     def empty(self, nbytes: int) -> Any:
         return devices.empty(nbytes, self.device)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tilewright.core.dims import Call, Dim, Symbol, Symbolic, evaluate, symbols
+from tilewright.core.dims import Dim, Symbol, evaluate, symbols
 from tilewright.kernels.formula import Buffer
 from tilewright.kernels.plan import Kernel, Repeat
 
@@ -24,12 +24,6 @@ def repeated(body: Sequence[Kernel], count: Dim) -> list[Kernel]:
 def steps_of(kernel: Kernel) -> int:
     """How often it runs, by the size hints."""
     return evaluate(kernel.repeat.count) if kernel.repeat else 1
-
-
-def moves_evenly(kernel: Kernel) -> bool:
-    """By the same amount at every step, as it does not along an axis that is cut into blocks or groups."""
-    atoms = (atom for dim in kernel.dims() if isinstance(dim, Symbolic) for product in dim.terms for atom in product)
-    return not any(STEP in symbols([atom.left, atom.right]) for atom in atoms if isinstance(atom, Call))
 
 
 def gathered(kernels: Sequence[Kernel]) -> list[Kernel]:

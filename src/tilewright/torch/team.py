@@ -4,7 +4,8 @@ from contextlib import AbstractContextManager
 
 import torch
 
-from tilewright.cpu.runtime.threads import MAX_THREADS, using_team
+from tilewright.cpu.runtime.pool import MAX_THREADS
+from tilewright.cpu.runtime.threads import using_team
 from tilewright.cpu.target.host import system
 
 _TEAM = system.openmp_team(torch._C.__file__)

@@ -34,17 +34,12 @@ def named(name):
 
 
 @pytest.mark.parametrize("engine", ["portable", "interpreter"])
-def test_names_change_no_code(engine, monkeypatch):
-    from tilewright.cpu.codegen import emitter, jit
-
-    texts, module = [], emitter.Emitter.module
-    monkeypatch.setattr(emitter.Emitter, "module", lambda self: texts.append(module(self)) or texts[-1])
-
+def test_names_change_no_code(engine):
     def code(name):
         with using_isa(engine):
             kernels = tw.onnx.load(named(name)).program.kernels
         parts = [part for kernel in kernels for part in kernel._codes]
-        return [part.text if engine == "interpreter" else jit._module(part) and texts[-1] for part in parts]
+        return [part.text if engine == "interpreter" else part.text() for part in parts]
 
     assert code(NAME) == code("plain") == code("stride 0 of input 0") != []
 

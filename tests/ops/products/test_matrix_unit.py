@@ -12,9 +12,12 @@ from benchmarks.inner_loops import codes
 from tests.support import assert_same, channels_last, integers, numpy_type, reference, threads
 from tests.support.layouts import against_fence
 from tilewright.cpu.codegen import jit
+from tilewright.cpu.codegen.emitter import words_in
 from tilewright.cpu.codegen.matrix_unit import configuration
-from tilewright.cpu.gemm import blocking
+from tilewright.cpu.gemm.driver import Header
 from tilewright.cpu.gemm.tile_brgemm import TileBrgemm
+from tilewright.cpu.runtime.image import Image
+from tilewright.cpu.runtime.table import Step
 from tilewright.cpu.target.isa import ISAS
 
 pytestmark = pytest.mark.parametrize("isa", ["avx512_amx"], indirect=True)
@@ -76,14 +79,16 @@ def test_tails_of_m_n_and_k_stay_inside_their_operands(pair, is_prepacked, side,
 @each_pair
 @each_source
 def test_c_accumulates_over_several_blocks_of_k(pair, is_prepacked, isa, monkeypatch):
-    bind, blocks = blocking.bind, []
+    bind, blocks = Image.bind, []
 
-    def counting(schedule, problem, *others):
-        found = bind(schedule, problem, *others)
-        blocks.append(problem.k / found.kc)
-        return found
+    def counting(*arguments):
+        bound = bind(*arguments)
+        for address, _ in bound.steps():  # only a Contract has K in this word
+            header = Header(*bound.words(address + 8 * words_in(Step), words_in(Header)))
+            blocks.extend([header.k / header.kc] if header.k in (17_004 // 2, 17_004 // 4) else [])
+        return bound
 
-    monkeypatch.setattr(blocking, "bind", counting)
+    monkeypatch.setattr(Image, "bind", counting)
     for count in 1, 3:
         with threads(count):
             check(matmul, values(pair[0], 70, 17_004), values(pair[1], 17_004, 100), is_prepacked)

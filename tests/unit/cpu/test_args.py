@@ -6,7 +6,9 @@ import pytest
 
 from tilewright.core.dtypes import F32, U4
 from tilewright.cpu.codegen.args import KERNEL_TYPES, Field, Fields, Frame
+from tilewright.cpu.codegen.bytecode import Assembler
 from tilewright.cpu.codegen.emitter import Emitter
+from tilewright.cpu.codegen.launch import Placing
 from tilewright.cpu.codegen.point import Point
 from tilewright.cpu.target.isa import PORTABLE
 from tilewright.kernels.formula import Buffer, Term, load, size
@@ -26,7 +28,7 @@ def test_code_depends_on_no_buffer_size_or_stride_but_0_and_1():
 def test_each_field_finds_its_own_word():
     fields, a, b = Fields(), Buffer(0), Buffer(0)
     first, second, count = fields.place(matrix(a, 7, 3)), fields.place(matrix(b, 9)), fields.number(11)
-    words = fields.filled({}, {a: (2, 100), b: (1, 64)})
+    words = Placing(Assembler({}), {a: (2, 100), b: (1, 64)}, 1).filled(fields)
     assert len(words) == fields.count and words[count.number] == 11
     for place, address, pitch in (first, [2, 100 + 3 * 4], 7), (second, [1, 64], 9):
         assert words[place.address.number :][:2] == address

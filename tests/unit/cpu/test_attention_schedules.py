@@ -1,4 +1,4 @@
-"""Attention's schedules, for every ISA. Nothing is compiled."""
+"""Attention's schedules, for every ISA. No kernel is compiled."""
 
 import functools
 import itertools
@@ -7,8 +7,9 @@ import pytest
 
 import tilewright as tw
 from tests.support import f32
+from tests.unit.cpu.binders import Launched
 from tests.unit.primitives.plans import lowered
-from tilewright.cpu.attention.schedule import MOST_KEYS, BackwardSchedule, ForwardSchedule, with_split_kv
+from tilewright.cpu.attention.schedule import MOST_KEYS, ForwardSchedule, with_split_kv
 from tilewright.cpu.codegen.args import LOCAL_BYTES, Fields
 from tilewright.cpu.target.host import Caches
 from tilewright.cpu.target.isa import ISAS
@@ -42,24 +43,24 @@ def test_few_rows_read_keys_in_place_and_many_have_a_micro_kernel_for_each_heigh
 @every_isa
 def test_threads_change_no_block_of_keys_and_everything_fits(isa):
     for queries, keys, head_dim in (700, 5000, 64), (3, 40, 7), (2000, 600, 1024):
-        forward = ForwardSchedule.choose(kernel_of(queries, keys, head_dim), isa, CACHES)
-        backward = BackwardSchedule.choose(kernel_of(queries, keys, head_dim, 1, AttentionBackward), isa, CACHES)
-        for schedule in forward, backward:
-            headers = [schedule.bind({}, threads)[0] for threads in (1, 2, 7)]
+        for kind in Attention, AttentionBackward:
+            problem = Launched(kernel_of(queries, keys, head_dim, 1, kind), isa)
+            schedule, headers = problem.schedule, [problem.bind({}, threads).header for threads in (1, 2, 7)]
             [key_block] = {header.key_block for header in headers}
             assert key_block % schedule.gemms[0].tile.nr == 0 and key_block <= MOST_KEYS
             assert all(header[-1] < LOCAL_BYTES for header in headers)
 
 
 def test_a_larger_cache_takes_more_keys_at_once_and_the_numerics_say_so():
-    small, large = (ForwardSchedule.choose(kernel_of(700, 5000), AVX2, Caches(l2=n)) for n in (1 << 17, 1 << 21))
-    assert small.bind({}, 1)[0].key_block < large.bind({}, 1)[0].key_block and small.numerics != large.numerics
+    small, large = (Launched(kernel_of(700, 5000), AVX2, Caches(l2=n)) for n in (1 << 17, 1 << 21))
+    assert small.bind({}, 1).header.key_block < large.bind({}, 1).header.key_block
+    assert small.schedule.numerics != large.schedule.numerics
 
 
 def test_the_gradient_takes_whole_batches_where_they_share_out_evenly():
     for batches, threads in itertools.product((1, 8), (1, 4)):
         kernel = kernel_of(700, 1500, 64, batches, AttentionBackward)
-        header, tasks, _ = BackwardSchedule.choose(kernel, AVX2, CACHES).bind({}, threads)
+        header, tasks, *_ = Launched(kernel, AVX2).bind({}, threads)
         assert (header.key_tasks == 0) == (batches >= threads) and tasks >= threads
         assert header.row_tasks * header.task_rows >= 700
         assert header.key_tasks == 0 or header.key_tasks * header.key_block >= 1500

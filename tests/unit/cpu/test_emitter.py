@@ -130,7 +130,8 @@ class Indices(jit.Code):
 
 
 def computed(x):
-    results, loaded = (ctypes.c_int64 * (len(index_formulas(0)) + 3))(), jit.load(Indices(CHECKED))
+    code = Indices(CHECKED)
+    results, loaded = (ctypes.c_int64 * (len(index_formulas(0)) + 3))(), jit.mapped(jit.compiled([code])[code].linked)
     ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(loaded.address)(results, x)
     return list(results)
 

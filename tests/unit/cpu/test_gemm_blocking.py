@@ -1,28 +1,25 @@
-"""MC, NC and KC, and the args that carry them. Nothing is compiled."""
+"""MC, NC and KC, and the args that carry them."""
 
 import random
-import types
 
 import pytest
 
+from tests.unit.cpu.binders import Launched
 from tests.unit.cpu.gemms import CACHES, FMA, four_bit_gemm, gemm
 from tilewright.core.dims import Symbol, variable
-from tilewright.cpu.codegen import jit
-from tilewright.cpu.gemm.blocking import Problem, TuningParams, bind
-from tilewright.cpu.gemm.driver import PACKED_A_AT, TILES_AT, Header, RegionHeader
-from tilewright.cpu.gemm.launch import ContractLaunch
-from tilewright.cpu.gemm.schedule import STRIDED_KC, choose
+from tilewright.cpu.gemm.blocking import TuningParams
+from tilewright.cpu.gemm.driver import PACKED_A_AT, TILES_AT
+from tilewright.cpu.gemm.schedule import STRIDED_KC
 from tilewright.cpu.target.host import Caches
 from tilewright.cpu.target.isa import ISAS
 from tilewright.cpu.tuning import CANDIDATES
-from tilewright.engine.memory_plan import ABSOLUTE
 
 MODEL, ROWS = TuningParams(), Symbol("m")
 each_target = pytest.mark.parametrize("target", ISAS.values(), ids=ISAS)
 
 
 def drawn(target, count=25):
-    """Schedules, and problems from one tile to thousands."""
+    """Problems from one tile to thousands, each with its M and N."""
     draw = random.Random(target.name)
     for _ in range(count):
         m, n, k = (round(2 ** draw.uniform(0, 14)) for _ in range(3))
@@ -33,9 +30,7 @@ def drawn(target, count=25):
             kernel = gemm(
                 target, m, n, k * dot.k_pack, dot, draw.random() < 0.5, draw.choice(("", "a", "b")) * (dot is FMA)
             )
-        schedule = choose(kernel, target, caches)
-        tiles, panels = -(-m // schedule.tile.mr), -(-n // schedule.tile.nr)
-        yield schedule, Problem(draw.choice((1, 1, 12)), tiles, panels, k, *schedule.b_sources, 136)
+        yield Launched(kernel, target, caches), m, n
 
 
 def blocks(count, parts):
@@ -44,56 +39,46 @@ def blocks(count, parts):
 
 
 @each_target
-def test_the_blocks_cover_the_problem_and_none_is_empty(target):
-    for schedule, problem in drawn(target):
-        for threads in 1, 7:
-            found, tile = bind(schedule, problem, threads, MODEL), schedule.tile
-            tiles, panels = blocks(problem.tiles, found.m_blocks), blocks(problem.panels, found.n_blocks)
+def test_the_blocks_cover_the_problem_and_one_that_is_used_again_fits_the_l2_cache(target):
+    for problem, m, n in drawn(target):
+        for threads in 1, 2, 7:
+            header, schedule, tile = problem.bind({}, threads).header, problem.schedule, problem.schedule.tile
+            assert (header.tiles, header.panels) == (-(-m // tile.mr), -(-n // tile.nr))
+            tiles, panels = blocks(header.tiles, header.m_blocks), blocks(header.panels, header.n_blocks)
             assert min(tiles) > 0 and min(panels) > 0
-            assert (found.mc, found.nc) == (max(tiles) * tile.mr, max(panels) * tile.nr)
-            assert found.kc > 0 and found.kc % schedule.k_period == 0  # no block begins within a word of B
-
-
-@each_target
-def test_a_block_that_is_used_again_fits_the_l2_cache(target):
-    for schedule, problem in drawn(target):
-        found = bind(schedule, problem, 2, MODEL)
-        if problem.tiles > 2:
-            assert found.kc * found.nc * schedule.step_bytes <= schedule.caches.l2 * 3 // 4
-        if schedule.a_source != "contiguous":
-            assert found.kc <= STRIDED_KC  # packed A has room for no more
+            assert header.kc > 0 and header.kc % schedule.k_period == 0  # no block begins within a word of B
+            if header.tiles > 2:
+                assert header.kc * max(panels) * tile.nr * schedule.step_bytes <= schedule.caches.l2 * 3 // 4
+            if schedule.a_source != "contiguous":
+                assert header.kc <= STRIDED_KC  # packed A has room for no more
 
 
 @each_target
 def test_kc_does_not_depend_on_the_threads(target):
-    for schedule, problem in drawn(target, 10):
-        settings = (1, MODEL), (2, MODEL), (48, MODEL), (2, TuningParams(task_factor=4))
-        assert len({bind(schedule, problem, *setting).kc for setting in settings}) == 1
+    for problem, _, _ in drawn(target, 10):
+        found = set()
+        for threads, problem.launch.tuning in (1, MODEL), (2, MODEL), (48, MODEL), (2, TuningParams(task_factor=4)):
+            found.add(problem.bind({}, threads).header.kc)
+        assert len(found) == 1
 
 
 @pytest.mark.parametrize("threads", [2, 3, 16, 56])
 def test_a_large_problem_keeps_every_thread_busy(threads):
     target = ISAS["avx512"]
-    schedule = choose(gemm(target, 2048, 2048, 2048, is_constant=True), target, CACHES)
-    found = bind(schedule, Problem(1, 342, 32, 2048, "prepacked", 136), threads, MODEL)
-    tasks = found.m_blocks * found.n_blocks
+    tasks = Launched(gemm(target, 2048, 2048, 2048, is_constant=True), target, CACHES).bind({}, threads).tasks
     assert tasks / threads / -(-tasks // threads) > 0.9
 
 
 @each_target
-def test_the_args_hold_every_row_and_keep_the_scratch_memory_apart(target, monkeypatch):
-    monkeypatch.setattr(jit, "load", lambda code: types.SimpleNamespace(address=1))
-    kernel = gemm(target, variable(ROWS), 3000, 5000)
-    launch, places = ContractLaunch(kernel, target), dict.fromkeys(kernel.buffers(), (ABSOLUTE, 0))
-    mr, nr = launch.schedule.tile.mr, launch.schedule.tile.nr
-    assert launch.call({ROWS: 0}, places, 2).tasks == 0
-    for m, tuning in [(1, MODEL), (20_000, MODEL), *((500, candidate) for candidate in CANDIDATES)]:
-        launch.tuning = tuning
-        _, tasks, args, *_ = launch.call({ROWS: m}, places, 2)
-        header = Header(*args[: len(Header._fields)])
-        region = RegionHeader(*args[header.regions_at // 8 :][: len(RegionHeader._fields)])
+def test_the_args_hold_every_row_and_keep_the_scratch_memory_apart(target):
+    problem = Launched(gemm(target, variable(ROWS), 3000, 5000), target, CACHES)
+    launch, mr, nr = problem.launch, problem.schedule.tile.mr, problem.schedule.tile.nr
+    assert problem.bind({ROWS: 0}, 2) is None
+    for m, launch.tuning in [(1, MODEL), (20_000, MODEL), *((500, candidate) for candidate in CANDIDATES)]:
+        header, tasks, *_ = found = problem.bind({ROWS: m}, 2)
+        [(region, _, segments)] = found.regions(launch.codes[0].m_axes)
         assert (tasks, region.rows, region.tiles) == (header.m_blocks * header.n_blocks, m, -(-m // mr))
-        assert args[region.segments_at // 8 : region.segments_end // 8] == [0, 0, 5000]
+        assert segments == [(0, 0, 5000)]
         tiles, panels = max(blocks(header.tiles, header.m_blocks)), max(blocks(header.panels, header.n_blocks))
         assert header.packed_b_at >= TILES_AT + tiles * launch.codes[0].tile_info_bytes
         assert header.c_at - header.packed_b_at >= (m > 1) * panels * header.kc * nr * 4

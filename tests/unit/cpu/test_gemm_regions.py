@@ -6,11 +6,15 @@ import random
 
 import pytest
 
+from tests.unit.cpu.binders import Launched
 from tests.unit.cpu.gemms import FMA, strided
 from tilewright.core.dims import Symbol, variable
 from tilewright.core.dtypes import F32
-from tilewright.cpu.gemm.regions import padding_regions
-from tilewright.kernels.plan import Contract, Reduction, WindowAxis
+from tilewright.cpu.gemm import launch
+from tilewright.cpu.gemm.regions import region_rows
+from tilewright.cpu.target.isa import PORTABLE
+from tilewright.kernels.formula import accumulator
+from tilewright.kernels.plan import Contract, Reduction, Store, WindowAxis
 
 IMAGE, Y, X, FILTER, TAP_Y, TAP_X, CHANNEL = range(7)
 
@@ -22,7 +26,21 @@ def convolution(sizes, along_y, along_x):
     strides = {IMAGE: y.extent * row, Y: y.stride * row, X: x.stride * channels}
     a = strided(F32, strides | {TAP_Y: y.dilation * row, TAP_X: x.dilation * channels, CHANNEL: 1})
     reductions = (Reduction.of_products(FMA, a, strided(F32, {FILTER: 1})),)
-    return Contract(sizes=sizes, batches=0, reduced=3, window_axes=(y, x), reductions=reductions, stores=())
+    stores = (Store(strided(F32, {IMAGE: 4096, Y: 512, X: 8, FILTER: 1}), accumulator(F32)),)
+    return Contract(sizes=sizes, batches=0, reduced=3, window_axes=(y, x), reductions=reductions, stores=stores)
+
+
+@pytest.fixture
+def padding_regions(monkeypatch):
+    monkeypatch.setattr(launch, "with_axes_merged", lambda kernel: kernel)
+
+    def listed(kernel, sizes):
+        found = Launched(kernel, PORTABLE).bind(sizes, 1)
+        regions = [(box, region.rows, segments) for region, box, segments in found.regions(3)] if found else []
+        assert [rows for _, rows, _ in regions] == sorted(region_rows(kernel, sizes), reverse=True)
+        return regions
+
+    return listed
 
 
 def inside(kernel, pixel):
@@ -36,7 +54,7 @@ def inside(kernel, pixel):
 
 
 @pytest.mark.parametrize("number", range(60))
-def test_each_pixel_is_in_one_region_which_has_just_its_taps(number):
+def test_each_pixel_is_in_one_region_which_has_just_its_taps(number, padding_regions):
     draw = random.Random(number).randint
     windows = [(draw(1, 3), draw(1, 2), draw(-1, 4), draw(1, 7)) for _ in range(2)]
     kernel = convolution((draw(1, 2), draw(1, 6), draw(1, 6), 8, draw(1, 4), draw(1, 4), draw(1, 3)), *windows)
@@ -49,10 +67,10 @@ def test_each_pixel_is_in_one_region_which_has_just_its_taps(number):
     assert found == {pixel: inside(kernel, pixel) for pixel in itertools.product(*map(range, kernel.sizes[:FILTER]))}
 
 
-def test_a_padded_3x3_has_nine_regions_and_a_segment_for_each_row_of_taps():
+def test_a_padded_3x3_has_nine_regions_and_a_segment_for_each_row_of_taps(padding_regions):
     images = Symbol("images")
     kernel = convolution((variable(images), 8, 8, 4, 3, 3, 5), (1, 1, 1, 8), (1, 1, 1, 8))
     regions = padding_regions(kernel, {images: 2})
-    assert [region.rows for region in regions] == [72, *[12] * 4, *[2] * 4]
-    assert [segment[1:] for segment in regions[0].segments] == [(0, 15), (15, 30), (30, 45)]
+    assert [rows for _, rows, _ in regions] == [72, *[12] * 4, *[2] * 4]
+    assert [segment[1:] for segment in regions[0][2]] == [(0, 15), (15, 30), (30, 45)]
     assert padding_regions(kernel, {images: 0}) == []

@@ -77,7 +77,8 @@ def test_which_operands_are_packed(sizes, options, a_source, b_sources):
 def test_a_run_time_m_picks_what_a_known_one_would():
     general = chosen(AVX512, variable(Symbol("m")), 512, 512)
     for m in 1, 18, 19, 500:
-        assert (general.b_source(1, -(-m // general.tile.mr), 512 * 512),) == chosen(AVX512, m, 512, 512).b_sources
+        is_beyond = general.unpacked.is_exceeded(1, -(-m // general.tile.mr), 512 * 512)
+        assert (general.b_sources[is_beyond],) == chosen(AVX512, m, 512, 512).b_sources
 
 
 def test_the_given_caches_count():

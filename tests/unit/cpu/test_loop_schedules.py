@@ -1,4 +1,4 @@
-"""Schedules of loop nests and windows, for every ISA. Nothing is compiled."""
+"""Schedules of loop nests and windows, for every ISA. No kernel is compiled."""
 
 import itertools
 import math
@@ -6,6 +6,7 @@ import math
 import pytest
 
 import tilewright as tw
+from tests.unit.cpu.binders import Launched
 from tests.unit.primitives.plans import lowered
 from tilewright.core.dtypes import F32
 from tilewright.cpu.codegen.args import Fields
@@ -66,8 +67,8 @@ def test_a_schedule_is_a_value_and_new_sizes_need_no_new_code():
 @pytest.mark.parametrize("make", [copy, summed])
 def test_the_blocks_cover_the_loops_and_start_on_whole_vectors(make):
     for m, n, flag, threads in itertools.product((1, 37, 3000), (2, 100, 5000), (False, True), (1, 3)):
-        schedule = choose(make(m, n, flag))
-        header, cycles = schedule.bind({}, threads)
+        problem = Launched(make(m, n, flag), AVX2)
+        schedule, (header, _, cycles, _) = problem.schedule, problem.bind({}, threads)
         *outer, height, width = schedule.kernel.sizes[: schedule.kernel.kept]
         assert header.blocks == math.prod(outer) * len(range(0, height, header.rows)) * header.column_blocks
         assert header.column_blocks == len(range(0, width, header.columns))
@@ -85,7 +86,8 @@ def pooling(channels, width, stride):
 @pytest.mark.parametrize("isa", ISAS.values(), ids=ISAS)
 @pytest.mark.parametrize("width, stride", [(29, 1), (56, 2)])
 def test_a_window_gives_each_pixel_the_taps_inside_the_row(isa, width, stride):
-    schedule = window_schedule.choose(pooling(64, width, stride), isa)
+    problem = Launched(pooling(64, width, stride), isa)
+    schedule = problem.schedule
     tiles = [(stretch.taps, tile * stretch.step) for stretch, count in schedule.stretches for tile in range(count)]
     starts = range(-1, width - 1, stride)
     assert [[tap + shift for tap in own] for taps, shift in tiles for own in taps] == [
@@ -93,7 +95,7 @@ def test_a_window_gives_each_pixel_the_taps_inside_the_row(isa, width, stride):
     ]
     assert len(schedule.stretches) <= 3  # the two edges, and a loop over the middle
     assert max(len(taps) for taps, _ in tiles) * schedule.vectors <= isa.registers // 2
-    header, _ = schedule.bind({}, 3)
+    header = problem.bind({}, 3).header
     assert header.channels % isa.lanes == 0 and header.channels * header.channel_blocks >= 64
 
 

@@ -1,18 +1,19 @@
-"""Checking the arrays of a call against a plan. The outcome holds for every later call with the same layouts."""
+"""The long way to take a call's arrays, on any engine: it says what is wrong with them, or which must be converted.
+
+The outcome holds for every later call with the same layouts.
+"""
 
 import functools
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-from tilewright.compiler.lower import Plan
-from tilewright.compiler.tracing.signature import Signature
+from tilewright.compiler.call.interface import Interface
 from tilewright.core.arrays import is_addressable, overlaps_itself
 from tilewright.core.desc import Desc
-from tilewright.core.dims import Dim, Sizes, Symbol, Symbolic, evaluate, symbols
+from tilewright.core.dims import Dim, Sizes, Symbol, Symbolic, evaluate
 from tilewright.core.errors import InvalidArgument, invalid
-from tilewright.core.memory import Data, Memory, desc_of, layout_of, overlap
+from tilewright.core.memory import Data, Memory, desc_of, overlap
 
-AHEAD = 16  # the most positions that are bound before they come
 Pairs = Sequence[tuple[int, int]]
 
 
@@ -25,30 +26,16 @@ class Binding(NamedTuple):
 
 
 class Binder:
-    """Slice bounds that shape no argument, such as a position in a cache, leave the checks of the arrays standing."""
-
-    def __init__(self, signature: Signature, plan: Plan, copies_all: bool) -> None:
+    def __init__(self, interface: Interface, copies_all: bool) -> None:
         """With `copies_all`, the engine works on copies of the arrays, and so sees no overlap between them."""
-        self.signature, self.plan, self._copies_all = signature, plan, copies_all
-        self.gaps: dict[Dim, str] = {}  # what must not be negative, and the first message that says so
-        for low, high, message in dict.fromkeys((*signature.graph.requirements, *plan.requirements)):
-            self.gaps.setdefault(high - low, message)
-        descs = (view.desc for view in (*plan.inputs, *plan.outputs) if signature.graph.bounds)
-        self._shaping = symbols(dim for desc in descs for dim in (*desc.shape, *(desc.strides or ())))
-        self._latest: tuple[Hashable, Binding] | None = None
+        self.interface, self.signature, self._copies_all = interface, interface.signature, copies_all
 
     def bind(self, data: Sequence[Data], bounds: Sizes) -> Binding:
         """`data` has the inputs, and then `out` if the caller gave one."""
-        key = (*map(layout_of, data), *(size for symbol, size in bounds.items() if symbol in self._shaping))
-        if (latest := self._latest) and latest[0] == key:
-            sizes = {**latest[1].sizes, **bounds}
-            _require(self.gaps.items(), sizes)
-            return latest[1]._replace(sizes=sizes)
         places = self.signature.places
-        binding = _bind(self, [*map(desc_of, data, places), *[None] * (len(places) - len(data))], dict(bounds))
-        binding = binding._replace(unseen=self._check_written(data, binding.fits))
-        self._latest = key, binding
-        return binding
+        given = [*map(desc_of, data, places), *[None] * (len(places) - len(data))]
+        binding = _bind(self.interface, given, dict(bounds))
+        return binding._replace(unseen=self._check_written(data, binding.fits))
 
     def run_if_apart(self, pairs: Pairs, run: Callable[[list[Data]], list[Data]], data: list[Data]) -> list[Data]:
         for a, b in pairs:
@@ -58,9 +45,8 @@ class Binder:
 
     def _check_written(self, data: Sequence[Data], fits: Sequence[bool]) -> Pairs:
         """Returns the pairs that each call must compare. An input that is handed back may lie in its own `out`."""
-        views, count = (*self.plan.inputs, *self.plan.outputs), len(self.plan.inputs)
-        written = [n for n in range(len(data)) if n >= count or views[n].buffer in self.plan.overwritten]
-        firsts: dict[Hashable, int] = {}
+        same, count, firsts = self.interface.firsts, self.interface.count, dict[int, int]()
+        written = [*self.interface.written, *range(count, len(data))]
         copied = []
         for number in written:
             item = data[number]
@@ -69,32 +55,15 @@ class Binder:
                 layout = item.desc if isinstance(item, Memory) else f"strides of {item.strides} bytes"
                 raise invalid(self.signature.places[number], expected, layout)
             is_taken = not self._copies_all and fits[number] and (isinstance(item, Memory) or is_addressable(item))
-            if firsts.setdefault(views[number].buffer, number) != number or not is_taken:
+            if firsts.setdefault(same[number], number) != number or not is_taken:
                 copied.append(number)
         pairs = {(min(a, b), max(a, b)) for a in copied for b in written if a != b}
-        return sorted((a, b) for a, b in pairs if a >= count or views[a].buffer is not views[b].buffer)
+        return sorted((a, b) for a, b in pairs if a >= count or same[a] != same[b])
 
 
 def written_twice(first: str, second: str) -> InvalidArgument:
     other = first.partition(": ")[2]
     return InvalidArgument(f"{second}: expected memory of its own, got some of {other}, which is written too")
-
-
-class Foresight:
-    """A decoder's weights sweep Python out of the caches, so binding one position costs as much as the next five."""
-
-    def __init__(self) -> None:
-        self._latest: tuple[Hashable, Sizes, int] = None, {}, 0
-
-    def after(self, layouts: Hashable, bounds: Sizes) -> Sequence[Sizes]:
-        """The bounds that will follow these, if they have been counting up: more of them, the longer that lasts."""
-        earlier_layouts, earlier, count = self._latest
-        steps = {symbol: size - earlier.get(symbol, size) for symbol, size in bounds.items()}
-        is_counting = layouts == earlier_layouts and {*steps.values()} - {0} == {1}
-        count = min(2 * count + 1, AHEAD) if is_counting else 0
-        coming = [{symbol: size + n * steps[symbol] for symbol, size in bounds.items()} for n in range(1, count + 1)]
-        self._latest = layouts, [bounds, *coming][-1], count
-        return coming
 
 
 def _require(gaps: Iterable[tuple[Dim, str]], sizes: Sizes) -> None:
@@ -104,9 +73,9 @@ def _require(gaps: Iterable[tuple[Dim, str]], sizes: Sizes) -> None:
             raise InvalidArgument(f"{message}, where {values}")
 
 
-def _bind(binder: Binder, given: Sequence[Desc | None], sizes: dict[Symbol, int]) -> Binding:
-    signature, plan = binder.signature, binder.plan
-    count, declared = len(plan.inputs), [*signature.graph.inputs.values(), *(view.desc for view in plan.outputs)]
+def _bind(interface: Interface, given: Sequence[Desc | None], sizes: dict[Symbol, int]) -> Binding:
+    signature, count = interface.signature, interface.count
+    declared = [*signature.graph.inputs.values(), *interface.descs[count:]]
     for name, want, got in zip(signature.places, declared, given):
         if got and got.ndim != want.ndim:
             raise invalid(name, f"shape {want.shape}", got.shape)
@@ -114,16 +83,16 @@ def _bind(binder: Binder, given: Sequence[Desc | None], sizes: dict[Symbol, int]
         for dim, size in zip(want.shape, got.shape if got else ()):
             if isinstance(dim, Symbolic) and dim.symbol:
                 sizes.setdefault(dim.symbol, evaluate(size))
-    for view, want, got in zip(plan.inputs, declared, given):
-        sizes |= _open_strides(view.desc, want.at(sizes), got or want, sizes)
-    descs = [view.desc.at(sizes) for view in (*plan.inputs, *plan.outputs)]
+    for planned, want, got in zip(interface.descs[:count], declared, given):
+        sizes |= _open_strides(planned, want.at(sizes), got or want, sizes)
+    descs = [desc.at(sizes) for desc in interface.descs]
     checks = [functools.partial(_fits, *parts) for parts in zip(signature.places, declared, descs, given)]
     fits = [check() for check in checks[:count]]
-    _require(binder.gaps.items(), sizes)
+    _require(interface.gaps.items(), sizes)
     fits += [check() for check in checks[count:]]
 
-    for name, view, want, got, is_fit in zip(signature.places, plan.inputs, descs, given, fits):
-        if view.buffer in plan.overwritten and not is_fit:
+    for number, name, want, got, is_fit in zip(range(count), signature.places, descs, given, fits):
+        if number in interface.written and not is_fit:
             raise invalid(name, f"the layout {want}, since the program writes to it", got)
         if not is_fit and want.overlaps_itself:
             raise invalid(name, f"the layout {want}, which repeats elements, so no other converts to it", got)

@@ -2,28 +2,22 @@
 
 import bisect
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import numpy as np
 
-from tilewright.compiler import constants
 from tilewright.compiler.call.binding import Binding, written_twice
-from tilewright.compiler.call.copying import copy
-from tilewright.compiler.lower import Plan
-from tilewright.compiler.tracing.signature import Signature
-from tilewright.core import tensors, verbose
+from tilewright.compiler.call.interface import Interface
+from tilewright.compiler.call.shortcuts import Shortcut, shortcut
+from tilewright.core import verbose
 from tilewright.core.arrays import Array, aligned_bytes, strided
 from tilewright.core.devices import HOST
-from tilewright.core.dims import evaluate
-from tilewright.core.locks import cached_property, importing
+from tilewright.core.locks import cached_property, imported, importing
 from tilewright.core.memory import Data, Memory, desc_of, moved, overlap, take_in
-from tilewright.engine.machine import DONE, OVERLAP, Machine, Tuning
-from tilewright.kernels.view import View
+from tilewright.engine.machine import OVERLAP, Machine, Runnable
 
 Arrays = list[Data]  # the inputs, then `out` if the caller gave one
-# From a call's arguments and `out` to its result, or to None if the runner finds them unlike those it expects.
-Shortcut = Callable[[tuple[Any, ...], Any], Any]
 
 
 class Engine(Protocol):
@@ -34,31 +28,30 @@ class Engine(Protocol):
 class ReferenceEngine:
     """Takes only the results' layouts from the plan."""
 
-    def __init__(self, signature: Signature, plan: Plan, machine: Machine) -> None:
-        self.graph, self.plan, self.allocator = signature.graph, plan, machine.allocator
+    def __init__(self, interface: Interface, machine: Machine) -> None:
+        self.interface, self.allocator = interface, machine.allocator
 
     def prepare(self, binding: Binding, threads: int) -> Callable[[Arrays], list[Data]]:
         with importing:
             from tilewright import reference  # few programs need it, and importing it takes time
 
-        count = len(self.plan.inputs)
+        interface, count = self.interface, self.interface.count
 
         def run(arrays: Arrays) -> list[Data]:
             inputs = [np.array(data) for data in arrays[:count]]
-            values = [np.array(result) for result in reference.run(self.graph, inputs, binding.sizes)]
-            for view, data, logical in zip(self.plan.inputs, arrays, inputs):
-                if view.buffer in self.plan.overwritten:
-                    _assign(data, logical)
+            values = [np.array(result) for result in reference.run(interface.signature.graph, inputs, binding.sizes)]
+            for number in interface.written:
+                assign(arrays[number], inputs[number])
             results = arrays[count:] or [
-                arrays[self.plan.inputs.index(view)] if view in self.plan.inputs else self.allocator(desc)()
-                for view, desc in zip(self.plan.outputs, binding.descs[count:])
+                arrays[first] if first < count else self.allocator(desc)()
+                for first, desc in zip(interface.firsts[count:], binding.descs[count:])
             ]
-            return list(map(_assign, results, values))
+            return list(map(assign, results, values))
 
         return run
 
 
-def _assign(target: Data, values: Array) -> Data:
+def assign(target: Data, values: Array) -> Data:
     if isinstance(target, Memory):
         target.assign(values)
     else:
@@ -67,25 +60,22 @@ def _assign(target: Data, values: Array) -> Data:
 
 
 class CompiledEngine:
-    def __init__(self, signature: Signature, plan: Plan, machine: Machine, tune: bool) -> None:
-        self.machine, self.names, self.count = machine, signature.places, len(plan.inputs)
-        kernels, resident = constants.fold(plan, signature.graph, machine)
-        views = [*plan.inputs, *plan.outputs]
-        firsts: dict[View, int] = {}
-        numbers = [firsts.setdefault(view, number) for number, view in enumerate(views)]
-        self.numbers = [*firsts.values()]  # which of those the runner takes
-        self.results = [bisect.bisect_left(self.numbers, number) for number in numbers[self.count :]]
-        scalars = [view.buffer for view, value in zip(plan.inputs, signature.graph.inputs) if value.is_weak]
-        # Tuning runs kernels at the size hints of the run-time dimensions, where a slice may lie outside its array.
-        may_run = all(evaluate(low) <= evaluate(high) for low, high, _ in signature.graph.requirements)
-        tuning: Tuning = "none" if not may_run else "all" if tune else "large"
-        self.executable = machine.executable(kernels, [views[n] for n in self.numbers], resident, scalars, tuning)
+    def __init__(self, interface: Interface, machine: Machine, executable: Runnable) -> None:
+        self.interface, self.machine, self.executable = interface, machine, executable
+        self.names, self.count, self.numbers = interface.signature.places, interface.count, interface.distinct
+        self.results = [bisect.bisect_left(self.numbers, number) for number in interface.firsts[self.count :]]
 
     def prepare(self, binding: Binding, threads: int) -> "BoundCall":
         return BoundCall(self, binding, threads)
 
+    def copy(self, source: Data, target: Data, threads: int) -> Data:
+        copied: Data = imported("tilewright.compiler.call.copying").copy(source, target, self.machine, threads)
+        return copied
+
 
 class BoundCall:
+    has_shortcut = True
+
     def __init__(self, engine: CompiledEngine, binding: Binding, threads: int) -> None:
         self.engine, self.binding, self.threads = engine, binding, threads
         # These come first, since they refuse a result that is too large, and binding may take time in proportion.
@@ -109,7 +99,7 @@ class BoundCall:
             self.bound.run_checked(taken, may_overlap=True)
 
     def copy(self, source: Data, target: Data) -> Data:
-        return copy(source, target, self.engine.machine, self.threads)
+        return self.engine.copy(source, target, self.threads)
 
     def take(self, arrays: Arrays) -> Arrays:
         """What the runner takes, converted or newly made where the caller's own will not do."""
@@ -137,53 +127,15 @@ class BoundCall:
 
     @cached_property
     def shortcut(self) -> Shortcut | None:
-        """For a program with one result."""
-        if not self._takes_arrays:
+        if not self.has_shortcut or not self.engine.results or not all(desc.is_array for desc in self.binding.descs):
             return None
-        run, [place] = self._entry(), self.engine.results
-        if place < self.engine.count:  # the result is an input, written in place
-            return lambda arrays, out: arrays[place] if out is None and run(arrays) == DONE else None
-        allocate = self._allocator(len(self.binding.descs) - 1)
-
-        def shortcut(arrays: tuple[Any, ...], out: Any) -> Any:
-            result = allocate() if out is None else out
-            return result if run((*arrays, result)) == DONE else None
-
-        return shortcut
-
-    @cached_property
-    def shortcut_to_many(self) -> Shortcut | None:
-        """Its `out` and its result are lists."""
-        engine, run = self.engine, self._entry()
-        if not self._takes_arrays or not engine.results:
-            return None
-        count, places = engine.count, engine.results
-        allocators = [*map(self._allocator, engine.numbers[count:])]
-        are_distinct = places == [*range(count, count + len(places))]  # from the inputs, and from each other
-
-        def shortcut(arrays: tuple[Any, ...], out: list[Any] | None) -> Any:
-            if len(arrays) != count or not (out is None or are_distinct):
-                return None
-            taken = (*arrays, *(out or [allocate() for allocate in allocators]))
-            return (out or [taken[place] for place in places]) if run(taken) == DONE else None
-
-        return shortcut
-
-    def _entry(self) -> Callable[[Sequence[Any]], int]:
-        """Runs on the caller's own arrays."""
-        run = self.bound.run
-        if not self.binding.for_torch:
-            return run
-        lend = tensors.capsules() if self.engine.machine.device == HOST else tensors.ordinary
-        return lambda arrays: run(lend(arrays))
-
-    @property
-    def _takes_arrays(self) -> bool:
-        return all(desc.is_array for desc in self.binding.descs)
+        engine = self.engine
+        return shortcut(engine.interface, engine.machine, engine.executable, self.binding, self.bound)
 
     def separate(self, taken: Arrays) -> None:
         """An input that is only read, and shares memory with something written, is read from a copy."""
-        engine, is_written = self.engine, self.engine.executable.memory.is_written
+        engine = self.engine
+        is_written = [number >= engine.count or number in engine.interface.written for number in engine.numbers]
         pairs = [(a, b) for a, b in itertools.permutations(range(len(taken)), 2) if is_written[a]]
         for a, b in sorted(pairs, key=lambda pair: not is_written[pair[1]]):
             if overlap(taken[a], taken[b]):

@@ -10,7 +10,7 @@ from tilewright.compiler.verbose.primitives import primitive
 from tilewright.compiler.verbose.tensors import Speller, quantization
 from tilewright.core.dims import Sizes
 from tilewright.core.quantized import Quantized
-from tilewright.engine.machine import Runnable
+from tilewright.engine.machine import Executable
 from tilewright.primitives.base.graph import Node, Value, needed
 from tilewright.primitives.base.lowering import Label
 from tilewright.primitives.base.operation import Operation, Pointwise
@@ -39,7 +39,7 @@ class _Work:
 
 
 class Lines:
-    def __init__(self, plan: Plan, executable: Runnable) -> None:
+    def __init__(self, plan: Plan, executable: Executable) -> None:
         graph, self._aliases = plan.graph, Aliases(plan.graph.nodes)
         self._infos, self._by_winograd = executable.kernel_infos(), plan.by_winograd
         given = {value for value, desc in graph.inputs.items() if not desc.is_any}

@@ -15,14 +15,15 @@ from tilewright.compiler.verbose.tensors import spelled, widened
 from tilewright.core import verbose
 from tilewright.core.devices import HOST
 from tilewright.core.memory import Data, desc_of
+from tilewright.engine.machine import Executable
 
 
 class Log:
     """Of one program."""
 
-    def __init__(self, signature: Signature, plan: Plan, engine: CompiledEngine) -> None:
-        self.plan, self.engine, self.partition = plan, engine, signature.partition
-        self.lines = Lines(plan, engine.executable)
+    def __init__(self, signature: Signature, plan: Plan, executable: Executable, engine: CompiledEngine) -> None:
+        self.plan, self.executable, self.engine, self.partition = plan, executable, engine, signature.partition
+        self.lines = Lines(plan, executable)
         number = engine.machine.device.partition(":")[2]
         self.device = "cpu" if engine.machine.device == HOST else "gpu" + f":{number}" * (number not in ("", "0"))
 
@@ -38,7 +39,7 @@ class Log:
             self.write(verbose.CREATE, f"create:{found}", line.kind, line.fields, seconds / len(lines), start)
         self.write_partition(verbose.CREATE, f"compile:{found}", seconds, start)
         if wanted.shows(verbose.DEBUG, "primitive", *(line.kind for line in lines)):
-            for row in report.explain(self.engine.executable).splitlines():
+            for row in report.explain(self.executable).splitlines():
                 verbose.write("common", "debuginfo", row)
 
     def prepare(self, binding: Binding, threads: int) -> BoundCall:
@@ -58,7 +59,7 @@ class Log:
 class _LoggedCall(BoundCall):
     """Runs the kernels one at a time. Nothing in `BoundCall` asks whether the log is on."""
 
-    shortcut = shortcut_to_many = None
+    has_shortcut = False
 
     def __init__(self, log: Log, binding: Binding, threads: int) -> None:
         super().__init__(log.engine, binding, threads)

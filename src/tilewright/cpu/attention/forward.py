@@ -19,7 +19,7 @@ from tilewright.cpu.codegen.args import KERNEL_TYPES, ArgStore, Frame, Word
 from tilewright.cpu.codegen.emitter import Emitter
 from tilewright.cpu.codegen.jit import Code
 from tilewright.cpu.codegen.lanes import across_lanes
-from tilewright.cpu.codegen.value import Value
+from tilewright.cpu.codegen.value import POINTER, Value
 from tilewright.kernels.attention import finite_or_zero, is_nonfinite
 from tilewright.kernels.formula import Expr
 from tilewright.kernels.functions import short_exp
@@ -28,7 +28,7 @@ from tilewright.kernels.functions import short_exp
 class Header(NamedTuple, Generic[Word]):
     row_blocks: Word
     key_block: Word
-    micro_kernels_at: Word  # in the args: the three micro-kernels for each number of rows
+    micro_kernels: Word  # the address of a list, with three for each number of rows
     queries: Word  # the rest are in local scratch
     keys: Word
     values: Word
@@ -77,7 +77,7 @@ class _Task(Task):
     def __init__(self, code: Forward, e: Emitter, args: Value, bases: Value, local: Value, task: Value) -> None:
         header, frame = Frame.after(Header[Value], e, args, bases)
         super().__init__(code.scores, code.qk, frame, task // header.row_blocks)
-        self.code, self.header, self.micro_kernels = code, header, args.at(header.micro_kernels_at)
+        self.code, self.header, self.micro_kernels = code, header, header.micro_kernels.to(POINTER)
         self.at = Header(*map(local.at, header))
         self.top, self.height = self._rows_of(task)
         self.next = Task(code.scores, code.qk, frame, (task + 1) // header.row_blocks)

@@ -1,15 +1,12 @@
-"""Schedules for both attention kernels. Blocks of keys depend on shape and processor alone, since they decide bits."""
+"""Schedules for both attention kernels."""
 
-import itertools
-from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from tilewright.core.arrays import CACHE_LINE
-from tilewright.core.dims import Shape, Sizes, ceil_div, evaluate, is_static, product
+from tilewright.core.dims import Dim, evaluate, is_static, product
 from tilewright.cpu.attention import backward, forward
-from tilewright.cpu.attention.parts import Gemm, Scores, lies_along, rounded_up
-from tilewright.cpu.codegen.args import LOCAL_BYTES, PARALLEL_CYCLES, Fields
+from tilewright.cpu.attention.parts import Gemm, Scores, lies_along
+from tilewright.cpu.codegen.args import Fields
 from tilewright.cpu.codegen.jit import Code
 from tilewright.cpu.gemm.schedule import RegisterTile, block_bytes
 from tilewright.cpu.target.host import Caches
@@ -21,8 +18,6 @@ from tilewright.kernels.plan import Dot, Kernel
 from tilewright.kernels.split import split_kv, with_queries
 
 MOST_KEYS = 512  # in a block, so that a tile's scores and probabilities stay in the L1 cache
-ROW_TILES = 16  # in a block of the backward pass, so that a panel over those rows does too
-TASKS_PER_THREAD = 4
 FEW_ROWS, FEW_BATCHES, SPLIT_KEYS = 32, 64, 256  # below the first two, split-KV takes this many keys in each split
 _GRADIENTS = None, attention.DIFF_QUERY, attention.DIFF_KEY, attention.DIFF_VALUE  # None is that of the scores
 
@@ -50,16 +45,11 @@ class Numerics(NamedTuple):
     block_bytes: int  # for packed operands. It sets the blocks of keys, after each of which acc is rescaled.
     is_direct: bool = False  # whether keys and values are read where they lie, with vectors along head_dim
 
-    def key_block(self, keys: int, bytes_each: int) -> int:
-        """The keys cut evenly, into blocks of whole panels."""
-        most = min(max(self.block_bytes // max(bytes_each, 1) // self.panel_keys, 1) * self.panel_keys, MOST_KEYS)
-        return int(rounded_up(ceil_div(max(keys, 1), ceil_div(max(keys, 1), most)), self.panel_keys))
-
 
 @dataclass(frozen=True)
 class _Schedule:
     isa: Isa = field(repr=False)
-    sizes: Shape  # batches, rows, the values' head_dim, keys, head_dim
+    sizes: tuple[Dim, Dim, Dim, Dim, Dim]  # batches, rows, the values' head_dim, keys, head_dim
     numerics: Numerics
     gemms: tuple[Gemm, ...]  # as the code lists them
 
@@ -93,36 +83,6 @@ class ForwardSchedule(_Schedule):
         pairs = ([gemm.code(self.isa, rows) for gemm in self.gemms] for rows in self.tile_rows)
         return [driver, *(code for first, second in pairs for code in (first, second, replace(first, vectors=1)))]
 
-    def bind(self, sizes: Sizes, threads: int, micro_kernels_at: int = 0) -> tuple[Sequence[int], int, float]:
-        """The header, the number of tasks, and roughly the cycles on one thread."""
-        counts = (evaluate(count, sizes) for count in self.sizes)
-        if not (batches := next(counts)) * (rows := next(counts)):
-            return (), 0, 0
-        (value_dim, keys, head_dim), (qk, pv), (mr, _, lanes) = counts, self.gemms, self.gemms[0].tile
-        # The keys and values get half of the room, and the task's rows all of it.
-        key_block = self.numerics.key_block(keys, 2 * (head_dim * qk.element_bytes + value_dim * pv.element_bytes))
-        cycles = batches * (rows + 4) * keys * (qk.steps(head_dim) + pv.steps(value_dim) + 12) / lanes
-
-        # Each task packs every key, so its rows are as many as the cache and an even share of the work allow.
-        tiles, strip = ceil_div(rows, mr), pv.strip_bytes(value_dim)
-        query_bytes = mr * qk.padded(head_dim) * qk.element_bytes
-        row_blocks = ceil_div(tiles, max(self.numerics.block_bytes // max(strip + query_bytes, CACHE_LINE * 16), 1))
-        if threads > 1 and cycles > PARALLEL_CYCLES:
-            row_blocks = max(row_blocks, min(ceil_div(TASKS_PER_THREAD * threads, batches), tiles // 4))
-        most = ceil_div(tiles, row_blocks)
-        local, end = _laid_out(
-            queries=most * query_bytes,
-            keys=qk.panels(key_block) * qk.panel_bytes(head_dim),
-            values=pv.panels(value_dim) * pv.panel_bytes(key_block),
-            scores=qk.strip_bytes(key_block),
-            probabilities=mr * pv.score_pitch(key_block) * pv.element_bytes,
-            acc=most * strip,
-            row_max=most * mr * 2 * pv.acc_bytes,
-            row_sum=most * mr * lanes * pv.acc_bytes,
-        )
-        assert end <= LOCAL_BYTES
-        return forward.Header(row_blocks, key_block, micro_kernels_at, **local), batches * row_blocks, cycles
-
 
 @dataclass(frozen=True)
 class BackwardSchedule(_Schedule):
@@ -149,52 +109,11 @@ class BackwardSchedule(_Schedule):
         uses = (qk, True), (to_head_dim, True), (to_head_dim, False), (to_value_dim, False)
         return [driver, *(gemm.code(self.isa, qk.tile.mr, is_a_contiguous) for gemm, is_a_contiguous in uses)]
 
-    def bind(self, sizes: Sizes, threads: int, kernels: Sequence[int] = (0,) * 4) -> tuple[Sequence[int], int, float]:
-        """As for the forward pass. `kernels` are the micro-kernels' addresses."""
-        batches, rows, value_dim, keys, head_dim = (evaluate(count, sizes) for count in self.sizes)
-        (qk, to_head_dim, to_value_dim), (mr, _, lanes) = self.gemms, self.gemms[0].tile
-        size, real, grain = qk.element_bytes, qk.acc_bytes, mr * qk.dot.k_pack
-        key_block = self.numerics.key_block(keys, head_dim * (2 * size + real) + value_dim * (size + real))
-        grains = self.numerics.block_bytes // max(2 * grain * (head_dim + value_dim) * size, 1)
-        row_block, strip = grain * max(min(ROW_TILES, grains), 1), to_head_dim.strip_bytes(head_dim)
-        matrix = row_block * qk.score_pitch(key_block) * size + CACHE_LINE
-        local, end = _laid_out(
-            queries=row_block * qk.padded(head_dim) * size,
-            diffs=row_block * qk.padded(value_dim) * size,
-            transposed_keys=qk.panels(key_block) * qk.panel_bytes(head_dim),
-            transposed_values=qk.panels(key_block) * qk.panel_bytes(value_dim),
-            key_panels=to_head_dim.panels(head_dim) * to_head_dim.panel_bytes(key_block),
-            query_panels=to_head_dim.panels(head_dim) * to_head_dim.panel_bytes(row_block),
-            diff_panels=to_value_dim.panels(value_dim) * to_value_dim.panel_bytes(row_block),
-            products=qk.strip_bytes(key_block),
-            diff_products=qk.strip_bytes(key_block),
-            ds=matrix,
-            p=matrix,
-            k_packed=matrix,
-            dk=ceil_div(key_block, mr) * strip,
-            dv=ceil_div(key_block, mr) * to_value_dim.strip_bytes(value_dim),
-            dq=0,  # it takes the rest
-        )
-        most_rows = (LOCAL_BYTES - end) // max(strip, 1) * mr // row_block * row_block
-        assert most_rows > 0
-        cycles = batches * rows * keys * (qk.steps(3 * head_dim + 2 * value_dim) + 16) / lanes
-        threads = threads if cycles > PARALLEL_CYCLES else 1
-        # Tasks of their own for the keys compute the scores again: seven products in place of five.
-        is_even = 5 * ceil_div(batches, threads) * threads <= 7 * batches
-        if self.has_row_work and 0 < rows <= most_rows and is_even:
-            row_tasks, key_tasks, task_rows = 1, 0, rows
-        else:
-            share = rounded_up(ceil_div(max(rows * batches, 1), TASKS_PER_THREAD * threads), row_block)
-            task_rows = min(share, most_rows, 8 * row_block)
-            row_tasks = ceil_div(rows, task_rows) * self.has_row_work
-            key_tasks = max(ceil_div(keys, key_block), 1) * self.has_key_work
-        header = backward.Header(row_tasks, key_tasks, task_rows, row_block, key_block, *kernels, **local)
-        return header, batches * (row_tasks + key_tasks), cycles
 
-
-def _sizes(kernel: OverScores) -> Shape:
+def _sizes(kernel: OverScores) -> tuple[Dim, Dim, Dim, Dim, Dim]:
     batches, rows = kernel.sizes[: kernel.batches], kernel.sizes[kernel.batches : kernel.value_dim]
-    return product(batches), product(rows), *kernel.sizes[kernel.value_dim :]
+    value_dim, keys, head_dim = kernel.sizes[kernel.value_dim :]
+    return product(batches), product(rows), value_dim, keys, head_dim
 
 
 def _beside(qk: Gemm, isa: Isa, dot: Dot, n: int) -> Gemm:
@@ -225,9 +144,3 @@ def _scores(kernel: OverScores, fields: Fields, sees: Expr | None) -> Scores:
     allowed, sees = (None if formula is None else fields.formula(formula, known) for formula in (kernel.allowed, sees))
     sizes = tuple(fields.number(size, known if axis in head_axes else (1,)) for axis, size in enumerate(kernel.sizes))
     return Scores(sizes, kernel.batches, stop, allowed, sees)
-
-
-def _laid_out(**nbytes: int) -> tuple[dict[str, int], int]:
-    """Where each part of local scratch memory starts, and where the last ends."""
-    *starts, end = itertools.accumulate((rounded_up(n, CACHE_LINE) + CACHE_LINE for n in nbytes.values()), initial=0)
-    return dict(zip(nbytes, starts)), end

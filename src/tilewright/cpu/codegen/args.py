@@ -2,15 +2,12 @@
 
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
-from tilewright.core.arrays import Array
-from tilewright.core.dims import Dim, Sizes, evaluate
+from tilewright.core.dims import Dim
 from tilewright.core.dtypes import S64
 from tilewright.cpu.codegen.emitter import Emitter
-from tilewright.cpu.codegen.jit import Code, Loaded
 from tilewright.cpu.codegen.value import POINTER, Value
-from tilewright.engine.memory_plan import Places
 from tilewright.kernels.formula import Access, Buffer, Expr, Load, Size, rewrite
 from tilewright.kernels.plan import Store
 
@@ -57,25 +54,7 @@ class ArgSize(Expr):
     number: Arg
 
 
-class Dispatch(NamedTuple):
-    """A kernel with its args filled in. Threads share out its tasks."""
-
-    function: Loaded
-    tasks: int
-    args: list[int] | Array
-    cycles: float  # roughly, on one thread
-    parts: Sequence[Any] = ()  # if it runs several kernels, a Dispatch of each
-
-
-class Launch(Protocol):
-    """A kernel whose code is ready, for any run-time dimensions."""
-
-    codes: list[Code]
-
-    def call(self, sizes: Sizes, places: Places, threads: int) -> Dispatch: ...
-
-
-class _Address(NamedTuple):
+class Address(NamedTuple):
     buffer: Buffer
     offset: Dim
 
@@ -85,10 +64,10 @@ class Fields:
 
     def __init__(self, written: Collection[Buffer] = ()) -> None:
         self._written = written
-        self._entries: list[Dim | _Address] = []
+        self.entries: list[Dim | Address] = []
         self.count = 0  # of words
         self._done: dict[Expr, Expr] = {}
-        self._addresses: dict[_Address, Field] = {}
+        self._addresses: dict[Address, Field] = {}
 
     def number(self, dim: Dim, known: Collection[int] = (0, 1)) -> Arg:
         """A Field, or the number itself if it is among those worth generating code for."""
@@ -117,23 +96,11 @@ class Fields:
     def stores(self, stores: Iterable[Store], known: Collection[int] = (0, 1)) -> tuple[ArgStore, ...]:
         return tuple(ArgStore(self.place(place, known), self.formula(value, known)) for place, value in stores)
 
-    def filled(self, sizes: Sizes, places: Places) -> list[int]:
-        words = []
-        for entry in self._entries:
-            if isinstance(entry, int):
-                words.append(entry)
-            elif isinstance(entry, _Address):
-                slot, start = places[entry.buffer]
-                words += [slot, start + evaluate(entry.offset, sizes)]
-            else:
-                words.append(evaluate(entry, sizes))
-        return words
-
     def _size(self, node: Size) -> ArgSize:
         return ArgSize.intern("size", S64, number=self.number(node.dim))
 
     def _load(self, node: Load, known: Collection[int]) -> ArgLoad:
-        start = _Address(node.buffer, node.offset * (node.dtype.bits // 8))
+        start = Address(node.buffer, node.offset * (node.dtype.bits // 8))
         if start not in self._addresses:  # so that neighbours share a register
             self._addresses[start] = self._add(start, 2)
         terms = tuple(ArgTerm(axis, divisor, self.number(stride, known)) for axis, divisor, stride in node.terms)
@@ -143,8 +110,8 @@ class Fields:
             "load", node.dtype, node.operands, address=address, offset=offset, terms=terms, is_ordered=is_ordered
         )
 
-    def _add(self, entry: Dim | _Address, words: int) -> Field:
-        self._entries.append(entry)
+    def _add(self, entry: Dim | Address, words: int) -> Field:
+        self.entries.append(entry)
         self.count += words
         return Field(self.count - words)
 

@@ -3,9 +3,9 @@
 import contextlib
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from tilewright.core.dtypes import BOOL, S32, S64, DType
 from tilewright.cpu.codegen.value import POINTER, Scalable, Value, literal, mangled, type_name
@@ -13,6 +13,11 @@ from tilewright.cpu.target.isa import Isa
 
 _METADATA = ("!0 = !{}", "!1 = !{i32 1}")
 Carried = list[Value]  # variables: replace an item inside a loop or branch, and it holds the outcome afterwards
+Struct = TypeVar("Struct")
+
+
+def words_in(named_tuple: Any) -> int:
+    return len(named_tuple._fields)
 
 
 class CheckedIsa(Isa):
@@ -49,13 +54,17 @@ class Emitter:
         arguments = [self._fresh(dtype, 0, 0) for dtype in types]
         yield arguments
         result = type_name(returns) if returns else "void"
-        head = f"define {result} @{name}({', '.join(map(str, arguments))}) #0 {{\nentry:"
+        head = f"define dso_local {result} @{name}({', '.join(map(str, arguments))}) #0 {{\nentry:"
         self._functions.append("\n".join([head, *self._scopes[0].lines, "unreachable" if returns else "ret void", "}"]))
         self._declarations[name] = ""
 
-    def leave(self, result: Value) -> None:
+    def leave(self, result: Value | int) -> None:
         self._scopes[-1].block = self._label()
-        self._scopes[-1].lines += [f"ret {result}", f"{self._scopes[-1].block}:"]
+        self._scopes[-1].lines += [f"ret {self.integer(result)}", f"{self._scopes[-1].block}:"]
+
+    def leave_if(self, condition: Value, result: Value | int) -> None:
+        with self.when(condition):
+            self.leave(result)
 
     # Values
 
@@ -178,6 +187,15 @@ class Emitter:
         name = _masked("scatter" if pointer.lanes else "store", value.dtype, value.lanes, pointer)
         self.call(name, value, pointer, (self.constant(1, BOOL) if mask is None else mask).splat(value.lanes))
 
+    def load_words(self, kind: Callable[..., Struct], pointer: Value, number: Value | int = 0) -> Struct:
+        """A NamedTuple of 64-bit integers, from an array of them."""
+        count = words_in(kind)
+        return kind(*(self.load(pointer.at(number * (8 * count)).at(8 * place)) for place in range(count)))
+
+    def store_words(self, pointer: Value, words: Iterable[Value | int]) -> None:
+        for place, word in enumerate(words):
+            self.store(pointer.at(8 * place), word)
+
     def store_first(self, pointer: Value, vector: Value, count: Value) -> None:
         """The first `count` lanes, by one store for each bit of that number. No processor masks a store faster unless
         it has registers for masks, and some take dozens of cycles."""
@@ -219,6 +237,12 @@ class Emitter:
     def repeat(self, carried: Carried | None = None) -> contextlib.AbstractContextManager[Callable[[Value], None]]:
         """Runs at least once. The body ends by passing the condition for going again to what this yields."""
         return self._region(self.constant(1, BOOL), carried or [], is_loop=True)
+
+    @contextlib.contextmanager
+    def loop_while(self, holds: Callable[[], Value], carried: Carried) -> Iterator[None]:
+        with self._region(holds(), carried, is_loop=True) as again:
+            yield
+            again(holds())
 
     @contextlib.contextmanager
     def loop(

@@ -1,31 +1,35 @@
-"""From a description of code to its address, through the cache in memory and the one on disk."""
+"""From a description of code to machine code, through the cache in memory and the one on disk."""
 
 import collections
 import contextlib
-import ctypes
-import errno
-import functools
-import itertools
-import mmap
 import re
 import threading
+import weakref
 import zlib
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from types import ModuleType
+from typing import TYPE_CHECKING, ClassVar
 
-import llvmlite.binding as llvm
+import llvmlite
 
-from tilewright.core.errors import OutOfMemory, Unsupported
+from tilewright.core import locks
+from tilewright.core.errors import OutOfMemory
 from tilewright.core.lifetimes import immortal
 from tilewright.cpu.codegen.emitter import Emitter
+from tilewright.cpu.codegen.linker import Linked, linked
+from tilewright.cpu.target import host
 from tilewright.cpu.target.isa import Isa
 from tilewright.engine import disk_cache, dumps
 
+if TYPE_CHECKING:
+    from tilewright.cpu.codegen.llvm import Batch
+
 CAPACITY = 1024  # functions kept in memory, beyond those that programs hold
-_HEADROOM, _MAPPINGS = 64 << 20, 8
 statistics: collections.Counter[str] = collections.Counter()
 lock = threading.RLock()
-_library_numbers = itertools.count()
+recent: collections.OrderedDict["Code", "Compiled"] = collections.OrderedDict()
+_mapped: "weakref.WeakValueDictionary[tuple[bytes, bool], host.system.ExecutableMemory]" = weakref.WeakValueDictionary()
 
 
 @dataclass(frozen=True)
@@ -34,97 +38,92 @@ class Code:
 
     isa: Isa
     exports: ClassVar[tuple[str, ...]] = ("kernel",)
-    imports: ClassVar[tuple[str, ...]] = ()  # from Python and the C library
 
     def emit(self, e: Emitter) -> None:
         raise NotImplementedError
 
+    def text(self) -> str:
+        self.emit(emitter := Emitter(self.isa))
+        return emitter.module()
 
-class Loaded:
-    """The code stays mapped for as long as this lives."""
 
-    def __init__(self, code: Code, image: bytes) -> None:
-        builder = llvm.JITLibraryBuilder().add_object_img(image).add_current_process()
-        for name in code.imports:
-            builder.import_symbol(name, ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value)
-        for name in code.exports:
-            builder.export_symbol(name)
-        self.library = builder.link(_linker(), f"tilewright{next(_library_numbers)}")
-        self.address: int = self.library[code.exports[0]]
-        if dumps.is_wanted():
-            self._show(code, image)
+class Compiled:
+    """`linked` has the names that tools see, and `offsets` those of the code's exports."""
 
-    def _show(self, code: Code, image: bytes) -> None:
-        functions = {function.name: function for function in dumps.functions(image)}
-        start = self.address - functions[code.exports[0]].offset
-        digest = f"{zlib.crc32(image):08x}"  # tells apart the many of one kind
-        for symbol, offset, body in functions.values():
+    def __init__(self, code: Code, elf: bytes) -> None:
+        plain, digest = linked(elf), f"{zlib.crc32(elf):08x}"  # it tells apart the many of one kind
+        self.offsets = {name: plain.offset(name) for name in code.exports}
+
+        def title(symbol: str) -> str:
             parts = "tilewright", type(code).__name__, *[symbol] * (symbol != "kernel"), code.isa.name, digest
-            name = re.sub(r"\W+", "_", "_".join(parts).lower())
-            dumps.dump("cpu", name, body)
-            dumps.announce(name, start + offset, body, image)
-        if dumps.is_profiled():
-            immortal(self)  # a name holds for good, so no other code may take the address
+            return re.sub(r"\W+", "_", "_".join(parts).lower())
+
+        self.linked = plain._replace(functions=tuple(f._replace(name=title(f.name)) for f in plain.functions))
 
 
-@functools.lru_cache(CAPACITY)
-def load(code: Code) -> Loaded:
+def compiled(codes: Iterable[Code], threads: int = 1) -> dict[Code, Compiled]:
+    """While `codes` yields the later ones, other threads already compile the first."""
+    found: dict[Code, Compiled | None] = {}
+    keys: dict[Code, str] = {}
     with lock:
-        _try_what_llvm_needs()
-        key = repr((code, llvm.llvm_version_info))
-        image = disk_cache.read(key)
-        statistics["from disk" if image else "compiled"] += 1
-        if not image:
-            image = object_code(code)
-            disk_cache.write(key, image)
-        return Loaded(code, image)
+        with contextlib.ExitStack() as running:
+            batch: Batch | None = None
+            for code in codes:
+                if code in found:
+                    continue
+                found[code] = known = recent.pop(code, None)
+                if known is None and (elf := disk_cache.read(key := repr((code, llvmlite.__version__)))):
+                    found[code] = known = Compiled(code, elf)
+                    statistics["from disk"] += 1
+                if known:
+                    recent[code] = known
+                else:
+                    batch = batch or running.enter_context(_llvm().Batch(threads))
+                    batch.add(code, code.isa, code.text())
+                    keys[code] = key
+        for code, key in keys.items():
+            assert batch
+            found[code] = recent[code] = Compiled(code, batch.objects[code])
+            statistics["compiled"] += 1
+            disk_cache.write(key, batch.objects[code])
+        while len(recent) > CAPACITY:
+            recent.popitem(last=False)
+    return {code: each for code, each in found.items() if each}
+
+
+def mapped(linked: Linked) -> "host.system.ExecutableMemory":
+    """It stays mapped for as long as the result lives. Programs that have the same code share it."""
+    if memory := _mapped.get(key := (linked.code, is_shown := dumps.is_wanted())):
+        return memory
+    memory = _mapped[key] = host.system.ExecutableMemory(linked.code)
+    if is_shown:
+        for name, offset, nbytes in linked.functions:
+            dumps.dump("cpu", name, body := linked.code[offset : offset + nbytes])
+            dumps.announce(name, memory.address + offset, body, host.ELF_MACHINE)
+        if dumps.is_profiled():
+            immortal(memory)  # a name holds for good, so no other code may take the address
+    return memory
 
 
 def object_code(code: Code) -> bytes:
     with lock:
-        return bytes(_machine(code.isa).emit_object(_module(code)))
+        return bytes(_llvm().compiled(code.isa, code.text(), is_object=True))
 
 
 def assembly(code: Code) -> str:
     with lock:
-        _try_what_llvm_needs()
-        return str(_machine(code.isa).emit_assembly(_module(code)))
+        return str(_llvm().compiled(code.isa, code.text(), is_object=False).decode())
 
 
-def _try_what_llvm_needs() -> None:
-    """LLVM aborts the process if the system refuses it memory, a mapping, or the right to execute one."""
+def processor() -> str:
+    with lock:
+        return f"{host.system.model_name() or host.ARCHITECTURE} ({_llvm().processor_name()})"
+
+
+def _llvm() -> ModuleType:
     try:
-        with contextlib.ExitStack() as trials:
-            trials.enter_context(mmap.mmap(-1, _HEADROOM, access=mmap.ACCESS_COPY))
-            for _ in range(_MAPPINGS):  # shared ones never merge, so each counts towards the system's limit
-                trials.enter_context(mmap.mmap(-1, 1))
-            llvm.check_jit_execution()
+        return locks.imported("tilewright.cpu.codegen.llvm")
     except OSError as error:
-        if error.errno in (errno.EACCES, errno.EPERM):
-            causes = "SELinux, a seccomp filter or systemd's MemoryDenyWriteExecute"
-            raise Unsupported(f"cpu: the system forbids executable memory, which kernels need: see {causes}") from error
-        needs = f"{_HEADROOM >> 20} MB of address space and {_MAPPINGS} mappings"
-        raise OutOfMemory(f"cpu: too little memory to generate code, which needs {needs} to spare") from error
-
-
-def _module(code: Code) -> Any:
-    emitter = Emitter(code.isa)
-    code.emit(emitter)
-    module = llvm.parse_assembly(emitter.module(), llvm.create_context())  # a context keeps every constant it has seen
-    module.verify()  # LLVM aborts the process on what does not verify
-    return module
-
-
-@functools.cache
-def _machine(isa: Isa) -> Any:
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
-    features = ",".join(f"+{feature}" for feature in isa.features)
-    target = llvm.Target.from_triple(isa.triple)
-    return target.create_target_machine(features=features, opt=2, reloc="pic", codemodel="small")
-
-
-@functools.cache
-def _linker() -> Any:
-    llvm.initialize_native_target()
-    return immortal(llvm.create_lljit_compiler(use_jit_link=True))
+        if "failed to map" not in str(error.__context__):
+            raise
+        raise OutOfMemory("cpu: too little memory to generate code, for which LLVM must be loaded") from None

@@ -7,7 +7,7 @@ of K, it runs every tile past the panels of B, which stay in the L2 cache.
 import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from tilewright.core.arrays import CACHE_LINE
 from tilewright.core.dims import ceil_div
@@ -23,7 +23,7 @@ from tilewright.cpu.gemm.brgemm import Arguments
 from tilewright.cpu.gemm.epilogue import Epilogue
 from tilewright.cpu.gemm.pack_a import PACKED_A_BYTES, PackA, TileRows
 from tilewright.cpu.gemm.pack_b import PACKED_B_FIELDS_BYTES, PackB
-from tilewright.cpu.gemm.regions import KSegment
+from tilewright.cpu.gemm.regions import KSegment, RegionHeader
 from tilewright.cpu.gemm.schedule import NARROW_MR, RegisterTile
 from tilewright.kernels.formula import Expr
 from tilewright.kernels.plan import Dot
@@ -40,9 +40,9 @@ class Header(NamedTuple, Generic[Word]):
     n_blocks: Word
     k: Word
     kc: Word
-    regions_at: Word  # in the args, in bytes
+    regions: Word  # these three are addresses
     regions_end: Word
-    micro_kernels_at: Word
+    micro_kernels: Word
     packed_b_at: Word  # in scratch memory
     c_at: Word
     c_step: Word  # from tile to tile; 0 where K is one block
@@ -50,19 +50,16 @@ class Header(NamedTuple, Generic[Word]):
     next_panel: Word
     next_batch: Word
     prefetch_shares: Word
-    stretch: Word  # the tasks that each thread starts with. The last of them prefetches for the next kernel, whose B
-    next_kernel: Word  # lies so many bytes on, or 0,
-    next_share: Word  # and has so many for each thread
+    stretch: Word  # the tasks that each thread starts with. The last of them prefetches its share of the NextKernel.
+    threads: Word
 
 
-class RegionHeader(NamedTuple, Generic[Word]):
-    """A `Region` in the args. The start and size of each axis of its box follow."""
+class NextKernel(NamedTuple):
+    """After the header: where this kernel's constant B lies, and the next one's, with its size. Or zeros."""
 
-    first_tile: Word
-    tiles: Word
-    rows: Word
-    segments_at: Word
-    segments_end: Word
+    own: Any
+    later: Any
+    nbytes: Any
 
 
 class MicroKernels(NamedTuple, Generic[Item]):
@@ -123,9 +120,10 @@ class Driver(Code):
     def emit(self, e: Emitter) -> None:
         with e.function("kernel", *KERNEL_TYPES) as (args, bases, local, task):
             header, frame = Frame.after(Header, e, args, bases)
+            following, frame = Frame.after(NextKernel, e, frame.fields, bases)
             if self.on_matrix_unit:
                 MatrixUnit.of(e).configure()
-            _Task(self, header, frame, args, local, task).emit()
+            _Task(self, header, following, frame, local, task).emit()
             if self.on_matrix_unit:
                 MatrixUnit.of(e).release()
             if self.streams:
@@ -133,8 +131,10 @@ class Driver(Code):
 
 
 class _Task:
-    def __init__(self, code: Driver, header: Header[Value], frame: Frame, args: Value, local: Value, task: Value):
-        self.code, self.header, self.frame, self.args, self.local = code, header, frame, args, local
+    def __init__(
+        self, code: Driver, header: Header[Value], following: NextKernel, frame: Frame, local: Value, task: Value
+    ):
+        self.code, self.header, self.frame, self.local = code, header, frame, local
         self.e, self.tile = frame.e, code.tile
         sizes = [*map(frame.number, code.batch_sizes), header.m_blocks, header.n_blocks]
         *self.batch, m_block, n_block = unravel(task, sizes)
@@ -152,9 +152,9 @@ class _Task:
         wrapped = (m_block + 1 < m_blocks).select(0, header.next_batch) - behind
         own = (last_panel < header.panels).select(self.panels * header.next_panel, wrapped)
         behind += self.batch[-1] * header.next_batch if self.batch else 0
-        following = header.next_kernel + task // header.stretch * header.next_share - behind
-        is_last = ((task + 1) % header.stretch).eq(0) & header.next_kernel.ne(0)
-        self.next_task = is_last.select(following, own)  # bytes of B
+        share = following.later - following.own + task // header.stretch * (following.nbytes // header.threads)
+        is_last = ((task + 1) % header.stretch).eq(0) & following.later.ne(following.own)
+        self.next_task = is_last.select(share - behind, own)  # bytes of B
 
     def emit(self) -> None:
         e, code, header = self.e, self.code, self.header
@@ -200,10 +200,10 @@ class _Task:
 
     def _list_tiles(self) -> None:
         """Splits each region evenly into tiles, and works out where each row of this task's tiles lies."""
-        e, args, fixed = self.e, self.args, len(RegionHeader._fields)
+        e, fixed = self.e, len(RegionHeader._fields)
         count = fixed + 2 * self.code.m_axes
-        with e.loop(self.header.regions_at, self.header.regions_end, 8 * count) as at:
-            values = [e.field(args.at(at), number) for number in range(count)]
+        with e.loop(self.header.regions, self.header.regions_end, 8 * count) as at:
+            values = [e.field(at.to(POINTER), number) for number in range(count)]
             region, corner, extents = RegionHeader(*values[:fixed]), values[fixed::2], values[fixed + 1 :: 2]
             if self.m_span:
                 corner, extents = self.m_span[:1], [self.m_span[1] - self.m_span[0]]
@@ -216,8 +216,8 @@ class _Task:
                 with e.loop(first, last, 1, position) as number:
                     listed = self._listed(number + region.first_tile - self.first_tile)
                     rows = least + (number < longer).to(S64)
-                    kernels = args.at(self.header.micro_kernels_at).at((rows - 1) * (8 * len(MicroKernels._fields)))
-                    info = _TileInfo(rows, args.at(region.segments_at), args.at(region.segments_end), kernels, at)
+                    kernels = self.header.micro_kernels + (rows - 1) * (8 * len(MicroKernels._fields))
+                    info = _TileInfo(rows, region.segments, region.segments_end, kernels, at)
                     for place, value in enumerate(info):
                         e.store(listed.at(8 * place), value)
                     self._list_rows(listed, rows, position, corner, extents)

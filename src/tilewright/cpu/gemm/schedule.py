@@ -5,7 +5,7 @@ import itertools
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from tilewright.core.arrays import CACHE_LINE
 from tilewright.core.dims import Sizes, ceil_div, evaluate, is_static, symbols
@@ -14,7 +14,7 @@ from tilewright.cpu.codegen.args import LOCAL_BYTES
 from tilewright.cpu.codegen.block import needs_transpose
 from tilewright.cpu.codegen.point import is_contiguous
 from tilewright.cpu.codegen.streaming import outgrows_the_cache
-from tilewright.cpu.gemm.regions import a_load, padding_regions
+from tilewright.cpu.gemm.regions import a_load, region_rows
 from tilewright.cpu.target import host
 from tilewright.cpu.target.targets import Isa
 from tilewright.kernels.formula import ZERO, Access, Affine, Expr, Load, loop, nodes, nodes_of, reindex
@@ -80,9 +80,22 @@ class Numerics(NamedTuple):
         return self.micro_kernel != "vector" or self.k_group is not None
 
 
+class Unpacked(NamedTuple):
+    """Packing pays when many tiles read B, unless it needs no arithmetic and stays in the cache as it is."""
+
+    most_tiles: Any
+    most_elements: Any
+    has_m_span: Any  # whether the batches share out M among them
+
+    def is_exceeded(self, batches: Any, tiles: Any, elements: Any) -> Any:
+        """It takes numbers, or values in emitted code."""
+        sharing = 1 + self.has_m_span * (batches - 1)
+        return (tiles > self.most_tiles * sharing) & (elements > self.most_elements)
+
+
 @dataclass(frozen=True)
 class GemmSchedule:
-    """All that is settled before the run-time sizes are known. `blocking.bind` settles the rest."""
+    """All that is settled before the run-time sizes are known. The binder settles the rest."""
 
     isa: Isa = field(repr=False, hash=False)
     caches: host.Caches
@@ -97,23 +110,16 @@ class GemmSchedule:
     a_source: Literal["contiguous", "strided", "packed"]  # along K, where it lies, or else packed by each task
     a_prefetch_lines: int  # at the start of each row of the next tile
     b_layout: Literal["panels", "transposed", "plain"]  # of B, or of what it is computed from
-    b_sources: tuple[BSource, ...]  # with two, `b_source` picks at each size
-    most_unpacked_tiles: int  # B is packed only beyond both of these
-    most_unpacked_elements: int
+    b_sources: tuple[BSource, ...]  # with two, the second is for sizes beyond `unpacked`
+    unpacked: Unpacked
     prefetches_b: bool  # its next block
     prefetch_shares: int  # how many tiles share out that block's lines
     has_many_segments: bool  # of K, so that each block of K had better search for its own
-    has_m_span: bool  # whether the batches share out M among them
 
     @property
     def step_bytes(self) -> int:
         """Of one row of A or column of B, in one step of K."""
         return self.numerics.dot.k_pack * self.numerics.dot.b.bits // 8
-
-    def b_source(self, batches: int, tiles: int, elements: int) -> BSource:
-        """Packing pays when many tiles read B, unless it needs no arithmetic and stays in the cache as it is."""
-        tiles = ceil_div(tiles, max(batches, 1)) if self.has_m_span else tiles
-        return self.b_sources[-1 if tiles > self.most_unpacked_tiles and elements > self.most_unpacked_elements else 0]
 
     def __str__(self) -> str:
         kind, dot = self.numerics[:2]
@@ -161,23 +167,25 @@ def choose(kernel: Contract, isa: Isa, caches: host.Caches, is_followed: bool = 
         a_prefetch_lines=min(evaluate(kernel.sizes[last]) * b.dtype.bits // 8 // CACHE_LINE, 4),
         b_layout="panels" if in_panels else "transposed" if is_transposed else "plain",
         b_sources=sources,
-        most_unpacked_tiles=(8 if _is_cheap_to_dequantize(b, k_axis) else 1) if in_panels else 3 if is_stored else 1,
-        most_unpacked_elements=_most_in_place(loads[0], k_axis, caches) if is_stored else -1,
+        unpacked=Unpacked(
+            most_tiles=(8 if _is_cheap_to_dequantize(b, k_axis) else 1) if in_panels else 3 if is_stored else 1,
+            most_elements=_most_in_place(loads[0], k_axis, caches) if is_stored else -1,
+            has_m_span=any(span.axis == kernel.batches for span in kernel.spans),
+        ),
         prefetches_b=is_followed or matrices * n * k * b.dtype.bits // 8 > block_bytes(caches),
         prefetch_shares=4 if m > 3 * tile.mr else 2,
         has_many_segments=math.prod(map(evaluate, kernel.sizes[kernel.kept : last])) > 27,
-        has_m_span=any(span.axis == kernel.batches for span in kernel.spans),
     )
     if not symbols(kernel.dims()) <= {STEP}:
         return schedule
     # The sizes are known, so only what they need is compiled. In a Repeat, the padding may differ from step to step.
     moves = not is_static(*(along.padding for along in kernel.window_axes))
-    each = [padding_regions(kernel, {STEP: step}) for step in range(steps_of(kernel) if moves else 1)]
-    source = schedule.b_source(batches, sum(region.tiles(tile.mr) for region in each[0]), n * k)
-    regions = itertools.chain(*each)
-    shares = {rounded(r.rows / r.tiles(tile.mr)) for r in regions for rounded in (math.floor, math.ceil)}
-    tile_rows = schedule.tile_rows if schedule.has_m_span else tuple(sorted(shares))
-    return replace(schedule, b_sources=(source,), tile_rows=tile_rows)
+    each = [region_rows(kernel, {STEP: step}) for step in range(steps_of(kernel) if moves else 1)]
+    is_beyond = schedule.unpacked.is_exceeded(batches, sum(ceil_div(rows, tile.mr) for rows in each[0]), n * k)
+    cuts = ((rows, ceil_div(rows, tile.mr)) for rows in itertools.chain(*each))
+    shares = {share for rows, tiles in cuts for share in (rows // tiles, ceil_div(rows, tiles))}
+    tile_rows = schedule.tile_rows if schedule.unpacked.has_m_span else tuple(sorted(shares))
+    return replace(schedule, b_sources=(sources[-1 if is_beyond else 0],), tile_rows=tile_rows)
 
 
 def _micro_kernel(kernel: Contract, isa: Isa, b: Expr, m: int) -> tuple[RegisterTile, Numerics]:

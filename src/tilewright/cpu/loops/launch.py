@@ -1,34 +1,35 @@
-"""Compiles a loop nest's or a window's schedule, and fills in its args."""
+"""The engine's entry points for a loop nest and a window."""
 
-from tilewright.core.dims import Sizes, ceil_div
+from typing import Any
+
 from tilewright.cpu.codegen import jit
-from tilewright.cpu.codegen.args import Dispatch, Fields
+from tilewright.cpu.codegen.args import Fields
+from tilewright.cpu.codegen.binder import Binder, baseline
+from tilewright.cpu.codegen.bytecode import Operand
+from tilewright.cpu.codegen.launch import Placing
 from tilewright.cpu.loops import nest_schedule, window_schedule
+from tilewright.cpu.loops.tasks import NestBinder, WindowBinder
 from tilewright.cpu.target import host
 from tilewright.cpu.target.isa import Isa
-from tilewright.engine.memory_plan import Places
 from tilewright.kernels.plan import Kernel, Window
 
 
 class _Launch:
-    def __init__(self, schedule: nest_schedule.NestSchedule | window_schedule.WindowSchedule) -> None:
-        self.schedule, self.fields = schedule, Fields(schedule.kernel.writes())
+    def __init__(self, schedule: nest_schedule.NestSchedule | window_schedule.WindowSchedule, binder: Binder) -> None:
+        self.schedule, self.binder, self.fields = schedule, binder, Fields(schedule.kernel.writes())
         self.codes: list[jit.Code] = [schedule.emit(self.fields)]
-        self.function = jit.load(self.codes[0])
 
-    def call(self, sizes: Sizes, places: Places, threads: int) -> Dispatch:
-        header, cycles = self.schedule.bind(sizes, threads)
-        args = [*header, *self.fields.filled(sizes, places)]
-        return Dispatch(self.function, ceil_div(header.blocks, header.per_task), args, cycles)
+    def step(self, placing: Placing) -> tuple[tuple[Any, ...], list[Operand]]:
+        return self.schedule.problem(self.codes[0], placing.threads), placing.filled(self.fields)
 
 
 class NestLaunch(_Launch):
     def __init__(self, kernel: Kernel, isa: Isa) -> None:
-        super().__init__(nest_schedule.choose(kernel, isa, host.caches()))
+        super().__init__(nest_schedule.choose(kernel, isa, host.caches()), NestBinder(baseline(isa.triple)))
 
 
 class WindowLaunch(_Launch):
     @staticmethod
     def of(kernel: Window, isa: Isa) -> "WindowLaunch | None":
         schedule = window_schedule.choose(kernel, isa)
-        return WindowLaunch(schedule) if schedule else None
+        return WindowLaunch(schedule, WindowBinder(baseline(isa.triple))) if schedule else None

@@ -1,16 +1,15 @@
-"""Schedules for Map, Window and Reduce: the order of the loops, the axis of the vectors, and the split into tasks."""
+"""Schedules for Map, Window and Reduce: the order of the loops, the axis of the vectors, and the shape of a block."""
 
-import math
 from dataclasses import dataclass, field, replace
-from typing import Literal
 
-from tilewright.core.dims import Sizes, ceil_div, evaluate, is_static, product
+from tilewright.core.dims import ceil_div, evaluate, is_static, product
 from tilewright.core.dtypes import BOOL, F32, F64, S64
-from tilewright.cpu.codegen.args import LOCAL_BYTES, PARALLEL_CYCLES, TASK_CYCLES, Fields
+from tilewright.cpu.codegen.args import LOCAL_BYTES, Fields
 from tilewright.cpu.codegen.block import needs_transpose
 from tilewright.cpu.codegen.point import SHORT_ROW, SHORT_STRIDE, cluster_strides, is_contiguous
 from tilewright.cpu.codegen.streaming import outgrows_the_cache
-from tilewright.cpu.loops.nest import BAND, RUN, STRIP, Blocks, Nest, Numerics
+from tilewright.cpu.loops.nest import BAND, RUN, Nest, Numerics
+from tilewright.cpu.loops.tasks import BLOCK_SHAPES, BlockShape, NestProblem
 from tilewright.cpu.target import host
 from tilewright.cpu.target.isa import Isa
 from tilewright.kernels.formula import (
@@ -32,16 +31,9 @@ from tilewright.kernels.formula import (
 from tilewright.kernels.loops import rearranged
 from tilewright.kernels.plan import Kernel, Map, Reduce, Reduction, Store, Window
 
-TRANSPOSED_BLOCK = 64
-_LEAST_SHARE = PARALLEL_CYCLES / 2  # of a kernel, for a thread
 _CACHED_BYTES = 4 << 20  # a buffer this small is mostly found in a cache
 _LEAST_INLINED = 16_384  # points. Fewer take microseconds anyway, and would not repay code for their length.
 _MOST_INLINED = 1000  # operations on vectors
-_RARE_TASKS = 4  # for each thread, where most will find nothing to do
-
-
-# What a block of the last two kept axes is. The first two are transposed, square by square.
-BlockShape = Literal["squares", "strips", "whole row", "bands", "columns", "rows"]
 
 
 @dataclass(frozen=True)
@@ -84,36 +76,13 @@ class NestSchedule:
             guards=tuple(fields.abstract(kernel.guards())) if kernel.is_rare else (),
         )
 
-    def bind(self, sizes: Sizes, threads: int) -> tuple[Blocks[int], float]:
-        """The blocks and tasks, and roughly the cycles on one thread."""
-        extents, kept = [evaluate(extent, sizes) for extent in self.kernel.sizes], self.kernel.kept
-        *outer, height, width = extents[:kept]
-        cycles_each = self.cycles_per_point * max(math.prod(extents[kept:]), 1)
-        cycles = math.prod(extents[:kept]) * cycles_each
-        team = min(threads, max(int(cycles / _LEAST_SHARE), 1))
-        tasks_each = _RARE_TASKS if self.kernel.is_rare else math.ceil(cycles / team / TASK_CYCLES) or 1
-        per_task = max(math.ceil(cycles / cycles_each / (team * tasks_each)), 1)
-        grain = 1 if self.numerics.partials > 1 else 4 * self.isa.lanes  # what a block's width is a multiple of
-        match self.blocks:
-            case "rows":
-                columns = ceil_div(ceil_div(width, ceil_div(width, per_task) or 1), grain) * grain or grain
-                rows = ceil_div(height, ceil_div(height * min(columns, width), per_task) or 1) or 1
-            case "squares":
-                rows = columns = TRANSPOSED_BLOCK
-            case "strips":
-                rows, columns = 8 * TRANSPOSED_BLOCK, TRANSPOSED_BLOCK // 2
-            case "whole row":
-                rows, columns = 1, width or 1
-            case "bands":  # as wide as leaves work for every thread
-                parts = max(ceil_div(width, STRIP), ceil_div(threads, math.prod(outer) * height or 1))
-                columns = ceil_div(width, parts * grain) * grain or grain
-                rows = max(per_task // columns, 1)
-            case "columns":  # so that what the rows are gathered from stays in the cache
-                rows, columns = ceil_div(height, ceil_div(4 * threads * grain, width or 1)) or 1, grain
-        row_blocks, column_blocks = ceil_div(height, rows), ceil_div(width, columns)
-        blocks = math.prod(outer) * row_blocks * column_blocks
-        run = max(min(per_task // max(min(rows, height) * min(columns, width), 1), ceil_div(blocks, team)), 1)
-        return Blocks(rows, columns, row_blocks, column_blocks, run, blocks), cycles
+    def problem(self, code: object, threads: object) -> NestProblem:
+        sizes, kept = self.kernel.sizes, self.kernel.kept
+        *outer, height, width = sizes[:kept]
+        extents = product(sizes[:kept]), product(outer), height, width, product(sizes[kept:])
+        grain = 1 if self.numerics.partials > 1 else 4 * self.isa.lanes
+        shape = BLOCK_SHAPES.index(self.blocks)
+        return NestProblem(code, threads, *extents, self.cycles_per_point, shape, grain, self.kernel.is_rare)
 
 
 def choose(kernel: Kernel, isa: Isa, caches: host.Caches) -> NestSchedule:

@@ -1,15 +1,15 @@
 """Schedules for a Window that is worth code of its own. Any other is a loop nest like Map and Reduce."""
 
-import math
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from tilewright.core.arrays import CACHE_LINE
-from tilewright.core.dims import Sizes, ceil_div, evaluate, product
-from tilewright.cpu.codegen.args import TASK_CYCLES, Fields
+from tilewright.core.dims import ceil_div, evaluate, product
+from tilewright.cpu.codegen.args import Fields
 from tilewright.cpu.codegen.point import cluster_strides, is_clustered, is_contiguous
-from tilewright.cpu.loops.window import Rows, Stretch, WindowCode
+from tilewright.cpu.loops.tasks import WindowProblem
+from tilewright.cpu.loops.window import Stretch, WindowCode
 from tilewright.cpu.target.isa import Isa
 from tilewright.kernels.formula import Affine, Const, Expr, Index, Load, Size, axes_of, loop, nodes, nodes_of, reindex
 from tilewright.kernels.plan import Reduction, Window
@@ -65,17 +65,11 @@ class WindowSchedule:
             has_tail=channels % self.isa.lanes != 0,
         )
 
-    def bind(self, sizes: Sizes, threads: int) -> tuple[Rows[int], float]:
-        """The blocks and tasks, and roughly the cycles on one thread."""
-        extents = [evaluate(self.kernel.sizes[axis], sizes) for axis in self.kept + self.taps]
+    def problem(self, code: object, threads: object) -> WindowProblem:
+        extents, lanes = [self.kernel.sizes[axis] for axis in self.kept + self.taps], self.isa.lanes
         *outer, _, channels = extents[: len(self.kept)]
-        cycles = math.prod(extents) * (1.5 * len(self.kernel.reductions) / self.isa.lanes)
-        rows, grain = math.prod(outer), self.vectors * self.isa.lanes
-        parts = threads if rows < 8 * threads and rows % threads else 1
-        part = ceil_div(channels, parts * grain) * grain
-        blocks = rows * ceil_div(channels, part)
-        tasks = max(int(cycles) // (TASK_CYCLES * threads), 1) * threads
-        return Rows(part, ceil_div(channels, part), max(ceil_div(blocks, tasks), 1), blocks), cycles
+        cycles_per_term, grain = 1.5 * len(self.kernel.reductions) / lanes, self.vectors * lanes
+        return WindowProblem(code, threads, product(outer), channels, product(extents), cycles_per_term, grain)
 
 
 def choose(kernel: Window, isa: Isa) -> WindowSchedule | None:

@@ -3,17 +3,15 @@
 import contextlib
 from collections.abc import Callable
 
-import llvmlite.binding as llvm
-
 from tilewright.core import locks
 from tilewright.core.arrays import address_of
 from tilewright.cpu.codegen import jit
 from tilewright.cpu.runtime import threads
-from tilewright.cpu.runtime.pool import Control, Slot
+from tilewright.cpu.runtime.pool import Control
 from tilewright.cpu.target import host
 
-# A thread that holds one may need those after it. The last is llvmlite's, which any thread takes to unload code.
-_LOCKS = jit.lock, locks.importing, locks.interning, threads.team_lock, llvm.ffi.lib._lock
+# A thread that holds one may need those after it.
+_LOCKS = jit.lock, locks.importing, locks.interning, threads.team_lock
 _held: list[contextlib.ExitStack] = []
 stop_workers: list[Callable[[int], None]] = []  # empty until the runner is loaded, and changed under `jit.lock`
 
@@ -25,10 +23,10 @@ def _before() -> None:
             held.enter_context(lock)
         for stop in stop_workers:
             held.callback(threads.control.put, Control.BUSY, 0)
+            workers = threads.worker_ids()
             stop(address_of(threads.control))
-            for thread_id in filter(None, threads.slots[:, Slot.THREAD_ID].tolist()):
+            for thread_id in workers:
                 host.system.await_exit(thread_id)
-            threads.slots[:, Slot.THREAD_ID] = 0
         _held.append(held.pop_all())
 
 

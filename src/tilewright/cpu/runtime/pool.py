@@ -1,4 +1,4 @@
-"""The pool of threads, as generated code. Its threads never hold the GIL or enter Python.
+"""The pool of threads, as generated code. It reaches the system only through the host table in its control block.
 
 Each thread starts on its own stretch of a kernel's tasks, then helps with the others'. A worker that is slow to wake
 has its offer taken back, so a caller waits only for threads that are really working.
@@ -14,23 +14,16 @@ from tilewright.cpu.codegen.emitter import Emitter
 from tilewright.cpu.codegen.value import POINTER, Value
 from tilewright.cpu.target.host import system
 
+MAX_THREADS = 1024
 SLOTS_AT, SLOT_WORDS = 64, 32  # in words. Groups of words that different threads write lie 128 bytes apart.
-FLOAT_MODE_BYTES = 128  # room for any system's fenv_t
 SPINS = 8192  # before sleeping: a few hundred microseconds
 IDLE, OFFERED, RUNNING, QUIT = range(4)
-IMPORTS = (
-    "PyThread_start_new_thread",
-    "PyThread_allocate_lock",
-    "PyThread_acquire_lock",
-    "PyThread_release_lock",
-    "PyThread_get_thread_native_id",
-    system.YIELD,
-    system.GET_MASK,
-    system.SET_MASK,
-    "memcmp",
-    "fegetenv",
-    "fesetenv",
-)
+
+
+class Host(IntEnum):
+    """The addresses of the system's functions, in the control block. They have POSIX's signatures."""
+
+    START_THREAD, JOIN_THREAD, MAKE_SEMAPHORE, WAIT, WAKE, YIELD, GET_MASK, SET_MASK = range(8, 16)
 
 
 class Control(IntEnum):
@@ -38,13 +31,15 @@ class Control(IntEnum):
     FORK = 1  # if not 0, an OpenMP runtime's GOMP_parallel, whose threads then work in place of ours
     MEMBER = 2  # and its omp_get_thread_num
     MASKS = 3  # if not 0, two affinity masks: one that OpenMP has bound a thread to, and what it had before
+    PARALLEL_FOR = 4  # if not 0, the caller's own pool: `(user, n, function, argument)` calls `function(argument, i)`
+    USER = 5
     BUSY = 16
     WORKERS = 17  # how many are running
     FUNCTION = 32
     ARGS = 33
     BASES = 34
     THREADS = 35
-    FLOAT_MODE = 48
+    FLOAT_MODE = 36
 
 
 class Slot(IntEnum):
@@ -52,10 +47,10 @@ class Slot(IntEnum):
 
     STATE = 0
     ASLEEP = 1
-    LOCK = 2
     LOCAL = 3
-    THREAD_ID = 4
+    HANDLE = 4
     NUMBER = 5
+    SEMAPHORE = 8  # with room for any system's
     NEXT_TASK = 16
     LAST_TASK = 17
 
@@ -84,6 +79,10 @@ class Words:
     def swap_if(self, word: int, expected: int, value: int) -> Value:
         pair = self.e.effect(f"cmpxchg {self.at(word)}, i64 {expected}, i64 {value} seq_cst seq_cst", S64)
         return self.e.effect(f"extractvalue {{i64, i1}} {pair.text}, 1", BOOL)
+
+    def ask(self, function: Host, *arguments: Value | int) -> Value:
+        """Of the control block."""
+        return self.e.call(self.address(function), *arguments, returns=S32)
 
     def slot(self, number: Value) -> "Words":
         return Words(self.e, self.at(SLOTS_AT).at(number * (8 * SLOT_WORDS)))
@@ -117,33 +116,32 @@ def _worker(e: Emitter) -> None:
         slot = Words(e, pointer)
         me = slot[Slot.NUMBER]
         control = Words(e, pointer.at(me * (-8 * SLOT_WORDS) - 8 * SLOTS_AT))
-        slot[Slot.THREAD_ID] = e.call("PyThread_get_thread_native_id", returns=S64)
         with e.repeat() as again:
             spins = [e.constant(0)]
             with e.repeat(spins) as keep_spinning:
-                _relax(e, spins)
+                _relax(control, spins)
                 keep_spinning(slot[Slot.STATE].eq(IDLE) & (spins[0] < SPINS))
             state = slot[Slot.STATE]
             with e.when(state.eq(IDLE) & (spins[0] >= SPINS)):
-                _sleep(e, slot)
+                _sleep(control, slot)
             with e.when(slot.swap_if(Slot.STATE, OFFERED, RUNNING)):
-                e.call("fesetenv", control.at(Control.FLOAT_MODE), returns=S32)
+                _set_float_mode(e, control[Control.FLOAT_MODE])
                 e.call("work", control.pointer, me, slot.address(Slot.LOCAL))
                 slot[Slot.STATE] = IDLE
             again(state.ne(QUIT))
-        slot[Slot.STATE] = IDLE
 
 
 def _guest(e: Emitter) -> None:
-    """What each thread of an OpenMP team does for one kernel."""
-    with e.function("guest", POINTER) as (pointer,):
-        control, own_mode = Words(e, pointer), e.stack(FLOAT_MODE_BYTES)
-        me = e.call(control.address(Control.MEMBER), returns=S32).to(S64)
+    """What each thread of another pool does for one kernel. `member` asks OpenMP which it is."""
+    with e.function("guest", POINTER, S32) as (pointer, number):
+        control, me = Words(e, pointer), number.to(S64)
         with e.when(me < control[Control.THREADS]):
-            e.call("fegetenv", own_mode, returns=S32)
-            e.call("fesetenv", control.at(Control.FLOAT_MODE), returns=S32)
+            own_mode = _float_mode(e)
+            _set_float_mode(e, control[Control.FLOAT_MODE])
             e.call("work", pointer, me, control.slot(me).address(Slot.LOCAL))
-            e.call("fesetenv", own_mode, returns=S32)
+            _set_float_mode(e, own_mode)
+    with e.function("member", POINTER) as (pointer,):
+        e.call("guest", pointer, e.call(Words(e, pointer).address(Control.MEMBER), returns=S32))
 
 
 def _share(e: Emitter) -> None:
@@ -156,31 +154,35 @@ def _share(e: Emitter) -> None:
         with e.when(~has_pool[0]), e.loop(first, last) as task:
             e.call(function, args, bases, local, task)
         with e.when(has_pool[0]):
-            fork, count = control[Control.FORK], [wanted]
-            with e.when(fork.eq(0), count):
+            fork, parallel_for, count = control[Control.FORK], control[Control.PARALLEL_FOR], [wanted]
+            is_own = (fork | parallel_for).eq(0)
+            with e.when(is_own, count):
                 _start_workers(e, control, wanted)
                 count[0] = wanted.minimum(control[Control.WORKERS] + 1)
             [threads] = count
             control[Control.FUNCTION], control[Control.ARGS], control[Control.BASES] = function, args, bases
             control[Control.THREADS] = threads
-            e.call("fegetenv", control.at(Control.FLOAT_MODE), returns=S32)
+            control[Control.FLOAT_MODE] = _float_mode(e)
             with e.loop(0, threads) as number:
                 slot = control.slot(number)
                 ends = (first + (last - first) * (number + n) // threads for n in (0, 1))
                 slot[Slot.NEXT_TASK], slot[Slot.LAST_TASK] = ends
+            control.slot(e.constant(0))[Slot.LOCAL] = local
+            with e.when(parallel_for.ne(0)):
+                user = control.address(Control.USER)
+                e.call(parallel_for.to(POINTER), user, threads.to(S32), e.symbol("guest"), pointer)
             with e.when(fork.ne(0)):
-                control.slot(e.constant(0))[Slot.LOCAL] = local
                 # Always the whole team, since OpenMP ends the threads that one region leaves out.
                 e.call(
-                    fork.to(POINTER), e.symbol("guest"), pointer, control[Control.WANTED].to(S32), e.constant(0, S32)
+                    fork.to(POINTER), e.symbol("member"), pointer, control[Control.WANTED].to(S32), e.constant(0, S32)
                 )
-            with e.when(fork.eq(0)):
+            with e.when(is_own):
                 with e.loop(1, threads) as number:
-                    _signal(e, control.slot(number), OFFERED)
+                    _signal(control, control.slot(number), OFFERED)
                 e.call("work", pointer, 0, local)
                 with e.loop(1, threads) as number:
                     control.slot(number).swap_if(Slot.STATE, OFFERED, IDLE)
-                    _await_idle(e, control.slot(number))
+                    _await_idle(control, control.slot(number))
             control[Control.BUSY] = 0
 
 
@@ -189,11 +191,11 @@ def _stop(e: Emitter) -> None:
     with e.function("stop", POINTER) as (pointer,):
         control, spins = Words(e, pointer), [e.constant(0)]
         with e.repeat(spins) as again:
-            _relax(e, spins)
+            _relax(control, spins)
             again(control.update(Control.BUSY, "xchg", 1).ne(0))
         with e.loop(1, control[Control.WORKERS] + 1) as number:
-            _signal(e, control.slot(number), QUIT)
-            _await_idle(e, control.slot(number))
+            _signal(control, control.slot(number), QUIT)
+            control.ask(Host.JOIN_THREAD, control.slot(number)[Slot.HANDLE], 0)
         control[Control.WORKERS] = 0
 
 
@@ -201,13 +203,11 @@ def _start_workers(e: Emitter, control: Words, wanted: Value) -> None:
     """If the system refuses a thread, those that exist do the work."""
     with e.loop(control[Control.WORKERS] + 1, wanted) as number, e.when((control[Control.WORKERS] + 1).eq(number)):
         slot = control.slot(number)
-        with e.when(slot[Slot.LOCK].eq(0)):
-            slot[Slot.LOCK] = e.call("PyThread_allocate_lock", returns=POINTER)
-            _acquire(e, slot)
-        slot[Slot.NUMBER] = number
+        slot[Slot.NUMBER], slot[Slot.STATE], slot[Slot.ASLEEP] = number, IDLE, 0
+        control.ask(Host.MAKE_SEMAPHORE, slot.at(Slot.SEMAPHORE), 0, 0)
         with _unbound(e, control):
-            thread = e.call("PyThread_start_new_thread", e.symbol("worker"), slot.pointer, returns=S64)
-        with e.when(thread.ne(-1)):
+            error = control.ask(Host.START_THREAD, slot.at(Slot.HANDLE), 0, e.symbol("worker"), slot.pointer)
+        with e.when(error.eq(0)):
             control[Control.WORKERS] = number
 
 
@@ -217,51 +217,62 @@ def _unbound(e: Emitter, control: Words) -> Iterator[None]:
     masks, own, is_bound = control[Control.MASKS], e.stack(system.MASK_BYTES), [e.constant(0, BOOL)]
     place, given = masks.to(POINTER), masks.to(POINTER).at(system.MASK_BYTES)
 
-    def call(function: str, mask: Value) -> Value:
-        return e.call(function, e.constant(0, S32), system.MASK_BYTES, mask, returns=S32)
-
     with e.when(masks.ne(0), is_bound):
-        is_bound[0] = call(system.GET_MASK, own).eq(0) & e.call(
-            "memcmp", own, place, system.MASK_BYTES, returns=S32
-        ).eq(0)
+        is_bound[0] = control.ask(Host.GET_MASK, 0, system.MASK_BYTES, own).eq(0)
+        with e.loop(0, system.MASK_BYTES, 8, is_bound) as at:
+            is_bound[0] &= e.load(own.at(at)).eq(e.load(place.at(at)))
     with e.when(is_bound[0]):
-        call(system.SET_MASK, given)
+        control.ask(Host.SET_MASK, 0, system.MASK_BYTES, given)
     yield
     with e.when(is_bound[0]):
-        call(system.SET_MASK, own)
+        control.ask(Host.SET_MASK, 0, system.MASK_BYTES, own)
 
 
-def _acquire(e: Emitter, slot: Words) -> None:
-    e.call("PyThread_acquire_lock", slot.address(Slot.LOCK), e.constant(1, S32), returns=S32)
+def _float_mode(e: Emitter) -> Value:
+    """The thread's rounding and its treatment of subnormals."""
+    if e.isa.architecture == "aarch64":
+        return e.call("llvm.aarch64.get.fpcr", returns=S64)
+    e.call("llvm.x86.sse.stmxcsr", word := e.stack(8))
+    return e.load(word, S32).to(S64)
 
 
-def _sleep(e: Emitter, slot: Words) -> None:
-    """Whoever clears ASLEEP owes the sleeper one release of its lock, unless it is the sleeper itself."""
+def _set_float_mode(e: Emitter, mode: Value) -> None:
+    if e.isa.architecture == "aarch64":
+        e.call("llvm.aarch64.set.fpcr", mode)
+    else:
+        e.store(word := e.stack(8), mode)
+        e.call("llvm.x86.sse.ldmxcsr", word)
+
+
+def _sleep(control: Words, slot: Words) -> None:
+    """Whoever clears ASLEEP owes the sleeper one post of its semaphore, unless it is the sleeper itself."""
+    e = control.e
     slot.update(Slot.ASLEEP, "xchg", 1)
     must_wait = [slot[Slot.STATE].eq(IDLE)]
     with e.when(~must_wait[0], must_wait):
         must_wait[0] = slot.update(Slot.ASLEEP, "xchg", 0).eq(0)
-    with e.when(must_wait[0]):
-        _acquire(e, slot)
+    with e.when(must_wait[0]), e.repeat() as again:
+        again(control.ask(Host.WAIT, slot.at(Slot.SEMAPHORE)).ne(0))  # a signal has cut it short
 
 
-def _signal(e: Emitter, slot: Words, state: int) -> None:
+def _signal(control: Words, slot: Words, state: int) -> None:
     slot.update(Slot.STATE, "xchg", state)
-    with e.when(slot.update(Slot.ASLEEP, "xchg", 0).ne(0)):
-        e.call("PyThread_release_lock", slot.address(Slot.LOCK))
+    with control.e.when(slot.update(Slot.ASLEEP, "xchg", 0).ne(0)):
+        control.ask(Host.WAKE, slot.at(Slot.SEMAPHORE))
 
 
-def _await_idle(e: Emitter, slot: Words) -> None:
-    spins = [e.constant(0)]
-    with e.repeat(spins) as again:
-        _relax(e, spins)
+def _await_idle(control: Words, slot: Words) -> None:
+    spins = [control.e.constant(0)]
+    with control.e.repeat(spins) as again:
+        _relax(control, spins)
         again(slot[Slot.STATE].ne(IDLE))
 
 
-def _relax(e: Emitter, spins: list[Value]) -> None:
+def _relax(control: Words, spins: list[Value]) -> None:
     """One turn of a waiting loop. Now and then it yields, in case the awaited thread needs this core."""
+    e = control.e
     if hint := e.isa.spin_hint:
         e.call(hint[0], *(e.constant(argument, S32) for argument in hint[1]))
     spins[0] = spins[0] + 1
     with e.when((spins[0] & 511).eq(0)):
-        e.call(system.YIELD, returns=S32)
+        control.ask(Host.YIELD)

@@ -14,15 +14,15 @@ from tilewright.core.errors import invalid
 from tilewright.core.lifetimes import immortal
 from tilewright.core.settings import leading_number
 from tilewright.cpu.codegen.args import THREAD_BYTES
-from tilewright.cpu.runtime.pool import SLOT_WORDS, SLOTS_AT, Control, Slot
+from tilewright.cpu.runtime.pool import MAX_THREADS, SLOT_WORDS, SLOTS_AT, Control, Host, Slot
 from tilewright.cpu.target import host
 
-MAX_THREADS = 1024
 HUGE_PAGE = 2 << 20
 
 
 control: Array = immortal(aligned_bytes(8 * (SLOTS_AT + MAX_THREADS * SLOT_WORDS), 128, zeroed=True).view(np.int64))
 slots = control[SLOTS_AT:].reshape(MAX_THREADS, SLOT_WORDS)
+control[min(Host) : max(Host) + 1] = host.system.host_functions()
 team_lock = threading.RLock()
 _own_counts: list[int] = []  # the number of threads outside a team, once for each caller inside one
 
@@ -77,10 +77,15 @@ def leave_teams() -> None:
 
 def prepare_workers(threads: int) -> None:
     """Gives each its local scratch memory. They start when a kernel first needs them."""
-    for slot in slots[1:threads]:
+    for slot in slots[1:threads] if threads > 1 and not slots[threads - 1, Slot.LOCAL] else ():
         if not slot[Slot.LOCAL]:
             slot[Slot.LOCAL] = address_of(immortal(aligned_bytes(THREAD_BYTES, HUGE_PAGE)))
     note_binding(threads)
+
+
+def worker_ids() -> list[int]:
+    """The system's numbers for those that are running."""
+    return [*map(host.system.thread_id, slots[1 : control[Control.WORKERS] + 1, Slot.HANDLE].tolist())]
 
 
 def note_binding(threads: int = MAX_THREADS) -> None:
@@ -108,7 +113,7 @@ def _register_with_threadpoolctl() -> None:
 
     class Controller(threadpoolctl.LibController):  # type: ignore[misc]
         user_api = internal_api = "tilewright"
-        filename_prefixes = ("libllvmlite", "llvmlite")  # it finds pools by a loaded library, and this is ours
+        filename_prefixes = ("_multiarray_umath",)  # it finds pools by a loaded library, and NumPy's will do
 
         def get_num_threads(self) -> int:
             return get_num_threads()

@@ -13,14 +13,20 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-YIELD = "sched_yield"  # the C function that lets another thread have this core
-GET_MASK, SET_MASK = "sched_getaffinity", "sched_setaffinity"  # of a thread, or 0 for the caller; the bytes; a mask
+from tilewright.core.errors import OutOfMemory, Unsupported
+
+# The C library's functions that fill the host table, in the order of its words.
+HOST_FUNCTIONS = (
+    *("pthread_create", "pthread_join", "sem_init", "sem_wait", "sem_post"),
+    *("sched_yield", "sched_getaffinity", "sched_setaffinity"),
+)
+LIBRARY_NAME = "lib{}.so"
 MASK_BYTES = 1024  # a bit for each of the most cores that a kernel can have
 
 _BINDING_VARIABLES = "OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY"
 _OPENMP_RUNTIME = re.compile(r" (/.*/lib(?:gomp|omp|iomp5)\b[^/\n]*\.so[.0-9]*)$", re.MULTILINE)
 _AT_HWCAP, _AT_HWCAP2 = 16, 26
-_ARM_FEATURES = {  # LLVM's name for each bit of the kernel's
+ARM_FEATURES = {  # LLVM's name for each bit of the kernel's
     "neon": (_AT_HWCAP, 1),
     "dotprod": (_AT_HWCAP, 20),
     "sve": (_AT_HWCAP, 22),
@@ -29,9 +35,39 @@ _ARM_FEATURES = {  # LLVM's name for each bit of the kernel's
 }
 _PR_SVE_GET_VL = 51
 _ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA = 158, 0x1023, 18
-_madvise = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int)(
-    ("madvise", ctypes.CDLL(None))
-)
+_libc = ctypes.CDLL(None, use_errno=True)
+_madvise = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int)(("madvise", _libc))
+
+
+class ExecutableMemory:
+    """A copy of some code, which is never writable and executable at once. Linux makes Arm's caches agree."""
+
+    def __init__(self, code: bytes) -> None:
+        try:
+            self._pages = mmap.mmap(-1, max(len(code), 1), mmap.MAP_PRIVATE)
+            self._pages.write(code)
+            self.address = ctypes.addressof(ctypes.c_char.from_buffer(self._pages))
+            protection = mmap.PROT_READ | mmap.PROT_EXEC
+            if _libc.mprotect(ctypes.c_size_t(self.address), ctypes.c_size_t(len(self._pages)), protection):
+                raise OSError(ctypes.get_errno(), "mprotect")
+        except PermissionError as error:
+            causes = "SELinux, a seccomp filter or systemd's MemoryDenyWriteExecute"
+            raise Unsupported(f"cpu: the system forbids executable memory, which kernels need: see {causes}") from error
+        except OSError as error:
+            raise OutOfMemory(f"cpu: too little memory to generate code of {len(code):,} bytes") from error
+
+
+def host_functions() -> list[int]:
+    return [ctypes.cast(_libc[name], ctypes.c_void_p).value or 0 for name in HOST_FUNCTIONS]
+
+
+def open_library(path: Path) -> ctypes.CDLL:
+    return ctypes.CDLL(os.fspath(path))
+
+
+def thread_id(handle: int) -> int:
+    """Of a thread that has not been joined. Linux numbers a thread's clock after it."""
+    return ~(time.pthread_getcpuclockid(handle) >> 3)
 
 
 def openmp_team(library: str) -> list[int]:
@@ -110,18 +146,17 @@ def cache_sizes() -> dict[str, int]:
 
 
 def arm_features() -> set[str]:
-    """LLVM reads /proc/cpuinfo for these, which an emulator may leave describing the real processor."""
-    getauxval = ctypes.CFUNCTYPE(ctypes.c_ulong, ctypes.c_ulong)(("getauxval", ctypes.CDLL(None)))
-    return {name for name, (word, bit) in _ARM_FEATURES.items() if getauxval(word) >> bit & 1}
+    getauxval = ctypes.CFUNCTYPE(ctypes.c_ulong, ctypes.c_ulong)(("getauxval", _libc))
+    return {name for name, (word, bit) in ARM_FEATURES.items() if getauxval(word) >> bit & 1}
 
 
 def sve_bits() -> int:
-    return int(8 * (ctypes.CDLL(None).prctl(_PR_SVE_GET_VL, 0, 0, 0, 0) & 0xFFFF))
+    return int(8 * (_libc.prctl(_PR_SVE_GET_VL, 0, 0, 0, 0) & 0xFFFF))
 
 
 def request_tiles() -> bool:
     """Asks that this process may use AMX's registers. Until it may, touching one kills it."""
-    return bool(ctypes.CDLL(None).syscall(*map(ctypes.c_long, (_ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA))) == 0)
+    return bool(_libc.syscall(*map(ctypes.c_long, (_ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA))) == 0)
 
 
 def model_name() -> str | None:

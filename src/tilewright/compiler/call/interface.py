@@ -1,0 +1,46 @@
+"""All that a call needs to know of a program. It is small, so a stored program opens without its operations."""
+
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from tilewright.compiler.tracing.signature import Signature
+from tilewright.core.desc import Desc
+from tilewright.core.dims import Dim
+from tilewright.kernels.view import View
+
+if TYPE_CHECKING:
+    from tilewright.compiler.lower import Plan
+
+
+@dataclass
+class Interface:
+    """Operands are numbered as the signature's `places` are: the inputs, then the outputs."""
+
+    signature: Signature
+    descs: list[Desc]  # as the kernels take them
+    firsts: list[int]  # the first that is the same array, as an input that is handed back is
+    written: list[int]  # among the inputs
+    gaps: dict[Dim, str]  # what must not be negative, and the first message that says so
+
+    @staticmethod
+    def of(signature: Signature, plan: "Plan") -> "Interface":
+        views, firsts, gaps = [*plan.inputs, *plan.outputs], dict[View, int](), dict[Dim, str]()
+        for low, high, message in dict.fromkeys((*signature.graph.requirements, *plan.requirements)):
+            gaps.setdefault(high - low, message)
+        written = [number for number, view in enumerate(plan.inputs) if view.buffer in plan.overwritten]
+        numbers = [firsts.setdefault(view, number) for number, view in enumerate(views)]
+        return Interface(signature, [view.desc for view in views], numbers, written, gaps)
+
+    @property
+    def count(self) -> int:
+        """Of inputs."""
+        return len(self.signature.graph.inputs)
+
+    @property
+    def distinct(self) -> list[int]:
+        """The operands that the runner takes."""
+        return [*dict.fromkeys(self.firsts)]
+
+    def without_operations(self) -> "Interface":
+        graph = replace(self.signature.graph, constants={}, nodes=[], requirements=[])
+        return replace(self, signature=replace(self.signature, graph=graph, partition=None))

@@ -1,0 +1,150 @@
+"""The quick way to take a call's arrays: the runner checks them, and binds their sizes if those are new."""
+
+import bisect
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tilewright.compiler.call.binding import Binding
+from tilewright.compiler.call.interface import Interface
+from tilewright.core import tensors
+from tilewright.core.desc import Desc
+from tilewright.core.devices import HOST
+from tilewright.core.dims import Sizes
+from tilewright.core.memory import is_number
+from tilewright.core.tree import flattener, refill
+from tilewright.engine.machine import DONE, Bound, Machine, Runnable
+from tilewright.primitives.base.graph import Value
+
+# From a call's arguments and `out` to its result, or to None if they must take the long way.
+Shortcut = Callable[[tuple[Any, ...], Any], Any]
+_Run = Callable[[Sequence[Any]], Any]
+_State = tuple[_Run, _Run, list[Callable[[], Any]]]  # a Bound's `fits` and `run`, and each new result's allocator
+
+
+def shortcut(interface: Interface, machine: Machine, runnable: Runnable, binding: Binding, bound: Bound) -> Shortcut:
+    signature, count, distinct = interface.signature, interface.count, interface.distinct
+    places = [bisect.bisect_left(distinct, number) for number in interface.firsts[count:]]
+    sizing = _Sizing(interface, machine, runnable, binding)
+    state, has_one_result = sizing.state(binding.sizes, bound), isinstance(signature.outputs, Value)
+    is_new = has_one_result and places[0] >= count
+    quick = _to_new_result(sizing, state) if is_new else _to_results(sizing, state, places)
+    if has_one_result and not is_new:
+        quick = functools.partial(_to_input, quick)
+    if binding.for_torch:
+        quick = functools.partial(_with_tensors, interface.written, quick)
+    if not has_one_result:
+        model = signature.outputs
+        is_flat = type(model) in (tuple, list) and all(isinstance(item, Value) for item in model)
+        build = type(model) if is_flat else functools.partial(refill, model)
+        quick = functools.partial(_nested, flattener(model, lambda _: None), build, quick)
+    if all(isinstance(nest, Value) and not nest.is_weak for nest in signature.inputs):
+        return quick
+    return functools.partial(_flattened, flattener(signature.inputs, lambda x: _boxed if x.is_weak else None), quick)
+
+
+class _Sizing:
+    def __init__(self, interface: Interface, machine: Machine, runnable: Runnable, binding: Binding) -> None:
+        self.count, self.machine, self.runnable, self.for_torch = interface.count, machine, runnable, binding.for_torch
+        self.is_open = bool(binding.sizes)
+        descs: dict[Desc, int] = {}  # a decoder's results are mostly alike
+        self.kinds = [descs.setdefault(interface.descs[n], len(descs)) for n in interface.distinct[self.count :]]
+        self.descs = [*descs]
+        self.lend = None if not self.for_torch else tensors.capsules() if machine.device == HOST else tensors.ordinary
+
+    def state(self, sizes: Sizes, bound: Bound) -> _State:
+        allocators = [self.machine.allocator(desc.at(sizes), self.for_torch) for desc in self.descs]
+        each = [allocators[kind] for kind in self.kinds]
+        if lend := self.lend:
+            return lambda arrays: bound.fits(lend(arrays)), lambda arrays: bound.run(lend(arrays)), each
+        return bound.fits, bound.run, each
+
+    def state_for(self, inputs: Sequence[Any]) -> _State | None:
+        if not self.is_open or len(inputs) != self.count:
+            return None
+        found = self.runnable.bind_to(self.lend(inputs) if self.lend else inputs)
+        return found and self.state(*found)
+
+
+def _to_new_result(sizing: _Sizing, state: _State) -> Shortcut:
+    """For the smallest calls, which it spares a look at the sizes. Threads may race, since the runner checks it all."""
+    _, run, [allocate] = state
+
+    def shortcut(arrays: tuple[Any, ...], out: Any) -> Any:
+        nonlocal run, allocate
+        result = allocate() if out is None else out
+        if run((*arrays, result)) == DONE:
+            return result
+        if not (resized := sizing.state_for(arrays)):
+            return None
+        _, run, [allocate] = resized
+        result = allocate() if out is None else out
+        return result if run((*arrays, result)) == DONE else None
+
+    return shortcut
+
+
+def _to_results(sizing: _Sizing, latest: _State, places: list[int]) -> Shortcut:
+    """Its `out` and its result are lists."""
+    count, is_open = sizing.count, sizing.is_open
+    are_distinct = places == [*range(count, count + len(places))]  # from the inputs, and from each other
+
+    def shortcut(arrays: tuple[Any, ...], out: list[Any] | None) -> Any:
+        nonlocal latest
+        if len(arrays) != count or not (out is None or are_distinct):
+            return None
+        fits, run, allocators = latest
+        if is_open and not fits(arrays):
+            if not (resized := sizing.state_for(arrays)):
+                return None
+            _, run, allocators = latest = resized
+        taken = (*arrays, *(out or [allocate() for allocate in allocators]))
+        return (out or [taken[place] for place in places]) if run(taken) == DONE else None
+
+    return shortcut
+
+
+def _to_input(shortcut: Shortcut, arrays: tuple[Any, ...], out: Any) -> Any:
+    """The one result is an input, written in place."""
+    return results[0] if out is None and (results := shortcut(arrays, None)) else None
+
+
+def _flattened(flatten: Callable[..., bool], shortcut: Shortcut, arrays: tuple[Any, ...], out: Any) -> Any:
+
+    found: list[Any] = []
+    return shortcut(tuple(found), out) if flatten(arrays, found) else None
+
+
+def _nested(
+    flatten: Callable[..., bool], build: Callable[..., Any], shortcut: Shortcut, arrays: tuple[Any, ...], out: Any
+) -> Any:
+    if out is None:
+        return (results := shortcut(arrays, None)) and build(results)
+    found: list[Any] = []
+    return out if flatten(out, found) and shortcut(arrays, found) else None
+
+
+def _with_tensors(written: list[int], shortcut: Shortcut, arrays: tuple[Any, ...], out: Any) -> Any:
+    """Leaves to the long way a call without tensors, whose results are arrays, and any write that torch refuses."""
+    plain = tensors.plain_types()
+    if out is None and plain.isdisjoint(map(type, arrays)):
+        return None
+    if out is None and not written:
+        return shortcut(arrays, None)
+    targets = [arrays[number] for number in written if number < len(arrays)]
+    targets += () if out is None else out if type(out) is list else (out,)
+    for target in targets:
+        if type(target) not in plain or tensors.write_refusal(target):
+            return None
+    result = True  # so that a run that is cut short counts too
+    try:
+        return (result := shortcut(arrays, out))
+    finally:
+        if result is not None:
+            tensors.count_writes(targets)
+
+
+def _boxed(item: Any) -> Any:
+    return np.array(item) if is_number(item) else item

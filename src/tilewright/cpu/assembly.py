@@ -1,0 +1,85 @@
+"""From kernels and their machine code to an image: the plan that binds them, and the linking."""
+
+import contextlib
+import itertools
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from tilewright.core.arrays import Array
+from tilewright.core.desc import Desc
+from tilewright.core.dims import Symbol, Symbolic
+from tilewright.core.dtypes import U8
+from tilewright.cpu.codegen import jit
+from tilewright.cpu.codegen.bytecode import Assembler, Together
+from tilewright.cpu.codegen.emitter import words_in
+from tilewright.cpu.codegen.launch import Launch, Placing
+from tilewright.cpu.codegen.linker import joined
+from tilewright.cpu.runtime.image import Image
+from tilewright.cpu.runtime.native import KINDS
+from tilewright.cpu.runtime.table import Argument, Part, Plan, Source, Table, dlpack_type, offset_of
+from tilewright.engine.machine import Conditions
+from tilewright.engine.memory_plan import MemoryPlan
+from tilewright.kernels.formula import Buffer
+from tilewright.kernels.plan import Kernel
+from tilewright.kernels.repeat import groups
+from tilewright.kernels.view import View
+
+SIGNAL_CYCLES = 300_000_000  # about 100 ms
+STRETCH_CYCLES = 1_000_000_000
+
+
+def assembled(
+    kernels: Sequence[Kernel],
+    launches: Sequence[Launch],
+    compiled: Mapping[jit.Code, jit.Compiled],
+    memory: MemoryPlan,
+    resident: Mapping[Buffer, Array],
+    conditions: Conditions,
+) -> Image:
+    linked, starts = joined(each.linked for each in compiled.values())
+    plan = Assembler({code: start + each.offsets["kernel"] for (code, each), start in zip(compiled.items(), starts)})
+    for number, gap in enumerate(conditions.gaps):
+        plan.require(gap, number)
+    descs = [as_array(view.desc) for view in memory.arguments]
+    layouts = tuple((desc.nbytes, *itertools.chain(*zip(desc.shape, desc.strides))) for desc in descs)
+    plan.keep(layouts, offset_of(Table, "layouts"))
+    places, end = memory.places(plan.word, {buffer: plan.address(1 + n) for n, buffer in enumerate(resident)})
+    plan.keep(end, offset_of(Table, "scratch_bytes"))
+    for group in groups(kernels):
+        repeat = kernels[group[0]].repeat
+        is_together = bool(repeat and repeat.private)
+        together = Together(memory.private_slot * is_together, group[0])
+        with plan.repeat(repeat.count, together) if repeat else contextlib.nullcontext():
+            placing = Placing(plan, places, 1 if is_together else plan.threads)
+            for number in group:
+                plan.step(number, launches[number].binder, *launches[number].step(placing))
+
+    dtypes, code = [desc.dtype for desc in descs], plan.instructions
+    arguments = [
+        Argument(dlpack_type(desc.dtype), KINDS.index(desc.dtype), desc.dtype.bits // 8, desc.ndim, is_written)
+        for desc, is_written in zip(descs, memory.is_written)
+    ]
+    found = _sources(memory.arguments, conditions.bounds) if plan.symbols else {}
+    sources = [found.get(symbol, Source(len(descs), Part.SIZE, 0)) for symbol in plan.symbols]
+    guess = words_in(Table) + plan.table_words + len(plan.literals) + plan.registers + len(sources) + 64
+    counts = len(arguments), len(sources), len(plan.literals), plan.registers, len(code), guess
+    head = Plan(*counts, SIGNAL_CYCLES, STRETCH_CYCLES)
+    words = np.array([*itertools.chain(head, *arguments, *sources, reversed(plan.literals))], np.int64)
+    words = np.concatenate([words, np.array(code + [0] * (len(code) % 2), np.int32).view(np.int64)])
+    faults = [kernel.fault for kernel in kernels]
+    return Image(linked, words, [*resident.values()], plan.symbols, dtypes, [*conditions.gaps.values()], faults)
+
+
+def as_array(desc: Desc) -> Desc:
+    return desc if desc.is_array else Desc.dense((desc.nbytes,), U8)
+
+
+def _sources(arguments: Sequence[View], bounds: Mapping[Buffer, Symbol]) -> dict[Symbol, Source]:
+    """The first that tells each. A size is trusted before a stride, which an axis of one element leaves open."""
+    found = {bounds[view.buffer]: Source(n, Part.VALUE, 0) for n, view in enumerate(arguments) if view.buffer in bounds}
+    for part, (number, view) in itertools.product((Part.SIZE, Part.STRIDE), enumerate(arguments)):
+        for axis, dim in enumerate(view.shape if part == Part.SIZE else view.desc.strides):
+            if isinstance(dim, Symbolic) and dim.symbol and view.desc.is_array:
+                found.setdefault(dim.symbol, Source(number, part, axis))
+    return found

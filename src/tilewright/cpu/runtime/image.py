@@ -1,0 +1,71 @@
+"""A program as the runtime takes it: code, a plan and constants, none of which holds an address."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from typing import Any
+
+import numpy as np
+
+from tilewright.core.arrays import Array, address_of, aligned_bytes, require_room
+from tilewright.core.dims import Sizes, Symbol
+from tilewright.core.dtypes import DType
+from tilewright.core.errors import InvalidArgument
+from tilewright.cpu.codegen import jit
+from tilewright.cpu.codegen.binder import SMALL_TABLE
+from tilewright.cpu.codegen.emitter import words_in
+from tilewright.cpu.codegen.linker import Linked
+from tilewright.cpu.runtime import native, threads
+from tilewright.cpu.runtime.native import Bound
+from tilewright.cpu.runtime.table import Plan, Table
+from tilewright.engine.machine import DONE
+
+TOO_LARGE_MESSAGE = "program: the sizes are too large"
+
+
+@dataclass(eq=False)
+class Image:
+    linked: Linked  # the kernels and their binders
+    plan: Array  # words, which a `Plan` heads
+    constants: Sequence[Array]  # flat bytes
+    symbols: Sequence[Symbol]  # in the order of the plan's sources
+    dtypes: Sequence[DType]  # of the arguments
+    requirements: Sequence[str]  # the message of each
+    faults: Sequence[str | None]  # of each kernel
+
+    def __post_init__(self) -> None:
+        self._builtins, self._code = native.builtins(), jit.mapped(self.linked)
+        self._addresses = np.array([self._code.address, *map(address_of, self.constants)], np.int64)
+        self._words: int = Plan(*self.plan[: words_in(Plan)].tolist()).table_words  # for the next table
+        native.introduce(self.dtypes)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Image, tuple(getattr(self, field.name) for field in fields(self))
+
+    def bind(self, sizes: Sizes, threads: int) -> Bound:
+        status, bound = self._bound(np.array([threads, *map(sizes.__getitem__, self.symbols)], np.int64))
+        if status != DONE:
+            raise InvalidArgument(self.requirements[status - 1] if status > 0 else TOO_LARGE_MESSAGE)
+        return bound
+
+    def bind_to(self, inputs: Sequence[object]) -> tuple[Sizes, Bound] | None:
+        """For a user's own arrays. None unless they fit as they are."""
+        given = np.empty(1 + len(self.symbols), np.int64)
+        given[0] = threads.get_num_threads()
+        if self._builtins.solve(self.plan, given, *inputs) != DONE:
+            return None
+        status, bound = self._bound(given)
+        return (dict(zip(self.symbols, given[1:].tolist())), bound) if status == DONE and bound.fits(inputs) else None
+
+    def _bound(self, given: Array) -> tuple[int, Bound]:
+        table, words = np.empty(self._words, np.int64), 0
+        while not words:
+            status = self._builtins.bind(self.plan, self._addresses, given, table)
+            head = Table(*table[: words_in(Table)].tolist())
+            require_room(head.scratch_bytes)
+            words = len(table) + (head.free - head.end) // 8
+            if status == SMALL_TABLE:
+                table, words = aligned_bytes(8 * 3 * words).view(np.int64), 0
+        if status == DONE:
+            self._words = words + words // 4
+        threads.prepare_workers(int(given[0]))
+        return status, Bound(table, self.dtypes, self.faults, self)
