@@ -31,7 +31,7 @@ def fold(plan: Plan, graph: Graph, machine: Machine) -> tuple[list[Kernel], dict
     block = machine.empty(offsets[-1])  # one allocation, so that it can lie in huge pages
     data |= {buffer: block[offset : offset + evaluate(buffer.nbytes)] for buffer, offset in zip(made, offsets)}
     if early:
-        machine.executable(early, [], data).bind({}, machine.threads()).run_checked([])
+        machine.folding.executable(early, [], data).bind({}, machine.threads()).run_checked([])
     for constants in (graph.constants, plan.graph.constants):
         constants |= {
             value: Memory(view.desc, data[view.buffer]) for value, view in packed.items() if value in constants

@@ -4,6 +4,7 @@ An entry is `(tag, contents)`. A field that an older form lacks takes its defaul
 releases pass over an unknown field, so one that changes results needs a new `VERSION`.
 """
 
+import collections
 import dataclasses
 from typing import Any
 
@@ -52,6 +53,16 @@ def _fields(kind: Any) -> dict[str, str]:
 
 
 def encode(signature: Signature) -> tuple[int, Any]:
+    return VERSION, plain((signature.graph, signature.names, signature.inputs, signature.outputs))
+
+
+def decode(version: int, stored: Any) -> Signature:
+    if version > VERSION:
+        raise Unsupported(f"pickle: this Program has format {version}, and this release reads up to {VERSION}")
+    return Signature(*built(stored))
+
+
+def plain(whole: Any) -> Any:
     tags, numbers = {kind: tag for tag, kind in _tags().items()}, dict[Value, int]()
 
     def plain(item: Any) -> Any:
@@ -73,16 +84,15 @@ def encode(signature: Signature) -> tuple[int, Any]:
             return kind, [*map(plain, item)]
         return item
 
-    return VERSION, plain((signature.graph, signature.names, signature.inputs, signature.outputs))
+    return plain(whole)
 
 
-def decode(version: int, stored: Any) -> Signature:
-    if version > VERSION:
-        raise Unsupported(f"pickle: this Program has format {version}, and this release reads up to {VERSION}")
+def built(stored: Any) -> Any:
+    """It also reads what has been through JSON, with lists for tuples, and the fields of a named tuple for its class."""
     tags, values = _tags(), dict[int, Value]()
 
     def built(item: Any) -> Any:
-        if not isinstance(item, tuple):
+        if not isinstance(item, tuple | list):
             return item
         match item:
             case "value", (number, shape, dtype, is_weak):
@@ -99,6 +109,8 @@ def decode(version: int, stored: Any) -> Signature:
                 return tuple(map(built, items))
             case "list", items:
                 return [*map(built, items)]
+            case dict(fields), items:
+                return collections.namedtuple(**fields)._make(map(built, items))  # type: ignore[call-arg]
             case named_tuple, list(items):
                 return named_tuple._make(map(built, items))
         tag, contents = item
@@ -114,7 +126,7 @@ def decode(version: int, stored: Any) -> Signature:
         vars(instance).update(fields)
         return instance
 
-    return Signature(*built(stored))
+    return built(stored)
 
 
 def _logical(data: Any) -> tuple[tuple[int, ...], str, bytes]:

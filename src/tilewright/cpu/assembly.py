@@ -7,9 +7,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from tilewright.core.arrays import Array
-from tilewright.core.desc import Desc
 from tilewright.core.dims import Symbol, Symbolic
-from tilewright.core.dtypes import U8
 from tilewright.cpu.codegen import jit
 from tilewright.cpu.codegen.bytecode import Assembler, Together
 from tilewright.cpu.codegen.emitter import words_in
@@ -17,7 +15,8 @@ from tilewright.cpu.codegen.launch import Launch, Placing
 from tilewright.cpu.codegen.linker import joined
 from tilewright.cpu.runtime.image import Image
 from tilewright.cpu.runtime.native import KINDS
-from tilewright.cpu.runtime.table import Argument, Part, Plan, Source, Table, dlpack_type, offset_of
+from tilewright.cpu.runtime.table import Argument, Part, Plan, Source, Table, as_array, dlpack_type, offset_of
+from tilewright.cpu.target.isa import PORTABLE, Isa
 from tilewright.engine.machine import Conditions
 from tilewright.engine.memory_plan import MemoryPlan
 from tilewright.kernels.formula import Buffer
@@ -36,6 +35,7 @@ def assembled(
     memory: MemoryPlan,
     resident: Mapping[Buffer, Array],
     conditions: Conditions,
+    isa: Isa = PORTABLE,
 ) -> Image:
     linked, starts = joined(each.linked for each in compiled.values())
     plan = Assembler({code: start + each.offsets["kernel"] for (code, each), start in zip(compiled.items(), starts)})
@@ -68,11 +68,7 @@ def assembled(
     words = np.array([*itertools.chain(head, *arguments, *sources, reversed(plan.literals))], np.int64)
     words = np.concatenate([words, np.array(code + [0] * (len(code) % 2), np.int32).view(np.int64)])
     faults = [kernel.fault for kernel in kernels]
-    return Image(linked, words, [*resident.values()], plan.symbols, dtypes, [*conditions.gaps.values()], faults)
-
-
-def as_array(desc: Desc) -> Desc:
-    return desc if desc.is_array else Desc.dense((desc.nbytes,), U8)
+    return Image(isa, linked, words, [*resident.values()], plan.symbols, dtypes, [*conditions.gaps.values()], faults)
 
 
 def _sources(arguments: Sequence[View], bounds: Mapping[Buffer, Symbol]) -> dict[Symbol, Source]:

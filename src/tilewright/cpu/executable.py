@@ -6,8 +6,10 @@ from tilewright.core.arrays import Array
 from tilewright.core.dims import Sizes
 from tilewright.cpu.assembly import assembled
 from tilewright.cpu.attention.launch import AttentionBackwardLaunch, AttentionLaunch
+from tilewright.cpu.attention.schedule import with_split_kv
 from tilewright.cpu.codegen import jit
 from tilewright.cpu.codegen.launch import Launch
+from tilewright.cpu.gemm import prepack
 from tilewright.cpu.gemm.launch import ContractLaunch, NextWeights, next_weights
 from tilewright.cpu.loops.launch import NestLaunch, WindowLaunch
 from tilewright.cpu.runtime import native
@@ -20,6 +22,12 @@ from tilewright.kernels.formula import Buffer
 from tilewright.kernels.plan import Contract, Kernel, Window
 from tilewright.kernels.repeat import gathered
 from tilewright.kernels.view import View
+
+
+def with_prepack(kernel: Kernel, isa: Isa) -> list[Kernel]:
+    if isinstance(kernel, Contract):
+        return prepack.with_prepack(kernel, isa)
+    return with_split_kv(kernel) if isinstance(kernel, Attention) else [kernel]
 
 
 def launch(kernel: Kernel, isa: Isa, following: NextWeights | None = None) -> Launch:
@@ -42,7 +50,7 @@ class Executable:
         conditions: Conditions,
         isa: Isa,
     ) -> None:
-        self.kernels, self.resident, self._conditions = gathered(kernels), resident, conditions
+        self.kernels, self.resident, self._conditions, self._isa = gathered(kernels), resident, conditions, isa
         self.memory, self.launches = MemoryPlan(self.kernels, arguments, resident), list[Launch]()
         self._compiled = jit.compiled(self._codes(isa), get_num_threads())
         self._compiled.pop(native.ENTRY, None)
@@ -51,7 +59,7 @@ class Executable:
     def assemble(self) -> None:
         """Again, whenever a launch has changed."""
         parts = self.kernels, self.launches, self._compiled, self.memory, self.resident, self._conditions
-        self.image = assembled(*parts)
+        self.image = assembled(*parts, self._isa)
 
     def kernel_infos(self) -> tuple[KernelInfo, ...]:
         return tuple(

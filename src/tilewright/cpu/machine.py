@@ -1,25 +1,28 @@
-"""The CPU, as the compiler sees it."""
+"""The CPU, as the compiler sees it. The code generators load when they are first needed: a stored program needs none."""
 
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+import llvmlite
 
 from tilewright.core import verbose
 from tilewright.core.arrays import aligned_bytes
 from tilewright.core.devices import HOST
-from tilewright.cpu import facts, tuning
-from tilewright.cpu.attention.schedule import with_split_kv
+from tilewright.core.locks import cached_property, importing
+from tilewright.cpu import facts
 from tilewright.cpu.codegen import jit
-from tilewright.cpu.executable import Executable
-from tilewright.cpu.gemm import prepack
 from tilewright.cpu.runtime.allocation import allocator
 from tilewright.cpu.runtime.threads import get_num_threads
-from tilewright.cpu.target.isa import Isa, current
+from tilewright.cpu.target import host
+from tilewright.cpu.target.isa import Isa, current, emulated, runs_here
 from tilewright.engine.machine import NO_CONDITIONS, Conditions, Tuning
-from tilewright.kernels.attention import Attention
 from tilewright.kernels.formula import Buffer
-from tilewright.kernels.plan import Contract, Kernel
+from tilewright.kernels.plan import Kernel, TargetInfo
 from tilewright.kernels.view import View
+
+if TYPE_CHECKING:
+    from tilewright.cpu.executable import Executable
 
 verbose.facts.append(facts.log_head)
 
@@ -29,12 +32,30 @@ class CpuMachine:
     empty, allocator, threads = staticmethod(aligned_bytes), staticmethod(allocator), staticmethod(get_num_threads)
 
     def __init__(self, isa: Isa) -> None:
-        self.isa, self.target_info = isa, prepack.target_info(isa)
+        self.isa = isa
+
+    @cached_property
+    def target_info(self) -> TargetInfo:
+        with importing:
+            from tilewright.cpu.gemm.prepack import target_info
+        return target_info(self.isa)
+
+    @property
+    def cache_key(self) -> object:
+        return self.isa, host.caches(), host.system.cores(), llvmlite.__version__
+
+    @property
+    def folding(self) -> "CpuMachine":
+        return (
+            self
+            if self.isa == current() or (runs_here(self.isa) and not self.isa.tile_dots)
+            else _machines(emulated(self.isa))
+        )
 
     def with_prepack(self, kernel: Kernel) -> list[Kernel]:
-        if isinstance(kernel, Contract):
-            return prepack.with_prepack(kernel, self.isa)
-        return with_split_kv(kernel) if isinstance(kernel, Attention) else [kernel]
+        with importing:
+            from tilewright.cpu.executable import with_prepack
+        return with_prepack(kernel, self.isa)
 
     def executable(
         self,
@@ -43,7 +64,10 @@ class CpuMachine:
         resident: Mapping[Buffer, Any],
         conditions: Conditions = NO_CONDITIONS,
         tune: Tuning = "none",
-    ) -> Executable:
+    ) -> "Executable":
+        with importing:
+            from tilewright.cpu import tuning
+            from tilewright.cpu.executable import Executable
         executable = Executable(kernels, arguments, resident, conditions, self.isa)
         if tune == "all":
             tuning.tune(executable)

@@ -1,6 +1,5 @@
 """What the compiler needs of the CPU and of a GPU alike. It reaches an engine through nothing else."""
 
-import importlib
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,6 +9,7 @@ from tilewright.core.desc import MAX_ELEMENTS, Desc
 from tilewright.core.devices import HOST
 from tilewright.core.dims import Dim, Sizes, Symbol, evaluate, product
 from tilewright.core.errors import invalid
+from tilewright.core.locks import imported
 from tilewright.core.memory import Data
 from tilewright.engine.memory_plan import MemoryPlan
 from tilewright.kernels.formula import Buffer
@@ -78,6 +78,10 @@ class Executable(Runnable, Protocol):
     def kernels(self) -> Sequence[Kernel]: ...
 
     @property
+    def image(self) -> Any:
+        """On the CPU, what can be stored of it: a Runnable that pickles, with its `constants`."""
+
+    @property
     def memory(self) -> MemoryPlan: ...
 
     def kernel_infos(self) -> tuple[KernelInfo, ...]: ...
@@ -85,8 +89,18 @@ class Executable(Runnable, Protocol):
 
 class Machine(Hashable, Protocol):
     device: str  # where its data lies
-    target_info: TargetInfo
     statistics: Counter[str]  # how many of its kernels were "compiled" and how many came "from disk", so far
+
+    @property
+    def target_info(self) -> TargetInfo: ...
+
+    @property
+    def cache_key(self) -> object:
+        """All of the machine that decides a program's code and its bits."""
+
+    @property
+    def folding(self) -> "Machine":
+        """The one that computes and packs constants for it. That is itself, unless it is another processor."""
 
     def threads(self) -> int:
         """How many would share each kernel of a call made now."""
@@ -112,7 +126,7 @@ class Machine(Hashable, Protocol):
 
 def machine_for(device: str) -> Machine:
     """Engines are found by name, so that the GPU's, which is slow to import, loads only when it is needed."""
-    engine = importlib.import_module(f"tilewright.{'cpu' if device == HOST else 'gpu'}.machine")
+    engine = imported(f"tilewright.{'cpu' if device == HOST else 'gpu'}.machine")
     machine: Machine = engine.machine_of(device)
     return machine
 

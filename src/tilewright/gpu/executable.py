@@ -26,6 +26,8 @@ from tilewright.kernels.view import View
 
 
 class GpuExecutable:
+    image = None
+
     def __init__(
         self,
         kernels: Sequence[Kernel],

@@ -60,6 +60,8 @@ def assign(target: Data, values: Array) -> Data:
 
 
 class CompiledEngine:
+    has_shortcuts = True
+
     def __init__(self, interface: Interface, machine: Machine, executable: Runnable) -> None:
         self.interface, self.machine, self.executable = interface, machine, executable
         self.names, self.count, self.numbers = interface.signature.places, interface.count, interface.distinct
@@ -74,8 +76,6 @@ class CompiledEngine:
 
 
 class BoundCall:
-    has_shortcut = True
-
     def __init__(self, engine: CompiledEngine, binding: Binding, threads: int) -> None:
         self.engine, self.binding, self.threads = engine, binding, threads
         # These come first, since they refuse a result that is too large, and binding may take time in proportion.
@@ -89,7 +89,7 @@ class BoundCall:
         for number, out in enumerate(arrays[engine.count :]):
             if out is not results[number]:
                 # An input that is handed back may share memory with `out`.
-                source = _duplicate(results[number]) if overlap(results[number], out) else results[number]
+                source = duplicate(results[number]) if overlap(results[number], out) else results[number]
                 results[number] = self.copy(source, out)
         return results
 
@@ -127,9 +127,9 @@ class BoundCall:
 
     @cached_property
     def shortcut(self) -> Shortcut | None:
-        if not self.has_shortcut or not self.engine.results or not all(desc.is_array for desc in self.binding.descs):
-            return None
         engine = self.engine
+        if not engine.has_shortcuts or not engine.results or not all(desc.is_array for desc in self.binding.descs):
+            return None
         return shortcut(engine.interface, engine.machine, engine.executable, self.binding, self.bound)
 
     def separate(self, taken: Arrays) -> None:
@@ -141,10 +141,10 @@ class BoundCall:
             if overlap(taken[a], taken[b]):
                 if is_written[b]:
                     raise written_twice(*(engine.names[engine.numbers[n]] for n in (a, b)))
-                taken[b] = _duplicate(taken[b])
+                taken[b] = duplicate(taken[b])
 
 
-def _duplicate(data: Data) -> Data:
+def duplicate(data: Data) -> Data:
     """With the same strides, whatever they are."""
     if isinstance(data, Memory):
         return Memory(data.desc, data.buffer.copy()) if data.device == HOST else moved(data, data.device)

@@ -31,6 +31,7 @@ class Signature:
     title: str = "program"
     device: str = HOST  # the first GPU that its examples or constants lie on
     partition: Callable[[], str] | None = None  # its fields in the verbose log, if it is one of a graph
+    result_names: tuple[str, ...] = ()  # where a model has its own
 
     def __post_init__(self) -> None:
         nests = zip((*self.names, "out"), (*self.inputs, self.outputs))

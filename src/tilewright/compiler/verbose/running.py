@@ -59,7 +59,7 @@ class Log:
 class _LoggedCall(BoundCall):
     """Runs the kernels one at a time. Nothing in `BoundCall` asks whether the log is on."""
 
-    has_shortcut = False
+    shortcut = None
 
     def __init__(self, log: Log, binding: Binding, threads: int) -> None:
         super().__init__(log.engine, binding, threads)

@@ -17,6 +17,7 @@ from tilewright.cpu.codegen.linker import Linked
 from tilewright.cpu.runtime import native, threads
 from tilewright.cpu.runtime.native import Bound
 from tilewright.cpu.runtime.table import Plan, Table
+from tilewright.cpu.target.isa import Isa
 from tilewright.engine.machine import DONE
 
 TOO_LARGE_MESSAGE = "program: the sizes are too large"
@@ -24,6 +25,7 @@ TOO_LARGE_MESSAGE = "program: the sizes are too large"
 
 @dataclass(eq=False)
 class Image:
+    isa: Isa
     linked: Linked  # the kernels and their binders
     plan: Array  # words, which a `Plan` heads
     constants: Sequence[Array]  # flat bytes

@@ -3,7 +3,8 @@
 from enum import IntEnum
 from typing import Any, NamedTuple
 
-from tilewright.core.dtypes import BF16, E8M0, F4_E2M1, F8_E4M3, F8_E5M2, DType
+from tilewright.core.desc import Desc
+from tilewright.core.dtypes import BF16, E8M0, F4_E2M1, F8_E4M3, F8_E5M2, U8, DType
 
 _DLPACK_CODES = {"signed": 0, "unsigned": 1, "float": 2, BF16: 4, "bool": 6, F8_E4M3: 10, F8_E5M2: 12, E8M0: 14}
 _DLPACK_CODES |= {F4_E2M1: 17}
@@ -84,6 +85,10 @@ class Step(NamedTuple):
     may_stop: Any  # after each stretch
     kernel: Any  # its number in the program
     cycles: Any
+
+
+def as_array(desc: Desc) -> Desc:
+    return desc if desc.is_array else Desc.dense((desc.nbytes,), U8)
 
 
 def dlpack_type(dtype: DType) -> int:

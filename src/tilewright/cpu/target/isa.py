@@ -11,7 +11,7 @@ from tilewright.cpu.target import host
 from tilewright.cpu.target.targets import ISAS, ONEDNN_NAMES, PORTABLE, Isa
 from tilewright.engine.machine import overrides
 
-__all__ = ["ISAS", "PORTABLE", "Isa", "ceilings", "current", "emulated", "runs_here", "using"]
+__all__ = ["ISAS", "ONEDNN_NAMES", "PORTABLE", "Isa", "ceilings", "current", "emulated", "runs_here", "using"]
 
 _WITH_AVX_VNNI = re.compile("fp16|amx|avx10")  # oneDNN's levels of AVX-512 that include it
 

@@ -61,8 +61,21 @@ def host_functions() -> list[int]:
     return [ctypes.cast(_libc[name], ctypes.c_void_p).value or 0 for name in HOST_FUNCTIONS]
 
 
-def open_library(path: Path) -> ctypes.CDLL:
-    return ctypes.CDLL(os.fspath(path))
+def is_in_c_library(name: str) -> bool:
+    return hasattr(ctypes.CDLL("libc.so.6"), name)
+
+
+def path_of(descriptor: int) -> str:
+    """It opens the same file, whatever has become of its name."""
+    return f"/proc/self/fd/{descriptor}"
+
+
+@functools.cache
+def open_library(content: bytes) -> ctypes.CDLL:
+    """From a copy, under a name that is never used again: the loader would take a known name for a known library."""
+    with open(descriptor := os.memfd_create("tilewright"), "wb", closefd=False) as file:
+        file.write(content)
+    return ctypes.CDLL(path_of(descriptor))
 
 
 def thread_id(handle: int) -> int:

@@ -1,0 +1,54 @@
+"""Telling whether a file is still what it was, mostly without reading it."""
+
+import contextlib
+import hashlib
+import os
+import stat
+import time
+from typing import NamedTuple
+
+_READ_ALWAYS = 1 << 20  # bytes
+_TICK = 0.02  # seconds, within which two writes may get the same time
+
+
+class Fingerprint(NamedTuple):
+    path: str
+    nbytes: int
+    digest: bytes
+    status: tuple[int, ...] | None  # what any write would change, where that is certain
+
+    @staticmethod
+    def of(path: str | os.PathLike[str]) -> "Fingerprint":
+        """Raises OSError unless it is a regular file."""
+        path = os.path.join(os.getcwd(), path)
+        found = _regular(path)
+        age = time.time() - found.st_ctime
+        tick = _TICK if found.st_ctime_ns % 10**9 else 2.0  # some file systems count whole seconds, or pairs
+        is_certain = found.st_size > _READ_ALWAYS and age > tick - _TICK - 1e-3
+        with open(path, "rb") as file:
+            if is_certain:
+                time.sleep(max(tick - age, 0))
+                with contextlib.suppress(OSError):  # a write through a mapping sets the time only if its page is clean
+                    os.fsync(file.fileno())
+            digest = hashlib.file_digest(file, "sha256").digest()
+        return Fingerprint(path, found.st_size, digest, _status(found) if is_certain else None)
+
+    def holds(self) -> bool:
+        try:
+            if _status(found := _regular(self.path)) == self.status or found.st_size != self.nbytes:
+                return found.st_size == self.nbytes
+            with open(self.path, "rb") as file:
+                return hashlib.file_digest(file, "sha256").digest() == self.digest
+        except OSError:
+            return False
+
+
+def _regular(path: str) -> os.stat_result:
+    if not stat.S_ISREG((found := os.stat(path)).st_mode):
+        raise OSError(0, "it is not a regular file", path)
+    return found
+
+
+def _status(found: os.stat_result) -> tuple[int, ...]:
+    """No program can set the last of these."""
+    return found.st_dev, found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns

@@ -1,0 +1,45 @@
+"""The file that tells `tw.load` how an exported program is called. C needs none of it."""
+
+import json
+from pathlib import Path
+from typing import NamedTuple
+
+from tilewright.compiler import saved
+from tilewright.compiler.call.interface import Interface
+from tilewright.compiler.tracing.signature import Signature
+from tilewright.core.errors import InvalidArgument, Unsupported
+
+FORMAT = 1  # of the whole folder
+SUFFIX = ".tilewright.json"
+
+
+class Manifest(NamedTuple):
+    interface: Interface
+    library: str  # its SHA-256
+
+    def text(self) -> str:
+        interface = self.interface.without_operations()
+        signature, gaps = interface.signature, [*interface.gaps.items()]
+        parts = signature.graph, signature.names, signature.inputs, signature.outputs, signature.title
+        stored = saved.plain((parts, (interface.descs, interface.firsts, interface.written), gaps))
+        return json.dumps({"format": FORMAT, "library": self.library, "interface": stored}, default=_named_tuple)
+
+    @staticmethod
+    def read(path: Path) -> "Manifest":
+        try:
+            found = json.loads(path.read_bytes())
+            if found["format"] > FORMAT:
+                raise Unsupported(f"load: {path} has format {found['format']}, and this release reads up to {FORMAT}")
+            parts, operands, gaps = saved.built(found["interface"])
+            descs, firsts, written = operands
+            return Manifest(Interface(Signature(*parts), descs, firsts, written, dict(gaps)), found["library"])
+        except OSError as error:
+            raise InvalidArgument(f"load: cannot read {path}: {error.strerror}") from None
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+            raise InvalidArgument(f"load: {path} is damaged, or is not tilewright's") from None
+
+
+def _named_tuple(item: object) -> object:
+    if isinstance(item, type) and hasattr(item, "_fields"):
+        return {"typename": item.__name__, "field_names": item._fields}
+    raise Unsupported(f"export: expected dicts whose keys are text or numbers, got {type(item).__name__}")
