@@ -8,6 +8,7 @@ import ml_dtypes
 import numpy as np
 import onnx
 import torch
+import transformers
 from onnxruntime import quantization
 
 from benchmarks.harness import peers
@@ -16,16 +17,66 @@ FOLDER = peers.ROOT / ".peers" / "models"
 OPSET, BF16_OPSET = 17, 22
 F32, BF16 = onnx.TensorProto.FLOAT, onnx.TensorProto.BFLOAT16
 LARGEST = float(ml_dtypes.finfo(ml_dtypes.bfloat16).max)
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOLLM2_CACHE = [f"{layer}.{part}" for layer in range(30) for part in ("key", "value")]
 
 
 def exported(name: str, module: torch.nn.Module, inputs: Mapping[str, torch.Tensor]) -> Path:
     """For inputs of these shapes."""
+    return _kept(name, lambda path: _export(module, (), path, kwargs=inputs, input_names=[*inputs]))
+
+
+def resnet_50() -> Path:
+    """For a batch of any size."""
 
     def export(path: Path) -> None:
-        with warnings.catch_warnings(action="ignore"):
-            torch.onnx.export(module, (), path, kwargs=inputs, input_names=[*inputs], opset_version=OPSET, dynamo=False)
+        model = transformers.AutoModelForImageClassification.from_pretrained("microsoft/resnet-50")
+        axes = {"pixels": {0: "batch"}, "logits": {0: "batch"}}
+        pixels = torch.zeros(2, 3, 224, 224)
+        _export(model, (pixels,), path, input_names=["pixels"], output_names=["logits"], dynamic_axes=axes)
 
-    return _kept(name, export)
+    return _kept("ResNet-50-any-batch", export)
+
+
+def smollm2() -> Path:
+    """In f32 with its key/value cache, and with the inputs, outputs and run-time sizes that Optimum gives a decoder."""
+
+    def export(path: Path) -> None:
+        model = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32)
+        feeds = smollm2_feeds(tokens=3, past=2)
+        batch, tokens, past, total = "batch_size", "sequence_length", "past_sequence_length", "total_sequence_length"
+        inputs = {"input_ids": {1: tokens}, "attention_mask": {1: total}, "position_ids": {1: tokens}}
+        inputs |= {f"past_key_values.{name}": {2: past} for name in SMOLLM2_CACHE}
+        outputs = {"logits": {1: tokens}} | {f"present.{name}": {2: total} for name in SMOLLM2_CACHE}
+        axes = {name: {0: batch, **others} for name, others in (inputs | outputs).items()}
+        arguments = tuple(torch.from_numpy(feeds[name]) for name in inputs)
+        _export(_Decoder(model), arguments, path, input_names=[*inputs], output_names=[*outputs], dynamic_axes=axes)
+
+    return _kept("SmolLM2", export)
+
+
+def smollm2_feeds(tokens: int, past: int) -> dict[str, np.ndarray]:
+    """For one sequence: `tokens` random tokens, after `past` others whose keys and values are random."""
+    rng = np.random.default_rng(0)
+    return {
+        "input_ids": rng.integers(49152, size=(1, tokens)),
+        "attention_mask": np.ones((1, past + tokens), np.int64),
+        "position_ids": np.arange(past, past + tokens)[None],
+        **{f"past_key_values.{name}": rng.standard_normal((1, 3, past, 64), np.float32) for name in SMOLLM2_CACHE},
+    }
+
+
+class _Decoder(torch.nn.Module):
+    """Takes and returns the cache as plain tensors, which is all that ONNX has."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, ids: torch.Tensor, mask: torch.Tensor, positions: torch.Tensor, *past: torch.Tensor) -> tuple:
+        cache = transformers.DynamicCache(zip(past[::2], past[1::2]))
+        logits = self.model(ids, attention_mask=mask, position_ids=positions, past_key_values=cache).logits
+        return logits, *(each for layer in cache.layers for each in (layer.keys, layer.values))
 
 
 def quantized(name: str, source: Path, feeds: Mapping[str, np.ndarray], is_transformer: bool) -> list[Path]:
@@ -84,6 +135,11 @@ def in_bf16(name: str, source: Path) -> Path:
         onnx.save(model, path)
 
     return _kept(f"{name}-bf16", convert)
+
+
+def _export(module: torch.nn.Module, arguments: tuple, path: Path, **settings: object) -> None:
+    with warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(module, arguments, path, opset_version=OPSET, dynamo=False, **settings)
 
 
 def _kept(name: str, make: Callable[[Path], None]) -> Path:
