@@ -122,6 +122,10 @@ class Emitter:
         """The same offset, for many addresses. LLVM would otherwise give each a pointer of its own in each loop."""
         return self.pure(S64, 0, f"freeze {value.base}", value) + value.addend
 
+    def loop_start(self, pointer: Value) -> Value:
+        """The same pointer, as one term. LLVM's strength reduction would try each grouping of its terms at each use."""
+        return self.pure(POINTER, 0, f"freeze {pointer.base}", pointer).at(pointer.addend)
+
     def intrinsic(self, name: str, dtype: DType, lanes: int, *operands: Value) -> Value:
         return self.pure(dtype, lanes, self._call(name, type_name(dtype, lanes), operands), *operands)
 

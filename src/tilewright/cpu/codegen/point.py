@@ -40,6 +40,7 @@ class Point:
     count: Value | None = None
     accs: Sequence[Value] = ()  # what `Accumulator` nodes read
     values: dict[Expr, Value] = field(default_factory=dict)
+    is_step: bool = False  # of a hot loop along the last axis
 
     @property
     def mask(self) -> Value | None:
@@ -182,6 +183,8 @@ class Point:
         """(pointer, or one per lane; elements from lane to lane on top of that; mask)"""
         pointer = self.frame.address(place.address)
         for part in self._parts(place.terms, self.value(place.further)):
+            if self.is_step and pointer.depth < part.depth == self.indices[-1].depth and not pointer.lanes:
+                pointer = self.frame.e.loop_start(pointer)
             pointer = pointer.at(part * _size(place))
         return pointer, *self._step_and_mask(place)
 

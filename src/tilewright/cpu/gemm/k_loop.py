@@ -48,7 +48,9 @@ class KLoop(NamedTuple):
         e, invariants = start.emitter, [self._invariants(b, point) for point in points_at(start)]
 
         def at(k: Value) -> list[Point]:
-            return [replace(point, values=dict(values)) for point, values in zip(points_at(k), invariants)]
+            return [
+                replace(point, values=dict(values), is_step=True) for point, values in zip(points_at(k), invariants)
+            ]
 
         has_rest = self.multiple % self.unroll != 0
         middle = start + (stop - start & -self.unroll) if has_rest else stop
