@@ -1,5 +1,6 @@
 """Sizes and strides that may be known only at run time."""
 
+import functools
 import math
 import numbers
 import operator
@@ -48,13 +49,20 @@ def _remainder(a: Dim, b: Dim) -> Dim:
 
 def _arithmetic(function: Callable[[Dim, Dim], Dim], flipped: bool = False) -> Callable[["Symbolic", Dim], Dim]:
     def method(self: "Symbolic", other: Any) -> Any:
-        if not isinstance(other, Symbolic):
-            if not isinstance(other, int) and not is_integer(other):
-                return NotImplemented
+        if isinstance(other, Symbolic):
+            other = other._items
+        elif isinstance(other, int) or is_integer(other):
             other = operator.index(other)
-        return function(other, self) if flipped else function(self, other)
+        else:
+            return NotImplemented
+        return _result(function, other, self._items) if flipped else _result(function, self._items, other)
 
     return method
+
+
+@functools.lru_cache(1024)  # the layers of a network repeat the same few sums
+def _result(function: Callable[[Dim, Dim], Dim], *operands: int | tuple[tuple[_Product, int], ...]) -> Dim:
+    return function(*(x if isinstance(x, int) else Symbolic(dict(x)) for x in operands))
 
 
 def _terms(dim: Dim) -> Mapping[_Product, int]:
@@ -112,10 +120,10 @@ class Symbolic:
     __array_priority__ = 1.0
 
     def __init__(self, terms: Mapping[_Product, int]) -> None:
-        self.terms = terms
+        self.terms, self._items = terms, tuple(terms.items())
         self.symbol = None
         if len(terms) == 1:
-            [(product, factor)] = terms.items()
+            [(product, factor)] = self._items
             if factor == 1 and len(product) == 1 and isinstance(product[0], Symbol):
                 self.symbol = product[0]
 
@@ -150,7 +158,7 @@ class Symbolic:
 
     @cached_property
     def _hash(self) -> int:
-        return hash(self.symbol.name if self.symbol else frozenset(self.terms.items()))
+        return hash(self.symbol.name if self.symbol else frozenset(self._items))
 
     def _undecided(self, *_: object) -> Any:
         raise InvalidArgument(f"compile: {self} is known only at run time, so Python cannot branch or loop on it")
