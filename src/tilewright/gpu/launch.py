@@ -15,7 +15,6 @@ from tilewright.gpu.device import Device, descriptor_maker
 from tilewright.gpu.nest import Nest
 from tilewright.gpu.target import Target
 from tilewright.kernels.attention import Attention, AttentionBackward, OverScores
-from tilewright.kernels.formula import Load, nodes_of
 from tilewright.kernels.plan import Contract, Kernel
 
 _MAX_32_BIT = (1 << 31) - (1 << 20)  # with room for the lanes beyond the end
@@ -61,7 +60,7 @@ class Launch:
     def facts(self, call: Facts, sizes: Sizes | None) -> Facts:
         """Those of a call that concern this kernel."""
         kernel, buffers = self.kernel, self._buffers
-        reaches = [8 * place.buffer.nbytes // place.dtype.bits for place in nodes_of(Load, *kernel.formulas())]
+        reaches = [8 * place.buffer.nbytes // place.dtype.bits for place in kernel.places()]
         kept = kernel.sizes[: kernel.kept]
         reaches += [product(kept), 0 if isinstance(kernel, OverScores) else product(kernel.sizes[len(kept) :])]
         is_wide = max(abs(evaluate(reach, sizes)) for reach in reaches) > _MAX_32_BIT

@@ -17,7 +17,7 @@ from tilewright.gpu.emitter import Emitter, Value, unravel
 from tilewright.gpu.hardware import power_of_two
 from tilewright.gpu.target import Target
 from tilewright.gpu.tile import Tile, overwrites
-from tilewright.kernels.formula import ZERO, Expr, Load, accumulator, axes_of, nodes, nodes_of
+from tilewright.kernels.formula import ZERO, Expr, accumulator, axes_of, nodes
 from tilewright.kernels.loops import rearranged
 from tilewright.kernels.plan import Kernel, Reduce, Reduction, Store, stages
 
@@ -40,7 +40,7 @@ class Nest:
         kept = sorted(range(kernel.kept - self.in_order), key=lambda axis: -abs(evaluate(place.stride(axis))))
         groups = [kept, range(len(kept), kernel.kept), range(kernel.kept, len(kernel.sizes))]
         self.kernel = kernel = rearranged(kernel, groups, [1, self.in_order, 0])[0]
-        self.overwrites, self.places = overwrites(kernel), nodes_of(Load, *kernel.formulas())
+        self.overwrites, self.places = overwrites(kernel), kernel.places()
         self.reduced = range(kernel.kept, len(kernel.sizes))
         self.varying = [store for store in kernel.stores if not axes_of(store.place).isdisjoint(self.reduced)]
         self.others = [store for store in kernel.stores if store not in self.varying]

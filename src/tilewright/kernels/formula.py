@@ -4,7 +4,7 @@ import functools
 import hashlib
 import inspect
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar, cast
 
@@ -75,6 +75,12 @@ class Expr(Operators):
 
     def plus(self, addend: Any) -> "Expr":
         return self.operands[0].fma(self.operands[1], addend) if self.op == "mul" else self + addend
+
+    @cached_property
+    def _axes(self) -> frozenset[int]:
+        parts = nodes([self])
+        in_loads = (axis for place in parts if isinstance(place, Access) for axis, _, _ in place.terms)
+        return frozenset([*in_loads, *(part.axis for part in parts if isinstance(part, Index))])
 
     @cached_property
     def _digest(self) -> str:
@@ -156,7 +162,10 @@ class Access(Expr, Generic[Stride]):
         return self.operands == (ZERO, ALWAYS)
 
     def stride(self, axis: int) -> Stride | int:
-        return next((term[2] for term in self.terms if term[:2] == (axis, 1)), 0)
+        for own, divisor, stride in self.terms:
+            if own == axis and divisor == 1:
+                return stride
+        return 0
 
     def divisors(self, axis: int) -> list[int]:
         return [divisor for own, divisor, _ in self.terms if own == axis and divisor > 1]
@@ -175,8 +184,9 @@ def load(
 ) -> Load:
     strides: dict[tuple[int, int], Dim] = {}
     for axis, divisor, stride in terms:
-        strides[axis, divisor] = strides.get((axis, divisor), 0) + stride
-    merged = tuple(Term(*key, strides[key]) for key in sorted(strides) if strides[key] != 0)
+        key = axis, divisor
+        strides[key] = strides[key] + stride if key in strides else stride
+    merged = tuple([Term(*key, stride) for key, stride in sorted(strides.items()) if stride != 0])
     return Load.intern("load", dtype, (further, valid), buffer=buffer, offset=offset, terms=merged)
 
 
@@ -228,13 +238,13 @@ def nodes_of(kind: type[Node], *formulas: Expr) -> list[Node]:
     return [node for node in nodes(formulas) if isinstance(node, kind)]
 
 
-def nodes(formulas: Iterable[Expr]) -> list[Expr]:
-    """Each part once, operands first."""
+def nodes(formulas: Iterable[Expr], known: Container[Expr] = ()) -> list[Expr]:
+    """Each part once, operands first. It does not look into the operands that are `known`, and leaves them out."""
     seen: dict[Expr, None] = {}
     pending = list(formulas)[::-1]
     while pending:
         for operand in pending[-1].operands:
-            if operand not in seen:
+            if operand not in seen and operand not in known:
                 pending.append(operand)
                 break
         else:
@@ -246,18 +256,21 @@ def rewrite(
     formulas: Sequence[Expr], change: Callable[[Expr], Expr] = lambda node: node, given: Mapping[Expr, Expr] = {}
 ) -> list[Expr]:
     """Replaces the parts that are `given`, and applies `change` to each of the others, after its operands."""
-    done = dict(given)
-    for node in nodes(formulas):
+    return rewrite_further(formulas, change, dict(given))
+
+
+def rewrite_further(formulas: Sequence[Expr], change: Callable[[Expr], Expr], done: dict[Expr, Expr]) -> list[Expr]:
+    """`done` has what earlier calls made of each part, and gets the new ones."""
+    for node in nodes(formulas, done):
         if node not in done:
-            operands = tuple(done[operand] for operand in node.operands)
+            operands = node.operands and tuple([done[operand] for operand in node.operands])
             done[node] = change(node if operands == node.operands else node.on(*operands))
     return [done[formula] for formula in formulas]
 
 
-def axes_of(formula: Expr) -> set[int]:
+def axes_of(formula: Expr) -> frozenset[int]:
     """The axes along which it varies."""
-    in_loads = {axis for place in nodes_of(Access, formula) for axis, _, _ in place.terms}
-    return in_loads | {index.axis for index in nodes_of(Index, formula)}
+    return formula._axes
 
 
 @dataclass(frozen=True)
@@ -305,7 +318,10 @@ def reindex(formulas: Sequence[Expr], at: Sequence[Affine | Expr]) -> list[Expr]
         offset, further, terms = node.offset, node.further, []
         for axis, divisor, stride in node.terms:
             position = at[axis]
-            if isinstance(position, Affine) and position.divides_by(divisor):
+            if isinstance(position, Affine) and divisor == 1:
+                offset += position.shift * stride
+                terms += [Term(a, 1, factor * stride) for a, factor in position.factors]
+            elif isinstance(position, Affine) and position.divides_by(divisor):
                 offset += position.shift // divisor * stride
                 for a, factor in position.factors:
                     whole = factor % divisor == 0

@@ -20,8 +20,8 @@ def rearranged(
     The last `reducing` groups are the reduced axes."""
     window_axes = [along for along in kernel.window_axes if along.meets_padding(kernel.sizes)]
     sliding = {axis for along in window_axes for axis in (along.axis, along.tap)} | {span.axis for span in kernel.spans}
-    places = nodes_of(Load, *kernel.formulas())
-    pinned = sliding | {index.axis for index in nodes_of(Index, *kernel.formulas())}
+    places = kernel.places()
+    pinned = sliding | {node.axis for node in kernel.parts if isinstance(node, Index)}
     pinned |= {term.axis for place in places for term in place.terms if term.divisor > 1}
 
     sizes: list[Dim] = []
@@ -45,7 +45,8 @@ def rearranged(
         counts.append(max(needed, len(runs)))
 
     at = [loop(renamed[axis]) if axis in renamed else Affine() for axis in range(len(kernel.sizes))]
-    kernel = kernel.rewritten(lambda formulas: reindex(formulas, at))
+    if any(renamed.get(axis) != axis for axis in range(len(at))):
+        kernel = kernel.rewritten(lambda formulas: reindex(formulas, at))
     return replace(
         kernel,
         sizes=tuple(sizes),

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Self
 
 from tilewright.core.dims import Dim, Shape, ceil_div, maximum
 from tilewright.core.dtypes import DType
+from tilewright.core.locks import cached_property
 from tilewright.kernels.formula import (
     ZERO,
     Accumulator,
@@ -181,6 +182,15 @@ class Kernel:
     def formulas(self) -> list[Expr]:
         return [*self._controls(), *(formula for store in self.stores for formula in store)]
 
+    @cached_property
+    def parts(self) -> tuple[Expr, ...]:
+        """Each node of its formulas once, operands first."""
+        return tuple(nodes(self.formulas()))
+
+    def places(self) -> list[Load]:
+        """All that it loads or stores."""
+        return [node for node in self.parts if isinstance(node, Load)]
+
     def _controls(self) -> list[Expr]:
         return [
             *(reduction.term for reduction in self.reductions),
@@ -195,18 +205,22 @@ class Kernel:
         return replace(self, reductions=reductions, spans=spans, stores=stores, **fields)
 
     def loads(self) -> list[Load]:
+        return list(self._loads)
+
+    @cached_property
+    def _loads(self) -> list[Load]:
         read = [formula for store in self.stores for formula in (*store.place.operands, store.value)]
         return nodes_of(Load, *self._controls(), *read)
 
     def reads(self) -> set[Buffer]:
-        return {node.buffer for node in self.loads()}
+        return {node.buffer for node in self._loads}
 
     def writes(self) -> set[Buffer]:
         return {store.place.buffer for store in self.stores}
 
     def buffers(self) -> list[Buffer]:
         """All that it touches, in an order that never varies."""
-        return list(dict.fromkeys(node.buffer for node in nodes_of(Load, *self.formulas())))
+        return list(dict.fromkeys(node.buffer for node in self.places()))
 
     def product(self, number: int) -> Product:
         term = self.reductions[number].term
@@ -225,7 +239,7 @@ class Kernel:
 
     def dims(self) -> list[Dim]:
         found = [*self.sizes, *(dim for along in self.window_axes for dim in along)]
-        for node in nodes(self.formulas()):
+        for node in self.parts:
             if isinstance(node, Load):
                 found += [node.offset, *(term.stride for term in node.terms)]
             elif isinstance(node, Size):

@@ -8,7 +8,7 @@ from tilewright.core.dims import Dim
 from tilewright.core.dtypes import S64
 from tilewright.cpu.codegen.emitter import Emitter
 from tilewright.cpu.codegen.value import POINTER, Value
-from tilewright.kernels.formula import Access, Buffer, Expr, Load, Size, rewrite
+from tilewright.kernels.formula import Access, Buffer, Expr, Load, Size, rewrite_further
 from tilewright.kernels.plan import Store
 
 LOCAL_BYTES = 4 << 20  # each thread's own scratch memory
@@ -77,13 +77,11 @@ class Fields:
         """The formulas with a Field for each size, stride and buffer."""
 
         def change(node: Expr) -> Expr:
-            if not isinstance(node, Size | Load):
-                return node
-            if node not in self._done:
-                self._done[node] = self._load(node, known) if isinstance(node, Load) else self._size(node)
-            return self._done[node]
+            if isinstance(node, Load):
+                return self._load(node, known)
+            return self._size(node) if isinstance(node, Size) else node
 
-        return rewrite(formulas, change)
+        return rewrite_further(formulas, change, self._done)
 
     def formula(self, formula: Expr, known: Collection[int] = (0, 1)) -> Expr:
         return self.abstract([formula], known)[0]

@@ -95,7 +95,7 @@ def choose(kernel: Kernel, isa: Isa, caches: host.Caches) -> NestSchedule:
     sums = [number for number, (op, term) in enumerate(kernel.reductions) if op == "sum" and term.dtype is F32]
     if wide_sums and not banded:
         kernel = _with_wide_sums(kernel, sums)
-    loads, operations = kernel.loads(), len(nodes(kernel.formulas()))
+    loads, operations = kernel.loads(), len(kernel.parts)
     axis = len(kernel.sizes) - 1 if across else column  # of the vectors
     is_simple = all(is_contiguous(place, axis, lanes) for place in loads)
     unroll = 1 if not is_simple or operations > 120 else 4 if operations < 64 or kernel.reductions else 2
@@ -159,7 +159,7 @@ def _with_short_axis_unrolled(kernel: Kernel, lanes: int) -> Kernel | None:
 def _has_many_short_rows(kernel: Kernel, lanes: int) -> bool:
     length, is_cut = kernel.sizes[-1], kernel.spans or kernel.window_axes or kernel.is_rare
     is_short = isinstance(length, int) and length <= min(SHORT_ROW, RUN * lanes) and not is_cut
-    is_short = is_short and evaluate(length) * len(nodes(kernel.formulas())) <= _MOST_INLINED * lanes
+    is_short = is_short and evaluate(length) * len(kernel.parts) <= _MOST_INLINED * lanes
     return is_short and evaluate(product(kernel.sizes)) >= _LEAST_INLINED
 
 
@@ -168,7 +168,7 @@ def _many_streams(kernel: Kernel, lanes: int) -> tuple[Load, ...]:
     if kernel.reduced or kernel.is_rare:
         return ()
     streams: dict[Buffer, list[Load]] = {}
-    for place in nodes_of(Load, *kernel.formulas()):
+    for place in kernel.places():
         is_gathered = nodes_of(Load, *place.operands)  # its next row's address would be read from beyond an end
         if is_contiguous(place, kernel.kept - 1, lanes) and kernel.kept - 2 in axes_of(place) and not is_gathered:
             streams.setdefault(place.buffer, []).append(place)
@@ -216,7 +216,7 @@ def _arranged(kernel: Kernel, lanes: int) -> tuple[Kernel, bool]:
         accesses = [1 if is_contiguous(place, axis, lanes) else gather for place in loads]
         accesses += [1 if is_contiguous(place, axis, lanes) else 2 * lanes for place in places]
         steps = extent // lanes + 2 * (extent % lanes != 0) + 2 * (axis >= kernel.kept)
-        return (sum(accesses) + len(nodes(kernel.formulas())) / 4) * steps / extent
+        return (sum(accesses) + len(kernel.parts) / 4) * steps / extent
 
     candidates = [axis for axis in reversed(range(kernel.kept)) if axis not in sliding]
     if isinstance(kernel, Reduce) and kernel.reductions and not kernel.spans and not kernel.window_axes:

@@ -11,7 +11,7 @@ from tilewright.cpu.codegen.point import cluster_strides, is_clustered, is_conti
 from tilewright.cpu.loops.tasks import WindowProblem
 from tilewright.cpu.loops.window import Stretch, WindowCode
 from tilewright.cpu.target.isa import Isa
-from tilewright.kernels.formula import Affine, Const, Expr, Index, Load, Size, axes_of, loop, nodes, nodes_of, reindex
+from tilewright.kernels.formula import Affine, Const, Expr, Index, Size, axes_of, loop, nodes, reindex
 from tilewright.kernels.plan import Reduction, Window
 from tilewright.kernels.repeat import steps_of
 
@@ -48,7 +48,7 @@ class WindowSchedule:
         kernel, bounds = self.kernel.rewritten(lambda formulas: reindex(formulas, at)), self.kernel.bounds()
 
         # With the strides along the row in the code, a tile's addresses are displacements, and equal ones show.
-        places = nodes_of(Load, *kernel.formulas())
+        places = kernel.places()
         strides = {place.stride(axis) for place in places for axis in (len(outer), len(order) - 1)}
         strides |= cluster_strides(places, len(outer) + 1, self.isa.lanes)
         known = {0, 1, *(stride for stride in strides if isinstance(stride, int))}

@@ -96,7 +96,7 @@ def _can_cut(stage: _Stage) -> bool:
     kernel, axes = stage
     if type(kernel) not in (Map, Window, Contract) or kernel.repeat or kernel.spans or not is_static(*kernel.dims()):
         return False
-    places, sliding = nodes_of(Load, *kernel.formulas()), [along.axis for along in kernel.window_axes]
+    places, sliding = kernel.places(), [along.axis for along in kernel.window_axes]
     if any(place.divisors(axis) for place in places for axis in axes) or not {*axes[:-1]}.isdisjoint(sliding):
         return False
     if isinstance(kernel, Contract):

@@ -33,7 +33,7 @@ def is_legal(kernel: Kernel) -> bool:
     if is_in_place and (len(kernel.stores) > 1 or kernel.overwrites_its_input()):
         return False
     streams = sum(len(place.terms) > 0 for place in loads) + len(kernel.stores) - 1
-    return streams <= MAX_STREAMS and len(nodes(kernel.formulas())) <= MAX_NODES
+    return streams <= MAX_STREAMS and len(kernel.parts) <= MAX_NODES
 
 
 def unit_axis(place: Load, sizes: Shape) -> int | None:
