@@ -122,6 +122,11 @@ class Frame:
     fields: Value
     bases: Value
 
+    def __post_init__(self) -> None:
+        self._addresses: dict[
+            Field, Value
+        ] = {}  # which are hoisted to where `fields` is, so they serve wherever it does
+
     @staticmethod
     def after(header: type[Header], e: Emitter, args: Value, bases: Value) -> tuple[Header, "Frame"]:
         """The args are a header, which is a NamedTuple of integers, and then the fields."""
@@ -133,5 +138,7 @@ class Frame:
         return self.e.field(self.fields, arg.number) if isinstance(arg, Field) else self.e.constant(arg)
 
     def address(self, field: Field) -> Value:
-        base = self.e.field(self.bases.at(self.number(field) * 8), 0, POINTER)
-        return base.at(self.e.field(self.fields, field.number + 1))
+        if field not in self._addresses:
+            base = self.e.field(self.bases.at(self.number(field) * 8), 0, POINTER)
+            self._addresses[field] = base.at(self.e.field(self.fields, field.number + 1))
+        return self._addresses[field]

@@ -90,8 +90,9 @@ class Emitter:
 
     def pure(self, dtype: DType, lanes: int, text: str, *operands: Value, guarded: bool = False) -> Value:
         """Computed once, in the outermost scope that has its operands; if `guarded`, not outside a branch."""
-        depth = max((operand.depth for operand in operands), default=0)
-        key = f"{dtype} {text}"
+        depth, key = 0, dtype + text
+        for operand in operands:  # several times quicker than `max`
+            depth = operand.depth if operand.depth > depth else depth
         for scope in self._scopes[depth:]:
             if key in scope.computed:
                 return scope.computed[key]

@@ -1,6 +1,8 @@
 """Formulas, evaluated at one vector of points in a kernel's loops."""
 
 import contextlib
+import functools
+import operator
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -261,13 +263,14 @@ class Point:
 
 def evaluate_together(formulas: Iterable[Expr], points: Sequence[Point]) -> None:
     """Step by step across the points. One's chain alone would fill the processor's queue with work that must wait."""
-    for node in nodes(formulas):
+    known = functools.reduce(operator.and_, [point.values.keys() for point in points]) if points else ()
+    for node in nodes(formulas, known):
         if not (waiting := [point for point in points if node not in point.values]):
             continue
         if node.op == "convert" and node.dtype in waiting[0].frame.e.isa.flushes and waiting[0].lanes:
             single = node.operands[0]
             is_encoded = single.op == "select" and single is with_usual_nan(single.operands[2])
-            singles = [p.values[single.operands[2] if is_encoded else single].splat(p.lanes) for p in waiting]
+            singles = [p.value(single.operands[2] if is_encoded else single).splat(p.lanes) for p in waiting]
             found: Iterable[Value] = to_bfloat(singles)
         else:
             found = (point._compute(node) for point in waiting)

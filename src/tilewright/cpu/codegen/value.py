@@ -1,5 +1,6 @@
 """Values in emitted code. LLVM runs no optimisation pass, so index arithmetic is folded here, as it is written."""
 
+import functools
 import math
 import operator
 import struct
@@ -31,11 +32,13 @@ _FOLDS = {
 }
 
 
+@functools.cache
 def type_name(dtype: DType, lanes: int = 0) -> str:
     scalar = _SCALARS.get(dtype) or f"i{dtype.bits}"
     return f"<{lanes} x {scalar}>" if lanes else scalar
 
 
+@functools.cache
 def mangled(dtype: DType, lanes: int) -> str:
     """How the name of an intrinsic spells a type."""
     return (f"v{lanes}" if lanes else "") + (str(dtype) if dtype in (BF16, F32, F64) else type_name(dtype))
@@ -103,8 +106,8 @@ class Value(Operators):
     def shuffle(self, picks: list[int], other: "Value | None" = None) -> "Value":
         """Lanes of `self` and then of `other`."""
         other = self if other is None else other
-        mask = f"<{len(picks)} x i32> <{', '.join(f'i32 {pick}' for pick in picks)}>"
-        return self.emitter.pure(self.dtype, len(picks), f"shufflevector {self}, {other}, {mask}", self, other)
+        text = f"shufflevector {self}, {other}, {_mask(*picks)}"
+        return self.emitter.pure(self.dtype, len(picks), text, self, other)
 
     def lane(self, number: int) -> "Value":
         return self.emitter.pure(self.dtype, 0, f"extractelement {self}, i32 {number}", self) if self.lanes else self
@@ -124,8 +127,8 @@ class Value(Operators):
     def apply(self, op: str, dtype: DType, *operands: "Value") -> "Value":
         if (simpler := _simplified(op, dtype, *operands)) is not None:
             return simpler
-        lanes = max(operand.lanes for operand in operands)
-        operands = tuple(operand.splat(lanes) for operand in operands)
+        lanes = max([operand.lanes for operand in operands])
+        operands = tuple([operand.splat(lanes) for operand in operands]) if lanes else operands
         a = operands[0]
         if op == "convert":
             return a._converted(dtype)
@@ -136,7 +139,7 @@ class Value(Operators):
         if op == "select":
             text = "select " + ", ".join(map(str, operands))
         else:
-            text = f"{_instruction(op, a.dtype)} {a.type} " + ", ".join(operand.text for operand in operands)
+            text = f"{_instruction(op, a.dtype)} {a.type} " + ", ".join([operand.text for operand in operands])
         may_trap = op in ("div", "rem") and not dtype.is_float and operands[1].known is None
         return self.emitter.pure(dtype, lanes, text, *operands, guarded=may_trap)
 
@@ -202,6 +205,11 @@ def unravel(flat: Value, sizes: list[Value]) -> list[Value]:
         indices.append(flat % size)
         flat = flat // size
     return [flat, *indices[::-1]][: len(sizes)]
+
+
+@functools.lru_cache(256)
+def _mask(*picks: int) -> str:
+    return f"<{len(picks)} x i32> <{', '.join(f'i32 {pick}' for pick in picks)}>"
 
 
 def _instruction(op: str, operands: DType) -> str:

@@ -228,8 +228,9 @@ class Brgemm(Code):
     def _prefetch_stream(self, e: Emitter, place: ArgLoad, points: list[Point]) -> None:
         sharing = min((term.divisor for term in place.terms if term.axis == self.batches + 1), default=1)
         nbytes = ceil_div(self.k_loop.unroll, sharing) * self.tile.nr * place.dtype.bits // 8
-        for point, offset in itertools.product(points[:: self.vectors], range(0, nbytes, CACHE_LINE)):
-            e.prefetch(point.address(place).at(_STREAM_AHEAD + offset), level=2)
+        for address in (point.address(place) for point in points[:: self.vectors]):
+            for offset in range(0, nbytes, CACHE_LINE):
+                e.prefetch(address.at(_STREAM_AHEAD + offset), level=2)
 
     def _prefetch_next_block(self, e: Emitter, args: Arguments, point: Point) -> None:
         [place] = nodes_of(ArgLoad, self.b)

@@ -45,12 +45,10 @@ class KLoop(NamedTuple):
     ) -> Iterator[tuple[list[Point], bool]]:
         """Emits an unrolled loop and then a plain one, within a group. Yields each step's points, and whether it is
         the first of the unrolled loop's body."""
-        e, invariants = start.emitter, [self._invariants(b, point) for point in points_at(start)]
+        e, starts = start.emitter, [(point, self._invariants(b, point)) for point in points_at(start)]
 
         def at(k: Value) -> list[Point]:
-            return [
-                replace(point, values=dict(values), is_step=True) for point, values in zip(points_at(k), invariants)
-            ]
+            return [replace(p, indices=[*p.indices[:-1], k], values=dict(values), is_step=True) for p, values in starts]
 
         has_rest = self.multiple % self.unroll != 0
         middle = start + (stop - start & -self.unroll) if has_rest else stop
