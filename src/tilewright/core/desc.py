@@ -190,7 +190,7 @@ class Desc:
         return order
 
     def _outer_size(self, axis: int) -> Dim:
-        size: Dim = ceil_div(self.shape[axis], block_size(self.blocks, axis))
+        size: Dim = ceil_div(self.shape[axis], block_size(self.blocks, axis)) if self.blocks else self.shape[axis]
         return size
 
     def __repr__(self) -> str:
@@ -199,7 +199,7 @@ class Desc:
 
 
 def block_size(blocks: Blocks, axis: int) -> int:
-    return math.prod(size for blocked, size in blocks if blocked == axis)
+    return math.prod(size for blocked, size in blocks if blocked == axis) if blocks else 1
 
 
 def read_permutation(axes: Sequence[Any], rank: int) -> Order:

@@ -300,8 +300,13 @@ class Affine:
         return 0 <= evaluate(self.shift % divisor) < evaluate(uneven[0]) and divisor % evaluate(uneven[0]) == 0
 
 
+@functools.cache
 def loop(axis: int) -> Affine:
     return Affine(((axis, 1),))
+
+
+def is_identity(at: Sequence[Affine | Expr]) -> bool:
+    return all(position is loop(axis) for axis, position in enumerate(at))
 
 
 def reindex(formulas: Sequence[Expr], at: Sequence[Affine | Expr]) -> list[Expr]:
@@ -332,4 +337,4 @@ def reindex(formulas: Sequence[Expr], at: Sequence[Affine | Expr]) -> list[Expr]
                 further = further + formula(position) // divisor * size(stride)
         return load(node.dtype, node.buffer, offset, terms, further, node.valid)
 
-    return rewrite(formulas, change)
+    return list(formulas) if is_identity(at) else rewrite(formulas, change)

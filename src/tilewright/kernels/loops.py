@@ -6,7 +6,19 @@ from dataclasses import replace
 from typing import TypeVar
 
 from tilewright.core.dims import Dim, evaluate
-from tilewright.kernels.formula import Affine, Expr, Index, Load, Term, load, loop, nodes_of, reindex, rewrite
+from tilewright.kernels.formula import (
+    Affine,
+    Expr,
+    Index,
+    Load,
+    Term,
+    is_identity,
+    load,
+    loop,
+    nodes_of,
+    reindex,
+    rewrite,
+)
 from tilewright.kernels.plan import Contract, Kernel
 
 K = TypeVar("K", bound=Kernel)
@@ -45,7 +57,7 @@ def rearranged(
         counts.append(max(needed, len(runs)))
 
     at = [loop(renamed[axis]) if axis in renamed else Affine() for axis in range(len(kernel.sizes))]
-    if any(renamed.get(axis) != axis for axis in range(len(at))):
+    if not is_identity(at):
         kernel = kernel.rewritten(lambda formulas: reindex(formulas, at))
     return replace(
         kernel,

@@ -34,6 +34,7 @@ from tilewright.kernels.plan import Kernel, Map, Reduce, Reduction, Store, Windo
 _CACHED_BYTES = 4 << 20  # a buffer this small is mostly found in a cache
 _LEAST_INLINED = 16_384  # points. Fewer take microseconds anyway, and would not repay code for their length.
 _MOST_INLINED = 1000  # operations on vectors
+_SHORT_AXIS = range(2, SHORT_STRIDE + 1)  # sizes
 
 
 @dataclass(frozen=True)
@@ -136,13 +137,14 @@ def _with_short_axis_unrolled(kernel: Kernel, lanes: int) -> Kernel | None:
     ):
         return None
     target = kernel.stores[0].place
-    if not target.is_regular or any(term.divisor > 1 for term in target.terms):
+    is_short = any(stride == 1 and kernel.sizes[axis] in _SHORT_AXIS for axis, _, stride in target.terms)
+    if not is_short or not target.is_regular or any(term.divisor > 1 for term in target.terms):
         return None
     order = sorted(range(kernel.kept), key=lambda axis: -abs(evaluate(target.stride(axis))))
     kernel, [rank] = rearranged(kernel, [order], [3], reducing=0)
     (target, _), (pixels, count) = kernel.stores[0], kernel.sizes[-2:]
     is_dense = (target.stride(rank - 2), target.stride(rank - 1)) == (count, 1)
-    if not is_dense or count not in range(2, SHORT_STRIDE + 1) or evaluate(pixels) < lanes:
+    if not is_dense or count not in _SHORT_AXIS or evaluate(pixels) < lanes:
         return None
 
     def settled(node: Expr) -> Expr:
