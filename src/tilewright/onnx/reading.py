@@ -13,6 +13,7 @@ from google.protobuf.message import DecodeError
 
 from tilewright.core.arrays import Array
 from tilewright.core.errors import InvalidArgument, Unsupported, invalid, invalid_kind
+from tilewright.core.lifetimes import fewer_full_collections
 from tilewright.onnx import limits
 from tilewright.onnx.external import ExternalData
 
@@ -79,6 +80,7 @@ class File(NamedTuple):
     functions: dict[tuple[str, str], Body]  # by kind and overload
 
 
+@fewer_full_collections()
 def read(source: Source) -> File:
     proto, path = _parsed(source)
     reader, graph, name = Reader(ExternalData(path)), proto.graph, path or "the model"

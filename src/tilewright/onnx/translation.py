@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 import tilewright as tw
+from tilewright.core.lifetimes import fewer_full_collections
 from tilewright.onnx import limits, schemas, sizes, values
 from tilewright.onnx.node import Node
 from tilewright.onnx.operators import OPERATORS
@@ -57,6 +58,7 @@ def _check_depth(depth: int) -> None:
         raise tw.InvalidArgument(f"functions or branches are nested more than {limits.MAX_DEPTH} deep")
 
 
+@fewer_full_collections()
 def translate(file: File, inputs: Mapping[str, Tensor]) -> list[Tensor]:
     """Inside a trace."""
     scope = Scope(file, {}, schemas.opset_of(file.body))
