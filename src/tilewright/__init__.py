@@ -17,67 +17,36 @@ and is then rounded once.
     dropout: a `tw.Dropout`, for `matmul`, `eltwise`, the softmaxes and `attention`.
 """
 
-import importlib
 from typing import TYPE_CHECKING
 
-from tilewright.api import backward, blas, post, ukernel
-from tilewright.api.attention import attention
-from tilewright.api.gradients import vjp
-from tilewright.api.movement import (
-    broadcast_to,
-    concat,
-    cumsum,
-    gather_elements,
-    iota,
-    pad,
-    resample,
-    scatter_elements,
-    shuffle,
-    sum,
-)
-from tilewright.api.norms import batch_norm, group_norm, layer_norm, lrn, reduce, rms_norm
-from tilewright.api.operations import (
-    binary,
-    conv,
-    deconv,
-    eltwise,
-    gather,
-    gelu,
-    inner_product,
-    log_softmax,
-    matmul,
-    pool,
-    prelu,
-    relu,
-    reorder,
-    select,
-    sigmoid,
-    silu,
-    softmax,
-    tanh,
-)
-from tilewright.api.programs import compile
-from tilewright.api.quantization import dequantize, quantize
-from tilewright.api.recurrent import rnn
+from tilewright.api.caching import cached
 from tilewright.compiler.program import Program, set_verbose
+from tilewright.core import locks
 from tilewright.core.desc import Desc
 from tilewright.core.errors import Error, InvalidArgument, OutOfMemory, Unsupported
 from tilewright.core.memory import Memory
 from tilewright.core.quantized import Quantized
 from tilewright.cpu import machine as _  # noqa: F401  (now, since it prepares the process for `fork`)
 from tilewright.cpu.runtime.threads import get_num_threads, set_num_threads
-from tilewright.primitives.base.dropout import Dropout
 
 if TYPE_CHECKING:
     from tilewright import graph
     from tilewright import onnx as onnx  # not in __all__, since it needs an extra
+    from tilewright.api.public import *  # noqa: F403
+    from tilewright.export.loading import load
 else:
 
     def __getattr__(name):
-        """The front ends load when they are first used, which keeps the import quick."""
+        """Most names load when they are first used, so that a stored program starts without the compiler."""
         if name in ("graph", "onnx"):
-            return importlib.import_module(f"{__name__}.{name}")
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+            return locks.imported(f"{__name__}.{name}")
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        home = locks.imported(f"{__name__}.export.loading" if name == "load" else f"{__name__}.api.public")
+        return globals().setdefault(name, getattr(home, name))
+
+    def __dir__():
+        return sorted({*globals(), *__all__})
 
 
 __all__ = [
@@ -96,6 +65,7 @@ __all__ = [
     "binary",
     "blas",
     "broadcast_to",
+    "cached",
     "compile",
     "concat",
     "conv",
@@ -112,6 +82,7 @@ __all__ = [
     "inner_product",
     "iota",
     "layer_norm",
+    "load",
     "log_softmax",
     "lrn",
     "matmul",

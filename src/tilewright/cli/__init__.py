@@ -1,4 +1,4 @@
-"""The `tilewright` command: `bench`, `run`, `report` and `info`.
+"""The `tilewright` command: `bench`, `run`, `export`, `report` and `info`.
 
 It is the top layer, and may import any other.
 """
@@ -16,6 +16,7 @@ from tilewright.bench.script import Script
 from tilewright.cli.layers import show_layers
 from tilewright.cli.logs import show_log
 from tilewright.cli.running import run_model
+from tilewright.core.errors import printable
 from tilewright.cpu.facts import describe
 
 app = typer.Typer(
@@ -61,6 +62,22 @@ def run(
 ) -> None:
     """Run a model, and show the time that each kernel takes."""
     run_model(model, inputs or [], seed, save, typer.echo)
+
+
+@app.command()
+def export(
+    model: Annotated[Path, typer.Argument(help="An ONNX model.", show_default=False)],
+    folder: Annotated[Path, typer.Argument(help="For the library, its header and its weights.", show_default=False)],
+    name: Annotated[str, typer.Option(help="The library's, which its functions start with.")] = "model",
+    isa: Annotated[str | None, typer.Option(help="The instruction set. The default is this processor's.")] = None,
+) -> None:
+    """Write a C library that runs a model without Python."""
+    if not (program := tw.onnx.load(model).program):
+        raise tw.Unsupported(
+            f"export: no one program runs {model}, since its shapes depend on its inputs' values or ranks"
+        )
+    program.export(folder, name, isa=isa)
+    typer.echo(printable(f"Wrote {name}.h, the library and its weights to {folder}"))
 
 
 @app.command()

@@ -16,6 +16,7 @@ from tilewright.core.desc import Desc
 from tilewright.core.dims import Call, Symbol, Symbolic
 from tilewright.core.dtypes import DType, named
 from tilewright.core.errors import Unsupported
+from tilewright.core.locks import imported
 from tilewright.core.memory import Memory
 from tilewright.core.quantized import Quantized
 from tilewright.core.sparse import Sparse
@@ -37,6 +38,8 @@ _STORED_AS: dict[tuple[type, str], str] = {(Symbol, "hint"): "typical"}  # a ren
 
 
 def _tags() -> dict[str, Any]:
+    imported("tilewright.api.public")  # and with it every operation
+
     def named_classes(base: type[Composite]) -> dict[str, Any]:
         tag = vars(base).get("tag", vars(base).get("name"))
         found = {tag: base} if tag else {}
@@ -88,7 +91,7 @@ def plain(whole: Any) -> Any:
 
 
 def built(stored: Any) -> Any:
-    """It also reads what has been through JSON, with lists for tuples, and the fields of a named tuple for its class."""
+    """It also reads what has been through JSON: lists for tuples, and a named tuple's fields for its class."""
     tags, values = _tags(), dict[int, Value]()
 
     def built(item: Any) -> Any:
@@ -110,7 +113,7 @@ def built(stored: Any) -> Any:
             case "list", items:
                 return [*map(built, items)]
             case dict(fields), items:
-                return collections.namedtuple(**fields)._make(map(built, items))  # type: ignore[call-arg]
+                return collections.namedtuple(**fields)._make(map(built, items))  # type: ignore[attr-defined]
             case named_tuple, list(items):
                 return named_tuple._make(map(built, items))
         tag, contents = item

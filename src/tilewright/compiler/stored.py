@@ -41,7 +41,7 @@ class StoredProgram(Program):
         return self._compiled.profile(*arrays)
 
     @cached_property
-    def _signature(self) -> Signature:  # type: ignore[override]
+    def _signature(self) -> Signature:
         return self._traced()
 
     @cached_property
@@ -70,15 +70,17 @@ def read(key: str) -> tuple[Program, list[Fingerprint], Any] | None:
 
 def write(key: str, program: Program, files: Sequence[Fingerprint], note: Any = None) -> None:
     """`files` are from before they were read, so that one which has changed meanwhile shows."""
-    if type(program) is not Program or not all(file.holds() for file in files):
-        return
-    if not (executable := program._build.executable) or not (image := executable.image):
+    executable = program._build.executable if type(program) is Program else None
+    if not executable or not (image := executable.image) or sum(map(len, image.constants)) >= disk_cache.capacity():
         return
     blocks: dict[tuple[int, int], tuple[int, Array]] = {}
     for constant in image.constants:
         blocks.setdefault((address_of(constant), constant.nbytes), (1 + len(blocks), constant))
-    with contextlib.suppress(pickle.PicklingError, AttributeError):  # a named tuple of a class without a name
-        head = _Pickler(blocks, False).pickled([*files], (program._interface.without_operations(), image, note))
+    with contextlib.suppress(OSError, pickle.PicklingError, AttributeError):  # the last for a local named tuple
+        files = [file.with_digest() for file in files]
+        if not all(file.holds() for file in files):
+            return
+        head = _Pickler(blocks, False).pickled(files, (program._interface.without_operations(), image, note))
         operations = _Pickler(blocks, True).pickled(replace(program._signature, partition=None))
         disk_cache.write_blocks(_full(key), [head, *(block for _, block in blocks.values()), operations])
 

@@ -1,4 +1,4 @@
-"""The CPU, as the compiler sees it. The code generators load when they are first needed: a stored program needs none."""
+"""The CPU, as the compiler sees it. The code generators load late, since a stored program needs none."""
 
 import functools
 from collections.abc import Mapping, Sequence

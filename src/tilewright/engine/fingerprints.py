@@ -25,22 +25,31 @@ class Fingerprint(NamedTuple):
         age = time.time() - found.st_ctime
         tick = _TICK if found.st_ctime_ns % 10**9 else 2.0  # some file systems count whole seconds, or pairs
         is_certain = found.st_size > _READ_ALWAYS and age > tick - _TICK - 1e-3
-        with open(path, "rb") as file:
-            if is_certain:
-                time.sleep(max(tick - age, 0))
-                with contextlib.suppress(OSError):  # a write through a mapping sets the time only if its page is clean
-                    os.fsync(file.fileno())
-            digest = hashlib.file_digest(file, "sha256").digest()
-        return Fingerprint(path, found.st_size, digest, _status(found) if is_certain else None)
+        if not is_certain:
+            return Fingerprint(path, found.st_size, _digest(path), None)
+        time.sleep(max(tick - age, 0))
+        with open(path, "rb") as file, contextlib.suppress(OSError):
+            os.fsync(file.fileno())  # a write through a mapping sets the time only if its page is clean
+        return Fingerprint(path, found.st_size, b"", _status(found))
+
+    def with_digest(self) -> "Fingerprint":
+        """By which it knows a copy too, as in a container's image. It is right if the result still `holds`."""
+        if self.digest:
+            return self
+        digest = _digest(self.path)
+        return self._replace(digest=digest) if self.holds() else self
 
     def holds(self) -> bool:
         try:
-            if _status(found := _regular(self.path)) == self.status or found.st_size != self.nbytes:
-                return found.st_size == self.nbytes
-            with open(self.path, "rb") as file:
-                return hashlib.file_digest(file, "sha256").digest() == self.digest
+            found = _regular(self.path)
+            return _status(found) == self.status or (found.st_size == self.nbytes and _digest(self.path) == self.digest)
         except OSError:
             return False
+
+
+def _digest(path: str) -> bytes:
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()
 
 
 def _regular(path: str) -> os.stat_result:

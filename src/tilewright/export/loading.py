@@ -70,7 +70,7 @@ class ExportedProgram(Program):
     def _refuse(self) -> NoReturn:
         raise Unsupported("load: an exported program holds no operations: it cannot be traced, explained or exported")
 
-    _signature = _build = property(_refuse)  # type: ignore[assignment]
+    _signature = _build = property(_refuse)
 
 
 class _Engine(CompiledEngine):
@@ -126,7 +126,8 @@ class _Library:
                 return context
         return _Context(self, threads)
 
-    def bind(self, sizes: Sizes, threads: int) -> "_Call":
+    def bind(self, sizes: Sizes, threads: int) -> Any:
+        """Only for `run_checked`."""
         return _Call(self, [as_array(desc.at(sizes)) for desc in self.interface.descs], threads)
 
     def bind_to(self, inputs: Sequence[Any]) -> None:

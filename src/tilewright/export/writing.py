@@ -30,6 +30,8 @@ from tilewright.engine import block_file
 from tilewright.export import manifest, sources
 
 _NAME = re.compile(r"[A-Za-z][A-Za-z0-9_]{0,63}")
+# Building the compiler's support library would take seconds. The handler of forks must never be unloaded.
+_OPTIONS = "-shared -fPIC -O2 -s -fvisibility=hidden -rtlib=none -Wl,-z,defs,-z,noexecstack,-z,nodelete"
 _GLIBC = 34  # from this minor version, threads and dladdr are in the C library itself
 
 
@@ -112,8 +114,8 @@ def _library(name: str, parts: dict[str, bytes], isa: Isa) -> bytes:
             Path(work, part).write_bytes(content)
         for part in "library.c", "linux.h":
             shutil.copy(sources.FOLDER / part, work)
-        options = "-shared", "-fPIC", "-O2", "-s", "-fvisibility=hidden", "-Wl,-z,noexecstack", f"-Wl,-soname,{name}"
-        command = sys.executable, "-m", "ziglang", "cc", "-target", target, *options, "library.c", "-o", name
+        options = "-target", target, *_OPTIONS.split(), f"-Wl,-soname,{name}"
+        command = sys.executable, "-m", "ziglang", "cc", *options, "library.c", "-o", name
         caches = dict.fromkeys(["ZIG_LOCAL_CACHE_DIR", "ZIG_GLOBAL_CACHE_DIR"], work)
         done = subprocess.run(command, cwd=work, env=os.environ | caches, capture_output=True, text=True)
         if done.returncode:

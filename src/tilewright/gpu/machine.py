@@ -19,7 +19,7 @@ from tilewright.kernels.view import View
 class GpuMachine:
     def __init__(self, gpu: Device) -> None:
         self.gpu, self.device, self.target_info = gpu, gpu.name, gpu.target.target_info
-        self.statistics = Counter[str]()
+        self.statistics, self.folding, self.cache_key = Counter[str](), self, gpu.target
 
     def threads(self) -> int:
         return 1

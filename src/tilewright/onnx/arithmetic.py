@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 import tilewright as tw
-from tilewright.onnx.values import INT64, Tensor, Type, carrier, in_type, is_float, limits
+from tilewright.onnx.arguments import Type, carrier
+from tilewright.onnx.values import INT64, Tensor, in_type, is_float, limits
 
 FLOAT64 = np.dtype(np.float64)
 _SIGN = -(2**63)

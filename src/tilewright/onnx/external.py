@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 
 from tilewright.core.arrays import Array
+from tilewright.engine.fingerprints import Fingerprint
 
 MAX_READS = 2  # of each byte of a file, on average: overlapping tensors would multiply a small one
 
@@ -19,11 +20,14 @@ class ExternalData:
     def __init__(self, model: Path | None) -> None:
         self._model = model
         self._spans: dict[tuple[Path, int, int], Array] = {}
+        self.fingerprints: dict[str, Fingerprint] = {}  # from before each file was read
         self._bytes_read = Counter[int]()  # by inode, since links give a file many names
 
     def bytes_of(self, tensor: onnx.TensorProto, itemsize: int) -> Array:
         entries = {entry.key: entry.value for entry in tensor.external_data}
         file = self._resolved(location := os.fsdecode(entries.get("location", "")))
+        if self._model and location not in self.fingerprints:
+            self.fingerprints[location] = Fingerprint.of(self._model.parent / location)
         status, offset = file.stat(), int(entries.get("offset", 0))
         length = int(entries.get("length", status.st_size - offset))
         if min(offset, length) < 0 or offset + length > status.st_size:

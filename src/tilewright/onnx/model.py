@@ -1,32 +1,33 @@
 """A loaded model, and the programs that run it."""
 
 import contextlib
-from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, NamedTuple
+import hashlib
+import os
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 import tilewright as tw
-from tilewright.compiler.tracing import signature
+from tilewright.compiler import stored
 from tilewright.core.arrays import Array, as_numpy
-from tilewright.core.errors import invalid, invalid_kind, printable
+from tilewright.core.errors import invalid, invalid_kind
+from tilewright.core.locks import cached_property, importing
 from tilewright.core.tensors import is_torch
-from tilewright.onnx import reading, translation, values
-from tilewright.onnx.reading import Argument, Source
-from tilewright.onnx.values import Tensor, Undetermined
+from tilewright.engine.fingerprints import Fingerprint
+from tilewright.onnx.arguments import Argument, Compiled, Source, carrier
 
-MAX_SPECIALISED = 16  # programs for particular feeds that a model keeps
+if TYPE_CHECKING:
+    from tilewright.onnx.compiling import Compiler
 
 
 def load(path: Source) -> "Model":
-    """Reads and compiles a model. `path` is a file's path, its bytes or a ModelProto. Returns a `Model`."""
+    """Reads and compiles a model. `path` is a file's path, its bytes or a ModelProto. Returns a `Model`.
+
+    A file's program stays in the disk cache, from where the next process maps it.
+    """
     return Model(path)
-
-
-class _Compiled(NamedTuple):
-    program: tw.Program
-    names: list[str]  # of the feeds that it takes
-    types: list[values.Type]  # of the results, as ONNX has them
 
 
 class Model:
@@ -37,14 +38,39 @@ class Model:
     """
 
     def __init__(self, path: Source) -> None:
-        self._file = file = reading.read(path)
-        translation.check_supported(file)
-        self._inputs = {each.name: each for each in file.inputs}
-        self._required = [name for name in self._inputs if name not in file.body.constants]
-        self._fixed: frozenset[str] = frozenset()  # the inputs whose values decide shapes
-        self._specialised: dict[Hashable, _Compiled] = {}
-        self._general = self._compiled_for_any_size()
+        key = repr(("onnx", os.path.join(os.getcwd(), path))) if isinstance(path, str | os.PathLike) else None
+        if key and (found := stored.read(key)):
+            program, self._files, (self._inputs, self._required, self._outputs, names, types) = found
+            self._general: Compiled | None = Compiled(program, names, types)
+            self._held = open(self._files[0].path, "rb")  # noqa: SIM115  in case it is replaced or deleted
+            weakref.finalize(self, self._held.close)
+        else:
+            self._compile(path, key)
         self.program = None if self._general is None else self._general.program
+
+    def _compile(self, path: Any, key: str | None) -> None:
+        own = None
+        with contextlib.suppress(OSError, ValueError):  # reading it will say why
+            own = Fingerprint.of(path) if key else None
+        self._compiler = compiler = _compiler_of(path)
+        self._inputs, self._required, self._outputs = compiler.inputs, compiler.required, compiler.file.outputs
+        self._general = general = compiler.for_any_size()
+        if key and own and general:
+            note = self._inputs, self._required, self._outputs, general.names, general.types
+            stored.write(key, general.program, [own, *compiler.file.external], note)
+
+    @cached_property
+    def _compiler(self) -> "Compiler":
+        """A stored model reads its file only for feeds that its program refuses."""
+        own, *external = self._files
+        if all(file.holds() for file in self._files):
+            compiler = _compiler_of(own.path)
+            if all(file.holds() for file in self._files):
+                return compiler
+        content = os.pread(self._held.fileno(), own.nbytes, 0)
+        if external or hashlib.sha256(content).digest() != own.digest:
+            raise tw.InvalidArgument(f"these need another program, and {own.path} has changed since it was loaded")
+        return _compiler_of(content)
 
     def get_inputs(self) -> list[Argument]:
         """Returns the inputs that must be fed, which are those without an initializer."""
@@ -52,11 +78,11 @@ class Model:
 
     def get_outputs(self) -> list[Argument]:
         """Returns the outputs, in the graph's order."""
-        return list(self._file.outputs)
+        return list(self._outputs)
 
     def run(self, output_names: Sequence[str] | None, feeds: Mapping[str, Any]) -> list[Array]:
         """Runs the model on `feeds`, a dict of arrays. Returns the outputs in `output_names`, or all for None."""
-        outputs = self._file.body.outputs
+        outputs = [each.name for each in self._outputs]
         if not isinstance(output_names, list | tuple | None):
             raise invalid_kind("run: output_names", "a list of names, or None", output_names)
         for name in output_names or ():
@@ -73,7 +99,7 @@ class Model:
         arrays |= {name: arrays[name].copy() for name in arrays if is_torch(feeds[name])}  # those were only borrowed
         return compiled.program, {name: arrays[name] for name in compiled.names}
 
-    def _called(self, arrays: dict[str, Array]) -> tuple[_Compiled, Sequence[Any]]:
+    def _called(self, arrays: dict[str, Array]) -> tuple[Compiled, Sequence[Any]]:
         """The general program assumes that sizes of one name agree, and none broadcasts, is clamped or negative."""
         refusal = None
         if self._general and len(arrays) == len(self._required):
@@ -82,7 +108,7 @@ class Model:
             except tw.InvalidArgument as error:
                 refusal = error
         try:
-            compiled = self._compiled_for(arrays)
+            compiled = self._compiler.for_feeds(arrays)
         except tw.InvalidArgument as error:
             shapes = ", ".join(f"{name} {array.shape}" for name, array in arrays.items())
             raise tw.InvalidArgument(f"run: the feeds do not fit the model ({shapes}): {error}") from refusal
@@ -98,50 +124,16 @@ class Model:
             raise tw.InvalidArgument(f"run: feeds: expected every input, got none for {', '.join(missing)}")
         return {name: _array(each, feeds[name]) for name, each in self._inputs.items() if name in feeds}
 
-    def _compiled_for_any_size(self) -> _Compiled | None:
-        shapes = {}
-        for each in self.get_inputs():
-            if each.shape is None:
-                return None
-            shapes[each.name] = [_size(f"{each.name}[{axis}]" if n is None else n) for axis, n in enumerate(each.shape)]
-        is_symbolic = any(isinstance(size, str) for shape in shapes.values() for size in shape)
-        with contextlib.suppress(Undetermined, *[tw.InvalidArgument] * is_symbolic):  # `run` reports what is wrong
-            return self._compiled(shapes, {})
-        return None
 
-    def _compiled_for(self, arrays: dict[str, Array]) -> _Compiled:
-        while True:
-            fixed = {name: array for name, array in arrays.items() if name in self._fixed}
-            key = tuple((name, x.shape, name in fixed and x.tobytes()) for name, x in arrays.items())
-            if compiled := self._specialised.get(key):
-                return compiled
-            shapes = {name: array.shape for name, array in arrays.items() if name not in fixed}
-            try:
-                compiled = self._compiled(shapes, fixed)
-            except Undetermined as lacking:
-                assert lacking.inputs
-                self._fixed |= {list(shapes)[place] for place in lacking.inputs}
-            else:
-                self._specialised = dict([*self._specialised.items(), (key, compiled)][-MAX_SPECIALISED:])
-                return compiled
-
-    def _compiled(self, shapes: Mapping[str, Sequence[Any]], fixed: Mapping[str, Array]) -> _Compiled:
-        dtypes: dict[str, Any] = {name: each.dtype for name, each in self._inputs.items()}
-        types: list[values.Type] = []
-
-        def function(*inputs: Any) -> tuple[Any, ...]:
-            given = {name: Tensor(data, dtypes[name]) for name, data in (*zip(shapes, inputs), *fixed.items())}
-            results = translation.translate(self._file, given)
-            types.extend(x.dtype if out.dtype is None else out.dtype for x, out in zip(results, self._file.outputs))
-            return tuple(tw.reorder(x, tw.Desc(x.shape, x.dtype)) for x in map(values.traced, results))
-
-        descs = [tw.Desc(tuple(shape), values.carrier(dtypes[name])) for name, shape in shapes.items()]
-        return _Compiled(tw.Program(signature.trace(function, descs, "run", list(shapes))), list(shapes), types)
-
-
-def _size(declared: int | str) -> int | str:
-    """Tables show a dimension's name, and the compiler's own have spaces. Two that become one only cost a compile."""
-    return declared if isinstance(declared, int) else printable(declared[-120:]).replace(" ", "")
+def _compiler_of(path: Source) -> "Compiler":
+    try:
+        with importing:
+            from tilewright.onnx.compiling import Compiler
+    except ModuleNotFoundError as error:
+        if error.name not in ("onnx", "google", "google.protobuf"):
+            raise
+        raise tw.Unsupported('onnx: the onnx package is missing: install "tilewright[onnx]"') from None
+    return Compiler(path)
 
 
 def _array(argument: Argument, feed: Any) -> Array:
@@ -159,4 +151,4 @@ def _array(argument: Argument, feed: Any) -> Array:
         len(shape) != array.ndim or any(isinstance(n, int) and n != got for n, got in zip(shape, array.shape))
     ):
         raise invalid(where, f"the shape {tuple(shape)}", array.shape)
-    return array.astype(values.carrier(dtype), copy=False)
+    return array.astype(carrier(dtype), copy=False)

@@ -11,8 +11,9 @@ from tilewright.core.arrays import Array
 from tilewright.core.dims import is_static
 from tilewright.core.errors import invalid
 from tilewright.onnx import values
+from tilewright.onnx.arguments import Type
 from tilewright.onnx.reading import Body
-from tilewright.onnx.values import Tensor, Type
+from tilewright.onnx.values import Tensor
 
 MS = "com.microsoft."
 

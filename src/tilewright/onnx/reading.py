@@ -14,24 +14,10 @@ from google.protobuf.message import DecodeError
 from tilewright.core.arrays import Array
 from tilewright.core.errors import InvalidArgument, Unsupported, invalid, invalid_kind
 from tilewright.core.lifetimes import fewer_full_collections
+from tilewright.engine.fingerprints import Fingerprint
 from tilewright.onnx import limits
+from tilewright.onnx.arguments import Argument, Source
 from tilewright.onnx.external import ExternalData
-
-Source = str | os.PathLike[str] | bytes | onnx.ModelProto
-
-
-class Argument(NamedTuple):
-    """An input or an output of a model, with ONNX Runtime's attributes.
-
-    Args:
-        name, type, dtype: Its name, and its type as text, such as "tensor(float)", and as NumPy's.
-        shape: A number, a name or None for each axis; or None, if the rank is unknown.
-    """
-
-    name: str
-    type: str
-    shape: list[int | str | None] | None
-    dtype: np.dtype[Any] | None
 
 
 class Reference(NamedTuple):
@@ -78,6 +64,7 @@ class File(NamedTuple):
     inputs: list[Argument]
     outputs: list[Argument]
     functions: dict[tuple[str, str], Body]  # by kind and overload
+    external: Sequence[Fingerprint] = ()  # of the files beside it
 
 
 @fewer_full_collections()
@@ -91,7 +78,8 @@ def read(source: Source) -> File:
     if body.free:
         raise InvalidArgument(f"onnx.load: {body.free[0]!r} is read, but it is no input, initializer or node's output")
     functions = {(_kind(each.domain, each.name), each.overload): reader.function(each) for each in proto.functions}
-    return File(body, [*map(_argument, graph.input)], [*map(_argument, graph.output)], functions)
+    inputs, outputs = ([*map(_argument, values)] for values in (graph.input, graph.output))
+    return File(body, inputs, outputs, functions, [*reader.external.fingerprints.values()])
 
 
 def element_type(code: int) -> np.dtype[Any]:

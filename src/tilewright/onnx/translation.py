@@ -10,6 +10,7 @@ import numpy as np
 import tilewright as tw
 from tilewright.core.lifetimes import fewer_full_collections
 from tilewright.onnx import limits, schemas, sizes, values
+from tilewright.onnx.arguments import carrier, is_supported
 from tilewright.onnx.node import Node
 from tilewright.onnx.operators import OPERATORS
 from tilewright.onnx.reading import Body, File, Reference, Step
@@ -22,7 +23,7 @@ def check_supported(file: File) -> None:
     standard = []
     while pending:
         body, opset = pending.pop()
-        lacking.update(f"the type {x.dtype}" for x in body.constants.values() if not values.is_supported(x.dtype))
+        lacking.update(f"the type {x.dtype}" for x in body.constants.values() if not is_supported(x.dtype))
         for step in body.steps:
             function = file.functions.get((step.kind, step.overload))
             if function is None and step.kind not in OPERATORS:
@@ -33,7 +34,7 @@ def check_supported(file: File) -> None:
             pending += [(each, schemas.opset_of(each, opset)) for each in inner]
             seen |= inner
     arguments = [*file.inputs, *(output for output in file.outputs if output.type)]
-    lacking.update(f"the type {each.type or None}" for each in arguments if not values.is_supported(each.dtype))
+    lacking.update(f"the type {each.type or None}" for each in arguments if not is_supported(each.dtype))
     if lacking:
         listed = ", ".join(f"{name} ({count})" for name, count in sorted(lacking.items()))
         raise tw.Unsupported(f"onnx.load: the model uses what is not supported, this many times: {listed}")
@@ -161,7 +162,7 @@ def _typed(result: Any, node: Node) -> Tensor:
     if isinstance(result, Tensor):
         return values.simplified(*result)
     held = getattr(result, "dtype", np.dtype(object))
-    alike = (each for each in node.inputs if each and held in (each.data.dtype, values.carrier(each.dtype)))
+    alike = (each for each in node.inputs if each and held in (each.data.dtype, carrier(each.dtype)))
     return values.simplified(result, next((each.dtype for each in alike), held))
 
 

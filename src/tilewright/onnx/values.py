@@ -6,7 +6,7 @@ sequence is a list of such tensors.
 
 import functools
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -16,18 +16,13 @@ from tilewright.compiler.tracing.signature import Signature
 from tilewright.compiler.tracing.traced import Traced
 from tilewright.core.arrays import Array
 from tilewright.core.dims import is_static
-from tilewright.core.dtypes import PUBLIC
+from tilewright.onnx.arguments import Type, carrier
 from tilewright.ops.shapes import joined
 from tilewright.ops.tracing import constant, current_trace
 from tilewright.primitives.base.graph import Graph, needed
 from tilewright.primitives.elementwise.reorder import Size
 
-Type: TypeAlias = np.dtype[Any]
 INT64 = np.dtype(np.int64)
-
-# The integers that our operations lack travel in wider ones, and uint64 as its bits.
-_CARRIERS = {"int16": "int32", "uint16": "int32", "uint32": "int64", "uint64": "int64"}
-_NAMES = {*_CARRIERS, *(dtype.long_name for dtype in PUBLIC)}
 
 
 class Tensor(NamedTuple):
@@ -42,17 +37,6 @@ class Undetermined(Exception):
     """A shape depends on the values of the program's inputs at these places, or on sizes in a way that no Dim holds."""
 
     inputs: list[int]
-
-
-def is_supported(dtype: Type | None) -> bool:
-    return dtype is not None and dtype.name in _NAMES
-
-
-@functools.cache  # NumPy works out a type's name each time
-def carrier(dtype: Type) -> Type:
-    if not is_supported(dtype):
-        raise tw.Unsupported(f"the type {dtype} is not supported")
-    return np.dtype(_CARRIERS.get(dtype.name, dtype))
 
 
 @functools.cache

@@ -7,10 +7,11 @@ import numpy as np
 import tilewright as tw
 from tilewright.core.dims import ceil_div, is_static, product
 from tilewright.core.errors import invalid
+from tilewright.onnx.arguments import Type
 from tilewright.onnx.arithmetic import integer_mean, ordered, wrapped
 from tilewright.onnx.node import Node, operator, read_axis
 from tilewright.onnx.sizes import assume_natural
-from tilewright.onnx.values import INT64, Tensor, Type, in_type, is_float, limits
+from tilewright.onnx.values import INT64, Tensor, in_type, is_float, limits
 from tilewright.ops.shapes import along, flattened, indexed
 from tilewright.ops.tracing import non_negative
 

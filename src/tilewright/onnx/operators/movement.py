@@ -9,10 +9,11 @@ import numpy as np
 import tilewright as tw
 from tilewright.core.dims import ceil_div, is_static, maximum, product
 from tilewright.core.errors import invalid
+from tilewright.onnx.arguments import carrier
 from tilewright.onnx.node import Node, operator, read_axis
 from tilewright.onnx.reading import element_type
 from tilewright.onnx.sizes import MAX_SIZES, assume_equal, assume_natural, lower_bound
-from tilewright.onnx.values import INT64, Tensor, carrier, is_float
+from tilewright.onnx.values import INT64, Tensor, is_float
 from tilewright.ops.shapes import indexed, joined, split
 
 ENDLESS = 2**31 - 1  # a slice bound from here on means the end of a symbolic axis

@@ -6,12 +6,13 @@ import numpy as np
 
 import tilewright as tw
 from tilewright.core.dims import product
+from tilewright.onnx.arguments import Type
 from tilewright.onnx.arithmetic import FLOAT64
 from tilewright.onnx.node import MS, Node, operator, read_axis
 from tilewright.onnx.operators.indexing import looked_up
 from tilewright.onnx.operators.reductions import mean_of, rescaled_norm
 from tilewright.onnx.reading import element_type
-from tilewright.onnx.values import Type, in_type, wide, widened
+from tilewright.onnx.values import in_type, wide, widened
 from tilewright.ops.shapes import flattened, reshaped
 
 

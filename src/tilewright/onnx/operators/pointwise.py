@@ -10,10 +10,11 @@ import onnx
 
 import tilewright as tw
 from tilewright.onnx import arithmetic
+from tilewright.onnx.arguments import Type, carrier
 from tilewright.onnx.arithmetic import FLOAT64, converted, fitted, ordered, real, wrapped
 from tilewright.onnx.node import MS, OPERATORS, Node, operator
 from tilewright.onnx.reading import element_type
-from tilewright.onnx.values import INT64, Tensor, Type, carrier, in_type, is_float, limits, wide, widened
+from tilewright.onnx.values import INT64, Tensor, in_type, is_float, limits, wide, widened
 
 _ELTWISE = """
     Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Exp Expm1 Floor HardSwish Log Log1p Mish Relu Round Sigmoid Sin

@@ -8,9 +8,10 @@ from typing import Any
 import tilewright as tw
 from tilewright.core.dims import product
 from tilewright.core.errors import invalid
+from tilewright.onnx.arguments import Type
 from tilewright.onnx.arithmetic import converted, fitted, real, wrapped
 from tilewright.onnx.node import MS, Node, operator
-from tilewright.onnx.values import INT64, Type, in_type, is_float, wide, widened
+from tilewright.onnx.values import INT64, in_type, is_float, wide, widened
 from tilewright.ops.shapes import permuted, swapped
 
 

@@ -12,12 +12,13 @@ from tilewright.api.submit import submit
 from tilewright.core.dims import ceil_div, is_static, product
 from tilewright.core.dtypes import U8
 from tilewright.core.errors import invalid
+from tilewright.onnx.arguments import Type, carrier
 from tilewright.onnx.node import MS, Node, operator, read_axis
 from tilewright.onnx.operators import windows
 from tilewright.onnx.operators.products import gemm, scaled
 from tilewright.onnx.operators.reductions import over_rows
 from tilewright.onnx.reading import element_type
-from tilewright.onnx.values import Tensor, Type, carrier, in_type, is_float, limits
+from tilewright.onnx.values import Tensor, in_type, is_float, limits
 from tilewright.ops.shapes import along, channels_first, channels_last
 from tilewright.ops.tracing import constant
 from tilewright.primitives.elementwise.calibration import Scale, ZeroPoint

@@ -9,9 +9,10 @@ import numpy as np
 import tilewright as tw
 from tilewright.api.submit import submit
 from tilewright.core.dims import product
+from tilewright.onnx.arguments import Type
 from tilewright.onnx.arithmetic import FLOAT64, fitted, integer_mean, ordered, real, saturated
 from tilewright.onnx.node import Node, operator, read_axis
-from tilewright.onnx.values import INT64, Tensor, Type, in_type, is_float, limits, wide, widened
+from tilewright.onnx.values import INT64, Tensor, in_type, is_float, limits, wide, widened
 from tilewright.ops.shapes import flattened, indexed
 from tilewright.primitives.reductions.reduce import ReduceOp
 

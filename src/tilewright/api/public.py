@@ -1,0 +1,90 @@
+"""The public names that need the compiler, which loads when the first of them is used."""
+
+from tilewright.api import backward, blas, post, ukernel
+from tilewright.api.attention import attention
+from tilewright.api.gradients import vjp
+from tilewright.api.movement import (
+    broadcast_to,
+    concat,
+    cumsum,
+    gather_elements,
+    iota,
+    pad,
+    resample,
+    scatter_elements,
+    shuffle,
+    sum,
+)
+from tilewright.api.norms import batch_norm, group_norm, layer_norm, lrn, reduce, rms_norm
+from tilewright.api.operations import (
+    binary,
+    conv,
+    deconv,
+    eltwise,
+    gather,
+    gelu,
+    inner_product,
+    log_softmax,
+    matmul,
+    pool,
+    prelu,
+    relu,
+    reorder,
+    select,
+    sigmoid,
+    silu,
+    softmax,
+    tanh,
+)
+from tilewright.api.programs import compile
+from tilewright.api.quantization import dequantize, quantize
+from tilewright.api.recurrent import rnn
+from tilewright.primitives.base.dropout import Dropout
+
+__all__ = [
+    "Dropout",
+    "attention",
+    "backward",
+    "batch_norm",
+    "binary",
+    "blas",
+    "broadcast_to",
+    "compile",
+    "concat",
+    "conv",
+    "cumsum",
+    "deconv",
+    "dequantize",
+    "eltwise",
+    "gather",
+    "gather_elements",
+    "gelu",
+    "group_norm",
+    "inner_product",
+    "iota",
+    "layer_norm",
+    "log_softmax",
+    "lrn",
+    "matmul",
+    "pad",
+    "pool",
+    "post",
+    "prelu",
+    "quantize",
+    "reduce",
+    "relu",
+    "reorder",
+    "resample",
+    "rms_norm",
+    "rnn",
+    "scatter_elements",
+    "select",
+    "shuffle",
+    "sigmoid",
+    "silu",
+    "softmax",
+    "sum",
+    "tanh",
+    "ukernel",
+    "vjp",
+]

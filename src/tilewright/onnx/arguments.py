@@ -1,0 +1,52 @@
+"""A model's inputs and outputs. A stored model needs these, and nothing that imports `onnx`."""
+
+import functools
+import os
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, Union
+
+import numpy as np
+
+from tilewright.compiler.program import Program
+from tilewright.core.dtypes import PUBLIC
+from tilewright.core.errors import Unsupported
+
+if TYPE_CHECKING:
+    import onnx
+
+Source: TypeAlias = Union[str, os.PathLike[str], bytes, "onnx.ModelProto"]
+Type: TypeAlias = np.dtype[Any]
+
+# The integers that our operations lack travel in wider ones, and uint64 as its bits.
+_CARRIERS = {"int16": "int32", "uint16": "int32", "uint32": "int64", "uint64": "int64"}
+_NAMES = {*_CARRIERS, *(dtype.long_name for dtype in PUBLIC)}
+
+
+class Argument(NamedTuple):
+    """An input or an output of a model, with ONNX Runtime's attributes.
+
+    Args:
+        name, type, dtype: Its name, and its type as text, such as "tensor(float)", and as NumPy's.
+        shape: A number, a name or None for each axis; or None, if the rank is unknown.
+    """
+
+    name: str
+    type: str
+    shape: list[int | str | None] | None
+    dtype: np.dtype[Any] | None
+
+
+class Compiled(NamedTuple):
+    program: Program
+    names: list[str]  # of the feeds that it takes
+    types: list[Type]  # of the results, as ONNX has them
+
+
+def is_supported(dtype: Type | None) -> bool:
+    return dtype is not None and dtype.name in _NAMES
+
+
+@functools.cache  # NumPy works out a type's name each time
+def carrier(dtype: Type) -> Type:
+    if not is_supported(dtype):
+        raise Unsupported(f"the type {dtype} is not supported")
+    return np.dtype(_CARRIERS.get(dtype.name, dtype))
