@@ -17,10 +17,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import huggingface_hub.constants
 import jinja2.sandbox
-import ml_dtypes  # noqa: F401 - it gives NumPy the bfloat16 that safetensors asks for
+import llama
 import numpy as np
-from huggingface_hub import hf_hub_download, snapshot_download
 from llama import PRECISIONS, Choose, Config, ContextFull, Decoder, Llama, ModelError, Precision, sampler
 from safetensors import SafetensorError
 from safetensors.numpy import load_file
@@ -41,7 +41,7 @@ class Checkpoint:
 
     def __init__(self, name: str = MODEL) -> None:
         self.folder = Path(name) if Path(name).is_dir() else _download(name)
-        settings = self._json("config.json")
+        self.weights, settings = sorted(self.folder.glob("model*.safetensors")), self._json("config.json")
         self.config = Config.read(settings)
         try:
             self.tokenizer = Tokenizer.from_str(self._text("tokenizer.json"))
@@ -60,8 +60,10 @@ class Checkpoint:
         self.stops = np.ravel(settings.get("eos_token_id")).tolist()
 
     def tensors(self) -> dict[str, np.ndarray]:
+        import ml_dtypes  # noqa: F401 - it gives NumPy the bfloat16 that safetensors asks for, and is slow to import
+
         tensors: dict[str, np.ndarray] = {}
-        for path in sorted(self.folder.glob("model*.safetensors")):
+        for path in self.weights:
             try:
                 tensors |= load_file(path)
             except (SafetensorError, TypeError) as error:
@@ -72,6 +74,11 @@ class Checkpoint:
 
     def model(self, precision: Precision, context: int) -> Llama:
         return Llama(self.config, self.tensors(), precision, min(context, self.config.positions))
+
+    def decoder(self, precision: Precision, context: int, engine: str) -> Decoder:
+        """After the first time, its program and packed weights are mapped from the cache."""
+        key, files = repr((self.config, precision, context, engine)), [*self.weights, llama.__file__, __file__]
+        return Decoder(tw.cached(lambda: self.model(precision, context).compile(engine), key, files), engine)
 
     def prompt(self, messages: list[Message]) -> list[int]:
         """The tokens of a conversation, up to where the model's reply begins."""
@@ -110,10 +117,16 @@ class Checkpoint:
 
 
 def _download(name: str) -> Path:
+    """What the hub's cache has is used as it is: importing its client would take as long as all the rest."""
+    repository = Path(huggingface_hub.constants.HF_HUB_CACHE, "models--" + name.replace("/", "--"))
+    with contextlib.suppress(OSError, ValueError):
+        folder = repository / "snapshots" / (repository / "refs" / "main").read_text("ascii")
+        if all((folder / file).exists() for file in ("model.safetensors", "tokenizer.json", "tokenizer_config.json")):
+            return folder
     try:
-        with open(hf_hub_download(name, "config.json"), "rb") as file:
+        with open(huggingface_hub.hf_hub_download(name, "config.json"), "rb") as file:
             Config.read(json.load(file))  # another architecture is refused before its weights come
-        return Path(snapshot_download(name, allow_patterns=FILES))
+        return Path(huggingface_hub.snapshot_download(name, allow_patterns=FILES))
     except (OSError, ValueError) as error:
         cause = str(error).strip().partition("\n")[0]
         raise ModelError(f"it is not a folder, and was not found on the hub ({cause})") from None
@@ -213,8 +226,8 @@ def main() -> None:
     try:
         checkpoint, start = Checkpoint(options.model), time.perf_counter()
         checkpoint.prompt([{"role": "user", "content": ""}])  # a model that cannot chat is refused before compiling
-        decoder = Decoder(checkpoint.model(precision, options.context), options.engine)
-        print(f"[loaded and compiled in {time.perf_counter() - start:.1f} s]", file=sys.stderr)
+        decoder = checkpoint.decoder(precision, options.context, options.engine)
+        print(f"[ready in {time.perf_counter() - start:.1f} s]", file=sys.stderr)
         choose = sampler(options.temperature, options.top_p, options.seed)
         chat = Chat(checkpoint, decoder, choose, options.max_tokens, options.system)
         if options.prompt is None:

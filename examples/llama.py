@@ -116,6 +116,9 @@ class Llama:
         shape = config.layers, 2, 1, config.kv_heads, context, config.head_size
         self.cache = tw.Desc(shape, precision.cache)
 
+    def compile(self, engine: str = "cpu") -> tw.Program:
+        return tw.compile(self.logits, tw.Desc(("tokens",), "s64"), 0, 0, self.cache, engine=engine)
+
     def logits(self, tokens: Tensor, position: Tensor, skipped: Tensor, cache: Tensor) -> Tensor:
         """For what follows each of `tokens[skipped:]`. The cache holds `position` tokens, and gains these."""
         x = tw.gather(self.embedding, tokens, dtype="f32")
@@ -206,10 +209,9 @@ def converted(matrix: np.ndarray, dtype: str) -> Tensor:
 class Decoder:
     """A compiled model with its cache."""
 
-    def __init__(self, model: Llama, engine: str = "cpu") -> None:
-        self.program = tw.compile(model.logits, tw.Desc(("tokens",), "s64"), 0, 0, model.cache, engine=engine)
-        self.context, self.engine = model.context, engine
-        self.cache = self._placed(np.zeros(model.cache.shape, model.cache.dtype.numpy))
+    def __init__(self, program: tw.Program, engine: str = "cpu") -> None:
+        self.program, self.engine, cache = program, engine, program.inputs[-1]
+        self.cache, self.context = self._placed(tw.Memory(cache)), cache.shape[-2]
         self.tokens: list[int] = []  # those in the cache
 
     def feed(self, tokens: Sequence[int], skipped: int = 0) -> np.ndarray:
@@ -235,7 +237,7 @@ class Decoder:
             yield (token := choose(logits[0]))
             logits = self.feed([token])
 
-    def _placed(self, array: np.ndarray) -> Tensor:
+    def _placed(self, array: Tensor) -> Tensor:
         return array if self.engine == "cpu" else tw.reorder(array, engine=self.engine)
 
     def _require_room(self, count: int) -> None:

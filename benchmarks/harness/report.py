@@ -13,6 +13,7 @@ Row = dict[str, str]
 OPENING, CLOSING = "<!-- figures -->", "<!-- /figures -->"
 LONG_CLASS, WORST_SHOWN = 100, 20
 BALANCE = re.compile(r"Balance on (\d+ threads), (.+): (\w+)")
+DEPLOYED = re.compile(r"Deployed (\S+): (.+)")
 HEADLINE = re.compile(
     r"(conv .*, batch 1|matmul \w+, packed weights)(, in avx2)?|conv, \w+|memory-bound, forward|attention f32"
     r"|u4 weights, up to 8 rows|random problems|Whole models.*"
@@ -77,6 +78,13 @@ def balance(figures: Sequence[Figure]) -> list[Row]:
     return list(rows.values())
 
 
+def deployed(figures: Sequence[Figure]) -> list[Row]:
+    """A column for each model, from those figures that `suites/deployed.py` has named."""
+    cells = {match.groups(): figure_row(f)["Measured"] for f in figures if (match := DEPLOYED.fullmatch(f.name))}
+    models, measures = (dict.fromkeys(key[part] for key in cells) for part in (0, 1))
+    return [{"Cost": each, **{model: cells.get((model, each), "") for model in models}} for each in measures]
+
+
 def slowest(results: Sequence[Result]) -> list[Row]:
     """Of each class that is too long to read through, the problems that fare worst."""
     long = (races for races in classes(results).values() if len(races) > LONG_CLASS)
@@ -108,12 +116,14 @@ def markdown(results: Sequence[Result], setting: str, chart: str) -> str:
     figures = [result for result in results if isinstance(result, Figure)]
     rows = summary(results)
     own = [row for row in rows if row["Against"].startswith("our ")]
+    others = (f for f in figures if not (BALANCE.fullmatch(f.name) or DEPLOYED.fullmatch(f.name)))
     sections = {
         "Against oneDNN": [row for row in rows if row["Against"] == "oneDNN"],
         "Against other libraries": [row for row in rows if row["Against"] != "oneDNN" and row not in own],
         "Against other ways to run tilewright": own,
         "Balance between threads": balance(figures),
-        "Memory, start-up and other costs": [figure_row(f) for f in figures if not BALANCE.fullmatch(f.name)],
+        "Starting and exporting a model": deployed(figures),
+        "Memory and other costs": [*map(figure_row, others)],
     }
     picture = [f"![The ratio of every problem, by class]({chart})"] if rows else []
     tables = [f"### {heading}\n\n{table(found)}" for heading, found in sections.items() if found]

@@ -48,7 +48,7 @@ def _compiled(name: str) -> tuple[llama.Decoder, int, int, int]:
     matrices = [matrix for layer in model.layers for matrix in layer if len(matrix.shape) == 2]
     nbytes = sum(getattr(part, "desc", part).nbytes for part in leaves([*matrices, model.head]).values())
     return (
-        llama.Decoder(model),
+        llama.Decoder(model.compile()),
         sum(math.prod(matrix.shape) for matrix in matrices),
         math.prod(model.head.shape),
         nbytes,

@@ -257,7 +257,13 @@ def onnx(selection: Selection) -> Iterator[Result]:
 
     for threads in selection.each_thread_count():
         yield from loaded.races(selection.wants, threads, selection.rounds, roofline.peak_flops(threads))
-    yield from loaded.figures(selection.wants)
+
+
+def deploy(selection: Selection) -> Iterator[Result]:
+    from benchmarks.suites import deployed  # slow to import
+
+    tw.set_num_threads(max(selection.threads))
+    yield from deployed.figures(selection.wants, selection.rounds)
 
 
 def torch(selection: Selection) -> Iterator[Result]:

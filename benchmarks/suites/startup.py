@@ -151,11 +151,15 @@ def attention_memory() -> Iterator[Figure]:
             yield Figure(name, grown * 1024 / 1e6, "MB")
 
 
+def environment(cache: str) -> dict[str, str]:
+    """Bytecode is kept, as it is for any package that pip installs."""
+    return os.environ | {"TILEWRIGHT_CACHE_DIR": cache, "PYTHONDONTWRITEBYTECODE": ""}
+
+
 def numbers_from(script: str, cache: str) -> list[float]:
     """The numbers on the last line that the script prints."""
-    # Bytecode is kept, as it is for any package that pip installs.
-    environment = os.environ | {"TILEWRIGHT_CACHE_DIR": cache, "PYTHONDONTWRITEBYTECODE": ""}
-    process = subprocess.run([sys.executable, "-c", script], cwd=ROOT, env=environment, capture_output=True, text=True)
+    command = sys.executable, "-c", script
+    process = subprocess.run(command, cwd=ROOT, env=environment(cache), capture_output=True, text=True)
     if process.returncode:
         raise RuntimeError(f"a measuring process failed:\n{process.stderr}")
     return [float(word) for word in process.stdout.splitlines()[-1].split()]

@@ -214,7 +214,7 @@ def test_a_new_seed_of_dropout_traces_nothing(monkeypatch):
     expected = [tw.eltwise(x, "abs", dropout=tw.Dropout(0.5, seed)) for seed in range(3)]
     for seed, kept in enumerate(expected):
         assert_same(tw.backward.eltwise(x, x, "abs", dropout=tw.Dropout(0.5, seed))[0], kept)
-        monkeypatch.setattr("tilewright.compiler.tracing.signature.trace", None)
+        monkeypatch.setattr("tilewright.compiler.tracing.tracer.trace", None)
 
 
 def test_deconv_of_run_time_sizes():

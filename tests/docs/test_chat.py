@@ -46,7 +46,7 @@ def test_greedy_tokens_equal_those_of_transformers(chat, checkpoint, torch):
     transformers = required("transformers")
     model = transformers.AutoModelForCausalLM.from_pretrained(chat.MODEL, dtype=torch.float32).eval()
     tokenizer = transformers.AutoTokenizer.from_pretrained(chat.MODEL)
-    decoder, messages = llama.Decoder(checkpoint.model(llama.PRECISIONS["f32"], 256)), []
+    decoder, messages = llama.Decoder(checkpoint.model(llama.PRECISIONS["f32"], 256).compile()), []
     torch.set_num_threads(1)
     for question in "Why is the sky blue?", "And at sunset, in Zürich?":
         messages.append({"role": "user", "content": question})

@@ -66,7 +66,7 @@ def in_numpy(tokens, weights):
 
 @functools.cache
 def compiled(precision):
-    return llama.Decoder(llama.Llama(CONFIG, tensors(), precision, CONTEXT))
+    return llama.Decoder(llama.Llama(CONFIG, tensors(), precision, CONTEXT).compile())
 
 
 @pytest.fixture

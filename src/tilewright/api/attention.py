@@ -9,7 +9,8 @@ import numpy as np
 from tilewright.api.keywords import Keywords
 from tilewright.api.submit import submit
 from tilewright.compiler.passes.graph.renaming import rename_updates
-from tilewright.compiler.tracing.trace import Handle, Trace, active
+from tilewright.compiler.tracing.active import Handle, active
+from tilewright.compiler.tracing.trace import Trace
 from tilewright.compiler.tracing.traced import Traced
 from tilewright.core.callers import call_given
 from tilewright.core.desc import Desc

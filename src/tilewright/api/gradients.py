@@ -6,8 +6,9 @@ from typing import Any
 
 from tilewright.compiler.autodiff.differentiate import Pullback
 from tilewright.compiler.program import Program
-from tilewright.compiler.tracing import signature
-from tilewright.compiler.tracing.trace import Handle, Trace, active
+from tilewright.compiler.tracing import tracer
+from tilewright.compiler.tracing.active import Handle, active
+from tilewright.compiler.tracing.trace import Trace
 from tilewright.compiler.tracing.traced import Traced
 from tilewright.core.callers import call_given
 from tilewright.core.desc import Desc
@@ -138,7 +139,7 @@ def _run(function: Callable[..., Any], arrays: tuple[Any, ...], has_aux: bool) -
         return forward.result, traced_aux, recordings[0].saved
 
     names = [f"arrays[{place}]" for place in range(len(arrays))]
-    result, found, residuals = Program(signature.trace(joint, arrays, "vjp", names))(*arrays)
+    result, found, residuals = Program(tracer.trace(joint, arrays, "vjp", names))(*arrays)
     [recording], programs = recordings, dict[Any, Program]()
 
     def backward(diff_result: Any) -> Any:
@@ -147,7 +148,7 @@ def _run(function: Callable[..., Any], arrays: tuple[Any, ...], has_aux: bool) -
         given = leaves(diff_result, DIFF_RESULT).items()
         key = outline(diff_result), *((is_number(leaf), desc_of(take_in(leaf, path), path)) for path, leaf in given)
         if key not in programs:
-            programs[key] = Program(signature.trace(recording.replay, (diff_result, residuals), "vjp"))
+            programs[key] = Program(tracer.trace(recording.replay, (diff_result, residuals), "vjp"))
         return programs[key](diff_result, residuals)
 
     return result, backward, *map_leaves(lambda leaf, path: found.get(path, leaf), recording.forward.aux)

@@ -8,7 +8,7 @@ import numpy as np
 from tilewright.api import transfer
 from tilewright.api.keywords import Keywords
 from tilewright.api.submit import submit
-from tilewright.compiler.tracing.trace import active
+from tilewright.compiler.tracing.active import active
 from tilewright.core.arrays import as_numpy, element_type, is_on_host
 from tilewright.core.clamps import unclamped
 from tilewright.core.desc import Desc

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tilewright.compiler.program import Program
-from tilewright.compiler.tracing import signature
+from tilewright.compiler.tracing import tracer
 from tilewright.core import devices
 from tilewright.core.errors import invalid
 from tilewright.primitives.base.checks import Checker
@@ -24,7 +24,7 @@ def compile(function: Callable[..., Any], *inputs: Any, engine: str | None = Non
     """
     name = None if engine is None else read_engine(engine, "compile")
     tune = Checker("compile", []).flag("tune", tune)
-    return Program(signature.trace(function, inputs), name, tune)
+    return Program(tracer.trace(function, inputs), name, tune)
 
 
 def read_engine(engine: object, operation: str) -> str:

@@ -4,7 +4,7 @@ from typing import Any, Unpack
 
 from tilewright.api.keywords import Keywords
 from tilewright.api.submit import submit
-from tilewright.compiler.tracing.trace import active
+from tilewright.compiler.tracing.active import active
 from tilewright.primitives.base.checks import Checker
 from tilewright.primitives.rnn.rnn import Rnn
 

@@ -8,8 +8,9 @@ import numpy as np
 
 from tilewright.api.keywords import Keywords, apply_keywords
 from tilewright.compiler.program import Program
-from tilewright.compiler.tracing import signature
-from tilewright.compiler.tracing.trace import Handle, Trace, active, leaked, refuse_nests
+from tilewright.compiler.tracing import tracer
+from tilewright.compiler.tracing.active import Handle, active
+from tilewright.compiler.tracing.trace import Trace, leaked, refuse_nests
 from tilewright.compiler.tracing.traced import Traced
 from tilewright.core.arrays import is_array_like
 from tilewright.core.desc import Desc
@@ -75,7 +76,7 @@ def run_traced(record: Callable[..., Any], name: str, **arguments: Any) -> Any:
 
     key = record, repr(map_leaves(set_aside, arguments)), *overrides
     names = [path.replace("['", "", 1).replace("']", "", 1) for path in arrays]
-    program = _programs.get(key) or _keep(key, Program(signature.trace(function, [*arrays.values()], name, names)))
+    program = _programs.get(key) or _keep(key, Program(tracer.trace(function, [*arrays.values()], name, names)))
     return program(*arrays.values())
 
 
@@ -111,7 +112,7 @@ def _compile(operation: Operation, dtype: DType | None, out: Any, arrays: list[A
         if isinstance(sparse := getattr(operation, part), Sparse):
             declared |= dict(zip(map(id, leaves(sparse).values()), leaves(sparse.declared(f"{name}: {part}")).values()))
     examples = [declared.get(id(array), array) for array in arrays]
-    return Program(signature.trace(function, examples, name, [names[place] for place in order]))
+    return Program(tracer.trace(function, examples, name, [names[place] for place in order]))
 
 
 def _key(op: Composite, arrays: list[Any], name: str) -> tuple[Any, ...]:

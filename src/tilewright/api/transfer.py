@@ -4,7 +4,7 @@ from typing import Any
 
 from tilewright.api.programs import read_engine
 from tilewright.api.submit import submit
-from tilewright.compiler.tracing.trace import active
+from tilewright.compiler.tracing.active import active
 from tilewright.core import devices, memory
 from tilewright.core.arrays import is_addressable
 from tilewright.core.memory import Memory, desc_of, device_of, hand_back, is_number, take_in

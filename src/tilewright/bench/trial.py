@@ -13,7 +13,7 @@ from tilewright.bench.check import Finding
 from tilewright.bench.computation import Computation
 from tilewright.bench.data import Array
 from tilewright.bench.problem import FailProblem
-from tilewright.compiler.tracing import signature
+from tilewright.compiler.tracing import tracer
 
 
 class PrimitiveTrial:
@@ -81,7 +81,7 @@ class PrimitiveTrial:
         if out:
             values[out] = values[out].copy() if rounded else values[out].astype(np.float64)
         arguments = [*(values | written).values()]
-        traced = signature.trace(partial(self.computation, dtype=None if rounded else "f64", nudge=nudge), arguments)
+        traced = tracer.trace(partial(self.computation, dtype=None if rounded else "f64", nudge=nudge), arguments)
         (dst,) = reference.run(traced.graph, [*map(np.asarray, traced.flat_inputs(arguments))], {})
         return {name: result.astype(np.float64) for name, result in (written | {"dst": dst}).items()}
 

@@ -12,8 +12,8 @@ from tilewright.compiler.call.binding import Binder
 from tilewright.compiler.call.engines import Arrays, BoundCall, CompiledEngine, Engine, ReferenceEngine
 from tilewright.compiler.call.interface import Interface
 from tilewright.compiler.call.shortcuts import Shortcut
+from tilewright.compiler.tracing.active import Handle, active
 from tilewright.compiler.tracing.signature import Signature
-from tilewright.compiler.tracing.trace import Handle, active
 from tilewright.core import devices, verbose
 from tilewright.core.arrays import addressable, is_addressable, refuse_masked
 from tilewright.core.dims import Sizes, Symbolic
@@ -28,6 +28,7 @@ from tilewright.core.memory import (
     device_of,
     hand_back,
     is_number,
+    is_own_memory,
     layout_of,
     take_in,
 )
@@ -166,7 +167,9 @@ class Program:
         places = self._interface.signature.places
         if self._scalars:
             given = [_scalar(item, self._scalars.get(number), places[number]) for number, item in enumerate(given)]
-        data = [item if type(item) is np.ndarray else take_in(item, place) for item, place in zip(given, places)]
+        data = [
+            x if type(x) is np.ndarray or is_own_memory(x) else take_in(x, place) for x, place in zip(given, places)
+        ]
         for number in (*self._written, *range(self._interface.count, len(data))):
             item = data[number]
             if (

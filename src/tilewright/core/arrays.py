@@ -124,9 +124,9 @@ def address_of(array: Array) -> int:
     return array.ctypes.data
 
 
-def strided(buffer: Array, desc: Desc) -> Array:
+def strided(buffer: Array, desc: Desc, dtype: Any = None) -> Array:
     """The array that a plain `desc` sees in flat bytes, which start at its lowest address."""
-    dtype = desc.dtype.numpy
+    dtype = desc.dtype.numpy if dtype is None else dtype
     shape: Any = desc.shape
     strides: Any = [stride * dtype.itemsize for stride in desc.strides]
     first = sum((size - 1) * -stride for size, stride in zip(shape, strides) if stride < 0 and 0 not in shape)

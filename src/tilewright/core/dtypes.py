@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import sys
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -46,6 +47,16 @@ class DType(str):
             home = np if hasattr(np, self.long_name) else importlib.import_module("ml_dtypes")
         dtype: np.dtype[Any] = np.dtype(getattr(home, self.long_name))
         return dtype
+
+    @property
+    def is_loaded(self) -> bool:
+        """Whether `numpy` needs no import, as it cannot once there is an array of this type."""
+        return hasattr(np, self.long_name) or "ml_dtypes" in sys.modules
+
+    @cached_property
+    def opaque(self) -> np.dtype[Any]:
+        """Bytes of its size, which the runner takes for this type by the object's identity. It needs no import."""
+        return np.dtype((np.void, self.bits // 8))
 
 
 F64 = DType("f64", "float", 64, "float64")

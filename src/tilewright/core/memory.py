@@ -23,6 +23,7 @@ from tilewright.core.desc import Desc, read_permutation
 from tilewright.core.dims import Shape, evaluate
 from tilewright.core.dtypes import U8
 from tilewright.core.errors import InvalidArgument, invalid, invalid_kind
+from tilewright.core.locks import cached_property
 from tilewright.core.tensors import is_torch
 
 
@@ -74,6 +75,11 @@ class Memory:
             raise InvalidArgument(f"{where}: cannot read this Memory: its storage has been freed or shrunk")
         view._desc, view._device, view._buffer = self.desc, self.device, tensors.borrowed(flat, where)
         return view
+
+    @cached_property
+    def _opaque(self) -> Array:
+        """As the CPU's runner takes it: with the shape of its Desc if an array can have that, and else flat."""
+        return strided(self._buffer, self.desc, self.desc.dtype.opaque) if self.desc.is_array else self._buffer
 
     @property
     def device(self) -> str:
@@ -187,6 +193,11 @@ def take_in(value: Any, where: str) -> Data:
         return strided(value.buffer, value.desc) if value.desc.is_array and value.device == devices.HOST else value
     tensor = devices.tensor_of(value, where)
     return as_numpy(value, where) if tensor is None else DeviceArray(tensor, where)
+
+
+def is_own_memory(value: Any) -> bool:
+    """A Memory on the CPU whose bytes stay where they are, which a program takes without NumPy's type for them."""
+    return type(value) is Memory and value._owner is None and value.device == devices.HOST
 
 
 def tensor_behind(value: Any) -> Any:

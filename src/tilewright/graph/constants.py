@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from tilewright.api.operations import reorder
 from tilewright.compiler.program import Program
-from tilewright.compiler.tracing.trace import active
+from tilewright.compiler.tracing.active import active
 from tilewright.compiler.tracing.traced import Traced
 from tilewright.core.arrays import address_of
 from tilewright.core.errors import invalid

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from tilewright.api.operations import reorder
-from tilewright.compiler.tracing import signature
+from tilewright.compiler.tracing import signature, tracer
 from tilewright.core.desc import Desc
 from tilewright.core.dims import is_static
 from tilewright.core.errors import Error, InvalidArgument
@@ -32,7 +32,7 @@ class Translation:
 
     def trace(self, function: Callable[..., Any], inputs: Mapping[int, Any]) -> signature.Signature:
         """A function of these tensors, with their names for errors and the partition's for the log."""
-        traced = signature.trace(function, [*inputs.values()], names=[f"tensor {id}" for id in inputs])
+        traced = tracer.trace(function, [*inputs.values()], names=[f"tensor {id}" for id in inputs])
         return replace(traced, partition=lambda: self.log_fields)
 
     @cached_property
@@ -68,7 +68,7 @@ class Translation:
         def function(*arguments: Any) -> None:
             found.update({id: Desc(value.shape, value.dtype) for id, value in self.values(arguments).items()})
 
-        signature.trace(function, [*map(self.declared, self.inputs)])
+        tracer.trace(function, [*map(self.declared, self.inputs)])
         return found
 
     def _run(self, op: Op, inputs: list[Any]) -> dict[int, Any]:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 import tilewright as tw
-from tilewright.compiler.tracing import signature
+from tilewright.compiler.tracing import tracer
 from tilewright.core.arrays import Array
 from tilewright.core.errors import printable
 from tilewright.core.lifetimes import fewer_full_collections
@@ -65,7 +65,7 @@ class Compiler:
             return tuple(tw.reorder(x, tw.Desc(x.shape, x.dtype)) for x in map(values.traced, results))
 
         descs = [tw.Desc(tuple(shape), carrier(dtypes[name])) for name, shape in shapes.items()]
-        traced = replace(signature.trace(function, descs, "run", list(shapes)), result_names=(*self.file.body.outputs,))
+        traced = replace(tracer.trace(function, descs, "run", list(shapes)), result_names=(*self.file.body.outputs,))
         return Compiled(tw.Program(traced), list(shapes), types)
 
 

@@ -4,7 +4,8 @@ from typing import Any
 
 from tilewright.api.operations import select
 from tilewright.api.submit import submit
-from tilewright.compiler.tracing.trace import Trace, active
+from tilewright.compiler.tracing.active import active
+from tilewright.compiler.tracing.trace import Trace
 from tilewright.compiler.tracing.traced import Traced
 from tilewright.core.dims import Dim
 from tilewright.primitives.base.graph import Requirement

@@ -8,7 +8,7 @@ import tilewright as tw
 from tilewright.compiler.lower import lower
 from tilewright.compiler.passes.kernel.flow import Flow
 from tilewright.compiler.passes.kernel.folding import mark_constants
-from tilewright.compiler.tracing.signature import trace
+from tilewright.compiler.tracing.tracer import trace
 from tilewright.kernels.plan import TargetInfo
 from tilewright.primitives.base.graph import needed
 from tilewright.primitives.elementwise.reorder import Reorder

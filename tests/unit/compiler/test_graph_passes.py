@@ -15,7 +15,7 @@ from tilewright.compiler.passes.graph.padding import absorb_padding
 from tilewright.compiler.passes.graph.post_ops import MAX_POST_OPS, make_post_ops
 from tilewright.compiler.passes.graph.quantized import keep_quantized
 from tilewright.compiler.passes.graph.renaming import rename_updates
-from tilewright.compiler.tracing.signature import trace
+from tilewright.compiler.tracing.tracer import trace
 from tilewright.primitives.movement.views import Arrange
 
 X, IMAGE, WEIGHTS = integers(4, 6), integers(1, 2, 5, 5), integers(2, 2, 3, 3)

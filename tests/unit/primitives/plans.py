@@ -1,7 +1,7 @@
 """Lowers a function for an imaginary target, with no passes and no engine."""
 
 from tilewright.compiler.lower import lower
-from tilewright.compiler.tracing.signature import trace
+from tilewright.compiler.tracing.tracer import trace
 from tilewright.kernels.plan import TargetInfo
 
 

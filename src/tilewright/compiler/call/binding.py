@@ -12,7 +12,7 @@ from tilewright.core.arrays import is_addressable, overlaps_itself
 from tilewright.core.desc import Desc
 from tilewright.core.dims import Dim, Sizes, Symbol, Symbolic, evaluate
 from tilewright.core.errors import InvalidArgument, invalid
-from tilewright.core.memory import Data, Memory, desc_of, overlap
+from tilewright.core.memory import Data, Memory, desc_of, is_own_memory, overlap
 
 Pairs = Sequence[tuple[int, int]]
 
@@ -22,6 +22,7 @@ class Binding(NamedTuple):
     descs: list[Desc]  # what the kernels take: the inputs, then the outputs
     fits: list[bool]  # whether each came laid out that way
     unseen: Pairs = ()  # of written arrays, whose overlap the runner would miss since it gets a copy of one
+    has_memory: bool = False  # whether an input came as a Memory
     for_torch: bool = False  # whether the call has tensors, so that its results are tensors
 
 
@@ -35,7 +36,9 @@ class Binder:
         places = self.signature.places
         given = [*map(desc_of, data, places), *[None] * (len(places) - len(data))]
         binding = _bind(self.interface, given, dict(bounds))
-        return binding._replace(unseen=self._check_written(data, binding.fits))
+        return binding._replace(
+            unseen=self._check_written(data, binding.fits), has_memory=any(map(is_own_memory, data))
+        )
 
     def run_if_apart(self, pairs: Pairs, run: Callable[[list[Data]], list[Data]], data: list[Data]) -> list[Data]:
         for a, b in pairs:

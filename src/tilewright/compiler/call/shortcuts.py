@@ -13,7 +13,7 @@ from tilewright.core import tensors
 from tilewright.core.desc import Desc
 from tilewright.core.devices import HOST
 from tilewright.core.dims import Sizes
-from tilewright.core.memory import is_number
+from tilewright.core.memory import is_number, is_own_memory
 from tilewright.core.tree import flattener, refill
 from tilewright.engine.machine import DONE, Bound, Machine, Runnable
 from tilewright.primitives.base.graph import Value
@@ -40,9 +40,10 @@ def shortcut(interface: Interface, machine: Machine, runnable: Runnable, binding
         is_flat = type(model) in (tuple, list) and all(isinstance(item, Value) for item in model)
         build = type(model) if is_flat else functools.partial(refill, model)
         quick = functools.partial(_nested, flattener(model, lambda _: None), build, quick)
-    if all(isinstance(nest, Value) and not nest.is_weak for nest in signature.inputs):
+    unwrap = _unwrapped if binding.has_memory and min(places) >= count else None  # an input is handed back as it came
+    if not unwrap and all(isinstance(nest, Value) and not nest.is_weak for nest in signature.inputs):
         return quick
-    return functools.partial(_flattened, flattener(signature.inputs, lambda x: _boxed if x.is_weak else None), quick)
+    return functools.partial(_flattened, flattener(signature.inputs, lambda x: _boxed if x.is_weak else unwrap), quick)
 
 
 class _Sizing:
@@ -148,3 +149,7 @@ def _with_tensors(written: list[int], shortcut: Shortcut, arrays: tuple[Any, ...
 
 def _boxed(item: Any) -> Any:
     return np.array(item) if is_number(item) else item
+
+
+def _unwrapped(item: Any) -> Any:
+    return item._opaque if is_own_memory(item) and item.desc.is_array else item

@@ -3,10 +3,10 @@
 import contextlib
 import copy
 from collections.abc import Iterator, Sequence
-from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any
 
+from tilewright.compiler.tracing.active import Handle, active
 from tilewright.core.arrays import Array, addressable, aligned_bytes, strided
 from tilewright.core.clamps import clamps, unclamped
 from tilewright.core.desc import MAX_RANK, Desc
@@ -26,15 +26,6 @@ from tilewright.primitives.base.post import PostSum
 from tilewright.primitives.elementwise.reorder import Size
 from tilewright.primitives.movement.pad import PadToOne
 from tilewright.primitives.movement.views import Reshape, Transpose, ViewOperation
-
-active: ContextVar["Trace | None"] = ContextVar("trace", default=None)
-
-
-class Handle:
-    """A value, in the hands of the traced function. `dim` is there if it is a sum or product of run-time integers."""
-
-    def __init__(self, trace: "Trace", value: Value, dim: Dim | None = None) -> None:
-        self._trace, self._value, self._dim = trace, value, dim
 
 
 class Trace:

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from tilewright.compiler.tracing import arithmetic
-from tilewright.compiler.tracing.trace import Handle, Trace, active, leaked
+from tilewright.compiler.tracing.active import Handle, active
+from tilewright.compiler.tracing.trace import Trace, leaked
 from tilewright.core.clamps import unclamped
 from tilewright.core.dims import Dim, Shape, Symbolic, TracedShape, is_integer, is_static, product
 from tilewright.core.dtypes import BOOL, as_dtype

@@ -36,7 +36,7 @@ class Python(NamedTuple):
     checks: Any
     control: Any  # the pool's
     array_type: Any
-    dtypes: Any  # the addresses of NumPy's objects, by an Argument's `kind`
+    dtypes: Any  # the addresses of two of NumPy's objects for each `kind` of Argument
     capsule_name: Any
     PyCapsule_GetPointer: Any
     PyCapsule_IsValid: Any
@@ -129,7 +129,8 @@ class Entry(Runner):
                     data, shape, strides, dtype = (call.member(item, word, S64) for word in (0, 2, 3, 5))
                     ndim, flags = (call.member(item, word, S32).to(S64) for word in (1, 6))
                     is_usable = (flags & _WRITEABLE).ne(0) | wanted.is_written.eq(0)
-                    is_usable &= dtype.eq(e.load(python.dtypes.to(POINTER).at(wanted.kind * 8)))
+                    opaque, usual = (e.load(python.dtypes.to(POINTER).at(wanted.kind * 16 + at)) for at in (0, 8))
+                    is_usable &= dtype.eq(opaque) | dtype.eq(usual)
                     dtype = is_usable.select(wanted.dtype, 0)
                     e.store_words(operand, Operand(data, dtype, ndim, shape, strides, 1, 0, 0))
                 with e.when(~is_array):

@@ -38,12 +38,12 @@ class Image:
         self._builtins, self._code = native.builtins(), jit.mapped(self.linked)
         self._addresses = np.array([self._code.address, *map(address_of, self.constants)], np.int64)
         self._words: int = Plan(*self.plan[: words_in(Plan)].tolist()).table_words  # for the next table
-        native.introduce(self.dtypes)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Image, tuple(getattr(self, field.name) for field in fields(self))
 
     def bind(self, sizes: Sizes, threads: int) -> Bound:
+        native.introduce(self.dtypes)
         status, bound = self._bound(np.array([threads, *map(sizes.__getitem__, self.symbols)], np.int64))
         if status != DONE:
             raise InvalidArgument(self.requirements[status - 1] if status > 0 else TOO_LARGE_MESSAGE)

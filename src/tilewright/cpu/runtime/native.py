@@ -26,7 +26,8 @@ from tilewright.engine.machine import DONE, MISMATCH
 ENTRY = Entry(PORTABLE)
 KINDS = (*PUBLIC, *UNPACKED.values())
 _METH_FASTCALL = 0x80
-_dtypes = immortal(np.zeros(len(KINDS), np.int64))
+_dtypes = immortal(np.array([(id(dtype.opaque), 0) for dtype in KINDS], np.int64))
+_introduced: set[DType] = set()
 _arenas: list[Array] = []  # not in use. One caller takes one, whichever program it runs.
 
 
@@ -49,9 +50,11 @@ def builtins() -> Builtins:
 
 
 def introduce(dtypes: Sequence[DType]) -> None:
-    """The entry knows a type by the identity of NumPy's usual object for it, and some of those need an import."""
-    for dtype in dtypes:
-        _dtypes[KINDS.index(dtype)] = id(dtype.numpy)
+    """The entry knows a type by the identity of its opaque form, or of NumPy's usual object for it."""
+    for dtype in {*dtypes} - _introduced:
+        if dtype.is_loaded:
+            _dtypes[KINDS.index(dtype), 1] = id(dtype.numpy)
+            _introduced.add(dtype)
 
 
 class Bound:
@@ -82,7 +85,7 @@ class Bound:
 
     def run_checked(self, arrays: Sequence[Data], may_overlap: bool = False) -> int:
         """For data that is known to fit. Returns DONE or OVERLAP."""
-        status = self.run(self._usual(arrays), Checks.LAYOUTS if may_overlap else Checks.OVERLAP)
+        status = self.run(self._opaque(arrays), Checks.LAYOUTS if may_overlap else Checks.OVERLAP)
         assert status != MISMATCH, "an array changed its shape during the call"
         return status
 
@@ -91,11 +94,11 @@ class Bound:
         seconds, spare = [0.0] * len(self._faults), list[Array]()
         with contextlib.suppress(IndexError):  # one arena for all the steps, which no other caller may take meanwhile
             spare.append(_arenas.pop())
-        usual, head = self._usual(arrays), self.head
+        taken, head = self._opaque(arrays), self.head
         for address, step in self.steps():
             alone = np.array(head._replace(first=address, stop=step.next))
             bound, start = Bound(alone, self._dtypes, self._faults, self), time.perf_counter()
-            bound.run(usual, Checks.LAYOUTS, spare)
+            bound.run(taken, Checks.LAYOUTS, spare)
             spent, shares = time.perf_counter() - start, self._parts(address, step)
             for kernel, share in shares.items():  # kernels that run as one are told apart by estimate alone
                 seconds[kernel] += spent * share / sum(shares.values())
@@ -132,9 +135,9 @@ class Bound:
     def _arena(self) -> Array:
         return aligned_bytes(THREAD_BYTES + self.head.scratch_bytes, threads.HUGE_PAGE)
 
-    def _usual(self, arrays: Sequence[Data]) -> list[Array]:
-        flat = [data.buffer if isinstance(data, Memory) else data for data in arrays]
-        return [x if x.dtype is dtype.numpy else x.view(dtype.numpy) for x, dtype in zip(flat, self._dtypes)]
+    def _opaque(self, arrays: Sequence[Data]) -> list[Array]:
+        flat = (data._opaque if isinstance(data, Memory) else data for data in arrays)
+        return [array.view(dtype.opaque) for array, dtype in zip(flat, self._dtypes)]
 
 
 def _load() -> Builtins:
