@@ -5,6 +5,7 @@ Limits are set in a child process, since most cannot be lifted. test_process.py 
 
 import contextlib
 import ctypes
+import importlib
 import itertools
 import mmap
 import os
@@ -18,6 +19,7 @@ import pytest
 import tilewright as tw
 from tests.support import assert_same, f32, in_new_process, integers, refused
 from tilewright.cpu.codegen import jit
+from tilewright.cpu.codegen.binder import Binder
 from tilewright.engine import disk_cache
 
 NOBODY = 65534
@@ -27,7 +29,8 @@ PR_SET_MDWE, REFUSE_EXEC_GAIN = 65, 1
 def origin_of_code(slope=3):
     """Compiles and checks a program as a new process would."""
     tw.relu(integers(3))  # the runner is loaded once, so it must not count
-    jit.recent.clear()
+    for code in [code for code in jit.recent if not isinstance(code, Binder)]:  # which all programs share
+        del jit.recent[code]
     before, x = jit.statistics.copy(), integers(9)
     assert_same(tw.compile(lambda x: tw.eltwise(x, "linear", slope, 1), x)(x), slope * x + 1)
     return " and ".join(jit.statistics - before)
@@ -179,10 +182,11 @@ def room_for(nbytes):
 
 def run_out_of_address_space():
     x, small = np.ones((4000, 1), np.float32), integers(3, 1)
+    tw.compile(tw.relu, x, engine="reference"), importlib.import_module("tilewright.cpu.tuning")  # Python's own part
     for megabytes in (1, 4, 30):  # in the first call of all, which also makes the runner
         with room_for(megabytes << 20), pytest.raises(tw.OutOfMemory, match="too little memory to generate code"):
             tw.relu(x)
-    with room_for(200 << 20):
+    with room_for(500 << 20):  # for LLVM's library too
         assert_same(tw.relu(x), x)
 
     def in_scratch(x):
@@ -225,8 +229,8 @@ def run_out_of_mappings():
 
 
 @pytest.mark.parametrize("scenario", [run_out_of_address_space, run_out_of_mappings])
-def test_a_process_goes_on_after_an_allocation_fails(scenario):
-    in_new_process(scenario, OMP_NUM_THREADS="1")
+def test_a_process_goes_on_after_an_allocation_fails(scenario, tmp_path):
+    in_new_process(scenario, OMP_NUM_THREADS="1", TILEWRIGHT_CACHE_DIR=str(tmp_path))
 
 
 def repeated(*shape):

@@ -223,12 +223,12 @@ def fork_while_another_thread_is_in(function, file):
 
 def fork_at_awkward_moments():
     tw.relu(0.0)
-    moments = ("<module>", "ml_dtypes"), ("__init__", "jit.py"), ("_bound", "image.py"), ("__enter__", "ffi.py")
+    moments = ("<module>", "ml_dtypes"), ("__init__", "jit.py"), ("_bound", "image.py"), ("_serve", "llvm.py")
     print(*(fork_while_another_thread_is_in(*moment) for moment in moments))
 
 
 def test_a_fork_while_another_thread_imports_compiles_or_binds():
-    assert in_new_process(fork_at_awkward_moments) == "0 0 0 0"
+    assert in_new_process(fork_at_awkward_moments, TILEWRIGHT_CACHE_DIR=os.devnull) == "0 0 0 0"
 
 
 def test_a_spawned_process_takes_a_program():

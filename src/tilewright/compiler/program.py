@@ -122,7 +122,7 @@ class Program:
         """Writes a C library that runs this program without Python, with its header and its weights.
 
         Args:
-            folder: gets `libNAME.so`, `NAME.h`, `NAME.weights` and a manifest for `tw.load`. It may be moved.
+            folder: gets the library, `NAME.h`, `NAME.weights` and a manifest for `tw.load`. It may be moved.
             name: a C identifier, which the library's functions start with.
             isa: the instruction set that the library needs, such as "avx2". The default is this processor's.
         """

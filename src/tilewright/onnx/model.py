@@ -69,7 +69,9 @@ class Model:
                 return compiler
         content = os.pread(self._held.fileno(), own.nbytes, 0)
         if external or hashlib.sha256(content).digest() != own.digest:
-            raise tw.InvalidArgument(f"these need another program, and {own.path} has changed since it was loaded")
+            raise tw.InvalidArgument(
+                f"run: these feeds need another program, and {own.path} has changed since it was loaded"
+            )
         return _compiler_of(content)
 
     def get_inputs(self) -> list[Argument]:
@@ -107,8 +109,9 @@ class Model:
                 return self._general, self._general.program(*map(arrays.get, self._general.names))
             except tw.InvalidArgument as error:
                 refusal = error
+        compiler = self._compiler
         try:
-            compiled = self._compiler.for_feeds(arrays)
+            compiled = compiler.for_feeds(arrays)
         except tw.InvalidArgument as error:
             shapes = ", ".join(f"{name} {array.shape}" for name, array in arrays.items())
             raise tw.InvalidArgument(f"run: the feeds do not fit the model ({shapes}): {error}") from refusal

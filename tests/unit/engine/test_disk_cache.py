@@ -16,7 +16,7 @@ OURS = [kind for kind in kinds() if kind.__module__.startswith("tilewright.")]
 
 def test_every_generator_is_hashed():
     assert {"Brgemm", "Nest", "Runner"} <= {kind.__name__ for kind in OURS}
-    assert {Path(sys.modules[kind.__module__].__file__) for kind in OURS} <= {*disk_cache._SOURCES}
+    assert {Path(sys.modules[kind.__module__].__file__) for kind in OURS} <= {*map(Path, disk_cache.sources())}
 
 
 def test_no_two_kinds_of_code_share_a_name():

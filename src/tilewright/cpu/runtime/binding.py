@@ -52,7 +52,7 @@ def _copied(e: Emitter, source: Value, target: Value, words: Value) -> Value:
 
 def _together(e: Emitter) -> None:
     """The kernel of a Repeat whose steps are independent. A task runs all the kernels of one step, on one thread."""
-    with e.function("together", *KERNEL_TYPES) as (args, bases, local, task):
+    with e.function("run_together", *KERNEL_TYPES) as (args, bases, local, task):
         slot, firsts = e.field(args, 0), e.field(args, 1, POINTER)
         own = _copied(e, bases, e.stack(slot * 8 + 8), slot)
         e.store(own.at(slot * 8), local.at(LOCAL_BYTES))
@@ -179,7 +179,7 @@ class _Follower:
             cycles = self._head("cycles", F64) - before["cycles"].bitcast(F64)
             for name, value in before.items():
                 self._set_head(name, value)
-            dispatch = Dispatch(turns, cycles.bitcast(S64), e.symbol("together"))
+            dispatch = Dispatch(turns, cycles.bitcast(S64), e.symbol("run_together"))
             e.store_words(self._added(dispatch, together.kernel, 2), [together.slot, firsts])
         return length + words
 

@@ -92,7 +92,7 @@ class _Call:
 @dataclass(frozen=True)
 class Entry(Runner):
     head: int = object.__basicsize__  # of a Python object, whose last word is its type
-    exports = ("python_solve", "python_bind", "python_fits", "python_run", "stop", "together")
+    exports = ("python_solve", "python_bind", "python_fits", "python_run", "stop", "run_together")
 
     def emit(self, e: Emitter) -> None:
         super().emit(e)

@@ -157,4 +157,4 @@ def _load() -> Builtins:
     forking.stop_workers[:] = [ctypes.CFUNCTYPE(None, ctypes.c_void_p)(start + compiled.offsets["stop"])]
     solve, bind, fits = map(builtin, ("python_solve", "python_bind", "python_fits"))
     runs = [builtin("python_run", checks) for checks in Checks]
-    return Builtins(solve, bind, fits, runs, start + compiled.offsets["together"])
+    return Builtins(solve, bind, fits, runs, start + compiled.offsets["run_together"])
