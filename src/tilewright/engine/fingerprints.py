@@ -33,7 +33,7 @@ class Fingerprint(NamedTuple):
         return Fingerprint(path, found.st_size, b"", _status(found))
 
     def with_digest(self) -> "Fingerprint":
-        """By which it knows a copy too, as in a container's image. It is right if the result still `holds`."""
+        """By which it knows a copy too, as in a container's image."""
         if self.digest:
             return self
         digest = _digest(self.path)

@@ -5,10 +5,9 @@ import os
 from collections import Counter
 from pathlib import Path
 
-import numpy as np
 import onnx
 
-from tilewright.core.arrays import Array
+from tilewright.core.arrays import Array, aligned_bytes
 from tilewright.engine.fingerprints import Fingerprint
 
 MAX_READS = 2  # of each byte of a file, on average: overlapping tensors would multiply a small one
@@ -38,7 +37,9 @@ class ExternalData:
             self._bytes_read[status.st_ino] += length
             if self._bytes_read[status.st_ino] > MAX_READS * status.st_size:
                 raise ValueError(f"the tensors in {location!r} overlap, to more than {MAX_READS} times its size")
-            self._spans[span] = np.fromfile(file, np.uint8, length, offset=offset)
+            with file.open("rb") as opened:
+                opened.seek(offset)
+                self._spans[span] = (data := aligned_bytes(length))[: opened.readinto(data.data)]
         return self._spans[span]
 
     def _resolved(self, location: str) -> Path:

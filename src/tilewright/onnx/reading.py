@@ -11,13 +11,15 @@ import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
-from tilewright.core.arrays import Array
+from tilewright.core.arrays import Array, aligned_bytes
 from tilewright.core.errors import InvalidArgument, Unsupported, invalid, invalid_kind
 from tilewright.core.lifetimes import fewer_full_collections
 from tilewright.engine.fingerprints import Fingerprint
 from tilewright.onnx import limits
 from tilewright.onnx.arguments import Argument, Source
 from tilewright.onnx.external import ExternalData
+
+_LARGE = 1 << 14  # bytes
 
 
 class Reference(NamedTuple):
@@ -149,7 +151,7 @@ class Reader:
         limits.check_shape(list(tensor.dims), f"onnx.load: tensor {tensor.name!r}")
         try:
             if tensor.data_location != onnx.TensorProto.EXTERNAL:
-                return onnx.numpy_helper.to_array(tensor)
+                return _aligned(onnx.numpy_helper.to_array(tensor))
             data = self.external.bytes_of(tensor, dtype.itemsize)
             if data.size == math.prod(tensor.dims) * dtype.itemsize:
                 return data.view(dtype).reshape(tensor.dims)
@@ -157,6 +159,15 @@ class Reader:
             return onnx.numpy_helper.to_array(packed)
         except (ValueError, TypeError, OSError) as error:
             raise InvalidArgument(f"onnx.load: the data of tensor {tensor.name!r} cannot be read: {error}") from None
+
+
+def _aligned(array: Array) -> Array:
+    """A trace shares such a copy, and the next tensor reuses the pages of protobuf's, where fresh ones would fault."""
+    if array.dtype.hasobject or array.nbytes < _LARGE:
+        return array
+    copy = aligned_bytes(array.nbytes).view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
 
 
 def _parsed(source: Source) -> tuple[onnx.ModelProto, Path | None]:
@@ -174,10 +185,10 @@ def _parsed(source: Source) -> tuple[onnx.ModelProto, Path | None]:
         raise InvalidArgument(f"onnx.load: {path or 'the model'} is {faults}") from None
 
 
-def _contents(path: Path) -> bytes:
+def _contents(path: Path) -> Any:
     if path.stat().st_size > limits.MAX_BYTES or not path.is_file():
         raise ValueError("expected a regular file of less than 2 GB")
-    return path.read_bytes()
+    return np.fromfile(path, np.uint8).data  # NumPy asks for huge pages
 
 
 def _needed(producers: Mapping[str, Step], given: set[str], outputs: list[str]) -> tuple[list[Step], list[str]]:

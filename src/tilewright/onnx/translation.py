@@ -63,7 +63,9 @@ def _check_depth(depth: int) -> None:
 def translate(file: File, inputs: Mapping[str, Tensor]) -> list[Tensor]:
     """Inside a trace."""
     scope = Scope(file, {}, schemas.opset_of(file.body))
-    results = scope.run(file.body, [inputs.get(name) for name in file.body.inputs])
+    # A program may share its constants, so those that were fed must no longer be the caller's.
+    own = {name: x._replace(data=x.data.copy("K")) for name, x in inputs.items() if isinstance(x.data, np.ndarray)}
+    results = scope.run(file.body, [own.get(name) or inputs.get(name) for name in file.body.inputs])
     for name, result in zip(file.body.outputs, results):
         if result is None or isinstance(result.data, list):
             raise tw.InvalidArgument(f"output {name!r}: expected a tensor, got {'a sequence' if result else 'none'}")

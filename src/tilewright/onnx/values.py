@@ -77,7 +77,7 @@ def traced(tensor: Tensor) -> Any:
         return data
     if data.dtype == object:
         return joined([tw.broadcast_to(size, (1,), dtype=dtype) for size in data.flat], 0).reshape(data.shape)
-    return constant(data.astype(dtype, copy=False))
+    return constant(data.astype(dtype, copy=False), never_changes=True)
 
 
 def known(tensor: Tensor) -> Array:

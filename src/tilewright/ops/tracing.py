@@ -18,8 +18,8 @@ def current_trace() -> Trace:
     return trace
 
 
-def constant(data: object, where: str = "constant") -> Traced:
-    return Traced(current_trace(), current_trace().value(data, where))
+def constant(data: object, where: str = "constant", never_changes: bool = False) -> Traced:
+    return Traced(current_trace(), current_trace().value(data, where, never_changes))
 
 
 def require(low: Dim, high: Dim, message: str) -> None:

@@ -7,7 +7,7 @@ import pytest
 
 import tilewright as tw
 from tests.frontends.onnx.models import MS, assert_like_the_runtime, model, node
-from tests.support import integers, required
+from tests.support import assert_same, integers, required
 
 pytestmark = pytest.mark.further
 X, IMAGE = integers(2, 4), integers(1, 1, 3, 3)
@@ -102,3 +102,13 @@ def test_opsets_that_there_are_not():
     assert (tw.onnx.load(model([node("Abs", "x")], {"x": X}, opset=2**39)).run(None, {"x": X})[0] == abs(X)).all()
     with pytest.raises(tw.InvalidArgument, match="there is no opset -1"):
         tw.onnx.load(model([node("Abs", "x")], {"x": X}, opset=-1))
+
+
+def test_a_feed_that_decides_a_shape_is_not_kept():
+    nodes = [node("Reshape", "x,shape", "r"), node("Add", "r,shape")]
+    loaded = tw.onnx.load(model(nodes, {"x": np.int64(X), "shape": np.int64([4, 2])}))
+    shape = tw.Memory(tw.Desc((16,), "u8")).buffer.view(np.int64)  # aligned, as a program's own constants are
+    shape[:] = 4, 2
+    [first] = loaded.run(None, {"x": np.int64(X), "shape": shape})
+    shape[:] = 0
+    assert_same(loaded.run(None, {"x": np.int64(X), "shape": np.int64([4, 2])})[0], first)

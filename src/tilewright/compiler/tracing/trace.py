@@ -7,14 +7,14 @@ from dataclasses import replace
 from typing import Any
 
 from tilewright.compiler.tracing.active import Handle, active
-from tilewright.core.arrays import Array, addressable, aligned_bytes, strided
+from tilewright.core.arrays import CACHE_LINE, Array, address_of, addressable, aligned_bytes, strided
 from tilewright.core.clamps import clamps, unclamped
 from tilewright.core.desc import MAX_RANK, Desc
 from tilewright.core.devices import HOST
 from tilewright.core.dims import Dim, Shape, Symbol, Symbolic, symbols
 from tilewright.core.dtypes import S64, DType
 from tilewright.core.errors import InvalidArgument, invalid_kind
-from tilewright.core.memory import Data, DeviceArray, Memory, desc_of, device_of, is_number, moved, take_in
+from tilewright.core.memory import Data, DeviceArray, Memory, bytes_of, desc_of, device_of, is_number, moved, take_in
 from tilewright.core.quantized import Quantized
 from tilewright.core.settings import default_fpmath
 from tilewright.core.tensors import writes_to
@@ -57,8 +57,8 @@ class Trace:
             self._writable.add(value)
         return value
 
-    def value(self, operand: Any, where: str) -> Value:
-        """What is not traced already becomes a constant."""
+    def value(self, operand: Any, where: str, never_changes: bool = False) -> Value:
+        """What is not traced already becomes a constant, which is a copy unless the caller vouches for the data."""
         if isinstance(operand, Value):
             return operand
         if isinstance(operand, Handle):
@@ -73,7 +73,7 @@ class Trace:
         if value is None or (device_of(data) == HOST and _raw(self.graph.constants[value]) != _raw(data)):
             desc = desc_of(data, where)
             value = Value(desc.shape, desc.dtype.logical, is_number(operand))
-            self.graph.constants[value] = _copy(data, desc)
+            self.graph.constants[value] = _copy(data, desc, may_share=never_changes)
             self._captured[key] = operand, value  # holding it keeps its id its own
         return value
 
@@ -248,7 +248,7 @@ def _raw(data: Array | Memory) -> tuple[Any, ...]:
     return (data.desc, data.buffer.tobytes()) if isinstance(data, Memory) else (data.shape, data.dtype, data.tobytes())
 
 
-def _copy(data: Array | Memory, desc: Desc) -> Array | Memory:
+def _copy(data: Array | Memory, desc: Desc, may_share: bool) -> Array | Memory:
     if isinstance(data, DeviceArray):
         return DeviceArray(data.tensor.detach().clone(), "constant")
     if isinstance(data, Memory) and data.device != HOST:
@@ -258,6 +258,8 @@ def _copy(data: Array | Memory, desc: Desc) -> Array | Memory:
         copy.buffer[:] = data.buffer
         return copy
     dense = Desc.dense(desc.shape, desc.dtype, desc.order)
+    if may_share and data.flags.forc and data.flags.writeable and address_of(data) % CACHE_LINE == 0:
+        return strided(bytes_of(addressable(data)), dense)  # it lies as a copy would
     array = strided(aligned_bytes(dense.nbytes), dense)
     array[...] = addressable(data)
     return array
