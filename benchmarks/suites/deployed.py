@@ -9,6 +9,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
@@ -19,6 +20,7 @@ from benchmarks.harness.results import Figure
 from benchmarks.harness.timing import WrongResult
 from benchmarks.suites import loaded
 from benchmarks.suites.startup import environment, numbers_from
+from tilewright.compiler.call import shortcuts
 from tilewright.cpu.runtime.allocation import allocator
 
 Feeds = dict[str, np.ndarray]
@@ -127,11 +129,12 @@ def _exported(model: tw.onnx.Model, feeds: Feeds, folder: Path, rounds: int) -> 
 
 
 def _new_size(model: tw.onnx.Model, feeds: list[Feeds], rounds: int) -> Figure:
-    """The first call at some sizes, less the second. A program keeps only its latest sizes, so two take turns."""
+    """The first call at some sizes, less the second. Two sizes take turns, and neither is remembered."""
     extras = []
     for each in feeds * 20 * rounds:
         allocator.cache_clear()
-        first, second = (_seconds(lambda each=each: model.run(None, each)) for _ in range(2))
+        with mock.patch.object(shortcuts, "RECENT_BYTES", 0):
+            first, second = (_seconds(lambda each=each: model.run(None, each)) for _ in range(2))
         extras.append(first - second)
     return Figure("extra for a new size", statistics.median(extras))
 

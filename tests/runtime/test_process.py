@@ -223,7 +223,7 @@ def fork_while_another_thread_is_in(function, file):
 
 def fork_at_awkward_moments():
     tw.relu(0.0)
-    moments = ("<module>", "ml_dtypes"), ("__init__", "jit.py"), ("_bound", "image.py"), ("_serve", "llvm.py")
+    moments = ("<module>", "ml_dtypes"), ("__init__", "jit.py"), ("bind", "image.py"), ("_serve", "llvm.py")
     print(*(fork_while_another_thread_is_in(*moment) for moment in moments))
 
 

@@ -13,7 +13,7 @@ from tilewright.core.tensors import is_torch
 
 Array: TypeAlias = np.ndarray[Any, Any]
 CACHE_LINE = 64
-_SELDOM_REFUSED = 1 << 30  # bytes
+SELDOM_REFUSED = 1 << 30  # bytes
 _HOST_DEVICES = (1, 3)  # DLPack's codes for ordinary and pinned memory
 
 
@@ -116,7 +116,7 @@ def aligned_bytes(count: int, alignment: int = CACHE_LINE, *, zeroed: bool = Fal
 
 def require_room(count: int) -> None:
     """Fails now, ahead of work that grows with the size. The trial touches no page."""
-    if count >= _SELDOM_REFUSED:
+    if count >= SELDOM_REFUSED:
         aligned_bytes(count)
 
 

@@ -60,6 +60,7 @@ class Executable:
         """Again, whenever a launch has changed."""
         parts = self.kernels, self.launches, self._compiled, self.memory, self.resident, self._conditions
         self.image = assembled(*parts, self._isa)
+        self.symbols = self.image.symbols
 
     def kernel_infos(self) -> tuple[KernelInfo, ...]:
         return tuple(
@@ -70,8 +71,8 @@ class Executable:
     def bind(self, sizes: Sizes, threads: int) -> native.Bound:
         return self.image.bind(sizes, threads)
 
-    def bind_to(self, inputs: Sequence[object]) -> tuple[Sizes, native.Bound] | None:
-        return self.image.bind_to(inputs)
+    def solve(self, inputs: Sequence[object]) -> tuple[int, ...] | None:
+        return self.image.solve(inputs)
 
     def _codes(self, isa: Isa) -> Iterator[jit.Code]:
         """It chooses each schedule as it goes, while LLVM compiles the kernels before."""

@@ -53,6 +53,8 @@ NO_CONDITIONS = Conditions()
 class Bound(Protocol):
     """Kernels that are ready to run, for one set of run-time dimensions."""
 
+    nbytes: int  # that it holds
+
     def fits(self, inputs: Sequence[Any]) -> bool:
         """A quick test, before any result is allocated. `run` may still refuse them."""
 
@@ -67,8 +69,12 @@ class Bound(Protocol):
 class Runnable(Protocol):
     def bind(self, sizes: Sizes, threads: int) -> Bound: ...
 
-    def bind_to(self, inputs: Sequence[Any]) -> tuple[Sizes, Bound] | None:
-        """Finds the sizes in a user's own arrays. None unless they fit as they are."""
+    @property
+    def symbols(self) -> Sequence[Symbol]:
+        """Those whose values `solve` gives."""
+
+    def solve(self, inputs: Sequence[Any]) -> tuple[int, ...] | None:
+        """Finds the sizes in a user's own arrays, which may be anything."""
 
 
 class Executable(Runnable, Protocol):

@@ -96,6 +96,8 @@ class _Context:
 
 
 class _Library:
+    symbols = ()
+
     def __init__(self, folder: Path, name: str, digest: str, interface: Interface) -> None:
         self.name, self.interface, self.idle = name, interface, list[_Context]()
         path, self.weights_path = folder / host.system.LIBRARY_NAME.format(name), folder / f"{name}.weights"
@@ -130,7 +132,7 @@ class _Library:
         """Only for `run_checked`."""
         return _Call(self, [as_array(desc.at(sizes)) for desc in self.interface.descs], threads)
 
-    def bind_to(self, inputs: Sequence[Any]) -> None:
+    def solve(self, inputs: Sequence[Any]) -> None:
         """Every call takes the long way."""
 
 

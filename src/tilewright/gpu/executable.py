@@ -26,7 +26,7 @@ from tilewright.kernels.view import View
 
 
 class GpuExecutable:
-    image = None
+    image, symbols = None, ()
 
     def __init__(
         self,
@@ -75,11 +75,13 @@ class GpuExecutable:
     def bind(self, sizes: Sizes, threads: int) -> "GpuBound":
         return GpuBound(self, sizes)
 
-    def bind_to(self, inputs: Sequence[Any]) -> None:
+    def solve(self, inputs: Sequence[Any]) -> None:
         """New sizes take the long way."""
 
 
 class GpuBound:
+    nbytes = 0
+
     def __init__(self, executable: GpuExecutable, sizes: Sizes) -> None:
         self._executable, self._sizes, self._gpu = executable, sizes, executable.gpu
         memory = executable.memory

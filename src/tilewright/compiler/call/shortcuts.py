@@ -13,11 +13,13 @@ from tilewright.core import tensors
 from tilewright.core.desc import Desc
 from tilewright.core.devices import HOST
 from tilewright.core.dims import Sizes
+from tilewright.core.errors import Error
 from tilewright.core.memory import is_number, is_own_memory
 from tilewright.core.tree import flattener, refill
 from tilewright.engine.machine import DONE, Bound, Machine, Runnable
 from tilewright.primitives.base.graph import Value
 
+RECENT_BYTES = 1 << 18  # of bindings that a program keeps. A large one binds in a small part of a call's time.
 # From a call's arguments and `out` to its result, or to None if they must take the long way.
 Shortcut = Callable[[tuple[Any, ...], Any], Any]
 _Run = Callable[[Sequence[Any]], Any]
@@ -28,11 +30,11 @@ def shortcut(interface: Interface, machine: Machine, runnable: Runnable, binding
     signature, count, distinct = interface.signature, interface.count, interface.distinct
     places = [bisect.bisect_left(distinct, number) for number in interface.firsts[count:]]
     sizing = _Sizing(interface, machine, runnable, binding)
-    state, has_one_result = sizing.state(binding.sizes, bound), isinstance(signature.outputs, Value)
-    is_new = has_one_result and places[0] >= count
-    quick = _to_new_result(sizing, state) if is_new else _to_results(sizing, state, places)
-    if has_one_result and not is_new:
-        quick = functools.partial(_to_input, quick)
+    state, has_one_result = sizing.state(bound, sizing.allocators(binding.sizes)), isinstance(signature.outputs, Value)
+    if has_one_result:
+        quick = _to_new_result(sizing, state) if places[0] >= count else _to_input(sizing, state, places[0])
+    else:
+        quick = _to_results(sizing, state, places)
     if binding.for_torch:
         quick = functools.partial(_with_tensors, interface.written, quick)
     if not has_one_result:
@@ -49,15 +51,18 @@ def shortcut(interface: Interface, machine: Machine, runnable: Runnable, binding
 class _Sizing:
     def __init__(self, interface: Interface, machine: Machine, runnable: Runnable, binding: Binding) -> None:
         self.count, self.machine, self.runnable, self.for_torch = interface.count, machine, runnable, binding.for_torch
-        self.is_open = bool(binding.sizes)
+        self.is_open, self.held = bool(binding.sizes), 0
+        self.recent: dict[tuple[int, tuple[int, ...]], _State] = {}  # by threads and sizes
         descs: dict[Desc, int] = {}  # a decoder's results are mostly alike
         self.kinds = [descs.setdefault(interface.descs[n], len(descs)) for n in interface.distinct[self.count :]]
         self.descs = [*descs]
         self.lend = None if not self.for_torch else tensors.capsules() if machine.device == HOST else tensors.ordinary
 
-    def state(self, sizes: Sizes, bound: Bound) -> _State:
-        allocators = [self.machine.allocator(desc.at(sizes), self.for_torch) for desc in self.descs]
-        each = [allocators[kind] for kind in self.kinds]
+    def allocators(self, sizes: Sizes) -> list[Callable[[], Any]]:
+        distinct = [self.machine.allocator(desc.at(sizes), self.for_torch) for desc in self.descs]
+        return [distinct[kind] for kind in self.kinds]
+
+    def state(self, bound: Bound, each: list[Callable[[], Any]]) -> _State:
         if lend := self.lend:
             return lambda arrays: bound.fits(lend(arrays)), lambda arrays: bound.run(lend(arrays)), each
         return bound.fits, bound.run, each
@@ -65,8 +70,20 @@ class _Sizing:
     def state_for(self, inputs: Sequence[Any]) -> _State | None:
         if not self.is_open or len(inputs) != self.count:
             return None
-        found = self.runnable.bind_to(self.lend(inputs) if self.lend else inputs)
-        return found and self.state(*found)
+        if (values := self.runnable.solve(self.lend(inputs) if self.lend else inputs)) is None:
+            return None
+        if (state := self.recent.get(key := (threads := self.machine.threads(), values))) is None:
+            if self.held > RECENT_BYTES:
+                self.recent, self.held = {}, 0
+            sizes = dict(zip(self.runnable.symbols, values))
+            try:
+                allocators = self.allocators(sizes)  # first, since they refuse a result that is too large
+                bound = self.runnable.bind(sizes, threads)
+            except Error:  # the long way says why, in order
+                return None
+            state = self.recent[key] = self.state(bound, allocators)
+            self.held += bound.nbytes + 1024
+        return state if state[0](inputs) else None
 
 
 def _to_new_result(sizing: _Sizing, state: _State) -> Shortcut:
@@ -89,7 +106,7 @@ def _to_new_result(sizing: _Sizing, state: _State) -> Shortcut:
 
 def _to_results(sizing: _Sizing, latest: _State, places: list[int]) -> Shortcut:
     """Its `out` and its result are lists."""
-    count, is_open = sizing.count, sizing.is_open
+    count, looks_first = sizing.count, sizing.is_open and len(places) > 2  # before it allocates them all
     are_distinct = places == [*range(count, count + len(places))]  # from the inputs, and from each other
 
     def shortcut(arrays: tuple[Any, ...], out: list[Any] | None) -> Any:
@@ -97,19 +114,35 @@ def _to_results(sizing: _Sizing, latest: _State, places: list[int]) -> Shortcut:
         if len(arrays) != count or not (out is None or are_distinct):
             return None
         fits, run, allocators = latest
-        if is_open and not fits(arrays):
-            if not (resized := sizing.state_for(arrays)):
-                return None
-            _, run, allocators = latest = resized
+        if not looks_first or fits(arrays):
+            taken = (*arrays, *(out or [allocate() for allocate in allocators]))
+            if run(taken) == DONE:
+                return out or [taken[place] for place in places]
+        if not (resized := sizing.state_for(arrays)):
+            return None
+        _, run, allocators = latest = resized
         taken = (*arrays, *(out or [allocate() for allocate in allocators]))
         return (out or [taken[place] for place in places]) if run(taken) == DONE else None
 
     return shortcut
 
 
-def _to_input(shortcut: Shortcut, arrays: tuple[Any, ...], out: Any) -> Any:
+def _to_input(sizing: _Sizing, state: _State, place: int) -> Shortcut:
     """The one result is an input, written in place."""
-    return results[0] if out is None and (results := shortcut(arrays, None)) else None
+    run = state[1]
+
+    def shortcut(arrays: tuple[Any, ...], out: Any) -> Any:
+        nonlocal run
+        if out is not None:
+            return None
+        if run(arrays) == DONE:
+            return arrays[place]
+        if not (resized := sizing.state_for(arrays)):
+            return None
+        run = resized[1]
+        return arrays[place] if run(arrays) == DONE else None
+
+    return shortcut
 
 
 def _flattened(flatten: Callable[..., bool], shortcut: Shortcut, arrays: tuple[Any, ...], out: Any) -> Any:

@@ -14,9 +14,10 @@ from tilewright.cpu.codegen import jit
 from tilewright.cpu.codegen.binder import SMALL_TABLE
 from tilewright.cpu.codegen.emitter import words_in
 from tilewright.cpu.codegen.linker import Linked
-from tilewright.cpu.runtime import native, threads
+from tilewright.cpu.runtime import native
 from tilewright.cpu.runtime.native import Bound
 from tilewright.cpu.runtime.table import Plan, Table
+from tilewright.cpu.runtime.threads import prepare_workers
 from tilewright.cpu.target.isa import Isa
 from tilewright.engine.machine import DONE
 
@@ -44,21 +45,7 @@ class Image:
 
     def bind(self, sizes: Sizes, threads: int) -> Bound:
         native.introduce(self.dtypes)
-        status, bound = self._bound(np.array([threads, *map(sizes.__getitem__, self.symbols)], np.int64))
-        if status != DONE:
-            raise InvalidArgument(self.requirements[status - 1] if status > 0 else TOO_LARGE_MESSAGE)
-        return bound
-
-    def bind_to(self, inputs: Sequence[object]) -> tuple[Sizes, Bound] | None:
-        """For a user's own arrays. None unless they fit as they are."""
-        given = np.empty(1 + len(self.symbols), np.int64)
-        given[0] = threads.get_num_threads()
-        if self._builtins.solve(self.plan, given, *inputs) != DONE:
-            return None
-        status, bound = self._bound(given)
-        return (dict(zip(self.symbols, given[1:].tolist())), bound) if status == DONE and bound.fits(inputs) else None
-
-    def _bound(self, given: Array) -> tuple[int, Bound]:
+        given = np.array([threads, *map(sizes.__getitem__, self.symbols)], np.int64)
         table, words = np.empty(self._words, np.int64), 0
         while not words:
             status = self._builtins.bind(self.plan, self._addresses, given, table)
@@ -67,7 +54,12 @@ class Image:
             words = len(table) + (head.free - head.end) // 8
             if status == SMALL_TABLE:
                 table, words = aligned_bytes(8 * 3 * words).view(np.int64), 0
-        if status == DONE:
-            self._words = words + words // 4
-        threads.prepare_workers(int(given[0]))
-        return status, Bound(table, self.dtypes, self.faults, self)
+        if status != DONE:
+            raise InvalidArgument(self.requirements[status - 1] if status > 0 else TOO_LARGE_MESSAGE)
+        self._words = words + words // 4
+        prepare_workers(threads)
+        return Bound(table, self.dtypes, self.faults, self)
+
+    def solve(self, inputs: Sequence[object]) -> tuple[int, ...] | None:
+        given = np.empty(1 + len(self.symbols), np.int64)
+        return tuple(given.tolist()[1:]) if self._builtins.solve(self.plan, given, *inputs) == DONE else None

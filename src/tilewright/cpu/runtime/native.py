@@ -63,12 +63,12 @@ class Bound:
     def __init__(self, table: Array, dtypes: Sequence[DType], faults: Sequence[str | None], image: object) -> None:
         """`faults` has a message or None for each kernel. The table points into the image."""
         self._table, self._dtypes, self._faults, self._image = table, dtypes, faults, image
-        self._run, self._fits = loaded[0].run, loaded[0].fits
+        self.nbytes, self._run, self._fits = table.nbytes, loaded[0].run, loaded[0].fits
 
     def fits(self, inputs: Sequence[object]) -> bool:
         return self._fits(self._table, *inputs) == DONE
 
-    def run(self, arrays: Sequence[object], checks: Checks = Checks.ALL, spare: list[Array] = _arenas) -> int:
+    def run(self, arrays: Sequence[object], checks: int = Checks.ALL.value, spare: list[Array] = _arenas) -> int:
         """Returns one of the runner's statuses. Unless it is DONE, nothing has run."""
         try:
             arena = spare.pop()
@@ -85,7 +85,10 @@ class Bound:
 
     def run_checked(self, arrays: Sequence[Data], may_overlap: bool = False) -> int:
         """For data that is known to fit. Returns DONE or OVERLAP."""
-        status = self.run(self._opaque(arrays), Checks.LAYOUTS if may_overlap else Checks.OVERLAP)
+        checks = Checks.LAYOUTS if may_overlap else Checks.OVERLAP
+        flat = [x._opaque if isinstance(x, Memory) else x for x in arrays]
+        if (status := self.run(flat, checks)) == MISMATCH:  # some type is a copy of NumPy's usual object
+            status = self.run(self._opaque(flat), checks)
         assert status != MISMATCH, "an array changed its shape during the call"
         return status
 

@@ -77,7 +77,9 @@ def leave_teams() -> None:
 
 def prepare_workers(threads: int) -> None:
     """Gives each its local scratch memory. They start when a kernel first needs them."""
-    for slot in slots[1:threads] if threads > 1 and not slots[threads - 1, Slot.LOCAL] else ():
+    if threads <= control[Control.WORKERS] + 1:
+        return
+    for slot in slots[1:threads]:
         if not slot[Slot.LOCAL]:
             slot[Slot.LOCAL] = address_of(immortal(aligned_bytes(THREAD_BYTES, HUGE_PAGE)))
     note_binding(threads)
