@@ -122,7 +122,7 @@ def built(stored: Any) -> Any:
         kind, names = tags[tag], _fields(tags[tag])
         if unknown := contents.keys() - names.keys():
             raise Unsupported(f"pickle: this Program uses {min(unknown)!r} of {tag!r}, which this release lacks")
-        fields = {names[name]: built(value) for name, value in contents.items()}
+        fields = {names[name]: built(contents[name]) for name in names if name in contents}  # JSON has no order
         if issubclass(kind, tuple) or kind is Graph:
             return kind(**fields)
         instance = object.__new__(kind)
