@@ -29,9 +29,12 @@ typedef struct {
 #define EXPORTED __attribute__((visibility("default")))
 #define AT(type, address) ((type *)(intptr_t)(address))
 #define ADDRESS(pointer) ((int64_t)(intptr_t)(pointer))
-#define CALL(function, ...) ((int64_t (*)(int64_t, int64_t, int64_t, int64_t, int64_t, int64_t))(code + function##_AT))(__VA_ARGS__)
+#define CALL(function, ...) ((Function *)(code + function##_AT))(__VA_ARGS__)
 
-__asm__(".text\n.balign 64\ncode: .incbin \"code.bin\"\n.section .rodata\n.balign 8\nplan: .incbin \"plan.bin\"\n.text");
+typedef int64_t Function(int64_t, int64_t, int64_t, int64_t, int64_t, int64_t);
+
+__asm__(".section .rodata\n.balign 8\nplan: .incbin \"plan.bin\"\n"
+        ".text\n.balign 64\ncode: .incbin \"code.bin\"\n.balign 4");
 extern const char code[] __attribute__((visibility("hidden"))), plan[] __attribute__((visibility("hidden")));
 
 enum { INPUTS = PUBLIC(INPUTS), OUTPUTS = PUBLIC(OUTPUTS), INVALID = PUBLIC(INVALID_ARGUMENT) };
@@ -58,7 +61,7 @@ typedef struct PUBLIC(context) {
     Result *owned[OUTPUTS + 1];      // in this run
 } Context;
 
-static Context no_context = {0};
+static Context unallocated = {0};  // given when there is no memory for one
 static const Argument *const wanted = (const Argument *)(plan + sizeof(Plan));
 
 __attribute__((format(printf, 2, 3))) static void say(Context *context, const char *format, ...) {
@@ -119,7 +122,8 @@ static int prepare(Context *context, int threads, const char *path) {
 
     long cores = threads ? threads : usable_cores();
     context->given[0] = threads = cores < MAX_THREADS ? cores : MAX_THREADS;
-    size_t control_bytes = 8 * (SLOTS_AT + (size_t)threads * SLOT_WORDS), local_bytes = (size_t)(threads - 1) * THREAD_BYTES;
+    size_t control_bytes = 8 * (SLOTS_AT + (size_t)threads * SLOT_WORDS);
+    size_t local_bytes = (size_t)(threads - 1) * THREAD_BYTES;
     if (!reserve(&context->control, control_bytes) || !reserve(&context->locals, local_bytes))
         return no_memory(context, control_bytes + local_bytes);
     int64_t *control = (int64_t *)context->control.data;
@@ -133,7 +137,7 @@ static int prepare(Context *context, int threads, const char *path) {
 EXPORTED int PUBLIC(open_with_weights)(Context **opened, int threads, const char *path) {
     if (!opened) return INVALID;
     Context *context = calloc(1, sizeof *context);
-    *opened = context ? context : &no_context;
+    *opened = context ? context : &unallocated;
     return context ? context->failure = prepare(context, threads, path) : PUBLIC(OUT_OF_MEMORY);
 }
 
@@ -143,11 +147,11 @@ EXPORTED int PUBLIC(open)(Context **opened, int threads) {
 
 EXPORTED const char *PUBLIC(error)(const Context *context) {
     if (!context) return "context: expected one that has been opened, got a null pointer";
-    return context == &no_context ? "too little memory for a context" : context->message;
+    return context == &unallocated ? "too little memory for a context" : context->message;
 }
 
 static int refusal(const Context *context) {
-    return !context ? INVALID : context == &no_context ? PUBLIC(OUT_OF_MEMORY) : context->failure;
+    return !context ? INVALID : context == &unallocated ? PUBLIC(OUT_OF_MEMORY) : context->failure;
 }
 
 static int64_t *pool_of(Context *context) {
@@ -171,7 +175,7 @@ EXPORTED int PUBLIC(set_thread_pool)(Context *context, PUBLIC(parallel_for) * pa
 }
 
 EXPORTED void PUBLIC(close)(Context *context) {
-    if (!context || context == &no_context) return;
+    if (!context || context == &unallocated) return;
     if (!context->failure) stop_workers(context);
     Pages *all[] = {&context->weights, &context->control, &context->locals, &context->table, &context->arena};
     for (size_t n = 0; n < sizeof all / sizeof *all; n++) release(all[n]);
@@ -212,6 +216,22 @@ static int mismatch(Context *context, int argument, bool is_bound) {
     return INVALID;
 }
 
+static void set_operand(Context *context, int argument, int64_t data) {
+    const Argument *own = &wanted[argument];
+    int64_t shape = ADDRESS(context->axes[argument].shape), strides = ADDRESS(context->axes[argument].strides);
+    context->operands[argument] = (Operand){data, own->dtype, own->ndim, shape, strides, own->itemsize, 0, 0};
+}
+
+// Whether its elements lie so close together that no offset in bytes overflows.
+static bool is_compact(const Axes *axes, int ndim) {
+    int64_t span = 0, reach;
+    for (int axis = 0; axis < ndim; axis++) {
+        if (__builtin_mul_overflow(axes->shape[axis] - 1, axes->strides[axis], &reach)) return false;
+        if (reach < -MAX_ELEMENTS || reach > MAX_ELEMENTS || (span += llabs(reach)) > MAX_ELEMENTS) return false;
+    }
+    return true;
+}
+
 // It copies the axes, which may be those of one of the context's own results.
 static int take(Context *context, const Tensor *own, const DLTensor *tensor) {
     const Argument *argument = &wanted[own->argument];
@@ -221,22 +241,23 @@ static int take(Context *context, const Tensor *own, const DLTensor *tensor) {
     if (tensor->device.device_type != kDLCPU)
         return FAIL(INVALID, "%s: expected the device kDLCPU, got %d", own->title, (int)tensor->device.device_type);
     if (dtype != argument->dtype)
-        return FAIL(INVALID, "%s: expected %s; got the type {%d, %d, %d}", own->title, own->expected, type.code, type.bits, type.lanes);
+        return FAIL(INVALID, "%s: expected %s; got the type {%d, %d, %d}", own->title, own->expected, type.code,
+                    type.bits, type.lanes);
     if (tensor->ndim != argument->ndim)
         return FAIL(INVALID, "%s: expected %s; got a shape of %d axes", own->title, own->expected, (int)tensor->ndim);
     if (tensor->ndim && !tensor->shape) return FAIL(INVALID, "%s: expected a shape, got a null pointer", own->title);
     bool is_empty = false;
     for (int axis = tensor->ndim; axis--;) {
         int64_t size = axes->shape[axis] = tensor->shape[axis];
-        axes->strides[axis] = tensor->strides ? tensor->strides[axis] : count;
+        axes->strides[axis] = tensor->strides && size > 1 ? tensor->strides[axis] : count;  // else it means nothing
         if (size < 0 || __builtin_mul_overflow(count, size ? size : 1, &count) || count > MAX_ELEMENTS)
             return FAIL(INVALID, "%s: expected sizes of zero or more, and at most 2**56 elements", own->title);
         is_empty |= !size;
     }
     if (!tensor->data && !is_empty) return FAIL(INVALID, "%s: expected data, got a null pointer", own->title);
-    int64_t data = (uintptr_t)tensor->data + tensor->byte_offset;
-    context->operands[own->argument] =
-        (Operand){data, dtype, tensor->ndim, ADDRESS(axes->shape), ADDRESS(axes->strides), argument->itemsize, 0, 0};
+    if (!is_empty && !is_compact(axes, tensor->ndim))
+        return FAIL(INVALID, "%s: expected strides that span at most 2**56 elements", own->title);
+    set_operand(context, own->argument, (uintptr_t)tensor->data + tensor->byte_offset);
     return 0;
 }
 
@@ -271,7 +292,7 @@ static int provide(Context *context, int output, const DLTensor *inputs, const D
     Result *result = context->results[output];
     for (; is_lent(&result->pages, inputs, INPUTS) || is_lent(&result->pages, outputs, OUTPUTS); result++)
         if (result != context->results[output])
-            return FAIL(PUBLIC(OVERLAP), "%s: expected the result of an earlier run than the last to be unused", own->title);
+            return FAIL(PUBLIC(OVERLAP), "%s: expected no tensor that was its result before the last run", own->title);
     if (!reserve(&result->pages, layout[0])) return no_memory(context, layout[0]);
     if (own->has_gaps) memset(result->pages.data, 0, layout[0]);
     Axes *axes = &context->axes[own->argument];
@@ -280,8 +301,7 @@ static int provide(Context *context, int output, const DLTensor *inputs, const D
         int64_t size = axes->shape[axis] = layout[1 + 2 * axis], stride = axes->strides[axis] = layout[2 + 2 * axis];
         if (stride < 0 && layout[0]) data -= (size - 1) * stride * argument->itemsize;
     }
-    context->operands[own->argument] =
-        (Operand){data, argument->dtype, argument->ndim, ADDRESS(axes->shape), ADDRESS(axes->strides), argument->itemsize, 0, 0};
+    set_operand(context, own->argument, data);
     context->owned[output] = result;
     return 0;
 }
@@ -308,9 +328,8 @@ static int take_all(Context *context, const DLTensor *inputs, const DLTensor *ou
     }
     if (status) return status;
     if ((found = CALL(CHECK, table, operands, ARGUMENTS, 0, 0, 0))) return mismatch(context, found - 1, true);
-    if ((found = CALL(OVERLAP, ADDRESS(plan), operands, 0, 0, 0, 0)))
-        return FAIL(PUBLIC(OVERLAP), "%s: expected memory of its own, since it is written", tensor_of(found - 1)->title);
-    return 0;
+    if (!(found = CALL(OVERLAP, ADDRESS(plan), operands, 0, 0, 0, 0))) return 0;
+    return FAIL(PUBLIC(OVERLAP), "%s: expected memory of its own, since it is written", tensor_of(found - 1)->title);
 }
 
 EXPORTED int PUBLIC(run)(Context *context, const DLTensor *inputs, DLTensor *outputs) {
@@ -328,9 +347,10 @@ EXPORTED int PUBLIC(run)(Context *context, const DLTensor *inputs, DLTensor *out
         Result *result = context->owned[n];
         if (argument < INPUTS) outputs[n] = inputs[argument];
         if (!result) continue;
-        result->axes = context->axes[argument];
+        Axes *axes = memcpy(&result->axes, &context->axes[argument], sizeof *axes);
         DLDataType type = {operand->dtype & 255, operand->dtype >> 8 & 255, 1};
-        outputs[n] = (DLTensor){AT(void, operand->data), {kDLCPU, 0}, operand->ndim, type, result->axes.shape, result->axes.strides, 0};
+        void *data = AT(void, operand->data);
+        outputs[n] = (DLTensor){data, {kDLCPU, 0}, operand->ndim, type, axes->shape, axes->strides, 0};
     }
     return 0;
 }

@@ -25,10 +25,8 @@ _LONGEST = 400  # characters of a name or a shape
 
 
 def header(name: str, interface: Interface, image: Image) -> str:
-    lines, count = (
-        [f"//   {_commented(title)}: {_commented(text)}" for title, text in _described(interface)],
-        interface.count,
-    )
+    lines = [f"//   {_commented(title)}: {_commented(text)}" for title, text in _described(interface)]
+    count = interface.count
     return string.Template((FOLDER / "header.h.in").read_text("ascii")).substitute(
         name=name,
         architecture=image.isa.architecture,
@@ -109,7 +107,7 @@ def _layout(desc: Desc) -> str:
         return f"{_type(Desc((), 'u8'))}, shape {_listed([desc.nbytes])}, the bytes of {repr(desc)[:_LONGEST]}"
     is_open = [isinstance(s, Symbolic) and bool(s.symbol) and repr(s).startswith("stride ") for s in desc.strides]
     dense = Desc.dense(desc.shape, desc.dtype).strides
-    is_row_major = all(free or a == b or n == 1 for free, a, b, n in zip(is_open, desc.strides, dense, desc.shape))
+    is_row_major = not any(is_open) and all(a == b or n == 1 for a, b, n in zip(desc.strides, dense, desc.shape))
     strides = _listed("any" if free else stride for free, stride in zip(is_open, desc.strides))
     return f"{_type(desc)}, shape {_listed(desc.shape)}" + f", strides {strides}" * (not is_row_major)
 
