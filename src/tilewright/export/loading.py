@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import glob
 import hashlib
 import os
 import weakref
@@ -28,9 +27,8 @@ from tilewright.export.manifest import SUFFIX, Manifest
 
 _ERRORS = {2: Unsupported, 4: OutOfMemory}  # by the header's statuses
 _OVERLAP = 5
-_DLTENSOR = np.dtype(
-    "u8,i4,i4,i4,i4,u8,u8,u8"
-)  # data, the device's type and number, ndim, dtype, shape, strides, offset
+# Data, the device's type and number, ndim, dtype, shape, strides and offset.
+_DLTENSOR = np.dtype("u8,i4,i4,i4,i4,u8,u8,u8")
 
 
 def load(folder: str | os.PathLike[str], name: str | None = None) -> Program:
@@ -43,7 +41,11 @@ def load(folder: str | os.PathLike[str], name: str | None = None) -> Program:
     """
     if not isinstance(folder, str | os.PathLike):
         raise invalid_kind("load: folder", "a path", folder)
-    names = sorted(found.removesuffix(SUFFIX) for found in glob.glob(f"*{SUFFIX}", root_dir=folder))
+    try:
+        names = sorted(found.removesuffix(SUFFIX) for found in os.listdir(folder) if found.endswith(SUFFIX))
+    except (OSError, ValueError) as error:
+        raise InvalidArgument(f"load: cannot read the folder {folder}: {getattr(error, 'strerror', error)}") from None
+    names = [found for found in names if not found.startswith(".")]  # as macOS leaves beside each file
     if not names:
         raise InvalidArgument(f"load: {folder} is not an exported folder: it has no file NAME{SUFFIX}")
     if name not in names and (name is not None or len(names) > 1):

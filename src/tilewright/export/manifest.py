@@ -1,5 +1,6 @@
 """The file that tells `tw.load` how an exported program is called. C needs none of it."""
 
+import hashlib
 import json
 from pathlib import Path
 from typing import NamedTuple
@@ -22,14 +23,17 @@ class Manifest(NamedTuple):
         signature, gaps = interface.signature, [*interface.gaps.items()]
         parts = signature.graph, signature.names, signature.inputs, signature.outputs, signature.title
         stored = saved.plain((parts, (interface.descs, interface.firsts, interface.written), gaps))
-        return json.dumps({"format": FORMAT, "library": self.library, "interface": stored}, default=_named_tuple)
+        contents = {"library": self.library, "interface": stored}
+        return json.dumps({"format": FORMAT, "checksum": _checksum(contents), **contents}, default=_named_tuple) + "\n"
 
     @staticmethod
     def read(path: Path) -> "Manifest":
         try:
             found = json.loads(path.read_bytes())
-            if found["format"] > FORMAT:
-                raise Unsupported(f"load: {path} has format {found['format']}, and this release reads up to {FORMAT}")
+            if (version := found.pop("format")) > FORMAT:
+                raise Unsupported(f"load: {path} has format {version}, and this release reads up to {FORMAT}")
+            if found.pop("checksum") != _checksum(found):  # the library would trust a wrong count of tensors
+                raise ValueError
             parts, operands, gaps = saved.built(found["interface"])
             descs, firsts, written = operands
             return Manifest(Interface(Signature(*parts), descs, firsts, written, dict(gaps)), found["library"])
@@ -39,7 +43,12 @@ class Manifest(NamedTuple):
             raise InvalidArgument(f"load: {path} is damaged, or is not tilewright's") from None
 
 
+def _checksum(contents: object) -> str:
+    """Of what it says, however it is spaced, encoded and ordered."""
+    return hashlib.sha256(json.dumps(contents, default=_named_tuple, sort_keys=True).encode()).hexdigest()
+
+
 def _named_tuple(item: object) -> object:
     if isinstance(item, type) and hasattr(item, "_fields"):
-        return {"typename": item.__name__, "field_names": item._fields}
+        return {"typename": item.__name__, "field_names": item._fields, "rename": True}
     raise Unsupported(f"export: expected dicts whose keys are text or numbers, got {type(item).__name__}")

@@ -40,8 +40,8 @@ def export(program: Program, folder: str | os.PathLike[str], name: str, isa: str
         raise invalid_kind("export: folder", "a path", folder)
     if not isinstance(name, str) or not _NAME.fullmatch(name):
         raise invalid("export: name", "up to 64 letters, digits and underscores, the first a letter", name)
-    if host.system.is_in_c_library(f"{name}_open"):
-        raise InvalidArgument(f"export: name: {name}_open is a function of the C library, so choose another")
+    for taken in filter(host.system.is_in_c_library, (f"{name}_{part}" for part in ("open", "run", "error", "close"))):
+        raise InvalidArgument(f"export: name: {taken} is a function of the C library, so choose another")
     target = None if isa is None else ISAS.get(ONEDNN_NAMES.get(str(isa).lower(), str(isa).lower()))
     if isa is not None and not target:
         raise invalid("export: isa", "one of " + ", ".join(ISAS), isa)
@@ -57,10 +57,8 @@ def export(program: Program, folder: str | os.PathLike[str], name: str, isa: str
     for constant in image.constants:
         digest.update(constant.data)
     functions = {function: start + offset for function, offset in compiled.offsets.items()}
-    header, facts = (
-        sources.header(name, interface, image),
-        sources.facts(name, interface, image, functions, digest.digest()),
-    )
+    header = sources.header(name, interface, image)
+    facts = sources.facts(name, interface, image, functions, digest.digest())
     library_name = host.system.LIBRARY_NAME.format(name)
     parts = {
         "public.h": header.encode(),
