@@ -15,7 +15,8 @@ demo: .venv/installed
 test: .venv/installed-test
 	$(PYTEST) -m "not further and not qemu and not gpu" $(ARGS)
 
-# The tests that need torch, oneDNN, its benchdnn inputs or a model from the hub.
+# The tests that need torch, oneDNN, its benchdnn inputs, a model from the hub, or the tools for exported programs.
+# ARGS="tests/export --export-seeds=4" exports more problems of each primitive.
 further: .venv/installed-further
 	$(PYTEST) --dist=worksteal -m further $(ARGS)
 

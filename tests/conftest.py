@@ -28,6 +28,9 @@ def pytest_addoption(parser):
     parser.addoption(
         "--every-type", action="store_true", help="torch's special values in each type, and not a drawn one"
     )
+    parser.addoption(
+        "--export-seeds", type=int, default=0, help="exported problems of each primitive, with valgrind and without"
+    )
     parser.addoption("--qemu-sample", type=int, default=8, help="kernel tests drawn for each processor under QEMU")
 
 
