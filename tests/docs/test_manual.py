@@ -31,7 +31,9 @@ def prose_of(page):
 
 
 def extras_of(page):
-    return [name for name in EXTRAS if re.search(rf"\b{name}[. ]\w|import {name}", re.sub("#.*", "", code_of(page)))]
+    code = re.sub("#.*", "", code_of(page))
+    imported = [name for name in EXTRAS if re.search(rf"\b{name}[. ]\w|import {name}", code)]
+    return imported + ["ziglang"] * ("program.export(" in code)
 
 
 def needs_a_gpu(page):
