@@ -121,7 +121,11 @@ def test_the_signatures_are_the_codes():
     """A signature is told from a call by its first argument's name. It may leave out keywords."""
     checked = set()
     for name, text in re.findall(r"`(?:tw\.)?(\w+)\(([^`]*)\)`", TEXT.replace("\n", " ")):
-        real = inspect.signature(getattr(tw, name)).parameters if inspect.isfunction(vars(tw).get(name)) else {}
+        real = (
+            inspect.signature(getattr(tw, name)).parameters
+            if name in tw.__all__ and inspect.isfunction(getattr(tw, name))
+            else {}
+        )
         if real and text.startswith(f"{next(iter(real))}, ") and "..." not in text and re.search("=|^src", text):
             checked.add(name)
             for key, shown in inspect.signature(eval(f"lambda {text}: 0")).parameters.items():

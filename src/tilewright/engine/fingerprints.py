@@ -13,6 +13,7 @@ _TICK = 0.02  # seconds, within which two writes may get the same time
 
 class Fingerprint(NamedTuple):
     path: str
+    target: str  # with links resolved, since where one may lead is checked as the file is read
     nbytes: int
     digest: bytes
     status: tuple[int, ...] | None  # what any write would change, where that is certain
@@ -26,11 +27,11 @@ class Fingerprint(NamedTuple):
         tick = _TICK if found.st_ctime_ns % 10**9 else 2.0  # some file systems count whole seconds, or pairs
         is_certain = found.st_size > _READ_ALWAYS and age > tick - _TICK - 1e-3
         if not is_certain:
-            return Fingerprint(path, found.st_size, _digest(path), None)
+            return Fingerprint(path, os.path.realpath(path), found.st_size, _digest(path), None)
         time.sleep(max(tick - age, 0))
         with open(path, "rb") as file, contextlib.suppress(OSError):
             os.fsync(file.fileno())  # a write through a mapping sets the time only if its page is clean
-        return Fingerprint(path, found.st_size, b"", _status(found))
+        return Fingerprint(path, os.path.realpath(path), found.st_size, b"", _status(found))
 
     def with_digest(self) -> "Fingerprint":
         """By which it knows a copy too, as in a container's image."""
@@ -42,6 +43,8 @@ class Fingerprint(NamedTuple):
     def holds(self) -> bool:
         try:
             found = _regular(self.path)
+            if os.path.realpath(self.path) != self.target:
+                return False
             return _status(found) == self.status or (found.st_size == self.nbytes and _digest(self.path) == self.digest)
         except OSError:
             return False
