@@ -1,5 +1,6 @@
 """Models from ONNX files as they are deployed: started in a fresh process, shared among workers, and exported to C."""
 
+import itertools
 import os
 import pickle
 import statistics
@@ -42,14 +43,14 @@ def _image(batch: int) -> Feeds:
     return {"pixels": np.random.default_rng(0).standard_normal((batch, 3, 224, 224), np.float32)}
 
 
-# Each model's file, the feeds that it is timed on, and feeds of two other sizes.
+# Each model's file, the feeds that it is timed on, and feeds of other sizes, in the order in which they come.
 MODELS: dict[str, Callable[[], tuple[Path | str, Feeds, list[Feeds]]]] = {
-    "ResNet-50": lambda: (onnx_files.resnet_50(), _image(1), [_image(2), _image(1)]),
-    "MiniLM": lambda: (loaded.minilm(), loaded.text(1, 128), [loaded.text(1, n) for n in (21, 30)]),
+    "ResNet-50": lambda: (onnx_files.resnet_50(), _image(1), [*map(_image, (4, 3, 2, 1))]),
+    "MiniLM": lambda: (loaded.minilm(), loaded.text(1, 128), [loaded.text(1, n) for n in range(10, 70)]),
     "SmolLM2": lambda: (
         onnx_files.smollm2(),
         onnx_files.smollm2_feeds(1, 128),
-        [onnx_files.smollm2_feeds(1, past) for past in (129, 130)],
+        [onnx_files.smollm2_feeds(1, past) for past in range(129, 189)],
     ),
 }
 
@@ -129,13 +130,13 @@ def _exported(model: tw.onnx.Model, feeds: Feeds, folder: Path, rounds: int) -> 
 
 
 def _new_size(model: tw.onnx.Model, feeds: list[Feeds], rounds: int) -> Figure:
-    """The first call at some sizes, less the second. Two sizes take turns, and neither is remembered."""
+    """The first call at some sizes, less the second. Where sizes come round again, the program has forgotten them."""
     extras = []
-    for each in feeds * 20 * rounds:
-        allocator.cache_clear()
-        with mock.patch.object(shortcuts, "RECENT_BYTES", 0):
+    with mock.patch.object(shortcuts, "RECENT_BYTES", 0):
+        for each in itertools.islice(itertools.cycle(feeds), 60 * rounds):
+            allocator.cache_clear()
             first, second = (_seconds(lambda each=each: model.run(None, each)) for _ in range(2))
-        extras.append(first - second)
+            extras.append(first - second)
     return Figure("extra for a new size", statistics.median(extras))
 
 

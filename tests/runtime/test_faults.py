@@ -197,7 +197,7 @@ def run_out_of_address_space():
         program(small)
         with room_for(16 << 20):
             for _ in range(2):  # a call that failed leaves no trace
-                with pytest.raises(tw.OutOfMemory, match=r"too little memory for (64|70),\d{3},\d{3} more bytes"):
+                with pytest.raises(tw.OutOfMemory, match=r"too little memory for (64|71),\d{3},\d{3} more bytes"):
                     program(x)
                 assert_same(program(small), function(small))
 

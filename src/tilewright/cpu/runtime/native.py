@@ -26,6 +26,7 @@ from tilewright.engine.machine import DONE, MISMATCH
 ENTRY = Entry(PORTABLE)
 KINDS = (*PUBLIC, *UNPACKED.values())
 _METH_FASTCALL = 0x80
+_SLACK = 1 << 20  # bytes in an arena, since a decoder needs a little more at every token
 _dtypes = immortal(np.array([(id(dtype.opaque), 0) for dtype in KINDS], np.int64))
 _introduced: set[DType] = set()
 _arenas: list[Array] = []  # not in use. One caller takes one, whichever program it runs.
@@ -136,7 +137,7 @@ class Bound:
         return {part.kernel: part.cycles or 1 for _, part in self.steps(int(self.words(firsts, 1)[0]))}
 
     def _arena(self) -> Array:
-        return aligned_bytes(THREAD_BYTES + self.head.scratch_bytes, threads.HUGE_PAGE)
+        return aligned_bytes(THREAD_BYTES + self.head.scratch_bytes + _SLACK, threads.HUGE_PAGE)
 
     def _opaque(self, arrays: Sequence[Data]) -> list[Array]:
         flat = (data._opaque if isinstance(data, Memory) else data for data in arrays)
