@@ -249,7 +249,7 @@ def test_the_language_model_decodes_as_on_the_cpu(weights, tolerance):
     from tests.docs.test_llama import CONFIG, CONTEXT, TOKENS, tensors
 
     model = llama.Llama(CONFIG, tensors(), llama.PRECISIONS[weights], CONTEXT)
-    there, here = llama.Decoder(model, "cuda"), llama.Decoder(model)
+    there, here = llama.Decoder(model.compile("cuda"), "cuda"), llama.Decoder(model.compile())
     for tokens in TOKENS[:70], TOKENS[70:71], TOKENS[71:72]:
         expected = here.feed(tokens)
         np.testing.assert_allclose(there.feed(tokens), expected, 0, tolerance * abs(expected).max())
