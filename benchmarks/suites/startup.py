@@ -12,7 +12,7 @@ from benchmarks.harness.results import Figure
 IMPORT = """
 import time
 start = time.perf_counter()
-import tilewright
+from tilewright import compile
 print(time.perf_counter() - start)
 """
 
@@ -122,7 +122,10 @@ def crowding() -> Iterator[Figure]:
 
 def import_time() -> Iterator[Figure]:
     with tempfile.TemporaryDirectory() as cache:
-        yield Figure("`import tilewright`, NumPy included", min(numbers_from(IMPORT, cache)[0] for _ in range(5)))
+        yield Figure(
+            "`import tilewright`, NumPy and the compiler included",
+            min(numbers_from(IMPORT, cache)[0] for _ in range(5)),
+        )
 
 
 def compile_times() -> Iterator[Figure]:

@@ -17,6 +17,7 @@ and is then rounded once.
     dropout: a `tw.Dropout`, for `matmul`, `eltwise`, the softmaxes and `attention`.
 """
 
+import importlib
 from typing import TYPE_CHECKING
 
 from tilewright.api.caching import cached
@@ -26,7 +27,7 @@ from tilewright.core.desc import Desc
 from tilewright.core.errors import Error, InvalidArgument, OutOfMemory, Unsupported
 from tilewright.core.memory import Memory
 from tilewright.core.quantized import Quantized
-from tilewright.cpu import machine as _  # noqa: F401  (now, since it prepares the process for `fork`)
+from tilewright.cpu.runtime import forking as _  # noqa: F401  (now, since it prepares the process for `fork`)
 from tilewright.cpu.runtime.threads import get_num_threads, set_num_threads
 
 if TYPE_CHECKING:
@@ -39,7 +40,7 @@ else:
     def __getattr__(name):
         """Most names load when they are first used, so that a stored program starts without the compiler."""
         if name in ("graph", "onnx"):
-            return locks.imported(f"{__name__}.{name}")
+            return importlib.import_module(f"{__name__}.{name}")
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         home = locks.imported(f"{__name__}.export.loading" if name == "load" else f"{__name__}.api.public")

@@ -1,5 +1,7 @@
 """A call with new sizes is bound in native code, and must come out as if it had been the first."""
 
+import copy
+
 import numpy as np
 import pytest
 
@@ -73,3 +75,16 @@ def test_a_written_input_whose_rows_overlap_is_refused_at_new_sizes_too():
     program(integers(3, 4))
     with refused("program: x: expected strides that give each element a place"):
         program(np.lib.stride_tricks.as_strided(integers(20), (4, 5), (8, 4)))
+
+
+def test_a_copy_of_a_memory_that_has_been_an_operand_is_its_own():
+    program, first = tw.compile(lambda x: x + 1, f32(4)), tw.Memory(f32(4))
+    program(first), program(first)
+    (second := copy.deepcopy(first)).assign(integers(4))
+    assert_same(program(second), integers(4) + 1)
+
+
+def test_a_repeat_without_work_is_bound_at_once():
+    weights = [integers(1, 1, 2, 1, 2)] * 2
+    program = tw.compile(lambda x: tw.rnn(x, "vanilla", *weights)[0], f32("steps", "batch", 2))
+    assert program(np.zeros((1 << 36, 0, 2), np.float32)).shape == (1 << 36, 0, 2)

@@ -231,6 +231,43 @@ def test_a_fork_while_another_thread_imports_compiles_or_binds():
     assert in_new_process(fork_at_awkward_moments, TILEWRIGHT_CACHE_DIR=os.devnull) == "0 0 0 0"
 
 
+def test_a_fork_while_another_thread_loads_the_compiler():
+    code = """if True:
+        import os, signal, sys, threading, time, warnings, tilewright as tw
+        warnings.filterwarnings("ignore", ".*multi-threaded")
+        threading.Thread(target=lambda: FIRST).start()
+        while "tilewright.api.backward" not in sys.modules:
+            time.sleep(1e-4)
+        if not (child := os.fork()):
+            signal.alarm(30)
+            os._exit(int(tw.relu(-1.0)))
+        print(os.waitpid(child, 0)[1])"""
+    for first in "tw.relu", "__import__('tilewright.graph')":
+        assert run_python(code.replace("FIRST", first)) == "0"
+
+
+def interrupt_compiling():
+    """At each of the places where it could leave a thread waiting."""
+    tw.set_num_threads(3)
+    x = integers(40, 40)
+    for slope, (function, file) in enumerate([("wait", "threading.py"), ("__enter__", "ffi.py")]):
+
+        def press_ctrl_c(frame, event, _, place=(function, file)):
+            is_there = (frame.f_code.co_name, Path(frame.f_code.co_filename).name) == place
+            if event == "return" and is_there and threading.active_count() > 1:
+                raise KeyboardInterrupt
+
+        jit.recent.clear()
+        sys.setprofile(press_ctrl_c)
+        with pytest.raises(KeyboardInterrupt):
+            tw.compile(lambda x, slope=slope: tw.relu(x @ x) * slope, f32("n", "n"))
+        assert_same(tw.compile(lambda x: x @ x, f32("n", "n"))(x), x @ x)
+
+
+def test_ctrl_c_while_several_threads_compile():
+    in_new_process(interrupt_compiling, TILEWRIGHT_CACHE_DIR=os.devnull)
+
+
 def test_a_spawned_process_takes_a_program():
     w, x = integers(24, 24), integers(7, 24)
     program = tw.compile(lambda x: tw.relu(x @ w), f32("rows", 24))

@@ -15,7 +15,7 @@ from tests.support import assert_same, f32, in_new_process, integers, network, r
 from tilewright.cpu.codegen import jit
 from tilewright.cpu.runtime import native
 from tilewright.cpu.target import host
-from tilewright.engine import block_file, disk_cache
+from tilewright.engine import block_file, disk_cache, fingerprints
 
 X = integers(5, 600)
 
@@ -134,9 +134,11 @@ def test_a_file_that_changes_while_the_program_is_made_is_not_kept(cache, weight
     assert layer(weights)
 
 
-def test_a_copy_of_the_same_bytes_is_no_change(cache, weights):
+def test_a_copy_of_the_same_bytes_is_no_change_and_is_read_once(cache, weights, monkeypatch):
     layer(weights)
     Path(shutil.copy(weights, weights.with_name("copy"))).replace(weights)
+    assert not layer(weights)
+    monkeypatch.setattr(fingerprints, "_digest", None)
     assert not layer(weights)
 
 
@@ -251,3 +253,10 @@ def test_a_memory_needs_no_numpy_type_and_takes_the_quick_way(cache):
         program._run = None
         print(program(ones[0]), program(ones[1]), "ml_dtypes" in sys.modules)"""
     assert run_python(script).split("\n") == ["[2. 2.]", "[4. 4.] [2. 2. 2.] False"]
+
+
+def test_an_absolute_path_needs_no_working_directory(cache, weights, tmp_path, monkeypatch):
+    (gone := tmp_path / "gone").mkdir()
+    monkeypatch.chdir(gone)
+    gone.rmdir()
+    assert [layer(weights), layer(weights)] == [True, False]

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable
+from pathlib import Path
 
 from tilewright.compiler import stored
 from tilewright.compiler.program import Program
@@ -27,7 +28,7 @@ def cached(make: Callable[[], Program], key: str, files: Iterable[str | os.PathL
     paths = [*files] if isinstance(files, Iterable) and not isinstance(files, str) else None
     if paths is None or not all(isinstance(path, str | os.PathLike) for path in paths):
         raise invalid_kind("cached: files", "a list of paths", files)
-    key = repr(("cached", key, [os.path.join(os.getcwd(), path) for path in paths]))
+    key = repr(("cached", key, [Path(path).absolute() for path in paths]))
     if found := stored.read(key):
         return found[0]
     try:

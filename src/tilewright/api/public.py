@@ -1,4 +1,5 @@
 """The public names that need the compiler, which loads when the first of them is used."""
+# ruff: noqa: F401
 
 from tilewright.api import backward, blas, post, ukernel
 from tilewright.api.attention import attention
@@ -40,51 +41,3 @@ from tilewright.api.programs import compile
 from tilewright.api.quantization import dequantize, quantize
 from tilewright.api.recurrent import rnn
 from tilewright.primitives.base.dropout import Dropout
-
-__all__ = [
-    "Dropout",
-    "attention",
-    "backward",
-    "batch_norm",
-    "binary",
-    "blas",
-    "broadcast_to",
-    "compile",
-    "concat",
-    "conv",
-    "cumsum",
-    "deconv",
-    "dequantize",
-    "eltwise",
-    "gather",
-    "gather_elements",
-    "gelu",
-    "group_norm",
-    "inner_product",
-    "iota",
-    "layer_norm",
-    "log_softmax",
-    "lrn",
-    "matmul",
-    "pad",
-    "pool",
-    "post",
-    "prelu",
-    "quantize",
-    "reduce",
-    "relu",
-    "reorder",
-    "resample",
-    "rms_norm",
-    "rnn",
-    "scatter_elements",
-    "select",
-    "shuffle",
-    "sigmoid",
-    "silu",
-    "softmax",
-    "sum",
-    "tanh",
-    "ukernel",
-    "vjp",
-]

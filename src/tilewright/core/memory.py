@@ -23,7 +23,6 @@ from tilewright.core.desc import Desc, read_permutation
 from tilewright.core.dims import Shape, evaluate
 from tilewright.core.dtypes import U8
 from tilewright.core.errors import InvalidArgument, invalid, invalid_kind
-from tilewright.core.locks import cached_property
 from tilewright.core.tensors import is_torch
 
 
@@ -76,7 +75,7 @@ class Memory:
         view._desc, view._device, view._buffer = self.desc, self.device, tensors.borrowed(flat, where)
         return view
 
-    @cached_property
+    @property
     def _opaque(self) -> Array:
         """As the CPU's runner takes it: with the shape of its Desc if an array can have that, and else flat."""
         return strided(self._buffer, self.desc, self.desc.dtype.opaque) if self.desc.is_array else self._buffer

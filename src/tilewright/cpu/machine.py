@@ -46,11 +46,8 @@ class CpuMachine:
 
     @property
     def folding(self) -> "CpuMachine":
-        return (
-            self
-            if self.isa == current() or (runs_here(self.isa) and not self.isa.tile_dots)
-            else _machines(emulated(self.isa))
-        )
+        is_runnable = self.isa == current() or (runs_here(self.isa) and not self.isa.tile_dots)
+        return self if is_runnable else _machines(emulated(self.isa))
 
     def with_prepack(self, kernel: Kernel) -> list[Kernel]:
         with importing:

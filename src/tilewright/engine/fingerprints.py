@@ -5,7 +5,10 @@ import hashlib
 import os
 import stat
 import time
+from pathlib import Path
 from typing import NamedTuple
+
+from tilewright.engine import disk_cache
 
 _READ_ALWAYS = 1 << 20  # bytes
 _TICK = 0.02  # seconds, within which two writes may get the same time
@@ -21,7 +24,7 @@ class Fingerprint(NamedTuple):
     @staticmethod
     def of(path: str | os.PathLike[str]) -> "Fingerprint":
         """Raises OSError unless it is a regular file."""
-        path = os.path.join(os.getcwd(), path)
+        path = str(Path(path).absolute())
         found = _regular(path)
         age = time.time() - found.st_ctime
         tick = _TICK if found.st_ctime_ns % 10**9 else 2.0  # some file systems count whole seconds, or pairs
@@ -43,11 +46,19 @@ class Fingerprint(NamedTuple):
     def holds(self) -> bool:
         try:
             found = _regular(self.path)
-            if os.path.realpath(self.path) != self.target:
+            if os.path.realpath(self.path) != self.target or found.st_size != self.nbytes:
                 return False
-            return _status(found) == self.status or (found.st_size == self.nbytes and _digest(self.path) == self.digest)
+            return _status(found) == self.status or (bool(self.digest) and self._has_its_contents(_status(found)))
         except OSError:
             return False
+
+    def _has_its_contents(self, status: tuple[int, ...]) -> bool:
+        """The answer is noted, so that a file that was only copied or touched is read just once."""
+        if disk_cache.read(repr(status)) == self.digest:
+            return True
+        if (now := Fingerprint.of(self.path).with_digest()).status and now.digest:
+            disk_cache.write(repr(now.status), now.digest)
+        return now.digest == self.digest
 
 
 def _digest(path: str) -> bytes:

@@ -3,6 +3,7 @@
 `kinds/` has a translation for each op kind. It may import `ops/`, `api/` and the layers below, and no other front end.
 """
 
+from tilewright import compile as _  # noqa: F401  (first, so that the compiler loads where no fork can cut in)
 from tilewright.graph.graph import Graph, load
 from tilewright.graph.op import Op
 from tilewright.graph.partition import Partition

@@ -5,6 +5,7 @@ import hashlib
 import os
 import weakref
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -38,7 +39,9 @@ class Model:
     """
 
     def __init__(self, path: Source) -> None:
-        key = repr(("onnx", os.path.join(os.getcwd(), path))) if isinstance(path, str | os.PathLike) else None
+        key = None
+        with contextlib.suppress(TypeError, OSError):  # it is no path, or reading it will say what is wrong
+            key = repr(("onnx", Path(path).absolute()))  # type: ignore[arg-type]
         if key and (found := stored.read(key)):
             program, self._files, (self._inputs, self._required, self._outputs, names, types) = found
             self._general: Compiled | None = Compiled(program, names, types)
@@ -47,6 +50,10 @@ class Model:
         else:
             self._compile(path, key)
         self.program = None if self._general is None else self._general.program
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Whole, as if its file had been read."""
+        return {name: value for name, value in vars(self).items() if name != "_held"} | {"_compiler": self._compiler}
 
     def _compile(self, path: Any, key: str | None) -> None:
         own = None

@@ -4,6 +4,7 @@
 end. Only `team` imports an engine.
 """
 
+from tilewright import compile as _  # noqa: F401  (first, so that the compiler loads where no fork can cut in)
 from tilewright.torch.compilation import backend
 from tilewright.torch.report import Report, record
 

@@ -1,5 +1,7 @@
 """A second load of a file maps its program."""
 
+import pickle
+
 import numpy as np
 import pytest
 
@@ -58,3 +60,11 @@ def test_feeds_that_need_another_program_get_the_model_that_was_loaded(save):
 def test_the_results_of_a_stored_model_have_numpys_own_types(save):
     tw.onnx.load(path := save(W))
     assert tw.onnx.load(path).run(None, {"x": X, "z": X})[0].dtype is np.dtype(np.float32)
+
+
+def test_a_stored_model_pickles_whole(save):
+    tw.onnx.load(path := save(W))
+    pickled = pickle.dumps(tw.onnx.load(path))
+    path.unlink()
+    for z in X, X[:1]:
+        assert_same(pickle.loads(pickled).run(None, {"x": X, "z": z})[0], X @ W + z)

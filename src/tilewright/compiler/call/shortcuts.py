@@ -3,7 +3,7 @@
 import bisect
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,8 +22,14 @@ from tilewright.primitives.base.graph import Value
 RECENT_BYTES = 1 << 18  # of bindings that a program keeps. A large one binds in a small part of a call's time.
 # From a call's arguments and `out` to its result, or to None if they must take the long way.
 Shortcut = Callable[[tuple[Any, ...], Any], Any]
-_Run = Callable[[Sequence[Any]], Any]
-_State = tuple[_Run, _Run, list[Callable[[], Any]]]  # a Bound's `fits` and `run`, and each new result's allocator
+
+
+class _State(NamedTuple):
+    """For one set of sizes."""
+
+    fits: Callable[[Sequence[Any]], bool]
+    run: Callable[[Sequence[Any]], int]
+    allocators: list[Callable[[], Any]]  # of the new results
 
 
 def shortcut(interface: Interface, machine: Machine, runnable: Runnable, binding: Binding, bound: Bound) -> Shortcut:
@@ -64,8 +70,8 @@ class _Sizing:
 
     def state(self, bound: Bound, each: list[Callable[[], Any]]) -> _State:
         if lend := self.lend:
-            return lambda arrays: bound.fits(lend(arrays)), lambda arrays: bound.run(lend(arrays)), each
-        return bound.fits, bound.run, each
+            return _State(lambda arrays: bound.fits(lend(arrays)), lambda arrays: bound.run(lend(arrays)), each)
+        return _State(bound.fits, bound.run, each)
 
     def state_for(self, inputs: Sequence[Any]) -> _State | None:
         if not self.is_open or len(inputs) != self.count:
@@ -83,7 +89,7 @@ class _Sizing:
                 return None
             state = self.recent[key] = self.state(bound, allocators)
             self.held += bound.nbytes + 1024
-        return state if state[0](inputs) else None
+        return state if state.fits(inputs) else None
 
 
 def _to_new_result(sizing: _Sizing, state: _State) -> Shortcut:
@@ -113,10 +119,9 @@ def _to_results(sizing: _Sizing, latest: _State, places: list[int]) -> Shortcut:
         nonlocal latest
         if len(arrays) != count or not (out is None or are_distinct):
             return None
-        fits, run, allocators = latest
-        if not looks_first or fits(arrays):
-            taken = (*arrays, *(out or [allocate() for allocate in allocators]))
-            if run(taken) == DONE:
+        if not looks_first or latest.fits(arrays):
+            taken = (*arrays, *(out or [allocate() for allocate in latest.allocators]))
+            if latest.run(taken) == DONE:
                 return out or [taken[place] for place in places]
         if not (resized := sizing.state_for(arrays)):
             return None
@@ -129,7 +134,7 @@ def _to_results(sizing: _Sizing, latest: _State, places: list[int]) -> Shortcut:
 
 def _to_input(sizing: _Sizing, state: _State, place: int) -> Shortcut:
     """The one result is an input, written in place."""
-    run = state[1]
+    run = state.run
 
     def shortcut(arrays: tuple[Any, ...], out: Any) -> Any:
         nonlocal run
@@ -139,14 +144,13 @@ def _to_input(sizing: _Sizing, state: _State, place: int) -> Shortcut:
             return arrays[place]
         if not (resized := sizing.state_for(arrays)):
             return None
-        run = resized[1]
+        run = resized.run
         return arrays[place] if run(arrays) == DONE else None
 
     return shortcut
 
 
 def _flattened(flatten: Callable[..., bool], shortcut: Shortcut, arrays: tuple[Any, ...], out: Any) -> Any:
-
     found: list[Any] = []
     return shortcut(tuple(found), out) if flatten(arrays, found) else None
 

@@ -19,6 +19,7 @@ _HEADROOM, _MAPPINGS = 64 << 20, 8
 _THREAD_HEADROOM = 200 << 20  # of address space: its stack, and an arena of the C library's
 # Without llvmlite's lock, which would let one thread compile at a time. Each has a context and a machine of its own.
 _emit_unlocked = llvm.ffi.lib.LLVMPY_TargetMachineEmitToMemory._cfn
+_LOCK = llvm.ffi.lib._lock._lock
 
 
 class Batch:
@@ -39,15 +40,16 @@ class Batch:
     def add(self, key: Hashable, isa: Isa, text: str) -> None:
         if not self._jobs.empty() and len(self._helpers) < self._room and _has_room(_THREAD_HEADROOM):
             with contextlib.suppress(RuntimeError):  # no thread to spare
-                (helper := threading.Thread(target=self._serve)).start()
+                (helper := threading.Thread(target=self._serve, daemon=True)).start()
                 self._helpers.append(helper)
         self._jobs.put((key, isa, *_parsed(text)))
 
     def __exit__(self, _: object, error: BaseException | None, *__: object) -> None:
         self._errors += filter(None, [error])
-        for _ in range(len(self._helpers) + 1):
-            self._jobs.put(None)
+        self._jobs.put(None)
         self._serve()
+        while _LOCK._is_owned():  # Ctrl-C has come between llvmlite's taking it and its `try`
+            _LOCK.release()
         for helper in self._helpers:
             helper.join()
         if self._errors and not error:
@@ -62,6 +64,7 @@ class Batch:
                         self.objects[key] = _emitted(module, isa, is_object=True)
             except BaseException as error:  # Ctrl-C too: the rest of the jobs are then only freed
                 self._errors.append(error)
+        self._jobs.put(None)  # for the next thread
 
 
 def compiled(isa: Isa, text: str, is_object: bool) -> bytes:

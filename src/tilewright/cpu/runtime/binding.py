@@ -164,23 +164,28 @@ class _Follower:
         is_together, body = together.slot.ne(0), self.at.at(4 * words)
         before = {name: self._head(name) for name in ("link", "cycles", "unchecked")}
         firsts = self.heap.allocate(is_together.select(turns, 0))
-        with e.loop(0, turns) as turn:
-            self._set(turn)
+        state = [e.constant(0), turns]
+        with e.loop_while(lambda: state[0] < state[1], state):
+            self._set(turn := state[0])
             with e.when(is_together):
                 e.store(first := firsts.at(turn * 8), 0)
                 self._set_head("link", first)
-            start, parts = self._head("free"), (self.table, self.addresses, self.registers, body, body.at(length * 4))
+            start, link = self._head("free"), self._head("link")
+            parts = self.table, self.addresses, self.registers, body, body.at(length * 4)
             self._pass_on(e.call("follow", *parts, returns=S64))
-            with e.when(turn.eq(0)):  # the others will take about as much, so a table that is too small shows now
+            # Only offsets and padding move, so if one step has no work then none has.
+            state[:] = turn + 1, self._head("link").eq(link).select(0, turns)
+            with e.when(turn.eq(0) & (state[1] > 0)):  # the others take about as much, so a small table shows now
                 free = self._head("free")
                 self.heap.allocate((turns - 1) * ((free - start) // 16).minimum(1 << 20))
                 self._set_head("free", free)
-        with e.when(is_together & (turns > 0)):
+        with e.when(is_together):
             cycles = self._head("cycles", F64) - before["cycles"].bitcast(F64)
             for name, value in before.items():
                 self._set_head(name, value)
-            dispatch = Dispatch(turns, cycles.bitcast(S64), e.symbol("run_together"))
-            e.store_words(self._added(dispatch, together.kernel, 2), [together.slot, firsts])
+            with e.when(state[1] > 0):
+                dispatch = Dispatch(turns, cycles.bitcast(S64), e.symbol("run_together"))
+                e.store_words(self._added(dispatch, together.kernel, 2), [together.slot, firsts])
         return length + words
 
     def _added(self, dispatch: Dispatch, kernel: Value, words: Value | int) -> Value:

@@ -21,6 +21,7 @@ from tilewright.cpu.runtime.threads import prepare_workers
 from tilewright.cpu.target.isa import Isa
 from tilewright.engine.machine import DONE
 
+_MOST_GUESSED = 1 << 18  # words, so that one long call does not make the later tables large
 TOO_LARGE_MESSAGE = "program: the sizes are too large"
 
 
@@ -56,7 +57,7 @@ class Image:
                 table, words = aligned_bytes(8 * 3 * words).view(np.int64), 0
         if status != DONE:
             raise InvalidArgument(self.requirements[status - 1] if status > 0 else TOO_LARGE_MESSAGE)
-        self._words = words + words // 4
+        self._words = min(words + words // 4, _MOST_GUESSED)
         prepare_workers(threads)
         return Bound(table, self.dtypes, self.faults, self)
 
