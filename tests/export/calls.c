@@ -1,6 +1,5 @@
 // calls SCENARIO [ARGUMENT]: uses the C interface of the three exports that test_interface.py makes.
 #define _GNU_SOURCE
-#include <dirent.h>
 #include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -8,6 +7,7 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
+#include "count_threads.h"
 #include "decoder.h"
 #include "editor.h"
 #include "model.h"
@@ -151,14 +151,6 @@ static void few_elements(void) {
     CHECK(out[0].shape[0] == 0 && out[0].shape[1] == COLUMNS && out[1].shape[0] == 0 && out[1].shape[1] == WIDTH);
     model_close(context);
     puts("done");
-}
-
-static int count_threads(void) {
-    int count = -2;
-    DIR *folder = opendir("/proc/self/task");
-    while (readdir(folder)) count++;
-    closedir(folder);
-    return count;
 }
 
 static void in_turn(void *most, int count, void (*task)(void *, int), void *argument) {

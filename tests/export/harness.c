@@ -1,7 +1,6 @@
 // harness LIBRARY CALLS: makes the calls that `support.write_calls` has stored, and compares each output's bytes.
 // It does so alone, then in eight threads that each have a context, and then on both sides of a fork.
 #define _GNU_SOURCE
-#include <dirent.h>
 #include <dlfcn.h>
 #include <pthread.h>
 #include <stdatomic.h>
@@ -12,6 +11,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "count_threads.h"
 #include "model.h"
 
 #define REQUIRE(condition, ...) ((condition) ? (void)0 : (fprintf(stderr, __VA_ARGS__), _exit(1)))
@@ -116,14 +116,6 @@ static void *serve(void *pointer) {
     call(context, number % calls, number % 2);
     close_model(context);
     return NULL;
-}
-
-static int count_threads(void) {
-    int count = -2;
-    DIR *folder = opendir("/proc/self/task");
-    while (readdir(folder)) count++;
-    closedir(folder);
-    return count;
 }
 
 int main(int argc, char **argv) {

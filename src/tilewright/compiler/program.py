@@ -65,7 +65,7 @@ class Program:
         self._build: Build = built(signature, machine, engine != "reference", tune)
         interface, executable = self._build.interface, self._build.executable
         self._open(interface, machine, CompiledEngine(interface, machine, executable) if executable else None)
-        if verbose.options().flags & {verbose.CREATE, verbose.DISPATCH, verbose.DEBUG} and self._log:
+        if verbose.options().flags & verbose.AT_CREATION and self._log:
             self._log.created(start, loaded)
 
     def _open(self, interface: Interface, machine: Machine, engine: CompiledEngine | None) -> None:

@@ -55,7 +55,7 @@ class StoredProgram(Program):
 
 def read(key: str) -> tuple[Program, list[Fingerprint], Any] | None:
     """The program, the files that it was made from, and the note that was written with it."""
-    is_logged = verbose.options().flags & {verbose.CREATE, verbose.DISPATCH, verbose.DEBUG}
+    is_logged = verbose.options().flags & verbose.AT_CREATION
     if is_logged or not (blocks := disk_cache.read_blocks(_full(key))):
         return None
     try:

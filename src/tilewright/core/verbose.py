@@ -14,6 +14,7 @@ from tilewright.core.errors import Error, printable
 from tilewright.core.settings import cannot_write, ignore_invalid, leading_number, number, setting
 
 EXEC, CREATE, DISPATCH, CHECK, WARN, DEBUG = "profile_exec", "profile_create", "dispatch", "check", "warn", "debuginfo"
+AT_CREATION = frozenset({CREATE, DISPATCH, DEBUG})  # what is logged while a program is compiled
 _FLAGS = {
     **{name: {name} for name in (EXEC, CREATE, DISPATCH, CHECK, WARN)},
     **dict.fromkeys(("all", "-1"), frozenset({EXEC, CREATE, DISPATCH, CHECK, WARN})),

@@ -146,7 +146,7 @@ class _Call:
         for number, desc in enumerate(descs):
             self._tensors[number] = 0, 1, 0, desc.ndim, dlpack_type(desc.dtype), at, at + 8 * desc.ndim, 0
             at += 16 * desc.ndim
-        self._places = [*map(interface.distinct.index, interface.firsts)]
+        self._places = interface.positions
 
     def run_checked(self, arrays: Sequence[Data], may_overlap: bool = False) -> int:
         flat: list[Array] = [data.buffer if isinstance(data, Memory) else data for data in arrays]

@@ -67,10 +67,9 @@ def facts(name: str, interface: Interface, image: Image, functions: Mapping[str,
         **{f"{type(word).__name__.upper()}_{word.name}": int(word) for word in (*pool.Control, *pool.Slot)},
         **{f"{function.upper()}_AT": offset for function, offset in functions.items()},
     }
-    places = {number: place for place, number in enumerate(interface.distinct)}
     tensors = (
-        _braced([_literal(title), _literal(text), places[first], int(not (desc.is_array and desc.is_dense))])
-        for (title, text), first, desc in zip(_described(interface), interface.firsts, interface.descs)
+        _braced([_literal(title), _literal(text), position, int(not (desc.is_array and desc.is_dense))])
+        for (title, text), position, desc in zip(_described(interface), interface.positions, interface.descs)
     )
     arrays = {
         "const Tensor tensors": tensors,

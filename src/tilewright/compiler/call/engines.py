@@ -1,6 +1,5 @@
 """Running a plan on arrays that are known to fit it."""
 
-import bisect
 import itertools
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -65,7 +64,7 @@ class CompiledEngine:
     def __init__(self, interface: Interface, machine: Machine, executable: Runnable) -> None:
         self.interface, self.machine, self.executable = interface, machine, executable
         self.names, self.count, self.numbers = interface.signature.places, interface.count, interface.distinct
-        self.results = [bisect.bisect_left(self.numbers, number) for number in interface.firsts[self.count :]]
+        self.results = interface.positions[self.count :]
 
     def prepare(self, binding: Binding, threads: int) -> "BoundCall":
         return BoundCall(self, binding, threads)

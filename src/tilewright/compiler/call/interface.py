@@ -41,6 +41,12 @@ class Interface:
         """The operands that the runner takes."""
         return [*dict.fromkeys(self.firsts)]
 
+    @property
+    def positions(self) -> list[int]:
+        """Where each operand is among those that the runner takes."""
+        found = {number: position for position, number in enumerate(self.distinct)}
+        return [found[first] for first in self.firsts]
+
     def without_operations(self) -> "Interface":
         graph = replace(self.signature.graph, constants={}, nodes=[], requirements=[])
         return replace(self, signature=replace(self.signature, graph=graph, partition=None))

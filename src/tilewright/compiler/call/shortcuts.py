@@ -1,6 +1,5 @@
 """The quick way to take a call's arrays: the runner checks them, and binds their sizes if those are new."""
 
-import bisect
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -33,8 +32,8 @@ class _State(NamedTuple):
 
 
 def shortcut(interface: Interface, machine: Machine, runnable: Runnable, binding: Binding, bound: Bound) -> Shortcut:
-    signature, count, distinct = interface.signature, interface.count, interface.distinct
-    places = [bisect.bisect_left(distinct, number) for number in interface.firsts[count:]]
+    signature, count = interface.signature, interface.count
+    places = interface.positions[count:]
     sizing = _Sizing(interface, machine, runnable, binding)
     state, has_one_result = sizing.state(bound, sizing.allocators(binding.sizes)), isinstance(signature.outputs, Value)
     if has_one_result:

@@ -283,7 +283,7 @@ class _Task:
     def _panel_loop(self, number: Value, block: _KBlock, arguments: Arguments) -> None:
         """Takes one tile past all the task's panels."""
         e, nr, code, listed, info = self.e, self.tile.nr, self.code, self._listed(number), self._info(number)
-        kernels = MicroKernels(*(e.load(info.micro_kernels.at(8 * n)) for n in range(len(MicroKernels._fields))))
+        kernels = e.load_words(MicroKernels, info.micro_kernels)
         whole_panels = kernels.tail.eq(kernels.single).select(self.panels, self.nc // nr)  # or padded ones
         stored = (block.is_last & kernels.with_epilogue.ne(0)).select(
             1 if code.is_narrow else self.nc // nr, e.constant(0)
@@ -314,7 +314,7 @@ class _Task:
     def _find_segment(self, start: Value, end: Value, is_found: Callable[[KSegment[Value]], Value]) -> Value:
         e, cursor, size = self.e, [start.to(S64)], 8 * len(KSegment._fields)
         with e.when(cursor[0] < end.to(S64), cursor), e.repeat(cursor) as again:
-            found = is_found(KSegment(*(e.load(cursor[0].to(POINTER).at(at)) for at in range(0, size, 8))))
+            found = is_found(e.load_words(KSegment, cursor[0].to(POINTER)))
             cursor[0] = found.select(cursor[0], cursor[0] + size)
             again(~found & (cursor[0] < end.to(S64)))
         return cursor[0].to(POINTER)

@@ -47,14 +47,15 @@ class Image:
     def bind(self, sizes: Sizes, threads: int) -> Bound:
         native.introduce(self.dtypes)
         given = np.array([threads, *map(sizes.__getitem__, self.symbols)], np.int64)
-        table, words = np.empty(self._words, np.int64), 0
-        while not words:
+        table = np.empty(self._words, np.int64)
+        while True:
             status = self._builtins.bind(self.plan, self._addresses, given, table)
             head = Table(*table[: words_in(Table)].tolist())
             require_room(head.scratch_bytes)
             words = len(table) + (head.free - head.end) // 8
-            if status == SMALL_TABLE:
-                table, words = aligned_bytes(8 * 3 * words).view(np.int64), 0
+            if status != SMALL_TABLE:
+                break
+            table = aligned_bytes(8 * 3 * words).view(np.int64)
         if status != DONE:
             raise InvalidArgument(self.requirements[status - 1] if status > 0 else TOO_LARGE_MESSAGE)
         self._words = min(words + words // 4, _MOST_GUESSED)

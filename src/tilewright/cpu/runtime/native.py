@@ -46,7 +46,8 @@ loaded: list[Builtins] = []
 def builtins() -> Builtins:
     if not loaded:
         with jit.lock:
-            loaded.extend([] if loaded else [_load()])
+            if not loaded:
+                loaded.append(_load())
     return loaded[0]
 
 
