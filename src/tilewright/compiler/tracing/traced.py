@@ -14,6 +14,7 @@ from tilewright.core.clamps import unclamped
 from tilewright.core.dims import Dim, Shape, Symbolic, TracedShape, is_integer, is_static, product
 from tilewright.core.dtypes import BOOL, as_dtype
 from tilewright.core.errors import InvalidArgument, invalid
+from tilewright.core.locks import imported
 from tilewright.primitives.base.checks import Checker
 from tilewright.primitives.base.graph import Value
 from tilewright.primitives.base.operation import Operation
@@ -22,6 +23,21 @@ from tilewright.primitives.movement.views import Reshape, Slice, Transpose
 
 _ON_SIZES = {"add": operator.add, "sub": operator.sub, "mul": operator.mul}
 _AMBIGUOUS = {"u8": "uint8", "u4": "uint4", "f16": "float16"}  # to NumPy, their digits count bytes
+
+
+def _numpy(module: str) -> Any:
+    """The composites are made of the public operations, which lie above this layer."""
+    return imported(f"tilewright.ops.numpy.{module}")
+
+
+def _has_arrays(index: tuple[Any, ...]) -> bool:
+    """Whether NumPy calls it an advanced index. A run-time integer among the inputs is a position, as a number is."""
+    return any(
+        entry._dim is None
+        if isinstance(entry, Handle)
+        else isinstance(entry, Sequence | bool | np.bool_) or bool(getattr(entry, "ndim", 0))
+        for entry in index
+    )
 
 
 def _as_size(operand: Any) -> Dim | None:
@@ -86,6 +102,9 @@ def _written_back(function: Callable[[Any, Any], Any]) -> Callable[["Traced", An
 class Traced(Handle):
     __array_ufunc__ = None  # so that `array + traced` comes here
 
+    def __array_function__(self, function: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return _numpy("dispatch").call(function, f"{function.__module__}.{function.__name__}", args, kwargs)
+
     @property
     def shape(self) -> Shape:
         shape = self._value.shape
@@ -130,9 +149,15 @@ class Traced(Handle):
             is_slice = isinstance(entry, slice)
             return slice(sized(entry.start), sized(entry.stop), entry.step) if is_slice else self._trace.bound(entry)
 
-        return self._record(Slice, self, tuple(map(sized, index if isinstance(index, tuple) else (index,))))
+        if _has_arrays(entries := index if isinstance(index, tuple) else (index,)):
+            result: Traced = _numpy("indexing").read(self, entries)
+            return result
+        return self._record(Slice, self, tuple(map(sized, entries)))
 
     def __setitem__(self, index: Any, values: Any) -> None:
+        if _has_arrays(entries := index if isinstance(index, tuple) else (index,)):
+            _numpy("indexing").write(self, entries, values)
+            return
         target = self if index is ... else self[index]
         extra = getattr(values, "ndim", 0) - target.ndim
         if extra > 0 and isinstance(values, Traced | np.ndarray) and {*map(unclamped, values.shape[:extra])} == {1}:

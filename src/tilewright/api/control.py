@@ -1,0 +1,11 @@
+"""."""
+
+from typing import Any
+
+
+def cond(*_: Any) -> Any:
+    raise NotImplementedError
+
+
+def while_loop(*_: Any) -> Any:
+    raise NotImplementedError

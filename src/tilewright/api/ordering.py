@@ -1,0 +1,7 @@
+"""."""
+
+from typing import Any
+
+
+def top_k(*_: Any) -> Any:
+    raise NotImplementedError

@@ -1,0 +1,7 @@
+"""."""
+
+from typing import Any
+
+
+def non_max_suppression(*_: Any) -> Any:
+    raise NotImplementedError

@@ -1,0 +1,1 @@
+"""NumPy's functions on traced values. `dispatch.py` is where NumPy hands them over. The front ends use them too."""

@@ -1,0 +1,1 @@
+"""Branches, loops, and sizes that depend on the data."""
