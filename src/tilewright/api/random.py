@@ -1,11 +1,28 @@
-"""."""
+"""Random numbers."""
 
+from collections.abc import Sequence
 from typing import Any
 
+from tilewright.api.submit import submit
+from tilewright.core.dims import Dim
+from tilewright.core.dtypes import as_dtype
+from tilewright.primitives.elementwise.random import RandomNormal, RandomUniform
 
-def random_normal(*_: Any) -> Any:
-    raise NotImplementedError
+
+def random_uniform(shape: Dim | Sequence[Dim], seed: Any, offset: Any = 0, *, dtype: object = "f32") -> Any:
+    """Draws numbers uniformly from [0, 1). Each depends only on `seed`, `offset` and its row-major position.
+
+    Args:
+        seed, offset: integers, arrays of one integer or run-time scalars. Each `offset` is an independent stream.
+        dtype: f32, f64, bf16 or f16.
+    Returns: an array of `shape`.
+    """
+    return submit(RandomUniform(shape, seed, offset), {"dtype": as_dtype(dtype, "random_uniform: dtype")})
 
 
-def random_uniform(*_: Any) -> Any:
-    raise NotImplementedError
+def random_normal(shape: Dim | Sequence[Dim], seed: Any, offset: Any = 0, *, dtype: object = "f32") -> Any:
+    """Draws normal numbers with mean 0 and variance 1. `seed`, `offset` and `dtype` are as in `random_uniform`.
+
+    Returns: an array of `shape`, whose elements are all finite.
+    """
+    return submit(RandomNormal(shape, seed, offset), {"dtype": as_dtype(dtype, "random_normal: dtype")})

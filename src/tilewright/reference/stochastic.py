@@ -1,4 +1,4 @@
-"""Dropout and stochastic rounding, and the random numbers behind them."""
+"""Random numbers, and dropout and stochastic rounding with them."""
 
 import math
 
@@ -6,7 +6,10 @@ import numpy as np
 
 from tilewright.core.arrays import Array
 from tilewright.core.dtypes import BOOL, E8M0, F64, DType
+from tilewright.primitives.elementwise.random import RandomNormal, RandomUniform
+from tilewright.reference.formulas import compute
 from tilewright.reference.numbers import float_info, is_exact
+from tilewright.reference.operands import Operands
 
 
 def philox(first: Array | int, second: Array | int, seed: int) -> Array:
@@ -25,6 +28,28 @@ def kept(shape: tuple[int, ...], p: float, seed: int, offset: int) -> Array:
     count = math.prod(shape)
     draws = philox(offset, np.arange(0, count, 4), seed).ravel()[:count]
     return np.asarray(draws > (2**32 - 1) * p).reshape(shape)
+
+
+def _fractions(op: RandomUniform | RandomNormal, read: Operands) -> Array:
+    """Of 24 or 53 bits, for whole groups of four elements."""
+    seed, offset, groups = read(op.random_seed).item(), read(op.offset).item(), np.arange(0, math.prod(read.shape), 4)
+    high, low = (philox(offset, groups + stream, seed).ravel() for stream in (0, 2))
+    bits = float_info(read.real).nmant + 1
+    return np.asarray((high * 2**32 + low) // 2 ** (64 - bits) / 2.0**bits)
+
+
+@compute.register
+def _uniform(op: RandomUniform, read: Operands) -> Array:
+    mantissa, exponent = np.frexp(np.resize(_fractions(op, read), read.shape))
+    bits = float_info(read.node.result.dtype).nmant + 1
+    return np.asarray(np.ldexp(np.floor(np.ldexp(mantissa, bits)), exponent - bits))
+
+
+@compute.register
+def _normal(op: RandomNormal, read: Operands) -> Array:
+    first, second = _fractions(op, read).reshape(-1, 2).T
+    points = np.sqrt(-2 * np.log1p(-first)) * np.exp(2j * np.pi * second)
+    return np.resize(points.view(np.float64), read.shape)
 
 
 def rounded(values: Array, dtype: DType, seed: int) -> Array:

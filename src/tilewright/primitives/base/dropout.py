@@ -13,7 +13,7 @@ from tilewright.kernels.plan import Store
 from tilewright.primitives.base.checks import Checker
 from tilewright.primitives.base.graph import Value
 from tilewright.primitives.base.lowering import Lowering
-from tilewright.primitives.base.stochastic import philox, row_major_index
+from tilewright.primitives.base.stochastic import pair_of, row_major_index
 
 PROBABILITY = "a probability from 0 to 1"
 
@@ -58,8 +58,7 @@ def apply(dropout: Dropout, plan: Lowering, value: Expr, shape: Shape | None = N
     plan.refuse(~((p >= 0) & (p <= 1)), (), message)
 
     number = row_major_index(plan.node.result.shape if shape is None else shape)
-    words = philox(plan.read(dropout.offset), number & ~3, plan.read(dropout.seed))
-    low, high = ((number & 1).eq(0).select(even, odd) for even, odd in (words[:2], words[2:]))
-    keeps = (number & 2).eq(0).select(low, high) > (p.to(F64) * (2.0**32 - 1)).to(S64)
+    word = (number & 1).eq(0).select(*pair_of(number, plan.read(dropout.seed), plan.read(dropout.offset)))
+    keeps = word > (p.to(F64) * (2.0**32 - 1)).to(S64)
     stores = () if dropout.mask is None else (plan.further_result(dropout.mask).write(keeps.to(S32)),)
     return keeps.select(value.to(plan.real) * (1 / (1 - p.to(plan.real))), 0), stores

@@ -39,6 +39,13 @@ def _unsigned(number: Expr) -> Expr:
     return number.to(S64).to(U64)
 
 
+def pair_of(number: Expr, seed: Expr, offset: Expr, stream: int = 0) -> tuple[Expr, Expr]:
+    """The words of the even and the odd element among which this one is. Four elements share a counter."""
+    words = philox(offset, number & ~3 | stream if stream else number & ~3, seed)
+    is_first = (number & 2).eq(0)
+    return is_first.select(words[0], words[2]), is_first.select(words[1], words[3])
+
+
 def write_stochastically(dst: View, value: Expr, seed: Expr) -> Store:
     """Rounds to the farther neighbour with a probability that makes the mean exact, wherever both are finite."""
     dtype = dst.dtype.logical
@@ -61,7 +68,7 @@ def write_stochastically(dst: View, value: Expr, seed: Expr) -> Store:
 
 
 def _noise(shape: Shape, seed: Expr) -> Expr:
-    # The second half of dropout's counters is a multiple of 4, so one seed may serve both.
+    # The second half of the other counters is even, so one seed may serve both.
     high, low, *_ = philox(row_major_index(shape), const(1, S64), seed)
     return high << _NOISE_BITS - 32 | low >> 64 - _NOISE_BITS
 
