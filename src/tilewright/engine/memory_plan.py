@@ -8,6 +8,8 @@ from typing import Any, TypeAlias
 
 from tilewright.core.arrays import CACHE_LINE
 from tilewright.core.dims import Dim, ceil_div, evaluate
+from tilewright.core.ranges import upper_bound
+from tilewright.kernels.control import jumps, measured
 from tilewright.kernels.formula import Buffer
 from tilewright.kernels.plan import FAULT, Kernel
 from tilewright.kernels.repeat import groups
@@ -37,6 +39,12 @@ class MemoryPlan:
             used = (buffer for number in group for buffer in kernels[number].buffers())
             for buffer in (buffer for buffer in used if buffer not in self._fixed and buffer not in constants):
                 self.live_ranges[buffer] = self.live_ranges.get(buffer, group)[0], group[-1]
+        for end, start in jumps(kernels).items():
+            for buffer in (buffer for kernel in kernels[start:end] for buffer in kernel.buffers()):
+                first, last = self.live_ranges.get(buffer, (end, end))
+                if first < start:  # the next turn of this loop needs it too
+                    self.live_ranges[buffer] = first, max(last, end)
+        self.measured = measured(kernels)
         self._below = self._stacked()
 
     def places(self, size: Callable[[Dim], Any], addresses: Mapping[Buffer, Any]) -> tuple[Places, Any]:
@@ -49,8 +57,11 @@ class MemoryPlan:
         for buffer, below in self._below.items():
             start = _greatest(FAULT_BYTES, *map(ends.__getitem__, below))
             places[buffer] = SCRATCH, start
-            ends[buffer] = start + ceil_div(_greatest(0, size(buffer.nbytes)), CACHE_LINE) * CACHE_LINE
+            ends[buffer] = start + ceil_div(_greatest(0, size(self._room(buffer))), CACHE_LINE) * CACHE_LINE
         return places, _greatest(FAULT_BYTES, *ends.values())
+
+    def _room(self, buffer: Buffer) -> Dim:
+        return upper_bound(buffer.nbytes, self.measured)
 
     def _stacked(self) -> dict[Buffer, list[Buffer]]:
         """The neighbours that each buffer lies above, which come before it. That holds at every size.
@@ -66,7 +77,7 @@ class MemoryPlan:
             while live and live[0][0] < first:
                 _toggle(edges, span := heapq.heappop(live)[1:])
                 del stack[bisect.bisect_left(stack, span[0], key=starts.__getitem__)]
-            nbytes = max(whole_lines(buffer.nbytes), CACHE_LINE)
+            nbytes = max(whole_lines(self._room(buffer)), CACHE_LINE)
             fitting = (low for low, high in zip(edges[::2], edges[1::2]) if high - low >= nbytes)
             starts[buffer] = start = next(fitting, edges[-1])
             _toggle(edges, (start, start + nbytes))

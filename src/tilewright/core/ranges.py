@@ -1,0 +1,51 @@
+"""How large a size can be, where it depends on the data. Memory is planned for that."""
+
+import functools
+from collections.abc import Mapping
+
+from tilewright.core.dims import Call, Dim, Symbol, Symbolic, extremes, maximum, minimum, symbols
+
+_Range = tuple[Dim, Dim]
+
+
+def upper_bound(dim: Dim, most: Mapping[Symbol, Dim]) -> Dim:
+    """In the other symbols, when each of these lies between 0 and its `most`."""
+    return _range(dim, most)[1] if most else dim
+
+
+def _range(dim: Dim, most: Mapping[Symbol, Dim]) -> _Range:
+    if not isinstance(dim, Symbolic) or most.keys().isdisjoint(symbols([dim])):
+        return dim, dim
+    low: Dim = 0
+    high: Dim = 0
+    for atoms, factor in dim.terms.items():
+        first, last = functools.reduce(_product, (_atom(atom, most) for atom in atoms), (1, 1))
+        low, high = low + factor * (first if factor > 0 else last), high + factor * (last if factor > 0 else first)
+    return low, high
+
+
+def _atom(atom: Symbol | Call, most: Mapping[Symbol, Dim]) -> _Range:
+    own = Symbolic({(atom,): 1})
+    if most.keys().isdisjoint(symbols([own])):
+        return own, own
+    if isinstance(atom, Symbol):
+        return 0, upper_bound(most[atom], most)
+    (low, high), (least, greatest) = _range(atom.left, most), _range(atom.right, most)
+    if atom.function != "//":
+        choose = minimum if atom.function == "min" else maximum
+        return choose(low, least), choose(high, greatest)
+    if least == greatest and _is_natural(least):
+        return low // least, high // least
+    reach = maximum(high, -low)
+    return (0, high) if _is_natural(low) and _is_natural(least) else (-reach, reach)
+
+
+def _product(a: _Range, b: _Range) -> _Range:
+    if a == (1, 1) or (_is_natural(a[0]) and _is_natural(b[0])):
+        return a[0] * b[0], a[1] * b[1]
+    corners = {x * y: None for x in a for y in b}
+    return functools.reduce(minimum, corners), functools.reduce(maximum, corners)
+
+
+def _is_natural(dim: Dim) -> bool:
+    return extremes(dim)[0] >= 0
