@@ -8,16 +8,38 @@ import numpy as np
 
 from tilewright.core.arrays import Array
 from tilewright.core.errors import invalid
+from tilewright.primitives.base.operation import Operation
 from tilewright.primitives.movement.concat import Concat
 from tilewright.primitives.movement.elements import GatherElements, ScatterElements
 from tilewright.primitives.movement.gather import Gather, GatherBackward
 from tilewright.primitives.movement.pad import Pad
 from tilewright.primitives.movement.shuffle import Shuffle
-from tilewright.primitives.movement.views import SliceBackward
+from tilewright.primitives.movement.strided import Diagonal, Expand, SlidingWindows
+from tilewright.primitives.movement.views import Ravel, Reshape, Slice, SliceBackward, Transpose
 from tilewright.primitives.windows.resample import Resample, ResampleBackward
 from tilewright.reference.formulas import compute
 from tilewright.reference.numbers import is_exact
 from tilewright.reference.operands import Operands
+
+
+def view(op: Operation, read: Operands) -> Array:
+    """Of the stored values, and in their memory."""
+    match op:
+        case Transpose():
+            return read.arrays[op.src].transpose(op.axes)
+        case Ravel():
+            return read.arrays[op.src].ravel()
+        case Reshape():
+            return read.arrays[op.src].reshape(read.shape)
+        case Slice():
+            return np.asarray(read.arrays[op.src][read.index(op.index)])
+        case Expand():
+            return np.broadcast_to(read.arrays[op.src], read.shape)
+        case Diagonal():
+            return read.arrays[op.src].diagonal(0, -2, -1)
+        case SlidingWindows():
+            return np.lib.stride_tricks.sliding_window_view(read.arrays[op.src], read.shape[-1], op.axis)
+    raise AssertionError(op.name)
 
 
 def _blend(extent: int, size: int, op: Resample) -> list[tuple[int, int, float]]:

@@ -19,7 +19,7 @@ from tilewright.primitives.base.operation import Gradients, Operation, Tape, fir
 from tilewright.primitives.elementwise.iota import Iota
 from tilewright.primitives.movement.gather import GatherBackward
 
-MODES = ("constant", "edge", "reflect", "wrap")
+MODES = ("constant", "edge", "reflect", "symmetric", "wrap")
 
 
 @dataclass(eq=False)
@@ -104,8 +104,11 @@ def _source_position(position: Expr, extent: Dim, mode: str) -> Expr:
     """From a position anywhere to one inside."""
     if mode == "edge":
         return position.clamp(0, size(extent - 1))
-    period = size(maximum(extent if mode == "wrap" else 2 * extent - 2, 1))
+    period = size(maximum({"wrap": extent, "reflect": 2 * extent - 2, "symmetric": 2 * extent}[mode], 1))
     if mode == "wrap":
         return (position < 0).select(period - 1 - (abs(position + 1) % period), abs(position) % period)
+    if mode == "symmetric":
+        phase = position.maximum(-1 - position) % period
+        return phase.minimum(period - 1 - phase)
     phase = abs(position) % period
     return phase.minimum(period - phase)

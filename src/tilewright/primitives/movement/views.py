@@ -1,11 +1,12 @@
 """Reshape, transpose and slice. Their results share `src`'s memory where the strides allow."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
 
 from tilewright.core.desc import MAX_RANK, Desc, read_permutation
 from tilewright.core.dims import Dim, Shape, Symbolic, is_integer, product
+from tilewright.core.errors import Unsupported
 from tilewright.kernels.formula import const
 from tilewright.kernels.view import View
 from tilewright.primitives.base.checks import Checker
@@ -18,7 +19,14 @@ from tilewright.primitives.movement.indexing import Span, read_entry
 @dataclass(eq=False)
 class ViewOperation(Operation):
     operands = ("src",)
+    is_writable: ClassVar[bool] = True  # if `src` is
     src: Value
+
+    def unblocked(self, plan: Lowering) -> View:
+        """`src`, or a copy of it if strides alone cannot say where its elements lie."""
+        source = plan.view(self.src)
+        desc = source.desc
+        return plan.copy(source, Desc.dense(desc.shape, desc.dtype, desc.order)) if desc.blocks else source
 
 
 @dataclass(eq=False)
@@ -46,6 +54,7 @@ class Transpose(ViewOperation):
 class Reshape(ViewOperation):
     name = "reshape"
     shape: Shape
+    must_share: bool = field(default=False, init=False)  # since it is written, and `src` is read afterwards
 
     def check(self, ask: Checker) -> Shape:
         given, count = self.shape, product(self.src.shape)
@@ -58,16 +67,41 @@ class Reshape(ViewOperation):
         ask.equal(product(self.shape), count, "shape", expected, given)
         return self.shape
 
+    @property
+    def may_copy(self) -> bool:
+        """Whether some layout has no strides for the result, which is so if it merges axes."""
+        shape = self.src.shape
+        return self.strides_in(Desc.dense(shape, self.src.dtype, range(len(shape))[::-1])) is None
+
+    def strides_in(self, desc: Desc) -> Shape | None:
+        return _strides_for(desc, self.shape)
+
     def lower(self, plan: Lowering) -> None:
         source = plan.view(self.src)
-        strides = _strides_for(source.desc, self.shape)
+        strides = self.strides_in(source.desc)
         if strides is None:
+            if self.must_share:
+                raise Unsupported(
+                    f"reshape: its result is written, and is a copy of {source.desc}; "
+                    "write to the source, or to a copy of the result"
+                )
             source = plan.copy(source, Desc.dense(source.shape, source.dtype))
             strides = Desc.dense(self.shape, source.dtype).strides
         plan.alias(source.restrided(self.shape, strides))
 
     def gradient(self, tape: Tape, diff: Value) -> Gradients:
         return {"src": tape(Reshape(diff, self.src.shape))}
+
+
+@dataclass(eq=False)
+class Ravel(Reshape):
+    """As in NumPy, it copies a source that has gaps, though a stride could pass over them."""
+
+    tag = "ravel"
+    may_copy = True
+
+    def strides_in(self, desc: Desc) -> Shape | None:
+        return (1,) if desc.same_layout(Desc.dense(desc.shape, desc.dtype)) else None
 
 
 @dataclass(eq=False)
@@ -108,10 +142,7 @@ class Slice(ViewOperation):
         return tuple(1 if e is None else e.length for e in self.index if isinstance(e, Span | None))
 
     def lower(self, plan: Lowering) -> None:
-        source = plan.view(self.src)
-        if source.desc.blocks:
-            source = plan.copy(source, Desc.dense(source.shape, source.dtype, source.desc.order))
-        plan.alias(_sliced(source, self.index, plan.node.result.shape))
+        plan.alias(_sliced(self.unblocked(plan), self.index, plan.node.result.shape))
 
     def gradient(self, tape: Tape, diff: Value) -> Gradients:
         return {"src": tape(SliceBackward(diff, self.src.shape, self.index))}

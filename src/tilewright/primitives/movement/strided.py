@@ -1,0 +1,98 @@
+"""Views that show an element several times, or follow a diagonal. As in NumPy, they cannot be written."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tilewright.core.dims import Dim, Shape
+from tilewright.core.dtypes import BOOL, S64
+from tilewright.primitives.base.checks import Checker
+from tilewright.primitives.base.graph import Value
+from tilewright.primitives.base.indices import replaced
+from tilewright.primitives.base.lowering import Lowering
+from tilewright.primitives.base.operation import Gradients, Tape
+from tilewright.primitives.elementwise.eltwise import Binary, Select
+from tilewright.primitives.elementwise.iota import Iota
+from tilewright.primitives.movement.gather import GatherBackward
+from tilewright.primitives.movement.views import Reshape, Transpose, ViewOperation
+
+_ZERO: Any = 0.0
+
+
+@dataclass(eq=False)
+class Strided(ViewOperation):
+    is_writable = False
+
+    def strides(self, old: Shape) -> Sequence[Dim]:
+        """The result's, from those of `src`."""
+        raise NotImplementedError
+
+    def lower(self, plan: Lowering) -> None:
+        source = self.unblocked(plan)
+        plan.alias(source.restrided(plan.node.result.shape, self.strides(source.desc.strides)))
+
+
+@dataclass(eq=False)
+class Expand(Strided):
+    """`np.broadcast_to`."""
+
+    name = "expand"
+    shape: Any
+
+    def check(self, ask: Checker) -> Shape:
+        self.shape = shape = ask.sizes("shape", self.shape)
+        ask.stretches("src", self.src.shape, shape)
+        return shape
+
+    def strides(self, old: Shape) -> Sequence[Dim]:
+        own = [0 if extent == 1 else stride for extent, stride in zip(self.src.shape, old)]
+        return [0] * (len(self.shape) - len(own)) + own
+
+    def gradient(self, tape: Tape, diff: Value) -> Gradients:
+        return {"src": diff}
+
+
+@dataclass(eq=False)
+class Diagonal(Strided):
+    """Of the last two axes, which have one size."""
+
+    name = "diagonal"
+
+    def check(self, ask: Checker) -> Shape:
+        shape = self.src.shape
+        ask.equal(shape[-2], shape[-1], "src", "two axes of the same size", shape)
+        return shape[:-1]
+
+    def strides(self, old: Shape) -> Sequence[Dim]:
+        return *old[:-2], old[-2] + old[-1]
+
+    def gradient(self, tape: Tape, diff: Value) -> Gradients:
+        rows, columns = (tape(Iota(self.src.shape[-2:], axis)) for axis in (0, 1))
+        is_on = tape(Binary(rows, columns, "eq"), BOOL)
+        return {"src": tape(Select(is_on, tape(Reshape(diff, (*diff.shape, 1))), _ZERO))}
+
+
+@dataclass(eq=False)
+class SlidingWindows(Strided):
+    """`axis` counts the windows, and a new last axis runs through each."""
+
+    name = "sliding_window_view"
+    axis: int
+    length: Dim
+
+    def check(self, ask: Checker) -> Shape:
+        self.axis, [self.length] = ask.axis(self.axis, len(self.src.shape)), ask.sizes("window_shape", [self.length])
+        extent = self.src.shape[self.axis]
+        for low, high in ((0, self.length), (self.length, extent)):
+            ask.at_most(low, high, "window_shape", f"a length from 0 to the axis's {extent}", self.length)
+        return *replaced(self.src.shape, self.axis, extent - self.length + 1), self.length
+
+    def strides(self, old: Shape) -> Sequence[Dim]:
+        return *old, old[self.axis]
+
+    def gradient(self, tape: Tape, diff: Value) -> Gradients:
+        axis, last = self.axis, len(self.src.shape)
+        sources = tape(SlidingWindows(tape(Iota((self.src.shape[axis],), 0), S64), 0, self.length))
+        if axis + 1 < last:
+            diff = tape(Transpose(diff, replaced(range(last), axis, axis, last)))
+        return {"src": tape(GatherBackward(self.src, sources, axis, diff), self.src.dtype)}
