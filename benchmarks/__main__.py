@@ -26,6 +26,7 @@ SUITES = {
     "rnn": "LSTM and GRU in inference, against oneDNN; names are like 'lstm 50x32x512'",
     "attention": "against the faster of torch and oneDNN's Graph API; names are like '8x12/12x384x64 backward'",
     "fusion": "five binary operations on six large operands as one program, against one call for each",
+    "programs": "top-k, argsort, suppression, FFT, writes, loops and NumPy functions; names end in race or growth",
     "cliffs": "group norm backward and a reduction over the leading axis, against oneDNN's reference loops",
     "hunt": "500 seeded random problems against oneDNN, worst first; names are like '#20017 matmul ...'",
     "compressed": "f32 and bf16 times u4, s8, fp8 and fp4 weights, against oneDNN; names are like '1x4096x4096 f32:u4'",
@@ -47,7 +48,7 @@ SUITES = {
     "start": "in fresh processes: 'import', 'compile', 'memory', compiling's 'growth' with the graph, and 'crowding'",
 }
 # To stay short, a run with no selection races the other suites on the most threads only.
-ALSO_ON_ONE_THREAD = "conv", "matmul", "memory"
+ALSO_ON_ONE_THREAD = "conv", "matmul", "memory", "programs"
 DTYPES = "f32", "bf16", "int8"
 LIMITS = "TILEWRIGHT_MAX_CPU_ISA", "ONEDNN_MAX_CPU_ISA"
 

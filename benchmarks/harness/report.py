@@ -14,6 +14,7 @@ OPENING, CLOSING = "<!-- figures -->", "<!-- /figures -->"
 LONG_CLASS, WORST_SHOWN = 100, 20
 BALANCE = re.compile(r"Balance on (\d+ threads), (.+): (\w+)")
 DEPLOYED = re.compile(r"Deployed (\S+): (.+)")
+GROWTH = re.compile(r"At 10 times the size, (.+): (.+)")
 HEADLINE = re.compile(
     r"(conv .*, batch 1|matmul \w+, packed weights)(, in avx2)?|conv, \w+|memory-bound, forward|attention f32"
     r"|u4 weights, up to 8 rows|random problems|Whole models.*"
@@ -31,7 +32,8 @@ RACE_COLUMNS = {
 
 
 def duration(seconds: float) -> str:
-    factor, unit = (1, "s") if seconds >= 0.9995 else (1e3, "ms") if seconds >= 0.9995e-3 else (1e6, "µs")
+    units = (1, "s"), (1e3, "ms"), (1e6, "µs"), (1e9, "ns")
+    factor, unit = next((pair for pair in units if seconds * pair[0] >= 0.9995), units[-1])
     return f"{seconds * factor:#.3g}".rstrip(".") + f" {unit}"
 
 
@@ -85,6 +87,16 @@ def deployed(figures: Sequence[Figure]) -> list[Row]:
     return [{"Cost": each, **{model: cells.get((model, each), "") for model in models}} for each in measures]
 
 
+def growth(figures: Sequence[Figure]) -> list[Row]:
+    """A row for each problem, from those figures that `suites/programs.py` has named."""
+    rows: dict[str, Row] = {}
+    for figure in figures:
+        if match := GROWTH.fullmatch(figure.name):
+            problem, measure = match.groups()
+            rows.setdefault(problem, {"Problem": problem})[measure.capitalize()] = figure_row(figure)["Measured"]
+    return list(rows.values())
+
+
 def slowest(results: Sequence[Result]) -> list[Row]:
     """Of each class that is too long to read through, the problems that fare worst."""
     long = (races for races in classes(results).values() if len(races) > LONG_CLASS)
@@ -116,12 +128,13 @@ def markdown(results: Sequence[Result], setting: str, chart: str) -> str:
     figures = [result for result in results if isinstance(result, Figure)]
     rows = summary(results)
     own = [row for row in rows if row["Against"].startswith("our ")]
-    others = (f for f in figures if not (BALANCE.fullmatch(f.name) or DEPLOYED.fullmatch(f.name)))
+    others = (f for f in figures if not any(kind.fullmatch(f.name) for kind in (BALANCE, DEPLOYED, GROWTH)))
     sections = {
         "Against oneDNN": [row for row in rows if row["Against"] == "oneDNN"],
         "Against other libraries": [row for row in rows if row["Against"] != "oneDNN" and row not in own],
         "Against other ways to run tilewright": own,
         "Balance between threads": balance(figures),
+        "At ten times the size": growth(figures),
         "Starting and exporting a model": deployed(figures),
         "Memory and other costs": [*map(figure_row, others)],
     }

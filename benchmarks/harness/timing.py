@@ -39,8 +39,12 @@ class Side:
 
 
 def race(sides: Sequence[Side], tolerance: float, rounds: int) -> list[float]:
-    """Each side's best time for a call, in seconds."""
     check(sides, tolerance)
+    return best_times(sides, rounds)
+
+
+def best_times(sides: Sequence[Side], rounds: int) -> list[float]:
+    """Each side's best time for a call, in seconds."""
     best = [math.inf] * len(sides)
     for _ in range(rounds):
         for index, side in enumerate(sides):

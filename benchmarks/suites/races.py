@@ -151,9 +151,18 @@ def _naming(problem: Raced, group: Group) -> Iterator[None]:
 
 
 def _limit(problem: Raced, threads: int) -> float:
-    # Sizes are rounded to a quarter of an octave, so that few bandwidths need measuring.
-    working_set = ROTATION if problem.rotates else int(2 ** (round(4 * math.log2(problem.nbytes)) / 4))
+    working_set = ROTATION if problem.rotates else _rounded(problem.nbytes)
     return roofline.least_time(threads, problem.flops, problem.arithmetic, problem.nbytes, working_set)
+
+
+def _rounded(nbytes: int) -> int:
+    """To a quarter of an octave, so that few bandwidths need measuring."""
+    return int(2 ** (round(4 * math.log2(nbytes)) / 4))
+
+
+def limit_of_moving(threads: int, nbytes: int) -> float:
+    """The roofline of work whose arithmetic is not counted."""
+    return roofline.least_time(threads, 0, "f32", nbytes, _rounded(nbytes))
 
 
 def limit_from_memory(threads: int, flops: int, nbytes: int, arithmetic: str) -> float:

@@ -143,6 +143,12 @@ def fusion(selection: Selection) -> Iterator[Result]:
             yield race_sides(selection, group, problem, [side], [rival])
 
 
+def programs(selection: Selection) -> Iterator[Result]:
+    from benchmarks.suites.programs import results  # it needs torch, which is slow to import
+
+    yield from results(selection)
+
+
 def cliffs(selection: Selection) -> Iterator[Result]:
     for problem in *shapes.memory_backward(), *shapes.memory_forward():
         if problem.name in ("group_norm backward", "reduce axis 0"):

@@ -175,6 +175,8 @@ def test_the_onednn_binding_matches_numpy(src, weights):
         ("backward", "res2a.reduce", "conv, backward"),
         ("memory", "layer_norm 384", "memory-bound, backward"),
         ("attention", "1:4096", "against torch or oneDNN"),
+        ("programs", "top 300", "At 10 times the size, top 300 of 24,000: compiling"),
+        ("programs", "box_iou 2,000 x 300 f32 race", "NumPy functions, 2 threads, against NumPy"),
         ("cliffs", "reduce", "cliff: reduce axis 0"),
         ("compressed", "1x4096x4096 f32:u4", "u4 weights"),
         ("compressed", "1x4096x4096 f32:f4", "f4_e2m1 weights"),
