@@ -12,6 +12,7 @@ from tilewright.core.dims import product
 from tilewright.kernels.attention import OverScores
 from tilewright.kernels.formula import Buffer, Load, axes_of
 from tilewright.kernels.plan import Contract, Kernel, Map
+from tilewright.kernels.serial import Serial
 
 MAX_PRODUCERS = 8
 
@@ -34,6 +35,8 @@ def _producers(flow: Flow, link: Load) -> list[int]:
         return [producer]
     writers = flow.writers[buffer]
     if not 1 < len(writers) <= MAX_PRODUCERS or buffer in flow.plan.overwritten:
+        return []
+    if any(isinstance(flow.kernels[n], Serial) for n in writers):  # its stores lie inside its statements
         return []
     stores = [(flow.kernels[n], place) for n in writers for place in _targets(flow.kernels[n], buffer)]
     if any(each.repeat or each.spans or not is_affine(place) or buffer in each.reads() for each, place in stores):
