@@ -8,13 +8,21 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, TypeAlias, Union
 
+import numpy as np
+
 from tilewright.core.callers import is_user_asking
 from tilewright.core.errors import InvalidArgument
-from tilewright.core.locks import cached_property
+from tilewright.core.locks import cached_property, imported
 
 Dim: TypeAlias = Union[int, "Symbolic"]
 Shape: TypeAlias = tuple[Dim, ...]
 MAX_TERMS = 10_000  # a few products of sums would otherwise fill the memory
+FOR_ARRAYS = (
+    "for an array of that size write np.zeros_like(x, shape=...), np.full(..., like=x) or np.arange(..., like=x)"
+)
+_ON_SIZES: dict[np.ufunc, Any] = {np.add: operator.add, np.subtract: operator.sub, np.multiply: operator.mul}
+_ON_SIZES |= {np.floor_divide: operator.floordiv, np.remainder: operator.mod}
+_ON_SIZES |= {np.equal: operator.eq, np.not_equal: operator.ne}
 
 
 class Symbol(NamedTuple):
@@ -47,17 +55,30 @@ def _remainder(a: Dim, b: Dim) -> Dim:
     return a - a // b * b
 
 
-def _arithmetic(function: Callable[[Dim, Dim], Dim], flipped: bool = False) -> Callable[["Symbolic", Dim], Dim]:
+def _as_number(name: str) -> Callable[["Symbolic", Any], Any]:
+    """The method of that name where the result is no size. It is then a traced value's, and known to kernels alone."""
+
     def method(self: "Symbolic", other: Any) -> Any:
+        if not isinstance(other, Symbolic | numbers.Real | np.generic | np.ndarray):
+            return NotImplemented
+        return getattr(self._traced(), name)(other)
+
+    return method
+
+
+def _arithmetic(name: str, function: Callable[[Dim, Dim], Dim]) -> tuple[Callable[["Symbolic", Dim], Dim], ...]:
+    """The method and the reflected one."""
+
+    def method(self: "Symbolic", other: Any, flipped: bool = False) -> Any:
         if isinstance(other, Symbolic):
             other = other._items
         elif isinstance(other, int) or is_integer(other):
             other = operator.index(other)
         else:
-            return NotImplemented
+            return _as_number(f"__r{name}__" if flipped else f"__{name}__")(self, other)
         return _result(function, other, self._items) if flipped else _result(function, self._items, other)
 
-    return method
+    return method, lambda self, other: method(self, other, flipped=True)
 
 
 @functools.lru_cache(1024)  # the layers of a network repeat the same few sums
@@ -117,8 +138,6 @@ class Symbolic:
     A user's traced function gets an error where the answer depends on the call, and from hashing, which hides that.
     """
 
-    __array_priority__ = 1.0
-
     def __init__(self, terms: Mapping[_Product, int]) -> None:
         self.terms, self._items = terms, tuple(terms.items())
         self.symbol = None
@@ -127,17 +146,39 @@ class Symbolic:
             if factor == 1 and len(product) == 1 and isinstance(product[0], Symbol):
                 self.symbol = product[0]
 
-    __add__ = __radd__ = _arithmetic(_add)
-    __mul__ = __rmul__ = _arithmetic(_multiply)
-    __sub__ = _arithmetic(lambda a, b: a + b * -1)
-    __rsub__ = _arithmetic(lambda a, b: a + b * -1, flipped=True)
-    __floordiv__ = _arithmetic(_divide)
-    __rfloordiv__ = _arithmetic(_divide, flipped=True)
-    __mod__ = _arithmetic(_remainder)
-    __rmod__ = _arithmetic(_remainder, flipped=True)
+    __add__, __radd__ = _arithmetic("add", _add)
+    __mul__, __rmul__ = _arithmetic("mul", _multiply)
+    __sub__, __rsub__ = _arithmetic("sub", lambda a, b: a + b * -1)
+    __floordiv__, __rfloordiv__ = _arithmetic("floordiv", _divide)
+    __mod__, __rmod__ = _arithmetic("mod", _remainder)
+    __truediv__, __rtruediv__, __rpow__ = map(_as_number, ("__truediv__", "__rtruediv__", "__rpow__"))
+    __and__, __or__, __xor__ = __rand__, __ror__, __rxor__ = [*map(_as_number, ("__and__", "__or__", "__xor__"))]
+    __lshift__, __rlshift__ = map(_as_number, ("__lshift__", "__rlshift__"))
+    __rshift__, __rrshift__ = map(_as_number, ("__rshift__", "__rrshift__"))
 
     def __neg__(self) -> Dim:
         return self * -1
+
+    def __pos__(self) -> Dim:
+        return self
+
+    def __abs__(self) -> Dim:
+        return self if extremes(self)[0] >= 0 else maximum(self, -self)
+
+    def __divmod__(self, other: Any) -> tuple[Dim, Dim]:
+        return self // other, self % other
+
+    def __pow__(self, exponent: Any) -> Any:
+        is_size = is_integer(exponent) and 0 <= exponent < 64
+        return product([self] * exponent) if is_size else _as_number("__pow__")(self, exponent)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        if method == "__call__" and not kwargs and ufunc in _ON_SIZES and is_integer(inputs[0]):
+            return _ON_SIZES[ufunc](int(inputs[0]), self)  # this is how `np.int64(2) * n` arrives
+        return self._traced().__array_ufunc__(ufunc, method, *inputs, **kwargs)
+
+    def _traced(self) -> Any:
+        return imported("tilewright.ops.numpy.operands").traced(self)  # which lies above this layer
 
     def __eq__(self, other: object) -> bool:
         if isinstance(other, Symbolic) and self.terms == other.terms:
@@ -160,14 +201,27 @@ class Symbolic:
     def _hash(self) -> int:
         return hash(self.symbol.name if self.symbol else frozenset(self._items))
 
-    def _undecided(self, *_: object) -> Any:
-        raise InvalidArgument(f"compile: {self} is known only at run time, so Python cannot branch or loop on it")
+    def _undecided(self, *_: object, advice: str = "") -> Any:
+        raise InvalidArgument(
+            f"compile: {self} is known only at run time, so Python cannot branch or loop on it{advice}"
+        )
+
+    def __int__(self) -> Any:
+        return self._undecided(advice=f"; {FOR_ARRAYS}")
+
+    def __float__(self) -> Any:
+        return self._undecided(advice=f"; write np.sqrt for math.sqrt, and n * 1.0 for float(n); {FOR_ARRAYS}")
+
+    def __index__(self) -> int:
+        if not is_user_asking():
+            raise TypeError(f"{self} is known only at run time")
+        return self.__int__()  # type: ignore[no-any-return]
 
     def _ordered(self, other: object) -> Any:
         is_array = not isinstance(other, Symbolic | numbers.Number)
         return NotImplemented if is_array and is_user_asking() else self._undecided()
 
-    __bool__ = __int__ = __float__ = _undecided
+    __bool__ = _undecided
     __lt__ = __le__ = __gt__ = __ge__ = _ordered
 
     def __repr__(self) -> str:

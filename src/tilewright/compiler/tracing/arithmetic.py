@@ -1,17 +1,19 @@
 """NumPy's operators and casts, as ops.
 
-They give NumPy's types and values, except that integers bring f32 where NumPy's bring f64: in a division, beside a
-Python float, and in a product with floats.
+They give NumPy's types and values. The operators *narrow*: integers bring f32 where NumPy's bring f64, in a division,
+beside a Python float, and in a product with floats.
 """
 
+import contextlib
 import math
+import numbers
 from typing import Any
 
 import numpy as np
 
 from tilewright.compiler.tracing.trace import Trace
 from tilewright.core.desc import Desc
-from tilewright.core.dtypes import BOOL, E8M0, F16, F32, F64, PUBLIC, S32, S64, DType
+from tilewright.core.dtypes import BOOL, E8M0, F16, F32, F64, PUBLIC, S32, S64, DType, as_dtype
 from tilewright.core.errors import InvalidArgument, invalid
 from tilewright.core.memory import as_float, is_number
 from tilewright.core.quantized import Quantized
@@ -19,17 +21,24 @@ from tilewright.core.sparse import Sparse, take_sparse
 from tilewright.core.tree import map_leaves
 from tilewright.primitives.base.graph import Value
 from tilewright.primitives.base.operation import Operation
-from tilewright.primitives.base.pointwise import COMPARISONS
+from tilewright.primitives.base.pointwise import BITWISE, COMPARISONS
 from tilewright.primitives.base.post import PostBinary
 from tilewright.primitives.elementwise.eltwise import Binary, Eltwise
+from tilewright.primitives.elementwise.guard import Guard
 from tilewright.primitives.elementwise.reorder import Reorder
 from tilewright.primitives.matmul.dispatch import matrix_product
 
 # NumPy is asked only what types they give, and where f32 would do.
-_UFUNCS: dict[str, np.ufunc] = {"add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide}
-_UFUNCS |= {"lt": np.less, "le": np.less_equal, "gt": np.greater, "ge": np.greater_equal}
-_UFUNCS |= {"eq": np.equal, "ne": np.not_equal, "min": np.minimum, "max": np.maximum, "matmul": np.matmul}
-_UFUNCS |= {"neg": np.negative, "pos": np.positive, "abs": np.absolute, "pow": np.power, "square": np.square}
+BINARY: dict[str, np.ufunc] = {"add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide}
+BINARY |= {"floor_div": np.floor_divide, "mod": np.remainder, "fmod": np.fmod, "pow": np.power}
+BINARY |= {"lt": np.less, "le": np.less_equal, "gt": np.greater, "ge": np.greater_equal}
+BINARY |= {"eq": np.equal, "ne": np.not_equal, "min": np.minimum, "max": np.maximum}
+BINARY |= {"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor}
+BINARY |= {"shl": np.left_shift, "shr": np.right_shift}
+_UFUNCS = BINARY | {"neg": np.negative, "pos": np.positive, "abs": np.abs, "square": np.square, "matmul": np.matmul}
+_ON_BOOLEANS = {"and": "min", "or": "max", "xor": "ne"}  # the forms in which masks are recognised
+_AMBIGUOUS = {"u8": "uint8", "u4": "uint4", "f16": "float16"}  # to NumPy, their digits count bytes
+_NEGATIVE_POWER = "0 or more, or a float, since the base is integers"
 _KINDS = "bool", "unsigned", "signed", "float"  # an operator in place may cast only towards the end
 
 
@@ -48,50 +57,84 @@ def described(x: Any) -> Value:
     return value
 
 
-def binary(trace: Trace, algorithm: str, a: Any, b: Any, out: Value | None = None) -> Value:
+def named_type(dtype: Any, where: str) -> DType:
+    """A `dtype` argument of NumPy's."""
+    if type(dtype) is str and dtype in _AMBIGUOUS:
+        raise invalid(where, f'"{_AMBIGUOUS[dtype]}", since NumPy reads the short name differently', dtype)
+    if type(dtype) is str and dtype not in PUBLIC:
+        with contextlib.suppress(TypeError):
+            dtype = np.dtype(dtype)
+    return as_dtype(dtype, where)
+
+
+def promoted_type(*operands: Any) -> DType:
+    """As `np.result_type`."""
+    values = [*map(described, operands)]
+    arrays = [value.dtype for value in values if not value.is_weak]
+    highest = max((value.dtype for value in values), key=lambda dtype: (dtype.is_float, dtype is not BOOL))
+    if any(dtype.is_float if highest.is_float else dtype is not BOOL for dtype in arrays):
+        return _holding(arrays)
+    return highest
+
+
+def binary(trace: Trace, algorithm: str, a: Any, b: Any, out: Value | None = None, narrows: bool = True) -> Value:
+    if described(a).dtype is described(b).dtype is BOOL:
+        algorithm = _ON_BOOLEANS.get(algorithm, algorithm)
     common = _common_type(algorithm, a, b)
-    dtype = BOOL if algorithm in COMPARISONS else _result_type(common, a, b)
+    dtype = BOOL if algorithm in COMPARISONS else _result_type(common, a, b) if narrows else common
     is_weak = described(a).is_weak and described(b).is_weak
     if out is not None:
         check_in_place(algorithm, dtype, out)
-    a, b = (_converted(trace, x, common, algorithm) for x in (a, b))
+    a, b = (converted(trace, x, common, algorithm) for x in (a, b))
     operation = Binary(a, b, algorithm)
-    if common is F64 and not is_weak:
+    if common is F64 and dtype is not F64 and not is_weak:
         stored = dtype if out is None else out.dtype
         operation = _in_f32(algorithm, a, b) or Binary(*_in_f64(trace, a, b, stored), algorithm)
-    return _record(trace, operation, dtype, out, is_weak)
+    return record(trace, operation, dtype, out, is_weak)
 
 
 def unary(trace: Trace, algorithm: str, x: Value) -> Value:
     """`algorithm` is "neg", "pos" or "abs"."""
     factor: Any = -1 if algorithm == "neg" else 1
     operation = Eltwise(x, "abs") if algorithm == "abs" else Binary(x, factor, "mul")
-    return _record(trace, operation, _common_type(algorithm, x), is_weak=x.is_weak)
+    return record(trace, operation, _common_type(algorithm, x), is_weak=x.is_weak)
 
 
-def power(trace: Trace, x: Value, given: Any) -> Value:
+def power(trace: Trace, x: Any, given: Any, narrows: bool = True) -> Value:
+    is_scalar = isinstance(given, np.ndarray | np.generic) and not given.shape
+    if isinstance(x, Value) and (is_scalar or isinstance(given, numbers.Real)):
+        return _fixed_power(trace, x, given, narrows)
+    exponent = operand(trace, given, "**: exponent")
+    if not _common_type("pow", x, exponent).is_float and described(exponent).dtype.kind == "signed":
+        fault = binary(trace, "lt", exponent, 0)
+        message = f"**: exponent: expected {_NEGATIVE_POWER}, got a negative integer"
+        exponent = trace.record(Guard(exponent, fault, message), is_weak=described(exponent).is_weak)
+    return binary(trace, "pow", x, exponent, narrows=narrows)
+
+
+def _fixed_power(trace: Trace, x: Value, given: Any, narrows: bool) -> Value:
     given = given if isinstance(given, int | np.generic | np.ndarray) else as_float(given, "**: exponent")
     exponent = operand(trace, given, "**: exponent")
     number = given if is_number(exponent) else given.item()
     if x.is_weak and is_number(exponent) and number < 0:  # as in Python
         exponent = as_float(number, "**: exponent")
-    is_square = type(exponent) is int and exponent == 2
+    is_square = narrows and type(exponent) is int and exponent == 2
     common = _common_type("square", x) if is_square else _common_type("pow", x, exponent)
-    dtype, is_weak = _result_type(common, x, exponent), x.is_weak and is_number(exponent)
+    dtype, is_weak = _result_type(common, x, exponent) if narrows else common, x.is_weak and is_number(exponent)
     if not common.is_float:
         if number < 0:
-            raise invalid("**: exponent", "0 or more, or a float, since the base is integers", number)
-        whole = Binary(x, x, "mul") if number == 2 else Binary(x, _converted(trace, int(number), common, "pow"), "pow")
-        return _record(trace, whole, dtype, is_weak=is_weak)
-    x, number = _converted(trace, x, common, "pow"), _rounded(number, common, "**: exponent")
+            raise invalid("**: exponent", _NEGATIVE_POWER, number)
+        whole = Binary(x, x, "mul") if number == 2 else Binary(x, converted(trace, int(number), common, "pow"), "pow")
+        return record(trace, whole, dtype, is_weak=is_weak)
+    x, number = converted(trace, x, common, "pow"), _rounded(number, common, "**: exponent")
     if common is F64 and dtype is not F64 and x.dtype.bits > 8:
         x = cast(trace, x, F64)
     if not math.isfinite(number):
-        return _record(trace, Binary(x, trace.value(number, "**: exponent"), "pow"), dtype, is_weak=is_weak)
+        return record(trace, Binary(x, trace.value(number, "**: exponent"), "pow"), dtype, is_weak=is_weak)
     operation = Eltwise(x, "square") if number == 2 and x.dtype.is_float else Eltwise(x, "pow", 1, number)
     if number == 0.5 and common in (F16, F32, F64):  # NumPy takes a root, which differs at -0 and -inf
         operation = Eltwise(x, "sqrt")
-    return _record(trace, operation, dtype, is_weak=is_weak)
+    return record(trace, operation, dtype, is_weak=is_weak)
 
 
 def product(trace: Trace, src: Any, weights: Any) -> Value:
@@ -105,7 +148,7 @@ def product(trace: Trace, src: Any, weights: Any) -> Value:
     dtype = _common_type("matmul", a, b)
     if dtype is F64 and F64 not in (described(a).dtype, described(b).dtype):
         dtype = F32
-    return _record(trace, matrix_product(a, b), dtype)
+    return record(trace, matrix_product(a, b), dtype)
 
 
 def cast(trace: Trace, x: Any, dtype: DType, out: Value | None = None) -> Value:
@@ -115,7 +158,7 @@ def cast(trace: Trace, x: Any, dtype: DType, out: Value | None = None) -> Value:
         x = bool(x) if dtype is BOOL else _rounded(x, dtype, where) if dtype.is_float else _fitted(x, dtype, where)
     elif isinstance(x, Value) and x.is_weak and x.dtype is F64 and dtype not in (F32, F64):
         x = trace.record(Reorder(x), F64)  # or else it would pass through f32
-    return _record(trace, Reorder(x, None if out is None else Desc(out.shape, dtype, "any")), dtype, out)
+    return record(trace, Reorder(x, None if out is None else Desc(out.shape, dtype, "any")), dtype, out)
 
 
 def check_in_place(name: str, dtype: DType, out: Value) -> None:
@@ -126,7 +169,7 @@ def check_in_place(name: str, dtype: DType, out: Value) -> None:
         )
 
 
-def _record(trace: Trace, operation: Operation, dtype: DType, out: Value | None = None, is_weak: bool = False) -> Value:
+def record(trace: Trace, operation: Operation, dtype: DType, out: Value | None = None, is_weak: bool = False) -> Value:
     dtype = dtype if out is None else out.dtype
     if dtype is E8M0 or dtype.kind in ("signed", "unsigned"):  # any other type is converted to in one way only
         operation.casts_as_numpy = True
@@ -137,25 +180,27 @@ def _common_type(algorithm: str, *operands: Any) -> DType:
     """The one that NumPy computes in."""
     values = [*map(described, operands)]
     arrays = [value.dtype for value in values if not value.is_weak]
+    if algorithm in BITWISE and any(value.dtype.is_float for value in values):
+        raise invalid("&, |, ^, ~, << and >>: operands", "integers or booleans", [value.dtype for value in values])
     if algorithm == "div" or any(value.dtype.is_float for value in values):
         return _holding(arrays) if any(dtype.is_float for dtype in arrays) else F64
     if not arrays:
-        return S64
+        return BOOL if algorithm in ("min", "max") and all(value.dtype is BOOL for value in values) else S64
     types = (int if value.is_weak and value.dtype is S64 else value.dtype.numpy for value in values)
     try:
-        return _public(_UFUNCS[algorithm].resolve_dtypes((*types, None))[0])
+        return public(_UFUNCS[algorithm].resolve_dtypes((*types, None))[0])
     except TypeError:
         raise invalid(f"{algorithm}: operands", "numbers (booleans have ~, &, | and ^)", arrays) from None
 
 
 def _holding(types: list[DType]) -> DType:
     try:
-        return _public(np.result_type(*(dtype.numpy for dtype in types)))
+        return public(np.result_type(*(dtype.numpy for dtype in types)))
     except TypeError:  # no type of ml_dtypes holds both
         return F64 if {S32, S64, F64}.intersection(types) else F32
 
 
-def _public(dtype: np.dtype[Any]) -> DType:
+def public(dtype: np.dtype[Any]) -> DType:
     """s32 stands in for the 16-bit integers."""
     return next((own for own in PUBLIC if own.long_name == dtype.name), S32)
 
@@ -165,7 +210,7 @@ def _result_type(common: DType, *operands: Any) -> DType:
     return F32 if common is F64 and arrays and not any(dtype.is_float for dtype in arrays) else common
 
 
-def _converted(trace: Trace, x: Any, common: DType, algorithm: str) -> Any:
+def converted(trace: Trace, x: Any, common: DType, algorithm: str) -> Any:
     """As the common type holds it, where a kernel would see more."""
     where = f"{algorithm}: operand"
     if not is_number(x):

@@ -1,6 +1,5 @@
 """What a traced function computes with. It reads like a NumPy array."""
 
-import numbers
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -9,11 +8,13 @@ import numpy as np
 
 from tilewright.compiler.tracing import arithmetic
 from tilewright.compiler.tracing.active import Handle, active
+from tilewright.compiler.tracing.methods import Methods
 from tilewright.compiler.tracing.trace import Trace, leaked
+from tilewright.core.callers import is_user_asking
 from tilewright.core.clamps import unclamped
-from tilewright.core.dims import Dim, Shape, Symbolic, TracedShape, is_integer, is_static, product
-from tilewright.core.dtypes import BOOL, as_dtype
-from tilewright.core.errors import InvalidArgument, invalid
+from tilewright.core.dims import FOR_ARRAYS, Dim, Shape, Symbolic, TracedShape, is_integer, is_static, product
+from tilewright.core.dtypes import BOOL
+from tilewright.core.errors import InvalidArgument
 from tilewright.core.locks import imported
 from tilewright.primitives.base.checks import Checker
 from tilewright.primitives.base.graph import Value
@@ -21,8 +22,8 @@ from tilewright.primitives.base.operation import Operation
 from tilewright.primitives.movement.indexing import Inside
 from tilewright.primitives.movement.views import Reshape, Slice, Transpose
 
-_ON_SIZES = {"add": operator.add, "sub": operator.sub, "mul": operator.mul}
-_AMBIGUOUS = {"u8": "uint8", "u4": "uint4", "f16": "float16"}  # to NumPy, their digits count bytes
+_ON_SIZES = {name: getattr(operator, name.replace("_", "")) for name in ("add", "sub", "mul", "floor_div", "mod")}
+_OPERATORS = {ufunc: algorithm for algorithm, ufunc in arithmetic.BINARY.items()}
 
 
 def _numpy(module: str) -> Any:
@@ -46,14 +47,13 @@ def _as_size(operand: Any) -> Dim | None:
     return operand if isinstance(operand, Symbolic) else int(operand) if is_integer(operand) else None
 
 
-def _binary(algorithm: str, flipped: bool = False, logical: bool = False) -> Callable[["Traced", Any], Any]:
+def _binary(algorithm: str, flipped: bool = False) -> Callable[["Traced", Any], Any]:
     def method(self: "Traced", other: Any) -> "Traced":
-        pair = (other, self) if flipped else (self, other)
+        pair = (_listed(other), self) if flipped else (self, _listed(other))
         trace = self._tracing(algorithm)
+        if algorithm == "pow":
+            return self._wrap(arithmetic.power(trace, arithmetic.operand(trace, pair[0], "**: base"), pair[1]))
         a, b = (arithmetic.operand(trace, x, f"{algorithm}: operand") for x in pair)
-        types = [arithmetic.described(x).dtype for x in (a, b)]
-        if logical and types != [BOOL, BOOL]:
-            raise invalid("&, |, ^ and ~: operand", "booleans", types)
         result = self._wrap(arithmetic.binary(trace, algorithm, a, b))
         sizes = [*map(_as_size, pair)]
         if algorithm in _ON_SIZES and None not in sizes:
@@ -63,33 +63,27 @@ def _binary(algorithm: str, flipped: bool = False, logical: bool = False) -> Cal
     return method
 
 
-def _on_integers(function: Callable[[Any, Any], Dim], flipped: bool = False) -> Callable[["Traced", Any], Any]:
-    """For run-time integers alone, whose values are known before any kernel runs."""
-
-    def method(self: "Traced", other: Any) -> Any:
-        if _as_size(self) is None or _as_size(other) is None:
-            return NotImplemented
-        dim = function(*map(self._trace.bound, (other, self) if flipped else (self, other)))
-        return Traced(self._trace, self._trace.value(dim, "//: operand"), dim)
-
-    return method
+def _listed(operand: Any) -> Any:
+    return _numpy("operands").traced(operand) if isinstance(operand, list | tuple | range) else operand
 
 
-def _in_place(algorithm: str) -> Callable[["Traced", Any], Any]:
-    def method(self: "Traced", other: Any) -> Any:
-        if self._value.is_weak:  # like a Python number, it is replaced
+def _operators(algorithm: str) -> tuple[Callable[["Traced", Any], Any], ...]:
+    """The plain one, the reflected one, and the one in place."""
+
+    def in_place(self: "Traced", other: Any) -> Any:
+        if self._is_scalar:
             return NotImplemented
         trace = self._tracing(algorithm)
-        other = arithmetic.operand(trace, other, f"{algorithm}: operand")
+        other = arithmetic.operand(trace, _listed(other), f"{algorithm}: operand")
         arithmetic.binary(trace, algorithm, self._value, other, out=self._value)
         return self
 
-    return method
+    return _binary(algorithm), _binary(algorithm, flipped=True), in_place
 
 
 def _written_back(function: Callable[[Any, Any], Any]) -> Callable[["Traced", Any], Any]:
     def method(self: "Traced", other: Any) -> Any:
-        if self._value.is_weak:
+        if self._is_scalar:
             return NotImplemented
         result = function(self, other)
         arithmetic.check_in_place(function.__name__, result._value.dtype, self._value)
@@ -99,11 +93,18 @@ def _written_back(function: Callable[[Any, Any], Any]) -> Callable[["Traced", An
     return method
 
 
-class Traced(Handle):
-    __array_ufunc__ = None  # so that `array + traced` comes here
-
+class Traced(Methods, Handle):
     def __array_function__(self, function: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return _numpy("dispatch").call(function, f"{function.__module__}.{function.__name__}", args, kwargs)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        if method == "__call__" and not kwargs and isinstance(inputs[0], np.ndarray | np.generic):
+            # This is how `array + traced` arrives, and it has the operators' types.
+            if ufunc is np.matmul:
+                return self._product(*inputs)
+            if ufunc in _OPERATORS:
+                return _binary(_OPERATORS[ufunc], flipped=True)(self, inputs[0])
+        return _numpy("dispatch").call_ufunc(ufunc, method, inputs, kwargs)
 
     @property
     def shape(self) -> Shape:
@@ -135,12 +136,12 @@ class Traced(Handle):
         is_packed = len(shape) == 1 and (isinstance(shape[0], Sequence) or getattr(shape[0], "ndim", 0) == 1)
         return self._record(Reshape, self, tuple(map(self._trace.bound, shape[0] if is_packed else shape)))
 
-    def astype(self, dtype: object) -> "Traced":
+    def astype(self, dtype: object, *, copy: bool = True) -> "Traced":
         """Returns the values converted to `dtype` as NumPy does: floats truncate and integers wrap."""
-        if isinstance(dtype, str) and dtype in _AMBIGUOUS:
-            expected = f'"{_AMBIGUOUS[dtype]}", since NumPy reads the short name differently'
-            raise invalid("astype: dtype", expected, dtype)
-        return self._wrap(arithmetic.cast(self._tracing("astype"), self._value, as_dtype(dtype, "astype: dtype")))
+        dtype = arithmetic.named_type(dtype, "astype: dtype")
+        if not copy and dtype is self._value.dtype and not self._value.is_weak:
+            return self
+        return self._wrap(arithmetic.cast(self._tracing("astype"), self._value, dtype))
 
     def __getitem__(self, index: Any) -> "Traced":
         def sized(entry: Any) -> Any:
@@ -163,24 +164,35 @@ class Traced(Handle):
         if extra > 0 and isinstance(values, Traced | np.ndarray) and {*map(unclamped, values.shape[:extra])} == {1}:
             values = values[(0,) * extra + (...,)]  # NumPy drops leading axes of size 1
         trace, out = self._tracing("x[...] = value"), target._value
-        arithmetic.cast(trace, arithmetic.operand(trace, values, "reorder: src"), out.dtype, out)
+        arithmetic.cast(trace, arithmetic.operand(trace, _listed(values), "reorder: src"), out.dtype, out)
 
-    __add__, __radd__, __iadd__ = _binary("add"), _binary("add", flipped=True), _in_place("add")
-    __sub__, __rsub__, __isub__ = _binary("sub"), _binary("sub", flipped=True), _in_place("sub")
-    __mul__, __rmul__, __imul__ = _binary("mul"), _binary("mul", flipped=True), _in_place("mul")
-    __truediv__, __rtruediv__, __itruediv__ = _binary("div"), _binary("div", flipped=True), _in_place("div")
-    __floordiv__, __rfloordiv__ = _on_integers(operator.floordiv), _on_integers(operator.floordiv, flipped=True)
-    __mod__, __rmod__ = _on_integers(operator.mod), _on_integers(operator.mod, flipped=True)
+    __add__, __radd__, __iadd__ = _operators("add")
+    __sub__, __rsub__, __isub__ = _operators("sub")
+    __mul__, __rmul__, __imul__ = _operators("mul")
+    __truediv__, __rtruediv__, __itruediv__ = _operators("div")
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _operators("floor_div")
+    __mod__, __rmod__, __imod__ = _operators("mod")
+    __and__, __rand__, __iand__ = _operators("and")
+    __or__, __ror__, __ior__ = _operators("or")
+    __xor__, __rxor__, __ixor__ = _operators("xor")
+    __lshift__, __rlshift__, __ilshift__ = _operators("shl")
+    __rshift__, __rrshift__, __irshift__ = _operators("shr")
+    __pow__, __rpow__ = _binary("pow"), _binary("pow", flipped=True)
+    __ipow__, __imatmul__ = _written_back(operator.pow), _written_back(operator.matmul)
     __lt__, __le__, __gt__, __ge__ = _binary("lt"), _binary("le"), _binary("gt"), _binary("ge")
     __eq__, __ne__ = _binary("eq"), _binary("ne")
-    __and__ = __rand__ = _binary("min", logical=True)
-    __or__ = __ror__ = _binary("max", logical=True)
-    __xor__ = __rxor__ = _binary("ne", logical=True)
-    __iand__, __ior__, __ixor__ = map(_written_back, (operator.and_, operator.or_, operator.xor))
-    __ipow__, __imatmul__ = _written_back(operator.pow), _written_back(operator.matmul)
+
+    def __divmod__(self, other: Any) -> tuple[Any, Any]:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: Any) -> tuple[Any, Any]:
+        return other // self, other % self
 
     def __invert__(self) -> Any:
-        return _binary("eq", logical=True)(self, False)
+        dtype = self._value.dtype
+        if dtype is BOOL:
+            return _binary("eq")(self, False)
+        return self ^ (dtype.limits[1] if dtype.kind == "unsigned" else -1)
 
     def __neg__(self) -> Any:
         return self * -1 if self._value.is_weak else self._unary("neg")
@@ -191,12 +203,6 @@ class Traced(Handle):
     def __abs__(self) -> "Traced":
         return self._unary("abs")
 
-    def __pow__(self, exponent: Any) -> "Traced":
-        is_scalar = isinstance(exponent, np.ndarray | np.generic) and not exponent.shape
-        if not is_scalar and not isinstance(exponent, numbers.Real):
-            raise invalid("**: exponent", "a number that is known when compiling", exponent)
-        return self._wrap(arithmetic.power(self._tracing("pow"), self._value, exponent))
-
     def __matmul__(self, other: Any) -> "Traced":
         return self._product(self, other)
 
@@ -204,7 +210,7 @@ class Traced(Handle):
         return self._product(other, self)
 
     def _product(self, src: Any, weights: Any) -> "Traced":
-        return self._wrap(arithmetic.product(self._tracing("matmul"), src, weights))
+        return self._wrap(arithmetic.product(self._tracing("matmul"), _listed(src), _listed(weights)))
 
     def __len__(self) -> int:
         if not self.shape:
@@ -217,15 +223,27 @@ class Traced(Handle):
     def __iter__(self) -> Iterator["Traced"]:
         return map(self.__getitem__, range(len(self)))
 
-    def _undecided(self, *_: object, **__: object) -> Any:
-        raise InvalidArgument(
-            f"compile: {self} has no data yet, so Python cannot branch on it or read it; use tw.select"
-        )
+    def _undecided(self, advice: str = "use np.where, tw.cond or tw.while_loop") -> Any:
+        raise InvalidArgument(f"compile: {self} has no data yet, so Python cannot branch on it or read it; {advice}")
 
-    __bool__ = __int__ = __float__ = __array__ = _undecided
+    __bool__ = __int__ = __float__ = _undecided
+
+    def __index__(self) -> Any:
+        if not is_user_asking():
+            raise TypeError(f"{self} has no data yet")
+        return self._undecided(f"loop with tw.while_loop; {FOR_ARRAYS}")
+
+    def __array__(self, *_: object, **__: object) -> Any:
+        return self._undecided("np.asarray and np.array need like=x, and array[x] is np.take(array, x, axis=0)")
 
     def __repr__(self) -> str:
         return f"Traced({self.shape}, {self._value.dtype!r})"
+
+    @property
+    def _is_scalar(self) -> bool:
+        """Whether NumPy would have a scalar or a Python number here, which `+=` replaces and does not write."""
+        value, trace = self._value, self._trace
+        return value.is_weak or (not value.shape and trace.base(value) is value and value not in trace.graph.inputs)
 
     def _wrap(self, value: Value) -> "Traced":
         return Traced(self._trace, value)
