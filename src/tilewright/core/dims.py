@@ -152,7 +152,7 @@ class Symbolic:
     __floordiv__, __rfloordiv__ = _arithmetic("floordiv", _divide)
     __mod__, __rmod__ = _arithmetic("mod", _remainder)
     __truediv__, __rtruediv__, __rpow__ = map(_as_number, ("__truediv__", "__rtruediv__", "__rpow__"))
-    __and__, __or__, __xor__ = __rand__, __ror__, __rxor__ = [*map(_as_number, ("__and__", "__or__", "__xor__"))]
+    __and__, __or__, __xor__ = __rand__, __ror__, __rxor__ = tuple(map(_as_number, ("__and__", "__or__", "__xor__")))
     __lshift__, __rlshift__ = map(_as_number, ("__lshift__", "__rlshift__"))
     __rshift__, __rrshift__ = map(_as_number, ("__rshift__", "__rrshift__"))
 

@@ -87,9 +87,10 @@ def binary(trace: Trace, algorithm: str, a: Any, b: Any, out: Value | None = Non
         check_in_place(algorithm, dtype, out)
     a, b = (converted(trace, x, common, algorithm) for x in (a, b))
     operation = Binary(a, b, algorithm)
-    if common is F64 and dtype is not F64 and not is_weak:
+    if common is F64 and not is_weak:
         stored = dtype if out is None else out.dtype
-        operation = _in_f32(algorithm, a, b) or Binary(*_in_f64(trace, a, b, stored), algorithm)
+        quicker = None if dtype is F64 else _in_f32(algorithm, a, b)
+        operation = quicker or Binary(*_in_f64(trace, a, b, stored), algorithm)
     return record(trace, operation, dtype, out, is_weak)
 
 
