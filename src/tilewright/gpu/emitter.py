@@ -69,6 +69,10 @@ class Value(Operators):
     def broadcast(self, shape: tuple[int, ...]) -> "Value":
         return self if self.shape == shape else self.e.pure(self.dtype, f"tl.broadcast_to({self}, {shape})", shape)
 
+    def fresh(self) -> "Value":
+        """A copy that Triton tells from the original. It carries a variable only if a first turn makes it another."""
+        return self.e.assign(self.dtype, f"tl.where(True, {self}, {self})", self.shape)
+
     def transposed(self) -> "Value":
         return self.e.pure(self.dtype, f"tl.trans({self})", self.shape[::-1])
 
@@ -201,18 +205,19 @@ class Emitter:
         self,
         start: Value | Dim,
         stop: Value | Dim,
-        step: int = 1,
+        step: Value | int = 1,
         carried: list[Value] | None = None,
         options: str = "",
     ) -> Iterator[Value]:
         """What the body leaves in `carried` is there at its next iteration and after it, in the same shapes."""
         start, stop, carried = self.integer(start), self.integer(stop), [] if carried is None else carried
-        if start.known is not None and stop.known is not None and 0 < stop.known - start.known <= step:
+        stride = self.integer(step)
+        if None not in (start.known, stop.known, stride.known) and 0 < stop.known - start.known <= stride.known:
             yield start
             return
         carried[:] = map(self._copy, carried)
         counter = Value(self, self.index_type, f"v{len(self._lines)}")
-        counter.divisor = math.gcd(start.divisor, step)
+        counter.divisor = math.gcd(start.divisor, stride.divisor)
         with self._carrying(
             f"for {counter} in tl.range({start}, {stop}, {step}{', ' * bool(options)}{options}):", carried
         ):
@@ -236,8 +241,10 @@ class Emitter:
     def _copy(self, value: Value) -> Value:
         return self.assign(value.dtype, value.text, value.shape)
 
-    def when(self, condition: Value) -> contextlib.AbstractContextManager[None]:
-        return self._indented(f"if {condition}:")
+    def when(self, condition: Value, carried: list[Value] | None = None) -> contextlib.AbstractContextManager[None]:
+        carried = [] if carried is None else carried
+        carried[:] = map(self._copy, carried)
+        return self._carrying(f"if {condition}:", carried)
 
     def return_if(self, condition: Value) -> None:
         with self.when(condition):
@@ -251,7 +258,10 @@ class Emitter:
     def _indented(self, head: str) -> Iterator[None]:
         self.line(head)
         self._scopes.append({})
+        count = len(self._lines)
         yield
+        if len(self._lines) == count:
+            self.line("pass")
         self._scopes.pop()
 
 

@@ -1,4 +1,4 @@
-"""Kernels compiled for a GPU. A call puts them on the current stream, and does not wait for them."""
+"""Kernels compiled for a GPU. A call puts them on the current stream, and waits only for a check or a marker's word."""
 
 import functools
 import itertools
@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from tilewright.core import devices, tensors
-from tilewright.core.dims import Sizes, Symbolic, evaluate
-from tilewright.core.errors import InvalidArgument
+from tilewright.core.dims import Sizes, Symbol, Symbolic, evaluate
+from tilewright.core.errors import InvalidArgument, Unsupported
 from tilewright.core.locks import cached_property
 from tilewright.core.memory import Data, Memory
 from tilewright.engine.machine import DONE, MISMATCH, OVERLAP, KernelInfo, Tuning
@@ -19,9 +19,11 @@ from tilewright.gpu import rewrites, tuning
 from tilewright.gpu.code import ALIGNMENT, Facts
 from tilewright.gpu.device import Device, assembly
 from tilewright.gpu.launch import Launch, Step
+from tilewright.gpu.stretch import Stretch, stretches
+from tilewright.kernels.control import If, Marker, Measure, Require, While, jumps
 from tilewright.kernels.formula import Buffer
 from tilewright.kernels.plan import Kernel
-from tilewright.kernels.repeat import STEP, gathered, groups
+from tilewright.kernels.repeat import gathered
 from tilewright.kernels.view import View
 
 
@@ -41,19 +43,22 @@ class GpuExecutable:
         self.arguments, self.resident, self.gpu, self.scalars = arguments, resident, gpu, scalars
         self.memory = MemoryPlan(kernels, arguments, resident)
         self.addresses = {buffer: self.address_of(data) for buffer, data in resident.items()}
-        self.launches = [Launch(kernel, gpu) for kernel in kernels]
+        launches = {n: Launch(kernel, gpu) for n, kernel in enumerate(kernels) if not isinstance(kernel, Marker)}
+        self.stretches, self.jumps = stretches(launches, self.memory.measured), jumps(kernels)
+        self.follows_data = any(isinstance(kernel, Marker) and kernel.source is not None for kernel in kernels)
 
         expected = self.facts(None, [False] * len(arguments))
-        facts = [launch.facts(expected, None) for launch in self.launches]
+        facts = [launch.facts(expected, None) for launch in launches.values()]
         with gpu.current():
-            for launch, own in zip(self.launches, facts):
+            for launch, own in zip(launches.values(), facts):
                 if tune != "none":
                     tuning.tune(launch, own, tune == "all")
                 launch.code(launch.schedules[0], own)
             if resident:  # calls may come on other streams than the one that packs the constants
                 gpu.wait()
         with ThreadPoolExecutor() as pool:  # Triton's compiler leaves the GIL
-            self._sources = [code.source for code in pool.map(Launch.compiled, self.launches, facts)]
+            codes = pool.map(Launch.compiled, launches.values(), facts)
+            self._sources = {number: [code.source] for number, code in zip(launches, codes)}
 
     @staticmethod
     def address_of(flat: Any) -> int:
@@ -66,10 +71,10 @@ class GpuExecutable:
         return Facts(self.scalars, frozenset(v.buffer for v, flag in zip(self.arguments, unaligned) if flag), aligned)
 
     def kernel_infos(self) -> tuple[KernelInfo, ...]:
-        target = self.gpu.target
+        isa, text = self.gpu.target.name, functools.partial(assembly, target=self.gpu.target)
         return tuple(
-            KernelInfo(kernel.name, kernel.ops, target.name, [source], functools.partial(assembly, target=target))
-            for kernel, source in zip(self.kernels, self._sources)
+            KernelInfo(kernel.name, kernel.ops, isa, self._sources.get(number, []), text)
+            for number, kernel in enumerate(self.kernels)
         )
 
     def bind(self, sizes: Sizes, threads: int) -> "GpuBound":
@@ -95,7 +100,8 @@ class GpuBound:
             for a, b in itertools.permutations(range(len(self._descs)), 2)
             if memory.is_written[a] and self._spans[a] and self._spans[b]
         ]
-        self._steps: dict[tuple[bool, ...], list[tuple[int, Step]]] = {}  # by which arguments are unaligned
+        # By stretch and by which arguments are unaligned: the measured sizes that it last had, and its steps for those.
+        self._bound: dict[tuple[Stretch, tuple[bool, ...]], tuple[list[int], list[tuple[int, Step]]]] = {}
 
     @cached_property
     def _expected(self) -> list[Any]:
@@ -125,27 +131,64 @@ class GpuBound:
 
     def launch(self, given: Sequence[Any], may_overlap: bool = False, seconds: list[float] | None = None) -> int:
         """`given` has each argument's address, or the number itself."""
-        gpu, spans = self._gpu, self._spans
+        executable, gpu, spans = self._executable, self._gpu, self._spans
         if not may_overlap and any(
             0 <= given[a] - given[b] < spans[b] or 0 < given[b] - given[a] < spans[a] for a, b in self._pairs
         ):
             return OVERLAP
         unaligned = tuple([bool(span and base % ALIGNMENT) for base, span in zip(given, spans)])
         with gpu.current():
-            steps = self._steps.get(unaligned) or self._steps.setdefault(unaligned, self._listed(unaligned))
+            if executable.follows_data and gpu.is_capturing():
+                raise Unsupported(
+                    "program: a CUDA graph cannot capture a branch, a loop or a size that depends on the data, "
+                    "since the host must read it from the GPU"
+                )
             room = devices.empty(self._scratch_bytes, gpu.name) if self._scratch_bytes else None
-            bases, stream = [0, 0 if room is None else room.data_ptr(), *given], gpu.stream()
-            for number, step in steps:
-                if seconds is None or gpu.is_capturing():
-                    step.run(bases, stream)
+            bases, sizes, number = [0, 0 if room is None else room.data_ptr(), *given], dict(self._sizes), 0
+            while number < len(executable.kernels):
+                if stretch := executable.stretches.get(number):
+                    self._run(self._steps(stretch, unaligned, sizes), bases, room, seconds)
+                    number = stretch.stop
                 else:
-                    seconds[number] += gpu.seconds(functools.partial(step.run, bases, stream))
-                if (fault := self._executable.kernels[number].fault) and room is not None:
-                    if gpu.is_capturing():  # only the host can raise an error, and a replay has none
-                        gpu.assert_zero(room.data_ptr(), fault)
-                    elif room[0].item():
-                        raise InvalidArgument(fault)
+                    number = self._follow(number, sizes, room) + 1
         return DONE
+
+    def _steps(self, stretch: Stretch, unaligned: tuple[bool, ...], sizes: Sizes) -> list[tuple[int, Step]]:
+        """Bound only once it is reached, since the sizes in a branch that is not taken may be nonsense."""
+        counts, known = [sizes[symbol] for symbol in stretch.measured], self._bound.get((stretch, unaligned))
+        if known is None or known[0] != counts:
+            steps = stretch.steps(self._executable.facts(sizes, unaligned), sizes, self._places)
+            known = self._bound[stretch, unaligned] = counts, steps
+        return known[1]
+
+    def _run(self, steps: list[tuple[int, Step]], bases: list[Any], room: Any, seconds: list[float] | None) -> None:
+        gpu, stream = self._gpu, self._gpu.stream()
+        for number, step in steps:
+            if seconds is None or gpu.is_capturing():
+                step.run(bases, stream)
+            else:
+                seconds[number] += gpu.seconds(functools.partial(step.run, bases, stream))
+            if fault := self._executable.kernels[number].fault:
+                if gpu.is_capturing():  # only the host can raise an error, and a replay has none
+                    gpu.assert_zero(room.data_ptr(), fault)
+                elif room[0].item():
+                    raise InvalidArgument(fault)
+
+    def _follow(self, number: int, sizes: dict[Symbol, int], room: Any) -> int:
+        """Does what that marker says, and returns the number of the kernel that the plan goes on after."""
+        match marker := self._executable.kernels[number]:
+            case Require() if evaluate(marker.gap, sizes) < 0:
+                raise InvalidArgument(marker.fault)
+            case Measure():
+                sizes[marker.symbol] = self._word(marker, room)
+            case If() | While() if self._word(marker, room):
+                return number
+        return self._executable.jumps.get(number, number)
+
+    def _word(self, marker: Marker, room: Any) -> int:
+        """Waits for the kernels before it."""
+        _, start = self._places[marker.word]
+        return int.from_bytes(room[start : start + 8].tolist(), "little", signed=True)
 
     def _bases(self, arrays: Sequence[Data]) -> tuple[list[Any], list[Any]]:
         """Also gives the memory that was made for single numbers from the host."""
@@ -159,14 +202,3 @@ class GpuBound:
                 held.append(devices.filled(np.asarray(data), self._gpu.name))
                 bases.append(held[-1].data_ptr())
         return bases, held
-
-    def _listed(self, unaligned: Sequence[bool]) -> list[tuple[int, Step]]:
-        executable, sizes, steps = self._executable, self._sizes, []
-        facts = executable.facts(sizes, unaligned)
-        codes = [launch.compiled(launch.facts(facts, sizes)) for launch in executable.launches]
-        for group in groups(executable.kernels):
-            repeat = executable.kernels[group[0]].repeat
-            for turn, number in itertools.product(range(evaluate(repeat.count, sizes) if repeat else 1), group):
-                if step := executable.launches[number].step(codes[number], {**sizes, STEP: turn}, self._places):
-                    steps.append((number, step))
-        return steps

@@ -13,9 +13,11 @@ from tilewright.gpu.code import ALIGNMENT, Address, Code, Descriptor, Facts, Num
 from tilewright.gpu.contract import Gemm
 from tilewright.gpu.device import Device, descriptor_maker
 from tilewright.gpu.nest import Nest
+from tilewright.gpu.serial import InOrder
 from tilewright.gpu.target import Target
 from tilewright.kernels.attention import Attention, AttentionBackward, OverScores
 from tilewright.kernels.plan import Contract, Kernel
+from tilewright.kernels.serial import Serial
 
 _MAX_32_BIT = (1 << 31) - (1 << 20)  # with room for the lanes beyond the end
 _ANYWHERE = 256  # an address for an empty tensor's descriptor, which is never followed
@@ -104,6 +106,8 @@ def generator_for(kernel: Kernel, target: Target) -> Generator:
     if isinstance(kernel, Contract):
         gemm = Gemm(kernel, target)
         return nibbles.NibbleGemm(kernel, target) if nibbles.suits(gemm) else gemm
+    if isinstance(kernel, Serial):
+        return InOrder(kernel, target)
     if isinstance(kernel, Attention):
         return Forward(kernel, target)
     return Backward(kernel, target) if isinstance(kernel, AttentionBackward) else Nest(kernel, target)

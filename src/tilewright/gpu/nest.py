@@ -176,7 +176,7 @@ class Nest:
 
         for stage in stages(kernel.reductions):
             for number, partial in zip(stage, self._accumulated(e, stage, shape, passes)):
-                result = _reduced_across_lanes(kernel.reductions[number], partial.broadcast(shape))
+                result = reduced_across_lanes(kernel.reductions[number], partial.broadcast(shape))
                 accumulators[accumulator(partial.dtype, number)] = result
         rows = rows.given(accumulators)
         for store in self.others:  # which may read what the others overwrite
@@ -204,11 +204,11 @@ class Nest:
         return partials
 
 
-def _reduced_across_lanes(reduction: Reduction, partials: Value) -> Value:
+def reduced_across_lanes(reduction: Reduction, partials: Value, axis: int | None = 1) -> Value:
     if reduction.op == "mul":
-        return partials.reduced("reduce", 1, "multiply")
+        return partials.reduced("reduce", axis, "multiply")
     if reduction.op == "sum" or not partials.dtype.is_float:
-        return partials.reduced(reduction.op, 1).to(partials.dtype)
+        return partials.reduced(reduction.op, axis).to(partials.dtype)
     # Triton's max and min ignore a NaN. Among integers in the floats' order, it can be made to win.
     integer = S32 if partials.dtype.bits == 32 else S64
     low, high = integer.limits
@@ -217,4 +217,4 @@ def _reduced_across_lanes(reduction: Reduction, partials: Value) -> Value:
         return bits ^ bits >> integer.bits - 1 & high
 
     keys = partials.ne(partials).select(high if reduction.op == "max" else low, flipped(partials.bitcast(integer)))
-    return flipped(keys.reduced(reduction.op, 1)).bitcast(partials.dtype)
+    return flipped(keys.reduced(reduction.op, axis)).bitcast(partials.dtype)
