@@ -30,7 +30,7 @@ def test_no_choice_changes_a_result(choice, monkeypatch):
 
 def test_the_quickest_is_chosen_and_remembered(monkeypatch):
     def timed(executable):
-        return [1.0 if launch.tuning == tuning.CANDIDATES[5] else 2.0 for launch in executable.launches]
+        return [1.0 if launch.tuning == tuning.CANDIDATES[5] else 2.0 for launch in executable.launches.values()]
 
     for replacement in timed, None:
         monkeypatch.setattr(tuning, "_timed", replacement)

@@ -1,6 +1,5 @@
 """From kernels and their machine code to an image: the plan that binds them, and the linking."""
 
-import contextlib
 import itertools
 from collections.abc import Mapping, Sequence
 
@@ -9,7 +8,8 @@ import numpy as np
 from tilewright.core.arrays import Array
 from tilewright.core.dims import Symbol, Symbolic
 from tilewright.cpu.codegen import jit
-from tilewright.cpu.codegen.bytecode import Assembler, Together
+from tilewright.cpu.codegen.bytecode import Assembler
+from tilewright.cpu.codegen.control import Control
 from tilewright.cpu.codegen.emitter import words_in
 from tilewright.cpu.codegen.launch import Launch, Placing
 from tilewright.cpu.codegen.linker import joined
@@ -19,6 +19,7 @@ from tilewright.cpu.runtime.table import Argument, Part, Plan, Source, Table, as
 from tilewright.cpu.target.isa import PORTABLE, Isa
 from tilewright.engine.machine import Conditions
 from tilewright.engine.memory_plan import MemoryPlan
+from tilewright.kernels.control import Marker
 from tilewright.kernels.formula import Buffer
 from tilewright.kernels.plan import Kernel
 from tilewright.kernels.repeat import groups
@@ -30,7 +31,7 @@ STRETCH_CYCLES = 1_000_000_000
 
 def assembled(
     kernels: Sequence[Kernel],
-    launches: Sequence[Launch],
+    launches: Mapping[int, Launch],
     compiled: Mapping[jit.Code, jit.Compiled],
     memory: MemoryPlan,
     resident: Mapping[Buffer, Array],
@@ -46,14 +47,15 @@ def assembled(
     plan.keep(layouts, offset_of(Table, "layouts"))
     places, end = memory.places(plan.word, {buffer: plan.address(1 + n) for n, buffer in enumerate(resident)})
     plan.keep(end, offset_of(Table, "scratch_bytes"))
+    control = Control(plan, kernels, places)
     for group in groups(kernels):
-        repeat = kernels[group[0]].repeat
-        is_together = bool(repeat and repeat.private)
-        together = Together(memory.private_slot * is_together, group[0])
-        with plan.repeat(repeat.count, together) if repeat else contextlib.nullcontext():
-            placing = Placing(plan, places, 1 if is_together else plan.threads)
+        if isinstance(kernels[group[0]], Marker):
+            control.mark(group[0])
+            continue
+        with control.repeated(group, memory.private_slot) as threads:
             for number in group:
-                plan.step(number, launches[number].binder, *launches[number].step(placing))
+                plan.step(number, launches[number].binder, *launches[number].step(Placing(plan, places, threads)))
+    plan.flush()
 
     dtypes, code = [desc.dtype for desc in descs], plan.instructions
     arguments = [

@@ -18,6 +18,7 @@ from tilewright.cpu.target.isa import Isa
 from tilewright.engine.machine import Conditions, KernelInfo
 from tilewright.engine.memory_plan import MemoryPlan
 from tilewright.kernels.attention import Attention, AttentionBackward
+from tilewright.kernels.control import Marker
 from tilewright.kernels.formula import Buffer
 from tilewright.kernels.plan import Contract, Kernel, Window
 from tilewright.kernels.repeat import gathered
@@ -51,7 +52,7 @@ class Executable:
         isa: Isa,
     ) -> None:
         self.kernels, self.resident, self._conditions, self._isa = gathered(kernels), resident, conditions, isa
-        self.memory, self.launches = MemoryPlan(self.kernels, arguments, resident), list[Launch]()
+        self.memory, self.launches = MemoryPlan(self.kernels, arguments, resident), dict[int, Launch]()
         self._compiled = jit.compiled(self._codes(isa), get_num_threads())
         self._compiled.pop(native.ENTRY, None)
         self.assemble()
@@ -63,9 +64,11 @@ class Executable:
         self.symbols = self.image.symbols
 
     def kernel_infos(self) -> tuple[KernelInfo, ...]:
+        codes = {number: [*dict.fromkeys(launch.codes)] for number, launch in self.launches.items()}
+        isas = {number: own[0].isa.name for number, own in codes.items()}
         return tuple(
-            KernelInfo(kernel.name, kernel.ops, launch.codes[0].isa.name, [*dict.fromkeys(launch.codes)], jit.assembly)
-            for kernel, launch in zip(self.kernels, self.launches)
+            KernelInfo(kernel.name, kernel.ops, isas.get(number, ""), codes.get(number, []), jit.assembly)
+            for number, kernel in enumerate(self.kernels)
         )
 
     def bind(self, sizes: Sizes, threads: int) -> native.Bound:
@@ -80,5 +83,6 @@ class Executable:
             yield native.ENTRY
         following = next_weights(self.kernels, self.resident)
         for number, kernel in enumerate(self.kernels):
-            self.launches.append(own := launch(kernel, isa, following.get(number)))
-            yield from (own.binder, *own.codes)
+            if not isinstance(kernel, Marker):
+                self.launches[number] = own = launch(kernel, isa, following.get(number))
+                yield from (own.binder, *own.codes)

@@ -15,6 +15,7 @@ from tilewright.cpu.gemm.launch import ContractLaunch
 from tilewright.cpu.runtime.threads import get_num_threads
 from tilewright.cpu.target import host
 from tilewright.engine import disk_cache
+from tilewright.kernels.control import Loop
 
 CANDIDATES = [TuningParams(cache, tasks) for cache in (1, 2, 1 / 4, 1 / 16) for tasks in (1, 4)]  # the model's is first
 _ROUNDS = 3
@@ -23,13 +24,13 @@ _LEAST_GAIN = 1.03  # less is noise
 
 def tune(executable: Executable) -> None:
     """The whole program runs, on zeros, so that each kernel finds the caches as it will in use."""
-    gemms = ((n, launch) for n, launch in enumerate(executable.launches) if isinstance(launch, ContractLaunch))
+    gemms = ((n, launch) for n, launch in executable.launches.items() if isinstance(launch, ContractLaunch))
     launches = {n: launch for n, launch in gemms if not launch.schedule.numerics.depends_on_kc}
     alike: dict[Hashable, list[int]] = {}  # as a network's layers are
     for number, launch in launches.items():
         alike.setdefault((executable.kernels[number].sizes, launch.codes[0]), []).append(number)
     groups = [*alike.values()]
-    if not groups:
+    if not groups or any(isinstance(kernel, Loop) for kernel in executable.kernels):  # on zeros it might never end
         return
 
     def apply(choices: Sequence[int]) -> None:
@@ -38,7 +39,7 @@ def tune(executable: Executable) -> None:
                 launches[number].tuning = CANDIDATES[choice]
         executable.assemble()
 
-    shapes = [(kernel.sizes, launch.codes) for kernel, launch in zip(executable.kernels, executable.launches)]
+    shapes = [(executable.kernels[number].sizes, launch.codes) for number, launch in executable.launches.items()]
     key = repr(("blocking", host.system.model_name(), host.caches(), get_num_threads(), shapes))
     if (choices := disk_cache.read(key)) is None:
         times = np.full((len(CANDIDATES), len(groups)), np.inf)

@@ -14,7 +14,8 @@ from tilewright.core.errors import printable
 from tilewright.cpu.codegen.args import THREAD_BYTES
 from tilewright.cpu.codegen.binder import SMALL_TABLE
 from tilewright.cpu.runtime import pool
-from tilewright.cpu.runtime.image import TOO_LARGE_MESSAGE, Image
+from tilewright.cpu.runtime.image import Image
+from tilewright.cpu.runtime.native import TOO_LARGE_MESSAGE
 from tilewright.cpu.runtime.table import Argument, Operand, Plan, Table, dlpack_type
 from tilewright.cpu.target import host
 from tilewright.engine import block_file

@@ -2,6 +2,8 @@
 
 An instruction is its opcode and then register numbers, in 32 bits each. Literals have the numbers below zero.
 Equal instructions are written once, so a network's layers share all that does not depend on where their operands lie.
+
+What depends on the data, or on the turn of a loop, is deferred: the runner follows it each time that it gets there.
 """
 
 import contextlib
@@ -24,15 +26,19 @@ class Op(IntEnum):
     GIVEN = 5  # a number: which of the call's own words, which are the threads and then the sizes
     ADDRESS = 6  # a number: which of the image's, which are its code and then its constants
     LIST = 7  # a count and so many registers, whose values it copies to the table. It gives their address.
-    BIND = 8  # a binder, the words of its result, and its parameters. It gives the result's address.
+    BIND = 8  # the words of a result, a binder, its parameters and a guard. It gives the result's address.
     REQUIRE = 9  # names one that must not be negative, and the number of the message
     KEEP = 10  # names one, and the word of the table's head that gets it
     STEP = 11  # names a binder's result; then the kernel's number, the header's words, a count, so many registers
-    REPEAT = 12  # names the counter; then the count, the body's length, and a `Together`
+    TOGETHER = 12  # names a counter; then the count, the body's length, and a `Together`
+    LABEL = 13  # it gives where the next step's address will be
+    DEFER = 14  # names nothing: a kernel's number and a length. So many words of instructions become a step.
+    LOAD = 15  # deferred: an offset in the scratch memory
+    JUMP = 16  # deferred: names a label, where the steps go on unless the next register is above 0
 
 
 class Together(NamedTuple):
-    """Of a Repeat whose steps are independent, and so the tasks of one kernel. Otherwise `slot` is 0."""
+    """Of a Repeat whose steps are independent, and so the tasks of one kernel."""
 
     slot: Any  # of the base address of its private buffers
     kernel: Any
@@ -43,7 +49,7 @@ class Register:
 
     def __init__(self, assembler: "Assembler", number: int, moves: bool) -> None:
         self.assembler, self.number = assembler, number
-        self.moves = moves  # with the step of a Repeat
+        self.moves = moves  # so that the instructions which read it are deferred, or in a Together's body
 
     def __add__(self, other: "Word") -> "Register":
         return self if other == 0 else self.assembler.computed(Op.ADD, self, other)
@@ -53,6 +59,9 @@ class Register:
 
     def __floordiv__(self, other: "Word") -> "Register":
         return self.assembler.computed(Op.DIVIDE, self, other)
+
+    def __rsub__(self, other: int) -> "Register":
+        return self * -1 + other
 
     def __sub__(self, other: "Word") -> "Register":
         return self + other * -1
@@ -69,6 +78,10 @@ Operand: TypeAlias = "Word | Dim | float | Code | tuple[Any, ...]"
 _FUNCTIONS = {"//": Op.DIVIDE, "min": Op.MIN, "max": Op.MAX}
 
 
+def moves(*words: Word) -> bool:
+    return any(isinstance(word, Register) and word.moves for word in words)
+
+
 class Assembler:
     """`functions` has each Code's offset in the image's code."""
 
@@ -77,10 +90,13 @@ class Assembler:
         self.literals: dict[int, int] = {}
         self.symbols: list[Symbol] = []
         self.registers = 0
-        self.table_words = 0  # roughly, with each Repeat run once
+        self.table_words = 0  # roughly
+        self.guard: Word = 0  # where it is negative, sizes may be nonsense, and kernels are not bound
         self._functions, self._body = functions, list[int]()
         self._known: dict[Any, Register] = {}
         self._moving: dict[Any, Register] = {}
+        self._variables: dict[Symbol, Register] = {}
+        self._is_together, self._kernel = False, 0
         self.threads = self._instruction(Op.GIVEN, [0], ())
 
     def word(self, operand: Operand) -> Word:
@@ -104,26 +120,65 @@ class Assembler:
     def require(self, gap: Dim, message: int) -> None:
         self.instructions += [Op.REQUIRE, *self._numbers([self.word(gap)]), message]
 
+    def require_here(self, gap: Word, kernel: int) -> None:
+        """Only if the runner gets here. It fails as that kernel's fault."""
+        self._body += [Op.REQUIRE, *self._numbers([gap]), kernel]
+
     def keep(self, operand: Operand, place: int) -> None:
         self.instructions += [Op.KEEP, *self._numbers([self.word(operand)]), place]
 
     def step(self, kernel: int, binder: Binder, parameters: tuple[Any, ...], args: Sequence[Operand]) -> None:
         """The kernel's args are the binder's header, and then `args`."""
         header = words_in(binder.header)
-        result = self._instruction(Op.BIND, [words_in(Dispatch) + header], (binder, parameters))
-        numbers = self._numbers([*map(self.word, args)])
+        result = self._instruction(Op.BIND, [words_in(Dispatch) + header], (binder, parameters, self.guard))
+        words = [*map(self.word, args)]
+        numbers, self._kernel = self._numbers(words), kernel
         self.table_words += 16 + 2 * header + len(args)
-        code = self._body if STEP in self._moving else self.instructions
+        if not (is_moving := self._is_together or moves(result, *words)):
+            self.flush()
+        code = self._body if is_moving else self.instructions
         code += [Op.STEP, result.number, kernel, header, len(numbers), *numbers]
 
     @contextlib.contextmanager
-    def repeat(self, count: Dim, together: Together) -> Iterator[None]:
+    def together(self, count: Dim, together: Together) -> Iterator[None]:
         """What does not move with the step is computed once, ahead of it."""
-        [turns] = self._numbers([self.word(count)])
-        counter = self._moving[STEP] = self._register(moves=True)
+        self.flush()
+        [turns], counter = self._numbers([self.word(count)]), self._variable(STEP)
+        self._is_together = True
         yield
-        self.instructions += [Op.REPEAT, counter.number, turns, len(self._body), *together, *self._body]
-        self._body, self._moving = [], {}
+        self.instructions += [Op.TOGETHER, counter.number, turns, len(self._body), *together, *self._body]
+        self._body, self._moving, self._is_together = [], {}, False
+
+    def label(self) -> Register:
+        return self._register(moves=False)
+
+    def place(self, label: Register) -> None:
+        self.flush()
+        self.instructions += [Op.LABEL, label.number, 0]
+
+    def jump(self, label: Register, unless: Operand = 0) -> None:
+        numbers = self._numbers([self.word(unless)])
+        self._body += [Op.JUMP, label.number, *numbers]
+
+    def load(self, offset: Word) -> Register:
+        """What the steps so far have left there."""
+        self.flush()
+        self._body += [Op.LOAD, (loaded := self._register(moves=True)).number, *self._numbers([offset])]
+        return loaded
+
+    def assign(self, symbol: Symbol, operand: Operand) -> None:
+        numbers = self._numbers([self.word(operand), 0])
+        self._body += [Op.ADD, self._variable(symbol).number, *numbers]
+        self._moving = {}
+
+    def flush(self) -> None:
+        """Ends the deferred instructions so far. The lists that they make last only until the next ones run."""
+        if self._body:
+            self.instructions += [Op.DEFER, self._kernel, len(self._body), *self._body]
+            self._body, self._moving, self.table_words = [], {}, self.table_words + 16
+
+    def _variable(self, symbol: Symbol) -> Register:
+        return self._variables.get(symbol) or self._variables.setdefault(symbol, self._register(moves=True))
 
     def _function(self, code: Code) -> Register:
         return self.address(0) + self._functions[code]
@@ -141,8 +196,8 @@ class Assembler:
     def _atom(self, atom: Symbol | Call) -> Register:
         if isinstance(atom, Call):
             return self.computed(_FUNCTIONS[atom.function], atom.left, atom.right)
-        if atom == STEP:
-            return self._moving[STEP]
+        if atom in self._variables:
+            return self._variables[atom]
         if atom not in self.symbols:
             self.symbols.append(atom)
         return self._instruction(Op.GIVEN, [1 + self.symbols.index(atom)], ())
@@ -151,7 +206,7 @@ class Assembler:
         words = [*map(self.word, operands)]
         key = op, *immediates, *self._numbers(words)
         if (found := self._known.get(key) or self._moving.get(key)) is None:
-            found = self._register(any(isinstance(word, Register) and word.moves for word in words))
+            found = self._register(moves(*words))
             (self._moving if found.moves else self._known)[key] = found
             (self._body if found.moves else self.instructions).extend([op, found.number, *key[1:]])
             self.table_words += len(words)

@@ -4,14 +4,15 @@ from collections.abc import Callable
 
 from tilewright.core.dtypes import F64, S32, S64, DType
 from tilewright.cpu.codegen.args import KERNEL_TYPES, LOCAL_BYTES, PARALLEL_CYCLES
-from tilewright.cpu.codegen.binder import TOO_LARGE, Dispatch, Heap, real, rounded_up
+from tilewright.cpu.codegen.binder import TOO_LARGE, Dispatch, Heap, real, rounded_down, rounded_up
 from tilewright.cpu.codegen.bytecode import Op, Together
 from tilewright.cpu.codegen.emitter import Emitter, words_in
 from tilewright.cpu.codegen.value import POINTER, Value
 from tilewright.cpu.runtime.table import Argument, Plan, Source, Step, Table, offset_of
 
 _S128 = DType("s128", "signed", 128)
-_MOST_STEPS = 1 << 40  # of a Repeat
+_STEP_CYCLES = 64  # that the runner takes for a step with no work
+DEFERRED_BYTES = 4 << 20  # for the steps that deferred instructions make at one time
 STEP_BYTES = 8 * words_in(Step)
 
 
@@ -27,13 +28,19 @@ def emit_binding(e: Emitter) -> None:
         plan, start, heap = e.load_words(Plan, pointer), table.to(S64), Heap(e, table)
         head = Table(*[0] * words_in(Table))._replace(free=start + 8 * words_in(Table), end=start + words * 8)
         e.store_words(table, head._replace(plan=pointer, link=table.at(offset_of(Table, "first"))))
-        given = _copied(e, given, heap.allocate(plan.sources + 1), plan.sources + 1)
+        given = copied(e, given, heap.allocate(plan.sources + 1), plan.sources + 1)
         e.store(table.at(offset_of(Table, "given")), given)
         literals = sources_of(pointer, plan).at(plan.sources * (8 * words_in(Source)))
-        registers = _copied(e, literals, heap.allocate(plan.literals + plan.registers), plan.literals)
+        registers = copied(e, literals, heap.allocate(plan.literals + plan.registers), plan.literals)
+        e.store(table.at(offset_of(Table, "registers")), registers)
         code = literals.at(plan.literals * 8)
         parts = table, addresses, registers.at(plan.literals * 8), code, code.at(plan.code_words * 4)
-        e.leave(e.call("follow", *parts, returns=S64))
+        status, head = e.call("follow", *parts, returns=S64), e.load_words(Table, table)
+        with e.when(head.frame.ne(0)):
+            e.leave_if(head.scratch_bytes > 1 << 62, TOO_LARGE)
+            nbytes = 8 * (words_in(Table) + plan.literals + plan.registers) + DEFERRED_BYTES
+            e.store_words(table, head._replace(frame=head.scratch_bytes, scratch_bytes=head.scratch_bytes + nbytes))
+        e.leave(status)
 
 
 def arguments_of(plan: Value) -> Value:
@@ -44,7 +51,7 @@ def sources_of(pointer: Value, plan: Plan) -> Value:
     return arguments_of(pointer).at(plan.arguments * (8 * words_in(Argument)))
 
 
-def _copied(e: Emitter, source: Value, target: Value, words: Value) -> Value:
+def copied(e: Emitter, source: Value, target: Value, words: Value) -> Value:
     with e.loop(0, words * 8, 8) as at:
         e.store(target.at(at), e.load(source.at(at)))
     return target
@@ -54,7 +61,7 @@ def _together(e: Emitter) -> None:
     """The kernel of a Repeat whose steps are independent. A task runs all the kernels of one step, on one thread."""
     with e.function("run_together", *KERNEL_TYPES) as (args, bases, local, task):
         slot, firsts = e.field(args, 0), e.field(args, 1, POINTER)
-        own = _copied(e, bases, e.stack(slot * 8 + 8), slot)
+        own = copied(e, bases, e.stack(slot * 8 + 8), slot)
         e.store(own.at(slot * 8), local.at(LOCAL_BYTES))
         cursor = [e.load(firsts.at(task * 8))]
         with e.loop_while(lambda: cursor[0].ne(0), cursor):
@@ -65,7 +72,7 @@ def _together(e: Emitter) -> None:
 
 
 class _Follower:
-    """`follow` runs the instructions from `start` to `stop`. It calls itself for the body of a Repeat."""
+    """`follow` runs the instructions from `start` to `stop`. It calls itself for the body of a Together."""
 
     def __init__(self, e: Emitter, table: Value, addresses: Value, registers: Value, start: Value, stop: Value) -> None:
         self.e, self.table, self.addresses, self.registers = e, table, addresses, registers
@@ -78,7 +85,8 @@ class _Follower:
             Op.STEP: self._step,
             Op.LIST: self._list,
             Op.BIND: self._bind,
-            Op.REPEAT: self._repeat,
+            Op.TOGETHER: self._together,
+            Op.DEFER: self._defer,
         }
         with e.loop_while(lambda: cursor[0].to(S64) < self.stop.to(S64), cursor):
             self.at = cursor[0]
@@ -135,6 +143,14 @@ class _Follower:
             e.leave_if(self._value(1) < 0, number + 1)
         with e.when(op.eq(Op.KEEP)):
             e.store(self.table.at(number), self._value(1))
+        with e.when(op.eq(Op.LABEL)):
+            self._set(self._head("link"))
+        with e.when(op.eq(Op.LOAD)):
+            self._set(e.load(self._head("scratch", POINTER).at(self._value(2))))
+        with e.when(op.eq(Op.JUMP)), e.when(self._value(2) <= 0):
+            e.store(self._head("link", POINTER), e.load(self._value(1).to(POINTER)))
+            self._set_head("link", self.table.at(offset_of(Table, "link")))  # so that nothing more joins the list
+            e.leave(0)
         return 3
 
     def _list(self) -> Value:
@@ -146,47 +162,46 @@ class _Follower:
     def _bind(self) -> int:
         binder, parameters = (self._value(place).to(POINTER) for place in (3, 4))
         self._set(result := self.heap.allocate(self._number(2)))
-        self._pass_on(self.e.call(binder, parameters, result, self.table, returns=S64))
-        return 5
+        self.e.store(result, 0)  # no tasks
+        with self.e.when(self._value(5) >= 0):
+            self._pass_on(self.e.call(binder, parameters, result, self.table, returns=S64))
+        return 6
 
     def _step(self) -> Value:
         e, result, header, count = self.e, self._value(1).to(POINTER), self._number(3), self._number(4)
         with e.when(e.load(result) > 0):
             args = self._added(e.load_words(Dispatch, result), self._number(2), header + count)
-            _copied(e, result.at(8 * words_in(Dispatch)), args, header)
+            copied(e, result.at(8 * words_in(Dispatch)), args, header)
             self._gather(5, count, args.at(header * 8))
         return count + 5
 
-    def _repeat(self) -> Value:
-        e, turns, length = self.e, self._value(2).maximum(0), self._number(3)
+    def _together(self) -> Value:
+        e, turns, length = self.e, self._value(2), self._number(3)
         together, words = Together(self._number(4), self._number(5)), 4 + words_in(Together)
-        e.leave_if(turns > _MOST_STEPS, TOO_LARGE)
-        is_together, body = together.slot.ne(0), self.at.at(4 * words)
-        before = {name: self._head(name) for name in ("link", "cycles", "unchecked")}
-        firsts = self.heap.allocate(is_together.select(turns, 0))
-        state = [e.constant(0), turns]
-        with e.loop_while(lambda: state[0] < state[1], state):
-            self._set(turn := state[0])
-            with e.when(is_together):
-                e.store(first := firsts.at(turn * 8), 0)
-                self._set_head("link", first)
-            start, link = self._head("free"), self._head("link")
-            parts = self.table, self.addresses, self.registers, body, body.at(length * 4)
+        link, before, body = self._head("link"), self._head("cycles", F64), self.at.at(4 * words)
+        firsts = self.heap.allocate(turns)
+        with e.loop(0, turns) as turn:
+            self._set(turn)
+            e.store(first := firsts.at(turn * 8), 0)
+            self._set_head("link", first)
+            start, parts = self._head("free"), (self.table, self.addresses, self.registers, body, body.at(length * 4))
             self._pass_on(e.call("follow", *parts, returns=S64))
-            # Only offsets and padding move, so if one step has no work then none has.
-            state[:] = turn + 1, self._head("link").eq(link).select(0, turns)
-            with e.when(turn.eq(0) & (state[1] > 0)):  # the others take about as much, so a small table shows now
+            with e.when(turn.eq(0)):  # the others take about as much, so a small table shows now
                 free = self._head("free")
-                self.heap.allocate((turns - 1) * ((free - start) // 16).minimum(1 << 20))
+                self.heap.allocate((turns - 1) * ((free - start) // 16))
                 self._set_head("free", free)
-        with e.when(is_together):
-            cycles = self._head("cycles", F64) - before["cycles"].bitcast(F64)
-            for name, value in before.items():
-                self._set_head(name, value)
-            with e.when(state[1] > 0):
-                dispatch = Dispatch(turns, cycles.bitcast(S64), e.symbol("run_together"))
-                e.store_words(self._added(dispatch, together.kernel, 2), [together.slot, firsts])
+        dispatch = Dispatch(turns, (self._head("cycles", F64) - before).bitcast(S64), e.symbol("run_together"))
+        self._set_head("link", link)
+        self._set_head("cycles", before)
+        e.store_words(self._added(dispatch, together.kernel, 2), [together.slot, firsts])
         return length + words
+
+    def _defer(self) -> Value:
+        e, start, length = self.e, self.at.at(12), self._number(2)
+        args = self._added(Dispatch(*map(e.constant, (1, 0, 0))), self._number(1), 2)
+        e.store_words(args, [start, start.at(length * 4)])
+        self._set_head("frame", e.constant(1))
+        return length + 3
 
     def _added(self, dispatch: Dispatch, kernel: Value, words: Value | int) -> Value:
         """A Step at the end of the list. Returns where its args go."""
@@ -196,12 +211,10 @@ class _Follower:
         each, stretch = cycles / real(threads), [dispatch.tasks]
         with e.when(each > real(plan.stretch_cycles), stretch):
             stretch[0] = rounded_up(real(dispatch.tasks) * real(plan.stretch_cycles) / cycles) * threads
-        unchecked = self._head("unchecked", F64) + each
-        may_stop = unchecked > real(plan.signal_cycles)
-        step = Step(0, dispatch.function, dispatch.tasks, threads, stretch[0], may_stop.to(S64), kernel, cycles)
+        weight = rounded_down(each).minimum(plan.stretch_cycles) + _STEP_CYCLES
+        step = Step(0, dispatch.function, dispatch.tasks, threads, stretch[0], weight, kernel, cycles)
         e.store_words(pointer, step)
         e.store(self._head("link", POINTER), pointer)
         self._set_head("link", pointer)
         self._set_head("cycles", self._head("cycles", F64) + cycles)
-        self._set_head("unchecked", may_stop.select(0, unchecked))
         return pointer.at(STEP_BYTES)

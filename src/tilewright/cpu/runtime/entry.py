@@ -169,7 +169,7 @@ def _run(e: Emitter, call: _Call) -> None:
     with e.when(python.checks >= Checks.OVERLAP):
         call.give_if(e.call("overlap", plan, operands, returns=S64).ne(0), OVERLAP)
     call.give_if(call.length(1) - THREAD_BYTES < table.scratch_bytes, SMALL_ARENA)
-    is_long, user = table.cycles.bitcast(F64) > PARALLEL_CYCLES, e.stack(16)
+    is_long, user = (table.cycles.bitcast(F64) > PARALLEL_CYCLES) | table.frame.ne(0), e.stack(16)
     with e.when(is_long):
         e.store_words(user, [call.own, e.call(python.PyEval_SaveThread.to(POINTER), returns=POINTER)])
     should_stop = is_long.select(e.symbol("should_stop"), e.constant(0, POINTER))

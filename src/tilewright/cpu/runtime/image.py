@@ -15,14 +15,13 @@ from tilewright.cpu.codegen.binder import SMALL_TABLE
 from tilewright.cpu.codegen.emitter import words_in
 from tilewright.cpu.codegen.linker import Linked
 from tilewright.cpu.runtime import native
-from tilewright.cpu.runtime.native import Bound
+from tilewright.cpu.runtime.native import TOO_LARGE_MESSAGE, Bound
 from tilewright.cpu.runtime.table import Plan, Table
 from tilewright.cpu.runtime.threads import prepare_workers
 from tilewright.cpu.target.isa import Isa
 from tilewright.engine.machine import DONE
 
 _MOST_GUESSED = 1 << 18  # words, so that one long call does not make the later tables large
-TOO_LARGE_MESSAGE = "program: the sizes are too large"
 
 
 @dataclass(eq=False)

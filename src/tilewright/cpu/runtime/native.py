@@ -16,15 +16,17 @@ from tilewright.core.lifetimes import immortal
 from tilewright.core.memory import Data, Memory
 from tilewright.cpu.codegen import jit
 from tilewright.cpu.codegen.args import THREAD_BYTES
+from tilewright.cpu.codegen.binder import TOO_LARGE
 from tilewright.cpu.codegen.emitter import words_in
 from tilewright.cpu.runtime import forking, threads
 from tilewright.cpu.runtime.entry import SMALL_ARENA, Checks, Entry, Python
-from tilewright.cpu.runtime.table import Step, Table
+from tilewright.cpu.runtime.table import Step, Stepping, Table, offset_of
 from tilewright.cpu.target.isa import PORTABLE
 from tilewright.engine.machine import DONE, MISMATCH
 
 ENTRY = Entry(PORTABLE)
 KINDS = (*PUBLIC, *UNPACKED.values())
+TOO_LARGE_MESSAGE = "program: the sizes are too large"
 _METH_FASTCALL = 0x80
 _SLACK = 1 << 20  # bytes in an arena, since a decoder needs a little more at every token
 _dtypes = immortal(np.array([(id(dtype.opaque), 0) for dtype in KINDS], np.int64))
@@ -81,8 +83,8 @@ class Bound:
             arena = self._arena()
             status = self._run[checks](self._table, arena, *arrays)
         spare.append(arena)
-        if status > 0:
-            raise InvalidArgument(self._faults[status - 1])
+        if status and (status > 0 or status == TOO_LARGE):
+            raise InvalidArgument(self._faults[status - 1] if status > 0 else TOO_LARGE_MESSAGE)
         return status
 
     def run_checked(self, arrays: Sequence[Data], may_overlap: bool = False) -> int:
@@ -96,23 +98,16 @@ class Bound:
 
     def time_steps(self, arrays: Sequence[Data]) -> list[float]:
         """Runs the kernels one by one, and returns the seconds that each took, over all its steps if it is repeated."""
-        seconds, spare = [0.0] * len(self._faults), list[Array]()
-        with contextlib.suppress(IndexError):  # one arena for all the steps, which no other caller may take meanwhile
-            spare.append(_arenas.pop())
-        taken, head = self._opaque(arrays), self.head
-        for address, step in self.steps():
-            alone = np.array(head._replace(first=address, stop=step.next))
-            bound, start = Bound(alone, self._dtypes, self._faults, self), time.perf_counter()
-            bound.run(taken, Checks.LAYOUTS, spare)
-            spent, shares = time.perf_counter() - start, self._parts(address, step)
+        seconds = [0.0] * len(self._faults)
+        for address, step, spent in self._stepped(arrays):
+            shares = self._parts(address, step)
             for kernel, share in shares.items():  # kernels that run as one are told apart by estimate alone
                 seconds[kernel] += spent * share / sum(shares.values())
-        _arenas.extend(spare)
         return seconds
 
-    def cycles(self) -> tuple[float, float]:
-        """The work that the schedules estimate: in all, and of each kernel's busiest thread."""
-        steps = [step for _, step in self.steps()]
+    def cycles(self, arrays: Sequence[Data]) -> tuple[float, float]:
+        """The work that the schedules estimate for a run: in all, and of each kernel's busiest thread."""
+        steps = [step for _, step, _ in self._stepped(arrays)]
         rounds = (step.cycles / step.tasks * math.ceil(step.tasks / step.threads) for step in steps)
         return sum(step.cycles for step in steps), sum(rounds)
 
@@ -123,12 +118,29 @@ class Bound:
     def steps(self, address: int | None = None) -> Iterator[tuple[int, Step]]:
         address = self.head.first if address is None else address
         while address:
-            words = self.words(address, words_in(Step))
-            yield address, (step := Step(*words.tolist())._replace(cycles=float(words[-1:].view(np.float64)[0])))
+            yield address, (step := self._step(address))
             address = step.next
 
-    def words(self, address: int, count: int) -> Array:
-        return self._table[(address - address_of(self._table)) // 8 :][:count]
+    @staticmethod
+    def words(address: int, count: int) -> Array:
+        return np.frombuffer((ctypes.c_int64 * count).from_address(int(address)), np.int64)
+
+    def _step(self, address: int) -> Step:
+        words = self.words(address, words_in(Step))
+        return Step(*words.tolist())._replace(cycles=float(words[-1:].view(np.float64)[0]))
+
+    def _stepped(self, arrays: Sequence[Data]) -> Iterator[tuple[int, Step, float]]:
+        """Runs one step at a time, and gives its address and its seconds."""
+        taken, head, spare = self._opaque(arrays), np.array(self.head._replace(stepping=Stepping.FIRST)), list[Array]()
+        with contextlib.suppress(IndexError):  # one arena for all the steps, which no other caller may take meanwhile
+            spare.append(_arenas.pop())
+        bound = Bound(head, self._dtypes, self._faults, self)
+        while address := bound.head.first:
+            step, start = self._step(address), time.perf_counter()
+            bound.run(taken, Checks.LAYOUTS, spare)
+            yield address, step, time.perf_counter() - start
+            head[offset_of(Table, "stepping") // 8] = Stepping.LATER
+        _arenas.extend(spare)
 
     def _parts(self, address: int, step: Step) -> dict[int, float]:
         """The cycles of each kernel that a step runs."""

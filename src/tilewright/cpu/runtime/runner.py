@@ -4,15 +4,17 @@ A call is `solve`, `bind` if the sizes are new, `check`, `overlap` and `run`. No
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from tilewright.core.dtypes import BOOL, S32, S64
 from tilewright.cpu.codegen.args import THREAD_BYTES
+from tilewright.cpu.codegen.binder import TOO_LARGE
 from tilewright.cpu.codegen.emitter import Emitter, words_in
 from tilewright.cpu.codegen.jit import Code
 from tilewright.cpu.codegen.value import POINTER, Value
-from tilewright.cpu.runtime.binding import STEP_BYTES, arguments_of, emit_binding, sources_of
+from tilewright.cpu.runtime.binding import DEFERRED_BYTES, STEP_BYTES, arguments_of, copied, emit_binding, sources_of
 from tilewright.cpu.runtime.pool import emit_pool
-from tilewright.cpu.runtime.table import Argument, Operand, Part, Plan, Source, Step, Table, offset_of
+from tilewright.cpu.runtime.table import Argument, Operand, Part, Plan, Source, Step, Stepping, Table, offset_of
 from tilewright.engine.machine import DONE
 from tilewright.engine.memory_plan import ABSOLUTE, FIRST_ARGUMENT, SCRATCH
 
@@ -116,27 +118,71 @@ def _overlap(e: Emitter) -> None:
 
 
 def _run(e: Emitter) -> None:
-    """Returns DONE, STOPPED if `should_stop(user)` has said so, or the number from 1 of a kernel that found a fault.
+    """Returns DONE, STOPPED if `should_stop(user)` has said so, TOO_LARGE, or the number from 1 of a kernel that found
+    a fault.
 
     The arena has the caller's local memory, and then the table's scratch memory.
     """
     with e.function("run", *[POINTER] * 6, returns=S64) as (pointer, operands, arena, control, should_stop, user):
         table, fault = e.load_words(Table, pointer), arena.at(THREAD_BYTES)
-        count = e.load_words(Plan, table.plan.to(POINTER)).arguments
-        bases = e.stack((count + FIRST_ARGUMENT) * 8)
+        plan = e.load_words(Plan, table.plan.to(POINTER))
+        bases = e.stack((plan.arguments + FIRST_ARGUMENT) * 8)
         e.store(bases.at(8 * ABSOLUTE), 0)
         e.store(bases.at(8 * SCRATCH), fault)
-        with e.loop(0, count) as number:
+        with e.loop(0, plan.arguments) as number:
             e.store(bases.at((number + FIRST_ARGUMENT) * 8), e.load_words(Operand, operands, number).data)
         e.store(fault, e.constant(0, S32))
-        cursor = [table.first]
-        with e.loop_while(lambda: cursor[0].ne(table.stop), cursor):
-            step = e.load_words(Step, at := cursor[0].to(POINTER))
-            with e.loop(0, step.tasks, step.stretch) as first:
+        frame = _Frame(e, fault.at(table.frame), plan)
+        with e.when(table.frame.ne(0) & table.stepping.ne(Stepping.LATER)):
+            frame.open(table._replace(scratch=fault))
+        state = [table.first, e.constant(0)]  # and the cycles since the last look at whether to stop
+        with e.loop_while(lambda: state[0].ne(0), state):
+            step = e.load_words(Step, at := state[0].to(POINTER))
+            state[0] = step.next
+            with e.loop(0, step.tasks, step.stretch, state) as first:
                 last, function = (first + step.stretch).minimum(step.tasks), step.function.to(POINTER)
-                e.call("share", control, function, at.at(STEP_BYTES), bases, arena, first, last, step.threads)
-                e.leave_if(e.load(fault, S32).ne(0), step.kernel + 1)
-                with e.when(step.may_stop.ne(0) & should_stop.to(S64).ne(0)):
+                with e.when(step.function.eq(0), state):
+                    state[0] = frame.follow(at.at(STEP_BYTES), step.next)
+                with e.when(step.function.ne(0)):
+                    e.call("share", control, function, at.at(STEP_BYTES), bases, arena, first, last, step.threads)
+                    e.leave_if(e.load(fault, S32).ne(0), step.kernel + 1)
+                state[1] += step.weight
+                with e.when((state[1] > plan.signal_cycles) & should_stop.to(S64).ne(0), state):
                     e.leave_if(e.call(should_stop, user, returns=S64).ne(0), STOPPED)
-            cursor[0] = step.next
+                    state[1] = e.constant(0)
+            with e.when(table.stepping.ne(Stepping.NONE)):
+                e.store(pointer.at(offset_of(Table, "first")), state[0])
+                e.leave(DONE)
         e.leave(DONE)
+
+
+class _Frame(NamedTuple):
+    """A run's own table, since threads share the bound one: its head, a copy of the registers, and a heap."""
+
+    e: Emitter
+    head: Value
+    plan: Plan
+
+    @property
+    def registers(self) -> Value:
+        return self.head.at(8 * words_in(Table)).at(self.plan.literals * 8)
+
+    @property
+    def heap(self) -> Value:
+        return self.registers.at(self.plan.registers * 8)
+
+    def open(self, table: Table) -> None:
+        self.e.store_words(self.head, table._replace(end=self.heap.at(DEFERRED_BYTES)))
+        words = self.plan.literals + self.plan.registers
+        copied(self.e, table.registers.to(POINTER), self.head.at(8 * words_in(Table)), words)
+
+    def follow(self, args: Value, following: Value) -> Value:
+        """Returns the next step. That is the first which the instructions make, where they jump, or `following`."""
+        e, (free, first, link) = self.e, (self.head.at(offset_of(Table, name)) for name in ("free", "first", "link"))
+        e.store(free, self.heap)
+        e.store(link, first)
+        code = e.load(args, POINTER), e.load(args.at(8), POINTER)
+        status = e.call("follow", self.head, e.constant(0, POINTER), self.registers, *code, returns=S64)
+        e.leave_if(status.ne(0), (status > 0).select(status, TOO_LARGE))
+        e.store(e.load(link, POINTER), following)
+        return e.load(first)

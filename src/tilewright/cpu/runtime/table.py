@@ -68,21 +68,32 @@ class Table(NamedTuple):
     layouts: Any  # for each argument, the address of its bytes' count and then each axis's size and stride
     scratch_bytes: Any
     first: Any  # Step
-    stop: Any  # the Step that does not run, or 0
+    stepping: Any  # a `Stepping`
     cycles: Any  # of all the steps, as the bits of an f64
-    unchecked: Any  # while binding: the same since the last look at whether to stop,
-    link: Any  # and where the next Step's address goes
+    link: Any  # while binding: where the next Step's address goes
+    registers: Any  # where the plan's literals start, with its registers after them
+    frame: Any  # 0, or where in the scratch memory a run has a table of its own, for the deferred instructions
+    scratch: Any  # in that table: the scratch memory's address
+
+
+class Stepping(IntEnum):
+    """A profile runs one step at a time, each time with `first` where the last one left off."""
+
+    NONE, FIRST, LATER = range(3)
 
 
 class Step(NamedTuple):
-    """A kernel whose args follow. Threads share out its tasks."""
+    """A kernel whose args follow. Threads share out its tasks.
+
+    Without a `function`, the args are where some deferred instructions start and stop.
+    """
 
     next: Any
     function: Any
     tasks: Any
     threads: Any
     stretch: Any  # of tasks
-    may_stop: Any  # after each stretch
+    weight: Any  # the cycles of a stretch, roughly
     kernel: Any  # its number in the program
     cycles: Any
 
