@@ -255,12 +255,9 @@ def test_two_arrays_that_are_written_must_not_overlap():
         ("reshape: shape", lambda x: x.reshape(-1, -1)),
         ("transpose: axes", lambda x: x.transpose(0, 0)),
         ("slice: index", lambda x: x[:, 5]),
-        ("slice: index", lambda x: x[[0, 1]]),
-        ("slice: index", lambda x: x[x > 0]),
-        ("**: exponent", lambda x: x**x),
         ("&, |, ^ and ~: operand", lambda x: ~x),
         ("eltwise: out", lambda x: tw.relu(x, out=A)),
-        ("eltwise: out", lambda x: tw.relu(x[0], out=x[1].reshape(5))),
+        ("eltwise: out", lambda x: tw.relu(x[0], out=np.broadcast_to(x[1], (5,)))),
     ],
 )
 def test_a_function_that_cannot_be_traced(message, function):

@@ -8,8 +8,8 @@ from tilewright.core.errors import invalid
 from tilewright.primitives.base.dropout import PROBABILITY, Dropout
 from tilewright.primitives.base.graph import Graph
 from tilewright.primitives.base.operation import Operation
-from tilewright.primitives.movement.views import Reshape, Slice, Transpose, ViewOperation
-from tilewright.reference import formulas, stochastic
+from tilewright.primitives.movement.views import ViewOperation
+from tilewright.reference import formulas, movement, stochastic
 from tilewright.reference.numbers import cast, to_stored
 from tilewright.reference.operands import Operands
 from tilewright.reference.quantization import quantized
@@ -22,7 +22,7 @@ def run(graph: Graph, inputs: list[Array], sizes: Sizes) -> list[Array]:
     with np.errstate(all="ignore"):
         for node in graph.nodes:
             read = Operands(node, arrays, sizes)
-            result = (_view if isinstance(node.operation, ViewOperation) else result_of)(node.operation, read)
+            result = (movement.view if isinstance(node.operation, ViewOperation) else result_of)(node.operation, read)
             if node.in_place:
                 arrays[node.result][...] = result
             else:
@@ -55,14 +55,3 @@ def dropped(value: Array, dropout: Dropout, read: Operands) -> tuple[Array, Arra
         raise invalid(f"{read.node.operation.name}: dropout.p", PROBABILITY, p)
     keeps = stochastic.kept(value.shape, p, read(dropout.seed).item(), read(dropout.offset).item())
     return np.where(keeps, value / np.float64(1 - p), 0), keeps
-
-
-def _view(op: Operation, read: Operands) -> Array:
-    match op:
-        case Transpose():
-            return read.arrays[op.src].transpose(op.axes)
-        case Reshape():
-            return read.arrays[op.src].reshape(read.shape)
-        case Slice():
-            return np.asarray(read.arrays[op.src][read.index(op.index)])
-    raise AssertionError(op.name)

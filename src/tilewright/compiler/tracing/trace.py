@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from tilewright.compiler.tracing.active import Handle, active
+from tilewright.compiler.tracing.reshapes import Reshapes
 from tilewright.core.arrays import CACHE_LINE, Array, address_of, addressable, aligned_bytes, strided
 from tilewright.core.clamps import clamps, unclamped
 from tilewright.core.desc import MAX_RANK, Desc
@@ -32,6 +33,7 @@ class Trace:
     def __init__(self) -> None:
         self.graph = Graph()
         self.integers: dict[Symbol, Value] = {}  # the inputs that may serve as slice bounds
+        self.reshapes = Reshapes(self.graph)
         self.device = HOST  # or the first GPU that data came from
         self._symbols: set[Symbol] = set()  # all that a call gives a value to
         self._writable: set[Value] = set()
@@ -122,6 +124,7 @@ class Trace:
 
     def finish(self, outputs: list[Value]) -> None:
         self.graph.outputs = outputs
+        self.reshapes.look_at(outputs)
         if self._identities:  # gradient rules record all that they can, and most of it is never needed
             self.graph.nodes = needed(self.without_identities(self.graph.nodes), outputs)[0]
 
@@ -161,13 +164,13 @@ class Trace:
     def append(self, node: Node) -> None:
         """Of an operation that has been checked."""
         operation = node.operation
-        # Whether a reshape shares memory depends on layouts that are not chosen yet, so it is never written.
-        is_read_only_view = isinstance(operation, ViewOperation) and operation.src not in self._writable
-        if not (node.in_place or is_read_only_view or isinstance(operation, Reshape)):
+        is_own = not isinstance(operation, ViewOperation) or (operation.is_writable and operation.src in self._writable)
+        if is_own and not node.in_place:
             self._writable.add(node.result)
         for argument, value in node.overwritten.items():
             self._refuse_unwritable(value, f"{operation.name}: {argument}")
         self._writable.update(node.extras)
+        self.reshapes.add(node)
         self.graph.nodes.append(node)
 
     def _checked(self, operation: Operation, ask: Checker, out: Any) -> Shape:
@@ -207,8 +210,8 @@ class Trace:
     def _refuse_unwritable(self, value: Value | None, where: str) -> Value:
         if value is None or value not in self._writable:
             raise InvalidArgument(
-                f"{where}: expected an input or a result, or a slice or transpose of one, "
-                "got a constant, a reshaped value or an array whose elements overlap"
+                f"{where}: expected an input or a result, or a slice, transpose or reshape of one, "
+                "got a constant, a read-only view or an array whose elements overlap"
             )
         return value
 
