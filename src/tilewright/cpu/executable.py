@@ -14,6 +14,8 @@ from tilewright.cpu.gemm.launch import ContractLaunch, NextWeights, next_weights
 from tilewright.cpu.loops.launch import NestLaunch, WindowLaunch
 from tilewright.cpu.runtime import native
 from tilewright.cpu.runtime.threads import get_num_threads
+from tilewright.cpu.serial.launch import SerialLaunch
+from tilewright.cpu.serial.schedule import with_arrays_in_threads
 from tilewright.cpu.target.isa import Isa
 from tilewright.engine.machine import Conditions, KernelInfo
 from tilewright.engine.memory_plan import MemoryPlan
@@ -22,12 +24,15 @@ from tilewright.kernels.control import Marker
 from tilewright.kernels.formula import Buffer
 from tilewright.kernels.plan import Contract, Kernel, Window
 from tilewright.kernels.repeat import gathered
+from tilewright.kernels.serial import Serial
 from tilewright.kernels.view import View
 
 
 def with_prepack(kernel: Kernel, isa: Isa) -> list[Kernel]:
     if isinstance(kernel, Contract):
         return prepack.with_prepack(kernel, isa)
+    if isinstance(kernel, Serial):
+        return [with_arrays_in_threads(kernel)]
     return with_split_kv(kernel) if isinstance(kernel, Attention) else [kernel]
 
 
@@ -39,6 +44,8 @@ def launch(kernel: Kernel, isa: Isa, following: NextWeights | None = None) -> La
     if isinstance(kernel, Contract):
         return ContractLaunch(kernel, isa, following)
     isa = isa.keeping_subnormals()
+    if isinstance(kernel, Serial):
+        return SerialLaunch(kernel, isa)
     return (isinstance(kernel, Window) and WindowLaunch.of(kernel, isa)) or NestLaunch(kernel, isa)
 
 

@@ -1,7 +1,7 @@
 """The Serial kernel: at each point of its kept axes, statements that run in order. `steps.py` writes them.
 
-A formula is worked out when its statement runs, from the variables and the memory as they are then. Index maps have terms
-for the kept axes alone, so a position that a loop or a variable gives is in a Load's computed offset.
+A formula is worked out when its statement runs, from the variables and the memory as they are then. Index maps have
+terms for the kept axes alone, so a position that a loop or a variable gives is in a Load's computed offset.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -154,6 +154,9 @@ class Serial(Kernel):
         found = nodes(formula for formulas in read for formula in formulas)
         return [node for node in found if isinstance(node, Load) and not self.is_private(node)]
 
+    def buffers(self) -> list[Buffer]:
+        return [*dict.fromkeys([*super().buffers(), *(buffer for buffer, _ in self.private)])]
+
     def ordered(self) -> set[Buffer]:
         """The buffers whose loads must stay in order with the stores."""
         return self.writes() | {buffer for buffer, _ in self.private}
@@ -162,7 +165,13 @@ class Serial(Kernel):
         return []
 
     def overwrites_its_input(self) -> bool:
-        return not self.reads().isdisjoint(self.writes())
+        """An element that a statement reads in order to replace it does not count."""
+        written = self.writes()
+        return any(
+            place.buffer in written and not (isinstance(statement, Write) and place is statement.place)
+            for statement in walk(self.body)
+            for place in nodes_of(Load, *statement.formulas())
+        )
 
     def dims(self) -> list[Dim]:
         return [*super().dims(), *(nbytes for _, nbytes in self.private)]

@@ -88,7 +88,7 @@ class Steps:
         self._mask = ALWAYS  # the turns of a parallel loop that the next statement is for
 
     def kernel(self, cycles: float, fault: str | None = None) -> Serial:
-        """`cycles` estimates the time for each of the `length` elements, and so decides how threads share the points."""
+        """`cycles` estimates the time for each of the `length` elements, to decide how threads share the points."""
         sizes, body, private = (*self.sizes, self._length), tuple(self._body), tuple(self._private)
         return Serial(sizes=sizes, body=body, cycles=cycles, private=private, fault=fault)
 

@@ -142,3 +142,6 @@ class Frame:
             base = self.e.field(self.bases.at(self.number(field) * 8), 0, POINTER)
             self._addresses[field] = base.at(self.e.field(self.fields, field.number + 1))
         return self._addresses[field]
+
+    def relocate(self, field: Field, pointer: Value) -> None:
+        self._addresses[field] = pointer

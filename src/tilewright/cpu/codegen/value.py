@@ -229,12 +229,14 @@ def _simplified(op: str, dtype: DType, a: Value, b: Value | None = None, c: Valu
     if b is None or c is not None or a.dtype.is_float:
         return None
     if a.known is not None and b.known is not None and op in _FOLDS and a.dtype in (S64, BOOL):
+        if b.known == 0 and op in ("div", "rem"):  # in code that never runs
+            return a
         return a.emitter.constant(_FOLDS[op](a.known, b.known), dtype, max(a.lanes, b.lanes))
     if a.known is not None and op in ("add", "mul", "and"):
         a, b = b, a
     if (op, b.known) in (("add", 0), ("sub", 0), ("mul", 1), ("div", 1), ("shl", 0), ("shr", 0)):
         return a
-    if (op, b.known) in (("mul", 0), ("rem", 1)):
+    if (op, b.known) in (("mul", 0), ("and", 0), ("rem", 1)):
         return a.lift(0)
     if dtype is BOOL and op == "and" and b.known is not None:
         return a if b.known else b

@@ -1,0 +1,54 @@
+"""The engine's entry point for a Serial, and its binder, which cuts the points into runs."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from tilewright.core.dims import ceil_div, product
+from tilewright.core.dtypes import F64
+from tilewright.cpu.codegen import jit
+from tilewright.cpu.codegen.args import TASK_CYCLES, Fields
+from tilewright.cpu.codegen.binder import Binder, Dispatch, Heap, baseline, real, rounded_up
+from tilewright.cpu.codegen.bytecode import Operand
+from tilewright.cpu.codegen.emitter import Emitter
+from tilewright.cpu.codegen.launch import Placing
+from tilewright.cpu.codegen.value import Value
+from tilewright.cpu.serial.emit import Points
+from tilewright.cpu.serial.schedule import choose
+from tilewright.cpu.target.isa import Isa
+from tilewright.kernels.serial import Serial
+
+_POINT_CYCLES = 10.0  # to find a point's indices and addresses
+
+
+class SerialProblem(NamedTuple):
+    function: Any
+    threads: Any
+    points: Any
+    length: Any
+    cycles_per_element: Any
+
+
+@dataclass(frozen=True)
+class SerialBinder(Binder):
+    header = Points
+
+    def bind(self, e: Emitter, parameters: Value, heap: Heap) -> tuple[Dispatch, Points[Value]]:
+        p = e.load_words(SerialProblem, parameters)
+        e.leave_if(p.points <= 0, 0)
+        cycles = real(p.points) * (real(p.length.maximum(0)) * p.cycles_per_element.bitcast(F64) + _POINT_CYCLES)
+        per_task = ceil_div(p.points, rounded_up(cycles / real(p.threads * TASK_CYCLES)) * p.threads)
+        return Dispatch(ceil_div(p.points, per_task), cycles, p.function), Points(per_task, p.points)
+
+
+class SerialLaunch:
+    """For a kernel that has been through `with_arrays_in_threads`."""
+
+    def __init__(self, kernel: Serial, isa: Isa) -> None:
+        self.schedule, self.fields = choose(kernel, isa), Fields(kernel.ordered())
+        self.binder = SerialBinder(baseline(isa.triple))
+        self.codes: list[jit.Code] = [self.schedule.emit(self.fields)]
+
+    def step(self, placing: Placing) -> tuple[SerialProblem, list[Operand]]:
+        *kept, length = (kernel := self.schedule.kernel).sizes
+        problem = SerialProblem(self.codes[0], placing.threads, product(kept), length, float(kernel.cycles))
+        return problem, placing.filled(self.fields)
