@@ -64,6 +64,8 @@ _OF_SOURCE: dict[str, Derivative] = {
     "asinh": lambda x, a, b: 1 / np.hypot(x, 1),
     "acosh": lambda x, a, b: 1 / np.sinh(np.arccosh(x)),
     "atanh": lambda x, a, b: 1 / (1 - x * x),
+    "cbrt": lambda x, a, b: abs(x) ** (-2 / 3) / 3,
+    "logb": lambda x, a, b: 0,
     "exp2": lambda x, a, b: np.exp2(x) * math.log(2),
     "log2": lambda x, a, b: 1 / x / math.log(2),
     "log10": lambda x, a, b: 1 / x / math.log(10),
@@ -100,6 +102,15 @@ def _binary(op: BinaryBackward, read: Operands) -> Array:
             return np.where((other == 0) & (own >= 0), 0, diff * np.float_power(other, own) * np.log(other))
         case "mod" | "fmod":
             return np.asarray(-diff * binary(other, own, "floor_div" if op.rule == "mod" else "trunc_div"))
+        case "rise" | "run":
+            slope = np.where(other == 0, 0, other / np.hypot(own, other) / np.hypot(own, other))
+            return np.asarray(diff * slope if op.rule == "rise" else -diff * slope)
+        case "hypot":
+            return np.asarray(diff * np.where(own == 0, 0, own / np.hypot(own, other)))
+        case "copysign":
+            return gated(diff, np.nan_to_num(np.sign(own)) * np.copysign(1, other))
+        case "ldexp":
+            return binary(diff, other, "ldexp")
         case "prelu src":
             return np.where(own > 0, diff, diff * other)
         case "prelu weights":

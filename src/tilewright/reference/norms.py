@@ -36,6 +36,9 @@ def _reduce(op: ReduceOp, read: Operands) -> Array:
             result = np.where(x.all(-1), x.prod(-1, np.float64), 0)
         case "mul":
             result = x.prod(-1)
+        case "max" | "min" if op.allows_empty:
+            ends = read.node.result.dtype.limits if is_exact(x) else (-np.inf, np.inf)
+            result = getattr(x, op.algorithm)(-1, initial=ends[op.algorithm == "min"])
         case "sum" | "max" | "min" | "argmax" | "argmin":
             result = getattr(x, op.algorithm)(-1)
         case _:
@@ -56,7 +59,7 @@ def _reduce_gradient(op: ReductionGradient, read: Operands) -> Array:
         case "mean":
             derivative = 1 / np.float64(math.prod(x.shape[axis] for axis in op.axis))
         case "max" | "min":
-            chosen = x == getattr(x, op.algorithm)(op.axis, keepdims=True)
+            chosen = x == getattr(x, op.algorithm)(op.axis, keepdims=True) if x.size else x
             derivative = chosen / chosen.sum(op.axis, keepdims=True)
         case "mul":
             rows, ends = _rows(x, op.axis), range(-len(op.axis), 0)

@@ -49,10 +49,11 @@ _ELTWISE: dict[str, Callable[[Array, float, float], Any]] = {
     "square": lambda x, a, b: x * x,
     "swish": lambda x, a, b: gated(x, logistic(a * x)) if a else x / 2,
     "erf": lambda x, a, b: np.asarray(np.frompyfunc(math.erf, 1, 1)(x), np.float64),
+    "logb": lambda x, a, b: np.where(np.isfinite(x) & (x != 0), np.frexp(x)[1] - 1, np.log2(abs(x))),
     "isnan": lambda x, a, b: np.isnan(x).astype(np.int64),
 }
-_IN_NUMPY = """acos acosh asin asinh atan atanh ceil cos cosh exp exp2 expm1 floor log log10 log1p log2 round sign
-sin sinh sqrt tan tanh trunc"""
+_IN_NUMPY = """acos acosh asin asinh atan atanh cbrt ceil cos cosh exp exp2 expm1 floor log log10 log1p log2 round
+sign sin sinh sqrt tan tanh trunc"""
 _ELTWISE |= {name: functools.partial(lambda name, x, *_: getattr(np, name)(x), name) for name in _IN_NUMPY.split()}
 WHOLE = {"ceil", "floor", "isnan", "round", "sign", "trunc"}
 _KEEP_INTEGERS = {"abs", "clip", "clip_v2", "linear", "relu", "square", *WHOLE}
@@ -74,6 +75,8 @@ def _trunc_div(a: Array, b: Array) -> Any:
 _BINARY: dict[str, Callable[[Array, Array], Any]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "ge", "gt", "le", "lt", "eq", "ne")},
     "div": np.true_divide,
+    **{name: getattr(np, name) for name in ("atan2", "hypot", "copysign", "gcd")},
+    "ldexp": lambda a, b: np.where(np.isnan(b), b, np.ldexp(a, np.clip(b, -9999, 9999).astype(np.int32))),
     "max": np.maximum,
     "min": np.minimum,
     "pow": _power,

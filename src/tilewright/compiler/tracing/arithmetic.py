@@ -21,7 +21,7 @@ from tilewright.core.sparse import Sparse, take_sparse
 from tilewright.core.tree import map_leaves
 from tilewright.primitives.base.graph import Value
 from tilewright.primitives.base.operation import Operation
-from tilewright.primitives.base.pointwise import BITWISE, COMPARISONS
+from tilewright.primitives.base.pointwise import COMPARISONS, OF_INTEGERS
 from tilewright.primitives.base.post import PostBinary
 from tilewright.primitives.elementwise.eltwise import Binary, Eltwise
 from tilewright.primitives.elementwise.guard import Guard
@@ -181,7 +181,7 @@ def _common_type(algorithm: str, *operands: Any) -> DType:
     """The one that NumPy computes in."""
     values = [*map(described, operands)]
     arrays = [value.dtype for value in values if not value.is_weak]
-    if algorithm in BITWISE and any(value.dtype.is_float for value in values):
+    if algorithm in OF_INTEGERS and any(value.dtype.is_float for value in values):
         raise invalid("&, |, ^, ~, << and >>: operands", "integers or booleans", [value.dtype for value in values])
     if algorithm == "div" or any(value.dtype.is_float for value in values):
         return _holding(arrays) if any(dtype.is_float for dtype in arrays) else F64

@@ -46,6 +46,22 @@ def normalized(x: V, least: float) -> tuple[V, V]:
     return subnormal.select(n - form.mantissa, n).to(S32), (bits - (n << form.mantissa)).bitcast(x.dtype)
 
 
+def logb(x: V) -> V:
+    """The whole part of log2(|x|)."""
+    a = x.magnitude()
+    return a.eq(0).select(-math.inf, (a < math.inf).select(normalized(a, 1)[0].to(x.dtype), a))
+
+
+def ldexp(x: V, n: V) -> V:
+    """x 2^n, for a float n whose fraction is dropped. Only the last product can round."""
+    form, a = FORMATS[x.dtype], x.magnitude()
+    own, mantissa = normalized(a, 1)
+    whole = n.eq(n).select(n, 0).clamp(-4 * form.bias, 4 * form.bias).to(S32)
+    total = (own + whole).clamp(2 - 2 * form.bias, 2 * form.bias).to(form.integer)
+    scaled = mantissa * power_of_two(total >> 1, x.dtype) * power_of_two(total - (total >> 1), x.dtype)
+    return n.eq(n).select(((a > 0) & (a < math.inf)).select(copysign(scaled, x), x), n)
+
+
 def nearest_integer(x: V, factor: float = 1) -> tuple[V, V]:
     """To `x * factor`, as a float and as an integer. It must lie well within the mantissa."""
     form = FORMATS[x.dtype]

@@ -81,3 +81,10 @@ def atan(x: Expr) -> Expr:
     t = is_low.select(a, is_high.select(-1, a - 1)) / is_low.select(1, is_high.select(a, a + 1))
     eighths = is_low.select(0, is_high.select(x.lift(2), 1))
     return copysign(_angle(eighths, t, t * _series(t * t, lambda k: (-1) ** k / (2 * k + 1), 8, 20)), x)
+
+
+def atan2(y: Expr, x: Expr) -> Expr:
+    a, b = y.magnitude(), x.magnitude()
+    angle = atan(a.eq(b).select(a.eq(0).select(0, x.lift(1)), a / b))  # 0 / 0 and inf / inf have their own angles
+    is_left = x.bitcast(FORMATS[x.dtype].integer) < 0
+    return copysign(is_left.select(_angle(x.lift(4), -angle, x.lift(0)), angle).magnitude(), y)

@@ -57,6 +57,8 @@ def call_ufunc(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], kwargs: di
         [kwargs["out"]] = kwargs["out"]
     if method == "__call__":
         return call(ufunc, name, inputs, kwargs)
+    if method == "reduce":  # which shares its composite with a function such as `np.sum`, but not its default
+        kwargs.setdefault("axis", 0)
     return call((ufunc, method), f"{name}.{method}", inputs, kwargs)
 
 

@@ -10,7 +10,7 @@ from tilewright.compiler.tracing.active import active
 from tilewright.compiler.tracing.trace import leaked
 from tilewright.compiler.tracing.traced import Traced
 from tilewright.core.dims import Symbolic
-from tilewright.core.dtypes import BOOL, DType
+from tilewright.core.dtypes import BOOL, F32, DType
 from tilewright.core.errors import invalid
 from tilewright.core.tree import leaves
 from tilewright.ops.tracing import current_trace
@@ -66,6 +66,11 @@ def promoted(*operands: Any) -> list[Any]:
     """All as arrays of their common type."""
     dtype = common_type(*operands)
     return [cast(x, dtype) for x in operands]
+
+
+def widened(x: Any) -> Any:
+    """A float of under 32 bits in f32, for the steps towards a result that is rounded once."""
+    return cast(x, F32) if type_of(x).is_float and type_of(x).bits < 32 else x
 
 
 def recorded(operation: Operation, dtype: DType) -> Any:

@@ -85,7 +85,7 @@ ELTWISE = {
     "sign": Algorithm(lambda x, a, b: (x > 0).select(1, (x < 0).select(-1, x)), on_integers=True),
     "trunc": _rounding(f.trunc),
 }
-_EXPONENTIAL = f.exp, f.exp2, f.expm1, f.log, f.log2, f.log10, f.log1p, f.erf
+_EXPONENTIAL = f.exp, f.exp2, f.expm1, f.log, f.log2, f.log10, f.log1p, f.logb, f.cbrt, f.erf
 _CIRCULAR = f.sin, f.cos, f.tan, f.asin, f.acos, f.atan
 _HYPERBOLIC = f.sinh, f.cosh, f.tanh, f.asinh, f.acosh, f.atanh
 ELTWISE |= {function.__name__: _of_floats(function) for function in (*_EXPONENTIAL, *_CIRCULAR, *_HYPERBOLIC)}
@@ -132,18 +132,37 @@ def _power(a: Expr, b: Expr) -> Expr:
     return ((b < 0) & abs(a).ne(1)).select(0, result)
 
 
-BITWISE: dict[str, Callable[[Expr, Expr], Expr]] = {
+def _gcd(a: Expr, b: Expr) -> Expr:
+    """Euclid's."""
+    a, b = abs(a).to(U64), abs(b).to(U64)
+
+    def next_pair(a: Expr, b: Expr) -> tuple[Expr, ...]:
+        rest = a % b.maximum(1)  # the lanes that have finished divide too
+        return rest.ne(0), b, rest
+
+    return iterate(next_pair, b.ne(0), [a, b])[0].to(S64)
+
+
+OF_REALS: dict[str, Callable[[Expr, Expr], Expr]] = {
+    "div": operator.truediv,
+    "atan2": f.atan2,
+    "hypot": f.hypot,
+    "copysign": lambda a, b: f.copysign(abs(a), b),
+    "ldexp": f.ldexp,
+}
+OF_INTEGERS: dict[str, Callable[[Expr, Expr], Expr]] = {
     "and": operator.and_,
     "or": operator.or_,
     "xor": operator.xor,
     "shl": lambda a, b: (b & -64).eq(0).select(a << (b & 63), 0),
     "shr": lambda a, b: a >> (b < 0).select(63, b.minimum(63)),
+    "gcd": _gcd,
 }
 _GROWING = {"add": operator.add, "sub": operator.sub, "mul": operator.mul}
-_WIDE = ("pow", "floor_div", "trunc_div", "mod", "fmod", "shl", "shr")  # on integers these work in s64
+_WIDE = ("pow", "floor_div", "trunc_div", "mod", "fmod", "shl", "shr", "gcd")  # on integers these work in s64
 BINARY = {
     **_GROWING,
-    "div": operator.truediv,
+    **OF_REALS,
     "max": Expr.maximum,
     "min": Expr.minimum,
     **COMPARISONS,
@@ -152,9 +171,9 @@ BINARY = {
     "trunc_div": lambda a, b: _divided(a, b, floors=False)[0],
     "mod": lambda a, b: _divided(a, b, floors=True)[1],
     "fmod": lambda a, b: _divided(a, b, floors=False)[1],
-    **BITWISE,
+    **OF_INTEGERS,
 }
-POST_BINARY = {name: BINARY[name] for name in BINARY if name not in BITWISE}  # for post-ops, which may meet floats
+POST_BINARY = {name: BINARY[name] for name in BINARY if name not in OF_INTEGERS}  # for post-ops, which may meet floats
 
 
 def read_eltwise(ask: Checker, algorithm: Any, alpha: Any, beta: Any) -> tuple[str, float, float]:
@@ -188,7 +207,7 @@ def eltwise(x: Expr, algorithm: str, alpha: float, beta: float, real: DType) -> 
 
 
 def binary(a: Expr, b: Expr, algorithm: str, real: DType) -> Expr:
-    common = real if algorithm == "div" else common_type(a, b, real)
+    common = real if algorithm in OF_REALS else common_type(a, b, real)
     if common is S32 and (algorithm in _WIDE or (algorithm in _GROWING and not (_is_byte(a) and _is_byte(b)))):
         common = S64
     result: Expr = BINARY[algorithm](a.to(common), b.to(common))

@@ -89,10 +89,11 @@ FROM_SOURCE: dict[str, Rule] = {
     "asinh": lambda dy, x, a, b: dy / (abs(x) > 2.0**28).select(abs(x), x.fma(x, 1).sqrt()),
     "acosh": lambda dy, x, a, b: dy / ((x - 1).sqrt() * (x + 1).sqrt()),
     "atanh": lambda dy, x, a, b: dy / ((1 - x) * (1 + x)),
+    "cbrt": lambda dy, x, a, b: dy / (f.cbrt(x) * f.cbrt(x) * 3),
     "exp2": lambda dy, x, a, b: dy * (f.exp2(x) * math.log(2)),
     "log2": lambda dy, x, a, b: dy * (1 / math.log(2)) / x,
     "log10": lambda dy, x, a, b: dy * (1 / math.log(10)) / x,
-    **dict.fromkeys(("ceil", "floor", "isnan", "round", "sign", "trunc"), lambda dy, x, a, b: dy.lift(0)),
+    **dict.fromkeys(("ceil", "floor", "isnan", "logb", "round", "sign", "trunc"), lambda dy, x, a, b: dy.lift(0)),
 }
 FROM_RESULT: dict[str, Rule] = {
     "clip_v2": _between,
@@ -110,6 +111,11 @@ def _of_extremum(dy: Expr, loses: Expr, ties: Expr) -> Expr:
     return loses.select(0, ties.select(dy * 0.5, dy))
 
 
+def _over_length(value: Expr, x: Expr, y: Expr) -> Expr:
+    """It is 0 at the origin."""
+    return value.eq(0).select(0, value / f.hypot(x, y))
+
+
 # Of dy, the operand whose gradient this is, and the other one.
 OF_BINARY: dict[str, Callable[[Expr, Expr, Expr], Expr]] = {
     "divisor": lambda dy, x, other: -dy * (other / x / x),
@@ -119,6 +125,11 @@ OF_BINARY: dict[str, Callable[[Expr, Expr, Expr], Expr]] = {
     "exponent": lambda dy, x, other: (other.eq(0) & (x >= 0)).select(0, dy * (f.power_of(other, x) * f.log(other))),
     "mod": lambda dy, x, other: -dy * BINARY["floor_div"](other, x),
     "fmod": lambda dy, x, other: -dy * BINARY["trunc_div"](other, x),
+    "rise": lambda dy, x, other: dy * _over_length(_over_length(other, x, other), x, other),
+    "run": lambda dy, x, other: -dy * _over_length(_over_length(other, x, other), x, other),
+    "hypot": lambda dy, x, other: dy * _over_length(x, x, other),
+    "copysign": lambda dy, x, other: FROM_SOURCE["abs"](dy * f.copysign(x.lift(1), other), x, 0, 0),
+    "ldexp": lambda dy, x, other: f.ldexp(dy, other),
     "prelu src": lambda dy, x, other: (x > 0).select(dy, dy * other),
     "prelu weights": lambda dy, x, other: (other > 0).select(0, dy * other),
 }

@@ -82,7 +82,7 @@ class Binary(Pointwise):
 
     def check(self, ask: Checker) -> Shape:
         ask.choice("algorithm", self.algorithm, pointwise.BINARY)
-        for name in self.operands if self.algorithm in pointwise.BITWISE else ():
+        for name in self.operands if self.algorithm in pointwise.OF_INTEGERS else ():
             if not is_integral(operand := getattr(self, name)):
                 raise ask.error(name, f"integers or booleans for {self.algorithm}", first_type(operand))
         return super().check(ask)
@@ -107,6 +107,12 @@ class Binary(Pointwise):
                 ops = BinaryBackward(a, b, diff, self.algorithm), BinaryBackward(b, a, diff, self.algorithm)
             case "pow":
                 ops = BinaryBackward(a, b, diff, "base"), BinaryBackward(b, a, diff, "exponent")
+            case "atan2":
+                ops = BinaryBackward(a, b, diff, "rise"), BinaryBackward(b, a, diff, "run")
+            case "hypot":
+                ops = BinaryBackward(a, b, diff, "hypot"), BinaryBackward(b, a, diff, "hypot")
+            case "copysign" | "ldexp":
+                return _recorded(self, tape, diff, BinaryBackward(a, b, diff, self.algorithm))
             case "mod" | "fmod":
                 return {"a": diff, "b": tape(BinaryBackward(b, a, diff, self.algorithm), gradient_type(b, diff))}
             case _:  # the rest are piecewise constant

@@ -34,6 +34,7 @@ class ReduceOp(Operation):
     p: float = 2.0
     eps: float = 0.0
     has_headroom: bool = False  # for a mean of floats: where their sum overflows, that of smaller ones takes over
+    allows_empty: bool = False  # for max and min, which then give the least and the greatest value of the type
 
     def check(self, ask: Checker) -> Shape:
         shape, given = self.src.shape, self.axis
@@ -46,7 +47,7 @@ class ReduceOp(Operation):
         self.p, self.eps = ask.number("p", self.p), ask.number("eps", self.eps)
         if not 1 <= self.p < float("inf"):
             raise ask.error("p", "a finite number of at least 1", self.p)
-        if self.algorithm in ("max", "min", *SEARCHES):
+        if self.algorithm in ("max", "min", *SEARCHES) and not self.allows_empty:
             for axis in self.axis:
                 ask.at_most(1, shape[axis], "src", f"an element to take the {self.algorithm} of", shape)
         return tuple(1 if axis in self.axis else shape[axis] for axis in self.shown)
@@ -91,6 +92,8 @@ class ReduceOp(Operation):
         last, [value] = space.reduction(self.axis, [Reduction(op, x)])
         if self.algorithm == "mean":
             value = value.to(F64 if is_whole else real) / size(space.count(self.axis)).to(F64 if is_whole else real)
+        elif self.allows_empty and is_whole:
+            value = value.clamp(*stored(self.src).dtype.limits)
         return last, value
 
     def _search(self, space: Space, x: Expr) -> tuple[PendingReduce, Expr]:
