@@ -66,6 +66,10 @@ def _as_number(name: str) -> Callable[["Symbolic", Any], Any]:
     return method
 
 
+def _ordering(name: str) -> Callable[["Symbolic", Any], Any]:
+    return lambda self, other: _as_number(name)(self, other) if is_user_asking() else self._undecided()
+
+
 def _arithmetic(name: str, function: Callable[[Dim, Dim], Dim]) -> tuple[Callable[["Symbolic", Dim], Dim], ...]:
     """The method and the reflected one."""
 
@@ -135,7 +139,7 @@ def _divide(a: Dim, b: Dim) -> Dim:
 class Symbolic:
     """A polynomial in run-time dimensions. `==` holds where two are provably equal, or one is the other's name.
 
-    A user's traced function gets an error where the answer depends on the call, and from hashing, which hides that.
+    Where the answer depends on the call, a user gets a traced bool. Hashing would hide that, and so is an error.
     """
 
     def __init__(self, terms: Mapping[_Product, int]) -> None:
@@ -173,14 +177,15 @@ class Symbolic:
         return product([self] * exponent) if is_size else _as_number("__pow__")(self, exponent)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
-        if method == "__call__" and not kwargs and ufunc in _ON_SIZES and is_integer(inputs[0]):
+        is_decided = ufunc not in (np.equal, np.not_equal) or not is_user_asking()
+        if method == "__call__" and not kwargs and ufunc in _ON_SIZES and is_integer(inputs[0]) and is_decided:
             return _ON_SIZES[ufunc](int(inputs[0]), self)  # this is how `np.int64(2) * n` arrives
         return self._traced().__array_ufunc__(ufunc, method, *inputs, **kwargs)
 
     def _traced(self) -> Any:
         return imported("tilewright.ops.numpy.operands").traced(self)  # which lies above this layer
 
-    def __eq__(self, other: object) -> bool:
+    def __eq__(self, other: object) -> Any:
         if isinstance(other, Symbolic) and self.terms == other.terms:
             return True
         if isinstance(other, str):
@@ -189,7 +194,15 @@ class Symbolic:
             return False
         if not isinstance(other, Symbolic | numbers.Number):
             return NotImplemented  # an array or a traced value compares each element
-        return False if _differs(self, other) else bool(self._undecided())
+        return False if _differs(self, other) else self._traced() == other
+
+    def __ne__(self, other: object) -> Any:
+        is_unequal = not self.__eq__(other)
+        if not is_unequal or isinstance(other, str) or not is_user_asking():
+            return is_unequal
+        if not isinstance(other, Symbolic | numbers.Number):
+            return NotImplemented
+        return _differs(self, other) or self._traced() != other
 
     def __hash__(self) -> int:
         return self._undecided() if is_user_asking() else self._hash
@@ -217,12 +230,8 @@ class Symbolic:
             raise TypeError(f"{self} is known only at run time")
         return self.__int__()  # type: ignore[no-any-return]
 
-    def _ordered(self, other: object) -> Any:
-        is_array = not isinstance(other, Symbolic | numbers.Number)
-        return NotImplemented if is_array and is_user_asking() else self._undecided()
-
     __bool__ = _undecided
-    __lt__ = __le__ = __gt__ = __ge__ = _ordered
+    __lt__, __le__, __gt__, __ge__ = map(_ordering, ("__lt__", "__le__", "__gt__", "__ge__"))
 
     def __repr__(self) -> str:
         def atom(a: Symbol | Call) -> str:

@@ -35,6 +35,7 @@ BINARY |= {"lt": np.less, "le": np.less_equal, "gt": np.greater, "ge": np.greate
 BINARY |= {"eq": np.equal, "ne": np.not_equal, "min": np.minimum, "max": np.maximum}
 BINARY |= {"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor}
 BINARY |= {"shl": np.left_shift, "shr": np.right_shift}
+ALGORITHMS = {ufunc: algorithm for algorithm, ufunc in BINARY.items()}
 _UFUNCS = BINARY | {"neg": np.negative, "pos": np.positive, "abs": np.abs, "square": np.square, "matmul": np.matmul}
 _ON_BOOLEANS = {"and": "min", "or": "max", "xor": "ne"}  # the forms in which masks are recognised
 _AMBIGUOUS = {"u8": "uint8", "u4": "uint4", "f16": "float16"}  # to NumPy, their digits count bytes

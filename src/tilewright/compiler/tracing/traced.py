@@ -12,7 +12,18 @@ from tilewright.compiler.tracing.methods import Methods
 from tilewright.compiler.tracing.trace import Trace, leaked
 from tilewright.core.callers import is_user_asking
 from tilewright.core.clamps import unclamped
-from tilewright.core.dims import FOR_ARRAYS, Dim, Shape, Symbolic, TracedShape, is_integer, is_static, product
+from tilewright.core.dims import (
+    FOR_ARRAYS,
+    Dim,
+    Shape,
+    Symbolic,
+    TracedShape,
+    is_integer,
+    is_static,
+    maximum,
+    minimum,
+    product,
+)
 from tilewright.core.dtypes import BOOL
 from tilewright.core.errors import InvalidArgument
 from tilewright.core.locks import imported
@@ -23,7 +34,7 @@ from tilewright.primitives.movement.indexing import Inside
 from tilewright.primitives.movement.views import Reshape, Slice, Transpose
 
 _ON_SIZES = {name: getattr(operator, name.replace("_", "")) for name in ("add", "sub", "mul", "floor_div", "mod")}
-_OPERATORS = {ufunc: algorithm for algorithm, ufunc in arithmetic.BINARY.items()}
+_ON_SIZES |= {"min": minimum, "max": maximum}
 
 
 def _numpy(module: str) -> Any:
@@ -47,18 +58,27 @@ def _as_size(operand: Any) -> Dim | None:
     return operand if isinstance(operand, Symbolic) else int(operand) if is_integer(operand) else None
 
 
+def size_from(algorithm: str, operands: Sequence[Any]) -> Dim | None:
+    """The result as a size, if the operands are sizes."""
+    sizes = [*map(_as_size, operands)]
+    return _ON_SIZES[algorithm](*sizes) if algorithm in _ON_SIZES and None not in sizes else None
+
+
+def _is_above(operand: Any) -> bool:
+    """Whether its own operators should answer, as those of complex values do. A torch tensor's priority is 1000."""
+    return bool(getattr(operand, "__array_priority__", 0) > 1000)
+
+
 def _binary(algorithm: str, flipped: bool = False) -> Callable[["Traced", Any], Any]:
-    def method(self: "Traced", other: Any) -> "Traced":
+    def method(self: "Traced", other: Any) -> Any:
+        if _is_above(other):
+            return NotImplemented
         pair = (_listed(other), self) if flipped else (self, _listed(other))
         trace = self._tracing(algorithm)
         if algorithm == "pow":
             return self._wrap(arithmetic.power(trace, arithmetic.operand(trace, pair[0], "**: base"), pair[1]))
         a, b = (arithmetic.operand(trace, x, f"{algorithm}: operand") for x in pair)
-        result = self._wrap(arithmetic.binary(trace, algorithm, a, b))
-        sizes = [*map(_as_size, pair)]
-        if algorithm in _ON_SIZES and None not in sizes:
-            result._dim = _ON_SIZES[algorithm](*sizes)
-        return result
+        return Traced(trace, arithmetic.binary(trace, algorithm, a, b), size_from(algorithm, pair))
 
     return method
 
@@ -98,12 +118,14 @@ class Traced(Methods, Handle):
         return _numpy("dispatch").call(function, f"{function.__module__}.{function.__name__}", args, kwargs)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        if any(map(_is_above, inputs)):
+            return NotImplemented
         if method == "__call__" and not kwargs and isinstance(inputs[0], np.ndarray | np.generic):
             # This is how `array + traced` arrives, and it has the operators' types.
             if ufunc is np.matmul:
                 return self._product(*inputs)
-            if ufunc in _OPERATORS:
-                return _binary(_OPERATORS[ufunc], flipped=True)(self, inputs[0])
+            if ufunc in arithmetic.ALGORITHMS:
+                return _binary(arithmetic.ALGORITHMS[ufunc], flipped=True)(self, inputs[0])
         return _numpy("dispatch").call_ufunc(ufunc, method, inputs, kwargs)
 
     @property
@@ -144,22 +166,27 @@ class Traced(Methods, Handle):
         return self._wrap(arithmetic.cast(self._tracing("astype"), self._value, dtype))
 
     def __getitem__(self, index: Any) -> "Traced":
+        if _has_arrays(entries := index if isinstance(index, tuple) else (index,)):
+            result: Traced = _numpy("indexing").read(self, entries)
+            return result
+        view = self._view(entries)
+        is_element = self.shape and not view.shape and not any(entry is ... for entry in entries)
+        return view.astype(view._value.dtype) if is_element else view  # NumPy's scalar does not see later writes
+
+    def _view(self, entries: tuple[Any, ...]) -> "Traced":
         def sized(entry: Any) -> Any:
             if isinstance(entry, Inside):
                 return Inside(sized(entry.entry))
             is_slice = isinstance(entry, slice)
             return slice(sized(entry.start), sized(entry.stop), entry.step) if is_slice else self._trace.bound(entry)
 
-        if _has_arrays(entries := index if isinstance(index, tuple) else (index,)):
-            result: Traced = _numpy("indexing").read(self, entries)
-            return result
         return self._record(Slice, self, tuple(map(sized, entries)))
 
     def __setitem__(self, index: Any, values: Any) -> None:
         if _has_arrays(entries := index if isinstance(index, tuple) else (index,)):
             _numpy("indexing").write(self, entries, values)
             return
-        target = self if index is ... else self[index]
+        target = self if index is ... else self._view(entries)
         extra = getattr(values, "ndim", 0) - target.ndim
         if extra > 0 and isinstance(values, Traced | np.ndarray) and {*map(unclamped, values.shape[:extra])} == {1}:
             values = values[(0,) * extra + (...,)]  # NumPy drops leading axes of size 1
@@ -224,7 +251,8 @@ class Traced(Methods, Handle):
         return map(self.__getitem__, range(len(self)))
 
     def _undecided(self, advice: str = "use np.where, tw.cond or tw.while_loop") -> Any:
-        raise InvalidArgument(f"compile: {self} has no data yet, so Python cannot branch on it or read it; {advice}")
+        what = "a number is known only at run time" if self._value.is_weak else f"{self} has no data yet"
+        raise InvalidArgument(f"compile: {what}, so Python cannot branch on it or read it; {advice}")
 
     __bool__ = __int__ = __float__ = _undecided
 

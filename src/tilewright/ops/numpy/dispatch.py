@@ -12,7 +12,7 @@ import numpy as np
 from tilewright.compiler.tracing import arithmetic
 from tilewright.compiler.tracing.active import active
 from tilewright.compiler.tracing.trace import leaked
-from tilewright.compiler.tracing.traced import Traced
+from tilewright.compiler.tracing.traced import Traced, size_from
 from tilewright.core.errors import Unsupported
 from tilewright.ops import numpy as composites
 from tilewright.ops.numpy.operands import array, cast, is_weak, loop_types, type_of
@@ -75,11 +75,14 @@ def _pointwise(
     composite = _composite(ufunc, name)
     if others:
         raise Unsupported(f"compile: {name}: {min(others)} is not supported for traced values")
+    size = None if dtype is not None else size_from(arithmetic.ALGORITHMS.get(ufunc, ""), inputs)
     if dtype is not None or casting != "same_kind":
         inputs = tuple(map(cast, inputs, loop_types(ufunc, inputs, dtype, casting)))
     elif all(map(is_weak, inputs)):
         inputs = tuple(map(array, inputs))
     computed = composite(*inputs)
+    if size is not None:
+        computed._dim = size
     results = list(computed) if ufunc.nout > 1 else [computed]
     if where is not True:  # without `out`, NumPy leaves the other elements undefined
         kept = [result if old is None else old for result, old in zip(results, out or results)]

@@ -34,7 +34,7 @@ def _eltwise(algorithm: str, x: Any) -> Any:
 
 
 def _scaled(factor: float, x: Any) -> Any:
-    return recorded(Eltwise(x, "linear", factor), type_of(x))
+    return cast(widened(x) * factor, x.dtype)
 
 
 @implements(np.power)
