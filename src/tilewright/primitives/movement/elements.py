@@ -4,19 +4,17 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from tilewright.core.desc import Desc
-from tilewright.core.dims import Shape
+from tilewright.core.dims import Shape, evaluate, product
 from tilewright.core.dtypes import S64, DType
-from tilewright.kernels.formula import loop, reindex
-from tilewright.kernels.plan import Reduce, Store
 from tilewright.kernels.view import View
-from tilewright.primitives.base import pointwise
 from tilewright.primitives.base.checks import Checker
 from tilewright.primitives.base.graph import Operand, Value
-from tilewright.primitives.base.indices import element_at, identity, replaced
+from tilewright.primitives.base.indices import identity, replaced
 from tilewright.primitives.base.lowering import Lowering
 from tilewright.primitives.base.operation import Gradients, Operation, Tape, first_type
 from tilewright.primitives.elementwise.broadcast import Broadcast
-from tilewright.primitives.movement.gather import Gather
+from tilewright.primitives.movement.gather import Gather, positions
+from tilewright.primitives.movement.scatter import Selection, combining
 
 ALGORITHMS = ("set", "add", "mul", "max", "min")
 _ZERO: Any = 0.0
@@ -36,9 +34,13 @@ class GatherElements(Gather):
                 ask.at_most(count, extent, "indices", expected, given)
         return given
 
+    def selection(self, plan: Lowering) -> Selection:
+        shape, position = self.indices.shape, positions(plan, self.indices, self.src.shape[self.axis])
+        return Selection(shape, replaced(identity(len(shape)), self.axis, position))
+
     def lower(self, plan: Lowering) -> None:
-        position, dst = self.positions(plan), plan.result(like=[self.indices])
-        self.store_result(plan, dst, plan.read_at(self.src, replaced(identity(dst.desc.ndim), self.axis, position)))
+        selection, dst = self.selection(plan), plan.result(like=[self.indices])
+        self.store_result(plan, dst, selection.read(plan.read(self.src)))
 
     def gradient(self, tape: Tape, diff: Value) -> Gradients:
         zeros = tape(Broadcast(_ZERO, self.src.shape))
@@ -63,24 +65,22 @@ class ScatterElements(GatherElements):
         return first_type(self.src)
 
     def lower(self, plan: Lowering) -> None:
-        counts, axis, dst = self.indices.shape, self.axis, plan.result(like=[self.src])
-        rank, start = len(counts), plan.read(self.src)
-        # The copy has no stride of 0, along which the elements would look loop-invariant and be loaded only once.
-        positions = plan.stash(self.positions(plan), counts, S64, along=range(rank)).read()
-        own = [*map(loop, range(axis)), loop(rank - 1), *map(loop, range(axis, rank - 1))]  # `axis` comes last
-        update = plan.read_at(self.updates, own)
-        dtype = plan.real if start.dtype.is_float or update.dtype.is_float else S64
-        held = View.new(Desc.dense(dst.shape, dtype, dst.desc.order))
-        plan.add_map(dst.shape, held.write(start))
-
-        # With room for two, an axis of size 1 still names its index, so that its stores repeat.
-        wide = held.restrided(replaced(dst.shape, axis, 2), held.desc.strides)
-        place = element_at(wide, replaced(own, axis, *reindex([positions], own)))
-        value = update if self.algorithm == "set" else pointwise.binary(place, update, self.algorithm, plan.real)
-        plan.add(
-            Reduce(sizes=(*replaced(counts, axis), counts[axis]), reduced=1, stores=(Store(place, value.to(dtype)),))
-        )
-        self.store_result(plan, dst, held.read())
+        selection, dst = self.selection(plan), plan.result(like=[self.src])
+        start, updates = plan.read(self.src), plan.read_at(self.updates, identity(len(selection.shape)))
+        combine = combining(self.algorithm, plan.real)
+        wide = plan.real if start.dtype.is_float or updates.dtype.is_float else S64
+        if self.is_bare and (self.algorithm == "set" or dst.dtype is wide):
+            selection.write(plan, dst, updates, combine, start)
+            return
+        # The results wait in a wider type, so that each is rounded once.
+        held, count = View.new(Desc.dense(dst.shape, wide, dst.desc.order)), product(dst.shape)
+        if not self.is_bare or (isinstance(count, int) and count <= evaluate(product(selection.shape))):
+            selection.write(plan, held, updates, combine, start)
+            self.store_result(plan, dst, held.read())
+        else:  # only the selected part of `held` is ever touched
+            selection.write(plan, held, selection.read(start))
+            selection.write(plan, held, updates, combine)
+            selection.write(plan, dst, selection.read(held.read()), start=start)
 
     def gradient(self, tape: Tape, diff: Value) -> Gradients:
         """Where indices repeat under "set", each gets the gradient, as in PyTorch."""
