@@ -71,7 +71,7 @@ class Index(Operation):
 
 @dataclass(eq=False)
 class IndexPut(Index):
-    """`src`, with `updates` put where `Index` reads, or combined with what is there. Each step rounds, as NumPy's do."""
+    """`src`, with `updates` put where `Index` reads, or combined with what is there. Each step rounds, as in NumPy."""
 
     name = "index_put"
     operands: ClassVar[tuple[str, ...]] = ("src", "indices", "updates")
