@@ -3,16 +3,19 @@
 from dataclasses import replace
 
 from tilewright.compiler.passes.kernel.flow import Flow
-from tilewright.core.dims import Shape
+from tilewright.compiler.passes.kernel.inverse import is_affine
+from tilewright.core.dims import Shape, evaluate, product
 from tilewright.core.dtypes import F32
 from tilewright.kernels.conversion import decode, encode
 from tilewright.kernels.formula import Buffer, Expr, Load, axes_of, load, nodes, rewrite
-from tilewright.kernels.plan import Kernel
+from tilewright.kernels.plan import Kernel, Map, Reduce
 
 MAX_NODES = 512  # of a kernel's formulas, which bounds the time to fuse and to compile it
 MAX_STREAMS = 16  # with more, addresses spill and prefetching fails
 MAX_STORES = 4
 MIN_RUN = 16  # elements that an engine wants to find side by side
+LARGE = 1 << 14  # points. Fewer take microseconds anyway, and would not repay more code.
+REUSE = 8  # readings of each element, from which an operand is worth packing
 _ENCODING_NODES = 12  # the most that a rounding to 16 bits takes
 
 
@@ -24,6 +27,16 @@ def forwarded(flow: Flow, place: Load, stored: Expr, is_last_use: bool) -> dict[
             if part.dtype is F32 and encode(part, dtype) is stored:
                 given[decode(place, dtype)] = part
     return given
+
+
+def is_plain(kernel: Kernel) -> bool:
+    """Whether it is a Map or a Reduce that runs once, over the whole of its loops, in any order."""
+    is_nest = type(kernel) is Map or (type(kernel) is Reduce and bool(kernel.reductions) and not kernel.in_order)
+    return is_nest and not (kernel.window_axes or kernel.spans or kernel.repeat or kernel.fault)
+
+
+def is_large(kernel: Kernel) -> bool:
+    return evaluate(product(kernel.sizes)) >= LARGE and not kernel.is_rare
 
 
 def is_legal(kernel: Kernel) -> bool:
@@ -46,6 +59,12 @@ def is_contiguous(place: Load, axis: int | None) -> bool:
         return True
     is_even = all(divisor % MIN_RUN == 0 for divisor in place.divisors(axis))
     return place.stride(axis) in (0, 1) and is_even and axis not in axes_of(place.further)
+
+
+def is_reused(kernel: Kernel, place: Load) -> bool:
+    """Whether it is small beside the kernel's work, so that `pack.py` will see to any stride that it has."""
+    times = product(extent for axis, extent in enumerate(kernel.sizes) if axis not in axes_of(place))
+    return is_large(kernel) and evaluate(times) >= REUSE and is_affine(place) and place.buffer not in kernel.writes()
 
 
 def joined(flow: Flow, producer: Kernel, consumer: Kernel, number: int, link: Buffer) -> Kernel | None:

@@ -1,14 +1,14 @@
-"""Fusing a Map into the one kernel that reads it, which then computes its formula and loads nothing."""
+"""Fusing a Map into the kernel that reads it, which then computes its formula and loads nothing."""
 
 from dataclasses import replace
 
 from tilewright.compiler.passes.kernel.deferred import Deferred, deferred, expanded, most_nodes
 from tilewright.compiler.passes.kernel.flow import Flow
-from tilewright.compiler.passes.kernel.fusing import MAX_NODES, forwarded, is_contiguous, is_legal, unit_axis
+from tilewright.compiler.passes.kernel.fusing import MAX_NODES, forwarded, is_contiguous, is_legal, is_reused, unit_axis
 from tilewright.compiler.passes.kernel.inverse import RowMajorMap, position, split_for
 from tilewright.core.dims import evaluate, product
 from tilewright.kernels.formula import Expr, Load, axes_of, nodes, nodes_of, rewrite
-from tilewright.kernels.plan import Kernel, Map, Reduce
+from tilewright.kernels.plan import Kernel, Map, Reduce, stages
 
 FREE = 2  # operations that cost less than a load from memory
 CHEAP = 16  # those that may be done again in each pass over a row
@@ -42,20 +42,25 @@ def _inline(flow: Flow, number: int, may_repeat: bool, is_generator: bool = Fals
         return
     [(target, value)] = kernel.stores
     buffer = target.buffer
-    readers = flow.readers[buffer]
-    if buffer in flow.external or flow.producer(buffer) is None or len(readers) > 1:
+    readers = [*flow.readers[buffer]]
+    if buffer in flow.external or flow.producer(buffer) is None:
         return
-    if readers and not (_takes_formulas(flow.kernels[readers[0]]) and flow.can_move(number, readers[0])):
+    if len(readers) > 1 and (buffer in flow.roundings or not _is_outer(flow, number)):
+        return
+    if not all(_takes_formulas(flow.kernels[reader]) for reader in readers):
         return
     if not is_generator and any(map(flow.is_constant, readers)):  # small and common kernels are quicker to compile
         return
     work = sum(_WORK.get(node.op, 1) for node in nodes([value]))
     is_scalar = product(kernel.sizes) == 1 and not flow.is_constant(number)
     is_free = is_scalar or (work <= (CHEAP if is_generator else FREE) and _reads_no_more(flow, number))
-    if (not is_free and flow.is_constant(number)) or (row_major := RowMajorMap.of(kernel, target)) is None:
+    if not is_free and (flow.is_constant(number) or len(readers) > 1):
         return
-    if readers:  # with none, it only goes
-        reader = readers[0]
+    if (row_major := RowMajorMap.of(kernel, target)) is None:
+        return
+    for reader in readers:  # with none, it only goes
+        if not flow.can_move(number, reader):
+            return
         if (fused := _into(flow, row_major, flow.kernels[reader], is_free, may_repeat and work <= CHEAP)) is None:
             return
         if not is_generator:  # those go forwards, so the reader's own turn is still to come
@@ -66,6 +71,11 @@ def _inline(flow: Flow, number: int, may_repeat: bool, is_generator: bool = Fals
 
 def _takes_formulas(kernel: Kernel) -> bool:
     return type(kernel) in (Map, Reduce) and not (kernel.window_axes or kernel.spans or kernel.repeat)
+
+
+def _is_outer(flow: Flow, number: int) -> bool:
+    """Whether it makes much from little, as `x[:, None] - y` does. Each reader then does better to work it out."""
+    return bool(loads := flow.loads[number]) and all(is_reused(flow.kernels[number], place) for place in loads)
 
 
 def _reads_no_more(flow: Flow, number: int) -> bool:
@@ -81,7 +91,8 @@ def _reads_no_more(flow: Flow, number: int) -> bool:
 def _into(flow: Flow, row_major: RowMajorMap, reader: Kernel, is_free: bool, may_repeat: bool) -> Kernel | None:
     [(target, value)] = row_major.kernel.stores
     buffer, given = target.buffer, dict[Expr, Expr]()
-    places = [place for place in reader.loads() if place.buffer is buffer]
+    loads = reader.loads()
+    places = [place for place in loads if place.buffer is buffer]
     visits = evaluate(product(reader.sizes)) * len(places)
     is_once = visits <= evaluate(product(row_major.kernel.sizes)) and not buffer.is_constant
     if not is_free and not (is_once and (may_repeat or _passes(reader, places[0]) == 1)):
@@ -97,7 +108,7 @@ def _into(flow: Flow, row_major: RowMajorMap, reader: Kernel, is_free: bool, may
         # A Map can transpose what it reads once. Anywhere else the copy was what made the loads quick.
         if found.quotients or not (is_once and type(reader) is Map):
             axis = unit_axis(place, reader.sizes)
-            if not all(is_contiguous(each, axis) for each in nodes_of(Load, moved)):
+            if not all(is_contiguous(x, axis) or x in loads or is_reused(reader, x) for x in nodes_of(Load, moved)):
                 return None
         given |= forwarded(flow, place, moved, is_last_use=True)
     fused = reader.rewritten(lambda formulas: rewrite(formulas, given=given))
@@ -108,5 +119,5 @@ def _into(flow: Flow, row_major: RowMajorMap, reader: Kernel, is_free: bool, may
 
 def _passes(reader: Kernel, place: Load) -> int:
     """At most how often it goes over `place`."""
-    formulas = [[reduction.term] for reduction in reader.reductions] + [[store.value for store in reader.stores]]
-    return sum(place in nodes_of(Load, *each) for each in formulas)
+    terms = ([reader.reductions[number].term for number in stage] for stage in stages(reader.reductions))
+    return sum(place in nodes_of(Load, *each) for each in (*terms, [store.value for store in reader.stores]))

@@ -6,10 +6,10 @@ So a softmax or a norm that a graph spells out in reductions and pointwise steps
 from dataclasses import replace
 
 from tilewright.compiler.passes.kernel.flow import Flow
-from tilewright.compiler.passes.kernel.fusing import is_contiguous, joined, unit_axis
+from tilewright.compiler.passes.kernel.fusing import is_contiguous, is_plain, joined, unit_axis
 from tilewright.compiler.passes.kernel.inverse import is_affine
 from tilewright.kernels.formula import Accumulator, Affine, Load, accumulator, axes_of, loop, nodes_of, reindex, rewrite
-from tilewright.kernels.plan import Kernel, Map, Reduce
+from tilewright.kernels.plan import Kernel
 
 MAX_REDUCTIONS = 4
 
@@ -31,10 +31,7 @@ def fuse_rows(flow: Flow) -> None:
 
 
 def _is_simple(flow: Flow, number: int) -> bool:
-    kernel = flow.kernels[number]
-    is_nest = type(kernel) is Map or (type(kernel) is Reduce and bool(kernel.reductions) and not kernel.in_order)
-    is_special = kernel.window_axes or kernel.spans or kernel.repeat or kernel.fault
-    return is_nest and not is_special and not flow.is_constant(number)
+    return is_plain(flow.kernels[number]) and not flow.is_constant(number)
 
 
 def _joined(flow: Flow, producer: Kernel, number: int, link: Load) -> Kernel | None:

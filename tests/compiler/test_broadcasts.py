@@ -1,0 +1,69 @@
+"""Functions of every pair of points: nothing of the size of all pairs is stored, and the results are NumPy's."""
+
+import numpy as np
+import pytest
+
+import tilewright as tw
+from tests.support import assert_same, f32, integers
+from tilewright.compiler.passes import planned
+from tilewright.compiler.tracing.tracer import trace
+from tilewright.core.dims import evaluate
+from tilewright.kernels.plan import TargetInfo
+
+
+def distances(x, y):
+    return ((x[:, None] - y) ** 2).sum(-1)
+
+
+def nearest(x, y):
+    return distances(x, y).min(1)
+
+
+def forces(x, y):
+    offsets = y - x[:, None]
+    return (offsets * (offsets**2).sum(-1, keepdims=True)).sum(1)
+
+
+def two_readers(x, y):
+    gaps = x[:, None, 0] - y[:, 0]
+    return (gaps * gaps).sum(0).max() + np.maximum(gaps, 0).sum(1)
+
+
+@pytest.mark.parametrize(
+    "function, width", [(distances, 3), (distances, 20), (nearest, 2), (forces, 3), (two_readers, 2)]
+)
+def test_no_intermediate_value_has_an_element_for_each_pair(function, width):
+    x, y = integers(150, width), integers(130, width)
+    assert_same(tw.compile(function, x, y)(x, y), function(x, y))
+    plan = planned(trace(function, (x, y)).graph, TargetInfo((), lambda dtype, n: 16))
+    scratch = {buffer for kernel in plan.kernels for buffer in kernel.writes()} - {plan.outputs[0].buffer}
+    assert max(evaluate(buffer.nbytes) for buffer in scratch) < len(x) * len(y)
+
+
+def test_run_time_sizes_and_a_constant_operand(isa):
+    y = integers(130, 3)
+    program = tw.compile(lambda x, z: (distances(x, y), distances(x, z), forces(x, y)), f32("n", 3), f32("m", 3))
+    for n, m in (37, 50), (0, 5), (5, 0), (1, 1):
+        x, z = integers(n, 3), integers(m, 3, seed=1)
+        for got, expected in zip(program(x, z), (distances(x, y), distances(x, z), forces(x, y))):
+            assert_same(got, expected)
+
+
+def test_an_operand_that_is_written_between_two_readers_of_its_differences():
+    def function(x, y):
+        gaps = x[:, None] - y
+        first = gaps.sum(0)
+        y += 1
+        return first, gaps.sum(1)
+
+    x, y = integers(150), integers(130)
+    for got, expected in zip(tw.compile(function, x, y)(x, y.copy()), function(x, y.copy())):
+        assert_same(got, expected)
+
+
+def test_short_reductions_keep_nan_and_the_first_of_equal_values():
+    x = integers(9000, 3)
+    x[::7, 1] = np.nan
+    results = tw.compile(lambda x: [tw.reduce(x, name, 1) for name in ("argmax", "min", "mul", "sum")], x)(x)
+    for got, expected in zip(results, (x.argmax(1), x.min(1), x.prod(1), x.sum(1))):
+        assert_same(got, expected)
