@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from tilewright.core.dims import Dim
 from tilewright.core.dtypes import S32, S64, DType
-from tilewright.kernels.formula import Expr
+from tilewright.kernels.formula import Expr, size
 from tilewright.kernels.steps import Position, Steps
 
 LONGEST = 1 << 32  # row, since a position has half a word
@@ -54,7 +54,7 @@ class Items:
     def sort(self, count: Expr | Dim) -> None:
         """Sorts the first `count`. It halves them evenly, and goes depth first so that short runs stay in the cache."""
         s = self._steps
-        total, depth = s.variable(count), s.variable(1)
+        total, depth = s.variable(count if isinstance(count, Expr) else size(count)), s.variable(1)
         with s.while_(total > total.lift(_LEAF) << depth - 1):
             s.set(depth, depth + 1)
         leaves = s.variable(total.lift(1) << depth - 1)

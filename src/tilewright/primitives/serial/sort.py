@@ -80,7 +80,8 @@ def _least(s: Steps, keys: Row, length: Dim, k: Dim) -> Items:
     The row is dealt into at least 2 k groups, and the bound is the k-th of their minima, since k keys are within that.
     If candidates pile up even so, the best k of them give a closer bound. So the worst input takes O(n log k).
     """
-    groups = ceil_div(maximum(2 * k, minimum(length // 64, _GROUPS)), 16) * 16
+    groups = ceil_div(maximum(2 * k, minimum(length // 64 + 1, _GROUPS)), 16) * 16
+    step = groups * minimum(maximum(length // (512 * groups), 1), 8)  # of a very long row, a sample is enough
     chunk, greatest = maximum(groups, _CHUNK), (dtype := keys.formula.dtype).limits[1]
     items, minima = Items(s, dtype, minimum(2 * chunk, length)), s.array(dtype, minimum(groups, length))
     bound, count, n = s.variable(greatest, dtype), s.variable(0), size(length)
@@ -88,7 +89,7 @@ def _least(s: Steps, keys: Row, length: Dim, k: Dim) -> Items:
         with s.when(size(2 * groups) <= n):
             with s.parallel(groups) as i:
                 minima[i] = keys[i]
-            with s.loop(length - groups + 1, groups, groups) as start, s.parallel(groups) as i:
+            with s.loop(length - groups + 1, step, step) as start, s.parallel(groups) as i:
                 minima[i] = minima[i].minimum(keys[start + i])
             with s.parallel(groups) as i:
                 items[i] = Item.of(minima[i], i)
@@ -100,6 +101,6 @@ def _least(s: Steps, keys: Row, length: Dim, k: Dim) -> Items:
                 s.set(count, count + ((key < bound) | (count < size(k))).to(S64))  # a tie loses to k earlier ones
             with s.when((count > size(chunk)) | stop.eq(n)):
                 items.sort(count)
-                s.set(count, k)
+                s.set(count, size(k))
                 s.set(bound, items[k - 1].key)
     return items
