@@ -6,6 +6,7 @@ from typing import NamedTuple
 from tilewright.compiler import constants, report
 from tilewright.compiler.call.interface import Interface
 from tilewright.compiler.lower import Plan
+from tilewright.compiler.padding import padded
 from tilewright.compiler.passes import planned
 from tilewright.compiler.tracing.signature import Signature
 from tilewright.core.dims import Sizes, evaluate
@@ -29,8 +30,9 @@ class Build(NamedTuple):
 
 
 def built(signature: Signature, machine: Machine, has_code: bool = True, tune: bool = False) -> Build:
+    signature, trimming = padded(signature)
     graph, plan = signature.graph, planned(signature.graph, machine.target_info)
-    interface = Interface.of(signature, plan)
+    interface = Interface.of(signature, plan, trimming)
     if not has_code:
         return Build(plan, None, interface)
     kernels, resident = constants.fold(plan, graph, machine)

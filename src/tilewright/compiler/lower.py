@@ -10,16 +10,18 @@ import numpy as np
 from tilewright.core.arrays import Array
 from tilewright.core.desc import Desc
 from tilewright.core.devices import HOST
-from tilewright.core.dims import Symbol, Symbolic, evaluate, variable
+from tilewright.core.dims import Symbol, Symbolic, evaluate, symbols, variable
 from tilewright.core.dtypes import BF16, F16, DType
 from tilewright.core.errors import Unsupported
 from tilewright.core.memory import desc_of, device_of
 from tilewright.core.tree import leaves
+from tilewright.kernels.control import Marker, Require, jumps, measured
 from tilewright.kernels.formula import Buffer
 from tilewright.kernels.plan import Kernel, TargetInfo
 from tilewright.kernels.view import View
-from tilewright.primitives.base.graph import Graph, Node, Requirement, Value, needed, stored
+from tilewright.primitives.base.graph import Graph, Node, Requirement, Value, gaps, needed, stored
 from tilewright.primitives.base.lowering import Lowering
+from tilewright.primitives.control import sizes
 from tilewright.primitives.elementwise.eltwise import Binary
 from tilewright.primitives.elementwise.quantize import Quantize
 from tilewright.primitives.elementwise.reorder import Reorder
@@ -71,13 +73,25 @@ def lower(graph: Graph, target_info: TargetInfo) -> Plan:
         taken.add(view.buffer)
         outputs.append(view)
 
-    # A check goes first where it can, so that nothing has been written when it fails.
-    written = {buffer for kernel in lowering.kernels for buffer in kernel.writes()}
-    kernels = sorted(lowering.kernels, key=lambda kernel: kernel.fault is None or bool(kernel.reads() & written))
+    kernels, requirements = _with_checks_first(lowering.kernels), lowering.requirements
     constants = {value: (view, views[value]) for value, view in captured.items()}
     roundings = _roundings(graph, views, aliases)
-    findings = lowering.notes, lowering.by_winograd, lowering.requirements, target_info
+    findings = lowering.notes, lowering.by_winograd, requirements, target_info
     return Plan(graph, kernels, inputs, outputs, constants, overwritten, roundings, views, *findings)
+
+
+def _with_checks_first(kernels: list[Kernel]) -> list[Kernel]:
+    """A check goes first where it can, so that nothing has been written when it fails."""
+    written, unknown = {buffer for kernel in kernels for buffer in kernel.writes()}, measured(kernels).keys()
+    inside = {number for start, end in jumps(kernels).items() for number in range(start, end)}
+
+    def stays(number: int) -> bool:
+        kernel = kernels[number]
+        if kernel.fault is None or isinstance(kernel, Marker) or number in inside:
+            return True
+        return bool(kernel.reads() & written or symbols(kernel.dims()) & unknown)
+
+    return [kernels[number] for number in sorted(range(len(kernels)), key=stays)]
 
 
 def _host_constant(graph: Graph, value: Value) -> Array | None:
@@ -109,10 +123,15 @@ def _lower_nodes(graph: Graph, lowering: Lowering, aliases: Aliases) -> set[Buff
             raise Unsupported("slice: cannot read a slice of a blocked layout that has been written since")
 
     nodes, wanted = needed(graph.nodes, graph.outputs)
+    unknown = sizes.measured(nodes).keys()
     lowering.unused |= {value for node in nodes for value in (node.result, *node.extras)} - wanted
     for node in nodes:
         refuse_stale(leaves(node.operation).values())
+        first, earlier = len(lowering.kernels), len(lowering.requirements)
         lowering.lower(node)
+        if unknown & symbols(dim for requirement in lowering.requirements[earlier:] for dim in requirement[:2]):
+            required, lowering.requirements[earlier:] = gaps(lowering.requirements[earlier:]).items(), []
+            lowering.kernels[first:first] = [Require(gap=gap, fault=message) for gap, message in required]
         unchecked[aliases.base(node.result)].append(node.result)
         for argument, target in node.overwritten.items():
             base = aliases.base(target)

@@ -11,7 +11,7 @@ import numpy as np
 from tilewright.compiler.call.binding import Binder
 from tilewright.compiler.call.engines import Arrays, BoundCall, CompiledEngine, Engine, ReferenceEngine
 from tilewright.compiler.call.interface import Interface
-from tilewright.compiler.call.shortcuts import Shortcut
+from tilewright.compiler.call.shortcuts import NOTHING, Shortcut
 from tilewright.compiler.tracing.active import Handle, active
 from tilewright.compiler.tracing.signature import Signature
 from tilewright.core import devices, verbose
@@ -74,7 +74,8 @@ class Program:
         signature, graph = interface.signature, interface.signature.graph
         resolved = (own if desc.is_any else desc for own, desc in zip(interface.descs, graph.inputs.values()))
         self.inputs: tuple[Any, ...] = refill(signature.inputs, resolved)
-        outputs = refill(signature.outputs, interface.descs[interface.count :])
+        descs = interface.descs[interface.count :]
+        outputs = interface.trimming.described(descs) if interface.trimming else refill(signature.outputs, descs)
         self.outputs: tuple[Any, ...] = outputs if isinstance(outputs, tuple) else () if outputs is None else (outputs,)
         self._scalars = {number: value for number, value in enumerate(graph.inputs) if value.is_weak}
         self._bounds = {number: graph.bounds[value] for number, value in self._scalars.items() if value in graph.bounds}
@@ -87,15 +88,17 @@ class Program:
         """Runs on `arrays`, nested as the function takes them. Returns its results, in `out` if that is given."""
         try:
             if (shortcut := self._shortcut) and (result := shortcut(arrays, out)) is not None:
-                return result
+                return None if result is NOTHING else result
         except MemoryError:  # it allocates for the last call's sizes before it looks at this one's, and nothing has run
             self._shortcut = None
-        signature = self._interface.signature
+        signature, trimming = self._interface.signature, self._interface.trimming
+        if trimming and out is not None:
+            raise Unsupported("program: out: the shape of a result depends on the data, so none can be given")
         given = signature.flat_inputs(arrays) + ([] if out is None else signature.flat_outputs(out))
         if (trace := active.get()) and any(isinstance(item, Handle | Symbolic) for item in given):
             return imported("tilewright.compiler.tracing.nesting").call_traced(trace, self._signature, arrays, out)
         results = self._run(given)
-        return out if out is not None else refill(signature.outputs, results)
+        return out if out is not None else trimming(results) if trimming else refill(signature.outputs, results)
 
     @cached_property
     def kernels(self) -> tuple[KernelInfo, ...]:

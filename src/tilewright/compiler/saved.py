@@ -26,6 +26,7 @@ from tilewright.primitives.base.dropout import Dropout
 from tilewright.primitives.base.graph import Graph, Node, Requirement, Value
 from tilewright.primitives.base.operation import Operation
 from tilewright.primitives.base.post import PostOp
+from tilewright.primitives.control.blocks import Block
 from tilewright.primitives.elementwise.guard import Guard
 from tilewright.primitives.movement.indexing import Span
 
@@ -34,6 +35,7 @@ VERSION = 2
 _CLASSES: dict[str, type] = {"node": Node, "requirement": Requirement, "span": Span, "symbol": Symbol, "call": Call}
 _CLASSES |= {"graph": Graph, "desc": Desc, "quantized": Quantized, "dropout": Dropout, "sparse": Sparse}
 _CLASSES |= {"function": Function, "guard": Guard}  # only front ends import Guard, so `_tags` might not find it
+_CLASSES |= {"block": Block}
 _STORED_AS: dict[tuple[type, str], str] = {(Symbol, "hint"): "typical"}  # a renamed field keeps its stored name
 
 

@@ -1,15 +1,19 @@
 """Runs a traced graph, one node after another."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from tilewright.core.arrays import Array
-from tilewright.core.dims import Sizes
-from tilewright.core.errors import invalid
+from tilewright.core.dims import Sizes, Symbol, evaluate, symbols
+from tilewright.core.errors import InvalidArgument, invalid
 from tilewright.primitives.base.dropout import PROBABILITY, Dropout
-from tilewright.primitives.base.graph import Graph
+from tilewright.primitives.base.graph import Graph, Node, Requirement, Value
 from tilewright.primitives.base.operation import Operation
+from tilewright.primitives.control.blocks import Block, Cond, Control, WhileLoop
+from tilewright.primitives.control.sizes import MeasureSlice
 from tilewright.primitives.movement.views import ViewOperation
-from tilewright.reference import formulas, movement, stochastic
+from tilewright.reference import control, formulas, movement, stochastic
 from tilewright.reference.numbers import cast, to_stored
 from tilewright.reference.operands import Operands
 from tilewright.reference.quantization import quantized
@@ -20,14 +24,53 @@ def run(graph: Graph, inputs: list[Array], sizes: Sizes) -> list[Array]:
     arrays = dict(zip(graph.inputs, inputs, strict=True))
     arrays |= {value: np.array(data) for value, data in graph.constants.items()}  # copied, as a result may be one
     with np.errstate(all="ignore"):
-        for node in graph.nodes:
-            read = Operands(node, arrays, sizes)
-            result = (movement.view if isinstance(node.operation, ViewOperation) else result_of)(node.operation, read)
+        _run(graph.nodes, graph.requirements, arrays, dict(sizes))
+    return [arrays[value] for value in graph.outputs]
+
+
+def _run(
+    nodes: Sequence[Node], requirements: Sequence[Requirement], arrays: dict[Value, Array], sizes: dict[Symbol, int]
+) -> None:
+    requirements = _check(requirements, sizes)
+    for node in nodes:
+        op, read = node.operation, Operands(node, arrays, sizes)
+        if isinstance(op, MeasureSlice):
+            sizes |= zip(op.most, control.measure(op, read))
+            requirements = _check(requirements, sizes)
+        elif isinstance(op, Control):
+            arrays |= zip(node.extras, _control(op, read))
+        else:
+            result = (movement.view if isinstance(op, ViewOperation) else result_of)(op, read)
             if node.in_place:
                 arrays[node.result][...] = result
             else:
                 arrays[node.result] = result
-    return [arrays[value] for value in graph.outputs]
+
+
+def _check(requirements: Sequence[Requirement], sizes: Sizes) -> list[Requirement]:
+    """Returns those whose sizes are not known yet."""
+    later = []
+    for requirement in requirements:
+        if not symbols(requirement[:2]) <= sizes.keys():
+            later.append(requirement)
+        elif evaluate(requirement.high - requirement.low, sizes) < 0:
+            raise InvalidArgument(requirement.message)
+    return later
+
+
+def _control(op: Control, read: Operands) -> list[Array]:
+    def results(block: Block, *state: Array) -> list[Array]:
+        arrays = dict(zip(block.parameters, (*state, *(read.arrays[value] for value in op.captured)), strict=True))
+        _run(block.nodes, block.requirements, arrays, dict(read.sizes))
+        return [np.array(arrays[value]) for value in block.results]
+
+    if isinstance(op, Cond):
+        return results(op.blocks[0 if read(op.predicate).any() else 1])
+    assert isinstance(op, WhileLoop)
+    state = [np.array(read.arrays[value]) for value in op.state]
+    while results(op.blocks[0], *state)[0].any():
+        state = results(op.blocks[1], *state)
+    return state
 
 
 def result_of(op: Operation, read: Operands) -> Array:

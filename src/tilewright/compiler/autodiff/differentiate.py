@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from tilewright.compiler.autodiff.branches import WRITES, cond_gradients
 from tilewright.compiler.autodiff.steps import alone, changed, made_by, steps_of
 from tilewright.compiler.autodiff.versions import remove_writes
 from tilewright.compiler.tracing.trace import Trace
@@ -13,6 +14,7 @@ from tilewright.core.errors import InvalidArgument, Unsupported
 from tilewright.core.tree import leaves
 from tilewright.primitives.base.graph import Node, Value, needed
 from tilewright.primitives.base.operation import Gradients, Operation
+from tilewright.primitives.control.blocks import Cond, Control
 from tilewright.primitives.elementwise.eltwise import Binary
 from tilewright.primitives.elementwise.reorder import Reorder
 from tilewright.primitives.movement.views import Reshape, ViewOperation
@@ -51,6 +53,12 @@ class Pullback:
         for node in self.nodes:
             operands = leaves(node.operation).values()
             depends = not self.active.isdisjoint(operands)
+            if (
+                isinstance(op := node.operation, Control)
+                and depends
+                and any(x.dtype.is_float for x in op.filled.values())
+            ):
+                raise Unsupported(WRITES.format(op.name))
             if node.in_place:
                 if node.result in self.active:
                     raise _unwritable(node)
@@ -86,6 +94,8 @@ class Pullback:
         diff = diffs.get(node.result) or self._zeros(node.result)
         if operation.dropout is not None:  # it stands alone by now, and is its own gradient
             gradients: Gradients = {"src": tape(changed(operation, src=diff))}
+        elif isinstance(operation, Cond):
+            gradients = cond_gradients(self.trace, operation, tape.extra_diffs, self.active, Pullback)
         else:
             gradients = operation.gradient(tape, diff)
         for name in operation.operands:

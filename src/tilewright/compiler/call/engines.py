@@ -127,7 +127,7 @@ class BoundCall:
     @cached_property
     def shortcut(self) -> Shortcut | None:
         engine = self.engine
-        if not engine.has_shortcuts or not engine.results or not all(desc.is_array for desc in self.binding.descs):
+        if not engine.has_shortcuts or not all(desc.is_array for desc in self.binding.descs):
             return None
         return shortcut(engine.interface, engine.machine, engine.executable, self.binding, self.bound)
 

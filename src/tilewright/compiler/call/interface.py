@@ -3,10 +3,12 @@
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
+from tilewright.compiler.call.trimming import Trimming
 from tilewright.compiler.tracing.signature import Signature
 from tilewright.core.desc import Desc
 from tilewright.core.dims import Dim
 from tilewright.kernels.view import View
+from tilewright.primitives.base.graph import gaps
 
 if TYPE_CHECKING:
     from tilewright.compiler.lower import Plan
@@ -21,15 +23,15 @@ class Interface:
     firsts: list[int]  # the first that is the same array, as an input that is handed back is
     written: list[int]  # among the inputs
     gaps: dict[Dim, str]  # what must not be negative, and the first message that says so
+    trimming: Trimming | None = None  # if `signature` is the padded form of the function
 
     @staticmethod
-    def of(signature: Signature, plan: "Plan") -> "Interface":
-        views, firsts, gaps = [*plan.inputs, *plan.outputs], dict[View, int](), dict[Dim, str]()
-        for low, high, message in dict.fromkeys((*signature.graph.requirements, *plan.requirements)):
-            gaps.setdefault(high - low, message)
+    def of(signature: Signature, plan: "Plan", trimming: Trimming | None) -> "Interface":
+        views, firsts = [*plan.inputs, *plan.outputs], dict[View, int]()
+        required = gaps((*plan.graph.requirements, *plan.requirements))
         written = [number for number, view in enumerate(plan.inputs) if view.buffer in plan.overwritten]
         numbers = [firsts.setdefault(view, number) for number, view in enumerate(views)]
-        return Interface(signature, [view.desc for view in views], numbers, written, gaps)
+        return Interface(signature, [view.desc for view in views], numbers, written, required, trimming)
 
     @property
     def count(self) -> int:

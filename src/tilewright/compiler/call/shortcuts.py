@@ -21,6 +21,7 @@ from tilewright.primitives.base.graph import Value
 RECENT_BYTES = 1 << 18  # of bindings that a program keeps. A large one binds in a small part of a call's time.
 # From a call's arguments and `out` to its result, or to None if they must take the long way.
 Shortcut = Callable[[tuple[Any, ...], Any], Any]
+NOTHING = object()  # what one gives for a function that returns None
 
 
 class _State(NamedTuple):
@@ -32,7 +33,7 @@ class _State(NamedTuple):
 
 
 def shortcut(interface: Interface, machine: Machine, runnable: Runnable, binding: Binding, bound: Bound) -> Shortcut:
-    signature, count = interface.signature, interface.count
+    signature, count, model = interface.signature, interface.count, interface.signature.outputs
     places = interface.positions[count:]
     sizing = _Sizing(interface, machine, runnable, binding)
     state, has_one_result = sizing.state(bound, sizing.allocators(binding.sizes)), isinstance(signature.outputs, Value)
@@ -42,12 +43,17 @@ def shortcut(interface: Interface, machine: Machine, runnable: Runnable, binding
         quick = _to_results(sizing, state, places)
     if binding.for_torch:
         quick = functools.partial(_with_tensors, interface.written, quick)
-    if not has_one_result:
-        model = signature.outputs
+    if interface.trimming:
+        quick = functools.partial(_new_results, interface.trimming, quick)
+    elif not places:
+        quick = functools.partial(_new_results, lambda _: NOTHING if model is None else refill(model, ()), quick)
+    elif not has_one_result:
         is_flat = type(model) in (tuple, list) and all(isinstance(item, Value) for item in model)
         build = type(model) if is_flat else functools.partial(refill, model)
         quick = functools.partial(_nested, flattener(model, lambda _: None), build, quick)
-    unwrap = _unwrapped if binding.has_memory and min(places) >= count else None  # an input is handed back as it came
+    unwrap = (
+        _unwrapped if binding.has_memory and min(places, default=count) >= count else None
+    )  # an input is handed back as it came
     if not unwrap and all(isinstance(nest, Value) and not nest.is_weak for nest in signature.inputs):
         return quick
     return functools.partial(_flattened, flattener(signature.inputs, lambda x: _boxed if x.is_weak else unwrap), quick)
@@ -161,6 +167,10 @@ def _nested(
         return (results := shortcut(arrays, None)) and build(results)
     found: list[Any] = []
     return out if flatten(out, found) and shortcut(arrays, found) else None
+
+
+def _new_results(build: Callable[[list[Any]], Any], shortcut: Shortcut, arrays: tuple[Any, ...], out: Any) -> Any:
+    return None if out is not None or (results := shortcut(arrays, None)) is None else build(results)
 
 
 def _with_tensors(written: list[int], shortcut: Shortcut, arrays: tuple[Any, ...], out: Any) -> Any:

@@ -7,6 +7,7 @@ from tilewright.compiler.lower import Plan, lower
 from tilewright.compiler.passes.graph.attention import recognise_attention
 from tilewright.compiler.passes.graph.batch_norm import fold_batch_norms
 from tilewright.compiler.passes.graph.clamps import drop_idle_clamps
+from tilewright.compiler.passes.graph.control import in_line
 from tilewright.compiler.passes.graph.gelu import recognise_gelu
 from tilewright.compiler.passes.graph.layouts import arrange_results, choose_layouts
 from tilewright.compiler.passes.graph.padding import absorb_padding
@@ -16,13 +17,14 @@ from tilewright.compiler.passes.graph.renaming import rename_updates
 from tilewright.compiler.passes.kernel.bands import band_chains
 from tilewright.compiler.passes.kernel.common import share_common
 from tilewright.compiler.passes.kernel.epilogue import fuse_epilogues
-from tilewright.compiler.passes.kernel.flow import Flow
+from tilewright.compiler.passes.kernel.flow import improved
 from tilewright.compiler.passes.kernel.folding import mark_constants
 from tilewright.compiler.passes.kernel.inline import inline, inline_generators, inline_into_passes
 from tilewright.compiler.passes.kernel.reuse import reuse_buffers
 from tilewright.compiler.passes.kernel.rows import fuse_rows
 from tilewright.kernels.plan import TargetInfo
 from tilewright.primitives.base.graph import Graph
+from tilewright.primitives.control.blocks import Control
 
 GRAPH_PASSES = [  # nodes that one leaves unread are never lowered
     drop_idle_clamps,
@@ -49,14 +51,10 @@ KERNEL_PASSES = [
 
 
 def planned(graph: Graph, target_info: TargetInfo) -> Plan:
-    is_direct = len(graph.nodes) <= 1  # a call of one op, which its primitive has fused already
-    for rewrite in () if is_direct else GRAPH_PASSES:
-        graph = rewrite(graph)
-    plan = lower(graph, target_info)
+    # A call of one op, which its primitive has fused already.
+    is_direct = len(graph.nodes) <= 1 and not any(isinstance(node.operation, Control) for node in graph.nodes)
+    plan = lower(in_line(graph, () if is_direct else GRAPH_PASSES), target_info)
     if is_direct and len(plan.kernels) <= 1:
         return plan
     mark_constants(plan, plan.kernels)
-    flow = Flow(plan)
-    for improve in [band_chains] if is_direct else KERNEL_PASSES:
-        improve(flow)
-    return flow.finished()
+    return improved(plan, [band_chains] if is_direct else KERNEL_PASSES)

@@ -21,7 +21,7 @@ def call_traced(trace: Trace, signature: Signature, arguments: Sequence[Any], ou
     """Layouts are chosen afresh, so those that the inputs were declared with do not count."""
     graph, given = signature.graph, signature.flat_inputs(arguments)
     values = {own: trace.value(item, place) for own, item, place in zip(graph.inputs, given, signature.places)}
-    sizes = _sizes(trace, signature, given, values)
+    sizes = _sizes(trace, signature, given, values) | trace.sizes_for(graph.nodes)
     moved = functools.partial(resized, sizes=sizes, values=values)
 
     for own, place in zip(graph.inputs, signature.places):

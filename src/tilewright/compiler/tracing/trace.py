@@ -2,17 +2,19 @@
 
 import contextlib
 import copy
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 from tilewright.compiler.tracing.active import Handle, active
 from tilewright.compiler.tracing.reshapes import Reshapes
+from tilewright.compiler.tracing.slices import with_spans
 from tilewright.core.arrays import CACHE_LINE, Array, address_of, addressable, aligned_bytes, strided
 from tilewright.core.clamps import clamps, unclamped
 from tilewright.core.desc import MAX_RANK, Desc
 from tilewright.core.devices import HOST
-from tilewright.core.dims import Dim, Shape, Symbol, Symbolic, symbols
+from tilewright.core.dims import Dim, Shape, Symbol, Symbolic, symbols, variable
 from tilewright.core.dtypes import S64, DType
 from tilewright.core.errors import InvalidArgument, invalid_kind
 from tilewright.core.memory import Data, DeviceArray, Memory, bytes_of, desc_of, device_of, is_number, moved, take_in
@@ -21,12 +23,15 @@ from tilewright.core.settings import default_fpmath
 from tilewright.core.tensors import writes_to
 from tilewright.core.tree import Composite, leaves, map_leaves
 from tilewright.primitives.base.checks import Checker
-from tilewright.primitives.base.graph import Graph, Node, Value, needed
+from tilewright.primitives.base.graph import Graph, Node, Requirement, Value, needed
 from tilewright.primitives.base.operation import Operation
 from tilewright.primitives.base.post import PostSum
+from tilewright.primitives.control.sizes import measured
 from tilewright.primitives.elementwise.reorder import Size
 from tilewright.primitives.movement.pad import PadToOne
 from tilewright.primitives.movement.views import Reshape, Transpose, ViewOperation
+
+Made = TypeVar("Made")
 
 
 class Trace:
@@ -42,6 +47,9 @@ class Trace:
         self._bases: dict[Value, Value] = {}
         self._written: set[Value] = set()
         self._indexed: list[Node] = []  # the nodes that those two were made from
+        self._closed: set[Value] = set()  # those of the branches and loops so far
+        self._remembered: dict[Hashable, Any] = {}  # in this block
+        self._numbers = itertools.count()  # of the sizes that depend on the data
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -50,6 +58,48 @@ class Trace:
             yield
         finally:
             active.reset(token)
+
+    @contextlib.contextmanager
+    def block(self, nodes: list[Node], requirements: list[Requirement]) -> Iterator[None]:
+        """What is recorded meanwhile joins these lists, and not the graph."""
+        graph, outer, self._remembered = self.graph, self._remembered, {}
+        start, first, own = len(graph.nodes), len(graph.requirements), measured(nodes).keys()
+        self._symbols |= own
+        try:
+            yield
+        finally:
+            nodes += graph.nodes[start:]
+            requirements += graph.requirements[first:]
+            del graph.nodes[start:], graph.requirements[first:]
+            self._symbols -= measured(nodes).keys()
+            self._remembered = outer
+
+    def close(self, values: Iterable[Value]) -> None:
+        """They belong to a block that is finished."""
+        self._closed.update(values)
+
+    def parameter(self, like: Value) -> Value:
+        self._writable |= set() if (value := replace(like)).is_weak else {value}
+        return value
+
+    def remembered(self, key: Hashable, values: Sequence[Value], make: Callable[[], Made]) -> Made:
+        """What `make` gave earlier in this block for the same, unless one of the values is written in place."""
+        if (key := (key, *values)) not in self._remembered or any(map(self.may_be_written, values)):
+            self._remembered[key] = make()
+        made: Made = self._remembered[key]
+        return made
+
+    def new_size(self, hint: int) -> Symbolic:
+        """One that depends on the data."""
+        self._symbols.add(symbol := Symbol(f"#{next(self._numbers)}", max(hint, 2)))
+        return variable(symbol)
+
+    def sizes_for(self, nodes: Sequence[Node]) -> dict[Symbol, Dim]:
+        """New names for the sizes that they measure, before they are copied into this trace."""
+        return {symbol: self.new_size(symbol.hint) for symbol in measured(nodes)}
+
+    def measured(self, src: Value, index: tuple[Any, ...]) -> tuple[Any, ...]:
+        return with_spans(self, src, index)
 
     def declare(self, desc: Desc, is_weak: bool) -> Value:
         value = Value(desc.shape, desc.dtype.logical, is_weak)
@@ -66,6 +116,8 @@ class Trace:
         if isinstance(operand, Handle):
             if operand._trace is not self:
                 raise leaked(where)
+            if operand._value in self._closed:
+                raise InvalidArgument(f"{where}: got a value from inside a branch or a loop that did not return it")
             return operand._value
         if isinstance(operand, Symbolic):
             return self.record(Size(operand), S64, is_weak=True)
@@ -89,8 +141,7 @@ class Trace:
             indexed.append(node)
             if isinstance(op := node.operation, ViewOperation):
                 bases[node.result] = bases.get(op.src, op.src)
-            elif node.in_place:
-                self._written.add(bases.get(node.result, node.result))
+            self._written.update(bases.get(value, value) for value in node.overwritten.values())
         return bases.get(value, value)
 
     def may_be_written(self, value: Value) -> bool:
@@ -99,6 +150,9 @@ class Trace:
     def knows(self, dims: Sequence[Dim]) -> bool:
         """Whether a call gives a value to each run-time dimension in these."""
         return symbols(dims) <= self._symbols
+
+    def is_writable(self, value: Value) -> bool:
+        return value in self._writable
 
     def allow_writes(self, value: Value) -> None:
         """For a view whose base nobody else holds, so that it does not matter whether they share memory."""

@@ -71,6 +71,14 @@ class Graph:
     bounds: dict[Value, Symbol] = field(default_factory=dict)  # the integer inputs that sizes depend on
 
 
+def gaps(requirements: Iterable[Requirement]) -> dict[Dim, str]:
+    """What must not be negative, and the first message that says so."""
+    found: dict[Dim, str] = {}
+    for low, high, message in dict.fromkeys(requirements):
+        found.setdefault(high - low, message)
+    return found
+
+
 def stored(operand: Operand) -> Value:
     value: Value = operand.values if isinstance(operand, Quantized) else operand
     return value
@@ -85,7 +93,7 @@ def needed(nodes: Sequence[Node], outputs: Iterable[Value]) -> tuple[list[Node],
     """Dead-code elimination: the nodes that have an effect, and the values that are read or written in place."""
     wanted, kept = set(outputs), []
     for node in reversed(nodes):
-        if node.overwritten or not wanted.isdisjoint((node.result, *node.extras)):
+        if node.overwritten or node.operation.has_effect or not wanted.isdisjoint((node.result, *node.extras)):
             wanted |= {*node.overwritten.values(), *leaves(node.operation).values()}
             kept.append(node)
     return kept[::-1], wanted

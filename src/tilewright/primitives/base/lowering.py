@@ -1,6 +1,7 @@
 """The plan under construction, as primitives see it."""
 
 import functools
+import itertools
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -12,6 +13,7 @@ from tilewright.core.dims import Shape, evaluate, product
 from tilewright.core.dtypes import F32, F64, S8, S32, S64, U8, U16, UNPACKED, DType
 from tilewright.core.quantized import Quantized
 from tilewright.core.tree import leaves
+from tilewright.kernels.control import Marker
 from tilewright.kernels.conversion import encode, stored_as
 from tilewright.kernels.formula import (
     Affine,
@@ -220,6 +222,15 @@ class Lowering:
         store = Store(load(S32, FAULT, 0, ()), accumulator(S32).maximum(0))
         reductions = (Reduction("max", condition.to(S32)),)
         self.add(Reduce(sizes=shape, reduced=len(shape), reductions=reductions, stores=(store,), fault=message))
+
+    def mark(self, markers: Sequence[Marker], words: Sequence[Expr]) -> None:
+        """Adds the markers, of which the first read these words."""
+        views = [View.new(Desc.dense((), S64)) for _ in words]
+        if words:
+            self.add_map((), *(view.write(word.to(S64)) for view, word in zip(views, words)))
+        for marker, view in itertools.zip_longest(markers, views):
+            self.add(replace(marker, source=view and view.element()))
+        self.workspaces = {}  # their kernels may not have run, or their operands may have changed since
 
     def scratch(self, desc: Desc) -> View:
         """New memory, with zeros in its padding."""

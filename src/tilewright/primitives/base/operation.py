@@ -56,6 +56,7 @@ class Operation(Composite):
     optional: ClassVar[tuple[str, ...]] = ("bias", "dst_scale", "dst_zero_point", "dropout", "seed")
     composites: ClassVar[dict[str, type]] = {"dropout": Dropout}
 
+    has_effect: ClassVar[bool] = False  # beyond its results and what it fills, so that it is never dead code
     has_float_result: ClassVar[bool] = False  # by default, even if its first operand holds integers
     divides_exactly: ClassVar[bool] = True  # by `dst_scale`; a sum has rounded anyway, and takes the quicker reciprocal
 

@@ -1,11 +1,13 @@
 """Data flow: which kernels of a plan read and write each buffer, kept up to date while a pass changes them."""
 
 import bisect
-from collections import defaultdict
-from collections.abc import Iterable
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from tilewright.compiler.lower import Plan
+from tilewright.kernels.control import Edge
 from tilewright.kernels.formula import Buffer, Expr, Load, load, rewrite
 from tilewright.kernels.plan import FAULT, Kernel
 
@@ -13,14 +15,15 @@ from tilewright.kernels.plan import FAULT, Kernel
 class Flow:
     """Kernels go by their number in the plan. One that is taken away leaves a gap."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, shared: Iterable[Buffer] = ()) -> None:
+        """Kernels that it does not see touch the `shared` buffers."""
         self.plan, self.roundings = plan, dict(plan.roundings)
         self.kernels: dict[int, Kernel] = {}
         self.loads: dict[int, list[Load]] = {}
         self.readers: dict[Buffer, list[int]] = defaultdict(list)
         self.writers: dict[Buffer, list[int]] = defaultdict(list)
         constants = (view for pair in plan.constants.values() for view in pair)
-        self.external = {FAULT, *(view.buffer for view in (*plan.inputs, *plan.outputs, *constants))}
+        self.external = {FAULT, *shared, *(view.buffer for view in (*plan.inputs, *plan.outputs, *constants))}
         for number, kernel in enumerate(plan.kernels):
             self.put(number, kernel)
 
@@ -73,6 +76,21 @@ class Flow:
     def _lists(self, number: int) -> list[list[int]]:
         read, written = self._reads(number), self.kernels[number].writes()
         return [*(self.readers[buffer] for buffer in read), *(self.writers[buffer] for buffer in written)]
+
+
+def improved(plan: Plan, passes: Sequence[Callable[[Flow], None]]) -> Plan:
+    """The passes see one basic block at a time: the kernels between two edges of branches or loops."""
+    blocks = [[*block] for _, block in itertools.groupby(plan.kernels, lambda kernel: isinstance(kernel, Edge))]
+    touched = [{buffer for kernel in block for buffer in (*kernel.reads(), *kernel.writes())} for block in blocks]
+    users, kernels = Counter(itertools.chain(*touched)), []
+    for block, buffers in zip(blocks, touched):
+        if not isinstance(block[0], Edge):
+            flow = Flow(replace(plan, kernels=block), (buffer for buffer in buffers if users[buffer] > 1))
+            for improve in passes:
+                improve(flow)
+            block = flow.finished().kernels
+        kernels += block
+    return replace(plan, kernels=kernels)
 
 
 def in_buffer(place: Load, buffer: Buffer) -> Load:

@@ -2,12 +2,15 @@
 
 from tilewright.compiler.lower import Plan
 from tilewright.core.dims import is_static
+from tilewright.kernels.control import Marker
 from tilewright.kernels.formula import Buffer
 from tilewright.kernels.plan import FAULT, Kernel
 
 
 def can_fold(kernel: Kernel) -> bool:
-    return not kernel.repeat and all(buffer.is_constant for buffer in kernel.reads()) and is_static(*kernel.dims())
+    if kernel.repeat or isinstance(kernel, Marker):
+        return False
+    return all(buffer.is_constant for buffer in kernel.reads()) and is_static(*kernel.dims())
 
 
 def mark_constants(plan: Plan, kernels: list[Kernel]) -> None:
@@ -15,6 +18,7 @@ def mark_constants(plan: Plan, kernels: list[Kernel]) -> None:
     for captured, _ in plan.constants.values():
         captured.buffer.is_constant = True
     variable = plan.overwritten | {view.buffer for view in (*plan.inputs, *plan.outputs)}
+    variable |= {buffer for kernel in kernels if isinstance(kernel, Marker) for buffer in kernel.reads()}
     while _mark(kernels, variable):
         pass
 

@@ -1,0 +1,166 @@
+"""Recording branches and loops. Each function is traced once, into a block."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tilewright.compiler.tracing import arithmetic
+from tilewright.compiler.tracing.trace import Trace
+from tilewright.compiler.tracing.traced import Traced
+from tilewright.core.callers import call_given
+from tilewright.core.dims import Shape
+from tilewright.core.dtypes import F32
+from tilewright.core.errors import InvalidArgument, Unsupported, invalid
+from tilewright.core.tree import leaves, map_leaves, outline, refill
+from tilewright.primitives.base.checks import Checker
+from tilewright.primitives.base.graph import Node, Requirement, Value
+from tilewright.primitives.control.blocks import Block, Cond, Control, WhileLoop
+from tilewright.primitives.elementwise.reorder import Reorder
+from tilewright.primitives.movement.views import Aliases, Reshape
+
+ONE_FLAG = "one truth value (np.any and np.all make one of many)"
+_KINDS = {"bool": 0, "unsigned": 1, "signed": 1, "float": 2}
+
+
+class _Draft:
+    """A block that still names the values around it. `nest` is what its function returned, with values as leaves."""
+
+    def __init__(self, trace: Trace, function: Callable[[], Any], where: str) -> None:
+        self.trace, self.where, self.nodes, self.requirements = trace, where, list[Node](), list[Requirement]()
+        with trace.block(self.nodes, self.requirements):
+            self.nest = _values(trace, function(), where)
+        self.paths, self.results = [*leaves(self.nest, where)], [*leaves(self.nest).values()]
+
+    def conform(self, number: int, like: Value, expected: str) -> None:
+        """Gives a result the shape and the type of `like`."""
+        trace, value, (name, _, argument) = self.trace, self.results[number], self.paths[number].partition(": ")
+        with trace.block(self.nodes, self.requirements):
+            ask = Checker(name, trace.graph.requirements)
+            ask.shape(argument, value.shape, like.shape, f"shape {like.shape}, {expected}")
+            if value.dtype is not like.dtype:
+                if not _yields(value, like):
+                    raise ask.error(argument, f"type {like.dtype}, {expected}", value.dtype)
+                value = arithmetic.record(trace, Reorder(_widened(trace, value), None), like.dtype, None, like.is_weak)
+            if value.shape != like.shape:
+                value = trace.record(Reshape(value, like.shape))
+        self.results[number] = value
+
+    def written(self) -> set[Value]:
+        base = Aliases(self.nodes).base
+        return {base(value) for node in self.nodes for value in node.overwritten.values()}
+
+
+def cond(trace: Trace, predicate: Value, branches: Sequence[Callable[[], Any]]) -> Any:
+    """Returns values, nested as the branches' results are."""
+    _check_flag(predicate, "cond: predicate")
+    first, second = drafts = [
+        _Draft(trace, branch, f"cond: {name}'s result") for branch, name in zip(branches, ("if_true", "if_false"))
+    ]
+    if outline(first.nest) != outline(second.nest):
+        raise InvalidArgument(
+            f"{second.where}: expected {outline(first.nest)}, as if_true's, got {outline(second.nest)}"
+        )
+    results, new = [], []
+    for number, (a, b) in enumerate(zip(first.results, second.results)):
+        if a is b:  # it is from outside, and needs no copy
+            results.append(a)
+            continue
+        typed = b if _yields(a, b) else a
+        like = Value(_common_shape(trace, a, b, first.paths[number]), typed.dtype, a.is_weak and b.is_weak)
+        for draft in drafts:
+            draft.conform(number, like, "as in the other branch")
+        results.append(like)
+        new.append(number)
+    for draft in drafts:
+        draft.results = [draft.results[number] for number in new]
+    _record(trace, Cond(*_closed(drafts, {}, ()), predicate), [results[number] for number in new])
+    return refill(first.nest, results)
+
+
+def while_loop(trace: Trace, condition: Callable[[Any], Any], body: Callable[[Any], Any], state: Any) -> Any:
+    """Returns values, nested as `state` is."""
+    initial = [*leaves(_values(trace, state, "while_loop: state")).values()]
+    while True:
+        own = [trace.parameter(value) for value in initial]
+
+        def traced(function: Callable[[Any], Any], name: str, own: list[Value] = own) -> _Draft:
+            given = refill(state, (Traced(trace, value) for value in own))
+            return _Draft(trace, lambda: call_given(function, given), f"while_loop: {name}'s result")
+
+        turn = traced(body, "body")
+        if outline(turn.nest) != outline(state):
+            raise InvalidArgument(f"{turn.where}: expected {outline(state)}, as the state is, got {outline(turn.nest)}")
+        # A Python number takes the type that a turn gives it, and the body is then traced with that.
+        if not (numbers := [n for n, pair in enumerate(zip(own, turn.results)) if _yields(*pair)]):
+            break
+        for number in numbers:
+            like, start = turn.results[number], _widened(trace, initial[number])
+            initial[number] = arithmetic.record(trace, Reorder(start), like.dtype, None, like.is_weak)
+    test = traced(condition, "condition")
+    if not isinstance(test.nest, Value):
+        raise InvalidArgument(f"{test.where}: expected one truth value, got {outline(test.nest)}")
+    _check_flag(test.nest, test.where)
+
+    # An array that each turn hands on is the one that came in, as in Python. So a cache is written where it lies.
+    written, kept = turn.written() | test.written(), dict[Value, Value]()
+    for number, (value, start) in enumerate(zip(own, initial)):
+        if turn.results[number] is value and (value not in written or (value.shape and trace.is_writable(start))):
+            kept[value] = start
+        turn.conform(number, value, "as the state has")
+    carried = [number for number, value in enumerate(own) if value not in kept]
+    turn.results = [turn.results[number] for number in carried]
+    parts = _closed([test, turn], kept, tuple(own[number] for number in carried))
+    results = [kept.get(value) or Value(value.shape, value.dtype, value.is_weak) for value in own]
+    _record(trace, WhileLoop(*parts, tuple(initial[n] for n in carried)), [results[n] for n in carried])
+    trace.close(own)
+    return refill(state, results)
+
+
+def _values(trace: Trace, nest: Any, where: str) -> Any:
+    return map_leaves(lambda leaf, path: trace.value(leaf, path), nest, where)
+
+
+def _check_flag(flag: Value, where: str) -> None:
+    if any(size != 1 for size in flag.shape):
+        raise invalid(where, ONE_FLAG, flag.shape)
+
+
+def _yields(value: Value, other: Value) -> bool:
+    """Whether it is a Python number that takes the other's type."""
+    own, others = _KINDS[value.dtype.kind], _KINDS[other.dtype.kind]
+    return value.is_weak and (own < others or (own == others and not other.is_weak))
+
+
+def _widened(trace: Trace, number: Value) -> Value:
+    """As an array, so that it does not pass through f32."""
+    return trace.record(Reorder(number), number.dtype)
+
+
+def _common_shape(trace: Trace, a: Value, b: Value, where: str) -> Shape:
+    shape = tuple(x if trace.knows([x]) else y for x, y in zip(a.shape, b.shape))
+    if not trace.knows(shape):
+        raise Unsupported(
+            f"{where}: its size depends on data inside the branches; return a longer array and a count, "
+            "and slice it afterwards"
+        )
+    return shape if len(a.shape) == len(b.shape) else a.shape
+
+
+def _closed(
+    drafts: Sequence[_Draft], outside: dict[Value, Value], state: tuple[Value, ...]
+) -> tuple[tuple[Value, ...], tuple[int, ...], tuple[Block, ...]]:
+    """A Control's fields. `outside` has what some of the drafts' own values stand for."""
+    free: dict[Value, None] = {}
+    for draft in drafts:
+        used = (x for node in draft.nodes for x in (*leaves(node.operation).values(), *node.overwritten.values()))
+        made = {x for node in draft.nodes for x in (*node.extras, *[node.result] * (not node.in_place))}
+        free |= {x: None for x in itertools.chain(used, draft.results) if x not in made and x not in state}
+        draft.trace.close(made)
+    written = set[Value]().union(*(draft.written() for draft in drafts))
+    blocks = (Block((*state, *free), (*d.nodes,), (*d.results,), (*dict.fromkeys(d.requirements),)) for d in drafts)
+    numbers = tuple(number for number, value in enumerate(free) if value in written)
+    return tuple(outside.get(value, value) for value in free), numbers, tuple(blocks)
+
+
+def _record(trace: Trace, operation: Control, results: list[Value]) -> None:
+    trace.append(Node(operation, Value((), F32), extras=tuple(results)))  # a float, so that gradients come to it
