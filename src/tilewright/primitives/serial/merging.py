@@ -8,7 +8,7 @@ from tilewright.kernels.formula import Expr, size
 from tilewright.kernels.steps import Position, Steps
 
 LONGEST = 1 << 32  # row, since a position has half a word
-_LEAF = 32  # items, up to which comparing all pairs in vectors is quicker than merging
+_LEAF = 48  # items, up to which comparing all pairs in vectors is quicker than merging
 
 
 class Item(NamedTuple):
@@ -66,11 +66,11 @@ class Items:
             """Where the runs of a level lie. Levels take turns, and the last is at the start."""
             return s.variable((depth - level & 1) * total)
 
-        with s.when((depth & 1).ne(0)), s.parallel(total) as i:
-            self[total + i] = self[i]
         with s.loop(leaves) as leaf:
-            level, span, stop = s.variable(1), s.variable(1), edge(leaf + 1)
-            self._rank(half(level - 1), half(level), edge(leaf), stop)
+            level, span, start, stop = s.variable(1), s.variable(1), edge(leaf), edge(leaf + 1)
+            with s.when((depth & 1).ne(0)), s.parallel(stop - start) as i:  # to where level 0 lies
+                self[total + start + i] = self[start + i]
+            self._rank(half(level - 1), half(level), start, stop)
             with s.while_((leaf & span).ne(0)):  # a run that is the second of a pair
                 self._merge(half(level), half(level + 1), edge(leaf + 1 - 2 * span), edge(leaf + 1 - span), stop)
                 s.set(level, level + 1)

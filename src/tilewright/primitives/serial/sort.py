@@ -41,7 +41,7 @@ class Sort(Operation):
         s, x = Steps(replaced(self.src.shape, axis, 1), length), plan.read(self.src)
         keys = s.row(sort_key(x, self.descending), axis)
         items = _sorted(s, keys, length) if count == length else _least(s, keys, length, count)
-        with s.loop(count) as i:
+        with s.parallel(count) as i:
             position = items[i].position
             if plan.wants(plan.node.result):
                 s.store_along(self.finish(plan, plan.result(), s.row(x, axis)[position]), axis, i)
@@ -82,7 +82,8 @@ def _least(s: Steps, keys: Row, length: Dim, k: Dim) -> Items:
     """
     groups = ceil_div(maximum(2 * k, minimum(length // 64 + 1, _GROUPS)), 16) * 16
     step = groups * minimum(maximum(length // (512 * groups), 1), 8)  # of a very long row, a sample is enough
-    chunk, greatest = maximum(groups, _CHUNK), (dtype := keys.formula.dtype).limits[1]
+    chunk, dtype = maximum(groups, _CHUNK), keys.formula.dtype
+    least, greatest = dtype.limits
     items, minima = Items(s, dtype, minimum(2 * chunk, length)), s.array(dtype, minimum(groups, length))
     bound, count, n = s.variable(greatest, dtype), s.variable(0), size(length)
     with s.when(size(k) > 0):
@@ -96,9 +97,11 @@ def _least(s: Steps, keys: Row, length: Dim, k: Dim) -> Items:
             items.sort(groups)
             s.set(bound, items[k - 1].key)
         with s.loop(length, step=chunk) as start:
-            with s.loop(stop := (start + size(chunk)).minimum(n), start) as i, s.when(keys[i] <= bound):
+            takes_ties = count < size(k)  # a key that equals the bound loses to k earlier candidates
+            limit = s.variable((takes_ties | bound.eq(least)).select(bound, bound - 1))
+            with s.loop(stop := (start + size(chunk)).minimum(n), start) as i, s.when(keys[i] <= limit):
                 items[count] = Item.of(key := s.variable(keys[i]), i)
-                s.set(count, count + ((key < bound) | (count < size(k))).to(S64))  # a tie loses to k earlier ones
+                s.set(count, count + ((key < bound) | takes_ties).to(S64))
             with s.when((count > size(chunk)) | stop.eq(n)):
                 items.sort(count)
                 s.set(count, size(k))
