@@ -10,6 +10,7 @@ from tilewright.core.errors import invalid, invalid_kind
 from tilewright.primitives.elementwise.broadcast import Broadcast
 from tilewright.primitives.elementwise.iota import Iota
 from tilewright.primitives.elementwise.sum import Sum
+from tilewright.primitives.movement import advanced  # noqa: F401  so that pickles find its ops
 from tilewright.primitives.movement.concat import Concat
 from tilewright.primitives.movement.elements import GatherElements, ScatterElements
 from tilewright.primitives.movement.pad import Pad
@@ -80,7 +81,7 @@ def pad(
 
     Args:
         padding: a pair (before, after) for each axis of `src`. A negative number cuts.
-        mode: "constant", which fills with `value`, or "edge", "reflect" or "wrap".
+        mode: "constant", which fills with `value`, or "edge", "reflect", "symmetric" or "wrap".
         keywords: the shared ones, in `help(tw)`.
     Returns: the padded array.
     """
@@ -116,7 +117,7 @@ def scatter_elements(
         updates: broadcasts to the shape of `indices`.
         algorithm: "set", or how an update combines with what is there: "add", "mul", "max" or "min".
         keywords: the shared ones, in `help(tw)`.
-    Returns: the copy.
+    Returns: the copy. With `out=src`, nothing is copied.
     """
     return submit(ScatterElements(src, indices, axis, updates, algorithm), keywords)
 

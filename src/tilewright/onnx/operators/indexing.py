@@ -1,21 +1,22 @@
 """Gathering, scattering and selecting by position."""
 
+from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 import tilewright as tw
-from tilewright.core.dims import ceil_div, is_static, product
+from tilewright.core.dims import is_static, product
 from tilewright.core.errors import invalid
 from tilewright.onnx.arguments import Type
 from tilewright.onnx.arithmetic import integer_mean, ordered, wrapped
 from tilewright.onnx.node import Node, operator, read_axis
 from tilewright.onnx.sizes import assume_natural
-from tilewright.onnx.values import INT64, Tensor, in_type, is_float, limits
+from tilewright.onnx.values import INT64, Tensor, in_type, is_float
+from tilewright.ops.numpy.indexing import parse
+from tilewright.ops.numpy.operands import cast, widened
+from tilewright.ops.numpy.taking import along_axis
 from tilewright.ops.shapes import along, flattened, indexed
 from tilewright.ops.tracing import non_negative
 
-MIN_CHUNK = 128  # of an axis that TopK cuts up
 _REDUCTIONS = {"none": "set", "add": "add", "mul": "mul", "max": "max", "min": "min", "mean": "mean"}
 
 
@@ -50,6 +51,11 @@ def scattered(x: Any, positions: Any, updates: Any, axis: int, algorithm: str, d
     def combined(x: Any, updates: Any, algorithm: str = "add", **keywords: Any) -> Any:
         return tw.scatter_elements(x, positions, updates, axis, algorithm, **keywords)
 
+    return _reduced(combined, x, updates, algorithm, dtype)
+
+
+def _reduced(combined: Callable[..., Any], x: Any, updates: Any, algorithm: str, dtype: Type) -> Any:
+    """`combined` scatters into a copy, as `tw.scatter_elements` does."""
     if algorithm in ("max", "min"):
         return ordered(combined(ordered(x, dtype), ordered(updates, dtype), algorithm), dtype)
     if algorithm == "mean":
@@ -62,39 +68,40 @@ def scattered(x: Any, positions: Any, updates: Any, axis: int, algorithm: str, d
     return wrapped(combined(x, updates, algorithm, dtype="s64"), dtype).data
 
 
-def _rows(x: Any, indices: Any, batches: int = 0) -> tuple[Any, Any]:
-    """`x` with the axes that `indices` point into made one, and the positions along that."""
-    depth, shape = batches + int(indices.shape[-1]), indices.shape[:-1]
-    flat = tw.broadcast_to(0, shape, dtype="s64")
-    for axis, extent in enumerate(x.shape[:depth]):
-        # Gathering from the axis's own positions checks each index, and counts it from the start.
-        own = tw.iota(shape, axis) if axis < batches else tw.gather(tw.iota(extent), indices[..., axis - batches])
-        flat = flat * extent + own
-    return x.reshape(product(x.shape[:depth]), *x.shape[depth:]), flat
+def _coordinates(indices: Any, batches: int = 0) -> list[Any]:
+    """An index for each of the axes that the last axis of `indices` counts, after those of the batch."""
+    shape, depth = indices.shape[:-1], int(indices.shape[-1])
+    if not depth:
+        raise invalid("indices", "a last axis of size 1 or more", indices.shape)
+    own = [along(tw.iota(shape[axis]), axis, len(shape)) for axis in range(batches)]
+    return [*own, *(indices[..., axis] for axis in range(depth))]
 
 
 @operator("GatherND")
 def _gather_slices(node: Node) -> Any:
-    return tw.gather(*_rows(node[0], node[1], node.get("batch_dims", 0)))
+    return parse(node[0], _coordinates(node[1], node.get("batch_dims", 0))).picked().read()
 
 
 @operator("ScatterND")
 def _scatter_slices(node: Node) -> Any:
-    rows, flat = _rows(node[0], node[1])
-    updates = node[2].reshape(flat.size, *rows.shape[1:])
-    positions = tw.broadcast_to(along(flat, 0, rows.ndim), updates.shape)
-    algorithm = node.choice("reduction", _REDUCTIONS, "none")
-    return scattered(rows, positions, updates, 0, algorithm, node.dtype()).reshape(node[0].shape)
+    index = _coordinates(node[1])
+
+    def combined(x: Any, updates: Any, algorithm: str = "add", dtype: Any = None) -> Any:
+        wide = cast(x, dtype) if dtype else x if algorithm == "set" else widened(x)
+        return cast(parse(wide, index).picked().updated(updates, algorithm), dtype or x.dtype)
+
+    return _reduced(combined, node[0], node[2], node.choice("reduction", _REDUCTIONS, "none"), node.dtype())
 
 
 @operator("TensorScatter")
 def _update_cache(node: Node) -> Any:
     cache, update = node[0], node[1]
     axis = node.axis(cache.ndim)
-    positions = tw.iota(update.shape, axis) + (along(node[2], 0, cache.ndim) if node.has(2) else 0)
+    positions = along(tw.iota(update.shape[axis]), axis, cache.ndim)
+    positions = positions + along(node[2], 0, cache.ndim) if node.has(2) else positions
     if node.choice("mode", {"linear": False, "circular": True}):
         positions = tw.binary(positions, cache.shape[axis], "mod")
-    return tw.scatter_elements(cache, positions, update, axis)
+    return along_axis(cache, positions, axis, "TensorScatter").updated(update)
 
 
 @operator("OneHot")
@@ -122,37 +129,8 @@ def _top(node: Node) -> tuple[Any, Tensor]:
     if is_static(count, x.shape[axis]) and not 0 <= count <= x.shape[axis]:
         raise invalid("k", f"from 0 to {x.shape[axis]}", count)
     assume_natural(count, x.shape[axis] - count)
-    chosen = _best(ordered(x, node.dtype()), axis, count, bool(node.get("largest", 1)))
-    return tw.gather_elements(x, chosen, axis), Tensor(chosen, INT64)
-
-
-def _best(key: Any, axis: int, count: Any, is_largest: bool) -> Any:
-    """Their positions, in order. Ranking is quadratic, so a long axis is first thinned to the best of each chunk."""
-    before, (extent, *after) = key.shape[:axis], key.shape[axis:]
-    if not is_static(count, extent) or extent <= (chunk := max(4 * count, MIN_CHUNK)):
-        return _ranked(key, axis, count, is_largest)
-    chunks = ceil_div(extent, chunk)
-    span = (-np.inf, np.nan) if is_float(key.dtype) else (limits(key.dtype).min, limits(key.dtype).max)
-    padding = [(0, chunks * chunk - extent if each == axis else 0) for each in range(key.ndim)]
-    key = tw.pad(key, padding, value=span[not is_largest])
-    inside = _ranked(key.reshape(*before, chunks, chunk, *after), axis + 1, count, is_largest)
-    kept = (inside + along(tw.iota(chunks) * chunk, axis, inside.ndim)).reshape(*before, chunks * count, *after)
-    return tw.gather_elements(kept, _best(tw.gather_elements(key, kept, axis), axis, count, is_largest), axis)
-
-
-def _exceeds(a: Any, b: Any) -> Any:
-    """NaN is above every number."""
-    return ~(a <= b) & (b == b) if is_float(a.dtype) else a > b
-
-
-def _ranked(key: Any, axis: int, count: Any, is_largest: bool) -> Any:
-    """Each element's rank is the number of those that come before it."""
-    own, other = indexed(key, axis + 1, None), indexed(key, axis, None)
-    is_earlier = along(tw.iota(key.shape[axis]), axis + 1, own.ndim) < along(tw.iota(key.shape[axis]), axis, own.ndim)
-    high, low = (other, own) if is_largest else (own, other)
-    is_before = tw.select(is_earlier, ~_exceeds(low, high), _exceeds(high, low))
-    ranks, positions = tw.reduce(is_before, "sum", axis + 1, dtype="s32"), tw.iota(key.shape, axis, dtype="s64")
-    return indexed(tw.scatter_elements(positions, ranks, positions, axis), axis, slice(count))
+    values, chosen = tw.top_k(ordered(x, node.dtype()), count, axis, largest=bool(node.get("largest", 1)))
+    return ordered(values, node.dtype()), Tensor(chosen, INT64)
 
 
 def _true_positions(node: Node, condition: Any) -> Any:

@@ -38,6 +38,10 @@ class Picked(NamedTuple):
             updates = _assigned(updates, self.src, self.indices[0].ndim)
         _in_place(IndexPut(*self, updates, algorithm), self.src)
 
+    def updated(self, updates: Any, algorithm: str = "set") -> Any:
+        """A copy of `src` that has been written to."""
+        return recorded(IndexPut(*self, updates, algorithm), type_of(self.src))
+
 
 class Parsed(NamedTuple):
     """An index, once its slices, integers and Nones have been applied."""

@@ -5,8 +5,9 @@ from typing import Any
 
 import tilewright as tw
 from tilewright.compiler.tracing.traced import Traced
-from tilewright.core.dims import Dim, product
+from tilewright.core.dims import Dim
 from tilewright.core.dtypes import S32, S64
+from tilewright.ops.numpy.indexing import parse
 from tilewright.ops.shapes import reshaped
 from tilewright.ops.tracing import non_negative
 from tilewright.torch.operators.promotion import fitted, stored
@@ -57,16 +58,5 @@ def _scatter(ctx: AtenContext, x: Any, dim: int, index: Any, updates: Any, /, *,
 
 @rule("index.Tensor _unsafe_index")
 def _index(ctx: AtenContext, x: Any, /, indices: Sequence[Any]) -> Any:
-    axes = [axis for axis, entry in enumerate(indices) if entry is not None]
-    need(all(type_of(indices[axis]) in (S32, S64) for axis in axes), "indexing by int32 or int64")
-    if len(axes) == 1:
-        return tw.gather(x, indices[axes[0]], axes[0])
-    # The indexed axes become one: in their place if they are neighbours, and otherwise in front.
-    place = axes[0] if axes[-1] - axes[0] == len(axes) - 1 else 0
-    others, flat = [axis for axis in range(x.ndim) if axis not in axes], 0
-    for axis in axes:
-        checked = tw.gather(tw.iota(x.shape[axis], dtype=S64), indices[axis])
-        flat = checked if axis == axes[0] else checked + flat * x.shape[axis]
-    shape = [x.shape[axis] for axis in others]
-    shape.insert(place, product(x.shape[axis] for axis in axes))
-    return tw.gather(x.transpose(*others[:place], *axes, *others[place:]).reshape(shape), flat, place)
+    need(all(entry is None or type_of(entry) in (S32, S64) for entry in indices), "indexing by int32 or int64")
+    return parse(x, [slice(None) if entry is None else entry for entry in indices]).picked().read()
