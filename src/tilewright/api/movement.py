@@ -15,7 +15,7 @@ from tilewright.primitives.movement.concat import Concat
 from tilewright.primitives.movement.elements import GatherElements, ScatterElements
 from tilewright.primitives.movement.pad import Pad
 from tilewright.primitives.movement.shuffle import Shuffle
-from tilewright.primitives.reductions.cumsum import Cumsum
+from tilewright.primitives.serial.scan import Cumsum
 from tilewright.primitives.windows.resample import Resample
 
 

@@ -8,7 +8,6 @@ import numpy as np
 from tilewright.core.arrays import Array
 from tilewright.core.dtypes import S64
 from tilewright.primitives.base.graph import Operand
-from tilewright.primitives.reductions.cumsum import Cumsum
 from tilewright.primitives.reductions.lrn import Lrn, LrnGradient
 from tilewright.primitives.reductions.norm import Norm
 from tilewright.primitives.reductions.norm_gradient import NormGradient
@@ -138,12 +137,6 @@ def _norm_gradient(op: NormGradient, read: Operands) -> tuple[Array, ...]:
         return sets.restored(g / deviation), *parameters, diff_mean[..., 0], diff_variance[..., 0]
     through_statistics = diff_variance * 2 * (x - mean) + (0 if op.mean is None else diff_mean)
     return sets.restored(g / deviation + through_statistics / count), *parameters
-
-
-@compute.register
-def _cumsum(op: Cumsum, read: Operands) -> Array:
-    backwards = (op.axis,) * op.reverse
-    return np.flip(np.cumsum(np.flip(read(op.src), backwards), op.axis), backwards)
 
 
 @compute.register

@@ -1,4 +1,4 @@
-"""Reductions over axes, and the ops made of them: softmax, the norms, LRN and cumsum.
+"""Reductions over axes, and the ops made of them: softmax, the norms and LRN.
 
 It imports `base/` and `elementwise/`.
 """

@@ -1,0 +1,43 @@
+"""Stream compaction: the positions of the elements that are not zero."""
+
+from dataclasses import dataclass
+
+from tilewright.core.dims import Shape
+from tilewright.core.dtypes import S64, DType
+from tilewright.kernels.steps import Steps
+from tilewright.primitives.base.checks import Checker
+from tilewright.primitives.base.graph import Value
+from tilewright.primitives.base.lowering import Lowering
+from tilewright.primitives.base.operation import Operation
+
+
+@dataclass(eq=False)
+class Selection(Operation):
+    """Chooses among elements. The result has room for every position, and a further result says how many it holds."""
+
+    def result_type(self) -> DType:
+        return S64
+
+    def extra_results(self, result: Value) -> tuple[Value, ...]:
+        return (Value((), S64),)
+
+
+@dataclass(eq=False)
+class Compaction(Selection):
+    name, operands = "compaction", ("src",)
+    src: Value
+
+    def check(self, ask: Checker) -> Shape:
+        if len(self.src.shape) != 1:
+            raise ask.error("src", "one axis", self.src.shape)
+        return self.src.shape
+
+    def lower(self, plan: Lowering) -> None:
+        [extent] = self.src.shape
+        s = Steps((), extent)
+        src, positions, count = s.row(plan.read(self.src), 0), s.row(plan.result().element(), 0), s.variable(0)
+        with s.loop(extent) as i:
+            positions[count] = i  # the next one overwrites it if need be, which costs less than a branch
+            s.set(count, count + src[i].ne(0).to(S64))
+        s.store(plan.extra(0).element(), count)
+        plan.add(s.kernel(cycles=2))
