@@ -1,6 +1,6 @@
 """Differentiating a function."""
 
-import copy
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,16 +8,19 @@ from tilewright.compiler.autodiff.differentiate import Pullback
 from tilewright.compiler.program import Program
 from tilewright.compiler.tracing import tracer
 from tilewright.compiler.tracing.active import Handle, active
+from tilewright.compiler.tracing.resizing import resized
 from tilewright.compiler.tracing.trace import Trace
 from tilewright.compiler.tracing.traced import Traced
 from tilewright.core.callers import call_given
 from tilewright.core.desc import Desc
+from tilewright.core.dims import Sizes, variable
 from tilewright.core.errors import InvalidArgument, Unsupported, invalid_kind
 from tilewright.core.memory import desc_of, is_number, take_in
 from tilewright.core.quantized import Quantized
 from tilewright.core.tree import Composite, leaves, map_leaves, outline, refill
 from tilewright.primitives.base.checks import Checker
 from tilewright.primitives.base.graph import Value, needed
+from tilewright.primitives.control.sizes import measured
 from tilewright.primitives.elementwise.quantize import Dequantize
 from tilewright.primitives.elementwise.reorder import Reorder
 from tilewright.primitives.movement.views import Aliases
@@ -136,11 +139,13 @@ def _run(function: Callable[..., Any], arrays: tuple[Any, ...], has_aux: bool) -
         forward = Forward(trace, function, map_leaves(lambda leaf, path: numbers.get(path, leaf), inputs), has_aux)
         recordings.append(_Recording(forward))
         traced_aux = {path: leaf for path, leaf in leaves(forward.aux).items() if isinstance(leaf, Handle)}
-        return forward.result, traced_aux, recordings[0].saved
+        return forward.result, traced_aux, recordings[0].saved, [*map(variable, recordings[0].measured)]
 
     names = [f"arrays[{place}]" for place in range(len(arrays))]
-    result, found, residuals = Program(tracer.trace(joint, arrays, "vjp", names))(*arrays)
+    result, found, residuals, sizes = Program(tracer.trace(joint, arrays, "vjp", names))(*arrays)
     [recording], programs = recordings, dict[Any, Program]()
+    if sizes:
+        recording.fix(dict(zip(recording.measured, map(int, sizes))))
 
     def backward(diff_result: Any) -> Any:
         if active.get():
@@ -164,16 +169,24 @@ class _Recording:
         self.gradients = forward.pullback([(forward.results[path], diff) for path, diff in self.diffs.items()])
         self.nodes, read = needed(trace.without_identities(trace.graph.nodes[first:]), self.gradients)
         del trace.graph.nodes[first:]
-        self.made = [value for node in self.nodes for value in (node.result, *node.extras)]
+        made = [value for node in self.nodes for value in (node.result, *node.extras)]
         self.constants = {value: data for value, data in trace.graph.constants.items() if value in read}
-        self.saved = [*read.difference(self.made, self.constants, self.diffs.values())]
+        self.saved = [*read.difference(made, self.constants, self.diffs.values())]
+        self.measured = [symbol for symbol in measured(trace.graph.nodes) if trace.knows([variable(symbol)])]
+
+    def fix(self, sizes: Sizes) -> None:
+        """The sizes that depend on the data are numbers, once the forward pass has run."""
+        moved = functools.partial(resized, sizes=sizes, values={value: value for value in self.constants})
+        self.nodes, self.saved, self.gradients = moved((self.nodes, self.saved, self.gradients))
+        for values in (self.diffs, self.forward.results):
+            values |= {path: moved(value) for path, value in values.items()}
 
     def replay(self, diff_result: Any, residuals: list[Any]) -> Any:
         """Records it in the active trace. `residuals` holds the data of `saved`."""
         trace = active.get()
         assert trace is not None
         seeds = self.forward.seeds(trace, diff_result, DIFF_RESULT)
-        names = {value: copy.copy(value) for value in self.made}
+        names = {value: value for value in self.constants}
         names |= {value: trace.value(data, "vjp") for value, data in zip(self.saved, residuals)}
         for path, diff in self.diffs.items():
             seed = seeds.get(path) or trace.value(0.0, "vjp")
@@ -181,5 +194,5 @@ class _Recording:
             names[diff] = seed if is_ready else trace.record(Reorder(seed, Desc(diff.shape, diff.dtype, "any")))
         trace.graph.constants |= self.constants
         first = len(trace.graph.nodes)
-        trace.graph.nodes += [node.renamed(lambda value: names.get(value, value)) for node in self.nodes]
-        return self.forward.handed_out(trace, first, [names.get(value, value) for value in self.gradients])
+        trace.graph.nodes += resized(self.nodes, trace.sizes_for(self.nodes), names)
+        return self.forward.handed_out(trace, first, [names[value] for value in self.gradients])

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from tilewright.compiler.call.trimming import Trimming
 from tilewright.compiler.tracing.signature import Signature
+from tilewright.core.desc import Desc
 from tilewright.core.dims import product, symbols
 from tilewright.core.dtypes import S64
 from tilewright.core.errors import Unsupported
@@ -28,6 +29,6 @@ def padded(signature: Signature) -> tuple[Signature, Trimming | None]:
     nodes.append(Node(Shapes(dims), shapes := Value((len(dims),), S64)))
     outputs.append(shapes)
     names = *(signature.result_names or leaves(signature.outputs, "out")), "shapes"
-    trimming = Trimming(signature.outputs, {number: len(value.shape) for number, value in unknown.items()})
+    trimming = Trimming(signature.outputs, {number: Desc.dense(x.shape, x.dtype) for number, x in unknown.items()})
     graph = replace(graph, nodes=nodes, outputs=outputs)
     return replace(signature, graph=graph, outputs=outputs, result_names=names), trimming

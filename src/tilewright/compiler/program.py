@@ -74,8 +74,8 @@ class Program:
         signature, graph = interface.signature, interface.signature.graph
         resolved = (own if desc.is_any else desc for own, desc in zip(interface.descs, graph.inputs.values()))
         self.inputs: tuple[Any, ...] = refill(signature.inputs, resolved)
-        descs = interface.descs[interface.count :]
-        outputs = interface.trimming.described(descs) if interface.trimming else refill(signature.outputs, descs)
+        descs = [trimmed or desc for trimmed, desc in zip(interface.trimmed, interface.descs)]
+        outputs = refill((interface.trimming or signature).outputs, descs[interface.count :])
         self.outputs: tuple[Any, ...] = outputs if isinstance(outputs, tuple) else () if outputs is None else (outputs,)
         self._scalars = {number: value for number, value in enumerate(graph.inputs) if value.is_weak}
         self._bounds = {number: graph.bounds[value] for number, value in self._scalars.items() if value in graph.bounds}

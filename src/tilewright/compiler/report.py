@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Sequence
 
-from tilewright.core.dims import Dim, Sizes, evaluate, product
+from tilewright.core.dims import Dim, Sizes, evaluate, product, symbols
 from tilewright.engine.machine import Executable
 from tilewright.kernels.attention import OverScores
+from tilewright.kernels.control import Marker
 from tilewright.kernels.plan import Contract, Kernel
 
 
@@ -23,13 +24,18 @@ def profile(executable: Executable, sizes: Sizes, seconds: Sequence[float]) -> s
         return [
             f"{time * 1e3:.3f}",
             f"{operations / time / 1e9:.0f}" if operations else "",
-            f"{nbytes / time / 1e9:.1f}",
+            f"{nbytes / time / 1e9:.1f}" if nbytes else "",
         ]
 
-    rows, work = [], [_work(kernel, sizes) for kernel in executable.kernels]
+    def loop(size: Dim) -> str:
+        return str(evaluate(size, sizes) if symbols([size]) <= sizes.keys() else size)
+
+    rows, work = [], [(0, 0)] * len(seconds)
+    if not any(isinstance(kernel, Marker) for kernel in executable.kernels):  # or else the data decides the work
+        work = [_work(kernel, sizes) for kernel in executable.kernels]
     for number, (info, kernel) in enumerate(zip(executable.kernel_infos(), executable.kernels)):
-        loops = _loops(kernel, lambda size: str(evaluate(size, sizes)))
-        rows.append([str(number + 1), info.name, ", ".join(info.ops), loops, *speed(seconds[number], *work[number])])
+        cells = info.name, ", ".join(info.ops), _loops(kernel, loop), *speed(seconds[number], *work[number])
+        rows.append([str(number + 1), *cells])
     if rows:
         rows.append(["", "all", "", "", *speed(sum(seconds), *map(sum, zip(*work)))])
     return table(["", "Kernel", "Operations", "Loops", "ms", "GFLOP/s", "GB/s"], rows, numeric_from=4)

@@ -6,10 +6,13 @@ releases pass over an unknown field, so one that changes results needs a new `VE
 
 import collections
 import dataclasses
+import functools
+import pkgutil
 from typing import Any
 
 import numpy as np
 
+from tilewright import primitives
 from tilewright.compiler.tracing.signature import Signature
 from tilewright.core.arrays import aligned_bytes, describe, strided
 from tilewright.core.desc import Desc
@@ -27,20 +30,24 @@ from tilewright.primitives.base.graph import Graph, Node, Requirement, Value
 from tilewright.primitives.base.operation import Operation
 from tilewright.primitives.base.post import PostOp
 from tilewright.primitives.control.blocks import Block
-from tilewright.primitives.elementwise.guard import Guard
 from tilewright.primitives.movement.indexing import Span
 
 VERSION = 2
 
 _CLASSES: dict[str, type] = {"node": Node, "requirement": Requirement, "span": Span, "symbol": Symbol, "call": Call}
 _CLASSES |= {"graph": Graph, "desc": Desc, "quantized": Quantized, "dropout": Dropout, "sparse": Sparse}
-_CLASSES |= {"function": Function, "guard": Guard}  # only front ends import Guard, so `_tags` might not find it
-_CLASSES |= {"block": Block}
+_CLASSES |= {"function": Function, "block": Block}
 _STORED_AS: dict[tuple[type, str], str] = {(Symbol, "hint"): "typical"}  # a renamed field keeps its stored name
 
 
+@functools.cache
+def _load_operations() -> None:
+    for module in pkgutil.walk_packages(primitives.__path__, f"{primitives.__name__}."):
+        imported(module.name)
+
+
 def _tags() -> dict[str, Any]:
-    imported("tilewright.api.public")  # and with it every operation
+    _load_operations()
 
     def named_classes(base: type[Composite]) -> dict[str, Any]:
         tag = vars(base).get("tag", vars(base).get("name"))

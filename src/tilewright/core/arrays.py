@@ -1,5 +1,6 @@
 """Taking other libraries' arrays in, and handing results back, without copies."""
 
+import ctypes
 import functools
 from typing import Any, TypeAlias
 
@@ -118,6 +119,11 @@ def require_room(count: int) -> None:
     """Fails now, ahead of work that grows with the size. The trial touches no page."""
     if count >= SELDOM_REFUSED:
         aligned_bytes(count)
+
+
+def words_at(address: int, count: int) -> Array:
+    """A view of 64-bit integers that native code has written."""
+    return np.frombuffer((ctypes.c_int64 * int(count)).from_address(int(address)), np.int64)
 
 
 def address_of(array: Array) -> int:

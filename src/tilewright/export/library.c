@@ -12,6 +12,7 @@ typedef struct {
     const char *title, *expected;
     int argument;  // its number among those that the kernels take
     bool has_gaps;
+    int trimmed;  // if its shape depends on the data, its rank. The kernels take it as a longer vector.
 } Tensor;
 
 // The start of the weights, as `block_file.py` writes it.
@@ -38,6 +39,7 @@ __asm__(".section .rodata\n.balign 8\nplan: .incbin \"plan.bin\"\n"
 extern const char code[] __attribute__((visibility("hidden"))), plan[] __attribute__((visibility("hidden")));
 
 enum { INPUTS = PUBLIC(INPUTS), OUTPUTS = PUBLIC(OUTPUTS), INVALID = PUBLIC(INVALID_ARGUMENT) };
+enum { RESULTS = OUTPUTS + HAS_SHAPES };  // the last has the shapes of those that are trimmed
 
 typedef struct {
     int64_t shape[MAX_RANK], strides[MAX_RANK];
@@ -57,8 +59,10 @@ typedef struct PUBLIC(context) {
     int64_t addresses[1 + CONSTANTS], given[1 + SOURCES];
     Operand operands[ARGUMENTS + 1];
     Axes axes[ARGUMENTS + 1];
-    Result results[OUTPUTS + 1][2];  // two, so that one may be the next run's input
-    Result *owned[OUTPUTS + 1];      // in this run
+    Result results[RESULTS + 1][2];  // two, so that one may be the next run's input
+    Result *owned[RESULTS + 1];      // in this run
+    PUBLIC(should_stop) * should_stop;
+    void *user;
 } Context;
 
 static Context unallocated = {0};  // given when there is no memory for one
@@ -174,12 +178,20 @@ EXPORTED int PUBLIC(set_thread_pool)(Context *context, PUBLIC(parallel_for) * pa
     return 0;
 }
 
+EXPORTED int PUBLIC(set_should_stop)(Context *context, PUBLIC(should_stop) * should_stop, void *user) {
+    if (refusal(context)) return refusal(context);
+    context->should_stop = should_stop, context->user = user;
+    return 0;
+}
+
+static int64_t should_stop(const Context *context) { return context->should_stop(context->user) != 0; }
+
 EXPORTED void PUBLIC(close)(Context *context) {
     if (!context || context == &unallocated) return;
     if (!context->failure) stop_workers(context);
     Pages *all[] = {&context->weights, &context->control, &context->locals, &context->table, &context->arena};
     for (size_t n = 0; n < sizeof all / sizeof *all; n++) release(all[n]);
-    for (int n = 0; n < 2 * OUTPUTS; n++) release(&context->results[n / 2][n % 2].pages);
+    for (int n = 0; n < 2 * RESULTS; n++) release(&context->results[n / 2][n % 2].pages);
     free(context);
 }
 
@@ -284,6 +296,11 @@ static bool is_lent(const Pages *pages, const DLTensor *tensors, int count) {
     return false;
 }
 
+static bool is_callers(const Context *context, int output, const DLTensor *tensor) {
+    const Result *results = context->results[output];
+    return tensor->data && !is_lent(&results[0].pages, tensor, 1) && !is_lent(&results[1].pages, tensor, 1);
+}
+
 // Gives an output the context's own memory.
 static int provide(Context *context, int output, const DLTensor *inputs, const DLTensor *outputs) {
     const Tensor *own = &tensors[INPUTS + output];
@@ -318,10 +335,14 @@ static int take_all(Context *context, const DLTensor *inputs, const DLTensor *ou
     if ((status = bind_sizes(context))) return status;
     int64_t table = ADDRESS(context->table.data);
     if ((found = CALL(CHECK, table, operands, INPUTS, 0, 0, 0))) return mismatch(context, found - 1, true);
-    for (int n = 0; n < OUTPUTS && !status; n++) {
+    for (int n = 0; n < RESULTS && !status; n++) {
         const Tensor *own = &tensors[INPUTS + n];
         context->owned[n] = NULL;
-        if (own->argument >= INPUTS)
+        if (n == OUTPUTS || own->trimmed)
+            status = n < OUTPUTS && is_callers(context, n, &outputs[n])
+                         ? FAIL(INVALID, "%s: expected null data, since its shape depends on the data", own->title)
+                         : provide(context, n, inputs, outputs);
+        else if (own->argument >= INPUTS)
             status = outputs[n].data ? take(context, own, &outputs[n]) : provide(context, n, inputs, outputs);
         else if (outputs[n].data && outputs[n].data != inputs[own->argument].data)
             status = FAIL(INVALID, "%s: expected null data, since it is %s", own->title, tensors[own->argument].title);
@@ -339,8 +360,11 @@ EXPORTED int PUBLIC(run)(Context *context, const DLTensor *inputs, DLTensor *out
     size_t nbytes = THREAD_BYTES + (size_t)table->scratch_bytes;
     if (!reserve(&context->arena, nbytes)) return no_memory(context, nbytes);
     int64_t arena = ADDRESS(context->arena.data), control = ADDRESS(pool_of(context));
-    int64_t fault = CALL(RUN, ADDRESS(table), ADDRESS(context->operands), arena, control, 0, 0);
-    if (fault) return FAIL(INVALID, "%s", faults[fault - 1]);
+    int64_t stop = context->should_stop ? ADDRESS(should_stop) : 0;
+    int64_t fault = CALL(RUN, ADDRESS(table), ADDRESS(context->operands), arena, control, stop, ADDRESS(context));
+    if (fault == RUN_STOPPED) return FAIL(PUBLIC(STOPPED), "stopped, as the caller asked");
+    if (fault) return FAIL(INVALID, "%s", fault > 0 ? faults[fault - 1] : TOO_LARGE_MESSAGE);
+    const int64_t *shape = HAS_SHAPES ? AT(int64_t, context->operands[ARGUMENTS - HAS_SHAPES].data) : NULL;
     for (int n = 0; n < OUTPUTS; n++) {
         int argument = tensors[INPUTS + n].argument;
         const Operand *operand = &context->operands[argument];
@@ -350,7 +374,11 @@ EXPORTED int PUBLIC(run)(Context *context, const DLTensor *inputs, DLTensor *out
         Axes *axes = memcpy(&result->axes, &context->axes[argument], sizeof *axes);
         DLDataType type = {operand->dtype & 255, operand->dtype >> 8 & 255, 1};
         void *data = AT(void, operand->data);
-        outputs[n] = (DLTensor){data, {kDLCPU, 0}, operand->ndim, type, axes->shape, axes->strides, 0};
+        int rank = tensors[INPUTS + n].trimmed;
+        for (int64_t axis = rank, count = 1; axis--; count *= shape[axis])
+            axes->shape[axis] = shape[axis], axes->strides[axis] = count;
+        if (rank) shape += rank;
+        outputs[n] = (DLTensor){data, {kDLCPU, 0}, rank ? rank : operand->ndim, type, axes->shape, axes->strides, 0};
     }
     return 0;
 }

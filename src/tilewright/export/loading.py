@@ -5,7 +5,7 @@ import ctypes
 import hashlib
 import os
 import weakref
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -14,7 +14,7 @@ import numpy as np
 from tilewright.compiler.call.engines import CompiledEngine, assign, duplicate
 from tilewright.compiler.call.interface import Interface
 from tilewright.compiler.program import Program
-from tilewright.core.arrays import Array, address_of
+from tilewright.core.arrays import Array, address_of, words_at
 from tilewright.core.desc import Desc
 from tilewright.core.devices import HOST
 from tilewright.core.dims import Sizes
@@ -26,7 +26,8 @@ from tilewright.engine.machine import DONE, OVERLAP, machine_for
 from tilewright.export.manifest import SUFFIX, Manifest
 
 _ERRORS = {2: Unsupported, 4: OutOfMemory}  # by the header's statuses
-_OVERLAP = 5
+_OVERLAP, _STOPPED = 5, 6
+_SHOULD_STOP = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)
 # Data, the device's type and number, ndim, dtype, shape, strides and offset.
 _DLTENSOR = np.dtype("u8,i4,i4,i4,i4,u8,u8,u8")
 
@@ -92,9 +93,26 @@ class _Context:
         if status:
             message = self.message().replace(path.decode(), str(library.weights_path))
             raise _ERRORS.get(status, InvalidArgument)(f"load: {message}")
+        self.raised: list[BaseException] = []
+        next(watcher := _watching(self.raised))
+        self._should_stop = _SHOULD_STOP(watcher.send)
+        with contextlib.suppress(AttributeError):  # the earliest libraries have no loops, and lack it
+            library.function("set_should_stop")(self.pointer, self._should_stop, None)
 
     def message(self) -> str:
         return str(self._error(self.pointer).decode(errors="replace"))
+
+
+def _watching(raised: list[BaseException]) -> Generator[int, object, None]:
+    """Python runs signal handlers as it resumes this. In a function they could raise before any `try`, and be lost."""
+    try:
+        while True:
+            yield 0
+    except GeneratorExit:
+        return
+    except BaseException as error:
+        raised.append(error)
+    yield 1
 
 
 class _Library:
@@ -161,11 +179,25 @@ class _Call:
     def _run(self, arrays: Sequence[Array]) -> int:
         library, tensors = self._library, self._tensors.copy()
         tensors["f0"] = [address_of(arrays[place]) for place in self._places]
+        trimmed = [number for number, desc in enumerate(library.interface.trimmed) if desc]
+        tensors["f0"][trimmed] = 0
         context, start = library.context(self._threads), address_of(tensors)
         outputs = start + library.interface.count * _DLTENSOR.itemsize
         status = library.run(context.pointer, ctypes.c_void_p(start), ctypes.c_void_p(outputs))
+        if status == _STOPPED:  # the context is dropped, with its spent watcher
+            raise context.raised.pop()
         message = context.message() if status else ""
+        if trimmed and not status:
+            self._pad(tensors, trimmed, arrays)
         library.idle.append(context)
         if status not in (0, _OVERLAP):
             raise _ERRORS.get(status, InvalidArgument)(message)
         return OVERLAP if status else DONE
+
+    def _pad(self, tensors: Array, trimmed: list[int], arrays: Sequence[Array]) -> None:
+        """From the context's own results back to what the kernels wrote, which the program then trims."""
+        shapes = [words_at(tensor["f5"], tensor["f3"]) for tensor in tensors[trimmed]]
+        arrays[-1].view(np.int64)[:] = np.concatenate(shapes)
+        for number, shape in zip(trimmed, shapes):
+            nbytes = int(shape.prod()) * self._library.interface.descs[number].dtype.bits // 8
+            ctypes.memmove(address_of(arrays[self._places[number]]), int(tensors["f0"][number]), nbytes)

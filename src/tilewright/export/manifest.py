@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from tilewright.compiler import saved
 from tilewright.compiler.call.interface import Interface
+from tilewright.compiler.call.trimming import Trimming
 from tilewright.compiler.tracing.signature import Signature
 from tilewright.core.errors import InvalidArgument, Unsupported
 
@@ -22,7 +23,8 @@ class Manifest(NamedTuple):
         interface = self.interface.without_operations()
         signature, gaps = interface.signature, [*interface.gaps.items()]
         parts = signature.graph, signature.names, signature.inputs, signature.outputs, signature.title
-        stored = saved.plain((parts, (interface.descs, interface.firsts, interface.written), gaps))
+        operands = interface.descs, interface.firsts, interface.written
+        stored = saved.plain((parts, operands, gaps, *(interface.trimming or ())))
         contents = {"library": self.library, "interface": stored}
         return json.dumps({"format": FORMAT, "checksum": _checksum(contents), **contents}, default=_named_tuple) + "\n"
 
@@ -34,9 +36,11 @@ class Manifest(NamedTuple):
                 raise Unsupported(f"load: {path} has format {version}, and this release reads up to {FORMAT}")
             if found.pop("checksum") != _checksum(found):  # the library would trust a wrong count of tensors
                 raise ValueError
-            parts, operands, gaps = saved.built(found["interface"])
-            descs, firsts, written = operands
-            return Manifest(Interface(Signature(*parts), descs, firsts, written, dict(gaps)), found["library"])
+            parts, (descs, firsts, written), gaps, *rest = saved.built(found["interface"])
+            interface = Interface(
+                Signature(*parts), descs, firsts, written, dict(gaps), Trimming(*rest) if rest else None
+            )
+            return Manifest(interface, found["library"])
         except OSError as error:
             raise InvalidArgument(f"load: cannot read {path}: {error.strerror}") from None
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):

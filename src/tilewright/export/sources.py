@@ -16,6 +16,7 @@ from tilewright.cpu.codegen.binder import SMALL_TABLE
 from tilewright.cpu.runtime import pool
 from tilewright.cpu.runtime.image import Image
 from tilewright.cpu.runtime.native import TOO_LARGE_MESSAGE
+from tilewright.cpu.runtime.runner import STOPPED
 from tilewright.cpu.runtime.table import Argument, Operand, Plan, Table, dlpack_type
 from tilewright.cpu.target import host
 from tilewright.engine import block_file
@@ -27,7 +28,7 @@ _LONGEST = 400  # characters of a name or a shape
 
 def header(name: str, interface: Interface, image: Image) -> str:
     lines = [f"//   {_commented(title)}: {_commented(text)}" for title, text in _described(interface)]
-    count = interface.count
+    count, lines = interface.count, lines[:-1] if interface.trimming else lines
     return string.Template((FOLDER / "header.h.in").read_text("ascii")).substitute(
         name=name,
         architecture=image.isa.architecture,
@@ -61,6 +62,8 @@ def facts(name: str, interface: Interface, image: Image, functions: Mapping[str,
         "MAX_ELEMENTS": MAX_ELEMENTS,
         "THREAD_BYTES": THREAD_BYTES,
         "SMALL_TABLE": SMALL_TABLE,
+        "RUN_STOPPED": STOPPED,
+        "HAS_SHAPES": int(bool(interface.trimming)),
         "TOO_LARGE_MESSAGE": _literal(TOO_LARGE_MESSAGE),
         "HOST_FUNCTIONS": ", ".join(host.system.HOST_FUNCTIONS),
         "HOST_AT": int(min(pool.Host)),
@@ -68,9 +71,10 @@ def facts(name: str, interface: Interface, image: Image, functions: Mapping[str,
         **{f"{type(word).__name__.upper()}_{word.name}": int(word) for word in (*pool.Control, *pool.Slot)},
         **{f"{function.upper()}_AT": offset for function, offset in functions.items()},
     }
+    ranks = (len(trimmed.shape) if trimmed else 0 for trimmed in interface.trimmed)
     tensors = (
-        _braced([_literal(title), _literal(text), position, int(not (desc.is_array and desc.is_dense))])
-        for (title, text), position, desc in zip(_described(interface), interface.positions, interface.descs)
+        _braced([*map(_literal, texts), position, int(not (desc.is_array and desc.is_dense)), rank])
+        for texts, position, desc, rank in zip(_described(interface), interface.positions, interface.descs, ranks)
     )
     arrays = {
         "const Tensor tensors": tensors,
@@ -98,7 +102,7 @@ def _described(interface: Interface) -> Iterator[tuple[str, str]]:
     names[count:] = signature.result_names or names[count:]
     for number, (name, desc, first) in enumerate(zip(names, interface.descs, interface.firsts)):
         title = f"input {number}" if number < count else f"output {number - count}"
-        text = _layout(desc) + ", written in place" * (number in interface.written)
+        text = _layout(interface.trimmed[number] or desc) + ", written in place" * (number in interface.written)
         yield f"{title} ({name[:_LONGEST]})", text if first == number else f"input {first} itself"
 
 

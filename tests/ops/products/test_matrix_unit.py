@@ -11,6 +11,7 @@ import tilewright as tw
 from benchmarks.inner_loops import codes
 from tests.support import assert_same, channels_last, integers, numpy_type, reference, threads
 from tests.support.layouts import against_fence
+from tilewright.core.arrays import words_at
 from tilewright.cpu.codegen import jit
 from tilewright.cpu.codegen.emitter import words_in
 from tilewright.cpu.codegen.matrix_unit import configuration
@@ -84,7 +85,7 @@ def test_c_accumulates_over_several_blocks_of_k(pair, is_prepacked, isa, monkeyp
     def counting(*arguments):
         bound = bind(*arguments)
         for address, _ in bound.steps():  # only a Contract has K in this word
-            header = Header(*bound.words(address + 8 * words_in(Step), words_in(Header)))
+            header = Header(*words_at(address + 8 * words_in(Step), words_in(Header)))
             blocks.extend([header.k / header.kc] if header.k in (17_004 // 2, 17_004 // 4) else [])
         return bound
 

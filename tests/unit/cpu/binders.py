@@ -6,6 +6,7 @@ from unittest import mock
 
 import numpy as np
 
+from tilewright.core.arrays import words_at
 from tilewright.cpu.assembly import assembled
 from tilewright.cpu.codegen import jit
 from tilewright.cpu.codegen.emitter import words_in
@@ -28,7 +29,7 @@ class Found(NamedTuple):
         """Of a Contract: each one's header, box and segments."""
 
         def structs(start, stop, words):
-            return self.bound.words(start, (stop - start) // 8).reshape(-1, words).tolist()
+            return self.words_at(start, (stop - start) // 8).reshape(-1, words).tolist()
 
         for words in structs(self.header.regions, self.header.regions_end, words_in(RegionHeader) + 2 * rank):
             region, axes = RegionHeader(*words[:5]), np.reshape(words[5:], (-1, 2))
@@ -49,6 +50,6 @@ class Launched:
         memory = MemoryPlan([self.kernel], [], resident)
         bound = assembled([self.kernel], [self.launch], compiled, memory, resident, NO_CONDITIONS).bind(sizes, threads)
         for address, step in bound.steps():
-            words = bound.words(address + 8 * words_in(Step), words_in(binder.header)).tolist()
+            words = words_at(address + 8 * words_in(Step), words_in(binder.header)).tolist()
             return Found(binder.header(*words), step.tasks, step.cycles, bound)
         return None

@@ -7,6 +7,7 @@ import pytest
 
 import tilewright as tw
 from tests.support import refused
+from tilewright.core.arrays import words_at
 from tilewright.core.desc import Desc
 from tilewright.core.dims import Symbol, evaluate, maximum, minimum, variable
 from tilewright.core.dtypes import U8
@@ -24,7 +25,7 @@ def native(dim, *sizes, gaps=()):
     """It is the stride of an argument, which the table then holds."""
     memory = MemoryPlan([], [View.new(Desc.of((1,), U8, (dim,)))], ())
     bound = assembled([], [], {}, memory, {}, Conditions(gaps=dict(gaps))).bind(dict(zip(SYMBOLS, sizes)), 1)
-    return bound.words(bound.words(bound.head.layouts, 1)[0], 3)[2]
+    return words_at(words_at(bound.head.layouts, 1)[0], 3)[2]
 
 
 def test_random_formulas_of_any_sign(seed):

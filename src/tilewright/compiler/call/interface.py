@@ -7,6 +7,7 @@ from tilewright.compiler.call.trimming import Trimming
 from tilewright.compiler.tracing.signature import Signature
 from tilewright.core.desc import Desc
 from tilewright.core.dims import Dim
+from tilewright.core.locks import cached_property
 from tilewright.kernels.view import View
 from tilewright.primitives.base.graph import gaps
 
@@ -48,6 +49,12 @@ class Interface:
         """Where each operand is among those that the runner takes."""
         found = {number: position for position, number in enumerate(self.distinct)}
         return [found[first] for first in self.firsts]
+
+    @cached_property
+    def trimmed(self) -> list[Desc | None]:
+        """For each operand whose shape depends on the data, what it is trimmed to."""
+        found = self.trimming.descs if self.trimming else {}
+        return [found.get(number - self.count) for number in range(len(self.descs))]
 
     def without_operations(self) -> "Interface":
         graph = replace(self.signature.graph, constants={}, nodes=[], requirements=[])

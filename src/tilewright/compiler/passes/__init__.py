@@ -20,8 +20,10 @@ from tilewright.compiler.passes.kernel.epilogue import fuse_epilogues
 from tilewright.compiler.passes.kernel.flow import improved
 from tilewright.compiler.passes.kernel.folding import mark_constants
 from tilewright.compiler.passes.kernel.inline import inline, inline_generators, inline_into_passes
+from tilewright.compiler.passes.kernel.pack import pack_operands
 from tilewright.compiler.passes.kernel.reuse import reuse_buffers
 from tilewright.compiler.passes.kernel.rows import fuse_rows
+from tilewright.compiler.passes.kernel.unroll import unroll_short_axes
 from tilewright.kernels.plan import TargetInfo
 from tilewright.primitives.base.graph import Graph
 from tilewright.primitives.control.blocks import Control
@@ -40,6 +42,7 @@ GRAPH_PASSES = [  # nodes that one leaves unread are never lowered
 ]
 KERNEL_PASSES = [
     share_common,
+    unroll_short_axes,
     inline_generators,
     inline,
     fuse_epilogues,
@@ -57,4 +60,4 @@ def planned(graph: Graph, target_info: TargetInfo) -> Plan:
     if is_direct and len(plan.kernels) <= 1:
         return plan
     mark_constants(plan, plan.kernels)
-    return improved(plan, [band_chains] if is_direct else KERNEL_PASSES)
+    return improved(plan, [band_chains]) if is_direct else pack_operands(improved(plan, KERNEL_PASSES))

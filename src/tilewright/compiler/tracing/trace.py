@@ -29,7 +29,7 @@ from tilewright.primitives.base.post import PostSum
 from tilewright.primitives.control.sizes import measured
 from tilewright.primitives.elementwise.reorder import Size
 from tilewright.primitives.movement.pad import PadToOne
-from tilewright.primitives.movement.views import Reshape, Transpose, ViewOperation
+from tilewright.primitives.movement.views import Reshape, Slice, Transpose, ViewOperation
 
 Made = TypeVar("Made")
 
@@ -97,9 +97,6 @@ class Trace:
     def sizes_for(self, nodes: Sequence[Node]) -> dict[Symbol, Dim]:
         """New names for the sizes that they measure, before they are copied into this trace."""
         return {symbol: self.new_size(symbol.hint) for symbol in measured(nodes)}
-
-    def measured(self, src: Value, index: tuple[Any, ...]) -> tuple[Any, ...]:
-        return with_spans(self, src, index)
 
     def declare(self, desc: Desc, is_weak: bool) -> Value:
         value = Value(desc.shape, desc.dtype.logical, is_weak)
@@ -195,6 +192,8 @@ class Trace:
         name = operation.name
         refuse_nests(operation, name)
         given = map_leaves(lambda leaf, path: self.value(leaf, f"{name}: {path[1:]}"), operation)
+        if type(given) is Slice:
+            given.index = with_spans(self, given.src, given.index)
         ask = Checker(name, self.graph.requirements)
         try:
             shape = self._checked(operation := copy.copy(given), ask, out)

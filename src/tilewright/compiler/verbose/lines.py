@@ -8,8 +8,9 @@ from tilewright.compiler.autodiff.steps import changed
 from tilewright.compiler.lower import Plan
 from tilewright.compiler.verbose.primitives import primitive
 from tilewright.compiler.verbose.tensors import Speller, quantization
-from tilewright.core.dims import Sizes
+from tilewright.core.dims import Sizes, evaluate
 from tilewright.core.quantized import Quantized
+from tilewright.core.ranges import upper_bound
 from tilewright.engine.machine import Executable
 from tilewright.primitives.base.graph import Node, Value, needed
 from tilewright.primitives.base.lowering import Label
@@ -42,6 +43,7 @@ class Lines:
     def __init__(self, plan: Plan, executable: Executable) -> None:
         graph, self._aliases = plan.graph, Aliases(plan.graph.nodes)
         self._infos, self._by_winograd = executable.kernel_infos(), plan.by_winograd
+        self._most = executable.memory.measured
         given = {value for value, desc in graph.inputs.items() if not desc.is_any}
         given |= {node.result for node in graph.nodes if getattr(node.operation, "desc", None)}
         chosen = {value for value in plan.views if self._aliases.base(value) not in given}
@@ -49,12 +51,17 @@ class Lines:
         groups: dict[int, tuple[list[int], dict[int, Node]]] = {}
         for number, info in enumerate(self._infos):
             nodes = [label.node for label in info.ops if isinstance(label, Label)]
+            if not info.isa:  # a marker
+                continue
             numbers, members = groups.setdefault(id(head := min(nodes, key=_rank)), ([], {id(head): head}))
             numbers.append(number)
             members |= {id(node): node for node in nodes}
         self._works = [self._work(numbers, *members.values()) for numbers, members in groups.values()]
 
     def at(self, sizes: Sizes | None) -> list[Line]:
+        """A size that depends on the data is written as the most that it can be."""
+        if sizes is not None:
+            sizes = {**sizes, **{s: evaluate(upper_bound(most, self._most), sizes) for s, most in self._most.items()}}
         spell = replace(self._speller, sizes=sizes)
         return [self._line(work, spell) for work in self._works]
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tilewright.core.arrays import Array, address_of, aligned_bytes
+from tilewright.core.arrays import Array, address_of, aligned_bytes, words_at
 from tilewright.core.dtypes import PUBLIC, UNPACKED, DType
 from tilewright.core.errors import InvalidArgument
 from tilewright.core.lifetimes import immortal
@@ -121,12 +121,8 @@ class Bound:
             yield address, (step := self._step(address))
             address = step.next
 
-    @staticmethod
-    def words(address: int, count: int) -> Array:
-        return np.frombuffer((ctypes.c_int64 * count).from_address(int(address)), np.int64)
-
     def _step(self, address: int) -> Step:
-        words = self.words(address, words_in(Step))
+        words = words_at(address, words_in(Step))
         return Step(*words.tolist())._replace(cycles=float(words[-1:].view(np.float64)[0]))
 
     def _stepped(self, arrays: Sequence[Data]) -> Iterator[tuple[int, Step, float]]:
@@ -146,8 +142,8 @@ class Bound:
         """The cycles of each kernel that a step runs."""
         if step.function != loaded[0].together:
             return {step.kernel: 1}
-        _, firsts = self.words(address + 8 * words_in(Step), 2).tolist()
-        return {part.kernel: part.cycles or 1 for _, part in self.steps(int(self.words(firsts, 1)[0]))}
+        _, firsts = words_at(address + 8 * words_in(Step), 2).tolist()
+        return {part.kernel: part.cycles or 1 for _, part in self.steps(int(words_at(firsts, 1)[0]))}
 
     def _arena(self) -> Array:
         return aligned_bytes(THREAD_BYTES + self.head.scratch_bytes + _SLACK, threads.HUGE_PAGE)
