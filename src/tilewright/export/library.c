@@ -296,11 +296,6 @@ static bool is_lent(const Pages *pages, const DLTensor *tensors, int count) {
     return false;
 }
 
-static bool is_callers(const Context *context, int output, const DLTensor *tensor) {
-    const Result *results = context->results[output];
-    return tensor->data && !is_lent(&results[0].pages, tensor, 1) && !is_lent(&results[1].pages, tensor, 1);
-}
-
 // Gives an output the context's own memory.
 static int provide(Context *context, int output, const DLTensor *inputs, const DLTensor *outputs) {
     const Tensor *own = &tensors[INPUTS + output];
@@ -339,9 +334,7 @@ static int take_all(Context *context, const DLTensor *inputs, const DLTensor *ou
         const Tensor *own = &tensors[INPUTS + n];
         context->owned[n] = NULL;
         if (n == OUTPUTS || own->trimmed)
-            status = n < OUTPUTS && is_callers(context, n, &outputs[n])
-                         ? FAIL(INVALID, "%s: expected null data, since its shape depends on the data", own->title)
-                         : provide(context, n, inputs, outputs);
+            status = provide(context, n, inputs, outputs);
         else if (own->argument >= INPUTS)
             status = outputs[n].data ? take(context, own, &outputs[n]) : provide(context, n, inputs, outputs);
         else if (outputs[n].data && outputs[n].data != inputs[own->argument].data)
@@ -351,6 +344,24 @@ static int take_all(Context *context, const DLTensor *inputs, const DLTensor *ou
     if ((found = CALL(CHECK, table, operands, ARGUMENTS, 0, 0, 0))) return mismatch(context, found - 1, true);
     if (!(found = CALL(OVERLAP, ADDRESS(plan), operands, 0, 0, 0, 0))) return 0;
     return FAIL(PUBLIC(OVERLAP), "%s: expected memory of its own, since it is written", tensor_of(found - 1)->title);
+}
+
+// A result whose shape depends on the data is made in the context's memory. A caller who knows the shape gets a copy.
+static int hand_over(Context *context, int output, DLTensor made, DLTensor *given) {
+    const Tensor *own = &tensors[INPUTS + output];
+    const Result *results = context->results[output];
+    if (!given->data || is_lent(&results[0].pages, given, 1) || is_lent(&results[1].pages, given, 1))
+        return *given = made, 0;
+    bool fits = given->device.device_type == kDLCPU && given->ndim == made.ndim && given->shape;
+    size_t nbytes = made.shape[0] * made.strides[0] * wanted[own->argument].itemsize;
+    for (int axis = 0; fits && axis < made.ndim; axis++)
+        fits = given->shape[axis] == made.shape[axis] &&
+               (!given->strides || !nbytes || made.shape[axis] == 1 || given->strides[axis] == made.strides[axis]);
+    if (fits && !memcmp(&given->dtype, &made.dtype, sizeof made.dtype))
+        return memcpy((char *)given->data + given->byte_offset, made.data, nbytes), 0;
+    FAIL(0, "%s: expected null data, or %s", own->title, own->expected);
+    say_list(context, "; in this call the shape ", made.shape, made.ndim, 1);
+    return INVALID;
 }
 
 EXPORTED int PUBLIC(run)(Context *context, const DLTensor *inputs, DLTensor *outputs) {
@@ -365,7 +376,7 @@ EXPORTED int PUBLIC(run)(Context *context, const DLTensor *inputs, DLTensor *out
     if (fault == RUN_STOPPED) return FAIL(PUBLIC(STOPPED), "stopped, as the caller asked");
     if (fault) return FAIL(INVALID, "%s", fault > 0 ? faults[fault - 1] : TOO_LARGE_MESSAGE);
     const int64_t *shape = HAS_SHAPES ? AT(int64_t, context->operands[ARGUMENTS - HAS_SHAPES].data) : NULL;
-    for (int n = 0; n < OUTPUTS; n++) {
+    for (int n = 0; n < OUTPUTS && !status; n++) {
         int argument = tensors[INPUTS + n].argument;
         const Operand *operand = &context->operands[argument];
         Result *result = context->owned[n];
@@ -377,8 +388,11 @@ EXPORTED int PUBLIC(run)(Context *context, const DLTensor *inputs, DLTensor *out
         int rank = tensors[INPUTS + n].trimmed;
         for (int64_t axis = rank, count = 1; axis--; count *= shape[axis])
             axes->shape[axis] = shape[axis], axes->strides[axis] = count;
-        if (rank) shape += rank;
-        outputs[n] = (DLTensor){data, {kDLCPU, 0}, rank ? rank : operand->ndim, type, axes->shape, axes->strides, 0};
+        DLTensor made = {data, {kDLCPU, 0}, rank ? rank : operand->ndim, type, axes->shape, axes->strides, 0};
+        if (rank)
+            status = hand_over(context, n, made, &outputs[n]), shape += rank;
+        else
+            outputs[n] = made;
     }
-    return 0;
+    return status;
 }
