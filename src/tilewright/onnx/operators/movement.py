@@ -7,13 +7,16 @@ from typing import Any
 import numpy as np
 
 import tilewright as tw
-from tilewright.core.dims import ceil_div, is_static, maximum, product
+from tilewright.core.dims import ceil_div, is_static, product
 from tilewright.core.errors import invalid
 from tilewright.onnx.arguments import carrier
 from tilewright.onnx.node import Node, operator, read_axis
 from tilewright.onnx.reading import element_type
 from tilewright.onnx.sizes import MAX_SIZES, assume_equal, assume_natural, lower_bound
 from tilewright.onnx.values import INT64, Tensor, is_float
+from tilewright.ops.numpy.creation import count_of_steps, eye, ramp, triangle
+from tilewright.ops.numpy.joining import tile
+from tilewright.ops.numpy.shapes import with_matrices
 from tilewright.ops.shapes import indexed, joined, split
 
 ENDLESS = 2**31 - 1  # a slice bound from here on means the end of a symbolic axis
@@ -76,35 +79,23 @@ def _range(node: Node) -> Any:
     dtype, [start], [stop], [step] = node.dtype(), node.sizes(0), node.sizes(1), node.static(node.sizes(2))
     node.ignore("stash_type")  # f64 is as precise as any
     if is_float(dtype):
-        count = max(math.ceil((stop - start) / step), 0)
-        return (tw.iota(count, dtype="f64") * step + start).astype(dtype)
-    count = ceil_div(stop - start if step > 0 else start - stop, abs(step))
-    count = count if lower_bound(count) >= 0 else maximum(count, 0)
+        return ramp(max(math.ceil((stop - start) / step), 0), start, step, "f64").astype(dtype)
+    count = count_of_steps(start, stop, step)
     if is_static(start, count) and count <= MAX_SIZES:
         return np.array([start + n * step for n in range(int(count))], dtype)
-    positions = tw.iota(count, dtype=carrier(dtype))
-    positions = positions if step == 1 else positions * step
-    return positions if start == 0 else positions + start
+    return ramp(count, start, step, carrier(dtype))
 
 
 @operator("EyeLike")
 def _eye(node: Node) -> Tensor:
-    shape, dtype = node.raw().shape, element_type(node.get("dtype")) if node.get("dtype") else node.dtype()
-    return Tensor(tw.binary(*_diagonal(shape, node.get("k")), "eq", dtype=carrier(dtype)), dtype)
+    (rows, columns), dtype = node.raw().shape, element_type(node.get("dtype")) if node.get("dtype") else node.dtype()
+    return Tensor(eye(rows, columns, node.get("k"), carrier(dtype)), dtype)
 
 
 @operator("Trilu")
 def _triangle(node: Node) -> Any:
-    x, [offset] = node[0], node.sizes(1) if node.has(1) else [0]
-    diagonal, columns = _diagonal(x.shape[-2:], offset)
-    return tw.select(columns >= diagonal if node.get("upper") else columns <= diagonal, x, 0)
-
-
-def _diagonal(shape: Any, offset: Any) -> tuple[Any, Any]:
-    """The column at which it meets each row, and the columns."""
-    (rows, columns), is_near = shape, is_static(offset) and abs(offset) < 2**30
-    offset = max(min(offset, 2**62), -(2**62)) if is_static(offset) else offset
-    return tw.iota((rows, 1), 0, dtype="s32" if is_near else "s64") + offset, tw.iota((1, columns), 1)
+    x, [offset] = with_matrices(node[0], "Trilu"), node.sizes(1) if node.has(1) else [0]
+    return triangle(x, offset, is_upper=bool(node.get("upper")))
 
 
 def _reshaped(node: Node, shape: list[Any]) -> Tensor:
@@ -214,13 +205,10 @@ def _concat(node: Node) -> Any:
 
 @operator("Tile")
 def _tile(node: Node) -> Any:
-    x = node[0]
-    for axis, count in zip(range(x.ndim), node.sizes(1), strict=True):
-        if count != 1:
-            before, (extent, *after) = x.shape[:axis], x.shape[axis:]
-            repeated = tw.broadcast_to(x.reshape(*before, 1, extent, *after), (*before, count, extent, *after))
-            x = repeated.reshape(*before, count * extent, *after)
-    return x
+    x, counts = node[0], node.sizes(1)
+    if len(counts) != x.ndim:
+        raise invalid("repeats", f"a count for each of {x.ndim} axes", counts)
+    return x if all(count == 1 for count in counts) else tile(x, counts)
 
 
 @operator("Pad")

@@ -1,17 +1,16 @@
 """Matrix products."""
 
-import collections
 import itertools
 from collections.abc import Iterable
 from typing import Any
 
 import tilewright as tw
-from tilewright.core.dims import product
 from tilewright.core.errors import invalid
 from tilewright.onnx.arguments import Type
 from tilewright.onnx.arithmetic import converted, fitted, real, wrapped
 from tilewright.onnx.node import MS, Node, operator
 from tilewright.onnx.values import INT64, in_type, is_float, wide, widened
+from tilewright.ops.numpy.einsum import einsum
 from tilewright.ops.shapes import permuted, swapped
 
 
@@ -97,52 +96,4 @@ def _fused_matmul(node: Node) -> Any:
 
 @operator("Einsum")
 def _einsum(node: Node) -> Any:
-    """One batched product for each further operand, from the left."""
-    equation, operands = node.attribute("equation").replace(" ", ""), node.all()
-    left, arrow, right = equation.partition("->")
-    if len(left.split(",")) != len(operands):
-        raise invalid("equation", f"a term for each of {len(operands)} inputs", equation)
-    terms = [_labels(term, x.ndim - len(term.replace("...", ""))) for term, x in zip(left.split(","), operands)]
-    counts = collections.Counter(label for term in terms for label in term)
-    once = "".join(sorted(label for label in counts if counts[label] == 1 and label.isalpha()))
-    wanted = _labels(right if arrow else "..." + once, sum(not label.isalpha() for label in counts))
-    long = {label for term, x in zip(terms, operands) for label, size in zip(term, x.shape) if size != 1} - {*wanted}
-    for place, (term, x) in enumerate(zip(terms, operands)):  # an axis that is summed over may broadcast too
-        terms[place] = [f"{place}:{label}" if n == 1 and label in long else label for label, n in zip(term, x.shape)]
-    x, labels = _summed(operands[0], terms[0], {*wanted, *(label for term in terms[1:] for label in term)})
-    for place in range(1, len(terms)):
-        later = {*wanted, *(label for term in terms[place + 1 :] for label in term)}
-        dtype = wide(node.dtype()) if terms[place + 1 :] else node.dtype()
-        x, labels = _contracted(x, labels, *_summed(operands[place], terms[place], later | {*labels}), later, dtype)
-    return fitted(node.dtype(), x.transpose([*map(labels.index, wanted)]) if labels else x)
-
-
-def _labels(term: str, unnamed: int) -> list[str]:
-    """The axes of an ellipsis are numbered from its end."""
-    before, dots, after = term.partition("...")
-    return [*before, *(str(n) for n in range(unnamed if dots else 0, 0, -1)), *after]
-
-
-def _summed(x: Any, labels: list[str], kept: set[str]) -> tuple[Any, list[str]]:
-    """Without the axes that nothing else has, and with one axis for a label that repeats."""
-    firsts = [labels.index(label) for label in labels]
-    for axis, first in enumerate(firsts):
-        x = x if axis == first else tw.select(tw.iota(x.shape, axis) == tw.iota(x.shape, first), x, 0)
-    gone = tuple(axis for axis, first in enumerate(firsts) if axis != first or labels[axis] not in kept)
-    rest = [label for axis, label in enumerate(labels) if axis not in gone]
-    return tw.reduce(x, "sum", gone, dtype=wide(x.dtype) if is_float(x.dtype) else INT64) if gone else x, rest
-
-
-def _contracted(a: Any, of_a: list[str], b: Any, of_b: list[str], kept: set[str], dtype: Type) -> tuple[Any, list[str]]:
-    batch, k = ([label for label in of_a if label in of_b and (label in kept) == stays] for stays in (True, False))
-    m, n = ([label for label in own if label not in other] for own, other in ((of_a, of_b), (of_b, of_a)))
-
-    def sizes(x: Any, labels: list[str], chosen: list[str]) -> list[Any]:
-        return [x.shape[labels.index(label)] for label in chosen]
-
-    def matrices(x: Any, labels: list[str], *groups: list[str]) -> Any:
-        ordered = x.transpose([labels.index(label) for group in (batch, *groups) for label in group]) if labels else x
-        return ordered.reshape(*sizes(x, labels, batch), *(product(sizes(x, labels, group)) for group in groups))
-
-    result = _product(matrices(a, of_a, m, k), matrices(b, of_b, k, n), dtype)
-    return result.reshape([*result.shape[:-2], *sizes(a, of_a, m), *sizes(b, of_b, n)]), batch + m + n
+    return fitted(node.dtype(), einsum(node.attribute("equation"), *node.all()))

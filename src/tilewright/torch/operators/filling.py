@@ -5,6 +5,7 @@ from typing import Any
 import tilewright as tw
 from tilewright.compiler.tracing.traced import Traced
 from tilewright.core.dtypes import BOOL, F64, S64
+from tilewright.ops.numpy.creation import eye, ramp, triangle
 from tilewright.torch.operators.promotion import cast, fitted
 from tilewright.torch.operators.rule import NEW_TENSOR, AtenContext, need, rule
 
@@ -34,18 +35,15 @@ def _arange(ctx: AtenContext, start: Any = 0, step: Any = 1) -> Any:
     if not ctx.dtype.is_float:
         start, step = fitted(start, S64), fitted(step, S64)
     is_whole = not any(isinstance(x, float | Traced) for x in (start, step)) or not ctx.dtype.is_float
-    positions = tw.iota(ctx.shape, dtype=S64 if is_whole else F64)
-    is_plain = isinstance(start, int) and isinstance(step, int) and (start, step) == (0, 1)
-    return cast(positions if is_plain else positions * step + start, ctx.dtype)
+    return cast(ramp(ctx.shape[0], start, step, S64 if is_whole else F64), ctx.dtype)
 
 
 @rule("eye", ignores="n m dtype layout device")
 def _eye(ctx: AtenContext) -> Any:
-    return cast(tw.iota(ctx.shape, 0) == tw.iota(ctx.shape, 1), ctx.dtype)
+    return eye(*ctx.shape, dtype=ctx.dtype)
 
 
-@rule("tril", algorithm="le")
-@rule("triu", algorithm="ge")
-def _triangle(ctx: AtenContext, x: Any, /, diagonal: Any, *, algorithm: str) -> Any:
-    rows, columns = (tw.iota(x.shape[-2:], axis) for axis in (0, 1))
-    return tw.select(tw.binary(tw.binary(columns, rows, "sub"), diagonal, algorithm, dtype=BOOL), x, 0, dtype=ctx.dtype)
+@rule("tril", is_upper=False)
+@rule("triu", is_upper=True)
+def _triangle(ctx: AtenContext, x: Any, /, diagonal: Any, *, is_upper: bool) -> Any:
+    return triangle(x, diagonal, is_upper=is_upper)

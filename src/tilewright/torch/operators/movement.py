@@ -6,6 +6,8 @@ from typing import Any
 import tilewright as tw
 from tilewright.compiler.tracing.traced import Traced
 from tilewright.core.dims import Dim, evaluate, product
+from tilewright.ops.numpy.joining import roll, stack, tile
+from tilewright.ops.numpy.shapes import flip
 from tilewright.ops.shapes import indexed, joined, reshaped, split, swapped
 from tilewright.torch.operators.promotion import cast, fitted
 from tilewright.torch.operators.rule import AtenContext, need, rule
@@ -105,31 +107,23 @@ def _cat(ctx: AtenContext, parts: Sequence[Any], /, dim: int) -> Any:
 
 @rule("stack")
 def _stack(ctx: AtenContext, parts: Sequence[Any], /, dim: int) -> Any:
-    return _cat(ctx, [indexed(part, dim, None) for part in parts], dim)
+    return stack([cast(part, ctx.dtype) for part in parts], dim)
 
 
 @rule("repeat")
 def _repeat(ctx: AtenContext, x: Any, /, repeats: Sequence[Dim]) -> Any:
-    sizes = [1] * (len(repeats) - x.ndim) + [*x.shape]
-    spread = x.reshape([n for size in sizes for n in (1, size)])
-    return tw.broadcast_to(spread, [n for pair in zip(repeats, sizes) for n in pair]).reshape(ctx.shape)
+    return reshaped(tile(x, repeats), ctx.shape)
 
 
 @rule("flip")
 def _flip(ctx: AtenContext, x: Any, /, dims: Sequence[int]) -> Any:
-    for axis in dims if x.ndim else ():
-        x = indexed(x, axis, slice(None, None, -1))
-    return tw.reorder(x)
+    return tw.reorder(flip(x, dims if x.ndim else ()))
 
 
 @rule("roll")
 def _roll(ctx: AtenContext, x: Any, /, shifts: Sequence[Dim], dims: Sequence[int]) -> Any:
-    x = x if dims else x.reshape(x.size)
-    for shift, axis in zip(shifts, dims or [0]):
-        need(x.shape[axis] != 0 and not isinstance(shift, Traced), "a shift that follows from sizes")
-        cut = -shift - -shift // x.shape[axis] * x.shape[axis]
-        x = tw.concat([indexed(x, axis, part) for part in (slice(cut, None), slice(0, cut))], axis)
-    return reshaped(x, ctx.shape)
+    need(not any(isinstance(shift, Traced) for shift in shifts), "a shift that follows from sizes")
+    return roll(x, shifts, dims or None)
 
 
 @rule("channel_shuffle")
