@@ -8,7 +8,7 @@ from tilewright.core.arrays import Array
 from tilewright.core.dims import Dim
 from tilewright.core.errors import invalid
 from tilewright.primitives.base.graph import Operand
-from tilewright.primitives.movement.advanced import Index, IndexPut, PutMask
+from tilewright.primitives.movement.advanced import Index, IndexPut, PutMask, ViewAt
 from tilewright.primitives.movement.elements import GatherElements, ScatterElements
 from tilewright.primitives.movement.gather import Gather, GatherBackward
 from tilewright.reference.formulas import compute
@@ -83,6 +83,11 @@ def _coordinates(op: Index, read: Operands) -> Any:
 @compute.register
 def _index(op: Index, read: Operands) -> Array:
     return np.asarray(read(op.src)[_coordinates(op, read)])
+
+
+def view_at(op: ViewAt, read: Operands) -> Array:
+    pairs = zip(op.axes, _coordinates(op, read))
+    return read.arrays[op.src][*(position.item() if axis is None else slice(None) for axis, position in pairs), ...]
 
 
 @compute.register

@@ -8,6 +8,7 @@ from tilewright.primitives.base.graph import Node, Value
 from tilewright.primitives.base.post import PostSum
 from tilewright.primitives.elementwise.eltwise import Select
 from tilewright.primitives.elementwise.reorder import Reorder
+from tilewright.primitives.movement.advanced import ViewAt
 from tilewright.primitives.movement.views import Aliases, Reshape, Slice, SliceBackward, Transpose, ViewOperation
 
 
@@ -58,7 +59,7 @@ class _Versions:
         return self.latest.get(value, value)
 
     def _replace(self, target: Value, new: Value) -> None:
-        """Goes from a view out to its base. The only reshapes that are ever written are gradients."""
+        """Goes from a view out to its base."""
         record, true = self.trace.record, self.trace.value(True, "vjp")
         while target in self.shown:
             view = self.views[target]
@@ -66,6 +67,8 @@ class _Versions:
                 new = record(Transpose(new, view.inverse))
             elif isinstance(view, Reshape):
                 new = record(Reshape(new, view.src.shape))
+            elif isinstance(view, ViewAt):
+                new = record(view.put_back(self.current(view.src), new))
             else:
                 assert isinstance(view, Slice)
                 parts = record(Reorder(true, Desc(new.shape, BOOL, "any"))), new

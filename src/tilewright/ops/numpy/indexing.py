@@ -53,7 +53,7 @@ class Parsed(NamedTuple):
     def picked(self) -> Picked:
         given: dict[int, Any] = {}
         for axis, entry in self.arrays.items():
-            given |= enumerate(np.nonzero(entry) if type_of(entry) is BOOL else [entry], axis)
+            given |= enumerate(_nonzero(entry) if type_of(entry) is BOOL else [entry], axis)
         others, depth = self.view.ndim - len(given), max(each.ndim for each in given.values())
         kept = iter([*range(self.place), *range(self.place + depth, others + depth)])
         indices = (_padded(each, self.place + depth - each.ndim, others - self.place) for each in given.values())
@@ -64,7 +64,11 @@ class Parsed(NamedTuple):
 
 def read(x: Any, index: tuple[Any, ...]) -> Any:
     parsed = parse(x, index)
-    return parsed.picked().read()
+    are_integers = all(not each.ndim for each in parsed.arrays.values())
+    if not are_integers or (parsed.view.ndim == len(parsed.arrays) and not any(entry is ... for entry in index)):
+        return parsed.picked().read()
+    held = {axis: each.copy() for axis, each in parsed.arrays.items()}  # a later `i += 1` does not move the view
+    return recorded(Index(*parsed._replace(arrays=held).picked()), type_of(x))
 
 
 def write(x: Any, index: tuple[Any, ...], values: Any) -> None:
@@ -155,6 +159,11 @@ def _width(entry: Any) -> int:
     if entry is None or entry is ...:
         return 0
     return entry.ndim if _is_array(entry) and entry.dtype == bool else 1
+
+
+def _nonzero(mask: Any) -> Any:
+    """All that one mask indexes shares one compaction, and so one size."""
+    return current_trace().remembered("nonzero", [mask._value], lambda: np.nonzero(mask))
 
 
 def _padded(x: Any, before: int, after: int) -> Any:

@@ -20,7 +20,7 @@ from tilewright.primitives.elementwise.eltwise import Binary, Select, gradient_t
 from tilewright.primitives.elementwise.iota import Iota
 from tilewright.primitives.movement.gather import check_integers, positions
 from tilewright.primitives.movement.scatter import Selection, combining
-from tilewright.primitives.movement.views import Reshape
+from tilewright.primitives.movement.views import Reshape, ViewOperation
 
 _ZERO: Any = 0.0
 
@@ -126,6 +126,17 @@ class IndexPut(Index):
         )
         share = tape(Binary(diff, written(kept, won, "add"), "div"), real)
         return {"src": only(kept, share, self.src), "updates": only(won, read(share), self.updates)}
+
+
+@dataclass(eq=False)
+class ViewAt(Index, ViewOperation):
+    """`x[i]` for traced scalars, which is a view in NumPy. A pass makes it a copy that keeps in step with `src`."""
+
+    name = "view_at"
+    src: Value
+
+    def put_back(self, src: Value, part: Value) -> IndexPut:
+        return IndexPut(src, self.indices, self.axes, part, "set")
 
 
 @dataclass(eq=False)

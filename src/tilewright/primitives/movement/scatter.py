@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import NamedTuple
 
-from tilewright.core.dims import Shape, ceil_div, minimum, product
+from tilewright.core.dims import Shape, ceil_div, evaluate, maximum, minimum, product
 from tilewright.core.dtypes import DType
-from tilewright.kernels.formula import Affine, Expr, Load, index, loop, nodes_of, reindex, size
+from tilewright.kernels.formula import Affine, Expr, Load, axes_of, index, loop, nodes_of, reindex, size
 from tilewright.kernels.loops import rearranged
 from tilewright.kernels.plan import Map, Store
 from tilewright.kernels.steps import Steps
@@ -16,6 +16,9 @@ from tilewright.primitives.base.indices import element_at
 from tilewright.primitives.base.lowering import Lowering
 
 BLOCK = 256  # neighbouring columns that one thread takes through all the indices
+COLUMNS_PER_SHARE = 64  # which take about as long to write as a row takes to pass over
+LEAST_SHARE = 1 << 16  # elements
+_GOLDEN = 0x9E3779B97F4A7C15 - (1 << 64)  # for Fibonacci hashing
 
 Combine = Callable[[Expr, Expr], Expr]  # from an element and its update to its new value
 
@@ -66,13 +69,20 @@ class Selection(NamedTuple):
 def _add_serial(plan: Lowering, points: Map, has_columns: bool) -> None:
     """With `has_columns`, the last kept axis is the innermost in memory, and vectors run along blocks of it."""
     (*outer, width), counts, last = points.sizes[: points.kept], points.sizes[points.kept :], points.kept - 1
-    block = BLOCK if has_columns else 1
-    steps = Steps((*outer, ceil_div(width, block)), product(counts) * minimum(width, block))
-    with ExitStack() as loops:
-        taken = [loops.enter_context(steps.loop(count)) for count in counts]
-        column: Affine | Expr = loop(last)
+    [store], block = points.stores, BLOCK if has_columns else 1
+    kept, row = (*outer, ceil_div(width, block)), minimum(width, block)
+    # Where that leaves cores idle, each goes through all the indices, and writes only its own share of the rows.
+    most = min(plan.target_info.cores // max(evaluate(product(kept)), 1), evaluate(row) // COLUMNS_PER_SHARE)
+    is_shared = most > 1 and last not in axes_of(store.place.further)
+    shares = maximum(minimum(product(counts) * row // LEAST_SHARE, most), 1) if is_shared else 1
+    steps = Steps((*kept, shares), ceil_div(product(counts) * row, shares))
+    with ExitStack() as blocks:
+        at = [*map(loop, range(last + 1)), *(blocks.enter_context(steps.loop(count)) for count in counts)]
+        if shares != 1:
+            hashed = reindex([store.place.further], at)[0] * _GOLDEN >> 32 & 0xFFFF
+            blocks.enter_context(steps.when((hashed * size(shares) >> 16).eq(index(last + 1))))
         if has_columns:
             first = index(last) * block
-            column = first + loops.enter_context(steps.parallel((size(width) - first).minimum(block)))
-        steps.store(*reindex(points.stores[0], [*map(loop, range(last)), column, *taken]))
+            at[last] = first + blocks.enter_context(steps.parallel((size(width) - first).minimum(block)))
+        steps.store(*reindex(store, at))
     plan.add(steps.kernel(cycles=0.5 if has_columns else 4))
