@@ -1,1 +1,4 @@
-"""The fast Fourier transform."""
+"""The fast Fourier transform.
+
+It imports `base/`.
+"""

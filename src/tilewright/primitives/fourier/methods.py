@@ -1,0 +1,99 @@
+"""The two ways to a transform: directly, if the radices divide the length, and otherwise by Bluestein's algorithm."""
+
+import math
+from collections.abc import Callable
+from typing import TypeVar
+
+from tilewright.core.desc import Desc
+from tilewright.core.dims import Dim, ceil_div
+from tilewright.core.dtypes import S64
+from tilewright.kernels.formula import Expr, index, size
+from tilewright.kernels.steps import at
+from tilewright.primitives.base.lowering import Lowering
+from tilewright.primitives.fourier.butterflies import Pair, root_of_unity
+from tilewright.primitives.fourier.stockham import RADICES, Workspace
+
+Integer = TypeVar("Integer", int, Expr)
+
+
+def working_length(length: Integer) -> Integer:
+    """`length`, if it is a product of the radices. Otherwise such a product from `2 * length - 1` to `2.5 * length`.
+
+    It has no branch, so that it serves numbers and formulas alike.
+    """
+    rest, ones = length * 0 + math.prod(RADICES), 2 * length - 2
+    for step in range(5):
+        rest = rest * rest % length  # in the end of a 32nd power, which only those products divide
+        ones |= ones >> (1 << step)
+    unit = (ones >> 3) + 1  # a power of two, of which the result has 5, 6, 7 or 8
+    chosen: Integer = length + ceil_div(rest, length) * (ceil_div(2 * length - 1, unit) * unit - length)
+    return chosen
+
+
+def method_for(plan: Lowering, length: Dim) -> "Direct":
+    if not isinstance(length, int):
+        return Bluestein(plan, length, plan.stash(working_length(size(length)), (), S64).read(), length * 5 // 2)
+    bound = working_length(length)
+    return Direct(plan, size(bound), bound) if bound == length else Bluestein(plan, length, size(bound), bound)
+
+
+class Direct:
+    """`length` is that of the workspace's rows. Only `bound`, which it does not exceed, is known before kernels run."""
+
+    extra_rows = 0
+
+    def __init__(self, plan: Lowering, length: Expr, bound: Dim) -> None:
+        self.length, self.bound = length, bound
+        self._roots = _table(plan, root_of_unity(index(0), length), bound)
+
+    def before(self, value: Pair, position: Expr) -> Pair:
+        """What the workspace gets for an element of the source."""
+        return value
+
+    def transform(self, work: Workspace) -> None:
+        work.transform(self._roots)
+
+    def after(self, value: Pair, position: Expr) -> Pair:
+        """The result, from what the workspace is left with."""
+        return value
+
+
+class Bluestein(Direct):
+    """Between two products with the chirp `exp(-πi j² / points)`, a transform is a convolution with its conjugate.
+
+    That filter is one more row of the workspace, so it needs no kernel of its own. A run-time number of points may
+    turn out to need no convolution, and the chirp is then all ones.
+    """
+
+    extra_rows = 1
+
+    def __init__(self, plan: Lowering, points: Dim, length: Expr, bound: Dim) -> None:
+        super().__init__(plan, length, bound)
+        self._points, self._convolves, period = points, length.ne(size(points)), size(2 * points)
+        squares = self._convolves.select(index(0) * index(0) % period, 0)
+        self._chirp = _table(plan, root_of_unity(squares, period), points)
+
+    def before(self, value: Pair, position: Expr) -> Pair:
+        return value * self._chirp(position)
+
+    def transform(self, work: Workspace) -> None:
+        s, last = work.s, work.rows - 1
+        with s.parallel(self._points) as j:
+            tap = work.hold(self._chirp(j).conjugate().map(lambda part: part / work.length.to(part.dtype)))
+            work[last, j] = work[last, j.eq(0).select(0, work.length - j)] = tap
+        with s.loop(self._convolves.to(S64) + 1) as turn:  # a loop, so that the passes are in the code only once
+            with s.when(turn > 0), s.loop(work.length) as k:
+                response = work.hold(work[last, k])
+                with s.parallel(last) as row:
+                    work[row, k] = work.hold(work[row, k] * response).swapped()
+            super().transform(work)
+
+    def after(self, value: Pair, position: Expr) -> Pair:
+        return value.swapped().where(self._convolves, value) * self._chirp(position)
+
+
+def _table(plan: Lowering, entry: Pair, count: Dim) -> Callable[[Expr], Pair]:
+    """It is worked out when compiling, unless the length is a run-time size."""
+    views = [plan.scratch(Desc.dense((count,), plan.real)) for _ in entry]
+    plan.add_map((count,), *(view.write(part) for view, part in zip(views, entry)))
+    return lambda position: Pair(*(at(view.read(), 0, position) for view in views))

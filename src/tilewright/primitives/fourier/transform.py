@@ -1,0 +1,96 @@
+"""The discrete Fourier transform of any length, as one Serial kernel whose code does not depend on that length."""
+
+from dataclasses import dataclass
+
+from tilewright.core.dims import Dim, Shape, ceil_div, evaluate, maximum, minimum
+from tilewright.core.dtypes import F64
+from tilewright.kernels.formula import Expr, const, index, size
+from tilewright.kernels.steps import Steps, at
+from tilewright.primitives.base.checks import MAX_SETTING, Checker
+from tilewright.primitives.base.graph import Value
+from tilewright.primitives.base.indices import replaced
+from tilewright.primitives.base.lowering import Lowering
+from tilewright.primitives.base.operation import Gradients, Operation, Tape
+from tilewright.primitives.fourier.butterflies import Pair
+from tilewright.primitives.fourier.methods import method_for
+from tilewright.primitives.fourier.stockham import Workspace
+
+MOST_ROWS = 16  # that are transformed together: enough to fill a vector
+CACHED = 1 << 15  # complex numbers, which with their second copy stay in a core's cache
+
+
+@dataclass(eq=False)
+class Fourier(Operation):
+    """The first `count` terms of the transform of `real + i * imag`, padded with zeros to `length` along `axis`.
+
+    They are divided by `length ** norm`. The result is their real part, and the further result their imaginary part.
+    """
+
+    name, operands = "fourier", ("real", "imag")
+    optional = (*Operation.optional, "imag")
+    has_float_result = True
+    real: Value
+    imag: Value | None
+    axis: int
+    length: Dim
+    count: Dim
+    is_inverse: bool
+    norm: float  # 0, 1/2 or 1
+
+    def check(self, ask: Checker) -> Shape:
+        shape = self.real.shape
+        self.axis = ask.axis(self.axis, len(shape))
+        for low, high in ((1, self.length), (self.length, MAX_SETTING)):
+            ask.at_most(low, high, "length", f"from 1 to {MAX_SETTING} points", self.length)
+        return replaced(shape, self.axis, self.count)
+
+    def extra_results(self, result: Value) -> tuple[Value, ...]:
+        return (Value(result.shape, result.dtype),)
+
+    def lower(self, plan: Lowering) -> None:
+        """Each point of the kernel copies a group of rows into its own memory, and transforms them there."""
+        method, zero = method_for(plan, self.length), const(0, plan.real)
+        source = Pair(*(zero if x is None else plan.read(x).to(plan.real) for x in (self.real, self.imag)))
+        dst = plan.result(like=[self.real])
+        targets = zip((plan.node.result, *plan.node.extras), (dst, plan.extra(0, dst.desc.order)))
+
+        shape = (*replaced(self.real.shape, self.axis, 1), 1)
+        across = max(reversed(range(len(shape))), key=lambda axis: evaluate(shape[axis]))
+        room = minimum(CACHED // method.bound, MOST_ROWS) - method.extra_rows
+        group = maximum(minimum(room, shape[across]), 1)
+        s = Steps(replaced(shape, across, ceil_div(shape[across], group)), group * method.bound)
+        first = s.variable(index(across) * size(group))
+        rows = s.variable((size(shape[across]) - first).minimum(size(group)))
+
+        def element(formula: Expr, row: Expr, position: Expr) -> Expr:
+            return at(at(formula, across, first + row), self.axis, position)
+
+        work = Workspace(s, plan.real, group + method.extra_rows, method.length, method.bound)
+        with s.loop(rows) as row, s.parallel(self.real.shape[self.axis]) as j:
+            value = method.before(self._oriented(source.map(lambda part: element(part, row, j))), j)
+            for place, part in zip(work[row, j], value):
+                if part is not zero:  # which is there already
+                    s.store(place, part)
+        method.transform(work)
+        with s.loop(rows) as row, s.parallel(self.count) as k:
+            value = self._finished(self._oriented(method.after(work.hold(work[row, k]), k)), k)
+            for (result, view), part in zip(targets, value):
+                if plan.wants(result):
+                    s.store(element(view.element(), row, k), view.write(part).value)
+        plan.add(s.kernel(cycles=6))
+
+    def gradient(self, tape: Tape, diff: Value) -> Gradients:
+        """The adjoint is the transform in the other direction."""
+        count = self.real.shape[self.axis]
+        adjoint = Fourier(diff, tape.extra_diffs[0], self.axis, self.length, count, not self.is_inverse, self.norm)
+        return dict(zip(self.operands, tape.all(adjoint, tape.result.dtype)))
+
+    def _oriented(self, value: Pair) -> Pair:
+        return value.swapped() if self.is_inverse else value
+
+    def _finished(self, value: Pair, position: Expr) -> Pair:
+        n = size(self.length)
+        if self.imag is None:  # these terms are real, and a rounding error could turn their angle from π to -π
+            value = Pair(value.real, (position.eq(0) | (position * 2).eq(n)).select(0, value.imag))
+        divisor = n.to(F64).sqrt() if self.norm < 1 else n.to(F64)
+        return value * (1 / divisor).to(value.real.dtype) if self.norm else value
