@@ -35,6 +35,11 @@ def ifft(a: Any, n: Any = None, axis: Any = -1, norm: Any = None) -> Complex:
 def rfft(a: Any, n: Any = None, axis: Any = -1, norm: Any = None) -> Complex:
     if isinstance(a, Complex):
         raise Unsupported("compile: numpy.fft.rfft does not take a traced complex value; use numpy.fft.fft")
+    return first_half(a, n, axis, norm)
+
+
+def first_half(a: Any, n: Any, axis: Any, norm: Any = None) -> Complex:
+    """The terms of the frequencies that are not negative."""
     call = _Call("numpy.fft.rfft", a, n, axis, norm)
     return call.transformed(is_inverse=False, count=call.length // 2 + 1)
 
