@@ -46,6 +46,9 @@ class Pair:
         return Pair(condition.select(self.real, otherwise.real), condition.select(self.imag, otherwise.imag))
 
 
+Series = Callable[[Expr], Pair]  # by position
+
+
 def root_of_unity(power: Expr, order: Expr) -> Pair:
     """`exp(-2πi power / order)` in f64. Quarter turns are taken off first, which is exact for whole numbers."""
     quarters, whole = power.to(F64) * 4, order.to(F64)

@@ -1,7 +1,6 @@
 """The two ways to a transform: directly, if the radices divide the length, and otherwise by Bluestein's algorithm."""
 
 import math
-from collections.abc import Callable
 from typing import TypeVar
 
 from tilewright.core.desc import Desc
@@ -10,7 +9,7 @@ from tilewright.core.dtypes import S64
 from tilewright.kernels.formula import Expr, index, size
 from tilewright.kernels.steps import at
 from tilewright.primitives.base.lowering import Lowering
-from tilewright.primitives.fourier.butterflies import Pair, root_of_unity
+from tilewright.primitives.fourier.butterflies import Pair, Series, root_of_unity
 from tilewright.primitives.fourier.stockham import RADICES, Workspace
 
 Integer = TypeVar("Integer", int, Expr)
@@ -30,25 +29,28 @@ def working_length(length: Integer) -> Integer:
     return chosen
 
 
-def method_for(plan: Lowering, length: Dim) -> "Direct":
+def method_for(plan: Lowering, length: Dim, is_half_of_real: bool) -> "Direct":
     if not isinstance(length, int):
         return Bluestein(plan, length, plan.stash(working_length(size(length)), (), S64).read(), length * 5 // 2)
     bound = working_length(length)
-    return Direct(plan, size(bound), bound) if bound == length else Bluestein(plan, length, size(bound), bound)
+    if bound != length:
+        return Bluestein(plan, length, size(bound), bound)
+    return Halved(plan, length // 2) if is_half_of_real else Direct(plan, size(bound), bound)
 
 
 class Direct:
     """`length` is that of the workspace's rows. Only `bound`, which it does not exceed, is known before kernels run."""
 
     extra_rows = 0
+    packed = 1  # elements of the source in each of the workspace's
 
     def __init__(self, plan: Lowering, length: Expr, bound: Dim) -> None:
         self.length, self.bound = length, bound
         self._roots = _table(plan, root_of_unity(index(0), length), bound)
 
-    def before(self, value: Pair, position: Expr) -> Pair:
-        """What the workspace gets for an element of the source."""
-        return value
+    def before(self, source: Series, position: Expr) -> Pair:
+        """What the workspace starts with."""
+        return source(position)
 
     def transform(self, work: Workspace) -> None:
         work.transform(self._roots)
@@ -56,6 +58,28 @@ class Direct:
     def after(self, value: Pair, position: Expr) -> Pair:
         """The result, from what the workspace is left with."""
         return value
+
+
+class Halved(Direct):
+    """For `2 * half` reals: it transforms the even ones as real parts and the odd ones as imaginary, and separates them."""
+
+    packed = 2
+
+    def __init__(self, plan: Lowering, half: int) -> None:
+        super().__init__(plan, size(half), half + 1)  # the result has one term more
+        self._twiddles = _table(plan, root_of_unity(index(0), size(2 * half)), half + 1)
+
+    def before(self, source: Series, position: Expr) -> Pair:
+        return Pair(source(position * 2).real, source(position * 2 + 1).real)
+
+    def transform(self, work: Workspace) -> None:
+        super().transform(work)
+        s = work.s
+        with s.loop(work.length // 2 + 1) as k, s.parallel(work.rows) as row:
+            mirror = work.length - k
+            own, other = work[row, k] * 0.5, work[row, k.eq(0).select(0, mirror)].conjugate() * 0.5
+            even, odd = work.hold(own + other), work.hold((own - other).times_minus_i() * self._twiddles(k))
+            work[row, k], work[row, mirror] = even + odd, (even - odd).conjugate()
 
 
 class Bluestein(Direct):
@@ -73,8 +97,8 @@ class Bluestein(Direct):
         squares = self._convolves.select(index(0) * index(0) % period, 0)
         self._chirp = _table(plan, root_of_unity(squares, period), points)
 
-    def before(self, value: Pair, position: Expr) -> Pair:
-        return value * self._chirp(position)
+    def before(self, source: Series, position: Expr) -> Pair:
+        return source(position) * self._chirp(position)
 
     def transform(self, work: Workspace) -> None:
         s, last = work.s, work.rows - 1
@@ -92,7 +116,7 @@ class Bluestein(Direct):
         return value.swapped().where(self._convolves, value) * self._chirp(position)
 
 
-def _table(plan: Lowering, entry: Pair, count: Dim) -> Callable[[Expr], Pair]:
+def _table(plan: Lowering, entry: Pair, count: Dim) -> Series:
     """It is worked out when compiling, unless the length is a run-time size."""
     views = [plan.scratch(Desc.dense((count,), plan.real)) for _ in entry]
     plan.add_map((count,), *(view.write(part) for view, part in zip(views, entry)))

@@ -4,13 +4,12 @@ The rows are interleaved, so a vector holds the same position of several, and al
 pass splits every sequence into `radix` shorter ones and interleaves those too, so even one row soon fills the vectors.
 """
 
-from collections.abc import Callable
 
 from tilewright.core.dims import Dim, ceil_div
 from tilewright.core.dtypes import DType
 from tilewright.kernels.formula import Expr, size
 from tilewright.kernels.steps import Steps
-from tilewright.primitives.fourier.butterflies import Pair, butterfly
+from tilewright.primitives.fourier.butterflies import Pair, Series, butterfly
 
 RADICES = (4, 2, 3, 5, 7)
 _GAP = 80  # elements between the arrays, which would otherwise share the cache's sets at lengths of 2^k
@@ -36,7 +35,7 @@ class Workspace:
     def hold(self, value: Pair) -> Pair:
         return value.map(self.s.variable)
 
-    def transform(self, roots: Callable[[Expr], Pair]) -> None:
+    def transform(self, roots: Series) -> None:
         """`roots(j)` is `exp(-2πi j / length)`."""
         s = self.s
         left, done = s.variable(self.length), s.variable(1)  # the sequences' length, and their number for each row
@@ -46,7 +45,7 @@ class Workspace:
                 self._pass(radix, left, done, roots)
                 s.set(done, done * radix)
 
-    def _pass(self, radix: int, left: Expr, done: Expr, roots: Callable[[Expr], Pair]) -> None:
+    def _pass(self, radix: int, left: Expr, done: Expr, roots: Series) -> None:
         s = self.s
         width, target = s.variable(done * self.rows), s.variable(self._plane * 2 - self._start)
         with s.loop(left) as p:

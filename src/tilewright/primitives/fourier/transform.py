@@ -1,5 +1,8 @@
 """The discrete Fourier transform of any length, as one Serial kernel whose code does not depend on that length."""
 
+import contextlib
+import functools
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tilewright.core.dims import Dim, Shape, ceil_div, evaluate, maximum, minimum
@@ -17,6 +20,7 @@ from tilewright.primitives.fourier.stockham import Workspace
 
 MOST_ROWS = 16  # that are transformed together: enough to fill a vector
 CACHED = 1 << 15  # complex numbers, which with their second copy stay in a core's cache
+STRIP = 128  # positions, which stay in its first level
 
 
 @dataclass(eq=False)
@@ -49,7 +53,7 @@ class Fourier(Operation):
 
     def lower(self, plan: Lowering) -> None:
         """Each point of the kernel copies a group of rows into its own memory, and transforms them there."""
-        method, zero = method_for(plan, self.length), const(0, plan.real)
+        method, zero = method_for(plan, self.length, self._is_half_of_real), const(0, plan.real)
         source = Pair(*(zero if x is None else plan.read(x).to(plan.real) for x in (self.real, self.imag)))
         dst = plan.result(like=[self.real])
         targets = zip((plan.node.result, *plan.node.extras), (dst, plan.extra(0, dst.desc.order)))
@@ -66,13 +70,16 @@ class Fourier(Operation):
             return at(at(formula, across, first + row), self.axis, position)
 
         work = Workspace(s, plan.real, group + method.extra_rows, method.length, method.bound)
-        with s.loop(rows) as row, s.parallel(self.real.shape[self.axis]) as j:
-            value = method.before(self._oriented(source.map(lambda part: element(part, row, j))), j)
+        def read(row: Expr, position: Expr) -> Pair:
+            return self._oriented(source.map(lambda part: element(part, row, position)))
+
+        with _elements(s, rows, self.real.shape[self.axis] // method.packed) as (row, j):
+            value = method.before(functools.partial(read, row), j)
             for place, part in zip(work[row, j], value):
                 if part is not zero:  # which is there already
                     s.store(place, part)
         method.transform(work)
-        with s.loop(rows) as row, s.parallel(self.count) as k:
+        with _elements(s, rows, self.count) as (row, k):
             value = self._finished(self._oriented(method.after(work.hold(work[row, k]), k)), k)
             for (result, view), part in zip(targets, value):
                 if plan.wants(result):
@@ -85,6 +92,12 @@ class Fourier(Operation):
         adjoint = Fourier(diff, tape.extra_diffs[0], self.axis, self.length, count, not self.is_inverse, self.norm)
         return dict(zip(self.operands, tape.all(adjoint, tape.result.dtype)))
 
+    @property
+    def _is_half_of_real(self) -> bool:
+        """Whether it is the usual transform of an even number of reals."""
+        is_even = self.length % 2 == 0 and self.real.shape[self.axis] % 2 == 0
+        return is_even and self.imag is None and not self.is_inverse and self.count == self.length // 2 + 1
+
     def _oriented(self, value: Pair) -> Pair:
         return value.swapped() if self.is_inverse else value
 
@@ -94,3 +107,11 @@ class Fourier(Operation):
             value = Pair(value.real, (position.eq(0) | (position * 2).eq(n)).select(0, value.imag))
         divisor = n.to(F64).sqrt() if self.norm < 1 else n.to(F64)
         return value * (1 / divisor).to(value.real.dtype) if self.norm else value
+
+
+@contextlib.contextmanager
+def _elements(s: Steps, rows: Expr, length: Dim) -> Iterator[tuple[Expr, Expr]]:
+    """Loops over a group's rows and positions, a strip at a time, since each row touches all of the strip's lines."""
+    with s.loop(length, step=STRIP) as start, s.loop(rows) as row:
+        with s.parallel((size(length) - start).minimum(STRIP)) as position:
+            yield row, position + start
