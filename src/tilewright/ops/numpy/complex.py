@@ -9,7 +9,7 @@ import numpy as np
 
 from tilewright.compiler.tracing.methods import MissingAttribute
 from tilewright.core.errors import Unsupported
-from tilewright.ops.numpy.operands import promoted
+from tilewright.ops.numpy.operands import is_weak, promoted, traced
 from tilewright.ops.numpy.registry import implements
 
 _ADVICE = "take np.abs, np.angle, .real or .imag of it first"
@@ -25,8 +25,9 @@ def is_complex(x: Any) -> bool:
 
 def parts(x: Any) -> tuple[Any, Any]:
     """Of any operand. A real one has zeros for the second."""
-    x = np.asarray(x) if isinstance(x, list | tuple) else x
-    return (x.real, x.imag) if hasattr(x, "imag") else (x, 0)  # a run-time size has neither
+    if is_complex(x):
+        return np.real(x), np.imag(x)
+    return (x := traced(x)), 0 if is_weak(x) else np.zeros_like(x)
 
 
 def _pairwise(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], "Complex"]:
@@ -57,14 +58,19 @@ def _operators(function: Callable[[Any, Any], "Complex"]) -> tuple[Callable[["Co
     return lambda self, other: function(self, other), lambda self, other: function(other, self), in_place
 
 
+def _part(number: int) -> Any:
+    """As in NumPy, an assignment to it writes the array."""
+    return property(lambda self: self._parts[number], lambda self, values: self._parts[number].fill(values))
+
+
 class Complex:
     """What `np.fft` gives for a traced value. The two parts have one shape and type."""
 
     __array_priority__ = 1e4  # so that a traced value leaves its operators to this class
-    __slots__ = ("_imag", "_real")
+    real, imag = _part(0), _part(1)
 
     def __init__(self, real: Any, imag: Any) -> None:
-        self._real, self._imag = real, imag
+        self._parts = real, imag
 
     def __array_function__(self, function: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if function.__module__ == "numpy.fft" or function is np.angle:
@@ -81,8 +87,6 @@ class Complex:
         return _UFUNCS[ufunc](*inputs)
 
     def __getattr__(self, name: str) -> Any:
-        if name in ("real", "imag"):
-            return getattr(self, f"_{name}")
         if name in ("shape", "ndim", "size"):
             return getattr(self.real, name)
         if name in ("T", "mT"):
@@ -134,13 +138,15 @@ class Complex:
     __pow__ = __rpow__ = __matmul__ = __rmatmul__ = __floordiv__ = __rfloordiv__ = __mod__ = __rmod__ = _no_operator
 
     def __array__(self, *_: object, **__: object) -> Any:
-        raise Unsupported(f"compile: a traced complex value can be neither a result nor an array's data; {_ADVICE}")
+        raise Unsupported(f"compile: a traced complex value cannot be returned or taken for an array; {_ADVICE}")
+
+    __dlpack__ = __dlpack_device__ = __array__
 
     def __repr__(self) -> str:
         return f"Complex({self.shape}, {self.dtype})"
 
     def _map(self, function: Callable[[Any], Any]) -> "Complex":
-        return Complex(function(self.real), function(self.imag))
+        return Complex(*map(function, self._parts))
 
 
 _UFUNCS: dict[np.ufunc, Callable[..., Any]] = {

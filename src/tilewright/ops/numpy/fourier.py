@@ -7,9 +7,9 @@ import numpy as np
 
 from tilewright.api.movement import iota
 from tilewright.api.submit import submit
-from tilewright.core.dims import Dim, minimum
+from tilewright.core.dims import Dim, is_integer, minimum
 from tilewright.core.dtypes import F32, F64, DType
-from tilewright.core.errors import Unsupported
+from tilewright.core.errors import Unsupported, invalid
 from tilewright.ops.numpy.complex import Complex
 from tilewright.ops.numpy.operands import array, axes_of, axis_of, cast, type_of
 from tilewright.ops.numpy.registry import implements
@@ -75,20 +75,21 @@ class _Call:
         return self.parts if kept == held else [indexed(part, self.axis, slice(0, kept)) for part in self.parts]
 
     def transformed(self, is_inverse: bool, count: Dim | None = None) -> Complex:
-        (real, imag, *_), norm = (*self.cut(self.length), None), 1 - self.norm if is_inverse else self.norm
-        operation = Fourier(real, imag, self.axis, self.length, self.length if count is None else count, is_inverse, norm)
+        real, imag = [*self.cut(self.length), None][:2]
+        count, norm = self.length if count is None else count, 1 - self.norm if is_inverse else self.norm
+        operation = Fourier(real, imag, self.axis, self.length, count, is_inverse, norm)
         return Complex(*submit(operation, {"dtype": self.dtype}))
 
 
-def _over_axes(transform: Callable[..., Any], of_last: Callable[..., Any], usual: Any) -> Callable[..., Any]:
+def _over_axes(name: str, transform: Callable[..., Any], of_last: Callable[..., Any], usual: Any) -> Callable[..., Any]:
     """The real transforms take the last axis first on the way there, and last on the way back."""
 
     def composite(a: Any, s: Any = None, axes: Any = usual, norm: Any = None) -> Any:
-        ask = Checker("numpy.fft", [])
         axes = range(-(a.ndim if s is None else len(s)), 0) if axes is None else axes
-        lengths = [None] * len(axes) if s is None else ask.per_axis("s", list(s), len(axes))
-        if s is not None:
-            lengths = [a.shape[axis_of(axis, a.ndim, ask.operation)] if n == -1 else n for n, axis in zip(s, axes)]
+        axes, sizes = [axis_of(axis, a.ndim, name) for axis in axes], [None] * len(axes) if s is None else [*s]
+        if not axes or len(sizes) != len(axes):
+            raise invalid(f"{name}: axes", "at least one, and as many as `s` has lengths", (axes, s))
+        lengths = [a.shape[axis] if is_integer(n) and n == -1 else n for n, axis in zip(sizes, axes)]
         steps = [*zip([*[transform] * (len(axes) - 1), of_last], lengths, axes)]
         for step, n, axis in steps if of_last is irfft else steps[::-1]:
             a = step(a, n, axis, norm)
@@ -98,8 +99,8 @@ def _over_axes(transform: Callable[..., Any], of_last: Callable[..., Any], usual
 
 
 for _name, _steps in {"fft": (fft, fft), "ifft": (ifft, ifft), "rfft": (fft, rfft), "irfft": (ifft, irfft)}.items():
-    implements(getattr(np.fft, f"{_name}2"))(_over_axes(*_steps, (-2, -1)))
-    implements(getattr(np.fft, f"{_name}n"))(_over_axes(*_steps, None))
+    for _full, _usual in {f"{_name}2": (-2, -1), f"{_name}n": None}.items():
+        implements(getattr(np.fft, _full))(_over_axes(f"numpy.fft.{_full}", *_steps, _usual))
 
 
 @implements(np.fft.fftshift)
