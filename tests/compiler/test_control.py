@@ -5,6 +5,7 @@ import pickle
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -91,7 +92,12 @@ def cut_twice(x):
     return kept @ kept.T, kept[(kept[:, 1] > 0).sum() :] * 2, kept.shape[0], x + 1
 
 
+def sizes_from_branches(x):
+    return tw.cond(x.sum() > 0, lambda: (x[: (x > 0).sum() // 4], x), lambda: (x, x[:, (x > 0).sum() % 5 :]))
+
+
 CASES = {
+    sizes_from_branches: MATRIX,
     branches: MATRIX,
     guarded_maximum: VECTOR,
     writes_in_a_branch: VECTOR,
@@ -137,12 +143,12 @@ def test_sizes_that_differ_are_refused_when_they_are_known():
 
 
 def test_a_loop_runs_on_threads_and_in_several_callers_at_once():
-    from concurrent.futures import ThreadPoolExecutor
-
     weights = values(256, 256) / 16
 
     def function(x, turns):
-        return tw.while_loop(lambda s: s[0] < turns, lambda s: (s[0] + 1, s[1] + (x[s[0] :] @ weights).mean(0)), (0, x[0]))
+        return tw.while_loop(
+            lambda s: s[0] < turns, lambda s: (s[0] + 1, s[1] + (x[s[0] :] @ weights).mean(0)), (0, x[0])
+        )
 
     program, x = tw.compile(function, tw.Desc((64, 256), "f32"), INTEGER), values(64, 256)
     with ThreadPoolExecutor(4) as pool:
@@ -212,7 +218,6 @@ def _writes(x):
         ("if_false's result: expected array", lambda x: tw.cond(x[0], lambda: x, lambda: (x, x))),
         ("if_false's result: expected shape", lambda x: tw.cond(x[0], lambda: x, lambda: x[1:])),
         ("if_false's result: expected type f32", lambda x: tw.cond(x[0], lambda: x, lambda: x > 0)),
-        ("depends on data inside", lambda x: tw.cond(x[0], lambda: x[: x.argmax()], lambda: x[: x.argmin()])),
         ("inside a branch or a loop", _leaks),
         ("body's result: expected shape", lambda x: tw.while_loop(lambda y: y[0] > 0, lambda y: y[1:], x)),
         (r"body's result\[0\]: expected type", lambda x: tw.while_loop(lambda s: s[0][0], lambda s: [s[0] > 0], [x])),
@@ -228,14 +233,14 @@ def test_what_is_refused(message, function):
 
 
 ENDLESS = """
-import sys, numpy as np, tilewright as tw
+import sys, threading, tilewright as tw
 program = tw.compile(lambda n: tw.while_loop(lambda i: i != n, lambda i: i + 2, 0), 0)
 if sys.argv[1:]:
     program.export(sys.argv[1])
     program = tw.load(sys.argv[1])
 assert program(6) == 6
 try:
-    __import__("threading").Timer(0.1, print, ["running"], {"flush": True}).start()
+    threading.Timer(0.1, print, ["running"], {"flush": True}).start()
     program(7)
 except KeyboardInterrupt:
     print("stopped", program(8))

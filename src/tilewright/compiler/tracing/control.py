@@ -8,15 +8,17 @@ from tilewright.compiler.tracing import arithmetic
 from tilewright.compiler.tracing.trace import Trace
 from tilewright.compiler.tracing.traced import Traced
 from tilewright.core.callers import call_given
-from tilewright.core.dims import Shape
+from tilewright.core.dims import Dim, maximum
 from tilewright.core.dtypes import F32
-from tilewright.core.errors import InvalidArgument, Unsupported, invalid
+from tilewright.core.errors import InvalidArgument, invalid
+from tilewright.core.ranges import upper_bound
 from tilewright.core.tree import leaves, map_leaves, outline, refill
 from tilewright.primitives.base.checks import Checker
 from tilewright.primitives.base.graph import Node, Requirement, Value
 from tilewright.primitives.control.blocks import Block, Cond, Control, WhileLoop
 from tilewright.primitives.elementwise.reorder import Reorder
-from tilewright.primitives.movement.views import Aliases, Reshape
+from tilewright.primitives.movement.indexing import Span
+from tilewright.primitives.movement.views import Aliases, Reshape, Slice, SliceBackward
 
 ONE_FLAG = "one truth value (np.any and np.all make one of many)"
 _KINDS = {"bool": 0, "unsigned": 1, "signed": 1, "float": 2}
@@ -45,6 +47,15 @@ class _Draft:
                 value = trace.record(Reshape(value, like.shape))
         self.results[number] = value
 
+    def pad(self, number: int, room: dict[int, Dim]) -> None:
+        """Makes a result this long on these axes. Its own sizes there become further results."""
+        trace, value = self.trace, self.results[number]
+        with trace.block(self.nodes, self.requirements):
+            shape = tuple(room.get(axis, size) for axis, size in enumerate(value.shape))
+            self.results[number] = trace.record(SliceBackward(value, shape, tuple(Span(0, n, 1) for n in value.shape)))
+            self.results += [trace.value(value.shape[axis], self.where) for axis in room]
+            self.paths += [self.paths[number]] * len(room)
+
     def written(self) -> set[Value]:
         base = Aliases(self.nodes).base
         return {base(value) for node in self.nodes for value in node.overwritten.values()}
@@ -60,13 +71,17 @@ def cond(trace: Trace, predicate: Value, branches: Sequence[Callable[[], Any]]) 
         raise InvalidArgument(
             f"{second.where}: expected {outline(first.nest)}, as if_true's, got {outline(second.nest)}"
         )
+    rooms = {number: _room(trace, drafts, number) for number in range(len(first.results))}
+    for (number, room), draft in itertools.product(rooms.items(), drafts):
+        if room:
+            draft.pad(number, room)
     results, new = [], []
     for number, (a, b) in enumerate(zip(first.results, second.results)):
         if a is b:  # it is from outside, and needs no copy
             results.append(a)
             continue
         typed = b if _yields(a, b) else a
-        like = Value(_common_shape(trace, a, b, first.paths[number]), typed.dtype, a.is_weak and b.is_weak)
+        like = Value(a.shape, typed.dtype, a.is_weak and b.is_weak)
         for draft in drafts:
             draft.conform(number, like, "as in the other branch")
         results.append(like)
@@ -74,6 +89,11 @@ def cond(trace: Trace, predicate: Value, branches: Sequence[Callable[[], Any]]) 
     for draft in drafts:
         draft.results = [draft.results[number] for number in new]
     _record(trace, Cond(*_closed(drafts, {}, ()), predicate), [results[number] for number in new])
+    sizes = iter(results[len(rooms) :])
+    for number, room in rooms.items():
+        if room:
+            index = [slice(Traced(trace, next(sizes)) if axis in room else None) for axis in range(max(room) + 1)]
+            results[number] = trace.record(Slice(results[number], tuple(index)))
     return refill(first.nest, results)
 
 
@@ -136,14 +156,12 @@ def _widened(trace: Trace, number: Value) -> Value:
     return trace.record(Reorder(number), number.dtype)
 
 
-def _common_shape(trace: Trace, a: Value, b: Value, where: str) -> Shape:
-    shape = tuple(x if trace.knows([x]) else y for x, y in zip(a.shape, b.shape))
-    if not trace.knows(shape):
-        raise Unsupported(
-            f"{where}: its size depends on data inside the branches; return a longer array and a count, "
-            "and slice it afterwards"
-        )
-    return shape if len(a.shape) == len(b.shape) else a.shape
+def _room(trace: Trace, drafts: Sequence[_Draft], number: int) -> dict[int, Dim]:
+    """Where a result's size is measured inside a branch, the most that it can be in either."""
+    a, b = (draft.results[number].shape for draft in drafts)
+    axes = [axis for axis, sizes in enumerate(zip(a, b)) if not trace.knows(sizes)]
+    most = measured(node for draft in drafts for node in draft.nodes) if axes else {}
+    return {axis: maximum(upper_bound(a[axis], most), upper_bound(b[axis], most)) for axis in axes}
 
 
 def _closed(
