@@ -145,7 +145,7 @@ def _multiplied(a: Term, b: Term, kept: Collection[Hashable], dtype: DType) -> T
     shared = [label for label in a.labels if label in b.labels]
     batch, k = ([label for label in shared if (label in kept) == stays] for stays in (True, False))
     m, n = ([label for label in term.labels if label not in shared] for term in (a, b))
-    if not k or not (m or n):  # no element is used twice in a sum, so a matrix product would gain nothing
+    if not k or not ((m and n) if batch else (m or n)):  # a matrix product would find little to reuse
         labels = [*a.labels, *n]
         left, right = (cast(term.ordered(labels), _wide(dtype)) for term in (a, b))
         return _summed(Term(left * right, labels), kept, dtype)
