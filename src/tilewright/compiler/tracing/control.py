@@ -16,6 +16,7 @@ from tilewright.core.tree import leaves, map_leaves, outline, refill
 from tilewright.primitives.base.checks import Checker
 from tilewright.primitives.base.graph import Node, Requirement, Value
 from tilewright.primitives.control.blocks import Block, Cond, Control, WhileLoop
+from tilewright.primitives.control.sizes import measured
 from tilewright.primitives.elementwise.reorder import Reorder
 from tilewright.primitives.movement.indexing import Span
 from tilewright.primitives.movement.views import Aliases, Reshape, Slice, SliceBackward
