@@ -7,11 +7,9 @@ from typing import Any
 import numpy as np
 
 from tilewright.core.arrays import Array
-from tilewright.core.errors import invalid
 from tilewright.primitives.base.operation import Operation
+from tilewright.primitives.movement.advanced import ViewAt
 from tilewright.primitives.movement.concat import Concat
-from tilewright.primitives.movement.elements import GatherElements, ScatterElements
-from tilewright.primitives.movement.gather import Gather, GatherBackward
 from tilewright.primitives.movement.pad import Pad
 from tilewright.primitives.movement.shuffle import Shuffle
 from tilewright.primitives.movement.strided import Diagonal, Expand, SlidingWindows
@@ -20,6 +18,7 @@ from tilewright.primitives.windows.resample import Resample, ResampleBackward
 from tilewright.reference.formulas import compute
 from tilewright.reference.numbers import is_exact
 from tilewright.reference.operands import Operands
+from tilewright.reference.scatter import view_at
 
 
 def view(op: Operation, read: Operands) -> Array:
@@ -33,6 +32,8 @@ def view(op: Operation, read: Operands) -> Array:
             return read.arrays[op.src].reshape(read.shape)
         case Slice():
             return np.asarray(read.arrays[op.src][read.index(op.index)])
+        case ViewAt():
+            return view_at(op, read)
         case Expand():
             return np.broadcast_to(read.arrays[op.src], read.shape)
         case Diagonal():
@@ -99,50 +100,8 @@ def _pad(op: Pad, read: Operands) -> Array:
     return x[tuple(slice(max(-before, 0), max(-before, 0) + n) for (before, _), n in zip(pairs, read.shape))]
 
 
-def _indices(op: Gather, read: Operands) -> Array:
-    indices, extent = read(op.indices), read.size(op.src.shape[op.axis])
-    outside = indices[(indices < -extent) | (indices >= extent)]
-    if outside.size:
-        raise invalid("gather: indices", f"each from -n to n - 1, for an axis of size n = {extent}", int(outside[0]))
-    return indices
-
-
-@compute.register
-def _gather(op: Gather, read: Operands) -> Array:
-    return read(op.src).take(_indices(op, read), op.axis)
-
-
-def _element_indices(op: GatherElements, read: Operands) -> Any:
-    indices = _indices(op, read)
-    return tuple(indices if axis == op.axis else own for axis, own in enumerate(np.indices(indices.shape)))
-
-
-@compute.register
-def _gather_elements(op: GatherElements, read: Operands) -> Array:
-    return np.asarray(read(op.src)[_element_indices(op, read)])
-
-
-@compute.register
-def _scatter_elements(op: ScatterElements, read: Operands) -> Array:
-    result = read(op.src).astype(np.result_type(read(op.src), read(op.updates)))
-    if op.algorithm == "set":
-        result[_element_indices(op, read)] = read(op.updates)
-    else:
-        combine = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}[op.algorithm]
-        combine.at(result, _element_indices(op, read), read(op.updates))
-    return result
-
-
 @compute.register
 def _slice_backward(op: SliceBackward, read: Operands) -> Array:
     result = np.zeros(read.shape)
     result[read.index(op.index)] = read(op.diff_dst)
-    return result
-
-
-@compute.register
-def _gather_backward(op: GatherBackward, read: Operands) -> Array:
-    result = np.zeros(read.shape)
-    where: Any = (*[slice(None)] * op.axis, _indices(op, read))
-    np.add.at(result, where, read(op.diff_dst))
     return result
