@@ -15,6 +15,7 @@ from tilewright.core.dtypes import BF16, F16, DType
 from tilewright.core.errors import Unsupported
 from tilewright.core.memory import desc_of, device_of
 from tilewright.core.tree import leaves
+from tilewright.kernels.checks import checks_first
 from tilewright.kernels.control import Marker, Require, jumps, measured
 from tilewright.kernels.formula import Buffer
 from tilewright.kernels.plan import Kernel, TargetInfo
@@ -73,7 +74,8 @@ def lower(graph: Graph, target_info: TargetInfo) -> Plan:
         taken.add(view.buffer)
         outputs.append(view)
 
-    kernels, requirements = _with_checks_first(lowering.kernels), lowering.requirements
+    kernels = checks_first(_with_checks_first(lowering.kernels), {view.buffer for view in inputs})
+    requirements = lowering.requirements
     constants = {value: (view, views[value]) for value, view in captured.items()}
     roundings = _roundings(graph, views, aliases)
     findings = lowering.notes, lowering.by_winograd, requirements, target_info

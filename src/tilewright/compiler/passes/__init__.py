@@ -9,6 +9,7 @@ from tilewright.compiler.passes.graph.batch_norm import fold_batch_norms
 from tilewright.compiler.passes.graph.clamps import drop_idle_clamps
 from tilewright.compiler.passes.graph.control import in_line
 from tilewright.compiler.passes.graph.gelu import recognise_gelu
+from tilewright.compiler.passes.graph.indexed_views import copy_indexed_views
 from tilewright.compiler.passes.graph.layouts import arrange_results, choose_layouts
 from tilewright.compiler.passes.graph.padding import absorb_padding
 from tilewright.compiler.passes.graph.post_ops import make_post_ops
@@ -56,7 +57,7 @@ KERNEL_PASSES = [
 def planned(graph: Graph, target_info: TargetInfo) -> Plan:
     # A call of one op, which its primitive has fused already.
     is_direct = len(graph.nodes) <= 1 and not any(isinstance(node.operation, Control) for node in graph.nodes)
-    plan = lower(in_line(graph, () if is_direct else GRAPH_PASSES), target_info)
+    plan = lower(copy_indexed_views(in_line(graph, () if is_direct else GRAPH_PASSES)), target_info)
     if is_direct and len(plan.kernels) <= 1:
         return plan
     mark_constants(plan, plan.kernels)
