@@ -113,6 +113,9 @@ class Complex:
     def __neg__(self) -> "Complex":
         return self._map(operator.neg)
 
+    def __pos__(self) -> "Complex":
+        return self._map(operator.pos)
+
     def __abs__(self) -> Any:
         return np.hypot(self.real, self.imag)
 

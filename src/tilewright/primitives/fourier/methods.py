@@ -67,7 +67,7 @@ class Halved(Direct):
 
     def __init__(self, plan: Lowering, half: int) -> None:
         super().__init__(plan, size(half), half + 1)  # the result has one term more
-        self._twiddles = _table(plan, root_of_unity(index(0), size(2 * half)), half + 1)
+        self._twiddles = _table(plan, root_of_unity(index(0), size(2 * half)), half // 2 + 1)
 
     def before(self, source: Series, position: Expr) -> Pair:
         return Pair(source(position * 2).real, source(position * 2 + 1).real)
