@@ -87,6 +87,12 @@ def test_what_numpy_finds_by_sorting():
         assert_same(got, expected)
 
 
+def test_the_median_of_nothing_is_nan():
+    program = tw.compile(lambda x: np.median(x, 1), f32(2, "n"))
+    assert np.isnan(program(integers(2, 0))).all()
+    assert_same(program(x := integers(2, 1)), x[:, 0])
+
+
 def test_a_gradient_goes_to_where_each_value_came_from():
     x = np.float32([[3, 1, 3, 2]])
     _, backward = tw.vjp(lambda x: tw.top_k(x, 3)[0], x)

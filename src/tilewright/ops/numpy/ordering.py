@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from tilewright.api.submit import submit
-from tilewright.core.dims import Symbolic, is_integer, product
+from tilewright.core.dims import Symbolic, is_integer, maximum, minimum, product
 from tilewright.ops.numpy.operands import array, axes_of, axis_of, type_of
 from tilewright.ops.numpy.registry import implements
 from tilewright.ops.tracing import current_trace
@@ -42,9 +42,9 @@ def _partitioned(name: str, a: Any, kth: Any, axis: Any) -> Any:
         k, expected = current_trace().bound(given), f"a position in an axis of size {length}"
         if not isinstance(k, Symbolic) and not is_integer(k):
             raise ask.error("kth", "integers that do not depend on the data", kth)
-        k = k if isinstance(k, Symbolic) else int(k)
-        ask.at_most(-length, k, "kth", expected, k)
-        ask.at_most(k, length - 1, "kth", expected, k)
+        position = (k if isinstance(k, Symbolic) else int(k)) * minimum(length, 1)  # an empty axis takes any
+        ask.at_most(-length, position, "kth", expected, k)
+        ask.at_most(position, maximum(length - 1, 0), "kth", expected, k)
     return values, indices
 
 
@@ -74,9 +74,10 @@ def median(a: Any, axis: Any = None, *, overwrite_input: Any = False, keepdims: 
     axes = axes_of(axis, a.ndim, "numpy.median")
     kept, n = [number for number in range(a.ndim) if number not in axes], product(a.shape[number] for number in axes)
     rows = sort(a.transpose(*kept, *axes).reshape(*(a.shape[number] for number in kept), n))
-    result = np.mean(rows[..., (n - 1) // 2 : n // 2 + 1], axis=-1)
+    last = maximum(n - 1, 0)
+    result = np.mean(rows[..., last // 2 : minimum(n // 2 + 1, n)], axis=-1)
     if type_of(a).is_float:  # a NaN is last
-        result = np.where(np.any(np.isnan(rows[..., -1:]), axis=-1), np.nan, result)
+        result = np.where(np.any(np.isnan(rows[..., last:]), axis=-1), np.nan, result)
     return (
         result.reshape(*(1 if number in axes else size for number, size in enumerate(a.shape))) if keepdims else result
     )
