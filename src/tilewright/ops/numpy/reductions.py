@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.core.dtypes import BOOL, F64, S64, DType
+from tilewright.core.dtypes import BOOL, S64, DType
 from tilewright.core.errors import InvalidArgument
-from tilewright.ops.numpy.operands import array, axes_of, axis_of, cast, recorded, type_of, widened
+from tilewright.ops.numpy.operands import array, axes_of, axis_of, cast, loop_types, recorded, type_of, widened
 from tilewright.ops.numpy.registry import implements
 from tilewright.ops.tracing import guarded
 from tilewright.primitives.reductions.reduce import ReduceOp
@@ -105,7 +105,7 @@ def _parity(a: Any, axis: Any, *, keepdims: Any = False) -> Any:
 
 
 def log_sum_exp(a: Any, axis: Any, *, keepdims: Any = False) -> Any:
-    x = array(a) if type_of(a).is_float else cast(a, F64)
+    x = cast(a, loop_types(np.exp, [a])[0])
     largest = reduced(widened(x), "max", axis, True, allows_empty=True)
     shift = np.where(np.isfinite(largest), largest, 0)
     total = reduced(np.exp(widened(x) - shift), "sum", axis, keepdims)

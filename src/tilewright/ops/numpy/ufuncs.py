@@ -17,7 +17,7 @@ from tilewright.primitives.elementwise.eltwise import Binary, Eltwise
 from tilewright.reference.numbers import float_info
 
 _ELTWISE = "exp exp2 expm1 log log2 log10 log1p sqrt sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh"
-_ELTWISE += " cbrt ceil floor trunc sign"
+_ELTWISE += " cbrt ceil floor trunc"
 
 
 def _binary(algorithm: str, a: Any, b: Any) -> Any:
@@ -103,6 +103,7 @@ def _bitwise_count(x: Any) -> Any:
 _FORMULAS: dict[np.ufunc, Callable[..., Any]] = {
     **{getattr(np, name): partial(_eltwise, name) for name in _ELTWISE.split()},
     np.rint: partial(_eltwise, "round"),
+    np.sign: lambda x: np.where(x == 0, 0, _eltwise("sign", x)),  # of -0.0 too
     np.absolute: abs,
     np.fabs: abs,
     np.negative: lambda x: -x,
