@@ -17,7 +17,7 @@ from tilewright.ops.numpy.operands import array, cast, recorded, traced, type_of
 from tilewright.ops.tracing import current_trace
 from tilewright.primitives.base.checks import Checker
 from tilewright.primitives.base.operation import Operation
-from tilewright.primitives.movement.advanced import Index, IndexPut, PutMask
+from tilewright.primitives.movement.advanced import Index, IndexPut, PutMask, ViewAt
 from tilewright.primitives.movement.indexing import Inside
 
 _ALL = slice(None)
@@ -68,7 +68,7 @@ def read(x: Any, index: tuple[Any, ...]) -> Any:
     if not are_integers or (parsed.view.ndim == len(parsed.arrays) and not any(entry is ... for entry in index)):
         return parsed.picked().read()
     held = {axis: each.copy() for axis, each in parsed.arrays.items()}  # a later `i += 1` does not move the view
-    return recorded(Index(*parsed._replace(arrays=held).picked()), type_of(x))
+    return recorded(ViewAt(*parsed._replace(arrays=held).picked()), type_of(x))
 
 
 def write(x: Any, index: tuple[Any, ...], values: Any) -> None:

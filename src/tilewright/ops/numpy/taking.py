@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.api.movement import broadcast_to, iota
+from tilewright.api.movement import iota
 from tilewright.api.operations import gather
 from tilewright.compiler.tracing.traced import Traced
 from tilewright.core.dims import Dim, Shape, maximum, minimum
@@ -181,8 +181,7 @@ def bincount(x: Any, weights: Any = None, minlength: Any = 0) -> Any:
     most = length if length != 0 else maximum(x.size, MOST_BINS)
     message = f"bincount: x: expected each from 0 to n - 1, where n = {most} unless minlength says otherwise"
     x = guarded(x, (x < 0) | (x >= most), message)
-    counts = broadcast_to(0, most, dtype=S64 if weights is None else F64)
-    if length == 0:
-        counts = counts[: np.max(cast(x, S64), initial=-1) + 1].copy()
+    zeros = np.broadcast_to(array(0 if weights is None else 0.0), (most,))
+    counts = (zeros if length != 0 else zeros[: np.max(cast(x, S64), initial=-1) + 1]).copy()
     at(np.add, counts, x, 1 if weights is None else weights)
     return counts
