@@ -18,6 +18,8 @@ from tilewright.cpu.target.isa import Isa
 from tilewright.kernels.serial import Serial
 
 _POINT_CYCLES = 10.0  # to find a point's indices and addresses
+_LONG_POINT = 50 * TASK_CYCLES  # its private arrays may not fit a thread's memory, and each task then touches new pages
+_FEW_TASKS = 4  # for each thread, where points are that long
 
 
 class SerialProblem(NamedTuple):
@@ -36,7 +38,9 @@ class SerialBinder(Binder):
         p = e.load_words(SerialProblem, parameters)
         e.leave_if(p.points <= 0, 0)
         cycles = real(p.points) * (real(p.length.maximum(0)) * p.cycles_per_element.bitcast(F64) + _POINT_CYCLES)
-        per_task = ceil_div(p.points, rounded_up(cycles / real(p.threads * TASK_CYCLES)) * p.threads)
+        tasks_each = rounded_up(cycles / real(p.threads * TASK_CYCLES))
+        tasks_each = (cycles > real(p.points) * _LONG_POINT).select(_FEW_TASKS, tasks_each)
+        per_task = ceil_div(p.points, tasks_each * p.threads)
         return Dispatch(ceil_div(p.points, per_task), cycles, p.function), Points(per_task, p.points)
 
 
