@@ -34,6 +34,9 @@ class _Tape:
     def all(self, operation: Operation, dtype: DType | None = None) -> tuple[Value, ...]:
         return self(operation, dtype), *self.trace.graph.nodes[-1].extras
 
+    def maker(self, value: Value) -> Operation | None:
+        return next((node.operation for node in reversed(self.trace.graph.nodes) if node.result is value), None)
+
     def through(self, nodes: list[Node], src: Value, diff: Value) -> tuple[list[Node], Value]:
         recorded, start = self.trace.graph.nodes, len(self.trace.graph.nodes)
         recorded += nodes

@@ -41,6 +41,9 @@ class Tape(Protocol):
     def all(self, operation: "Operation", dtype: DType | None = None) -> tuple[Value, ...]:
         """The same, with the further results."""
 
+    def maker(self, value: Value) -> "Operation | None":
+        """The operation that gave it, if any."""
+
     def through(self, nodes: list[Node], src: Value, diff: Value) -> tuple[list[Node], Value]:
         """For nodes that are not in the trace: they and those that take their last result's `diff` to `src`'s."""
 
