@@ -167,6 +167,20 @@ def test_a_program_can_be_captured_in_a_graph(torch, whole):
         assert torch.equal(y, (table[start : start + 20] @ w).relu())
 
 
+def test_a_graph_can_capture_a_sort_but_not_a_branch(torch, whole):
+    x = whole(3, 500)
+    ordering = tw.compile(np.sort, x)
+    branching = tw.compile(lambda x: tw.cond(x[0, 0] > 0, lambda: x + 1, lambda: -x), x)
+    ordering(x), branching(x)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        y = ordering(x)
+        with pytest.raises(tw.Unsupported, match="a CUDA graph cannot capture a branch"):
+            branching(x)
+    x.copy_(whole(3, 500))
+    graph.replay()
+    assert torch.equal(y, x.sort().values)
+
+
 def replay_with_an_index_out_of_range():
     import torch
 

@@ -7,6 +7,8 @@ import pytest
 
 import tilewright as tw
 from tests.support import assert_same, channels_last, integers, numpy_type, reference, required, run_python, using_isa
+from tilewright.kernels.steps import Steps
+from tilewright.kernels.view import View
 
 pytestmark = pytest.mark.further
 
@@ -181,6 +183,34 @@ def test_a_check_in_a_captured_graph_is_an_assertion(gpus, monkeypatch):
     assert message.startswith("gather: indices") and "__assertfail" in machine_code(
         [device.assertion(message)], gpus.H100
     )
+
+
+def test_a_graph_cannot_capture_what_depends_on_the_data(gpus, monkeypatch):
+    x = integers(4)
+    with using_isa("interpreter"):
+        program = tw.compile(lambda x: tw.cond(x[0] > 0, lambda: x + 1, lambda: -x), x)
+    monkeypatch.setattr(gpus.machine("interpreter").gpu, "is_capturing", lambda: True)
+    with pytest.raises(tw.Unsupported, match=r"^program: a CUDA graph cannot capture a branch"):
+        program(x)
+
+
+def test_a_variable_that_starts_as_another_is_carried(gpus):
+    """Only Triton's compiler could lose it, and its interpreter cannot."""
+    from tilewright.gpu import device
+    from tilewright.gpu.code import Facts
+    from tilewright.gpu.launch import generator_for
+
+    s = Steps((), 1)
+    row = s.row(View.new(tw.Desc((9,), "s64")).element(), 0)
+    current = s.variable(row[0])
+    previous = s.variable(current)
+    with s.loop(9) as i:
+        row[i] = previous
+        s.set(previous, current)
+        s.set(current, current * 3)
+    generator = generator_for(s.kernel(cycles=1), gpus.H100)
+    code = device.compiled(generator.code(generator.schedules()[0], Facts()).source, gpus.H100)
+    assert "-> (i64, i64)" in code.asm["ttir"]
 
 
 def test_the_assembler_gets_no_paired_additions(gpus):

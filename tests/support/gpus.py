@@ -82,7 +82,8 @@ def interpreted(kind, argument):
 
 @contextlib.contextmanager
 def mended_interpreter(function):
-    """Its bf16 is wrong, it rounds a fused multiply-add twice, and it leans on a conversion that NumPy has dropped."""
+    """Its bf16 is wrong, it rounds a fused multiply-add twice, a comparison has the type of its operands, and it leans
+    on a conversion that NumPy has dropped."""
     builder, Handle = interpreter.InterpreterBuilder, interpreter.TensorHandle
 
     def numbers(handle):
@@ -92,6 +93,10 @@ def mended_interpreter(function):
         if dtype.scalar == tl.bfloat16:
             return Handle(handle.data.astype(ml_dtypes.bfloat16).view(np.uint16), tl.bfloat16)
         return Handle(numbers(handle).astype(interpreter._get_np_dtype(dtype)), dtype.scalar)
+
+    def binary(self, a, b, op, usual=builder.binary_op):
+        result = usual(self, a, b, op)
+        return Handle(result.data, tl.int1) if result.data.dtype == bool else result
 
     def dot(self, a, b, total, *_):
         return Handle(np.matmul(numbers(a), numbers(b), dtype=total.data.dtype) + total.data, total.dtype.scalar)
@@ -111,6 +116,7 @@ def mended_interpreter(function):
 
     with (
         mock.patch.multiple(builder, cast_impl=cast, create_dot=dot, create_fma=fma, create_inline_asm=nibbles),
+        mock.patch.object(builder, "binary_op", binary),
         mock.patch.object(triton.JITFunction, "__call__", call),
     ):
         scope = interpreter._patch_lang(function)
