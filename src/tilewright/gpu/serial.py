@@ -64,10 +64,10 @@ class _Statements:
                 case Accumulate():
                     self._accumulate(statement)
                 case When(condition):
-                    with self._carrying(statement) as carried, self.e.when(self._value(condition), carried):
+                    with self._carrying(statement) as carried, self.e.when(self._test(condition), carried):
                         self._body(statement, carried)
                 case While(condition):
-                    with self._carrying(statement, self._value(condition)) as carried, self.e.while_any(carried):
+                    with self._carrying(statement, self._test(condition)) as carried, self.e.while_any(carried):
                         self._body(statement, carried)
                         carried[0] = self._value(condition).fresh()
                 case Loop(counter, start, stop, step):
@@ -81,6 +81,10 @@ class _Statements:
     def _value(self, formula: Expr) -> Value:
         """From a new tile, which remembers no earlier load."""
         return (self.turns if differs_by_turn(formula) else self.point).given(self.variables).value(formula)
+
+    def _test(self, condition: Expr) -> Value:
+        """Hidden from Triton, which crashes on a load in a loop that it finds is never entered. LLVM sees through it."""
+        return self._value(condition) ^ (self.e.program() < 0)
 
     def _set(self, variable: Expr, value: Value) -> None:
         shape = (1, self.e.schedule.block_n) if differs_by_turn(variable) else ()
