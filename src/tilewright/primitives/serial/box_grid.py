@@ -1,25 +1,28 @@
-"""A growing set of boxes, which finds whether one of them overlaps a given box without looking at them all.
+"""Boxes in an order that lets one find those which overlap a given box without looking at them all.
 
-It is a hierarchical spatial hash. A box's level is the exponent of its longer side. Each level has square cells of its
-own size, and a box is filed under the cell of its centre. Boxes whose intersection over union (IoU) exceeds a threshold
-have like sizes and near centres, so a search visits a few cells on a few levels.
+It is a hierarchical spatial hash. A box's level is the exponent of its longer side. Each level has cells of its own
+size, and a box is filed under the cell of its centre. Boxes whose intersection over union (IoU) exceeds a threshold have
+like sizes and near centres, so a search visits a few rows of cells on a few levels. The cells of a row hash to
+neighbouring slots, so its boxes lie together and are compared a vector at a time.
 """
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 from tilewright.core.dims import Dim
 from tilewright.core.dtypes import S32, S64, U64
-from tilewright.kernels.formula import Expr
+from tilewright.kernels.formula import Expr, const
 from tilewright.kernels.functions import FORMATS
 from tilewright.kernels.steps import Steps
 
-MOST_BOXES = 1 << 30  # so that a node's number fits in s32
-MARGIN = 2.0**-13  # by which a search is widened: far more than any rounding in an IoU
-SLOTS = 2  # in the hash table, for each box
-FARTHEST = 2.0**60  # cell from the origin
-END = -1  # of a chain
-_MULTIPLIERS = 0xD1B54A33, 0xABC98389, 0x8CB92BA7  # Fibonacci hashing in three dimensions
+MOST_BOXES = 1 << 30  # so that places and slots fit in s32
+_MARGIN = 2.0**-13  # by which a search is widened: far more than any rounding in an IoU
+_WIDTH, _HEIGHT = 0.5, 2.0  # of a cell, in its level's least side. A further row costs more than a further column
+_FARTHEST = 2.0**60  # cell from the origin
+_RUN = 16  # boxes that are compared at once. A run may reach into other cells, which does no harm
+_ROW_COST = 32  # of visiting a row, in boxes compared
+_MULTIPLIERS = 0x9E3779B9, 0x6A09E667  # of the row and the level, for Fibonacci hashing
 
 
 class Box(NamedTuple):
@@ -62,86 +65,108 @@ class Box(NamedTuple):
 
 
 class BoxGrid:
-    """For at most `most` proper boxes, which is no more than `room`.
+    """Of `count` boxes, at most `room`, where `numbered(i)` is the formula of each. At first none is marked."""
 
-    Box `n` is in two chains: its cell's as node `2 * n`, and its level's as node `2 * n + 1`.
-    """
-
-    def __init__(self, s: Steps, threshold: Expr, most: Expr, room: Dim) -> None:
+    def __init__(self, s: Steps, numbered: Callable[[Expr], Box], count: Expr, room: Dim, threshold: Expr) -> None:
         self._s, self._threshold, self._format = s, threshold, FORMATS[threshold.dtype]
-        levels = 2 * self._format.bias + 1
-        self._corners, self._links = s.array(threshold.dtype, 4 * room), s.array(S32, 2 * room)
-        self._heads = s.array(S32, levels + SLOTS * room)  # of the levels' chains, then of the cells'
-        self._counts = s.array(S32, levels)
-        self._levels, self._slots, self._count = levels, s.variable(most * SLOTS), s.variable(0)
-        self._lowest, self._highest = s.variable(levels), s.variable(0)
         # Overlapping boxes' sides differ by less than this ratio, and their centres by less than `_reach` sides.
-        self._ratio = s.variable((threshold - MARGIN).clamp(0, 1 - MARGIN))
+        self._ratio = s.variable((threshold - _MARGIN).clamp(0, 1 - _MARGIN))
         self._reach = s.variable(0.5 / self._ratio - 0.5)
-        with s.parallel(self._slots + levels) as i:
-            self._heads[i] = END
-        with s.parallel(levels) as i:
-            self._counts[i] = 0
+        self._lowest, self._highest, self._slots = s.variable(2 * self._format.bias), s.variable(0), s.variable(1)
+        with s.while_(self._slots * 2 < count):
+            s.set(self._slots, self._slots * 2)
+        self._corners = [s.array(threshold.dtype, room + _RUN) for _ in Box._fields]
+        self._places = s.array(S32, room)  # of each box, in those arrays
+        self._starts = s.array(S32, room + 2)  # of each slot's places, and last of the improper boxes'
+        self._file(numbered, count)
+        self._proper = s.variable(self._starts[self._slots].to(S64))  # how many are
+        with s.parallel(_RUN) as i:
+            for corners in self._corners:
+                corners[self._proper + i] = math.nan
 
-    def add(self, box: Box) -> None:
-        s, level = self._s, self._s.variable(self._level(box.longer_side))
-        slot = s.variable(self._slot(level, *(self._cell(level, x) for x in box.centre)))
-        for number, corner in enumerate(box):
-            self._corners[self._count * 4 + number] = corner
-        for number, chain in enumerate((slot, level)):
-            node = self._count * 2 + number
-            self._links[node] = self._heads[chain]
-            self._heads[chain] = node.to(S32)
-        self._counts[level] += 1
-        s.set(self._count, self._count + 1)
-        s.set(self._lowest, self._lowest.minimum(level))
-        s.set(self._highest, self._highest.maximum(level))
+    def is_marked(self, number: Expr) -> Expr:
+        place = self._places[number].to(S64)
+        left = self._at(place).left
+        return left.ne(left) & (place < self._proper)
 
-    def search(self, box: Box, is_clear: Expr) -> None:
-        """Makes the variable `is_clear` false if some box's IoU with this one exceeds the threshold."""
-        s, side = self._s, box.longer_side
-        low = s.variable(self._level(side * self._ratio).maximum(self._lowest))
-        high = s.variable(self._level(side / self._ratio).minimum(self._highest))
-        level, remaining = s.variable(self._level(side).clamp(low, high)), s.variable(high - low + 1)
-        with s.while_(is_clear & (remaining > 0)):  # its own level is the likeliest, and so comes first
-            self._search_level(box, level, is_clear)
-            s.set(level, (level < high).select(level + 1, low))
-            s.set(remaining, remaining - 1)
+    def mark_overlapping(self, number: Expr) -> None:
+        """Marks the boxes whose IoU with this one exceeds the threshold."""
+        s = self._s
+        box = Box(*map(s.variable, self._at(self._places[number].to(S64))))
+        with s.when(box.is_proper):
+            level = s.variable(self._level(box.longer_side * self._ratio).maximum(self._lowest))
+            last = s.variable(self._level(box.longer_side / self._ratio).minimum(self._highest))
+            with s.while_(level <= last):
+                has_seen_all = self._mark_level(box, level)
+                s.set(level, has_seen_all.select(last, level) + 1)
 
-    def _search_level(self, box: Box, level: Expr, is_clear: Expr) -> None:
-        s, real = self._s, self._threshold.dtype
-        left, right = self._cells_near(level, box.centre[0], box.width)
-        top, bottom = self._cells_near(level, box.centre[1], box.height)
-        cells = (right - left + 1).to(real) * (bottom - top + 1).to(real)
-        has_few = s.variable(self._counts[level].to(real) <= cells)  # then the level's own chain is the shorter way
-        column, row = s.variable(has_few.select(right, left)), s.variable(has_few.select(bottom, top))
-        with s.while_(is_clear & (row <= bottom)):
-            node = s.variable(self._heads[has_few.select(level, self._slot(level, column, row))].to(S64))
-            with s.while_(is_clear & node.ne(END)):
-                other = Box(*(self._corners[(node >> 1) * 4 + number] for number in range(4)))
-                s.set(is_clear, ~(box.iou(other) > self._threshold))
-                s.set(node, self._links[node].to(S64))
-            s.set(row, row + column.eq(right).to(S64))
-            s.set(column, column.eq(right).select(left, column + 1))
+    def _file(self, numbered: Callable[[Expr], Box], count: Expr) -> None:
+        """A counting sort by slot."""
+        s, starts, places = self._s, self._starts, self._places
+        with s.parallel(self._slots + 1) as slot:
+            starts[slot] = 0
+        with s.parallel(count) as i:
+            box = Box(*map(s.variable, numbered(i)))
+            level, (x, y) = s.variable(self._level(box.longer_side)), box.centre
+            slot = self._slot(level, self._cell(level, x, _WIDTH), self._cell(level, y, _HEIGHT))
+            places[i] = box.is_proper.select(slot, self._slots).to(S32)
+            with s.when(box.is_proper):
+                s.accumulate(self._lowest, "min", level)
+                s.accumulate(self._highest, "max", level)
+        with s.loop(count) as i:
+            starts[places[i].to(S64)] += 1
+        total = s.variable(0, S32)
+        with s.loop(self._slots + 1) as slot:
+            s.set(total, total + starts[slot])
+            starts[slot] = total
+        with s.loop(count) as i:
+            slot = s.variable(places[i].to(S64))
+            starts[slot] = places[i] = place = s.variable(starts[slot] - 1)
+            for corners, corner in zip(self._corners, numbered(i)):
+                corners[place.to(S64)] = corner
 
-    def _cells_near(self, level: Expr, centre: Expr, side: Expr) -> tuple[Expr, Expr]:
-        """Along one axis: the first and the last that may hold a box of that level which overlaps."""
-        reach = _lesser(side * self._reach, side * 0.5 + self._half_cell(level))
-        reach = reach * (1 + MARGIN) + abs(centre) * 2.0 ** (1 - self._format.mantissa)  # centres are rounded
-        return self._s.variable(self._cell(level, centre - reach)), self._s.variable(self._cell(level, centre + reach))
+    def _mark_level(self, box: Box, level: Expr) -> Expr:
+        """Goes through the near cells, or through every slot if that is quicker. Returns whether it did the latter."""
+        s, real, slots = self._s, self._threshold.dtype, self._slots
+        left, right = self._cells_near(level, box.centre[0], box.width, _WIDTH)
+        top, bottom = self._cells_near(level, box.centre[1], box.height, _HEIGHT)
+        is_wide = s.variable((right - left + _ROW_COST).to(real) * (bottom - top + 1).to(real) > slots.to(real))
+        columns, row = s.variable(is_wide.select(slots, right - left + 1)), s.variable(is_wide.select(bottom, top))
+        done = s.variable(0)  # columns of this row, which goes on from the first slot if it passes the last
+        with s.while_(row <= bottom):
+            first = s.variable(is_wide.select(0, self._slot(level, left + done, row)))
+            stop = s.variable((first + columns - done).minimum(slots))
+            start = s.variable(self._starts[first].to(S64))
+            width = const(_RUN, S64)
+            with s.loop(self._starts[stop].to(S64).maximum(start + 1), start, width) as run, s.parallel(width) as i:
+                with s.when(box.iou(self._at(run + i)) > self._threshold):
+                    self._corners[0][run + i] = math.nan
+            s.set(done, done + stop - first)
+            s.set(row, row + done.eq(columns).to(S64))
+            s.set(done, done.eq(columns).select(0, done))
+        return is_wide
+
+    def _cells_near(self, level: Expr, centre: Expr, side: Expr, cell_size: float) -> list[Expr]:
+        """Along one axis: the first and the last in which an overlapping box of that level may be."""
+        reach = _lesser(side * self._reach, side * 0.5 + self._least_side(level))
+        reach = reach * (1 + _MARGIN) + abs(centre) * 2.0 ** (1 - self._format.mantissa)  # centres are rounded
+        return [self._s.variable(self._cell(level, x, cell_size)) for x in (centre - reach, centre + reach)]
+
+    def _at(self, place: Expr) -> Box:
+        return Box(*(corners[place] for corners in self._corners))
 
     def _level(self, side: Expr) -> Expr:
         return (side.bitcast(self._format.integer) >> self._format.mantissa).to(S64)
 
-    def _half_cell(self, level: Expr) -> Expr:
+    def _least_side(self, level: Expr) -> Expr:
         return (level.to(self._format.integer) << self._format.mantissa).bitcast(self._threshold.dtype)
 
-    def _cell(self, level: Expr, x: Expr) -> Expr:
-        return (x * (0.5 / self._half_cell(level))).clamp(-FARTHEST, FARTHEST).to(S64)
+    def _cell(self, level: Expr, x: Expr, cell_size: float) -> Expr:
+        return (x * (1 / self._least_side(level)) / cell_size).clamp(-_FARTHEST, _FARTHEST).to(S64)
 
     def _slot(self, level: Expr, column: Expr, row: Expr) -> Expr:
-        a, b, c = (x.to(U64) * multiplier for x, multiplier in zip((column, row, level), _MULTIPLIERS))
-        return (((a + b + c) & 0xFFFFFFFF) * self._slots.to(U64) >> 32).to(S64) + self._levels
+        fraction = row.to(U64) * _MULTIPLIERS[0] + level.to(U64) * _MULTIPLIERS[1] & 0xFFFFFFFF
+        return (fraction.to(S64) * self._slots >> 32) + column & self._slots - 1
 
 
 def _greater(a: Expr, b: Expr) -> Expr:

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from tilewright.core.dims import Shape
-from tilewright.core.dtypes import BOOL, S64
-from tilewright.kernels.formula import Expr, size
-from tilewright.kernels.steps import Steps
+from tilewright.core.dims import Dim, Shape
+from tilewright.core.dtypes import S32, S64
+from tilewright.kernels.formula import ALWAYS, Expr, const, size
+from tilewright.kernels.steps import Row, Steps, at
 from tilewright.primitives.base import pointwise
 from tilewright.primitives.base.checks import Checker
 from tilewright.primitives.base.graph import Operand, Value
@@ -46,36 +46,59 @@ class Suppression(Selection):
         if self.max_count is not None:
             plan.refuse(limit < 0, (), BAD_COUNT)
 
-        s, dst = Steps((), n), plan.result().element()
-        items, count = self._ranked(plan, s)
-        most, turn, kept = s.variable(limit.minimum(count)), s.variable(0), s.variable(0)
-        grid = BoxGrid(s, s.variable(threshold), most, n)
-        with s.while_((turn < count) & (kept < most)):
-            position = items[turn].position
-            corners = (plan.read_at(self.boxes, [position, position.lift(number)]) for number in range(4))
-            box, is_clear = Box(*(s.variable(x.to(plan.real)) for x in corners)), s.variable(True, BOOL)
-            with s.when(box.is_proper):
-                grid.search(box, is_clear)
-                with s.when(is_clear):
-                    grid.add(box)
-            s.row(dst, 0)[kept] = position
-            s.set(kept, kept + is_clear.to(S64))
-            s.set(turn, turn + 1)
-        s.store(plan.extra(0).element(), kept)
-        plan.add(s.kernel(cycles=300))
+        s, (keys, takes_part) = Steps((), n), self._keys(plan)
+        dst, items = s.row(plan.result().element(), 0), Items(s, keys.dtype, n)
+        positions = s.array(S32, n)  # of the candidates
 
-    def _ranked(self, plan: Lowering, s: Steps) -> tuple[Items, Expr]:
-        """The boxes that take part, best first, and their number."""
-        [n], score = plan.node.result.shape, plan.read(self.scores)
-        keys = s.row(sort_key(score, descending=True), 0)
-        items, count = Items(s, keys.formula.dtype, n), s.variable(n if self.score_threshold is None else 0)
-        if self.score_threshold is None:
-            with s.parallel(n) as i:
-                items[i] = Item.of(keys[i], i)
-        else:
-            passes = s.row(pointwise.binary(score, plan.read(self.score_threshold), "gt", plan.real).ne(0), 0)
-            with s.loop(n) as i, s.when(passes[i]):
-                items[count] = Item.of(keys[i], i)
+        def candidate(number: Expr) -> Box:
+            position = positions[number].to(S64)
+            return Box(*(plan.read_at(self.boxes, [position, const(k, S64)]).to(plan.real) for k in range(4)))
+
+        # A small limit is usually reached among the best few boxes. If it is not, all is done again with more.
+        most, kept = s.variable(limit.minimum(size(n))), s.variable(0)
+        groups, goes_on = s.variable((most // 48 + 1) * 16), s.variable(most > 0)
+        with s.while_(goes_on):
+            bound, count = _bound(s, s.row(keys, 0), n, groups), s.variable(0)
+            with s.loop(n) as i, s.when(at(takes_part & (keys <= bound), 0, i)):
+                items[count], positions[count] = Item.of(at(keys, 0, i), count), i.to(S32)
                 s.set(count, count + 1)
-        items.sort(count)
-        return items, count
+            items.sort(count)
+            grid, rank = BoxGrid(s, candidate, count, n, s.variable(threshold)), s.variable(0)
+            s.set(kept, 0)
+            with s.while_((rank < count) & (kept < most)):
+                with s.when(~grid.is_marked(number := items[rank].position)):
+                    dst[kept] = positions[number].to(S64)
+                    s.set(kept, kept + 1)
+                    grid.mark_overlapping(number)
+                s.set(rank, rank + 1)
+            s.set(goes_on, (kept < most) & (bound < keys.dtype.limits[1]))
+            s.set(groups, groups * 8)
+        s.store(plan.extra(0).element(), kept)
+        plan.add(s.kernel(cycles=200))
+
+    def _keys(self, plan: Lowering) -> tuple[Expr, Expr]:
+        """A box's key, which is least for the best and greatest if it takes no part; and whether it takes part."""
+        score = plan.read(self.scores)
+        key = sort_key(score, descending=True)
+        if self.score_threshold is None:
+            return key, ALWAYS
+        takes_part = pointwise.binary(score, plan.read(self.score_threshold), "gt", plan.real).ne(0)
+        return takes_part.select(key, key.dtype.limits[1]), takes_part
+
+
+def _bound(s: Steps, keys: Row, length: Dim, groups: Expr) -> Expr:
+    """The greatest of the minima of that many groups of keys. About `groups * log(groups)` keys are within it.
+
+    Where that would be a good part of them, it is the greatest key there can be.
+    """
+    dtype = keys.formula.dtype
+    minima, bound = s.array(dtype, length // 16), s.variable(dtype.limits[1], dtype)
+    with s.when(groups * 16 <= size(length)):
+        with s.parallel(groups) as i:
+            minima[i] = keys[i]
+        with s.loop(size(length + 1) - groups, groups, groups) as start, s.parallel(groups) as i:
+            minima[i] = minima[i].minimum(keys[start + i])
+        s.set(bound, dtype.limits[0])
+        with s.parallel(groups) as i:
+            s.accumulate(bound, "max", minima[i])
+    return bound
