@@ -1,8 +1,8 @@
 """Boxes in an order that lets one find those which overlap a given box without looking at them all.
 
 It is a hierarchical spatial hash. A box's level is the exponent of its longer side. Each level has cells of its own
-size, and a box is filed under the cell of its centre. Boxes whose intersection over union (IoU) exceeds a threshold have
-like sizes and near centres, so a search visits a few rows of cells on a few levels. The cells of a row hash to
+size, and a box is filed under the cell of its centre. Boxes whose intersection over union (IoU) exceeds a threshold
+have like sizes and near centres, so a search visits a few rows of cells on a few levels. The cells of a row hash to
 neighbouring slots, so its boxes lie together and are compared a vector at a time.
 """
 
@@ -20,7 +20,7 @@ MOST_BOXES = 1 << 30  # so that places and slots fit in s32
 _MARGIN = 2.0**-13  # by which a search is widened: far more than any rounding in an IoU
 _WIDTH, _HEIGHT = 0.5, 2.0  # of a cell, in its level's least side. A further row costs more than a further column
 _FARTHEST = 2.0**60  # cell from the origin
-_RUN = 16  # boxes that are compared at once. A run may reach into other cells, which does no harm
+_RUN = 16  # boxes that are compared at once
 _ROW_COST = 32  # of visiting a row, in boxes compared
 _MULTIPLIERS = 0x9E3779B9, 0x6A09E667  # of the row and the level, for Fibonacci hashing
 
@@ -58,14 +58,17 @@ class Box(NamedTuple):
         return (self.width >= least) & (self.height >= least) & (self.area >= least) & (self.area < math.inf)
 
     def iou(self, other: "Box") -> Expr:
-        """Of proper boxes."""
+        """Of proper boxes. It is NaN if a corner is."""
         shared = Box(*map(_greater, self[:2], other[:2]), *map(_lesser, self[2:], other[2:]))
         area = shared.width.maximum(0) * shared.height.maximum(0)
         return area / (self.area + other.area - area)
 
 
 class BoxGrid:
-    """Of `count` boxes, at most `room`, where `numbered(i)` is the formula of each. At first none is marked."""
+    """Of `count` boxes, at most `room`, where `numbered(i)` is the formula of each.
+
+    A box is marked by a NaN for its left edge. Those that are not proper lie after the others, and are never marked.
+    """
 
     def __init__(self, s: Steps, numbered: Callable[[Expr], Box], count: Expr, room: Dim, threshold: Expr) -> None:
         self._s, self._threshold, self._format = s, threshold, FORMATS[threshold.dtype]
@@ -80,7 +83,7 @@ class BoxGrid:
         self._starts = s.array(S32, room + 2)  # of each slot's places, and last of the improper boxes'
         self._file(numbered, count)
         self._proper = s.variable(self._starts[self._slots].to(S64))  # how many are
-        with s.parallel(_RUN) as i:
+        with s.parallel(_RUN) as i:  # what the last run reads beyond them
             for corners in self._corners:
                 corners[self._proper + i] = math.nan
 
@@ -90,7 +93,7 @@ class BoxGrid:
         return left.ne(left) & (place < self._proper)
 
     def mark_overlapping(self, number: Expr) -> None:
-        """Marks the boxes whose IoU with this one exceeds the threshold."""
+        """For a box that is not marked: marks those whose IoU with it exceeds the threshold."""
         s = self._s
         box = Box(*map(s.variable, self._at(self._places[number].to(S64))))
         with s.when(box.is_proper):
@@ -136,15 +139,19 @@ class BoxGrid:
         with s.while_(row <= bottom):
             first = s.variable(is_wide.select(0, self._slot(level, left + done, row)))
             stop = s.variable((first + columns - done).minimum(slots))
-            start = s.variable(self._starts[first].to(S64))
-            width = const(_RUN, S64)
-            with s.loop(self._starts[stop].to(S64).maximum(start + 1), start, width) as run, s.parallel(width) as i:
-                with s.when(box.iou(self._at(run + i)) > self._threshold):
-                    self._corners[0][run + i] = math.nan
+            self._mark_places(box, *(s.variable(self._starts[slot].to(S64)) for slot in (first, stop)))
             s.set(done, done + stop - first)
             s.set(row, row + done.eq(columns).to(S64))
             s.set(done, done.eq(columns).select(0, done))
         return is_wide
+
+    def _mark_places(self, box: Box, start: Expr, stop: Expr) -> None:
+        """In whole runs, and at least one, which spares masks and unforeseen branches. More boxes do no harm."""
+        s, width = self._s, const(_RUN, S64)
+        with s.loop(stop.maximum(start + 1), start, width) as run, s.parallel(width) as i:
+            overlaps = box.iou(self._at(run + i)) > self._threshold
+            with s.when(overlaps):
+                self._corners[0][run + i] = math.nan
 
     def _cells_near(self, level: Expr, centre: Expr, side: Expr, cell_size: float) -> list[Expr]:
         """Along one axis: the first and the last in which an overlapping box of that level may be."""
@@ -170,7 +177,7 @@ class BoxGrid:
 
 
 def _greater(a: Expr, b: Expr) -> Expr:
-    """One instruction, since neither is NaN."""
+    """One instruction, where `maximum` takes three to pass on a NaN."""
     return (a > b).select(a, b)
 
 
