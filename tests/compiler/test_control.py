@@ -48,6 +48,14 @@ def writes_in_a_branch(x):
     return tw.cond(x.sum() > 0, write, lambda y: y, x) * 2
 
 
+def changes_its_dict(x):
+    def doubled(state):
+        state["x"] = state["x"] * 2
+        return state
+
+    return tw.cond(x.sum() > 0, doubled, lambda state: state, {"x": x})
+
+
 def fibonacci(x):
     return tw.while_loop(lambda s: s[0] < 5, lambda s: (s[0] + 1, s[2], s[1][::-1] + s[2]), (0, x, x * 2))
 
@@ -101,6 +109,7 @@ CASES = {
     branches: MATRIX,
     guarded_maximum: VECTOR,
     writes_in_a_branch: VECTOR,
+    changes_its_dict: VECTOR,
     fibonacci: VECTOR,
     recurrence: MATRIX,
     nested: VECTOR,

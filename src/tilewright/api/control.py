@@ -27,8 +27,14 @@ def cond(predicate: Any, if_true: Callable[..., Any], if_false: Callable[..., An
     _check_functions("cond", if_true=if_true, if_false=if_false)
     if not (trace := active.get()):
         return (if_true if _truth(predicate, "cond: predicate") else if_false)(*operands)
-    given = map_leaves(lambda x, path: Traced(trace, trace.value(x, path)) if is_array_like(x) else x, operands, "cond")
-    branches = [functools.partial(call_given, branch, *given) for branch in (if_true, if_false)]
+
+    def taken(operand: Any, path: str) -> Any:
+        return Traced(trace, trace.value(operand, path)) if is_array_like(operand) else operand
+
+    branches = [  # each has lists and dicts of its own, which it may change
+        functools.partial(call_given, branch, *map_leaves(taken, operands, "cond: operands"))
+        for branch in (if_true, if_false)
+    ]
     return _traced(trace, control.cond(trace, trace.value(predicate, "cond: predicate"), branches))
 
 
