@@ -29,7 +29,7 @@ def view(op: Operation, read: Operands) -> Array:
         case Ravel():
             return read.arrays[op.src].ravel()
         case Reshape():
-            return read.arrays[op.src].reshape(read.shape)
+            return read.arrays[op.src].reshape(read.shape, copy=False if op.must_share else None)
         case Slice():
             return np.asarray(read.arrays[op.src][read.index(op.index)])
         case ViewAt():

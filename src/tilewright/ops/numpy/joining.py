@@ -13,7 +13,7 @@ from tilewright.core.tree import leaves, map_leaves
 from tilewright.ops.numpy.creation import copy
 from tilewright.ops.numpy.operands import array, axis_of, cast, promoted, traced
 from tilewright.ops.numpy.registry import implements
-from tilewright.ops.numpy.shapes import at_least, broadcast_arrays, broadcast_to, expand_dims, sliced
+from tilewright.ops.numpy.shapes import at_least, broadcast_arrays, broadcast_to, expand_dims, moveaxis
 from tilewright.ops.numpy.sizes import checker, integer_of, is_size, listed, shape_of, size_of
 from tilewright.ops.shapes import along, flattened, indexed, reshaped
 from tilewright.primitives.base.indices import replaced
@@ -63,6 +63,47 @@ def _column_stack(tup: Any) -> Any:
 @implements(np.append)
 def _append(arr: Any, values: Any, axis: Any = None) -> Any:
     return concatenate([array(arr), array(values)], axis)
+
+
+@implements(np.block)
+def _block(arrays: Any) -> Any:
+    def depth(item: Any) -> int:
+        depths = {*map(depth, item)} if isinstance(item, list) else {-1}
+        if len(depths) != 1 or isinstance(item, tuple):
+            raise invalid("block: arrays", "lists that are not empty, all nested to one depth", item)
+        return depths.pop() + 1
+
+    def joined(item: Any, levels: int) -> Any:
+        if levels:
+            return concatenate([joined(part, levels - 1) for part in item], -levels)
+        return reshaped(x := array(item), (1,) * (rank - x.ndim) + x.shape)
+
+    rank = max(levels := depth(arrays), *(traced(x).ndim for x in leaves(arrays).values()))
+    return joined(arrays, levels) if levels else copy(arrays)
+
+
+def _around(x: Any, axis: Any, obj: Any, gap: int, name: str) -> tuple[Any, Any, int]:
+    """What lies before a position, what lies `gap` elements after it, and the axis."""
+    x = flattened(array(x)) if axis is None else array(x)
+    axis, position = axis_of(axis or 0, x.ndim, name), integer_of(obj, f"{name}: obj")
+    start = position + x.shape[axis] if isinstance(position, int) and position < 0 else position
+    for low, high in ((0, start), (start + gap, x.shape[axis])):
+        checker(name).at_most(low, high, "obj", f"a position in an axis of size {x.shape[axis]}", position)
+    return indexed(x, axis, slice(0, start)), indexed(x, axis, slice(start + gap, None)), axis
+
+
+@implements(np.insert)
+def _insert(arr: Any, obj: Any, values: Any, axis: Any = None) -> Any:
+    before, after, axis = _around(arr, axis, obj, 0, "insert")
+    new = cast(values, before.dtype)
+    new = moveaxis(reshaped(new, (1,) * (before.ndim - new.ndim) + new.shape), 0, axis)
+    return concatenate([before, broadcast_to(new, replaced(before.shape, axis, new.shape[axis])), after], axis)
+
+
+@implements(np.delete)
+def _delete(arr: Any, obj: Any, axis: Any = None) -> Any:
+    before, after, axis = _around(arr, axis, obj, 1, "delete")
+    return concatenate([before, after], axis)
 
 
 @implements(np.pad)
@@ -164,16 +205,3 @@ def _meshgrid(*xi: Any, copy: bool = True, sparse: bool = False, indexing: str =
     lines = tuple(along(array(x), axis, len(xi)) for x, axis in zip(xi, axes))
     grids = lines if sparse else broadcast_arrays(*lines)
     return tuple(x.astype(x.dtype) for x in grids) if copy else grids
-
-
-@implements(np.diff)
-def _diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None) -> Any:
-    x, count = array(a), checker("diff").integer("n", n, 0)
-    axis = axis_of(axis, x.ndim, "diff")
-    parts = [array(part) for part in (prepend, x, append) if part is not None]
-    if count and len(parts) > 1:
-        x = concatenate([part if part.ndim else broadcast_to(part, replaced(x.shape, axis, 1)) for part in parts], axis)
-    for _ in range(count):
-        later, earlier = sliced(x, axis, 1, None), sliced(x, axis, None, -1)
-        x = later != earlier if x.dtype == np.bool else later - earlier
-    return x

@@ -9,11 +9,11 @@ from tilewright.core.dims import Dim, is_integer, maximum, minimum
 from tilewright.core.dtypes import F64
 from tilewright.core.errors import invalid
 from tilewright.ops.numpy.einsum import Term, contracted, einsum
-from tilewright.ops.numpy.joining import stack
+from tilewright.ops.numpy.joining import concatenate, stack
 from tilewright.ops.numpy.operands import array, axes_of, cast, common_type, promoted
 from tilewright.ops.numpy.registry import implements
 from tilewright.ops.numpy.shapes import at_least, diagonal, flip, moveaxis, sliding_window_view, with_matrices
-from tilewright.ops.numpy.sizes import checker, least, listed
+from tilewright.ops.numpy.sizes import checker, integer_of, least, listed
 from tilewright.ops.shapes import along, flattened, reshaped
 
 
@@ -58,6 +58,16 @@ def _dot(a: Any, b: Any) -> Any:
 def _inner(a: Any, b: Any) -> Any:
     a, b = _arrays(a, b)
     return _tensordot(a, b, -1, -1, "inner") if a.ndim and b.ndim else a * b
+
+
+@implements(np.linalg.multi_dot)
+def _multi_dot(arrays: Any) -> Any:
+    checker("multi_dot").at_most(2, len(arrays), "arrays", "at least two", len(arrays))
+    first, *middle, last = chain = _arrays(*arrays)
+    if not {first.ndim, last.ndim} <= {1, 2} or any(x.ndim != 2 for x in middle):
+        raise invalid("multi_dot: arrays", "matrices, or a vector at either end", [x.shape for x in chain])
+    terms = [Term(first, [0, 1][-first.ndim :]), *(Term(x, [n, n + 1][: x.ndim]) for n, x in enumerate(chain) if n)]
+    return contracted(terms, [0] * (first.ndim - 1) + [len(chain)] * (last.ndim - 1), "multi_dot")
 
 
 @implements(np.vdot)
@@ -124,6 +134,26 @@ def _trace(a: Any, offset: Any = 0, axis1: int = 0, axis2: int = 1, dtype: Any =
 
 
 implements(np.linalg.trace)(lambda x, *, offset=0, dtype=None: _trace(x, offset, -2, -1, dtype))
+
+
+@implements(np.cov)
+def _cov(m: Any, y: Any = None, rowvar: bool = True, bias: bool = False, ddof: Any = None) -> Any:
+    parts = [cast(x, F64) for x in (m, y) if x is not None]
+    if any(x.ndim > 2 for x in parts):
+        raise invalid("cov: operands", "at most two axes", [x.shape for x in parts])
+    rows = concatenate([at_least(2, x if rowvar else x.T) for x in parts])
+    centred = rows - np.mean(rows, 1, keepdims=True)
+    freedom = rows.shape[1] - (int(not bias) if ddof is None else integer_of(ddof, "cov: ddof"))
+    return np.squeeze(centred @ centred.T / maximum(freedom, 0))
+
+
+@implements(np.corrcoef)
+def _corrcoef(x: Any, y: Any = None, rowvar: bool = True) -> Any:
+    c = _cov(x, y, rowvar)
+    if not c.ndim:
+        return c / c
+    deviations = np.sqrt(diagonal(c))
+    return np.clip(c / deviations[:, None] / deviations, -1, 1)
 
 
 @implements(np.convolve)

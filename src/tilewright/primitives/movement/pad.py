@@ -7,24 +7,26 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.core.dims import Dim, Shape, maximum, product
+from tilewright.core.dims import Dim, Shape, evaluate, maximum, product
 from tilewright.core.dtypes import F64, S64
 from tilewright.kernels.formula import Affine, Expr, const, index, loop, size
+from tilewright.kernels.plan import moved
 from tilewright.primitives.base import pointwise
 from tilewright.primitives.base.checks import MAX_SETTING, Checker
 from tilewright.primitives.base.graph import Operand, Value
-from tilewright.primitives.base.indices import masked, replaced
+from tilewright.primitives.base.indices import identity, masked, replaced
 from tilewright.primitives.base.lowering import Lowering
 from tilewright.primitives.base.operation import Gradients, Operation, Tape, first_type
 from tilewright.primitives.elementwise.iota import Iota
 from tilewright.primitives.movement.gather import GatherBackward
 
 MODES = ("constant", "edge", "reflect", "symmetric", "wrap")
+_LONG = 64  # elements
 
 
 @dataclass(eq=False)
 class Pad(Operation):
-    """One Map, which finds where each element of the result comes from. Negative padding cuts."""
+    """A Map that finds where each element of the result comes from. Negative padding cuts."""
 
     name, operands = "pad", ("src",)
     src: Operand
@@ -47,10 +49,26 @@ class Pad(Operation):
         return tuple(before + extent + after for extent, (before, after) in zip(shape, self.padding))
 
     def lower(self, plan: Lowering) -> None:
-        dst = plan.result(like=[self.src])
+        dst, padded = plan.result(like=[self.src]), self._padded()
+        value, axis = self._formula(plan, padded), dst.desc.order[-1] if padded else 0
+        if not padded or not self._is_worth_splitting(axis):
+            self.store_result(plan, dst, value)
+            return
+        (before, after), extent = self.padding[axis], self.src.shape[axis]
+        middle = self._formula(plan, [each for each in padded if each[0] != axis])
+        for formula, start, length in ((value, 0, before), (middle, before, extent), (value, before + extent, after)):
+            at = replaced(identity(dst.desc.ndim), axis, loop(axis) + start)
+            plan.add_map(replaced(dst.shape, axis, length), *moved(self.finish(plan, dst, formula), at))
+
+    def _is_worth_splitting(self, axis: int) -> bool:
+        """Into its ends and its middle, which then needs no remainder and no gather."""
+        grows = all(isinstance(n, int) and n >= 0 for n in self.padding[axis]) and any(self.padding[axis])
+        return grows and self.mode != "constant" and evaluate(self.src.shape[axis]) >= _LONG
+
+    def _formula(self, plan: Lowering, padded: list[tuple[int, Dim, Dim]]) -> Expr:
         at: list[Affine | Expr] = [loop(axis) + -before for axis, (before, _) in enumerate(self.padding)]
         inside = []
-        for axis, before, extent in self._padded():
+        for axis, before, extent in padded:
             position = index(axis) - size(before)
             if self.mode == "constant":
                 inside.append((position >= 0) & (position < size(extent)))
@@ -63,7 +81,7 @@ class Pad(Operation):
             real = plan.real if value.dtype.is_float else F64  # which holds every s32
             fill = const(self.value, S64 if is_whole and not value.dtype.is_float else real)
             value = pointwise.select(valid, masked(value, valid), fill, real)
-        self.store_result(plan, dst, value)
+        return value
 
     def gradient(self, tape: Tape, diff: Value) -> Gradients:
         if self.mode == "constant":

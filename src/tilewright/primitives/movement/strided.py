@@ -14,7 +14,8 @@ from tilewright.primitives.base.operation import Gradients, Tape
 from tilewright.primitives.elementwise.eltwise import Binary, Select
 from tilewright.primitives.elementwise.iota import Iota
 from tilewright.primitives.movement.gather import GatherBackward
-from tilewright.primitives.movement.views import Reshape, Transpose, ViewOperation
+from tilewright.primitives.movement.indexing import Span
+from tilewright.primitives.movement.views import Reshape, Slice, SliceBackward, Transpose, ViewOperation
 
 _ZERO: Any = 0.0
 
@@ -93,6 +94,14 @@ class SlidingWindows(Strided):
     def gradient(self, tape: Tape, diff: Value) -> Gradients:
         axis, last = self.axis, len(self.src.shape)
         sources = tape(SlidingWindows(tape(Iota((self.src.shape[axis],), 0), S64), 0, self.length))
+        if isinstance(placed := tape.maker(diff), SliceBackward) and self._only_picks_windows(placed.index):
+            diff, sources = placed.diff_dst, tape(Slice(sources, (placed.index[axis], placed.index[-1])))
         if axis + 1 < last:
             diff = tape(Transpose(diff, replaced(range(last), axis, axis, last)))
         return {"src": tape(GatherBackward(self.src, sources, axis, diff), self.src.dtype)}
+
+    def _only_picks_windows(self, index: tuple[Any, ...]) -> bool:
+        """As a hop between frames does. The zeros for the other windows then need no memory."""
+        whole = [Span(0, extent, 1) for extent in self.src.shape]
+        is_spans = all(isinstance(entry, Span) for entry in index)
+        return is_spans and replaced(index[:-1], self.axis) == replaced(whole, self.axis)
