@@ -19,7 +19,7 @@ from tilewright.primitives.fourier.methods import method_for
 from tilewright.primitives.fourier.stockham import Workspace
 
 MOST_ROWS = 16  # that are transformed together: enough to fill a vector
-CACHED = 1 << 15  # complex numbers, which with their second copy stay in a core's cache
+CACHED = 33_000  # complex numbers, which with their second copy stay in a core's cache
 STRIP = 128  # positions, which stay in its first level
 
 
@@ -69,10 +69,10 @@ class Fourier(Operation):
         def element(formula: Expr, row: Expr, position: Expr) -> Expr:
             return at(at(formula, across, first + row), self.axis, position)
 
-        work = Workspace(s, plan.real, group + method.extra_rows, method.length, method.bound)
         def read(row: Expr, position: Expr) -> Pair:
             return self._oriented(source.map(lambda part: element(part, row, position)))
 
+        work = Workspace(s, plan.real, group + method.extra_rows, method.length, method.bound)
         with _elements(s, rows, self.real.shape[self.axis] // method.packed) as (row, j):
             value = method.before(functools.partial(read, row), j)
             for place, part in zip(work[row, j], value):
