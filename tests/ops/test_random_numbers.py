@@ -51,7 +51,7 @@ def test_the_reference_agrees(program, count):
 
 def test_the_distributions(program):
     uniform, normal = drawn(program)
-    assert all(0 <= x.min() and x.max() < 1 and abs(x.mean() - 0.5) < 0.003 for x in uniform)
+    assert all(x.min() >= 0 and x.max() < 1 and abs(x.mean() - 0.5) < 0.003 for x in uniform)
     assert all(4 < abs(x).max() < 6 and abs(x.std() - 1) < 0.005 for x in normal)
     assert max(map(kolmogorov, [*uniform[:2], *map(scipy.special.ndtr, normal[:2])])) < 1.95
     assert kolmogorov(uniform[1] * 2**32 % 1) < 1.95  # the further bits of f64
@@ -70,6 +70,10 @@ def test_threads_and_pickling_change_nothing(program):
         alone = drawn(program)
     with threads(3):
         np.testing.assert_array_equal(drawn(pickle.loads(pickle.dumps(program))), alone)
+
+
+def test_an_integer_input_may_be_a_size():
+    assert tw.compile(lambda n: tw.random_uniform((n, 2), 0), 1, engine="reference")(3).shape == (3, 2)
 
 
 def test_they_fuse_and_pass_gradients_on():

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tilewright.api.submit import submit
+from tilewright.compiler.tracing.active import active
 from tilewright.core.dims import Dim
 from tilewright.core.dtypes import as_dtype
 from tilewright.primitives.elementwise.random import RandomNormal, RandomUniform
@@ -17,7 +18,7 @@ def random_uniform(shape: Dim | Sequence[Dim], seed: Any, offset: Any = 0, *, dt
         dtype: f32, f64, bf16 or f16.
     Returns: an array of `shape`.
     """
-    return submit(RandomUniform(shape, seed, offset), {"dtype": as_dtype(dtype, "random_uniform: dtype")})
+    return _drawn(RandomUniform, shape, seed, offset, dtype)
 
 
 def random_normal(shape: Dim | Sequence[Dim], seed: Any, offset: Any = 0, *, dtype: object = "f32") -> Any:
@@ -25,4 +26,10 @@ def random_normal(shape: Dim | Sequence[Dim], seed: Any, offset: Any = 0, *, dty
 
     Returns: an array of `shape`, whose elements are all finite.
     """
-    return submit(RandomNormal(shape, seed, offset), {"dtype": as_dtype(dtype, "random_normal: dtype")})
+    return _drawn(RandomNormal, shape, seed, offset, dtype)
+
+
+def _drawn(kind: type[RandomUniform | RandomNormal], shape: Any, seed: Any, offset: Any, dtype: object) -> Any:
+    if trace := active.get():
+        shape = [*map(trace.bound, shape if isinstance(shape, tuple | list) else [shape])]
+    return submit(kind(shape, seed, offset), {"dtype": as_dtype(dtype, f"{kind.name}: dtype")})

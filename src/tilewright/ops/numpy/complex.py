@@ -13,7 +13,7 @@ from tilewright.ops.numpy.operands import is_weak, promoted, traced
 from tilewright.ops.numpy.registry import implements
 
 _ADVICE = "take np.abs, np.angle, .real or .imag of it first"
-_CONSTANTS = complex | np.ndarray | np.generic | list | tuple
+_CONSTANTS = (complex, np.ndarray, np.generic, list, tuple)
 # Functions of one array that act on each part by itself, and the methods that do.
 _LINEAR = {np.transpose, np.swapaxes, np.moveaxis, np.reshape, np.squeeze, np.expand_dims, np.flip, np.roll, np.copy}
 _LINEAR_METHODS = ("transpose", "swapaxes", "reshape", "squeeze", "copy")

@@ -57,7 +57,7 @@ def irfft(a: Any, n: Any = None, axis: Any = -1, norm: Any = None) -> Any:
 
 
 class _Call:
-    """The arguments of a transform along one axis."""
+    """The arguments of a transform along one axis. `usual` gives the length that `n=None` stands for."""
 
     def __init__(self, name: str, a: Any, n: Any, axis: Any, norm: Any, usual: Callable[[Dim], Dim] = lambda n: n):
         trace = current_trace()
@@ -75,9 +75,9 @@ class _Call:
         return self.parts if kept == held else [indexed(part, self.axis, slice(0, kept)) for part in self.parts]
 
     def transformed(self, is_inverse: bool, count: Dim | None = None) -> Complex:
-        real, imag = [*self.cut(self.length), None][:2]
+        real, *imag = self.cut(self.length)
         count, norm = self.length if count is None else count, 1 - self.norm if is_inverse else self.norm
-        operation = Fourier(real, imag, self.axis, self.length, count, is_inverse, norm)
+        operation = Fourier(real, imag[0] if imag else None, self.axis, self.length, count, is_inverse, norm)
         return Complex(*submit(operation, {"dtype": self.dtype}))
 
 

@@ -1,4 +1,4 @@
-"""The two ways to a transform: directly, if the radices divide the length, and otherwise by Bluestein's algorithm."""
+"""The ways to a transform: directly, if its length is a product of the radices, and otherwise as a convolution."""
 
 import math
 from typing import TypeVar
@@ -61,7 +61,7 @@ class Direct:
 
 
 class Halved(Direct):
-    """For `2 * half` reals: it transforms the even ones as real parts and the odd ones as imaginary, and separates them."""
+    """Transforms `2 * half` reals as `half` complex numbers, then separates the spectra of the even and odd ones."""
 
     packed = 2
 

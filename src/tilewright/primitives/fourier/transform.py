@@ -20,7 +20,7 @@ from tilewright.primitives.fourier.stockham import Workspace
 
 MOST_ROWS = 16  # that are transformed together: enough to fill a vector
 CACHED = 33_000  # complex numbers, which with their second copy stay in a core's cache
-STRIP = 128  # positions, which stay in its first level
+STRIP = 128  # positions, whose part of the workspace stays in the first-level cache
 
 
 @dataclass(eq=False)
@@ -112,6 +112,9 @@ class Fourier(Operation):
 @contextlib.contextmanager
 def _elements(s: Steps, rows: Expr, length: Dim) -> Iterator[tuple[Expr, Expr]]:
     """Loops over a group's rows and positions, a strip at a time, since each row touches all of the strip's lines."""
-    with s.loop(length, step=STRIP) as start, s.loop(rows) as row:
-        with s.parallel((size(length) - start).minimum(STRIP)) as position:
-            yield row, position + start
+    with (
+        s.loop(length, step=STRIP) as start,
+        s.loop(rows) as row,
+        s.parallel((size(length) - start).minimum(STRIP)) as position,
+    ):
+        yield row, position + start
