@@ -1,5 +1,8 @@
 """Scans, compaction, searching and suppression."""
 
+import itertools
+from collections.abc import Iterator
+
 import numpy as np
 
 from tilewright.core.arrays import Array
@@ -37,13 +40,10 @@ def _scan_backward(op: ScanBackward, read: Operands) -> Array:
     return np.flip(np.moveaxis(found, 0, op.axis), backwards)
 
 
-def _padded(positions: Array, read: Operands) -> tuple[Array, Array]:
-    return np.pad(positions, (0, read.shape[0] - len(positions))), np.array(len(positions))
-
-
 @compute.register
 def _compaction(op: Compaction, read: Operands) -> tuple[Array, Array]:
-    return _padded(np.flatnonzero(read(op.src)), read)
+    positions = np.flatnonzero(read(op.src))
+    return np.pad(positions, (0, read.shape[0] - len(positions))), np.array(len(positions))
 
 
 @compute.register
@@ -55,23 +55,29 @@ def _search(op: SearchSorted, read: Operands) -> Array:
 @compute.register
 def _suppression(op: Suppression, read: Operands) -> tuple[Array, Array]:
     """In the kernel's own type, since a rounding may decide whether a box is kept."""
-    real = read.real.numpy
-    boxes, scores, threshold = read(op.boxes).astype(real), read(op.scores), read(op.iou_threshold).astype(real).item()
-    if not threshold >= 0:
+    real, scores = read.real.numpy, read(op.scores)
+    boxes = np.broadcast_to(read(op.boxes).astype(real), (*read.shape, 4))
+    if not (threshold := read(op.iou_threshold).astype(real).item()) >= 0:
         raise InvalidArgument(BAD_THRESHOLD)
-    if (most := len(scores) if op.max_count is None else read(op.max_count).item()) < 0:
+    if (most := read.shape[-1] if op.max_count is None else read(op.max_count).item()) < 0:
         raise InvalidArgument(BAD_COUNT)
-    rest = len(scores) - 1 - np.argsort(scores[::-1], kind="stable")[::-1]
-    if op.score_threshold is not None:
-        rest = rest[scores[rest] > read(op.score_threshold).item()]
+    padded, counts = np.zeros(read.shape, np.int64), np.zeros(read.shape[:-1], np.int64)
+    for batch in np.ndindex(counts.shape):
+        order = read.shape[-1] - 1 - np.argsort(scores[batch][::-1], kind="stable")[::-1]
+        if op.score_threshold is not None:
+            order = order[scores[batch][order] > read(op.score_threshold).item()]
+        kept = list(itertools.islice(_survivors(boxes[batch], order, threshold), most))
+        padded[batch][: len(kept)], counts[batch] = kept, len(kept)
+    return padded, counts
+
+
+def _survivors(boxes: Array, rest: Array, threshold: float) -> Iterator[int]:
     sides = boxes[:, 2:] - boxes[:, :2]
     areas = sides.prod(1)
-    areas[~(np.minimum(sides.min(1), areas) >= np.finfo(real).tiny)] = np.nan
-    kept: list[int] = []
-    while len(rest) and len(kept) < most:
+    areas[~(np.minimum(sides.min(1), areas) >= np.finfo(boxes.dtype).tiny)] = np.nan
+    while len(rest):
         best, rest = rest[0], rest[1:]
-        kept.append(best)
+        yield best
         low, high = np.maximum(boxes[rest, :2], boxes[best, :2]), np.minimum(boxes[rest, 2:], boxes[best, 2:])
         shared = (high - low).clip(0).prod(1)
         rest = rest[~(shared / (areas[rest] + areas[best] - shared) > threshold)]
-    return _padded(np.array(kept, np.int64), read)

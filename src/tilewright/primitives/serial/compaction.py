@@ -13,13 +13,13 @@ from tilewright.primitives.base.operation import Operation
 
 @dataclass(eq=False)
 class Selection(Operation):
-    """Chooses among elements. The result has room for every position, and a further result says how many it holds."""
+    """A row of the result has room for every position, and a further result says how many were chosen."""
 
     def result_type(self) -> DType:
         return S64
 
     def extra_results(self, result: Value) -> tuple[Value, ...]:
-        return (Value((), S64),)
+        return (Value(result.shape[:-1], S64),)
 
 
 @dataclass(eq=False)

@@ -21,6 +21,8 @@ BAD_COUNT = "non_max_suppression: max_count: expected 0 or more, got a negative 
 
 @dataclass(eq=False)
 class Suppression(Selection):
+    """Takes the boxes from the best score down. Each that is not marked is kept, and marks those that it overlaps."""
+
     name, operands = "non_max_suppression", ("boxes", "scores", "iou_threshold", "score_threshold", "max_count")
     optional = (*Selection.optional, "score_threshold", "max_count")
     boxes: Operand
@@ -28,39 +30,41 @@ class Suppression(Selection):
     iou_threshold: Value
     score_threshold: Value | None
     max_count: Value | None
+    batch_axes: int = 0  # that come first in both arrays. The boxes broadcast along them
 
     def check(self, ask: Checker) -> Shape:
-        shape = self.boxes.shape
-        ask.shape("boxes", shape, (shape[0] if shape else 0, 4), "shape (n, 4)")
-        ask.at_most(shape[0], MOST_BOXES, "boxes", f"at most {MOST_BOXES} of them", shape)
-        ask.shape("scores", self.scores.shape, shape[:1], f"shape {shape[:1]}, one for each box")
+        shape, rank = self.boxes.shape, self.batch_axes
+        ask.shape("boxes", shape[rank:], (n := shape[rank] if shape[rank:] else 0, 4), "shape (n, 4)")
+        ask.at_most(n, MOST_BOXES, "boxes", f"at most {MOST_BOXES} of them", shape)
+        ask.shape("scores", self.scores.shape[rank:], (n,), f"shape {(n,)}, one for each box")
+        ask.stretches("boxes", shape[:rank], self.scores.shape[:rank])
         for name in self.operands[2:]:
             if (setting := getattr(self, name)) is not None:
                 ask.scalar(name, setting, whole=name == "max_count")
-        return shape[:1]
+        return *self.scores.shape[:rank], n
 
     def lower(self, plan: Lowering) -> None:
-        [n], threshold = plan.node.result.shape, plan.read(self.iou_threshold).to(plan.real)
+        n, threshold = plan.node.result.shape[-1], plan.read(self.iou_threshold).to(plan.real)
         limit = size(n) if self.max_count is None else plan.read(self.max_count).to(S64)
         plan.refuse(~(threshold >= 0), (), BAD_THRESHOLD)
         if self.max_count is not None:
             plan.refuse(limit < 0, (), BAD_COUNT)
 
-        s, (keys, takes_part) = Steps((), n), self._keys(plan)
-        dst, items = s.row(plan.result().element(), 0), Items(s, keys.dtype, n)
-        positions = s.array(S32, n)  # of the candidates
+        s, axis = Steps(plan.node.result.shape[:-1], n), self.batch_axes
+        keys, takes_part, dst = (s.row(x, axis) for x in (*self._keys(plan), plan.result().element()))
+        items, positions = Items(s, keys.formula.dtype, n), s.array(S32, n)  # of the candidates
 
         def candidate(number: Expr) -> Box:
-            position = positions[number].to(S64)
-            return Box(*(plan.read_at(self.boxes, [position, const(k, S64)]).to(plan.real) for k in range(4)))
+            corners = s.row(at(plan.read(self.boxes).to(plan.real), axis, positions[number].to(S64)), axis + 1)
+            return Box(*(corners[const(k, S64)] for k in range(4)))
 
         # A small limit is usually reached among the best few boxes. If it is not, all is done again with more.
         most, kept = s.variable(limit.minimum(size(n))), s.variable(0)
         groups, goes_on = s.variable((most // 48 + 1) * 16), s.variable(most > 0)
         with s.while_(goes_on):
-            bound, count = _bound(s, s.row(keys, 0), n, groups), s.variable(0)
-            with s.loop(n) as i, s.when(at(takes_part & (keys <= bound), 0, i)):
-                items[count], positions[count] = Item.of(at(keys, 0, i), count), i.to(S32)
+            bound, count = _bound(s, keys, n, groups), s.variable(0)
+            with s.loop(n) as i, s.when(takes_part[i] & (keys[i] <= bound)):
+                items[count], positions[count] = Item.of(keys[i], count), i.to(S32)
                 s.set(count, count + 1)
             items.sort(count)
             grid, rank = BoxGrid(s, candidate, count, n, s.variable(threshold)), s.variable(0)
@@ -71,7 +75,7 @@ class Suppression(Selection):
                     s.set(kept, kept + 1)
                     grid.mark_overlapping(number)
                 s.set(rank, rank + 1)
-            s.set(goes_on, (kept < most) & (bound < keys.dtype.limits[1]))
+            s.set(goes_on, (kept < most) & (bound < bound.dtype.limits[1]))
             s.set(groups, groups * 8)
         s.store(plan.extra(0).element(), kept)
         plan.add(s.kernel(cycles=200))
