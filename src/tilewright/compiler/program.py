@@ -98,7 +98,7 @@ class Program:
         if (trace := active.get()) and any(isinstance(item, Handle | Symbolic) for item in given):
             return imported("tilewright.compiler.tracing.nesting").call_traced(trace, self._signature, arrays, out)
         results = self._run(given)
-        return out if out is not None else trimming(results) if trimming else refill(signature.outputs, results)
+        return out if out is not None else trimming.trim(results) if trimming else refill(signature.outputs, results)
 
     @cached_property
     def kernels(self) -> tuple[KernelInfo, ...]:

@@ -123,7 +123,7 @@ def require_room(count: int) -> None:
 
 def words_at(address: int, count: int) -> Array:
     """A view of 64-bit integers that native code has written."""
-    return np.frombuffer((ctypes.c_int64 * int(count)).from_address(int(address)), np.int64)
+    return np.asarray((ctypes.c_int64 * int(count)).from_address(int(address)))
 
 
 def address_of(array: Array) -> int:

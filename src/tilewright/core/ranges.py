@@ -19,7 +19,7 @@ def _range(dim: Dim, most: Mapping[Symbol, Dim]) -> _Range:
     low: Dim = 0
     high: Dim = 0
     for atoms, factor in dim.terms.items():
-        first, last = functools.reduce(_product, (_atom(atom, most) for atom in atoms), (1, 1))
+        first, last = functools.reduce(_product, [_atom(atom, most) for atom in atoms] or [(1, 1)])
         low, high = low + factor * (first if factor > 0 else last), high + factor * (last if factor > 0 else first)
     return low, high
 
@@ -41,7 +41,7 @@ def _atom(atom: Symbol | Call, most: Mapping[Symbol, Dim]) -> _Range:
 
 
 def _product(a: _Range, b: _Range) -> _Range:
-    if a == (1, 1) or (_is_natural(a[0]) and _is_natural(b[0])):
+    if _is_natural(a[0]) and _is_natural(b[0]):
         return a[0] * b[0], a[1] * b[1]
     corners = {x * y: None for x in a for y in b}
     return functools.reduce(minimum, corners), functools.reduce(maximum, corners)

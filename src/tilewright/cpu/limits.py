@@ -90,7 +90,8 @@ def _best_time(code: jit.Code, args: list[int]) -> float:
     binder = _OnEachThread(PORTABLE)
     launch: Any = SimpleNamespace(binder=binder, step=lambda placing: ((placing.threads, code), args))
     kernels = [Map(sizes=(), stores=())]
-    image = assembled(kernels, [launch], jit.compiled([binder, code]), MemoryPlan(kernels, [], ()), {}, NO_CONDITIONS)
+    memory = MemoryPlan(kernels, [], ())
+    image = assembled(kernels, {0: launch}, jit.compiled([binder, code]), memory, {}, NO_CONDITIONS)
     bound = image.bind({}, get_num_threads())
     times: list[float] = []
     while len(times) < 5 or sum(times) < 0.1:

@@ -48,7 +48,9 @@ class Launched:
         binder, resident = self.launch.binder, dict.fromkeys(self.kernel.buffers(), np.zeros(0))
         compiled = dict.fromkeys([binder, *self.launch.codes], jit.compiled([binder])[binder])
         memory = MemoryPlan([self.kernel], [], resident)
-        bound = assembled([self.kernel], [self.launch], compiled, memory, resident, NO_CONDITIONS).bind(sizes, threads)
+        bound = assembled([self.kernel], {0: self.launch}, compiled, memory, resident, NO_CONDITIONS).bind(
+            sizes, threads
+        )
         for address, step in bound.steps():
             words = words_at(address + 8 * words_in(Step), words_in(binder.header)).tolist()
             return Found(binder.header(*words), step.tasks, step.cycles, bound)

@@ -24,7 +24,7 @@ OPERATIONS = [operator.add, operator.sub, operator.mul, operator.floordiv, opera
 def native(dim, *sizes, gaps=()):
     """It is the stride of an argument, which the table then holds."""
     memory = MemoryPlan([], [View.new(Desc.of((1,), U8, (dim,)))], ())
-    bound = assembled([], [], {}, memory, {}, Conditions(gaps=dict(gaps))).bind(dict(zip(SYMBOLS, sizes)), 1)
+    bound = assembled([], {}, {}, memory, {}, Conditions(gaps=dict(gaps))).bind(dict(zip(SYMBOLS, sizes)), 1)
     return words_at(words_at(bound.head.layouts, 1)[0], 3)[2]
 
 

@@ -44,7 +44,7 @@ def shortcut(interface: Interface, machine: Machine, runnable: Runnable, binding
     if binding.for_torch:
         quick = functools.partial(_with_tensors, interface.written, quick)
     if interface.trimming:
-        quick = functools.partial(_new_results, interface.trimming, quick)
+        quick = functools.partial(_new_results, interface.trimming.trim, quick)
     elif not places:
         quick = functools.partial(_new_results, lambda _: NOTHING if model is None else refill(model, ()), quick)
     elif not has_one_result:

@@ -15,7 +15,7 @@ class Trimming(NamedTuple):
     outputs: Any  # values, nested as the function returns them
     descs: dict[int, Desc]  # of those that are trimmed, by their number
 
-    def __call__(self, padded: Sequence[Any]) -> Any:
+    def trim(self, padded: Sequence[Any]) -> Any:
         *results, shapes = padded
         sizes = iter(shapes.tolist())
         for number, desc in self.descs.items():

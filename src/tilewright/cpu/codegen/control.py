@@ -62,4 +62,4 @@ class Control:
 
 def _has_work(kernel: Kernel) -> Dim:
     """0 or 1. An empty array may have any number of steps."""
-    return functools.reduce(minimum, kernel.sizes[: kernel.kept], 1)
+    return functools.reduce(minimum, (1, *kernel.sizes[: kernel.kept]))
