@@ -3,8 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 import tilewright as tw
-from tilewright.core.dims import is_static, product
+from tilewright.api.submit import submit
+from tilewright.core.dims import is_static
 from tilewright.core.errors import invalid
 from tilewright.onnx.arguments import Type
 from tilewright.onnx.arithmetic import integer_mean, ordered, wrapped
@@ -13,9 +16,10 @@ from tilewright.onnx.sizes import assume_natural
 from tilewright.onnx.values import INT64, Tensor, in_type, is_float
 from tilewright.ops.numpy.indexing import parse
 from tilewright.ops.numpy.operands import cast, widened
-from tilewright.ops.numpy.taking import along_axis
+from tilewright.ops.numpy.taking import along_axis, unraveled
 from tilewright.ops.shapes import along, flattened, indexed
 from tilewright.ops.tracing import non_negative
+from tilewright.primitives.serial.compaction import Compaction
 
 _REDUCTIONS = {"none": "set", "add": "add", "mul": "mul", "max": "max", "min": "min", "mean": "mean"}
 
@@ -134,19 +138,14 @@ def _top(node: Node) -> tuple[Any, Tensor]:
 
 
 def _true_positions(node: Node, condition: Any) -> Any:
-    """In row-major order. How many there are is a size, so it must be known."""
-    is_true = flattened(condition) != 0
-    count = int(node.scope.known(Tensor(tw.reduce(is_true, "sum", dtype="s64"), INT64)))
-    places, spare = tw.select(is_true, tw.cumsum(is_true) - 1, count), tw.iota(count + 1, dtype="s64")
-    return tw.scatter_elements(spare, places, tw.iota(condition.size))[:count]
+    """In row-major order."""
+    padded, count = submit(Compaction(flattened(condition)), {})
+    return padded[: int(node.scope.known(Tensor(count, INT64)))]
 
 
 @operator("NonZero")
 def _non_zero(node: Node) -> Tensor:
-    shape, flat = node[0].shape or (1,), _true_positions(node, node[0])[None]
-    strides = [product(shape[axis + 1 :]) for axis in range(len(shape))]
-    rows = [tw.binary(tw.binary(flat, stride, "floor_div"), extent, "mod") for stride, extent in zip(strides, shape)]
-    return Tensor(tw.concat(rows, 0), INT64)
+    return Tensor(np.stack(unraveled(_true_positions(node, node[0]), node[0].shape)), INT64)
 
 
 @operator("Compress")

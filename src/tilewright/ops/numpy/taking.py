@@ -52,7 +52,7 @@ def _cycled(values: Any, count: Dim) -> Any:
     return values if values.size in (1, count) else take(values, iota(count, dtype=S64), mode="wrap")
 
 
-def _unraveled(flat: Any, shape: Shape) -> tuple[Any, ...]:
+def unraveled(flat: Any, shape: Shape) -> tuple[Any, ...]:
     """Only the first index can be out of range, and it is negative where `flat` is."""
     found: list[Any] = []
     for extent in shape[:0:-1]:
@@ -75,7 +75,7 @@ def put(a: Any, ind: Any, v: Any, mode: Any = "raise") -> None:
     a, v = a if a.ndim else a[None], cast(v, type_of(a))
     flat = flattened(_moved_inside(ind, a.size, mode, "put"))
     if v.size != 0:
-        write(a, _unraveled(flat, a.shape), _cycled(v, flat.size))
+        write(a, unraveled(flat, a.shape), _cycled(v, flat.size))
 
 
 def along_axis(arr: Any, indices: Any, axis: Any, name: str) -> Picked:
@@ -96,7 +96,7 @@ def put_along_axis(arr: Any, indices: Any, values: Any, axis: Any) -> None:
     arr = _target(arr, "put_along_axis")
     if axis is None:
         [flat] = along_axis(flattened(arr), indices, 0, "put_along_axis").indices
-        write(arr if arr.ndim else arr[None], _unraveled(flat, arr.shape), values)
+        write(arr if arr.ndim else arr[None], unraveled(flat, arr.shape), values)
     else:
         along_axis(arr, indices, axis, "put_along_axis").write(values)
 
