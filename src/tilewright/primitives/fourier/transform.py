@@ -1,6 +1,5 @@
 """The discrete Fourier transform of any length, as one Serial kernel whose code does not depend on that length."""
 
-import contextlib
 import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -18,7 +17,7 @@ from tilewright.primitives.fourier.butterflies import Pair
 from tilewright.primitives.fourier.methods import method_for
 from tilewright.primitives.fourier.stockham import Workspace
 
-MOST_ROWS = 16  # that are transformed together: enough to fill a vector
+LANES = 16  # of the widest vector, and so the most rows that are transformed together
 CACHED = 33_000  # complex numbers, which with their second copy stay in a core's cache
 STRIP = 128  # positions, whose part of the workspace stays in the first-level cache
 
@@ -56,11 +55,11 @@ class Fourier(Operation):
         method, zero = method_for(plan, self.length, self._is_half_of_real), const(0, plan.real)
         source = Pair(*(zero if x is None else plan.read(x).to(plan.real) for x in (self.real, self.imag)))
         dst = plan.result(like=[self.real])
-        targets = zip((plan.node.result, *plan.node.extras), (dst, plan.extra(0, dst.desc.order)))
+        targets = [(plan.node.result, dst), (plan.node.extras[0], plan.extra(0, dst.desc.order))]
 
         shape = (*replaced(self.real.shape, self.axis, 1), 1)
         across = max(reversed(range(len(shape))), key=lambda axis: evaluate(shape[axis]))
-        room = minimum(CACHED // method.bound, MOST_ROWS) - method.extra_rows
+        room = minimum(CACHED // method.bound, LANES) - method.extra_rows
         group = maximum(minimum(room, shape[across]), 1)
         s = Steps(replaced(shape, across, ceil_div(shape[across], group)), group * method.bound)
         first = s.variable(index(across) * size(group))
@@ -73,13 +72,13 @@ class Fourier(Operation):
             return self._oriented(source.map(lambda part: element(part, row, position)))
 
         work = Workspace(s, plan.real, group + method.extra_rows, method.length, method.bound)
-        with _elements(s, rows, self.real.shape[self.axis] // method.packed) as (row, j):
+        for row, j in _elements(s, rows, self.real.shape[self.axis] // method.packed):
             value = method.before(functools.partial(read, row), j)
             for place, part in zip(work[row, j], value):
                 if part is not zero:  # which is there already
                     s.store(place, part)
         method.transform(work)
-        with _elements(s, rows, self.count) as (row, k):
+        for row, k in _elements(s, rows, self.count):
             value = self._finished(self._oriented(method.after(work.hold(work[row, k]), k)), k)
             for (result, view), part in zip(targets, value):
                 if plan.wants(result):
@@ -109,12 +108,18 @@ class Fourier(Operation):
         return value * (1 / divisor).to(value.real.dtype) if self.norm else value
 
 
-@contextlib.contextmanager
 def _elements(s: Steps, rows: Expr, length: Dim) -> Iterator[tuple[Expr, Expr]]:
-    """Loops over a group's rows and positions, a strip at a time, since each row touches all of the strip's lines."""
+    """Emits loops over a group's rows and positions, and yields both in each loop's body.
+
+    They take a strip at a time, since each row touches all of its cache lines in the workspace. What fills no vector
+    goes one by one, which is quicker than a masked gather or scatter.
+    """
+    whole = length // LANES * LANES
     with (
-        s.loop(length, step=STRIP) as start,
+        s.loop(whole, step=STRIP) as start,
         s.loop(rows) as row,
-        s.parallel((size(length) - start).minimum(STRIP)) as position,
+        s.parallel((size(whole) - start).minimum(STRIP)) as position,
     ):
         yield row, position + start
+    with s.loop(rows) as row, s.loop(length, start=whole) as position:
+        yield row, position
