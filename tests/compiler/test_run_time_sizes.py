@@ -20,14 +20,15 @@ SIZES = [0, 1, 2, 3, 4, 7]
         *("n == 1", "1 != n", "n == m", "n == 1.0", "np.int64(1) == n", "n % 2 == 0", "not n", "n in (1, 2)"),
         *("n in {1, 2}", "{1: 2}.get(n)", "x.shape == (1, 3)", "x.shape != y.shape", "x.shape[:1] == (1,)"),
         *("1 in x.shape", "x.shape.count(1)", "x.size == 0", "x[:4].shape[0] == 4", "np.array_equal(x.shape, (1, 3))"),
-        *("tw.vjp(lambda z: z * (z.shape[0] == 1), x)", "tw.attention(z, z, z, score=lambda s: s * (s.shape[2] == 1))"),
+        "tw.vjp(lambda z: z if z.shape[0] == 1 else -z, x)",
+        "tw.attention(z, z, z, score=lambda s: s if s.shape[2] == 1 else -s)",
         "x[: p + 1].shape[0] == 0",
     ],
 )
 def test_a_question_that_depends_on_the_call_is_refused(question):
     def function(x, y, p):
         sizes = {"n": x.shape[0], "m": y.shape[0], "p": p}
-        eval(question, {"x": x, "y": y, "z": x[None, None], "np": np, "tw": tw, **sizes})
+        bool(eval(question, {"x": x, "y": y, "z": x[None, None], "np": np, "tw": tw, **sizes}))
 
     with pytest.raises(tw.InvalidArgument, match="is known only at run time"):
         tw.compile(function, f32("n", 3), f32("m", 3), 0)

@@ -183,7 +183,10 @@ class Symbolic:
         return self._traced().__array_ufunc__(ufunc, method, *inputs, **kwargs)
 
     def _traced(self) -> Any:
-        return imported("tilewright.ops.numpy.operands").traced(self)  # which lies above this layer
+        """What records arithmetic lies above this layer."""
+        if imported("tilewright.compiler.tracing.active").active.get() is None:
+            self._undecided()
+        return imported("tilewright.ops.numpy.operands").traced(self)
 
     def __eq__(self, other: object) -> Any:
         if isinstance(other, Symbolic) and self.terms == other.terms:

@@ -20,7 +20,7 @@ def wrapped(x: Any, dtype: Type) -> Tensor:
     """From any integer type, by its low bits."""
     x, span = in_type(x, carrier(dtype)), limits(dtype)
     if dtype.itemsize < x.dtype.itemsize:
-        x = tw.binary(x - span.min, (1 << span.bits) - 1, "and") + span.min
+        x = ((x - span.min) & (2**span.bits - 1)) + span.min
     return Tensor(x, dtype)
 
 
@@ -31,14 +31,14 @@ def fitted(dtype: Type, x: Any) -> Tensor:
 
 def ordered(x: Any, dtype: Type) -> Any:
     """Values that compare as these do. It is its own inverse."""
-    return tw.binary(x, _SIGN, "xor") if dtype == np.uint64 else x
+    return x ^ _SIGN if dtype == np.uint64 else x
 
 
 def real(x: Any, dtype: Type, target: Type = FLOAT64) -> Any:
     """Values of `dtype`, in f64 or f32."""
     if dtype != np.uint64:
         return in_type(x, target)
-    half = tw.binary(_halved(x), tw.binary(x, 1, "and"), "or")  # the last bit still decides a tie
+    half = _halved(x) | x & 1  # the last bit still decides a tie
     return tw.select(x < 0, half.astype(target) * 2, x.astype(target))
 
 
@@ -77,25 +77,22 @@ def shifted_right(x: Any, count: Any, dtype: Type) -> Any:
 
 
 def _halved(x: Any) -> Any:
-    return tw.binary(tw.binary(x, 1, "shr"), ~_SIGN, "and")
+    return x >> 1 & ~_SIGN
 
 
-def power(x: Any, exponent: Any, is_signed: bool) -> Any:
-    """Of integers, in s64. Our "pow" wraps rightly for exponents of 6 bits, so this takes 6 at a time."""
-    bits, x, exponent = 8 * exponent.dtype.itemsize, in_type(x, INT64), in_type(exponent, INT64)
-    result, base = 1, x
-    for start in range(0, bits, 6):
-        digit = tw.binary(tw.binary(exponent, start, "shr"), 63, "and")
-        result, base = tw.binary(base, digit, "pow") * result, base**64
-    return tw.select(exponent < 0, tw.binary(x, exponent, "pow"), result) if is_signed else result
+def power(x: Any, exponent: Any, dtype: Type) -> Any:
+    """Of integers, in s64. `dtype` is the exponent's."""
+    if dtype == np.uint64:  # from 2**62 on, the powers of any number repeat with that period
+        exponent = np.where(exponent < 0, exponent & ~_SIGN | 2**62, exponent)
+    return tw.binary(x, exponent, "pow", dtype="s64")
 
 
 def integer_mean(total: Callable[..., Any], parts: list[Any], count: Any, dtype: Type, truncates: bool) -> Tensor:
     """Of integers whose `total` need not fit 64 bits: their halves are summed apart. Unless it truncates, it floors."""
     parts = [in_type(x, INT64) for x in parts]
-    high = total(*(tw.binary(ordered(x, dtype), 32, "shr") for x in parts))
-    low = total(*(tw.binary(x, 2**32 - 1, "and") for x in parts)) + tw.binary(high, count, "mod") * 2**32
-    mean = ordered(tw.binary(high, count, "floor_div") * 2**32 + tw.binary(low, count, "floor_div"), dtype)
+    high = total(*(ordered(x, dtype) >> 32 for x in parts))
+    low = total(*(x & 2**32 - 1 for x in parts)) + high % count * 2**32
+    mean = ordered(high // count * 2**32 + low // count, dtype)
     if truncates and dtype.kind == "i":
-        mean = mean + ((mean < 0) & (tw.binary(low, count, "mod") != 0))
+        mean = mean + ((mean < 0) & (low % count != 0))
     return wrapped(mean, dtype)

@@ -19,6 +19,7 @@ from tilewright.core.memory import as_float, is_number
 from tilewright.core.quantized import Quantized
 from tilewright.core.sparse import Sparse, take_sparse
 from tilewright.core.tree import map_leaves
+from tilewright.primitives.base.checks import Checker
 from tilewright.primitives.base.graph import Value
 from tilewright.primitives.base.operation import Operation
 from tilewright.primitives.base.pointwise import COMPARISONS, OF_INTEGERS
@@ -27,6 +28,7 @@ from tilewright.primitives.elementwise.eltwise import Binary, Eltwise
 from tilewright.primitives.elementwise.guard import Guard
 from tilewright.primitives.elementwise.reorder import Reorder
 from tilewright.primitives.matmul.dispatch import matrix_product
+from tilewright.primitives.reductions.reduce import ReduceOp
 
 # NumPy is asked only what types they give, and where f32 would do.
 BINARY: dict[str, np.ufunc] = {"add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide}
@@ -150,6 +152,10 @@ def product(trace: Trace, src: Any, weights: Any) -> Value:
     dtype = _common_type("matmul", a, b)
     if dtype is F64 and F64 not in (described(a).dtype, described(b).dtype):
         dtype = F32
+    are_vectors = all(isinstance(x, Value) and len(x.shape) == 1 for x in (a, b))
+    if are_vectors and dtype in (F32, F64):  # a GEMM would use one lane of its tile
+        Checker("matmul", trace.graph.requirements).shape("weights", b.shape, a.shape, f"shape {a.shape}")
+        return record(trace, ReduceOp(record(trace, Binary(a, b, "mul"), dtype), "sum"), dtype)
     return record(trace, matrix_product(a, b), dtype)
 
 

@@ -12,7 +12,7 @@ from tilewright.kernels.functions.extended import Extended
 from tilewright.kernels.functions.floats import FORMATS, copysign, round_even
 from tilewright.kernels.functions.logarithm import at_the_ends, extended_log, log
 
-_BY_PRODUCTS = (-2, -1, -0.5, 0.5, 1, 1.5, 2, 2.5, 3, 4)  # the exponents for which that rounds at most three times
+_BY_PRODUCTS = (-2, -1.5, -1, -0.5, 0.5, 1, 1.5, 2, 2.5, 3, 4)  # for these it rounds at most three times
 
 
 def power(x: Expr, exponent: float) -> Expr:
@@ -60,10 +60,10 @@ def _multiplied(x: Expr, exponent: float) -> Expr:
     """For a multiple of 1/2."""
     whole = exponent % 1 == 0
     base = x if whole else x.magnitude()
+    if exponent < 0 and not whole:
+        return functools.reduce(operator.truediv, [base] * int(-exponent), 1 / base.sqrt())
     factors = [base if exponent > 0 else 1 / base] * int(abs(exponent))
-    if not whole:
-        factors.append(base.sqrt() if exponent > 0 else 1 / base.sqrt())
-    return functools.reduce(operator.mul, factors)
+    return functools.reduce(operator.mul, factors if whole else [*factors, base.sqrt()])
 
 
 def _of_magnitude(x: Expr, exponent: Expr) -> Expr:

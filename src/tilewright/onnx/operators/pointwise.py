@@ -21,7 +21,7 @@ _ELTWISE = """
     Sinh Sqrt Tan Tanh
 """
 _COMPARISONS = {"Equal": "eq", "Less": "lt", "Greater": "gt", "LessOrEqual": "le", "GreaterOrEqual": "ge"}
-_BITS = {name: name.removeprefix("Bitwise").lower() for op in ("And", "Or", "Xor") for name in (op, f"Bitwise{op}")}
+_BITS = {name: getattr(np, f"bitwise_{op.lower()}") for op in ("And", "Or", "Xor") for name in (op, f"Bitwise{op}")}
 
 Unary = Callable[[Any, Node], Any]
 
@@ -38,12 +38,12 @@ def _celu(x: Any, node: Node) -> Any:
 _UNARY: dict[str, Unary] = {
     **{name: functools.partial(lambda name, x, _: tw.eltwise(x, name), name.lower()) for name in _ELTWISE.split()},
     "Abs": lambda x, node: node.tensor(0) if node.dtype().kind == "u" else fitted(node.dtype(), abs(x)),
-    "BitwiseNot": lambda x, node: wrapped(tw.binary(x, -1, "xor", dtype="s64"), node.dtype()),
+    "BitwiseNot": lambda x, node: wrapped(~x, node.dtype()),
     "Celu": _rounded_once(_celu),
     "Elu": lambda x, node: tw.eltwise(x, "elu", node.get("alpha")),
     "Gelu": lambda x, node: tw.eltwise(x, node.choice("approximate", {"none": "gelu", "tanh": "gelu_tanh"}, "none")),
     "HardSigmoid": lambda x, node: tw.eltwise(x, "hardsigmoid", node.get("alpha"), node.get("beta")),
-    "IsNaN": lambda x, _: tw.eltwise(x, "isnan", dtype="bool"),
+    "IsNaN": lambda x, _: np.isnan(x),
     "LeakyRelu": lambda x, node: tw.eltwise(x, "relu", node.get("alpha", 0.01)),
     "Neg": lambda x, node: fitted(node.dtype(), -x),
     "Not": lambda x, _: ~x,
@@ -128,10 +128,7 @@ def _shift(node: Node) -> Any:
 
 @operator(*_BITS)
 def _bits(node: Node) -> Any:
-    a, b = _operands(node)
-    if a.dtype == np.bool and node.kind != "Xor":  # the form in which causal masks are recognised
-        return a & b if node.kind == "And" else a | b
-    return tw.binary(a, b, _BITS[node.kind])
+    return _BITS[node.kind](*_operands(node))
 
 
 @operator(*_COMPARISONS)
@@ -148,7 +145,7 @@ def _pow(node: Node) -> Any:
         return converted(tw.binary(x, exponent, "pow", dtype="f64"), dtype)
     if not is_float(dtype):
         is_plain = number is not None and 0 <= number < 64
-        return wrapped(x**number if is_plain else arithmetic.power(x, exponent, other.kind == "i"), dtype)
+        return wrapped(x**number if is_plain else arithmetic.power(x, exponent, other), dtype)
     if number is not None and math.isfinite(number):
         return tw.eltwise(x, "square") if number == 2 else tw.eltwise(x, "pow", 1, number)
     is_held = is_float(other) or other.itemsize < 4  # f32 would make large odd numbers even

@@ -1,6 +1,5 @@
 """Reductions, running sums and softmax."""
 
-import math
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -9,23 +8,21 @@ import numpy as np
 import tilewright as tw
 from tilewright.api.submit import submit
 from tilewright.core.dims import product
+from tilewright.core.dtypes import S64, DType
 from tilewright.onnx.arguments import Type
 from tilewright.onnx.arithmetic import FLOAT64, fitted, integer_mean, ordered, real, saturated
 from tilewright.onnx.node import Node, operator, read_axis
 from tilewright.onnx.values import INT64, Tensor, in_type, is_float, limits, wide, widened
+from tilewright.ops.numpy.reductions import log_sum_exp, reduced
 from tilewright.ops.shapes import flattened, indexed
 from tilewright.primitives.reductions.reduce import ReduceOp
 
 Axes = Collection[int]  # the functions that take them keep them, with size 1
 
 
-def _reduce(x: Any, algorithm: str, axes: Axes, **keywords: Any) -> Any:
-    """`tw.reduce`, which may also have no axes or no elements."""
-    if algorithm in ("max", "min") and any(x.shape[axis] == 0 for axis in axes):
-        shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
-        identity = math.inf if algorithm == "min" else 0 if x.dtype == bool else -math.inf
-        return tw.broadcast_to(identity, shape, dtype=x.dtype)
-    return tw.reduce(x, algorithm, tuple(axes), keepdims=True, **keywords) if axes else x
+def _reduce(x: Any, algorithm: str, axes: Axes, dtype: DType | None = None) -> Any:
+    """It may have no axes or no elements."""
+    return reduced(x, algorithm, tuple(axes), True, dtype, allows_empty=True) if axes else x
 
 
 def mean_of(x: Any, axes: Axes) -> Any:
@@ -46,12 +43,6 @@ def norm(x: Any, p: float, axes: Axes) -> Any:
     return length / factor
 
 
-def _log_sum_exp(x: Any, axes: Axes) -> Any:
-    largest = _reduce(x, "max", axes)
-    largest = tw.select(abs(largest) < math.inf, largest, 0)
-    return tw.eltwise(_reduce(tw.eltwise(widened(x) - largest, "exp"), "sum", axes), "log") + largest
-
-
 def _extreme(x: Any, algorithm: str, axes: Axes, dtype: Type) -> Tensor:
     found = ordered(_reduce(ordered(x, dtype), algorithm, axes), dtype)
     return Tensor(tw.eltwise(found, "clip", 0, 2**32 - 1) if dtype == np.uint32 else found, dtype)  # of no elements
@@ -60,7 +51,7 @@ def _extreme(x: Any, algorithm: str, axes: Axes, dtype: Type) -> Tensor:
 _OF_REALS: dict[str, Callable[[Any, Axes], Any]] = {
     "ReduceL2": lambda x, axes: norm(x, 2, axes),
     "ReduceLogSum": lambda x, axes: tw.eltwise(_reduce(in_type(x, FLOAT64), "sum", axes), "log"),
-    "ReduceLogSumExp": _log_sum_exp,
+    "ReduceLogSumExp": lambda x, axes: log_sum_exp(x, tuple(axes), keepdims=True),
     "ReduceMean": mean_of,
 }
 
@@ -78,7 +69,7 @@ def _reduced(kind: str, x: Any, axes: Axes, dtype: Type) -> Tensor:
     if kind == "ReduceProd":
         return fitted(dtype, _reduce(in_type(x, FLOAT64 if is_float(dtype) else INT64), "mul", axes))
     terms = widened(x) ** 2 if kind == "ReduceSumSquare" else abs(x) if kind == "ReduceL1" and dtype.kind != "u" else x
-    return fitted(dtype, _reduce(terms, "sum", axes, dtype=dtype if is_float(dtype) else INT64))
+    return fitted(dtype, _reduce(terms, "sum", axes, None if is_float(dtype) else S64))
 
 
 @operator(*_OF_REALS, "ReduceL1", "ReduceMax", "ReduceMin", "ReduceProd", "ReduceSum", "ReduceSumSquare")

@@ -40,9 +40,9 @@ def _mean(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: Any = False,
 
 
 def variance(x: Any, mean: Any, axis: Any, ddof: Any, keepdims: Any = False, where: Any = True) -> Any:
-    """Of f32 or f64, about a mean that broadcasts."""
+    """About a mean in f32 or f64 that broadcasts, and in its type."""
     freedom = _count(x, axis, keepdims, where) - ddof
-    freedom = maximum(freedom, 0) if where is True and is_integer(ddof) else cast(np.maximum(freedom, 0), x.dtype)
+    freedom = maximum(freedom, 0) if where is True and is_integer(ddof) else cast(np.maximum(freedom, 0), mean.dtype)
     return reduced(masked(x - mean, where, 0) ** 2, "sum", axis, keepdims) / freedom
 
 

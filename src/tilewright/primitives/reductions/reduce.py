@@ -92,7 +92,7 @@ class ReduceOp(Operation):
         last, [value] = space.reduction(self.axis, [Reduction(op, x)])
         if self.algorithm == "mean":
             value = value.to(F64 if is_whole else real) / size(space.count(self.axis)).to(F64 if is_whole else real)
-        elif self.allows_empty and is_whole:
+        elif self.allows_empty and is_whole and self.algorithm in ("max", "min"):
             value = value.clamp(*stored(self.src).dtype.limits)
         return last, value
 

@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import numpy as np
 import torch
 
 import tilewright as tw
@@ -146,17 +147,17 @@ def _compare(ctx: AtenContext, a: Any, b: Any, /) -> Any:
 
 @rule("logical_and logical_or logical_xor")
 def _logical(ctx: AtenContext, a: Any, b: Any, /) -> Any:
-    return tw.binary(cast(a, BOOL), cast(b, BOOL), ctx.name.removeprefix("logical_"), dtype=BOOL)
+    return getattr(np, ctx.name)(cast(a, BOOL), cast(b, BOOL))
 
 
 @rule("logical_not")
 def _logical_not(ctx: AtenContext, x: Any, /) -> Any:
-    return tw.binary(rounded(x), 0, "eq", dtype=BOOL)
+    return np.logical_not(rounded(x))
 
 
 @rule("bitwise_not")
 def _bitwise_not(ctx: AtenContext, x: Any, /) -> Any:
-    return _logical_not(ctx, x) if ctx.dtype is BOOL else stored(ctx.dtype, tw.binary, x, -1, "xor")
+    return ~x
 
 
 @rule("where.self")

@@ -3,6 +3,8 @@
 import math
 from typing import Any
 
+import numpy as np
+
 import tilewright as tw
 from tilewright.core.dtypes import BOOL
 from tilewright.torch.operators.arithmetic import clamp, times, where
@@ -36,7 +38,7 @@ def _sign(ctx: AtenContext, x: Any, /) -> Any:
 
 @rule("isnan")
 def _isnan(ctx: AtenContext, x: Any, /) -> Any:
-    return tw.binary(x, x, "ne", dtype=BOOL)
+    return np.isnan(x)
 
 
 @rule("hardtanh")

@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 import tilewright as tw
-from tilewright.core.dims import maximum, product
 from tilewright.core.dtypes import BOOL, F64, S64
+from tilewright.ops.numpy.statistics import variance
 from tilewright.ops.shapes import reshaped
 from tilewright.torch.operators.promotion import cast, promoted, rounded, stored, wide
 from tilewright.torch.operators.rule import AtenContext, need, need_floats, rule, type_of
@@ -35,11 +37,11 @@ def _mean(ctx: AtenContext, x: Any, /, dim: Axes = None, keepdim: bool = False) 
     return tw.reduce(promoted(x, wide(ctx.dtype)), "mean", _axes(x, dim), keepdims=keepdim, dtype=ctx.dtype)
 
 
-@rule("any", algorithm="max")
-@rule("all", algorithm="min")
-def _truth(ctx: AtenContext, x: Any, /, dim: Axes = None, keepdim: bool = False, *, algorithm: str) -> Any:
+@rule("any", function=np.any)
+@rule("all", function=np.all)
+def _truth(ctx: AtenContext, x: Any, /, dim: Axes = None, keepdim: bool = False, *, function: Any) -> Any:
     need(dim is None or isinstance(dim, int) or len(dim) > 0, "a list with an axis")
-    return cast(tw.reduce(cast(x, BOOL), algorithm, _axes(x, dim), keepdims=keepdim), ctx.dtype)
+    return cast(function(cast(x, BOOL), _axes(x, dim), keepdims=keepdim), ctx.dtype)
 
 
 @rule("argmax argmin")
@@ -60,9 +62,8 @@ def _moments(ctx: AtenContext, x: Any, dim: Axes, correction: Any) -> tuple[Any,
     need(correction is None or (isinstance(correction, int | float) and correction % 1 == 0), "a whole correction")
     axes, real = _axes(x, dim), F64 if ctx.is_on_cpu else wide(ctx.dtype)
     mean = tw.reduce(x, "mean", axes, keepdims=True, dtype=real)
-    squares = tw.reduce(tw.binary(x, mean, "sub", dtype=real) ** 2, "sum", axes)
-    freedom = maximum(product(x.shape[axis] for axis in axes) - (1 if correction is None else int(correction)), 0)
-    return reshaped(squares / freedom, ctx.shape), reshaped(mean, ctx.shape)
+    spread = variance(x, mean, axes, 1 if correction is None else int(correction))
+    return reshaped(spread, ctx.shape), reshaped(mean, ctx.shape)
 
 
 @rule("var_mean.correction", ignores="keepdim")
