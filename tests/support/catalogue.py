@@ -22,6 +22,8 @@ class Case(NamedTuple):
     operands: list
     free: tuple = ()  # the axes of the first operand that may be run-time dimensions
     takes_out: bool = True
+    is_numpy: bool = False  # so that, called directly, it would not reach us
+    is_measured: bool = False  # whether the size of a result depends on the data
 
 
 def _case(function, *operands, free=(0,), **settings):
@@ -236,6 +238,104 @@ def dropout(draw):
     return _case(function, draw.values(_some_shape(draw)), dropout=tw.Dropout(0.5, draw.getrandbits(30)))
 
 
+def _numpy_case(function, *operands, is_measured=False):
+    return Case(function, [*operands], (0,), takes_out=False, is_numpy=True, is_measured=is_measured)
+
+
+def _rows(draw):
+    """An array, and an axis of it that is sometimes long."""
+    shape = draw.choice([_some_shape(draw), draw.sizes(3, 2048, budget=8000)])
+    return draw.values(shape), draw.randrange(len(shape))
+
+
+def sort(draw):
+    src, axis = _rows(draw)
+    return _numpy_case(functools.partial(draw.choice([np.sort, np.sort, np.argsort]), axis=axis), src)
+
+
+def top_k(draw):
+    src, axis = _rows(draw)
+    k, largest = min(draw.size(64), src.shape[axis]), draw.chance(0.5)
+    return Case(lambda x: tw.top_k(x, k, axis, largest=largest), [src], (0,), takes_out=False)
+
+
+def scan(draw):
+    src, axis = _rows(draw)
+    return _numpy_case(functools.partial(draw.choice([np.maximum, np.minimum]).accumulate, axis=axis), src)
+
+
+def compaction(draw):
+    function = draw.choice([lambda x: x[x > 0.5], lambda x: np.nonzero(x > 0), lambda x: np.unique(np.rint(x * 4))])
+    return _numpy_case(function, _rows(draw)[0], is_measured=True)
+
+
+def searchsorted(draw):
+    edges, side = np.sort(draw.whole((draw.size(256),), -3, 3)), draw.choice(["left", "right"])
+    return _numpy_case(lambda x, edges: np.searchsorted(edges, x, side), draw.values(_some_shape(draw)), edges)
+
+
+def suppression(draw):
+    corners = draw.whole((count := draw.size(512), 2), 0, draw.choice([8, 200]), "f4")
+    boxes = np.hstack([corners, corners + draw.whole((count, 2), 1, 12, "f4")])
+    settings = {"iou_threshold": 0.3137, "max_count": draw.choice([None, 5])}
+    function = functools.partial(tw.non_max_suppression, **settings)
+    return Case(function, [boxes, draw.values((count,))], takes_out=False, is_measured=True)
+
+
+def fft(draw):
+    src, axis = _rows(draw)
+    transform, length = draw.choice([np.fft.rfft, np.fft.fft]), draw.choice([None, draw.size(512)])
+
+    def function(x):
+        spectrum = transform(x.astype(np.float32), length, axis)
+        return spectrum.real, spectrum.imag
+
+    return _numpy_case(function, src)
+
+
+def _places(draw, src):
+    return draw.whole((draw.size(64),), -len(src), len(src) - 1, draw.choice(["i4", "i8"]))
+
+
+def indexed_read(draw):
+    src = draw.values(draw.sizes(96, 96, 8, budget=8000))
+    rows = _places(draw, src)
+    columns = draw.whole(rows.shape, 0, src.shape[1] - 1, "i8")
+    return _numpy_case(lambda x, rows, columns: x[rows, columns], src, rows, columns)
+
+
+def indexed_write(draw):
+    src, adds = draw.values(_some_shape(draw)), draw.chance(0.5)
+
+    def function(x, places, rows):
+        x = x.copy()
+        if adds:
+            np.add.at(x, places, rows)
+        else:
+            x[places] = rows
+        return x
+
+    return _numpy_case(function, src, places := _places(draw, src), draw.values((len(places), *src.shape[1:])))
+
+
+def random(draw):
+    function, offset = draw.choice([tw.random_uniform, tw.random_normal]), draw.randint(0, 9)
+    operands = draw.values(_some_shape(draw)), draw.whole((), 0, 1 << 30, "i8")
+    return _numpy_case(lambda x, seed: x + function(x.shape, seed, offset), *operands)
+
+
+def cond(draw):
+    operands = draw.values(_some_shape(draw)), draw.whole((), 0, 1, bool)
+    return _numpy_case(lambda x, flag: tw.cond(flag, tw.softmax, lambda x: tw.tanh(x[::-1]), x), *operands)
+
+
+def while_loop(draw):
+    def function(x, turns):
+        return tw.while_loop(lambda s: s[0] < turns, lambda s: (s[0] + 1, tw.tanh(s[1][::-1] + x)), (0, x))
+
+    return _numpy_case(function, draw.values(_some_shape(draw)), draw.whole((), 0, 3, "i8"))
+
+
 def fused_convolutions(draw):
     channels, height, width = draw.size(32), draw.size(16) + 2, draw.size(16) + 2
 
@@ -276,12 +376,16 @@ def _backward(generator):
     return case
 
 
-_FORWARD_ONLY = [compressed_weights, integer_product, quantize, dequantize, grouped, sparse_product]
+_FORWARD_ONLY = [
+    *(compressed_weights, integer_product, quantize, dequantize, grouped, sparse_product),
+    *(top_k, scan, compaction, searchsorted, suppression, random, while_loop),
+]
 _DIFFERENTIABLE = {name: _of_problem(generator) for name, generator in problems.GENERATORS.items()} | {
     generator.__name__: generator
     for generator in [
         *(deconv, winograd, attention, rnn, norm, lrn, reduce, resample, shuffle, concat, sum_of_arrays, pad),
         *(cumsum, broadcast, elements, dropout, fused_convolutions, fused_transformer),
+        *(sort, fft, indexed_read, indexed_write, cond),
     ]
 }
 CASES = {

@@ -199,6 +199,13 @@ class Blanks:
             raise TypeError(self.x)
         return self.x
 
+    @property
+    def finite(self):
+        """`x`, if it is. Whether an FFT makes NaN of an infinity depends on its algorithm."""
+        if not all(np.isfinite(x).all() for x in self.function.values[self.x]):
+            raise ValueError(self.x)
+        return self.x
+
     @functools.cached_property
     def number(self):
         return self.draw.choice([0, 1, 2, "(-1)", *[0.5, "(-1.25)"] * self._is_real])

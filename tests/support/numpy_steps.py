@@ -86,7 +86,10 @@ np.linalg.matrix_norm({x})
 ]
 
 ORDER = [
-    *_each(f"sort median cumsum cumprod {_methods('accumulate')}", "np.NAME({x}, {axis_or_none})"),
+    *_each("sort median cumsum cumprod", "np.NAME({x}, {axis_or_none})"),
+    *_each(_methods("accumulate"), "np.NAME({x}, {axis})"),
+    *_each("cumulative_sum cumulative_prod", "np.NAME({x}, axis={axis}, include_initial={flag})"),
+    *_each("nonzero flatnonzero argwhere where", "np.NAME({x})"),
     *_lines("""
 np.argsort({x}, {axis_or_none}, kind="stable")
 np.lexsort(({x}, {alike} > 0), {axis})
@@ -95,10 +98,13 @@ np.take(np.take_along_axis({x}, np.argpartition({x}, {small}, {axis}), {axis}), 
 tw.top_k({x}, {small}, {axis}, largest={flag})
 {x}.cumsum({axis})
 np.searchsorted(np.sort({vector}), {x}, side={side})
-np.nonzero({x})
-np.abs(np.fft.rfft({x}, axis={axis}))
-np.fft.rfft({x}, axis={axis}).real
-np.fft.rfft({x}, n={length}, axis={axis}).imag
+np.digitize({x}, [-1, 0, 0, 2], {flag})
+np.interp({x}, [-2, 0, 1], [3, -1, 2])
+np.isin({x}, {vector}, invert={flag})
+np.unique({x})
+np.unique({x}, return_index=True, return_inverse=True, return_counts=True)
+np.compress({mask}, {x}, {axis})
+np.extract({alike} > 0, {x})
 """),
 ]
 
@@ -189,6 +195,13 @@ np.einsum("...i,j->j...", {x}, {vector})
 """),
 ]
 
+FOURIER = [
+    *_each("rfft fft ifft", "abs(np.fft.NAME({finite}, axis={axis}))", "np.fft.NAME({finite}, {length}, {axis}).imag"),
+    *_each("fftshift ifftshift", "np.fft.NAME({x}, {axis_or_none})"),
+    "np.fft.rfft({finite}, axis={axis}).real",
+    "np.fft.irfft(np.fft.rfft({finite}, {length}) * 2, {length})",
+]
+
 CONTROL = _lines("""
 tw.cond(np.any({y} > {number}), lambda t: {turn}, lambda t: t, {x})
 tw.cond(np.sum({x} > 0) % 2 == 0, lambda t, u: (u, {turn}), lambda t, u: (u + u, t), {x}, {vector})
@@ -208,4 +221,4 @@ t + t[t > 0].sum()
 tw.cond(np.any(t > 2), lambda: t, lambda: t + t)
 """)
 
-FAMILIES = [POINTWISE, POINTWISE, REDUCTIONS, ORDER, INDEXING, SHAPES, SHAPES, PRODUCTS, CONTROL]
+FAMILIES = [POINTWISE, POINTWISE, REDUCTIONS, ORDER, INDEXING, INDEXING, SHAPES, SHAPES, PRODUCTS, FOURIER, CONTROL]

@@ -97,7 +97,7 @@ def check(kind, seed, place):
         operands.append(place(draw, np.full_like(expected[0], 7), writable=True))
         function = lambda *arrays: case.function(*arrays[:-1], out=arrays[-1])  # noqa: E731
     examples, way = [*operands], draw.choice(["direct", "program", "constants", "run-time sizes"])
-    if way == "direct":
+    if way == "direct" and not case.is_numpy:
         return assert_close(leaves(function(*operands)).values(), expected, draw)
     if way == "constants":
         count, whole = len(case.operands), function
@@ -110,7 +110,7 @@ def check(kind, seed, place):
         program = tw.compile(function, *examples)
     results = program(*operands)
     assert_close(leaves(results).values(), expected, draw)
-    if function is case.function or way == "constants":  # again, by the quick path where there is one
+    if (function is case.function or way == "constants") and not case.is_measured:  # again, by the quick path
         outs = [_fenced_like(result, draw) for result in leaves(results).values()]
         program(*operands, out=refill(results, outs))
         assert_close(outs, expected, draw)
