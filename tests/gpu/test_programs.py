@@ -61,7 +61,7 @@ def top_k(x):
 
 
 def scans(x):
-    return np.cumsum(x, axis=0), np.cumsum(x[:, 0] > 0), np.searchsorted(np.arange(-3.0, 4.0), x[:, 1])
+    return np.cumsum(x, axis=0), np.cumsum(x[::-1, 0] > 0), np.searchsorted(np.arange(-3.0, 4.0), x[:, 1])
 
 
 def compaction(x):

@@ -7,6 +7,9 @@ import pytest
 
 import tilewright as tw
 from tests.support import assert_same, channels_last, integers, numpy_type, reference, required, run_python, using_isa
+from tests.unit.gpu.kernels import H100
+from tilewright.gpu.code import Facts
+from tilewright.gpu.launch import generator_for
 from tilewright.kernels.steps import Steps
 from tilewright.kernels.view import View
 
@@ -194,23 +197,38 @@ def test_a_graph_cannot_capture_what_depends_on_the_data(gpus, monkeypatch):
         program(x)
 
 
-def test_a_variable_that_starts_as_another_is_carried(gpus):
-    """Only Triton's compiler could lose it, and its interpreter cannot."""
-    from tilewright.gpu import device
-    from tilewright.gpu.code import Facts
-    from tilewright.gpu.launch import generator_for
+def serial_source(algorithm, length):
+    s = Steps((), length)
+    algorithm(s, s.row(View.new(tw.Desc((length,), "s64")).element(), 0), length)
+    generator = generator_for(s.kernel(cycles=1), H100)
+    return generator.code(generator.schedules()[0], Facts()).source
 
-    s = Steps((), 1)
-    row = s.row(View.new(tw.Desc((9,), "s64")).element(), 0)
+
+def lagging(s, row, length):
     current = s.variable(row[0])
     previous = s.variable(current)
-    with s.loop(9) as i:
+    with s.loop(length) as i:
         row[i] = previous
         s.set(previous, current)
         s.set(current, current * 3)
-    generator = generator_for(s.kernel(cycles=1), gpus.H100)
-    code = device.compiled(generator.code(generator.schedules()[0], Facts()).source, gpus.H100)
-    assert "-> (i64, i64)" in code.asm["ttir"]
+
+
+def never_entered(s, row, length):
+    for first in 0, 1:
+        count = s.variable(first)
+        with s.when(count.eq(0)), s.while_(count > 0):
+            s.set(count, count - 1)
+            with s.parallel(length) as i:
+                row[i] = row[i] + count
+
+
+def test_serial_kernels_avoid_the_faults_of_tritons_compiler(gpus):
+    assert "-> (i64, i64)" in gpus.device.compiled(serial_source(lagging, 9), H100).asm["ttir"], "both are carried"
+    assert machine_code([serial_source(never_entered, 9)], H100)
+
+
+def test_a_serial_kernel_serves_other_sizes():
+    assert serial_source(never_entered, 4096) == serial_source(never_entered, 50_001)
 
 
 def test_the_assembler_gets_no_paired_additions(gpus):

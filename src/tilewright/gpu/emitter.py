@@ -146,10 +146,12 @@ class Emitter:
         return self.constant(bits, U64 if is_double else U32).bitcast(F64 if is_double else F32).to(dtype)
 
     def integer(self, value: Value | Dim) -> Value:
-        """In the type of indices. A known size is part of the code."""
-        if isinstance(value, Value):
-            return value.to(self.index_type)
-        return self.constant(value, self.index_type) if isinstance(value, int) else self.number(value)
+        """In the type of indices."""
+        return value.to(self.index_type) if isinstance(value, Value) else self.size(value, self.index_type)
+
+    def size(self, dim: Dim, dtype: DType) -> Value:
+        """A known one is part of the code."""
+        return self.constant(dim, dtype) if isinstance(dim, int) else self.number(dim, dtype=dtype)
 
     def number(self, dim: Dim, grain: int = _MAX_DIVISOR, dtype: DType | None = None) -> Value:
         """A size that stays out of the code, which knows only how much of `grain` divides it."""
@@ -211,7 +213,7 @@ class Emitter:
     ) -> Iterator[Value]:
         """What the body leaves in `carried` is there at its next iteration and after it, in the same shapes."""
         start, stop, carried = self.integer(start), self.integer(stop), [] if carried is None else carried
-        stride = self.integer(step)
+        stride = start.lift(step)
         if None not in (start.known, stop.known, stride.known) and 0 < stop.known - start.known <= stride.known:
             yield start
             return

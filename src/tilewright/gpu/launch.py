@@ -20,6 +20,7 @@ from tilewright.kernels.plan import Contract, Kernel
 from tilewright.kernels.serial import Serial
 
 _MAX_32_BIT = (1 << 31) - (1 << 20)  # with room for the lanes beyond the end
+_ADDRESSES = 1 << 64
 _ANYWHERE = 256  # an address for an empty tensor's descriptor, which is never followed
 
 
@@ -43,7 +44,7 @@ class Step(NamedTuple):
     def run(self, bases: Sequence[Any], stream: int) -> None:
         arguments = self.arguments.copy()
         for position, slot, offset in self.addresses:
-            arguments[position] = bases[slot] + offset
+            arguments[position] = (bases[slot] + offset) % _ADDRESSES  # an empty tensor lies at 0, and may be flipped
         for position, slot in self.scalars:
             arguments[position] = bases[slot]
         for position, slot, offset in self.descriptors:

@@ -1,10 +1,11 @@
 """Serial, with one program for each point. All its threads follow the statements, and share a Parallel's turns."""
 
 import contextlib
+import itertools
 from collections.abc import Iterable, Iterator
 
-from tilewright.core.dims import evaluate, product
-from tilewright.core.dtypes import S32
+from tilewright.core.dims import Dim, evaluate, product
+from tilewright.core.dtypes import S32, DType
 from tilewright.gpu.code import Code, Facts, Schedule
 from tilewright.gpu.emitter import Emitter, Value, unravel
 from tilewright.gpu.hardware import power_of_two
@@ -41,16 +42,23 @@ class InOrder:
         return [Schedule(1, turns, warps=max(turns // (warp * _TURNS_PER_THREAD), 1))]
 
     def code(self, schedule: Schedule, facts: Facts) -> Code:
-        kernel, e = self.kernel, Emitter(facts._replace(is_wide=True), schedule)  # as the counters are
+        kernel, e = self.kernel, _AnySize(facts._replace(is_wide=True), schedule)  # as the counters are
         kept = kernel.sizes[: kernel.kept]
         _Statements(kernel, Tile(e, kernel.sizes).at(dict(enumerate(unravel(e.program(), kept))))).emit(kernel.body)
         return e.code(kernel.name, product(kept))
+
+
+class _AnySize(Emitter):
+    def size(self, dim: Dim, dtype: DType) -> Value:
+        """These kernels take seconds to compile, so one serves all sizes. Vectors need to see only a stride of 1."""
+        return super().size(dim, dtype) if dim in (0, 1) else self.number(dim, 1, dtype)
 
 
 class _Statements:
     def __init__(self, kernel: Serial, point: Tile) -> None:
         self.e, self.point = point.e, point
         self.turns = point  # in a Parallel, without the lanes beyond its end
+        self._no_programs = itertools.count(-1, -1)
         self.variables: dict[Expr, Value] = {}
         self.is_read = kernel.reads() | {buffer for buffer, _ in kernel.private}
 
@@ -83,8 +91,11 @@ class _Statements:
         return (self.turns if differs_by_turn(formula) else self.point).given(self.variables).value(formula)
 
     def _test(self, condition: Expr) -> Value:
-        """Hidden from Triton, which crashes on a load in a loop that it finds is never entered. LLVM sees through it."""
-        return self._value(condition) ^ (self.e.program() < 0)
+        """Hidden from Triton, which crashes on a load in a loop that it finds is never entered.
+
+        Each has a disguise of its own, since a branch knows the value of its condition.
+        """
+        return self._value(condition) ^ self.e.program().eq(next(self._no_programs))
 
     def _set(self, variable: Expr, value: Value) -> None:
         shape = (1, self.e.schedule.block_n) if differs_by_turn(variable) else ()

@@ -154,7 +154,7 @@ class Tile:
             case Const():
                 return e.constant(node.value, node.dtype)
             case Size():
-                return e.constant(node.dim, S64) if isinstance(node.dim, int) else e.number(node.dim, dtype=S64)
+                return e.size(node.dim, S64)
             case Index():
                 return self.indices[node.axis].to(S64)
             case Load() if node.buffer in e.facts.scalars:
