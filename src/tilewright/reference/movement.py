@@ -26,7 +26,7 @@ def view(op: Operation, read: Operands) -> Array:
     match op:
         case Transpose():
             return read.arrays[op.src].transpose(op.axes)
-        case Ravel():
+        case Ravel() if not op.must_share:
             return read.arrays[op.src].ravel()
         case Reshape():
             return read.arrays[op.src].reshape(read.shape, copy=False if op.must_share else None)

@@ -26,7 +26,8 @@ _NEAR = 2**30  # an offset below it leaves an index in 32 bits
 def copy(a: Any, order: Any = "K") -> Any:
     x = array(a)
     step = {"C": 1, "F": -1}.get(checker("copy").choice("order", order or "K", ("C", "F", "A", "K")))
-    return recorded(Reorder(x, step and Desc.dense(x._value.shape, type_of(x), range(x.ndim)[::step])), type_of(x))
+    desc = Desc.dense(x._value.shape, type_of(x), range(x.ndim)[::step]) if step else None
+    return recorded(Reorder(x, desc), type_of(x))
 
 
 @implements(np.astype)

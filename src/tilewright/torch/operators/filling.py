@@ -40,7 +40,7 @@ def _arange(ctx: AtenContext, start: Any = 0, step: Any = 1) -> Any:
 
 @rule("eye", ignores="n m dtype layout device")
 def _eye(ctx: AtenContext) -> Any:
-    return eye(*ctx.shape, dtype=ctx.dtype)
+    return eye(ctx.shape[0], ctx.shape[1], dtype=ctx.dtype)
 
 
 @rule("tril", is_upper=False)
