@@ -83,10 +83,8 @@ class Nest:
             tile.e.return_if(tile.value(guard).to(S32).reduced("max").eq(0))
 
     def _needs_order(self, store: Store) -> bool:
-        """Whether two points of the reduced axes may store to one place, or one load what another stores."""
-        place = store.place
-        is_carried = any(other.buffer is place.buffer and other is not place for other in self.kernel.loads())
-        return is_carried or place.further is not ZERO or not axes_of(place).issuperset(self.reduced)
+        """Whether two points of the reduced axes may store to one place."""
+        return store.place.further is not ZERO or not axes_of(store.place).issuperset(self.reduced)
 
     def _transposed_axis(self) -> list[int]:
         """The contiguous axis of an operand that is strided along the last one, if there is such an operand."""
