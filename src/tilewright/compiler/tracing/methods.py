@@ -63,6 +63,3 @@ class Methods:
 
     def sort(self: Any, axis: int = -1, *args: Any, **kwargs: Any) -> None:
         self[...] = np.sort(self, axis, *args, **kwargs)
-
-    def __round__(self: Any, ndigits: int | None = None) -> Any:
-        return np.round(self).astype(np.int64) if ndigits is None else np.round(self, ndigits)

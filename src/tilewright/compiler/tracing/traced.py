@@ -24,12 +24,13 @@ from tilewright.core.dims import (
     minimum,
     product,
 )
-from tilewright.core.dtypes import BOOL
+from tilewright.core.dtypes import BOOL, S64
 from tilewright.core.errors import InvalidArgument
 from tilewright.core.locks import imported
 from tilewright.primitives.base.checks import Checker
 from tilewright.primitives.base.graph import Value
 from tilewright.primitives.base.operation import Operation
+from tilewright.primitives.elementwise.eltwise import Eltwise
 from tilewright.primitives.movement.indexing import Inside
 from tilewright.primitives.movement.views import Reshape, Slice, Transpose
 
@@ -113,6 +114,18 @@ def _written_back(function: Callable[[Any, Any], Any]) -> Callable[["Traced", An
     return method
 
 
+def _whole(algorithm: str) -> Callable[["Traced"], Any]:
+    """For `round` and the `math` module, whose results are Python integers."""
+
+    def method(self: "Traced") -> Any:
+        if self.shape:
+            raise invalid(algorithm, f"a value with no axes (np.{algorithm} takes any)", self.shape)
+        operation = Eltwise(self._value, algorithm)
+        return self._wrap(arithmetic.record(self._tracing(algorithm), operation, S64, is_weak=True))
+
+    return method
+
+
 class Traced(Methods, Handle):
     def __array_function__(self, function: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return _numpy("dispatch").call(function, f"{function.__module__}.{function.__name__}", args, kwargs)
@@ -153,10 +166,12 @@ class Traced(Methods, Handle):
         """Returns a view with its axes in the order `axes`, by default reversed."""
         return self._record(Transpose, self, axes)
 
-    def reshape(self, *shape: Any) -> "Traced":
+    def reshape(self, *shape: Any, **keywords: Any) -> "Traced":
         """Returns the same elements in `shape`, as NumPy does. The result cannot be written."""
         is_packed = len(shape) == 1 and (isinstance(shape[0], Sequence) or getattr(shape[0], "ndim", 0) == 1)
-        return self._record(Reshape, self, tuple(map(self._trace.bound, shape[0] if is_packed else shape)))
+        sizes = tuple(map(self._trace.bound, shape[0] if is_packed else shape))
+        result: Any = np.reshape(self, sizes, **keywords) if keywords else self._record(Reshape, self, sizes)
+        return result
 
     def astype(self, dtype: object, *, copy: bool = True) -> "Traced":
         """Returns the values converted to `dtype` as NumPy does: floats truncate and integers wrap."""
@@ -209,6 +224,11 @@ class Traced(Methods, Handle):
     __lt__, __le__, __gt__, __ge__ = _binary("lt"), _binary("le"), _binary("gt"), _binary("ge")
     __eq__, __ne__ = _binary("eq"), _binary("ne")
 
+    __floor__, __ceil__, __trunc__ = map(_whole, ("floor", "ceil", "trunc"))
+
+    def __round__(self, ndigits: int | None = None) -> Any:
+        return _whole("round")(self) if ndigits is None else np.round(self, ndigits)  # type: ignore[call-overload]
+
     def __divmod__(self, other: Any) -> tuple[Any, Any]:
         return self // other, self % other
 
@@ -254,7 +274,12 @@ class Traced(Methods, Handle):
         what = "a number is known only at run time" if self._value.is_weak else f"{self} has no data yet"
         raise InvalidArgument(f"compile: {what}, so Python cannot branch on it or read it; {advice}")
 
-    __bool__ = __int__ = __float__ = _undecided
+    __bool__ = _undecided
+
+    def __float__(self) -> Any:
+        return self._undecided(f"use NumPy's functions for those of math, and .astype for int and float; {FOR_ARRAYS}")
+
+    __int__ = __float__
 
     def __index__(self) -> Any:
         if not is_user_asking():

@@ -1,6 +1,7 @@
 """Reductions over any axes, in any layout. A long one is split into partial reductions, which threads share out."""
 
 import itertools
+import math
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -139,7 +140,8 @@ class Space:
         for axis in reduced:
             extent = self.shape[axis]
             if not isinstance(extent, int) or extent > room:
-                lengths[axis] = next((n for n in range(room, room // 2, -1) if extent % n == 0), room)
+                factor = extent if isinstance(extent, int) else math.gcd(*extent.terms.values())
+                lengths[axis] = next((n for n in range(room, room // 2, -1) if factor % n == 0), room)
                 break
             lengths[axis], room = -1, room // extent
         return lengths
