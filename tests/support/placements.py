@@ -24,6 +24,7 @@ from tilewright.core.arrays import CACHE_LINE
 from tilewright.core.tree import leaves, map_leaves, refill
 from tilewright.cpu.executable import Executable
 from tilewright.cpu.target.isa import ISAS
+from tilewright.kernels.control import Marker
 from tilewright.kernels.plan import FAULT
 
 MAP_NORESERVE = 0x4000  # Linux's
@@ -70,6 +71,7 @@ def fences_inside_programs(draw):
 
     def init(self, kernels, arguments, resident, *others):
         own = {buffer for kernel in kernels for buffer in kernel.buffers() if isinstance(buffer.nbytes, int)}
+        own -= {word for kernel in kernels if isinstance(kernel, Marker) for word in kernel.reads()}  # in the arena
         side, places = draw.choice(["start", "end"]), dict(resident)
         for buffer in own - {FAULT, *(view.buffer for view in arguments)} if arguments else ():
             places[buffer] = fenced(-(-buffer.nbytes // CACHE_LINE) * CACHE_LINE, side)
