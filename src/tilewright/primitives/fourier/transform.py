@@ -2,15 +2,16 @@
 
 import functools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tilewright.core.dims import Dim, Shape, ceil_div, evaluate, maximum, minimum
 from tilewright.core.dtypes import F64
+from tilewright.kernels import functions
 from tilewright.kernels.formula import Expr, const, index, size
 from tilewright.kernels.steps import Steps, at
 from tilewright.primitives.base.checks import MAX_SETTING, Checker
 from tilewright.primitives.base.graph import Value
-from tilewright.primitives.base.indices import replaced
+from tilewright.primitives.base.indices import identity, replaced
 from tilewright.primitives.base.lowering import Lowering
 from tilewright.primitives.base.operation import Gradients, Operation, Tape
 from tilewright.primitives.fourier.butterflies import Pair
@@ -29,8 +30,8 @@ class Fourier(Operation):
     They are divided by `length ** norm`. The result is their real part, and the further result their imaginary part.
     """
 
-    name, operands = "fourier", ("real", "imag")
-    optional = (*Operation.optional, "imag")
+    name, operands = "fourier", ("real", "imag", "window")
+    optional = (*Operation.optional, "imag", "window")
     has_float_result = True
     real: Value
     imag: Value | None
@@ -39,6 +40,10 @@ class Fourier(Operation):
     count: Dim
     is_inverse: bool
     norm: float  # 0, 1/2 or 1
+
+    # Only a pass sets these.
+    window: Value | None = field(default=None, init=False)  # it multiplies a real source
+    is_magnitude: bool = field(default=False, init=False)  # whether the result is that, in place of the real part
 
     def check(self, ask: Checker) -> Shape:
         shape = self.real.shape
@@ -54,6 +59,9 @@ class Fourier(Operation):
         """Each point of the kernel copies a group of rows into its own memory, and transforms them there."""
         method, zero = method_for(plan, self.length, self._is_half_of_real), const(0, plan.real)
         source = Pair(*(zero if x is None else plan.read(x).to(plan.real) for x in (self.real, self.imag)))
+        if self.window is not None:
+            window = plan.read_at(self.window, identity(len(self.real.shape)))
+            source = Pair(source.real * window.to(plan.real), zero)
         dst = plan.result(like=[self.real])
         targets = [(plan.node.result, dst), (plan.node.extras[0], plan.extra(0, dst.desc.order))]
 
@@ -89,7 +97,7 @@ class Fourier(Operation):
         """The adjoint is the transform in the other direction."""
         count = self.real.shape[self.axis]
         adjoint = Fourier(diff, tape.extra_diffs[0], self.axis, self.length, count, not self.is_inverse, self.norm)
-        return dict(zip(self.operands, tape.all(adjoint, tape.result.dtype)))
+        return dict(zip(("real", "imag"), tape.all(adjoint, tape.result.dtype)))
 
     @property
     def _is_half_of_real(self) -> bool:
@@ -105,7 +113,8 @@ class Fourier(Operation):
         if self.imag is None:  # these terms are real, and a rounding error could turn their angle from π to -π
             value = Pair(value.real, (position.eq(0) | (position * 2).eq(n)).select(0, value.imag))
         divisor = n.to(F64).sqrt() if self.norm < 1 else n.to(F64)
-        return value * (1 / divisor).to(value.real.dtype) if self.norm else value
+        value = value * (1 / divisor).to(value.real.dtype) if self.norm else value
+        return Pair(functions.hypot(*value), value.imag) if self.is_magnitude else value
 
 
 def _elements(s: Steps, rows: Expr, length: Dim) -> Iterator[tuple[Expr, Expr]]:
