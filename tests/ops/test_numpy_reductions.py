@@ -8,7 +8,8 @@ from tests.support import assert_same, f32, refused
 
 OF_ANY_SIZE = """
     x.sum(); x.sum((0, -1), keepdims=True); x.sum(()); np.sum(x, 1, np.int8); x.sum(1, initial=3, where=x > 0)
-    x.prod(1); x.mean(); x.mean(0, dtype="float32"); x.mean(1, where=x > 0); x.var(0, ddof=1); x.std(); x.max(1)
+    x.prod(1); x.mean(); x.mean(where=[True, False, True, True]); np.allclose(x, x)
+    x.mean(0, dtype="float32"); x.mean(1, where=x > 0); x.var(0, ddof=1); x.std(); x.max(1)
     x.var(1, ddof=0.5); np.std(x, 1, mean=x.mean(1, keepdims=True), correction=1); x.min(0, initial=1, where=x > 0)
     x.any(); x.all(0); x.argmax(-1, keepdims=True); np.count_nonzero(x, axis=0); np.nansum(x, 0); np.nanmean(x, 0)
     np.nanmax(x, 1); np.nanstd(x, 0, ddof=1); np.nanargmin(x, 1); np.average(x, 1, [1, 2, 3, 4]); np.linalg.norm(x)

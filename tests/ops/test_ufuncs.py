@@ -139,7 +139,7 @@ def test_a_run_time_size_is_a_python_integer():
     def function(x):
         n = x.shape[0]
         scaled = x / n, x * (1 / np.sqrt(n)), x * n**-0.5, x + 0.5 * n, x + n**2, x + 2**n, x * (np.float32(2) / n)
-        chosen = np.where(n > 2, x, 0), x * (n == 3), x * (np.int64(3) != n), np.arange(4) < n
+        chosen = np.where(n > 2, x, 0), x * (n == 3), x * math.ceil(n / 2), x * (np.int64(3) != n), np.arange(4) < n
         return *scaled, *chosen, np.ones(2) * n, x[: np.minimum(n, 2)], x.reshape(np.int64(1) * n, 1)
 
     for n in 1, 3:
@@ -151,7 +151,7 @@ def test_functions_that_are_not_ufuncs():
         chosen = np.where(x > 0, x, 0.5), np.where(i, 1, 0), np.select([x > 1, x < 0], [x, 2], 5), np.nan_to_num(x)
         clipped = x.clip(0, 1), np.clip(x, 2, 1), i.clip(max=300), np.clip(i, 0.5, None), np.clip(1, x, 2)
         rounded = x.round(), np.round(x, 2), np.round(i, -1), np.fix(x)
-        close = np.isclose(x, 1), np.isclose(x, x, equal_nan=True), np.isclose(i, 25.0001), np.allclose(x, x)
+        close = np.isclose(x, 1), np.isclose(x, x, equal_nan=True), np.isclose(i, 25.0001), np.array_equal(x, x, True)
         return (
             *chosen,
             *clipped,

@@ -49,10 +49,6 @@ def wide(dtype: Type) -> Type:
     return np.dtype(np.float32) if is_float(dtype) and dtype.itemsize < 4 else dtype
 
 
-def widened(x: Any) -> Any:
-    return in_type(x, wide(x.dtype))
-
-
 def in_type(x: Any, dtype: Type) -> Any:
     return x if x.dtype == dtype else x.astype(dtype)
 

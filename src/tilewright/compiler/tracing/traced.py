@@ -25,7 +25,7 @@ from tilewright.core.dims import (
     product,
 )
 from tilewright.core.dtypes import BOOL, S64
-from tilewright.core.errors import InvalidArgument
+from tilewright.core.errors import InvalidArgument, invalid
 from tilewright.core.locks import imported
 from tilewright.primitives.base.checks import Checker
 from tilewright.primitives.base.graph import Value

@@ -10,7 +10,7 @@ from tilewright.onnx.node import MS, Node, operator
 from tilewright.onnx.operators.attention import join_heads, softcap, split_heads, split_qkv
 from tilewright.onnx.operators.indexing import looked_up
 from tilewright.onnx.sizes import assume_equal, assume_natural
-from tilewright.onnx.values import widened
+from tilewright.ops.numpy.operands import widened
 from tilewright.ops.shapes import along, flattened
 
 

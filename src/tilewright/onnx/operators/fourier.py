@@ -6,9 +6,9 @@ import tilewright as tw
 from tilewright.core.dims import Dim, maximum
 from tilewright.core.errors import invalid
 from tilewright.onnx.node import Node, operator, read_axis
-from tilewright.onnx.values import widened
 from tilewright.ops.numpy import fourier
 from tilewright.ops.numpy.complex import Complex
+from tilewright.ops.numpy.operands import widened
 
 
 def _transformed(node: Node, x: Any, length: Dim, axis: int) -> Any:

@@ -12,7 +12,8 @@ from tilewright.onnx.node import MS, Node, operator, read_axis
 from tilewright.onnx.operators.indexing import looked_up
 from tilewright.onnx.operators.reductions import mean_of, rescaled_norm
 from tilewright.onnx.reading import element_type
-from tilewright.onnx.values import in_type, wide, widened
+from tilewright.onnx.values import in_type, wide
+from tilewright.ops.numpy.operands import widened
 from tilewright.ops.shapes import flattened, reshaped
 
 

@@ -14,7 +14,8 @@ from tilewright.onnx.arguments import Type, carrier
 from tilewright.onnx.arithmetic import FLOAT64, converted, fitted, ordered, real, wrapped
 from tilewright.onnx.node import MS, OPERATORS, Node, operator
 from tilewright.onnx.reading import element_type
-from tilewright.onnx.values import INT64, Tensor, in_type, is_float, limits, wide, widened
+from tilewright.onnx.values import INT64, Tensor, in_type, is_float, limits, wide
+from tilewright.ops.numpy.operands import widened
 
 _ELTWISE = """
     Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Exp Expm1 Floor HardSwish Log Log1p Mish Relu Round Sigmoid Sin

@@ -12,7 +12,8 @@ from tilewright.core.dtypes import S64, DType
 from tilewright.onnx.arguments import Type
 from tilewright.onnx.arithmetic import FLOAT64, fitted, integer_mean, ordered, real, saturated
 from tilewright.onnx.node import Node, operator, read_axis
-from tilewright.onnx.values import INT64, Tensor, in_type, is_float, limits, wide, widened
+from tilewright.onnx.values import INT64, Tensor, in_type, is_float, limits, wide
+from tilewright.ops.numpy.operands import widened
 from tilewright.ops.numpy.reductions import log_sum_exp, reduced
 from tilewright.ops.shapes import flattened, indexed
 from tilewright.primitives.reductions.reduce import ReduceOp

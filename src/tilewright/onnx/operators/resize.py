@@ -15,7 +15,8 @@ from tilewright.core.errors import invalid
 from tilewright.onnx.arithmetic import FLOAT64, real, saturated
 from tilewright.onnx.node import Node, operator, read_axis
 from tilewright.onnx.sizes import assume_natural
-from tilewright.onnx.values import INT64, Tensor, in_type, is_float, wide, widened
+from tilewright.onnx.values import INT64, Tensor, in_type, is_float, wide
+from tilewright.ops.numpy.operands import widened
 from tilewright.ops.shapes import along, raveled
 
 MAX_TABLE = 1 << 24  # of positions along an axis

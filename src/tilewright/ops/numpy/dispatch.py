@@ -37,7 +37,7 @@ def call(original: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
     for keyword in [] if inspect.Parameter.VAR_KEYWORD in kinds else sorted(kwargs.keys() - own.keys()):
         given, default = kwargs.pop(keyword), numpys[keyword].default if keyword in numpys else None
         if given is not default and not (type(given) is type(default) and given == default):
-            raise Unsupported(f"compile: {name}: {keyword} is not supported for traced values")
+            raise _unsupported(name, keyword)
     result = composite(*args, **kwargs)
     if out is None:
         return result
@@ -73,8 +73,9 @@ def _pointwise(
     **others: Any,
 ) -> Any:
     composite = _composite(ufunc, name)
-    if others:
-        raise Unsupported(f"compile: {name}: {min(others)} is not supported for traced values")
+    for keyword, given in others.items():
+        if (keyword, given) not in (("order", "K"), ("subok", True)):
+            raise _unsupported(name, keyword)
     size = None if dtype is not None else size_from(arithmetic.ALGORITHMS.get(ufunc, ""), inputs)
     if dtype is not None or casting != "same_kind":
         inputs = tuple(map(cast, inputs, loop_types(ufunc, inputs, dtype, casting)))
@@ -99,6 +100,10 @@ def _composite(original: Any, name: str) -> Callable[..., Any]:
     if active.get() is None:
         raise leaked(name)
     return COVERED[original]
+
+
+def _unsupported(name: str, keyword: str) -> Unsupported:
+    return Unsupported(f"compile: {name}: {keyword} is not supported for traced values")
 
 
 @functools.cache

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from tilewright.compiler.tracing import arithmetic
-from tilewright.core.dims import is_integer
+from tilewright.core.dims import is_integer, is_static
 from tilewright.core.dtypes import BOOL, F64
 from tilewright.core.errors import InvalidArgument, invalid
 from tilewright.kernels.conversion import LARGEST
@@ -23,6 +23,7 @@ from tilewright.ops.numpy.operands import (
     widened,
 )
 from tilewright.ops.numpy.registry import implements
+from tilewright.primitives.base.checks import Checker
 from tilewright.primitives.elementwise.eltwise import Select
 
 
@@ -95,6 +96,10 @@ def _imag(val: Any) -> Any:
     return np.zeros_like(val)
 
 
+implements(np.isrealobj)(lambda x: True)
+implements(np.iscomplexobj)(lambda x: False)
+
+
 @implements(np.isposinf)
 def _isposinf(x: Any) -> Any:
     return widened(x) == math.inf
@@ -129,6 +134,16 @@ def _isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool
 @implements(np.allclose)
 def _allclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Any:
     return np.all(_isclose(a, b, rtol, atol, equal_nan))
+
+
+@implements(np.array_equal)
+def _array_equal(a1: Any, a2: Any, equal_nan: bool = False) -> Any:
+    """Run-time sizes that differ stop the call."""
+    x, y = array(a1, "array_equal"), array(a2, "array_equal")
+    if x.ndim != y.ndim or any(is_static(m, n) and m != n for m, n in zip(x.shape, y.shape)):
+        return False
+    Checker("array_equal", x._trace.graph.requirements).shape("a2", y.shape, x.shape, f"shape {x.shape}")
+    return np.all((x == y) | np.isnan(x) & np.isnan(y) if equal_nan else x == y)
 
 
 @implements(np.sinc)

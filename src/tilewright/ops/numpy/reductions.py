@@ -24,7 +24,7 @@ def reduced(x: Any, algorithm: str, axis: Any, keepdims: Any, dtype: DType | Non
 
 def masked(x: Any, where: Any, identity: Any) -> Any:
     """With `identity` for the elements that `where` leaves out."""
-    return x if where is True else np.where(np.broadcast_to(where, x.shape), x, cast(identity, type_of(x)))
+    return x if where is True else np.where(np.broadcast_to(array(where), x.shape), x, cast(identity, type_of(x)))
 
 
 def _total(

@@ -27,7 +27,7 @@ def _real(a: Any, dtype: Any, name: str) -> Any:
 def _count(x: Any, axis: Any, keepdims: Any, where: Any) -> Any:
     if where is True:
         return product(x.shape[each] for each in axes_of(axis, x.ndim, "mean"))
-    return cast(np.count_nonzero(np.broadcast_to(where, x.shape), axis, keepdims=keepdims), x.dtype)
+    return cast(np.count_nonzero(np.broadcast_to(array(where), x.shape), axis, keepdims=keepdims), x.dtype)
 
 
 @implements(np.mean)
@@ -75,7 +75,7 @@ for _name in "var", "std", "nanvar", "nanstd":
 
 
 def _numbers(x: Any, where: Any) -> Any:
-    return ~np.isnan(x) if where is True else ~np.isnan(x) & where
+    return ~np.isnan(x) if where is True else ~np.isnan(x) & array(where)
 
 
 @implements(np.nanmean)
