@@ -164,6 +164,11 @@ def test_a_loop_runs_on_threads_and_in_several_callers_at_once():
         list(pool.map(lambda turns: agrees(program, function, x, np.array(turns)), range(24)))
 
 
+def test_a_branch_gives_low_precision():
+    program = tw.compile(lambda x, flag: tw.cond(flag, np.negative, np.square, x), tw.Desc((2,), "f16"), True)
+    assert [program(np.float16([2, 3]), flag).tolist() for flag in (True, False)] == [[-2, -3], [4, 9]]
+
+
 def test_passes_reach_into_a_loop():
     def turn(state):
         i, q = state

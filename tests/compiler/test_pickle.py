@@ -109,18 +109,11 @@ def test_a_reader_of_format_1_refuses_what_it_would_misread(monkeypatch):
         pickle.loads(data)
 
 
-def test_a_new_process_knows_every_tag_without_a_front_end():
-    script = """
-import importlib, pkgutil
-from tilewright import primitives
-from tilewright.compiler import saved
-
-known = saved._tags()
-for module in pkgutil.walk_packages(primitives.__path__, "tilewright.primitives."):
-    importlib.import_module(module.name)
-assert not saved._tags().keys() - known.keys()
-"""
-    subprocess.run([sys.executable, "-c", script], check=True)
+def test_a_new_process_opens_what_only_composites_record():
+    program = tw.compile(lambda x: np.searchsorted(x, np.diagonal(x[:, None] * x)), f32(3))
+    script = "import pickle, sys, numpy; print(pickle.load(sys.stdin.buffer)(numpy.float32([1, 2, 5])))"
+    done = subprocess.run([sys.executable, "-c", script], input=pickle.dumps(program), capture_output=True, check=True)
+    assert done.stdout == b"[0 2 3]\n"
 
 
 def test_a_desc_that_2deda62_pickled_opens():

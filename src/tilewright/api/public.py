@@ -45,4 +45,3 @@ from tilewright.api.random import random_normal, random_uniform
 from tilewright.api.recurrent import rnn
 from tilewright.api.suppression import non_max_suppression
 from tilewright.primitives.base.dropout import Dropout
-from tilewright.primitives.fourier.transform import Fourier

@@ -23,10 +23,13 @@ from tilewright.kernels.view import View
 from tilewright.primitives.base.graph import Graph, Node, Requirement, Value, gaps, needed, stored
 from tilewright.primitives.base.lowering import Lowering
 from tilewright.primitives.control import sizes
+from tilewright.primitives.control.marks import Empty
 from tilewright.primitives.elementwise.eltwise import Binary
 from tilewright.primitives.elementwise.quantize import Quantize
 from tilewright.primitives.elementwise.reorder import Reorder
 from tilewright.primitives.movement.views import Aliases
+
+_EXACT = Reorder, Quantize, Empty  # their results hold what was asked for
 
 
 @dataclass
@@ -153,7 +156,7 @@ def _roundings(graph: Graph, views: dict[Value, View], aliases: Aliases) -> dict
             continue
         if isinstance(operation, Reorder) and isinstance(operation.src, Value):  # a cast, though it only copies bits
             loose.discard(aliases.base(operation.src))
-        elif not isinstance(operation, Reorder | Quantize) and operation.dst_scale is None and operation.seed is None:
+        elif not isinstance(operation, _EXACT) and operation.dst_scale is None and operation.seed is None:
             loose |= {result} if operation.result_type() is result.dtype else set()
     return {views[value].buffer: value.dtype for value in loose}
 

@@ -34,7 +34,7 @@ class Compiler:
             shapes[each.name] = [_size(f"{each.name}[{axis}]" if n is None else n) for axis, n in enumerate(each.shape)]
         is_symbolic = any(isinstance(size, str) for shape in shapes.values() for size in shape)
         with contextlib.suppress(Undetermined, *[tw.InvalidArgument] * is_symbolic):  # `run` reports what is wrong
-            return self._compiled(shapes, {})
+            return self._compiled(shapes, {}, measures=True)
         return None
 
     def for_feeds(self, arrays: dict[str, Array]) -> Compiled:
@@ -54,13 +54,15 @@ class Compiler:
                 return compiled
 
     @fewer_full_collections()
-    def _compiled(self, shapes: Mapping[str, Sequence[Any]], fixed: Mapping[str, Array]) -> Compiled:
+    def _compiled(
+        self, shapes: Mapping[str, Sequence[Any]], fixed: Mapping[str, Array], measures: bool = False
+    ) -> Compiled:
         dtypes: dict[str, Any] = {name: each.dtype for name, each in self.inputs.items()}
         types: list[Type] = []
 
         def function(*inputs: Any) -> tuple[Any, ...]:
             given = {name: Tensor(data, dtypes[name]) for name, data in (*zip(shapes, inputs), *fixed.items())}
-            results = translation.translate(self.file, given)
+            results = translation.translate(self.file, given, measures)
             types.extend(x.dtype if out.dtype is None else out.dtype for x, out in zip(results, self.file.outputs))
             return tuple(tw.reorder(x, tw.Desc(x.shape, x.dtype)) for x in map(values.traced, results))
 

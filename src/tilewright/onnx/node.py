@@ -24,6 +24,9 @@ class EnclosingScope(Protocol):
 
     def known(self, tensor: Tensor) -> Array: ...
 
+    def size(self, count: Any) -> Any:
+        """A traced integer as a slice's bound: its value, unless that depends on the inputs and the scope measures."""
+
     def run(self, body: Body, inputs: Sequence[Tensor | None]) -> list[Tensor]:
         """Translates a graph that an attribute holds."""
 

@@ -1,6 +1,7 @@
 """Walking a graph, and handing each node to its operator."""
 
 import collections
+import contextlib
 from collections.abc import Callable, Hashable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -15,6 +16,8 @@ from tilewright.onnx.node import Node
 from tilewright.onnx.operators import OPERATORS
 from tilewright.onnx.reading import Body, File, Reference, Step
 from tilewright.onnx.values import Tensor
+from tilewright.ops.tracing import current_trace
+from tilewright.primitives.control.sizes import measured
 
 
 def check_supported(file: File) -> None:
@@ -60,9 +63,9 @@ def _check_depth(depth: int) -> None:
 
 
 @fewer_full_collections()
-def translate(file: File, inputs: Mapping[str, Tensor]) -> list[Tensor]:
+def translate(file: File, inputs: Mapping[str, Tensor], measures: bool = False) -> list[Tensor]:
     """Inside a trace."""
-    scope = Scope(file, {}, schemas.opset_of(file.body))
+    scope = Scope(file, {}, schemas.opset_of(file.body), measures=measures)
     # A program may share its constants, so those that were fed must no longer be the caller's.
     own = {name: x._replace(data=x.data.copy("K")) for name, x in inputs.items() if isinstance(x.data, np.ndarray)}
     results = scope.run(file.body, [own.get(name) or inputs.get(name) for name in file.body.inputs])
@@ -79,6 +82,7 @@ class Scope:
     opset: int
     caller: Node | None = None  # of the function that this is in
     depth: int = 0
+    measures: bool = False  # whether sizes may depend on the data
     _cache: dict[Hashable, tuple[Tensor, Any]] = field(default_factory=dict)
     _spent: list[int] = field(default_factory=lambda: [0])  # which inner scopes share
 
@@ -92,6 +96,11 @@ class Scope:
 
     def known(self, tensor: Tensor) -> Any:
         return self._cached(values.known, tensor)
+
+    def size(self, count: Any) -> Any:
+        with contextlib.suppress(*[values.Undetermined] * self.measures):
+            return int(self.known(Tensor(count, values.INT64)))
+        return count
 
     def _cached(self, make: Callable[[Tensor], Any], tensor: Tensor) -> Any:
         if (key := (make, id(tensor.data), tensor.dtype)) not in self._cache:
@@ -119,6 +128,8 @@ class Scope:
             if any(step.outputs[len(results) :]):
                 raise tw.Unsupported(f"output {len(results)} is not supported")
         except (ValueError, TypeError, LookupError, ArithmeticError, AttributeError, tw.Unsupported) as error:
+            if self.measures and measured(current_trace().graph.nodes):  # it may do with numbers for those sizes
+                raise values.Undetermined([]) from error
             if self.depth > 1 and isinstance(error, tw.Error) and str(error).startswith("node"):
                 raise
             kind = tw.Unsupported if isinstance(error, tw.Unsupported) else tw.InvalidArgument

@@ -79,6 +79,7 @@ def result_of(op: Operation, read: Operands) -> Array:
     value, *extras = computed if isinstance(computed, tuple) else (computed,)
     read.arrays |= {own: to_stored(extra, own.dtype) for own, extra in zip(read.node.extras, extras, strict=True)}
     value = np.broadcast_to(value, read.shape)
+    value = value.copy() if 0 in value.strides else value  # or else astype would lay it out column-major
     if op.dropout is not None:
         value, keeps = dropped(value, op.dropout, read)
     for step in op.post:

@@ -86,10 +86,8 @@ def test_shapes_that_depend_on_floats_or_on_data():
     ]
     for outputs in "y", "z":
         built = model(nodes, {"x": ("f4", ["n"])}, outputs=outputs)
-        assert (
-            assert_like_the_runtime(built, *({"x": integers(n, seed=s)} for n, s in ((9, 0), (16, 0), (16, 1)))).program
-            is None
-        )
+        loaded = assert_like_the_runtime(built, *({"x": integers(n, seed=s)} for n, s in ((9, 0), (16, 0), (16, 1))))
+        assert (loaded.program is None) == (outputs == "y")
 
 
 @further

@@ -3,6 +3,7 @@
 import sys
 from pathlib import Path
 
+import tilewright.cpu.executable  # noqa: F401  and with it every generator
 from tilewright.cpu.codegen.jit import Code
 from tilewright.engine import disk_cache
 

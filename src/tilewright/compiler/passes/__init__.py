@@ -15,6 +15,7 @@ from tilewright.compiler.passes.graph.padding import absorb_padding
 from tilewright.compiler.passes.graph.post_ops import make_post_ops
 from tilewright.compiler.passes.graph.quantized import keep_quantized
 from tilewright.compiler.passes.graph.renaming import rename_updates
+from tilewright.compiler.passes.graph.spectra import fuse_spectra
 from tilewright.compiler.passes.kernel.bands import band_chains
 from tilewright.compiler.passes.kernel.common import share_common
 from tilewright.compiler.passes.kernel.epilogue import fuse_epilogues
@@ -35,6 +36,7 @@ GRAPH_PASSES = [  # nodes that one leaves unread are never lowered
     recognise_attention,
     recognise_gelu,
     absorb_padding,
+    fuse_spectra,
     keep_quantized,
     fold_batch_norms,
     make_post_ops,

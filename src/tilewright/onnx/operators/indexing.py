@@ -140,7 +140,7 @@ def _top(node: Node) -> tuple[Any, Tensor]:
 def _true_positions(node: Node, condition: Any) -> Any:
     """In row-major order."""
     padded, count = submit(Compaction(flattened(condition)), {})
-    return padded[: int(node.scope.known(Tensor(count, INT64)))]
+    return padded[: node.scope.size(count)]
 
 
 @operator("NonZero")
