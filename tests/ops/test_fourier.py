@@ -85,6 +85,7 @@ def test_a_window_and_the_magnitude_join_the_transform():
     x, window = normal(300), normal(40)
     program = tw.compile(spectrogram, x, window)
     np.testing.assert_allclose(program(x, window), spectrogram(x, window), atol=1e-5)
+    assert len(program.kernels) == 1
 
 
 def test_a_window_is_read_where_the_function_reads_it():
