@@ -19,7 +19,7 @@ from tilewright.ops.tracing import current_trace, guarded
 from tilewright.primitives.base.checks import Checker
 
 MOST_BINS = 1 << 20  # that `bincount` plans memory for, unless it has more values than that
-_AT = {np.add: "add", np.subtract: "sub", np.multiply: "mul", np.maximum: "max", np.minimum: "min"}
+_AT: dict[Any, str] = {np.add: "add", np.subtract: "sub", np.multiply: "mul", np.maximum: "max", np.minimum: "min"}
 
 
 def _ask(name: str) -> Checker:
@@ -38,7 +38,7 @@ def _numbers(indices: Any, name: str) -> Any:
     return cast(indices, S64) if type_of(indices) is BOOL else indices
 
 
-def _moved_inside(indices: Any, extent: Dim, mode: Any, name: str) -> Any:
+def _moved_inside(indices: Any, extent: Any, mode: Any, name: str) -> Any:
     indices = _numbers(indices, name)
     if _ask(name).choice("mode", mode, ("raise", "wrap", "clip")) == "raise":
         return indices
@@ -178,7 +178,7 @@ def bincount(x: Any, weights: Any = None, minlength: Any = 0) -> Any:
         raise ask.error("x", "a vector", x.shape)
     if weights is not None:
         ask.shape("weights", (weights := cast(weights, F64)).shape, x.shape, f"the shape of x, {x.shape}")
-    most = length if length != 0 else maximum(x.size, MOST_BINS)
+    most: Any = length if length != 0 else maximum(x.size, MOST_BINS)
     message = f"bincount: x: expected each from 0 to n - 1, where n = {most} unless minlength says otherwise"
     x = guarded(x, (x < 0) | (x >= most), message)
     zeros = np.broadcast_to(array(0 if weights is None else 0.0), (most,))

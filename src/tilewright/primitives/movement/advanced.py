@@ -129,7 +129,7 @@ class IndexPut(Index):
 
 
 @dataclass(eq=False)
-class ViewAt(Index, ViewOperation):
+class ViewAt(Index, ViewOperation):  # type: ignore[misc]  # it has more operands than other views
     """`x[i]` for traced scalars, which is a view in NumPy. A pass makes it a copy that keeps in step with `src`."""
 
     name = "view_at"

@@ -23,13 +23,13 @@ _GOLDEN = 0x9E3779B97F4A7C15 - (1 << 64)  # for Fibonacci hashing
 Combine = Callable[[Expr, Expr], Expr]  # from an element and its update to its new value
 
 
-def _replace(_: Expr, update: Expr) -> Expr:
+def _overwrite(_: Expr, update: Expr) -> Expr:
     return update
 
 
 def combining(algorithm: str, real: DType) -> Combine:
     """For "set", or one of the binary algorithms."""
-    return _replace if algorithm == "set" else lambda old, update: pointwise.binary(old, update, algorithm, real)
+    return _overwrite if algorithm == "set" else lambda old, update: pointwise.binary(old, update, algorithm, real)
 
 
 class Selection(NamedTuple):
@@ -43,7 +43,7 @@ class Selection(NamedTuple):
         return reindex([formula], self.at)[0]
 
     def write(
-        self, plan: Lowering, dst: View, updates: Expr, combine: Combine = _replace, start: Expr | None = None
+        self, plan: Lowering, dst: View, updates: Expr, combine: Combine = _overwrite, start: Expr | None = None
     ) -> None:
         """With `start`, that is first copied to `dst`, unless it is what `dst` holds."""
         at = [self._apart(plan, dst, position) if isinstance(position, Expr) else position for position in self.at]
@@ -77,7 +77,8 @@ def _add_serial(plan: Lowering, points: Map, has_columns: bool) -> None:
     shares = maximum(minimum(product(counts) * row // LEAST_SHARE, most), 1) if is_shared else 1
     steps = Steps((*kept, shares), ceil_div(product(counts) * row, shares))
     with ExitStack() as blocks:
-        at = [*map(loop, range(last + 1)), *(blocks.enter_context(steps.loop(count)) for count in counts)]
+        at: list[Affine | Expr] = [*map(loop, range(last + 1))]
+        at += [blocks.enter_context(steps.loop(count)) for count in counts]
         if shares != 1:
             hashed = reindex([store.place.further], at)[0] * _GOLDEN >> 32 & 0xFFFF
             blocks.enter_context(steps.when((hashed * size(shares) >> 16).eq(index(last + 1))))
