@@ -4,11 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.api.operations import binary, gather
+from tilewright.api.operations import gather
 from tilewright.api.submit import submit
 from tilewright.core.errors import invalid
 from tilewright.ops.numpy.operands import array, axis_of
 from tilewright.ops.numpy.registry import implements
+from tilewright.ops.numpy.taking import unraveled
 from tilewright.ops.shapes import flattened
 from tilewright.primitives.serial.compaction import Compaction
 
@@ -25,10 +26,7 @@ def nonzero(a: Any) -> tuple[Any, ...]:
     a = array(a)
     if not a.ndim:
         raise invalid("nonzero: a", "an array with at least one axis", a.shape)
-    rest, inner = true_positions(a), list[Any]()
-    for extent in a.shape[:0:-1]:
-        rest, inner = binary(rest, extent, "trunc_div"), [binary(rest, extent, "fmod"), *inner]
-    return rest, *inner
+    return unraveled(true_positions(a), a.shape)
 
 
 @implements(np.argwhere)
