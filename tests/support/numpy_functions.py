@@ -72,7 +72,7 @@ class Function:
 
     def add(self, form):
         """Says whether it found operands that NumPy accepts in every call."""
-        for _ in range(20):
+        for _ in range(50):
             with contextlib.suppress(ArithmeticError, AttributeError, LookupError, TypeError, ValueError):
                 text = form.format_map(Blanks(self))
                 names = self._append(text)

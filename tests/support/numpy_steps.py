@@ -28,7 +28,7 @@ APPROXIMATE = _each(
     sin cos tan sinh cosh tanh arcsin arccos arctan arctan2 arcsinh arccosh arctanh exp exp2 expm1 log log2 log10 log1p
     logaddexp logaddexp2 cbrt hypot power float_power deg2rad rad2deg radians degrees sinc polyval linspace interp **
     mean nanmean average var nanvar std nanstd prod nanprod cumprod nancumprod cumulative_prod multiply
-    norm vector_norm matrix_norm fft
+    norm vector_norm matrix_norm cov corrcoef fft
     """,
     "NAME",
 )
@@ -150,6 +150,11 @@ SHAPES = [
     *_each("eye identity tri arange", "np.NAME({x}.shape[{axis}], like={x})"),
     *_lines("""
 np.concatenate([{x}, {y}], None)
+np.block([[{x}, {alike}], [{alike}, {x}]])
+np.insert({x}, {small}, 1, {axis_or_none})
+np.delete({x}, {small}, {axis_or_none})
+np.gradient({x}, 0.5, axis={axis})
+np.trapezoid({x}, dx=2, axis={axis})
 np.append({x}, {alike}, {axis_or_none})
 np.unstack(np.stack([{x}, {alike}], {axis}), axis={axis})
 np.pad({x}, {widths}, {mode})
@@ -187,6 +192,9 @@ PRODUCTS = [
     *_each("trace linalg.trace", "np.NAME({x}, offset={small})"),
     *_lines("""
 {x} @ {alike}.mT.astype({x}.dtype)
+np.linalg.multi_dot([{x}, {alike}.T, {x}])
+np.cov({x})
+np.corrcoef({x}, rowvar={flag})
 np.matvec({x}, {alike}.sum(-2))
 np.vecmat({alike}.sum(-1), {x})
 np.einsum("...i,...i->...", {x}, {alike})
@@ -198,6 +206,10 @@ np.einsum("...i,j->j...", {x}, {vector})
 FOURIER = [
     *_each("rfft fft ifft", "abs(np.fft.NAME({finite}, axis={axis}))", "np.fft.NAME({finite}, {length}, {axis}).imag"),
     *_each("fftshift ifftshift", "np.fft.NAME({x}, {axis_or_none})"),
+    *_each("fft2 ifft2 rfft2 fftn ifftn rfftn", "np.fft.NAME({finite}).real"),
+    *_each("irfft2 irfftn", "np.fft.NAME({finite}, (4, 4), (0, 1))"),
+    "np.fft.irfft({finite}, 4)",
+    "np.angle(np.fft.rfft({finite}, 2) + 1j)",
     "np.fft.rfft({finite}, axis={axis}).real",
     "np.fft.irfft(np.fft.rfft({finite}, {length}) * 2, {length})",
 ]
