@@ -214,6 +214,18 @@ def test_run_time_dimensions_and_writes_in_place(torch, whole):
         assert torch.equal(program(cache, x[start:stop], start), x[:stop].sum(0))
 
 
+def test_direct_calls_that_order_and_draw(torch, whole):
+    x, seed = whole(300, 4, dtype=torch.bfloat16), torch.tensor(7, device="cuda")
+    for function in (
+        lambda x, _: tw.top_k(x, 20, 0)[1],
+        lambda x, _: tw.non_max_suppression(x, x[:, 0], 0.4, score_threshold=-2),
+        lambda x, _: tw.vjp(lambda x: tw.cond(x[0, 0] > 9, lambda: x, lambda: np.sort(x, 0)), x)[1](x)[0],
+        lambda _, seed: tw.random_uniform((50, 3), seed),
+    ):
+        got = function(x, seed)
+        assert got.is_cuda and torch.equal(got.cpu(), function(x.cpu(), seed.cpu()))
+
+
 def test_out_may_overlap_an_input_or_be_unaligned(torch, whole):
     flat = whole(1001)
     expected = flat[:-1].relu()
