@@ -57,7 +57,7 @@ def new_arrays(x, v, w, t):
         *(np.zeros_like(x), np.ones_like(x, bool, shape=(n, 2)), np.full_like(x, 2.5), np.full_like(x, w[:, 0])),
         *(np.zeros((2, 3), like=x), np.ones(x.shape, np.int32, like=x), np.full(n, 7, like=x), x.T.copy()),
         *(np.arange(n, like=x), np.arange(n, -1, -2, np.float32, like=x), np.arange(0.0, n, like=x)),
-        *(np.eye(3, n, 1, like=x), np.tri(n, like=x), np.array([[w[0, 0], 1], [0, w[1, 1]]], like=x)),
+        *(np.eye(3, n, 1, like=x), np.tri(3, k=-1, like=x), np.array([[w[0, 0], 1], [0, w[1, 1]]], like=x)),
         *(np.tril(x), np.triu(t, n - 2), np.tril(v, -1), np.diag(v, -2), np.linspace(w[0], w[1], n)),
     ]
 
