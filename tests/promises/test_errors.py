@@ -244,7 +244,7 @@ def test_two_arrays_that_are_written_must_not_overlap():
     [
         ("compile: Traced", lambda x: x if x[0, 0] > 0 else -x),
         ("compile: Traced", np.asarray),
-        ("compile: n is known only at run time", lambda x: x if x.shape[0] > 1 else -x),
+        ("compile: Traced", lambda x: x if x.shape[0] > 1 else -x),
         ("compile: n is known only at run time", list),
         ("compile: result[1]", lambda x: (x, "done")),
         ("compile: inputs", lambda x, y: x + y),
@@ -255,7 +255,7 @@ def test_two_arrays_that_are_written_must_not_overlap():
         ("reshape: shape", lambda x: x.reshape(-1, -1)),
         ("transpose: axes", lambda x: x.transpose(0, 0)),
         ("slice: index", lambda x: x[:, 5]),
-        ("&, |, ^ and ~: operand", lambda x: ~x),
+        ("&, |, ^, ~, << and >>: operands", lambda x: ~x),
         ("eltwise: out", lambda x: tw.relu(x, out=A)),
         ("eltwise: out", lambda x: tw.relu(x[0], out=np.broadcast_to(x[1], (5,)))),
     ],

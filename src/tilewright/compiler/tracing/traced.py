@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -170,8 +170,7 @@ class Traced(Methods, Handle):
         """Returns the same elements in `shape`, as NumPy does. The result cannot be written."""
         is_packed = len(shape) == 1 and (isinstance(shape[0], Sequence) or getattr(shape[0], "ndim", 0) == 1)
         sizes = tuple(map(self._trace.bound, shape[0] if is_packed else shape))
-        result: Any = np.reshape(self, sizes, **keywords) if keywords else self._record(Reshape, self, sizes)
-        return result
+        return cast(Traced, np.reshape(self, sizes, **keywords)) if keywords else self._record(Reshape, self, sizes)
 
     def astype(self, dtype: object, *, copy: bool = True) -> "Traced":
         """Returns the values converted to `dtype` as NumPy does: floats truncate and integers wrap."""
@@ -227,7 +226,7 @@ class Traced(Methods, Handle):
     __floor__, __ceil__, __trunc__ = map(_whole, ("floor", "ceil", "trunc"))
 
     def __round__(self, ndigits: int | None = None) -> Any:
-        return _whole("round")(self) if ndigits is None else np.round(self, ndigits)  # type: ignore[call-overload]
+        return _whole("round")(self) if ndigits is None else np.round(self, ndigits)
 
     def __divmod__(self, other: Any) -> tuple[Any, Any]:
         return self // other, self % other
@@ -271,8 +270,8 @@ class Traced(Methods, Handle):
         return map(self.__getitem__, range(len(self)))
 
     def _undecided(self, advice: str = "use np.where, tw.cond or tw.while_loop") -> Any:
-        what = "a number is known only at run time" if self._value.is_weak else f"{self} has no data yet"
-        raise InvalidArgument(f"compile: {what}, so Python cannot branch on it or read it; {advice}")
+        problem = f"{self} is known only at run time, so Python cannot branch on it or read it"
+        raise InvalidArgument(f"compile: {problem}; {advice}")
 
     __bool__ = _undecided
 
@@ -283,11 +282,11 @@ class Traced(Methods, Handle):
 
     def __index__(self) -> Any:
         if not is_user_asking():
-            raise TypeError(f"{self} has no data yet")
+            raise TypeError(f"{self} is known only at run time")
         return self._undecided(f"loop with tw.while_loop; {FOR_ARRAYS}")
 
     def __array__(self, *_: object, **__: object) -> Any:
-        return self._undecided("np.asarray and np.array need like=x, and array[x] is np.take(array, x, axis=0)")
+        return self._undecided("np.asarray and np.array need like=x, and array[x] is tw.gather(array, x)")
 
     def __repr__(self) -> str:
         return f"Traced({self.shape}, {self._value.dtype!r})"

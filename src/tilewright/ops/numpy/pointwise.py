@@ -117,8 +117,8 @@ def _nan_to_num(x: Any, copy: bool = True, nan: Any = 0.0, posinf: Any = None, n
         return x.astype(x.dtype, copy=copy)
     largest = LARGEST[type_of(x)]
     ends = largest if posinf is None else posinf, -largest if neginf is None else neginf
-    for test, value in zip((np.isnan, _isposinf, _isneginf), (nan, *ends)):
-        result = where(test(x), cast(value, x.dtype), result)
+    for is_special, value in zip((np.isnan(x), _isposinf(x), _isneginf(x)), (nan, *ends)):
+        result = where(is_special, cast(value, x.dtype), result)
     return result if copy else np.positive(result, out=x)
 
 
