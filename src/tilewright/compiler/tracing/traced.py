@@ -269,11 +269,13 @@ class Traced(Methods, Handle):
     def __iter__(self) -> Iterator["Traced"]:
         return map(self.__getitem__, range(len(self)))
 
-    def _undecided(self, advice: str = "use np.where, tw.cond or tw.while_loop") -> Any:
+    def _undecided(self, advice: str) -> Any:
         problem = f"{self} is known only at run time, so Python cannot branch on it or read it"
         raise InvalidArgument(f"compile: {problem}; {advice}")
 
-    __bool__ = _undecided
+    def __bool__(self) -> Any:
+        """`np.arange(n)` asks this of a number too."""
+        return self._undecided("use np.where, tw.cond or tw.while_loop" + f"; {FOR_ARRAYS}" * self._value.is_weak)
 
     def __float__(self) -> Any:
         return self._undecided(f"use NumPy's functions for those of math, and .astype for int and float; {FOR_ARRAYS}")
