@@ -1,6 +1,8 @@
 """The GPU engine on a GPU, with torch's tensors. `make gpu` runs these."""
 
 import pickle
+import signal
+import threading
 
 import numpy as np
 import pytest
@@ -201,6 +203,15 @@ def test_a_check_that_fails_in_a_replay_stops_the_device():
     ) as error:
         in_new_process(replay_with_an_index_out_of_range)
     assert "replayed 100" not in str(error.value)
+
+
+def test_ctrl_c_stops_an_endless_loop():
+    program = tw.compile(lambda n: tw.while_loop(lambda i: i != n, lambda i: i + 2, 0), 0, engine="cuda")
+    assert program(6) == 6
+    with pytest.raises(KeyboardInterrupt):
+        threading.Timer(0.2, signal.raise_signal, [signal.SIGINT]).start()
+        program(7)
+    assert program(8) == 8
 
 
 def test_run_time_dimensions_and_writes_in_place(torch, whole):

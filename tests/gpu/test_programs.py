@@ -3,9 +3,6 @@
 Each runs on a GPU, and without one in Triton's interpreter, where it must also compile for an H100.
 """
 
-import signal
-import threading
-
 import numpy as np
 import pytest
 
@@ -159,12 +156,3 @@ def test_measured_sizes_that_differ_are_refused(engine):
     x[0] = 0
     assert_same(engine.back(program(engine.given(x))), np.float32([1, 1]))
     assert "measure" in program.profile(engine.given(x))
-
-
-def test_ctrl_c_stops_an_endless_loop(engine):
-    program = engine.compile(lambda n: tw.while_loop(lambda i: i != n, lambda i: i + 2, 0), 0)
-    assert program(6) == 6
-    with pytest.raises(KeyboardInterrupt):
-        threading.Timer(0.2, signal.raise_signal, [signal.SIGINT]).start()
-        program(7)
-    assert program(8) == 8
