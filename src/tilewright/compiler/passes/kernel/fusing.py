@@ -36,7 +36,9 @@ def is_plain(kernel: Kernel) -> bool:
 
 
 def is_large(kernel: Kernel) -> bool:
-    return evaluate(product(kernel.sizes)) >= LARGE and not kernel.is_rare
+    """Or may be, at run time."""
+    points = product(kernel.sizes)
+    return (not isinstance(points, int) or points >= LARGE) and not kernel.is_rare
 
 
 def is_legal(kernel: Kernel) -> bool:

@@ -7,7 +7,7 @@ from tilewright.compiler.passes.kernel.flow import Flow
 from tilewright.compiler.passes.kernel.fusing import MAX_NODES, forwarded, is_contiguous, is_legal, is_reused, unit_axis
 from tilewright.compiler.passes.kernel.inverse import RowMajorMap, position, split_for
 from tilewright.core.dims import evaluate, product
-from tilewright.kernels.formula import Expr, Load, axes_of, nodes, nodes_of, rewrite
+from tilewright.kernels.formula import Buffer, Expr, Load, axes_of, nodes, nodes_of, rewrite
 from tilewright.kernels.plan import Kernel, Map, Reduce, stages
 
 FREE = 2  # operations that cost less than a load from memory
@@ -45,8 +45,6 @@ def _inline(flow: Flow, number: int, may_repeat: bool, is_generator: bool = Fals
     readers = [*flow.readers[buffer]]
     if buffer in flow.external or flow.producer(buffer) is None:
         return
-    if len(readers) > 1 and (buffer in flow.roundings or not _is_outer(flow, number)):
-        return
     if not all(_takes_formulas(flow.kernels[reader]) for reader in readers):
         return
     if not is_generator and any(map(flow.is_constant, readers)):  # small and common kernels are quicker to compile
@@ -54,14 +52,18 @@ def _inline(flow: Flow, number: int, may_repeat: bool, is_generator: bool = Fals
     work = sum(_WORK.get(node.op, 1) for node in nodes([value]))
     is_scalar = product(kernel.sizes) == 1 and not flow.is_constant(number)
     is_free = is_scalar or (work <= (CHEAP if is_generator else FREE) and _reads_no_more(flow, number))
-    if not is_free and (flow.is_constant(number) or len(readers) > 1):
+    if not is_free and flow.is_constant(number):
         return
+    if len(readers) > 1:
+        # The parts of a split reduction, for one, read it once between them.
+        is_once = sum(_visits(flow.kernels[reader], buffer) for reader in readers) <= evaluate(product(kernel.sizes))
+        if buffer in flow.roundings or not (is_once or (is_free and _is_outer(flow, number))):
+            return
     if (row_major := RowMajorMap.of(kernel, target)) is None:
         return
-    for reader in readers:  # with none, it only goes
-        if not flow.can_move(number, reader):
-            return
-        if (fused := _into(flow, row_major, flow.kernels[reader], is_free, may_repeat and work <= CHEAP)) is None:
+    found = [_into(flow, row_major, flow.kernels[n], is_free, may_repeat and work <= CHEAP) for n in readers]
+    for reader, fused in zip(readers, found):  # with none, it only goes
+        if fused is None or None in found or not flow.can_move(number, reader):
             return
         if not is_generator:  # those go forwards, so the reader's own turn is still to come
             fused = deferred(fused, lambda x: bool(x.terms or flow.writers[x.buffer]) or not x.is_regular)
@@ -88,13 +90,16 @@ def _reads_no_more(flow: Flow, number: int) -> bool:
     return sum(map(bits, flow.loads[number])) < 1.5 * bits(kernel.stores[0].place)
 
 
+def _visits(reader: Kernel, buffer: Buffer) -> int:
+    return evaluate(product(reader.sizes)) * sum(place.buffer is buffer for place in reader.loads())
+
+
 def _into(flow: Flow, row_major: RowMajorMap, reader: Kernel, is_free: bool, may_repeat: bool) -> Kernel | None:
     [(target, value)] = row_major.kernel.stores
     buffer, given = target.buffer, dict[Expr, Expr]()
     loads = reader.loads()
     places = [place for place in loads if place.buffer is buffer]
-    visits = evaluate(product(reader.sizes)) * len(places)
-    is_once = visits <= evaluate(product(row_major.kernel.sizes)) and not buffer.is_constant
+    is_once = _visits(reader, buffer) <= evaluate(product(row_major.kernel.sizes)) and not buffer.is_constant
     if not is_free and not (is_once and (may_repeat or _passes(reader, places[0]) == 1)):
         return None
     for place in places:

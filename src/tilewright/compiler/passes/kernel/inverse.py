@@ -96,7 +96,7 @@ def position(row_major: RowMajorMap, place: Load, sizes: Shape) -> Position | No
     for own, _, step in place.terms:
         axis, count, divisor = own, sizes[own], 1
         while count != 1:
-            digit = next((n for n, stride in enumerate(strides) if _is_multiple(step, stride)), None)
+            digit = next((n for n, stride in enumerate(strides) if _is_multiple(step, stride, n == 0)), None)
             if digit is None:
                 return None
             factor = step // strides[digit]
@@ -128,10 +128,10 @@ def split_for(kernel: Kernel, found: Position) -> Kernel | None:
     return None
 
 
-def _is_multiple(step: Dim, stride: Dim) -> bool:
+def _is_multiple(step: Dim, stride: Dim, any_sign: bool) -> bool:
     factor = step // stride
     signs = [factor] if isinstance(factor, int) else factor.terms.values()
-    return min(signs) > 0 and factor * stride == step
+    return (any_sign or min(signs) > 0) and factor * stride == step
 
 
 def _is_natural(dim: Dim) -> bool:
