@@ -147,7 +147,7 @@ SHAPES = [
     *_each("rot90 diagonal tril triu diag diagflat diff full_like", "np.NAME({x}, {small})"),
     *_each("asarray asanyarray array", "np.NAME({x}, {dtype}, like={x})"),
     *_each("zeros ones", "np.NAME((2, {small}), {dtype}, like={x})"),
-    *_each("eye identity tri arange", "np.NAME({x}.shape[{axis}], like={x})"),
+    *_each("eye identity arange", "np.NAME({x}.shape[{axis}], like={x})"),
     *_lines("""
 np.concatenate([{x}, {y}], None)
 np.block([[{x}, {alike}], [{alike}, {x}]])
@@ -155,6 +155,7 @@ np.insert({x}, {small}, 1, {axis_or_none})
 np.delete({x}, {small}, {axis_or_none})
 np.gradient({x}, 0.5, axis={axis})
 np.trapezoid({x}, dx=2, axis={axis})
+np.tri(3, {length}, like={x})
 np.append({x}, {alike}, {axis_or_none})
 np.unstack(np.stack([{x}, {alike}], {axis}), axis={axis})
 np.pad({x}, {widths}, {mode})
