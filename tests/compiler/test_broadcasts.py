@@ -24,13 +24,17 @@ def forces(x, y):
     return (offsets * (offsets**2).sum(-1, keepdims=True)).sum(1)
 
 
+def weighted(x, y):
+    return abs(x[:, None, 0] - y[:, 0]) @ y[:, 1]
+
+
 def two_readers(x, y):
     gaps = x[:, None, 0] - y[:, 0]
     return (gaps * gaps).sum(0).max() + np.maximum(gaps, 0).sum(1)
 
 
 @pytest.mark.parametrize(
-    "function, width", [(distances, 3), (distances, 20), (nearest, 2), (forces, 3), (two_readers, 2)]
+    "function, width", [(distances, 3), (distances, 20), (nearest, 2), (forces, 3), (weighted, 2), (two_readers, 2)]
 )
 def test_no_intermediate_value_has_an_element_for_each_pair(function, width):
     x, y = integers(150, width), integers(130, width)
@@ -67,3 +71,10 @@ def test_short_reductions_keep_nan_and_the_first_of_equal_values():
     results = tw.compile(lambda x: [tw.reduce(x, name, 1) for name in ("argmax", "min", "mul", "sum")], x)(x)
     for got, expected in zip(results, (x.argmax(1), x.min(1), x.prod(1), x.sum(1))):
         assert_same(got, expected)
+
+
+def test_a_formula_goes_into_each_part_of_a_split_reduction():
+    program = tw.compile(lambda x: abs(x[1:] - x[:-1]).sum(), f32("n"))
+    assert {kernel.name for kernel in program.kernels} == {"reduce"}
+    for x in map(integers, (0, 1, 100, 16385, 40_000)):
+        assert_same(program(x), abs(np.diff(x)).sum())
