@@ -6,6 +6,7 @@ import pytest
 import tilewright as tw
 from tests.support import assert_same, channels_last, f32, integers, refused
 
+PUBLIC = {name: getattr(tw, name) for name in tw.__all__}
 A, B, IMAGE, FILTERS = integers(4, 5), integers(5, 6), integers(1, 4, 5, 5), integers(6, 4, 3, 3)
 PRODUCT, CONVOLVED = (4, 6), (1, 6, 3, 3)
 
@@ -96,7 +97,7 @@ CALLS = [
 @pytest.mark.parametrize(("argument", "shape", "call"), CALLS, ids=[call for *_, call in CALLS])
 def test_a_wrong_argument_of_an_operation(argument, shape, call):
     def run(out):
-        return eval(f"{call[:-1]}, out=out)", vars(tw) | globals() | {"out": out})
+        return eval(f"{call[:-1]}, out=out)", PUBLIC | globals() | {"out": out})
 
     out = integers(*shape)
     with refused(f"{argument}: expected") as direct:
@@ -305,4 +306,4 @@ def test_a_traced_value_ends_with_its_trace():
 )
 def test_a_wrong_description(argument, call):
     with refused(f"{argument}: expected"):
-        eval(call, vars(tw) | globals())
+        eval(call, PUBLIC | globals())

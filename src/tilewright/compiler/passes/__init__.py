@@ -22,6 +22,7 @@ from tilewright.compiler.passes.kernel.epilogue import fuse_epilogues
 from tilewright.compiler.passes.kernel.flow import improved
 from tilewright.compiler.passes.kernel.folding import mark_constants
 from tilewright.compiler.passes.kernel.inline import inline, inline_generators, inline_into_passes
+from tilewright.compiler.passes.kernel.matvec import reduce_matvecs
 from tilewright.compiler.passes.kernel.pack import pack_operands
 from tilewright.compiler.passes.kernel.reuse import reuse_buffers
 from tilewright.compiler.passes.kernel.rows import fuse_rows
@@ -45,6 +46,7 @@ GRAPH_PASSES = [  # nodes that one leaves unread are never lowered
 ]
 KERNEL_PASSES = [
     share_common,
+    reduce_matvecs,
     unroll_short_axes,
     inline_generators,
     inline,
