@@ -225,7 +225,7 @@ def test_bad_arguments(message, function):
         ("like=x", lambda x: np.ones(x.shape[0])),
         ("like=x", lambda x: np.arange(x.shape[0])),
         ("like=x", np.asarray),
-        ("np.take", lambda x: np.ones(4)[x.argmax(1)]),
+        ("tw.gather", lambda x: np.ones(4)[x.argmax(1)]),
         ("mode", lambda x: np.pad(x, 1, "mean")),
         ("reflect_type", lambda x: np.pad(x, 1, "reflect", reflect_type="odd")),
     ],
