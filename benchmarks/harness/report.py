@@ -82,19 +82,20 @@ def balance(figures: Sequence[Figure]) -> list[Row]:
 
 def deployed(figures: Sequence[Figure]) -> list[Row]:
     """A column for each model, from those figures that `suites/deployed.py` has named."""
-    cells = {match.groups(): figure_row(f)["Measured"] for f in figures if (match := DEPLOYED.fullmatch(f.name))}
+    cells = _cells(DEPLOYED, figures)
     models, measures = (dict.fromkeys(key[part] for key in cells) for part in (0, 1))
     return [{"Cost": each, **{model: cells.get((model, each), "") for model in models}} for each in measures]
 
 
 def growth(figures: Sequence[Figure]) -> list[Row]:
     """A row for each problem, from those figures that `suites/programs.py` has named."""
-    rows: dict[str, Row] = {}
-    for figure in figures:
-        if match := GROWTH.fullmatch(figure.name):
-            problem, measure = match.groups()
-            rows.setdefault(problem, {"Problem": problem})[measure.capitalize()] = figure_row(figure)["Measured"]
-    return list(rows.values())
+    cells = _cells(GROWTH, figures)
+    problems, measures = (dict.fromkeys(key[part] for key in cells) for part in (0, 1))
+    return [{"Problem": p, **{each.capitalize(): cells.get((p, each), "") for each in measures}} for p in problems]
+
+
+def _cells(pattern: re.Pattern[str], figures: Sequence[Figure]) -> dict[tuple[str, ...], str]:
+    return {match.groups(): figure_row(f)["Measured"] for f in figures if (match := pattern.fullmatch(f.name))}
 
 
 def slowest(results: Sequence[Result]) -> list[Row]:

@@ -15,6 +15,7 @@ from benchmarks.problems.passes import Pass
 from benchmarks.problems.products import Problem
 from benchmarks.suites import attention, recurrent
 from tilewright.compiler.call.engines import BoundCall
+from tilewright.core.tree import leaves
 
 TEAMS = 16, 64
 
@@ -58,8 +59,9 @@ def _shares(problem: object) -> list[float]:
         tw.set_num_threads(team)
         side.call()
         results.add(side.result().tobytes())
-        *_, run = (run for run in side.call.func._runs.values() if isinstance(run, BoundCall) and run.threads == team)
-        work, longest = run.bound.cycles()
+        program, given = side.call.func, leaves((side.call.args, side.call.keywords)).values()
+        *_, run = (run for run in program._runs.values() if isinstance(run, BoundCall) and run.threads == team)
+        work, longest = run.bound.cycles(run.take(program._take([*given])))
         shares.append(work / team / longest)
     if len(results) > 1:
         raise WrongResult(f"{problem.name} has other bits on other numbers of threads")

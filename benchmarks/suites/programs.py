@@ -20,6 +20,7 @@ from benchmarks.problems import programs
 from benchmarks.problems.programs import Task
 from benchmarks.suites.models import OPSET, best_session
 from benchmarks.suites.races import Selection, limit_of_moving
+from tilewright.core.dims import is_static
 from tilewright.core.tree import leaves
 from tilewright.cpu.codegen import jit
 
@@ -101,42 +102,35 @@ def results(selection: Selection) -> Iterator[Result]:
         for task, title, against, make_rivals in RACED:
             if selection.wants(f"{task.name} race"):
                 operands = task.operands()
-                sides = [_ours(task, operands), *make_rivals(task, operands, threads)]
-                nbytes = sum(x.nbytes for x in (*operands, *_checked(task, sides)))
-                ours, *theirs = best_times(sides, selection.rounds)
-                fastest = min(zip(theirs, (side.name for side in sides[1:])))
-                yield Race(
-                    Group(title, threads, against), task.name, ours, *fastest, 0, limit_of_moving(threads, nbytes)
-                )
+                side, rivals = _ours(task, operands), make_rivals(task, operands, threads)
+                _check(task, [side, *rivals])
+                ours, *theirs = best_times([side, *rivals], selection.rounds)
+                fastest = min(zip(theirs, (rival.name for rival in rivals)))
+                yield Race(Group(title, threads, against), task.name, ours, *fastest, 0, _limit(side, threads))
     if selection.wants(f"{programs.WRITE.name} race"):
-        yield Figure(
-            f"Writing 8 rows into a cache of {programs.WRITE.size} MB",
-            *best_times([_writing(programs.WRITE)], selection.rounds),
-        )
+        [seconds] = best_times([_writing(programs.WRITE)], selection.rounds)
+        yield Figure(f"Writing 8 rows into a cache of {programs.WRITE.size} MB", seconds)
     if selection.wants(f"{programs.LOOP.name} race"):
         [seconds] = best_times([_looping(programs.LOOP)], selection.rounds)
         yield Figure("A turn of a loop with an empty body", seconds / programs.LOOP.size)
     makers = {entry.task: functools.partial(_raced, entry.rivals, threads) for entry in RACED}
     for task, make in (makers | {programs.WRITE: _writing, programs.LOOP: _looping}).items():
         if selection.wants(f"{task.name} growth"):
-            yield from _growth(task, make, selection.rounds)
+            yield from _growth(task, make, threads, selection.rounds)
 
 
-def _checked(task: Task, sides: Sequence[Side]) -> list[np.ndarray]:
-    """The first side's results, each of which all the sides agree on."""
-    found = [side.result() for side in sides]
-    for arrays in zip(*found, strict=True):
-        stored = [Side(side.name, lambda: None, np.float64(x).copy) for side, x in zip(sides, arrays)]  # indices too
+def _check(task: Task, sides: Sequence[Side]) -> None:
+    """Result by result, and in f64, so that an index may not be off by one."""
+    for arrays in zip(*(side.result() for side in sides), strict=True):
         try:
-            check(stored, task.tolerance)
+            check([Side(side.name, lambda: None, np.float64(x).copy) for side, x in zip(sides, arrays)], task.tolerance)
         except WrongResult as error:
             raise WrongResult(f"{task.name}: {error}") from None
-    return found[0]
 
 
 def _raced(make_rivals: Rivals, threads: int, task: Task) -> Side:
     side = _ours(task, operands := task.operands())
-    _checked(task, [side, make_rivals(task, operands, threads)[-1]])
+    _check(task, [side, make_rivals(task, operands, threads)[-1]])
     return side
 
 
@@ -156,13 +150,29 @@ def _looping(task: Task) -> Side:
     return side
 
 
-def _growth(task: Task, make: Callable[[Task], Side], rounds: int) -> Iterator[Figure]:
-    tasks = task, task.times(GROWTH)
-    small, large = best_times([*map(make, tasks)], rounds)
-    yield Figure(f"At {GROWTH} times the size, {task.name}: a call", large / small, "times")
-    declared = [[tw.Desc(x.shape, x.dtype) for x in each.operands()] for each in tasks]
+def _growth(task: Task, make: Callable[[Task], Side], threads: int, rounds: int) -> Iterator[Figure]:
+    """New memory for a large result costs page faults, and larger operands may leave the caches. Both are shown."""
+    tasks, name = (task, task.times(GROWTH)), f"At {GROWTH} times the size, {task.name}"
+    sides = [*map(make, tasks)]
+    declared = [[tw.Desc(x.shape, x.dtype) for x in side.call.args] for side in sides]
+    small, large, small_out, large_out = best_times([*sides, *map(_with_out, sides)], rounds)
+    yield Figure(f"{name}: a call", large / small, "times")
+    yield Figure(f"{name}: a call with `out`", large_out / small_out, "times")
+    if task not in (programs.WRITE, programs.LOOP):  # whose work is not in their operands' bytes
+        yield Figure(f"{name}: of roofline", 100 * _limit(sides[1], threads) / large_out, "%")
     small, large = np.min([[_compiling(task, descs) for descs in declared] for _ in range(min(rounds, 3))], 0).tolist()
-    yield Figure(f"At {GROWTH} times the size, {task.name}: compiling", large / small, "times")
+    yield Figure(f"{name}: compiling", large / small, "times")
+
+
+def _with_out(side: Side) -> Side:
+    """Unless a size depends on the data, since a program then takes none."""
+    is_measured = not all(is_static(*desc.shape) for desc in side.call.func.outputs)
+    return side if is_measured else replace(side, call=functools.partial(side.call, out=side.call()))
+
+
+def _limit(side: Side, threads: int) -> float:
+    """The time to read the operands and to write the results."""
+    return limit_of_moving(threads, sum(x.nbytes for x in (*side.call.args, *side.result())))
 
 
 def _compiling(task: Task, declared: Sequence[tw.Desc]) -> float:
