@@ -41,6 +41,9 @@ def _inline(flow: Flow, number: int, may_repeat: bool, is_generator: bool = Fals
     if type(kernel) is not Map or len(kernel.stores) != 1:
         return
     [(target, value)] = kernel.stores
+    if value is target:  # as Python's `x[1:] += y` ends with
+        flow.take(number)
+        return
     buffer = target.buffer
     readers = [*flow.readers[buffer]]
     if buffer in flow.external or flow.producer(buffer) is None:
