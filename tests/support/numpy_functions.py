@@ -98,6 +98,8 @@ class Function:
         results = [[*map(np.asarray, each)] for each in (zip(*found, strict=True) if is_several else [found])]
         if not results or not all(map(_is_wanted, results)):
             raise ValueError(text)
+        if numpy_steps.MEASURING.search(text) and any({*sizes} == {1} for each in results for sizes in _sizes(each)):
+            raise ValueError(text)  # later steps would take it for a fixed size, which broadcasts
         names = [f"v{len(self.values) + number}" for number in range(len(results))]
         self.values.update(zip(names, results))
         self.steps.append(Step(names, re.sub(r"\bnew\b", ", ".join(names) + "," * is_several, script)))
@@ -156,6 +158,11 @@ class Function:
         return np.testing.assert_allclose(got, expected, tolerance, tolerance * largest, err_msg=place, strict=True)
 
 
+def _sizes(arrays):
+    """Of each axis, in each call."""
+    return [*zip(*(x.shape for x in arrays))]
+
+
 def _is_wanted(arrays):
     is_small = all(x.size <= MOST_ELEMENTS and x.ndim == arrays[0].ndim <= MOST_AXES for x in arrays)
     return is_small and all(x.dtype.name in (*TYPES, "float16") for x in arrays)
@@ -173,8 +180,7 @@ class Blanks:
         return getattr(self, name)
 
     def _shape(self, name):
-        """Each axis's sizes in the calls."""
-        return [*zip(*(x.shape for x in self.function.values[name]))]
+        return _sizes(self.function.values[name])
 
     def _some(self, fits):
         return self.draw.choice([name for name in self.function.readable if fits(self._shape(name))])
@@ -259,6 +265,8 @@ class Blanks:
     def indices(self):
         """Along `axis`, with duplicates, and from either end."""
         source, extent = self._some(lambda shape: len(shape) <= 2), f"{self.x}.shape[{self.axis}]"
+        if any(x.size and not size for x, size in zip(self.function.values[source], self.shape[self.axis])):
+            raise IndexError(source)  # which NumPy does not always notice
         whole = f"np.argsort({source}, kind='stable')" if self._shape(source) else f"np.sum({source} > 0)"
         return f"{whole} // 2 % {extent}" + self.draw.choice(["", f" - {extent}"])
 
@@ -266,6 +274,10 @@ class Blanks:
     def constant_indices(self):
         least = min(self.shape[self.axis])
         return [self.draw.randrange(-least, least) for _ in range(self.draw.randint(1, 4))]
+
+    @property
+    def position(self):
+        return self.constant_indices[0]
 
     @functools.cached_property
     def mask(self):

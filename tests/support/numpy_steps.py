@@ -1,5 +1,7 @@
 """Steps of a NumPy function, as text. `numpy_functions.Blanks` fills in what stands in braces."""
 
+import re
+
 import numpy as np
 
 from tilewright.ops.numpy import dispatch  # noqa: F401  it has every composite register itself
@@ -33,6 +35,8 @@ APPROXIMATE = _each(
     "NAME",
 )
 
+MEASURING = re.compile(r"nonzero\(|argwhere|where\(\w+\)|unique|compress|extract|\[.*[>=].*\]$")  # by the data
+
 _UFUNCS = sorted((f.__name__, f.nin) for f in COVERED if isinstance(f, np.ufunc) and not f.signature)
 _METHODS = sorted(name_of(key) for key in COVERED if isinstance(key, tuple))
 
@@ -61,6 +65,8 @@ np.clip({x}, {y}, 3)
 {x}.clip(None, {y})
 np.nan_to_num({x}, posinf=9, neginf=-9)
 np.polyval([1, {small}, 2], {x})
+{x}[:, None] - {alike}.astype({x}.dtype)
+{x}[..., None] * {vector}
 np.subtract.outer({vector}, {x})
 np.add({x}, {y}, out=np.ones_like({x}), where={alike} > 0)
 {x}.astype({dtype})
@@ -93,8 +99,8 @@ ORDER = [
     *_lines("""
 np.argsort({x}, {axis_or_none}, kind="stable")
 np.lexsort(({x}, {alike} > 0), {axis})
-np.take(np.partition({x}, {small}, {axis}), {small}, {axis})
-np.take(np.take_along_axis({x}, np.argpartition({x}, {small}, {axis}), {axis}), {small}, {axis})
+np.take(np.partition({x}, {position}, {axis}), {position}, {axis})
+np.take(np.take_along_axis({x}, np.argpartition({x}, {position}, {axis}), {axis}), {position}, {axis})
 tw.top_k({x}, {small}, {axis}, largest={flag})
 {x}.cumsum({axis})
 np.searchsorted(np.sort({vector}), {x}, side={side})
@@ -120,9 +126,12 @@ INDEXING = [
 {x}[{before}{mask}]
 np.take({x}, {indices}, {axis})
 np.take_along_axis({x}, np.argsort({alike}, {axis}, kind="stable"), {axis})
-np.choose({x} > 0, [{alike}, {y}])
+np.choose({x} > 0, [{alike}, {small}])
 np.bincount(({vector} > 0) + 2 * ({vector} > 1), minlength=4)
 new = {x}.copy(); new[{slices}] = {small}
+new = {x}.copy(); new[1:] = new[:-1]
+new = {x}.copy(); view = new[{slices}]; new *= {small}; new = view + view
+new = {x}.copy(); old = new + new; new[{slices}] = 1; new += old
 new = {x}.copy(); new[{slices}] += {alike}[{slices}]
 new = {x}.copy(); new[{before}{indices}] = {small}
 new = {x}.copy(); new[{before}{indices}] = {x}[{before}{indices}][::-1]
@@ -196,8 +205,9 @@ PRODUCTS = [
 np.linalg.multi_dot([{x}, {alike}.T, {x}])
 np.cov({x})
 np.corrcoef({x}, rowvar={flag})
-np.matvec({x}, {alike}.sum(-2))
-np.vecmat({alike}.sum(-1), {x})
+{real} @ {alike}.reshape(-1, {x}.shape[-1]).sum(0, dtype={x}.dtype)
+np.matvec({x}, {alike}.sum(-2, {x}.dtype))
+np.vecmat({alike}.sum(-1, {x}.dtype), {x})
 np.einsum("...i,...i->...", {x}, {alike})
 np.einsum("ij,kj->ki", {x}, {alike})
 np.einsum("...i,j->j...", {x}, {vector})
@@ -207,9 +217,9 @@ np.einsum("...i,j->j...", {x}, {vector})
 FOURIER = [
     *_each("rfft fft ifft", "abs(np.fft.NAME({finite}, axis={axis}))", "np.fft.NAME({finite}, {length}, {axis}).imag"),
     *_each("fftshift ifftshift", "np.fft.NAME({x}, {axis_or_none})"),
-    *_each("fft2 ifft2 rfft2 fftn ifftn rfftn", "np.fft.NAME({finite}).real"),
-    *_each("irfft2 irfftn", "np.fft.NAME({finite}, (4, 4), (0, 1))"),
-    "np.fft.irfft({finite}, 4)",
+    *_each("fft2 ifft2 rfft2 fftn ifftn rfftn", "np.fft.NAME({finite}[None]).real"),
+    *_each("irfft2 irfftn", "np.fft.NAME(np.pad({finite}, 1), (4, 4), (0, 1))"),
+    "np.fft.irfft(np.pad({finite}, 1), 4)",
     "np.angle(np.fft.rfft({finite}, 2) + 1j)",
     "np.fft.rfft({finite}, axis={axis}).real",
     "np.fft.irfft(np.fft.rfft({finite}, {length}) * 2, {length})",
