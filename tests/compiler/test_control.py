@@ -104,7 +104,51 @@ def sizes_from_branches(x):
     return tw.cond(x.sum() > 0, lambda: (x[: (x > 0).sum() // 4], x), lambda: (x, x[:, (x > 0).sum() % 5 :]))
 
 
+def all_if_none_pass(x):
+    kept = x[x > 0]
+    return tw.cond(kept.size > 0, lambda: kept, lambda: x)
+
+
+def windows(x):
+    """One row broadcasts, and a window may be cut short."""
+
+    def turn(state):
+        i, y = state
+        return i + 1, y * x[i : i + 1] + x[2 * i : 2 * (i + 1)].sum(axis=0)
+
+    return tw.while_loop(lambda s: s[0] < x.shape[0], turn, (0, x))[1]
+
+
+def a_bound_that_moves(x):
+    start = np.zeros_like(x, np.int64, shape=(1,))[0, ...]
+    start += 3
+    stop = start + 1
+
+    def turn(total):
+        total += x[start:stop].sum()
+        start[...] -= 1
+        return total
+
+    return tw.while_loop(lambda _: start >= 0, turn, np.float32(0))
+
+
+def a_mask_with_two_names(x):
+    mask = x > 0
+
+    def turn(state):
+        i, alias, total = state
+        before = x[mask].sum()
+        alias[...] = ~alias
+        return i + 1, alias, total + before - 2 * x[mask].sum()
+
+    return tw.while_loop(lambda s: s[0] < 3, turn, (0, mask, np.float32(0)))[2]
+
+
 CASES = {
+    all_if_none_pass: VECTOR,
+    windows: MATRIX,
+    a_bound_that_moves: VECTOR,
+    a_mask_with_two_names: VECTOR,
     sizes_from_branches: MATRIX,
     branches: MATRIX,
     guarded_maximum: VECTOR,
@@ -149,6 +193,26 @@ def test_sizes_that_differ_are_refused_when_they_are_known():
         program(values(5), np.array(3), np.array(2))
     with pytest.raises(tw.Unsupported, match="out: the shape of a result depends on the data"):
         program(values(5), np.array(3), np.array(3), out=values(3))
+
+
+def test_no_check_of_indices_runs_before_that_of_their_size():
+    program = tw.compile(lambda x, at, k: x[at[:k].reshape(1 << 26)].sum(), values(3), tw.Desc(("n",), "s64"), INTEGER)
+    with pytest.raises(tw.InvalidArgument, match="reshape: shape"):
+        program(values(3), np.array([1, 2]), np.array(2))
+
+
+def test_sizes_that_depend_on_each_other_compile_quickly():
+    def function(x):
+        for _ in range(40):
+            x = tw.cond(x.sum() > 0, lambda y: y[: y.argmax() + 1], lambda y: y[y.argmin() :], x)
+        return x
+
+    agrees(tw.compile(function, VECTOR, engine="reference"), function, values(9))
+
+
+def test_a_predicate_is_not_rounded():
+    for engine in ("cpu", "reference"):
+        assert tw.compile(lambda flag: tw.cond(flag, lambda: 1, lambda: 2), 0.5, engine=engine)(1e-300) == 1
 
 
 def test_a_loop_runs_on_threads_and_in_several_callers_at_once():
@@ -214,6 +278,23 @@ def _leaks(x):
     return inside[0] * 2
 
 
+def _leaks_to_the_condition(x):
+    inside = []
+    return tw.while_loop(lambda _: abs(inside[0])[0] > 0, lambda y: inside.append(y + 1) or y, x)
+
+
+def _changes_a_mask(x):
+    mask = x > 0
+    y = np.where(mask, x, 0)
+    tw.cond(x[0] > 0, lambda: mask.fill(False), lambda: None)
+    return y
+
+
+def _descends_with_one_backward_pass(x):
+    _, backward = tw.vjp(np.sin, x)
+    tw.while_loop(lambda _: x[0] > 0, lambda _: np.subtract(x, backward(x * 0 + 1)[0], out=x)[0], x[0])
+
+
 def _looped(x):
     return tw.while_loop(lambda y: y.sum() < 9, lambda y: y * y + 1, x)
 
@@ -232,7 +313,11 @@ def _writes(x):
         ("if_false's result: expected array", lambda x: tw.cond(x[0], lambda: x, lambda: (x, x))),
         ("if_false's result: expected shape", lambda x: tw.cond(x[0], lambda: x, lambda: x[1:])),
         ("if_false's result: expected type f32", lambda x: tw.cond(x[0], lambda: x, lambda: x > 0)),
+        ("a number that u8 holds", lambda x: tw.cond(x[0], lambda: x[0].astype(np.uint8), lambda: -1)),
         ("inside a branch or a loop", _leaks),
+        ("inside a branch or a loop", _leaks_to_the_condition),
+        ("cond: expected no write to what a gradient still needs", lambda x: tw.vjp(_changes_a_mask, x)[1](x)),
+        ("while_loop: expected no write to what a gradient", _descends_with_one_backward_pass),
         ("body's result: expected shape", lambda x: tw.while_loop(lambda y: y[0] > 0, lambda y: y[1:], x)),
         (r"body's result\[0\]: expected type", lambda x: tw.while_loop(lambda s: s[0][0], lambda s: [s[0] > 0], [x])),
         ("condition's result: expected one truth value", lambda x: tw.while_loop(lambda y: y > 0, lambda y: y, x)),

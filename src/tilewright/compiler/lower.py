@@ -16,7 +16,7 @@ from tilewright.core.errors import Unsupported
 from tilewright.core.memory import desc_of, device_of
 from tilewright.core.tree import leaves
 from tilewright.kernels.checks import checks_first
-from tilewright.kernels.control import Marker, Require, jumps, measured
+from tilewright.kernels.control import Require
 from tilewright.kernels.formula import Buffer
 from tilewright.kernels.plan import Kernel, TargetInfo
 from tilewright.kernels.view import View
@@ -77,26 +77,12 @@ def lower(graph: Graph, target_info: TargetInfo) -> Plan:
         taken.add(view.buffer)
         outputs.append(view)
 
-    kernels = checks_first(_with_checks_first(lowering.kernels), {view.buffer for view in inputs})
+    kernels = checks_first(lowering.kernels, {view.buffer for view in inputs})
     requirements = lowering.requirements
     constants = {value: (view, views[value]) for value, view in captured.items()}
     roundings = _roundings(graph, views, aliases)
     findings = lowering.notes, lowering.by_winograd, requirements, target_info
     return Plan(graph, kernels, inputs, outputs, constants, overwritten, roundings, views, *findings)
-
-
-def _with_checks_first(kernels: list[Kernel]) -> list[Kernel]:
-    """A check goes first where it can, so that nothing has been written when it fails."""
-    written, unknown = {buffer for kernel in kernels for buffer in kernel.writes()}, measured(kernels).keys()
-    inside = {number for start, end in jumps(kernels).items() for number in range(start, end)}
-
-    def stays(number: int) -> bool:
-        kernel = kernels[number]
-        if kernel.fault is None or isinstance(kernel, Marker) or number in inside:
-            return True
-        return bool(kernel.reads() & written or symbols(kernel.dims()) & unknown)
-
-    return [kernels[number] for number in sorted(range(len(kernels)), key=stays)]
 
 
 def _host_constant(graph: Graph, value: Value) -> Array | None:

@@ -1,7 +1,7 @@
 """How large a size can be, where it depends on the data. Memory is planned for that."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from tilewright.core.dims import Call, Dim, Symbol, Symbolic, extremes, maximum, minimum, symbols
 
@@ -9,8 +9,16 @@ _Range = tuple[Dim, Dim]
 
 
 def upper_bound(dim: Dim, most: Mapping[Symbol, Dim]) -> Dim:
-    """In the other symbols, when each of these lies between 0 and its `most`."""
+    """In the other symbols, when each of these lies between 0 and its `most`, which has none of them."""
     return _range(dim, most)[1] if most else dim
+
+
+def upper_bounds(limits: Iterable[tuple[Symbol, Dim]]) -> dict[Symbol, Dim]:
+    """A `most` for symbols whose limits may have the earlier ones in them."""
+    most: dict[Symbol, Dim] = {}
+    for symbol, limit in limits:
+        most[symbol] = upper_bound(limit, most)
+    return most
 
 
 def _range(dim: Dim, most: Mapping[Symbol, Dim]) -> _Range:
@@ -29,7 +37,7 @@ def _atom(atom: Symbol | Call, most: Mapping[Symbol, Dim]) -> _Range:
     if most.keys().isdisjoint(symbols([own])):
         return own, own
     if isinstance(atom, Symbol):
-        return 0, upper_bound(most[atom], most)
+        return 0, most[atom]
     (low, high), (least, greatest) = _range(atom.left, most), _range(atom.right, most)
     if atom.function != "//":
         choose = minimum if atom.function == "min" else maximum

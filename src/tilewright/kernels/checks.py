@@ -1,4 +1,4 @@
-"""Putting a plan's checks before its writes to the caller's arrays, so that a call that fails has changed nothing."""
+"""Putting a plan's checks before its writes, so that a call that fails has changed nothing."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -25,18 +25,23 @@ class _Uses:
         self.writes |= other.writes
 
 
-def checks_first(kernels: Sequence[Kernel], visible: set[Buffer], sizes: set[Symbol] | None = None) -> list[Kernel]:
-    """Each check, with what it needs, goes before the first write to `visible`, unless it depends on such a write.
+def checks_first(kernels: Sequence[Kernel], inputs: set[Buffer]) -> list[Kernel]:
+    """A check that needs no kernel goes first. Any other goes before the first write to `inputs`, if it can."""
+    sizes, written = set(measured(kernels)), {buffer for kernel in kernels for buffer in kernel.writes()}
+    return _before_writes(_before_writes(kernels, written - {FAULT}, sizes), inputs, sizes)
+
+
+def _before_writes(kernels: Sequence[Kernel], targets: set[Buffer], sizes: set[Symbol]) -> list[Kernel]:
+    """Each check, with what it needs, goes before the first write to `targets`, unless it depends on such a write.
 
     A branch or a loop moves as a whole, and no check leaves one.
     """
-    if not any(kernel.fault for kernel in kernels) or all(visible.isdisjoint(kernel.writes()) for kernel in kernels):
+    if not any(kernel.fault for kernel in kernels) or all(targets.isdisjoint(kernel.writes()) for kernel in kernels):
         return list(kernels)
-    sizes = set(measured(kernels)) if sizes is None else sizes
-    units = [_ordered_inside(unit, visible, sizes) for unit in _units(kernels)]
+    units = [_ordered_inside(unit, targets, sizes) for unit in _units(kernels)]
     uses = [_uses(unit, sizes) for unit in units]
-    first = next(number for number, own in enumerate(uses) if own.writes & visible)
-    waiting, free = _Uses(reads={*visible}), []
+    first = next(number for number, own in enumerate(uses) if own.writes & targets)
+    waiting, free = _Uses(reads={*targets}), []
     for number, own in enumerate(uses[first:], first):
         if not own.conflicts(waiting):
             free.append(number)
@@ -64,13 +69,13 @@ def _units(kernels: Sequence[Kernel]) -> Iterator[list[Kernel]]:
             start = group.stop
 
 
-def _ordered_inside(unit: list[Kernel], visible: set[Buffer], sizes: set[Symbol]) -> list[Kernel]:
+def _ordered_inside(unit: list[Kernel], targets: set[Buffer], sizes: set[Symbol]) -> list[Kernel]:
     if not isinstance(unit[0], If | Loop):
         return unit
     found, part = unit[:1], list[Kernel]()
     for inner in (*_units(unit[1:-1]), unit[-1:]):
         if isinstance(inner[0], Else | While | End):
-            found, part = [*found, *checks_first(part, visible, sizes), *inner], []
+            found, part = [*found, *_before_writes(part, targets, sizes), *inner], []
         else:
             part += inner
     return found

@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from tilewright.core.dims import Dim, Shape, Symbol
+from tilewright.core.ranges import upper_bounds
 from tilewright.kernels.formula import Buffer, Expr
 from tilewright.kernels.plan import FAULT, Kernel, Store
 
@@ -91,4 +92,4 @@ def jumps(kernels: Sequence[Kernel]) -> dict[int, int]:
 
 def measured(kernels: Sequence[Kernel]) -> dict[Symbol, Dim]:
     """The sizes that depend on the data, with the most that each can be."""
-    return {kernel.symbol: kernel.most for kernel in kernels if isinstance(kernel, Measure)}
+    return upper_bounds((kernel.symbol, kernel.most) for kernel in kernels if isinstance(kernel, Measure))

@@ -65,7 +65,7 @@ def _control(op: Control, read: Operands) -> list[Array]:
         return [np.array(arrays[value]) for value in block.results]
 
     if isinstance(op, Cond):
-        return results(op.blocks[0 if read(op.predicate).any() else 1])
+        return results(op.blocks[0 if read.arrays[op.predicate].any() else 1])
     assert isinstance(op, WhileLoop)
     state = [np.array(read.arrays[value]) for value in op.state]
     while results(op.blocks[0], *state)[0].any():

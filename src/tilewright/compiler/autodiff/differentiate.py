@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from tilewright.compiler.autodiff.branches import WRITES, cond_gradients
-from tilewright.compiler.autodiff.steps import alone, changed, made_by, steps_of
+from tilewright.compiler.autodiff.steps import alone, changed, steps_of
 from tilewright.compiler.autodiff.versions import remove_writes
 from tilewright.compiler.tracing.trace import Trace
 from tilewright.core.desc import Desc
 from tilewright.core.dtypes import F32, F64, DType
 from tilewright.core.errors import InvalidArgument, Unsupported
 from tilewright.core.tree import leaves
-from tilewright.primitives.base.graph import Node, Value, needed
+from tilewright.primitives.base.graph import Node, Value, made_by, needed
 from tilewright.primitives.base.operation import Gradients, Operation
 from tilewright.primitives.control.blocks import Cond, Control
 from tilewright.primitives.elementwise.eltwise import Binary
@@ -56,12 +56,9 @@ class Pullback:
         for node in self.nodes:
             operands = leaves(node.operation).values()
             depends = not self.active.isdisjoint(operands)
-            if (
-                isinstance(op := node.operation, Control)
-                and depends
-                and any(x.dtype.is_float for x in op.filled.values())
-            ):
-                raise Unsupported(WRITES.format(op.name))
+            filled = node.operation.filled.values() if isinstance(node.operation, Control) else ()
+            if depends and any(value.dtype.is_float for value in filled):
+                raise Unsupported(WRITES.format(node.operation.name))
             if node.in_place:
                 if node.result in self.active:
                     raise _unwritable(node)
@@ -153,12 +150,13 @@ class Pullback:
         nodes, base = self.trace.graph.nodes, self.base
         made = (node.result for node in nodes[first:])
         read = set(map(base, needed(nodes[first:], gradients)[1].difference(given, made)))
+        self.trace.residuals.append((self.start, read))
         if not any(map(self.trace.may_be_written, read)):  # the rest looks at all that was traced since
             return
         used: set[Value] = set()
         for node in nodes[self.start : first]:
-            if node.in_place and base(node.result) in read and base(node.result) in used:
-                where = f"vjp: {node.operation.name}: out"
+            if any(target in read and target in used for target in map(base, node.overwritten.values())):
+                where = f"vjp: {node.operation.name}" + ": out" * node.in_place
                 raise InvalidArgument(f"{where}: expected no write to what a gradient still needs")
             if not node.in_place and not self.active.isdisjoint((node.result, *node.extras)):
                 used |= set(map(base, (node.result, *leaves(node.operation).values())))

@@ -6,16 +6,12 @@ from typing import Any, TypeVar
 
 from tilewright.core.errors import Unsupported
 from tilewright.primitives.base.dropout import Dropout
-from tilewright.primitives.base.graph import Node, Value
+from tilewright.primitives.base.graph import Value
 from tilewright.primitives.base.operation import Operation
 from tilewright.primitives.base.post import PostBinary, PostEltwise, PostOp, PostPrelu, PostSelect
 from tilewright.primitives.elementwise.eltwise import Binary, Eltwise, Prelu, Select
 
 Op = TypeVar("Op", bound=Operation)
-
-
-def made_by(node: Node) -> tuple[Value, ...]:
-    return node.extras if node.in_place else (node.result, *node.extras)
 
 
 def changed(operation: Op, **fields: Any) -> Op:

@@ -1,10 +1,9 @@
 """Functionalisation: turning a function's writes to its own results into new values, which have gradients."""
 
-from tilewright.compiler.autodiff.steps import made_by
 from tilewright.compiler.tracing.trace import Trace
 from tilewright.core.desc import Desc
 from tilewright.core.dtypes import BOOL
-from tilewright.primitives.base.graph import Node, Value
+from tilewright.primitives.base.graph import Node, Value, made_by
 from tilewright.primitives.base.post import PostSum
 from tilewright.primitives.elementwise.eltwise import Select
 from tilewright.primitives.elementwise.reorder import Reorder

@@ -163,7 +163,7 @@ def cast(trace: Trace, x: Any, dtype: DType, out: Value | None = None) -> Value:
     """`x.astype(dtype)`, or `out[...] = x`."""
     where = "x[...] = value"
     if is_number(x):
-        x = bool(x) if dtype is BOOL else _rounded(x, dtype, where) if dtype.is_float else _fitted(x, dtype, where)
+        x = bool(x) if dtype is BOOL else _rounded(x, dtype, where) if dtype.is_float else fitted(x, dtype, where)
     elif isinstance(x, Value) and x.is_weak and x.dtype is F64 and dtype not in (F32, F64):
         x = trace.record(Reorder(x), F64)  # or else it would pass through f32
     return record(trace, Reorder(x, None if out is None else Desc(out.shape, dtype, "any")), dtype, out)
@@ -229,7 +229,7 @@ def converted(trace: Trace, x: Any, common: DType, algorithm: str) -> Any:
         return x if is_held and common.bits >= 32 else _rounded(x, common, where)
     if algorithm in COMPARISONS:
         return x if S64.limits[0] <= x <= S64.limits[1] else math.inf if x > 0 else -math.inf
-    return x if common is BOOL else _fitted(x, common, where)
+    return x if common is BOOL else fitted(x, common, where)
 
 
 def _rounded(number: Any, dtype: DType, where: str) -> float:
@@ -237,7 +237,7 @@ def _rounded(number: Any, dtype: DType, where: str) -> float:
         return float(np.array(as_float(number, where)).astype(dtype.numpy))
 
 
-def _fitted(number: Any, dtype: DType, where: str) -> int:
+def fitted(number: Any, dtype: DType, where: str) -> int:
     low, high = dtype.limits
     if not low - 1 < number < high + 1:
         raise invalid(where, f"a number that {dtype} holds, from {low} to {high}", number)

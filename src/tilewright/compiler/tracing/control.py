@@ -4,6 +4,8 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from tilewright.compiler.tracing import arithmetic
 from tilewright.compiler.tracing.trace import Trace
 from tilewright.compiler.tracing.traced import Traced
@@ -14,7 +16,7 @@ from tilewright.core.errors import InvalidArgument, invalid
 from tilewright.core.ranges import upper_bound
 from tilewright.core.tree import leaves, map_leaves, outline, refill
 from tilewright.primitives.base.checks import Checker
-from tilewright.primitives.base.graph import Node, Requirement, Value
+from tilewright.primitives.base.graph import Node, Requirement, Value, made_by_all
 from tilewright.primitives.control.blocks import Block, Cond, Control, WhileLoop
 from tilewright.primitives.control.sizes import measured
 from tilewright.primitives.elementwise.reorder import Reorder
@@ -37,13 +39,15 @@ class _Draft:
     def conform(self, number: int, like: Value, expected: str) -> None:
         """Gives a result the shape and the type of `like`."""
         trace, value, (name, _, argument) = self.trace, self.results[number], self.paths[number].partition(": ")
+        if (value.shape, value.dtype) == (like.shape, like.dtype):
+            return
         with trace.block(self.nodes, self.requirements):
             ask = Checker(name, trace.graph.requirements)
             ask.shape(argument, value.shape, like.shape, f"shape {like.shape}, {expected}")
             if value.dtype is not like.dtype:
                 if not _yields(value, like):
                     raise ask.error(argument, f"type {like.dtype}, {expected}", value.dtype)
-                value = arithmetic.record(trace, Reorder(_widened(trace, value), None), like.dtype, None, like.is_weak)
+                value = _converted(trace, value, like, self.paths[number])
             if value.shape != like.shape:
                 value = trace.record(Reshape(value, like.shape))
         self.results[number] = value
@@ -100,7 +104,7 @@ def cond(trace: Trace, predicate: Value, branches: Sequence[Callable[[], Any]]) 
 
 def while_loop(trace: Trace, condition: Callable[[Any], Any], body: Callable[[Any], Any], state: Any) -> Any:
     """Returns values, nested as `state` is."""
-    initial = [*leaves(_values(trace, state, "while_loop: state")).values()]
+    initial, known = [*leaves(_values(trace, state, "while_loop: state")).values()], len(trace.residuals)
     while True:
         own = [trace.parameter(value) for value in initial]
 
@@ -115,8 +119,8 @@ def while_loop(trace: Trace, condition: Callable[[Any], Any], body: Callable[[An
         if not (numbers := [n for n, pair in enumerate(zip(own, turn.results)) if _yields(*pair)]):
             break
         for number in numbers:
-            like, start = turn.results[number], _widened(trace, initial[number])
-            initial[number] = arithmetic.record(trace, Reorder(start), like.dtype, None, like.is_weak)
+            initial[number] = _converted(trace, initial[number], turn.results[number], "while_loop: state")
+        trace.close(own)
     test = traced(condition, "condition")
     if not isinstance(test.nest, Value):
         raise InvalidArgument(f"{test.where}: expected one truth value, got {outline(test.nest)}")
@@ -125,14 +129,16 @@ def while_loop(trace: Trace, condition: Callable[[Any], Any], body: Callable[[An
     # An array that each turn hands on is the one that came in, as in Python. So a cache is written where it lies.
     written, kept = turn.written() | test.written(), dict[Value, Value]()
     for number, (value, start) in enumerate(zip(own, initial)):
-        if turn.results[number] is value and (value not in written or (value.shape and trace.is_writable(start))):
+        if turn.results[number] is value and (value not in written or trace.is_writable(start)):
             kept[value] = start
         turn.conform(number, value, "as the state has")
     carried = [number for number, value in enumerate(own) if value not in kept]
     turn.results = [turn.results[number] for number in carried]
     parts = _closed([test, turn], kept, tuple(own[number] for number in carried))
     results = [kept.get(value) or Value(value.shape, value.dtype, value.is_weak) for value in own]
-    _record(trace, WhileLoop(*parts, tuple(initial[n] for n in carried)), [results[n] for n in carried])
+    loop = WhileLoop(*parts, tuple(initial[n] for n in carried))
+    _refuse_stale(trace, loop, known)
+    _record(trace, loop, [results[n] for n in carried])
     trace.close(own)
     return refill(state, results)
 
@@ -152,15 +158,26 @@ def _yields(value: Value, other: Value) -> bool:
     return value.is_weak and (own < others or (own == others and not other.is_weak))
 
 
-def _widened(trace: Trace, number: Value) -> Value:
-    """As an array, so that it does not pass through f32."""
-    return trace.record(Reorder(number), number.dtype)
+def _converted(trace: Trace, number: Value, like: Value, where: str) -> Value:
+    if number in trace.graph.constants and not like.dtype.is_float:
+        arithmetic.fitted(int(np.asarray(trace.graph.constants[number])), like.dtype, where)
+    wide = trace.record(Reorder(number), number.dtype)  # an array, so that it does not pass through f32
+    return arithmetic.record(trace, Reorder(wide), like.dtype, None, like.is_weak)
+
+
+def _refuse_stale(trace: Trace, loop: WhileLoop, known: int) -> None:
+    """A backward pass inside it reads in each turn what a forward pass before it has left."""
+    written = set(map(trace.origin, loop.filled.values()))
+    for first, read in trace.residuals[known:]:
+        if first < len(trace.graph.nodes) and not written.isdisjoint(map(trace.origin, read)):
+            raise InvalidArgument("vjp: while_loop: expected no write to what a gradient still needs")
 
 
 def _room(trace: Trace, drafts: Sequence[_Draft], number: int) -> dict[int, Dim]:
-    """Where a result's size is measured inside a branch, the most that it can be in either."""
+    """Where a result's size depends on the data and on the branch, the most that it can be in either."""
     a, b = (draft.results[number].shape for draft in drafts)
-    axes = [axis for axis, sizes in enumerate(zip(a, b)) if not trace.knows(sizes)]
+    pairs = zip(a, b) if len(a) == len(b) else ()
+    axes = [axis for axis, sizes in enumerate(pairs) if sizes[0] != sizes[1] and trace.depends_on_data(sizes)]
     most = measured(node for draft in drafts for node in draft.nodes) if axes else {}
     return {axis: maximum(upper_bound(a[axis], most), upper_bound(b[axis], most)) for axis in axes}
 
@@ -172,9 +189,8 @@ def _closed(
     free: dict[Value, None] = {}
     for draft in drafts:
         used = (x for node in draft.nodes for x in (*leaves(node.operation).values(), *node.overwritten.values()))
-        made = {x for node in draft.nodes for x in (*node.extras, *[node.result] * (not node.in_place))}
-        free |= {x: None for x in itertools.chain(used, draft.results) if x not in made and x not in state}
-        draft.trace.close(made)
+        own = made_by_all(draft.nodes).union(state)
+        free |= {x: None for x in itertools.chain(used, draft.results) if x not in own}
     written = set[Value]().union(*(draft.written() for draft in drafts))
     blocks = (Block((*state, *free), (*d.nodes,), (*d.results,), (*dict.fromkeys(d.requirements),)) for d in drafts)
     numbers = tuple(number for number, value in enumerate(free) if value in written)

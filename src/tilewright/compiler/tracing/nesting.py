@@ -42,8 +42,8 @@ def call_traced(trace: Trace, signature: Signature, arguments: Sequence[Any], ou
     aliases = Aliases(graph.nodes)
     if written := [own for own in graph.inputs if not aliases.is_never_written(own)]:
         # An input that is only read, and may share memory with one that is written, is read from a copy.
-        targets, read = {trace.base(values[own]) for own in written}, (x for x in graph.inputs if x not in written)
-        values |= {own: _copy(trace, values[own]) for own in read if trace.base(values[own]) in targets}
+        targets, read = {trace.origin(values[own]) for own in written}, (x for x in graph.inputs if x not in written)
+        values |= {own: _copy(trace, values[own]) for own in read if trace.origin(values[own]) in targets}
     for node in graph.nodes:
         for own in node.overwritten.values():
             if aliases.base(own) not in graph.inputs:  # its own trace has allowed it, as it does for a gradient

@@ -1,14 +1,19 @@
 """Slices whose bounds are computed from the data. All sizes that depend on the data come from these."""
 
+from collections import Counter
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from tilewright.compiler.tracing.active import Handle
+from tilewright.core.clamps import clamped
 from tilewright.core.dims import Dim, evaluate
-from tilewright.core.dtypes import F32
+from tilewright.core.dtypes import F32, S32, S64
 from tilewright.core.errors import invalid
 from tilewright.primitives.base.checks import MAX_SETTING, Checker
 from tilewright.primitives.base.graph import Node, Value
 from tilewright.primitives.control.sizes import MeasureSlice
+from tilewright.primitives.elementwise.eltwise import Binary
 from tilewright.primitives.movement.indexing import Span
 
 if TYPE_CHECKING:
@@ -38,8 +43,53 @@ def _span(trace: "Trace", entry: slice, extent: Dim) -> Span:
         length = trace.new_size(evaluate(extent) // abs(step))
         first = None if start is None and step > 0 else trace.new_size(0)
         trace.append(Node(MeasureSlice(start, stop, step, extent, length, first), Value((), F32)))
-        return Span(0 if first is None else first, length, step)
+        # As with constant bounds, `x[i : i + 1]` then broadcasts, and takes no more memory than one row.
+        width = _width(trace, start, stop) if start and stop and step == 1 else None
+        return Span(0 if first is None else first, clamped(length, width) if width else length, step)
 
     # Arrays that are cut alike then have the same size.
     key = extent, step, *("traced" if isinstance(bound, Handle) else repr(bound) for bound in given)
     return trace.remembered(key, [trace.value(x, "slice: index") for x in given if isinstance(x, Handle)], measure)
+
+
+def _width(trace: "Trace", start: Value, stop: Value) -> int | None:
+    """`stop - start`, where this block's arithmetic makes it a positive constant."""
+    terms = Counter[Value | None]()  # the difference, as a sum of multiples. None stands for 1.
+
+    def add(value: Value, factor: int) -> None:
+        key, scale = (value, 1) if (number := _number(trace, value)) is None else (None, number)
+        terms[key] += factor * scale
+        if key and not terms[key]:
+            del terms[key]
+
+    add(stop, 1)
+    add(start, -1)
+    for node in reversed(trace.graph.nodes[trace.block_start :]):
+        if not any(terms):
+            break
+        if any(trace.origin(x) is trace.origin(term) for x in node.overwritten.values() for term in terms if term):
+            return None
+        if node.result in terms:
+            if not (parts := _multiples(trace, node)):
+                return None
+            factor = terms.pop(node.result)
+            for value, scale in parts:
+                add(value, factor * scale)
+    return terms[None] if not any(terms) and terms[None] > 0 else None
+
+
+def _multiples(trace: "Trace", node: Node) -> list[tuple[Value, int]]:
+    """Those that its result is the sum of, if any. Narrow integers are left out, since they wrap."""
+    op, result = node.operation, node.result
+    if type(op) is not Binary or not op.is_bare or result.dtype not in (S32, S64):
+        return []
+    if not isinstance(op.a, Value) or not isinstance(op.b, Value) or op.a.dtype.is_float or op.b.dtype.is_float:
+        return []
+    if op.algorithm in ("add", "sub"):
+        return [(op.a, 1), (op.b, 1 if op.algorithm == "add" else -1)]
+    pairs = [(op.a, op.b), (op.b, op.a)] if op.algorithm == "mul" else []
+    return [(value, number) for value, other in pairs if (number := _number(trace, other)) is not None][:1]
+
+
+def _number(trace: "Trace", value: Value) -> int | None:
+    return int(np.asarray(trace.graph.constants[value])) if value.is_weak and value in trace.graph.constants else None

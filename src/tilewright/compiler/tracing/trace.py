@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import itertools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -23,7 +22,7 @@ from tilewright.core.settings import default_fpmath
 from tilewright.core.tensors import writes_to
 from tilewright.core.tree import Composite, leaves, map_leaves
 from tilewright.primitives.base.checks import Checker
-from tilewright.primitives.base.graph import Graph, Node, Requirement, Value, needed
+from tilewright.primitives.base.graph import Graph, Node, Requirement, Value, made_by_all, needed
 from tilewright.primitives.base.operation import Operation
 from tilewright.primitives.base.post import PostSum
 from tilewright.primitives.control.sizes import measured
@@ -40,6 +39,8 @@ class Trace:
         self.integers: dict[Symbol, Value] = {}  # the inputs that may serve as slice bounds
         self.reshapes = Reshapes(self.graph)
         self.device = HOST  # or the first GPU that data came from
+        self.block_start = 0  # among the nodes, of the branch or loop that is being recorded
+        self.residuals: list[tuple[int, set[Value]]] = []  # each gradient's first forward node, and what it reads
         self._symbols: set[Symbol] = set()  # all that a call gives a value to
         self._writable: set[Value] = set()
         self._identities: dict[Value, Value] = {}
@@ -47,9 +48,10 @@ class Trace:
         self._bases: dict[Value, Value] = {}
         self._written: set[Value] = set()
         self._indexed: list[Node] = []  # the nodes that those two were made from
+        self._origins: dict[Value, Value] = {}
         self._closed: set[Value] = set()  # those of the branches and loops so far
         self._remembered: dict[Hashable, Any] = {}  # in this block
-        self._numbers = itertools.count()  # of the sizes that depend on the data
+        self._measured: set[Symbol] = set()  # the sizes that depend on the data
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -61,26 +63,30 @@ class Trace:
 
     @contextlib.contextmanager
     def block(self, nodes: list[Node], requirements: list[Requirement]) -> Iterator[None]:
-        """What is recorded meanwhile joins these lists, and not the graph."""
-        graph, outer, self._remembered = self.graph, self._remembered, {}
-        start, first, own = len(graph.nodes), len(graph.requirements), measured(nodes).keys()
-        self._symbols |= own
+        """What is recorded meanwhile joins these lists, and not the graph. Only meanwhile can their values be used."""
+        graph, outer = self.graph, (self.block_start, self._remembered)
+        start, first = len(graph.nodes), len(graph.requirements)
+        self.block_start, self._remembered = start, {}
+        self._symbols.update(measured(nodes))
+        self._closed -= made_by_all(nodes)
         try:
             yield
         finally:
             nodes += graph.nodes[start:]
             requirements += graph.requirements[first:]
             del graph.nodes[start:], graph.requirements[first:]
-            self._symbols -= measured(nodes).keys()
-            self._remembered = outer
+            self._symbols.difference_update(measured(nodes))
+            self._closed |= made_by_all(nodes)
+            self.block_start, self._remembered = outer
 
-    def close(self, values: Iterable[Value]) -> None:
-        """They belong to a block that is finished."""
-        self._closed.update(values)
-
-    def parameter(self, like: Value) -> Value:
-        self._writable |= set() if (value := replace(like)).is_weak else {value}
+    def parameter(self, start: Value) -> Value:
+        """Part of a loop's state."""
+        self._writable |= set() if (value := replace(start)).is_weak else {value}
+        self._origins[value] = self.origin(start)
         return value
+
+    def close(self, parameters: Iterable[Value]) -> None:
+        self._closed.update(parameters)
 
     def remembered(self, key: Hashable, values: Sequence[Value], make: Callable[[], Made]) -> Made:
         """What `make` gave earlier in this block for the same, unless one of the values is written in place."""
@@ -91,7 +97,8 @@ class Trace:
 
     def new_size(self, hint: int) -> Symbolic:
         """One that depends on the data."""
-        self._symbols.add(symbol := Symbol(f"#{next(self._numbers)}", max(hint, 2)))
+        self._symbols.add(symbol := Symbol(f"#{len(self._measured)}", max(hint, 2)))
+        self._measured.add(symbol)
         return variable(symbol)
 
     def sizes_for(self, nodes: Sequence[Node]) -> dict[Symbol, Dim]:
@@ -108,14 +115,14 @@ class Trace:
 
     def value(self, operand: Any, where: str, never_changes: bool = False) -> Value:
         """What is not traced already becomes a constant, which is a copy unless the caller vouches for the data."""
-        if isinstance(operand, Value):
-            return operand
         if isinstance(operand, Handle):
             if operand._trace is not self:
                 raise leaked(where)
-            if operand._value in self._closed:
+            operand = operand._value
+        if isinstance(operand, Value):
+            if operand in self._closed:
                 raise InvalidArgument(f"{where}: got a value from inside a branch or a loop that did not return it")
-            return operand._value
+            return operand
         if isinstance(operand, Symbolic):
             return self.record(Size(operand), S64, is_weak=True)
         data = self.taken(operand, where)
@@ -138,11 +145,19 @@ class Trace:
             indexed.append(node)
             if isinstance(op := node.operation, ViewOperation):
                 bases[node.result] = bases.get(op.src, op.src)
-            self._written.update(bases.get(value, value) for value in node.overwritten.values())
+            written = (bases.get(value, value) for value in node.overwritten.values())
+            self._written.update(self._origins.get(base, base) for base in written)
         return bases.get(value, value)
 
+    def origin(self, value: Value) -> Value:
+        """Its base. For a loop's state, it is that of the array that came in, whose memory it may share."""
+        return self._origins.get(base := self.base(value), base)
+
     def may_be_written(self, value: Value) -> bool:
-        return self.base(value) in self._written
+        return self.origin(value) in self._written
+
+    def depends_on_data(self, dims: Sequence[Dim]) -> bool:
+        return not self._measured.isdisjoint(symbols(dims))
 
     def knows(self, dims: Sequence[Dim]) -> bool:
         """Whether a call gives a value to each run-time dimension in these."""

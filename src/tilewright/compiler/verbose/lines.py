@@ -10,7 +10,6 @@ from tilewright.compiler.verbose.primitives import primitive
 from tilewright.compiler.verbose.tensors import Speller, quantization
 from tilewright.core.dims import Sizes, evaluate
 from tilewright.core.quantized import Quantized
-from tilewright.core.ranges import upper_bound
 from tilewright.engine.machine import Executable
 from tilewright.primitives.base.graph import Node, Value, needed
 from tilewright.primitives.base.lowering import Label
@@ -61,7 +60,7 @@ class Lines:
     def at(self, sizes: Sizes | None) -> list[Line]:
         """A size that depends on the data is written as the most that it can be."""
         if sizes is not None:
-            sizes = {**sizes, **{s: evaluate(upper_bound(most, self._most), sizes) for s, most in self._most.items()}}
+            sizes = {**sizes, **{s: evaluate(most, sizes) for s, most in self._most.items()}}
         spell = replace(self._speller, sizes=sizes)
         return [self._line(work, spell) for work in self._works]
 

@@ -89,6 +89,14 @@ def is_integral(operand: Operand) -> bool:
     return isinstance(operand, Value) and not operand.dtype.is_float
 
 
+def made_by(node: Node) -> tuple[Value, ...]:
+    return node.extras if node.in_place else (node.result, *node.extras)
+
+
+def made_by_all(nodes: Iterable[Node]) -> set[Value]:
+    return {value for node in nodes for value in made_by(node)}
+
+
 def needed(nodes: Sequence[Node], outputs: Iterable[Value]) -> tuple[list[Node], set[Value]]:
     """Dead-code elimination: the nodes that have an effect, and the values that are read or written in place."""
     wanted, kept = set(outputs), []

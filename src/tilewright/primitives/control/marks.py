@@ -23,7 +23,7 @@ class Mark(Operation):
 
     def lower(self, plan: Lowering) -> None:
         plan.result()
-        plan.mark([self.marker], [plan.read(self.flag).ne(0)] if self.flag else [])
+        plan.mark([self.marker], [plan.view(self.flag).read().ne(0)] if self.flag else [])
 
 
 @dataclass(eq=False)

@@ -7,6 +7,7 @@ from typing import ClassVar
 from tilewright.core.desc import Desc
 from tilewright.core.dims import Dim, Shape, Symbol, Symbolic, ceil_div
 from tilewright.core.dtypes import S64
+from tilewright.core.ranges import upper_bounds
 from tilewright.kernels.control import Measure
 from tilewright.kernels.formula import Expr, size
 from tilewright.primitives.base.graph import Node, Value
@@ -81,7 +82,7 @@ class Shapes(Operation):
 
 def measured(nodes: Iterable[Node]) -> dict[Symbol, Dim]:
     """The sizes that these nodes and their blocks measure, with the most that each can be."""
-    return dict(_measured(nodes))
+    return upper_bounds(_measured(nodes))
 
 
 def _measured(nodes: Iterable[Node]) -> Iterator[tuple[Symbol, Dim]]:

@@ -41,7 +41,7 @@ def read_entry(ask: Checker, given: Any, extent: Dim) -> Span | Dim:
     expected = f"a position or slice within an axis of size {extent}"
     parts = (entry.start, entry.stop) if isinstance(entry, slice) else (entry,)
     if not all(part is None or isinstance(part, Symbolic) or is_integer(part) for part in parts):
-        raise ask.error("index", "integers, slices, None or ... (tw.gather takes an array)", entry)
+        raise ask.error("index", "integers, arrays of them, masks, slices, None or ...", entry)
     if not isinstance(entry, slice):
         position = entry if isinstance(entry, Symbolic) else int(entry) + (extent if entry < 0 else 0)
         ask.at_most(0, position, "index", expected, entry)

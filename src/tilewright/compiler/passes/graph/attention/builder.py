@@ -4,7 +4,6 @@ from typing import Any, TypeGuard, TypeVar
 
 import numpy as np
 
-from tilewright.compiler.autodiff.steps import made_by
 from tilewright.core.desc import MAX_RANK, Desc
 from tilewright.core.dims import Dim, Shape, Symbolic, product
 from tilewright.core.dtypes import F32, F64, S64, DType
@@ -12,7 +11,7 @@ from tilewright.core.errors import InvalidArgument
 from tilewright.core.quantized import Quantized
 from tilewright.core.tree import leaves
 from tilewright.primitives.base.checks import Checker
-from tilewright.primitives.base.graph import Node, Operand, Value
+from tilewright.primitives.base.graph import Node, Operand, Value, made_by
 from tilewright.primitives.base.operation import Operation
 from tilewright.primitives.elementwise.eltwise import Binary
 from tilewright.primitives.elementwise.quantize import Dequantize

@@ -6,9 +6,8 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import TypeAlias
 
-from tilewright.compiler.autodiff.steps import made_by
 from tilewright.core.tree import leaves
-from tilewright.primitives.base.graph import Graph, Node, Value, needed
+from tilewright.primitives.base.graph import Graph, Node, Value, made_by, needed
 from tilewright.primitives.movement.views import Aliases, ViewOperation
 
 from .axes import NoMatch
