@@ -33,6 +33,15 @@ def test_sorting_at_any_length(isa):
         assert values.tobytes() == np.take_along_axis(x, indices, 1).tobytes()
 
 
+def test_keys_that_take_the_most_passes():
+    """Each pass parts only a few of the largest from the rest, and the spread overflows an s64."""
+    rng, program = np.random.default_rng(0), tw.compile(np.argsort, tw.Desc(("n",), "s64"))
+    powers = np.int64([*(1 << np.arange(63)), (1 << 63) - 1])
+    for x in [*powers, *[0] * 65], [*powers, *~powers], np.repeat(powers, 65) - rng.integers(0, 2, 64 * 65):
+        x = rng.permutation(np.int64(x))
+        assert_same(program(x), np.argsort(x, kind="stable"))
+
+
 def test_top_k_of_any_length_with_any_k(isa):
     program = tw.compile(lambda x, k: tw.top_k(x, k), f32("rows", "n"), 1)
     for n in 0, 1, 31, 32, 64, 100, 4096, 4097, 20_001:
@@ -102,9 +111,9 @@ def test_a_gradient_goes_to_where_each_value_came_from():
 
 
 def test_the_code_serves_every_size():
-    tw.top_k(integers(3, 100), 5)
+    tw.top_k(integers(3, 100), 5), tw.top_k(integers(3, 100), 100)
     compiled = jit.statistics["compiled"]
-    tw.top_k(integers(7, 100_000), 300)
+    tw.top_k(integers(7, 100_000), 300), tw.top_k(integers(7, 500), 500)
     assert jit.statistics["compiled"] == compiled
 
 

@@ -44,6 +44,13 @@ class Write(Statement):
 
 
 @dataclass(frozen=True)
+class Prefetch(Statement):
+    """A hint, which an engine may ignore. The place may lie beyond its array."""
+
+    place: Expr
+
+
+@dataclass(frozen=True)
 class Accumulate(Statement):
     """In a Parallel: combines a term of each turn, in any order, into a variable that is read only after the loop."""
 

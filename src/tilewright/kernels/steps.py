@@ -42,6 +42,7 @@ from tilewright.kernels.serial import (
     Local,
     Loop,
     Parallel,
+    Prefetch,
     Private,
     Serial,
     Statement,
@@ -115,6 +116,11 @@ class Steps:
         """For stores that are formulas of a result's axes, such as `Operation.finish` gives."""
         for place, value in stores:
             self.store(at(place, axis, position), at(value, axis, position))
+
+    def prefetch(self, place: Expr) -> None:
+        """For stores to more streams than a processor follows by itself. Each miss would hold up the later stores."""
+        assert not self._in_parallel
+        self._body.append(Prefetch(place))
 
     # Variables
 

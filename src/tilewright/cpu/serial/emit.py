@@ -13,7 +13,19 @@ from tilewright.cpu.codegen.lanes import across_lanes, joined
 from tilewright.cpu.codegen.point import Point, accumulated, vectors
 from tilewright.cpu.codegen.value import Value, unravel
 from tilewright.kernels.formula import Expr
-from tilewright.kernels.serial import Accumulate, Assign, Block, Loop, Parallel, Statement, When, While, Write, walk
+from tilewright.kernels.serial import (
+    Accumulate,
+    Assign,
+    Block,
+    Loop,
+    Parallel,
+    Prefetch,
+    Statement,
+    When,
+    While,
+    Write,
+    walk,
+)
 
 _BITS = {dtype.bits: dtype for dtype in (U16, U32, U64)}
 
@@ -73,6 +85,8 @@ class _Scope:
                     self.variables[variable] = here.value(value).splat(here.lanes)
                 case Write(ArgLoad() as place, value):
                     here.store(ArgStore(place, value))
+                case Prefetch(ArgLoad() as place):
+                    self.e.prefetch(here.address(place))
                 case Accumulate(variable):
                     before, mask = self.variables[variable], here.mask
                     after = accumulated(statement.reduction, before, here)

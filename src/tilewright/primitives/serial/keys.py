@@ -1,6 +1,6 @@
 """Integers that are in the order in which NumPy sorts."""
 
-from tilewright.kernels.formula import Expr
+from tilewright.kernels.formula import Expr, Load, rewrite
 from tilewright.kernels.functions import FORMATS
 
 
@@ -12,3 +12,14 @@ def sort_key(x: Expr, descending: bool = False) -> Expr:
         magnitude, infinity = bits & greatest, greatest >> mantissa << mantissa
         x = (magnitude > infinity).select(greatest, (bits < 0).select(-magnitude, magnitude))
     return ~x if descending else x
+
+
+def value_of(key: Expr, element: Expr, descending: bool = False) -> Expr:
+    """The element that has this key. It is loaded only for a zero or a NaN, whose keys do not tell all their bits."""
+    key = ~key if descending else key
+    if not element.dtype.is_float:
+        return key
+    least, greatest = key.dtype.limits
+    is_unsure = key.eq(0) | key.eq(greatest)
+    loaded = rewrite([element], lambda x: x.only_where(is_unsure) if isinstance(x, Load) else x)[0]
+    return is_unsure.select(loaded, (key < 0).select(least - key, key).bitcast(element.dtype))

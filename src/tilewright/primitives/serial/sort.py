@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from tilewright.core.dims import Dim, Shape, ceil_div, maximum, minimum
 from tilewright.core.dtypes import S64
-from tilewright.kernels.formula import size
+from tilewright.kernels.formula import Expr, size
 from tilewright.kernels.steps import Row, Steps
 from tilewright.primitives.base.checks import Checker
 from tilewright.primitives.base.graph import Operand, Value
@@ -12,8 +12,8 @@ from tilewright.primitives.base.indices import replaced
 from tilewright.primitives.base.lowering import Lowering
 from tilewright.primitives.base.operation import Gradients, Operation, Tape
 from tilewright.primitives.movement.elements import GatherElements
-from tilewright.primitives.serial.keys import sort_key
-from tilewright.primitives.serial.merging import LONGEST, Item, Items
+from tilewright.primitives.serial.keys import sort_key, value_of
+from tilewright.primitives.serial.radix import LONGEST, Item, Items, Sorter
 
 _CHUNK = 4096  # the fewest elements that top-k scans before it looks whether its candidates have piled up
 _GROUPS = 128  # that a long row has at least, so that no vector of minima waits for the one before
@@ -40,14 +40,23 @@ class Sort(Operation):
         axis, length, count = self.axis, self.src.shape[self.axis], plan.node.result.shape[self.axis]
         s, x = Steps(replaced(self.src.shape, axis, 1), length), plan.read(self.src)
         keys = s.row(sort_key(x, self.descending), axis)
-        items = _sorted(s, keys, length) if count == length else _least(s, keys, length, count)
-        with s.parallel(count) as i:
-            position = items[i].position
-            if plan.wants(plan.node.result):
-                s.store_along(self.finish(plan, plan.result(), s.row(x, axis)[position]), axis, i)
-            if plan.wants(plan.node.extras[0]):
-                s.row(plan.extra(0).element(), axis)[i] = position
-        plan.add(s.kernel(cycles=40 if count == length else 1))
+        wanted = plan.result() if plan.wants(plan.node.result) else None
+        positions = s.row(plan.extra(0).element(), axis) if plan.wants(plan.node.extras[0]) else None
+
+        def store(place: Expr, item: Item) -> None:
+            if wanted is not None:
+                value = value_of(item.key, s.row(x, axis)[item.position], self.descending)
+                s.store_along(self.finish(plan, wanted, value), axis, place)
+            if positions is not None:
+                positions[place] = item.position
+
+        if count == length:
+            Sorter(s, keys.formula.dtype, length).sort(size(length), lambda i: Item.of(keys[i], i), store)
+        else:
+            items = _least(s, keys, length, count)
+            with s.parallel(count) as i:
+                store(i, items[i])
+        plan.add(s.kernel(cycles=20 if count == length else 1))
 
     def gradient(self, tape: Tape, diff: Value) -> Gradients:
         return GatherElements(self.src, tape.extras[0], self.axis).gradient(tape, diff)
@@ -66,25 +75,18 @@ class TopK(Sort):
         return replaced(shape, self.axis, self.k)
 
 
-def _sorted(s: Steps, keys: Row, length: Dim) -> Items:
-    items = Items(s, keys.formula.dtype, length)
-    with s.parallel(length) as i:
-        items[i] = Item.of(keys[i], i)
-    items.sort(length)
-    return items
-
-
 def _least(s: Steps, keys: Row, length: Dim, k: Dim) -> Items:
     """The `k` least keys, in order. Only those within a bound are sorted, which are seldom more than 1.5 k.
 
     The row is dealt into at least 2 k groups, and the bound is the k-th of their minima, since k keys are within that.
-    If candidates pile up even so, the best k of them give a closer bound. So the worst input takes O(n log k).
+    If candidates pile up even so, the best k of them give a closer bound.
     """
     groups = ceil_div(maximum(2 * k, minimum(length // 64 + 1, _GROUPS)), 16) * 16
     step = groups * minimum(maximum(length // (512 * groups), 1), 8)  # of a very long row, a sample is enough
     chunk, dtype = maximum(groups, _CHUNK), keys.formula.dtype
     least, greatest = dtype.limits
-    items, minima = Items(s, dtype, minimum(2 * chunk, length)), s.array(dtype, minimum(groups, length))
+    room, minima = minimum(2 * chunk, length), s.array(dtype, minimum(groups, length))
+    items, sorter = Items(s, dtype, room), Sorter(s, dtype, room)
     bound, count, n = s.variable(greatest, dtype), s.variable(0), size(length)
     with s.when(size(k) > 0):
         with s.when(size(2 * groups) <= n):
@@ -92,9 +94,7 @@ def _least(s: Steps, keys: Row, length: Dim, k: Dim) -> Items:
                 minima[i] = keys[i]
             with s.loop(length - groups + 1, step, step) as start, s.parallel(groups) as i:
                 minima[i] = minima[i].minimum(keys[start + i])
-            with s.parallel(groups) as i:
-                items[i] = Item.of(minima[i], i)
-            items.sort(groups)
+            sorter.sort(size(groups), lambda i: Item.of(minima[i], i), items.__setitem__)
             s.set(bound, items[k - 1].key)
         with s.loop(length, step=chunk) as start:
             takes_ties = count < size(k)  # a key that equals the bound loses to k earlier candidates
@@ -103,7 +103,7 @@ def _least(s: Steps, keys: Row, length: Dim, k: Dim) -> Items:
                 items[count] = Item.of(key := s.variable(keys[i]), i)
                 s.set(count, count + ((key < bound) | takes_ties).to(S64))
             with s.when((count > size(chunk)) | stop.eq(n)):
-                items.sort(count)
+                sorter.sort(count, items.__getitem__, items.__setitem__)
                 s.set(count, size(k))
                 s.set(bound, items[k - 1].key)
     return items

@@ -13,7 +13,7 @@ from tilewright.primitives.base.lowering import Lowering
 from tilewright.primitives.serial.box_grid import MOST_BOXES, Box, BoxGrid
 from tilewright.primitives.serial.compaction import Selection
 from tilewright.primitives.serial.keys import sort_key
-from tilewright.primitives.serial.merging import Item, Items
+from tilewright.primitives.serial.radix import Item, Sorter
 
 BAD_THRESHOLD = "non_max_suppression: iou_threshold: expected 0 or more, got a negative number or NaN"
 BAD_COUNT = "non_max_suppression: max_count: expected 0 or more, got a negative number"
@@ -52,7 +52,14 @@ class Suppression(Selection):
 
         s, axis = Steps(plan.node.result.shape[:-1], n), self.batch_axes
         keys, takes_part, dst = (s.row(x, axis) for x in (*self._keys(plan), plan.result().element()))
-        items, positions = Items(s, keys.formula.dtype, n), s.array(S32, n)  # of the candidates
+        positions, ranking = s.array(S32, n), s.array(S32, n)  # of the candidates, and their numbers from the best down
+        sorter = Sorter(s, keys.formula.dtype, n)
+
+        def item(number: Expr) -> Item:
+            return Item.of(keys[positions[number].to(S64)], number)
+
+        def put(rank: Expr, item: Item) -> None:
+            ranking[rank] = item.position.to(S32)
 
         def candidate(number: Expr) -> Box:
             corners = s.row(at(plan.read(self.boxes).to(plan.real), axis, positions[number].to(S64)), axis + 1)
@@ -64,13 +71,13 @@ class Suppression(Selection):
         with s.while_(goes_on):
             bound, count = _bound(s, keys, n, groups), s.variable(0)
             with s.loop(n) as i, s.when(takes_part[i] & (keys[i] <= bound)):
-                items[count], positions[count] = Item.of(keys[i], count), i.to(S32)
+                positions[count] = i.to(S32)
                 s.set(count, count + 1)
-            items.sort(count)
+            sorter.sort(count, item, put)
             grid, rank = BoxGrid(s, candidate, count, n, s.variable(threshold)), s.variable(0)
             s.set(kept, 0)
             with s.while_((rank < count) & (kept < most)):
-                with s.when(~grid.is_marked(number := items[rank].position)):
+                with s.when(~grid.is_marked(number := s.variable(ranking[rank].to(S64)))):
                     dst[kept] = positions[number].to(S64)
                     s.set(kept, kept + 1)
                     grid.mark_overlapping(number)
