@@ -1,10 +1,13 @@
-"""Functions of every pair of points: nothing of the size of all pairs is stored, and the results are NumPy's."""
+"""Common forms of NumPy code, such as a function of every pair of points, store no large intermediate value."""
+
+import itertools
 
 import numpy as np
 import pytest
 
 import tilewright as tw
 from tests.support import assert_same, f32, integers
+from tests.support.layouts import against_fence
 from tilewright.compiler.passes import planned
 from tilewright.compiler.tracing.tracer import trace
 from tilewright.core.dims import evaluate
@@ -78,3 +81,15 @@ def test_a_formula_goes_into_each_part_of_a_split_reduction():
     assert {kernel.name for kernel in program.kernels} == {"reduce"}
     for x in map(integers, (0, 1, 100, 16385, 40_000)):
         assert_same(program(x), abs(np.diff(x)).sum())
+
+
+def periodic(u):
+    return np.roll(u, 1, 0) + np.roll(u, -1, 0) + np.roll(u, 1, 1) + np.roll(u, -3, 1) - 4 * np.roll(u, 0, 0)
+
+
+def test_a_periodic_stencil_is_one_kernel_that_stays_inside_its_operand(isa):
+    for declared, shapes in (f32(130, 131), [(130, 131)]), (f32("n", "m"), [(5, 37), (1, 1), (0, 3), (2, 0), (3, 2)]):
+        program = tw.compile(periodic, declared)
+        assert len(program.kernels) == 1
+        for u, side in itertools.product((integers(*shape) for shape in shapes), ("start", "end")):
+            assert_same(program(against_fence(u, side)), periodic(u))
