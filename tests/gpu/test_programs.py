@@ -12,7 +12,7 @@ from tilewright.core.tree import leaves
 
 
 class Interpreted:
-    rows, given, back = (50, 0, 1), staticmethod(np.array), staticmethod(np.asarray)
+    rows, given, back = (70, 0, 1), staticmethod(np.array), staticmethod(np.asarray)
 
     def compile(self, function, *descs):
         with using_isa("interpreter"):

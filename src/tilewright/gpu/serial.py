@@ -20,6 +20,7 @@ from tilewright.kernels.serial import (
     Block,
     Loop,
     Parallel,
+    Prefetch,
     Serial,
     Statement,
     When,
@@ -85,6 +86,8 @@ class _Statements:
                         self._body(statement, carried)
                 case Parallel():
                     self._parallel(statement)
+                case _:
+                    assert isinstance(statement, Prefetch), "only a hint may be dropped"
 
     def _value(self, formula: Expr) -> Value:
         """From a new tile, which remembers no earlier load."""
