@@ -210,6 +210,13 @@ def test_sizes_that_depend_on_each_other_compile_quickly():
     agrees(tw.compile(function, VECTOR, engine="reference"), function, values(9))
 
 
+def test_a_result_describes_the_input_of_another_program():
+    def function(x):
+        return x[x > 0], x * 2
+
+    agrees(tw.compile(function, tw.compile(function, VECTOR).outputs[0]), function, values(9))
+
+
 def test_a_predicate_is_not_rounded():
     for engine in ("cpu", "reference"):
         assert tw.compile(lambda flag: tw.cond(flag, lambda: 1, lambda: 2), 0.5, engine=engine)(1e-300) == 1

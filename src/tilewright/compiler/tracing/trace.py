@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import itertools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -52,6 +53,7 @@ class Trace:
         self._closed: set[Value] = set()  # those of the branches and loops so far
         self._remembered: dict[Hashable, Any] = {}  # in this block
         self._measured: set[Symbol] = set()  # the sizes that depend on the data
+        self._numbers = itertools.count()  # for their names
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -97,7 +99,9 @@ class Trace:
 
     def new_size(self, hint: int) -> Symbolic:
         """One that depends on the data."""
-        self._symbols.add(symbol := Symbol(f"#{len(self._measured)}", max(hint, 2)))
+        candidates = (Symbol(f"#{number}", max(hint, 2)) for number in self._numbers)
+        symbol = next(each for each in candidates if each not in self._symbols)  # as those of `Program.outputs` may be
+        self._symbols.add(symbol)
         self._measured.add(symbol)
         return variable(symbol)
 
