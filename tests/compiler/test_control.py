@@ -201,6 +201,12 @@ def test_no_check_of_indices_runs_before_that_of_their_size():
         program(values(3), np.array([1, 2]), np.array(2))
 
 
+def test_a_constant_is_not_folded_at_a_size_that_it_cannot_have():
+    program = tw.compile(lambda k: tw.reorder(WEIGHTS[0])[:k].reshape(1 << 28).sum() + k, INTEGER)
+    with pytest.raises(tw.InvalidArgument, match="reshape: shape"):
+        program(np.array(2))
+
+
 def test_sizes_that_depend_on_each_other_compile_quickly():
     def function(x):
         for _ in range(40):

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tilewright.core.desc import Desc
-from tilewright.core.dims import Dim, Shape
+from tilewright.core.dims import Dim, Shape, evaluate, is_static
 from tilewright.core.dtypes import DType
 from tilewright.kernels.conversion import decode, encode, stored_as
 from tilewright.kernels.formula import Buffer, Expr, Load, Term, load
@@ -28,6 +28,16 @@ class View:
     @property
     def dtype(self) -> DType:
         return self.desc.dtype
+
+    @property
+    def is_outside(self) -> bool:
+        """Whether its sizes are fixed, and take it beyond a buffer that starts at its lowest address."""
+        desc = self.desc
+        if not is_static(self.offset, self.buffer.nbytes, *desc.shape, *desc.strides) or 0 in desc.shape:
+            return False
+        reaches = [evaluate((size - 1) * stride) for _, _, size, stride in desc.digits()]
+        low, high = (evaluate(self.offset) + sum(end(reach, 0) for reach in reaches) for end in (min, max))
+        return low < 0 or high * self.dtype.bits >= evaluate(self.buffer.nbytes) * 8
 
     def restrided(self, shape: Sequence[Dim], strides: Sequence[Dim], shift: Dim = 0) -> "View":
         return View(self.buffer, Desc.of(tuple(shape), self.dtype, tuple(strides)), self.offset + shift)

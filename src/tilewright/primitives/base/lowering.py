@@ -215,6 +215,9 @@ class Lowering:
 
     def alias(self, view: View) -> None:
         """Makes the node's result a view of memory that exists."""
+        if self.node.result in self.constant_derived and view.is_outside:
+            # A requirement stops any call that gets here, but constant folding would read it.
+            view = View.new(Desc.dense(view.shape, view.dtype))
         self._written = self.views[self.node.result] = view
 
     def refuse(self, condition: Expr, shape: Shape, message: str) -> None:
