@@ -50,7 +50,7 @@ def slots(x):
 
 def sorting(x):
     wide = np.where(x[:, 0] == 3, np.nan, x[:, 0].astype(np.float64))
-    return np.sort(x[:, 1]), np.argsort(wide, kind="stable")
+    return np.sort(x * 7 + x[:, :1], None), np.argsort(wide, kind="stable")
 
 
 def top_k(x):

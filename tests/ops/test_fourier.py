@@ -119,6 +119,15 @@ def test_a_row_depends_on_no_other_row_nor_on_the_threads():
     assert np.delete(dirty == clean, [5, 20], 1).all()
 
 
+def test_division_by_huge_tiny_and_infinite_numbers():
+    def function(x):
+        z = fft(x).ravel()
+        return z / np.inf, z / np.array([np.inf, complex(1, -np.inf), 1e300 - 2e300j, 3e-300 + 1e-300j]), 2 / z
+
+    x = normal(4, dtype=float)
+    np.testing.assert_allclose(tw.compile(in_parts(function), x, engine="reference")(x), in_parts(function)(x), 1e-12)
+
+
 def test_the_gradient_is_the_adjoint():
     def linear(x):
         return irfft(rfft(x, 6, norm="ortho") * np.array([1 + 2j, 3, -1j, 2 - 1j]), 7)
@@ -141,3 +150,9 @@ def test_what_a_complex_value_cannot_do_is_refused(function):
 def test_bad_arguments_are_named(bad):
     with pytest.raises(tw.InvalidArgument, match=f"numpy.fft.rfft: {min(bad)}: expected"):
         tw.compile(lambda x: abs(rfft(x, **bad)), f32(8))
+
+
+@pytest.mark.parametrize("name", ["s", "axes"])
+def test_one_number_is_no_sequence(name):
+    with pytest.raises(tw.InvalidArgument, match=f"numpy.fft.fftn: {name}: expected a sequence"):
+        tw.compile(lambda x: abs(np.fft.fftn(x, **{name: 1})), f32(8))

@@ -65,6 +65,14 @@ def test_rows_that_outgrow_the_memory_of_a_thread():
         assert_same(best, best_first(x)[:, :5])
 
 
+def test_long_rows_share_their_working_memory():
+    x, program = np.broadcast_to(integers(300_000), (40, 300_000)), tw.compile(np.sort, f32("rows", "n"))
+    with threads(64):
+        assert (program(x) == np.sort(x[0])).all()
+    [kernel] = tw.compile(np.sort, f32(4000, 300_000))._engine.executable.kernels
+    assert sum(buffer.nbytes for buffer, _ in kernel.private) < 200 << 20
+
+
 @pytest.mark.parametrize("name", ["f64", "bf16", "f16", "s64", "s32", "u8", "bool"])
 def test_every_type_along_a_strided_axis(name):
     dtype, rng = numpy_type(name), np.random.default_rng(0)

@@ -13,7 +13,7 @@ from tilewright.cpu.codegen.emitter import Emitter
 from tilewright.cpu.codegen.launch import Placing
 from tilewright.cpu.codegen.value import Value
 from tilewright.cpu.serial.emit import Points
-from tilewright.cpu.serial.schedule import choose
+from tilewright.cpu.serial.schedule import choose, most_tasks
 from tilewright.cpu.target.isa import Isa
 from tilewright.kernels.serial import Serial
 
@@ -26,6 +26,7 @@ class SerialProblem(NamedTuple):
     function: Any
     threads: Any
     points: Any
+    most_tasks: Any
     length: Any
     cycles_per_element: Any
 
@@ -40,7 +41,7 @@ class SerialBinder(Binder):
         cycles = real(p.points) * (real(p.length.maximum(0)) * p.cycles_per_element.bitcast(F64) + _POINT_CYCLES)
         tasks_each = rounded_up(cycles / real(p.threads * TASK_CYCLES))
         tasks_each = (cycles > real(p.points) * _LONG_POINT).select(_FEW_TASKS, tasks_each)
-        per_task = ceil_div(p.points, tasks_each * p.threads)
+        per_task = ceil_div(p.points, (tasks_each * p.threads).minimum(p.most_tasks))
         return Dispatch(ceil_div(p.points, per_task), cycles, p.function), Points(per_task, p.points)
 
 
@@ -54,5 +55,5 @@ class SerialLaunch:
 
     def step(self, placing: Placing) -> tuple[SerialProblem, list[Operand]]:
         *kept, length = (kernel := self.schedule.kernel).sizes
-        problem = SerialProblem(self.codes[0], placing.threads, product(kept), length, float(kernel.cycles))
-        return problem, placing.filled(self.fields)
+        work = product(kept), most_tasks(kernel), length, float(kernel.cycles)
+        return SerialProblem(self.codes[0], placing.threads, *work), placing.filled(self.fields)

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
-from tilewright.core.dims import Dim, maximum, minimum
+from tilewright.core.dims import Dim, maximum, minimum, product
 from tilewright.core.dtypes import S64
 from tilewright.cpu.codegen.args import LOCAL_BYTES, Fields
 from tilewright.cpu.codegen.point import cluster_strides
@@ -40,6 +40,8 @@ from tilewright.kernels.serial import (
     walk,
 )
 
+_MOST_SPILLS = 32  # tasks with private arrays outside their thread's memory. So many already take all its bandwidth
+
 
 @dataclass(frozen=True)
 class SerialSchedule:
@@ -65,11 +67,12 @@ def choose(kernel: Serial, isa: Isa) -> SerialSchedule:
 def with_arrays_in_threads(kernel: Serial) -> Serial:
     """A thread keeps the private arrays in its own memory, which its cache has from the point before.
 
-    Their buffers are left for those that do not fit there, and have no bytes otherwise.
+    Their buffers are left for those that do not fit there, with room for each task, and have no bytes otherwise.
     """
+    tasks = minimum(product(kernel.sizes[:-1]), _MOST_SPILLS)
     ends = itertools.accumulate(nbytes for _, nbytes in kernel.private)
     moved = {
-        buffer: Private(Buffer(buffer.nbytes * minimum(maximum(end, 0) // (LOCAL_BYTES + 1), 1)), nbytes)
+        buffer: Private(Buffer(tasks * nbytes * _spills(end)), nbytes)
         for (buffer, nbytes), end in zip(kernel.private, ends)
     }
 
@@ -80,6 +83,17 @@ def with_arrays_in_threads(kernel: Serial) -> Serial:
         return load(node.dtype, moved[node.buffer].buffer, 0, (), further, node.valid)
 
     return kernel.rewritten(lambda formulas: rewrite(formulas, change), private=tuple(moved.values()))
+
+
+def most_tasks(kernel: Serial) -> Dim:
+    """That those buffers have room for."""
+    points, spills = product(kernel.sizes[:-1]), _spills(sum(nbytes for _, nbytes in kernel.private))
+    return spills * _MOST_SPILLS + (1 - spills) * points
+
+
+def _spills(nbytes: Dim) -> Dim:
+    """1 or 0."""
+    return minimum(maximum(nbytes, 0) // (LOCAL_BYTES + 1), 1)
 
 
 def _vectorised(body: tuple[Statement, ...], axis: int) -> Iterator[Statement]:

@@ -16,7 +16,8 @@ _ADVICE = "take np.abs, np.angle, .real or .imag of it first"
 _CONSTANTS = (complex, np.ndarray, np.generic, list, tuple)
 # Functions of one array that act on each part by itself, and the methods that do.
 _LINEAR = {np.transpose, np.swapaxes, np.moveaxis, np.reshape, np.squeeze, np.expand_dims, np.flip, np.roll, np.copy}
-_LINEAR_METHODS = ("transpose", "swapaxes", "reshape", "squeeze", "copy")
+_LINEAR |= {np.ravel}
+_LINEAR_METHODS = ("transpose", "swapaxes", "reshape", "ravel", "flatten", "squeeze", "copy")
 
 
 def is_complex(x: Any) -> bool:
@@ -40,12 +41,14 @@ def _multiply(x: Any, y: Any) -> "Complex":
 
 
 def _divide(x: Any, y: Any) -> "Complex":
-    """The divisor is scaled first, so that its square neither overflows nor vanishes."""
+    """By Smith's method, as in NumPy, which squares nothing that could overflow or vanish."""
     a, b, c, d = promoted(*parts(x), *parts(y))
-    largest = np.maximum(abs(c), abs(d))
-    c, d = np.where(largest == 0, 1, c / largest), np.where(largest == 0, 0, d / largest)
-    divisor = (c * c + d * d) * largest
-    return Complex((a * c + b * d) / divisor, (b * c - a * d) / divisor)
+    if not is_complex(y):
+        return Complex(a / c, b / c)
+    is_wide = abs(c) >= abs(d)  # if not, both are multiplied by -i
+    a, b, c, d = (np.where(is_wide, own, turned) for own, turned in zip((a, b, c, d), (b, -a, d, -c)))
+    ratio = np.where(c == 0, 0, d / c)
+    return Complex((a + b * ratio) / (c + d * ratio), (b - a * ratio) / (c + d * ratio))
 
 
 def _operators(function: Callable[[Any, Any], "Complex"]) -> tuple[Callable[["Complex", Any], "Complex"], ...]:

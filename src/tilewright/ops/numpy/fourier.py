@@ -85,6 +85,9 @@ def _over_axes(name: str, transform: Callable[..., Any], of_last: Callable[..., 
     """The real transforms take the last axis first on the way there, and last on the way back."""
 
     def composite(a: Any, s: Any = None, axes: Any = usual, norm: Any = None) -> Any:
+        for argument, given in ("s", s), ("axes", axes):
+            if given is not None and not isinstance(given, list | tuple | range) and np.ndim(given) != 1:
+                raise invalid(f"{name}: {argument}", "a sequence of integers", given)
         axes = range(-(a.ndim if s is None else len(s)), 0) if axes is None else axes
         axes, sizes = [axis_of(axis, a.ndim, name) for axis in axes], [None] * len(axes) if s is None else [*s]
         if not axes or len(sizes) != len(axes):

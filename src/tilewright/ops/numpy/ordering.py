@@ -15,7 +15,7 @@ from tilewright.primitives.serial.sort import Sort
 _KINDS = ("quicksort", "mergesort", "heapsort", "stable")
 
 
-def _sorted(name: str, a: Any, axis: Any, kind: Any = None) -> Any:
+def in_order(name: str, a: Any, axis: Any, kind: Any = None) -> Any:
     """The values and their indices."""
     a = array(a, name)
     if kind is not None:
@@ -26,17 +26,17 @@ def _sorted(name: str, a: Any, axis: Any, kind: Any = None) -> Any:
 
 @implements(np.sort)
 def sort(a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> Any:
-    return _sorted("numpy.sort", a, axis, kind)[0]
+    return in_order("numpy.sort", a, axis, kind)[0]
 
 
 @implements(np.argsort)
 def argsort(a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> Any:
-    return _sorted("numpy.argsort", a if a.ndim else a[None], axis, kind)[1]
+    return in_order("numpy.argsort", a if a.ndim else a[None], axis, kind)[1]
 
 
 def _partitioned(name: str, a: Any, kth: Any, axis: Any) -> Any:
     """NumPy leaves the order on each side of `kth` open, so a sorted array will do."""
-    values, indices = _sorted(name, a, axis)
+    values, indices = in_order(name, a, axis)
     ask, length = Checker(name, current_trace().graph.requirements), values.shape[axis or 0]
     for given in kth if isinstance(kth, list | tuple | range) or np.ndim(kth) else [kth]:
         k, expected = current_trace().bound(given), f"a position in an axis of size {length}"
@@ -61,7 +61,7 @@ def argpartition(a: Any, kth: Any, axis: Any = -1) -> Any:
 @implements(np.lexsort)
 def lexsort(keys: Any, axis: Any = -1) -> Any:
     first, *others = (array(key, "numpy.lexsort") for key in keys)
-    order = _sorted("numpy.lexsort", first, axis)[1]
+    order = in_order("numpy.lexsort", first, axis)[1]
     for key in others:
         Checker("numpy.lexsort", current_trace().graph.requirements).shape("keys", key.shape, first.shape, "one shape")
         order = np.take_along_axis(order, argsort(np.take_along_axis(key, order, axis), axis), axis)

@@ -9,6 +9,7 @@ from tilewright.api.submit import submit
 from tilewright.core.dtypes import F64, S64
 from tilewright.core.errors import invalid
 from tilewright.ops.numpy.operands import array, cast
+from tilewright.ops.numpy.ordering import in_order
 from tilewright.ops.numpy.registry import implements
 from tilewright.ops.numpy.selection import true_positions
 from tilewright.ops.shapes import flattened, reshaped
@@ -80,9 +81,8 @@ def _unique(
     *,
     equal_nan: bool = True,
 ) -> Any:
-    order = np.argsort(flat := flattened(array(ar)))
-    values, place = flat[order], iota(flat.shape, dtype=S64)
-    previous = values[place - 1]
+    values, order = in_order("unique", ar, None)
+    place, previous = iota(values.shape, dtype=S64), np.roll(values, 1)
     is_first = (place == 0) | (values != previous) & ((previous == previous) | (not equal_nan))
     starts, groups = true_positions(is_first), np.cumsum(is_first) - 1
     index, inverse = order[starts], reshaped(scatter_elements(groups, order, groups), ar.shape)
