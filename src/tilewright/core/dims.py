@@ -8,21 +8,14 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, TypeAlias, Union
 
-import numpy as np
-
 from tilewright.core.callers import is_user_asking
 from tilewright.core.errors import InvalidArgument
-from tilewright.core.locks import cached_property, imported
+from tilewright.core.locks import cached_property
+from tilewright.core.undecided import Undecided, as_number
 
 Dim: TypeAlias = Union[int, "Symbolic"]
 Shape: TypeAlias = tuple[Dim, ...]
 MAX_TERMS = 10_000  # a few products of sums would otherwise fill the memory
-FOR_ARRAYS = (
-    "for an array of that size write np.zeros_like(x, shape=...), np.full(..., like=x) or np.arange(..., like=x)"
-)
-_ON_SIZES: dict[np.ufunc, Any] = {np.add: operator.add, np.subtract: operator.sub, np.multiply: operator.mul}
-_ON_SIZES |= {np.floor_divide: operator.floordiv, np.remainder: operator.mod}
-_ON_SIZES |= {np.equal: operator.eq, np.not_equal: operator.ne}
 
 
 class Symbol(NamedTuple):
@@ -55,21 +48,6 @@ def _remainder(a: Dim, b: Dim) -> Dim:
     return a - a // b * b
 
 
-def _as_number(name: str) -> Callable[["Symbolic", Any], Any]:
-    """The method of that name where the result is no size. It is then a traced value's, and known to kernels alone."""
-
-    def method(self: "Symbolic", other: Any) -> Any:
-        if not isinstance(other, Symbolic | numbers.Real | np.generic | np.ndarray):
-            return NotImplemented
-        return getattr(self._traced(), name)(other)
-
-    return method
-
-
-def _ordering(name: str) -> Callable[["Symbolic", Any], Any]:
-    return lambda self, other: _as_number(name)(self, other) if is_user_asking() else self._undecided()
-
-
 def _arithmetic(name: str, function: Callable[[Dim, Dim], Dim]) -> tuple[Callable[["Symbolic", Dim], Dim], ...]:
     """The method and the reflected one."""
 
@@ -79,7 +57,7 @@ def _arithmetic(name: str, function: Callable[[Dim, Dim], Dim]) -> tuple[Callabl
         elif isinstance(other, int) or is_integer(other):
             other = operator.index(other)
         else:
-            return _as_number(f"__r{name}__" if flipped else f"__{name}__")(self, other)
+            return as_number(f"__r{name}__" if flipped else f"__{name}__")(self, other)
         return _result(function, other, self._items) if flipped else _result(function, self._items, other)
 
     return method, lambda self, other: method(self, other, flipped=True)
@@ -136,7 +114,7 @@ def _divide(a: Dim, b: Dim) -> Dim:
     return quotient + Symbolic({(Call("//", rest, b),): 1})
 
 
-class Symbolic:
+class Symbolic(Undecided):
     """A polynomial in run-time dimensions. `==` holds where two are provably equal, or one is the other's name.
 
     Where the answer depends on the call, a user gets a traced bool. Hashing would hide that, and so is an error.
@@ -155,10 +133,6 @@ class Symbolic:
     __sub__, __rsub__ = _arithmetic("sub", lambda a, b: a + b * -1)
     __floordiv__, __rfloordiv__ = _arithmetic("floordiv", _divide)
     __mod__, __rmod__ = _arithmetic("mod", _remainder)
-    __truediv__, __rtruediv__, __rpow__ = map(_as_number, ("__truediv__", "__rtruediv__", "__rpow__"))
-    __and__, __or__, __xor__ = __rand__, __ror__, __rxor__ = tuple(map(_as_number, ("__and__", "__or__", "__xor__")))
-    __lshift__, __rlshift__ = map(_as_number, ("__lshift__", "__rlshift__"))
-    __rshift__, __rrshift__ = map(_as_number, ("__rshift__", "__rrshift__"))
 
     def __neg__(self) -> Dim:
         return self * -1
@@ -174,19 +148,7 @@ class Symbolic:
 
     def __pow__(self, exponent: Any) -> Any:
         is_size = is_integer(exponent) and 0 <= exponent < 64
-        return product([self] * exponent) if is_size else _as_number("__pow__")(self, exponent)
-
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
-        is_decided = ufunc not in (np.equal, np.not_equal) or not is_user_asking()
-        if method == "__call__" and not kwargs and ufunc in _ON_SIZES and is_integer(inputs[0]) and is_decided:
-            return _ON_SIZES[ufunc](int(inputs[0]), self)  # this is how `np.int64(2) * n` arrives
-        return self._traced().__array_ufunc__(ufunc, method, *inputs, **kwargs)
-
-    def _traced(self) -> Any:
-        """What records arithmetic lies above this layer."""
-        if imported("tilewright.compiler.tracing.active").active.get() is None:
-            self._undecided()
-        return imported("tilewright.ops.numpy.operands").traced(self)
+        return product([self] * exponent) if is_size else as_number("__pow__")(self, exponent)
 
     def __eq__(self, other: object) -> Any:
         if isinstance(other, Symbolic) and self.terms == other.terms:
@@ -216,25 +178,6 @@ class Symbolic:
     @cached_property
     def _hash(self) -> int:
         return hash(self.symbol.name if self.symbol else frozenset(self._items))
-
-    def _undecided(self, *_: object, advice: str = "") -> Any:
-        raise InvalidArgument(
-            f"compile: {self} is known only at run time, so Python cannot branch or loop on it{advice}"
-        )
-
-    def __int__(self) -> Any:
-        return self._undecided(advice=f"; {FOR_ARRAYS}")
-
-    def __float__(self) -> Any:
-        return self._undecided(advice=f"; write np.sqrt for math.sqrt, and n * 1.0 for float(n); {FOR_ARRAYS}")
-
-    def __index__(self) -> int:
-        if not is_user_asking():
-            raise TypeError(f"{self} is known only at run time")
-        return self.__int__()  # type: ignore[no-any-return]
-
-    __bool__ = _undecided
-    __lt__, __le__, __gt__, __ge__ = map(_ordering, ("__lt__", "__le__", "__gt__", "__ge__"))
 
     def __repr__(self) -> str:
         def atom(a: Symbol | Call) -> str:

@@ -53,13 +53,22 @@ class Methods:
 
     def copy(self: Any, order: str = "C") -> Any:
         """The order of memory is the compiler's to choose, and changes no value."""
-        return self.astype(self.dtype)
+        return self._copy()
+
+    def __copy__(self: Any) -> Any:
+        return self._copy()
+
+    def __deepcopy__(self: Any, memo: Any) -> Any:
+        return self._copy()
 
     def fill(self: Any, value: Any) -> None:
         self[...] = value
 
     def flatten(self: Any, order: Any = "C") -> Any:
         return np.ravel(self, order).copy()
+
+    def partition(self: Any, *args: Any, **kwargs: Any) -> None:
+        self[...] = np.partition(self, *args, **kwargs)
 
     def sort(self: Any, axis: int = -1, *args: Any, **kwargs: Any) -> None:
         self[...] = np.sort(self, axis, *args, **kwargs)

@@ -11,16 +11,25 @@ import numpy as np
 
 from tilewright.compiler.tracing import arithmetic
 from tilewright.compiler.tracing.active import active
+from tilewright.compiler.tracing.operators import is_complex_constant, size_from
 from tilewright.compiler.tracing.trace import leaked
-from tilewright.compiler.tracing.traced import Traced, size_from
+from tilewright.compiler.tracing.traced import Traced
+from tilewright.compiler.tracing.unrounded import unrounded
+from tilewright.core.dtypes import F64
 from tilewright.core.errors import Unsupported
 from tilewright.ops import numpy as composites
-from tilewright.ops.numpy.operands import array, cast, is_weak, loop_types, type_of
+from tilewright.ops.numpy.complex import Complex, parts
+from tilewright.ops.numpy.operands import array, cast, is_weak, loop_types, traced, type_of
 from tilewright.ops.numpy.registry import COVERED
+from tilewright.ops.numpy.special import special_function
 from tilewright.primitives.base.checks import Checker
 
 for _module in pkgutil.iter_modules(composites.__path__):  # they register their functions
     importlib.import_module(f"{composites.__name__}.{_module.name}")
+
+# Where other functions give a scalar, these give an array with no axes.
+_MAKE_ARRAYS = {np.array, np.asarray, np.asanyarray, np.copy, np.zeros, np.ones, np.empty, np.full}
+_MAKE_ARRAYS |= {np.zeros_like, np.ones_like, np.empty_like, np.full_like}
 
 
 def call(original: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -38,7 +47,9 @@ def call(original: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
         given, default = kwargs.pop(keyword), numpys[keyword].default if keyword in numpys else None
         if given is not default and not (type(given) is type(default) and given == default):
             raise _unsupported(name, keyword)
-    result = composite(*args, **kwargs)
+    result = _from_twins(composite, args, kwargs)
+    if isinstance(result, Traced) and not result._value.shape and not _shares([result], _traced_in(args)):
+        result._is_array = original in _MAKE_ARRAYS
     if out is None:
         return result
     ask = Checker(name, _target(name, out)._trace.graph.requirements)
@@ -48,6 +59,8 @@ def call(original: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
 
 def call_ufunc(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     name = f"numpy.{ufunc.__name__}" if hasattr(np, ufunc.__name__) else ufunc.__name__
+    if any(map(is_complex_constant, inputs)):
+        return getattr(ufunc, method)(*map(_beside_complex, inputs), **kwargs)
     if method == "outer":
         a, b = (array(x, name) for x in inputs)
         return _pointwise(ufunc, name, (a[(..., *[None] * b.ndim)], b), **kwargs)
@@ -60,6 +73,13 @@ def call_ufunc(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], kwargs: di
     if method == "reduce":  # which shares its composite with a function such as `np.sum`, but not its default
         kwargs.setdefault("axis", 0)
     return call((ufunc, method), f"{name}.{method}", inputs, kwargs)
+
+
+def _beside_complex(x: Any) -> Any:
+    """An operand of a ufunc that has a complex constant, as in `1j * phase`."""
+    if is_complex_constant(x):
+        return Complex(*map(traced, parts(x)))
+    return unrounded(x) if type_of(x).is_float or is_weak(x) else cast(x, F64)
 
 
 def _pointwise(
@@ -76,6 +96,7 @@ def _pointwise(
     for keyword, given in others.items():
         if (keyword, given) not in (("order", "K"), ("subok", True)):
             raise _unsupported(name, keyword)
+    inputs = tuple(map(unrounded, inputs))
     size = None if dtype is not None else size_from(arithmetic.ALGORITHMS.get(ufunc, ""), inputs)
     if dtype is not None or casting != "same_kind":
         inputs = tuple(map(cast, inputs, loop_types(ufunc, inputs, dtype, casting)))
@@ -94,12 +115,37 @@ def _pointwise(
     return tuple(results) if ufunc.nout > 1 else results[0]
 
 
+def _from_twins(composite: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """From the unrounded operands, unless it turns out to write one of them or to give a view of one."""
+    given = [*args, *kwargs.values()]
+    exact = _unrounded(given)
+    if twins := [twin for x, twin in zip(_traced_in(given), _traced_in(exact)) if twin is not x]:
+        result = composite(*exact[: len(args)], **dict(zip(kwargs, exact[len(args) :])))
+        if not _shares(_traced_in(result), twins) and not any(x._trace.may_be_written(x._value) for x in twins):
+            return result
+    return composite(*args, **kwargs)
+
+
+def _unrounded(nest: Any) -> Any:
+    return type(nest)(map(_unrounded, nest)) if type(nest) in (list, tuple) else unrounded(nest)
+
+
+def _traced_in(nest: Any) -> list[Traced]:
+    if type(nest) in (list, tuple):
+        return [x for item in nest for x in _traced_in(item)]
+    return [nest] if isinstance(nest, Traced) else []
+
+
+def _shares(some: list[Traced], others: list[Traced]) -> bool:
+    return any(x._trace.base(x._value) is y._trace.base(y._value) for x in some for y in others)
+
+
 def _composite(original: Any, name: str) -> Callable[..., Any]:
-    if original not in COVERED:
+    if not (composite := COVERED.get(original) or special_function(original)):
         raise Unsupported(f"compile: {name} does not take traced values")
     if active.get() is None:
         raise leaked(name)
-    return COVERED[original]
+    return composite
 
 
 def _unsupported(name: str, keyword: str) -> Unsupported:
@@ -137,5 +183,6 @@ def _fitted(name: str, result: Any, out: Traced, casting: Any) -> Any:
 
 def _written(name: str, out: Any, result: Any, casting: str = "same_kind") -> Any:
     result = _fitted(name, result, _target(name, out), casting)
+    out._about_to_be_written()
     arithmetic.cast(out._trace, result._value, type_of(out), out._value)
     return out

@@ -66,18 +66,18 @@ def _position(algorithm: str, a: Any, axis: Any = None, *, keepdims: Any = False
     return reduced(x, algorithm, None if axis is None else axis_of(axis, x.ndim or 1, algorithm), keepdims, S64)
 
 
-def _without_nan(a: Any, identity: float) -> Any:
+def without_nan(a: Any, identity: float) -> Any:
     x = array(a)
     return np.where(np.isnan(x), identity, x) if type_of(x).is_float else x
 
 
 def _nan_total(ufunc: np.ufunc, a: Any, axis: Any = None, dtype: Any = None, *, keepdims: Any = False) -> Any:
-    return _total(ufunc, _without_nan(a, ufunc.identity), axis, dtype, keepdims=keepdims)
+    return _total(ufunc, without_nan(a, ufunc.identity), axis, dtype, keepdims=keepdims)
 
 
 def _nan_extreme(algorithm: str, a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
     x = array(a)
-    found = reduced(_without_nan(widened(x), _LOSERS[algorithm]), algorithm, axis, keepdims)
+    found = reduced(without_nan(widened(x), _LOSERS[algorithm]), algorithm, axis, keepdims)
     if not type_of(x).is_float:
         return found
     return cast(np.where(np.all(np.isnan(x), axis, keepdims=keepdims), math.nan, found), x.dtype)
@@ -85,7 +85,7 @@ def _nan_extreme(algorithm: str, a: Any, axis: Any = None, *, keepdims: Any = Fa
 
 def _nan_position(algorithm: str, a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
     x = widened(array(a))
-    found = _position(algorithm, _without_nan(x, _LOSERS[algorithm[3:]]), axis, keepdims=keepdims)
+    found = _position(algorithm, without_nan(x, _LOSERS[algorithm[3:]]), axis, keepdims=keepdims)
     is_all_nan = np.all(np.isnan(x), axis, keepdims=keepdims)
     return guarded(found, is_all_nan, f"nan{algorithm}: a: expected a number in each slice, got only NaN")
 

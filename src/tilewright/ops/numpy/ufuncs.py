@@ -25,7 +25,7 @@ def _binary(algorithm: str, a: Any, b: Any) -> Any:
     return Traced(trace, arithmetic.binary(trace, algorithm, operand(a), operand(b), narrows=False))
 
 
-def _in_loop_types(ufunc: np.ufunc, function: Callable[..., Any], *inputs: Any) -> Any:
+def in_loop_types(ufunc: np.ufunc, function: Callable[..., Any], *inputs: Any) -> Any:
     return function(*map(cast, inputs, loop_types(ufunc, inputs)))
 
 
@@ -132,7 +132,7 @@ _FORMULAS: dict[np.ufunc, Callable[..., Any]] = {
     **dict.fromkeys((np.deg2rad, np.radians), partial(_scaled, math.pi / 180)),
     **dict.fromkeys((np.rad2deg, np.degrees), partial(_scaled, 180 / math.pi)),
 }
-COVERED.update({ufunc: partial(_in_loop_types, ufunc, formula) for ufunc, formula in _FORMULAS.items()})
+COVERED.update({ufunc: partial(in_loop_types, ufunc, formula) for ufunc, formula in _FORMULAS.items()})
 COVERED.update({ufunc: partial(_binary, name) for name, ufunc in arithmetic.BINARY.items() if name != "pow"})
 COVERED.update({getattr(np, f"logical_{name}"): partial(_logical, name) for name in ("and", "or", "xor")})
 COVERED[np.divmod] = lambda a, b: (_binary("floor_div", a, b), _binary("mod", a, b))
