@@ -53,7 +53,8 @@ class Undecided:
         is_whole = isinstance(inputs[0], int) or _is_integer_scalar(inputs[0])
         if method == "__call__" and not kwargs and ufunc in _ON_SIZES and is_whole and is_decided:
             return _ON_SIZES[ufunc](int(inputs[0]), self)  # this is how `np.int64(2) * n` arrives
-        return self._traced().__array_ufunc__(ufunc, method, *inputs, **kwargs)
+        traced = self._traced()
+        return type(traced).__array_ufunc__(traced, ufunc, method, *inputs, **kwargs)
 
     def _traced(self) -> Any:
         """What records arithmetic lies above this layer."""

@@ -107,6 +107,10 @@ class Operators(Handle):
     _element: Value | None = None  # of `x[0]`, whose value is a copy, as NumPy's scalar is: the view of `x`
     _is_array: bool | None = None  # with no axes: whether `+=` writes it. None leaves that to where its value is from
 
+    def __init__(self, trace: Trace, value: Value, dim: Dim | None = None) -> None:
+        super().__init__(trace, value, dim)
+        vars(self)["__array_ufunc__"] = None  # so that `masked_array * traced` comes here. Ufuncs ask the class
+
     __add__, __radd__, __iadd__ = _operators("add")
     __sub__, __rsub__, __isub__ = _operators("sub")
     __mul__, __rmul__, __imul__ = _operators("mul")

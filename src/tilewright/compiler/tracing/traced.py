@@ -140,7 +140,7 @@ class Traced(Methods, Operators):
         if isinstance(whole := unclamped(size), int):  # of x[:4], which Python can count only if x has that many
             Checker("len", self._trace.graph.requirements).equal(size, whole, "axis 0", f"size {whole}", size)
             return whole
-        return cast(int, self._undecided(f"write x.shape[0] for len(x); {FOR_LOOPS}", f"the length {whole}"))
+        return cast(int, self._undecided(f"write x.shape[0] for len(x); {FOR_LOOPS}", str(whole)))
 
     def __iter__(self) -> Iterator["Traced"]:
         return map(self.__getitem__, range(len(self)))
