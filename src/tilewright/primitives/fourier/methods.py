@@ -5,9 +5,9 @@ from typing import TypeVar
 
 from tilewright.core.desc import Desc
 from tilewright.core.dims import Dim, ceil_div
-from tilewright.core.dtypes import S64
+from tilewright.core.dtypes import S64, DType
 from tilewright.kernels.formula import Expr, index, size
-from tilewright.kernels.steps import at
+from tilewright.kernels.steps import Steps, at
 from tilewright.primitives.base.lowering import Lowering
 from tilewright.primitives.fourier.butterflies import Pair, Series, root_of_unity
 from tilewright.primitives.fourier.stockham import RADICES, Workspace
@@ -47,6 +47,9 @@ class Direct:
     def __init__(self, plan: Lowering, length: Expr, bound: Dim) -> None:
         self.length, self.bound = length, bound
         self._roots = _table(plan, root_of_unity(index(0), length), bound)
+
+    def workspace(self, s: Steps, dtype: DType, rows: Dim) -> Workspace:
+        return Workspace(s, dtype, size(rows), self.length, rows * self.bound)
 
     def before(self, source: Series, position: Expr) -> Pair:
         """What the workspace starts with."""
@@ -97,19 +100,20 @@ class Bluestein(Direct):
         squares = self._convolves.select(index(0) * index(0) % period, 0)
         self._chirp = _table(plan, root_of_unity(squares, period), points)
 
+    def workspace(self, s: Steps, dtype: DType, rows: Dim) -> Workspace:
+        return Workspace(s, dtype, size(rows) + self._convolves.to(S64), self.length, (rows + 1) * self.bound)
+
     def before(self, source: Series, position: Expr) -> Pair:
         return source(position) * self._chirp(position)
 
     def transform(self, work: Workspace) -> None:
         s, last = work.s, work.rows - 1
-        with s.parallel(self._points) as j:
+        with s.when(self._convolves), s.parallel(self._points) as j:
             tap = work.hold(self._chirp(j).conjugate().map(lambda part: part / work.length.to(part.dtype)))
             work[last, j] = work[last, j.eq(0).select(0, work.length - j)] = tap
         with s.loop(self._convolves.to(S64) + 1) as turn:  # a loop, so that the passes are in the code only once
-            with s.when(turn > 0), s.loop(work.length) as k:
-                response = work.hold(work[last, k])
-                with s.parallel(last) as row:
-                    work[row, k] = work.hold(work[row, k] * response).swapped()
+            with s.when(turn > 0):
+                work.multiply_by_last_row(then=Pair.swapped)
             super().transform(work)
 
     def after(self, value: Pair, position: Expr) -> Pair:

@@ -4,6 +4,7 @@ The rows are interleaved, so a vector holds the same position of several, and al
 pass splits every sequence into `radix` shorter ones and interleaves those too, so even one row soon fills the vectors.
 """
 
+from collections.abc import Callable
 
 from tilewright.core.dims import Dim, ceil_div
 from tilewright.core.dtypes import DType
@@ -16,11 +17,11 @@ _GAP = 80  # elements between the arrays, which would otherwise share the cache'
 
 
 class Workspace:
-    """`rows` sequences of `length` complex numbers, which start as zeros. The length is at most `bound`."""
+    """`rows` sequences of `length` complex numbers, which start as zeros. There are at most `capacity` in all."""
 
-    def __init__(self, s: Steps, dtype: DType, rows: Dim, length: Expr, bound: Dim) -> None:
-        plane = ceil_div(rows * bound, _GAP) * _GAP + _GAP
-        self.s, self.rows, self.length, self._plane = s, size(rows), s.variable(length), size(plane)
+    def __init__(self, s: Steps, dtype: DType, rows: Expr, length: Expr, capacity: Dim) -> None:
+        plane = ceil_div(capacity, _GAP) * _GAP + _GAP
+        self.s, self.rows, self.length, self._plane = s, s.variable(rows), s.variable(length), size(plane)
         self._memory, self._start = s.array(dtype, 4 * plane), s.variable(0)  # a pass goes from one half to the other
         with s.parallel(self.rows * self.length) as position:
             self._memory[position] = self._memory[position + self._plane] = 0
@@ -45,9 +46,23 @@ class Workspace:
                 self._pass(radix, left, done, roots)
                 s.set(done, done * radix)
 
+    def multiply_by_last_row(self, then: Callable[[Pair], Pair]) -> None:
+        """That row goes, so that later passes need not carry it."""
+        s = self.s
+        others, target = s.variable(self.rows - 1), self._other_half()
+        with s.loop(self.length) as k:
+            factor = self.hold(self[others, k])
+            with s.parallel(others) as row:
+                self._store(self._pair(row + (k * others + target)), then(self.hold(self[row, k] * factor)))
+        s.set(self.rows, others)
+        s.set(self._start, target)
+
+    def _other_half(self) -> Expr:
+        return self.s.variable(self._plane * 2 - self._start)
+
     def _pass(self, radix: int, left: Expr, done: Expr, roots: Series) -> None:
         s = self.s
-        width, target = s.variable(done * self.rows), s.variable(self._plane * 2 - self._start)
+        width, target = s.variable(done * self.rows), self._other_half()
         with s.loop(left) as p:
             twiddles = [self.hold(roots(p * done * k)) for k in range(1, radix)]
             with s.parallel(width) as q:

@@ -16,7 +16,6 @@ from tilewright.primitives.base.lowering import Lowering
 from tilewright.primitives.base.operation import Gradients, Operation, Tape
 from tilewright.primitives.fourier.butterflies import Pair
 from tilewright.primitives.fourier.methods import method_for
-from tilewright.primitives.fourier.stockham import Workspace
 
 LANES = 16  # of the widest vector, and so the most rows that are transformed together
 CACHED = 33_000  # complex numbers, which with their second copy stay in a core's cache
@@ -79,7 +78,7 @@ class Fourier(Operation):
         def read(row: Expr, position: Expr) -> Pair:
             return self._oriented(source.map(lambda part: element(part, row, position)))
 
-        work = Workspace(s, plan.real, group + method.extra_rows, method.length, method.bound)
+        work = method.workspace(s, plan.real, group)
         for row, j in _elements(s, rows, self.real.shape[self.axis] // method.packed):
             value = method.before(functools.partial(read, row), j)
             for place, part in zip(work[row, j], value):
