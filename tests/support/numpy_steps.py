@@ -30,7 +30,7 @@ APPROXIMATE = _each(
     sin cos tan sinh cosh tanh arcsin arccos arctan arctan2 arcsinh arccosh arctanh exp exp2 expm1 log log2 log10 log1p
     logaddexp logaddexp2 cbrt hypot power float_power deg2rad rad2deg radians degrees sinc polyval linspace interp **
     mean nanmean average var nanvar std nanstd prod nanprod cumprod nancumprod cumulative_prod multiply
-    norm vector_norm matrix_norm cov corrcoef fft
+    norm vector_norm matrix_norm cov corrcoef fft unwrap vander quantile percentile nanquantile nanpercentile
     """,
     "NAME",
 )
@@ -64,7 +64,12 @@ np.select([{x} > 1, {x} < {y}], [{x}, {alike}], {small})
 np.clip({x}, {y}, 3)
 {x}.clip(None, {y})
 np.nan_to_num({x}, posinf=9, neginf=-9)
+np.array_equal({x}, {alike})
+np.isrealobj({x}) + {x}
+np.iscomplexobj({x}) + {x}
 np.polyval([1, {small}, 2], {x})
+np.vander({vector}, {small})
+np.unwrap({real}, axis={axis}, period=2.0)
 {x}[:, None] - {alike}.astype({x}.dtype)
 {x}[..., None] * {vector}
 np.subtract.outer({vector}, {x})
@@ -92,9 +97,10 @@ np.linalg.matrix_norm({x})
 ]
 
 ORDER = [
-    *_each("sort median cumsum cumprod", "np.NAME({x}, {axis_or_none})"),
+    *_each("sort median nanmedian cumsum cumprod nancumsum nancumprod", "np.NAME({x}, {axis_or_none})"),
     *_each(_methods("accumulate"), "np.NAME({x}, {axis})"),
     *_each("cumulative_sum cumulative_prod", "np.NAME({x}, axis={axis}, include_initial={flag})"),
+    *_each("quantile percentile nanquantile nanpercentile", "np.NAME({finite} * np.float32(1), 0.25, {axis})"),
     *_each("nonzero flatnonzero argwhere where", "np.NAME({x})"),
     *_lines("""
 np.argsort({x}, {axis_or_none}, kind="stable")
@@ -107,6 +113,8 @@ np.searchsorted(np.sort({vector}), {x}, side={side})
 np.digitize({x}, [-1, 0, 0, 2], {flag})
 np.interp({x}, [-2, 0, 1], [3, -1, 2])
 np.isin({x}, {vector}, invert={flag})
+np.histogram({x}, 4, (-2, 2))
+np.histogram_bin_edges({x}, 4, (-2, 2))
 np.unique({x})
 np.unique({x}, return_index=True, return_inverse=True, return_counts=True)
 np.compress({mask}, {x}, {axis})
@@ -126,6 +134,8 @@ INDEXING = [
 {x}[{before}{mask}]
 np.take({x}, {indices}, {axis})
 np.take_along_axis({x}, np.argsort({alike}, {axis}, kind="stable"), {axis})
+np.unravel_index(np.argmax({x}), {x}.shape)
+np.ravel_multi_index((({x} > 0) + 1, {alike} > 1), (3, 2))
 np.choose({x} > 0, [{alike}, {small}])
 np.bincount(({vector} > 0) + 2 * ({vector} > 1), minlength=4)
 new = {x}.copy(); new[{slices}] = {small}
@@ -163,6 +173,7 @@ np.block([[{x}, {alike}], [{alike}, {x}]])
 np.insert({x}, {small}, 1, {axis_or_none})
 np.delete({x}, {small}, {axis_or_none})
 np.gradient({x}, 0.5, axis={axis})
+np.ediff1d({x})
 np.trapezoid({x}, dx=2, axis={axis})
 np.tri(3, {length}, like={x})
 np.append({x}, {alike}, {axis_or_none})
@@ -204,6 +215,7 @@ PRODUCTS = [
 {x} @ {alike}.mT.astype({x}.dtype)
 np.linalg.multi_dot([{x}, {alike}.T, {x}])
 np.cov({x})
+np.linalg.matrix_power(({x}.mT @ {x} > 1) + 0, {small})
 np.corrcoef({x}, rowvar={flag})
 {real} @ {alike}.reshape(-1, {x}.shape[-1]).sum(0, dtype={x}.dtype)
 np.matvec({x}, {alike}.sum(-2, {x}.dtype))
