@@ -92,6 +92,11 @@ class BoxGrid:
         left = self._at(place).left
         return left.ne(left) & (place < self._proper)
 
+    def prefetch(self, number: Expr) -> None:
+        """Its nearest neighbours come with it."""
+        for corner in self._at(self._s.variable(self._places[number].to(S64))):
+            self._s.prefetch(corner)
+
     def mark_overlapping(self, number: Expr) -> None:
         """For a box that is not marked: marks those whose IoU with it exceeds the threshold."""
         s = self._s

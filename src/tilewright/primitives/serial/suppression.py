@@ -17,6 +17,7 @@ from tilewright.primitives.serial.radix import Item, Sorter
 
 BAD_THRESHOLD = "non_max_suppression: iou_threshold: expected 0 or more, got a negative number or NaN"
 BAD_COUNT = "non_max_suppression: max_count: expected 0 or more, got a negative number"
+_AHEAD = 3  # boxes, to prefetch
 
 
 @dataclass(eq=False)
@@ -80,6 +81,7 @@ class Suppression(Selection):
                 with s.when(~grid.is_marked(number := s.variable(ranking[rank].to(S64)))):
                     dst[kept] = positions[number].to(S64)
                     s.set(kept, kept + 1)
+                    grid.prefetch(ranking[(rank + _AHEAD).minimum(count - 1)].to(S64))
                     grid.mark_overlapping(number)
                 s.set(rank, rank + 1)
             s.set(goes_on, (kept < most) & (bound < bound.dtype.limits[1]))
