@@ -10,7 +10,6 @@ import pytest
 import tilewright as tw
 from tests.support import assert_same, numpy_type, refused
 from tilewright.compiler.tracing import tracer
-from tilewright.primitives.base.graph import needed
 
 INTEGERS = ["bool", "u4", "s4", "u8", "s8", "s32", "s64"]
 FLOATS = ["f4_e2m1", "e8m0", "f8_e4m3", "f8_e5m2", "f16", "bf16", "f32", "f64"]
@@ -210,8 +209,7 @@ def test_bytes_stay_out_of_f64_where_f32_gives_the_same():
         return x / 255, x * (1 / 255), x - 123.68, 0.3 - x, x + 0.1, x > 0.1, (x > 1) * -1e30, x / (x[::-1] > -1)
 
     x = np.arange(256, dtype=np.uint8)
-    graph = tracer.trace(function, [x]).graph
-    assert not any(node.has_f64 for node in needed(graph.nodes, graph.outputs)[0])
+    assert not any(node.has_f64 for node in tracer.trace(function, [x]).graph.nodes)
     for got, wanted in zip(tw.compile(function, x)(x), function(x)):
         assert_same(got, wanted.astype(got.dtype))
 

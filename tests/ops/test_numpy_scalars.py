@@ -74,7 +74,7 @@ def test_a_write_to_such_a_quotient_is_seen_in_a_later_turn():
 
 def test_an_element_can_be_written_as_any_slice_can():
     def function(x, y):
-        x[0] = y
+        tw.relu(y, out=x[0])
         second = x[1]
         second[...] = 7
         x[2] += 1
@@ -84,6 +84,8 @@ def test_an_element_can_be_written_as_any_slice_can():
     x = np.float32([0, 1, 2, 3])
     assert tw.compile(function, x, np.float32(5))(x, np.float32(5)) == 8
     assert x.tolist() == [5, 7, 3, -5]
+    with pytest.raises(tw.InvalidArgument, match="read-only"):
+        tw.compile(lambda x, y: tw.relu(y, out=x[0][None]), x, x[:1])
 
 
 @pytest.mark.parametrize(
@@ -96,6 +98,8 @@ def test_an_element_can_be_written_as_any_slice_can():
         lambda x, s: copy.copy(s),
         lambda x, s: copy.deepcopy(x),
         lambda x, s: np.zeros_like(s),
+        lambda x, s: tw.reduce(x, "sum"),
+        lambda x, s: np.squeeze(x[:1]),
         lambda x, s: x[0],
         lambda x, s: x[0, ...],
         lambda x, s: x[x.argmax()],
@@ -140,5 +144,5 @@ def test_an_item_is_like_a_python_number():
 
 def test_a_complex_constant_makes_a_complex_value():
     assert_follows_numpy(
-        lambda x, k: [abs(x + 1j * x), (np.array([1j, 2]) * k / 3).imag], np.array([0.5, 2]), TIMES[:2]
+        lambda x, k: [np.exp(x + 1j * x).imag, (np.array([1j, 2]) * k / 3).imag], np.array([0.5, 2]), TIMES[:2]
     )

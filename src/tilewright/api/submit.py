@@ -44,6 +44,7 @@ def submit(operation: Operation, keywords: Keywords) -> Any:
 
 def _recorded(trace: Trace, operation: Operation, dtype: DType | None, out: Any) -> Any:
     result = Traced(trace, trace.record(operation, dtype, out))
+    result._is_array = True  # as a direct call's is
     extras = [Traced(trace, value) for value in trace.graph.nodes[-1].extras]
     return (result, *extras) if extras else result
 

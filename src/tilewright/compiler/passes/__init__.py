@@ -25,6 +25,7 @@ from tilewright.compiler.passes.kernel.inline import inline, inline_generators, 
 from tilewright.compiler.passes.kernel.matvec import reduce_matvecs
 from tilewright.compiler.passes.kernel.pack import pack_operands
 from tilewright.compiler.passes.kernel.reuse import reuse_buffers
+from tilewright.compiler.passes.kernel.rotations import merge_rotations
 from tilewright.compiler.passes.kernel.rows import fuse_rows
 from tilewright.compiler.passes.kernel.unroll import unroll_short_axes
 from tilewright.kernels.plan import TargetInfo
@@ -45,6 +46,7 @@ GRAPH_PASSES = [  # nodes that one leaves unread are never lowered
     arrange_results,
 ]
 KERNEL_PASSES = [
+    merge_rotations,
     share_common,
     reduce_matvecs,
     unroll_short_axes,

@@ -104,9 +104,6 @@ def _whole(algorithm: str) -> Callable[["Operators"], Any]:
 
 
 class Operators(Handle):
-    _element: Value | None = None  # of `x[0]`, whose value is a copy, as NumPy's scalar is: the view of `x`
-    _is_array: bool | None = None  # with no axes: whether `+=` writes it. None leaves that to where its value is from
-
     def __init__(self, trace: Trace, value: Value, dim: Dim | None = None) -> None:
         super().__init__(trace, value, dim)
         vars(self)["__array_ufunc__"] = None  # so that `masked_array * traced` comes here. Ufuncs ask the class
@@ -186,9 +183,6 @@ class Operators(Handle):
         if self._is_array is not None:
             return not self._is_array
         return trace.base(value) is value and value not in trace.graph.inputs
-
-    def _about_to_be_written(self) -> None:
-        self._value = self._element or self._value
 
     def _wrap(self, value: Value) -> Any:
         return type(self)(self._trace, value)

@@ -40,6 +40,7 @@ class Trace:
         self.integers: dict[Symbol, Value] = {}  # the inputs that may serve as slice bounds
         self.reshapes = Reshapes(self.graph)
         self.device = HOST  # or the first GPU that data came from
+        self.has_twins = False  # see unrounded.py
         self.block_start = 0  # among the nodes, of the branch or loop that is being recorded
         self.residuals: list[tuple[int, set[Value]]] = []  # each gradient's first forward node, and what it reads
         self._symbols: set[Symbol] = set()  # all that a call gives a value to
@@ -174,6 +175,10 @@ class Trace:
         """For a view whose base nobody else holds, so that it does not matter whether they share memory."""
         self._writable.add(value)
 
+    def forbid_writes(self, value: Value) -> None:
+        """For a copy that the user may take for a view."""
+        self._writable.discard(value)
+
     def taken(self, operand: Any, where: str) -> Data:
         data = take_in(operand, where)
         self.device = device_of(data) if self.device == HOST else self.device
@@ -195,7 +200,7 @@ class Trace:
     def finish(self, outputs: list[Value]) -> None:
         self.graph.outputs = outputs
         self.reshapes.look_at(outputs)
-        if self._identities:  # gradient rules record all that they can, and most of it is never needed
+        if self._identities or self.has_twins:  # most twins, and most of what gradient rules record, are never needed
             self.graph.nodes = needed(self.without_identities(self.graph.nodes), outputs)[0]
 
     def bound(self, entry: Any) -> Any:
@@ -274,6 +279,8 @@ class Trace:
 
     def _target(self, ask: Checker, out: Any, dtype: DType | None) -> Value:
         where = f"{ask.operation}: out"
+        if isinstance(out, Handle):
+            out._about_to_be_written()
         value = self._refuse_unwritable(self.value(out, where) if isinstance(out, Handle | Value) else None, where)
         if dtype not in (None, value.dtype):
             raise ask.error("dtype", f"out's type, {value.dtype}", dtype)

@@ -102,6 +102,7 @@ class Traced(Methods, Operators):
             return result
         scalar = result._copy()  # which does not see later writes
         scalar._element, scalar._is_array = None if is_advanced else result._value, False
+        self._trace.forbid_writes(scalar._value)
         return scalar
 
     def _copy(self) -> "Traced":

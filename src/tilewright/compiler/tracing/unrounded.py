@@ -29,6 +29,7 @@ def twin_of(x: Any) -> Twin | None:
 
 
 def pair(trace: Trace, value: Value, twin: Twin) -> Value:
+    trace.has_twins = True
     trace.remembered(Twin, [value], lambda: twin)
     return value
 

@@ -162,6 +162,7 @@ _UFUNCS: dict[np.ufunc, Callable[..., Any]] = {
     np.divide: _divide,
     np.negative: operator.neg,
     np.absolute: abs,
+    np.exp: lambda z: Complex(np.cos(z.imag), np.sin(z.imag)) * np.exp(z.real),
     np.conjugate: Complex.conjugate,
 }
 

@@ -112,7 +112,7 @@ def _squeeze(a: Any, axis: Any = None) -> Any:
         elif isinstance(size, Symbolic):  # the result's rank must not depend on the call
             ask.at_most(1, maximum(size - 1, 1 - size), "axis", f"the axes to drop, since {size} is 1", axis)
     gone = tuple(each for each in gone if axis is not None or a.shape[each] == 1)
-    return a[tuple(0 if each in gone else _ALL for each in range(a.ndim))]
+    return a[*(0 if each in gone else _ALL for each in range(a.ndim)), ...]
 
 
 _NEW_AXES = {(0, 1): (0,), (0, 2): (0, 1), (0, 3): (0, 1, 2), (1, 2): (0,), (1, 3): (0, 2), (2, 3): (2,)}
