@@ -345,7 +345,8 @@ def test_what_is_refused(message, function):
 
 
 ENDLESS = """
-import sys, threading, tilewright as tw
+import signal, sys, threading, tilewright as tw
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a job in the background inherits none
 program = tw.compile(lambda n: tw.while_loop(lambda i: i != n, lambda i: i + 2, 0), 0)
 if sys.argv[1:]:
     program.export(sys.argv[1])

@@ -18,8 +18,9 @@ PINNED = DATA / "public-names.txt"
 WITH_EXTRAS = "onnx", "torch"
 # Of a class's members, only those that the manual names to users are public.
 FOR_CONTRIBUTORS = {ROOT / "docs" / "extending.md", *ROOT.glob("docs/internals/*.md")}
-MANUAL = "".join(page.read_text("utf-8") for page in {*ROOT.glob("docs/**/*.md")} - FOR_CONTRIBUTORS)
-DOCUMENTED = {*re.findall(r"(?:\.|`(?=\w+[(`]))(\w+)", MANUAL)}
+OF_NUMPY = ROOT / "docs" / "guide" / "numpy.md"
+MANUAL = "".join(page.read_text("utf-8") for page in {*ROOT.glob("docs/**/*.md")} - FOR_CONTRIBUTORS - {OF_NUMPY})
+DOCUMENTED = {*re.findall(r"(?:\.|`(?=\w+[(`]))(\w+)", re.sub(r"\bnp\.[\w.]+", "", MANUAL))}
 
 
 def parameters(function):

@@ -3,7 +3,6 @@
 
 from tilewright.api import backward, blas, post, ukernel
 from tilewright.api.attention import attention
-from tilewright.api.control import cond, while_loop
 from tilewright.api.gradients import vjp
 from tilewright.api.movement import (
     broadcast_to,
@@ -38,10 +37,9 @@ from tilewright.api.operations import (
     softmax,
     tanh,
 )
-from tilewright.api.ordering import top_k
-from tilewright.api.programs import compile
+from tilewright.api.ordering import non_max_suppression, top_k
+from tilewright.api.programs import compile, cond, while_loop
 from tilewright.api.quantization import dequantize, quantize
 from tilewright.api.random import random_normal, random_uniform
 from tilewright.api.recurrent import rnn
-from tilewright.api.suppression import non_max_suppression
 from tilewright.primitives.base.dropout import Dropout

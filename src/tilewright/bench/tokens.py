@@ -8,7 +8,7 @@ from itertools import takewhile
 from pathlib import Path
 
 from tilewright.core.errors import Error
-from tilewright.core.text import as_text
+from tilewright.ops.text import as_text
 
 MAX_NESTING = 32
 MAX_WORD = 1 << 16  # characters

@@ -8,8 +8,8 @@ from tilewright.core.desc import Desc
 from tilewright.core.dims import product, symbols
 from tilewright.core.dtypes import S64
 from tilewright.core.errors import Unsupported
-from tilewright.core.ranges import upper_bound
 from tilewright.core.tree import leaves
+from tilewright.kernels.ranges import upper_bound
 from tilewright.primitives.base.graph import Node, Value
 from tilewright.primitives.control.sizes import Flatten, Shapes, measured
 

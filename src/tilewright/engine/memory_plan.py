@@ -8,10 +8,10 @@ from typing import Any, TypeAlias
 
 from tilewright.core.arrays import CACHE_LINE
 from tilewright.core.dims import Dim, ceil_div, evaluate
-from tilewright.core.ranges import upper_bound
 from tilewright.kernels.control import jumps, measured
 from tilewright.kernels.formula import Buffer
 from tilewright.kernels.plan import FAULT, Kernel
+from tilewright.kernels.ranges import upper_bound
 from tilewright.kernels.repeat import groups
 from tilewright.kernels.view import View
 

@@ -18,8 +18,7 @@ from tilewright.engine.memory_plan import MemoryPlan
 from tilewright.gpu import rewrites, tuning
 from tilewright.gpu.code import ALIGNMENT, Facts
 from tilewright.gpu.device import Device, assembly
-from tilewright.gpu.launch import Launch, Step
-from tilewright.gpu.stretch import Stretch, stretches
+from tilewright.gpu.launch import Launch, Step, Stretch, stretches
 from tilewright.kernels.control import If, Marker, Measure, Require, While, jumps
 from tilewright.kernels.formula import Buffer
 from tilewright.kernels.plan import Kernel

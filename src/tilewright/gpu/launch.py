@@ -1,10 +1,11 @@
 """A kernel with its schedule chosen, and its launch for one set of run-time dimensions."""
 
 import functools
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from tilewright.core.dims import Sizes, evaluate, product, symbols
+from tilewright.core.dims import Sizes, Symbol, evaluate, product, symbols
 from tilewright.engine.memory_plan import Places
 from tilewright.gpu import nibbles
 from tilewright.gpu.attention import Forward
@@ -17,6 +18,7 @@ from tilewright.gpu.serial import InOrder
 from tilewright.gpu.target import Target
 from tilewright.kernels.attention import Attention, AttentionBackward, OverScores
 from tilewright.kernels.plan import Contract, Kernel
+from tilewright.kernels.repeat import STEP, groups
 from tilewright.kernels.serial import Serial
 
 _MAX_32_BIT = (1 << 31) - (1 << 20)  # with room for the lanes beyond the end
@@ -112,3 +114,35 @@ def generator_for(kernel: Kernel, target: Target) -> Generator:
     if isinstance(kernel, Attention):
         return Forward(kernel, target)
     return Backward(kernel, target) if isinstance(kernel, AttentionBackward) else Nest(kernel, target)
+
+
+class Stretch:
+    """`launches` has each by its kernel's number in the plan."""
+
+    def __init__(self, launches: Mapping[int, Launch], measured: Collection[Symbol]) -> None:
+        self._launches, self.stop = launches, max(launches) + 1
+        kernels = [launch.kernel for launch in launches.values()]
+        dims = [dim for kernel in kernels for dim in (*kernel.dims(), *(each.nbytes for each in kernel.buffers()))]
+        used = symbols([*dims, *(kernel.repeat.count for kernel in kernels if kernel.repeat)])
+        self.measured = [symbol for symbol in measured if symbol in used]
+
+    def steps(self, facts: Facts, sizes: Sizes, places: Places) -> list[tuple[int, Step]]:
+        """With each Repeat unrolled."""
+        numbers, launches = zip(*self._launches.items())
+        codes = [launch.compiled(launch.facts(facts, sizes)) for launch in launches]
+        steps = []
+        for group in groups([launch.kernel for launch in launches]):
+            repeat = launches[group[0]].kernel.repeat
+            for turn, n in itertools.product(range(evaluate(repeat.count, sizes) if repeat else 1), group):
+                if step := launches[n].step(codes[n], {**sizes, STEP: turn}, places):
+                    steps.append((numbers[n], step))
+        return steps
+
+
+def stretches(launches: Mapping[int, Launch], measured: Collection[Symbol]) -> dict[int, Stretch]:
+    """By the number of the first kernel. A marker has no launch, and so leaves a gap in the numbers."""
+    found = {}
+    for first in (number for number in launches if number - 1 not in launches):
+        numbers = itertools.takewhile(launches.__contains__, itertools.count(first))
+        found[first] = Stretch({number: launches[number] for number in numbers}, measured)
+    return found

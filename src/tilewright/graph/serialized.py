@@ -14,11 +14,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tilewright.core.errors import InvalidArgument, Unsupported, invalid, invalid_kind
-from tilewright.core.text import as_text
 from tilewright.graph.attributes import TYPES, Attribute, attribute_for
 from tilewright.graph.kinds import KINDS
 from tilewright.graph.op import Op, title
 from tilewright.graph.tensor import UNKNOWN, LogicalTensor, read_id
+from tilewright.ops.text import as_text
 
 VERSION = "3.13.4"  # of oneDNN, whose format this is
 MAX_BYTES = 64 << 20

@@ -11,9 +11,9 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from tilewright.core.dims import Dim, Shape, Symbol
-from tilewright.core.ranges import upper_bounds
 from tilewright.kernels.formula import Buffer, Expr
 from tilewright.kernels.plan import FAULT, Kernel, Store
+from tilewright.kernels.ranges import upper_bounds
 
 
 @dataclass(frozen=True, kw_only=True)

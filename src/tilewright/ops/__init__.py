@@ -1,4 +1,4 @@
-"""Composites of the public operations that two or more front ends need. They run inside a trace, and are not public.
+"""What two or more front ends need, above all composites of the public operations. None of it is public.
 
 It may import `api/` and the layers below that, and no front end.
 """

@@ -29,7 +29,7 @@ class Found(NamedTuple):
         """Of a Contract: each one's header, box and segments."""
 
         def structs(start, stop, words):
-            return self.words_at(start, (stop - start) // 8).reshape(-1, words).tolist()
+            return words_at(start, (stop - start) // 8).reshape(-1, words).tolist()
 
         for words in structs(self.header.regions, self.header.regions_end, words_in(RegionHeader) + 2 * rank):
             region, axes = RegionHeader(*words[:5]), np.reshape(words[5:], (-1, 2))

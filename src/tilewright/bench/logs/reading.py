@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import BinaryIO, NamedTuple
 
-from tilewright.core.text import as_text
+from tilewright.ops.text import as_text
 
 MAX_LINE = 1 << 20  # characters. A longer line is read in pieces, so that no file can fill the memory.
 _MARKER = re.compile(r"(?:onednn|dnnl|mkldnn)_verbose,")

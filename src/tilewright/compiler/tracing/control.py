@@ -13,8 +13,8 @@ from tilewright.core.callers import call_given
 from tilewright.core.dims import Dim, maximum
 from tilewright.core.dtypes import F32
 from tilewright.core.errors import InvalidArgument, invalid
-from tilewright.core.ranges import upper_bound
 from tilewright.core.tree import leaves, map_leaves, outline, refill
+from tilewright.kernels.ranges import upper_bound
 from tilewright.primitives.base.checks import Checker
 from tilewright.primitives.base.graph import Node, Requirement, Value, made_by_all
 from tilewright.primitives.control.blocks import Block, Cond, Control, WhileLoop

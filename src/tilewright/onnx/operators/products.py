@@ -10,7 +10,7 @@ from tilewright.onnx.arguments import Type
 from tilewright.onnx.arithmetic import converted, fitted, real, wrapped
 from tilewright.onnx.node import MS, Node, operator
 from tilewright.onnx.values import INT64, in_type, is_float, wide
-from tilewright.ops.numpy.einsum import einsum
+from tilewright.ops.numpy.linalg.einsum import einsum
 from tilewright.ops.numpy.operands import widened
 from tilewright.ops.shapes import permuted, swapped
 

@@ -24,8 +24,8 @@ from tilewright.ops.numpy.registry import COVERED
 from tilewright.ops.numpy.special import special_function
 from tilewright.primitives.base.checks import Checker
 
-for _module in pkgutil.iter_modules(composites.__path__):  # they register their functions
-    importlib.import_module(f"{composites.__name__}.{_module.name}")
+for _module in pkgutil.walk_packages(composites.__path__, f"{composites.__name__}."):  # they register their functions
+    importlib.import_module(_module.name)
 
 # Where other functions give a scalar, these give an array with no axes.
 _MAKE_ARRAYS = {np.array, np.asarray, np.asanyarray, np.copy, np.zeros, np.ones, np.empty, np.full}

@@ -7,9 +7,9 @@ from typing import ClassVar
 from tilewright.core.desc import Desc
 from tilewright.core.dims import Dim, Shape, Symbol, Symbolic, ceil_div
 from tilewright.core.dtypes import S64
-from tilewright.core.ranges import upper_bounds
 from tilewright.kernels.control import Measure
 from tilewright.kernels.formula import Expr, size
+from tilewright.kernels.ranges import upper_bounds
 from tilewright.primitives.base.graph import Node, Value
 from tilewright.primitives.base.lowering import Lowering
 from tilewright.primitives.base.operation import Operation

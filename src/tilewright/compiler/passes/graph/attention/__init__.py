@@ -7,18 +7,17 @@ the products that consume those. It becomes attention ops if nothing else needs 
 import contextlib
 from collections.abc import Iterator
 
+from tilewright.compiler.passes.graph.attention.axes import Axis, NoMatch, broadcast, finest
+from tilewright.compiler.passes.graph.attention.backward import Backward
+from tilewright.compiler.passes.graph.attention.editor import Editor
+from tilewright.compiler.passes.graph.attention.forward import Forward
+from tilewright.compiler.passes.graph.attention.match import Match
+from tilewright.compiler.passes.graph.attention.region import Region, products_behind
 from tilewright.core.tree import leaves
 from tilewright.primitives.base.graph import Graph, Node
 from tilewright.primitives.elementwise.eltwise import Binary, Eltwise
 from tilewright.primitives.matmul.matmul import Matmul
 from tilewright.primitives.reductions.softmax import Softmax
-
-from .axes import Axis, NoMatch, broadcast, finest
-from .backward import Backward
-from .editor import Editor
-from .forward import Forward
-from .match import Match
-from .region import Region, products_behind
 
 MAX_PRODUCTS = 3  # that are tried for each of the two roles; the others are biases
 

@@ -2,6 +2,10 @@
 
 from typing import Any
 
+from tilewright.compiler.passes.graph.attention.axes import Axes, Axis, Labelled, NoMatch, extent
+from tilewright.compiler.passes.graph.attention.builder import recorded
+from tilewright.compiler.passes.graph.attention.forward import Forward
+from tilewright.compiler.passes.graph.attention.match import Sink
 from tilewright.core.dtypes import DType
 from tilewright.core.tree import leaves
 from tilewright.primitives.attention.attention import Attention, AttentionGradient
@@ -12,11 +16,6 @@ from tilewright.primitives.elementwise.eltwise import Binary, Eltwise, EltwiseBa
 from tilewright.primitives.elementwise.reorder import Reorder
 from tilewright.primitives.reductions.reduce import ReduceOp
 from tilewright.primitives.reductions.softmax import SoftmaxGradient
-
-from .axes import Axes, Axis, Labelled, NoMatch, extent
-from .builder import recorded
-from .forward import Forward
-from .match import Sink
 
 
 class Backward(Forward):

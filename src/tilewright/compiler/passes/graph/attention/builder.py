@@ -4,6 +4,19 @@ from typing import Any, TypeGuard, TypeVar
 
 import numpy as np
 
+from tilewright.compiler.passes.graph.attention.axes import (
+    Axes,
+    Axis,
+    Factor,
+    Labelled,
+    NoMatch,
+    broadcast,
+    extent,
+    finest,
+    of_source,
+    rearranges,
+)
+from tilewright.compiler.passes.graph.attention.editor import Editor
 from tilewright.core.desc import MAX_RANK, Desc
 from tilewright.core.dims import Dim, Shape, Symbolic, product
 from tilewright.core.dtypes import F32, F64, S64, DType
@@ -17,9 +30,6 @@ from tilewright.primitives.elementwise.eltwise import Binary
 from tilewright.primitives.elementwise.quantize import Dequantize
 from tilewright.primitives.elementwise.reorder import Reorder, Size
 from tilewright.primitives.movement.views import Reshape, Transpose, ViewOperation
-
-from .axes import Axes, Axis, Factor, Labelled, NoMatch, broadcast, extent, finest, of_source, rearranges
-from .editor import Editor
 
 Given = TypeVar("Given", bound=Operand)
 

@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from tilewright.compiler.passes.graph.attention.builder import Builder
 from tilewright.core.dims import Dim, Shape, product
 from tilewright.core.dtypes import BF16, BOOL, F16, F32, F64, S32, S64
 from tilewright.primitives.base.graph import Operand, Value
@@ -15,8 +16,6 @@ from tilewright.primitives.elementwise.iota import Iota
 from tilewright.primitives.elementwise.reorder import Reorder, Size
 from tilewright.primitives.movement.indexing import Span
 from tilewright.primitives.movement.views import Reshape, Slice, Transpose, ViewOperation
-
-from .builder import Builder
 
 MAX_CLUES = 256
 MAX_TERMS = 32

@@ -3,6 +3,18 @@
 from collections.abc import Hashable, Sequence
 
 from tilewright.compiler.autodiff.steps import changed
+from tilewright.compiler.passes.graph.attention.axes import (
+    Axes,
+    Axis,
+    NoMatch,
+    broadcast,
+    extent,
+    finest,
+    of_source,
+    rearranges,
+)
+from tilewright.compiler.passes.graph.attention.builder import Builder, is_scalar, recorded
+from tilewright.compiler.passes.graph.attention.region import Region, is_coarse
 from tilewright.core.dtypes import F64, DType
 from tilewright.core.quantized import Quantized
 from tilewright.core.tree import leaves, map_leaves, outline
@@ -15,10 +27,6 @@ from tilewright.primitives.elementwise.iota import Iota
 from tilewright.primitives.elementwise.quantize import Dequantize
 from tilewright.primitives.elementwise.reorder import Reorder
 from tilewright.primitives.reductions.softmax import Softmax, SoftmaxGradient
-
-from .axes import Axes, Axis, NoMatch, broadcast, extent, finest, of_source, rearranges
-from .builder import Builder, is_scalar, recorded
-from .region import Region, is_coarse
 
 MAX_MASK_DEPTH = 8  # in nodes: how much of the making of a mask moves into the kernel
 

@@ -6,11 +6,10 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import TypeAlias
 
+from tilewright.compiler.passes.graph.attention.axes import NoMatch
 from tilewright.core.tree import leaves
 from tilewright.primitives.base.graph import Graph, Node, Value, made_by, needed
 from tilewright.primitives.movement.views import Aliases, ViewOperation
-
-from .axes import NoMatch
 
 Place: TypeAlias = tuple[int, ...]  # in program order; what is put after a node extends that node's place
 

@@ -4,6 +4,10 @@ import math
 from typing import Any
 
 from tilewright.compiler.autodiff.steps import changed
+from tilewright.compiler.passes.graph.attention.axes import NoMatch
+from tilewright.compiler.passes.graph.attention.builder import is_scalar, recorded
+from tilewright.compiler.passes.graph.attention.causal import diagonal
+from tilewright.compiler.passes.graph.attention.match import Match, Sink
 from tilewright.core.dtypes import BOOL, DType
 from tilewright.core.tree import leaves
 from tilewright.primitives.attention.attention import Attention
@@ -13,11 +17,6 @@ from tilewright.primitives.base.operation import first_type
 from tilewright.primitives.elementwise.eltwise import Binary, Eltwise, Select
 from tilewright.primitives.elementwise.reorder import Reorder
 from tilewright.primitives.reductions.softmax import Softmax
-
-from .axes import NoMatch
-from .builder import is_scalar, recorded
-from .causal import diagonal
-from .match import Match, Sink
 
 
 class Forward:

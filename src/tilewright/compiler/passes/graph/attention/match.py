@@ -3,6 +3,20 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from tilewright.compiler.passes.graph.attention.axes import (
+    Axes,
+    Axis,
+    Labelled,
+    NoMatch,
+    broadcast,
+    finest,
+    new_axis,
+    of_result,
+    rearranges,
+)
+from tilewright.compiler.passes.graph.attention.builder import Builder
+from tilewright.compiler.passes.graph.attention.chain import Chain
+from tilewright.compiler.passes.graph.attention.region import Region, epilogue_of
 from tilewright.core.dtypes import DType
 from tilewright.core.tree import leaves
 from tilewright.primitives.base.graph import Node, Operand, Value, needed, stored
@@ -10,11 +24,6 @@ from tilewright.primitives.elementwise.eltwise import Binary
 from tilewright.primitives.matmul.matmul import Matmul
 from tilewright.primitives.movement.views import Transpose
 from tilewright.primitives.reductions.reduce import ReduceOp
-
-from .axes import Axes, Axis, Labelled, NoMatch, broadcast, finest, new_axis, of_result, rearranges
-from .builder import Builder
-from .chain import Chain
-from .region import Region, epilogue_of
 
 
 class Sink(NamedTuple):

@@ -4,6 +4,16 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from tilewright.compiler.autodiff.steps import alone, changed, steps_of
+from tilewright.compiler.passes.graph.attention.axes import (
+    Axes,
+    NoMatch,
+    finest,
+    new_axis,
+    of_result,
+    of_source,
+    rearranges,
+)
+from tilewright.compiler.passes.graph.attention.editor import Editor
 from tilewright.core.dims import product
 from tilewright.core.dtypes import F32, F64
 from tilewright.core.tree import leaves
@@ -16,9 +26,6 @@ from tilewright.primitives.elementwise.reorder import Reorder
 from tilewright.primitives.matmul.matmul import Matmul
 from tilewright.primitives.movement.views import ViewOperation
 from tilewright.primitives.reductions.softmax import Softmax, SoftmaxGradient
-
-from .axes import Axes, NoMatch, finest, new_axis, of_result, of_source, rearranges
-from .editor import Editor
 
 MAX_NODES = 128  # that are looked at for one match, which keeps the pass linear and the kernel's formulas short
 

@@ -2,7 +2,7 @@ import itertools
 import random
 
 from tilewright.core.dims import Symbol, evaluate, maximum, minimum, symbols, variable
-from tilewright.core.ranges import upper_bound, upper_bounds
+from tilewright.kernels.ranges import upper_bound, upper_bounds
 
 N, OFFSET, A, B = Symbol("n"), Symbol.of_input("offset", 0), Symbol("#0"), Symbol("#1")
 MOST = upper_bounds([(A, variable(N)), (B, variable(A) + 1)])

@@ -8,8 +8,8 @@ from tilewright.api import movement, operations
 from tilewright.core.dims import Dim, is_integer, maximum, minimum
 from tilewright.core.dtypes import F64
 from tilewright.core.errors import invalid
-from tilewright.ops.numpy.einsum import Term, contracted, einsum
 from tilewright.ops.numpy.joining import concatenate, stack
+from tilewright.ops.numpy.linalg.einsum import Term, contracted, einsum
 from tilewright.ops.numpy.operands import array, axes_of, cast, common_type, promoted
 from tilewright.ops.numpy.registry import implements
 from tilewright.ops.numpy.shapes import at_least, diagonal, flip, moveaxis, sliding_window_view, with_matrices

@@ -9,7 +9,7 @@ from tilewright.api.submit import submit
 from tilewright.core.dtypes import F64, S64
 from tilewright.core.errors import invalid
 from tilewright.ops.numpy.operands import array, cast
-from tilewright.ops.numpy.ordering import in_order
+from tilewright.ops.numpy.order.ordering import in_order
 from tilewright.ops.numpy.registry import implements
 from tilewright.ops.numpy.selection import true_positions
 from tilewright.ops.shapes import flattened, reshaped

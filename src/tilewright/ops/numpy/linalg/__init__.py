@@ -1,0 +1,1 @@
+"""NumPy's products of vectors, matrices and tensors."""
