@@ -21,6 +21,8 @@ VERSION_1 = DATA / "program-v1.pickle"
 ARITHMETIC_1 = VERSION_1.with_name("arithmetic-v1.pickle")
 # Nor this one, from commit 2deda62: for each name a pickled program, the shape of its input, and its results then.
 EVERY_TAG_1 = pickle.loads((DATA / "every-tag-v1.pickle").read_bytes())
+# Nor this one, which holds `compile_control()` in format 2.
+CONTROL_2 = DATA / "control-v2.pickle"
 # Each tag with its fields. The list may gain entries, and never loses one.
 PINNED = dict(line.split(":") for line in (DATA / "stored-fields.txt").read_text().splitlines())
 
@@ -56,6 +58,22 @@ def compile_arithmetic():
     return tw.compile(arithmetic, f32("n", 1), tw.Desc((1,), "u8"))
 
 
+def control(x, table):
+    """Blocks inside blocks, a measured size, an indexed write and Serial kernels."""
+
+    def turn(state):
+        i, y = state
+        table[i] = y[i]
+        return i + 1, tw.cond(y[i] > 0, lambda: np.sort(y), lambda: np.cumsum(y))
+
+    _, y = tw.while_loop(lambda state: state[0] < 3, turn, (0, x))
+    return y[y > -9], tw.top_k(y, 2)[1]
+
+
+def compile_control():
+    return tw.compile(control, f32("n"), f32(3))
+
+
 def copied(program):
     return pickle.loads(pickle.dumps(program))
 
@@ -76,6 +94,14 @@ def test_format_1_and_todays_open(opened):
 def test_each_format_keeps_the_arithmetic_that_it_was_traced_with(opened, doubled, whole):
     results = opened()(np.float32([[2.75], [1.25]]), np.uint8([200]))
     assert [result.ravel().tolist() for result in results] == [[doubled], [whole, 1], [-1.5], [2, 2]]
+
+
+@pytest.mark.parametrize("opened", [lambda: pickle.loads(CONTROL_2.read_bytes()), lambda: copied(compile_control())])
+def test_format_2_opens(opened):
+    x, table, expected_table = counting(9)[::-1].copy(), counting(3), counting(3)
+    for result, values in zip(opened()(x, table), control(x, expected_table), strict=True):
+        assert_same(result, values)
+    assert_same(table, expected_table)
 
 
 @pytest.mark.parametrize("tag", sorted({*PINNED, *saved._tags()}))

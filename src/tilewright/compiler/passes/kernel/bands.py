@@ -87,7 +87,8 @@ def _link(flow: Flow, producer: int, consumer: int, least_bytes: int = 0) -> Loa
     """The consumer's one load of the producer's one result, which nothing else needs."""
     if len(stores := flow.kernels[producer].stores) != 1:
         return None
-    if (buffer := stores[0].place.buffer) in flow.external or flow.producer(buffer) is None or flow.readers[buffer] != [consumer]:
+    buffer = stores[0].place.buffer
+    if buffer in flow.external or flow.producer(buffer) is None or flow.readers[buffer] != [consumer]:
         return None
     place, *more = (place for place in flow.loads[consumer] if place.buffer is buffer)
     return None if more or not is_static(buffer.nbytes) or evaluate(buffer.nbytes) < least_bytes else place
