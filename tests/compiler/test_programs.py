@@ -134,6 +134,20 @@ def test_results_share_memory_with_nothing(compile):
     assert_same(x, integers(3, 4))
 
 
+@pytest.mark.parametrize("kept", [lambda y: y, lambda y: y[5:].T, memoryview, lambda y: np.from_dlpack(y[1])])
+def test_a_large_result_lends_its_memory_to_the_next_only_when_nothing_refers_to_it(kept):
+    x = integers(3000)
+    program = tw.compile(lambda x: x[:, None] + x, x)
+    address = (first := program(x)).ctypes.data
+    view, first = kept(first), None
+    before = np.array(view)
+    assert (second := program(x + 1)).ctypes.data != address
+    assert np.array_equal(view, before)
+    del view
+    assert (third := program(x - 1)).ctypes.data == address
+    assert np.array_equal(third + 4, second)
+
+
 def test_each_call_returns_a_new_array():
     program = tw.compile(tw.relu, f32(3))
     results = [program(np.full(3, number, np.float32)) for number in range(3)]

@@ -1,16 +1,19 @@
-"""Allocating results: aligned, and in huge pages if they are large."""
+"""Allocating results: aligned, and if they are large, in huge pages or in memory that an earlier one had."""
 
+import contextlib
 import functools
 import itertools
 import math
+import weakref
+from collections import deque
 from collections.abc import Callable
 from operator import mul
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from tilewright.core import tensors
-from tilewright.core.arrays import SELDOM_REFUSED, aligned_bytes, require_room, strided
+from tilewright.core.arrays import SELDOM_REFUSED, Array, aligned_bytes, require_room, strided
 from tilewright.core.desc import Desc
 from tilewright.core.dims import evaluate
 from tilewright.core.memory import Memory
@@ -19,6 +22,7 @@ from tilewright.engine.machine import check_size
 
 _ALIGNED_FROM = 16 << 10  # bytes. Aligning a smaller result takes longer than it saves.
 _HUGE_PAGES_FROM = 4 << 20  # bytes, as NumPy has it for its own arrays
+_RECYCLED = range(32 << 20, 128 << 20)  # bytes. glibc recycles fewer by itself, and more are too many to hold.
 
 
 @functools.lru_cache(256)
@@ -39,13 +43,36 @@ def allocator(desc: Desc, for_torch: bool = False) -> Callable[[], Any]:
     if not desc.is_dense:
         return lambda: strided(aligned_bytes(nbytes, zeroed=True), desc)
     strides = [evaluate(stride) * dtype.itemsize for stride in desc.strides]
-    return lambda: np.ndarray(shape, dtype, aligned_bytes(nbytes), 0, strides)
+    return lambda: np.ndarray(shape, dtype, _bytes(nbytes), 0, strides)
 
 
 def _row_major_allocator(shape: tuple[int, ...], dtype: Any, nbytes: int) -> Callable[[], Any]:
     if nbytes < _ALIGNED_FROM:
         return functools.partial(np.empty, shape, dtype)
-    return lambda: np.ndarray(shape, dtype, aligned_bytes(nbytes))
+    return lambda: np.ndarray(shape, dtype, _bytes(nbytes))
+
+
+def _bytes(count: int) -> Array:
+    return np.asarray(_Lease(count)) if count in _RECYCLED else aligned_bytes(count)
+
+
+class _Lease:
+    """The base of a result and of all its views. The system takes as long to clear new pages as a kernel to fill them."""
+
+    spare: ClassVar[deque[Array]] = deque(maxlen=2)
+
+    def __init__(self, count: int) -> None:
+        self.block = self._take(count)
+        self.__array_interface__ = self.block.__array_interface__
+        weakref.finalize(self, self.spare.append, self.block).atexit = False
+
+    def _take(self, count: int) -> Array:
+        with contextlib.suppress(IndexError):  # another thread was first
+            for _ in range(len(self.spare)):
+                if len(block := self.spare.pop()) == count:
+                    return block
+                self.spare.appendleft(block)
+        return aligned_bytes(count)
 
 
 def _tensor_allocator(desc: Desc) -> Callable[[], Any]:
