@@ -1,6 +1,7 @@
 """Common forms of NumPy code, such as a function of every pair of points, store no large intermediate value."""
 
 import itertools
+import random
 
 import numpy as np
 import pytest
@@ -9,8 +10,9 @@ import tilewright as tw
 from tests.support import assert_same, f32, integers
 from tests.support.layouts import against_fence
 from tilewright.compiler.passes import planned
+from tilewright.compiler.passes.kernel import dead_stores
 from tilewright.compiler.tracing.tracer import trace
-from tilewright.core.dims import evaluate
+from tilewright.core.dims import evaluate, product
 from tilewright.kernels.plan import TargetInfo
 
 
@@ -93,3 +95,44 @@ def test_a_periodic_stencil_is_one_kernel_that_stays_inside_its_operand(isa):
         assert len(program.kernels) == 1
         for u, side in itertools.product((integers(*shape) for shape in shapes), ("start", "end")):
             assert_same(program(against_fence(u, side)), periodic(u))
+
+
+def heat(u):
+    new = u.copy()
+    new[1:-1, 1:-1] += u[2:, 1:-1] + u[:-2, 1:-1] - u[1:-1, 2:]
+    return new
+
+
+def framed(u):
+    new = np.zeros_like(u)
+    new[3:, :-2] = u[:-3, 2:]
+    return new
+
+
+@pytest.mark.parametrize("function", [heat, framed])
+def test_a_fill_or_a_copy_spares_the_inside_that_is_overwritten(function):
+    u = integers(400, 401)
+    assert_same(tw.compile(function, u)(u), function(u))
+    plan = planned(trace(function, (u,)).graph, TargetInfo((), lambda dtype, n: 16))
+    assert sum(product(kernel.sizes) for kernel in plan.kernels if plan.outputs[0].buffer in kernel.writes()) == u.size
+
+
+def test_any_write_over_any_first_value(seed, monkeypatch):
+    monkeypatch.setattr(dead_stores, "LEAST_POINTS", 32)
+    draw = random.Random(seed)
+    shape = [draw.randint(3, 6) for _ in range(draw.randint(0, 2))] + [draw.randint(36, 50)]
+    part = tuple(slice(draw.choice([None, 1]), draw.choice([None, -1]), draw.choice([1, 1, 1, 2])) for _ in shape)
+    first = draw.choice([np.copy, np.ones_like, lambda x: x + x[..., :1], lambda x: np.flip(x).copy(), np.square])
+    between, update = draw.choice(["", "", "", "read", "write"]), draw.choice(["set", "add", "mirror"])
+
+    def function(x):
+        y = first(x)
+        total = (y if between == "read" else x).sum(0)
+        if between == "write":
+            x += 1
+        y[part] = x[part] * 2 + {"set": 0, "add": y[part], "mirror": np.flip(y)[part]}[update]
+        return y, total
+
+    x = integers(*shape, seed=seed)
+    for got, expected in zip(tw.compile(function, x)(x.copy()), function(x.copy())):
+        assert_same(got, expected)

@@ -18,6 +18,7 @@ from tilewright.compiler.passes.graph.renaming import rename_updates
 from tilewright.compiler.passes.graph.spectra import fuse_spectra
 from tilewright.compiler.passes.kernel.bands import band_chains
 from tilewright.compiler.passes.kernel.common import share_common
+from tilewright.compiler.passes.kernel.dead_stores import drop_dead_stores
 from tilewright.compiler.passes.kernel.epilogue import fuse_epilogues
 from tilewright.compiler.passes.kernel.flow import improved
 from tilewright.compiler.passes.kernel.folding import mark_constants
@@ -56,6 +57,7 @@ KERNEL_PASSES = [
     fuse_rows,
     inline_into_passes,
     band_chains,
+    drop_dead_stores,
     reuse_buffers,
 ]
 

@@ -24,7 +24,13 @@ class Flow:
         self.writers: dict[Buffer, list[int]] = defaultdict(list)
         constants = (view for pair in plan.constants.values() for view in pair)
         self.external = {FAULT, *shared, *(view.buffer for view in (*plan.inputs, *plan.outputs, *constants))}
-        for number, kernel in enumerate(plan.kernels):
+        self.renumber(plan.kernels)
+
+    def renumber(self, kernels: Sequence[Kernel]) -> None:
+        """These take the place of all that it has."""
+        for table in self.kernels, self.loads, self.readers, self.writers:
+            table.clear()
+        for number, kernel in enumerate(kernels):
             self.put(number, kernel)
 
     def finished(self) -> Plan:
