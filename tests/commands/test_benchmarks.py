@@ -36,6 +36,8 @@ from benchmarks.problems.tensors import Tensor
 src, weights = Tensor((8, 256), **{src}), Tensor((256, 64), **{weights})
 problem = Matmul(name="", src=src, weights=weights, dst=Tensor((8, 64)))
 operands = problem.operands()
+if weights.dtype == "s8":
+    operands.weights.values[...] //= 2  # without VNNI, oneDNN's sums of larger ones saturate
 exact = timing.Side("NumPy", lambda: None, lambda: operands.src.real() @ operands.weights.real())
 timing.check([*onednn.sides(problem, operands), exact], problem.tolerance)
 """

@@ -173,7 +173,7 @@ def test_the_library_needs_only_the_c_library_and_shows_only_its_interface(folde
     dynamic = run(tool("readelf"), "--dynamic", "--dyn-syms", "--wide", folder / "libmodel.so")
     assert {*re.findall(r"NEEDED.*\[(.*)\]", dynamic)} - {"libpthread.so.0", "libdl.so.2"} == {"libc.so.6"}
     assert "TEXTREL" not in dynamic
-    functions = "open", "open_with_weights", "run", "error", "close", "set_thread_pool"
+    functions = "open", "open_with_weights", "run", "error", "close", "set_thread_pool", "set_should_stop"
     assert {*re.findall(r"GLOBAL +\w+ +\d+ (\S+)", dynamic)} == {f"model_{name}" for name in functions}
 
 
@@ -203,7 +203,7 @@ def test_hostile_names_stay_inside_comments_and_strings(tmp_path):
     program = tw.onnx.load(models.model(nodes, inputs, outputs=result)).program
     header = (exported(program, tmp_path) / "model.h").read_text("ascii")
     described = header.partition("#ifndef")[0].splitlines()
-    assert len(described) == 12
+    assert len(described) == 13
     assert all(re.fullmatch(r"//[ -~]*", line) and not re.search(r"\\|\?\?|\*/|/\*", line) for line in described)
     assert_compiles(tmp_path, '#include "model.h"')
     assert tw.load(tmp_path)(*[np.ones(2, np.float32)] * 2)[0].tolist() == [2, 2]
