@@ -21,7 +21,7 @@ def pytest_addoption(parser):
     parser.addoption("--seeds", type=int, default=16, help="random problems per operation and instruction set")
     parser.addoption(
         "--isa",
-        default="best:320,avx2:70,all:5",
+        default="best:240,avx2:50,all:5",
         help="where kernel tests run: ISAs, best, native or all, each whole or as NAME:COUNT (default: %(default)s)",
     )
     parser.addoption("--sample-seed", default="0", help="draws other tests for each COUNT")

@@ -110,7 +110,7 @@ def framed(u):
 
 
 @pytest.mark.parametrize("function", [heat, framed])
-def test_a_fill_or_a_copy_spares_the_inside_that_is_overwritten(function):
+def test_a_fill_or_a_copy_spares_the_inside_that_is_overwritten(function, isa):
     u = integers(400, 401)
     assert_same(tw.compile(function, u)(u), function(u))
     plan = planned(trace(function, (u,)).graph, TargetInfo((), lambda dtype, n: 16))

@@ -57,7 +57,7 @@ def _bytes(count: int) -> Array:
 
 
 class _Lease:
-    """The base of a result and of all its views. The system takes as long to clear new pages as a kernel to fill them."""
+    """The base of a result and of all its views. Clearing new pages takes as long as a kernel takes to fill them."""
 
     spare: ClassVar[deque[Array]] = deque(maxlen=2)
 
