@@ -78,10 +78,9 @@ def lower(graph: Graph, target_info: TargetInfo) -> Plan:
         outputs.append(view)
 
     kernels = checks_first(lowering.kernels, {view.buffer for view in inputs})
-    requirements = lowering.requirements
     constants = {value: (view, views[value]) for value, view in captured.items()}
     roundings = _roundings(graph, views, aliases)
-    findings = lowering.notes, lowering.by_winograd, requirements, target_info
+    findings = lowering.notes, lowering.by_winograd, lowering.requirements, target_info
     return Plan(graph, kernels, inputs, outputs, constants, overwritten, roundings, views, *findings)
 
 

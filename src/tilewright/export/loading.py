@@ -165,6 +165,7 @@ class _Call:
             self._tensors[number] = 0, 1, 0, desc.ndim, dlpack_type(desc.dtype), at, at + 8 * desc.ndim, 0
             at += 16 * desc.ndim
         self._places = interface.positions
+        self._trimmed = [number for number, desc in enumerate(interface.trimmed) if desc]
 
     def run_checked(self, arrays: Sequence[Data], may_overlap: bool = False) -> int:
         flat: list[Array] = [data.buffer if isinstance(data, Memory) else data for data in arrays]
@@ -179,8 +180,8 @@ class _Call:
     def _run(self, arrays: Sequence[Array]) -> int:
         library, tensors = self._library, self._tensors.copy()
         tensors["f0"] = [address_of(arrays[place]) for place in self._places]
-        trimmed = [number for number, desc in enumerate(library.interface.trimmed) if desc]
-        tensors["f0"][trimmed] = 0
+        if trimmed := self._trimmed:
+            tensors["f0"][trimmed] = 0
         context, start = library.context(self._threads), address_of(tensors)
         outputs = start + library.interface.count * _DLTENSOR.itemsize
         status = library.run(context.pointer, ctypes.c_void_p(start), ctypes.c_void_p(outputs))

@@ -268,6 +268,11 @@ def rewrite_further(formulas: Sequence[Expr], change: Callable[[Expr], Expr], do
     return [done[formula] for formula in formulas]
 
 
+def masked(formula: Expr, condition: Expr, which: Callable[[Load], bool] = lambda _: True) -> Expr:
+    """With loads that are made only under `condition`."""
+    return rewrite([formula], lambda x: x.only_where(condition) if isinstance(x, Load) and which(x) else x)[0]
+
+
 def axes_of(formula: Expr) -> frozenset[int]:
     """The axes along which it varies."""
     return formula._axes

@@ -30,8 +30,8 @@ from tilewright.kernels.formula import (
     const,
     load,
     loop,
+    masked,
     reindex,
-    rewrite,
     size,
 )
 from tilewright.kernels.plan import Reduction, Store
@@ -193,9 +193,7 @@ class Steps:
         return Local.intern("local", dtype, number=next(self._numbers), is_per_turn=is_per_turn)
 
     def _masked(self, formula: Expr) -> Expr:
-        if self._mask is ALWAYS:
-            return formula
-        return rewrite([formula], lambda x: x.only_where(self._mask) if isinstance(x, Load) else x)[0]
+        return formula if self._mask is ALWAYS else masked(formula, self._mask)
 
 
 def _formula(position: Position) -> Expr:

@@ -51,9 +51,8 @@ def shortcut(interface: Interface, machine: Machine, runnable: Runnable, binding
         is_flat = type(model) in (tuple, list) and all(isinstance(item, Value) for item in model)
         build = type(model) if is_flat else functools.partial(refill, model)
         quick = functools.partial(_nested, flattener(model, lambda _: None), build, quick)
-    unwrap = (
-        _unwrapped if binding.has_memory and min(places, default=count) >= count else None
-    )  # an input is handed back as it came
+    # An input is handed back as it came.
+    unwrap = _unwrapped if binding.has_memory and min(places, default=count) >= count else None
     if not unwrap and all(isinstance(nest, Value) and not nest.is_weak for nest in signature.inputs):
         return quick
     return functools.partial(_flattened, flattener(signature.inputs, lambda x: _boxed if x.is_weak else unwrap), quick)

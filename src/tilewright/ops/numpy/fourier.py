@@ -13,9 +13,9 @@ from tilewright.core.errors import Unsupported, invalid
 from tilewright.ops.numpy.complex import Complex
 from tilewright.ops.numpy.operands import array, axes_of, axis_of, cast, type_of
 from tilewright.ops.numpy.registry import implements
+from tilewright.ops.numpy.sizes import checker
 from tilewright.ops.shapes import along, indexed
 from tilewright.ops.tracing import current_trace
-from tilewright.primitives.base.checks import Checker
 from tilewright.primitives.fourier.transform import Fourier
 
 _FORWARD_NORMS = {"backward": 0.0, "ortho": 0.5, "forward": 1.0}  # the powers of the length that divide a transform
@@ -60,8 +60,7 @@ class _Call:
     """The arguments of a transform along one axis. `usual` gives the length that `n=None` stands for."""
 
     def __init__(self, name: str, a: Any, n: Any, axis: Any, norm: Any, usual: Callable[[Dim], Dim] = lambda n: n):
-        trace = current_trace()
-        ask = Checker(name, trace.graph.requirements)
+        trace, ask = current_trace(), checker(name)
         self.parts = [a.real, a.imag] if isinstance(a, Complex) else [array(a, name)]
         self.axis = axis_of(axis, a.ndim, name)
         [self.length] = ask.sizes("n", [usual(a.shape[self.axis]) if n is None else trace.bound(n)], 1)

@@ -23,7 +23,7 @@ from tilewright.ops.numpy.operands import (
     widened,
 )
 from tilewright.ops.numpy.registry import implements
-from tilewright.primitives.base.checks import Checker
+from tilewright.ops.numpy.sizes import checker
 from tilewright.primitives.elementwise.eltwise import Select
 
 
@@ -142,7 +142,7 @@ def _array_equal(a1: Any, a2: Any, equal_nan: bool = False) -> Any:
     x, y = array(a1, "array_equal"), array(a2, "array_equal")
     if x.ndim != y.ndim or any(is_static(m, n) and m != n for m, n in zip(x.shape, y.shape)):
         return False
-    Checker("array_equal", x._trace.graph.requirements).shape("a2", y.shape, x.shape, f"shape {x.shape}")
+    checker("array_equal").shape("a2", y.shape, x.shape, f"shape {x.shape}")
     return np.all((x == y) | np.isnan(x) & np.isnan(y) if equal_nan else x == y)
 
 

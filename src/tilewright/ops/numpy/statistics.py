@@ -12,8 +12,8 @@ from tilewright.core.errors import InvalidArgument, Unsupported, invalid
 from tilewright.ops.numpy.operands import array, axes_of, cast, common_type, type_of, widened
 from tilewright.ops.numpy.reductions import masked, reduced
 from tilewright.ops.numpy.registry import implements
+from tilewright.ops.numpy.sizes import checker
 from tilewright.ops.tracing import guarded
-from tilewright.primitives.base.checks import Checker
 
 
 def _real(a: Any, dtype: Any, name: str) -> Any:
@@ -103,7 +103,7 @@ def _along(weights: Any, x: Any, axis: Any) -> Any:
     axes = tuple(range(x.ndim)) if weights.ndim == x.ndim and weights.shape == x.shape else axes
     axes = axes if weights.ndim == len(axes) else tuple(range(x.ndim))
     wanted = tuple(x.shape[each] for each in axes)
-    Checker("average", x._trace.graph.requirements).shape("weights", weights.shape, wanted, f"shape {wanted}")
+    checker("average").shape("weights", weights.shape, wanted, f"shape {wanted}")
     in_order = weights.transpose(sorted(range(len(axes)), key=axes.__getitem__))
     return in_order[tuple(slice(None) if each in axes else None for each in range(x.ndim))]
 

@@ -14,16 +14,12 @@ from tilewright.core.errors import Unsupported, invalid
 from tilewright.ops.numpy.indexing import Picked, integers, parse, write, write_where
 from tilewright.ops.numpy.operands import array, axis_of, cast, common_type, is_weak, loop_types, promoted, type_of
 from tilewright.ops.numpy.registry import implements
+from tilewright.ops.numpy.sizes import checker
 from tilewright.ops.shapes import along, flattened
 from tilewright.ops.tracing import current_trace, guarded
-from tilewright.primitives.base.checks import Checker
 
 MOST_BINS = 1 << 20  # that `bincount` plans memory for, unless it has more values than that
 _AT: dict[Any, str] = {np.add: "add", np.subtract: "sub", np.multiply: "mul", np.maximum: "max", np.minimum: "min"}
-
-
-def _ask(name: str) -> Checker:
-    return Checker(name, current_trace().graph.requirements)
 
 
 def _target(x: Any, name: str) -> Any:
@@ -40,7 +36,7 @@ def _numbers(indices: Any, name: str) -> Any:
 
 def _moved_inside(indices: Any, extent: Any, mode: Any, name: str) -> Any:
     indices = _numbers(indices, name)
-    if _ask(name).choice("mode", mode, ("raise", "wrap", "clip")) == "raise":
+    if checker(name).choice("mode", mode, ("raise", "wrap", "clip")) == "raise":
         return indices
     indices = cast(indices, S64)
     return indices % extent if mode == "wrap" else np.maximum(np.minimum(indices, extent - 1), 0)
@@ -112,7 +108,7 @@ def putmask(a: Any, mask: Any, values: Any) -> None:
 
 @implements(np.copyto)
 def copyto(dst: Any, src: Any, casting: Any = "same_kind", where: Any = True) -> None:
-    dst, ask = _target(dst, "copyto"), _ask("copyto")
+    dst, ask = _target(dst, "copyto"), checker("copyto")
     ask.choice("casting", casting, ("no", "equiv", "safe", "same_kind", "unsafe"))
     given = (common_type(src, dst) if is_weak(src) else type_of(src)).numpy
     if not np.can_cast(given, dst.dtype, casting):
@@ -127,7 +123,7 @@ def copyto(dst: Any, src: Any, casting: Any = "same_kind", where: Any = True) ->
 
 @implements(np.fill_diagonal)
 def fill_diagonal(a: Any, val: Any) -> None:
-    a, ask = _target(a, "fill_diagonal"), _ask("fill_diagonal")
+    a, ask = _target(a, "fill_diagonal"), checker("fill_diagonal")
     if a.ndim < 2:
         raise ask.error("a", "at least two axes", a.shape)
     if a.ndim > 2:
@@ -172,7 +168,7 @@ for _ufunc in _AT:
 @implements(np.bincount)
 def bincount(x: Any, weights: Any = None, minlength: Any = 0) -> Any:
     """A `minlength` above 0 is the result's length, so a value beyond it is an error."""
-    x, ask = _numbers(x, "bincount"), _ask("bincount")
+    x, ask = _numbers(x, "bincount"), checker("bincount")
     [length] = ask.sizes("minlength", [current_trace().bound(minlength)])
     if x.ndim != 1:
         raise ask.error("x", "a vector", x.shape)

@@ -1,6 +1,6 @@
 """Building positions in a kernel's loops, and moving formulas and stores to them."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeVar
 
 from tilewright.core.dims import Shape
@@ -31,11 +31,6 @@ def element_at(view: View, at: Sequence[Affine | Expr], padding: bool = False) -
     [element] = reindex([view.element(padding=padding)], at)
     assert isinstance(element, Load)
     return element
-
-
-def masked(formula: Expr, condition: Expr, which: Callable[[Load], bool] = lambda _: True) -> Expr:
-    """With loads that are made only under `condition`."""
-    return rewrite([formula], lambda x: x.only_where(condition) if isinstance(x, Load) and which(x) else x)[0]
 
 
 def per_group(formula: Expr, lengths: Sequence[int]) -> Expr:

@@ -9,13 +9,13 @@ from tilewright.core.desc import Desc
 from tilewright.core.dims import Dim, ceil_div, evaluate, product
 from tilewright.core.dtypes import F32, S32, S64, UNPACKED, DType
 from tilewright.core.quantized import Quantized
-from tilewright.kernels.formula import Affine, Expr, Load, accumulator, axes_of, index, loop, reindex, size
+from tilewright.kernels.formula import Affine, Expr, Load, accumulator, axes_of, index, loop, masked, reindex, size
 from tilewright.kernels.loops import with_axes_merged
 from tilewright.kernels.plan import Contract, Dot, Reduction, Store
 from tilewright.kernels.view import View
 from tilewright.primitives.base import pointwise
 from tilewright.primitives.base.graph import Operand, Value, is_integral, stored
-from tilewright.primitives.base.indices import element_at, masked, varying
+from tilewright.primitives.base.indices import element_at, varying
 from tilewright.primitives.base.lowering import Lowering
 from tilewright.primitives.base.operation import Gradients, Operation, Tape, float_type
 from tilewright.primitives.matmul import zero_points

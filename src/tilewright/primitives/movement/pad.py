@@ -9,12 +9,12 @@ import numpy as np
 
 from tilewright.core.dims import Dim, Shape, evaluate, maximum, product
 from tilewright.core.dtypes import F64, S64
-from tilewright.kernels.formula import Affine, Expr, const, index, loop, size
+from tilewright.kernels.formula import Affine, Expr, const, index, loop, masked, size
 from tilewright.kernels.plan import moved
 from tilewright.primitives.base import pointwise
 from tilewright.primitives.base.checks import MAX_SETTING, Checker
 from tilewright.primitives.base.graph import Operand, Value
-from tilewright.primitives.base.indices import identity, masked, replaced
+from tilewright.primitives.base.indices import identity, replaced
 from tilewright.primitives.base.lowering import Lowering
 from tilewright.primitives.base.operation import Gradients, Operation, Tape, first_type
 from tilewright.primitives.elementwise.iota import Iota

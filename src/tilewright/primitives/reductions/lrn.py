@@ -7,12 +7,12 @@ from typing import ClassVar
 from tilewright.core.dims import Shape, minimum
 from tilewright.core.dtypes import S32
 from tilewright.kernels import functions
-from tilewright.kernels.formula import Expr, accumulator, axes_of, index, loop, reindex, size
+from tilewright.kernels.formula import Expr, accumulator, axes_of, index, loop, masked, reindex, size
 from tilewright.kernels.plan import Reduction, Store, Window
 from tilewright.kernels.view import View
 from tilewright.primitives.base.checks import Checker
 from tilewright.primitives.base.graph import Operand, Value
-from tilewright.primitives.base.indices import element_at, identity, masked, replaced
+from tilewright.primitives.base.indices import element_at, identity, replaced
 from tilewright.primitives.base.lowering import Lowering
 from tilewright.primitives.base.operation import Gradients, Operation, Tape
 from tilewright.primitives.base.space import Space

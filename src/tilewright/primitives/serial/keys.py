@@ -1,7 +1,8 @@
 """Integers that are in the order in which NumPy sorts."""
 
-from tilewright.kernels.formula import Expr, Load, rewrite
+from tilewright.kernels.formula import Expr, masked
 from tilewright.kernels.functions import FORMATS
+from tilewright.kernels.steps import Position, Row, Steps
 
 
 def sort_key(x: Expr, descending: bool = False) -> Expr:
@@ -21,5 +22,12 @@ def value_of(key: Expr, element: Expr, descending: bool = False) -> Expr:
         return key
     least, greatest = key.dtype.limits
     is_unsure = key.eq(0) | key.eq(greatest)
-    loaded = rewrite([element], lambda x: x.only_where(is_unsure) if isinstance(x, Load) else x)[0]
-    return is_unsure.select(loaded, (key < 0).select(least - key, key).bitcast(element.dtype))
+    return is_unsure.select(masked(element, is_unsure), (key < 0).select(least - key, key).bitcast(element.dtype))
+
+
+def group_minima(s: Steps, keys: Row, minima: Row, groups: Position, stop: Position, step: Position) -> None:
+    """Deals `groups` keys from each start in `range(0, stop, step)` into as many groups, keeping each one's least."""
+    with s.parallel(groups) as i:
+        minima[i] = keys[i]
+    with s.loop(stop, step, step) as start, s.parallel(groups) as i:
+        minima[i] = minima[i].minimum(keys[start + i])

@@ -12,7 +12,7 @@ from tilewright.primitives.base.indices import replaced
 from tilewright.primitives.base.lowering import Lowering
 from tilewright.primitives.base.operation import Gradients, Operation, Tape
 from tilewright.primitives.movement.elements import GatherElements
-from tilewright.primitives.serial.keys import sort_key, value_of
+from tilewright.primitives.serial.keys import group_minima, sort_key, value_of
 from tilewright.primitives.serial.radix import LONGEST, Item, Items, Sorter
 
 _CHUNK = 4096  # the fewest elements that top-k scans before it looks whether its candidates have piled up
@@ -90,10 +90,7 @@ def _least(s: Steps, keys: Row, length: Dim, k: Dim) -> Items:
     bound, count, n = s.variable(greatest, dtype), s.variable(0), size(length)
     with s.when(size(k) > 0):
         with s.when(size(2 * groups) <= n):
-            with s.parallel(groups) as i:
-                minima[i] = keys[i]
-            with s.loop(length - groups + 1, step, step) as start, s.parallel(groups) as i:
-                minima[i] = minima[i].minimum(keys[start + i])
+            group_minima(s, keys, minima, groups, length - groups + 1, step)
             sorter.sort(size(groups), lambda i: Item.of(minima[i], i), items.__setitem__)
             s.set(bound, items[k - 1].key)
         with s.loop(length, step=chunk) as start:

@@ -12,7 +12,7 @@ from tilewright.primitives.base.graph import Operand, Value
 from tilewright.primitives.base.lowering import Lowering
 from tilewright.primitives.serial.box_grid import MOST_BOXES, Box, BoxGrid
 from tilewright.primitives.serial.compaction import Selection
-from tilewright.primitives.serial.keys import sort_key
+from tilewright.primitives.serial.keys import group_minima, sort_key
 from tilewright.primitives.serial.radix import Item, Sorter
 
 BAD_THRESHOLD = "non_max_suppression: iou_threshold: expected 0 or more, got a negative number or NaN"
@@ -107,10 +107,7 @@ def _bound(s: Steps, keys: Row, length: Dim, groups: Expr) -> Expr:
     dtype = keys.formula.dtype
     minima, bound = s.array(dtype, length // 16), s.variable(dtype.limits[1], dtype)
     with s.when(groups * 16 <= size(length)):
-        with s.parallel(groups) as i:
-            minima[i] = keys[i]
-        with s.loop(size(length + 1) - groups, groups, groups) as start, s.parallel(groups) as i:
-            minima[i] = minima[i].minimum(keys[start + i])
+        group_minima(s, keys, minima, groups, size(length + 1) - groups, groups)
         s.set(bound, dtype.limits[0])
         with s.parallel(groups) as i:
             s.accumulate(bound, "max", minima[i])

@@ -3,11 +3,11 @@
 from dataclasses import replace
 
 from tilewright.compiler.passes.kernel.flow import Flow
-from tilewright.compiler.passes.kernel.fusing import MIN_RUN, is_legal, is_plain
+from tilewright.compiler.passes.kernel.fusing import MIN_RUN, is_legal, is_single_map
 from tilewright.compiler.passes.kernel.inverse import RowMajorMap, is_affine, position
 from tilewright.core.dims import Shape, evaluate, is_static, product
 from tilewright.kernels.formula import Load, Term, load, rewrite
-from tilewright.kernels.plan import Kernel, Map
+from tilewright.kernels.plan import Kernel
 
 LEAST_POINTS = 1 << 17  # that are spared, to repay the border's kernels
 
@@ -16,16 +16,15 @@ def drop_dead_stores(flow: Flow) -> None:
     parts: dict[int, list[Kernel]] = {}
     for first, second, *_ in (writers for writers in flow.writers.values() if len(writers) > 1):
         whole, inside = flow.kernels[first], flow.kernels[second]
-        is_pair = _is_single(whole) and _is_single(inside) and whole.reads().isdisjoint(whole.writes())
+        is_pair = _is_candidate(whole) and _is_candidate(inside) and whole.reads().isdisjoint(whole.writes())
         if is_pair and flow.can_move(first, second) and (found := _apart(whole, inside)):
             parts[first], parts[second] = [], found
     if parts:
         flow.renumber([part for n in sorted(flow.kernels) for part in parts.get(n, [flow.kernels[n]])])
 
 
-def _is_single(kernel: Kernel) -> bool:
-    is_map = type(kernel) is Map and is_plain(kernel) and len(kernel.stores) == 1
-    return is_map and evaluate(product(kernel.sizes)) >= LEAST_POINTS and is_static(*kernel.dims())
+def _is_candidate(kernel: Kernel) -> bool:
+    return is_single_map(kernel) and evaluate(product(kernel.sizes)) >= LEAST_POINTS and is_static(*kernel.dims())
 
 
 def _apart(whole: Kernel, inside: Kernel) -> list[Kernel] | None:

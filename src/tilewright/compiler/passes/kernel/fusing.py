@@ -35,6 +35,10 @@ def is_plain(kernel: Kernel) -> bool:
     return is_nest and not (kernel.window_axes or kernel.spans or kernel.repeat or kernel.fault)
 
 
+def is_single_map(kernel: Kernel) -> bool:
+    return type(kernel) is Map and is_plain(kernel) and len(kernel.stores) == 1
+
+
 def is_large(kernel: Kernel) -> bool:
     """Or may be, at run time."""
     points = product(kernel.sizes)

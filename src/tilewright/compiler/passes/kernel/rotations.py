@@ -3,11 +3,11 @@
 from dataclasses import replace
 
 from tilewright.compiler.passes.kernel.flow import Flow
-from tilewright.compiler.passes.kernel.fusing import is_large, is_plain
+from tilewright.compiler.passes.kernel.fusing import is_large, is_plain, is_single_map
 from tilewright.compiler.passes.kernel.inverse import is_affine
 from tilewright.core.dims import Dim
 from tilewright.kernels.formula import Expr, Load, index, load, loop, nodes_of, reindex, size
-from tilewright.kernels.plan import Kernel, Map, Store
+from tilewright.kernels.plan import Kernel, Store
 
 
 def merge_rotations(flow: Flow) -> None:
@@ -40,8 +40,7 @@ def _merged(head: Kernel, tail: Kernel) -> Kernel | None:
 
 
 def _is_copy(kernel: Kernel) -> bool:
-    is_single = type(kernel) is Map and is_plain(kernel) and len(kernel.stores) == 1
-    return is_single and all(isinstance(x, Load) and is_affine(x) for x in kernel.stores[0])
+    return is_single_map(kernel) and all(isinstance(x, Load) and is_affine(x) for x in kernel.stores[0])
 
 
 def _either(is_first: Expr, parts: list[tuple[Load, Dim]], axis: int, is_inner: bool) -> Expr:

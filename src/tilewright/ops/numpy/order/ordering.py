@@ -8,6 +8,7 @@ from tilewright.api.submit import submit
 from tilewright.core.dims import Symbolic, is_integer, maximum, minimum, product
 from tilewright.ops.numpy.operands import array, axes_of, axis_of, type_of
 from tilewright.ops.numpy.registry import implements
+from tilewright.ops.numpy.sizes import checker
 from tilewright.ops.tracing import current_trace
 from tilewright.primitives.base.checks import Checker
 from tilewright.primitives.serial.sort import Sort
@@ -37,7 +38,7 @@ def argsort(a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> 
 def _partitioned(name: str, a: Any, kth: Any, axis: Any) -> Any:
     """NumPy leaves the order on each side of `kth` open, so a sorted array will do."""
     values, indices = in_order(name, a, axis)
-    ask, length = Checker(name, current_trace().graph.requirements), values.shape[axis or 0]
+    ask, length = checker(name), values.shape[axis or 0]
     for given in kth if isinstance(kth, list | tuple | range) or np.ndim(kth) else [kth]:
         k, expected = current_trace().bound(given), f"a position in an axis of size {length}"
         if not isinstance(k, Symbolic) and not is_integer(k):
@@ -63,7 +64,7 @@ def lexsort(keys: Any, axis: Any = -1) -> Any:
     first, *others = (array(key, "numpy.lexsort") for key in keys)
     order = in_order("numpy.lexsort", first, axis)[1]
     for key in others:
-        Checker("numpy.lexsort", current_trace().graph.requirements).shape("keys", key.shape, first.shape, "one shape")
+        checker("numpy.lexsort").shape("keys", key.shape, first.shape, "one shape")
         order = np.take_along_axis(order, argsort(np.take_along_axis(key, order, axis), axis), axis)
     return order
 

@@ -12,14 +12,10 @@ from tilewright.ops.numpy.operands import array, cast
 from tilewright.ops.numpy.order.ordering import in_order
 from tilewright.ops.numpy.registry import implements
 from tilewright.ops.numpy.selection import true_positions
+from tilewright.ops.numpy.sizes import checker
 from tilewright.ops.shapes import flattened, reshaped
-from tilewright.ops.tracing import current_trace, guarded, non_negative
-from tilewright.primitives.base.checks import Checker
+from tilewright.ops.tracing import guarded, non_negative
 from tilewright.primitives.serial.search import SearchSorted
-
-
-def _asking(name: str) -> Checker:
-    return Checker(name, current_trace().graph.requirements)
 
 
 def _table(x: Any, where: str) -> Any:
@@ -30,7 +26,7 @@ def _table(x: Any, where: str) -> Any:
 
 @implements(np.searchsorted)
 def searchsorted(a: Any, v: Any, side: str = "left", sorter: Any = None) -> Any:
-    ask, a, v = _asking("searchsorted"), _table(a, "searchsorted: a"), array(v)
+    ask, a, v = checker("searchsorted"), _table(a, "searchsorted: a"), array(v)
     if sorter is not None:
         ask.shape("sorter", (sorter := array(sorter)).shape, a.shape, f"shape {a.shape}")
         a = a[non_negative(sorter, a.shape[0], None)]
@@ -49,7 +45,7 @@ def _digitize(x: Any, bins: Any, right: bool = False) -> Any:
 
 @implements(np.interp)
 def _interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> Any:
-    ask, x, xp, fp = _asking("interp"), cast(x, F64), cast(_table(xp, "interp: xp"), F64), cast(fp, F64)
+    ask, x, xp, fp = checker("interp"), cast(x, F64), cast(_table(xp, "interp: xp"), F64), cast(fp, F64)
     ask.shape("fp", fp.shape, xp.shape, f"shape {xp.shape}")
     ask.at_most(1, xp.shape[0], "xp", "at least one point", xp.shape)
     after = searchsorted(xp, x, "right")
