@@ -29,7 +29,7 @@ def test_importing_tilewright_does_not_import_onnx():
 @further
 def test_the_docs_list_the_operators():
     required("onnx")
-    page = (ROOT / "docs" / "guide" / "onnx.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs" / "reference" / "onnx-operators.md").read_text(encoding="utf-8")
     listed = re.findall(r"^\|[^|]*\| `([\w ]+)` \|$", page.partition("## Operators")[2], re.MULTILINE)
     kinds = importlib.import_module("tilewright.onnx.operators").OPERATORS
     assert sorted(" ".join(listed).split()) == sorted(kind.rpartition(".")[2] for kind in kinds)
