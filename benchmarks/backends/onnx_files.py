@@ -11,14 +11,26 @@ import torch
 import transformers
 from onnxruntime import quantization
 
+from benchmarks.backends.published import smollm2_feeds
 from benchmarks.harness import peers
 
 FOLDER = peers.ROOT / ".peers" / "models"
 OPSET, BF16_OPSET = 17, 22
 F32, BF16 = onnx.TensorProto.FLOAT, onnx.TensorProto.BFLOAT16
 LARGEST = float(ml_dtypes.finfo(ml_dtypes.bfloat16).max)
+DETR, WHISPER = "facebook/detr-resnet-50", "openai/whisper-tiny"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOLLM2_CACHE = [f"{layer}.{part}" for layer in range(30) for part in ("key", "value")]
+# From timm's names for the weights of a ResNet to those of transformers.
+FROM_TIMM = {
+    r"model\.conv1\.": "model.embedder.embedder.convolution.",
+    r"model\.bn1\.": "model.embedder.embedder.normalization.",
+    **{rf"\.layer{n + 1}\.": f".encoder.stages.{n}.layers." for n in range(4)},
+    **{rf"\.conv{n + 1}\.": f".layer.{n}.convolution." for n in range(3)},
+    **{rf"\.bn{n + 1}\.": f".layer.{n}.normalization." for n in range(3)},
+    r"\.downsample\.0\.": ".shortcut.convolution.",
+    r"\.downsample\.1\.": ".shortcut.normalization.",
+}
 
 
 def exported(name: str, module: torch.nn.Module, inputs: Mapping[str, torch.Tensor]) -> Path:
@@ -38,6 +50,48 @@ def resnet_50() -> Path:
     return _kept("ResNet-50-any-batch", export)
 
 
+def detr() -> Path:
+    """For images of any size."""
+
+    def export(path: Path) -> None:
+        backbone = transformers.ResNetConfig(out_features=["stage4"])  # the checkpoint's own would need timm
+        config = transformers.DetrConfig.from_pretrained(DETR, backbone_config=backbone)
+        model, found = transformers.DetrForObjectDetection.from_pretrained(
+            DETR, config=config, key_mapping=FROM_TIMM, output_loading_info=True
+        )
+        if found["missing_keys"]:
+            raise RuntimeError(f"{DETR} has no weights for {min(found['missing_keys'])}")
+        axes = {"pixel_values": {0: "batch_size", 2: "height", 3: "width"}}
+        _export_results(model, {"pixel_values": torch.zeros(2, 3, 96, 128)}, ["logits", "pred_boxes"], axes, path)
+
+    return _kept("DETR", export)
+
+
+def whisper_encoder() -> Path:
+    def export(path: Path) -> None:
+        model = transformers.WhisperModel.from_pretrained(WHISPER).encoder
+        axes = {"input_features": {0: "batch_size"}}
+        _export_results(model, {"input_features": torch.zeros(1, 80, 3000)}, ["last_hidden_state"], axes, path)
+
+    return _kept("Whisper-encoder", export)
+
+
+def whisper_decoder() -> Path:
+    """With no cache: it reads all the tokens so far."""
+
+    def export(path: Path) -> None:
+        model = transformers.WhisperForConditionalGeneration.from_pretrained(WHISPER)
+        inputs = {"input_ids": torch.zeros(2, 3, dtype=torch.int64), "encoder_hidden_states": torch.zeros(2, 5, 384)}
+        axes = {name: {0: "batch_size", 1: size} for name, size in zip(inputs, ("tokens", "frames"))}
+
+        def call(input_ids: torch.Tensor, encoder_hidden_states: torch.Tensor) -> Mapping[str, torch.Tensor]:
+            return model(decoder_input_ids=input_ids, encoder_outputs=(encoder_hidden_states,))
+
+        _export_results(model, inputs, ["logits"], axes, path, call)
+
+    return _kept("Whisper-decoder", export)
+
+
 def smollm2() -> Path:
     """In f32 with its key/value cache, and with the inputs, outputs and run-time sizes that Optimum gives a decoder."""
 
@@ -53,17 +107,6 @@ def smollm2() -> Path:
         _export(_Decoder(model), arguments, path, input_names=[*inputs], output_names=[*outputs], dynamic_axes=axes)
 
     return _kept("SmolLM2", export)
-
-
-def smollm2_feeds(tokens: int, past: int) -> dict[str, np.ndarray]:
-    """For one sequence: `tokens` random tokens, after `past` others whose keys and values are random."""
-    rng = np.random.default_rng(0)
-    return {
-        "input_ids": rng.integers(49152, size=(1, tokens)),
-        "attention_mask": np.ones((1, past + tokens), np.int64),
-        "position_ids": np.arange(past, past + tokens)[None],
-        **{f"past_key_values.{name}": rng.standard_normal((1, 3, past, 64), np.float32) for name in SMOLLM2_CACHE},
-    }
 
 
 class _Decoder(torch.nn.Module):
@@ -135,6 +178,20 @@ def in_bf16(name: str, source: Path) -> Path:
         onnx.save(model, path)
 
     return _kept(f"{name}-bf16", convert)
+
+
+def _export_results(
+    model: torch.nn.Module, inputs: dict, results: list[str], axes: dict, path: Path, call: Callable | None = None
+) -> None:
+    """The named fields of what the model returns for these keywords, or of what `call` does."""
+
+    class Positional(torch.nn.Module):
+        def forward(self, *arguments: torch.Tensor) -> tuple:
+            returned = (call or model)(**dict(zip(inputs, arguments)))
+            return tuple(returned[name] for name in results)
+
+    (module := Positional()).model = model
+    _export(module.eval(), (*inputs.values(),), path, input_names=[*inputs], output_names=results, dynamic_axes=axes)
 
 
 def _export(module: torch.nn.Module, arguments: tuple, path: Path, **settings: object) -> None:

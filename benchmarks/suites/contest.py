@@ -8,12 +8,12 @@ import numpy as np
 import torch
 
 import tilewright as tw
-from benchmarks.backends import onnx_files
+from benchmarks.backends import onnx_files, published
 from benchmarks.harness import peers
 from benchmarks.harness.results import Group, Race
 from benchmarks.harness.roofline import has_bf16
 from benchmarks.harness.timing import Side, race
-from benchmarks.suites import compiled, loaded, models
+from benchmarks.suites import compiled, models
 
 MODELS = compiled.RESNET, compiled.MOBILENET, compiled.VIT, compiled.MINILM
 TOLERANCE = {"f32": 1e-3, "bf16": 0.1, "int8": 0.2}  # once one near tie falls the other way, later ties are drawn anew
@@ -63,7 +63,7 @@ def as_onnx(
 ) -> tuple[list[Path], dict[str, np.ndarray]]:
     feeds = {name: tensor.numpy() for name, tensor in inputs.items()}
     if model is compiled.MINILM:  # its publisher's file, whose attention ONNX Runtime recognises
-        file, feeds = Path(loaded.minilm()), feeds | {"token_type_ids": 0 * feeds["input_ids"]}
+        file, feeds = Path(published.minilm()), feeds | {"token_type_ids": 0 * feeds["input_ids"]}
     else:
         file = onnx_files.exported(model.name, module, inputs)
     is_transformer = model in (compiled.VIT, compiled.MINILM)

@@ -16,15 +16,14 @@ import numpy as np
 
 import tilewright as tw
 from benchmarks.backends import onnx_files
+from benchmarks.backends.published import Feeds, minilm, smollm2_feeds, text
 from benchmarks.harness.peers import ROOT
 from benchmarks.harness.results import Figure
 from benchmarks.harness.timing import WrongResult
-from benchmarks.suites import loaded
 from benchmarks.suites.startup import environment, numbers_from
 from tilewright.compiler.call import shortcuts
 from tilewright.cpu.runtime.allocation import allocator
 
-Feeds = dict[str, np.ndarray]
 CALLS, WORKERS = 40, 4
 
 START = """
@@ -46,11 +45,11 @@ def _image(batch: int) -> Feeds:
 # Each model's file, the feeds that it is timed on, and feeds of other sizes, in the order in which they come.
 MODELS: dict[str, Callable[[], tuple[Path | str, Feeds, list[Feeds]]]] = {
     "ResNet-50": lambda: (onnx_files.resnet_50(), _image(1), [*map(_image, (4, 3, 2, 1))]),
-    "MiniLM": lambda: (loaded.minilm(), loaded.text(1, 128), [loaded.text(1, n) for n in range(10, 70)]),
+    "MiniLM": lambda: (minilm(), text(1, 128), [text(1, n) for n in range(10, 70)]),
     "SmolLM2": lambda: (
         onnx_files.smollm2(),
-        onnx_files.smollm2_feeds(1, 128),
-        [onnx_files.smollm2_feeds(1, past) for past in range(129, 189)],
+        smollm2_feeds(1, 128),
+        [smollm2_feeds(1, past) for past in range(129, 189)],
     ),
 }
 

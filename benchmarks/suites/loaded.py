@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterator
 
 import numpy as np
-from huggingface_hub import hf_hub_download
 
 import tilewright as tw
+from benchmarks.backends.published import minilm, text
 from benchmarks.harness.results import Group, Race, Result
 from benchmarks.harness.timing import Side, race
 from benchmarks.suites import models
@@ -13,15 +13,6 @@ from examples import classify
 
 BATCH, TOKENS = 8, 128
 MINILM_FLOPS = 2 * BATCH * TOKENS * 6 * (12 * 384**2 + 2 * TOKENS * 384)
-
-
-def minilm(file: str = "model") -> str:
-    return hf_hub_download("Xenova/all-MiniLM-L6-v2", f"onnx/{file}.onnx")
-
-
-def text(batch: int, tokens: int) -> dict[str, np.ndarray]:
-    ids = np.random.default_rng(0).integers(1000, 20000, (batch, tokens))
-    return {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
 
 
 def races(wants: Callable[[str], bool], threads: int, rounds: int, peak_flops: float) -> Iterator[Result]:
