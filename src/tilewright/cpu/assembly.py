@@ -47,6 +47,8 @@ def assembled(
     plan.keep(layouts, offset_of(Table, "layouts"))
     places, end = memory.places(plan.word, {buffer: plan.address(1 + n) for n, buffer in enumerate(resident)})
     plan.keep(end, offset_of(Table, "scratch_bytes"))
+    if memory.counts_runs:
+        plan.keep(plan.address(1 + len(resident)), offset_of(Table, "runs"))
     control = Control(plan, kernels, places)
     for group in groups(kernels):
         if isinstance(kernels[group[0]], Marker):

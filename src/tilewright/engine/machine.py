@@ -1,5 +1,7 @@
 """What the compiler needs of the CPU and of a GPU alike. It reaches an engine through nothing else."""
 
+import itertools
+import os
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -37,6 +39,16 @@ class KernelInfo:
     def asm(self) -> str:
         """Returns its assembly."""
         return "\n".join(map(self._assembly, self._codes))
+
+
+class Runs:
+    """What the buffer RUN starts with at each call, for the engines that run from Python."""
+
+    def __init__(self) -> None:
+        self._count, self._entropy = itertools.count(), int.from_bytes(os.urandom(8), signed=True)
+
+    def begin(self) -> tuple[int, int, int]:
+        return next(self._count), self._entropy, 0
 
 
 class Conditions(NamedTuple):

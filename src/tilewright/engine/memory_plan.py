@@ -10,13 +10,14 @@ from tilewright.core.arrays import CACHE_LINE
 from tilewright.core.dims import Dim, ceil_div, evaluate
 from tilewright.kernels.control import jumps, measured
 from tilewright.kernels.formula import Buffer
-from tilewright.kernels.plan import FAULT, Kernel
+from tilewright.kernels.plan import FAULT, RUN, Kernel
 from tilewright.kernels.ranges import upper_bound
 from tilewright.kernels.repeat import groups
 from tilewright.kernels.view import View
 
 ABSOLUTE, SCRATCH, FIRST_ARGUMENT = 0, 1, 2  # slots in the table of base addresses that each call fills
 FAULT_BYTES = 64  # at the start of the scratch memory
+RUN_AT = 8  # among those
 Places: TypeAlias = Mapping[Buffer, tuple[int, Any]]  # each buffer's slot, and its offset from that slot's address
 
 
@@ -27,7 +28,8 @@ class MemoryPlan:
         written = {buffer for kernel in kernels for buffer in kernel.writes()}
         self.arguments = arguments
         self.is_written = [view.buffer in written for view in arguments]
-        self._fixed = {FAULT: (SCRATCH, 0)}
+        self.counts_runs = RUN in written
+        self._fixed = {FAULT: (SCRATCH, 0), RUN: (SCRATCH, RUN_AT)}
         self._fixed |= {view.buffer: (FIRST_ARGUMENT + number, 0) for number, view in enumerate(arguments)}
         self.private_slot = FIRST_ARGUMENT + len(arguments)  # which only the steps of a Repeat fill
         for private in {kernel.repeat.private for kernel in kernels if kernel.repeat}:

@@ -56,7 +56,7 @@ typedef struct PUBLIC(context) {
     unsigned forks;
     bool is_bound;
     Pages weights, control, locals, table, arena;
-    int64_t addresses[1 + CONSTANTS], given[1 + SOURCES];
+    int64_t addresses[2 + CONSTANTS], given[1 + SOURCES];
     Operand operands[ARGUMENTS + 1];
     Axes axes[ARGUMENTS + 1];
     Result results[RESULTS + 1][2];  // two, so that one may be the next run's input
@@ -123,6 +123,7 @@ static int prepare(Context *context, int threads, const char *path) {
     if (status) return status;
     context->addresses[0] = ADDRESS(code);
     for (int n = 0; n < CONSTANTS; n++) context->addresses[1 + n] = ADDRESS(context->weights.data + constants_at[n]);
+    context->addresses[1 + CONSTANTS] = ADDRESS(runs);
 
     long cores = threads ? threads : usable_cores();
     context->given[0] = threads = cores < MAX_THREADS ? cores : MAX_THREADS;

@@ -26,6 +26,7 @@ typedef struct {
 static void *const host_functions[] = {HOST_FUNCTIONS};
 static char weights_paths[2][PATH_BYTES];  // beside the library's file, and beside a link to it
 static unsigned forks;                     // that have led to this process, each of which left the workers behind
+static int64_t runs[2];                    // of all contexts, and a word of entropy
 
 static void count_fork(void) { forks++; }
 
@@ -34,6 +35,7 @@ __attribute__((constructor)) static void locate(void) {
     Dl_info found;
     char real[PATH_MAX], given[PATH_MAX];
     pthread_atfork(NULL, NULL, count_fork);
+    syscall(SYS_getrandom, &runs[1], sizeof *runs, 0);
     if (!dladdr((void *)locate, &found)) return;
     if (realpath(found.dli_fname, real)) {
         *strrchr(real, '/') = 0;

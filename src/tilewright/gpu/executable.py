@@ -13,8 +13,8 @@ from tilewright.core.dims import Sizes, Symbol, Symbolic, evaluate
 from tilewright.core.errors import InvalidArgument, Unsupported
 from tilewright.core.locks import cached_property
 from tilewright.core.memory import Data, Memory
-from tilewright.engine.machine import DONE, MISMATCH, OVERLAP, KernelInfo, Tuning
-from tilewright.engine.memory_plan import MemoryPlan
+from tilewright.engine.machine import DONE, MISMATCH, OVERLAP, KernelInfo, Runs, Tuning
+from tilewright.engine.memory_plan import RUN_AT, MemoryPlan
 from tilewright.gpu import rewrites, tuning
 from tilewright.gpu.code import ALIGNMENT, Facts
 from tilewright.gpu.device import Device, assembly
@@ -40,7 +40,7 @@ class GpuExecutable:
     ) -> None:
         self.kernels = kernels = [part for kernel in gathered(kernels) for part in rewrites.fitted(kernel, gpu.target)]
         self.arguments, self.resident, self.gpu, self.scalars = arguments, resident, gpu, scalars
-        self.memory = MemoryPlan(kernels, arguments, resident)
+        self.memory, self.runs = MemoryPlan(kernels, arguments, resident), Runs()
         self.addresses = {buffer: self.address_of(data) for buffer, data in resident.items()}
         launches = {n: Launch(kernel, gpu) for n, kernel in enumerate(kernels) if not isinstance(kernel, Marker)}
         self.stretches, self.jumps = stretches(launches, self.memory.measured), jumps(kernels)
@@ -90,7 +90,8 @@ class GpuBound:
         self._executable, self._sizes, self._gpu = executable, sizes, executable.gpu
         memory = executable.memory
         self._places, end = memory.places(functools.partial(evaluate, sizes=sizes), executable.addresses)
-        self._scratch_bytes = end if memory.live_ranges or any(kernel.fault for kernel in executable.kernels) else 0
+        has_scratch = memory.live_ranges or memory.counts_runs or any(kernel.fault for kernel in executable.kernels)
+        self._scratch_bytes = end if has_scratch else 0
         self._descs = [view.desc.at(sizes) for view in executable.arguments]
         self._is_scalar = [view.buffer in executable.scalars for view in executable.arguments]
         self._spans = [0 if is_scalar else desc.nbytes for desc, is_scalar in zip(self._descs, self._is_scalar)]
@@ -143,6 +144,11 @@ class GpuBound:
                     "since the host must read it from the GPU"
                 )
             room = devices.empty(self._scratch_bytes, gpu.name) if self._scratch_bytes else None
+            if executable.memory.counts_runs:
+                if gpu.is_capturing():
+                    raise Unsupported("program: a CUDA graph would draw the same random numbers at every replay")
+                words = np.array(executable.runs.begin(), np.int64).view(np.uint8)
+                room[RUN_AT : RUN_AT + len(words)] = devices.moved(words, gpu.name)  # type: ignore[index]
             bases, sizes, number = [0, 0 if room is None else room.data_ptr(), *given], dict(self._sizes), 0
             while number < len(executable.kernels):
                 if stretch := executable.stretches.get(number):

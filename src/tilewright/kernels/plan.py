@@ -312,6 +312,8 @@ class TargetInfo(NamedTuple):
 
 
 FAULT = Buffer(4)
+# Three s64, which the engine sets at each call: the runs before this one, a word of the system's entropy, and 0.
+RUN = Buffer(24)
 
 
 def moved(stores: Sequence[Store], at: Sequence[Affine]) -> tuple[Store, ...]:

@@ -20,6 +20,7 @@ from tilewright.onnx.arguments import Type, carrier
 from tilewright.ops.shapes import joined
 from tilewright.ops.tracing import constant, current_trace
 from tilewright.primitives.base.graph import Graph, needed
+from tilewright.primitives.elementwise.random import Draw
 from tilewright.primitives.elementwise.reorder import Size
 
 INT64 = np.dtype(np.int64)
@@ -83,7 +84,7 @@ def known(tensor: Tensor) -> Array:
     graph, value = current_trace().graph, tensor.data._value
     nodes, read = needed(graph.nodes, [value])
     inputs = [place for place, each in enumerate(graph.inputs) if each in read]
-    if inputs or any(isinstance(node.operation, Size) or not is_static(*node.result.shape) for node in nodes):
+    if inputs or any(isinstance(node.operation, Size | Draw) or not is_static(*node.result.shape) for node in nodes):
         raise Undetermined(inputs)
     constants = {each: data for each, data in graph.constants.items() if each in read}
     return np.asarray(tw.Program(Signature(Graph({}, constants, nodes, [value]), (), (), value))(), tensor.dtype)

@@ -19,8 +19,12 @@ from tilewright.reference.operands import Operands
 from tilewright.reference.quantization import quantized
 
 
-def run(graph: Graph, inputs: list[Array], sizes: Sizes) -> list[Array]:
-    """`inputs` hold logical values, in the order of `graph.inputs`. Nodes that work in place write into them."""
+def run(graph: Graph, inputs: list[Array], sizes: Sizes, words: Sequence[int] = (0, 0, 0)) -> list[Array]:
+    """`inputs` hold logical values, in the order of `graph.inputs`. Nodes that work in place write into them.
+
+    `words` are those of the first Draw.
+    """
+    stochastic.run_words.set(np.array(words, np.int64))
     arrays = dict(zip(graph.inputs, inputs, strict=True))
     arrays |= {value: np.array(data) for value, data in graph.constants.items()}  # copied, as a result may be one
     with np.errstate(all="ignore"):

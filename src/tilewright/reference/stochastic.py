@@ -1,15 +1,18 @@
 """Random numbers, and dropout and stochastic rounding with them."""
 
 import math
+from contextvars import ContextVar
 
 import numpy as np
 
 from tilewright.core.arrays import Array
 from tilewright.core.dtypes import BOOL, E8M0, F64, DType
-from tilewright.primitives.elementwise.random import RandomNormal, RandomUniform
+from tilewright.primitives.elementwise.random import Draw, RandomNormal, RandomUniform
 from tilewright.reference.formulas import compute
 from tilewright.reference.numbers import float_info, is_exact
 from tilewright.reference.operands import Operands
+
+run_words = ContextVar[Array]("run_words")  # what the next Draw gives
 
 
 def philox(first: Array | int, second: Array | int, seed: int) -> Array:
@@ -50,6 +53,12 @@ def _normal(op: RandomNormal, read: Operands) -> Array:
     first, second = _fractions(op, read).reshape(-1, 2).T
     points = np.sqrt(-2 * np.log1p(-first)) * np.exp(2j * np.pi * second)
     return np.resize(points.view(np.float64), read.shape)
+
+
+@compute.register
+def _draw(op: Draw, read: Operands) -> Array:
+    run_words.set((words := run_words.get()) + np.array([0, 0, 1]))
+    return words
 
 
 def rounded(values: Array, dtype: DType, seed: int) -> Array:

@@ -9,7 +9,8 @@ from tilewright.compiler.tracing.trace import Trace
 from tilewright.core.errors import Unsupported
 from tilewright.primitives.base.graph import Value
 from tilewright.primitives.base.operation import Gradients
-from tilewright.primitives.control.blocks import Block, Cond
+from tilewright.primitives.control.blocks import Block, Cond, Control
+from tilewright.primitives.elementwise.random import Draw
 from tilewright.primitives.movement.views import Transpose
 
 Seeds = Sequence[tuple[Value, Value]]
@@ -26,6 +27,8 @@ def cond_gradients(
     """`diffs` are its results'. Only the `active` values get a gradient."""
     if op.written:
         raise Unsupported(WRITES.format(op.name))
+    if _draws(op):
+        raise Unsupported("vjp: cond: a branch that draws new random numbers cannot be differentiated")
     numbers = [number for number, value in enumerate(op.captured) if value in active]
 
     def backward(block: Block) -> list[Value]:
@@ -41,3 +44,8 @@ def cond_gradients(
 
     found = dict(zip(numbers, control.cond(trace, op.predicate, [functools.partial(backward, b) for b in op.blocks])))
     return {"captured": tuple(map(found.get, range(len(op.captured))))}
+
+
+def _draws(op: Control) -> bool:
+    inner = (node.operation for block in op.blocks for node in block.nodes)
+    return any(isinstance(each, Draw) or (isinstance(each, Control) and _draws(each)) for each in inner)

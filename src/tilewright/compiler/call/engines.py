@@ -14,7 +14,7 @@ from tilewright.core.arrays import Array, aligned_bytes, strided
 from tilewright.core.devices import HOST
 from tilewright.core.locks import cached_property, imported, importing
 from tilewright.core.memory import Data, Memory, desc_of, moved, overlap, take_in
-from tilewright.engine.machine import OVERLAP, Machine, Runnable
+from tilewright.engine.machine import OVERLAP, Machine, Runnable, Runs
 
 Arrays = list[Data]  # the inputs, then `out` if the caller gave one
 
@@ -28,7 +28,7 @@ class ReferenceEngine:
     """Takes only the results' layouts from the plan."""
 
     def __init__(self, interface: Interface, machine: Machine) -> None:
-        self.interface, self.allocator = interface, machine.allocator
+        self.interface, self.allocator, self.runs = interface, machine.allocator, Runs()
 
     def prepare(self, binding: Binding, threads: int) -> Callable[[Arrays], list[Data]]:
         with importing:
@@ -38,7 +38,9 @@ class ReferenceEngine:
 
         def run(arrays: Arrays) -> list[Data]:
             inputs = [np.array(data) for data in arrays[:count]]
-            values = [np.array(result) for result in reference.run(interface.signature.graph, inputs, binding.sizes)]
+            values = [
+                *map(np.array, reference.run(interface.signature.graph, inputs, binding.sizes, self.runs.begin()))
+            ]
             for number in interface.written:
                 assign(arrays[number], inputs[number])
             results = arrays[count:] or [

@@ -24,7 +24,7 @@ class Op(IntEnum):
 
     ADD, MULTIPLY, MAX, MIN, DIVIDE = range(5)  # two registers. Division rounds down, and by 0 gives 0.
     GIVEN = 5  # a number: which of the call's own words, which are the threads and then the sizes
-    ADDRESS = 6  # a number: which of the image's, which are its code and then its constants
+    ADDRESS = 6  # a number: which of the image's, which are its code, its constants and its count of runs
     LIST = 7  # a count and so many registers, whose values it copies to the table. It gives their address.
     BIND = 8  # the words of a result, a binder, its parameters and a guard. It gives the result's address.
     REQUIRE = 9  # names one that must not be negative, and the number of the message

@@ -1,5 +1,6 @@
 """A program as the runtime takes it: code, a plan and constants, none of which holds an address."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Any
@@ -37,7 +38,8 @@ class Image:
 
     def __post_init__(self) -> None:
         self._builtins, self._code = native.builtins(), jit.mapped(self.linked)
-        self._addresses = np.array([self._code.address, *map(address_of, self.constants)], np.int64)
+        self._runs = np.frombuffer(bytearray(8) + os.urandom(8), np.int64)
+        self._addresses = np.array([self._code.address, *map(address_of, (*self.constants, self._runs))], np.int64)
         self._words: int = Plan(*self.plan[: words_in(Plan)].tolist()).table_words  # for the next table
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -13,10 +13,10 @@ from tilewright.cpu.codegen.emitter import Emitter, words_in
 from tilewright.cpu.codegen.jit import Code
 from tilewright.cpu.codegen.value import POINTER, Value
 from tilewright.cpu.runtime.binding import DEFERRED_BYTES, STEP_BYTES, arguments_of, copied, emit_binding, sources_of
-from tilewright.cpu.runtime.pool import emit_pool
+from tilewright.cpu.runtime.pool import Words, emit_pool
 from tilewright.cpu.runtime.table import Argument, Operand, Part, Plan, Source, Step, Stepping, Table, offset_of
 from tilewright.engine.machine import DONE
-from tilewright.engine.memory_plan import ABSOLUTE, FIRST_ARGUMENT, SCRATCH
+from tilewright.engine.memory_plan import ABSOLUTE, FIRST_ARGUMENT, RUN_AT, SCRATCH
 
 STOPPED = -6
 OPERAND_BYTES = 8 * words_in(Operand)
@@ -132,6 +132,9 @@ def _run(e: Emitter) -> None:
         with e.loop(0, plan.arguments) as number:
             e.store(bases.at((number + FIRST_ARGUMENT) * 8), e.load_words(Operand, operands, number).data)
         e.store(fault, e.constant(0, S32))
+        with e.when(table.runs.ne(0) & table.stepping.ne(Stepping.LATER)):
+            runs = Words(e, table.runs.to(POINTER))
+            e.store_words(fault.at(RUN_AT), [runs.update(0, "add", 1), runs[1], 0])
         frame = _Frame(e, fault.at(table.frame), plan)
         with e.when(table.frame.ne(0) & table.stepping.ne(Stepping.LATER)):
             frame.open(table._replace(scratch=fault))

@@ -213,13 +213,3 @@ def _shrink(node: Node) -> Any:
 @operator("Where")
 def _where(node: Node) -> Tensor:
     return Tensor(tw.select(node[0], node[1], node[2]), node.dtype(1))
-
-
-@operator("Dropout")
-def _dropout(node: Node) -> Any:
-    node.ignore("seed", "ratio", 1)  # except in training
-    is_training = not node.get("is_test", 1) or (node.has(2) and node.known(2).any())
-    if is_training and node.setting("ratio", 1, 0.5) != [0]:
-        raise tw.Unsupported("dropout in training mode is not supported")
-    mask = tw.broadcast_to(1, node.raw().shape, dtype=node.dtype() if node.opset < 10 else "bool")
-    return node.tensor(0), mask

@@ -4,14 +4,17 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+from tilewright.core.desc import Desc
 from tilewright.core.dims import Shape
-from tilewright.core.dtypes import BF16, F16, F32, F64, S32
+from tilewright.core.dtypes import BF16, F16, F32, F64, S32, S64, DType
 from tilewright.kernels import functions
 from tilewright.kernels.formula import Expr
+from tilewright.kernels.plan import RUN
+from tilewright.kernels.view import View
 from tilewright.primitives.base.checks import Checker
 from tilewright.primitives.base.graph import Value
 from tilewright.primitives.base.lowering import Lowering
-from tilewright.primitives.base.operation import Pointwise
+from tilewright.primitives.base.operation import Operation, Pointwise
 from tilewright.primitives.base.stochastic import pair_of, row_major_index
 
 _LOST_BITS = {BF16: 16, F16: 13}  # of an f32's mantissa
@@ -66,3 +69,25 @@ class RandomNormal(_Random):
         is_even, first, second = operands
         radius, angle = (functions.log(1 - first) * -2).sqrt(), second * math.tau
         return radius * is_even.select(functions.cos(angle), functions.sin(angle))
+
+
+@dataclass(eq=False)
+class Draw(Operation):
+    """For a framework whose generator is hidden, three s64 that differ each time that it runs.
+
+    They are the program's earlier runs, a word of the system's entropy, and this run's earlier draws.
+    """
+
+    name, operands = "draw", ()
+
+    def check(self, ask: Checker) -> Shape:
+        return (3,)
+
+    def result_type(self) -> DType:
+        return S64
+
+    def lower(self, plan: Lowering) -> None:
+        words = View(RUN, Desc.dense((3,), S64))
+        draws = words.restrided((), (), 2)
+        plan.add_map((3,), plan.result().write(words.read()))
+        plan.add_map((), draws.write(draws.read() + 1))

@@ -9,7 +9,7 @@ from dataclasses import replace
 from tilewright.compiler.lower import Plan
 from tilewright.kernels.control import Edge
 from tilewright.kernels.formula import Buffer, Expr, Load, load, rewrite
-from tilewright.kernels.plan import FAULT, Kernel
+from tilewright.kernels.plan import FAULT, RUN, Kernel
 
 
 class Flow:
@@ -23,7 +23,7 @@ class Flow:
         self.readers: dict[Buffer, list[int]] = defaultdict(list)
         self.writers: dict[Buffer, list[int]] = defaultdict(list)
         constants = (view for pair in plan.constants.values() for view in pair)
-        self.external = {FAULT, *shared, *(view.buffer for view in (*plan.inputs, *plan.outputs, *constants))}
+        self.external = {FAULT, RUN, *shared, *(view.buffer for view in (*plan.inputs, *plan.outputs, *constants))}
         self.renumber(plan.kernels)
 
     def renumber(self, kernels: Sequence[Kernel]) -> None:
