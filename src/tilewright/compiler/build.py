@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tilewright.compiler import constants, report
+from tilewright.compiler import constants, names, report
 from tilewright.compiler.call.interface import Interface
 from tilewright.compiler.lower import Plan
 from tilewright.compiler.padding import padded
@@ -22,11 +22,16 @@ class Build(NamedTuple):
         if not self.executable:
             names = ", ".join(node.operation.name for node in self.interface.signature.graph.nodes)
             return f"The reference engine runs: {names}"
-        return "\n".join([report.explain(self.executable), *dict.fromkeys(self.plan.notes)])
+        return "\n".join([report.explain(self.executable, self.names()), *dict.fromkeys(self.plan.notes)])
 
     def profile(self, sizes: Sizes, seconds: Sequence[float]) -> str:
         assert self.executable
-        return report.profile(self.executable, sizes, seconds)
+        return report.profile(self.executable, sizes, seconds, self.names())
+
+    def names(self) -> list[tuple[str, ...]]:
+        """Of the model's own nodes, for each kernel."""
+        assert self.executable
+        return names.of_kernels(self.executable.kernels, self.interface.signature.graph, self.plan.graph)
 
 
 def built(signature: Signature, machine: Machine, has_code: bool = True, tune: bool = False) -> Build:

@@ -3,21 +3,25 @@
 from collections.abc import Callable, Sequence
 
 from tilewright.core.dims import Dim, Sizes, evaluate, product, symbols
+from tilewright.core.errors import printable
 from tilewright.engine.machine import Executable
 from tilewright.kernels.attention import OverScores
 from tilewright.kernels.control import Marker
 from tilewright.kernels.plan import Contract, Kernel
 
+Names = Sequence[tuple[str, ...]]  # for each kernel, the model's own nodes
+_MOST_NAMES = 6  # in a row
 
-def explain(executable: Executable) -> str:
+
+def explain(executable: Executable, names: Names = ()) -> str:
     rows = [
         [str(number), info.name, ", ".join(info.ops), _loops(kernel, str), info.isa]
         for number, (info, kernel) in enumerate(zip(executable.kernel_infos(), executable.kernels), 1)
     ]
-    return table(["", "Kernel", "Operations", "Loops", "ISA"], rows, numeric_from=5)
+    return _with_names(table(["", "Kernel", "Operations", "Loops", "ISA"], rows, numeric_from=5), names)
 
 
-def profile(executable: Executable, sizes: Sizes, seconds: Sequence[float]) -> str:
+def profile(executable: Executable, sizes: Sizes, seconds: Sequence[float], names: Names) -> str:
     def speed(time: float, operations: int, nbytes: int) -> list[str]:
         if not time:  # repeated no times
             return ["0.000", "", ""]
@@ -38,7 +42,23 @@ def profile(executable: Executable, sizes: Sizes, seconds: Sequence[float]) -> s
         rows.append([str(number + 1), *cells])
     if rows:
         rows.append(["", "all", "", "", *speed(sum(seconds), *map(sum, zip(*work)))])
-    return table(["", "Kernel", "Operations", "Loops", "ms", "GFLOP/s", "GB/s"], rows, numeric_from=4)
+    head = ["", "Kernel", "Operations", "Loops", "ms", "GFLOP/s", "GB/s"]
+    return _with_names(table(head, rows, numeric_from=4), names)
+
+
+def _with_names(text: str, names: Names) -> str:
+    """They come last, since they are long."""
+    if not any(names):
+        return text
+    lines = text.splitlines()
+    width, cells = max(map(len, lines)), ["Nodes", *map(_listed, names), ""]
+    return "\n".join(f"{line:{width}}  {cell}".rstrip() for line, cell in zip(lines, cells))
+
+
+def _listed(names: Sequence[str]) -> str:
+    if len(names) > _MOST_NAMES:
+        names = [*names[: _MOST_NAMES - 2], f"({len(names) - _MOST_NAMES + 1} more)", names[-1]]
+    return printable(", ".join(names))
 
 
 def _loops(kernel: Kernel, text: Callable[[Dim], str]) -> str:

@@ -35,6 +35,24 @@ class Argument(NamedTuple):
     dtype: np.dtype[Any] | None
 
 
+class ModelMetadata(NamedTuple):
+    """What a file says of itself, with ONNX Runtime's attributes.
+
+    Args:
+        producer_name, domain, description, version: The model's.
+        graph_name, graph_description: Its graph's.
+        custom_metadata_map: The text under each key of its `metadata_props`.
+    """
+
+    producer_name: str
+    domain: str
+    description: str
+    graph_name: str
+    graph_description: str
+    version: int
+    custom_metadata_map: dict[str, str]
+
+
 class Compiled(NamedTuple):
     program: Program
     names: list[str]  # of the feeds that it takes

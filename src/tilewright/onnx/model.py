@@ -43,7 +43,7 @@ class Model:
         with contextlib.suppress(TypeError, OSError):  # it is no path, or reading it will say what is wrong
             key = repr(("onnx", Path(path).absolute()))  # type: ignore[arg-type]
         if key and (found := stored.read(key)):
-            program, self._files, (self._inputs, self._required, self._outputs, names, types) = found
+            program, self._files, (self._inputs, self._required, self._outputs, self._metadata, names, types) = found
             self._general: Compiled | None = Compiled(program, names, types)
             self._held = open(self._files[0].path, "rb")  # noqa: SIM115  in case it is replaced or deleted
             weakref.finalize(self, self._held.close)
@@ -61,9 +61,10 @@ class Model:
             own = Fingerprint.of(path) if key else None
         self._compiler = compiler = _compiler_of(path)
         self._inputs, self._required, self._outputs = compiler.inputs, compiler.required, compiler.file.outputs
+        self._metadata = compiler.file.metadata
         self._general = general = compiler.for_any_size()
         if key and own and general:
-            note = self._inputs, self._required, self._outputs, general.names, general.types
+            note = self._inputs, self._required, self._outputs, self._metadata, general.names, general.types
             stored.write(key, general.program, [own, *compiler.file.external], note)
 
     @cached_property

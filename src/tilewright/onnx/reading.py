@@ -16,7 +16,7 @@ from tilewright.core.errors import InvalidArgument, Unsupported, invalid, invali
 from tilewright.core.lifetimes import fewer_full_collections
 from tilewright.engine.fingerprints import Fingerprint
 from tilewright.onnx import limits
-from tilewright.onnx.arguments import Argument, Source
+from tilewright.onnx.arguments import Argument, ModelMetadata, Source
 from tilewright.onnx.external import ExternalData
 
 _LARGE = 1 << 14  # bytes
@@ -67,6 +67,7 @@ class File(NamedTuple):
     outputs: list[Argument]
     functions: dict[tuple[str, str], Body]  # by kind and overload
     external: Sequence[Fingerprint] = ()  # of the files beside it
+    metadata: ModelMetadata | None = None
 
 
 @fewer_full_collections()
@@ -81,7 +82,7 @@ def read(source: Source) -> File:
         raise InvalidArgument(f"onnx.load: {body.free[0]!r} is read, but it is no input, initializer or node's output")
     functions = {(_kind(each.domain, each.name), each.overload): reader.function(each) for each in proto.functions}
     inputs, outputs = ([*map(_argument, values)] for values in (graph.input, graph.output))
-    return File(body, inputs, outputs, functions, [*reader.external.fingerprints.values()])
+    return File(body, inputs, outputs, functions, [*reader.external.fingerprints.values()], _metadata(proto))
 
 
 def element_type(code: int) -> np.dtype[Any]:
@@ -230,6 +231,12 @@ def _opset(imports: Iterable[onnx.OperatorSetIdProto]) -> int | None:
     if version is not None and version < 0:
         raise InvalidArgument(f"onnx.load: there is no opset {version}")
     return version
+
+
+def _metadata(proto: onnx.ModelProto) -> ModelMetadata:
+    texts = proto.producer_name, proto.domain, proto.doc_string, proto.graph.name, proto.graph.doc_string
+    custom = {_text(entry.key): _text(entry.value) for entry in proto.metadata_props}
+    return ModelMetadata._make([*_texts(texts), proto.model_version, custom])
 
 
 def _argument(value: onnx.ValueInfoProto) -> Argument:

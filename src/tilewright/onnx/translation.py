@@ -124,7 +124,8 @@ class Scope:
 
     def _add(self, step: Step) -> None:
         try:
-            results = self._results(step)
+            with (trace := current_trace()).naming(trace.name if self.caller else step.name):
+                results = self._results(step)
             if any(step.outputs[len(results) :]):
                 raise tw.Unsupported(f"output {len(results)} is not supported")
         except (ValueError, TypeError, LookupError, ArithmeticError, AttributeError, tw.Unsupported) as error:

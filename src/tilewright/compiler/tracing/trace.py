@@ -41,6 +41,7 @@ class Trace:
         self.reshapes = Reshapes(self.graph)
         self.device = HOST  # or the first GPU that data came from
         self.has_twins = False  # see unrounded.py
+        self.name = ""  # of the model's own node that is being translated
         self.block_start = 0  # among the nodes, of the branch or loop that is being recorded
         self.residuals: list[tuple[int, set[Value]]] = []  # each gradient's first forward node, and what it reads
         self._symbols: set[Symbol] = set()  # all that a call gives a value to
@@ -63,6 +64,14 @@ class Trace:
             yield
         finally:
             active.reset(token)
+
+    @contextlib.contextmanager
+    def naming(self, name: str) -> Iterator[None]:
+        outer, self.name = self.name, name
+        try:
+            yield
+        finally:
+            self.name = outer
 
     @contextlib.contextmanager
     def block(self, nodes: list[Node], requirements: list[Requirement]) -> Iterator[None]:
@@ -240,7 +249,7 @@ class Trace:
 
     def append(self, node: Node) -> None:
         """Of an operation that has been checked."""
-        operation = node.operation
+        operation, node = node.operation, node._replace(name=self.name) if self.name else node
         is_own = not isinstance(operation, ViewOperation) or (operation.is_writable and operation.src in self._writable)
         if is_own and not node.in_place:
             self._writable.add(node.result)

@@ -35,6 +35,7 @@ class Node(NamedTuple):
     result: Value
     in_place: bool = False
     extras: tuple[Value, ...] = ()  # further results, such as a norm's statistics
+    name: str = ""  # of the model's own node that it came from, for a profile
 
     @property
     def has_f64(self) -> bool:

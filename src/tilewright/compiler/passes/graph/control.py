@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from tilewright.compiler.names import keeping_names
 from tilewright.compiler.tracing.resizing import resized
 from tilewright.core.desc import Desc
 from tilewright.core.dims import symbols
@@ -22,7 +23,7 @@ Passes = Sequence[Callable[[Graph], Graph]]
 def in_line(graph: Graph, passes: Passes) -> Graph:
     """A requirement on a measured size becomes a mark, just after that size is known. The others are left."""
     for rewrite in passes:
-        graph = rewrite(graph)
+        graph = keeping_names(graph, rewrite(graph))
     if not any(isinstance(node.operation, Control | MeasureSlice) for node in graph.nodes):
         return graph
     nodes, wanted = needed(graph.nodes, graph.outputs)
@@ -35,6 +36,7 @@ def in_line(graph: Graph, passes: Passes) -> Graph:
         last = max((places.get(symbol, -1) for symbol in symbols(requirement[:2])), default=-1)
         after.setdefault(last, []).append(requirement)
     for number, node in enumerate(nodes):
+        first = len(writer.nodes)
         if isinstance(op := node.operation, Cond):
             writer.cond(op, node.extras, wanted)
         elif isinstance(op, WhileLoop):
@@ -42,6 +44,7 @@ def in_line(graph: Graph, passes: Passes) -> Graph:
         else:
             writer.nodes.append(node)
         writer.require(after.get(number, ()))
+        writer.nodes[first:] = [own if own.name else own._replace(name=node.name) for own in writer.nodes[first:]]
     return replace(writer.graph, requirements=after.get(-1, []))
 
 
