@@ -1,5 +1,6 @@
 """Tracing ATen's nodes as our operations."""
 
+import re
 from collections.abc import Iterable
 from operator import getitem
 from typing import Any
@@ -14,13 +15,14 @@ from tilewright.core.desc import Desc
 from tilewright.core.dims import evaluate, variable
 from tilewright.core.dtypes import as_dtype
 from tilewright.core.errors import Error, Unsupported
-from tilewright.ops.tracing import constant
+from tilewright.ops.tracing import constant, current_trace
 from tilewright.torch.operators import AtenContext, rule_for
 from tilewright.torch.sizes import Sizes
 
 FLOATS = torch.float64, torch.float32, torch.bfloat16, torch.float16
 TYPES = *FLOATS, torch.int64, torch.int32, torch.int8, torch.uint8, torch.bool
 _TRANSPOSES = torch.ops.aten.t.default, torch.ops.aten.permute.default, torch.ops.aten.transpose.int
+_LOOKUP = r"^[LG]\['\w+'\]|_modules\['|'\]"  # of Dynamo's way to a module, all but the names
 
 
 def translate(nodes: Iterable[Node], values: dict[Node, Any], sizes: Sizes) -> None:
@@ -40,7 +42,14 @@ def translate(nodes: Iterable[Node], values: dict[Node, Any], sizes: Sizes) -> N
         elif node.target in _TRANSPOSES and isinstance(values[first], torch.Tensor):
             values[node] = node.target(values[first], *node.args[1:], **node.kwargs)  # its reader chooses the layout
         else:
-            values[node] = rule_for(node.target)(AtenContext(node, sizes), operand)
+            with current_trace().naming(_title(node)):
+                values[node] = rule_for(node.target)(AtenContext(node, sizes), operand)
+
+
+def _title(node: Node) -> str:
+    """With the path of the innermost module that it came from."""
+    *_, (path, _) = ("", None), *(node.meta.get("nn_module_stack") or {}).values()
+    return f"{re.sub(_LOOKUP, '', path).strip('.')}/{node.name}".lstrip("/")
 
 
 def refusal(node: Node, sizes: Sizes, device: torch.device) -> str | None:
