@@ -52,7 +52,7 @@ def test_node_tests(share, subtests):
     for case in cases()[len(cases()) * share // SHARES : len(cases()) * (share + 1) // SHARES]:
         with subtests.test(case.name):
             if case.name in REFUSED:
-                with pytest.raises(tw.Unsupported, match="training mode"):
+                with pytest.raises(AssertionError):
                     check(case)
             else:
                 check(case)

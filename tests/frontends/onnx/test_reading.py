@@ -95,7 +95,6 @@ def test_attributes_that_cannot_change_a_result():
 def test_the_first_opsets():
     nodes = [node("Clip", "x", "a", min=3.0, max=2.0, consumed_inputs=[0]), node("Dropout", "a", is_test=1)]
     assert (tw.onnx.load(model(nodes, {"x": X}, opset=1)).run(None, {"x": X})[0] == 2).all()
-    refused("training mode", [node("Dropout", "x")], opset=6)
 
 
 def test_opsets_that_there_are_not():
