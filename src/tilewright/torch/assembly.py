@@ -13,7 +13,7 @@ from tilewright.core.dims import Dim, Symbol, evaluate, symbols
 from tilewright.core.tags import Order
 from tilewright.torch.partition import Partition
 from tilewright.torch.segment import Segment
-from tilewright.torch.sizes import laid_out
+from tilewright.torch.sizes import example_of, laid_out
 
 
 class Assembly:
@@ -62,8 +62,12 @@ class Assembly:
     def _add_segment(self, own: list[Node]) -> None:
         partition, members = self.partition, set(own)
         nodes, outputs = self._with_views(own), [node for node in own if node in self._leaving]
-        if not outputs:
+        writes = [partition.writes[node] for node in own if node in partition.writes]
+        if not outputs and not writes:
             return
+        held = {new: self._copies[old] for old, new in writes if new in outputs and self._can_stand_for(old, new)}
+        outputs = [node for node in outputs if node not in held]
+        self._copies |= held
         operands = dict.fromkeys(base for node in own for base in partition.bases(node) if base not in members)
         weights = [node for node in operands if node in self.weights]
         inputs = [node for node in operands if node not in self.weights]
@@ -73,6 +77,11 @@ class Assembly:
         given = [[self._copies[node] for node in part] for part in (inputs, weights)]
         results = self._call(segment, *given, [*map(self._size, segment.symbols)])
         self._copies |= {node: self.graph.call_function(getitem, (results, n)) for n, node in enumerate(outputs)}
+
+    def _can_stand_for(self, written: Node, new: Node) -> bool:
+        """Whether later stages may read an input's new value from the input. The caller must get memory of its own."""
+        is_alike = example_of(written.meta["val"]).same_layout(example_of(new.meta["val"]))
+        return is_alike and not self.partition.is_returned(new)
 
     def _with_views(self, nodes: list[Node]) -> list[Node]:
         """And the views that they read, in the graph's order."""

@@ -1,4 +1,4 @@
-"""From a graph of Dynamo's to a function. Torch differentiates it and takes out its writes in place."""
+"""From a graph of Dynamo's to a function. Torch differentiates it and moves its writes in place to the end."""
 
 import functools
 import time
@@ -31,12 +31,12 @@ def backend(module: GraphModule, examples: Sequence[Any], mode: str | None = Non
 
     Args:
         module, examples: Dynamo's graph, and examples of its inputs.
-        mode: None, since the modes are Inductor's.
+        mode: one of Inductor's, such as "max-autotune". All give the same programs.
         options: `{"freezing": True}` prepacks the weights, which must then change only in ways that torch counts.
     Returns: A function with the graph's inputs and outputs.
     """
-    if mode is not None:
-        raise invalid("torch.compile: mode", "none, since the modes are Inductor's", mode)
+    if mode is not None and mode not in (modes := [*torch._inductor.list_mode_options()]):
+        raise invalid("torch.compile: mode", f"one of {', '.join(modes)}", mode)
     forward = functools.partial(_forward, freezes=_freezes(options or {}))
     replace_calls(module)
     return aot_autograd(
@@ -44,6 +44,7 @@ def backend(module: GraphModule, examples: Sequence[Any], mode: str | None = Non
         fw_compiler=functools.partial(forward, is_training=True),
         bw_compiler=lambda graph, _: CompiledGraph(graph, set(), None, is_backward=True),
         decompositions=decompositions(),
+        keep_inference_input_mutations=True,
     )(module, examples)
 
 
@@ -83,19 +84,24 @@ class CompiledGraph:
         self._module, self.left = module, partition.left()
         loose = {node: order for node, order in zip(inputs, self._orders) if order}
         self._run: Callable[..., Any] = Assembly(module, partition, weights, loose).run
+        self._at_risk = [*map(inputs.index, partition.written_early())]  # until every segment has compiled
         self._say_what_is_left()
 
     def __call__(self, arguments: list[Any]) -> Any:
         start = time.perf_counter()
+        kept = [(arguments[number], arguments[number].clone()) for number in self._at_risk]
         try:
             results = self._run(*arguments)
-        except Unsupported as error:  # from the engine, when a segment was compiled. The graph writes to no input.
+        except Unsupported as error:  # from the engine, when a segment was compiled
+            for tensor, old in kept:
+                tensor.copy_(old)
             self._run, self.left = self._in_torch, [("the whole graph", str(error))]
             self._say_what_is_left()
             results = self._run(*arguments)
         except InvalidArgument as error:
             raise InvalidData(*error.args) from None
         arguments.clear()
+        self._at_risk = []
         report.add_graph(self, self.left, time.perf_counter() - start)
         return results
 

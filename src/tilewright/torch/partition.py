@@ -7,10 +7,12 @@ import torch
 from torch.fx import Graph, Node
 from torch.utils._pytree import tree_leaves
 
+from tilewright.core.dims import is_static
 from tilewright.torch.sizes import Sizes, order_of
-from tilewright.torch.translation import refusal
+from tilewright.torch.translation import is_operand, refusal
 
 _ALIASES = torch.ops.aten.alias.default, torch.ops.aten.detach.default
+_COPY = torch.ops.aten.copy_.default
 
 
 class Partition:
@@ -18,6 +20,9 @@ class Partition:
 
     Two kinds of node have no stage, because whoever needs one works it out: `size_nodes` and `views`. So a
     view that leaves a program is torch's own, and shares memory as it would in eager mode.
+
+    Torch's tracing leaves one write for each input that changes, at the end. Ours are in `writes`, with the input and
+    its new value.
     """
 
     def __init__(self, graph: Graph, visible: int | None) -> None:
@@ -33,7 +38,10 @@ class Partition:
         self.size_nodes: set[Node] = set()
         self.views: dict[Node, Node] = {}  # and what each is a view of, in the end
         self.stages: dict[Node, int] = {}
+        self.writes: dict[Node, list[Node]] = {}
         self._reasons: dict[Node, str] = {}
+        self._sharers = {node: node for node in graph.find_nodes(op="placeholder")}  # each with the input it shows
+        self._readers = {node: list[Node]() for node in self._sharers}
         self._place_early()
         self._delay_ours()
 
@@ -43,6 +51,17 @@ class Partition:
     def bases(self, node: Node) -> list[Node]:
         """The nodes with a stage that it reads."""
         return [self.views.get(item, item) for item in node.all_input_nodes if item not in self.size_nodes]
+
+    def is_returned(self, node: Node) -> bool:
+        """Itself, or a view of it."""
+        views = (user for user in node.users if self._is_view(user) or user.target is getitem)
+        return self.graph.output_node() in node.users or any(map(self.is_returned, views))
+
+    def written_early(self) -> set[Node]:
+        """The inputs that may have changed by the time that the last program runs."""
+        last = max((stage for stage in self.stages.values() if stage % 2), default=0)
+        writes = (node for node, stage in self.stages.items() if stage < last and self._is_write(node))
+        return {node.all_input_nodes[0] for node in writes}
 
     def left(self) -> list[tuple[str, str]]:
         """The operator of each node that stays with torch, and why. Arithmetic on Python's numbers is not listed."""
@@ -58,6 +77,8 @@ class Partition:
             first: Any = node.args[0] if node.args else None
             if node.op == "output":
                 continue
+            if self._is_view(node) or (node.target is getitem and self._is_view(first)):
+                self._sharers |= {node: self._sharers[first]} if first in self._sharers else {}
             if self.sizes.is_dim(node.meta.get("val")):
                 self.size_nodes.add(node)
             elif node.op in ("placeholder", "get_attr"):
@@ -66,6 +87,9 @@ class Partition:
                 self.views[node] = self.views[first]
             elif node.target is getitem:
                 self.stages[node] = self.stages[first]
+            elif node.target is _COPY and self._can_write(node):
+                self.writes[node] = node.all_input_nodes
+                self.stages[node] = self._after(node, parity=1)
             elif reason := self._refusal(node):
                 self._reasons[node] = reason
                 stage = self._after(node, parity=0)
@@ -76,6 +100,19 @@ class Partition:
                 self.views[node] = self.views.get(first, first)
             else:
                 self.stages[node] = self._after(node, parity=1)
+            for item in node.all_input_nodes if node in self.stages else ():
+                self._readers.get(self._sharers.get(item, node), []).append(node)
+
+    def _can_write(self, node: Node) -> bool:
+        """A program takes an input with gaps only if its sizes are fixed."""
+        if node.users or len(operands := node.all_input_nodes) != 2 or operands[0] not in self._readers:
+            return False
+        old, new = (item.meta["val"] for item in operands)
+        if order_of(old) is None and not (is_static(*old.shape, *old.stride()) and 0 not in old.stride()):
+            return False
+        if not all(is_operand(value, self.sizes, self.device) for value in (old, new)):
+            return False
+        return (old.dtype, self.sizes.shape(old.shape)) == (new.dtype, self.sizes.shape(new.shape))
 
     def _refusal(self, node: Node) -> str | None:
         if reason := refusal(node, self.sizes, self.device):
@@ -89,8 +126,13 @@ class Partition:
                 return "its result has gaps, which as_strided may count on"
         return None
 
+    def _awaited(self, node: Node) -> list[Node]:
+        """A write to an input also waits for all that read the old values."""
+        written = self._sharers.get(node.all_input_nodes[0], node) if self._is_write(node) else node
+        return [*self.bases(node), *(reader for reader in self._readers.get(written, ()) if reader < node)]
+
     def _after(self, node: Node, parity: int) -> int:
-        stage = max((self.stages[base] for base in self.bases(node)), default=0)
+        stage = max((self.stages[other] for other in self._awaited(node)), default=0)
         return stage + (stage % 2 != parity)
 
     def _delay_ours(self) -> None:
@@ -99,11 +141,11 @@ class Partition:
         last -= 2 * (last > 1 and last not in self.stages.values())
         needed_by: dict[Node, int] = {}
         for node in reversed(self.stages):
-            if self.is_ours(node) and node.target is not getitem:
+            if self.is_ours(node) and node.target is not getitem and node not in self.writes:
                 self.stages[node] = needed_by.get(node, last)
             is_part = self.is_ours(node) and node.target is getitem
             stage = needed_by.get(node, last) if is_part else self.stages[node]
-            for base in self.bases(node):
+            for base in self._awaited(node):
                 needed_by[base] = min(needed_by.get(base, last), stage - (stage % 2 == 0))
         for node in self.stages:
             if node.target is getitem:
@@ -112,3 +154,7 @@ class Partition:
     @staticmethod
     def _is_view(node: Node) -> bool:
         return node.target is torch.ops.aten._unsafe_view.default or bool(getattr(node.target, "is_view", False))
+
+    @staticmethod
+    def _is_write(node: Node) -> bool:
+        return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable

@@ -53,7 +53,7 @@ class Segment:
 
         def function(*traced: Any) -> list[Any]:
             values = {node: item for node, item in zip(nodes, (*traced, *constants)) if node}
-            translate(self.nodes, values, self.sizes)
+            translate(self.nodes, values, self.sizes, self.outputs)
             return [_as_in_torch(values[n], n) if is_exact else values[n] for n, is_exact in self.outputs.items()]
 
         return compile(function, *descs, engine=str(self.device))

@@ -9,6 +9,7 @@ import torch
 from torch.fx import Node
 from torch.utils._pytree import tree_leaves
 
+from tilewright.api.movement import broadcast_to
 from tilewright.compiler.tracing.trace import Trace
 from tilewright.compiler.tracing.traced import Traced
 from tilewright.core.desc import Desc
@@ -16,6 +17,7 @@ from tilewright.core.dims import evaluate, variable
 from tilewright.core.dtypes import as_dtype
 from tilewright.core.errors import Error, Unsupported
 from tilewright.ops.tracing import constant, current_trace
+from tilewright.primitives.movement.views import Aliases
 from tilewright.torch.operators import AtenContext, rule_for
 from tilewright.torch.sizes import Sizes
 
@@ -25,8 +27,12 @@ _TRANSPOSES = torch.ops.aten.t.default, torch.ops.aten.permute.default, torch.op
 _LOOKUP = r"^[LG]\['\w+'\]|_modules\['|'\]"  # of Dynamo's way to a module, all but the names
 
 
-def translate(nodes: Iterable[Node], values: dict[Node, Any], sizes: Sizes) -> None:
-    """Adds the nodes' results to `values`, which holds traced values, and tensors that are to become constants."""
+def translate(nodes: Iterable[Node], values: dict[Node, Any], sizes: Sizes, results: Iterable[Node] = ()) -> None:
+    """Adds the nodes' results to `values`, which holds traced values, and tensors that are to become constants.
+
+    Inputs are written last of all, and that does not change the values of `results`.
+    """
+    writes = []
 
     def operand(node: Node) -> Any:
         if node not in values:
@@ -39,11 +45,18 @@ def translate(nodes: Iterable[Node], values: dict[Node, Any], sizes: Sizes) -> N
         first: Any = node.args[0] if node.args else None
         if node.target is getitem:
             values[node] = values[first][node.args[1]]
+        elif node.target is torch.ops.aten.copy_.default:
+            writes.append([*map(operand, node.all_input_nodes)])
         elif node.target in _TRANSPOSES and isinstance(values[first], torch.Tensor):
             values[node] = node.target(values[first], *node.args[1:], **node.kwargs)  # its reader chooses the layout
         else:
             with current_trace().naming(_title(node)):
                 values[node] = rule_for(node.target)(AtenContext(node, sizes), operand)
+    if writes:  # a rule may give its very operand, as for a clone
+        base, written = Aliases(current_trace().graph.nodes).base, {target._value for target, _ in writes}
+        values |= {node: values[node].copy() for node in results if base(values[node]._value) in written}
+        for target, new in [(target, broadcast_to(new, new.shape)) for target, new in writes]:
+            target[...] = new
 
 
 def _title(node: Node) -> str:
@@ -73,6 +86,14 @@ def refusal(node: Node, sizes: Sizes, device: torch.device) -> str | None:
     except Error as error:
         return str(error)
     return None
+
+
+def is_operand(tensor: torch.Tensor, sizes: Sizes, device: torch.device) -> bool:
+    try:
+        _check_tensor(tensor, sizes, device)
+    except Unsupported:
+        return False
+    return True
 
 
 def _check_tensor(tensor: torch.Tensor, sizes: Sizes, device: torch.device) -> None:

@@ -66,6 +66,11 @@ def test_run_time_sizes_and_numbers_in_training():
     assert_alike(ours(normal(5, 8), -2, 1.5), function(normal(5, 8), -2, 1.5))  # a negative number is no size
 
 
+def test_inductors_modes_are_accepted():
+    for mode in "default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs":
+        assert_translated(torch.relu, normal(3), ours=compiled(torch.relu, mode=mode))
+
+
 def test_autocast():
     model, x = network().eval(), normal(4, 3, 10, 10)
     ours = compiled(model)

@@ -172,8 +172,11 @@ def _padded(x: Any, before: int, after: int) -> Any:
 
 
 def _assigned(values: Any, target: Any, rank: int) -> Any:
-    """In the target's type, and without any leading axes of size 1 beyond `rank`."""
-    values = cast(values, type_of(target))
+    return fitting(cast(values, type_of(target)), rank)
+
+
+def fitting(values: Any, rank: int) -> Any:
+    """Without any leading axes of size 1 beyond `rank`."""
     extra = values.ndim - rank
     return values[(*[0] * extra, ...)] if extra > 0 and {*map(unclamped, values.shape[:extra])} == {1} else values
 

@@ -3,14 +3,17 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 import tilewright as tw
 from tilewright.compiler.tracing.traced import Traced
 from tilewright.core.dims import Dim
-from tilewright.core.dtypes import S32, S64
-from tilewright.ops.numpy.indexing import parse
-from tilewright.ops.shapes import reshaped
+from tilewright.core.dtypes import BOOL, S32, S64, U8
+from tilewright.ops.numpy.indexing import Picked, fitting, parse
+from tilewright.ops.numpy.shapes import at_least
+from tilewright.ops.shapes import flattened, reshaped
 from tilewright.ops.tracing import non_negative
-from tilewright.torch.operators.promotion import fitted, stored
+from tilewright.torch.operators.promotion import cast, fitted, stored
 from tilewright.torch.operators.rule import AtenContext, need, rule, type_of
 
 
@@ -56,7 +59,43 @@ def _scatter(ctx: AtenContext, x: Any, dim: int, index: Any, updates: Any, /, *,
     return stored(ctx.dtype, tw.scatter_elements, x, _checked(index, x.shape[dim]), updates, dim, algorithm)
 
 
+def _picked(x: Any, indices: Sequence[Any]) -> Picked:
+    need(all(entry is None or type_of(entry) in (S32, S64) for entry in indices), "indexing by int32 or int64")
+    return parse(x, [slice(None) if entry is None else entry for entry in indices]).picked()
+
+
 @rule("index.Tensor _unsafe_index")
 def _index(ctx: AtenContext, x: Any, /, indices: Sequence[Any]) -> Any:
-    need(all(entry is None or type_of(entry) in (S32, S64) for entry in indices), "indexing by int32 or int64")
-    return parse(x, [slice(None) if entry is None else entry for entry in indices]).picked().read()
+    return _picked(x, indices).read()
+
+
+@rule("index_put _unsafe_index_put")
+def _index_put(ctx: AtenContext, x: Any, /, indices: Sequence[Any], values: Any, accumulate: bool) -> Any:
+    need(type_of(values) is ctx.dtype, "values of the tensor's type")
+    given = [entry for entry in indices if entry is not None]
+    if all(type_of(entry) in (S32, S64) for entry in given):
+        picked = _picked(x, indices)
+        return picked.updated(fitting(values, picked.indices[0].ndim), "add" if accumulate else "set")
+    result = tw.broadcast_to(x, ctx.shape)
+    index = tuple(
+        slice(None) if entry is None else cast(entry, BOOL) if type_of(entry) is U8 else entry for entry in indices
+    )
+    if not accumulate:
+        result[index] = values
+    elif len(given) == 1:  # a mask picks nothing twice
+        result[index] += values
+    else:
+        np.add.at(result, index, values)
+    return result
+
+
+def _along(x: Any, dim: int, index: Any) -> Picked:
+    """The slices at a list of positions. A scalar counts as a vector."""
+    need(index.ndim <= 1, "a list of indices")
+    x = at_least(1, x)
+    return _picked(x, [*[None] * (dim % x.ndim), _checked(flattened(index), x.shape[dim])])
+
+
+@rule("index_copy")
+def _index_copy(ctx: AtenContext, x: Any, /, dim: int, index: Any, source: Any) -> Any:
+    return reshaped(_along(x, dim, index).updated(source), ctx.shape)
