@@ -29,7 +29,7 @@ class Symbol(NamedTuple):
 
 
 class Call(NamedTuple):
-    """A "//", "min" or "max" that does not simplify, and so stands in a polynomial as a variable does.
+    """A "//", "min", "max" or "broadcast" that does not simplify, and so stands in a polynomial as a variable does.
 
     A pickled Desc names this class, so the name stays.
     """
@@ -42,6 +42,7 @@ class Call(NamedTuple):
 Sizes: TypeAlias = Mapping[Symbol, int]
 _Product: TypeAlias = tuple[Symbol | Call, ...]
 _FUNCTIONS: dict[str, Callable[[int, int], int]] = {"//": lambda a, b: a // b if b else 0, "min": min, "max": max}
+_FUNCTIONS["broadcast"] = lambda a, b: max(a, b) * min(a, b, 1)
 
 
 def _remainder(a: Dim, b: Dim) -> Dim:
@@ -234,6 +235,38 @@ def _choose(function: str, a: Dim, b: Dim) -> Dim:
     return b + _FUNCTIONS[function](gap, 0) if isinstance(gap, int) else Symbolic({(Call(function, a, b),): 1})
 
 
+def broadcast(sizes: Iterable[Dim]) -> Dim:
+    """The size that these stretch to, if each is that or 1. It has one form, in whatever order they have met."""
+    parts = sorted({part for size in sizes for part in broadcast_parts(size)} - {1}, key=repr)
+    if fixed := [part for part in parts if not may_be_one(part)]:
+        return min(fixed, key=lambda part: not is_static(part))
+    return functools.reduce(lambda a, b: of_atom(Call("broadcast", a, b)), parts) if parts else 1
+
+
+def broadcast_parts(dim: Dim) -> list[Dim]:
+    atom = as_atom(dim)
+    is_broadcast = isinstance(atom, Call) and atom.function == "broadcast"
+    return [part for side in atom[1:] for part in broadcast_parts(side)] if is_broadcast else [dim]  # type: ignore
+
+
+def may_be_one(dim: Dim) -> bool:
+    low, high = extremes(dim)
+    step = math.gcd(*(factor for atoms, factor in _terms(dim).items() if atoms)) or 1
+    return low <= 1 <= high and (_terms(dim).get((), 0) - 1) % step == 0
+
+
+def of_atom(atom: Symbol | Call) -> Symbolic:
+    return Symbolic({(atom,): 1})
+
+
+def as_atom(dim: Dim) -> Symbol | Call | None:
+    """If it is no more than one."""
+    match [*_terms(dim).items()]:
+        case [((atom,), 1)]:
+            return atom
+    return None
+
+
 def ceil_div(a: Any, b: Any) -> Any:
     """For any kind of integer: plain, symbolic, in a formula or in emitted code."""
     return (a + (b - 1)) // b
@@ -278,6 +311,8 @@ def _extremes_of(atom: Symbol | Call) -> tuple[float, float]:
     if isinstance(atom, Symbol):
         return -math.inf if atom.name.startswith("<") else 0, math.inf
     (low, high), (least, most) = extremes(atom.left), extremes(atom.right)
+    if atom.function == "broadcast":
+        return max(low, least) if min(low, least) > 0 else 0, max(high, most)
     if atom.function != "//":
         choose: Any = _FUNCTIONS[atom.function]
         return choose(low, least), choose(high, most)
@@ -294,10 +329,20 @@ def substitute(dim: Dim, dims: Mapping[Any, Dim]) -> Dim:
             return dims[a]
         if isinstance(a, Symbol):
             return variable(a)
-        left, right = substitute(a.left, dims), substitute(a.right, dims)
-        return _choose(a.function, left, right) if a.function != "//" else 0 if right == 0 else left // right
+        return applied(a.function, substitute(a.left, dims), substitute(a.right, dims))
 
-    return sum(factor * product(map(atom, atoms)) for atoms, factor in _terms(dim).items())
+    return map_atoms(atom, dim)
+
+
+def map_atoms(change: Callable[[Symbol | Call], Dim], dim: Dim) -> Dim:
+    return sum(factor * product(map(change, atoms)) for atoms, factor in _terms(dim).items())
+
+
+def applied(function: str, left: Dim, right: Dim) -> Dim:
+    """A `Call`, simplified."""
+    if function == "broadcast":
+        return broadcast([left, right])
+    return _choose(function, left, right) if function != "//" else 0 if right == 0 else left // right
 
 
 def symbols(dims: Iterable[Dim]) -> set[Symbol]:

@@ -39,6 +39,8 @@ def _atom(atom: Symbol | Call, most: Mapping[Symbol, Dim]) -> _Range:
     if isinstance(atom, Symbol):
         return 0, most[atom]
     (low, high), (least, greatest) = _range(atom.left, most), _range(atom.right, most)
+    if atom.function == "broadcast":
+        return 0, maximum(high, greatest)
     if atom.function != "//":
         choose = minimum if atom.function == "min" else maximum
         return choose(low, least), choose(high, greatest)

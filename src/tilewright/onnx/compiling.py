@@ -27,11 +27,11 @@ class Compiler:
         self._specialised: dict[Hashable, Compiled] = {}
 
     def for_any_size(self) -> Compiled | None:
-        shapes = {}
+        shapes, taken = {}, set[str]()
         for each in map(self.inputs.__getitem__, self.required):
             if each.shape is None:
                 return None
-            shapes[each.name] = [_size(f"{each.name}[{axis}]" if n is None else n) for axis, n in enumerate(each.shape)]
+            shapes[each.name] = [_size(n, f"{each.name}[{axis}]", taken) for axis, n in enumerate(each.shape)]
         is_symbolic = any(isinstance(size, str) for shape in shapes.values() for size in shape)
         with contextlib.suppress(Undetermined, *[tw.InvalidArgument] * is_symbolic):  # `run` reports what is wrong
             return self._compiled(shapes, {}, measures=True)
@@ -71,6 +71,13 @@ class Compiler:
         return Compiled(tw.Program(traced), list(shapes), types)
 
 
-def _size(declared: int | str) -> int | str:
-    """Tables show a dimension's name, and the compiler's own have spaces. Two that become one only cost a compile."""
-    return declared if isinstance(declared, int) else printable(declared[-120:]).replace(" ", "")
+def _size(declared: int | str | None, place: str, taken: set[str]) -> int | str:
+    """A name is no promise, so each axis gets its own. Tables show it. The compiler's have spaces, "#" or "<"."""
+    if isinstance(declared, int):
+        return declared
+    first, own = (printable(name[-120:]).replace(" ", "").lstrip("#<") for name in (declared or "", place))
+    name = first if first and first not in taken else own
+    while name in taken:
+        name += "'"
+    taken.add(name)
+    return name

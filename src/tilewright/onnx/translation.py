@@ -65,6 +65,7 @@ def _check_depth(depth: int) -> None:
 @fewer_full_collections()
 def translate(file: File, inputs: Mapping[str, Tensor], measures: bool = False) -> list[Tensor]:
     """Inside a trace."""
+    current_trace().let_sizes_broadcast()
     scope = Scope(file, {}, schemas.opset_of(file.body), measures=measures)
     # A program may share its constants, so those that were fed must no longer be the caller's.
     own = {name: x._replace(data=x.data.copy("K")) for name, x in inputs.items() if isinstance(x.data, np.ndarray)}

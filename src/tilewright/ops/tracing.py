@@ -5,6 +5,7 @@ from typing import Any
 from tilewright.api.operations import select
 from tilewright.api.submit import submit
 from tilewright.compiler.tracing.active import active
+from tilewright.compiler.tracing.stretching import met
 from tilewright.compiler.tracing.trace import Trace
 from tilewright.compiler.tracing.traced import Traced
 from tilewright.core.dims import Dim
@@ -25,6 +26,13 @@ def constant(data: object, where: str = "constant", never_changes: bool = False)
 def require(low: Dim, high: Dim, message: str) -> None:
     """Each call with new sizes checks that `low <= high`."""
     current_trace().graph.requirements.append(Requirement(low, high, message))
+
+
+def broadcast_size(a: Dim, b: Dim) -> Dim:
+    """That of two axes that meet, in a trace whose sizes broadcast. Each call checks that they can."""
+    equalities = current_trace().equalities
+    assert equalities is not None
+    return met(equalities, [a, b])
 
 
 def guarded(x: Any, fault: Any, message: str) -> Any:

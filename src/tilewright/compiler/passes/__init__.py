@@ -16,6 +16,7 @@ from tilewright.compiler.passes.graph.post_ops import make_post_ops
 from tilewright.compiler.passes.graph.quantized import keep_quantized
 from tilewright.compiler.passes.graph.renaming import rename_updates
 from tilewright.compiler.passes.graph.spectra import fuse_spectra
+from tilewright.compiler.passes.graph.stretches import settle_stretches
 from tilewright.compiler.passes.graph.write_backs import write_in_place
 from tilewright.compiler.passes.kernel.bands import band_chains
 from tilewright.compiler.passes.kernel.common import share_common
@@ -35,6 +36,7 @@ from tilewright.primitives.base.graph import Graph
 from tilewright.primitives.control.blocks import Control
 
 GRAPH_PASSES = [  # nodes that one leaves unread are never lowered
+    settle_stretches,
     drop_idle_clamps,
     write_in_place,
     rename_updates,

@@ -8,8 +8,10 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from tilewright.compiler.tracing.active import Handle, active
+from tilewright.compiler.tracing.equalities import Equalities
 from tilewright.compiler.tracing.reshapes import Reshapes
 from tilewright.compiler.tracing.slices import with_spans
+from tilewright.compiler.tracing.stretching import stretch_operands
 from tilewright.core.arrays import CACHE_LINE, Array, address_of, addressable, aligned_bytes, strided
 from tilewright.core.clamps import clamps, unclamped
 from tilewright.core.desc import MAX_RANK, Desc
@@ -40,6 +42,7 @@ class Trace:
         self.integers: dict[Symbol, Value] = {}  # the inputs that may serve as slice bounds
         self.reshapes = Reshapes(self.graph)
         self.device = HOST  # or the first GPU that data came from
+        self.equalities: Equalities | None = None  # see `let_sizes_broadcast`
         self.has_twins = False  # see unrounded.py
         self.name = ""  # of the model's own node that is being translated
         self.block_start = 0  # among the nodes, of the branch or loop that is being recorded
@@ -76,9 +79,9 @@ class Trace:
     @contextlib.contextmanager
     def block(self, nodes: list[Node], requirements: list[Requirement]) -> Iterator[None]:
         """What is recorded meanwhile joins these lists, and not the graph. Only meanwhile can their values be used."""
-        graph, outer = self.graph, (self.block_start, self._remembered)
+        graph, outer = self.graph, (self.block_start, self._remembered, self.equalities)
         start, first = len(graph.nodes), len(graph.requirements)
-        self.block_start, self._remembered = start, {}
+        self.block_start, self._remembered, self.equalities = start, {}, copy.copy(self.equalities)
         self._symbols.update(measured(nodes))
         self._closed -= made_by_all(nodes)
         try:
@@ -89,7 +92,11 @@ class Trace:
             del graph.nodes[start:], graph.requirements[first:]
             self._symbols.difference_update(measured(nodes))
             self._closed |= made_by_all(nodes)
-            self.block_start, self._remembered = outer
+            self.block_start, self._remembered, self.equalities = outer
+
+    def let_sizes_broadcast(self) -> None:
+        """From now on, a run-time dimension that is 1 at a call stretches as a fixed 1 does."""
+        self.equalities = Equalities(self.graph)
 
     def parameter(self, start: Value) -> Value:
         """Part of a loop's state."""
@@ -227,6 +234,8 @@ class Trace:
         given = map_leaves(lambda leaf, path: self.value(leaf, f"{name}: {path[1:]}"), operation)
         if type(given) is Slice:
             given.index = with_spans(self, given.src, given.index)
+        if self.equalities is not None:
+            stretch_operands(given, self.equalities, self.record)
         ask = Checker(name, self.graph.requirements)
         try:
             shape = self._checked(operation := copy.copy(given), ask, out)

@@ -194,6 +194,9 @@ class Assembler:
         return total
 
     def _atom(self, atom: Symbol | Call) -> Register:
+        if isinstance(atom, Call) and atom.function == "broadcast":
+            least = self.computed(Op.MIN, self.computed(Op.MIN, atom.left, atom.right), 1)
+            return self.computed(Op.MULTIPLY, self.computed(Op.MAX, atom.left, atom.right), least)
         if isinstance(atom, Call):
             return self.computed(_FUNCTIONS[atom.function], atom.left, atom.right)
         if atom in self._variables:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 import tilewright as tw
-from tilewright.core.dims import is_static
+from tilewright.core.dims import is_static, minimum
 from tilewright.core.errors import invalid
 from tilewright.onnx.arithmetic import real
 from tilewright.onnx.node import MS, Node, operator
@@ -81,9 +81,12 @@ def _padded_mask(node: Node, keys: Any) -> Any:
     mask, dtype = node[3], node.dtype(3)
     mask = mask if dtype == np.bool or is_float(dtype) else real(mask, dtype, wide(node.dtype()))
     length = mask.shape[-1]
-    if length == keys or not is_static(length) or (length == 1 and node.opset < 24):
+    if length == keys or (length == 1 and node.opset < 24):
         return mask
-    if is_static(keys) and length > keys:
+    if not is_static(length) and node.opset < 24:
+        length += (keys - 1) * (1 - minimum(abs(length - 1), 1))
+        mask = tw.broadcast_to(mask, (*mask.shape[:-1], length))
+    if is_static(keys, length) and length > keys:
         raise invalid("attn_mask", f"a last axis of at most {keys}", mask.shape)
     assume_natural(keys - length)
     padding = [*[(0, 0)] * (mask.ndim - 1), (0, keys - length)]

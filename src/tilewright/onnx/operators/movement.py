@@ -18,6 +18,7 @@ from tilewright.ops.numpy.creation import count_of_steps, eye, ramp, triangle
 from tilewright.ops.numpy.joining import tile
 from tilewright.ops.numpy.shapes import with_matrices
 from tilewright.ops.shapes import indexed, joined, split
+from tilewright.ops.tracing import broadcast_size
 
 ENDLESS = 2**31 - 1  # a slice bound from here on means the end of a symbolic axis
 
@@ -70,8 +71,9 @@ def _filled(node: Node) -> Tensor:
 
 @operator("Expand")
 def _expand(node: Node) -> Tensor:
-    pairs = itertools.zip_longest(node.raw().shape[::-1], node.sizes(1)[::-1], fillvalue=1)
-    return _expanded(node, node.tensor(0), [wanted if own == 1 or wanted != 1 else own for own, wanted in pairs][::-1])
+    assume_natural(*(wanted := node.sizes(1)))
+    pairs = itertools.zip_longest(node.raw().shape[::-1], wanted[::-1], fillvalue=1)
+    return _expanded(node, node.tensor(0), [broadcast_size(*pair) for pair in pairs][::-1])
 
 
 @operator("Range")

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tilewright.core.dims import Dim, Shape
+from tilewright.core.desc import Desc
+from tilewright.core.dims import Dim, Shape, minimum
 from tilewright.core.dtypes import BOOL, S64
 from tilewright.primitives.base.checks import Checker
 from tilewright.primitives.base.graph import Value
@@ -51,6 +52,42 @@ class Expand(Strided):
 
     def gradient(self, tape: Tape, diff: Value) -> Gradients:
         return {"src": diff}
+
+
+@dataclass(eq=False)
+class Stretch(Expand):
+    """Where `shape` differs from `src`'s, that size is the same at a call, or 1 and repeated. Its maker requires so."""
+
+    name, tag = "broadcast", "stretch"
+
+    def check(self, ask: Checker) -> Shape:
+        return tuple(self.shape)
+
+    def strides(self, old: Shape) -> Sequence[Dim]:
+        return [stride * self._step(axis) for axis, stride in enumerate(old)]
+
+    def lower(self, plan: Lowering) -> None:
+        """Vector loads need to know that neighbours lie side by side, so it copies if that axis may repeat."""
+        source = self.unblocked(plan)
+        old = source.desc.strides
+        view = source.restrided(self.shape, self.strides(old))
+        if any(a == 1 and not isinstance(b, int) for a, b in zip(old, view.desc.strides)):
+            view = plan.copy(view, Desc.dense(view.shape, view.dtype, source.desc.order))
+        plan.alias(view)
+
+    def gradient(self, tape: Tape, diff: Value) -> Gradients:
+        for axis, (own, size) in enumerate(zip(self.src.shape, self.shape)):
+            if own != size:
+                step: Any = self._step(axis)
+                sources = tape(Binary(tape(Iota((size,), 0), S64), step, "mul"), S64)
+                target = Value(replaced(diff.shape, axis, own), diff.dtype)
+                diff = tape(GatherBackward(target, sources, axis, diff), diff.dtype)
+        return {"src": diff}
+
+    def _step(self, axis: int) -> Dim:
+        """0 where the axis repeats, and else 1."""
+        own = self.src.shape[axis]
+        return 1 if own == self.shape[axis] else minimum(own // 2, 1)
 
 
 @dataclass(eq=False)

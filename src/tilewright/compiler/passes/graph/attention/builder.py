@@ -26,9 +26,11 @@ from tilewright.core.tree import leaves
 from tilewright.primitives.base.checks import Checker
 from tilewright.primitives.base.graph import Node, Operand, Value, made_by
 from tilewright.primitives.base.operation import Operation
+from tilewright.primitives.elementwise.broadcast import Broadcast
 from tilewright.primitives.elementwise.eltwise import Binary
 from tilewright.primitives.elementwise.quantize import Dequantize
 from tilewright.primitives.elementwise.reorder import Reorder, Size
+from tilewright.primitives.movement.strided import Expand, Stretch
 from tilewright.primitives.movement.views import Reshape, Transpose, ViewOperation
 
 Given = TypeVar("Given", bound=Operand)
@@ -111,7 +113,7 @@ class Builder:
         """The value that the node only copies or repeats, as a product with ones does."""
         sources: list[Operand] = []
         match node.operation:
-            case Reorder(src):
+            case Reorder(src) | Broadcast(src) | Expand(src) if not isinstance(node.operation, Stretch):
                 sources = [src]
             case Binary(Value() as a, Value() as b, "mul"):
                 constants = self.editor.graph.constants
