@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import tilewright as tw
-from tests.frontends.onnx.models import assert_like_the_runtime, model, node
+from tests.frontends.onnx.models import assert_like_the_runtime, case, model, node, side_by_side
 from tests.support import integers
 
 pytestmark = pytest.mark.further
@@ -58,6 +58,63 @@ def test_a_sequence_of_no_steps():
     feeds = {"x": integers(3, 2, 2) / 8, "lengths": np.int32([0, 2]), "first": integers(1, 2, 2) / 8}
     gru = node("GRU", "x,w,w,,lengths,first", "y,last", hidden_size=2)
     assert_like_the_runtime(model([gru], feeds, {"w": integers(1, 6, 2) / 8}, "y,last"), feeds)
+
+
+def test_one_program_takes_sequences_of_any_lengths():
+    rng, both = np.random.default_rng(0), {"direction": "bidirectional", "hidden_size": 3}
+
+    def random(*shape):
+        return rng.standard_normal(shape, "f4") / 2
+
+    def layer(kind, gates, *further, **attributes):
+        weights = random(2, 3 * gates, 2), random(2, 3 * gates, 3), random(2, 6 * gates)
+        return case(kind, "x", *weights, *further, outputs=2 + (kind == "LSTM"), **both, **attributes)
+
+    names = ["HardSigmoid", "ScaledTanh", "Softsign", "Sigmoid", "LeakyRelu", "Affine"]
+    unusual = {"activation_alpha": [0.3, 0.9, 0.1, 0.7], "activation_beta": [0.4, 1.2, 0.1]}
+    cases = [
+        layer("LSTM", 4, "lengths", "h", "h", random(2, 9), clip=0.6),
+        layer("LSTM", 4, activations=names, input_forget=1, **unusual),
+        layer("GRU", 3, "lengths", "h", linear_before_reset=1),
+        layer("GRU", 3, activations=["Sigmoid", "Elu", "Sigmoid", "Softplus"], activation_alpha=[0.5], clip=0.8),
+        layer("RNN", 1, "lengths", activations=["ThresholdedRelu", "Relu"], activation_alpha=[0.2]),
+    ]
+    declared = {"x": ("f4", ["t", "n", 2]), "lengths": ("i4", ["n"]), "h": ("f4", [2, "n", 3])}
+    feeds = [{"x": random(5, len(n), 2), "lengths": np.int32(n), "h": random(2, len(n), 3)} for n in ([4, 0, 1], [5])]
+    program = assert_like_the_runtime(side_by_side(cases, declared), *feeds).program
+    with pytest.raises(tw.InvalidArgument, match="sequence_lens"):
+        program(random(4, 1, 2), np.int32([5]), random(2, 1, 3))
+
+
+def test_one_program_resizes_and_samples_any_size():
+    def resize(mode, placing, *scales, **attributes):
+        settings = {"mode": mode, "coordinate_transformation_mode": placing, **attributes}
+        return case("Resize", "x", None, np.float32([1, 1, *scales]), **settings)
+
+    cases = [
+        resize("linear", "pytorch_half_pixel", 0.5, 2),
+        resize("linear", "asymmetric", 0.7, 1.5),
+        resize("linear", "half_pixel", 1, 1 / 3, antialias=1),
+        resize("cubic", "half_pixel_symmetric", 1.5, 0.75, exclude_outside=1),
+        resize("nearest", "half_pixel", 0.7, 3, nearest_mode="ceil"),
+        case(
+            "Resize", "x", None, None, [1, 2, 1, 5], mode="linear", coordinate_transformation_mode="pytorch_half_pixel"
+        ),
+        case("GridSample", "x", "grid", mode="cubic"),
+        case("GridSample", "x", "grid", padding_mode="reflection", align_corners=1),
+    ]
+    grid = np.random.default_rng(0).uniform(-1.5, 1.5, (1, 3, 4, 2)).astype("f4")
+    built = side_by_side(cases, {"x": ("f4", [1, 2, "h", "w"]), "grid": ("f4", [1, "rows", "columns", 2])})
+    assert assert_like_the_runtime(built, *({"x": integers(1, 2, *n), "grid": grid} for n in ((10, 9), (3, 7)))).program
+
+
+def test_an_axis_that_a_scale_divides_is_resampled():
+    nodes = [node("Resize", "x,,up", "long"), node("Resize", "long,,down", mode="linear")]
+    scales = {"up": np.float32([1, 1, 300]), "down": np.float32([1, 1, 1 / 300])}
+    program = assert_like_the_runtime(
+        model(nodes, {"x": ("f4", [1, 2, "n"])}, scales), {"x": integers(1, 2, 7)}
+    ).program
+    assert program.outputs[0].shape == (1, 2, "n") and "gather" not in program.explain()
 
 
 def test_a_loop_of_no_iterations():
