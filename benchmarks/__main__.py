@@ -7,11 +7,13 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from benchmarks.harness import peers, report
+from benchmarks.harness import model_report, peers, report
 from benchmarks.harness.results import NOTHING_SELECTED, Race, Result, classes, comparable, load, merged, save
 
 PAGE, README = peers.ROOT / "docs" / "performance.md", peers.ROOT / "README.md"
 CHART, DATA = PAGE.with_suffix(".svg"), PAGE.with_suffix(".jsonl")
+# This suite runs alone, and its figures are stored apart, so that they may come from another machine.
+PUBLISHED, PUBLISHED_DATA = "published", DATA.with_suffix(".models.jsonl")
 
 # The functions of suites/registry.py, which cannot be imported until the peers are set up.
 SUITES = {
@@ -38,6 +40,7 @@ SUITES = {
     "resnet": "the whole of ResNet-50, against ONNX Runtime",
     "onnx": "`tw.onnx.load` against ONNX Runtime; names are like 'MiniLM quantized'",
     "deploy": "ONNX models in fresh processes and from C; names end in start, export or size, or are 'chat'",
+    PUBLISHED: "ONNX files as people ship them, against ONNX Runtime and OpenVINO; names are like 'Piper' and 'OCR'",
     "torch": "torch.compile against eager mode and Inductor; names end in inference, unfrozen, training or share",
     "models": "ResNet-50, MobileNetV2, ViT and MiniLM, against the fastest of ONNX Runtime, OpenVINO and torch",
     "chat": "SmolLM2, against transformers and llama.cpp; names are like 'int4 reply' and 'bf16 prompt'",
@@ -67,7 +70,7 @@ def parse() -> argparse.Namespace:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     add = parser.add_argument
-    add("suites", nargs="*", metavar="SUITE", help="default: all")
+    add("suites", nargs="*", metavar="SUITE", help=f"default: all but {PUBLISHED}")
     add("--match", action="append", default=[], metavar="TEXT", help="only names that contain TEXT; may be repeated")
     add(
         "--dtype",
@@ -90,7 +93,11 @@ def parse() -> argparse.Namespace:
         parser.error(f"no suite {unknown[0]!r}: choose from {', '.join(SUITES)}")
     if options.isa and not (options.suites and {*options.suites} <= {"conv", "matmul"}):
         parser.error(f"--isa {options.isa!r} is for the suites conv and matmul: name either or both")
-    options.whole = not (options.suites or options.match or options.dtype or options.threads or options.batch)
+    options.is_published = PUBLISHED in options.suites
+    if options.is_published and {*options.suites} != {PUBLISHED}:
+        parser.error(f"the suite {PUBLISHED!r} runs alone")
+    is_part = options.match or options.dtype or options.threads or options.batch
+    options.whole = not is_part and (options.is_published or not options.suites)
     options.rounds = options.rounds or (3 if options.whole else 5)
     if options.write is None:
         options.write = options.whole and not options.stored
@@ -117,10 +124,14 @@ def write_page() -> None:
         chart.draw(results, setting, CHART)
     report.write(PAGE, report.markdown(results, setting, CHART.name))
     report.write(README, report.headlines(results))
+    setting, results = load(PUBLISHED_DATA)
+    if results:
+        report.write(PAGE, model_report.markdown(results, setting), PUBLISHED)
     print(f"\nWrote {PAGE.relative_to(peers.ROOT)} and {README.name}.")
 
 
-def measure(options: argparse.Namespace) -> None:
+def measure(options: argparse.Namespace) -> str | None:
+    """Returns what was wrong, if a result was."""
     start = time.monotonic()
     if options.isa:  # each library reads it once, so it is set before either loads
         os.environ.update(dict.fromkeys(LIMITS, options.isa.upper()))
@@ -136,42 +147,48 @@ def measure(options: argparse.Namespace) -> None:
     facts = describe()
     machine = f"Processor: {facts['Processor']}; Instruction sets: {facts['Available']}; Caches: {facts['Caches']}"
     held_to = f", in {facts['Instruction set']}" if any(map(os.environ.get, LIMITS)) else ""
-    setting = f"Measured by `python -m benchmarks` against {peers.versions()}. {machine}."
+    command = f"python -m benchmarks{f' {PUBLISHED}' * options.is_published}"
+    used = f" on {max(threads)} threads," * options.is_published
+    setting = f"Measured by `{command}`{used} against {peers.versions(options.is_published)}. {machine}."
     print(setting)
 
     results: list[Result] = []
-    earlier = [] if options.whole else comparable(DATA, setting)
-    try:
-        for name in dict.fromkeys(options.suites or SUITES):
+    data, fault = PUBLISHED_DATA if options.is_published else DATA, None
+    earlier = [] if options.whole else comparable(data, setting)
+    for name in dict.fromkeys(options.suites or (name for name in SUITES if name != PUBLISHED)):
+        try:
             is_short = options.whole and name not in ALSO_ON_ONE_THREAD
             for result in getattr(registry, name)(replace(selection, threads=threads[-1:]) if is_short else selection):
                 if isinstance(result, Race):
                     result = replace(result, group=replace(result.group, title=result.group.title + held_to))
                 print(report.progress(result, results[-1] if results else None), flush=True)
                 results.append(result)
-            if options.write:  # so that a run that is stopped keeps what it has measured
-                save(DATA, setting, merged(earlier, results))
-    except timing.WrongResult as error:
-        sys.exit(f"Wrong result: {error}")
+        except timing.WrongResult as error:
+            fault = f"Wrong result: {error}"
+        if options.write and results:  # so that a run that is stopped keeps what it has measured
+            save(data, setting, merged(earlier, results))
+        if fault:
+            break
     if not results:
-        sys.exit(NOTHING_SELECTED)
+        sys.exit(fault or NOTHING_SELECTED)
     if options.save:
         save(options.save, setting, results)
     if slowest := report.slowest(results):
         print(f"\nWorst first:\n\n{report.table(slowest)}")
     if classes(results):
         print(f"\n{report.table(report.summary(results))}")
+    if options.is_published:
+        print(model_report.markdown(results, ""))
     print(f"\nIt took {time.monotonic() - start:.0f} s.")
+    return fault
 
 
 def main() -> None:
     options = parse()
-    if options.stored:
-        show_stored(options.match)
-    else:
-        measure(options)
+    fault = show_stored(options.match) if options.stored else measure(options)
     if options.write:
         write_page()
+    sys.exit(fault)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import json
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +13,7 @@ from PIL import Image, ImageDraw
 
 Feeds = dict[str, np.ndarray]
 
-CALLS = 12
+CALLS = 11
 KOKORO, MINILM = "onnx-community/Kokoro-82M-v1.0-ONNX", "Xenova/all-MiniLM-L6-v2"
 VOICES, VOICE = "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 SENTENCE = "The old lighthouse keeper climbed the stairs each evening, and watched the ships pass by. " * 2
@@ -41,7 +42,7 @@ def _exported(name: str) -> Callable[[], Path]:
 
 def _size(call: int, least: int, step: int) -> int:
     """Another for each call, in an order that neither only grows nor only shrinks. The first is in the middle."""
-    return least + step * ((CALLS // 2 + 5 * call) % CALLS)
+    return least + step * ((CALLS // 2 + 3 * call) % CALLS)
 
 
 def _noise(call: int, *shape: int) -> np.ndarray:
@@ -85,7 +86,7 @@ def minilm(file: str = "model") -> str:
 
 
 def _sentences(call: int) -> Feeds:
-    return text(1 + call % 4, _size(call, 12, 11))
+    return text(4, _size(call, 12, 11))
 
 
 def _transcript(call: int) -> Feeds:
@@ -110,15 +111,16 @@ MODELS = {
     ),
     "OCR direction": Published(
         _packaged("rapidocr", "models/ch_ppocr_mobile_v2.0_cls_mobile.onnx"),
-        lambda call: _print(6 - call % 6, 48, _size(call, 144, 8), 48),
+        lambda call: _print(6, 48, _size(call, 144, 8), 48),
     ),
     "OCR recognition": Published(
         _packaged("rapidocr", "models/PP-OCRv6_rec_small.onnx"),
-        lambda call: _print(6 - call % 6, 48, _size(call, 320, 37), 48),
+        lambda call: _print(6, 48, _size(call, 320, 37), 48),
     ),
     "Silero VAD": Published(_packaged("silero_vad", "data/silero_vad.onnx"), _sound),
     "Piper": Published(lambda: hf_hub_download(VOICES, VOICE), _piper),
-    "Kokoro": Published(lambda: hf_hub_download(KOKORO, "onnx/model.onnx"), _kokoro),
+    # It takes the phases of nearly empty frequencies, so no two libraries agree, and only its length is checked.
+    "Kokoro": Published(lambda: hf_hub_download(KOKORO, "onnx/model.onnx"), _kokoro, math.inf),
     "MiniLM f32": Published(minilm, _sentences),
     # Once one near tie falls the other way, the later layers' ties are drawn anew.
     "MiniLM int8": Published(lambda: minilm("model_quantized"), _sentences, 0.1),

@@ -10,6 +10,7 @@ from pathlib import Path
 from types import ModuleType
 
 ROOT = Path(__file__).resolve().parents[2]
+LIBRARIES = OURS, ONNX_RUNTIME, OPENVINO = "tilewright", "ONNX Runtime", "OpenVINO"  # that run ONNX files
 ONEDNN_VERSION = "3.13.4"
 ONEDNN_PREFIX = ROOT / ".peers" / f"onednn-{ONEDNN_VERSION}"
 ONEDNN_LIBRARY = ONEDNN_PREFIX / "lib" / "libdnnl.so"
@@ -41,12 +42,16 @@ def set_up() -> None:
     ctypes.CDLL(str(ONEDNN_LIBRARY))
 
 
-def openvino() -> ModuleType:
-    """Installed apart and with no dependencies, since one of them is its telemetry."""
+def install_openvino() -> None:
+    """Apart and with no dependencies, since one of them is its telemetry."""
     if not OPENVINO_PREFIX.exists():
         print(f"Installing {OPENVINO_PREFIX.name}...", file=sys.stderr)
         options = "--quiet", "--no-deps", "--no-compile", f"--target={OPENVINO_PREFIX}"
         subprocess.run([sys.executable, "-m", "pip", "install", *options, f"openvino=={OPENVINO_VERSION}"], check=True)
+
+
+def openvino() -> ModuleType:
+    install_openvino()
     sys.modules["openvino_telemetry"] = None  # in case something else has installed it
     sys.path.insert(0, str(OPENVINO_PREFIX))
     return importlib.import_module("openvino")
@@ -63,7 +68,9 @@ def llama_cpp() -> ctypes.CDLL:
     return ctypes.CDLL(str(LLAMA_CPP_LIBRARY))
 
 
-def versions() -> str:
+def versions(of_models: bool = False) -> str:
+    if of_models:
+        return f"{ONNX_RUNTIME} {importlib.metadata.version('onnxruntime')}, {OPENVINO} {OPENVINO_VERSION}"
     names = "torch", "transformers", "NumPy", "SciPy"
     packages = {"ONNX Runtime": "onnxruntime"} | dict(zip(names, names))
     others = (f"{name} {importlib.metadata.version(package)}" for name, package in packages.items())

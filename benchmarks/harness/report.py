@@ -10,7 +10,6 @@ from benchmarks.harness.results import Figure, Race, Result, classes, mean_ratio
 
 Row = dict[str, str]
 
-OPENING, CLOSING = "<!-- figures -->", "<!-- /figures -->"
 LONG_CLASS, WORST_SHOWN = 100, 20
 BALANCE = re.compile(r"Balance on (\d+ threads), (.+): (\w+)")
 DEPLOYED = re.compile(r"Deployed (\S+): (.+)")
@@ -49,7 +48,14 @@ def race_row(race: Race) -> Row:
 
 
 def figure_row(figure: Figure) -> Row:
-    value = duration(figure.value) if figure.unit == "s" else f"{figure.value:.3g} {figure.unit}"
+    if math.isnan(figure.value):
+        value = "refused"
+    elif figure.unit == "check":
+        value = "yes" if figure.value else "no"
+    elif figure.unit == "s":
+        value = duration(figure.value)
+    else:
+        value = f"{figure.value:{'.0f' if figure.value >= 999.5 else '.3g'}} {figure.unit}".rstrip()
     return {"Cost": figure.name, "Measured": value}
 
 
@@ -151,10 +157,11 @@ def headlines(results: Sequence[Result]) -> str:
     return table([{column: row[column] for column in HEADLINE_COLUMNS} for row in rows.values()])
 
 
-def write(page: Path, text: str) -> None:
+def write(page: Path, text: str, marker: str = "figures") -> None:
     """Put `text` between the page's markers, or with them at its end if it has none."""
-    before, _, rest = (page.read_text("utf-8") if page.exists() else "").partition(OPENING)
-    _, closing, after = rest.partition(CLOSING)
-    if rest and not closing:
-        raise ValueError(f"{page} has {OPENING} with no {CLOSING} after it")
-    page.write_text(f"{before}{OPENING}\n\n{text}\n\n{CLOSING}" + (after or "\n"), "utf-8")
+    opening, closing = f"<!-- {marker} -->", f"<!-- /{marker} -->"
+    before, _, rest = (page.read_text("utf-8") if page.exists() else "").partition(opening)
+    _, end, after = rest.partition(closing)
+    if rest and not end:
+        raise ValueError(f"{page} has {opening} with no {closing} after it")
+    page.write_text(f"{before}{opening}\n\n{text}\n\n{closing}" + (after or "\n"), "utf-8")

@@ -98,8 +98,8 @@ def load(path: Path) -> tuple[str, list[Result]]:
     """The setting and the results that `save` wrote. Both are empty if there is no file."""
     setting, *lines = map(json.loads, path.read_text("utf-8").splitlines()) if path.exists() else [""]
     return setting, [
-        Race(**r | {"group": Group(**r["group"]), "theirs": r["theirs"] or math.nan}) if "group" in r else Figure(**r)
-        for r in lines
+        Race(**r | {"group": Group(**r["group"])}) if "group" in r else Figure(**r)
+        for r in ({name: math.nan if value is None else value for name, value in line.items()} for line in lines)
     ]
 
 

@@ -8,12 +8,11 @@ import numpy as np
 import torch
 
 import tilewright as tw
-from benchmarks.backends import onnx_files, published
-from benchmarks.harness import peers
+from benchmarks.backends import onnx_files, published, sessions
 from benchmarks.harness.results import Group, Race
 from benchmarks.harness.roofline import has_bf16
 from benchmarks.harness.timing import Side, race
-from benchmarks.suites import compiled, models
+from benchmarks.suites import compiled
 
 MODELS = compiled.RESNET, compiled.MOBILENET, compiled.VIT, compiled.MINILM
 TOLERANCE = {"f32": 1e-3, "bf16": 0.1, "int8": 0.2}  # once one near tie falls the other way, later ties are drawn anew
@@ -55,7 +54,7 @@ def _heats(
             ours.append(through_torch)
         hints = ["f32", "bf16"][: 1 + has_bf16()] if dtype == "int8" else [dtype]  # for what is not quantized
         rivals += [_openvino(file, feeds, hint, threads) for hint in hints]
-        yield ours, [*rivals, _running("ONNX Runtime", models.best_session(file, threads), feeds)]
+        yield ours, [*rivals, _running("ONNX Runtime", sessions.onnxruntime_session(file, threads), feeds)]
 
 
 def as_onnx(
@@ -80,15 +79,9 @@ def _running(name: str, session: object, feeds: dict[str, np.ndarray]) -> Side:
 
 
 def _openvino(source: str, feeds: dict[str, np.ndarray], dtype: str, threads: int) -> Side:
-    """With static shapes, and with the caller's arrays shared."""
-    core = peers.openvino().Core()
-    model = core.read_model(source)
-    model.reshape({name: array.shape for name, array in feeds.items()})
-    settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": dtype}
-    settings |= {"ENABLE_HYPER_THREADING": True, "ENABLE_CPU_PINNING": False}  # so that it has the others' threads
-    request = core.compile_model(model, "CPU", settings).create_infer_request()
+    run = sessions.openvino_run(source, threads, dtype, {name: array.shape for name, array in feeds.items()})
 
     def call() -> np.ndarray:
-        return request.infer(feeds, share_inputs=True, share_outputs=True)[0]
+        return run(feeds)[0]
 
     return Side("OpenVINO", call, call)

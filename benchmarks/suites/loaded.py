@@ -6,6 +6,7 @@ import numpy as np
 
 import tilewright as tw
 from benchmarks.backends.published import minilm, text
+from benchmarks.backends.sessions import onnxruntime_session
 from benchmarks.harness.results import Group, Race, Result
 from benchmarks.harness.timing import Side, race
 from benchmarks.suites import models
@@ -19,7 +20,7 @@ def races(wants: Callable[[str], bool], threads: int, rounds: int, peak_flops: f
     def raced(
         problem: str, source: bytes | str, feeds: dict, flops: int, tolerance: float = 1e-4, gain: int = 1
     ) -> Race:
-        runners = {"tilewright": tw.onnx.load(source), "CPUExecutionProvider": models.best_session(source, threads)}
+        runners = {"tilewright": tw.onnx.load(source), "CPUExecutionProvider": onnxruntime_session(source, threads)}
         calls = {name: lambda runner=runner: runner.run(None, feeds)[0] for name, runner in runners.items()}
         sides = [Side(name, call, call) for name, call in calls.items()]
         group = Group("From an ONNX file", threads, "ONNX Runtime")

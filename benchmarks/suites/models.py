@@ -2,8 +2,8 @@
 
 import numpy as np
 import onnx
-import onnxruntime
 
+from benchmarks.backends.sessions import onnxruntime_session
 from benchmarks.harness.timing import Side
 from benchmarks.problems.tensors import aligned
 from examples.classify import INPUT_SHAPE, Conv, ResNet
@@ -17,18 +17,9 @@ def tilewright_side(network: ResNet, pixels: np.ndarray) -> Side:
     return Side("tilewright", lambda: program(src, out=out), lambda: out)
 
 
-def best_session(model: bytes | str, threads: int) -> onnxruntime.InferenceSession:
-    """With every graph optimisation."""
-    options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
-    options.intra_op_num_threads = threads
-    options.log_severity_level = 3  # errors only
-    return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
-
-
 def onnxruntime_side(network: ResNet, model: bytes, pixels: np.ndarray, threads: int) -> Side:
     """With bound buffers, so that a call neither allocates nor copies them."""
-    session = best_session(model, threads)
+    session = onnxruntime_session(model, threads)
     src, out = _buffers(network, pixels, channels_last=False)
     binding = session.io_binding()
     binding.bind_cpu_input(session.get_inputs()[0].name, src)

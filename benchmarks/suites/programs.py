@@ -15,11 +15,12 @@ import onnx
 import torch
 
 import tilewright as tw
+from benchmarks.backends.sessions import onnxruntime_session
 from benchmarks.harness.results import Figure, Group, Race, Result
 from benchmarks.harness.timing import Side, WrongResult, best_times, check
 from benchmarks.problems import programs
 from benchmarks.problems.programs import Task
-from benchmarks.suites.models import OPSET, best_session
+from benchmarks.suites.models import OPSET
 from benchmarks.suites.races import Selection, limit_of_moving
 from tilewright.core.dims import is_static
 from tilewright.core.tree import leaves
@@ -49,7 +50,7 @@ def _onnxruntime(kind: str, results: int, inputs: Sequence[np.ndarray], threads:
     outputs = [*map(helper.make_empty_tensor_value_info, names)]
     graph = helper.make_graph([helper.make_node(kind, feeds, names)], kind, declared, outputs)
     model = helper.make_model_gen_version(graph, opset_imports=[helper.make_opsetid("", OPSET)])
-    return functools.partial(best_session(model.SerializeToString(), threads).run, names, feeds)
+    return functools.partial(onnxruntime_session(model.SerializeToString(), threads).run, names, feeds)
 
 
 def _top_k(k: int, task: Task, operands: Sequence[Any], threads: int) -> list[Side]:

@@ -272,6 +272,12 @@ def deploy(selection: Selection) -> Iterator[Result]:
     yield from deployed.figures(selection.wants, selection.rounds)
 
 
+def published(selection: Selection) -> Iterator[Result]:
+    from benchmarks.suites import shipped  # slow to import
+
+    yield from shipped.figures(selection.wants, max(selection.threads), selection.rounds)
+
+
 def torch(selection: Selection) -> Iterator[Result]:
     from benchmarks.suites import compiled  # slow to import
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from benchmarks.harness import peers, report, results, timing
+from benchmarks.harness import model_report, peers, report, results, timing
 from benchmarks.harness.results import Figure, Group, Race
 from benchmarks.problems.tensors import Tensor
 from tests.support import required
@@ -88,11 +88,11 @@ def test_means_keep_classes_apart_and_leave_cliffs_out():
 
 def test_the_page_shows_classes_and_keeps_its_prose(tmp_path):
     page = tmp_path / "performance.md"
-    page.write_text(f"Before\n{report.OPENING}\nstale\n{report.CLOSING}\nAfter\n")
+    page.write_text("Before\n<!-- figures -->\nstale\n<!-- /figures -->\nAfter\n")
     for _ in range(2):
         report.write(page, report.markdown(RESULTS, "Some machine.", "chart.svg"))
     text = page.read_text("utf-8")
-    assert text.startswith(f"Before\n{report.OPENING}\n") and text.endswith(f"\n{report.CLOSING}\nAfter\n")
+    assert text.startswith("Before\n<!-- figures -->\n") and text.endswith("\n<!-- /figures -->\nAfter\n")
     assert "stale" not in text
     for expected in "Some machine.", "(chart.svg)", "| conv ", "| matmul ", "| 250 ms ":
         assert text.count(expected) == 1
@@ -104,6 +104,21 @@ def test_the_page_shows_the_stored_results():
     setting, stored = results.load(page.with_suffix(".jsonl"))
     assert report.markdown(stored, setting, "performance.svg") in page.read_text("utf-8")
     assert report.headlines(stored) in (peers.ROOT / "README.md").read_text("utf-8")
+
+
+def test_a_peer_that_refuses_a_model_is_left_out_of_its_ratios(tmp_path):
+    times = {"one": (1.0, 4.0, 2.0), "two": (2.0, 1.0, np.nan)}
+    figures = [
+        Figure(model_report.figure_name(model, library, measure), value, unit)
+        for model, values in times.items()
+        for library, value in zip(peers.LIBRARIES, values)
+        for measure, unit in (model_report.MEASURES | dict.fromkeys(model_report.CHECKS, "check")).items()
+    ]
+    results.save(tmp_path / "data", "setting", figures)
+    setting, stored = results.load(tmp_path / "data")
+    text = " ".join(model_report.markdown(stored, setting).split())
+    assert "| two | 0.50 | 0.50 | 0.50 | yes |" in text and "| OpenVINO | refused |" in text
+    assert "| **Mean** | 1.41 | 1.00 | 1.41 |" in text and "| **Worst** | 0.50 | 0.50 | 0.50 |" in text
 
 
 def test_a_stored_problem_is_printed_without_a_run():
