@@ -20,11 +20,10 @@ from tilewright.kernels.control import Require
 from tilewright.kernels.formula import Buffer
 from tilewright.kernels.plan import Kernel, TargetInfo
 from tilewright.kernels.view import View
-from tilewright.primitives.base.graph import Graph, Node, Requirement, Value, gaps, needed, stored
+from tilewright.primitives.base.graph import Graph, Node, Requirement, Value, gaps, needed
 from tilewright.primitives.base.lowering import Lowering
 from tilewright.primitives.control import sizes
 from tilewright.primitives.control.marks import Empty
-from tilewright.primitives.elementwise.eltwise import Binary
 from tilewright.primitives.elementwise.quantize import Quantize
 from tilewright.primitives.elementwise.reorder import Reorder
 from tilewright.primitives.movement.views import Aliases
@@ -51,8 +50,7 @@ class Plan:
 def lower(graph: Graph, target_info: TargetInfo) -> Plan:
     aliases = Aliases(graph.nodes)
     constant = functools.partial(_viewed_constant, graph, aliases)
-    unscaled = functools.partial(_unscaled, graph, {node.result: node for node in graph.nodes})
-    lowering = Lowering(target_info, constant, unscaled)
+    lowering = Lowering(target_info, constant, functools.partial(_host_constant, graph))
     views = lowering.views
     views |= {value: View.new(_with_open_strides(desc, n)) for n, (value, desc) in enumerate(graph.inputs.items())}
     captured = {value: View.new(desc_of(data, "constant")) for value, data in graph.constants.items()}
@@ -92,14 +90,6 @@ def _host_constant(graph: Graph, value: Value) -> Array | None:
 def _viewed_constant(graph: Graph, aliases: Aliases, value: Value) -> Array | None:
     base = aliases.base(value)
     return _host_constant(graph, base) if base.dtype is value.dtype else None
-
-
-def _unscaled(graph: Graph, producers: dict[Value, Node], value: Value) -> Array | None:
-    """It sees through the product that folds a batch norm into weights."""
-    op = producers[value].operation if value in producers else None
-    if isinstance(op, Binary) and op.algorithm == "mul" and op.a.shape == value.shape:
-        value = stored(op.a)
-    return _host_constant(graph, value)
 
 
 def _lower_nodes(graph: Graph, lowering: Lowering, aliases: Aliases) -> set[Buffer]:

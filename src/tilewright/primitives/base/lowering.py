@@ -64,12 +64,12 @@ class Lowering:
         self,
         target_info: TargetInfo,
         constant: Callable[[Value], Array | None] = lambda _: None,
-        unscaled: Callable[[Value], Array | None] = lambda _: None,
+        captured: Callable[[Value], Array | None] = lambda _: None,
     ) -> None:
         self.target_info = target_info
         self.constant = constant  # the one that a value is, or is a view of, where it is known
         self.extremes = functools.cache(lambda value: _extremes(value, constant))
-        self.unscaled = unscaled  # the constant that a value is a multiple of, element by element, where it is known
+        self.captured = captured  # the constant that a value itself is, where it is known
         self.kernels: list[Kernel] = []
         self.views: dict[Value, View] = {}
         self.movable: set[Value] = set()  # constants that nothing has read yet, so any layout will do

@@ -69,7 +69,7 @@ def tiling_for(op: Convolution, plan: Lowering, dst: View, algorithm: str) -> Ti
     best = min(tilings, key=lambda tiling: tiling.cost(inputs, outputs, is_constant))
     may_win = not plan.target_info.reads_any_stride and plan.float_dot(op.fpmath, op.src).a is F32
     wins = may_win and 1.2 * best.cost(inputs, outputs, is_constant) < 9 * inputs * evaluate(product(dst.shape))
-    wins = wins and not (is_constant and _is_pruned(plan.unscaled(stored(op.weights)), inputs))
+    wins = wins and not (is_constant and _is_pruned(plan.captured(stored(op.weights)), inputs))
     return best if algorithm == "winograd" or wins else None
 
 

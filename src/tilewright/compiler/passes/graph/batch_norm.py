@@ -1,4 +1,4 @@
-"""Folding a batch norm with given statistics into the constant weights and the bias of the layer before it.
+"""Folding a batch norm with given statistics into the layer before it, whose weights are constant.
 
 Low-precision weights would be rounded a second time, so there the norm becomes an epilogue, like any other Map.
 """
@@ -9,6 +9,7 @@ from typing import Any
 
 from tilewright.compiler.autodiff.steps import changed
 from tilewright.compiler.tracing.trace import Trace
+from tilewright.core.dims import evaluate, product
 from tilewright.core.dtypes import F32, F64
 from tilewright.core.tree import leaves
 from tilewright.primitives.base.graph import Graph, Node, Value, needed
@@ -19,6 +20,9 @@ from tilewright.primitives.matmul.contraction import Contraction
 from tilewright.primitives.matmul.matmul import InnerProduct, Matmul
 from tilewright.primitives.movement.views import Aliases, Reshape
 from tilewright.primitives.reductions.norm import BatchNorm
+
+# Scaled weights are a second copy, since a pickle needs the first. A sum this long is cheap to scale.
+_LONG_SUM = 64
 
 
 def fold_batch_norms(graph: Graph) -> Graph:
@@ -58,10 +62,18 @@ def _folded(trace: Trace, layer: Contraction, norm: BatchNorm) -> Contraction | 
         return trace.record(changed(Eltwise(src, "linear", alpha, beta), post=post), weights.dtype)
 
     gain = linear(norm.variance, 1, norm.eps, PostEltwise("pow", 1, -0.5), PostBinary(norm.scale, "mul"))
-    column = trace.record(Reshape(gain, (*gain.shape, *[1] * (len(weights.shape) - axis - 1))))
-    scaled = trace.record(Binary(weights, column, "mul"), weights.dtype)
     steps = PostBinary(layer.bias, "add"), PostBinary(gain, "mul"), PostBinary(norm.shift, "add")
-    return changed(layer, weights=scaled, bias=linear(norm.mean, -1, 0, *steps), post=norm.post, seed=norm.seed)
+    bias = linear(norm.mean, -1, 0, *steps)
+
+    def column(channels: Value, later_axes: int) -> Value:
+        return trace.record(Reshape(channels, (*channels.shape, *[1] * later_axes)))
+
+    if evaluate(product(weights.shape)) >= _LONG_SUM * evaluate(weights.shape[axis]):
+        gain, bias = (column(each, len(norm.src.shape) - 2) for each in (gain, bias))
+        post = PostBinary(gain, "mul"), PostBinary(bias, "add"), *norm.post
+        return changed(layer, bias=None, post=post, seed=norm.seed)
+    scaled = trace.record(Binary(weights, column(gain, len(weights.shape) - axis - 1), "mul"), weights.dtype)
+    return changed(layer, weights=scaled, bias=bias, post=norm.post, seed=norm.seed)
 
 
 def _output_axis(layer: Contraction) -> int | None:
