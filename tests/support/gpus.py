@@ -180,7 +180,7 @@ class HostedExecutable(GpuExecutable):
 
 
 class HostedMachine(GpuMachine):
-    empty, allocator = staticmethod(CpuMachine.empty), staticmethod(CpuMachine.allocator)
+    constants, allocator = staticmethod(CpuMachine.constants), staticmethod(CpuMachine.allocator)
 
     def __init__(self, gpu):
         super().__init__(gpu)

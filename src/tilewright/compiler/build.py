@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tilewright.compiler import constants, names, report
+from tilewright.compiler import names, report
 from tilewright.compiler.call.interface import Interface
+from tilewright.compiler.constants.folding import fold
 from tilewright.compiler.lower import Plan
 from tilewright.compiler.padding import padded
 from tilewright.compiler.passes import planned
@@ -40,7 +41,7 @@ def built(signature: Signature, machine: Machine, has_code: bool = True, tune: b
     interface = Interface.of(signature, plan, trimming)
     if not has_code:
         return Build(plan, None, interface)
-    kernels, resident = constants.fold(plan, graph, machine)
+    kernels, resident = fold(plan, graph, machine)
     views = [*plan.inputs, *plan.outputs]
     scalars = {view.buffer: value for view, value in zip(plan.inputs, graph.inputs) if value.is_weak}
     bounds = {buffer: graph.bounds[value] for buffer, value in scalars.items() if value in graph.bounds}

@@ -1,7 +1,7 @@
 """A `Desc` and its bytes."""
 
 import types
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -163,6 +163,17 @@ class DeviceArray(Memory):
     @property
     def address(self) -> int:
         return int(self.tensor.data_ptr())
+
+
+class Fetched(Memory):
+    """A constant with no bytes of its own. `fetch` gives them for each use, and they may change once that is over."""
+
+    def __init__(self, desc: Desc, fetch: Callable[[], Array]) -> None:
+        self._desc, self._device, self._fetch = desc, devices.HOST, fetch
+
+    @property
+    def _buffer(self) -> Any:
+        return self._fetch()
 
 
 Data: TypeAlias = Array | Memory

@@ -45,7 +45,9 @@ def assembled(
     descs = [as_array(view.desc) for view in memory.arguments]
     layouts = tuple((desc.nbytes, *itertools.chain(*zip(desc.shape, desc.strides))) for desc in descs)
     plan.keep(layouts, offset_of(Table, "layouts"))
-    places, end = memory.places(plan.word, {buffer: plan.address(1 + n) for n, buffer in enumerate(resident)})
+    constants = {id(data): data for data in resident.values()}  # several buffers may share one
+    addresses = {key: plan.address(1 + number) for number, key in enumerate(constants)}
+    places, end = memory.places(plan.word, {buffer: addresses[id(data)] for buffer, data in resident.items()})
     plan.keep(end, offset_of(Table, "scratch_bytes"))
     if memory.counts_runs:
         plan.keep(plan.address(1 + len(resident)), offset_of(Table, "runs"))
@@ -72,7 +74,7 @@ def assembled(
     words = np.array([*itertools.chain(head, *arguments, *sources, reversed(plan.literals))], np.int64)
     words = np.concatenate([words, np.array(code + [0] * (len(code) % 2), np.int32).view(np.int64)])
     faults = [kernel.fault for kernel in kernels]
-    return Image(isa, linked, words, [*resident.values()], plan.symbols, dtypes, [*conditions.gaps.values()], faults)
+    return Image(isa, linked, words, [*constants.values()], plan.symbols, dtypes, [*conditions.gaps.values()], faults)
 
 
 def _sources(arguments: Sequence[View], bounds: Mapping[Buffer, Symbol]) -> dict[Symbol, Source]:

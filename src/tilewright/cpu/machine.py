@@ -7,12 +7,11 @@ from typing import TYPE_CHECKING, Any
 import llvmlite
 
 from tilewright.core import verbose
-from tilewright.core.arrays import aligned_bytes
 from tilewright.core.devices import HOST
 from tilewright.core.locks import cached_property, importing
 from tilewright.cpu import facts
 from tilewright.cpu.codegen import jit
-from tilewright.cpu.runtime.allocation import allocator
+from tilewright.cpu.runtime.allocation import allocator, constants
 from tilewright.cpu.runtime.threads import get_num_threads
 from tilewright.cpu.target import host
 from tilewright.cpu.target.isa import Isa, current, emulated, runs_here
@@ -29,7 +28,7 @@ verbose.facts.append(facts.log_head)
 
 class CpuMachine:
     device, statistics = HOST, jit.statistics
-    empty, allocator, threads = staticmethod(aligned_bytes), staticmethod(allocator), staticmethod(get_num_threads)
+    constants, allocator, threads = staticmethod(constants), staticmethod(allocator), staticmethod(get_num_threads)
 
     def __init__(self, isa: Isa) -> None:
         self.isa = isa

@@ -135,8 +135,8 @@ class Machine(Hashable, Protocol):
     ) -> Executable:
         """`resident` has flat bytes."""
 
-    def empty(self, nbytes: int) -> Any:
-        """Flat bytes."""
+    def constants(self, sizes: Sequence[int]) -> list[Any]:
+        """Flat bytes of zeros for each. Any may outlive the others, in a program that shares it."""
 
     def allocator(self, desc: Desc, for_torch: bool = False) -> Callable[[], Any]:
         """Makes a result as users get it: an array or a tensor, or a Memory for what neither can hold."""

@@ -41,6 +41,9 @@ class GpuMachine:
     def empty(self, nbytes: int) -> Any:
         return devices.empty(nbytes, self.device)
 
+    def constants(self, sizes: Sequence[int]) -> list[Any]:
+        return [self.empty(nbytes).zero_() for nbytes in sizes]
+
     def allocator(self, desc: Desc, for_torch: bool = True) -> Callable[[], Any]:
         check_size(desc)
         nbytes, dtype, torch = desc.nbytes, tensors.tensor_type(desc), devices.needed("torch", self.device)

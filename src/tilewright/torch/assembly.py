@@ -14,13 +14,14 @@ from tilewright.core.tags import Order
 from tilewright.torch.partition import Partition
 from tilewright.torch.segment import Segment
 from tilewright.torch.sizes import example_of, laid_out
+from tilewright.torch.weights import can_be_prepacked
 
 
 class Assembly:
     """`run` takes the graph's inputs. `loose` ones may come in another layout than torch expects of them."""
 
     def __init__(self, module: GraphModule, partition: Partition, weights: set[Node], loose: dict[Node, Order]) -> None:
-        self.partition, self.weights, self.loose = partition, set(filter(_can_be_prepacked, weights)), loose
+        self.partition, self.weights, self.loose = partition, set(filter(can_be_prepacked, weights)), loose
         self.graph, self.helpers = Graph(), list[Callable[..., Any]]()
         self._helpers = self.graph.placeholder("helpers")  # FX's code can name no other object
         self._places = {node: place for place, node in enumerate(partition.graph.nodes)}
@@ -109,9 +110,3 @@ class Assembly:
 
 def _evaluated(dim: Dim, names: list[Symbol], *sizes: int) -> int:
     return evaluate(dim, dict(zip(names, sizes)))
-
-
-def _can_be_prepacked(node: Node) -> bool:
-    """A GPU reads weights where they lie, which saves its memory a copy."""
-    value = node.meta.get("val")
-    return isinstance(value, torch.Tensor) and value.is_cpu and all(isinstance(size, int) for size in value.shape)

@@ -16,7 +16,7 @@ from tilewright.torch import report
 from tilewright.torch.sizes import Sizes, example_of
 from tilewright.torch.team import on_torch_threads
 from tilewright.torch.translation import translate
-from tilewright.torch.weights import PrepackedPrograms
+from tilewright.torch.weights import PrepackedPrograms, as_constant
 
 
 @dataclass(eq=False)
@@ -52,7 +52,7 @@ class Segment:
         descs = [self._desc(node, item) if node else Desc(next(shapes), item.dtype) for node, item in zip(nodes, given)]
 
         def function(*traced: Any) -> list[Any]:
-            values = {node: item for node, item in zip(nodes, (*traced, *constants)) if node}
+            values = {node: item for node, item in zip(nodes, (*traced, *map(as_constant, constants))) if node}
             translate(self.nodes, values, self.sizes, self.outputs)
             return [_as_in_torch(values[n], n) if is_exact else values[n] for n, is_exact in self.outputs.items()]
 

@@ -1,4 +1,4 @@
-"""Allocating results: aligned, and if they are large, in huge pages or in memory that an earlier one had."""
+"""Allocating constants and results: aligned, and if large, in huge pages or in memory that an earlier result had."""
 
 import contextlib
 import functools
@@ -6,23 +6,40 @@ import itertools
 import math
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from operator import mul
 from typing import Any, ClassVar
 
 import numpy as np
 
 from tilewright.core import tensors
-from tilewright.core.arrays import SELDOM_REFUSED, Array, aligned_bytes, require_room, strided
+from tilewright.core.arrays import SELDOM_REFUSED, Array, address_of, aligned_bytes, require_room, strided
 from tilewright.core.desc import Desc
 from tilewright.core.dims import evaluate
 from tilewright.core.memory import Memory
 from tilewright.cpu.target.host import system
 from tilewright.engine.machine import check_size
+from tilewright.engine.memory_plan import whole_lines
 
 _ALIGNED_FROM = 16 << 10  # bytes. Aligning a smaller result takes longer than it saves.
 _HUGE_PAGES_FROM = 4 << 20  # bytes, as NumPy has it for its own arrays
 _RECYCLED = range(32 << 20, 128 << 20)  # bytes. glibc recycles fewer by itself, and more are too many to hold.
+
+
+def constants(sizes: Sequence[int]) -> list[Array]:
+    """In one block, so that they can lie in huge pages. Each gives its own pages back when its last view has gone."""
+    offsets = [0, *itertools.accumulate(map(whole_lines, sizes))]
+    block = aligned_bytes(offsets[-1], zeroed=True)
+    spans = [block[offset : offset + max(nbytes, 0)] for offset, nbytes in zip(offsets, sizes)]
+    parts = [np.frombuffer(span.data, np.uint8) for span in spans]  # so that a view's base is the part, not the block
+    for part, span in zip(parts, spans):
+        if len(span) >= _ALIGNED_FROM:
+            weakref.finalize(part, _release, span).atexit = False
+    return parts
+
+
+def _release(span: Array) -> None:
+    system.release_pages(address_of(span), len(span))
 
 
 @functools.lru_cache(256)

@@ -214,6 +214,12 @@ def prefer_huge_pages(address: int, nbytes: int) -> None:
     _madvise(address + skipped, nbytes - skipped, mmap.MADV_HUGEPAGE)
 
 
+def release_pages(address: int, nbytes: int) -> None:
+    """Those that lie wholly inside. They read as zeros afterwards."""
+    skipped = -address % mmap.PAGESIZE
+    _madvise(address + skipped, max(nbytes - skipped, 0) // mmap.PAGESIZE * mmap.PAGESIZE, mmap.MADV_DONTNEED)
+
+
 def await_exit(thread_id: int) -> None:
     """A thread is still counted for a moment after its last instruction, and Python warns of it at a fork."""
     deadline = time.monotonic() + 1
