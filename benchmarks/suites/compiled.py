@@ -14,6 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import tilewright.torch
 from benchmarks.harness.results import Figure, Group, Race, Result
 from benchmarks.harness.timing import Side, race
+from benchmarks.suites import frozen
 
 TRAINING_BATCH = 8
 FROZEN = {"freezing": True}
@@ -79,6 +80,7 @@ def results(wants: Callable[[str], bool], threads: int, rounds: int, peak_flops:
                 theirs, name = min((spent, side.name) for spent, (by, side) in zip(times, rivals) if by == peer)
                 group = Group(f"torch.compile, {title}", threads, peer)
                 yield Race(group, problem, own, theirs, name, flops, flops / peak_flops)
+    yield from frozen.results(wants, threads, rounds)
     for model in RESNET, MINILM, VIT, GPT2:
         if wants(f"{model.name} share"):
             yield Figure(f"torch.compile: time still in torch, {model.problem()}", 100 * _share_in_torch(model), "%")

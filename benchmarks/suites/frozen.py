@@ -1,0 +1,127 @@
+"""Frozen `torch.compile` against eager mode, on inputs of three shapes in turn.
+
+Each side's peak memory comes from a process of its own. Ours then runs the race, since compiling again would be slow.
+"""
+
+import json
+import re
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers
+
+from benchmarks.harness import peers
+from benchmarks.harness.results import Figure, Group, Race, Result
+from benchmarks.harness.timing import Side, WrongResult, race
+
+NEW_TOKENS = 16
+
+
+def _tokens(count: int) -> torch.Tensor:
+    return torch.randint(1000, 20000, (1, count))
+
+
+def _prompt(count: int) -> dict:
+    return {"input_ids": _tokens(count), "attention_mask": torch.ones(1, count, dtype=torch.int64)}
+
+
+def _transcript(count: int) -> dict:
+    return {"input_features": torch.randn(1, 80, 3000), "decoder_input_ids": _tokens(count), "use_cache": False}
+
+
+def _recording(seconds: int) -> dict:
+    return {"input_values": torch.randn(1, 16000 * seconds)}
+
+
+def _image(side: int) -> dict:
+    return {"pixel_values": torch.randn(1, 3, side, side)}
+
+
+@dataclass(frozen=True)
+class Model:
+    repository: str
+    kind: str
+    inputs: Callable[[int], dict]
+    sizes: tuple[int, int, int]
+    unit: str
+
+    def load(self) -> torch.nn.Module:
+        return getattr(transformers, self.kind).from_pretrained(self.repository).eval()
+
+    def each_input(self) -> list[dict]:
+        torch.manual_seed(0)
+        return [*map(self.inputs, self.sizes)]
+
+    @torch.no_grad()
+    def run(self, module: torch.nn.Module, inputs: dict) -> torch.Tensor:
+        """A language model gives the logits of its last token, which depend on all those that it chose before."""
+        if self.inputs is not _prompt:
+            return module(**inputs)[0]
+        lengths = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS, "pad_token_id": 0}
+        return module.generate(**inputs, **lengths, output_logits=True, return_dict_in_generate=True).logits[-1]
+
+    def freeze(self, module: torch.nn.Module) -> None:
+        """`generate` calls an encoder by itself."""
+        has_encoder = self.inputs is _prompt and module.config.is_encoder_decoder
+        for part in [module, module.get_encoder()] if has_encoder else [module]:
+            part.compile(backend="tilewright", options={"freezing": True})
+
+
+MODELS = {
+    "DistilGPT2": Model("distilbert/distilgpt2", "AutoModelForCausalLM", _prompt, (12, 40, 100), "tokens"),
+    "T5": Model("google-t5/t5-small", "AutoModelForSeq2SeqLM", _prompt, (12, 40, 100), "tokens"),
+    "Whisper": Model("openai/whisper-tiny", "AutoModelForSpeechSeq2Seq", _transcript, (8, 24, 60), "tokens"),
+    "wav2vec2": Model("facebook/wav2vec2-base-960h", "AutoModelForCTC", _recording, (2, 3, 5), "seconds"),
+    "DINOv2": Model("facebook/dinov2-small", "AutoModel", _image, (224, 280, 336), "pixels"),
+}
+
+
+def results(wants: Callable[[str], bool], threads: int, rounds: int) -> Iterator[Result]:
+    ratios = []
+    for name, model in MODELS.items():
+        if wants(f"{name} shapes"):
+            (eager, weights), (ours, _, *times) = (_in_process(name, threads, count) for count in (0, rounds))
+            problem = f"{name}, {', '.join(map(str, model.sizes))} {model.unit}"
+            group = Group("torch.compile, frozen, three shapes", threads, "eager torch")
+            yield Race(group, problem, *times, "eager", 0, float("nan"))
+            title = f"torch.compile: peak memory, {name}"
+            ratios += Figure(title, ours / 1e9, "GB"), Figure(f"{title}, eager mode's", eager / 1e9, "GB")
+            ratios.append(Figure(f"{title}, eager mode's plus the weights over ours", (eager + weights) / ours, "x"))
+    yield from ratios
+
+
+def _in_process(name: str, threads: int, rounds: int) -> list[float]:
+    command = sys.executable, "-m", __name__, name, str(threads), str(rounds)
+    process = subprocess.run(command, cwd=peers.ROOT, capture_output=True, text=True)
+    if process.returncode:
+        raise (WrongResult if WrongResult.__name__ in process.stderr else RuntimeError)(process.stderr[-2000:])
+    return json.loads(process.stdout.splitlines()[-1])
+
+
+def _measure(model: Model, threads: int, rounds: int) -> list[float]:
+    """The peak and the weights in bytes, and then our time and eager mode's. With no rounds, only eager mode runs."""
+
+    def side(name: str, module: torch.nn.Module) -> Side:
+        def call() -> list[torch.Tensor]:
+            return [model.run(module, each) for each in inputs]
+
+        return Side(name, call, lambda: np.concatenate([result.numpy().ravel() for result in call()]))
+
+    torch.set_num_threads(threads)
+    module, inputs = model.load(), model.each_input()
+    if rounds:
+        model.freeze(module)
+    for each in inputs * 2:
+        model.run(module, each)
+    peak = 1024 * int(re.search(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())[1])
+    times = race([side("tilewright", module), side("eager", model.load())], 1e-3, rounds) if rounds else []
+    return [peak, sum(weights.nbytes for weights in module.parameters()), *times]
+
+
+if __name__ == "__main__":
+    print(json.dumps(_measure(MODELS[sys.argv[1]], *map(int, sys.argv[2:]))))
