@@ -11,6 +11,7 @@ from tilewright.compiler.padding import padded
 from tilewright.compiler.passes import planned
 from tilewright.compiler.tracing.signature import Signature
 from tilewright.core.dims import Sizes, evaluate
+from tilewright.core.errors import Unsupported
 from tilewright.engine.machine import Conditions, Executable, Machine, Tuning
 
 
@@ -39,6 +40,8 @@ def built(signature: Signature, machine: Machine, has_code: bool = True, tune: b
     signature, trimming = padded(signature)
     graph, plan = signature.graph, planned(signature.graph, machine.target_info)
     interface = Interface.of(signature, plan, trimming)
+    if trimming and trimming.capacities and interface.written:  # a run may have to start again
+        raise Unsupported("compile: a program that writes to an input cannot have a size that nothing bounds")
     if not has_code:
         return Build(plan, None, interface)
     kernels, resident = fold(plan, graph, machine)

@@ -5,11 +5,11 @@ from dataclasses import replace
 from tilewright.compiler.call.trimming import Trimming
 from tilewright.compiler.tracing.signature import Signature
 from tilewright.core.desc import Desc
-from tilewright.core.dims import product, symbols
+from tilewright.core.dims import product, symbols, variable
 from tilewright.core.dtypes import S64
 from tilewright.core.errors import Unsupported
 from tilewright.core.tree import leaves
-from tilewright.kernels.ranges import upper_bound
+from tilewright.kernels.ranges import capacities, upper_bound
 from tilewright.primitives.base.graph import Node, Value
 from tilewright.primitives.control.sizes import Flatten, Shapes, measured
 
@@ -17,7 +17,8 @@ from tilewright.primitives.control.sizes import Flatten, Shapes, measured
 def padded(signature: Signature) -> tuple[Signature, Trimming | None]:
     graph, most = signature.graph, measured(signature.graph.nodes)
     unknown = {n: value for n, value in enumerate(graph.outputs) if not most.keys().isdisjoint(symbols(value.shape))}
-    if not unknown:
+    bounds = tuple(map(variable, capacities(most.values())))
+    if not unknown and not bounds:
         return signature, None
     nodes, outputs = [*graph.nodes], [*graph.outputs]
     for number, value in unknown.items():
@@ -29,6 +30,6 @@ def padded(signature: Signature) -> tuple[Signature, Trimming | None]:
     nodes.append(Node(Shapes(dims), shapes := Value((len(dims),), S64)))
     outputs.append(shapes)
     names = *(signature.result_names or leaves(signature.outputs, "out")), "shapes"
-    trimming = Trimming(signature.outputs, {number: Desc.dense(x.shape, x.dtype) for number, x in unknown.items()})
+    trimming = Trimming(signature.outputs, {n: Desc.dense(x.shape, x.dtype) for n, x in unknown.items()}, bounds)
     graph = replace(graph, nodes=nodes, outputs=outputs)
     return replace(signature, graph=graph, outputs=outputs, result_names=names), trimming

@@ -4,7 +4,7 @@ import functools
 import time
 import weakref
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from tilewright.compiler.tracing.signature import Signature
 from tilewright.core import devices, verbose
 from tilewright.core.arrays import addressable, is_addressable, refuse_masked
 from tilewright.core.dims import Sizes, Symbolic
-from tilewright.core.errors import InvalidArgument, Unsupported, invalid
+from tilewright.core.errors import InvalidArgument, OverCapacity, Unsupported, invalid
 from tilewright.core.lifetimes import fewer_full_collections
 from tilewright.core.locks import cached_property, imported, importing
 from tilewright.core.memory import (
@@ -44,6 +44,7 @@ if TYPE_CHECKING:
     from tilewright.compiler.verbose.running import Log
 
 BINDINGS, POSITIONS = 256, 16  # sets of sizes and layouts that the long way remembers, without slice bounds and with
+Made = TypeVar("Made")
 alive: "weakref.WeakValueDictionary[int, Program]" = weakref.WeakValueDictionary()
 
 
@@ -79,6 +80,7 @@ class Program:
         self.outputs: tuple[Any, ...] = outputs if isinstance(outputs, tuple) else () if outputs is None else (outputs,)
         self._scalars = {number: value for number, value in enumerate(graph.inputs) if value.is_weak}
         self._bounds = {number: graph.bounds[value] for number, value in self._scalars.items() if value in graph.bounds}
+        self._capacities = interface.least_capacities
         self._binder = Binder(interface, copies_all=engine is None)
         self._runs: dict[Any, Callable[[Arrays], list[Data]]] = {}
         self._shortcut: Shortcut | None = None  # for arrays like the last call's, at any sizes
@@ -91,13 +93,15 @@ class Program:
                 return None if result is NOTHING else result
         except MemoryError:  # it allocates for the last call's sizes before it looks at this one's, and nothing has run
             self._shortcut = None
+        except OverCapacity as lack:
+            self._grow(lack)
         signature, trimming = self._interface.signature, self._interface.trimming
         if trimming and out is not None:
             raise Unsupported("program: out: the shape of a result depends on the data, so none can be given")
         given = signature.flat_inputs(arrays) + ([] if out is None else signature.flat_outputs(out))
         if (trace := active.get()) and any(isinstance(item, Handle | Symbolic) for item in given):
             return imported("tilewright.compiler.tracing.nesting").call_traced(trace, self._signature, arrays, out)
-        results = self._run(given)
+        results = self._within_capacity(self._run, given)
         return out if out is not None else trimming.trim(results) if trimming else refill(signature.outputs, results)
 
     @cached_property
@@ -111,7 +115,10 @@ class Program:
 
     def profile(self, *arrays: Any) -> str:
         """Returns a table of each kernel's best time on `arrays`. A program that writes to its inputs runs once."""
-        data = self._take(given := self._interface.signature.flat_inputs(arrays))
+        return self._within_capacity(self._profile, self._interface.signature.flat_inputs(arrays))
+
+    def _profile(self, given: list[Any]) -> str:
+        data = self._take(given)
         run = self._prepared(copies := _addressable(data), any(map(is_torch, given)))
         if not isinstance(run, BoundCall):
             raise Unsupported("profile: the reference engine has no kernels to time")
@@ -150,6 +157,23 @@ class Program:
     def _forget_bindings(self) -> None:
         self._shortcut, self._runs = None, {}
 
+    def _within_capacity(self, run: Callable[[Any], Made], given: Any) -> Made:
+        """Starts `run` again until the capacities are enough. Those of earlier calls may be too much for this one."""
+        may_shrink = any(self._capacities.values())
+        while True:
+            try:
+                return run(given)
+            except OverCapacity as lack:
+                self._grow(lack)
+            except (MemoryError, InvalidArgument):
+                if not may_shrink:
+                    raise
+                self._capacities, may_shrink = self._interface.least_capacities, False
+
+    def _grow(self, lack: OverCapacity) -> None:
+        symbol, size = lack.args
+        self._capacities, self._shortcut = self._capacities | {symbol: min(size + size // 2, 2**63 - 1)}, None
+
     def _run(self, given: list[Any]) -> list[Any]:
         """`given` has the inputs' leaves, then those of `out`."""
         data, wants_torch = self._take(given), any(map(is_torch, given))
@@ -183,7 +207,7 @@ class Program:
         return data
 
     def _prepared(self, data: Arrays, for_torch: bool) -> Callable[[Arrays], list[Data]]:
-        bounds = {symbol: int(np.asarray(data[number])) for number, symbol in self._bounds.items()}
+        bounds = {symbol: int(np.asarray(data[number])) for number, symbol in self._bounds.items()} | self._capacities
         layouts = (self._machine.threads(), for_torch or self._machine.device != devices.HOST, *map(layout_of, data))
         if (run := self._runs.get((layouts, *bounds.values()))) is None:
             if self._engine_name != "reference":

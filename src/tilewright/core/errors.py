@@ -22,6 +22,10 @@ class OutOfMemory(Error, MemoryError):
     """There is no room for a result, a constant or scratch memory."""
 
 
+class OverCapacity(Exception):
+    """A size that the data decides exceeds its capacity. It has that symbol and the size, and never reaches a user."""
+
+
 def invalid(where: str, expected: str, got: object) -> InvalidArgument:
     """`where` is "operation: argument"."""
     return InvalidArgument(f"{where}: expected {expected}, got {_brief.repr(got)}")

@@ -19,9 +19,10 @@ from tilewright.cpu.runtime.table import Argument, Part, Plan, Source, Table, as
 from tilewright.cpu.target.isa import PORTABLE, Isa
 from tilewright.engine.machine import Conditions
 from tilewright.engine.memory_plan import MemoryPlan
-from tilewright.kernels.control import Marker
+from tilewright.kernels.control import Marker, Reserve
 from tilewright.kernels.formula import Buffer
 from tilewright.kernels.plan import Kernel
+from tilewright.kernels.ranges import capacities
 from tilewright.kernels.repeat import groups
 from tilewright.kernels.view import View
 
@@ -51,7 +52,7 @@ def assembled(
     plan.keep(end, offset_of(Table, "scratch_bytes"))
     if memory.counts_runs:
         plan.keep(plan.address(1 + len(resident)), offset_of(Table, "runs"))
-    control = Control(plan, kernels, places)
+    control = Control(plan, kernels, places, offset_of(Table, "wanted"))
     for group in groups(kernels):
         if isinstance(kernels[group[0]], Marker):
             control.mark(group[0])
@@ -67,13 +68,15 @@ def assembled(
         for desc, is_written in zip(descs, memory.is_written)
     ]
     found = _sources(memory.arguments, conditions.bounds) if plan.symbols else {}
+    reserves = {n: capacities([kernel.most])[0] for n, kernel in enumerate(kernels) if isinstance(kernel, Reserve)}
+    found |= dict.fromkeys(reserves.values(), Source(0, Part.CAPACITY, 0))
     sources = [found.get(symbol, Source(len(descs), Part.SIZE, 0)) for symbol in plan.symbols]
     guess = words_in(Table) + plan.table_words + len(plan.literals) + plan.registers + len(sources) + 64
     counts = len(arguments), len(sources), len(plan.literals), plan.registers, len(code), guess
     head = Plan(*counts, SIGNAL_CYCLES, STRETCH_CYCLES)
     words = np.array([*itertools.chain(head, *arguments, *sources, reversed(plan.literals))], np.int64)
     words = np.concatenate([words, np.array(code + [0] * (len(code) % 2), np.int32).view(np.int64)])
-    faults = [kernel.fault for kernel in kernels]
+    faults = [reserves.get(number, kernel.fault) for number, kernel in enumerate(kernels)]
     return Image(isa, linked, words, [*constants.values()], plan.symbols, dtypes, [*conditions.gaps.values()], faults)
 
 

@@ -40,6 +40,7 @@ extern const char code[] __attribute__((visibility("hidden"))), plan[] __attribu
 
 enum { INPUTS = PUBLIC(INPUTS), OUTPUTS = PUBLIC(OUTPUTS), INVALID = PUBLIC(INVALID_ARGUMENT) };
 enum { RESULTS = OUTPUTS + HAS_SHAPES };  // the last has the shapes of those that are trimmed
+enum { GROWN = -1 };                      // a capacity was too small, and has been raised
 
 typedef struct {
     int64_t shape[MAX_RANK], strides[MAX_RANK];
@@ -365,9 +366,9 @@ static int hand_over(Context *context, int output, DLTensor made, DLTensor *give
     return INVALID;
 }
 
-EXPORTED int PUBLIC(run)(Context *context, const DLTensor *inputs, DLTensor *outputs) {
-    int status = refusal(context);
-    if (status || (status = take_all(context, inputs, outputs))) return status;
+static int run_once(Context *context, const DLTensor *inputs, const DLTensor *outputs) {
+    int status = take_all(context, inputs, outputs);
+    if (status) return status;
     Table *table = (Table *)context->table.data;
     size_t nbytes = THREAD_BYTES + (size_t)table->scratch_bytes;
     if (!reserve(&context->arena, nbytes)) return no_memory(context, nbytes);
@@ -375,7 +376,27 @@ EXPORTED int PUBLIC(run)(Context *context, const DLTensor *inputs, DLTensor *out
     int64_t stop = context->should_stop ? ADDRESS(should_stop) : 0;
     int64_t fault = CALL(RUN, ADDRESS(table), ADDRESS(context->operands), arena, control, stop, ADDRESS(context));
     if (fault == RUN_STOPPED) return FAIL(PUBLIC(STOPPED), "stopped, as the caller asked");
-    if (fault) return FAIL(INVALID, "%s", fault > 0 ? faults[fault - 1] : TOO_LARGE_MESSAGE);
+    if (fault > 0 && capacity_of[fault - 1]) {
+        int64_t size = AT(Table, arena + THREAD_BYTES + table->frame)->wanted;
+        context->given[capacity_of[fault - 1]] = size > INT64_MAX / 2 ? INT64_MAX : size + size / 2;
+        return GROWN;
+    }
+    return fault ? FAIL(INVALID, "%s", fault > 0 ? faults[fault - 1] : TOO_LARGE_MESSAGE) : 0;
+}
+
+// Starts again until the capacities are enough. Those of earlier runs may be too much for this one.
+static int run_within_capacity(Context *context, const DLTensor *inputs, const DLTensor *outputs) {
+    for (bool may_shrink = HAS_CAPACITIES;; may_shrink = false) {
+        int status = GROWN;
+        while (status == GROWN) status = run_once(context, inputs, outputs);
+        if (!may_shrink || (status != INVALID && status != PUBLIC(OUT_OF_MEMORY))) return status;
+        memset(context->given + 1, 0, SOURCES * sizeof *context->given);
+    }
+}
+
+EXPORTED int PUBLIC(run)(Context *context, const DLTensor *inputs, DLTensor *outputs) {
+    int status = refusal(context);
+    if (status || (status = run_within_capacity(context, inputs, outputs))) return status;
     const int64_t *shape = HAS_SHAPES ? AT(int64_t, context->operands[ARGUMENTS - HAS_SHAPES].data) : NULL;
     for (int n = 0; n < OUTPUTS && !status; n++) {
         int argument = tensors[INPUTS + n].argument;

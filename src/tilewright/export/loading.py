@@ -167,17 +167,20 @@ class _Call:
         self._places = interface.positions
         self._trimmed = [number for number, desc in enumerate(interface.trimmed) if desc]
 
-    def run_checked(self, arrays: Sequence[Data], may_overlap: bool = False) -> int:
+    def run_checked(self, arrays: list[Data], may_overlap: bool = False) -> int:
+        """It replaces the results that are to be trimmed, since only the library knows its capacities."""
         flat: list[Array] = [data.buffer if isinstance(data, Memory) else data for data in arrays]
-        if not may_overlap:
-            return self._run(flat)
-        self._run(copies := [np.asarray(duplicate(array)) for array in flat])  # they interleave, which C refuses
-        interface = self._library.interface
+        taken = [np.asarray(duplicate(array)) for array in flat] if may_overlap else [*flat]  # C refuses to interleave
+        status, interface = self._run(taken), self._library.interface
+        trimmed = {self._places[number] for number in self._trimmed}
         for place in (*interface.written, *range(interface.count, len(flat))):
-            flat[place][...] = copies[place]
-        return DONE
+            if place in trimmed:
+                arrays[place] = taken[place]
+            elif may_overlap:
+                flat[place][...] = taken[place]
+        return status
 
-    def _run(self, arrays: Sequence[Array]) -> int:
+    def _run(self, arrays: list[Array]) -> int:
         library, tensors = self._library, self._tensors.copy()
         tensors["f0"] = [address_of(arrays[place]) for place in self._places]
         if trimmed := self._trimmed:
@@ -195,10 +198,10 @@ class _Call:
             raise _ERRORS.get(status, InvalidArgument)(message)
         return OVERLAP if status else DONE
 
-    def _pad(self, tensors: Array, trimmed: list[int], arrays: Sequence[Array]) -> None:
+    def _pad(self, tensors: Array, trimmed: list[int], arrays: list[Array]) -> None:
         """From the context's own results back to what the kernels wrote, which the program then trims."""
         shapes = [words_at(tensor["f5"], tensor["f3"]) for tensor in tensors[trimmed]]
         arrays[-1].view(np.int64)[:] = np.concatenate(shapes)
         for number, shape in zip(trimmed, shapes):
-            nbytes = int(shape.prod()) * self._library.interface.descs[number].dtype.bits // 8
-            ctypes.memmove(address_of(arrays[self._places[number]]), int(tensors["f0"][number]), nbytes)
+            result = arrays[self._places[number]] = np.empty(shape.prod(), arrays[self._places[number]].dtype)
+            ctypes.memmove(address_of(result), int(tensors["f0"][number]), result.nbytes)

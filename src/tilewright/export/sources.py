@@ -9,7 +9,7 @@ from typing import Any
 
 from tilewright.compiler.call.interface import Interface
 from tilewright.core.desc import MAX_ELEMENTS, MAX_RANK, Desc
-from tilewright.core.dims import Symbolic
+from tilewright.core.dims import Symbol, Symbolic
 from tilewright.core.errors import printable
 from tilewright.cpu.codegen.args import THREAD_BYTES
 from tilewright.cpu.codegen.binder import SMALL_TABLE
@@ -64,6 +64,7 @@ def facts(name: str, interface: Interface, image: Image, functions: Mapping[str,
         "SMALL_TABLE": SMALL_TABLE,
         "RUN_STOPPED": STOPPED,
         "HAS_SHAPES": int(bool(interface.trimming)),
+        "HAS_CAPACITIES": int(bool(interface.least_capacities)),
         "TOO_LARGE_MESSAGE": _literal(TOO_LARGE_MESSAGE),
         "HOST_FUNCTIONS": ", ".join(host.system.HOST_FUNCTIONS),
         "HOST_AT": int(min(pool.Host)),
@@ -80,7 +81,8 @@ def facts(name: str, interface: Interface, image: Image, functions: Mapping[str,
         "const Tensor tensors": tensors,
         "const size_t constants_at": starts,
         "const char *const requirements": map(_literal, image.requirements),
-        "const char *const faults": (_literal(fault) if fault else 0 for fault in image.faults),
+        "const char *const faults": (_literal(fault) if isinstance(fault, str) else 0 for fault in image.faults),
+        "const int capacity_of": (1 + image.symbols.index(f) if isinstance(f, Symbol) else 0 for f in image.faults),
     }
     return "\n".join(
         [

@@ -100,7 +100,7 @@ def _check_sizes(interface: Interface, image: Image) -> None:
     """C gives a blocked or a 4-bit input as flat bytes, which have no shape to tell a size."""
     arrays = (desc for desc in interface.descs[: interface.count] if desc.is_array)
     told = {dim.symbol for desc in arrays for dim in (*desc.shape, *desc.strides) if isinstance(dim, Symbolic)}
-    for symbol in {*image.symbols} - told - {*interface.signature.graph.bounds.values()}:
+    for symbol in {*image.symbols} - told - {*interface.signature.graph.bounds.values(), *interface.least_capacities}:
         raise Unsupported(f"export: only inputs that are blocked, or two values to a byte, have the size {symbol.name}")
 
 

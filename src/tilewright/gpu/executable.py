@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from tilewright.core import devices, tensors
-from tilewright.core.dims import Sizes, Symbol, Symbolic, evaluate
-from tilewright.core.errors import InvalidArgument, Unsupported
+from tilewright.core.dims import Sizes, Symbol, Symbolic, evaluate, symbols
+from tilewright.core.errors import InvalidArgument, OverCapacity, Unsupported
 from tilewright.core.locks import cached_property
 from tilewright.core.memory import Data, Memory
 from tilewright.engine.machine import DONE, MISMATCH, OVERLAP, KernelInfo, Runs, Tuning
@@ -185,7 +185,9 @@ class GpuBound:
             case Require() if evaluate(marker.gap, sizes) < 0:
                 raise InvalidArgument(marker.fault)
             case Measure():
-                sizes[marker.symbol] = self._word(marker, room)
+                sizes[marker.symbol] = size = self._word(marker, room)
+                if size > evaluate(marker.most, sizes):
+                    raise OverCapacity(*symbols([marker.most]), size)
             case If() | While() if self._word(marker, room):
                 return number
         return self._executable.jumps.get(number, number)

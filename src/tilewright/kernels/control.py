@@ -70,6 +70,10 @@ class Measure(Marker):
     most: Dim
 
 
+class Reserve(Measure):
+    """Its `most` is a capacity. A greater word stops the plan, which the caller then runs again with more."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Require(Marker):
     """Stops the plan with its `fault` if `gap` is negative. Until then, the sizes of what follows may be nonsense."""

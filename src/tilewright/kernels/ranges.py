@@ -6,6 +6,12 @@ from collections.abc import Iterable, Mapping
 from tilewright.core.dims import Call, Dim, Symbol, Symbolic, extremes, maximum, minimum, symbols
 
 _Range = tuple[Dim, Dim]
+CAPACITY = "capacity "
+
+
+def capacities(dims: Iterable[Dim]) -> list[Symbol]:
+    """The symbols that stand in for a bound, where a size has none. A program raises them as its calls need."""
+    return sorted(symbol for symbol in symbols(dims) if symbol.name.startswith(CAPACITY))
 
 
 def upper_bound(dim: Dim, most: Mapping[Symbol, Dim]) -> Dim:

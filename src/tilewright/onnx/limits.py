@@ -13,6 +13,8 @@ MAX_ELEMENTS = 1 << 40  # attention's scores count too, though they are never st
 MAX_NODES = 200_000  # with functions inlined and loops unrolled
 MAX_SUBGRAPHS = 30  # inside one another in the file
 MAX_DEPTH = 64  # functions and branches inside one another
+MAX_FORKS = 3  # inside one another. Each doubles what follows it.
+MAX_SIZES = 2 * MAX_RANK  # in a tensor whose arithmetic is done while compiling: a pair for each axis
 MAX_SIZE_PARTS = 4096  # of a symbolic size
 
 

@@ -34,8 +34,8 @@ def load(path: Source) -> "Model":
 class Model:
     """A compiled model, with the methods of ONNX Runtime's InferenceSession. `path` is as in `load`.
 
-    `program` serves every size that the inputs allow. If there can be no such program it is None, and `run` compiles
-    one for each set of shapes, and of the values that shapes are made from. Any thread may call `run`.
+    `program` serves all feeds. It is None if a rank or an axis depends on them, and `run` then compiles a variant for
+    each. Any thread may call `run`.
     """
 
     def __init__(self, path: Source) -> None:
@@ -45,31 +45,40 @@ class Model:
         if key and (found := stored.read(key)):
             program, self._files, (self._inputs, self._required, self._outputs, self._metadata, names, types) = found
             self._general: Compiled | None = Compiled(program, names, types)
-            self._held = open(self._files[0].path, "rb")  # noqa: SIM115  in case it is replaced or deleted
-            weakref.finalize(self, self._held.close)
         else:
             self._compile(path, key)
         self.program = None if self._general is None else self._general.program
+        if self._has_variants and "_compiler" not in vars(self):
+            self._held = open(self._files[0].path, "rb")  # noqa: SIM115  in case it is replaced or deleted
+            weakref.finalize(self, self._held.close)
+
+    @property
+    def _has_variants(self) -> bool:
+        return self._general is None or len(self._required) < len(self._inputs)
 
     def __getstate__(self) -> dict[str, Any]:
         """Whole, as if its file had been read."""
-        return {name: value for name, value in vars(self).items() if name != "_held"} | {"_compiler": self._compiler}
+        state = {name: value for name, value in vars(self).items() if name != "_held"}
+        return state | {"_compiler": self._compiler} if self._has_variants else state
 
     def _compile(self, path: Any, key: str | None) -> None:
         own = None
         with contextlib.suppress(OSError, ValueError):  # reading it will say why
             own = Fingerprint.of(path) if key else None
-        self._compiler = compiler = _compiler_of(path)
+        compiler = _compiler_of(path)
         self._inputs, self._required, self._outputs = compiler.inputs, compiler.required, compiler.file.outputs
         self._metadata = compiler.file.metadata
-        self._general = general = compiler.for_any_size()
+        self._general = general = compiler.for_any_feeds()
         if key and own and general:
+            self._files = [own, *compiler.file.external]
             note = self._inputs, self._required, self._outputs, self._metadata, general.names, general.types
-            stored.write(key, general.program, [own, *compiler.file.external], note)
+            stored.write(key, general.program, self._files, note)
+        elif self._has_variants:  # it holds a second copy of the weights
+            self._compiler = compiler
 
     @cached_property
     def _compiler(self) -> "Compiler":
-        """A stored model reads its file only for feeds that its program refuses."""
+        """The file is read again only for feeds that replace an initializer."""
         own, *external = self._files
         if all(file.holds() for file in self._files):
             compiler = _compiler_of(own.path)
@@ -110,20 +119,14 @@ class Model:
         return compiled.program, {name: arrays[name] for name in compiled.names}
 
     def _called(self, arrays: dict[str, Array]) -> tuple[Compiled, Sequence[Any]]:
-        """The general program assumes that sizes of one name agree, and none broadcasts, is clamped or negative."""
-        refusal = None
-        if self._general and len(arrays) == len(self._required):
-            try:
-                return self._general, self._general.program(*map(arrays.get, self._general.names))
-            except tw.InvalidArgument as error:
-                refusal = error
-        compiler = self._compiler
+        compiled = self._general if len(arrays) == len(self._required) else None
+        compiler = None if compiled else self._compiler
         try:
-            compiled = compiler.for_feeds(arrays)
+            compiled = compiled or compiler.variant(arrays)  # type: ignore[union-attr]
+            return compiled, compiled.program(*map(arrays.get, compiled.names))
         except tw.InvalidArgument as error:
             shapes = ", ".join(f"{name} {array.shape}" for name, array in arrays.items())
-            raise tw.InvalidArgument(f"run: the feeds do not fit the model ({shapes}): {error}") from refusal
-        return compiled, compiled.program(*map(arrays.get, compiled.names))
+            raise tw.InvalidArgument(f"run: the feeds do not fit the model ({shapes}): {error}") from error
 
     def _checked(self, feeds: Mapping[str, Any]) -> dict[str, Array]:
         if not isinstance(feeds, Mapping):

@@ -7,13 +7,16 @@ from typing import Any, Protocol
 import numpy as np
 
 import tilewright as tw
+from tilewright.compiler.tracing.traced import Traced
 from tilewright.core.arrays import Array
 from tilewright.core.dims import is_static
 from tilewright.core.errors import invalid
 from tilewright.onnx import values
 from tilewright.onnx.arguments import Type
+from tilewright.onnx.dependence import undetermined
 from tilewright.onnx.reading import Body
 from tilewright.onnx.values import Tensor
+from tilewright.ops.tracing import size_of
 
 MS = "com.microsoft."
 
@@ -24,8 +27,17 @@ class EnclosingScope(Protocol):
 
     def known(self, tensor: Tensor) -> Array: ...
 
+    def integers(self, tensor: Tensor) -> list[Any]:
+        """Its elements: each a number, a symbolic size or, if it depends on the data, a traced value with no axes."""
+
+    def note_parts(self, whole: Any, parts: Sequence[Tensor]) -> None:
+        """A traced vector is these, joined. So those of its elements that are known stay so."""
+
     def size(self, count: Any) -> Any:
-        """A traced integer as a slice's bound: its value, unless that depends on the inputs and the scope measures."""
+        """One traced integer as a number or a symbolic size. A negative one stops the call."""
+
+    def truth(self, flag: Any) -> Any:
+        """One of `integers` as Python's bool, if it is known or has been assumed, and else as it is."""
 
     def run(self, body: Body, inputs: Sequence[Tensor | None]) -> list[Tensor]:
         """Translates a graph that an attribute holds."""
@@ -110,13 +122,19 @@ class Node:
         given = self.get(name, default)
         return given if isinstance(given, list | None) else [given]
 
+    def integers(self, place: int) -> list[Any]:
+        """An input's elements: each a number, a symbolic size or a traced value."""
+        return list(self.scope.integers(self.tensor(place)))
+
     def sizes(self, place: int) -> list[Any]:
-        """An input's elements, which may be symbolic."""
-        return list(self.known(place).ravel().tolist())
+        """An input's elements, which may be symbolic. Those that depend on the data must not be negative."""
+        if values.is_float(self.dtype(place)):
+            return list(self.known(place).ravel().tolist())
+        return [size_of(n) if isinstance(n, Traced) else n for n in self.integers(place)]
 
     def static(self, sizes: Sequence[Any]) -> list[int]:
         if not is_static(*sizes):
-            raise values.Undetermined([])
+            raise undetermined(*sizes)
         return list(sizes)
 
     def get(self, name: str, default: Any = None) -> Any:

@@ -1,28 +1,37 @@
 """Walking a graph, and handing each node to its operator."""
 
-import collections
 import contextlib
-from collections.abc import Callable, Hashable, Mapping, MutableMapping, Sequence
+import functools
+from collections import ChainMap, Counter
+from collections.abc import Callable, Collection, Hashable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 import tilewright as tw
+from tilewright.compiler.tracing.traced import Traced
+from tilewright.core.dims import Symbol, Symbolic
 from tilewright.core.lifetimes import fewer_full_collections
-from tilewright.onnx import limits, schemas, sizes, values
+from tilewright.onnx import dependence, limits, schemas, sizes, values
 from tilewright.onnx.arguments import carrier, is_supported
+from tilewright.onnx.branches import branched
+from tilewright.onnx.dependence import Undetermined
 from tilewright.onnx.node import Node
 from tilewright.onnx.operators import OPERATORS
+from tilewright.onnx.ratios import Ratio
 from tilewright.onnx.reading import Body, File, Reference, Step
 from tilewright.onnx.values import Tensor
-from tilewright.ops.tracing import current_trace
-from tilewright.primitives.control.sizes import measured
+from tilewright.ops.shapes import reshaped
+from tilewright.ops.tracing import current_trace, size_of
+
+# The operators that sizes from the data come from, and those on the way there.
+_SHARED = {"Add", "Cast", "Ceil", "Concat", "Div", "Floor", "Gather", "Mul", "NonZero", "Squeeze", "Sub", "Unsqueeze"}
 
 
 def check_supported(file: File) -> None:
     """Names all that is not, at once."""
-    lacking, pending, seen = collections.Counter[str](), [(file.body, schemas.opset_of(file.body))], {file.body}
+    lacking, pending, seen = Counter[str](), [(file.body, schemas.opset_of(file.body))], {file.body}
     standard = []
     while pending:
         body, opset = pending.pop()
@@ -63,17 +72,23 @@ def _check_depth(depth: int) -> None:
 
 
 @fewer_full_collections()
-def translate(file: File, inputs: Mapping[str, Tensor], measures: bool = False) -> list[Tensor]:
-    """Inside a trace."""
+def translate(file: File, inputs: Mapping[str, Tensor], assumed: Mapping[Any, bool]) -> list[Tensor]:
+    """Inside a trace. `assumed` has the truth of some sizes that are 1 or 0."""
     current_trace().let_sizes_broadcast()
-    scope = Scope(file, {}, schemas.opset_of(file.body), measures=measures)
+    scope = Scope(file, {}, schemas.opset_of(file.body), assumed=assumed)
     # A program may share its constants, so those that were fed must no longer be the caller's.
     own = {name: x._replace(data=x.data.copy("K")) for name, x in inputs.items() if isinstance(x.data, np.ndarray)}
     results = scope.run(file.body, [own.get(name) or inputs.get(name) for name in file.body.inputs])
     for name, result in zip(file.body.outputs, results):
-        if result is None or isinstance(result.data, list):
+        if result is None or values.is_sequence(result):
             raise tw.InvalidArgument(f"output {name!r}: expected a tensor, got {'a sequence' if result else 'none'}")
     return results
+
+
+class Misfit(tw.InvalidArgument):
+    """A node's error, with the inputs' sizes that its operands have. It may do with numbers for those."""
+
+    sizes: Collection[Symbol] = ()
 
 
 @dataclass
@@ -83,8 +98,10 @@ class Scope:
     opset: int
     caller: Node | None = None  # of the function that this is in
     depth: int = 0
-    measures: bool = False  # whether sizes may depend on the data
-    _cache: dict[Hashable, tuple[Tensor, Any]] = field(default_factory=dict)
+    assumed: Mapping[Any, bool] = field(default_factory=dict)  # by `_identity`
+    forks: int = 0
+    # What a branch or a loop adds to it is of no use outside.
+    _cache: ChainMap[Hashable, tuple[Any, Any]] = field(default_factory=ChainMap)
     _spent: list[int] = field(default_factory=lambda: [0])  # which inner scopes share
 
     def spend(self, nodes: int) -> int:
@@ -93,25 +110,43 @@ class Scope:
         return self._spent[0]
 
     def traced(self, tensor: Tensor) -> Any:
-        return self._cached(values.traced, tensor)
+        return self._cached("traced", tensor, values.traced)
 
     def known(self, tensor: Tensor) -> Any:
-        return self._cached(values.known, tensor)
+        return self._cached("known", tensor, dependence.known)
+
+    def integers(self, tensor: Tensor) -> list[Any]:
+        found: list[Any] = self._cached("integers", tensor, self._integers)
+        return found
+
+    def _integers(self, tensor: Tensor) -> list[Any]:
+        if parts := self._cache.get(("parts", id(tensor.data))):
+            return [item for part in parts[1] for item in self.integers(part)]
+        with contextlib.suppress(Undetermined):
+            return list(self.known(tensor).ravel().tolist())
+        if not isinstance(count := (x := self.traced(tensor)).size, int):
+            raise dependence.undetermined(count)
+        self.spend(count)
+        return [reshaped(x, ())] if count == 1 else [*reshaped(x, (count,))]
+
+    def note_parts(self, whole: Any, parts: Sequence[Tensor]) -> None:
+        self._cache["parts", id(whole)] = whole, parts
 
     def size(self, count: Any) -> Any:
-        with contextlib.suppress(*[values.Undetermined] * self.measures):
-            return int(self.known(Tensor(count, values.INT64)))
-        return count
+        [found] = self.integers(Tensor(count, values.INT64))
+        return size_of(found) if isinstance(found, Traced) else found
 
-    def _cached(self, make: Callable[[Tensor], Any], tensor: Tensor) -> Any:
-        if (key := (make, id(tensor.data), tensor.dtype)) not in self._cache:
+    def truth(self, flag: Any) -> Any:
+        return self.assumed.get(_identity(flag), flag) if isinstance(flag, Traced | Symbolic) else bool(flag)
+
+    def _cached(self, kind: str, tensor: Tensor, make: Callable[[Tensor], Any]) -> Any:
+        if (key := (kind, id(tensor.data), tensor.dtype)) not in self._cache:
             self._cache[key] = tensor, make(tensor)  # holding the tensor keeps the id its own
         return self._cache[key][1]
 
     def run(self, body: Body, inputs: Sequence[Tensor | None]) -> list[Any]:
         """A function's outputs may be None, like its inputs."""
         _check_depth(self.depth)
-        self.spend(len(body.steps) or 1)
         if any(inputs[len(body.inputs) :]):
             raise tw.InvalidArgument(f"expected at most {len(body.inputs)} inputs for its body, got {len(inputs)}")
         own: dict[str, Tensor | None] = dict.fromkeys(["", *body.inputs])
@@ -119,25 +154,62 @@ class Scope:
         own |= {name: tensor for name, tensor in zip(body.inputs, inputs) if tensor is not None}
         own |= {name: self.tensors[name] for name in body.free if name not in body.outputs or name in self.tensors}
         inner = replace(self, tensors=own, opset=schemas.opset_of(body, self.opset), depth=self.depth + 1)
-        for step in body.steps:
-            inner._add(step)
-        return [own.get(name) for name in body.outputs]
+        return inner._rest(body, 0)
+
+    def _rest(self, body: Body, start: int) -> list[Any]:
+        """Where a rank depends on a truth value, the rest of the body is translated both ways."""
+        self.spend(len(body.steps) - start or 1)
+        self._cache = self._cache.new_child()
+        for number, step in enumerate(body.steps[start:], start):
+            try:
+                self._add(step)
+            except Undetermined as lacking:
+                if not lacking.is_fork or self.forks == limits.MAX_FORKS:
+                    raise
+                truths = ({**self.assumed, _identity(lacking.flag): truth} for truth in (True, False))
+                scopes = (replace(self, tensors={**self.tensors}, assumed=x, forks=self.forks + 1) for x in truths)
+                return branched(lacking.flag, [functools.partial(scope._rest, body, number) for scope in scopes])
+        return [self.tensors.get(name) for name in body.outputs]
 
     def _add(self, step: Step) -> None:
+        requirements = (trace := current_trace()).graph.requirements
+        first = len(requirements)
         try:
-            with (trace := current_trace()).naming(trace.name if self.caller else step.name):
-                results = self._results(step)
+            with trace.naming(trace.name if self.caller else step.name):
+                results = self._shared_results(step)
             if any(step.outputs[len(results) :]):
                 raise tw.Unsupported(f"output {len(results)} is not supported")
+        except Undetermined as lacking:
+            lacking.title = lacking.title or step.title
+            raise
         except (ValueError, TypeError, LookupError, ArithmeticError, AttributeError, tw.Unsupported) as error:
-            if self.measures and measured(current_trace().graph.nodes):  # it may do with numbers for those sizes
-                raise values.Undetermined([]) from error
             if self.depth > 1 and isinstance(error, tw.Error) and str(error).startswith("node"):
                 raise
-            kind = tw.Unsupported if isinstance(error, tw.Unsupported) else tw.InvalidArgument
             cause = error if isinstance(error, tw.Error) else f"its inputs or attributes are malformed: {error!r}"
-            raise kind(f"{step.title}: {cause}") from error
+            if isinstance(error, tw.Unsupported):
+                raise tw.Unsupported(f"{step.title}: {cause}") from error
+            arrays = [x.data for name in step.inputs if (x := self.tensors[name]) and not values.is_sequence(x)]
+            misfit, sizes = Misfit(f"{step.title}: {cause}"), (size for x in arrays for size in _sizes_in(x))
+            misfit.sizes = dependence.undetermined(*sizes).sizes
+            raise misfit from error
+        requirements[first:] = (
+            x
+            if x.message.startswith("node")
+            else x._replace(message=f"{step.title}: {x.message.removeprefix('run: ')}")
+            for x in requirements[first:]
+        )
         self.tensors.update((name, result) for name, result in zip(step.outputs, results) if name)
+
+    def _shared_results(self, step: Step) -> Sequence[Tensor]:
+        """Exports repeat nodes, and only the same node gives provably the same size."""
+        if step.kind not in _SHARED or (step.kind, step.overload) in self.file.functions or self.caller:
+            return self._results(step)
+        inputs = [self.tensors[name] for name in step.inputs]
+        key = step.kind, repr(step.attributes), *(x and (_identity(x.data), x.dtype) for x in inputs)
+        if key not in self._cache:
+            self._cache[key] = inputs, self._results(step)
+        results: Sequence[Tensor] = self._cache[key][1]
+        return results
 
     def _results(self, step: Step) -> Sequence[Tensor]:
         node, function = self._node(step), self.file.functions.get((step.kind, step.overload))
@@ -177,13 +249,33 @@ def _typed(result: Any, node: Node) -> Tensor:
     if isinstance(result, Tensor):
         return values.simplified(*result)
     held = getattr(result, "dtype", np.dtype(object))
-    alike = (each for each in node.inputs if each and held in (each.data.dtype, carrier(each.dtype)))
+    alike = (
+        each
+        for each in node.inputs
+        if each and not values.is_sequence(each) and held in (each.data.dtype, carrier(each.dtype))
+    )
     return values.simplified(result, next((each.dtype for each in alike), held))
 
 
+def _identity(data: Any) -> Hashable:
+    """Equal for two that are certain to hold the same."""
+    if isinstance(data, np.ndarray) and data.size <= limits.MAX_SIZES:
+        return data.shape, tuple(data.flat) if data.dtype == object else data.tobytes()
+    return data if isinstance(data, Symbolic) else data._value if isinstance(data, Traced) else id(data)
+
+
+def _sizes_in(data: Any) -> list[Any]:
+    held = data.flat if data.dtype == object else ()
+    return [*data.shape, *(size for item in held for size in (item.parts if isinstance(item, Ratio) else [item]))]
+
+
 def _limited(result: Tensor) -> Tensor:
-    if not isinstance(data := result.data, list):
-        limits.check_shape(data.shape, "result")
-        if limits.is_too_complex([*data.shape, *(data.flat if data.dtype == object else ())]):
-            raise values.Undetermined([])  # numbers for the sizes, then
-    return result
+    """Sizes that have grown too complex are computed by kernels, and get new names."""
+    if values.is_sequence(result):
+        return result
+    limits.check_shape(result.data.shape, "result")
+    if not limits.is_too_complex(_sizes_in(result.data)):
+        return result
+    x = values.traced(result)
+    shape = [size_of(tw.broadcast_to(n, (), dtype="s64")) if limits.is_too_complex([n]) else n for n in x.shape]
+    return Tensor(reshaped(x, shape), result.dtype)

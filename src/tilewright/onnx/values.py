@@ -1,7 +1,7 @@
 """What a name stands for while a model is traced.
 
 It is a traced value, a constant array, or an array of objects that holds sizes, some of them symbolic. A
-sequence is a list of such tensors.
+sequence is a list of such tensors, or `Rows`.
 """
 
 import functools
@@ -12,18 +12,14 @@ import ml_dtypes
 import numpy as np
 
 import tilewright as tw
-from tilewright.compiler.tracing.signature import Signature
 from tilewright.compiler.tracing.traced import Traced
-from tilewright.core.arrays import Array
-from tilewright.core.dims import is_static
+from tilewright.core.dims import Symbolic, is_static
 from tilewright.onnx.arguments import Type, carrier
+from tilewright.onnx.ratios import Ratio
 from tilewright.ops.shapes import joined
-from tilewright.ops.tracing import constant, current_trace
-from tilewright.primitives.base.graph import Graph, needed
-from tilewright.primitives.elementwise.random import Draw
-from tilewright.primitives.elementwise.reorder import Size
+from tilewright.ops.tracing import constant
 
-INT64 = np.dtype(np.int64)
+INT64, BOOL = np.dtype(np.int64), np.dtype(np.bool)
 
 
 class Tensor(NamedTuple):
@@ -33,11 +29,13 @@ class Tensor(NamedTuple):
     dtype: Type
 
 
-@dataclass(eq=False)
-class Undetermined(Exception):
-    """A shape depends on the values of the program's inputs at these places, or on sizes in a way that no Dim holds."""
+@dataclass(frozen=True, eq=False)
+class Rows:
+    """A sequence whose items have one shape, so that their number may be symbolic."""
 
-    inputs: list[int]
+    array: Any  # with the items along its first axis. None stands for what a loop's earlier turns have left.
+    appended: tuple[Tensor, ...] = ()
+    place: int = 0  # in that loop's state
 
 
 @functools.cache
@@ -60,31 +58,28 @@ def limits(dtype: Type) -> Any:
     return describe(dtype)
 
 
+def is_sequence(tensor: Tensor) -> bool:
+    return isinstance(tensor.data, list | Rows)
+
+
 def simplified(data: Any, dtype: Type) -> Tensor:
-    """Sizes of which none is symbolic are an ordinary constant."""
-    if isinstance(data, Traced | list):
+    """Integer sizes of which none is symbolic are an ordinary constant."""
+    if isinstance(data, Traced | list | Rows):
         return Tensor(data, dtype)
     array = np.asarray(data)
-    return Tensor(array.astype(dtype) if array.dtype == object and is_static(*array.flat) else array, dtype)
+    is_plain = array.dtype == object and not any(isinstance(item, Symbolic | Ratio) for item in array.flat)
+    return Tensor(array.astype(dtype) if is_plain else array, dtype)
 
 
 def traced(tensor: Tensor) -> Any:
     data, dtype = tensor.data, carrier(tensor.dtype)
     if isinstance(data, Traced):
         return data
-    if data.dtype == object:
-        return joined([tw.broadcast_to(size, (1,), dtype=dtype) for size in data.flat], 0).reshape(data.shape)
-    return constant(data.astype(dtype, copy=False), never_changes=True)
-
-
-def known(tensor: Tensor) -> Array:
-    """The values, now. What is traced but follows from constants alone is compiled and run for them."""
-    if not isinstance(tensor.data, Traced):
-        return np.asarray(tensor.data)
-    graph, value = current_trace().graph, tensor.data._value
-    nodes, read = needed(graph.nodes, [value])
-    inputs = [place for place, each in enumerate(graph.inputs) if each in read]
-    if inputs or any(isinstance(node.operation, Size | Draw) or not is_static(*node.result.shape) for node in nodes):
-        raise Undetermined(inputs)
-    constants = {each: data for each, data in graph.constants.items() if each in read}
-    return np.asarray(tw.Program(Signature(Graph({}, constants, nodes, [value]), (), (), value))(), tensor.dtype)
+    if data.dtype != object:
+        return constant(data.astype(dtype, copy=False), never_changes=True)
+    parts = [(x.numerator, x.denominator) if isinstance(x, Ratio) else (x, 1) for x in data.flat]
+    if is_static(*(size for pair in parts for size in pair)) and is_float(dtype):
+        return constant(np.array([top / bottom for top, bottom in parts], dtype).reshape(data.shape))
+    filled = functools.partial(tw.broadcast_to, shape=(1,), dtype=dtype)
+    elements = [filled(top) if bottom == 1 else filled(top) / filled(bottom) for top, bottom in parts]
+    return joined(elements, 0).reshape(data.shape)

@@ -4,11 +4,12 @@ from typing import Any
 
 from tilewright.api.operations import select
 from tilewright.api.submit import submit
+from tilewright.compiler.tracing import slices
 from tilewright.compiler.tracing.active import active
 from tilewright.compiler.tracing.stretching import met
 from tilewright.compiler.tracing.trace import Trace
 from tilewright.compiler.tracing.traced import Traced
-from tilewright.core.dims import Dim
+from tilewright.core.dims import Dim, Symbolic
 from tilewright.primitives.base.graph import Requirement
 from tilewright.primitives.elementwise.guard import Guard
 
@@ -33,6 +34,11 @@ def broadcast_size(a: Dim, b: Dim) -> Dim:
     equalities = current_trace().equalities
     assert equalities is not None
     return met(equalities, [a, b])
+
+
+def size_of(count: Any, capacity: Symbolic | None = None) -> Symbolic:
+    """One traced integer as a size, though nothing bounds it. A negative one stops the call."""
+    return slices.size_of(current_trace(), current_trace().value(count, "size"), capacity)
 
 
 def guarded(x: Any, fault: Any, message: str) -> Any:

@@ -11,7 +11,7 @@ from tilewright.primitives.base.dropout import PROBABILITY, Dropout
 from tilewright.primitives.base.graph import Graph, Node, Requirement, Value
 from tilewright.primitives.base.operation import Operation
 from tilewright.primitives.control.blocks import Block, Cond, Control, WhileLoop
-from tilewright.primitives.control.sizes import MeasureSlice
+from tilewright.primitives.control.sizes import Measuring
 from tilewright.primitives.movement.views import ViewOperation
 from tilewright.reference import control, formulas, movement, stochastic
 from tilewright.reference.numbers import cast, to_stored
@@ -38,7 +38,7 @@ def _run(
     requirements = _check(requirements, sizes)
     for node in nodes:
         op, read = node.operation, Operands(node, arrays, sizes)
-        if isinstance(op, MeasureSlice):
+        if isinstance(op, Measuring):
             sizes |= zip(op.most, control.measure(op, read))
             requirements = _check(requirements, sizes)
         elif isinstance(op, Control):

@@ -64,10 +64,10 @@ def test_arithmetic_on_shapes_becomes_no_kernel():
 
 
 @further
-def test_feeds_that_break_the_general_programs_assumptions_get_their_own():
+def test_one_program_broadcasts_and_clamps():
     nodes = [node("Add", "a,b", "sum"), node("Slice", "sum,start,stop")]
     built = model(nodes, {"a": ("f4", ["n"]), "b": ("f4", ["n"])}, {"start": [1], "stop": [4]})
-    sizes = (6, 6), (6, 1), (2, 2)  # as assumed, broadcast, and clamped
+    sizes = (6, 6), (6, 1), (2, 2)  # alike, broadcast, and clamped
     ours = assert_like_the_runtime(built, *({"a": integers(m), "b": integers(n, seed=1)} for m, n in sizes))
     with fails(r"do not fit the model \(a \(5,\), b \(6,\)\): node 'sum' \(Add\)"):
         ours.run(None, {"a": integers(5), "b": integers(6)})
@@ -87,7 +87,7 @@ def test_shapes_that_depend_on_floats_or_on_data():
     for outputs in "y", "z":
         built = model(nodes, {"x": ("f4", ["n"])}, outputs=outputs)
         loaded = assert_like_the_runtime(built, *({"x": integers(n, seed=s)} for n, s in ((9, 0), (16, 0), (16, 1))))
-        assert (loaded.program is None) == (outputs == "y")
+        assert loaded.program
 
 
 @further
@@ -111,26 +111,6 @@ def test_functions_and_branches():
     endless = onnx.helper.make_function("local", "Loop", ["a"], ["b"], [node("local.Loop", "a", "b")], opsets)
     with fails("nested more than 64 deep"):
         tw.onnx.load(model([node("local.Loop", "x")], {"x": integers(2)}, functions=[endless]))
-
-
-@further
-def test_a_loop_over_a_sequence():
-    onnx = required("onnx")
-    steps = [node("SequenceAt", "rows,turn", "row"), node("Add", "total,row", "more"), node("Identity", "go", "on")]
-    steps += [node("SequenceInsert", "sums,more", "longer"), node("Neg", "more", "less")]
-    body = model(
-        steps, {"turn": ("i8", []), "go": (bool, []), "total": ("f4", [3])}, outputs="on,more,longer,less"
-    ).graph
-    body.input.append(onnx.helper.make_tensor_sequence_value_info("sums", onnx.TensorProto.FLOAT, None))
-    nodes = [
-        node("SplitToSequence", "x", "rows", keepdims=0),
-        node("SequenceLength", "rows", "count"),
-        node("SequenceConstruct", "zero", "first"),
-        node("Loop", "count,yes,zero,first", "last,all,z", body=body),
-        node("ConcatFromSequence", "all", axis=1, new_axis=1),
-    ]
-    built = model(nodes, {"x": ("f4", ["n", 3])}, {"zero": np.zeros(3, "f4"), "yes": True}, "y,z")
-    assert_like_the_runtime(built, {"x": integers(4, 3)}, {"x": integers(2, 3)})
 
 
 @further

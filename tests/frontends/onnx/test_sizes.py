@@ -1,6 +1,5 @@
 """Symbolic sizes give what fixed ones give, which is what ONNX Runtime gives."""
 
-import contextlib
 import itertools
 
 import numpy as np
@@ -29,14 +28,10 @@ def assert_equal(results, expected):
     assert [(x.shape, x.tolist()) for x in results] == [(x.shape, x.tolist()) for x in expected]
 
 
-def agreements(built, all_feeds):
-    """How often the program for any size answered. Otherwise `run` compiles one with fixed sizes."""
-    program, theirs, count = tw.onnx.load(built).program, session(built), 0
-    for feeds in all_feeds if program else ():
-        with contextlib.suppress(tw.InvalidArgument):
-            assert_equal([*map(np.asarray, program(*feeds.values()))], theirs.run(None, feeds))
-            count += 1
-    return count
+def assert_agrees(built, all_feeds):
+    program, theirs = tw.onnx.load(built).program, session(built)
+    for feeds in all_feeds:
+        assert_equal([*map(np.asarray, program(*feeds.values()))], theirs.run(None, feeds))
 
 
 @pytest.mark.parametrize("length", [0, 1, 3])
@@ -48,8 +43,81 @@ def test_slices_of_a_fixed_length(length):
 
 def test_slices_of_a_symbolic_length():
     all_feeds = [{"x": np.arange(length, dtype="f4")} for length in range(7)]
-    counts = [agreements(side_by_side([sliced(*each)], {"x": ("f4", ["n"])}), all_feeds) for each in SLICES]
-    assert sum(counts) > 2 * len(counts)
+    assert_agrees(side_by_side([sliced(*each) for each in SLICES], {"x": ("f4", ["n"])}), all_feeds)
+
+
+@pytest.mark.parametrize("step", [1, -2, "step"])
+@pytest.mark.parametrize("are_sizes", [False, True])
+def test_slice_bounds_that_come_at_run_time(step, are_sizes):
+    inputs = {"x": ("f4", ["n"]), "a": ("f4", ["a"]), "b": ("f4", ["b"])}
+    inputs |= dict.fromkeys(("start", "stop", "step"), ("i8", [1]))
+    nodes = [node("Shape", name, f"{name}'s") for name in "ab"] + [node("Sub", f"{n}'s,four", f"at {n}") for n in "ab"]
+    bounds = "at a,at b" if are_sizes else "start,stop"
+    nodes.append(node("Slice", f"x,{bounds},zero,{'step' if step == 'step' else 'stride'}"))
+    built = model(nodes, inputs, {"four": [4], "zero": [0], "stride": [1 if step == "step" else step]})
+    values = itertools.product([0, 1, 3], range(9), range(9), [1, 2, -1] if step == "step" else [1])
+    arrays = ((integers(n), integers(a), integers(b), *np.array([[a - 4], [b - 4], [s]])) for n, a, b, s in values)
+    assert_agrees(built, (dict(zip(inputs, each)) for each in arrays))
+
+
+def arithmetic(*steps):
+    """From the float sizes `a` and `b`, and constants in their places."""
+    nodes = [each for n in "ab" for each in (node("Shape", n * 2, f"{n}'s"), node("Cast", f"{n}'s", n, to=1))]
+    constants = {}
+    for kind, *operands in steps:
+        constants |= {repr(x): np.float32([x]) for x in operands if not isinstance(x, str)}
+        names = [f"t{len(nodes) - 1}" if x == "_" else x if isinstance(x, str) else repr(x) for x in operands]
+        nodes.append(node(kind, ",".join(names), f"t{len(nodes)}"))
+    nodes += [node("Cast", f"t{len(nodes) - 1}", "size", to=7), node("Abs", "size", "n"), node("ConstantOfShape", "n")]
+    return model(nodes, {"aa": ("f4", ["a"]), "bb": ("f4", ["b"])}, constants, "y,size")
+
+
+@pytest.mark.parametrize(
+    ("steps", "is_symbolic"),
+    [
+        ([("Mul", "a", 0.5), ("Floor", "_")], True),
+        ([("Div", "a", 3.0), ("Ceil", "_")], True),
+        ([("Sub", "a", 4.5), ("Div", "_", 3.0)], True),
+        ([("Div", "a", "b"), ("Ceil", "_"), ("Mul", "_", "b")], True),
+        ([("Mul", "a", 0.7)], False),
+        ([("Div", "a", 7.0), ("Mul", "_", 7.0)], False),
+        ([("Sqrt", "a")], False),
+    ],
+)
+def test_sizes_that_pass_through_floats(steps, is_symbolic):
+    built = arithmetic(*steps)
+    assert_agrees(built, ({"aa": integers(a), "bb": integers(b)} for a in range(70) for b in (1, 3)))
+    assert ("#" not in repr(tw.onnx.load(built).program.outputs)) == is_symbolic
+
+
+@pytest.mark.parametrize("kind", ["Div", "Mod", "Less", "Equal", "GreaterOrEqual", "Min"])
+def test_sizes_that_go_negative(kind):
+    nodes = [node("Shape", "x", "n"), node("Sub", "n,five", "m"), node(kind, "m,three"), node(kind, "m,minus", "z")]
+    built = model(nodes, {"x": ("f4", ["n"])}, {"five": [5], "three": [3], "minus": [-2]}, "y,z")
+    assert_agrees(built, ({"x": integers(n)} for n in range(12)))
+
+
+@pytest.mark.parametrize(
+    ("each", "all_values"),
+    [
+        (case("Reshape", "x", "v"), [[3, 8], [-1, 2], [0, -1], [24, 1]]),
+        (case("Expand", "x", "v"), [[2, 1, 1], [1, 4, 6], [50, 1, 6], [0, 1, 1]]),
+        (case("ConstantOfShape", "v"), [[1, 1, 3000], [3000, 1, 1], [1, 3000, 1], [0, 2, 2]]),
+        (case("Tile", "x", "v"), [[1, 1], [3, 2], [0, 1]]),
+        (case("Pad", "x", "v"), [[1, 0, 2, 3], [-1, 2, 0, -2]]),
+        (case("Pad", "x", "v", mode="reflect"), [[1, 0, 2, 3], [0, 2, 0, 0]]),
+        (case("Split", "x", "v", outputs=2), [[1, 3], [4, 0]]),
+        (case("Trilu", "x", "v"), [1, -2]),
+        (case("Range", np.array(2), "v", np.array(3)), [0, 9, 5000]),
+        (case("Range", np.array(20), np.array(1), "v"), [-3, 2]),
+        (case("Range", np.float32(0.5), "v", np.float32(0.25)), np.float32([0, 1.1, 9])),
+    ],
+    ids=lambda each: getattr(each, "kind", ""),
+)
+def test_sizes_that_are_fed(each, all_values):
+    values = np.array(all_values)
+    built = side_by_side([each], {"x": ("f4", ["n", 6]), "v": values[0, ...]})
+    assert_agrees(built, ({"x": integers(4, 6), "v": values[n, ...]} for n in range(len(values))))
 
 
 @pytest.mark.parametrize(("bounds", "expected"), [((-4, -MAX, -1), [1]), ((0, MAX, MAX), [1]), ((-1, -MAX, -MAX), [3])])
@@ -72,9 +140,7 @@ def test_sizes_that_mean_something_else_at_the_edges(steps):
     nodes = [node("Shape", "z", "m"), *(node(*step[:3], **dict(*step[3:])) for step in steps)]
     constants = {"end": [-MAX], "zero": [0], "back": [-1], "three": [3], "huge": [2**62], "large": [2**30]}
     built = model(nodes, {"x": ("f4", ["n"]), "z": ("f4", ["m"])}, constants)
-    ours, theirs = tw.onnx.load(built), session(built)
-    for feeds in ({"x": integers(3), "z": integers(length)} for length in (0, 1, 3)):
-        assert_equal(ours.run(None, feeds), theirs.run(None, feeds))
+    assert_agrees(built, ({"x": integers(3), "z": integers(length)} for length in (0, 1, 3)))
 
 
 def test_one_pixel_of_pytorchs_resizing():
@@ -100,5 +166,5 @@ def test_a_short_attention_mask_hides_the_other_keys(opset, mask, declared, expe
 
 def test_lengths_that_do_not_add_up_to_a_symbolic_size():
     ours = tw.onnx.load(model([node("Split", "x,lengths", "y,z")], {"x": ("f4", ["n"])}, {"lengths": [1, 1]}))
-    with pytest.raises(tw.InvalidArgument, match="add up to 3"):
+    with pytest.raises(tw.InvalidArgument, match=r"x \(3,\).*Split.*the sum of the lengths"):
         ours.run(None, {"x": integers(3)})

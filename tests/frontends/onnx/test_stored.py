@@ -17,7 +17,7 @@ X, W = integers(3, 40), integers(40, 40)
 def save(tmp_path):
     def saved(w, is_external=False):
         nodes = [node("MatMul", "x,w", "h"), node("Add", "h,z")]
-        proto = model(nodes, {"x": ("f4", ["n", 40]), "z": ("f4", ["n", 40])}, {"w": w})
+        proto = model(nodes, {"x": ("f4", ["n", 40]), "z": ("f4", ["n", 40]), "w": w}, {"w": w})
         (tmp_path / "data").unlink(missing_ok=True)
         required("onnx").save(proto, path := tmp_path / "m.onnx", save_as_external_data=is_external, location="data")
         return path
@@ -46,7 +46,7 @@ def test_new_weights_are_noticed(is_external, save):
 def test_feeds_that_need_another_program_get_the_model_that_was_loaded(save):
     tw.onnx.load(path := save(W))
     kept, deleted, overwritten = (tw.onnx.load(path) for _ in range(3))
-    feeds = {"x": X, "z": X[:1]}  # two sizes of one name, which broadcast
+    feeds = {"x": X, "z": X[:1], "w": W}  # which replaces an initializer
     assert_same(kept.run(None, feeds)[0], X @ W + X[:1])
     path.rename(moved := path.with_name("moved"))
     save(-W)
@@ -66,5 +66,5 @@ def test_a_stored_model_pickles_whole(save):
     tw.onnx.load(path := save(W))
     pickled = pickle.dumps(tw.onnx.load(path))
     path.unlink()
-    for z in X, X[:1]:
-        assert_same(pickle.loads(pickled).run(None, {"x": X, "z": z})[0], X @ W + z)
+    for more in {}, {"w": -W}:
+        assert_same(pickle.loads(pickled).run(None, {"x": X, "z": X} | more)[0], X @ more.get("w", W) + X)

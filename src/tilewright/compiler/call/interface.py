@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from tilewright.compiler.call.trimming import Trimming
 from tilewright.compiler.tracing.signature import Signature
 from tilewright.core.desc import Desc
-from tilewright.core.dims import Dim
+from tilewright.core.dims import Dim, Symbol, symbols
 from tilewright.core.locks import cached_property
 from tilewright.kernels.view import View
 from tilewright.primitives.base.graph import gaps
@@ -49,6 +49,10 @@ class Interface:
         """Where each operand is among those that the runner takes."""
         found = {number: position for position, number in enumerate(self.distinct)}
         return [found[first] for first in self.firsts]
+
+    @property
+    def least_capacities(self) -> dict[Symbol, int]:
+        return dict.fromkeys(symbols(self.trimming.capacities if self.trimming else ()), 0)
 
     @cached_property
     def trimmed(self) -> list[Desc | None]:

@@ -61,6 +61,7 @@ def shortcut(interface: Interface, machine: Machine, runnable: Runnable, binding
 class _Sizing:
     def __init__(self, interface: Interface, machine: Machine, runnable: Runnable, binding: Binding) -> None:
         self.count, self.machine, self.runnable, self.for_torch = interface.count, machine, runnable, binding.for_torch
+        self.capacities = {symbol: binding.sizes[symbol] for symbol in interface.least_capacities}
         self.is_open, self.held = bool(binding.sizes), 0
         self.recent: dict[tuple[int, tuple[int, ...]], _State] = {}  # by threads and sizes
         descs: dict[Desc, int] = {}  # a decoder's results are mostly alike
@@ -85,7 +86,7 @@ class _Sizing:
         if (state := self.recent.get(key := (threads := self.machine.threads(), values))) is None:
             if self.held > RECENT_BYTES:
                 self.recent, self.held = {}, 0
-            sizes = dict(zip(self.runnable.symbols, values))
+            sizes = dict(zip(self.runnable.symbols, values)) | self.capacities
             try:
                 allocators = self.allocators(sizes)  # first, since they refuse a result that is too large
                 bound = self.runnable.bind(sizes, threads)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from tilewright.core.desc import Desc
+from tilewright.core.dims import Dim
 from tilewright.core.tensors import is_torch
 from tilewright.core.tree import refill
 
@@ -14,6 +15,7 @@ from tilewright.core.tree import refill
 class Trimming(NamedTuple):
     outputs: Any  # values, nested as the function returns them
     descs: dict[int, Desc]  # of those that are trimmed, by their number
+    capacities: tuple[Dim, ...] = ()  # the symbols that bound those sizes which nothing else does
 
     def trim(self, padded: Sequence[Any]) -> Any:
         *results, shapes = padded

@@ -2,7 +2,8 @@
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
+from contextlib import AbstractContextManager
+from typing import Any, Self
 
 import numpy as np
 
@@ -27,21 +28,30 @@ ONE_FLAG = "one truth value (np.any and np.all make one of many)"
 _KINDS = {"bool": 0, "unsigned": 1, "signed": 1, "float": 2}
 
 
-class _Draft:
+class Draft:
     """A block that still names the values around it. `nest` is what its function returned, with values as leaves."""
 
-    def __init__(self, trace: Trace, function: Callable[[], Any], where: str) -> None:
+    def __init__(self, trace: Trace, where: str) -> None:
         self.trace, self.where, self.nodes, self.requirements = trace, where, list[Node](), list[Requirement]()
-        with trace.block(self.nodes, self.requirements):
-            self.nest = _values(trace, function(), where)
-        self.paths, self.results = [*leaves(self.nest, where)], [*leaves(self.nest).values()]
+
+    def recording(self) -> AbstractContextManager[None]:
+        return self.trace.block(self.nodes, self.requirements)
+
+    def finish(self, function: Callable[[], Any]) -> Self:
+        with self.recording():
+            self.nest = _values(self.trace, function(), self.where)
+        self.paths, self.results = [*leaves(self.nest, self.where)], [*leaves(self.nest).values()]
+        return self
+
+    def inline(self) -> None:
+        self.trace.inline(self.nodes, self.requirements)
 
     def conform(self, number: int, like: Value, expected: str) -> None:
         """Gives a result the shape and the type of `like`."""
         trace, value, (name, _, argument) = self.trace, self.results[number], self.paths[number].partition(": ")
         if (value.shape, value.dtype) == (like.shape, like.dtype):
             return
-        with trace.block(self.nodes, self.requirements):
+        with self.recording():
             ask = Checker(name, trace.graph.requirements)
             ask.shape(argument, value.shape, like.shape, f"shape {like.shape}, {expected}")
             if value.dtype is not like.dtype:
@@ -55,7 +65,7 @@ class _Draft:
     def pad(self, number: int, room: dict[int, Dim]) -> None:
         """Makes a result this long on these axes. Its own sizes there become further results."""
         trace, value = self.trace, self.results[number]
-        with trace.block(self.nodes, self.requirements):
+        with self.recording():
             shape = tuple(room.get(axis, size) for axis, size in enumerate(value.shape))
             self.results[number] = trace.record(SliceBackward(value, shape, tuple(Span(0, n, 1) for n in value.shape)))
             self.results += [trace.value(value.shape[axis], self.where) for axis in room]
@@ -69,14 +79,18 @@ class _Draft:
 def cond(trace: Trace, predicate: Value, branches: Sequence[Callable[[], Any]]) -> Any:
     """Returns values, nested as the branches' results are."""
     _check_flag(predicate, "cond: predicate")
-    first, second = drafts = [
-        _Draft(trace, branch, f"cond: {name}'s result") for branch, name in zip(branches, ("if_true", "if_false"))
-    ]
+    names = "cond: if_true's result", "cond: if_false's result"
+    return joined(trace, predicate, [Draft(trace, name).finish(branch) for branch, name in zip(branches, names)])
+
+
+def joined(trace: Trace, predicate: Value, drafts: Sequence[Draft], any_sizes: bool = False) -> Any:
+    """With `any_sizes`, results may differ even in sizes that do not depend on the data."""
+    first, second = drafts
     if outline(first.nest) != outline(second.nest):
         raise InvalidArgument(
             f"{second.where}: expected {outline(first.nest)}, as if_true's, got {outline(second.nest)}"
         )
-    rooms = {number: _room(trace, drafts, number) for number in range(len(first.results))}
+    rooms = {number: _room(trace, drafts, number, any_sizes) for number in range(len(first.results))}
     for (number, room), draft in itertools.product(rooms.items(), drafts):
         if room:
             draft.pad(number, room)
@@ -108,9 +122,9 @@ def while_loop(trace: Trace, condition: Callable[[Any], Any], body: Callable[[An
     while True:
         own = [trace.parameter(value) for value in initial]
 
-        def traced(function: Callable[[Any], Any], name: str, own: list[Value] = own) -> _Draft:
+        def traced(function: Callable[[Any], Any], name: str, own: list[Value] = own) -> Draft:
             given = refill(state, (Traced(trace, value) for value in own))
-            return _Draft(trace, lambda: call_given(function, given), f"while_loop: {name}'s result")
+            return Draft(trace, f"while_loop: {name}'s result").finish(lambda: call_given(function, given))
 
         turn = traced(body, "body")
         if outline(turn.nest) != outline(state):
@@ -173,17 +187,19 @@ def _refuse_stale(trace: Trace, loop: WhileLoop, known: int) -> None:
             raise InvalidArgument("vjp: while_loop: expected no write to what a gradient still needs")
 
 
-def _room(trace: Trace, drafts: Sequence[_Draft], number: int) -> dict[int, Dim]:
+def _room(trace: Trace, drafts: Sequence[Draft], number: int, any_sizes: bool) -> dict[int, Dim]:
     """Where a result's size depends on the data and on the branch, the most that it can be in either."""
     a, b = (draft.results[number].shape for draft in drafts)
     pairs = zip(a, b) if len(a) == len(b) else ()
-    axes = [axis for axis, sizes in enumerate(pairs) if sizes[0] != sizes[1] and trace.depends_on_data(sizes)]
+    axes = [
+        axis for axis, sizes in enumerate(pairs) if sizes[0] != sizes[1] and (any_sizes or trace.depends_on_data(sizes))
+    ]
     most = measured(node for draft in drafts for node in draft.nodes) if axes else {}
     return {axis: maximum(upper_bound(a[axis], most), upper_bound(b[axis], most)) for axis in axes}
 
 
 def _closed(
-    drafts: Sequence[_Draft], outside: dict[Value, Value], state: tuple[Value, ...]
+    drafts: Sequence[Draft], outside: dict[Value, Value], state: tuple[Value, ...]
 ) -> tuple[tuple[Value, ...], tuple[int, ...], tuple[Block, ...]]:
     """A Control's fields. `outside` has what some of the drafts' own values stand for."""
     free: dict[Value, None] = {}

@@ -1,4 +1,4 @@
-"""Slices whose bounds are computed from the data. All sizes that depend on the data come from these."""
+"""Slices whose bounds are computed from the data. Sizes that depend on the data come from these, or from `size_of`."""
 
 from collections import Counter
 from typing import TYPE_CHECKING, Any
@@ -7,12 +7,12 @@ import numpy as np
 
 from tilewright.compiler.tracing.active import Handle
 from tilewright.core.clamps import clamped
-from tilewright.core.dims import Dim, evaluate
+from tilewright.core.dims import Dim, Symbolic, evaluate
 from tilewright.core.dtypes import F32, S32, S64
 from tilewright.core.errors import invalid
 from tilewright.primitives.base.checks import MAX_SETTING, Checker
 from tilewright.primitives.base.graph import Node, Value
-from tilewright.primitives.control.sizes import MeasureSlice
+from tilewright.primitives.control.sizes import MeasureSize, MeasureSlice
 from tilewright.primitives.elementwise.eltwise import Binary
 from tilewright.primitives.movement.indexing import Span
 
@@ -29,6 +29,17 @@ def with_spans(trace: "Trace", src: Value, index: tuple[Any, ...]) -> tuple[Any,
             entries[place] = _span(trace, entry, src.shape[axis])
         axis += max(rank - taken, 0) if entry is ... else entry is not None
     return tuple(entries)
+
+
+def size_of(trace: "Trace", count: Value, capacity: Symbolic | None = None) -> Symbolic:
+    def measure() -> Symbolic:
+        most = trace.new_capacity() if capacity is None else capacity
+        trace.append(Node(MeasureSize(count, length := trace.new_size(evaluate(most)), most), Value((), F32)))
+        return length
+
+    base = trace.base(count)  # so that its reshapes give the same size
+    is_same = all(size == 1 for size in base.shape) and base.dtype is count.dtype
+    return trace.remembered(("size", capacity), [base if is_same else count], measure)
 
 
 def _span(trace: "Trace", entry: slice, extent: Dim) -> Span:

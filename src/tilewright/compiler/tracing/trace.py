@@ -24,6 +24,7 @@ from tilewright.core.quantized import Quantized
 from tilewright.core.settings import default_fpmath
 from tilewright.core.tensors import writes_to
 from tilewright.core.tree import Composite, leaves, map_leaves
+from tilewright.kernels.ranges import CAPACITY
 from tilewright.primitives.base.checks import Checker
 from tilewright.primitives.base.graph import Graph, Node, Requirement, Value, made_by_all, needed
 from tilewright.primitives.base.operation import Operation
@@ -98,6 +99,19 @@ class Trace:
         """From now on, a run-time dimension that is 1 at a call stretches as a fixed 1 does."""
         self.equalities = Equalities(self.graph)
 
+    def inline(self, nodes: list[Node], requirements: list[Requirement]) -> None:
+        """Makes a block part of what is being recorded."""
+        self._symbols.update(measured(nodes))
+        self._closed -= made_by_all(nodes)
+        self.graph.nodes += nodes
+        self.graph.requirements += requirements
+
+    def is_open(self, value: Value) -> bool:
+        return value not in self._closed
+
+    def known_sizes(self) -> set[Symbol]:
+        return {*self._symbols}
+
     def parameter(self, start: Value) -> Value:
         """Part of a loop's state."""
         self._writable |= set() if (value := replace(start)).is_weak else {value}
@@ -121,6 +135,10 @@ class Trace:
         self._symbols.add(symbol)
         self._measured.add(symbol)
         return variable(symbol)
+
+    def new_capacity(self) -> Symbolic:
+        """Nested programs may have one of the same name, which then serves both."""
+        return variable(Symbol(f"{CAPACITY}{next(self._numbers)}"))
 
     def sizes_for(self, nodes: Sequence[Node]) -> dict[Symbol, Dim]:
         """New names for the sizes that they measure, before they are copied into this trace."""
@@ -182,7 +200,7 @@ class Trace:
 
     def knows(self, dims: Sequence[Dim]) -> bool:
         """Whether a call gives a value to each run-time dimension in these."""
-        return symbols(dims) <= self._symbols
+        return all(symbol.name.startswith(CAPACITY) for symbol in symbols(dims) - self._symbols)
 
     def is_writable(self, value: Value) -> bool:
         return value in self._writable
@@ -273,7 +291,7 @@ class Trace:
         operation.fpmath = operation.fpmath or default_fpmath()
         shape = operation.check(ask)
         for field, setting in vars(operation).items():
-            if not self.knows(_dims_in(setting)):
+            if not self.knows(dims_in(setting)):
                 raise ask.error(field, "only run-time dimensions that the inputs have", setting)
         if len(shape) > MAX_RANK:
             raise ask.error("result", f"at most {MAX_RANK} axes", shape)
@@ -336,11 +354,11 @@ def refuse_nests(owner: Composite, name: str, path: str = "") -> None:
             raise invalid_kind(f"{name}: {path}{part}", "an array", given)
 
 
-def _dims_in(setting: Any) -> list[Dim]:
+def dims_in(setting: Any) -> list[Dim]:
     if isinstance(setting, Desc):
         return [*setting.shape, *setting.strides]
     if isinstance(setting, tuple):
-        return [dim for item in setting for dim in _dims_in(item)]
+        return [dim for item in setting for dim in dims_in(item)]
     return [setting] if isinstance(setting, Symbolic) else []
 
 

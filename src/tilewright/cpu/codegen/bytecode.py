@@ -125,7 +125,8 @@ class Assembler:
         self._body += [Op.REQUIRE, *self._numbers([gap]), kernel]
 
     def keep(self, operand: Operand, place: int) -> None:
-        self.instructions += [Op.KEEP, *self._numbers([self.word(operand)]), place]
+        code = self._body if moves(word := self.word(operand)) else self.instructions
+        code += [Op.KEEP, *self._numbers([word]), place]
 
     def step(self, kernel: int, binder: Binder, parameters: tuple[Any, ...], args: Sequence[Operand]) -> None:
         """The kernel's args are the binder's header, and then `args`."""

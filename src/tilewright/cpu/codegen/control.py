@@ -7,13 +7,15 @@ from collections.abc import Iterator, Sequence
 from tilewright.core.dims import Dim, maximum, minimum, variable
 from tilewright.cpu.codegen.bytecode import Assembler, Op, Together, Word, moves
 from tilewright.engine.memory_plan import Places
-from tilewright.kernels.control import Else, End, If, Loop, Marker, Measure, Require, While, jumps
+from tilewright.kernels.control import Else, End, If, Loop, Marker, Measure, Require, Reserve, While, jumps
 from tilewright.kernels.plan import Kernel
 from tilewright.kernels.repeat import STEP
 
 
 class Control:
-    def __init__(self, plan: Assembler, kernels: Sequence[Kernel], places: Places) -> None:
+    def __init__(self, plan: Assembler, kernels: Sequence[Kernel], places: Places, wanted: int) -> None:
+        """`wanted` is where a table's head has that word."""
+        self.wanted = wanted
         self.plan, self.kernels, self.places, self.jumps = plan, kernels, places, jumps(kernels)
         self.labels = {target: plan.label() for target in self.jumps.values()}
         self.guards: list[Word] = []  # of the branches and loops around
@@ -23,6 +25,10 @@ class Control:
         assert isinstance(marker, Marker)
         word = 0 if marker.source is None else plan.load(self.places[marker.word][1])
         match marker:
+            case Reserve():
+                plan.keep(word, self.wanted)
+                plan.require_here(plan.word(marker.most) - word, number)
+                plan.assign(marker.symbol, word)
             case Measure():
                 plan.assign(marker.symbol, word)
             case Require():

@@ -16,7 +16,7 @@ from tilewright.cpu.codegen.binder import SMALL_TABLE
 from tilewright.cpu.codegen.emitter import words_in
 from tilewright.cpu.codegen.linker import Linked
 from tilewright.cpu.runtime import native
-from tilewright.cpu.runtime.native import TOO_LARGE_MESSAGE, Bound
+from tilewright.cpu.runtime.native import TOO_LARGE_MESSAGE, Bound, Fault
 from tilewright.cpu.runtime.table import Plan, Table
 from tilewright.cpu.runtime.threads import prepare_workers
 from tilewright.cpu.target.isa import Isa
@@ -34,7 +34,7 @@ class Image:
     symbols: Sequence[Symbol]  # in the order of the plan's sources
     dtypes: Sequence[DType]  # of the arguments
     requirements: Sequence[str]  # the message of each
-    faults: Sequence[str | None]  # of each kernel
+    faults: Sequence[Fault]  # of each kernel
 
     def __post_init__(self) -> None:
         self._builtins, self._code = native.builtins(), jit.mapped(self.linked)
@@ -64,5 +64,5 @@ class Image:
         return Bound(table, self.dtypes, self.faults, self)
 
     def solve(self, inputs: Sequence[object]) -> tuple[int, ...] | None:
-        given = np.empty(1 + len(self.symbols), np.int64)
+        given = np.zeros(1 + len(self.symbols), np.int64)
         return tuple(given.tolist()[1:]) if self._builtins.solve(self.plan, given, *inputs) == DONE else None

@@ -5,13 +5,14 @@ import ctypes
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from tilewright.core.arrays import Array, address_of, aligned_bytes, words_at
+from tilewright.core.dims import Symbol
 from tilewright.core.dtypes import PUBLIC, UNPACKED, DType
-from tilewright.core.errors import InvalidArgument
+from tilewright.core.errors import InvalidArgument, OverCapacity
 from tilewright.core.lifetimes import immortal
 from tilewright.core.memory import Data, Memory
 from tilewright.cpu.codegen import jit
@@ -27,6 +28,7 @@ from tilewright.engine.machine import DONE, MISMATCH
 ENTRY = Entry(PORTABLE)
 KINDS = (*PUBLIC, *UNPACKED.values())
 TOO_LARGE_MESSAGE = "program: the sizes are too large"
+Fault: TypeAlias = str | Symbol | None  # why a kernel may stop a run: a message, or a capacity that is too small
 _METH_FASTCALL = 0x80
 _SLACK = 1 << 20  # bytes in an arena, since a decoder needs a little more at every token
 _dtypes = immortal(np.array([(id(dtype.opaque), 0) for dtype in KINDS], np.int64))
@@ -64,8 +66,8 @@ def introduce(dtypes: Sequence[DType]) -> None:
 class Bound:
     """An image's steps, for one set of run-time dimensions and one number of threads."""
 
-    def __init__(self, table: Array, dtypes: Sequence[DType], faults: Sequence[str | None], image: object) -> None:
-        """`faults` has a message or None for each kernel. The table points into the image."""
+    def __init__(self, table: Array, dtypes: Sequence[DType], faults: Sequence[Fault], image: object) -> None:
+        """`faults` has one for each kernel. The table points into the image."""
         self._table, self._dtypes, self._faults, self._image = table, dtypes, faults, image
         self.nbytes, self._run, self._fits = table.nbytes, loaded[0].run, loaded[0].fits
 
@@ -82,10 +84,18 @@ class Bound:
         if status == SMALL_ARENA:
             arena = self._arena()
             status = self._run[checks](self._table, arena, *arrays)
-        spare.append(arena)
-        if status and (status > 0 or status == TOO_LARGE):
-            raise InvalidArgument(self._faults[status - 1] if status > 0 else TOO_LARGE_MESSAGE)
+        try:
+            if status and (status > 0 or status == TOO_LARGE):
+                raise self._error(status, arena)
+        finally:
+            spare.append(arena)
         return status
+
+    def _error(self, status: int, arena: Array) -> Exception:
+        if not isinstance(fault := self._faults[status - 1] if status > 0 else TOO_LARGE_MESSAGE, Symbol):
+            return InvalidArgument(fault)
+        wanted = arena[THREAD_BYTES + self.head.frame + offset_of(Table, "wanted") :][:8]
+        return OverCapacity(fault, wanted.view(np.int64).item())
 
     def run_checked(self, arrays: Sequence[Data], may_overlap: bool = False) -> int:
         """For data that is known to fit. Returns DONE or OVERLAP."""

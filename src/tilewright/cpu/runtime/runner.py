@@ -42,8 +42,10 @@ def _solve(e: Emitter) -> None:
             e.leave_if(got.dtype.ne(wanted.dtype) | got.ndim.ne(wanted.ndim), number + 1)
             with e.when(wanted.is_written.ne(0)):
                 e.leave_if(_overlaps_itself(e, got), number + 1)
-        with e.loop(0, plan.sources) as number:
-            source = e.load_words(Source, sources_of(pointer, plan), number)
+        with (
+            e.loop(0, plan.sources) as number,
+            e.when((source := e.load_words(Source, sources_of(pointer, plan), number)).part.ne(Part.CAPACITY)),
+        ):
             e.leave_if(source.argument >= count, source.argument + 1)
             got = e.load_words(Operand, operands, source.argument)
             itemsize = e.load_words(Argument, arguments_of(pointer), source.argument).itemsize

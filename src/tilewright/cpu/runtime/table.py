@@ -35,6 +35,7 @@ class Argument(NamedTuple):
 
 class Part(IntEnum):
     SIZE, STRIDE, VALUE = range(3)
+    CAPACITY = 3  # which no operand tells: the caller keeps it from run to run
 
 
 class Source(NamedTuple):
@@ -74,6 +75,7 @@ class Table(NamedTuple):
     registers: Any  # where the plan's literals start, with its registers after them
     frame: Any  # 0, or where in the scratch memory a run has a table of its own, for the deferred instructions
     scratch: Any  # in that table: the scratch memory's address
+    wanted: Any  # and the size that last asked for a capacity
     runs: Any  # 0, or the address of the program's count of runs, which a word of entropy follows
 
 

@@ -10,10 +10,10 @@ import tilewright as tw
 from tilewright.core.dims import is_static, minimum
 from tilewright.core.errors import invalid
 from tilewright.onnx.arithmetic import real
+from tilewright.onnx.bounds import assume_equal, assume_natural
 from tilewright.onnx.node import MS, Node, operator
 from tilewright.onnx.operators import quantized
 from tilewright.onnx.reading import element_type
-from tilewright.onnx.sizes import assume_equal, assume_natural
 from tilewright.onnx.values import is_float, wide
 from tilewright.ops.shapes import along
 

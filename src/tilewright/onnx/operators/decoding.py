@@ -6,10 +6,10 @@ from typing import Any
 import tilewright as tw
 from tilewright.core.dims import maximum
 from tilewright.core.errors import invalid
+from tilewright.onnx.bounds import assume_equal, assume_natural
 from tilewright.onnx.node import MS, Node, operator
 from tilewright.onnx.operators.attention import join_heads, softcap, split_heads, split_qkv
 from tilewright.onnx.operators.indexing import looked_up
-from tilewright.onnx.sizes import assume_equal, assume_natural
 from tilewright.ops.numpy.operands import widened
 from tilewright.ops.shapes import along, flattened
 

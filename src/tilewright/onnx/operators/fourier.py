@@ -3,8 +3,9 @@
 from typing import Any
 
 import tilewright as tw
-from tilewright.core.dims import Dim, maximum
+from tilewright.core.dims import Dim
 from tilewright.core.errors import invalid
+from tilewright.onnx.bounds import maximum
 from tilewright.onnx.node import Node, operator, read_axis
 from tilewright.ops.numpy import fourier
 from tilewright.ops.numpy.complex import Complex

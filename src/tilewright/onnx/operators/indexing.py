@@ -11,8 +11,8 @@ from tilewright.core.dims import is_static
 from tilewright.core.errors import invalid
 from tilewright.onnx.arguments import Type
 from tilewright.onnx.arithmetic import integer_mean, ordered, wrapped
+from tilewright.onnx.bounds import assume_natural
 from tilewright.onnx.node import Node, operator, read_axis
-from tilewright.onnx.sizes import assume_natural
 from tilewright.onnx.values import INT64, Tensor, in_type, is_float
 from tilewright.ops.numpy.indexing import parse
 from tilewright.ops.numpy.operands import cast, widened

@@ -1,5 +1,6 @@
 """Constants, shapes, views, and what joins or repeats."""
 
+import contextlib
 import itertools
 import math
 from typing import Any
@@ -7,20 +8,28 @@ from typing import Any
 import numpy as np
 
 import tilewright as tw
-from tilewright.core.dims import ceil_div, is_static, product
+from tilewright.compiler.tracing.traced import Traced
+from tilewright.core.desc import MAX_ELEMENTS
+from tilewright.core.dims import Dim, Shape, Symbolic, ceil_div, is_static, product, symbols
 from tilewright.core.errors import invalid
+from tilewright.onnx import ratios
 from tilewright.onnx.arguments import carrier
+from tilewright.onnx.arithmetic import FLOAT64
+from tilewright.onnx.bounds import assume_equal, assume_natural, equal, less, lower_bound, maximum, minimum
+from tilewright.onnx.dependence import Undetermined, undetermined
+from tilewright.onnx.limits import MAX_SIZES
 from tilewright.onnx.node import Node, operator, read_axis
 from tilewright.onnx.reading import element_type
-from tilewright.onnx.sizes import MAX_SIZES, assume_equal, assume_natural, lower_bound
-from tilewright.onnx.values import INT64, Tensor, is_float
-from tilewright.ops.numpy.creation import count_of_steps, eye, ramp, triangle
+from tilewright.onnx.sizes import chosen
+from tilewright.onnx.values import INT64, Tensor, in_type, is_float
+from tilewright.ops.numpy.creation import eye, ramp, triangle
 from tilewright.ops.numpy.joining import tile
 from tilewright.ops.numpy.shapes import with_matrices
 from tilewright.ops.shapes import indexed, joined, split
-from tilewright.ops.tracing import broadcast_size
+from tilewright.ops.tracing import broadcast_size, guarded, require, size_of
 
 ENDLESS = 2**31 - 1  # a slice bound from here on means the end of a symbolic axis
+_NO_STEP = "run: expected a step other than 0"
 
 
 @operator("Constant")
@@ -41,6 +50,7 @@ def _identity(node: Node) -> Tensor:
 
 @operator("Shape")
 def _shape(node: Node) -> Tensor:
+    assume_natural(*node.raw().shape)  # which they are, and the arithmetic on them may now count on
     return Tensor(np.array(node.raw().shape[node.get("start") : node.get("end")], object), INT64)
 
 
@@ -78,14 +88,32 @@ def _expand(node: Node) -> Tensor:
 
 @operator("Range")
 def _range(node: Node) -> Any:
-    dtype, [start], [stop], [step] = node.dtype(), node.sizes(0), node.sizes(1), node.static(node.sizes(2))
     node.ignore("stash_type")  # f64 is as precise as any
-    if is_float(dtype):
-        return ramp(max(math.ceil((stop - start) / step), 0), start, step, "f64").astype(dtype)
-    count = count_of_steps(start, stop, step)
-    if is_static(start, count) and count <= MAX_SIZES:
+    if is_float(dtype := node.dtype()):
+        return _float_range(node).astype(dtype)
+    [start], [stop], [step] = map(node.integers, range(3))
+    if isinstance(step, int) and not isinstance(start, Traced) and not isinstance(stop, Traced):
+        count = maximum(ceil_div(stop - start if step > 0 else start - stop, abs(step)), 0)
+    else:
+        first, last, stride = (in_type(node[place], INT64).reshape(()) for place in range(3))
+        count = size_of(guarded(np.maximum(-((first - last) // stride), 0), stride == 0, _NO_STEP))
+    if all(isinstance(n, int) for n in (start, step, count)) and count <= MAX_SIZES:
         return np.array([start + n * step for n in range(int(count))], dtype)
     return ramp(count, start, step, carrier(dtype))
+
+
+def _float_range(node: Node) -> Any:
+    with contextlib.suppress(Undetermined):
+        start, stop, step = (node.known(place).item() for place in range(3))
+        return ramp(max(math.ceil((stop - start) / step), 0), start, step, "f64")
+    start, stop, step = (in_type(node[place], FLOAT64).reshape(()) for place in range(3))
+    if not any(isinstance(node.raw(place), Traced) for place in range(3)):
+        with contextlib.suppress(ratios.Undecided):
+            first, last, stride = (node.raw(place).item() for place in range(3))
+            steps = ratios.rounded(ratios.divide(ratios.add(last, first, -1), stride), is_up=True)
+            return ramp(maximum(ratios.integer(steps), 0), start, step, "f64")
+    count = np.maximum(np.ceil((stop - start) / step), 0).astype(INT64)
+    return ramp(size_of(guarded(count, step == 0, _NO_STEP)), start, step, "f64")
 
 
 @operator("EyeLike")
@@ -96,7 +124,7 @@ def _eye(node: Node) -> Tensor:
 
 @operator("Trilu")
 def _triangle(node: Node) -> Any:
-    x, [offset] = with_matrices(node[0], "Trilu"), node.sizes(1) if node.has(1) else [0]
+    x, [offset] = with_matrices(node[0], "Trilu"), node.integers(1) if node.has(1) else [0]
     return triangle(x, offset, is_upper=bool(node.get("upper")))
 
 
@@ -106,11 +134,41 @@ def _reshaped(node: Node, shape: list[Any]) -> Tensor:
 
 @operator("Reshape")
 def _reshape(node: Node) -> Tensor:
-    own, shape, copies = node.raw().shape, node.setting("shape", 1), not node.get("allowzero")
-    for axis, size in enumerate(shape):  # 0 and -1 would mean other sizes
-        if not is_static(size) and (size,) != own[axis : axis + 1]:
-            assume_natural(size - 1 if copies else size)
-    return _reshaped(node, [own[axis] if n == 0 and copies else n for axis, n in enumerate(shape)])
+    own, shape, copies = node.raw().shape, _integers(node, "shape", 1), not node.get("allowzero")
+    if copies:
+        shape = [_copied(size, own, axis) for axis, size in enumerate(shape)]
+    if any(isinstance(size, Traced) for size in shape):
+        is_open = any(isinstance(size, int) and size == -1 for size in shape)
+        rest = np.maximum(abs(math.prod(shape)), 1)  # type: ignore[arg-type]
+        shape = [
+            size_of(n if is_open else tw.select(n == -1, product(own) // rest, n)) if isinstance(n, Traced) else n
+            for n in shape
+        ]
+    elif -1 not in shape and len(doubtful := [n for n in shape if lower_bound(n) < 0]) == 1:
+        rest = product(n for n in shape if n is not doubtful[0])
+        shape = [chosen(equal(n, -1), product(own) // rest, n) if n is doubtful[0] else n for n in shape]
+    assume_natural(*(size for size in shape if not is_static(size)))
+    return _reshaped(node, shape)
+
+
+def _copied(size: Any, own: Shape, axis: int) -> Any:
+    """A size of 0 stands for the axis's own. Where that is because `own` is empty, it was never meant to."""
+    if not isinstance(size, Traced) and is_static(size):
+        return own[axis] if size == 0 else size
+    if axis >= len(own):
+        return size
+    if isinstance(size, Traced):
+        return tw.select(size == 0, own[axis], size)
+    if lower_bound(size) > 0 or own[axis] // size * size == own[axis]:
+        return size
+    if symbols([size]).isdisjoint(symbols(own)):
+        return chosen(equal(size, 0), own[axis], size)
+    require(minimum(own[axis], 1), maximum(size, -size), f"run: Reshape: expected the size {size} not to be 0")
+    return size
+
+
+def _integers(node: Node, name: str, place: int) -> Any:
+    return node.integers(place) if node.has(place) else node.setting(name, place)
 
 
 @operator("Flatten")
@@ -124,8 +182,14 @@ def _flatten(node: Node) -> Tensor:
 def _squeeze(node: Node) -> Tensor:
     shape, axes = node.raw().shape, node.setting("axes", 1)
     axes = [read_axis(axis, len(shape)) for axis in axes or ()]
-    axes = axes or [axis for axis, size in enumerate(node.static(shape)) if size == 1]
+    axes = axes or [axis for axis, size in enumerate(shape) if _is_one(node, size)]
     return _reshaped(node, [size for axis, size in enumerate(shape) if axis not in axes])
+
+
+def _is_one(node: Node, size: Dim) -> bool:
+    if not isinstance(truth := node.scope.truth(equal(size, 1)), bool):
+        raise undetermined(flag=truth)
+    return truth
 
 
 @operator("Unsqueeze")
@@ -141,46 +205,50 @@ def _transpose(node: Node) -> Tensor:
     return Tensor(node.raw().transpose(*node.get("perm", ())), node.dtype())
 
 
-def _span(start: Any, stop: Any, step: int, extent: Any) -> slice:
-    """ONNX clamps the bounds. Among symbolic sizes they are taken to be inside and in order, as each call checks."""
-    if step == 0:
-        raise invalid("steps", "numbers other than 0", step)
-    if max(abs(n) for n in (start, stop, step) if is_static(n)) >= ENDLESS and not is_static(extent):
-        assume_natural(ENDLESS - 1 - extent)
+def _span(start: Dim, stop: Dim, step: int, extent: Dim) -> slice:
+    """With ONNX's clamps."""
 
-    def bound(value: Any, low: Any, high: Any) -> Any:
-        if not is_static(value):
-            is_from_end = lower_bound(-value) >= 0
-            assume_natural(-value - 1 if is_from_end else value)
-            return value + extent if is_from_end else value
-        if is_static(extent):
-            return min(max(value + extent if value < 0 else value, low), high)
-        if abs(value) >= ENDLESS:
-            return high if value > 0 else low
-        return value + extent if value < 0 else value
+    def edge(bound: Dim, least: int) -> Dim:
+        """The number of elements before it, or, going backwards, up to it."""
+        if isinstance(bound, int) and abs(bound) >= ENDLESS and not is_static(extent):
+            if abs(bound) < MAX_ELEMENTS:
+                assume_natural(ENDLESS - 1 - extent)
+            return extent if bound > 0 else minimum(least, extent)
+        return minimum(maximum(bound + less(bound, 0) * extent + (step < 0), least), extent)
 
-    if step > 0:
-        low, high = bound(start, 0, extent), bound(stop, 0, extent)
-    else:
-        low, high = bound(stop, -1, extent - 1) + 1, bound(start, 0, extent - 1) + 1
-        if not is_static(high):  # a start before the first element is moved to that
-            assume_natural(high - 1)
-    if is_static(extent, low, high) and high <= low:
+    low, high = (edge(start, 0), edge(stop, 0)) if step > 0 else (edge(stop, 0), edge(start, 1))
+    if lower_bound(low - high) >= 0:
         return slice(0, 0)
-    assume_natural(low, high - low, extent - high)
-    stride = min(abs(step), max(extent, 1) if is_static(extent) else ENDLESS)
+    high, stride = maximum(high, low), min(abs(step), max(extent, 1) if isinstance(extent, int) else ENDLESS)
     return slice(low, high, stride) if step > 0 else slice(high - 1, None if low == 0 else low - 1, -stride)
+
+
+def _sliced(x: Any, axis: int, start: Any, stop: Any, step: Any) -> Any:
+    extent = x.shape[axis]
+    if isinstance(step, int) and step == 0:
+        raise invalid("steps", "numbers other than 0", step)
+    if isinstance(step, int) and not isinstance(start, Traced) and not isinstance(stop, Traced):
+        return indexed(x, axis, _span(start, stop, step, extent))
+    start, stop = (tw.broadcast_to(n, (), dtype="s64") if isinstance(n, Symbolic) else n for n in (start, stop))
+    if isinstance(step, int):
+        start = start if step > 0 else np.maximum(tw.broadcast_to(start, (), dtype="s64"), -extent)
+        return x[(*[slice(None)] * axis, slice(start, stop, min(max(step, -ENDLESS), ENDLESS)))]
+    start, stop, step = (tw.broadcast_to(n, (), dtype="s64") for n in (start, stop, step))
+    back, step = (step < 0).astype(INT64), guarded(np.clip(step, -MAX_ELEMENTS, MAX_ELEMENTS), step == 0, _NO_STEP)
+    start, stop = (np.clip(n + (n < 0) * extent, least, extent - back) for n, least in ((start, 0), (stop, -back)))
+    positions = ramp(extent, start, step, "s64")[: np.maximum(-((start - stop) // step), 0)]
+    return tw.gather(x, positions, axis)
 
 
 @operator("Slice")
 def _slice(node: Node) -> Tensor:
-    shape, starts, stops = node.raw().shape, node.setting("starts", 1), node.setting("ends", 2)
-    axes, steps = node.setting("axes", 3) or range(len(starts)), node.setting("steps", 4) or [1] * len(starts)
-    if len({read_axis(axis, len(shape)) for axis in axes}) < len(axes):
+    rank, starts, stops = node.raw().ndim, _integers(node, "starts", 1), _integers(node, "ends", 2)
+    axes, steps = node.setting("axes", 3) or range(len(starts)), _integers(node, "steps", 4) or [1] * len(starts)
+    if len({read_axis(axis, rank) for axis in axes}) < len(axes):
         raise invalid("axes", "each at most once", axes)
-    x = node.raw() if is_static(*starts, *stops) else node[0]
-    for axis, start, stop, step in zip(axes, starts, stops, node.static(steps), strict=True):
-        x = indexed(x, read_axis(axis, len(shape)), _span(start, stop, step, shape[axis]))
+    x = node.raw() if all(isinstance(n, int) for n in (*starts, *stops, *steps)) else node[0]
+    for axis, *bounds in zip(axes, starts, stops, steps, strict=True):
+        x = _sliced(x, read_axis(axis, rank), *bounds)
     return Tensor(x, node.dtype())
 
 
@@ -191,7 +259,10 @@ def _split(node: Node) -> tuple[Tensor, ...]:
         raise invalid("num_outputs", f"{count}, as many as the node has", node.get("num_outputs"))
     extent = node.raw().shape[axis]
     each = ceil_div(extent, count)
-    lengths = node.setting("split", 1) or [*[each] * (count - 1), extent - each * (count - 1)]
+    lengths = (node.sizes(1) if node.has(1) else node.get("split")) or [
+        *[each] * (count - 1),
+        extent - each * (count - 1),
+    ]
     if is_static(extent, *lengths) and (sum(lengths) != extent or min(lengths) < 0):
         raise invalid("split", f"lengths that add up to {extent}", lengths)
     assume_natural(*lengths)
@@ -202,7 +273,10 @@ def _split(node: Node) -> tuple[Tensor, ...]:
 
 @operator("Concat")
 def _concat(node: Node) -> Any:
-    return joined(node.all(), node.get("axis", 1))
+    whole = joined(node.all(), node.get("axis", 1))
+    if whole.ndim == 1 and len(node.inputs) > 1 and all(x.data is not whole for x in node.tensors()):
+        node.scope.note_parts(whole, node.tensors())
+    return whole
 
 
 @operator("Tile")
@@ -215,15 +289,14 @@ def _tile(node: Node) -> Any:
 
 @operator("Pad")
 def _pad(node: Node) -> Any:
-    x, amounts = node[0], node.setting("pads", 1) or node.get("paddings", [])
+    x, given = node[0], _integers(node, "pads", 1) or node.get("paddings", [])
+    amounts = [size_of(np.maximum(n, 0)) - size_of(np.maximum(-n, 0)) if isinstance(n, Traced) else n for n in given]
     axes = [read_axis(axis, x.ndim) for axis in node.setting("axes", 3, [*range(x.ndim)])]
     pairs = dict(zip(axes, zip(amounts[: len(axes)], amounts[len(axes) :], strict=True), strict=True))
     padding, mode = [pairs.get(axis, (0, 0)) for axis in range(x.ndim)], node.get("mode", "constant")
-    if mode != "constant":
-        assume_natural(*(n for n in amounts if not is_static(n)))
-    if mode != "constant" and any(isinstance(n, int) and n < 0 for n in amounts):  # ONNX cuts first
-        x = tw.pad(x, [[min(n, 0) for n in pair] for pair in padding])
-        padding = [(max(before, 0), max(after, 0)) for before, after in padding]
+    if mode != "constant" and any(lower_bound(n) < 0 for n in amounts):  # ONNX cuts first
+        x = tw.pad(x, [[minimum(n, 0) for n in pair] for pair in padding])
+        padding = [(maximum(before, 0), maximum(after, 0)) for before, after in padding]
     value = node.constant(2) if node.has(2) and node.raw(2).size != 0 else node.get("value", 0)
     if value is not None or mode != "constant":
         return tw.pad(x, padding, mode, 0 if value is None else np.array(value, node.dtype()).astype(x.dtype).item())

@@ -8,8 +8,8 @@ import numpy as np
 
 import tilewright as tw
 from tilewright.core.errors import invalid
+from tilewright.onnx.bounds import assume_equal
 from tilewright.onnx.node import Node, operator
-from tilewright.onnx.sizes import assume_equal
 from tilewright.onnx.values import INT64, in_type
 from tilewright.ops.numpy.operands import widened
 from tilewright.ops.tracing import guarded

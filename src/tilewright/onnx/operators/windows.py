@@ -6,11 +6,11 @@ import tilewright as tw
 from tilewright.core.dims import product
 from tilewright.core.errors import invalid
 from tilewright.onnx.arithmetic import FLOAT64
+from tilewright.onnx.bounds import assume_equal
 from tilewright.onnx.node import MS, Node, operator
 from tilewright.onnx.operators.indexing import scattered
 from tilewright.onnx.operators.products import activated
 from tilewright.onnx.operators.reductions import norm
-from tilewright.onnx.sizes import assume_equal
 from tilewright.onnx.values import INT64, Tensor, in_type, wide
 from tilewright.ops.shapes import along
 

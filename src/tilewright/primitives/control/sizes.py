@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from tilewright.core.desc import Desc
-from tilewright.core.dims import Dim, Shape, Symbol, Symbolic, ceil_div
+from tilewright.core.dims import Dim, Shape, Symbol, Symbolic, ceil_div, symbols
 from tilewright.core.dtypes import S64
-from tilewright.kernels.control import Measure
+from tilewright.kernels.control import Measure, Reserve
 from tilewright.kernels.formula import Expr, size
 from tilewright.kernels.ranges import upper_bounds
 from tilewright.primitives.base.graph import Node, Value
@@ -15,15 +15,47 @@ from tilewright.primitives.base.lowering import Lowering
 from tilewright.primitives.base.operation import Operation
 from tilewright.primitives.control.blocks import Control
 
+NEGATIVE = "run: expected a size that follows from the data to be 0 or more"
+
 
 @dataclass(eq=False)
-class MeasureSlice(Operation):
+class Measuring(Operation):
+    has_effect = True
+
+    @property
+    def most(self) -> dict[Symbol, Dim]:
+        """The symbols that it gives values to, and the most that each can be."""
+        raise NotImplementedError
+
+
+@dataclass(eq=False)
+class MeasureSize(Measuring):
+    """Gives the symbol `length` the value of `src`, which nothing bounds but `capacity`."""
+
+    name, tag, operands = "measure", "measure_size", ("src",)
+    src: Value
+    length: Symbolic
+    capacity: Symbolic
+
+    @property
+    def most(self) -> dict[Symbol, Dim]:
+        return dict.fromkeys(symbols([self.length]), self.capacity)
+
+    def lower(self, plan: Lowering) -> None:
+        plan.result()
+        markers = [Reserve(symbol=symbol, most=most) for symbol, most in self.most.items()]
+        plan.refuse((count := plan.read(self.src).to(S64)) < 0, (), NEGATIVE)
+        plan.mark(markers, [count.maximum(0)])
+
+
+@dataclass(eq=False)
+class MeasureSlice(Measuring):
     """Gives the symbols `length` and `first` their values, for `slice(start, stop, step)` of an axis as in Python.
 
     Without `first`, the slice is known to start at 0.
     """
 
-    name, operands, has_effect = "measure", ("start", "stop"), True
+    name, operands = "measure", ("start", "stop")
     optional: ClassVar[tuple[str, ...]] = (*Operation.optional, "start", "stop")
     start: Value | None
     stop: Value | None
@@ -87,7 +119,7 @@ def measured(nodes: Iterable[Node]) -> dict[Symbol, Dim]:
 
 def _measured(nodes: Iterable[Node]) -> Iterator[tuple[Symbol, Dim]]:
     for operation, *_ in nodes:
-        if isinstance(operation, MeasureSlice):
+        if isinstance(operation, Measuring):
             yield from operation.most.items()
         elif isinstance(operation, Control):
             yield from _measured(node for block in operation.blocks for node in block.nodes)

@@ -13,7 +13,7 @@ from tilewright.kernels.control import Else, End, If, Loop, Marker, Require, Whi
 from tilewright.primitives.base.graph import Graph, Node, Requirement, Value, gaps, needed
 from tilewright.primitives.control.blocks import Block, Cond, Control, WhileLoop
 from tilewright.primitives.control.marks import Empty, Mark
-from tilewright.primitives.control.sizes import MeasureSlice
+from tilewright.primitives.control.sizes import Measuring
 from tilewright.primitives.elementwise.reorder import Reorder
 from tilewright.primitives.movement.views import Aliases
 
@@ -24,12 +24,12 @@ def in_line(graph: Graph, passes: Passes) -> Graph:
     """A requirement on a measured size becomes a mark, just after that size is known. The others are left."""
     for rewrite in passes:
         graph = keeping_names(graph, rewrite(graph))
-    if not any(isinstance(node.operation, Control | MeasureSlice) for node in graph.nodes):
+    if not any(isinstance(node.operation, Control | Measuring) for node in graph.nodes):
         return graph
     nodes, wanted = needed(graph.nodes, graph.outputs)
     writer = _Writer(replace(graph, constants=dict(graph.constants), nodes=[]), Aliases(nodes), passes)
     places = {
-        s: n for n, node in enumerate(nodes) if isinstance(node.operation, MeasureSlice) for s in node.operation.most
+        s: n for n, node in enumerate(nodes) if isinstance(node.operation, Measuring) for s in node.operation.most
     }
     after: dict[int, list[Requirement]] = {}
     for requirement in dict.fromkeys(graph.requirements):

@@ -1,0 +1,80 @@
+"""Two ways to go on, of which each call takes one."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+import tilewright as tw
+from tilewright.compiler.tracing import control
+from tilewright.compiler.tracing.traced import Traced
+from tilewright.core.dims import Dim, Symbolic
+from tilewright.onnx import values
+from tilewright.onnx.dependence import undetermined
+from tilewright.onnx.limits import MAX_SIZES
+from tilewright.onnx.sizes import chosen
+from tilewright.onnx.values import Tensor
+from tilewright.ops.tracing import current_trace, require
+
+Way = Callable[[], Sequence[Any]]
+
+
+def branched(flag: Any, ways: Sequence[Way]) -> list[Any]:
+    """`flag` is a traced bool, or a size of 1 or 0. A way that cannot be translated fails the calls that take it."""
+    trace, drafts, results, errors = current_trace(), [], [], {}
+    for number, way in enumerate(ways):
+        drafts.append(draft := control.Draft(trace, "If: a branch's result"))
+        try:
+            with draft.recording():
+                results.append(list(way()))
+        except tw.InvalidArgument as error:
+            errors[number] = error
+    if len(errors) == 2:
+        raise errors[0]
+    for number, cause in errors.items():
+        truth: Dim = flag if isinstance(flag, Symbolic) else tw.iota(1)[: flag.astype(np.int64)].shape[0]
+        require(1, truth if number else 1 - truth, str(cause))
+        drafts[1 - number].inline()
+        return results[0]
+
+    pending: list[tuple[Tensor, Tensor]] = []  # those that go through the `cond`
+    merged = _merged(flag, *results, pending)
+    for draft, tensors in zip(drafts, zip(*pending) if pending else [(), ()]):
+        draft.finish(lambda tensors=tensors: [*map(values.traced, tensors)])  # type: ignore[misc]
+    made = control.joined(trace, trace.value(flag, "If"), drafts, any_sizes=True)
+    return _filled(merged, [Tensor(Traced(trace, value), a.dtype) for value, (a, _) in zip(made, pending)])
+
+
+def _merged(flag: Any, first: Sequence[Any], second: Sequence[Any], pending: list[tuple[Tensor, Tensor]]) -> list[Any]:
+    """With the number among `pending` in place of each tensor that kernels must choose."""
+    if len(first) != len(second):
+        raise undetermined(flag=flag)
+    found: list[Any] = []
+    for a, b in zip(first, second):
+        if a is b:
+            found.append(a)
+        elif a and b and isinstance(a.data, list) and isinstance(b.data, list):
+            found.append(Tensor(_merged(flag, a.data, b.data, pending), a.dtype))
+        elif not (a and b) or any(map(values.is_sequence, (a, b))) or a.data.ndim != b.data.ndim:
+            raise undetermined(flag=flag)
+        elif isinstance(flag, Symbolic) and all(map(_holds_sizes, (a, b))) and a.data.shape == b.data.shape:
+            sizes = np.frompyfunc(lambda m, n: chosen(flag, m, n), 2, 1)(a.data.astype(object), b.data.astype(object))
+            found.append(values.simplified(np.asarray(sizes, object), a.dtype))
+        else:
+            found.append(len(pending))
+            pending.append((a, b))
+    return found
+
+
+def _holds_sizes(x: Tensor) -> bool:
+    is_small = isinstance(x.data, np.ndarray) and x.dtype.kind in "ib" and x.data.size <= MAX_SIZES
+    return is_small and current_trace().knows([*x.data.flat])
+
+
+def _filled(merged: Sequence[Any], made: Sequence[Tensor]) -> list[Any]:
+    def filled(item: Any) -> Any:
+        if isinstance(item, int):
+            return made[item]
+        return item._replace(data=_filled(item.data, made)) if item and isinstance(item.data, list) else item
+
+    return [*map(filled, merged)]

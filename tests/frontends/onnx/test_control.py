@@ -1,0 +1,197 @@
+"""Branches, loops and sizes from the data, each in one program."""
+
+import pickle
+
+import numpy as np
+import pytest
+
+import tilewright as tw
+from tests.frontends.onnx.models import assert_like_the_runtime, model, node
+from tests.support import assert_same, integers, no_new_code, required
+
+pytestmark = pytest.mark.further
+ROWS = {"x": ("f4", ["n", 3])}
+NUMBERS = {"zero": 0, "one": 1, "zeros": [0], "ones": [1], "yes": True, "start": np.zeros(3, "f4")}
+NUMBERS |= {"none": np.zeros((0, 3), "f4"), "forever": 2**63 - 1}
+TURN = {"turn": ("i8", []), "go": (bool, [])}
+
+
+def graph(steps, outputs, inputs=None, sequences=()):
+    """A step is a kind, its inputs, its outputs and any attributes."""
+    onnx = required("onnx")
+    made = model([node(*step[:3], **dict(*step[3:])) for step in steps], inputs or {}, outputs=outputs).graph
+    made.input.extend(onnx.helper.make_tensor_sequence_value_info(n, onnx.TensorProto.FLOAT, None) for n in sequences)
+    return made
+
+
+def either(flag, outputs, first, second):
+    return node("If", flag, outputs, then_branch=graph(*first), else_branch=graph(*second))
+
+
+def rows(*counts):
+    return [{"x": integers(count, 3, seed=count)} for count in counts]
+
+
+def assert_one_program(nodes, inputs, all_feeds, outputs="y"):
+    ours = assert_like_the_runtime(model(nodes, inputs, NUMBERS, outputs), *all_feeds)
+    assert ours.program and all(ours.program_for(feeds)[0] is ours.program for feeds in all_feeds)
+    return ours
+
+
+def is_single(x="x"):
+    return [node("Shape", x, "shape"), node("Gather", "shape,zero", "n"), node("Equal", "n,one", "single")]
+
+
+def test_branches_whose_results_differ_in_size():
+    longer, first = ([("Concat", "x,x", "a", {"axis": 0})], "a"), ([("Slice", "x,zeros,ones,ones", "b")], "b")
+    all_feeds = [feeds | {"flag": np.array(flag)} for feeds in rows(2, 5, 0) for flag in (True, False)]
+    assert_one_program([either("flag", "y", longer, first)], ROWS | {"flag": (bool, [])}, all_feeds)
+
+
+def test_a_branch_on_a_size_that_gives_a_size():
+    branch = either(
+        "single",
+        "m",
+        ([("Identity", "ones", "a")], "a"),
+        ([("Add", "shape,shape", "s"), ("Gather", "s,zeros", "b")], "b"),
+    )
+    ours = assert_one_program([*is_single(), branch, node("ConstantOfShape", "m")], ROWS, rows(1, 4))
+    assert "#" not in repr(ours.program.outputs)
+
+
+SQUEEZED = ([("Squeeze", "x,zeros", "a")], "a"), ([("Identity", "x", "b")], "b")
+
+
+def test_a_rank_that_depends_on_a_size_for_a_while():
+    nodes = [*is_single(), either("single", "t", *SQUEEZED), node("Softmax", "t", "u", axis=0), node("Add", "u,x")]
+    assert_one_program(nodes, ROWS, rows(1, 4))
+    assert_one_program([node("Squeeze", "x", "t"), *nodes[-2:]], ROWS, rows(1, 4))
+
+
+def test_a_branch_that_nothing_could_follow_fails_only_the_calls_that_take_it():
+    nodes = [*is_single(), either("single", "t", *SQUEEZED), node("Gather", "t,one", axis=1)]
+    ours = tw.onnx.load(model(nodes, ROWS, NUMBERS))
+    assert_same(ours.program(x := integers(4, 3))[0], x[:, 1])
+    with pytest.raises(tw.InvalidArgument, match=r"\(Gather\): axis"):
+        ours.run(None, {"x": x[:1]})
+
+
+def test_a_result_whose_rank_depends_on_a_size_has_a_variant_for_each_rank():
+    ours = assert_like_the_runtime(model([node("Squeeze", "x")], ROWS), *rows(1, 4))
+    with no_new_code():
+        assert len({ours.program_for(feeds)[0] for feeds in rows(1, 2, 3, 9)}) == 2
+
+
+def test_an_axis_that_is_fed_has_a_variant_for_all_sizes():
+    all_feeds = [feeds | {"axes": np.array([axis])} for feeds in rows(2, 5) for axis in (0, 1)]
+    ours = assert_like_the_runtime(model([node("ReduceSum", "x,axes")], ROWS | {"axes": ("i8", [1])}), *all_feeds)
+    assert len({ours.program_for(feeds)[0] for feeds in all_feeds}) == 2
+
+
+def running_sum():
+    steps = [("Gather", "x,turn", "row"), ("Add", "total,row", "more"), ("Identity", "go", "on")]
+    steps += [("Unsqueeze", "turn,zeros", "i"), ("Add", "i,ones", "j"), ("Slice", "x,i,j,zeros", "slab")]
+    body = graph([*steps, ("Neg", "more", "less")], "on,more,less,slab", TURN | {"total": ("f4", [3])})
+    return [*is_single(), node("Loop", "n,yes,start", "y,z,w", body=body)]
+
+
+def test_a_loop_as_long_as_an_axis():
+    ours = assert_one_program(running_sum(), ROWS, rows(3, 1, 2000), "y,z,w")
+    assert [x.shape for x in ours.run(None, *rows(0))[:2]] == [(3,), (0, 3)]
+
+
+def growing():
+    """It appends rows, as a decoder does, until their sum is large."""
+    steps = [("Abs", "x", "positive"), ("Concat", "past,positive", "present", {"axis": 0})]
+    steps += [("ReduceSum", "present", "total", {"keepdims": 0}), ("Less", "total,limit", "on")]
+    body = graph(steps, "on,present,total", TURN | {"past": ("f4", ["m", 3])})
+    return [node("Loop", "forever,yes,none", "y,z", body=body)], ROWS | {"limit": ("f4", [])}
+
+
+GROWING = [feeds | {"limit": np.array(limit, "f4")} for limit in (1, 3000, 50) for feeds in rows(2, 5)]
+
+
+def test_a_loop_whose_state_grows():
+    assert_one_program(*growing(), GROWING, "y,z")
+
+
+@pytest.mark.parametrize("way", ["exported", "pickled", "nested", "reference"])
+def test_sizes_without_a_bound_go_wherever_a_program_goes(way, tmp_path):
+    program = other = tw.onnx.load(model(*growing(), NUMBERS, "y,z")).program
+    if way == "exported":
+        required("ziglang")
+        program.export(tmp_path)
+        other = tw.load(tmp_path)
+    elif way == "pickled":
+        other = pickle.loads(pickle.dumps(program))
+    else:
+        other = tw.compile(program, *program.inputs, engine="cpu" if way == "nested" else way)
+    for feeds in GROWING:
+        for got, expected in zip(other(*feeds.values()), program(*feeds.values()), strict=True):
+            assert_same(got, expected)
+
+
+def test_a_first_call_may_be_a_profile():
+    assert "concat" in tw.onnx.load(model(*growing(), NUMBERS, "y,z")).program.profile(*GROWING[2].values())
+
+
+@pytest.mark.parametrize("is_exported", [False, True])
+def test_a_call_that_wants_too_much_spoils_no_later_one(is_exported, tmp_path):
+    program = tw.onnx.load(model([node("ConstantOfShape", "shape")], {"shape": ("i8", [3])})).program
+    if is_exported:
+        required("ziglang")
+        program.export(tmp_path)
+        program = tw.load(tmp_path)
+    for shape in (
+        (10**6, 1, 1),
+        (1, 10**6, 1),
+        (1, 1, 10**6),
+        (2**20, 2**20, 2**10),
+        (2, -1, 2),
+        (2**62,) * 3,
+        (2, 3, 4),
+    ):
+        if min(shape) < 0 or np.prod(shape, dtype=float) > 10**9:
+            with pytest.raises((tw.InvalidArgument, tw.OutOfMemory)):
+                program(np.array(shape))
+        else:
+            assert program(np.array(shape))[0].shape == shape
+
+
+def test_scan_outputs_must_keep_their_shape():
+    steps = [("Identity", "go", "on"), ("Range", "zero,turn,one", "ramp")]
+    ours = tw.onnx.load(model([*is_single(), node("Loop", "n,yes", body=graph(steps, "on,ramp", TURN))], ROWS, NUMBERS))
+    with pytest.raises(tw.InvalidArgument, match="the same shape in each turn"):
+        ours.run(None, *rows(3))
+
+
+@pytest.mark.parametrize("new_axis", [0, 1])
+@pytest.mark.parametrize("keeps", [0, 1])
+def test_a_loop_over_a_sequence(keeps, new_axis):
+    steps = [("SequenceAt", "parts,turn", "row"), ("Identity", "go", "on"), ("Neg", "row", "less")]
+    steps += [("SequenceInsert", "made,row", "longer"), ("SequenceInsert", "longer,less", "longest")]
+    nodes = [
+        node("SplitToSequence", "x", "parts", keepdims=keeps),
+        node("SequenceLength", "parts", "count"),
+        node("SequenceAt", "parts,zero", "head"),
+        node("SequenceConstruct", "head", "first"),
+        node("Loop", "count,yes,first", "all", body=graph(steps, "on,longest", TURN, ["made"])),
+        node("ConcatFromSequence", "all", axis=-1, new_axis=new_axis),
+    ]
+    assert_one_program(nodes, ROWS, rows(4, 1))
+
+
+def test_a_ragged_sequence_is_unrolled():
+    steps = [("Identity", "go", "on"), ("Unsqueeze", "turn,zeros", "i"), ("Slice", "x,zeros,i,zeros", "slab")]
+    body = graph([*steps, ("SequenceInsert", "made,slab", "longer")], "on,longer", TURN, ["made"])
+    nodes = [*is_single(), node("SequenceEmpty", "", "first"), node("Loop", "n,yes,first", "all", body=body)]
+    del nodes[-2].input[:]
+    assert_like_the_runtime(model([*nodes, node("ConcatFromSequence", "all", axis=0)], ROWS, NUMBERS), *rows(3, 4))
+
+
+def test_a_scan_in_both_directions():
+    steps = [("Mul", "a,b", "c"), ("Add", "total,c", "more"), ("Neg", "more", "less")]
+    body = graph(steps, "more,less", dict.fromkeys(("total", "a", "b"), ("f4", [3])))
+    ways = {"scan_input_axes": [0, 1], "scan_input_directions": [0, 1], "scan_output_axes": [1]}
+    scan = node("Scan", "start,x,t", "y,z", body=body, num_scan_inputs=2, scan_output_directions=[1], **ways)
+    assert_one_program([node("Transpose", "x", "t"), scan], ROWS, rows(1, 5), "y,z")
