@@ -66,8 +66,8 @@ def _typed(result: Array, dtype: np.dtype[Any]) -> Tensor:
         return values.simplified(result, dtype)
     span = values.limits(dtype)
     for size in result.flat:
-        factors = size.terms.values() if isinstance(size, Symbolic) else ()
-        if max(map(abs, factors), default=0) >= 2 ** min(span.bits - 8, 40) or (not factors and abs(size) > span.max):
+        terms = size.terms.items() if isinstance(size, Symbolic) else [((), size)]
+        if any(abs(factor) << 8 * len(atoms) > span.max for atoms, factor in terms):
             raise Undecided
     if dtype == np.int32:
         assume_natural(*(gap for size in result.flat for gap in (span.max - size, size - span.min)))

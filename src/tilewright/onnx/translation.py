@@ -15,7 +15,7 @@ from tilewright.core.dims import Symbol, Symbolic
 from tilewright.core.lifetimes import fewer_full_collections
 from tilewright.onnx import dependence, limits, schemas, sizes, values
 from tilewright.onnx.arguments import carrier, is_supported
-from tilewright.onnx.branches import branched
+from tilewright.onnx.control.branches import branched
 from tilewright.onnx.dependence import Undetermined
 from tilewright.onnx.node import Node
 from tilewright.onnx.operators import OPERATORS

@@ -145,7 +145,7 @@ def test_limits_on_the_file():
         ([("Relu", "x")], [1] * 13, 0, "at most 12 axes, got 13"),
         ([("Relu", "x")], ["n", 1 << 20, 1 << 21], 0, r"at most 2\*\*40 elements"),
         ([("ConstantOfShape", "c")], [1], [1 << 21, 1 << 21], r"node 'y' .* at most 2\*\*40 elements"),
-        ([("SplitToSequence", "x")], [1 << 30], 0, "at most 200000 nodes"),
+        ([("SplitToSequence", "x,c")], [1 << 30], 2, "at most 200000 nodes"),
         ([("SequenceConstruct", "x")], [1], 0, "output 'y': expected a tensor, got a sequence"),
     ],
 )
@@ -178,8 +178,7 @@ def test_functions_and_loops_that_multiply(onnx):
     for _ in range(3):
         body = model([inner], {"turn": ("i8", []), "go": (bool, []), "x": X}, outputs="go,y").graph
         inner = node("Loop", "count,,x", body=body)
-    with fails("at most 200000 nodes"):
-        tw.onnx.load(model([inner], {"x": X}, {"count": 1000}))
+    assert len(tw.onnx.load(model([inner], {"x": X}, {"count": 1000})).program.kernels) < 50
 
 
 @pytest.mark.parametrize("depth", [30, 31, 400])
@@ -200,12 +199,12 @@ def test_nested_subgraphs(depth, onnx):
 
 
 @pytest.mark.parametrize("kinds", [["Mul"], ["Div"], ["Div", "Add"]], ids=str)
-def test_sizes_that_grow_without_end_become_numbers(kinds):
+def test_sizes_that_grow_without_end_are_left_to_kernels(kinds):
     nodes = [node("Shape", "x", "s0")]
     for n, kind in enumerate(kinds * 300):
         nodes.append(node(kind, f"s{n},{ {'Mul': f's{n}', 'Div': 'two', 'Add': f's{n - 1}'}[kind] }", f"s{n + 1}"))
     ours = tw.onnx.load(model(nodes, {"x": ("f4", ["n"])}, {"two": 2}, f"s{len(nodes) - 1}"))
-    assert ours.program is None and ours.run(None, {"x": X[0, :1]})[0] == (kinds != ["Div"])
+    assert ours.program(X[0, :1])[0] == (kinds != ["Div"])
 
 
 def test_what_fuzzing_found():

@@ -9,9 +9,9 @@ import numpy as np
 import tilewright as tw
 from tilewright.onnx import limits, values
 from tilewright.onnx.bounds import assume_equal
-from tilewright.onnx.branches import branched
+from tilewright.onnx.control.branches import branched
+from tilewright.onnx.control.loops import TRUE, Body, Loop, Turn
 from tilewright.onnx.dependence import Undetermined, undetermined
-from tilewright.onnx.loops import TRUE, Body, Loop, Turn
 from tilewright.onnx.node import Node, operator, read_axis
 from tilewright.onnx.operators.sequences import stacked, whole
 from tilewright.onnx.values import INT64, Rows, Tensor, is_sequence
