@@ -11,6 +11,7 @@ from tilewright.cpu.loops import launch, window_schedule
 from tilewright.cpu.target import host
 
 pytestmark = pytest.mark.cpu
+WEIGHTS = integers(19, 1, 5, 5)
 
 
 @pytest.fixture
@@ -62,6 +63,24 @@ def test_forward_and_backward(function, isa, tiled):
     for got, expected in zip(*(tw.compile(step, x, engine=engine)(x) for engine in ("cpu", "reference")), strict=True):
         assert_same(got, expected)
     assert len(tiled) >= 2
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: tw.conv(x, WEIGHTS, padding=2, groups=19, post=["relu"]),
+        lambda x: tw.conv(x, WEIGHTS, stride=2, padding="same", groups=19),
+        lambda x: tw.pool(x, "max", (2, 3), stride=(1, 3), dilation=2, padding=((0, 1), (5, -1))),
+        lambda x: tw.pool(x, "avg_exclude_padding", 3, stride=2, padding=1, ceil_mode=True),
+    ],
+)
+def test_a_row_whose_length_comes_at_run_time(function, isa, tiled):
+    desc = tw.Desc((1, 19, "h", "w"), "f32", "nhwc")
+    program, reference = (tw.compile(function, desc, engine=engine) for engine in ("cpu", "reference"))
+    for width in 1, 2, 5, 8, 11, 12, 13, 29, 52:
+        x = fenced_channels_last(integers(1, 19, 3, width) * 36, ["start", "end"][width % 2])
+        assert_same(program(x), reference(x))
+    assert tiled
 
 
 @pytest.mark.parametrize("dtype", ["f64", "bf16", "s8", "u8"])

@@ -99,5 +99,5 @@ def test_a_window_gives_each_pixel_the_taps_inside_the_row(isa, width, stride):
     assert header.channels % isa.lanes == 0 and header.channels * header.channel_blocks >= 64
 
 
-def test_a_small_window_or_a_run_time_width_is_left_to_the_loop_nest():
-    assert window_schedule.choose(pooling(2, 8, 1), AVX2) is window_schedule.choose(pooling(64, "w", 1), AVX2) is None
+def test_a_small_window_is_left_to_the_loop_nest():
+    assert window_schedule.choose(pooling(2, 8, 1), AVX2) is None

@@ -1,7 +1,7 @@
-"""Code for a Window whose rows have a known length: several pixels at a time, with their taps along the row unrolled.
+"""Code for a Window that takes several pixels at a time, with their taps along the row unrolled.
 
-Which taps each pixel has is settled while generating, so the edges cost no more than the middle, and neighbours share
-their loads.
+Which taps each pixel has is settled while generating, so neighbours share their loads. In a row whose length comes at
+run time, that holds only between the edges.
 """
 
 import contextlib
@@ -32,7 +32,7 @@ class Rows(NamedTuple, Generic[Word]):
 class Stretch(NamedTuple):
     """Tiles in a row that are alike. Each has its taps `step` further on than the one before."""
 
-    taps: tuple[range, ...]  # of each pixel of the first tile
+    taps: tuple[range | None, ...]  # of each pixel of the first tile. A single pixel may loop over them instead.
     step: int
 
 
@@ -43,7 +43,8 @@ class WindowCode(Code):
     outer: tuple[Arg, ...]
     channels: Arg
     stretches: tuple[tuple[Stretch, Arg], ...]  # each with its number of tiles
-    bounds: tuple[tuple[Expr, ...], ...]  # of the other taps
+    bounds: tuple[tuple[Expr, ...], ...]  # of the taps, those along the row aside if no pixel loops over them
+    depth: int  # the loops over taps
     reductions: tuple[Reduction, ...]
     stores: tuple[ArgStore, ...]
     vectors: int  # in a tile, for each pixel
@@ -82,14 +83,14 @@ class WindowCode(Code):
             with e.when(whole < stop):
                 yield points(whole, 1, stop - whole)
 
-    def _tile(self, e: Emitter, points: list[Point], taps: tuple[range, ...], shift: Value) -> None:
-        lead = points[0]
+    def _tile(self, e: Emitter, points: list[Point], taps: tuple[range | None, ...], shift: Value) -> None:
+        lead, bounds = points[0], self.bounds[: self.depth - (None not in taps)]
         for reduction in self.reductions:
             partials = identities(e, [reduction], lead.lanes, len(points))
-            with tap_loops(lead, self.bounds, partials) as others:
+            with tap_loops(lead, bounds, partials) as others:
                 for number, (point, own) in enumerate(zip(points, itertools.cycle(taps))):
-                    for tap in own:
-                        at = replace(point, indices=[*point.indices, *others, shift + tap], values={})
+                    for last in [[]] if own is None else ([shift + tap] for tap in own):
+                        at = replace(point, indices=[*point.indices, *others, *last], values={})
                         partials[number] = accumulated(reduction, partials[number], at)
             for point, acc in zip(points, partials):
                 point.accs = (*point.accs, acc)
