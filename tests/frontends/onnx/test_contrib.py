@@ -104,6 +104,7 @@ CASES = [
     ms("MatMulNBits", f(1, 72), whole("u1", 20, 3, 16), scales(20, 3), whole("u1", 20, 2), None, f(20), **INT4),
     ms("MatMulNBits", f(9, 72), whole("u1", 20, 3, 16), scales(20, 3), f(20, 3) + 8, **INT4),
     ms("MatMulNBits", f(9, 72), whole("u1", 20, 3, 32), scales(20, 3), whole("u1", 20, 3), bits=8, **INT4),
+    ms("MatMulNBits", f(2, 3, 72), whole("u1", 20, 3, 16), scales(60), accuracy_level=1, **INT4),
     ms("GatherBlockQuantized", whole(ml_dtypes.int4, 9, 64, low=-8, high=8), MASK * 7, scales(9, 2), block_size=32),
     ms("GatherBlockQuantized", whole("u1", 9, 48), MASK * 7, scales(9, 3), block_size=32),
     ms("GatherBlockQuantized", whole("u1", 9, 48), MASK * 7, scales(9, 3), whole("u1", 9, 2), block_size=32),
@@ -148,6 +149,15 @@ def built(kind, inputs, outputs, opset, attributes):
 def test_operator(kind, inputs, outputs, opset, attributes):
     steps = int("QLinear" in kind or "QGemm" in kind)
     assert_like_the_runtime(*built(kind, inputs, outputs, opset, attributes), steps=steps)
+
+
+@pytest.mark.parametrize("bits, rows, has_zero_points", [(4, 1, False), (4, 9, True), (8, 3, True)])
+def test_accuracy_level_4_quantizes_the_activations_as_the_runtime_does(bits, rows, has_zero_points):
+    x = np.random.default_rng(1).standard_normal((2, rows, 72), np.float32)
+    x[0, 0, :32] = 0
+    zero_points = whole("u1", 20, 2 if bits == 4 else 3) if has_zero_points else None
+    inputs = x, whole("u1", 20, 3, 4 * bits), scales(20, 3), zero_points, None, f(20)
+    assert_like_the_runtime(*built(f"{MS}.MatMulNBits", inputs, "y", 21, {"bits": bits, "accuracy_level": 4, **INT4}))
 
 
 def test_each_takes_the_attributes_of_its_schema_and_no_others():

@@ -24,6 +24,7 @@ from tilewright.ops.tracing import constant
 from tilewright.primitives.elementwise.calibration import Scale, ZeroPoint
 
 UINT8, FLOAT32 = np.dtype(np.uint8), np.dtype(np.float32)
+INT8_ACCURACY = 4  # the `accuracy_level` that lets activations be quantized by blocks
 
 
 def _parameter(node: Node, place: int | None, axis: int, rank: int) -> Any:
@@ -218,14 +219,16 @@ def _matmul_n_bits(node: Node) -> Any:
     k, n, block = map(node.attribute, ("K", "N", "block_size"))
     bits, blocks = node.choice("bits", {4, 8}, 4), ceil_div(k, block)
     node.refuse("weight_prepacked")
-    node.ignore("accuracy_level")  # the least that will do
+    x = node[0]
+    if node.choice("accuracy_level", range(5), 0) == INT8_ACCURACY:  # the others allow floats, narrower or not
+        x = tw.quantize(x, "s8", group=(*[1] * (x.ndim - 1), block))
     zero_point: Any = np.array(1 << bits - 1, np.uint8 if bits == 8 else ml_dtypes.uint4)
     if node.has(3):
         is_packed = node.dtype(3) == UINT8
         zero_point = _columns(node.known(3), blocks, n, bits) if is_packed else node[3].reshape(n, blocks).T
     scale = node[2].reshape(n, blocks).T
     weights = tw.Quantized(_columns(node.known(1), k, n, bits), scale, zero_point, group=(block, 1))
-    return tw.matmul(node[0], weights, node.optional(5), dtype=node.dtype())
+    return tw.matmul(x, weights, node.optional(5), dtype=node.dtype())
 
 
 @operator(MS + "GatherBlockQuantized")
