@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from tilewright.core.desc import Desc
-from tilewright.core.dims import Shape, ceil_div
+from tilewright.core.dims import Shape, ceil_div, evaluate
 from tilewright.core.dtypes import E8M0, F32, F64, DType
 from tilewright.core.quantized import read_group
 from tilewright.kernels.conversion import LARGEST, SMALL_FLOATS
@@ -17,7 +17,9 @@ from tilewright.primitives.base.checks import Checker
 from tilewright.primitives.base.graph import Operand, Value
 from tilewright.primitives.base.lowering import Lowering
 from tilewright.primitives.base.operation import Operation
-from tilewright.primitives.base.space import Space
+from tilewright.primitives.base.space import PendingReduce, Space
+
+_LEAST_ROW = 256  # elements, which repay comparing the lanes
 
 
 @dataclass(eq=False, kw_only=True)
@@ -36,11 +38,14 @@ class Calibration(Operation):
     def maxima(self, plan: Lowering, dst: View, *formulas: Expr) -> list[Expr]:
         """Each formula's greatest value in each group, and at least 0, in f64."""
         space, integer = Space.of(plan, self.src), FORMATS[plan.real].integer
-        views = [View.new(Desc.dense(dst.shape, integer, dst.desc.order)) for _ in formulas]
         # Positive floats are ordered as their bits are, with NaN on top, and integers compare in one instruction.
-        reductions = [Reduction("max", formula.bitcast(integer)) for formula in formulas]
-        results = [accumulator(integer, number).maximum(0) for number in range(len(views))]
-        space.reduce_groups(self.group or [-1] * len(space.shape), lambda _: (reductions, results), views)
+        terms, lengths = [x.bitcast(integer) for x in formulas], self.group or [-1] * len(space.shape)
+        results = [accumulator(integer, number).maximum(0) for number in range(len(terms))]
+        if set(lengths) == {-1} and (row := _row(space)):  # so that threads share the one group
+            terms = PendingReduce(space, row, [Reduction("max", x) for x in terms]).saved(results)
+            space = space.reduced(row)
+        views = [View.new(Desc.dense(dst.shape, integer, dst.desc.order)) for _ in terms]
+        space.reduce_groups(lengths, lambda _: ([Reduction("max", x) for x in terms], results), views)
         return [view.read().bitcast(plan.real).to(F64) for view in views]
 
 
@@ -79,11 +84,18 @@ class ZeroPoint(Calibration):
     scale: Value
 
     def lower(self, plan: Lowering) -> None:
-        dst = plan.result(like=[self.src])
-        [below] = self.maxima(plan, dst, -plan.read(self.src).to(plan.real))
+        dst, x = plan.result(like=[self.src]), plan.read(self.src).to(plan.real)
+        _, below = self.maxima(plan, dst, x, -x)  # as the scale's kernels do, so that a program runs them once
         steps = below / plan.read(self.scale).to(F64)
         steps = steps.to(F32) if self.rounds_steps else steps
         plan.add_map(dst.shape, dst.write(steps + dst.dtype.limits[0]))
+
+
+def _row(space: Space) -> list[int]:
+    """The fewest inner axes that make a long row, unless that takes them all."""
+    live = space.live()
+    rows = (live[first:] for first in range(len(live) - 1, 0, -1))
+    return next((row for row in rows if evaluate(space.count(row)) >= _LEAST_ROW), [])
 
 
 def _least(dtype: DType) -> float:
