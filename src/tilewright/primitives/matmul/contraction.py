@@ -63,8 +63,9 @@ class Contraction(Operation):
         scales = [x.scale for x in (chosen.src, chosen.weights) if x.scale is not None]
         are_integers = all(scale.op == "convert" and not scale.operands[0].dtype.is_float for scale in scales)
         if are_integers and not (value.dtype.is_float or dst.dtype.is_float):  # it stays exact
-            for scale in scales:
-                value = pointwise.binary(value, scale.operands[0], "mul", plan.real)
+            for x in chosen.src, chosen.weights:
+                if x.scale is not None and not _has_unit_scale(plan, x.operand):  # it would take 64 bits
+                    value = pointwise.binary(value, x.scale.operands[0], "mul", plan.real)
             scales = []
         if scales:
             value, scale = value.to(plan.real), functools.reduce(Expr.__mul__, scales)
@@ -134,6 +135,10 @@ class Contraction(Operation):
         # In multiply-adds for each element of the result: transposing it and `src` costs about as much as 32.
         products = evaluate(probe.sizes[-1])
         return products * waste(probe.column - 1) <= products * waste(probe.column) + 32 * 32 / src.dtype.bits
+
+
+def _has_unit_scale(plan: Lowering, operand: Operand) -> bool:
+    return isinstance(operand, Quantized) and plan.extremes(operand.scale) == (1, 1)
 
 
 def _prefer_prepacked(
