@@ -59,9 +59,12 @@ def run(
     ] = None,
     seed: Annotated[int, typer.Option(min=0, help="For the random inputs.")] = 0,
     save: Annotated[Path | None, typer.Option(metavar="FILE.npz", help="Where to write the outputs.")] = None,
+    trace: Annotated[
+        Path | None, typer.Option(metavar="FILE.json", help="Where to write a trace for Perfetto.")
+    ] = None,
 ) -> None:
     """Run a model, and show the time that each kernel takes."""
-    run_model(model, inputs or [], seed, save, typer.echo)
+    run_model(model, inputs or [], seed, save, trace, typer.echo)
 
 
 @app.command()

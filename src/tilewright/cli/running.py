@@ -14,7 +14,9 @@ from tilewright.cli.models import FORMATS
 from tilewright.core.errors import invalid, printable
 
 
-def run_model(path: Path, inputs: Sequence[str], seed: int, save: Path | None, write: Callable[[str], object]) -> None:
+def run_model(
+    path: Path, inputs: Sequence[str], seed: int, save: Path | None, trace: Path | None, write: Callable[[str], object]
+) -> None:
     if path.suffix.lower() not in FORMATS:
         raise invalid("run: MODEL", f"a file that ends in {' or '.join(FORMATS)}", str(path))
     given = dict(map(_read_input, inputs))
@@ -30,7 +32,7 @@ def run_model(path: Path, inputs: Sequence[str], seed: int, save: Path | None, w
         span = f", from {result.min():.6g} to {result.max():.6g}" if result.size else ""
         write(f"output {printable(name)}: {desc.dtype} {result.shape}{span}")
     write("")
-    write(program.profile(*arguments.values()))
+    write(program.profile(*arguments.values(), trace=trace))
 
 
 def _read_input(text: str) -> tuple[str, Array]:

@@ -15,6 +15,7 @@ from tilewright.core.dtypes import BF16, F16, DType
 from tilewright.core.errors import Unsupported
 from tilewright.core.memory import desc_of, device_of
 from tilewright.core.tree import leaves
+from tilewright.engine import progress
 from tilewright.kernels.checks import checks_first
 from tilewright.kernels.control import Require
 from tilewright.kernels.formula import Buffer
@@ -105,7 +106,7 @@ def _lower_nodes(graph: Graph, lowering: Lowering, aliases: Aliases) -> set[Buff
     nodes, wanted = needed(graph.nodes, graph.outputs)
     unknown = sizes.measured(nodes).keys()
     lowering.unused |= {value for node in nodes for value in (node.result, *node.extras)} - wanted
-    for node in nodes:
+    for node in progress.each("lowering operations", nodes):
         refuse_stale(leaves(node.operation).values())
         first, earlier = len(lowering.kernels), len(lowering.requirements)
         lowering.lower(node)

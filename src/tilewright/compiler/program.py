@@ -1,10 +1,11 @@
 """A compiled function."""
 
 import functools
+import os
 import time
 import weakref
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import numpy as np
 
@@ -12,12 +13,13 @@ from tilewright.compiler.call.binding import Binder
 from tilewright.compiler.call.engines import Arrays, BoundCall, CompiledEngine, Engine, ReferenceEngine
 from tilewright.compiler.call.interface import Interface
 from tilewright.compiler.call.shortcuts import NOTHING, Shortcut
+from tilewright.compiler.timeline import Timeline, recording
 from tilewright.compiler.tracing.active import Handle, active
 from tilewright.compiler.tracing.signature import Signature
 from tilewright.core import devices, verbose
 from tilewright.core.arrays import addressable, is_addressable, refuse_masked
 from tilewright.core.dims import Sizes, Symbolic
-from tilewright.core.errors import InvalidArgument, OverCapacity, Unsupported, invalid
+from tilewright.core.errors import InvalidArgument, OverCapacity, Unsupported, invalid, invalid_kind
 from tilewright.core.lifetimes import fewer_full_collections
 from tilewright.core.locks import cached_property, imported, importing
 from tilewright.core.memory import (
@@ -34,6 +36,7 @@ from tilewright.core.memory import (
 )
 from tilewright.core.tensors import is_torch
 from tilewright.core.tree import refill
+from tilewright.engine import progress
 from tilewright.engine.machine import KernelInfo, Machine, machine_for
 from tilewright.primitives.base.graph import Value
 
@@ -56,6 +59,7 @@ class Program:
     """
 
     @fewer_full_collections()
+    @progress.shown()
     def __init__(self, signature: Signature, engine: str | None = None, tune: bool = False) -> None:
         with importing:  # a stored program starts without the compiler
             from tilewright.compiler.build import built
@@ -113,20 +117,18 @@ class Program:
         """Returns a table of the kernels, with the operations that each one computes."""
         return self._build.explain()
 
-    def profile(self, *arrays: Any) -> str:
-        """Returns a table of each kernel's best time on `arrays`. A program that writes to its inputs runs once."""
-        return self._within_capacity(self._profile, self._interface.signature.flat_inputs(arrays))
+    def profile(self, *arrays: Any, trace: "str | PathLike[str] | None" = None) -> str:
+        """Returns a table of each kernel's best time on `arrays`. A program that writes to its inputs runs once.
 
-    def _profile(self, given: list[Any]) -> str:
-        data = self._take(given)
-        run = self._prepared(copies := _addressable(data), any(map(is_torch, given)))
-        if not isinstance(run, BoundCall):
-            raise Unsupported("profile: the reference engine has no kernels to time")
-        self._announce_writes(given)
-        run.separate(taken := run.take(copies))
-        times = [run.bound.time_steps(taken) for _ in range(1 if self._written else 7)]
-        _copy_back(copies, data, self._written)
-        return self._build.profile(run.binding.sizes, [*map(min, zip(*times))])
+        `trace` is a file to write, which shows in Perfetto what each thread did in the last run.
+        """
+        if not isinstance(trace, str | os.PathLike | None):
+            raise invalid_kind("profile: trace", "a path, or None", trace)
+        given, timeline = self._interface.signature.flat_inputs(arrays), None if trace is None else Timeline()
+        _, sizes, seconds = self._within_capacity(lambda x: self._timed(x, 1 if self._written else 7, timeline), given)
+        if timeline and trace is not None:
+            timeline.save(trace)
+        return self._build.profile(sizes, seconds)
 
     def export(self, folder: "str | PathLike[str]", name: str = "model", *, isa: str | None = None) -> None:
         """Writes a C library that runs this program without Python, with its header and its weights.
@@ -176,6 +178,8 @@ class Program:
 
     def _run(self, given: list[Any]) -> list[Any]:
         """`given` has the inputs' leaves, then those of `out`."""
+        if (timeline := recording.get()) and len(given) == self._interface.count and self._engine_name == devices.HOST:
+            return self._timed(given, 1, timeline)[0]
         data, wants_torch = self._take(given), any(map(is_torch, given))
         run = self._prepared(data, wants_torch)
         self._announce_writes(given)
@@ -184,6 +188,23 @@ class Program:
             return given[self._interface.count :]
         originals = {id(data[number]): given[number] for number in self._written}
         return [originals[id(item)] if id(item) in originals else hand_back(item, wants_torch) for item in results]
+
+    def _timed(self, given: list[Any], runs: int, timeline: Timeline | None) -> tuple[Arrays, Sizes, list[float]]:
+        """The results, the sizes, and each kernel's best time. The last run joins the timeline."""
+        data, build = self._take(given), self._build
+        run = self._prepared(copies := _addressable(data), any(map(is_torch, given)))
+        if not isinstance(run, BoundCall):
+            raise Unsupported("profile: the reference engine has no kernels to time")
+        if timeline and self._machine.device != devices.HOST:
+            raise Unsupported("profile: trace: only a program on the CPU has threads to show")
+        self._announce_writes(given)
+        run.separate(taken := run.take(copies))
+        times = [run.bound.time_steps(taken) for _ in range(runs - bool(timeline))]
+        if timeline:
+            timeline.add(build, spans := cast(Any, run.bound).spans(taken, timeline.room))
+            times.append(spans.seconds)
+        _copy_back(copies, data, self._written)
+        return [taken[number] for number in run.engine.results], run.binding.sizes, [*map(min, zip(*times))]
 
     def _announce_writes(self, given: Sequence[Any]) -> None:
         places, numbers = self._interface.signature.places, (*self._written, *range(self._interface.count, len(given)))
@@ -216,7 +237,7 @@ class Program:
                 self._runs.clear()
             with verbose.checking("exec"):
                 run = self._bind(data, layouts, bounds)
-        if isinstance(run, BoundCall) and run.shortcut:
+        if isinstance(run, BoundCall) and not recording.get() and run.shortcut:
             self._shortcut = run.shortcut
         return run
 

@@ -37,9 +37,6 @@ class StoredProgram(Program):
         self._engine_name, self._traced, machine = HOST, traced, machine_for(HOST)
         self._open(interface, machine, CompiledEngine(interface, machine, image))
 
-    def profile(self, *arrays: Any) -> str:
-        return self._compiled.profile(*arrays)
-
     @cached_property
     def _signature(self) -> Signature:
         return self._traced()

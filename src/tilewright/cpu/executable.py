@@ -17,6 +17,7 @@ from tilewright.cpu.runtime.threads import get_num_threads
 from tilewright.cpu.serial.launch import SerialLaunch
 from tilewright.cpu.serial.schedule import with_arrays_in_threads
 from tilewright.cpu.target.isa import Isa
+from tilewright.engine import progress
 from tilewright.engine.machine import Conditions, KernelInfo
 from tilewright.engine.memory_plan import MemoryPlan
 from tilewright.kernels.attention import Attention, AttentionBackward
@@ -89,7 +90,7 @@ class Executable:
         if not native.loaded:
             yield native.ENTRY
         following = next_weights(self.kernels, self.resident)
-        for number, kernel in enumerate(self.kernels):
+        for number, kernel in enumerate(progress.each("scheduling kernels", self.kernels)):
             if not isinstance(kernel, Marker):
                 self.launches[number] = own = launch(kernel, isa, following.get(number))
                 yield from (own.binder, *own.codes)

@@ -4,9 +4,11 @@ import itertools
 import os
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from contextvars import Context, ContextVar
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
 
+from tilewright.core.arrays import Array
 from tilewright.core.desc import MAX_ELEMENTS, Desc
 from tilewright.core.devices import HOST
 from tilewright.core.dims import Dim, Sizes, Symbol, evaluate, product
@@ -22,8 +24,12 @@ from tilewright.kernels.view import View
 Tuning = Literal["none", "large", "all"]
 # What a run returns. After MISMATCH (arrays unlike those it was bound for) and OVERLAP, no kernel has run.
 DONE, MISMATCH, OVERLAP = 0, -1, -2
+WHOLE, DEFERRED = -1, -2  # in place of a task's number: all of a step, and instructions that choose or bind steps
+MAX_SPANS = 1 << 20  # in a timeline
 # Targets that tests put in place of the processor's own. They are part of the key of every cached Program.
 overrides: list[Any] = []
+# A long run on the CPU calls it now and then, and stops if it raises.
+stop_check: ContextVar[Callable[[], object]] = ContextVar("stop_check")
 
 
 @dataclass(frozen=True)
@@ -60,6 +66,15 @@ class Conditions(NamedTuple):
 
 
 NO_CONDITIONS = Conditions()
+
+
+class Spans(NamedTuple):
+    """Of one run on the CPU."""
+
+    seconds: list[float]  # of each kernel
+    rows: Array  # a kernel, a task, a thread, and two times as `time.monotonic_ns` has them
+    threads: dict[int, str]  # their names
+    lost: int  # rows that there was no room for
 
 
 class Bound(Protocol):
@@ -147,6 +162,12 @@ def machine_for(device: str) -> Machine:
     engine = imported(f"tilewright.{'cpu' if device == HOST else 'gpu'}.machine")
     machine: Machine = engine.machine_of(device)
     return machine
+
+
+def with_own_threads(owner: object, count: int) -> Context:
+    """A context in which the CPU uses a pool of `count` threads, which is `owner`'s alone for as long as that lives."""
+    context: Context = imported("tilewright.cpu.runtime.threads").with_own_pool(owner, count)
+    return context
 
 
 def check_size(desc: Desc) -> None:

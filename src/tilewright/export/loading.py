@@ -67,9 +67,6 @@ class ExportedProgram(Program):
     def __reduce__(self) -> tuple[Any, ...]:
         return load, self._origin
 
-    def profile(self, *arrays: Any) -> str:
-        self._refuse()
-
     def _refuse(self) -> NoReturn:
         raise Unsupported("load: an exported program holds no operations: it cannot be traced, explained or exported")
 

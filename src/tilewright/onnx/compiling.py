@@ -10,6 +10,7 @@ from tilewright.core.arrays import Array
 from tilewright.core.dims import Symbol, Symbolic, evaluate, symbols
 from tilewright.core.errors import printable
 from tilewright.core.lifetimes import fewer_full_collections
+from tilewright.engine import progress
 from tilewright.onnx import reading, translation, values
 from tilewright.onnx.arguments import Compiled, Source, Type, carrier
 from tilewright.onnx.dependence import Undetermined
@@ -55,6 +56,7 @@ class Compiler:
         return {name: [_size(n, f"{name}[{axis}]", taken) for axis, n in enumerate(x)] for name, x in declared.items()}
 
     @fewer_full_collections()
+    @progress.shown()
     def _compiled(self, shapes: _Shapes, fixed: Mapping[str, Array], assumed: Mapping[Any, bool]) -> Compiled | None:
         """None, if it has found more that the variants must differ in."""
         dtypes: dict[str, Any] = {name: each.dtype for name, each in self.inputs.items()}

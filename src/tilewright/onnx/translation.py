@@ -13,6 +13,7 @@ import tilewright as tw
 from tilewright.compiler.tracing.traced import Traced
 from tilewright.core.dims import Symbol, Symbolic
 from tilewright.core.lifetimes import fewer_full_collections
+from tilewright.engine import progress
 from tilewright.onnx import dependence, limits, schemas, sizes, values
 from tilewright.onnx.arguments import carrier, is_supported
 from tilewright.onnx.control.branches import branched
@@ -161,6 +162,7 @@ class Scope:
         self.spend(len(body.steps) - start or 1)
         self._cache = self._cache.new_child()
         for number, step in enumerate(body.steps[start:], start):
+            progress.report("translating nodes", number, len(body.steps))
             try:
                 self._add(step)
             except Undetermined as lacking:

@@ -14,6 +14,7 @@ import llvmlite.binding as llvm
 
 from tilewright.core.errors import OutOfMemory
 from tilewright.cpu.target.targets import Isa
+from tilewright.engine import progress
 
 _HEADROOM, _MAPPINGS = 64 << 20, 8
 _THREAD_HEADROOM = 200 << 20  # of address space: its stack, and an arena of the C library's
@@ -33,6 +34,7 @@ class Batch:
         self._jobs: queue.SimpleQueue[tuple[Hashable, Isa, Any, Any] | None] = queue.SimpleQueue()
         self._helpers, self._room = list[threading.Thread](), threads - 1
         self._errors: list[BaseException] = []
+        self._count = 0
 
     def __enter__(self) -> Self:
         return self
@@ -42,6 +44,7 @@ class Batch:
             with contextlib.suppress(RuntimeError):  # no thread to spare
                 (helper := threading.Thread(target=self._serve, daemon=True)).start()
                 self._helpers.append(helper)
+        self._count += 1
         self._jobs.put((key, isa, *_parsed(text)))
 
     def __exit__(self, _: object, error: BaseException | None, *__: object) -> None:
@@ -61,6 +64,7 @@ class Batch:
             try:
                 with context, module:
                     if not self._errors:
+                        progress.report("generating code", len(self.objects), self._count)
                         self.objects[key] = _emitted(module, isa, is_object=True)
             except BaseException as error:  # Ctrl-C too: the rest of the jobs are then only freed
                 self._errors.append(error)

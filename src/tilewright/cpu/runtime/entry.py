@@ -34,16 +34,20 @@ class Checks(IntEnum):
 
 class Python(NamedTuple):
     checks: Any
-    control: Any  # the pool's
+    pool: Any  # the context variable that holds the pool's control block
+    stop_check: Any  # and the one that may hold a function, which raises to stop a run
     array_type: Any
     dtypes: Any  # the addresses of two of NumPy's objects for each `kind` of Argument
     capsule_name: Any
     PyCapsule_GetPointer: Any
     PyCapsule_IsValid: Any
+    PyContextVar_Get: Any
     PyErr_CheckSignals: Any
     PyEval_RestoreThread: Any
     PyEval_SaveThread: Any
     PyLong_FromSsize_t: Any
+    PyObject_CallNoArgs: Any
+    Py_DecRef: Any
 
 
 @dataclass
@@ -85,14 +89,25 @@ class _Call:
         e.call("take", self.own, plan, self.objects.at(8 * skipped), count, found)
         return found, count
 
-    def has_other_threads(self, table: Table) -> Value:
-        return self.e.load(self.python.control.to(POINTER)).ne(self.e.load(table.given.to(POINTER)))
+    def control(self) -> Value:
+        return self.member(_current(self.e, self.python, self.python.pool), 0)
+
+
+def _current(e: Emitter, python: Python, variable: Value) -> Value:
+    """A context variable's value, which the context keeps alive, or null."""
+    e.call(python.PyContextVar_Get.to(POINTER), variable, 0, found := e.stack(8), returns=S32)
+    e.call(python.Py_DecRef.to(POINTER), value := e.load(found, POINTER))
+    return value
+
+
+def _has_other_threads(e: Emitter, control: Value, table: Table) -> Value:
+    return e.load(control).ne(e.load(table.given.to(POINTER)))
 
 
 @dataclass(frozen=True)
 class Entry(Runner):
     head: int = object.__basicsize__  # of a Python object, whose last word is its type
-    exports = ("python_solve", "python_bind", "python_fits", "python_run", "stop", "run_together")
+    exports = ("python_solve", "python_bind", "python_fits", "python_run", "stop")
 
     def emit(self, e: Emitter) -> None:
         super().emit(e)
@@ -107,7 +122,7 @@ class Entry(Runner):
         with self._builtin(e, "python_fits") as call:  # table, *inputs
             table = e.load_words(Table, pointer := call.data(0))
             status = e.call("check", pointer, *call.operands(table.plan.to(POINTER), 1), returns=S64)
-            call.give((status.ne(0) | call.has_other_threads(table)).select(MISMATCH, e.constant(DONE)))
+            call.give((status.ne(0) | _has_other_threads(e, call.control(), table)).select(MISMATCH, e.constant(DONE)))
         with self._builtin(e, "python_run") as call:  # table, arena, *arrays
             _run(e, call)
 
@@ -151,20 +166,25 @@ def _take_capsule(e: Emitter, python: Python, capsule: Value, wanted: Argument, 
 
 
 def _should_stop(e: Emitter) -> None:
-    """Runs Python's signal handlers. It gets the address of the `Python` and the thread's state."""
+    """Runs signal handlers and the caller's check. It gets the address of the `Python` and the thread's state."""
     with e.function("should_stop", POINTER, returns=S64) as (user,):
         python = e.load_words(Python, e.load(user, POINTER))
         e.call(python.PyEval_RestoreThread.to(POINTER), e.load(user.at(8), POINTER))
-        has_raised = e.call(python.PyErr_CheckSignals.to(POINTER), returns=S32)
+        has_raised = [e.call(python.PyErr_CheckSignals.to(POINTER), returns=S32).ne(0)]
+        check = _current(e, python, python.stop_check)
+        with e.when(~has_raised[0] & check.to(S64).ne(0), has_raised):
+            result = e.call(python.PyObject_CallNoArgs.to(POINTER), check, returns=POINTER)
+            e.call(python.Py_DecRef.to(POINTER), result)
+            has_raised[0] = result.to(S64).eq(0)
         e.call(python.PyEval_SaveThread.to(POINTER), returns=POINTER)
-        e.leave(has_raised.to(S64))
+        e.leave(has_raised[0].select(1, e.constant(0)))
 
 
 def _run(e: Emitter, call: _Call) -> None:
     python, table = call.python, e.load_words(Table, pointer := call.data(0))
     operands, count = call.operands(plan := table.plan.to(POINTER), 2)
     is_unlike = count.ne(e.load_words(Plan, plan).arguments)
-    is_unlike |= python.checks.eq(Checks.ALL) & call.has_other_threads(table)
+    is_unlike |= python.checks.eq(Checks.ALL) & _has_other_threads(e, control := call.control(), table)
     call.give_if(is_unlike | e.call("check", pointer, operands, count, returns=S64).ne(0), MISMATCH)
     with e.when(python.checks >= Checks.OVERLAP):
         call.give_if(e.call("overlap", plan, operands, returns=S64).ne(0), OVERLAP)
@@ -173,7 +193,7 @@ def _run(e: Emitter, call: _Call) -> None:
     with e.when(is_long):
         e.store_words(user, [call.own, e.call(python.PyEval_SaveThread.to(POINTER), returns=POINTER)])
     should_stop = is_long.select(e.symbol("should_stop"), e.constant(0, POINTER))
-    status = e.call("run", pointer, operands, call.data(1), python.control.to(POINTER), should_stop, user, returns=S64)
+    status = e.call("run", pointer, operands, call.data(1), control, should_stop, user, returns=S64)
     with e.when(is_long):
         e.call(python.PyEval_RestoreThread.to(POINTER), e.load(user.at(8), POINTER))
     e.leave_if(status.eq(STOPPED), e.constant(0, POINTER))

@@ -1,6 +1,7 @@
 """Bringing the engine to rest for a fork, whatever other threads are doing with it."""
 
 import contextlib
+import itertools
 from collections.abc import Callable
 
 from tilewright.core import locks
@@ -17,14 +18,15 @@ stop_workers: list[Callable[[int], None]] = []  # empty until the runner is load
 
 
 def _before() -> None:
-    threads.note_binding()  # both sides start their workers again, and may do so without binding anything
+    for pool in threads.pools:  # both sides start their workers again, and may do so without binding anything
+        threads.note_binding(pool=pool)
     with contextlib.ExitStack() as held:
         for lock in _LOCKS:
             held.enter_context(lock)
-        for stop in stop_workers:
-            held.callback(threads.control.put, Control.BUSY, 0)
-            workers = threads.worker_ids()
-            stop(address_of(threads.control))
+        for stop, pool in itertools.product(stop_workers, threads.pools):
+            held.callback(pool.put, Control.BUSY, 0)
+            workers = threads.worker_ids(pool)
+            stop(address_of(pool))
             for thread_id in workers:
                 host.system.await_exit(thread_id)
         _held.append(held.pop_all())

@@ -1,9 +1,7 @@
 """Python's side of the runner: its built-in functions, and a table with the memory that it needs."""
 
-import contextlib
 import ctypes
-import math
-import time
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
@@ -19,11 +17,12 @@ from tilewright.cpu.codegen import jit
 from tilewright.cpu.codegen.args import THREAD_BYTES
 from tilewright.cpu.codegen.binder import TOO_LARGE
 from tilewright.cpu.codegen.emitter import words_in
-from tilewright.cpu.runtime import forking, threads
+from tilewright.cpu.runtime import forking, threads, timing
 from tilewright.cpu.runtime.entry import SMALL_ARENA, Checks, Entry, Python
-from tilewright.cpu.runtime.table import Step, Stepping, Table, offset_of
+from tilewright.cpu.runtime.table import Step, Table
+from tilewright.cpu.target import host
 from tilewright.cpu.target.isa import PORTABLE
-from tilewright.engine.machine import DONE, MISMATCH
+from tilewright.engine.machine import DONE, MAX_SPANS, MISMATCH, Spans, stop_check
 
 ENTRY = Entry(PORTABLE)
 KINDS = (*PUBLIC, *UNPACKED.values())
@@ -41,7 +40,6 @@ class Builtins(NamedTuple):
     bind: Callable[..., int]
     fits: Callable[..., int]
     run: list[Callable[..., int]]  # for each of Checks
-    together: int  # the address of that kernel
 
 
 loaded: list[Builtins] = []
@@ -74,10 +72,10 @@ class Bound:
     def fits(self, inputs: Sequence[object]) -> bool:
         return self._fits(self._table, *inputs) == DONE
 
-    def run(self, arrays: Sequence[object], checks: int = Checks.ALL.value, spare: list[Array] = _arenas) -> int:
+    def run(self, arrays: Sequence[object], checks: int = Checks.ALL.value) -> int:
         """Returns one of the runner's statuses. Unless it is DONE, nothing has run."""
         try:
-            arena = spare.pop()
+            arena = _arenas.pop()
         except IndexError:
             arena = self._arena()
         status = self._run[checks](self._table, arena, *arrays)
@@ -88,7 +86,7 @@ class Bound:
             if status and (status > 0 or status == TOO_LARGE):
                 raise self._error(status, arena)
         finally:
-            spare.append(arena)
+            _arenas.append(arena)
         return status
 
     def _error(self, status: int, arena: Array) -> Exception:
@@ -107,19 +105,23 @@ class Bound:
         return status
 
     def time_steps(self, arrays: Sequence[Data]) -> list[float]:
-        """Runs the kernels one by one, and returns the seconds that each took, over all its steps if it is repeated."""
-        seconds = [0.0] * len(self._faults)
-        for address, step, spent in self._stepped(arrays):
-            shares = self._parts(address, step)
-            for kernel, share in shares.items():  # kernels that run as one are told apart by estimate alone
-                seconds[kernel] += spent * share / sum(shares.values())
-        return seconds
+        """Runs, and returns the seconds that each kernel took, over all its steps if it is repeated."""
+        return self._timed(arrays, 0, has_tasks=False)[0]
+
+    def spans(self, arrays: Sequence[Data], most: int) -> Spans:
+        seconds, entries, lost = self._timed(arrays, most, has_tasks=True)
+        names = {(caller := threading.get_native_id()): threading.current_thread().name}
+        ids = np.full(len(entries.local), caller)
+        for local, (number, name) in threads.workers_by_local().items():
+            if (is_own := entries.local == local).any():
+                ids[is_own], names[number] = number, name
+        return Spans(seconds, np.stack([entries.kernel, entries.task, ids, entries.start, entries.end], 1), names, lost)
 
     def cycles(self, arrays: Sequence[Data]) -> tuple[float, float]:
         """The work that the schedules estimate for a run: in all, and of each kernel's busiest thread."""
-        steps = [step for _, step, _ in self._stepped(arrays)]
-        rounds = (step.cycles / step.tasks * math.ceil(step.tasks / step.threads) for step in steps)
-        return sum(step.cycles for step in steps), sum(rounds)
+        steps = self._timed(arrays, MAX_SPANS, has_tasks=False)[1]
+        cycles = steps.cycles.view(np.float64)
+        return cycles.sum(), (cycles / steps.tasks * np.ceil(steps.tasks / steps.threads)).sum()
 
     @property
     def head(self) -> Table:
@@ -135,25 +137,16 @@ class Bound:
         words = words_at(address, words_in(Step))
         return Step(*words.tolist())._replace(cycles=float(words[-1:].view(np.float64)[0]))
 
-    def _stepped(self, arrays: Sequence[Data]) -> Iterator[tuple[int, Step, float]]:
-        """Runs one step at a time, and gives its address and its seconds."""
-        taken, head, spare = self._opaque(arrays), np.array(self.head._replace(stepping=Stepping.FIRST)), list[Array]()
-        with contextlib.suppress(IndexError):  # one arena for all the steps, which no other caller may take meanwhile
-            spare.append(_arenas.pop())
-        bound = Bound(head, self._dtypes, self._faults, self)
-        while address := bound.head.first:
-            step, start = self._step(address), time.perf_counter()
-            bound.run(taken, Checks.LAYOUTS, spare)
-            yield address, step, time.perf_counter() - start
-            head[offset_of(Table, "stepping") // 8] = Stepping.LATER
-        _arenas.extend(spare)
-
-    def _parts(self, address: int, step: Step) -> dict[int, float]:
-        """The cycles of each kernel that a step runs."""
-        if step.function != loaded[0].together:
-            return {step.kernel: 1}
-        _, firsts = words_at(address + 8 * words_in(Step), 2).tolist()
-        return {part.kernel: part.cycles or 1 for _, part in self.steps(int(words_at(firsts, 1)[0]))}
+    def _timed(self, arrays: Sequence[Data], most: int, has_tasks: bool) -> tuple[list[float], timing.Entry, int]:
+        """Each kernel's seconds, the log's columns, and how many entries it had no room for."""
+        totals, start, width = np.zeros(len(self._faults)), words_in(timing.Log), words_in(timing.Entry)
+        log = np.empty(start + most * width, np.int64)
+        log[:start] = timing.Log(*host.system.clock(), address_of(totals), has_tasks, most)
+        head = np.array(self.head._replace(log=address_of(log)))
+        Bound(head, self._dtypes, self._faults, self).run(self._opaque(arrays), Checks.LAYOUTS)
+        count = int(timing.Log(*log[:start]).count)
+        entries = timing.Entry(*log[start:].reshape(most, width)[:count].T)
+        return (totals / 1e9).tolist(), entries, max(count - most, 0)
 
     def _arena(self) -> Array:
         return aligned_bytes(THREAD_BYTES + self.head.scratch_bytes + _SLACK, threads.HUGE_PAGE)
@@ -166,9 +159,9 @@ class Bound:
 def _load() -> Builtins:
     compiled = jit.compiled([ENTRY])[ENTRY]
     start, name = immortal(jit.mapped(compiled.linked)).address, immortal(ctypes.create_string_buffer(b"dltensor"))
-    functions = [ctypes.cast(ctypes.pythonapi[field], ctypes.c_void_p).value for field in Python._fields[5:]]
+    functions = [ctypes.cast(ctypes.pythonapi[field], ctypes.c_void_p).value for field in Python._fields[6:]]
     kinds = id(np.ndarray), address_of(_dtypes), ctypes.addressof(name)
-    python = Python(0, address_of(threads.control), *kinds, *functions)
+    python = Python(0, id(threads.current), id(immortal(stop_check)), *kinds, *functions)
     new_function = ctypes.PYFUNCTYPE(ctypes.py_object, *[ctypes.c_void_p] * 3)(("PyCFunction_NewEx", ctypes.pythonapi))
 
     def builtin(symbol: str, checks: Checks = Checks.ALL) -> Callable[..., int]:
@@ -180,4 +173,4 @@ def _load() -> Builtins:
     forking.stop_workers[:] = [ctypes.CFUNCTYPE(None, ctypes.c_void_p)(start + compiled.offsets["stop"])]
     solve, bind, fits = map(builtin, ("python_solve", "python_bind", "python_fits"))
     runs = [builtin("python_run", checks) for checks in Checks]
-    return Builtins(solve, bind, fits, runs, start + compiled.offsets["run_together"])
+    return Builtins(solve, bind, fits, runs)

@@ -14,7 +14,8 @@ from tilewright.cpu.codegen.jit import Code
 from tilewright.cpu.codegen.value import POINTER, Value
 from tilewright.cpu.runtime.binding import DEFERRED_BYTES, STEP_BYTES, arguments_of, copied, emit_binding, sources_of
 from tilewright.cpu.runtime.pool import Words, emit_pool
-from tilewright.cpu.runtime.table import Argument, Operand, Part, Plan, Source, Step, Stepping, Table, offset_of
+from tilewright.cpu.runtime.table import Argument, Operand, Part, Plan, Source, Step, Table, offset_of
+from tilewright.cpu.runtime.timing import emit_timing
 from tilewright.engine.machine import DONE
 from tilewright.engine.memory_plan import ABSOLUTE, FIRST_ARGUMENT, RUN_AT, SCRATCH
 
@@ -29,7 +30,7 @@ class Runner(Code):
     exports = ("solve", "bind", "check", "overlap", "run", "stop")
 
     def emit(self, e: Emitter) -> None:
-        for emit in (emit_pool, emit_binding, _solve, _check, _overlap, _run):
+        for emit in (emit_pool, emit_binding, emit_timing, _solve, _check, _overlap, _run):
             emit(e)
 
 
@@ -134,30 +135,33 @@ def _run(e: Emitter) -> None:
         with e.loop(0, plan.arguments) as number:
             e.store(bases.at((number + FIRST_ARGUMENT) * 8), e.load_words(Operand, operands, number).data)
         e.store(fault, e.constant(0, S32))
-        with e.when(table.runs.ne(0) & table.stepping.ne(Stepping.LATER)):
+        with e.when(table.runs.ne(0)):
             runs = Words(e, table.runs.to(POINTER))
             e.store_words(fault.at(RUN_AT), [runs.update(0, "add", 1), runs[1], 0])
         frame = _Frame(e, fault.at(table.frame), plan)
-        with e.when(table.frame.ne(0) & table.stepping.ne(Stepping.LATER)):
+        with e.when(table.frame.ne(0)):
             frame.open(table._replace(scratch=fault))
+        log, is_timed = table.log.to(POINTER), table.log.ne(0)
         state = [table.first, e.constant(0)]  # and the cycles since the last look at whether to stop
         with e.loop_while(lambda: state[0].ne(0), state):
             step = e.load_words(Step, at := state[0].to(POINTER))
             state[0] = step.next
             with e.loop(0, step.tasks, step.stretch, state) as first:
                 last, function = (first + step.stretch).minimum(step.tasks), step.function.to(POINTER)
+                with e.when(is_timed):
+                    e.call("step_begins", log, at)
                 with e.when(step.function.eq(0), state):
                     state[0] = frame.follow(at.at(STEP_BYTES), step.next)
                 with e.when(step.function.ne(0)):
-                    e.call("share", control, function, at.at(STEP_BYTES), bases, arena, first, last, step.threads)
+                    kernel = is_timed.select(e.symbol("timed"), function), is_timed.select(log, at.at(STEP_BYTES))
+                    e.call("share", control, *kernel, bases, arena, first, last, step.threads)
                     e.leave_if(e.load(fault, S32).ne(0), step.kernel + 1)
+                with e.when(is_timed):
+                    e.call("step_ends", log, last - first)
                 state[1] += step.weight
                 with e.when((state[1] > plan.signal_cycles) & should_stop.to(S64).ne(0), state):
                     e.leave_if(e.call(should_stop, user, returns=S64).ne(0), STOPPED)
                     state[1] = e.constant(0)
-            with e.when(table.stepping.ne(Stepping.NONE)):
-                e.store(pointer.at(offset_of(Table, "first")), state[0])
-                e.leave(DONE)
         e.leave(DONE)
 
 

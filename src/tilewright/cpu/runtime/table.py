@@ -69,7 +69,7 @@ class Table(NamedTuple):
     layouts: Any  # for each argument, the address of its bytes' count and then each axis's size and stride
     scratch_bytes: Any
     first: Any  # Step
-    stepping: Any  # a `Stepping`
+    log: Any  # 0, or the address of a `Log`, in a profile's own copy of this head
     cycles: Any  # of all the steps, as the bits of an f64
     link: Any  # while binding: where the next Step's address goes
     registers: Any  # where the plan's literals start, with its registers after them
@@ -77,12 +77,6 @@ class Table(NamedTuple):
     scratch: Any  # in that table: the scratch memory's address
     wanted: Any  # and the size that last asked for a capacity
     runs: Any  # 0, or the address of the program's count of runs, which a word of entropy follows
-
-
-class Stepping(IntEnum):
-    """A profile runs one step at a time, each time with `first` where the last one left off."""
-
-    NONE, FIRST, LATER = range(3)
 
 
 class Step(NamedTuple):

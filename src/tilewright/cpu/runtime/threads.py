@@ -1,10 +1,12 @@
-"""The pool's memory and the number of its threads."""
+"""The pools' memory and the number of their threads."""
 
 import contextlib
 import functools
 import os
 import threading
+import weakref
 from collections.abc import Iterator
+from contextvars import Context, ContextVar
 
 import numpy as np
 
@@ -18,18 +20,26 @@ from tilewright.cpu.runtime.pool import MAX_THREADS, SLOT_WORDS, SLOTS_AT, Contr
 from tilewright.cpu.target import host
 
 HUGE_PAGE = 2 << 20
+pools: list[Array] = []  # each one's control block
+_spare_pools: list[Array] = []
 
 
-control: Array = immortal(aligned_bytes(8 * (SLOTS_AT + MAX_THREADS * SLOT_WORDS), 128, zeroed=True).view(np.int64))
-slots = control[SLOTS_AT:].reshape(MAX_THREADS, SLOT_WORDS)
-control[min(Host) : max(Host) + 1] = host.system.host_functions()
+def _new_pool() -> Array:
+    pool: Array = immortal(aligned_bytes(8 * (SLOTS_AT + MAX_THREADS * SLOT_WORDS), 128, zeroed=True).view(np.int64))
+    pool[min(Host) : max(Host) + 1] = host.system.host_functions()
+    pools.append(pool)
+    return pool
+
+
+control = _new_pool()  # the process's own
+current: ContextVar[Array] = immortal(ContextVar("pool", default=control))  # which the runner reads
 team_lock = threading.RLock()
 _own_counts: list[int] = []  # the number of threads outside a team, once for each caller inside one
 
 
 def get_num_threads() -> int:
     """Returns how many threads share each kernel on the CPU."""
-    return int(control[Control.WANTED])
+    return int(current.get()[Control.WANTED])
 
 
 def set_num_threads(n: int) -> None:
@@ -75,25 +85,51 @@ def leave_teams() -> None:
         _own_counts.clear()
 
 
-def prepare_workers(threads: int) -> None:
+def with_own_pool(owner: object, threads: int) -> Context:
+    """When the owner has gone, the sleeping workers serve the next."""
+    try:
+        pool = _spare_pools.pop()
+    except IndexError:
+        with team_lock:  # a fork must know every pool
+            pool = _new_pool()
+    weakref.finalize(owner, _spare_pools.append, pool)
+    pool[Control.WANTED] = threads = min(threads, MAX_THREADS)
+    prepare_workers(threads, pool)
+    (context := Context()).run(current.set, pool)
+    return context
+
+
+def prepare_workers(threads: int, pool: Array = control) -> None:
     """Gives each its local scratch memory. They start when a kernel first needs them."""
-    if threads <= control[Control.WORKERS] + 1:
+    if threads <= pool[Control.WORKERS] + 1:
         return
-    for slot in slots[1:threads]:
+    for slot in _slots(pool)[1:threads]:
         if not slot[Slot.LOCAL]:
             slot[Slot.LOCAL] = address_of(immortal(aligned_bytes(THREAD_BYTES, HUGE_PAGE)))
-    note_binding(threads)
+    note_binding(threads, pool)
 
 
-def worker_ids() -> list[int]:
+def worker_ids(pool: Array = control) -> list[int]:
     """The system's numbers for those that are running."""
-    return [*map(host.system.thread_id, slots[1 : control[Control.WORKERS] + 1, Slot.HANDLE].tolist())]
+    return [*map(host.system.thread_id, _slots(pool)[1 : pool[Control.WORKERS] + 1, Slot.HANDLE].tolist())]
 
 
-def note_binding(threads: int = MAX_THREADS) -> None:
+def workers_by_local() -> dict[int, tuple[int, str]]:
+    """A number and a name for each worker of the current pool, by the address of its local memory."""
+    pool = current.get()
+    ids = [] if pool[Control.FORK] else worker_ids(pool)  # OpenMP's threads go by their places in the team
+    addresses = _slots(pool)[1 : pool[Control.WANTED], Slot.LOCAL].tolist()
+    return {at: (ids[n] if n < len(ids) else n + 1, f"worker {n + 1}") for n, at in enumerate(addresses) if at}
+
+
+def note_binding(threads: int = MAX_THREADS, pool: Array = control) -> None:
     """Tells the pool if OpenMP has bound this thread, so that the workers still to start do not share its core."""
-    if control[Control.WORKERS] + 1 < threads and (binding := host.system.openmp_binding()):
-        control[Control.MASKS] = _masks(binding)
+    if pool[Control.WORKERS] + 1 < threads and (binding := host.system.openmp_binding()):
+        pool[Control.MASKS] = _masks(binding)
+
+
+def _slots(pool: Array) -> Array:
+    return pool[SLOTS_AT:].reshape(MAX_THREADS, SLOT_WORDS)
 
 
 @functools.cache

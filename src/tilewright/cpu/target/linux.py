@@ -61,6 +61,11 @@ def host_functions() -> list[int]:
     return [ctypes.cast(_libc[name], ctypes.c_void_p).value or 0 for name in HOST_FUNCTIONS]
 
 
+def clock() -> tuple[int, int]:
+    """The address of `clock_gettime`, and the number of the clock that `time.monotonic_ns` reads."""
+    return ctypes.cast(_libc.clock_gettime, ctypes.c_void_p).value or 0, time.CLOCK_MONOTONIC
+
+
 def is_in_c_library(name: str) -> bool:
     return hasattr(ctypes.CDLL("libc.so.6"), name)
 

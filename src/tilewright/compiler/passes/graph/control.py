@@ -9,6 +9,7 @@ from tilewright.compiler.tracing.resizing import resized
 from tilewright.core.desc import Desc
 from tilewright.core.dims import symbols
 from tilewright.core.dtypes import F32
+from tilewright.engine import progress
 from tilewright.kernels.control import Else, End, If, Loop, Marker, Require, While
 from tilewright.primitives.base.graph import Graph, Node, Requirement, Value, gaps, needed
 from tilewright.primitives.control.blocks import Block, Cond, Control, WhileLoop
@@ -22,7 +23,7 @@ Passes = Sequence[Callable[[Graph], Graph]]
 
 def in_line(graph: Graph, passes: Passes) -> Graph:
     """A requirement on a measured size becomes a mark, just after that size is known. The others are left."""
-    for rewrite in passes:
+    for rewrite in progress.each("rewriting the graph", passes):
         graph = keeping_names(graph, rewrite(graph))
     if not any(isinstance(node.operation, Control | Measuring) for node in graph.nodes):
         return graph

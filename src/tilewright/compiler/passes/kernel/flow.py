@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from tilewright.compiler.lower import Plan
+from tilewright.engine import progress
 from tilewright.kernels.control import Edge
 from tilewright.kernels.formula import Buffer, Expr, Load, load, rewrite
 from tilewright.kernels.plan import FAULT, RUN, Kernel
@@ -92,7 +93,7 @@ def improved(plan: Plan, passes: Sequence[Callable[[Flow], None]]) -> Plan:
     for block, buffers in zip(blocks, touched):
         if not isinstance(block[0], Edge):
             flow = Flow(replace(plan, kernels=block), (buffer for buffer in buffers if users[buffer] > 1))
-            for improve in passes:
+            for improve in progress.each("fusing kernels", passes):
                 improve(flow)
             block = flow.finished().kernels
         kernels += block
