@@ -3,6 +3,7 @@
 `python -m tests.docs.test_public_names` rewrites the file.
 """
 
+import enum
 import inspect
 import re
 import types
@@ -25,6 +26,8 @@ DOCUMENTED = {*re.findall(r"(?:\.|`(?=\w+[(`]))(\w+)", re.sub(r"\bnp\.[\w.]+", "
 
 def parameters(function):
     """None where users do not call it."""
+    if isinstance(function, enum.EnumType):
+        return None
     try:
         found = inspect.signature(function).parameters.values()
     except ValueError:  # an exception's

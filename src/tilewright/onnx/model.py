@@ -13,7 +13,7 @@ import numpy as np
 import tilewright as tw
 from tilewright.compiler import stored
 from tilewright.core.arrays import Array, as_numpy
-from tilewright.core.errors import invalid, invalid_kind
+from tilewright.core.errors import OverCapacity, invalid, invalid_kind
 from tilewright.core.locks import cached_property, importing
 from tilewright.core.tensors import is_torch
 from tilewright.engine.fingerprints import Fingerprint
@@ -101,14 +101,8 @@ class Model:
 
     def run(self, output_names: Sequence[str] | None, feeds: Mapping[str, Any]) -> list[Array]:
         """Runs the model on `feeds`, a dict of arrays. Returns the outputs in `output_names`, or all for None."""
-        outputs = [each.name for each in self._outputs]
-        if not isinstance(output_names, list | tuple | None):
-            raise invalid_kind("run: output_names", "a list of names, or None", output_names)
-        for name in output_names or ():
-            if name not in outputs:
-                raise invalid("run: output_names", f"names among {', '.join(outputs)}", name)
-        compiled, results = self._called(self._checked(feeds))
-        places = map(outputs.index, output_names) if output_names else range(len(outputs))
+        places = range(len(self._outputs)) if output_names is None else self._places_of(output_names)
+        compiled, results = self._quickly(feeds) or self._called(self._checked(feeds))
         return [np.asarray(results[place], compiled.types[place]) for place in places]
 
     def program_for(self, feeds: Mapping[str, Any]) -> tuple[tw.Program, dict[str, Array]]:
@@ -117,6 +111,37 @@ class Model:
         compiled, _ = self._called(arrays)
         arrays |= {name: arrays[name].copy() for name in arrays if is_torch(feeds[name])}  # those were only borrowed
         return compiled.program, {name: arrays[name] for name in compiled.names}
+
+    @cached_property
+    def _places(self) -> dict[str, int]:
+        return {each.name: place for place, each in enumerate(self._outputs)}
+
+    @cached_property
+    def _unconverted(self) -> Compiled | None:
+        """The general program, if it takes each feed in the type that the file declares."""
+        return self._general if all(carrier(each.dtype) == each.dtype for each in self.get_inputs()) else None
+
+    def _places_of(self, names: Sequence[str]) -> Sequence[int]:
+        if not isinstance(names, list | tuple):
+            raise invalid_kind("run: output_names", "a list of names, or None", names)
+        for name in names:
+            if not isinstance(name, str) or name not in self._places:
+                raise invalid("run: output_names", f"names among {', '.join(self._places)}", name)
+        return [*map(self._places.__getitem__, names)] or range(len(self._outputs))
+
+    def _quickly(self, feeds: Mapping[str, Any]) -> tuple[Compiled, Sequence[Any]] | None:
+        """The runner checks types and shapes itself. What it refuses takes the long way, which says why."""
+        general = self._unconverted
+        if not general or type(feeds) is not dict or len(feeds) != len(general.names):
+            return None
+        try:
+            results = (shortcut := general.program._shortcut) and shortcut((*map(feeds.get, general.names),), None)
+        except OverCapacity as lack:
+            general.program._grow(lack)
+            return None
+        except (tw.InvalidArgument, MemoryError):
+            return None
+        return (general, results) if results else None
 
     def _called(self, arrays: dict[str, Array]) -> tuple[Compiled, Sequence[Any]]:
         compiled = self._general if len(arrays) == len(self._required) else None

@@ -19,7 +19,7 @@ from tilewright.cpu.codegen.binder import TOO_LARGE
 from tilewright.cpu.codegen.emitter import words_in
 from tilewright.cpu.runtime import forking, threads, timing
 from tilewright.cpu.runtime.entry import SMALL_ARENA, Checks, Entry, Python
-from tilewright.cpu.runtime.table import Step, Table
+from tilewright.cpu.runtime.table import Step, Table, offset_of
 from tilewright.cpu.target import host
 from tilewright.cpu.target.isa import PORTABLE
 from tilewright.engine.machine import DONE, MAX_SPANS, MISMATCH, Spans, stop_check
