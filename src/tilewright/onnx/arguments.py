@@ -16,8 +16,10 @@ if TYPE_CHECKING:
 Source: TypeAlias = Union[str, os.PathLike[str], bytes, "onnx.ModelProto"]
 Type: TypeAlias = np.dtype[Any]
 
-# The integers that our operations lack travel in wider ones, and uint64 as its bits.
+# The types that our operations lack travel in wider ones, and uint64 as its bits.
 _CARRIERS = {"int16": "int32", "uint16": "int32", "uint32": "int64", "uint64": "int64"}
+_CARRIERS |= {"int2": "int8", "uint2": "uint8"}
+_CARRIERS |= dict.fromkeys(["float8_e4m3fnuz", "float8_e5m2fnuz", "float6_e2m3fn", "float6_e3m2fn"], "float32")
 _NAMES = {*_CARRIERS, *(dtype.long_name for dtype in PUBLIC)}
 
 

@@ -19,7 +19,7 @@ _SIGN = -(2**63)
 def wrapped(x: Any, dtype: Type) -> Tensor:
     """From any integer type, by its low bits."""
     x, span = in_type(x, carrier(dtype)), limits(dtype)
-    if dtype.itemsize < x.dtype.itemsize:
+    if span.bits < limits(x.dtype).bits:
         x = ((x - span.min) & (2**span.bits - 1)) + span.min
     return Tensor(x, dtype)
 
@@ -49,7 +49,20 @@ def converted(x: Any, dtype: Type) -> Tensor:
     if dtype == np.uint64 and is_float(x.dtype):
         x = in_type(x, FLOAT64)
         x = tw.select(x >= 2.0**63, x - 2.0**64, x)
+    if is_float(x.dtype) and (span := limits(dtype)).bits == 2:  # as NumPy, and so as our types of 4 bits
+        x = tw.select((x > span.min - 1) & (x < span.max + 1), x, 0)
     return wrapped(x, dtype)
+
+
+def narrowed(x: Any, dtype: Type, saturates: bool, is_infinity_nan: bool = False) -> Tensor:
+    """To a float that is carried. None has an infinity, and only those of 8 bits have a NaN, in place of -0."""
+    x, span = in_type(x, FLOAT64), limits(dtype)
+    spacing = np.exp2(np.clip(np.floor(np.log2(abs(x))), span.minexp, span.maxexp) - span.nmant)
+    nearest, largest = np.rint(x / spacing) * spacing, float(span.max)
+    if span.bits == 8:
+        is_lost = (abs(x) == np.inf) & is_infinity_nan if saturates else abs(nearest) > largest
+        nearest = tw.select(is_lost, np.nan, tw.select(nearest == 0, 0, nearest))
+    return Tensor(tw.eltwise(nearest, "clip", -largest, largest, dtype=carrier(dtype)), dtype)
 
 
 def saturated(x: Any, dtype: Type) -> Tensor:

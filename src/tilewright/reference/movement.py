@@ -8,6 +8,7 @@ import numpy as np
 
 from tilewright.core.arrays import Array
 from tilewright.primitives.base.operation import Operation
+from tilewright.primitives.elementwise.reorder import Bitcast
 from tilewright.primitives.movement.advanced import ViewAt
 from tilewright.primitives.movement.concat import Concat
 from tilewright.primitives.movement.pad import Pad
@@ -105,3 +106,9 @@ def _slice_backward(op: SliceBackward, read: Operands) -> Array:
     result = np.zeros(read.shape)
     result[read.index(op.index)] = read(op.diff_dst)
     return result
+
+
+@compute.register
+def _bitcast(op: Bitcast, read: Operands) -> Array:
+    x, dtype = read.arrays[op.src], read.node.result.dtype.numpy
+    return x.view(f"u{x.itemsize}").astype(f"u{dtype.itemsize}").view(dtype)

@@ -121,8 +121,8 @@ def test_an_initializer_that_is_an_input_may_be_fed():
 
 @further
 def test_all_that_is_unsupported_is_named_at_once():
-    nodes = [node("Det", "x", "a"), node("Det", "a", "b"), node("other.Thing", "b"), node("Unique", "x", "unread")]
-    with fails(r": Det \(2\), other.Thing \(1\), the type tensor\(complex64\) \(1\)$", tw.Unsupported):
+    nodes = [node("Odd", "x", "a"), node("Odd", "a", "b"), node("other.Thing", "b"), node("Even", "x", "unread")]
+    with fails(r": Odd \(2\), other.Thing \(1\), the type tensor\(complex64\) \(1\)$", tw.Unsupported):
         tw.onnx.load(model(nodes, {"x": ("c8", [2])}))
 
 

@@ -156,10 +156,9 @@ def test_limits_on_tensors(nodes, shape, constant, message):
 
 def test_operators_that_would_become_too_many():
     resize = node("Resize", "x,,scales", mode="linear", antialias=1)
-    with fails("at most 200000 nodes"):
-        tw.onnx.load(model([resize], {"x": X}, {"scales": np.float32([1, 1e-9])}))
-    with fails("an axis of more than 16777216", tw.Unsupported):
-        tw.onnx.load(model([resize], {"x": X}, {"scales": np.float32([1, 1e9])}))
+    for scale in 1e-9, 1e9:
+        with fails("an axis of more than 16777216", tw.Unsupported):
+            tw.onnx.load(model([resize], {"x": X}, {"scales": np.float32([1, scale])}))
     inputs = {"x": ("f4", [1] * 12), "grid": ("f4", [*[1] * 11, 10])}
     with fails("at most 200000 nodes"):
         tw.onnx.load(model([node("GridSample", "x,grid", mode="cubic")], inputs))

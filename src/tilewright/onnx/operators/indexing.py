@@ -11,7 +11,7 @@ from tilewright.core.dims import is_static
 from tilewright.core.errors import invalid
 from tilewright.onnx.arguments import Type
 from tilewright.onnx.arithmetic import integer_mean, ordered, wrapped
-from tilewright.onnx.bounds import assume_natural
+from tilewright.onnx.bounds import assume_equal, assume_natural
 from tilewright.onnx.node import Node, operator, read_axis
 from tilewright.onnx.values import INT64, Tensor, in_type, is_float
 from tilewright.ops.numpy.indexing import parse
@@ -72,10 +72,11 @@ def _reduced(combined: Callable[..., Any], x: Any, updates: Any, algorithm: str,
     return wrapped(combined(x, updates, algorithm, dtype="s64"), dtype).data
 
 
-def _coordinates(indices: Any, batches: int = 0) -> list[Any]:
+def _coordinates(indices: Any, depth: int, batches: int = 0) -> list[Any]:
     """An index for each of the axes that the last axis of `indices` counts, after those of the batch."""
-    shape, depth = indices.shape[:-1], int(indices.shape[-1])
-    if not depth:
+    shape = indices.shape[:-1]
+    assume_equal(indices.shape[-1], depth, "the last size of the indices")
+    if depth < 1:
         raise invalid("indices", "a last axis of size 1 or more", indices.shape)
     own = [along(tw.iota(shape[axis]), axis, len(shape)) for axis in range(batches)]
     return [*own, *(indices[..., axis] for axis in range(depth))]
@@ -83,12 +84,13 @@ def _coordinates(indices: Any, batches: int = 0) -> list[Any]:
 
 @operator("GatherND")
 def _gather_slices(node: Node) -> Any:
-    return parse(node[0], _coordinates(node[1], node.get("batch_dims", 0))).picked().read()
+    [depth] = node.static(node[1].shape[-1:])  # it decides the rank
+    return parse(node[0], _coordinates(node[1], depth, node.get("batch_dims", 0))).picked().read()
 
 
 @operator("ScatterND")
 def _scatter_slices(node: Node) -> Any:
-    index = _coordinates(node[1])
+    index = _coordinates(node[1], node[0].ndim + node[1].ndim - 1 - node[2].ndim)
 
     def combined(x: Any, updates: Any, algorithm: str = "add", dtype: Any = None) -> Any:
         wide = cast(x, dtype) if dtype else x if algorithm == "set" else widened(x)
@@ -127,7 +129,7 @@ def _reverse(node: Node) -> Any:
 
 @operator("TopK")
 def _top(node: Node) -> tuple[Any, Tensor]:
-    x, [count] = node[0], node.setting("k", 1)
+    x, [count] = node[0], node.sizes(1) if node.has(1) else [node.attribute("k")]
     axis = node.axis(x.ndim)
     node.ignore("sorted")  # any order will do without it
     if is_static(count, x.shape[axis]) and not 0 <= count <= x.shape[axis]:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 import tilewright as tw
-from tilewright.core.dims import product
+from tilewright.core.dims import is_static, product
 from tilewright.onnx.arguments import Type
 from tilewright.onnx.arithmetic import FLOAT64
 from tilewright.onnx.node import MS, Node, operator, read_axis
@@ -14,7 +14,7 @@ from tilewright.onnx.operators.reductions import mean_of, rescaled_norm
 from tilewright.onnx.reading import element_type
 from tilewright.onnx.values import in_type, wide
 from tilewright.ops.numpy.operands import widened
-from tilewright.ops.shapes import flattened, reshaped
+from tilewright.ops.shapes import along, flattened, reshaped
 
 
 @operator("BatchNormalization")
@@ -37,7 +37,11 @@ def _stashed(node: Node, x: Any) -> tuple[Any, Type]:
 @operator("InstanceNormalization", "GroupNormalization")
 def _group_norm(node: Node) -> Any:
     (x, _), scale, shift = _stashed(node, node[0]), node[1], node[2]
-    groups = node.get("num_groups", node.static(x.shape[1:2])[0])
+    if not is_static(groups := node.get("num_groups", scale.shape[0])):
+        parts = (along(part, 1, x.ndim) for part in (scale, shift))
+        return _normalised(x, 2, node.attribute("epsilon"), True, node.dtype(), *parts)[0]
+    if node.kind == "InstanceNormalization":
+        x = reshaped(x, (x.shape[0], groups, *x.shape[2:]))
     if scale.shape == (groups,):  # opset 18 has one for each group
         scale, shift = (tw.broadcast_to(p[:, None], (groups, x.shape[1] // groups)).reshape(-1) for p in (scale, shift))
     return tw.group_norm(x, groups, scale, shift, eps=node.attribute("epsilon"), dtype=node.dtype())

@@ -75,6 +75,8 @@ def _cast(node: Node) -> Tensor:
     x = real(node[0], node.dtype(), wide(dtype)) if node.dtype() == np.uint64 and is_float(dtype) else node[0]
     if dtype.name == "float8_e8m0fnu":
         return Tensor(_power_of_two(node, in_type(x, FLOAT64), dtype, saturates), dtype)
+    if is_float(dtype) and dtype != carrier(dtype):
+        return arithmetic.narrowed(x, dtype, saturates, node.opset < 24)
     if saturates:
         largest = float(limits(dtype).max)
         return Tensor(tw.eltwise(x, "clip", -largest, largest, dtype=carrier(dtype)), dtype)

@@ -13,6 +13,7 @@ from tilewright.core.dims import ceil_div, is_static, product
 from tilewright.core.dtypes import U8
 from tilewright.core.errors import invalid
 from tilewright.onnx.arguments import Type, carrier
+from tilewright.onnx.arithmetic import narrowed
 from tilewright.onnx.node import MS, Node, operator, read_axis
 from tilewright.onnx.operators import windows
 from tilewright.onnx.operators.products import gemm, scaled
@@ -56,6 +57,8 @@ def _rounded(x: Any, scale: Any, zero_point: Any, dtype: Type, saturates: bool =
     """ONNX rounds before it adds the zero point, which decides ties otherwise than `tw.quantize` does."""
     steps: list[Any] = [] if is_float(dtype) else ["round"]
     steps += [] if zero_point is None else [tw.post.binary(zero_point, "add")]
+    if dtype != carrier(dtype) and is_float(dtype):
+        return narrowed(tw.binary(x, scale, "div", post=steps, dtype="f32"), dtype, saturates)
     if dtype != carrier(dtype) or (is_float(dtype) and dtype.itemsize == 1 and saturates):
         steps.append(tw.post.eltwise("clip", float(limits(dtype).min), float(limits(dtype).max)))
     return Tensor(tw.binary(x, scale, "div", post=steps, dtype=carrier(dtype)), dtype)

@@ -1,4 +1,4 @@
-"""Reductions, running sums and softmax."""
+"""Reductions, running sums, determinants and softmax."""
 
 from collections.abc import Callable, Collection
 from typing import Any
@@ -11,12 +11,14 @@ from tilewright.core.dims import product
 from tilewright.core.dtypes import S64, DType
 from tilewright.onnx.arguments import Type
 from tilewright.onnx.arithmetic import FLOAT64, fitted, integer_mean, ordered, real, saturated
+from tilewright.onnx.bounds import assume_equal
 from tilewright.onnx.node import Node, operator, read_axis
 from tilewright.onnx.values import INT64, Tensor, in_type, is_float, limits, wide
 from tilewright.ops.numpy.operands import widened
 from tilewright.ops.numpy.reductions import log_sum_exp, reduced
-from tilewright.ops.shapes import flattened, indexed
+from tilewright.ops.shapes import along, flattened, indexed
 from tilewright.primitives.reductions.reduce import ReduceOp
+from tilewright.primitives.serial.scan import Cumprod, Cumsum
 
 Axes = Collection[int]  # the functions that take them keep them, with size 1
 
@@ -93,13 +95,50 @@ def _position(node: Node) -> Tensor:
     return Tensor(x.shape[axis] - 1 - found if is_last else found, INT64)
 
 
-@operator("CumSum")
-def _cumsum(node: Node) -> Any:
-    x, [axis], reverse = node[0], node.sizes(1), bool(node.get("reverse"))
-    axis = read_axis(axis, x.ndim)
+@operator("CumSum", "CumProd")
+def _running(node: Node) -> Any:
+    x, [axis], reverse = node[0], node.setting("axis", 1), bool(node.get("reverse"))
+    axis, kind = read_axis(axis, x.ndim), Cumsum if node.kind == "CumSum" else Cumprod
     if node.get("exclusive"):
-        x = tw.pad(x, [(0, 0) if each != axis else (-1, 1) if reverse else (1, -1) for each in range(x.ndim)])
-    return fitted(node.dtype(), tw.cumsum(x, axis, reverse=reverse, dtype=x.dtype if is_float(x.dtype) else INT64))
+        shift = [(0, 0) if each != axis else (-1, 1) if reverse else (1, -1) for each in range(x.ndim)]
+        x = tw.pad(x, shift, value=int(kind is Cumprod))
+    return fitted(node.dtype(), submit(kind(x, axis, reverse), {"dtype": x.dtype if is_float(x.dtype) else INT64}))
+
+
+@operator("LogCumSumExp")
+def _running_log_sum(node: Node) -> Any:
+    """Each turn doubles the number of elements that a result covers."""
+    x = widened(node[0])
+    axis = node.axis(x.ndim)
+
+    def doubled(state: tuple[Any, Any]) -> tuple[Any, Any]:
+        reach, y = state
+        before = tw.iota(x.shape[axis]) - reach
+        earlier = tw.gather(y, np.maximum(before, 0), axis)
+        return reach * 2, tw.select(along(before >= 0, axis, x.ndim), np.logaddexp(y, earlier), y)
+
+    return fitted(node.dtype(), tw.while_loop(lambda state: state[0] < x.shape[axis], doubled, (1, x))[1])
+
+
+@operator("Det")
+def _determinant(node: Node) -> Any:
+    """Gaussian elimination with partial pivoting, in f64."""
+    *batch, n, columns = node[0].shape
+    assume_equal(columns, n, "the number of columns")
+    rows = tw.iota((n, 1))
+
+    def eliminated(state: tuple[Any, Any, Any]) -> tuple[Any, Any, Any]:
+        k, a, total = state
+        best = np.argmax(tw.select(rows[:, 0] < k, -1, abs(a[:, :, k])), 1)[:, None, None]
+        row = np.take_along_axis(a, best, 1)
+        a, pivot = tw.select(rows == best, a[:, k][:, None], a), row[:, :, k]
+        factors = tw.select(pivot == 0, 0, a[:, :, k] / pivot)
+        return k + 1, a - factors[..., None] * row, total * tw.select(best[:, 0] == k, pivot, -pivot)
+
+    a = in_type(node[0], FLOAT64).reshape(product(batch), n, n)
+    total = tw.broadcast_to(1, (a.shape[0], 1), dtype=FLOAT64)
+    total = tw.while_loop(lambda state: state[0] < n, eliminated, (0, a, total))[2] if n != 0 else total
+    return fitted(node.dtype(), total.reshape(batch))
 
 
 @operator("NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss")

@@ -18,6 +18,7 @@ from tilewright.ops.sampling import cubic, weighted
 from tilewright.ops.shapes import along, indexed
 from tilewright.ops.tracing import guarded
 
+MAX_TABLE = 1 << 24  # of fixed positions or taps along an axis, which are worked out at load
 _TRANSFORMS = """
     half_pixel half_pixel_symmetric pytorch_half_pixel align_corners asymmetric tf_half_pixel_for_nn tf_crop_and_resize
 """
@@ -150,6 +151,7 @@ def _by_taps(node: Node, x: Any, axes: list[_Axis], mode: str, transform: str) -
             sources = tw.binary(tw.iota(axis.size, dtype="s64") * axis.extent, axis.size, "floor_div")
             x = tw.gather(x, sources, axis.number)
             continue
+        _check_table(axis.size)
         at = _positions(axis, mode, transform)
         inside.append(along((at >= 0) & (at <= axis.extent - 1), axis.number, x.ndim))
         x = _nearest(node, x, axis, at) if mode == "nearest" else _interpolated(node, x, axis, at, mode == "cubic")
@@ -157,6 +159,11 @@ def _by_taps(node: Node, x: Any, axes: list[_Axis], mode: str, transform: str) -
         fill = node.get("extrapolation_value")
         x = tw.select(mask, x, fill if is_float(x.dtype) else int(fill))
     return x
+
+
+def _check_table(size: Dim) -> None:
+    if isinstance(size, int) and size > MAX_TABLE:
+        raise tw.Unsupported(f"in this form, an axis of more than {MAX_TABLE} is not supported")
 
 
 def _positions(axis: _Axis, mode: str, transform: str) -> Any:
@@ -194,6 +201,7 @@ def _interpolated(node: Node, x: Any, axis: _Axis, at: Any, is_cubic: bool) -> A
     if node.get("antialias"):
         squeeze = tw.select((axis.factor < 1) & (axis.factor > 0), axis.factor, 1)
         radius = node.scope.size(in_type(np.ceil(radius / squeeze), INT64))
+        _check_table(radius)
     taps = np.floor(at)[:, None] + (tw.iota(2 * radius) + (1 - radius))
     gap = abs(taps - at[:, None]) * squeeze
     near, far = cubic(gap, node.get("cubic_coeff_a", -0.75))

@@ -1,9 +1,10 @@
 """Convolution and pooling."""
 
+import itertools
 from typing import Any
 
 import tilewright as tw
-from tilewright.core.dims import product
+from tilewright.core.dims import ceil_div, is_static, maximum, product
 from tilewright.core.errors import invalid
 from tilewright.onnx.arithmetic import FLOAT64
 from tilewright.onnx.bounds import assume_equal
@@ -12,7 +13,8 @@ from tilewright.onnx.operators.indexing import scattered
 from tilewright.onnx.operators.products import activated
 from tilewright.onnx.operators.reductions import norm
 from tilewright.onnx.values import INT64, Tensor, in_type, wide
-from tilewright.ops.shapes import along
+from tilewright.ops.shapes import along, flattened
+from tilewright.ops.tracing import non_negative
 
 _SAME = {"NOTSET": None, "": None, "VALID": 0, "SAME_UPPER": "same", "SAME_LOWER": "same_lower"}
 
@@ -60,14 +62,19 @@ def _deconv(node: Node) -> Any:
     settings, extra = _convolving(node, weights), node.get("output_padding") or [0] * (x.ndim - 2)
     wanted = node.get("output_shape", [])[2 - x.ndim :]
     if wanted or isinstance(settings["padding"], str):
-        is_upper, settings["padding"], extra = settings["padding"] == "same", [], list(extra)
+        is_upper, spares = settings["padding"] == "same", list[tuple[Any, Any]]()
         axes = zip(x.shape[2:], weights.shape[2:], settings["stride"], settings["dilation"])
         for axis, (extent, taps, stride, dilation) in enumerate(axes):
             whole = (extent - 1) * stride + (taps - 1) * dilation + 1 + extra[axis]
-            [spare] = node.static([whole - (wanted[axis] if wanted else extent * stride)])
-            spare, extra[axis] = max(spare, 0), extra[axis] + max(-spare, 0)
-            before = spare // 2 if is_upper else spare - spare // 2
-            settings["padding"].append((before, spare - before))
+            spare = whole - (wanted[axis] if wanted else extent * stride)
+            before = maximum(spare, 0) // 2 if is_upper else ceil_div(maximum(spare, 0), 2)
+            spares.append((before, spare - before))
+        if not is_static(*itertools.chain(*spares)):  # a kernel's padding is fixed
+            whole = tw.deconv(x, weights, output_padding=extra, **settings | {"padding": 0})
+            result = tw.pad(whole, [(0, 0), (0, 0), *((-before, -after) for before, after in spares)])
+            return result + along(node[2], 1, x.ndim) if node.has(2) else result
+        settings["padding"] = [(before, max(after, 0)) for before, after in spares]
+        extra = [own + max(-after, 0) for own, (_, after) in zip(extra, spares)]
     return tw.deconv(x, weights, node.optional(2), output_padding=extra, **settings)
 
 
@@ -103,7 +110,7 @@ def _norm_pool(node: Node) -> Any:
 
 @operator("Col2Im")
 def _col2im(node: Node) -> Any:
-    x, extents, block = node[0], node.sizes(1), node.static(node.sizes(2))
+    x, extents, block = node[0], node.sizes(1), node.sizes(2)
     settings, rank = window(node, len(block)), len(block)
     padded = [extent + before + after for extent, (before, after) in zip(extents, settings["padding"], strict=True)]
     flat: Any = 0
@@ -127,7 +134,9 @@ def _max_pool(node: Node) -> Any:
     maxima, winners = pooled(node, x, "max", return_stats=True)
     settings, kernel, extents = window(node, x.ndim - 2), node.attribute("kernel_shape"), x.shape[2:]
     if isinstance(settings["padding"], str):
-        raise tw.Unsupported("indices together with auto_pad are not supported")
+        axes = zip(maxima.shape[2:], settings["stride"], kernel, settings["dilation"], extents)
+        spares = [maximum((n - 1) * step + (taps - 1) * gap + 1 - extent, 0) for n, step, taps, gap, extent in axes]
+        settings["padding"] = [((spare + (settings["padding"] != "same")) // 2, None) for spare in spares]
     flat = (tw.iota(maxima.shape, 0, dtype="s64") * x.shape[1] + tw.iota(maxima.shape, 1)) * product(extents)
     for axis, taps in enumerate(kernel):
         tap = tw.binary(tw.binary(winners, product(kernel[axis + 1 :]), "floor_div", dtype="s64"), taps, "mod")
@@ -135,6 +144,17 @@ def _max_pool(node: Node) -> Any:
         position = start + tap * settings["dilation"][axis] - (settings["padding"] and settings["padding"][axis][0])
         flat = flat + position * product(extents[:axis] if node.get("storage_order") else extents[axis + 1 :])
     return maxima, Tensor(flat, INT64)
+
+
+@operator("MaxUnpool")
+def _unpool(node: Node) -> Any:
+    x, kernel = node[0], node.attribute("kernel_shape")
+    pads, strides = node.get("pads") or [0] * 2 * len(kernel), node.get("strides") or [1] * len(kernel)
+    axes = zip(x.shape[2:], kernel, strides, pads[: len(kernel)], pads[len(kernel) :], strict=True)
+    usual = [*x.shape[:2], *((n - 1) * stride + taps - before - after for n, taps, stride, before, after in axes)]
+    shape = node.sizes(2) if node.has(2) else usual
+    zeros, places = tw.broadcast_to(0, (product(shape),), dtype=x.dtype), node[1].reshape(x.size)
+    return tw.scatter_elements(zeros, non_negative(places, zeros.size, INT64), flattened(x), 0).reshape(shape)
 
 
 def over_space(x: Any, algorithm: str) -> Any:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from tilewright.core.desc import Desc
 from tilewright.core.dims import Shape, Symbolic
-from tilewright.core.dtypes import DType
+from tilewright.core.dtypes import U8, U16, U32, U64, DType
 from tilewright.kernels.formula import size
 from tilewright.primitives.base.checks import Checker
 from tilewright.primitives.base.graph import Operand, Value
@@ -45,6 +45,23 @@ class Reorder(Operation):
 
     def gradient(self, tape: Tape, diff: Value) -> Gradients:
         return {"src": diff}
+
+
+@dataclass(eq=False)
+class Bitcast(Operation):
+    """The same bits, between types of whole bytes. A wider one gets zeros above them, and a narrower the low ones."""
+
+    name, operands = "bitcast", ("src",)
+    src: Value
+
+    def check(self, ask: Checker) -> Shape:
+        return self.src.shape
+
+    def lower(self, plan: Lowering) -> None:
+        unsigned = {dtype.bits: dtype for dtype in (U8, U16, U32, U64)}
+        dst, element = plan.result(like=[self.src]), plan.view(self.src).element()
+        bits = element.bitcast(unsigned[element.dtype.bits]).to(unsigned[dst.dtype.bits])
+        plan.add_map(dst.shape, dst.write_bits(bits.bitcast(dst.element().dtype)))
 
 
 @dataclass(eq=False)
