@@ -236,7 +236,8 @@ class Scope:
 
     def _translated(self, node: Node, function: Body | None) -> Sequence[Tensor]:
         if function is None and (results := OPERATORS[node.kind](node)) is not None:
-            return [_limited(_typed(result, node)) for result in (results if type(results) is tuple else (results,))]
+            parts: Any = results if type(results) is tuple else (results,)
+            return [part if part is None else _limited(_typed(part, node)) for part in parts]
         return self.call(node, function)
 
     def call(self, node: Node, function: Body | None = None) -> list[Tensor]:

@@ -108,6 +108,29 @@ def test_one_program_resizes_and_samples_any_size():
     assert assert_like_the_runtime(built, *({"x": integers(1, 2, *n), "grid": grid} for n in ((10, 9), (3, 7)))).program
 
 
+def test_one_program_takes_sizes_and_scales_from_its_feeds():
+    cases = [
+        case("Resize", "x", None, "scales", mode="linear", antialias=1, axes=[2, 3]),
+        case("Resize", "x", None, None, "sizes", axes=[2, 3]),
+        case("TopK", "x", "k", outputs=2),
+        case("OneHot", [0, -1], "depth", np.float32([1, 2])),
+        case("InstanceNormalization", "x", "scales", "scales"),
+    ]
+    x = np.random.default_rng(0).standard_normal((1, 2, 6, 10), "f4")
+    feeds = [
+        {
+            "x": x,
+            "scales": np.float32(scales),
+            "sizes": np.array(sizes),
+            "k": np.array([k]),
+            "depth": np.float32([k + 1]),
+        }
+        for scales, sizes, k in (([0.5, 0.7], [3, 13], 2), ([1, 2.5], [6, 1], 7))
+    ]
+    declared = feeds[0] | {"x": ("f4", ["n", "c", "h", "w"])}
+    assert assert_like_the_runtime(side_by_side(cases, declared), *feeds).program
+
+
 def test_an_axis_that_a_scale_divides_is_resampled():
     nodes = [node("Resize", "x,,up", "long"), node("Resize", "long,,down", mode="linear")]
     scales = {"up": np.float32([1, 1, 300]), "down": np.float32([1, 1, 1 / 300])}
@@ -146,7 +169,7 @@ def test_roi_align_of_boxes_that_are_empty_or_reach_outside(mode, ratio):
     settings = {"mode": mode, "sampling_ratio": ratio, "output_height": 2, "output_width": 3, "spatial_scale": 0.5}
     declared = {"x": ("f4", ["n", 3, "h", "w"]), "boxes": ("f4", ["k", 4]), "images": ("i8", ["k"])}
     ours = assert_like_the_runtime(model([node("RoiAlign", "x,boxes,images", **settings)], declared), feeds)
-    assert (ours.program is None) == (ratio == 0)
+    assert ours.program
 
 
 @pytest.mark.parametrize("length", [5, 16])

@@ -47,7 +47,7 @@ def test_one_program_for_images_of_any_size():
         {"x": integers(1, 2, h, w), "offsets": rng.standard_normal((1, 24, -(-h // 2), w), "f4"), "ids": ids}
         for h, w, ids in ((5, 6, rng.integers(0, 3, (2, 15))), (6, 5, rng.integers(0, 2, (3, 2))))
     ]
-    assert_like_the_runtime(side_by_side(cases, declared), *feeds)
+    assert assert_like_the_runtime(side_by_side(cases, declared), *feeds).program
 
 
 def test_determinants_and_running_sums_of_any_size():

@@ -148,7 +148,7 @@ class Loop:
         if not self.may_stop and not _is_true(turn.goes_on):
             self.may_stop = is_news = True
         for place, (old, new) in enumerate(zip(given, turn.state)):
-            if values.is_sequence(old) != values.is_sequence(new):
+            if not new or values.is_sequence(old) != values.is_sequence(new):
                 raise Undetermined
             if isinstance(old.data, Rows):
                 items += self._appended(place, new.data, known)

@@ -37,11 +37,14 @@ def _loop(node: Node) -> tuple[Tensor, ...]:
 
     if count is None and not node.has(1):
         raise tw.InvalidArgument("expected a number of turns or a condition, since it would never end")
-    return _looped(node, body, count, node.tensor(1) if node.has(1) else TRUE, node.tensors(2))
+    state: list[Any] = [node.tensor(place) if node.has(place) else None for place in range(2, len(node.inputs))]
+    return _looped(node, body, count, node.tensor(1) if node.has(1) else TRUE, state)
 
 
 def _looped(node: Node, body: Body, count: Any, condition: Tensor, state: Sequence[Tensor]) -> tuple[Tensor, ...]:
     """The last state, and the scan outputs."""
+    if not all(state):  # an empty optional
+        return _unrolled(node, body, count, condition, state)
     try:
         last, columns = Loop(body, count, condition, state).translated()
     except Undetermined as lacking:

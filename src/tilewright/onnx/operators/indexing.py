@@ -112,8 +112,8 @@ def _update_cache(node: Node) -> Any:
 
 @operator("OneHot")
 def _one_hot(node: Node) -> Tensor:
-    indices, [depth] = in_type(node[0], INT64), node.sizes(1)
-    axis, depth = node.axis(indices.ndim + 1), int(depth) if isinstance(depth, float) else depth
+    indices, axis = in_type(node[0], INT64), node.axis(node[0].ndim + 1)
+    [depth] = [node.scope.size(in_type(node[1], INT64))] if is_float(node.dtype(1)) else node.sizes(1)
     indices = indices if node.dtype().kind == "u" else tw.select(indices < 0, indices + depth, indices)
     indices = indexed(indices, axis, None)
     is_hot = indices == along(tw.iota(depth), axis, indices.ndim)

@@ -13,7 +13,7 @@ from tilewright.core.dims import Dim, is_static, minimum
 from tilewright.core.errors import invalid
 from tilewright.onnx.arithmetic import FLOAT64, real, saturated
 from tilewright.onnx.node import Node, operator, read_axis
-from tilewright.onnx.values import INT64, in_type, is_float, wide
+from tilewright.onnx.values import INT64, Tensor, in_type, is_float, wide
 from tilewright.ops.sampling import cubic, weighted
 from tilewright.ops.shapes import along, indexed
 from tilewright.ops.tracing import guarded
@@ -100,8 +100,13 @@ def _axes(node: Node) -> list[_Axis]:
 
 
 def _numbers(node: Node, place: int, count: int) -> list[Any]:
-    """An input's floats: numbers if they are constant, and otherwise traced."""
-    return node.known(place).reshape(count).tolist()
+    """An input's floats: numbers where they are constant, and otherwise traced."""
+    data, dtype = node.tensor(place)
+    parts = np.split(data.ravel(), count) if data.dtype == object else [data]
+    found = [number for part in parts for number in node.scope.integers(Tensor(part, dtype))]
+    if len(found) != count:
+        raise invalid(f"input {place}", f"{count} numbers", len(found))
+    return found
 
 
 def _scaled(node: Node, extent: Dim, scale: Any) -> tuple[Dim, Any]:
@@ -172,7 +177,7 @@ def _positions(axis: _Axis, mode: str, transform: str) -> Any:
     if transform in ("align_corners", "tf_crop_and_resize"):
         start, end = axis.region or (0, 1)
         share = tw.select(length > 1, steps / (length - 1), 0.0 if transform == "align_corners" else 0.5)
-        return (share * (end - start) + start) * (axis.extent - 1)
+        return (share * (_traced(end) - start) + start) * (axis.extent - 1)
     at = (steps if transform == "asymmetric" else steps + 0.5) / scale
     if transform == "half_pixel_symmetric":
         at = at + (axis.extent - length / scale) / 2

@@ -10,7 +10,7 @@ from tilewright.onnx.arithmetic import real, saturated
 from tilewright.onnx.bounds import assume_equal
 from tilewright.onnx.node import Node, operator
 from tilewright.onnx.operators.indexing import looked_up
-from tilewright.onnx.values import INT64, Tensor, in_type, is_float
+from tilewright.onnx.values import INT64, in_type, is_float
 from tilewright.ops.numpy.operands import widened
 from tilewright.ops.sampling import TAPS, grid_sample, sampled, weighted
 from tilewright.ops.shapes import along, flattened, indexed
@@ -47,8 +47,7 @@ def _in_bins(x: Any, images: Any, rows: Any, columns: Any) -> Any:
 
 def _most(node: Node, counts: Any) -> Any:
     """The greatest as a size, and at least 1."""
-    largest = tw.reduce(tw.pad(flattened(counts), [(1, 0)], value=1), "max", dtype="s64")
-    return int(node.scope.known(Tensor(largest, INT64)))
+    return node.scope.size(tw.reduce(tw.pad(flattened(counts), [(1, 0)], value=1), "max", dtype="s64"))
 
 
 def _bins(node: Node, start: Any, end: Any, extent: Any, count: int) -> tuple[Any, Any]:

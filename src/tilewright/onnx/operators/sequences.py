@@ -1,4 +1,4 @@
-"""Sequences. One is a Tensor whose data is a list of Tensors, or `Rows`. It never leaves the model."""
+"""Sequences and optionals, which never leave a model. A sequence is a Tensor of a list of Tensors, or of `Rows`."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -12,7 +12,7 @@ from tilewright.core.errors import invalid
 from tilewright.onnx.bounds import assume_equal, assume_natural
 from tilewright.onnx.dependence import Undetermined
 from tilewright.onnx.node import Node, operator, read_axis
-from tilewright.onnx.values import INT64, Rows, Tensor, is_sequence
+from tilewright.onnx.values import BOOL, INT64, Rows, Tensor, is_sequence
 from tilewright.ops.shapes import indexed, joined, split
 
 
@@ -122,3 +122,26 @@ def _split_to_sequence(node: Node) -> Tensor:
         assume_natural(*lengths)
         assume_equal(sum(lengths), x.shape[axis], "the sum of the lengths")
     return Tensor([Tensor(part, node.dtype()) for part in split(x, axis, lengths)], INT64)
+
+
+@operator("SequenceMap")
+def _map(node: Node) -> tuple[Tensor, ...]:
+    body, given, count = node.attribute("body"), node.tensors(), len(items(node))
+    columns = [items(node, place) if is_sequence(x) else [x] * count for place, x in enumerate(given)]
+    rows = [node.scope.run(body, row) for row in zip(*columns, strict=True)]
+    return tuple(Tensor([row[place] for row in rows], INT64) for place in range(len(body.outputs)))
+
+
+# An optional is what it holds. An empty one is None, like an input that is left out.
+
+
+@operator("Optional", "OptionalGetElement")
+def _held(node: Node) -> tuple[Tensor | None]:
+    node.ignore("type")  # what it holds has its own
+    return (node.tensor(0) if node.has(0) or node.kind != "Optional" else None,)
+
+
+@operator("OptionalHasElement")
+def _holds(node: Node) -> Tensor:
+    node.ignore(0)
+    return Tensor(np.array(node.has(0)), BOOL)
