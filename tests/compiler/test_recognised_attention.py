@@ -369,3 +369,38 @@ def test_quantized_values_that_a_batch_shares_keep_the_scale_of_their_own_head()
 
     v = tw.quantize(normal(1, 3, 8, 5), "u8", group=(1, 1, -1, 1), symmetric=False)
     assert products(checked(function, Q * 0, normal(1, 3, 8, 8), v)) == [Attention]
+
+
+def repeated(x, axis):
+    """With each head three times: side by side for `axis` 2, and in turn for 1."""
+    wide = np.expand_dims(x, axis)
+    shape = [3 if n == axis else size for n, size in enumerate(wide.shape)]
+    return np.broadcast_to(wide, shape).copy().reshape(x.shape[0], -1, *x.shape[2:])
+
+
+@pytest.mark.parametrize(("axes", "heads"), [((2, 2), 3), ((1, 1), 9), ((2, 1), 9)])
+def test_an_attention_op_reads_repeated_heads_from_their_source(axes, heads):
+    program = checked(lambda q, *rest: tw.attention(q, *map(repeated, rest, axes)), normal(2, 9, 20, 8), K, V)
+    [op] = attention_ops(program)
+    assert (op.key.shape[1], op.value.shape[1], len(program.kernels) == 1) == (heads, heads, heads == 3)
+
+
+def test_scaled_keys_are_not_copied():
+    def function(q, k, v, scale):
+        return tw.softmax(q @ (transposed(repeated(k, 2)) * scale) / 2) @ repeated(v, 2)
+
+    program = checked(function, normal(2, 9, 20, 8), K, V, -0.6)
+    assert [kernel.name for kernel in program.kernels if "mul" not in kernel.ops] == ["attention"]
+    assert attention_ops(program)[0].key.shape == (2, 3, 1, 24, 8)
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(20, 24), (4, 600)])
+def test_clearing_the_probabilities_nans_takes_no_second_pass(queries, keys):
+    def function(q, k, v, bias):
+        p = tw.softmax(q @ transposed(k) + bias)
+        return np.where(np.isnan(p), 0, p) @ v
+
+    bias = normal(queries, keys)
+    bias[0], bias[1, 5], bias[2, -1] = -INF, INF, np.nan
+    program = checked(function, normal(2, queries, 8), normal(2, keys, 8), normal(2, keys, 5), bias)
+    assert [op.probabilities for op in attention_ops(program)] == [None]

@@ -109,6 +109,9 @@ def _divide(a: Dim, b: Dim) -> Dim:
             for product, factor in _terms(a).items()
             if Counter(divisor) <= Counter(product) and (factor % scale == 0 or not product)
         )
+    elif 1 < len(_terms(a)) == len(_terms(b)) <= 8:  # it may be a multiple of that short sum
+        first = _sum([*_terms(b).items()][:1])
+        quotient = next((q for term in _terms(a).items() if (q := _divide(_sum([term]), first)) * b == a), 0)
     rest = a - quotient * b
     if rest == 0 or (isinstance(rest, int) and isinstance(b, int)):
         return quotient

@@ -83,6 +83,7 @@ def _forward(op: Attention, read: Operands) -> tuple[Array, ...]:
     scores = _Scores(op, read)
     row_max, powers, row_sum = scores.statistics()
     probabilities = np.where((row_sum == 0) & op.inf_as_zero, 0, powers / row_sum)
+    probabilities = np.where(np.isnan(probabilities) & op.nan_as_zero, 0, probabilities)
     stats = (row_max, row_sum) if op.splits_stats else (row_max + np.log(row_sum),)
     is_empty = (row_sum == 0) & (not op.inf_as_zero)  # its NaNs are the result
     is_term = scores.sees | is_empty | (op.probabilities is not None)

@@ -68,6 +68,41 @@ class _Positional(nn.Module):
         return results if isinstance(results, tuple) else results.to_tuple()
 
 
+class _Decoder(nn.Module):
+    """Takes and returns its cache as plain tensors."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, ids, mask, positions, *past):
+        cache = hf.DynamicCache(zip(past[::2], past[1::2]))
+        logits = self.model(ids, attention_mask=mask, position_ids=positions, past_key_values=cache).logits
+        return logits, *(each for layer in cache.layers for each in (layer.keys, layer.values))
+
+
+def decoder_feeds(batch, tokens, past):
+    """All rows but the first are padded on the left."""
+    rng, mask = np.random.default_rng(0), np.ones((batch, past + tokens), np.int64)
+    mask[1:, : (past + tokens) // 3] = 0
+    positions = np.tile(np.arange(past, past + tokens), (batch, 1))
+    cache = {f"past{n}": rng.standard_normal((batch, 2, past, 8), np.float32) for n in range(4)}
+    return {"ids": rng.integers(97, size=(batch, tokens)), "mask": mask, "positions": positions, **cache}
+
+
+def decoder(attention):
+    """The bytes of a Llama with its cache, whose attention is "sdpa" or "eager"."""
+    torch.manual_seed(0)
+    config = hf.LlamaConfig(**TEXT, num_key_value_heads=2, attn_implementation=attention, initializer_range=0.2)
+    given, file = decoder_feeds(2, 3, 5), io.BytesIO()
+    axes = {name: {0: "batch", x.ndim // 2: "?"} for name, x in given.items()}
+    with warnings.catch_warnings(action="ignore"):
+        settings = {"input_names": list(given), "dynamic_axes": axes, "opset_version": 17, "dynamo": False}
+        model = _Decoder(hf.LlamaForCausalLM(config)).eval()
+        torch.onnx.export(model, tuple(map(torch.from_numpy, given.values())), file, **settings)
+    return file.getvalue()
+
+
 def feeds(shapes, **sizes):
     rng, sizes = np.random.default_rng(0), {"batch": 2, "tokens": 7, "height": 32, "width": 24} | sizes
     made = {name: rng.standard_normal([sizes.get(n, n) for n in shape], np.float32) for name, shape in shapes.items()}

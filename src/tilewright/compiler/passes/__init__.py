@@ -5,6 +5,7 @@ No pass changes an op that it was given, since pickles and the reference engine 
 
 from tilewright.compiler.lower import Plan, lower
 from tilewright.compiler.passes.graph.attention import recognise_attention
+from tilewright.compiler.passes.graph.attention.heads import share_heads
 from tilewright.compiler.passes.graph.batch_norm import fold_batch_norms
 from tilewright.compiler.passes.graph.clamps import drop_idle_clamps
 from tilewright.compiler.passes.graph.control import in_line
@@ -40,6 +41,7 @@ GRAPH_PASSES = [  # nodes that one leaves unread are never lowered
     drop_idle_clamps,
     write_in_place,
     rename_updates,
+    share_heads,
     recognise_attention,
     recognise_gelu,
     absorb_padding,

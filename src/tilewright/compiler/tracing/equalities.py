@@ -1,8 +1,8 @@
 """Which sizes a graph's requirements make equal, and one way to write each."""
 
 import functools
+import itertools
 import math
-from collections import Counter
 from typing import Any
 
 from tilewright.core import dims
@@ -10,6 +10,7 @@ from tilewright.core.dims import Call, Dim, Symbol, Symbolic, broadcast_parts, o
 from tilewright.primitives.base.graph import Graph, Requirement
 
 _Atom = Symbol | Call
+MAX_ROUNDS, MAX_TRIES = 4, 256
 
 
 class Equalities:
@@ -35,21 +36,30 @@ class Equalities:
     def require(self, low: Dim, high: Dim, message: str) -> None:
         self._requirements.append(Requirement(low, high, message))
 
+    def require_equal(self, a: Dim, b: Dim, message: str) -> None:
+        self.require(a, b, message)
+        self.require(b, a, message)
+
     def update(self) -> None:
         """Reads the new requirements."""
-        for low, high, _ in self._requirements[self._count :]:
+        while self._count < len(self._requirements):
+            (low, high, _), self._count = self._requirements[self._count], self._count + 1
             if (gap := high - low) not in self._gaps:
                 self._gaps.add(gap)
                 if -gap in self._gaps:
                     self._equations.append(gap)
                     self._solve(gap)
-        self._count = len(self._requirements)
 
     def settle(self) -> None:
         """A later equation may have made an earlier one easy, or changed what that was solved for."""
         self.update()
-        for gap in self._equations:
-            self._solve(gap)
+        for _ in range(MAX_ROUNDS):
+            count = len(self._solved)
+            for gap in [*self._equations]:
+                self._solve(gap)
+                self.update()
+            if len(self._solved) == count:
+                break
 
     def simplified(self, dim: Dim) -> Dim:
         if isinstance(dim, int):
@@ -83,13 +93,12 @@ class Equalities:
         lone = [(atoms[0], factor) for atoms, factor in gap.terms.items() if len(atoms) == 1 and abs(factor) == 1]
         solutions = {atom: of_atom(atom) - gap * factor for atom, factor in lone}
         usable = [atom for atom, value in solutions.items() if self._can_replace(atom, value)]
-        if not usable:
-            return
-        atom = max(usable, key=self._expendability)
-        self._replace(atom, value := solutions[atom])
-        if isinstance(atom, Call) and atom.function == "//" and isinstance(value, int) and value > 0:
-            for a, b in _equal_factors(atom.left, atom.right * value):
-                self._solve(a - b)
+        if usable:
+            atom = max(usable, key=self._expendability)
+            self._replace(atom, solutions[atom])
+        elif not lone:
+            for size, own in _unstretched(gap).items():
+                self.require_equal(size, own, f"reshape: expected the size {own} not to have been stretched to {size}")
 
     def _can_replace(self, atom: _Atom, value: Dim) -> bool:
         """A size from the data is known only from some point on. A difference would have a misleading hint."""
@@ -98,7 +107,7 @@ class Equalities:
             return False
         terms = value.terms if isinstance(value, Symbolic) else {(): value}
         is_sum = all(factor > 0 for atoms, factor in terms.items() if atoms) and dims.evaluate(value) >= 0
-        return is_sum and atom not in _atoms(value)
+        return (is_sum or value in broadcast_parts(of_atom(atom))) and atom not in _atoms(value)
 
     def _expendability(self, atom: _Atom) -> tuple[Any, ...]:
         return (1, self._ranks[atom]) if isinstance(atom, Symbol) else (0, len(_atoms(of_atom(atom))), repr(atom))
@@ -120,16 +129,22 @@ def _atoms(dim: Dim) -> frozenset[_Atom]:
     return frozenset(own).union(*(_atoms(side) for a in own if isinstance(a, Call) for side in (a.left, a.right)))
 
 
-def _equal_factors(a: Dim, b: Dim) -> list[tuple[Dim, Dim]]:
-    """Where `b <= a < 2 * b`, and each of a's factors is a broadcast of one of b's, none of those has stretched."""
-    if not isinstance(a, Symbolic) or not isinstance(b, Symbolic) or len(a.terms) != 1 or len(b.terms) != 1:
-        return []
-    [(wholes, scale)], [(parts, other)] = a.terms.items(), b.terms.items()
-    left, pairs = [*map(of_atom, (Counter(parts) - Counter(wholes)).elements())], list[tuple[Dim, Dim]]()
-    for whole in map(of_atom, (Counter(wholes) - Counter(parts)).elements()):
-        part = next((each for each in left if {*broadcast_parts(each)} <= {*broadcast_parts(whole)}), None)
-        if part is None:
-            return []
-        left.remove(part)
-        pairs.append((whole, part))
-    return pairs if scale == other and not left else []
+def _unstretched(gap: Symbolic) -> dict[Dim, Dim]:
+    """If `gap` says that a broadcast has added no elements, as a reshape back does: each size, and what it was.
+
+    That also holds for any array with no elements. Stretching one of those and reshaping it back is refused.
+    """
+    found = {of_atom(atom): {*broadcast_parts(of_atom(atom))} for atoms in gap.terms for atom in atoms}
+    for sign in 1, -1:
+        terms = [atoms for atoms, factor in gap.terms.items() if factor * sign > 0]
+        others = {atom for atoms, factor in gap.terms.items() if factor * sign < 0 for atom in atoms}
+        own = [atom for atom in dict.fromkeys(terms[0] if terms else ()) if atom not in others]
+        own = [atom for atom in own if len(found[of_atom(atom)]) > 1 and all(atom in atoms for atoms in terms)]
+        choices = [
+            [*sorted(parts, key=repr), *(size for size, fewer in found.items() if fewer < parts and len(fewer) > 1)]
+            for parts in (found[of_atom(atom)] for atom in own)
+        ]
+        for sizes in itertools.islice(itertools.product(*choices), MAX_TRIES if own else 0):
+            if dims.substitute(gap, dict(zip(own, sizes))) == 0:
+                return dict(zip(map(of_atom, own), sizes))
+    return {}

@@ -76,6 +76,5 @@ def _may_stretch(equalities: Equalities, own: Dim, size: Dim, expected: str = ""
     if may_be_one(known):
         equalities.require(minimum(abs(known - 1), abs(known - whole)), 0, message)
         return True
-    equalities.require(own, size, message)
-    equalities.require(size, own, message)
+    equalities.require_equal(own, size, message)
     return False

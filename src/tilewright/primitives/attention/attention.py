@@ -107,6 +107,7 @@ class Attention(Scored):
 
     name, operands = "attention", _SHARED
     inf_as_zero: bool = True  # whether a query whose scores are all -inf gets zeros, and not NaN
+    nan_as_zero: bool = False  # whether any query whose probabilities are NaN gets zeros. Only a pass sets it.
     splits_stats: bool = False  # whether it has two instead: the largest score, and the sum of e^(score - that)
 
     def check(self, ask: Checker) -> Shape:

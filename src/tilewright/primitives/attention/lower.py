@@ -171,7 +171,8 @@ def forward(op: "Attention", plan: Lowering) -> None:
     score = loops.score() if is_linear else _only_if(loops.in_reach(), loops.score(), -math.inf)
     sees, scaled = loops.sees(score) if is_linear else None, {accumulator(real, kernels.PRODUCT): product}
     maximum = Reduction("max", *rewrite([loops.placed(score)], given=scaled))
-    stores = op.finish_at(plan, dst, acc * share if is_linear else acc, loops.of_result)
+    result = acc * share if is_linear else acc
+    stores = op.finish_at(plan, dst, (row_sum > 0).select(result, 0) if op.nan_as_zero else result, loops.of_result)
     for number, statistic in enumerate((row_max, row_sum) if op.splits_stats else (row_max + functions.log(row_sum),)):
         if plan.wants(plan.node.extras[number]):
             stores += moved([plan.extra(number).write(statistic)], loops.of_rows)

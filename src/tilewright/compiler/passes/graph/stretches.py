@@ -40,6 +40,7 @@ def settle_stretches(graph: Graph) -> Graph:
 
 def _with_equal_sizes(graph: Graph) -> Graph:
     """Sizes that must be equal are written alike. A slice of all of an input gives it those."""
+    graph = replace(graph, requirements=[*graph.requirements])
     equalities, nodes = Equalities(graph), []
     equalities.settle()
     values = {value: value for value in (*graph.inputs, *graph.constants)}

@@ -40,7 +40,9 @@ def _recognise(editor: Editor, node: Node) -> bool:
     for region in _regions(editor, node):
         if anchor := region.first_steps.get(node):
             with contextlib.suppress(NoMatch):
-                match = Match(region, region.axes[anchor.result], _keys(region, anchor))
+                is_alone = len(region.sinks) == 1 and isinstance(anchor.operation, Softmax) and not anchor.extras
+                lifts_scale = is_alone and len(region.sources) == 1  # a gradient must find the very same scores
+                match = Match(region, region.axes[anchor.result], _keys(region, anchor), lifts_scale)
                 is_forward = [*map(match.sums_keys, match.sinks)] == [True]
                 (Forward if is_forward and len(match.pairs) == 1 else Backward)(match, anchor).run()
                 return True

@@ -140,6 +140,16 @@ class Builder:
                 break
         return labelled
 
+    def unscaled(self, labelled: Labelled) -> tuple[Labelled, Value] | None:
+        """If it is a product with a scalar: the other operand, and that."""
+        node = self.producer(labelled.operand)
+        if node and isinstance(op := node.operation, Binary) and op.algorithm == "mul" and op.is_bare:
+            for x, scale in (op.a, op.b), (op.b, op.a):
+                is_like = isinstance(x, Value) and (x.shape, x.dtype) == (node.result.shape, node.result.dtype)
+                if is_like and is_scalar(scale) and node.result.dtype.is_float and node.result.dtype.bits >= 16:
+                    return Labelled(x, labelled.axes), scale
+        return None
+
     def operand(self, labelled: Labelled, target: Axes) -> Operand:
         """With the axes of `target`, of size 1 where it does not vary."""
         operand, axes = labelled

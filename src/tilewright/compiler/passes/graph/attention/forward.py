@@ -59,6 +59,8 @@ class Forward:
         if lifts_scale and len(readers) == 1 and (factor := self._factor(readers[0], product)):
             product, scale = readers[0].result, factor
             nodes.remove(readers[0])
+        if (key_scale := self.match.key_scale) is not None:
+            scale = self.builder.binary(*(self.builder.shaped(x, ()) for x in (scale, key_scale)), "mul")
         function = None if score is product else Function.of(nodes, [product], score)
         causal = self.diagonal.fields(self.builder, self.scores) if self.diagonal else {}
         return {"query": self.query, "key": self.key, "scale": scale, "score": function} | causal
@@ -81,6 +83,16 @@ class Forward:
             return {"inner_dropout": dropout, "probabilities": None}
         return {"inner_dropout": None, "probabilities": self.chain.function([self.probabilities], weights)}
 
+    def _only_clears_nans(self, sink: Sink, dtype: DType) -> bool:
+        """Whether the weights are `where(isnan(p), 0, p)`, which is how exports give a fully masked row zeros."""
+        chain = self.chain
+        match chain.operation(chain.uncast(self.match.weights(sink), dtype)):
+            case Select(condition, zero, kept) as select if select.is_bare and self.builder.number(zero) == 0:
+                match chain.operation(condition):
+                    case Binary(a, b, "ne") as test if test.is_bare and a is b is kept:
+                        return chain.uncast(kept, dtype) is self.probabilities
+        return False
+
     def _beside(self, operand: Operand, *sinks: Sink) -> Operand:
         """Widened if the sinks' weights are wider, since the kernel would round those to its type."""
         is_16_bit = first_type(operand).bits == 16 and any(first_type(s.weights.operand).bits > 16 for s in sinks)
@@ -101,7 +113,8 @@ class Forward:
     def _forward(self, sink: Sink, splits_stats: bool) -> Node:
         match = self.match
         value = self.builder.operand(sink.other, match.by_key(sink.width))
-        fields = self._weighting(sink, first_type(value))
+        clears_nans = not splits_stats and self._only_clears_nans(sink, first_type(value))
+        fields = {"nan_as_zero": True} if clears_nans else self._weighting(sink, first_type(value))
         node = self._attention(self._beside(value, sink), match.type_for(sink.node), splits_stats, **fields)
         match.deliver(node.result, match.by_query(sink.width), sink.node, sink.axes)
         return node

@@ -46,9 +46,14 @@ class Pair(NamedTuple):
 
 
 class Match:
-    """A region, seen as attention whose keys are the factors `keys`. Its ops have the order of `layout`."""
+    """A region, seen as attention whose keys are the factors `keys`. Its ops have the order of `layout`.
 
-    def __init__(self, region: Region, layout: Axes, keys: Axis) -> None:
+    With `lifts_scale`, a scalar that multiplies the keys becomes `key_scale`, which spares a copy of a cache.
+    """
+
+    def __init__(self, region: Region, layout: Axes, keys: Axis, lifts_scale: bool) -> None:
+        self._lifts_scale = lifts_scale
+        self.key_scale: Value | None = None
         self.region, self.editor, self.keys = region, region.editor, finest(keys)
         self.builder, self.old = Builder(region.editor, region.real), list(region.nodes)
         if not self.keys:
@@ -154,7 +159,11 @@ class Match:
             raise NoMatch
         a = self.builder.origin(a, (*self._whole, *head_dim))
         repeated = tuple(factor for factor in a.factors if factor not in head_dim)
-        return Pair(a, self.builder.origin(b, (*self._whole, *head_dim), repeated), head_dim)
+        b = self.builder.origin(b, (*self._whole, *head_dim), repeated)
+        if self._lifts_scale and (unscaled := self.builder.unscaled(b)):
+            b, self.key_scale = unscaled
+            b = self.builder.origin(b, (*self._whole, *head_dim), repeated)
+        return Pair(a, b, head_dim)
 
     def _sink(self, node: Node) -> Sink:
         product: Any = node.operation
