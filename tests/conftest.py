@@ -35,6 +35,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # ONNX Runtime reads it when it is first imported
     if hasattr(config, "workerinput"):  # xdist's workers inherit the folder, and share what they compile
         return
     cache = tempfile.TemporaryDirectory(prefix="tilewright-tests-")
