@@ -35,8 +35,9 @@ def test_the_tile_and_its_operands_fit_in_the_registers(target):
             assert mr == 2 * ROWS
         elif kind == "small-N":  # an accumulator for each element, the shorter operand, and one vector of the other
             assert 0 < mr * n + min(mr, n) + 1 <= target.registers
-        else:  # the accumulators, a row of B, an element of A, and a product
-            assert 0 < mr * vectors + vectors + 2 + bool(dot.widening) <= target.registers
+        else:  # the accumulators, a row of B, an element of A, and a product unless it is fused
+            is_fused = dot.acc.is_float and "fma" in target.features
+            assert 0 < mr * vectors + vectors + 2 - is_fused + bool(dot.widening) <= target.registers
         if n == 1000:
             assert mr * vectors >= 8  # or the multiply-adds would wait for each other
 

@@ -20,7 +20,7 @@ from tilewright.kernels.view import View
 def target_info(isa: Isa) -> TargetInfo:
     room = 0 if isa.tile_dots else min(host.caches().l2 // 2, PRIVATE_BYTES // 2)  # a matrix unit's sums depend on M
     return TargetInfo(
-        isa.dots, lambda acc, n: RegisterTile.choose(isa, acc, n).nr, cache_bytes=room, cores=host.system.cores()
+        isa.dots, lambda acc, n: RegisterTile.for_gemm(isa, acc, n).nr, cache_bytes=room, cores=host.system.cores()
     )
 
 

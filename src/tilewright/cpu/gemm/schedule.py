@@ -55,6 +55,14 @@ class RegisterTile(NamedTuple):
         vectors = ceil_div(needed, ceil_div(needed, widest))
         return RegisterTile(min((isa.registers - vectors - spare) // vectors, most_rows), vectors, lanes)
 
+    @staticmethod
+    def for_gemm(isa: Isa, dtype: DType, n: int, spare: int = 2, most_rows: int = MAX_MR) -> "RegisterTile":
+        """Three vectors of floats are one panel. As two, the second would have too few accumulators to keep busy."""
+        tile = RegisterTile.choose(isa, dtype, n, spare, most_rows)
+        if tile.vectors == 2 and ceil_div(n, tile.lanes) == 3 and dtype.is_float and "fma" in isa.features:
+            return RegisterTile((isa.registers - 3 - 1) // 3, 3, tile.lanes)
+        return tile
+
     @property
     def nr(self) -> int:
         return self.vectors * self.lanes
@@ -203,7 +211,7 @@ def _micro_kernel(kernel: Contract, isa: Isa, b: Expr, m: int) -> tuple[Register
 def tile_for(kernel: Contract, isa: Isa) -> RegisterTile:
     spare = 2 + bool(kernel.dot.widening)  # for A, a product, and the ones that widen it
     spare += kernel.dot.may_saturate * isa.registers // 16  # and for the masks of flips
-    choose = functools.partial(RegisterTile.choose, isa, kernel.dot.acc, evaluate(kernel.sizes[kernel.column]), spare)
+    choose = functools.partial(RegisterTile.for_gemm, isa, kernel.dot.acc, evaluate(kernel.sizes[kernel.column]), spare)
     tile = choose(NARROW_MR)
     can_store = _stores_along_n(kernel, tile) or tile.mr <= tile.lanes  # or else it could not transpose
     is_tall = gemm_sizes(kernel)[1] > 2 * NARROW_MR  # or else the threads would have too few tiles to share
