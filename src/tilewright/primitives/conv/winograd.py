@@ -43,7 +43,7 @@ from tilewright.primitives.conv.winograd_tiles import Tiling
 from tilewright.primitives.conv.winograd_transforms import along_both
 from tilewright.primitives.windows.window import channels_last, has_channels_last, inlined, read_channels_last
 
-LEAST_CHANNELS = 32  # with fewer, the transforms take longer than the products that they save
+LEAST_CHANNELS = 32  # of the source, and the harmonic mean of both. With fewer, the transforms take too long.
 _LEAST_FULL = 6  # filters for each output channel
 _PADDING = 16  # elements, which spread the tiles over the cache's sets
 
@@ -53,7 +53,10 @@ def applies(op: Convolution, algorithm: str) -> bool:
     if algorithm == "direct" or not (isinstance(src, Value) and isinstance(weights, Value)):
         return False
     is_plain = (weights.shape[2:], op.stride, op.dilation, op.groups) == ((3, 3), (1, 1), (1, 1), 1)
-    is_wide = min(map(evaluate, weights.shape[:2])) >= (1 if algorithm == "winograd" else LEAST_CHANNELS)
+    outputs, inputs = map(evaluate, weights.shape[:2])
+    inputs, outputs = (inputs, outputs) if op.name == "conv" else (outputs, inputs)
+    least = 1 if algorithm == "winograd" else LEAST_CHANNELS
+    is_wide = inputs >= least and 2 * inputs * outputs >= least * (inputs + outputs)
     return is_plain and is_wide and src.dtype is weights.dtype is F32 and 0 not in src.shape
 
 
