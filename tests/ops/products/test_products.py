@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import tilewright as tw
-from tests.support import assert_same, reference, threads
+from tests.support import assert_same, channels_last, reference, threads
 from tests.support.layouts import against_fence
 
 pytestmark = pytest.mark.usefixtures("isa")
@@ -190,7 +190,7 @@ def same_as_the_reference(rng, layer, src, weights):
 
 
 @pytest.mark.parametrize("name", ["f32", "f64", "f16"])
-@pytest.mark.parametrize("columns", [1, 2, 3, 4, 7])
+@pytest.mark.parametrize("columns", [1, 2, 3, 4, 7, 11, 21])
 def test_few_columns_of_a_matmul(name, columns):
     rng = np.random.default_rng(columns)
     for rows, k in (37, 64), (33, 16_400):  # the second is summed in several blocks
@@ -205,6 +205,21 @@ def test_few_output_channels(operation, outputs, groups):
     shape = (outputs * groups, 32) if operation is tw.conv else (32 * groups, outputs)
     src, weights = values(rng, (2, 32 * groups, 11, 10), "f32"), values(rng, (*shape, 3, 4), "f32")
     same_as_the_reference(rng, lambda x, w: operation(x, w, stride=2, padding=1, groups=groups), src, weights)
+
+
+@pytest.mark.parametrize(("outputs", "taps"), [(1, (2, 2)), (5, (1, 3)), (9, (4,)), (3, (2, 1, 2))])
+def test_a_deconvolution_whose_windows_tile_its_result(outputs, taps):
+    rng = np.random.default_rng(outputs)
+    weights, bias = values(rng, (13, outputs, *taps), "f32"), values(rng, outputs, "f32")
+
+    def layer(x):
+        return tw.deconv(x, weights, bias, stride=taps, post=["relu"])
+
+    x = channels_last(values(rng, (2, 13, *(3, 7, 5)[: len(taps)]), "f32"))
+    layout = ["nwc", "nhwc", "ndhwc"][len(taps) - 1]
+    program = tw.compile(layer, tw.Desc(("n", 13, *"abc"[: len(taps)]), "f32", layout))
+    assert_same(program(x), reference(layer, x))
+    same_as_the_reference(rng, lambda x, w: tw.deconv(x, w, stride=taps), x, weights)
 
 
 @pytest.mark.parametrize("pair", [("f32", "f32"), ("bf16", "bf16"), ("u8", "s8"), ("f64", "f64")], ids="x".join)

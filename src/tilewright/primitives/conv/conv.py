@@ -13,7 +13,7 @@ from tilewright.primitives.base.checks import Checker
 from tilewright.primitives.base.graph import Operand, Value
 from tilewright.primitives.base.lowering import Lowering
 from tilewright.primitives.base.operation import Gradients, Tape
-from tilewright.primitives.conv import winograd
+from tilewright.primitives.conv import patches, winograd
 from tilewright.primitives.conv.backward_weights import ConvWeights
 from tilewright.primitives.conv.direct import ConvAxis, Convolution
 from tilewright.primitives.reductions.reduce import ReduceOp
@@ -90,6 +90,9 @@ class Deconv(Convolution):
         if tiling := winograd.tiling_for(self, plan, dst, self.algorithm):
             flipped = plan.read_at(self.weights, [loop(1), loop(0), loop(2) * -1 + 2, loop(3) * -1 + 2])
             winograd.convolve(self, plan, dst, tiling, [2 - before for before, _ in self.padding], flipped)
+            return
+        if patches.pays(self, plan, dst):
+            patches.spread(self, plan, dst)
             return
         for axes in itertools.product(*(self._phases(n, size) for n, size in enumerate(dst.shape[2:]))):
             self.convolve(plan, dst, axes, is_transposed=True)
