@@ -51,6 +51,10 @@ def negatives(x, result):
     return node("Less", f"{x},zero", f"{x}<0"), node("Compress", f"{x},{x}<0", result)
 
 
+def steps(count, result):
+    return node("Cast", count, "stop", to=1), node("Range", "zero,stop,one", result)
+
+
 CASES = {
     "both axes": ([node("Sub", "a,b")], {"a": [None, None], "b": [None, None]}, lambda a, b: [a - b]),
     "a fixed size": ([node("Add", "a,offsets")], {"a": [None, None]}, lambda a: [a + OFFSETS]),
@@ -90,13 +94,18 @@ CASES = {
         {"a": [None], "b": [None]},
         lambda a, b: [np.exp(a[a < 0]) + b[b < 0]],
     ),
+    "a size from the data that nothing bounds": (
+        [node("Exp", "a", "e"), node("ArgMax", "b", "n", keepdims=0), *steps("n", "r"), node("Add", "e,r")],
+        {"a": [None], "b": [None]},
+        lambda a, b: [np.exp(a) + np.arange(b.argmax(), dtype="f4")],
+    ),
 }
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_sizes_that_meet(name):
     nodes, shapes, function = CASES[name]
-    constants = {"offsets": OFFSETS, "last": [-1], "zero": np.float32(0)}
+    constants = {"offsets": OFFSETS, "last": [-1], "zero": np.float32(0), "one": np.float32(1)}
     outputs = "y,z" if any("z" in each.output for each in nodes) else "y"
     program = loaded(nodes, shapes, constants, outputs=outputs)
     assert_like_numpy(program, function, shapes, range(7) if "data" in name else range(4))
@@ -129,6 +138,25 @@ def test_a_layer_before_the_sum_keeps_its_epilogue():
     program = loaded(nodes, shapes, {"w": weights})
     assert [kernel.ops for kernel in program.kernels] == [("matmul", "relu", "add")]
     assert_like_numpy(program, lambda a, b: [(a @ weights).clip(0) + b], shapes)
+
+
+def test_attention_whose_heads_are_merged_into_the_batch_is_recognised():
+    def reshape(x, like, result):
+        return node("Shape", like, f"{result} shape"), node("Reshape", f"{x},{result} shape", result)
+
+    nodes = [node("Reshape", f"{x},merged", f"{x}3") for x in "qk"]
+    nodes += [node("Transpose", "k3", "t", perm=[0, 2, 1]), node("MatMul", "q3,t", "s")]
+    nodes += [node("Shape", "q", "outer", end=3), node("Concat", "outer,keys", "apart", axis=0)]
+    nodes += [node("Reshape", "s,apart", "s4"), node("Add", "s4,mask", "m4"), *reshape("m4", "s", "m")]
+    nodes += [node("Softmax", "m", "p"), node("MatMul", "p,k3")]
+    shapes = {"q": [None, 2, 3, 4], "k": [2, 2, 3, 4], "mask": [None, 1, None, None]}
+    program = loaded(nodes, shapes, {"merged": [-1, 3, 4], "keys": [3]})
+    assert "contract" not in [kernel.name for kernel in program.kernels]
+
+    def expected(q, k, mask):
+        return [(softmax(q.reshape(k.shape) @ k.mT + mask) @ k).reshape(4, 3, 4)]
+
+    assert_like_numpy(program, expected, shapes, (1, 2, 3))
 
 
 def test_the_error_names_the_sizes():

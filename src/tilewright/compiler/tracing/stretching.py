@@ -58,20 +58,19 @@ def met(equalities: Equalities, sizes: list[Dim]) -> Dim:
         return distinct[-1] if distinct else 1
     equalities.update()
     result = equalities.broadcast(distinct)
-    result = next((size for size in distinct if equalities.simplified(size) == result), result)
     for size in distinct:
         _may_stretch(equalities, size, result, f"sizes that are equal or 1, got {' and '.join(map(str, distinct))}")
     return result
 
 
 def _may_stretch(equalities: Equalities, own: Dim, size: Dim, expected: str = "") -> bool:
-    """It requires that `own` is `size` or 1, and says whether that leaves the choice open."""
+    """It requires that `own` is `size` or 1, and says whether a stretch must join the two."""
     if own == size:
         return False
     equalities.update()
     known, whole = equalities.simplified(own), equalities.simplified(size)
-    if known == whole:
-        return False
+    if known == whole:  # one that only renames it, so that later sizes stay simple
+        return True
     message = f"broadcast: expected {expected or f'the size {size} or 1, got {own}'}"
     if may_be_one(known):
         equalities.require(minimum(abs(known - 1), abs(known - whole)), 0, message)

@@ -5,6 +5,7 @@ The others move towards the inputs, as far as all readers of a value ask for the
 """
 
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -15,7 +16,8 @@ from tilewright.core.tree import leaves, map_leaves
 from tilewright.primitives.base.graph import Graph, Node, Value, needed
 from tilewright.primitives.base.indices import replaced
 from tilewright.primitives.base.operation import Operation
-from tilewright.primitives.control.sizes import MeasureSlice
+from tilewright.primitives.control.blocks import Control
+from tilewright.primitives.control.sizes import measured
 from tilewright.primitives.conv.direct import Convolution
 from tilewright.primitives.elementwise.broadcast import Broadcast
 from tilewright.primitives.elementwise.eltwise import Binary, Eltwise, Select
@@ -33,9 +35,14 @@ from tilewright.primitives.reductions.softmax import Softmax
 
 
 def settle_stretches(graph: Graph) -> Graph:
-    if not any(isinstance(node.operation, Stretch) for node in graph.nodes):
-        return graph
-    return _Hoister(_with_equal_sizes(graph)).finish()
+    return _Hoister(_with_equal_sizes(graph)).finish() if _has_stretches(graph.nodes) else graph
+
+
+def _has_stretches(nodes: Iterable[Node]) -> bool:
+    return any(
+        isinstance(op, Stretch) or (isinstance(op, Control) and any(_has_stretches(each.nodes) for each in op.blocks))
+        for op, *_ in nodes
+    )
 
 
 def _with_equal_sizes(graph: Graph) -> Graph:
@@ -85,8 +92,7 @@ class _Hoister:
 
     def _rewritten(self, node: Node) -> Node:
         operation, result = node.operation, node.result
-        if isinstance(operation, MeasureSlice):
-            self.unknown.update(operation.most)
+        self.unknown.update(measured([node]))
         shapes, shape = {path: value.shape for path, value in leaves(operation).items()}, result.shape
         for axis, sizes in enumerate(map(set, zip(*self.wanted[result]))):
             size = sizes.pop()
