@@ -51,7 +51,7 @@ def assembled(
     places, end = memory.places(plan.word, {buffer: addresses[id(data)] for buffer, data in resident.items()})
     plan.keep(end, offset_of(Table, "scratch_bytes"))
     if memory.counts_runs:
-        plan.keep(plan.address(1 + len(resident)), offset_of(Table, "runs"))
+        plan.keep(plan.address(1 + len(constants)), offset_of(Table, "runs"))
     control = Control(plan, kernels, places, offset_of(Table, "wanted"))
     for group in groups(kernels):
         if isinstance(kernels[group[0]], Marker):
