@@ -204,6 +204,7 @@ def test_the_onednn_binding_matches_numpy(src, weights):
         ("held", "u4", "each u4 weight"),
         ("nchw", "res5a.3x3", "against our channels-last"),
         ("resnet", "", "against ONNX Runtime"),
+        ("published", "VAD", "Silero VAD, tilewright: Exports"),
         ("scaling", "3x3", "against our one thread"),
         ("balance", "batch 1 res5", "Balance on 64 threads, conv, batch 1: worst"),
         ("calls", "", "tw.matmul(a, b)"),

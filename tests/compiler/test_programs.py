@@ -148,6 +148,14 @@ def test_a_large_result_lends_its_memory_to_the_next_only_when_nothing_refers_to
     assert np.array_equal(third + 4, second)
 
 
+def test_a_smaller_result_takes_the_memory_of_a_larger_one():
+    program, x = tw.compile(lambda x: x[:, None] + x, f32("n")), integers(3100)
+    results = [program(x), program(x)]  # so that no other block is spare
+    address = results.pop().ctypes.data
+    assert (smaller := program(x[:3050])).ctypes.data == address
+    assert np.array_equal(smaller, x[:3050, None] + x[:3050])
+
+
 def test_each_call_returns_a_new_array():
     program = tw.compile(tw.relu, f32(3))
     results = [program(np.full(3, number, np.float32)) for number in range(3)]

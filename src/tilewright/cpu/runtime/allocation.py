@@ -80,16 +80,20 @@ class _Lease:
 
     def __init__(self, count: int) -> None:
         self.block = self._take(count)
-        self.__array_interface__ = self.block.__array_interface__
+        self.__array_interface__ = self.block[:count].__array_interface__
         weakref.finalize(self, self.spare.append, self.block).atexit = False
 
     def _take(self, count: int) -> Array:
-        with contextlib.suppress(IndexError):  # another thread was first
-            for _ in range(len(self.spare)):
-                if len(block := self.spare.pop()) == count:
-                    return block
-                self.spare.appendleft(block)
-        return aligned_bytes(count)
+        """The least spare block that is large enough. If there is none, the smaller ones make way."""
+        blocks = []
+        with contextlib.suppress(IndexError):  # it is empty
+            while True:
+                blocks.append(self.spare.pop())
+        blocks.sort(key=lambda block: (len(block) < count, len(block)))
+        if not blocks or len(blocks[0]) < count:
+            return aligned_bytes(count)
+        self.spare.extend(blocks[1:])
+        return blocks[0]
 
 
 def _tensor_allocator(desc: Desc) -> Callable[[], Any]:
