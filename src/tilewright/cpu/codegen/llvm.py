@@ -13,6 +13,7 @@ from typing import Any, Self
 import llvmlite.binding as llvm
 
 from tilewright.core.errors import OutOfMemory
+from tilewright.cpu.target import host
 from tilewright.cpu.target.targets import Isa
 from tilewright.engine import progress
 
@@ -94,6 +95,9 @@ def _emitted(module: Any, isa: Isa, is_object: bool) -> bytes:
     try:
         machine = idle.pop()
     except IndexError:
+        if isa.architecture != host.ARCHITECTURE:  # the other targets take 10 MB
+            llvm.initialize_all_targets()
+            llvm.initialize_all_asmprinters()
         features, target = ",".join(f"+{name}" for name in isa.features), llvm.Target.from_triple(isa.triple)
         machine = target.create_target_machine(features=features, opt=2, reloc="pic", codemodel="small")
     library = llvm.ffi.lib
@@ -126,5 +130,5 @@ def _has_room(nbytes: int) -> bool:
     return True
 
 
-llvm.initialize_all_targets()
-llvm.initialize_all_asmprinters()
+llvm.initialize_native_target()
+llvm.initialize_native_asmprinter()
