@@ -57,6 +57,17 @@ def test_weights_are_held_once_and_survive_pickling_nesting_and_storing(name):
         assert_same(pickle.loads(each)(x), expected)
 
 
+@pytest.mark.parametrize("shape", [(1000, 512), (1001, 510), (21, 20_000)])
+def test_bytes_that_are_flipped_against_saturation_come_back(isa, shape):
+    rng = np.random.default_rng(0)
+    weights, x = rng.integers(-128, 128, shape, np.int8), rng.integers(0, 256, (3, shape[1]), np.uint8)
+    tw.compile(lambda x: tw.matmul(x, ~weights.T), x)(x)
+    program, nbytes = held(lambda: tw.compile(lambda x: tw.matmul(x, weights.T), x))
+    assert nbytes < 1.8 * weights.nbytes  # with the padding and the flips' tables
+    for each in program, tw.compile(program, x, engine="reference"), pickle.loads(pickle.dumps(program)):
+        assert_same(each(x), x.astype(np.int32) @ weights.T)
+
+
 def test_programs_share_equal_weights_whatever_their_rows_and_no_others():
     weights = integers(512, 1000, seed=2)
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
 from tilewright.core.dims import Dim, Shape, ceil_div, maximum
@@ -247,9 +247,18 @@ class Kernel:
         return found
 
 
+class Undo(NamedTuple):
+    """How to get back what a kernel has read: a function that pickles, from the bytes of these buffers to its bytes."""
+
+    function: Callable[..., Any]
+    buffers: tuple[Buffer, ...]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Map(Kernel):
-    """Stores formulas at every point."""
+    """Stores formulas at every point. One that packs a constant by more than copying may say how to `undo` that."""
+
+    undo: Undo | None = field(default=None, compare=False, repr=False)
 
 
 @dataclass(frozen=True, kw_only=True)

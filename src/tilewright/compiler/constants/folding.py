@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from tilewright.compiler.constants.copies import Copy, as_copy, gathering_from
+from tilewright.compiler.constants.copies import as_copy, gathering_from
 from tilewright.compiler.constants.names import named
 from tilewright.compiler.lower import Plan
 from tilewright.compiler.passes.kernel.folding import can_fold, mark_constants
@@ -15,12 +15,13 @@ from tilewright.core.dims import evaluate
 from tilewright.core.memory import Fetched, Memory, bytes_of, device_of, moved
 from tilewright.engine.machine import Machine
 from tilewright.kernels.formula import Buffer
-from tilewright.kernels.plan import FAULT, Kernel
-from tilewright.primitives.base.graph import Graph
+from tilewright.kernels.plan import FAULT, Kernel, Undo
+from tilewright.kernels.view import View
+from tilewright.primitives.base.graph import Graph, Value
 
 SMALL = 1024  # bytes, below which a second copy takes less room than the way to do without it
 Names: TypeAlias = Mapping[Buffer, bytes]
-Copies: TypeAlias = Mapping[bytes, Sequence[tuple[Copy, Buffer]]]  # those of each name, and where they go
+Uses: TypeAlias = Mapping[bytes, Sequence[Kernel]]  # that read only that name, and whose buffers then stay as they are
 _shared: "weakref.WeakValueDictionary[bytes, Any]" = weakref.WeakValueDictionary()  # what programs hold, by name
 
 
@@ -34,51 +35,52 @@ def fold(plan: Plan, graph: Graph, machine: Machine) -> tuple[list[Kernel], dict
     is_early = [can_fold(kernel) and all(b.is_constant for b in kernel.writes() - {FAULT}) for kernel in kernels]
     early, late = ([kernel for kernel, flag in zip(kernels, is_early) if flag == when] for when in (True, False))
     names = named(given, early, machine.folding.cache_key) if given or early else {}
-    copies = _copies(early, names)
-    _gather_from_copies(late, names, copies)
+    last = _last_uses(early, names)
+    _gather_from_copies(late, names, last)
 
-    packed = {value: view for value, (captured, view) in plan.constants.items() if view is not captured}
-    read = [buffer for kernel in late for buffer in kernel.buffers() if buffer.is_constant]
-    wanted = {names[buffer]: buffer for buffer in (*read, *(view.buffer for view in packed.values()))}
+    read = {buffer: names[buffer] for kernel in late for buffer in kernel.buffers() if buffer.is_constant}
+    wanted = {name: buffer for buffer, name in read.items()}
+    fetcher = functools.partial(_fetcher, names=names, last=last if machine.device == HOST else {})
+    standing: dict[Value, View] = {}  # what each constant is held as from now on
+    for value, (captured, view) in plan.constants.items():
+        may_go = evaluate(captured.buffer.nbytes) >= SMALL and device_of(held[captured.buffer]) == machine.device
+        if options := [each for each in (view, captured) if may_go and fetcher(names[each.buffer], wanted)]:
+            standing[value] = options[0]
+        elif view is not captured:
+            standing[value], wanted[names[view.buffer]] = view, view.buffer
+
     owned = {names[b]: given[b] for b, x in held.items() if not isinstance(x, Fetched)}
     found = {name: _shared.get(name, owned.get(name)) for name in wanted}
     found |= _made({name: wanted[name] for name, data in found.items() if data is None}, given, early, machine)
     _shared.update(found)
-
-    for value, (captured, view) in plan.constants.items():
-        name, data, standing = names[captured.buffer], held[captured.buffer], None
-        if evaluate(captured.buffer.nbytes) >= SMALL and name in found and device_of(data) == machine.device:
-            standing = Memory(captured.desc, found[name])
-        elif value in packed:
-            standing = Memory(view.desc, found[names[view.buffer]])
-        elif evaluate(captured.buffer.nbytes) >= SMALL and machine.device == HOST:
-            standing = (fetch := _fetcher(name, found, names, copies)) and Fetched(captured.desc, fetch)
+    for value, view in standing.items():
+        fetch = None if (name := names[view.buffer]) in found else fetcher(name, found)
+        data = Fetched(view.desc, fetch) if fetch else Memory(view.desc, found[name])
         for constants in graph.constants, plan.graph.constants:
-            if standing and value in constants:
-                constants[value] = standing
-    return late, {buffer: found[names[buffer]] for buffer in read}
+            constants |= {value: data} if value in constants else {}
+    return late, {buffer: found[name] for buffer, name in read.items()}
 
 
-def _copies(early: Sequence[Kernel], names: Names) -> Copies:
-    """Those that show the last state of their source, and that nothing overwrites."""
-    copies, later = defaultdict[bytes, list[tuple[Copy, Buffer]]](list), set[Buffer]()
+def _last_uses(early: Sequence[Kernel], names: Names) -> Uses:
+    uses, later = defaultdict[bytes, list[Kernel]](list), set[Buffer]()
     for kernel in reversed(early):
-        if (copy := as_copy(kernel)) and later.isdisjoint(buffers := kernel.buffers()) and len(buffers) == 2:
-            [source], [target] = kernel.reads(), kernel.writes()
-            copies[names[source]].append((copy, target))
+        if len(sources := kernel.reads()) == 1 and later.isdisjoint(kernel.buffers()) and not sources & kernel.writes():
+            uses[names[sources.pop()]].append(kernel)
         later |= kernel.writes()
-    return dict(copies)
+    return dict(uses)
 
 
-def _gather_from_copies(late: list[Kernel], names: Names, copies: Copies) -> None:
+def _gather_from_copies(late: list[Kernel], names: Names, last: Uses) -> None:
     """So an embedding table needs no place beside the packed weights that are tied to it."""
     readers = defaultdict[Buffer, list[int]](list)
     for number, kernel in enumerate(late):
         for buffer in kernel.reads():
             readers[buffer].append(number)
     for source, numbers in readers.items():
-        for copy, target in copies.get(names.get(source, b""), ()):
-            if target in readers and (changed := gathering_from(copy, source, target, [late[n] for n in numbers])):
+        for packing in last.get(names.get(source, b""), ()):
+            if not (copy := as_copy(packing)) or (target := packing.stores[0].place.buffer) not in readers:
+                continue
+            if changed := gathering_from(copy, source, target, [late[number] for number in numbers]):
                 for number, kernel in zip(numbers, changed):
                     late[number] = kernel
                 break
@@ -101,15 +103,16 @@ def _made(
     return dict(zip(missing, made.values()))
 
 
-def _fetcher(name: bytes, found: Mapping[bytes, Any], names: Names, copies: Copies) -> Callable[[], Any] | None:
-    """How to get those bytes back from what the program holds, if copies alone lead there."""
+def _fetcher(name: bytes, found: Mapping[bytes, Any], names: Names, last: Uses) -> Callable[[], Any] | None:
+    """How to get those bytes from what the program holds, if every step that led there can be undone."""
     if name in found:
         return functools.partial(bytes_of, found[name])
-    for copy, target in copies.get(name, ()):
-        if fetch := _fetcher(names[target], found, names, copies):
-            return functools.partial(_undone, copy, fetch)
+    for kernel in last.get(name, ()):
+        undo = Undo(copy.undone, (*kernel.writes(),)) if (copy := as_copy(kernel)) else getattr(kernel, "undo", None)
+        if undo and all(parts := [_fetcher(names[buffer], found, names, last) for buffer in undo.buffers]):
+            return functools.partial(_undone, undo.function, *parts)
     return None
 
 
-def _undone(copy: Copy, fetch: Callable[[], Any]) -> Any:
-    return copy.undone(fetch())
+def _undone(function: Callable[..., Any], *parts: Any) -> Any:
+    return function(*(fetch() for fetch in parts))

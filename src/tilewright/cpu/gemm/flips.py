@@ -14,6 +14,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
+
+from tilewright.core.arrays import Array, aligned_bytes
 from tilewright.core.dims import ceil_div, evaluate, is_static, product
 from tilewright.core.dtypes import S32, U8, U16, U32, DType
 from tilewright.cpu.codegen.args import ArgLoad
@@ -21,7 +24,7 @@ from tilewright.cpu.codegen.point import Point
 from tilewright.cpu.codegen.value import Value
 from tilewright.cpu.gemm.schedule import RegisterTile
 from tilewright.kernels.formula import Buffer, Expr, Load, Term, accumulator, const, index, load, size
-from tilewright.kernels.plan import Contract, Kernel, Map, Product, Reduce, Reduction, Store
+from tilewright.kernels.plan import Contract, Kernel, Map, Product, Reduce, Reduction, Store, Undo
 
 EVEN_BYTES = 0x00FF00FF  # of a word. They are the ones that are flipped.
 _PAIRS = 0, 16  # where each starts in a word
@@ -115,12 +118,22 @@ def with_flips(kernel: Contract, tile: RegisterTile) -> list[Kernel]:
 
     operands = kernel.a, load(U32, flipped.buffer, b.offset, b.terms), *map(in_kernel, (masks, splits, constants))
     term = FlippedProduct.intern("product", S32, operands, dot=kernel.dot, group=group)
+    undo = Undo(functools.partial(_unflipped, vectors, lanes), (flipped.buffer, masks.buffer))
     return [
-        Map(sizes=(batches, panels, k, lanes), stores=tuple(stores), ops=kernel.ops),
+        Map(sizes=(batches, panels, k, lanes), stores=tuple(stores), ops=kernel.ops, undo=undo),
         reduced(is_unsafe, splits, k, nr),
         reduced(total, constants, groups, nr, group),
         replace(kernel, reductions=(Reduction("sum", term),)),
     ]
+
+
+def _unflipped(vectors: int, lanes: int, flipped: Array, masks: Array) -> Array:
+    original = aligned_bytes(len(flipped))
+    original[:] = flipped
+    lows = original.reshape(-1, vectors, lanes, len(_PAIRS), 2)[..., 0]
+    is_flipped = masks.reshape(len(lows), -1, lanes, len(_PAIRS)).repeat(2, axis=1)[:, :vectors] != 0
+    np.negative(lows, out=lows, where=is_flipped)
+    return original
 
 
 def _pairs(words: Sequence[Expr]) -> list[list[tuple[Expr, Expr]]]:

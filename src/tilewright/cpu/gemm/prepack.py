@@ -11,7 +11,7 @@ from tilewright.cpu.gemm.k_packed import k_packed
 from tilewright.cpu.gemm.schedule import RegisterTile, is_in_panels, is_stored_along, small_n_tile, tile_for, weights_of
 from tilewright.cpu.target import host
 from tilewright.cpu.target.isa import Isa
-from tilewright.kernels.formula import Expr, Index, Load, axes_of, nodes_of
+from tilewright.kernels.formula import Expr, Index, Load, axes_of, load, nodes_of
 from tilewright.kernels.loops import flattened
 from tilewright.kernels.plan import Contract, Kernel, Map, Reduction, TargetInfo
 from tilewright.kernels.view import View
@@ -40,9 +40,17 @@ def with_prepack(kernel: Contract, isa: Isa) -> list[Kernel]:
     if _is_flat(kernel) and not kernel.dot.may_saturate and (is_stored_along(b, rank - 1) if is_small_n else may_stay):
         return [kernel]
     a, _, *scale = kernel.product(0).operands
-    packing = _in_reading_order(packing, b, range(kernel.kept, rank))
-    kernel = replace(kernel, reductions=(Reduction.of_products(kernel.dot, a, packed.element(), *scale),))
-    return [packing, *(with_flips(kernel, tile_for(kernel, isa)) if kernel.dot.may_saturate else [kernel])]
+    packings = [] if _lies_as(b, packed.element()) else [_in_reading_order(packing, b, range(kernel.kept, rank))]
+    if packings:
+        kernel = replace(kernel, reductions=(Reduction.of_products(kernel.dot, a, packed.element(), *scale),))
+    return [*packings, *(with_flips(kernel, tile_for(kernel, isa)) if kernel.dot.may_saturate else [kernel])]
+
+
+def _lies_as(b: Expr, place: Load) -> bool:
+    """Whether packing it to there would copy a whole buffer as it is."""
+    if not isinstance(b, Load) or b.buffer.nbytes != place.buffer.nbytes:
+        return False
+    return b is load(place.dtype, b.buffer, place.offset, place.terms)
 
 
 def _in_reading_order(packing: Map, b: Expr, reduced: range) -> Map:
