@@ -60,8 +60,8 @@ class ProgramWithConstants(Program):
     def explain(self) -> str:
         return self._latest.program.explain() if self._latest else super().explain()
 
-    def profile(self, *arrays: Any) -> str:
-        return self._prepared_for(arrays).program.profile(*[arrays[place] for place in self._variables])
+    def profile(self, *arrays: Any, trace: Any = None) -> str:
+        return self._prepared_for(arrays).program.profile(*[arrays[place] for place in self._variables], trace=trace)
 
     def _prepared_for(self, arrays: Sequence[Any]) -> _Prepared:
         if len(arrays) != len(self.inputs):

@@ -61,7 +61,8 @@ def translate(nodes: Iterable[Node], values: dict[Node, Any], sizes: Sizes, resu
 
 def _title(node: Node) -> str:
     """With the path of the innermost module that it came from."""
-    *_, (path, _) = ("", None), *(node.meta.get("nn_module_stack") or {}).values()
+    modules: dict[str, Any] = node.meta.get("nn_module_stack") or {}
+    path, _ = next(reversed(modules.values()), ("", None))
     return f"{re.sub(_LOOKUP, '', path).strip('.')}/{node.name}".lstrip("/")
 
 

@@ -46,6 +46,14 @@ def test_ten_training_steps_follow_eager_mode():
     assert {name for name, _ in report.left} == {"aten.bernoulli.p", "aten.empty.memory_format"}
 
 
+def test_a_profile_names_modules_and_nodes():
+    model = torch.nn.Sequential(torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.ReLU()))
+    with torch.no_grad(), record() as report:
+        compiled(lambda x: model(x))(normal(3, 8))
+    [(program, arguments)] = report.programs.items()
+    assert "0.0/addmm, " in (table := program.profile(*arguments)) and "0.1/relu" in table
+
+
 @pytest.mark.parametrize("freezing", [False, True])
 def test_a_new_size_compiles_nothing(freezing):
     model = network().eval()

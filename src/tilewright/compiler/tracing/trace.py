@@ -276,7 +276,7 @@ class Trace:
 
     def append(self, node: Node) -> None:
         """Of an operation that has been checked."""
-        operation, node = node.operation, node._replace(name=self.name) if self.name else node
+        operation, node = node.operation, node._replace(name=self.name) if self.name and not node.name else node
         is_own = not isinstance(operation, ViewOperation) or (operation.is_writable and operation.src in self._writable)
         if is_own and not node.in_place:
             self._writable.add(node.result)

@@ -141,8 +141,8 @@ class InferenceSession:
 
     def get_modelmeta(self) -> ModelMetadata:
         """Returns what the file says of itself."""
-        assert self.model._metadata
-        return copy.deepcopy(self.model._metadata)
+        metadata: ModelMetadata = copy.deepcopy(self.model._metadata)
+        return metadata
 
     def get_session_options(self) -> SessionOptions:
         """Returns the options that it was made with."""

@@ -108,7 +108,7 @@ class _Hoister:
         result = views.get(shape) or replace(result, shape=shape)
         self.wanted[result] = views
         _set_shape(operation, shape)
-        return Node(operation, result, extras=operation.extra_results(result))
+        return node._replace(operation=operation, result=result, extras=operation.extra_results(result))
 
     def _can_change(self, node: Node) -> bool:
         operation = node.operation

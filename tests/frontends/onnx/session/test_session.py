@@ -7,11 +7,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from typer.testing import CliRunner
 
 import tilewright as tw
 import tilewright.onnx as ort
 from tests.frontends.onnx.models import model, node, session
 from tests.support import assert_same, integers, refused, required, run_python, threads
+from tilewright.cli import app
 from tilewright.cpu.runtime.threads import worker_ids
 
 pytestmark = pytest.mark.further
@@ -130,6 +132,19 @@ def test_nodes_that_the_compiler_merges_keep_their_names():
     assert (rows["contract"], rows["attention"]) == ("conv, norm", "scores, softmax, y")
 
 
+def test_nodes_keep_their_names_in_branches_and_where_sizes_broadcast():
+    def branch(kind):
+        return model([node(kind, "sum", kind.lower())], {}, outputs=kind.lower()).graph
+
+    nodes = [node("MatMul", "x,w", "product"), node("Softmax", "product", "softmax"), node("Add", "softmax,z", "sum")]
+    nodes.append(node("If", "flag", then_branch=branch("Tanh"), else_branch=branch("Cos")))
+    inputs = {"x": ("f4", ["n", 256]), "z": ("f4", ["m", 256]), "flag": np.array(True)}
+    _, *rows = tw.onnx.load(model(nodes, inputs, {"w": W})).program.explain().splitlines()
+    for operation, name in {"matmul": "product", "softmax": "softmax", "tanh": "tanh", "cos": "cos"}.items():
+        [names] = [row.rsplit("  ")[-1].split(", ") for row in rows if operation in row.rpartition("  ")[0]]
+        assert name in names and ("product" in names) == (name == "product")
+
+
 def test_sessions_that_run_at_once_each_have_their_own_threads(path, tmp_path):
     def workers(count):
         prefix = str(tmp_path / str(count))
@@ -221,3 +236,11 @@ def test_it_takes_the_runtimes_place_with_neither_llvm_nor_onnx(before, path):
             os._exit(not (session.run(None, dict(x=x))[0] == y).all() or len(os.listdir("/proc/self/task")) < 3)
         print(os.wait()[1], y[-1].sum(), onnxruntime.get_device(), *onnxruntime.get_available_providers())"""
     assert run_python(script) == f"0 {np.maximum(B, 0).sum()} CPU CPUExecutionProvider"
+
+
+def test_the_command_line_writes_a_trace(path, tmp_path):
+    result = CliRunner().invoke(app, ["run", str(path), "--trace", str(trace := tmp_path / "trace.json")])
+    assert result.exit_code == 0 and "Nodes" in result.output
+    assert [event["args"]["nodes"][-1] for event in json.loads(trace.read_text()) if event.get("cat") == "Node"] == [
+        "y"
+    ]
