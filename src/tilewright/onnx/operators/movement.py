@@ -26,7 +26,7 @@ from tilewright.ops.numpy.creation import eye, ramp, triangle
 from tilewright.ops.numpy.joining import tile
 from tilewright.ops.numpy.shapes import with_matrices
 from tilewright.ops.shapes import indexed, joined, split
-from tilewright.ops.tracing import broadcast_size, guarded, require, size_of
+from tilewright.ops.tracing import broadcast_size, current_trace, guarded, require, size_of
 
 ENDLESS = 2**31 - 1  # a slice bound from here on means the end of a symbolic axis
 _NO_STEP = "run: expected a step other than 0"
@@ -152,7 +152,7 @@ def _reshape(node: Node) -> Tensor:
 
 
 def _copied(size: Any, own: Shape, axis: int) -> Any:
-    """A size of 0 stands for the axis's own. Where that is because `own` is empty, it was never meant to."""
+    """A size of 0 stands for the axis's own. That of an array which the model computes on never was meant to."""
     if not isinstance(size, Traced) and is_static(size):
         return own[axis] if size == 0 else size
     if axis >= len(own):
@@ -161,7 +161,8 @@ def _copied(size: Any, own: Shape, axis: int) -> Any:
         return tw.select(size == 0, own[axis], size)
     if lower_bound(size) > 0 or own[axis] // size * size == own[axis]:
         return size
-    if symbols([size]).isdisjoint(symbols(own)):
+    shapes = itertools.chain([own], (node.result.shape for node in current_trace().graph.nodes))
+    if all(symbols([size]).isdisjoint(symbols(shape)) for shape in shapes):
         return chosen(equal(size, 0), own[axis], size)
     require(minimum(own[axis], 1), maximum(size, -size), f"run: Reshape: expected the size {size} not to be 0")
     return size
