@@ -109,6 +109,7 @@ def _to_new_result(sizing: _Sizing, state: _State) -> Shortcut:
         if not (resized := sizing.state_for(arrays)):
             return None
         _, run, [allocate] = resized
+        del result  # so that the next can have its memory
         result = allocate() if out is None else out
         return result if run((*arrays, result)) == DONE else None
 
@@ -128,6 +129,7 @@ def _to_results(sizing: _Sizing, latest: _State, places: list[int]) -> Shortcut:
             taken = (*arrays, *(out or [allocate() for allocate in latest.allocators]))
             if latest.run(taken) == DONE:
                 return out or [taken[place] for place in places]
+            del taken  # so that the next results can have their memory
         if not (resized := sizing.state_for(arrays)):
             return None
         _, run, allocators = latest = resized
