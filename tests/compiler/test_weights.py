@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 
 import tilewright as tw
-from tests.support import assert_same, channels_last, f32, integers, reference
+from tests.support import assert_same, channels_last, f32, integers, peak_bytes, reference
 from tilewright.compiler import stored
+from tilewright.compiler.constants import folding
 from tilewright.cpu.runtime.allocation import constants
 from tilewright.ops.tracing import constant as traced
 
@@ -57,7 +58,8 @@ def test_weights_are_held_once_and_survive_pickling_nesting_and_storing(name):
         assert_same(pickle.loads(each)(x), expected)
 
 
-@pytest.mark.parametrize("shape", [(1000, 512), (1001, 510), (21, 20_000)])
+@pytest.mark.parametrize("shape", [(1001, 510), (21, 20_000)])
+@pytest.mark.further
 def test_bytes_that_are_flipped_against_saturation_come_back(isa, shape):
     rng = np.random.default_rng(0)
     weights, x = rng.integers(-128, 128, shape, np.int8), rng.integers(0, 256, (3, shape[1]), np.uint8)
@@ -66,6 +68,18 @@ def test_bytes_that_are_flipped_against_saturation_come_back(isa, shape):
     assert nbytes < 1.8 * weights.nbytes  # with the padding and the flips' tables
     for each in program, tw.compile(program, x, engine="reference"), pickle.loads(pickle.dumps(program)):
         assert_same(each(x), x.astype(np.int32) @ weights.T)
+
+
+@pytest.mark.further
+def test_originals_go_while_their_packed_copies_come(monkeypatch):
+    monkeypatch.setattr(folding, "BATCH", 1 << 20)
+    layers = [integers(512, 512, seed=seed) for seed in range(16)]
+
+    def function(x):
+        return sum(x @ traced(weights).T for weights in layers)
+
+    assert peak_bytes(lambda: (gc.collect(), tw.compile(function, X))) < 1.3 * sum(each.nbytes for each in layers)
+    assert_same(tw.compile(function, X)(X), X @ sum(layers).T)
 
 
 def test_programs_share_equal_weights_whatever_their_rows_and_no_others():

@@ -1,6 +1,7 @@
 """A compiled model answers with the weights that it has now, and a frozen one notices all that torch counts."""
 
 import gc
+import pickle
 import weakref
 
 import numpy as np
@@ -115,6 +116,43 @@ def test_modules_of_one_class_keep_their_own_weights_and_let_them_go(options):
     del programs, models[1]
     gc.collect()
     assert second() is None
+
+
+class Tied(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.other, self.layer = nn.Embedding(512, 64), nn.Embedding(512, 64), nn.Linear(64, 64)
+
+    def forward(self, ids):
+        return self.layer(self.table(ids) + self.other(ids)) @ self.table.weight.T
+
+
+def test_graphs_share_one_copy_of_frozen_weights_which_goes_when_they_change():
+    def held(rows):
+        program = checked(ours, model, torch.arange(rows))
+        return {id(data): weakref.ref(data) for data in program._engine.executable.image.constants if len(data) > 1024}
+
+    model = Tied()
+    ours = compiled(model, options=FROZEN, dynamic=False)
+    first = held(1)
+    assert sorted(len(data()) for data in first.values()) == [model.layer.weight.nbytes, model.table.weight.nbytes]
+    assert held(40).keys() == first.keys()
+    model.load_state_dict(Tied().state_dict())
+    second = held(40)  # and the graph for one row never runs again
+    gc.collect()
+    assert not any(data() is not None for data in first.values())
+    model.table.weight.data[3, 5] += 1
+    torch.compiler.reset()
+    assert held(40).keys() != second.keys()
+
+
+def test_a_frozen_program_pickles_and_reads_nothing_of_torchs():
+    model, x = nn.Sequential(nn.Linear(20, 400), nn.LayerNorm(400)), normal(4, 20)
+    program, expected = checked(compiled(model, options=FROZEN), model, x), model(x).detach()
+    for parameter in model.parameters():
+        parameter.data.zero_()
+    for each in program, pickle.loads(pickle.dumps(program)):
+        assert_alike(each(x)[0], expected)
 
 
 @pytest.mark.parametrize(
