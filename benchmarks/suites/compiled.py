@@ -80,7 +80,7 @@ def results(wants: Callable[[str], bool], threads: int, rounds: int, peak_flops:
                 theirs, name = min((spent, side.name) for spent, (by, side) in zip(times, rivals) if by == peer)
                 group = Group(f"torch.compile, {title}", threads, peer)
                 yield Race(group, problem, own, theirs, name, flops, flops / peak_flops)
-    yield from frozen.results(wants, threads, rounds)
+    yield from frozen.results(wants, threads, rounds, peak_flops)
     for model in RESNET, MINILM, VIT, GPT2:
         if wants(f"{model.name} share"):
             yield Figure(f"torch.compile: time still in torch, {model.problem()}", 100 * _share_in_torch(model), "%")

@@ -1,6 +1,7 @@
 """Frozen `torch.compile` against eager mode, on inputs of three shapes in turn.
 
 Each side's peak memory comes from a process of its own. Ours then runs the race, since compiling again would be slow.
+Our peak is cold if the kernel cache lacks something, so that LLVM is loaded. A second run gives the warm one.
 """
 
 import json
@@ -81,18 +82,18 @@ MODELS = {
 }
 
 
-def results(wants: Callable[[str], bool], threads: int, rounds: int) -> Iterator[Result]:
-    ratios = []
+def results(wants: Callable[[str], bool], threads: int, rounds: int, peak_flops: float) -> Iterator[Result]:
+    figures = []
     for name, model in MODELS.items():
         if wants(f"{name} shapes"):
-            (eager, weights), (ours, _, *times) = (_in_process(name, threads, count) for count in (0, rounds))
+            (eager, weights, flops), (ours, is_cold, *times) = (_in_process(name, threads, n) for n in (0, rounds))
             problem = f"{name}, {', '.join(map(str, model.sizes))} {model.unit}"
             group = Group("torch.compile, frozen, three shapes", threads, "eager torch")
-            yield Race(group, problem, *times, "eager", 0, float("nan"))
-            title = f"torch.compile: peak memory, {name}"
-            ratios += Figure(title, ours / 1e9, "GB"), Figure(f"{title}, eager mode's", eager / 1e9, "GB")
-            ratios.append(Figure(f"{title}, eager mode's plus the weights over ours", (eager + weights) / ours, "x"))
-    yield from ratios
+            yield Race(group, problem, *times, "eager", int(flops), flops / peak_flops)
+            title, cache = f"torch.compile: peak memory, {name}", "cold" if is_cold else "warm"
+            figures += Figure(f"{title}, eager", eager / 1e9, "GB"), Figure(f"{title}, {cache}", ours / 1e9, "GB")
+            figures.append(Figure(f"{title}, eager plus weights over {cache}", (eager + weights) / ours, "x"))
+    yield from figures
 
 
 def _in_process(name: str, threads: int, rounds: int) -> list[float]:
@@ -104,7 +105,7 @@ def _in_process(name: str, threads: int, rounds: int) -> list[float]:
 
 
 def _measure(model: Model, threads: int, rounds: int) -> list[float]:
-    """The peak and the weights in bytes, and then our time and eager mode's. With no rounds, only eager mode runs."""
+    """With no rounds, eager mode's peak, weights and FLOPs. Else our peak, whether LLVM ran, and both sides' times."""
 
     def side(name: str, module: torch.nn.Module) -> Side:
         def call() -> list[torch.Tensor]:
@@ -119,8 +120,12 @@ def _measure(model: Model, threads: int, rounds: int) -> list[float]:
     for each in inputs * 2:
         model.run(module, each)
     peak = 1024 * int(re.search(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())[1])
-    times = race([side("tilewright", module), side("eager", model.load())], 1e-3, rounds) if rounds else []
-    return [peak, sum(weights.nbytes for weights in module.parameters()), *times]
+    if not rounds:
+        from benchmarks.suites.compiled import count_flops  # only now, since it imports tilewright
+
+        return [peak, sum(each.nbytes for each in module.parameters()), count_flops(side("eager", module).call)]
+    times = race([side("tilewright", module), side("eager", model.load())], 1e-3, rounds)
+    return [peak, "llvmlite.binding" in sys.modules, *times]
 
 
 if __name__ == "__main__":
