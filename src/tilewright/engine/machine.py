@@ -1,9 +1,10 @@
 """What the compiler needs of the CPU and of a GPU alike. It reaches an engine through nothing else."""
 
+import contextlib
 import itertools
 import os
 from collections import Counter
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from contextvars import Context, ContextVar
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
@@ -12,7 +13,7 @@ from tilewright.core.arrays import Array
 from tilewright.core.desc import MAX_ELEMENTS, Desc
 from tilewright.core.devices import HOST
 from tilewright.core.dims import Dim, Sizes, Symbol, evaluate, product
-from tilewright.core.errors import invalid
+from tilewright.core.errors import OverCapacity, invalid
 from tilewright.core.locks import imported
 from tilewright.core.memory import Data
 from tilewright.engine.memory_plan import MemoryPlan
@@ -52,9 +53,20 @@ class Runs:
 
     def __init__(self) -> None:
         self._count, self._entropy = itertools.count(), int.from_bytes(os.urandom(8), signed=True)
+        self._unfinished: list[int] = []
 
-    def begin(self) -> tuple[int, int, int]:
-        return next(self._count), self._entropy, 0
+    @contextlib.contextmanager
+    def one(self) -> Iterator[tuple[int, int, int]]:
+        """A run that must start again keeps its number."""
+        try:
+            number = self._unfinished.pop()
+        except IndexError:
+            number = next(self._count)
+        try:
+            yield number, self._entropy, 0
+        except OverCapacity:
+            self._unfinished.append(number)
+            raise
 
 
 class Conditions(NamedTuple):

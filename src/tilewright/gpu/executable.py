@@ -1,5 +1,6 @@
 """Kernels compiled for a GPU. A call puts them on the current stream, and waits only for a check or a marker's word."""
 
+import contextlib
 import functools
 import itertools
 from collections.abc import Mapping, Sequence
@@ -24,6 +25,8 @@ from tilewright.kernels.formula import Buffer
 from tilewright.kernels.plan import Kernel
 from tilewright.kernels.repeat import gathered
 from tilewright.kernels.view import View
+
+_UNCOUNTED = contextlib.nullcontext()
 
 
 class GpuExecutable:
@@ -137,18 +140,18 @@ class GpuBound:
         ):
             return OVERLAP
         unaligned = tuple([bool(span and base % ALIGNMENT) for base, span in zip(given, spans)])
-        with gpu.current():
+        with gpu.current(), executable.runs.one() if executable.memory.counts_runs else _UNCOUNTED as run:
             if executable.follows_data and gpu.is_capturing():
                 raise Unsupported(
                     "program: a CUDA graph cannot capture a branch, a loop or a size that depends on the data, "
                     "since the host must read it from the GPU"
                 )
-            room = devices.empty(self._scratch_bytes, gpu.name) if self._scratch_bytes else None
-            if executable.memory.counts_runs:
+            room: Any = devices.empty(self._scratch_bytes, gpu.name) if self._scratch_bytes else None
+            if run:
                 if gpu.is_capturing():
                     raise Unsupported("program: a CUDA graph would draw the same random numbers at every replay")
-                words = np.array(executable.runs.begin(), np.int64).view(np.uint8)
-                room[RUN_AT : RUN_AT + len(words)] = devices.moved(words, gpu.name)  # type: ignore[index]
+                words = np.array(run, np.int64).view(np.uint8)
+                room[RUN_AT : RUN_AT + len(words)] = room.new_tensor(words)
             bases, sizes, number = [0, 0 if room is None else room.data_ptr(), *given], dict(self._sizes), 0
             while number < len(executable.kernels):
                 if stretch := executable.stretches.get(number):

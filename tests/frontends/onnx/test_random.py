@@ -1,5 +1,6 @@
 """The random operators: their distributions, and which runs repeat."""
 
+import contextlib
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,6 +10,7 @@ from scipy import stats
 
 import tilewright as tw
 from tests.frontends.onnx.models import case, model, node, side_by_side
+from tests.support import using_isa
 
 pytestmark = pytest.mark.further
 X = np.zeros(9, "f4")
@@ -71,3 +73,14 @@ def test_each_turn_of_a_loop_draws_anew():
     rows = np.zeros((5, 9), "f4")
     tw.compile(lambda rows: tw.while_loop(lambda state: state[0] < 5, turn, (0, rows))[0], rows)(rows)
     assert len(np.unique(rows)) == rows.size
+
+
+@pytest.mark.parametrize("engine", ["cpu", "reference", "interpreter"])
+def test_a_run_that_outgrows_its_capacity_keeps_its_numbers(engine):
+    nodes = [node("ConstantOfShape", "n", "x"), node("RandomUniformLike", "x", seed=7.0)]
+    grows, fixed = tw.onnx.load(model(nodes, {"n": ("i8", [1])})).program, tw.onnx.load(noise(seed=7.0)).program
+    lengths = 9, 5000, 9
+    with using_isa(engine) if engine == "interpreter" else contextlib.nullcontext():
+        grows = tw.compile(grows, np.array([0]), engine="reference" if engine == "reference" else None)
+        results = [grows(np.array([n]))[0] for n in lengths]
+    assert all((y == fixed(np.zeros(n, "f4"))[0]).all() for y, n in zip(results, lengths))

@@ -38,9 +38,8 @@ class ReferenceEngine:
 
         def run(arrays: Arrays) -> list[Data]:
             inputs = [np.array(data) for data in arrays[:count]]
-            values = [
-                *map(np.array, reference.run(interface.signature.graph, inputs, binding.sizes, self.runs.begin()))
-            ]
+            with self.runs.one() as words:
+                values = [*map(np.array, reference.run(interface.signature.graph, inputs, binding.sizes, words))]
             for number in interface.written:
                 assign(arrays[number], inputs[number])
             results = arrays[count:] or [

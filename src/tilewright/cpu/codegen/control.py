@@ -28,6 +28,7 @@ class Control:
             case Reserve():
                 plan.keep(word, self.wanted)
                 plan.require_here(plan.word(marker.most) - word, number)
+                plan.keep(word * 0, self.wanted)
                 plan.assign(marker.symbol, word)
             case Measure():
                 plan.assign(marker.symbol, word)

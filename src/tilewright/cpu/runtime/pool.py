@@ -76,8 +76,9 @@ class Words:
         """Returns what was there."""
         return self.e.effect(f"atomicrmw {op} {self.at(word)}, i64 {value} seq_cst", S64)
 
-    def swap_if(self, word: int, expected: int, value: int) -> Value:
-        pair = self.e.effect(f"cmpxchg {self.at(word)}, i64 {expected}, i64 {value} seq_cst seq_cst", S64)
+    def swap_if(self, word: int, expected: Value | int, value: Value | int) -> Value:
+        old, new = (self.e.integer(each).to(S64) for each in (expected, value))
+        pair = self.e.effect(f"cmpxchg {self.at(word)}, {old}, {new} seq_cst seq_cst", S64)
         return self.e.effect(f"extractvalue {{i64, i1}} {pair.text}, 1", BOOL)
 
     def ask(self, function: Host, *arguments: Value | int) -> Value:

@@ -192,6 +192,11 @@ class _Frame(NamedTuple):
         e.store(link, first)
         code = e.load(args, POINTER), e.load(args.at(8), POINTER)
         status = e.call("follow", self.head, e.constant(0, POINTER), self.registers, *code, returns=S64)
-        e.leave_if(status.ne(0), (status > 0).select(status, TOO_LARGE))
+        with e.when(status.ne(0)):
+            table = e.load_words(Table, self.head)
+            with e.when(table.wanted.ne(0) & table.runs.ne(0)):  # it starts again, with its number if it is the latest
+                number = e.load(table.scratch.to(POINTER).at(RUN_AT))
+                Words(e, table.runs.to(POINTER)).swap_if(0, number + 1, number)
+            e.leave((status > 0).select(status, TOO_LARGE))
         e.store(e.load(link, POINTER), following)
         return e.load(first)

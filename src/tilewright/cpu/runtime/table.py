@@ -75,7 +75,7 @@ class Table(NamedTuple):
     registers: Any  # where the plan's literals start, with its registers after them
     frame: Any  # 0, or where in the scratch memory a run has a table of its own, for the deferred instructions
     scratch: Any  # in that table: the scratch memory's address
-    wanted: Any  # and the size that last asked for a capacity
+    wanted: Any  # and the size that has outgrown a capacity, or 0
     runs: Any  # 0, or the address of the program's count of runs, which a word of entropy follows
 
 

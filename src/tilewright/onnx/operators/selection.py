@@ -18,11 +18,13 @@ from tilewright.primitives.serial.suppression import Suppression
 
 @operator("NonMaxSuppression")
 def _suppress(node: Node) -> Tensor:
-    a, b = node[0][:, None, :, :2], node[0][:, None, :, 2:]
+    boxes = node[0].reshape(node[0].shape[0], 1, node[0].shape[1], 4)
+    a, b = boxes[..., :2], boxes[..., 2:]
     is_centred = node.choice("center_point_box", {0: False, 1: True})
     corners = (a - b / 2, a + b / 2) if is_centred else (np.minimum(a, b), np.maximum(a, b))
-    most, overlap = (traced(node[place] if node.has(place) else 0) for place in (2, 3))
-    operation = Suppression(tw.concat(corners, -1), node[1], overlap, node.optional(4), np.maximum(most, 0), 2)
+    most, overlap, least = (node[place].reshape(()) if node.has(place) else None for place in (2, 3, 4))
+    most, overlap = (traced(0 if each is None else each) for each in (most, overlap))
+    operation = Suppression(tw.concat(corners, -1), node[1], overlap, least, np.maximum(most, 0), 2)
     padded, counts = submit(operation, {})
     if node.has(2) and (known := node.constant(2)) is not None:
         padded = padded[..., : max(int(known), 0)]
