@@ -17,7 +17,7 @@ from tilewright.kernels.view import View
 
 ABSOLUTE, SCRATCH, FIRST_ARGUMENT = 0, 1, 2  # slots in the table of base addresses that each call fills
 FAULT_BYTES = 64  # at the start of the scratch memory
-RUN_AT = 8  # among those
+RUN_AT = 32  # among those, and aligned as a GPU's kernels expect of any buffer
 Places: TypeAlias = Mapping[Buffer, tuple[int, Any]]  # each buffer's slot, and its offset from that slot's address
 
 

@@ -237,7 +237,7 @@ class Scope:
     def _translated(self, node: Node, function: Body | None) -> Sequence[Tensor]:
         if function is None and (results := OPERATORS[node.kind](node)) is not None:
             parts: Any = results if type(results) is tuple else (results,)
-            return [part if part is None else _limited(_typed(part, node)) for part in parts]
+            return [part if part is None else _limited(_typed(part, node)) for part in parts]  # type: ignore[misc]
         return self.call(node, function)
 
     def call(self, node: Node, function: Body | None = None) -> list[Tensor]:

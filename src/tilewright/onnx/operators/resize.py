@@ -22,7 +22,7 @@ MAX_TABLE = 1 << 24  # of fixed positions or taps along an axis, which are worke
 _TRANSFORMS = """
     half_pixel half_pixel_symmetric pytorch_half_pixel align_corners asymmetric tf_half_pixel_for_nn tf_crop_and_resize
 """
-_NEAREST = {
+_NEAREST: dict[str, Any] = {
     "round_prefer_floor": lambda at: np.ceil(at - 0.5),
     "round_prefer_ceil": lambda at: np.floor(at + 0.5),
     "floor": np.floor,
@@ -121,8 +121,8 @@ def _scaled(node: Node, extent: Dim, scale: Any) -> tuple[Dim, Any]:
         size = float(np.float32(extent * scale))
         return math.floor(size), scale if size % 1 else None
     elif (ratio := Fraction(scale).limit_denominator(4096)).numerator <= 64 and -1 < (1 - ratio / scale) * 2**25 < 2:
-        size, rest = divmod(extent * ratio.numerator, ratio.denominator)  # f32 would hide so small an error
-        return size, None if rest == 0 else float(ratio)
+        whole, rest = divmod(extent * ratio.numerator, ratio.denominator)  # f32 would hide so small an error
+        return whole, None if rest == 0 else float(ratio)
     exact = (_traced(scale) * extent).astype(np.float32).astype(FLOAT64)
     is_whole = (exact % 1 == 0) & (exact > 0)
     return node.scope.size(exact.astype(INT64)), tw.select(is_whole, exact / extent, _traced(scale))
@@ -191,7 +191,7 @@ def _positions(axis: _Axis, mode: str, transform: str) -> Any:
 
 
 def _picked(x: Any, axis: _Axis, taps: Any) -> Any:
-    return tw.gather(x, np.clip(tw.reorder(taps, dtype=INT64), 0, axis.extent - 1), axis.number)
+    return tw.gather(x, tw.reorder(taps, dtype=INT64).clip(0, axis.extent - 1), axis.number)
 
 
 def _nearest(node: Node, x: Any, axis: _Axis, at: Any) -> Any:

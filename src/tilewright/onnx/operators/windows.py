@@ -70,7 +70,8 @@ def _deconv(node: Node) -> Any:
             before = maximum(spare, 0) // 2 if is_upper else ceil_div(maximum(spare, 0), 2)
             spares.append((before, spare - before))
         if not is_static(*itertools.chain(*spares)):  # a kernel's padding is fixed
-            whole = tw.deconv(x, weights, output_padding=extra, **settings | {"padding": 0})
+            settings["padding"] = 0
+            whole = tw.deconv(x, weights, output_padding=extra, **settings)
             result = tw.pad(whole, [(0, 0), (0, 0), *((-before, -after) for before, after in spares)])
             return result + along(node[2], 1, x.ndim) if node.has(2) else result
         settings["padding"] = [(before, max(after, 0)) for before, after in spares]
