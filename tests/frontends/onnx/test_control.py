@@ -171,7 +171,7 @@ def test_a_loop_over_a_sequence(keeps, new_axis):
     steps = [("SequenceAt", "parts,turn", "row"), ("Identity", "go", "on"), ("Neg", "row", "less")]
     steps += [("SequenceInsert", "made,row", "longer"), ("SequenceInsert", "longer,less", "longest")]
     nodes = [
-        node("SplitToSequence", "x", "parts", keepdims=keeps),
+        node("SplitToSequence", "x,one" if new_axis else "x", "parts", keepdims=keeps),
         node("SequenceLength", "parts", "count"),
         node("SequenceAt", "parts,zero", "head"),
         node("SequenceConstruct", "head", "first"),

@@ -109,12 +109,11 @@ def _join(node: Node) -> Tensor:
 @operator("SplitToSequence")
 def _split_to_sequence(node: Node) -> Tensor:
     x, lengths = node[0], node.sizes(1) if node.has(1) else [1]
-    axis, keeps = node.axis(x.ndim), node.get("keepdims") or node.has(1)
+    axis, keeps = node.axis(x.ndim), node.get("keepdims")
     if not node.has(1) or node.raw(1).ndim == 0:
-        if lengths == [1]:
-            return Tensor(
-                Rows(np.moveaxis(indexed(x, axis, None) if keeps else x, axis + bool(keeps), 0)), node.dtype()
-            )
+        if lengths == [1]:  # ONNX Runtime heeds `keepdims` beside a `split` of 1 too, and torch's exports count on it
+            x = np.moveaxis(x, axis, 0)
+            return Tensor(Rows(indexed(x, axis + 1, None) if keeps else x), node.dtype())
         extent, each = node.static([x.shape[axis], *lengths])
         node.scope.spend(len(starts := range(0, extent, each)))
         lengths = [min(each, extent - start) for start in starts]
