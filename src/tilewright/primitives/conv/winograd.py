@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 
 from tilewright.core.arrays import Array
 from tilewright.core.desc import Desc
-from tilewright.core.dims import Dim, Shape, ceil_div, evaluate, product, variable
+from tilewright.core.dims import Dim, Symbol, Shape, ceil_div, evaluate, product, variable, variable
 from tilewright.core.dtypes import F32, U8
 from tilewright.kernels.formula import (
     Affine,
@@ -45,6 +45,7 @@ from tilewright.primitives.windows.window import channels_last, has_channels_las
 
 LEAST_CHANNELS = 32  # of the source, and the harmonic mean of both. With fewer, the transforms take too long.
 _LEAST_FULL = 6  # filters for each output channel
+_LEAST_SIDE = 16  # pixels, which fill a band of tiles
 _PADDING = 16  # elements, which spread the tiles over the cache's sets
 
 
@@ -68,12 +69,18 @@ def tiling_for(op: Convolution, plan: Lowering, dst: View, algorithm: str) -> Ti
         return None
     inputs, outputs = evaluate(op.src.shape[1]), evaluate(dst.shape[1])
     is_constant = op.weights in plan.constant_derived
-    tilings = [Tiling.of(size, dst.shape, inputs) for size in winograd_transforms.POINTS]
+    typical = (*dst.shape[:2], *map(_typical_side, dst.shape[2:]))
+    tilings = [Tiling.of(size, typical, inputs) for size in winograd_transforms.POINTS]
     best = min(tilings, key=lambda tiling: tiling.cost(inputs, outputs, is_constant))
     may_win = not plan.target_info.reads_any_stride and plan.float_dot(op.fpmath, op.src).a is F32
-    wins = may_win and 1.2 * best.cost(inputs, outputs, is_constant) < 9 * inputs * evaluate(product(dst.shape))
+    wins = may_win and 1.2 * best.cost(inputs, outputs, is_constant) < 9 * inputs * evaluate(product(typical))
     wins = wins and not (is_constant and _is_pruned(plan.captured(stored(op.weights)), inputs))
-    return best if algorithm == "winograd" or wins else None
+    return Tiling.of(best.size, dst.shape, inputs) if algorithm == "winograd" or wins else None
+
+
+def _typical_side(side: Dim) -> Dim:
+    """A network's strides leave a size hint a few pixels, far fewer than they leave the images that people feed it."""
+    return side if isinstance(side, int) else variable(Symbol("side", max(evaluate(side), _LEAST_SIDE)))
 
 
 def _is_pruned(weights: Array | None, inputs: int) -> bool:
