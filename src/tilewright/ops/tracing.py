@@ -1,5 +1,6 @@
 """What a front end adds to the active trace beside its ops: constants, and the checks that its framework makes."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from tilewright.api.operations import select
@@ -12,6 +13,7 @@ from tilewright.compiler.tracing.traced import Traced
 from tilewright.core.dims import Dim, Symbolic
 from tilewright.primitives.base.graph import Requirement
 from tilewright.primitives.elementwise.guard import Guard
+from tilewright.primitives.movement.strided import Stretch
 
 
 def current_trace() -> Trace:
@@ -39,6 +41,12 @@ def broadcast_size(a: Dim, b: Dim) -> Dim:
 def size_of(count: Any, capacity: Symbolic | None = None) -> Symbolic:
     """One traced integer as a size, though nothing bounds it. A negative one stops the call."""
     return slices.size_of(current_trace(), current_trace().value(count, "size"), capacity)
+
+
+def stretched(x: Any, sizes: Sequence[Dim]) -> Any:
+    """With each run-time dimension as `broadcast_size` gave it."""
+    shape = tuple(own if isinstance(own, int) else size for own, size in zip(x.shape, sizes))
+    return x if x.shape == shape else submit(Stretch(x, shape), {})
 
 
 def guarded(x: Any, fault: Any, message: str) -> Any:

@@ -43,7 +43,7 @@ def assert_like_numpy(program, function, shapes, sizes=(0, 1, 2, 3)):
 
 
 def softmax(x):
-    powers = np.exp(x)
+    powers = np.exp(x - x.max(-1, keepdims=True, initial=-np.inf))
     return powers / powers.sum(-1, keepdims=True)
 
 
@@ -69,6 +69,11 @@ CASES = {
         lambda a, b: [a * np.ones_like(b)],
     ),
     "batches": ([node("MatMul", "a,b")], {"a": [None, 2, None], "b": [None, None, 2]}, lambda a, b: [a @ b]),
+    "einsum": (
+        [node("Einsum", "a,b", equation="...ij,...j->...i")],
+        {"a": [None, 2, None], "b": [None, None]},
+        lambda a, b: [(a * b[:, None]).sum(2)],
+    ),
     "a value that is also read as it is": (
         [node("Relu", "a", "z"), node("Mul", "z,b", "w"), node("Add", "w,c")],
         {"a": [None, 2], "b": [None, 2], "c": [None, 2]},
@@ -182,3 +187,65 @@ def test_a_pickle_a_gradient_and_an_outer_program():
         assert_like_numpy(tw.compile(gradient, *descs, engine=engine), expected, shapes)
     a, b = np.float32([[1, 2]]), np.float32([[3, 4], [5, 6]])
     np.testing.assert_array_equal(tw.compile(gradient, a, b)(a, b)[1], expected(a, b)[1])
+
+
+# For each operator: its further inputs, its attributes and its meaning. All take and give matrices.
+STEPS = [
+    ("Add", "", {}, np.add),
+    ("Mul", "", {}, np.multiply),
+    ("Max", "", {}, np.maximum),
+    ("MatMul", "", {}, np.matmul),
+    ("Concat", "", {"axis": 0}, lambda a, b: np.concatenate([a, b])),
+    ("Concat", "", {"axis": 1}, lambda a, b: np.concatenate([a, b], 1)),
+    ("Expand", "", {}, lambda a, b: a * np.ones_like(b)),
+    ("Reshape", "", {"allowzero": 1}, lambda a, b: a.reshape(b.shape)),
+    ("Tanh", "", {}, np.tanh),
+    ("Transpose", "", {}, lambda a: a.T),
+    ("Softmax", "", {}, softmax),
+    ("ReduceSum", ",first", {}, lambda a: a.sum(0, keepdims=True)),
+    ("Slice", ",first,two,last", {}, lambda a: a[:, :2]),
+    ("Gather", ",first", {}, lambda a: a[0][None]),
+]
+
+
+def random_graph(rng):
+    """Its nodes, and the same in NumPy. Each step reads the last value, and may read any other."""
+    nodes, steps = [], []
+    for number in range(3, 11):
+        kind, further, attributes, function = STEPS[rng.integers(len(STEPS) if rng.random() < 0.7 else 3)]
+        count = getattr(function, "nin", None) or function.__code__.co_argcount
+        steps.append((function, operands := rng.permutation([number - 1, rng.integers(number)][:count])))
+        names = [f"x{n}" for n in operands]
+        if kind in ("Expand", "Reshape"):
+            nodes.append(node("Shape", names[1], f"shape{number}"))
+            names[1] = f"shape{number}"
+        nodes.append(node(kind, ",".join(names) + further, f"x{number}", **attributes))
+
+    def evaluated(*values):
+        for function, operands in steps:
+            values += (function(*(values[n] for n in operands)),)
+        return values
+
+    return nodes, evaluated
+
+
+def test_random_graphs(seed):
+    """Only a reshape of no elements may be refused where NumPy answers."""
+    rng, shapes = np.random.default_rng(seed), {f"x{n}": [None, None] for n in range(3)}
+    nodes, evaluated = random_graph(rng)
+    program = loaded(nodes, shapes, {"first": [0], "two": [2], "last": [1]}, outputs="x10")
+    for sizes in rng.choice(4, (400, 3, 2), p=[0.06, 0.47, 0.4, 0.07]):
+        arrays = [rng.standard_normal(shape, np.float32) for shape in sizes]
+        try:
+            values = evaluated(*arrays)
+        except IndexError:  # which is no error where no element is wanted
+            continue
+        except ValueError:
+            with pytest.raises(tw.InvalidArgument):
+                program(*arrays)
+            continue
+        try:
+            np.testing.assert_allclose(program(*arrays)[0], values[-1], rtol=1e-3, atol=1e-3, strict=True)
+        except tw.InvalidArgument as error:
+            assert "not to have been stretched" in str(error)
+            assert not sizes.all()

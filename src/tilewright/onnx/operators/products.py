@@ -1,18 +1,20 @@
 """Matrix products."""
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 import tilewright as tw
+from tilewright.core.dims import Dim
 from tilewright.core.errors import invalid
 from tilewright.onnx.arguments import Type
 from tilewright.onnx.arithmetic import converted, fitted, real, wrapped
 from tilewright.onnx.node import MS, Node, operator
 from tilewright.onnx.values import INT64, in_type, is_float, wide
-from tilewright.ops.numpy.linalg.einsum import einsum
+from tilewright.ops.numpy.linalg.einsum import Term, contracted, labelled
 from tilewright.ops.numpy.operands import widened
 from tilewright.ops.shapes import permuted, swapped
+from tilewright.ops.tracing import broadcast_size, stretched
 
 
 def _product(a: Any, b: Any, dtype: Type) -> Any:
@@ -97,4 +99,9 @@ def _fused_matmul(node: Node) -> Any:
 
 @operator("Einsum")
 def _einsum(node: Node) -> Any:
-    return fitted(node.dtype(), einsum(node.attribute("equation"), *node.all()))
+    terms, wanted = labelled(node.attribute("equation"), node.all())
+    sizes: dict[Hashable, Dim] = {}
+    for x, labels in terms:
+        sizes |= {label: broadcast_size(size, sizes.get(label, 1)) for label, size in zip(labels, x.shape)}
+    terms = [Term(stretched(x, [sizes[label] for label in labels]), labels) for x, labels in terms]
+    return fitted(node.dtype(), contracted(terms, wanted, "einsum"))

@@ -43,6 +43,11 @@ class Term(NamedTuple):
 def einsum(*operands: Any, optimize: Any = None, dtype: Any = None) -> Any:
     """Whatever `optimize` says, the order of the products is chosen here."""
     equation, arrays = (operands[0], operands[1:]) if isinstance(operands[0], str) else _from_sublists(operands)
+    return contracted(*labelled(equation, arrays, dtype), "einsum")
+
+
+def labelled(equation: str, arrays: Sequence[Any], dtype: Any = None) -> tuple[list[Term], Labels]:
+    """The terms, and the result's labels."""
     left, arrow, right = equation.replace(" ", "").partition("->")
     if len(written := left.split(",")) != len(arrays):
         raise invalid("einsum: subscripts", f"a term for each of {len(arrays)} operands", equation)
@@ -56,7 +61,7 @@ def einsum(*operands: Any, optimize: Any = None, dtype: Any = None) -> Any:
     wanted = _labels(right if arrow else "..." + once, sum(isinstance(label, int) for label in counts))
     if len({*wanted} & counts.keys()) != len(wanted):
         raise invalid("einsum: subscripts", "a result with letters of the operands, each at most once", equation)
-    return contracted(_unstretched([*map(_without_repeats, terms)]), wanted, "einsum")
+    return _unstretched([*map(_without_repeats, terms)]), wanted
 
 
 def _from_sublists(operands: Sequence[Any]) -> tuple[str, Sequence[Any]]:
