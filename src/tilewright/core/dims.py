@@ -247,9 +247,10 @@ def broadcast(sizes: Iterable[Dim]) -> Dim:
 
 
 def broadcast_parts(dim: Dim) -> list[Dim]:
-    atom = as_atom(dim)
-    is_broadcast = isinstance(atom, Call) and atom.function == "broadcast"
-    return [part for side in atom[1:] for part in broadcast_parts(side)] if is_broadcast else [dim]  # type: ignore
+    match [*_terms(dim).items()]:
+        case [((Call("broadcast", left, right),), 1)]:
+            return [*broadcast_parts(left), *broadcast_parts(right)]
+    return [dim]
 
 
 def may_be_one(dim: Dim) -> bool:
@@ -260,14 +261,6 @@ def may_be_one(dim: Dim) -> bool:
 
 def of_atom(atom: Symbol | Call) -> Symbolic:
     return Symbolic({(atom,): 1})
-
-
-def as_atom(dim: Dim) -> Symbol | Call | None:
-    """If it is no more than one."""
-    match [*_terms(dim).items()]:
-        case [((atom,), 1)]:
-            return atom
-    return None
 
 
 def ceil_div(a: Any, b: Any) -> Any:

@@ -1,5 +1,6 @@
 """Symbolic sizes broadcast as fixed ones do, in one program, whatever their names."""
 
+import functools
 import itertools
 import pickle
 
@@ -233,7 +234,8 @@ def test_random_graphs(seed):
     """Only a reshape of no elements may be refused where NumPy answers."""
     rng, shapes = np.random.default_rng(seed), {f"x{n}": [None, None] for n in range(3)}
     nodes, evaluated = random_graph(rng)
-    program = loaded(nodes, shapes, {"first": [0], "two": [2], "last": [1]}, outputs="x10")
+    constants = {"first": [0], "two": [2], "last": [1]}
+    load = functools.cache(lambda: loaded(nodes, shapes, constants, outputs="x10"))  # it fails if no sizes fit
     for sizes in rng.choice(4, (400, 3, 2), p=[0.06, 0.47, 0.4, 0.07]):
         arrays = [rng.standard_normal(shape, np.float32) for shape in sizes]
         try:
@@ -242,10 +244,10 @@ def test_random_graphs(seed):
             continue
         except ValueError:
             with pytest.raises(tw.InvalidArgument):
-                program(*arrays)
+                load()(*arrays)
             continue
         try:
-            np.testing.assert_allclose(program(*arrays)[0], values[-1], rtol=1e-3, atol=1e-3, strict=True)
+            np.testing.assert_allclose(load()(*arrays)[0], values[-1], rtol=1e-3, atol=1e-3, strict=True)
         except tw.InvalidArgument as error:
             assert "not to have been stretched" in str(error)
             assert not sizes.all()

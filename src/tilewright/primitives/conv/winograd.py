@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 
 from tilewright.core.arrays import Array
 from tilewright.core.desc import Desc
-from tilewright.core.dims import Dim, Symbol, Shape, ceil_div, evaluate, product, variable, variable
+from tilewright.core.dims import Dim, Shape, Symbol, ceil_div, evaluate, product, variable
 from tilewright.core.dtypes import F32, U8
 from tilewright.kernels.formula import (
     Affine,

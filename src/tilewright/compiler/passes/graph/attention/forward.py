@@ -60,7 +60,7 @@ class Forward:
             product, scale = readers[0].result, factor
             nodes.remove(readers[0])
         if (key_scale := self.match.key_scale) is not None:
-            scale = self.builder.binary(*(self.builder.shaped(x, ()) for x in (scale, key_scale)), "mul")
+            scale = self.builder.binary(self.builder.shaped(scale, ()), self.builder.shaped(key_scale, ()), "mul")
         function = None if score is product else Function.of(nodes, [product], score)
         causal = self.diagonal.fields(self.builder, self.scores) if self.diagonal else {}
         return {"query": self.query, "key": self.key, "scale": scale, "score": function} | causal
