@@ -41,7 +41,7 @@ SUITES = {
     "onnx": "`tw.onnx.load` against ONNX Runtime; names are like 'MiniLM quantized'",
     "deploy": "ONNX models in fresh processes and from C; names end in start, export or size, or are 'chat'",
     PUBLISHED: "ONNX files as people ship them, against ONNX Runtime and OpenVINO; names are like 'Piper' and 'OCR'",
-    "torch": "torch.compile against eager mode and Inductor; names end in inference, unfrozen, training or share",
+    "torch": "torch.compile against eager and Inductor; names end in inference, unfrozen, training, share or shapes",
     "models": "ResNet-50, MobileNetV2, ViT and MiniLM, against the fastest of ONNX Runtime, OpenVINO and torch",
     "chat": "SmolLM2, against transformers and llama.cpp; names are like 'int4 reply' and 'bf16 prompt'",
     "perplexity": "SmolLM2's, with each type of weights; names are like 'int4 with int8 activations'",

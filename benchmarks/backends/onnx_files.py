@@ -11,8 +11,8 @@ import torch
 import transformers
 from onnxruntime import quantization
 
-from benchmarks.backends.published import smollm2_feeds
 from benchmarks.harness import peers
+from benchmarks.problems.tokens import smollm2_feeds
 
 FOLDER = peers.ROOT / ".peers" / "models"
 OPSET, BF16_OPSET = 17, 22

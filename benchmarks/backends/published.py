@@ -11,7 +11,7 @@ import numpy as np
 from huggingface_hub import hf_hub_download
 from PIL import Image, ImageDraw
 
-Feeds = dict[str, np.ndarray]
+from benchmarks.problems.tokens import Feeds, smollm2_feeds, text
 
 CALLS = 11
 KOKORO, MINILM = "onnx-community/Kokoro-82M-v1.0-ONNX", "Xenova/all-MiniLM-L6-v2"
@@ -76,11 +76,6 @@ def _kokoro(call: int) -> Feeds:
     return {"input_ids": ids, "style": _noise(0, 1, 256) / 10, "speed": np.ones(1, np.float32)}
 
 
-def text(batch: int, tokens: int) -> Feeds:
-    ids = np.random.default_rng(0).integers(1000, 20000, (batch, tokens))
-    return {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
-
-
 def minilm(file: str = "model") -> str:
     return hf_hub_download(MINILM, f"onnx/{file}.onnx")
 
@@ -92,17 +87,6 @@ def _sentences(call: int) -> Feeds:
 def _transcript(call: int) -> Feeds:
     ids = np.random.default_rng(call).integers(50000, size=(1, _size(call, 4, 3)))
     return {"input_ids": ids, "encoder_hidden_states": _noise(call, 1, 1500, 384)}
-
-
-def smollm2_feeds(tokens: int, past: int) -> Feeds:
-    """For one sequence: `tokens` random tokens, after `past` others whose keys and values are random."""
-    rng, cache = np.random.default_rng(0), (f"{layer}.{part}" for layer in range(30) for part in ("key", "value"))
-    return {
-        "input_ids": rng.integers(49152, size=(1, tokens)),
-        "attention_mask": np.ones((1, past + tokens), np.int64),
-        "position_ids": np.arange(past, past + tokens)[None],
-        **{f"past_key_values.{name}": rng.standard_normal((1, 3, past, 64), np.float32) for name in cache},
-    }
 
 
 MODELS = {
@@ -119,7 +103,7 @@ MODELS = {
     ),
     "Silero VAD": Published(_packaged("silero_vad", "data/silero_vad.onnx"), _sound),
     "Piper": Published(lambda: hf_hub_download(VOICES, VOICE), _piper),
-    # It takes the phases of nearly empty frequencies, so no two libraries agree, and only its length is checked.
+    # Rounding turns some of its phases from -π to π, so no two libraries agree, and only its length is checked.
     "Kokoro": Published(lambda: hf_hub_download(KOKORO, "onnx/model.onnx"), _kokoro, math.inf),
     "MiniLM f32": Published(minilm, _sentences),
     # Once one near tie falls the other way, the later layers' ties are drawn anew.

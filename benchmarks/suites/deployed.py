@@ -16,10 +16,11 @@ import numpy as np
 
 import tilewright as tw
 from benchmarks.backends import onnx_files
-from benchmarks.backends.published import Feeds, minilm, smollm2_feeds, text
+from benchmarks.backends.published import minilm
 from benchmarks.harness.peers import ROOT
 from benchmarks.harness.results import Figure
 from benchmarks.harness.timing import WrongResult
+from benchmarks.problems.tokens import Feeds, smollm2_feeds, text
 from benchmarks.suites.startup import environment, numbers_from
 from tilewright.compiler.call import shortcuts
 from tilewright.cpu.runtime.allocation import allocator

@@ -5,10 +5,11 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 import tilewright as tw
-from benchmarks.backends.published import minilm, text
+from benchmarks.backends.published import minilm
 from benchmarks.backends.sessions import onnxruntime_session
 from benchmarks.harness.results import Group, Race, Result
 from benchmarks.harness.timing import Side, race
+from benchmarks.problems.tokens import text
 from benchmarks.suites import models
 from examples import classify
 

@@ -104,6 +104,8 @@ def test_the_page_shows_the_stored_results():
     setting, stored = results.load(page.with_suffix(".jsonl"))
     assert report.markdown(stored, setting, "performance.svg") in page.read_text("utf-8")
     assert report.headlines(stored) in (peers.ROOT / "README.md").read_text("utf-8")
+    setting, stored = results.load(page.with_suffix(".models.jsonl"))
+    assert not stored or model_report.markdown(stored, setting) in page.read_text("utf-8")
 
 
 def test_a_peer_that_refuses_a_model_is_left_out_of_its_ratios(tmp_path):

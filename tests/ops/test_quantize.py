@@ -146,6 +146,20 @@ def test_any_source(source, group):
     assert_same_parts(function(x), reference(function, x))
 
 
+@pytest.mark.parametrize("group", [None, (-1, -1, -1)])
+def test_one_range_over_many_rows(group):
+    def fitted(x):
+        q = tw.quantize(x, "u8", group=group, symmetric=False)
+        return q.scale, q.zero_point
+
+    program = tw.compile(fitted, f32("n", "m", 300))
+    for shape, extreme in ((3, 5), -247), ((1, 7), 247), ((2, 0), 0), ((2, 3), np.nan):
+        x = integers(*shape, 300)
+        x[-1, -1:, -1] = extreme
+        for got, expected in zip(program(x), tw.compile(fitted, x, engine="reference")(x), strict=True):
+            assert_same(got, expected)
+
+
 def test_groups_along_an_empty_axis():
     assert tw.dequantize(tw.Quantized(np.zeros((0, 2), np.int8), np.ones((4, 2), np.float32))).shape == (0, 2)
 
