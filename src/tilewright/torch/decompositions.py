@@ -17,14 +17,17 @@ from tilewright.torch.translation import FLOATS
 
 aten, F = torch.ops.aten, torch.nn.functional
 _DECOMPOSED = """
-    _euclidean_dist _fused_rms_norm _fused_rms_norm_backward _log_softmax_backward_data
-    _prelu_kernel_backward _softmax_backward_data _weight_norm_interface addcdiv addcmul addmv addr aminmax
-    binary_cross_entropy_backward binary_cross_entropy_with_logits celu count_nonzero
-    cudnn_batch_norm cudnn_batch_norm_backward elu_backward glu glu_backward hardshrink hardsigmoid_backward
-    hardswish_backward hardtanh_backward huber_loss huber_loss_backward isinf isneginf isposinf leaky_relu_backward lerp
-    linalg_vector_norm log_sigmoid_backward log_sigmoid_forward logit logsumexp mse_loss mse_loss_backward nan_to_num
-    native_dropout_backward nll_loss2d_forward nll_loss_forward pixel_shuffle pixel_unshuffle sgn sigmoid_backward
-    smooth_l1_loss softplus_backward softshrink tanh_backward xlogy
+    _chunk_cat _euclidean_dist _fused_rms_norm _fused_rms_norm_backward _log_softmax_backward_data
+    _prelu_kernel_backward _softmax_backward_data _unsafe_masked_index _unsafe_masked_index_put_accumulate
+    _weight_norm_interface addcdiv addcmul addmv addr affine_grid_generator aminmax binary_cross_entropy_backward
+    binary_cross_entropy_with_logits block_diag celu col2im count_nonzero cudnn_batch_norm cudnn_batch_norm_backward
+    diag_embed diagonal_backward dist elu_backward frac glu glu_backward hardshrink hardsigmoid_backward
+    hardswish_backward hardtanh_backward huber_loss huber_loss_backward im2col isinf isneginf isposinf
+    leaky_relu_backward lerp linalg_cross linalg_vector_norm linspace log_sigmoid_backward log_sigmoid_forward logit
+    logit_backward logspace logsumexp mse_loss mse_loss_backward mvlgamma nan_to_num nansum narrow_copy
+    native_dropout_backward nll_loss2d_forward nll_loss_forward norm pixel_shuffle pixel_unshuffle renorm rot90 sgn
+    sigmoid_backward smooth_l1_loss soft_margin_loss soft_margin_loss_backward softplus_backward softshrink special_entr
+    special_xlog1py tanh_backward trace xlogy
 """
 
 
@@ -34,9 +37,11 @@ def decompositions() -> dict[Any, Any]:
     patched: dict[Any, Any] = {aten.addmv.default: _addmv, aten.celu.default: _celu}
     patched[aten._weight_norm_interface.default] = _weight_norm
     patched |= dict.fromkeys((aten.huber_loss_backward.default, aten.mse_loss_backward.default), _loss_backward)
+    patched |= {target: _spaced for target in table if target.overloadpacket in (aten.linspace, aten.logspace)}
     table |= {target: functools.partial(function, table[target]) for target, function in patched.items()}
     return table | {
         aten.bernoulli.p: _bernoulli,
+        aten.embedding_renorm.default: _renormed_rows,
         aten.native_dropout.default: _dropout,
         aten.smooth_l1_loss_backward.default: _smooth_l1_loss_backward,
         aten._native_multi_head_attention.default: _multi_head_attention,
@@ -52,6 +57,18 @@ def _addmv(usual: Callable[..., Any], *operands: torch.Tensor, beta: Any = 1, al
 def _celu(usual: Callable[..., Any], x: torch.Tensor, alpha: Any = 1.0) -> Any:
     """With an alpha of 0, torch's kernel raises an error."""
     return NotImplemented if alpha == 0 else usual(x, alpha)
+
+
+def _spaced(usual: Callable[..., Any], *arguments: Any, dtype: torch.dtype | None = None, **keywords: Any) -> Any:
+    """Torch's kernels round the steps to integers otherwise, and take a negative base."""
+    is_plain = dtype in (None, *FLOATS) and all(base > 0 for base in arguments[3:])
+    return usual(*arguments, dtype=dtype, **keywords) if is_plain else NotImplemented
+
+
+def _renormed_rows(weight: torch.Tensor, indices: torch.Tensor, max_norm: float, norm_type: float) -> Any:
+    rows = weight[indices]
+    norms = torch.linalg.vector_norm(rows, norm_type, -1, keepdim=True)
+    return weight.index_put([indices], torch.where(norms > max_norm, rows * (max_norm / (norms + 1e-7)), rows))
 
 
 def _weight_norm(usual: Callable[..., Any], v: torch.Tensor, g: torch.Tensor, dim: int = 0) -> Any:

@@ -8,10 +8,12 @@ from torch.fx import Graph, Node
 from torch.utils._pytree import tree_leaves
 
 from tilewright.core.dims import is_static
+from tilewright.torch.operators import has_rule
 from tilewright.torch.sizes import Sizes, order_of
 from tilewright.torch.translation import is_operand, refusal
 
 _ALIASES = torch.ops.aten.alias.default, torch.ops.aten.detach.default
+_EMPTIES = torch.ops.aten.empty.memory_format, torch.ops.aten.empty_like.default, torch.ops.aten.new_empty.default
 _COPY = torch.ops.aten.copy_.default
 
 
@@ -115,6 +117,8 @@ class Partition:
         return (old.dtype, self.sizes.shape(old.shape)) == (new.dtype, self.sizes.shape(new.shape))
 
     def _refusal(self, node: Node) -> str | None:
+        if node.target in _EMPTIES and not all(has_rule(user.target) for user in node.users):
+            return "it only allocates memory"  # for torch, which needs no zeros in it
         if reason := refusal(node, self.sizes, self.device):
             return reason
         if self._is_view(node):

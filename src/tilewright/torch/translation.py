@@ -16,30 +16,25 @@ from tilewright.core.desc import Desc
 from tilewright.core.dims import evaluate, variable
 from tilewright.core.dtypes import as_dtype
 from tilewright.core.errors import Error, Unsupported
-from tilewright.ops.tracing import constant, current_trace
+from tilewright.ops.tracing import current_trace
 from tilewright.primitives.movement.views import Aliases
 from tilewright.torch.operators import AtenContext, rule_for
 from tilewright.torch.sizes import Sizes
 
 FLOATS = torch.float64, torch.float32, torch.bfloat16, torch.float16
 TYPES = *FLOATS, torch.int64, torch.int32, torch.int8, torch.uint8, torch.bool
-_TRANSPOSES = torch.ops.aten.t.default, torch.ops.aten.permute.default, torch.ops.aten.transpose.int
 _LOOKUP = r"^[LG]\['\w+'\]|_modules\['|'\]"  # of Dynamo's way to a module, all but the names
 
 
 def translate(nodes: Iterable[Node], values: dict[Node, Any], sizes: Sizes, results: Iterable[Node] = ()) -> None:
-    """Adds the nodes' results to `values`, which holds traced values, and tensors that are to become constants.
+    """Adds the nodes' results to `values`, which holds traced values.
 
     Inputs are written last of all, and that does not change the values of `results`.
     """
     writes = []
 
     def operand(node: Node) -> Any:
-        if node not in values:
-            return sizes.dim(node.meta["val"])
-        if isinstance(values[node], torch.Tensor):
-            values[node] = constant(values[node], "torch.compile: weights")
-        return values[node]
+        return values[node] if node in values else sizes.dim(node.meta["val"])
 
     for node in nodes:
         first: Any = node.args[0] if node.args else None
@@ -47,8 +42,6 @@ def translate(nodes: Iterable[Node], values: dict[Node, Any], sizes: Sizes, resu
             values[node] = values[first][node.args[1]]
         elif node.target is torch.ops.aten.copy_.default:
             writes.append([*map(operand, node.all_input_nodes)])
-        elif node.target in _TRANSPOSES and isinstance(values[first], torch.Tensor):
-            values[node] = node.target(values[first], *node.args[1:], **node.kwargs)  # its reader chooses the layout
         else:
             with current_trace().naming(_title(node)):
                 values[node] = rule_for(node.target)(AtenContext(node, sizes), operand)

@@ -134,6 +134,26 @@ EXACT = [
         F.max_pool2d(image, 3, 2, 1, return_indices=True); F.max_pool2d(image[0], 2, 1, 1, (2, 1), True, True)
         F.max_pool3d(image, 2, return_indices=True); F.max_pool1d(rows, 3, return_indices=True)
         F.adaptive_max_pool2d(image, 2, True); F.adaptive_max_pool3d(image, 2, True)
+        a.copysign(b); a.nextafter(b); a.heaviside(b); a.fmax(b) + 0; a.fmin(b) + 0
+        a << b; a >> b; a.bitwise_left_shift(3); a.bitwise_right_shift(b); v.frexp(); v.signbit(); v.angle(); v.frac()
+        rows.sort(stable=True, dim=0); rows.sort(1, True); rows.detach().topk(3)[0] + 0
+        rows.detach().kthvalue(2)[0] + 0
+        rows.median(1); rows.nanmedian(0); rows.median() + 0; rows.cummax(1); rows.cummin(0)
+        torch.searchsorted(row.sort().values, v); torch.bucketize(v, row.sort().values, right=True); torch.isin(a, row)
+        rows.index_put((labels - 3, labels.flip(0)), others[:, 0]); rows.index_put((places > 2,), scalar.detach())
+        rows.index_copy(0, labels[:1], others[:1]); rows.index_fill(1, labels - 6, {fill}); rows.take(places - 3)
+        rows.put(labels, others[:, 0]); rows.masked_scatter(places > 2, others); F.max_unpool1d(rows, places, 1)
+        rows.scatter_reduce(1, places, others, "amax", include_self=False) + 0
+        rows.index_reduce(0, labels, others, "amin") + 0
+        rows.unfold(0, 5, 3).clone(); rows.diagonal(-2).clone(); matrix.diagonal_scatter(row[1:], 1); rows.diag_embed()
+        torch.t_copy(torch.alias_copy(torch.transpose_copy(torch.permute_copy(rows, (1, 0)), 0, 1)))
+        torch.unbind_copy(torch.squeeze_copy(torch.expand_copy(torch.unsqueeze_copy(row, 0), (1, 2, 6))))
+        torch.split_with_sizes_copy(torch.diagonal_copy(torch.unfold_copy(torch.view_copy(rows, [-1]), 0, 4, 2)), [4])
+        F.max_unpool3d(*F.max_pool3d(image, 2, return_indices=True), 2); torch._chunk_cat([rows, row], 0, 2)
+        rows.narrow_copy(1, 1, 4)
+        aten._unsafe_masked_index(row, labels > 2, [labels], 0); rows.new_empty(24, 6).copy_(others)
+        aten._unsafe_masked_index_put_accumulate(row, labels[:1] > 2, [labels[:1]], scalar)
+        F.unfold(image, 2, padding=1); rows.rot90(); torch.block_diag(rows, row)
         """,
         unary="abs neg sign sgn ceil floor round trunc relu isnan isinf isposinf isneginf isfinite logical_not",
         binary="add sub mul div maximum minimum eq ne lt le gt ge logical_and logical_or logical_xor",
@@ -183,10 +203,32 @@ NEAR = [
         F.binary_cross_entropy(chances, chances.flip(0), reduction="none")
         F.binary_cross_entropy_with_logits(rows, chances, reduction="none", pos_weight=row.detach())
         F.cross_entropy(rows, labels, reduction="none", ignore_index=2); F.nll_loss(rows, labels, row.detach().abs())
+        a.atan2(b); a.hypot(b); a.logaddexp(b); a.logaddexp2(b); v.ldexp(whole - 250); v.ldexp(real)
+        tame.round(decimals=1); tame.sinc(); torch.special.xlog1py(a, b); torch.special.entr(v)
+        (chances + 1).mvlgamma(2)
+        rows.cumprod(1); rows.nansum(1); torch.std_mean(matrix, 1, correction=0.5); row.vdot(row); matrix.trace()
+        rows.index_add(0, labels, others, alpha=2); rows.index_put((labels,), others, True)
+        rows.index_put((places > 2,), scalar.detach(), True)
+        rows.scatter_reduce(1, places, others, "{combination}")
+        rows.index_reduce(0, labels, others, "mean", include_self=False)
+        torch.linspace(-1, 7, 9, dtype=(v * 1.0).dtype); torch.logspace(0, 2, 5); rows.dist(others)
+        matrix.renorm(2, 0, 1)
+        rows[:, :3].cross(others[:, 3:], 1); F.soft_margin_loss(rows, chances.detach()); F.fold(rows[:4], (3, 4), 2)
+        F.embedding_bag(labels, rows, torch.tensor([0, 2, 2, 9]), mode="{pooling}", padding_idx=1)
+        F.embedding_bag(places, matrix, mode="sum", per_sample_weights=chances)
+        F.embedding(labels, matrix * 1, max_norm=1)
+        F.grid_sample(image, chances.detach().view(2, 6, 6, 2) * 3 - 1.5, "{sampling}", "{border}", True)
+        F.grid_sample(matrix.view(1, 1, 3, 2, 6), chances.view(1, 4, 4, 3, 3) - 0.4, align_corners=False)
+        F.embedding_bag(places, matrix.detach()); aten.norm(rows, 2, [1])
+        F.adaptive_avg_pool2d(image, (4, 3)); F.affine_grid(row.view(1, 2, 3), (1, 1, 3, 4), False)
         F.nll_loss(image, places.flatten()[:48].view(2, 6, 4) % 4, reduction="none")
         """,
         function="""exp exp2 expm1 log log2 log10 log1p sqrt rsqrt reciprocal erf sigmoid logit
-            sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh""",
+            sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh erfc erfinv lgamma digamma deg2rad rad2deg""",
+        combination="sum prod mean",
+        pooling="sum mean max",
+        sampling="bilinear bicubic",
+        border="zeros border",
         activation="gelu silu mish elu selu softplus hardsigmoid hardswish logsigmoid",
         exponent="0 1 2 3 100 -1 -2 0.5 -0.5 0.3 2.5 inf",
         base="2 0.3 (-3) 0",

@@ -115,7 +115,7 @@ def test_results_share_memory_and_inputs_are_written_as_in_eager_mode():
 def test_what_stays_with_torch_is_reported():
     def function(x, w):
         y = F.conv2d(F.conv2d(x, w), w).relu()
-        return torch.fft.rfft(y).abs() * 2 + y.flatten(1).sort().values.mean() + torch.lgamma(y + 1).sum()
+        return torch.fft.rfft(y).abs() * 2 + y.flatten(1).logcumsumexp(1).mean() + torch.i0(y.tanh()).sum()
 
     x, w = normal(2, 3, 8, 8), normal(3, 3, 3, 3).requires_grad_()
     with record() as report:
@@ -123,7 +123,7 @@ def test_what_stays_with_torch_is_reported():
         gradient = torch.autograd.grad(got.sum(), w)
     expected = function(x, w)
     assert_alike((got, gradient), (expected, torch.autograd.grad(expected.sum(), w)))
-    assert "1 x aten.lgamma.default stays with torch: tilewright has no such operation" in str(report)
+    assert "1 x aten.i0.default stays with torch: tilewright has no such operation" in str(report)
     assert ("aten.abs.default", "it has a tensor of torch.complex64") in report.left
     assert 0 < report.in_programs < report.in_graphs < report.seconds
 

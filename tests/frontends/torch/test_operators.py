@@ -118,15 +118,44 @@ def test_movement_with_run_time_sizes():
     assert len(programs) == 2  # one for the first size, and one for any
 
 
-def test_indexing():
+def test_indexing_and_its_gradients():
     def function(x, rows, columns, table):
         picks = x[rows], x[:, columns - 4], x[rows[:, None], columns], x[rows, :, rows], x.index_select(1, columns)
         places = columns.expand(3, 2, 3)
-        scattered = x.scatter(1, places[:, :1], 2.5), x.scatter_add(1, places, x), x.gather(1, places)
+        scattered = x.scatter(1, places[:, :1], 2.5), x.scatter_add(1, places, x[:, :2, :3]), x.gather(1, places)
         padded = F.pad(x, (2, 1), mode="reflect"), F.pad(x, (2, 1), mode="replicate")
         return picks, scattered, padded, F.embedding(rows, table), F.one_hot(columns, 4)
 
-    assert_translated(function, normal(3, 4, 5), torch.tensor([2, 0]), torch.tensor([3, 0, 3]), normal(3, 6))
+    assert_translated(
+        function, normal(3, 4, 5), torch.tensor([2, 0]), torch.tensor([3, 0, 3]), normal(3, 6), gradients=True
+    )
+
+
+def _by_position(x, places, grid):
+    image = x[None]
+    sorted_ = *x.sort(1, descending=True), *x.topk(2), *x.median(0), *x.cummax(2)
+    written = x.index_add(1, places, x[:, :3], alpha=2), x.index_put((places,), x[:3], accumulate=True)
+    written += x.index_copy(2, places[:2], x[..., :2]), x.masked_scatter(x > 0, x * 2)
+    reduced = [x.scatter_reduce(2, places.expand(2, 2, 3), x[2:, 3:, 4:], kind) for kind in ("mean", "amax")]
+    bags = [F.embedding_bag(places, x[0], places[1:] // 2, mode=mode) for mode in ("sum", "mean", "max")]
+    windows = x.unfold(1, 3, 2) * 2, F.adaptive_avg_pool2d(x, (2, 3)), F.pad(x, (2, 1), "reflect")
+    resized = [F.interpolate(image, (7, 9), mode=mode) for mode in ("nearest", "bilinear", "bicubic")]
+    sampled = [F.grid_sample(image, grid, padding_mode=mode, align_corners=True) for mode in ("zeros", "reflection")]
+    return sorted_, written, reduced, bags, windows, resized, sampled
+
+
+def test_sorting_scattering_and_sampling_with_gradients_and_run_time_sizes():
+    inputs = normal(4, 5, 7), torch.tensor([3, 0, 3]), normal(1, 3, 6, 2).round(decimals=1) * 1.01
+    assert_translated(_by_position, *inputs, ours=compiled(_by_position, dynamic=True), gradients=True)
+
+
+def test_special_functions_are_accurate_over_their_range():
+    wide = torch.logspace(-30, 30, 999)
+    x, unit = torch.cat([wide, -wide, torch.linspace(-9, 9, 4001)]), torch.cat([1 - wide, wide - 1, wide])
+    pairs = [(torch.lgamma, x), (torch.digamma, x), (torch.erfc, x), (torch.erfinv, unit)]
+    results = compiled(lambda: [function(given) for function, given in pairs])()
+    for got, (function, given) in zip(results, pairs):
+        torch.testing.assert_close(got, function(given.double()).float(), rtol=4 * 2**-24, atol=1e-37, equal_nan=True)
 
 
 def test_embeddings_and_losses_with_gradients():

@@ -60,17 +60,14 @@ def test_an_argument_that_is_not_read_leaves_the_node_to_torch():
     def function(x):
         return (
             F.avg_pool2d(x, 2, divisor_override=3) + 1,
-            x.round(decimals=1),
             aten.elu(x, 1, 2, 3),
             aten.elu(x, 1, 2, 1),
         )
 
     with record() as report:
         assert_alike(compiled(function)(normal(1, 4, 4)), function(normal(1, 4, 4)))
-    reasons = {
-        f"its argument {item} is not translated" for item in ("divisor_override=3", "decimals=1", "input_scale=3")
-    }
-    assert {reason for _, reason in report.left} == reasons and report.left.total() == 3
+    reasons = {f"its argument {item} is not translated" for item in ("divisor_override=3", "input_scale=3")}
+    assert {reason for _, reason in report.left} == reasons and report.left.total() == 2
 
 
 def test_exact_points_and_torchs_own_rules():

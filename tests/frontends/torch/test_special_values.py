@@ -21,18 +21,14 @@ pytestmark = pytest.mark.further
 # Their code differs from type to type, so they always run in each.
 IN_EVERY_TYPE = "a // divisor", "a % divisor", 'a.div(divisor, rounding_mode="trunc")', "a**b", "v % 0.3", "v * 0.3"
 IN_EVERY_TYPE += "v < 259", "torch.sign(v)"
-GRADIENTS_IN_TORCH = """
-    _unsafe_index_put _weight_norm_interface_backward adaptive_max_pool2d_backward adaptive_max_pool3d_backward cumprod
-    empty_like index_add index_put logit_backward reflection_pad1d_backward reflection_pad2d_backward
-    reflection_pad3d_backward replication_pad1d_backward replication_pad2d_backward replication_pad3d_backward
-"""
+GRADIENTS_IN_TORCH = "_weight_norm_interface_backward empty_like polygamma"
 # Eager mode on the CPU calls others in their place, or they are random or whole layers, with tests of their own.
 ONLY_IN_TRACES = """
     _euclidean_dist _fused_rms_norm _fused_rms_norm_backward _native_batch_norm_legit.no_stats
     _native_batch_norm_legit_functional _native_batch_norm_legit_no_training _native_multi_head_attention _reshape_alias
     _transformer_encoder_layer_fwd _unsafe_index alias bernoulli cudnn_batch_norm cudnn_batch_norm_backward lift_fresh
     lift_fresh_copy native_dropout native_dropout_backward prims.convert_element_type prims.scalar_tensor true_divide
-    unsafe_split
+    unsafe_split _unsafe_index_put
 """
 
 
@@ -77,11 +73,11 @@ def test_the_expressions_use_every_operator():
     class Listening(TorchDispatchMode):
         def __torch_dispatch__(self, function, _, arguments=(), keywords=None):
             name, overload = function.__name__.split(".")
-            used.update((name.removesuffix("_"), f"{name}.{overload}"))
+            used.update((name, name.removesuffix("_"), f"{name}.{overload}"))
             return function(*arguments, **keywords or {})
 
     with Listening():
         for text in EXACT + NEAR:
             assert any(case_of(text, dtype, "0") for dtype in (torch.float32, torch.int64)), text
     ours = {*RULES, *(target.overloadpacket.__name__ for target in decompositions())}
-    assert ours - used <= set(ONLY_IN_TRACES.split())
+    assert not sorted(ours - used - set(ONLY_IN_TRACES.split()))

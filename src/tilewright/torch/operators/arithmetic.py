@@ -7,10 +7,10 @@ import numpy as np
 import torch
 
 import tilewright as tw
-from tilewright.core.dtypes import BF16, BOOL, F16, F32, as_dtype
+from tilewright.core.dtypes import BF16, BOOL, F16, F32, S32
 from tilewright.ops.tracing import guarded
-from tilewright.torch.operators.promotion import HALVES, cast, fitted, promoted, rounded, stored, wide
-from tilewright.torch.operators.rule import AtenContext, need, rule
+from tilewright.torch.operators.promotion import HALVES, cast, common_type, fitted, promoted, rounded, stored, wide
+from tilewright.torch.operators.rule import AtenContext, need, rule, type_of
 
 
 @rule("maximum", algorithm="max")
@@ -20,6 +20,29 @@ from tilewright.torch.operators.rule import AtenContext, need, rule
 @rule("bitwise_xor", algorithm="xor")
 def _binary(ctx: AtenContext, a: Any, b: Any, /, *, algorithm: str) -> Any:
     return stored(ctx.dtype, tw.binary, promoted(a, ctx.dtype), promoted(b, ctx.dtype), algorithm)
+
+
+@rule("atan2 copysign fmax fmin heaviside hypot logaddexp logaddexp2 nextafter")
+def _as_in_numpy(ctx: AtenContext, a: Any, b: Any, /) -> Any:
+    a, b = (tw.reorder(cast(x, ctx.dtype), dtype=ctx.dtype) for x in (a, b))
+    if ctx.name == "heaviside":  # which is 0 for NaN
+        return tw.select(a == 0, b, a > 0, dtype=ctx.dtype)
+    return cast(getattr(np, ctx.name)(a, b), ctx.dtype)
+
+
+@rule("ldexp")
+def _ldexp(ctx: AtenContext, x: Any, exponent: Any, /) -> Any:
+    x = cast(x, wide(ctx.dtype))
+    if type_of(exponent).is_float or not ctx.example(0).is_floating_point():
+        return cast(x * np.exp2(cast(exponent, wide(ctx.dtype))), ctx.dtype)
+    return cast(np.ldexp(x, cast(exponent, S32)), ctx.dtype)
+
+
+@rule("bitwise_left_shift __lshift__", function=np.left_shift)
+@rule("bitwise_right_shift __rshift__", function=np.right_shift)
+def _shift(ctx: AtenContext, a: Any, b: Any, /, *, function: np.ufunc) -> Any:
+    need(ctx.dtype is not BOOL and not ctx.dtype.is_float, "a shift of integers")
+    return function(*(tw.reorder(cast(x, ctx.dtype), dtype=ctx.dtype) for x in (a, b)))
 
 
 def times(ctx: AtenContext, x: Any, factor: Any) -> Any:
@@ -139,9 +162,7 @@ def _rsqrt(ctx: AtenContext, x: Any, /) -> Any:
 
 @rule("eq ne lt le gt ge")
 def _compare(ctx: AtenContext, a: Any, b: Any, /) -> Any:
-    stand_ins = {torch.SymInt: 1, torch.SymFloat: 1.0, torch.SymBool: True}
-    examples: Any = (stand_ins.get(type(value), value) for value in map(ctx.example, (0, 1)))
-    common = as_dtype(torch.result_type(*examples), "comparison")
+    common = common_type(ctx.example(0), ctx.example(1))
     return tw.binary(rounded(promoted(a, common)), rounded(promoted(b, common)), ctx.name, dtype=BOOL)
 
 

@@ -23,6 +23,7 @@ def _filled(ctx: AtenContext, value: Any, /) -> Any:
 
 
 @rule("zeros zeros_like new_zeros zero _efficientzerotensor", ignores=f"self size {NEW_TENSOR}", value=0)
+@rule("empty empty_like new_empty", ignores=f"self size {NEW_TENSOR}", value=0)
 @rule("new_empty_strided", ignores="self size stride dtype layout device", value=0)
 @rule("ones ones_like new_ones", ignores=f"self size {NEW_TENSOR}", value=1)
 def _constant(ctx: AtenContext, *, value: int) -> Any:

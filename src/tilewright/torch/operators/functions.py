@@ -6,10 +6,12 @@ from typing import Any
 import numpy as np
 
 import tilewright as tw
-from tilewright.core.dtypes import BOOL
+from tilewright.core.dtypes import BOOL, F64
+from tilewright.ops.numpy.special import erfc
+from tilewright.ops.special import digamma, inverse_erf, log_gamma
 from tilewright.torch.operators.arithmetic import clamp, times, where
 from tilewright.torch.operators.promotion import cast, fitted, promoted, rounded, stored, wide
-from tilewright.torch.operators.rule import AtenContext, need, need_floats, rule
+from tilewright.torch.operators.rule import AtenContext, need, need_floats, rule, type_of
 
 _ELEMENTARY = "exp exp2 expm1 log log2 log10 log1p sqrt erf sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh"
 _GELUS = {"none": "gelu_erf", "tanh": "gelu_tanh"}
@@ -23,7 +25,45 @@ def _eltwise(ctx: AtenContext, x: Any, /, *, settings: tuple[Any, ...] = ()) -> 
     return stored(ctx.dtype, tw.eltwise, promoted(x, ctx.dtype), *settings or [ctx.name])
 
 
-@rule("ceil floor round trunc")
+@rule("erfc", function=erfc)
+@rule("erfinv", function=inverse_erf)
+@rule("lgamma", function=log_gamma)
+@rule("digamma", function=digamma)
+def _special(ctx: AtenContext, x: Any, /, *, function: Any) -> Any:
+    need(ctx.dtype is not F64, "its form for floats of up to 32 bits")
+    return cast(function(cast(promoted(x, ctx.dtype), F64)), ctx.dtype)
+
+
+@rule("deg2rad rad2deg sinc")
+def _as_in_numpy(ctx: AtenContext, x: Any, /) -> Any:
+    return cast(getattr(np, ctx.name)(cast(x, wide(ctx.dtype))), ctx.dtype)
+
+
+@rule("signbit")
+def _sign_bit(ctx: AtenContext, x: Any, /) -> Any:
+    return np.signbit(x) if type_of(x).is_float else x < 0
+
+
+@rule("angle")
+def _angle(ctx: AtenContext, x: Any, /) -> Any:
+    x = cast(x, ctx.dtype)
+    return tw.select(x == x, tw.select(x < 0, math.pi, 0.0, dtype=ctx.dtype), x)
+
+
+@rule("frexp")
+def _frexp(ctx: AtenContext, x: Any, /) -> Any:
+    need_floats(ctx, x)
+    mantissa, exponent = np.frexp(cast(rounded(x), wide(ctx.dtype)))
+    return cast(mantissa, ctx.dtype), exponent
+
+
+@rule("round.decimals")
+def _round_to(ctx: AtenContext, x: Any, /, decimals: int) -> Any:
+    need_floats(ctx)
+    return cast(np.round(cast(rounded(x), wide(ctx.dtype)), decimals), ctx.dtype)
+
+
+@rule("ceil floor round.default trunc")
 def _round(ctx: AtenContext, x: Any, /) -> Any:
     need(ctx.dtype is not BOOL, "a function of numbers")
     return tw.eltwise(rounded(x), ctx.name, dtype=ctx.dtype)

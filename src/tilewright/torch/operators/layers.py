@@ -8,7 +8,7 @@ from tilewright.torch.operators.promotion import fitted, wide
 from tilewright.torch.operators.rule import AtenContext, need, need_floats, rule
 
 
-@rule("mm.default bmm.default mv dot")
+@rule("mm.default bmm.default mv dot vdot")
 def _product(ctx: AtenContext, a: Any, b: Any, /) -> Any:
     need_floats(ctx, a, b)
     return tw.matmul(a, b, dtype=ctx.dtype)

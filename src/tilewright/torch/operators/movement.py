@@ -6,30 +6,32 @@ from typing import Any
 import tilewright as tw
 from tilewright.compiler.tracing.traced import Traced
 from tilewright.core.dims import Dim, evaluate, product
+from tilewright.core.dtypes import S64
 from tilewright.ops.numpy.joining import roll, stack, tile
-from tilewright.ops.numpy.shapes import flip
+from tilewright.ops.numpy.shapes import diagonal, flip, moveaxis, sliding_window_view
 from tilewright.ops.shapes import indexed, joined, reshaped, split, swapped
 from tilewright.torch.operators.promotion import cast, fitted
-from tilewright.torch.operators.rule import AtenContext, need, rule
+from tilewright.torch.operators.rule import AtenContext, need, need_cpu, need_floats, rule
 
 
 @rule("view.default _unsafe_view _reshape_alias squeeze unsqueeze alias detach lift_fresh", ignores="size stride dim")
+@rule("view_copy.default squeeze_copy unsqueeze_copy alias_copy", ignores="size dim")
 def _reshape(ctx: AtenContext, x: Any, /) -> Any:
     return reshaped(x, ctx.shape)
 
 
-@rule("expand", ignores="size implicit")
+@rule("expand expand_copy", ignores="size implicit")
 def _expand(ctx: AtenContext, x: Any, /) -> Any:
     is_same = evaluate(x.size) == evaluate(product(ctx.shape)) != 0
     return reshaped(x, ctx.shape) if is_same else tw.broadcast_to(x, ctx.shape)
 
 
-@rule("permute")
+@rule("permute permute_copy")
 def _permute(ctx: AtenContext, x: Any, /, dims: Sequence[int]) -> Any:
     return x.transpose(dims)
 
 
-@rule("t transpose")
+@rule("t t_copy transpose transpose_copy")
 def _transpose(ctx: AtenContext, x: Any, /, dim0: int = 0, dim1: int = -1) -> Any:
     return swapped(x, dim0, dim1)
 
@@ -57,14 +59,43 @@ def _select(ctx: AtenContext, x: Any, /, dim: int, index: Any) -> Any:
     return indexed(x, dim, _position(index, x.shape[dim]))
 
 
-@rule("split split_with_sizes unsafe_split", ignores="split_size split_sizes")
+@rule("split split_with_sizes split_with_sizes_copy unsafe_split", ignores="split_size split_sizes")
 def _split(ctx: AtenContext, x: Any, /, dim: int) -> Any:
     return split(x, dim, (ctx.shape_of(number)[dim] for number in range(len(ctx.results))))
 
 
-@rule("unbind")
+@rule("unbind unbind_copy")
 def _unbind(ctx: AtenContext, x: Any, /, dim: int) -> Any:
     return [_select(ctx, x, dim, index) for index in range(len(ctx.results))]
+
+
+@rule("diagonal diagonal_copy")
+def _diagonal(ctx: AtenContext, x: Any, /, offset: int, dim1: int, dim2: int) -> Any:
+    return diagonal(x, offset, dim1, dim2)
+
+
+@rule("diagonal_scatter")
+def _diagonal_scatter(ctx: AtenContext, x: Any, part: Any, /, offset: int, dim1: int, dim2: int) -> Any:
+    need(part.shape == diagonal(x, offset, dim1, dim2).shape, "a part that fills the diagonal")
+    result, places = tw.broadcast_to(x, ctx.shape), tw.iota(part.shape[-1], dtype=S64)
+    moveaxis(result, (dim1, dim2), (-2, -1))[..., places + max(-offset, 0), places + max(offset, 0)] = part
+    return result
+
+
+@rule("unfold unfold_copy")
+def _unfold(ctx: AtenContext, x: Any, axis: int, /, size: Dim, step: Any) -> Any:
+    if not x.ndim:
+        return x[None][:size]
+    windows, axis = sliding_window_view(x, size, axis), axis % x.ndim
+    return indexed(windows, axis, _span(0, (x.shape[axis] - size) // step + 1, step, windows.shape[axis]))
+
+
+@rule("unfold_backward", ignores="input_sizes")
+def _unfold_backward(ctx: AtenContext, diff: Any, /, dim: int, size: Dim, step: Any) -> Any:
+    need_floats(ctx)
+    need_cpu(ctx)
+    zeros = tw.broadcast_to(0, ctx.shape, dtype=ctx.dtype)
+    return tw.vjp(lambda x: _unfold(ctx, x, dim, size, step), zeros)[1](diff)[0]
 
 
 def _overwritten(ctx: AtenContext, x: Any, axis: int, entry: Any, part: Any) -> Any:
@@ -139,3 +170,11 @@ def _pad(ctx: AtenContext, x: Any, amounts: Sequence[Dim], /, value: Any = 0, *,
     cuts = (sum(max(-evaluate(amount), 0) for amount in pair) for pair in pairs[::-1])
     need(all(cut <= evaluate(n) for cut, n in zip(cuts, x.shape[::-1])), "padding that cuts at most what there is")
     return tw.pad(x, [(0, 0)] * (x.ndim - len(pairs)) + pairs, mode, fitted(value, ctx.dtype))
+
+
+@rule("reflection_pad1d_backward reflection_pad2d_backward reflection_pad3d_backward", mode="reflect")
+@rule("replication_pad1d_backward replication_pad2d_backward replication_pad3d_backward", mode="edge")
+def _pad_backward(ctx: AtenContext, diff: Any, x: Any, amounts: Sequence[Dim], /, *, mode: str) -> Any:
+    need_floats(ctx, diff)
+    need_cpu(ctx)
+    return tw.vjp(lambda x: _pad(ctx, x, amounts, mode=mode), x)[1](diff)[0]

@@ -5,11 +5,12 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import torch
 
 import tilewright as tw
 from tilewright.compiler.tracing.traced import Traced
 from tilewright.core.dims import Symbolic
-from tilewright.core.dtypes import BF16, BOOL, F16, F32, F64, S64, DType
+from tilewright.core.dtypes import BF16, BOOL, F16, F32, F64, S64, DType, as_dtype
 from tilewright.kernels.conversion import LARGEST
 from tilewright.torch.operators.rule import need, type_of
 
@@ -19,6 +20,12 @@ HALVES = BF16, F16
 def wide(dtype: DType) -> DType:
     """The type in which torch keeps the steps towards a result."""
     return F64 if dtype is F64 else F32 if dtype.is_float else S64
+
+
+def common_type(a: Any, b: Any) -> DType:
+    """Of two operands that torch has traced with."""
+    stand_ins: Any = {torch.SymInt: 1, torch.SymFloat: 1.0, torch.SymBool: True}
+    return as_dtype(torch.result_type(*(stand_ins.get(type(x), x) for x in (a, b))), "comparison")
 
 
 def cast(x: Any, dtype: DType) -> Any:

@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 
 import tilewright as tw
-from tilewright.core.dtypes import BOOL, F64, S64
+from tilewright.core.dtypes import BOOL, F32, F64, S64
+from tilewright.ops.numpy.shapes import at_least
 from tilewright.ops.numpy.statistics import variance
 from tilewright.ops.shapes import reshaped
 from tilewright.torch.operators.promotion import cast, promoted, rounded, stored, wide
-from tilewright.torch.operators.rule import AtenContext, need, need_floats, rule, type_of
+from tilewright.torch.operators.rule import AtenContext, need, need_cpu, need_floats, rule, type_of
 
 Axes = int | Sequence[int] | None
 
@@ -40,8 +41,8 @@ def _mean(ctx: AtenContext, x: Any, /, dim: Axes = None, keepdim: bool = False) 
 @rule("any", function=np.any)
 @rule("all", function=np.all)
 def _truth(ctx: AtenContext, x: Any, /, dim: Axes = None, keepdim: bool = False, *, function: Any) -> Any:
-    need(dim is None or isinstance(dim, int) or len(dim) > 0, "a list with an axis")
-    return cast(function(cast(x, BOOL), _axes(x, dim), keepdims=keepdim), ctx.dtype)
+    axes = () if dim == [] else _axes(x, dim)  # here an empty list is none of them
+    return cast(function(cast(x, BOOL), axes, keepdims=keepdim), ctx.dtype)
 
 
 @rule("argmax argmin")
@@ -59,10 +60,10 @@ def _with_position(ctx: AtenContext, x: Any, /, dim: int, keepdim: bool) -> Any:
 def _moments(ctx: AtenContext, x: Any, dim: Axes, correction: Any) -> tuple[Any, Any]:
     """The variance and the mean. On the CPU torch works in f64, so the squares of an f32 do not overflow."""
     need(type_of(x).is_float, "a variance of floats")
-    need(correction is None or (isinstance(correction, int | float) and correction % 1 == 0), "a whole correction")
+    need(correction is None or isinstance(correction, int | float), "a fixed correction")
     axes, real = _axes(x, dim), F64 if ctx.is_on_cpu else wide(ctx.dtype)
     mean = tw.reduce(x, "mean", axes, keepdims=True, dtype=real)
-    spread = variance(x, mean, axes, 1 if correction is None else int(correction))
+    spread = variance(x, mean, axes, 1 if correction is None else correction if correction % 1 else int(correction))
     return reshaped(spread, ctx.shape), reshaped(mean, ctx.shape)
 
 
@@ -76,25 +77,40 @@ def _var(ctx: AtenContext, x: Any, /, dim: Axes, correction: Any) -> Any:
     return _var_mean(ctx, x, dim, correction)[0]
 
 
+@rule("std_mean.correction", ignores="keepdim")
+def _std_mean(ctx: AtenContext, x: Any, /, dim: Axes, correction: Any) -> Any:
+    spread, mean = _moments(ctx, x, dim, correction)
+    return tw.eltwise(spread, "sqrt", dtype=ctx.dtype), cast(mean, ctx.dtype)
+
+
 @rule("std.correction", ignores="keepdim")
 def _std(ctx: AtenContext, x: Any, /, dim: Axes, correction: Any) -> Any:
-    return tw.eltwise(_moments(ctx, x, dim, correction)[0], "sqrt", dtype=ctx.dtype)
+    return _std_mean(ctx, x, dim, correction)[0]
 
 
 @rule("cumsum", ignores="dtype")
 def _cumsum(ctx: AtenContext, x: Any, /, dim: int) -> Any:
     need(ctx.dtype is not BOOL, "a sum of numbers")
-    return stored(ctx.dtype, tw.cumsum, promoted(x, ctx.dtype), dim)
+    return reshaped(stored(ctx.dtype, tw.cumsum, at_least(1, promoted(x, ctx.dtype)), dim), ctx.shape)
+
+
+@rule("cumprod", ignores="dtype")
+def _cumprod(ctx: AtenContext, x: Any, /, dim: int) -> Any:
+    """Torch keeps a product of f32 in f64."""
+    need(ctx.dtype is not BOOL, "a product of numbers")
+    need_cpu(ctx)
+    kept = F64 if ctx.dtype is F32 else wide(ctx.dtype)
+    return reshaped(cast(np.cumprod(cast(cast(x, ctx.dtype), kept), dim), ctx.dtype), ctx.shape)
 
 
 @rule("_softmax", operation=tw.softmax)
 @rule("_log_softmax", operation=tw.log_softmax)
 def _softmax(ctx: AtenContext, x: Any, /, dim: int, half_to_float: bool, *, operation: Any) -> Any:
     need(type_of(x).is_float and not (half_to_float and ctx.is_on_cpu), "a softmax of floats")
-    return operation(x, dim, dtype=ctx.dtype)
+    return reshaped(operation(at_least(1, x), dim, dtype=ctx.dtype), ctx.shape)
 
 
 @rule("_safe_softmax", ignores="dtype")
 def _safe_softmax(ctx: AtenContext, x: Any, /, dim: int) -> Any:
     need_floats(ctx)
-    return tw.softmax(promoted(x, ctx.dtype), dim, inf_as_zero=True, dtype=ctx.dtype)
+    return reshaped(tw.softmax(at_least(1, promoted(x, ctx.dtype)), dim, inf_as_zero=True, dtype=ctx.dtype), ctx.shape)

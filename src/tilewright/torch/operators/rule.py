@@ -117,14 +117,24 @@ def rule_for(target: Any) -> Rule:
         name = str(target).removeprefix("aten.")
         if found := RULES.get(name) or RULES.get(name.rpartition(".")[0]):
             return found
-        if "empty" in name:
-            raise Unsupported("it only allocates memory")
     raise Unsupported("tilewright has no such operation")
+
+
+def has_rule(target: Any) -> bool:
+    try:
+        return bool(rule_for(target))
+    except Unsupported:
+        return False
 
 
 def need(condition: bool, what: str) -> None:
     if not condition:
         raise Unsupported(f"only {what} is translated")
+
+
+def need_cpu(ctx: AtenContext) -> None:
+    """For what a GPU would do one element after another, where torch has kernels that are far quicker."""
+    need(ctx.is_on_cpu, "its form for the CPU")
 
 
 def need_floats(ctx: AtenContext, *operands: Any) -> None:

@@ -5,12 +5,12 @@ from typing import Any
 
 import tilewright as tw
 from tilewright.api.submit import submit
-from tilewright.core.dims import Dim, Shape, is_static, product
+from tilewright.core.dims import Dim, Shape, ceil_div, is_static, product
 from tilewright.core.dtypes import F32, F64, S64, DType
 from tilewright.ops.shapes import raveled
 from tilewright.primitives.windows.pool import Pool, winners_type
-from tilewright.torch.operators.promotion import cast
-from tilewright.torch.operators.rule import AtenContext, need, need_floats, rule
+from tilewright.torch.operators.promotion import cast, wide
+from tilewright.torch.operators.rule import AtenContext, need, need_floats, rule, type_of
 
 Window = dict[str, Any]  # the keywords of `tw.conv` or `tw.pool`
 
@@ -135,26 +135,43 @@ def _avg_pool_backward(ctx: AtenContext, diff: Any, x: Any, /, count_include_pad
     return _unbatched(ctx, tw.backward.pool(diff, x, _average(count_include_pad), **_pool_window(x, **window))[0])
 
 
-def _adaptive_kernel(x: Any, result: Shape) -> list[Dim]:
+def _adaptive_kernel(x: Any, result: Shape) -> list[Dim] | None:
+    """If the windows are fixed and all alike."""
     pairs: list[Any] = [*zip(x.shape[2:], result[2 - x.ndim :])]
-    is_even = all(is_static(n, count) and count and n % count == 0 for n, count in pairs)
-    need(is_even, "an adaptive pool whose windows are fixed and all alike")
-    return [n // count for n, count in pairs]
+    need(all(count != 0 for _, count in pairs), "a result with pixels")
+    is_even = all(is_static(n, count) and n % count == 0 for n, count in pairs)
+    return [n // count for n, count in pairs] if is_even else None
+
+
+def _adaptive_means(x: Any, result: Shape) -> Any:
+    """Axis by axis, each window is read as far as the longest may reach."""
+    means = cast(x, wide(type_of(x)))
+    for axis, count in enumerate(result[2 - x.ndim :], 2):
+        extent, numbers = x.shape[axis], tw.iota((count, 1), dtype=S64)
+        start, stop = numbers * extent // count, ((numbers + 1) * extent + (count - 1)) // count
+        places, later = start + tw.iota(ceil_div(extent, count) + 1, dtype=S64), (..., *[None] * (x.ndim - 1 - axis))
+        taps = tw.select((places < stop)[later], tw.gather(means, tw.binary(places, extent - 1, "min"), axis), 0)
+        means = tw.reduce(taps, "sum", axis + 1) / cast((stop - start)[:, 0], type_of(means))[later]
+    return cast(means, type_of(x))
 
 
 @rule("_adaptive_avg_pool2d _adaptive_avg_pool3d", ignores="output_size")
 def _adaptive_avg_pool(ctx: AtenContext, x: Any, /) -> Any:
     x = _batched(ctx, x)
-    return _unbatched(ctx, tw.pool(x, "avg_include_padding", _adaptive_kernel(x, ctx.shape)))
+    kernel = _adaptive_kernel(x, ctx.shape)
+    return _unbatched(ctx, tw.pool(x, "avg_include_padding", kernel) if kernel else _adaptive_means(x, ctx.shape))
 
 
 @rule("_adaptive_avg_pool2d_backward _adaptive_avg_pool3d_backward")
 def _adaptive_avg_pool_backward(ctx: AtenContext, diff: Any, x: Any, /) -> Any:
     diff, x = _batched(ctx, diff), _batched(ctx, x)
-    return _unbatched(ctx, tw.backward.pool(diff, x, "avg_include_padding", _adaptive_kernel(x, diff.shape))[0])
+    if kernel := _adaptive_kernel(x, diff.shape):
+        return _unbatched(ctx, tw.backward.pool(diff, x, "avg_include_padding", kernel)[0])
+    return _unbatched(ctx, tw.vjp(lambda x: _adaptive_means(x, diff.shape), x)[1](diff)[0])
 
 
 @rule("adaptive_max_pool2d adaptive_max_pool3d", ignores="output_size")
 def _adaptive_max_pool(ctx: AtenContext, x: Any, /) -> Any:
     x = _batched(ctx, x)
-    return _maxima(ctx, x, _pool_window(x, _adaptive_kernel(x, ctx.shape)))
+    need(bool(kernel := _adaptive_kernel(x, ctx.shape)), "an adaptive maximum whose windows are fixed and all alike")
+    return _maxima(ctx, x, _pool_window(x, kernel))
