@@ -12,6 +12,7 @@ import tilewright as tw
 from tilewright.core.dims import Dim, maximum, product
 from tilewright.core.errors import invalid
 from tilewright.ops.numpy.operands import widened
+from tilewright.ops.numpy.taking import along_axis
 from tilewright.ops.shapes import raveled
 
 TAPS = {"nearest": 1, "linear": 2, "cubic": 4}  # along each axis
@@ -52,8 +53,8 @@ def sampled(
     taps = (_taps(place[:, None], extent, TAPS[mode], padding, align_corners) for place, extent in zip(at, extents))
     for corner in itertools.product(*taps):
         positions, weights, flags = zip(*corner)
-        numbers = tw.broadcast_to(raveled(positions, extents), (batch, channels, at[0].shape[1]))
-        found, weight = tw.gather_elements(rows, numbers, 2), functools.reduce(operator.mul, weights)
+        found = along_axis(rows, raveled(positions, extents), 2, "grid_sample").read()
+        weight = functools.reduce(operator.mul, weights)
         found = tw.select(functools.reduce(operator.and_, flags), found, np.zeros((), found.dtype))
         if mode == "nearest":
             return found

@@ -26,7 +26,7 @@ _DECOMPOSED = """
     leaky_relu_backward lerp linalg_cross linalg_vector_norm linspace log_sigmoid_backward log_sigmoid_forward logit
     logit_backward logspace logsumexp mse_loss mse_loss_backward mvlgamma nan_to_num nansum narrow_copy
     native_dropout_backward nll_loss2d_forward nll_loss_forward norm pixel_shuffle pixel_unshuffle renorm rot90 sgn
-    sigmoid_backward smooth_l1_loss soft_margin_loss soft_margin_loss_backward softplus_backward softshrink special_entr
+    sigmoid_backward smooth_l1_loss soft_margin_loss softplus_backward softshrink special_entr
     special_xlog1py tanh_backward trace xlogy
 """
 

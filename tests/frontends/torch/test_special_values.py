@@ -21,7 +21,7 @@ pytestmark = pytest.mark.further
 # Their code differs from type to type, so they always run in each.
 IN_EVERY_TYPE = "a // divisor", "a % divisor", 'a.div(divisor, rounding_mode="trunc")', "a**b", "v % 0.3", "v * 0.3"
 IN_EVERY_TYPE += "v < 259", "torch.sign(v)"
-GRADIENTS_IN_TORCH = "_weight_norm_interface_backward empty_like polygamma"
+GRADIENTS_IN_TORCH = "_weight_norm_interface_backward empty_like polygamma soft_margin_loss_backward"
 # Eager mode on the CPU calls others in their place, or they are random or whole layers, with tests of their own.
 ONLY_IN_TRACES = """
     _euclidean_dist _fused_rms_norm _fused_rms_norm_backward _native_batch_norm_legit.no_stats

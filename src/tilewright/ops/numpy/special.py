@@ -18,17 +18,13 @@ def _ndtr(x: Any) -> Any:
     return np.where(x < -1, eltwise(tail, "gelu_erf") / tail, (1 + eltwise(x * math.sqrt(0.5), "erf")) / 2)
 
 
-def erfc(x: Any) -> Any:
-    return 2 * _ndtr(x * -math.sqrt(2))
-
-
 def _logit(x: Any) -> Any:
     return np.where(abs(x - 0.5) < 0.25, 2 * np.arctanh(2 * np.clip(x, 0.2, 0.8) - 1), np.log(x / (1 - x)))
 
 
 _FORMULAS: dict[str, Callable[..., Any]] = {
     "erf": lambda x: eltwise(x, "erf"),
-    "erfc": erfc,
+    "erfc": lambda x: 2 * _ndtr(x * -math.sqrt(2)),
     "ndtr": _ndtr,
     "expit": lambda x: eltwise(x, "logistic"),
     "log_expit": lambda x: -eltwise(-x, "soft_relu"),

@@ -8,6 +8,7 @@ import numpy as np
 import tilewright as tw
 from tilewright.core.dims import Dim, Shape
 from tilewright.core.dtypes import S64
+from tilewright.core.sparse import Sparse
 from tilewright.ops.numpy.taking import along_axis
 from tilewright.ops.tracing import guarded
 from tilewright.torch.operators.indexing import checked
@@ -63,8 +64,13 @@ def _embedding_bag(
     if mode == _MAX:
         result, winners = _maxima(ctx.shape, bags, rows, indices)
     else:
-        rows = rows if per_sample_weights is None else rows * cast(per_sample_weights, real)[:, None]
-        result = _pooled(0, ctx.shape, bags, rows, "add")[:size]
+        factors = tw.broadcast_to(1 if per_sample_weights is None else per_sample_weights, (count,), dtype=real)
+        if padding_idx == -1:  # then no row is left out, and a sparse product does it without a copy of them
+            starts = tw.concat([offsets[:size], tw.broadcast_to(count, (1,))], 0, dtype=S64)
+            table = Sparse("csr", (size, weight.shape[0]), factors, starts, checked(indices, weight.shape[0]))
+            result = tw.matmul(table, weight, dtype=real)
+        else:
+            result = _pooled(0, ctx.shape, bags, rows * factors[:, None], "add")[:size]
         result = result / cast(np.maximum(sizes, 1), real)[:, None] if mode == _MEAN else result
     further = (
         cast(x, type_of(wanted))

@@ -6,9 +6,8 @@ from typing import Any
 import numpy as np
 
 import tilewright as tw
-from tilewright.core.dtypes import BOOL, F64
-from tilewright.ops.numpy.special import erfc
-from tilewright.ops.special import digamma, inverse_erf, log_gamma
+from tilewright.core.dtypes import BOOL, F32, F64
+from tilewright.ops.special import digamma, erfc, inverse_erf, log_gamma
 from tilewright.torch.operators.arithmetic import clamp, times, where
 from tilewright.torch.operators.promotion import cast, fitted, promoted, rounded, stored, wide
 from tilewright.torch.operators.rule import AtenContext, need, need_floats, rule, type_of
@@ -31,7 +30,7 @@ def _eltwise(ctx: AtenContext, x: Any, /, *, settings: tuple[Any, ...] = ()) -> 
 @rule("digamma", function=digamma)
 def _special(ctx: AtenContext, x: Any, /, *, function: Any) -> Any:
     need(ctx.dtype is not F64, "its form for floats of up to 32 bits")
-    return cast(function(cast(promoted(x, ctx.dtype), F64)), ctx.dtype)
+    return cast(function(cast(promoted(x, ctx.dtype), F32)), ctx.dtype)
 
 
 @rule("deg2rad rad2deg sinc")

@@ -16,9 +16,10 @@ from tilewright.ops.numpy.shapes import at_least
 from tilewright.ops.shapes import flattened, reshaped
 from tilewright.ops.tracing import non_negative
 from tilewright.torch.operators.arithmetic import times
-from tilewright.torch.operators.promotion import cast, fitted, stored
+from tilewright.torch.operators.promotion import HALVES, cast, fitted, stored
 from tilewright.torch.operators.rule import AtenContext, need, need_cpu, rule, type_of
 
+Write = Callable[[Any, Any, str], Any]  # from a tensor, updates and an algorithm to a new tensor
 _ALL = slice(None)
 _COMBINATIONS = {None: "set", "add": "add", "multiply": "mul"}
 _REDUCTIONS = {"sum": "add", "mean": "add", "prod": "mul", "amax": "max", "amin": "min"}
@@ -69,16 +70,31 @@ def _scattered(dim: int, index: Any, x: Any, updates: Any, algorithm: str) -> An
     return reshaped(result, x.shape)
 
 
+def _scattering(ctx: AtenContext, dim: int, index: Any, updates: Any) -> Write:
+    """An index that was expanded from a list picks whole slices, which are written a vector at a time."""
+    axes = enumerate(zip(ctx.example(2).stride(), index.shape, ctx.shape))
+    is_list = all(axis == dim % index.ndim or (ctx.sizes.dim(step), m) == (0, n) for axis, (step, m, n) in axes)
+    if (
+        is_list
+        and index.ndim > 1
+        and 0 not in index.shape
+        and np.shape(updates) == index.shape
+        and ctx.dtype not in HALVES
+    ):
+        first = tuple(_ALL if axis == dim % index.ndim else 0 for axis in range(index.ndim))
+        return functools.partial(_put_along, dim, index[first])
+    return functools.partial(_scattered, dim, index)
+
+
 @rule("scatter")
 @rule("scatter_add", reduce="add")
 def _scatter(ctx: AtenContext, x: Any, dim: int, index: Any, updates: Any, /, reduce: str | None = None) -> Any:
     need(reduce in _COMBINATIONS, "a sum or a product")
-    return _scattered(dim, index, x, updates, _COMBINATIONS[reduce])
+    return _scattering(ctx, dim, index, updates)(x, updates, _COMBINATIONS[reduce])
 
 
-def _reduced(write: Callable[[Any, Any, str], Any], x: Any, updates: Any, reduce: str, include_self: bool) -> Any:
-    """`write` takes a tensor, updates and an algorithm."""
-    need(reduce in _REDUCTIONS and type_of(x) is not BOOL, "a sum, a product, a mean or an extreme of numbers")
+def _reduced(write: Write, x: Any, updates: Any, reduce: str, include_self: bool) -> Any:
+    need(reduce in _REDUCTIONS, "a sum, a product, a mean or an extreme")
     algorithm, dtype = _REDUCTIONS[reduce], type_of(x)
     if not include_self:
         least, greatest = (-math.inf, math.inf) if dtype.is_float else dtype.limits
@@ -95,7 +111,7 @@ def _scatter_reduce(
     ctx: AtenContext, x: Any, /, dim: int, index: Any, src: Any, reduce: str, include_self: bool
 ) -> Any:
     need_cpu(ctx)
-    return _reduced(functools.partial(_scattered, dim, index), x, _alike(ctx, src), reduce, include_self)
+    return _reduced(_scattering(ctx, dim, index, src), x, _alike(ctx, src), reduce, include_self)
 
 
 @rule("max_unpool2d max_unpool3d", ignores="stride padding")
