@@ -37,7 +37,7 @@ def fold(plan: Plan, graph: Graph, machine: Machine) -> tuple[list[Kernel], dict
     captured = {view.buffer: value for value, (view, _) in plan.constants.items()}
     given = {buffer: _bytes_on(machine, plan.graph.constants[value]) for buffer, value in captured.items()}
     early, late = _split(plan, machine)
-    names = named(given, early, machine.folding.cache_key) if given or early else {}
+    names = named(given, early, (machine.device, machine.folding.cache_key)) if given or early else {}
     last = _last_uses(early, names)
     _gather_from_copies(late, names, last)
 

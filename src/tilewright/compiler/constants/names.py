@@ -19,8 +19,9 @@ def named(given: Mapping[Buffer, Any], kernels: Sequence[Kernel], machine_key: o
     machine = _digest(machine_key)
     for kernel in kernels:
         buffers, written = kernel.buffers(), kernel.writes()
-        names |= {buffer: _digest(buffer.nbytes) for buffer in buffers if buffer not in names}  # it starts as zeros
-        if _clears(kernel) and all(names[buffer] == _digest(buffer.nbytes) for buffer in written):
+        zeros = {buffer: _digest(machine, buffer.nbytes) for buffer in buffers}  # which each starts as
+        names |= {buffer: name for buffer, name in zeros.items() if buffer not in names}
+        if _clears(kernel) and all(names[buffer] == zeros[buffer] for buffer in written):
             continue  # so it makes no difference whether padding is cleared
         recipe = _digest(machine, as_copy(kernel) or _form(kernel, buffers), [names[buffer] for buffer in buffers])
         names |= {buffer: _digest(recipe, number) for number, buffer in enumerate(buffers) if buffer in written}
