@@ -29,6 +29,8 @@ class Partition:
 
     def __init__(self, graph: Graph, visible: int | None) -> None:
         self.graph, self.sizes = graph, Sizes(graph)
+        for node in graph.find_nodes(op="call_function", target=_COPY):  # its result is the input itself
+            graph.output_node().replace_input_with(node, node.all_input_nodes[0])
         self.visible = {item for item in tree_leaves(graph.output_node().args)[:visible] if isinstance(item, Node)}
         for node in graph.nodes:
             if node.target in _ALIASES and node not in self.visible:
@@ -117,7 +119,9 @@ class Partition:
         return (old.dtype, self.sizes.shape(old.shape)) == (new.dtype, self.sizes.shape(new.shape))
 
     def _refusal(self, node: Node) -> str | None:
-        if node.target in _EMPTIES and not all(has_rule(user.target) for user in node.users):
+        if node.target in _EMPTIES and not all(
+            has_rule(user.target) or self.sizes.is_dim(user.meta.get("val")) for user in node.users
+        ):
             return "it only allocates memory"  # for torch, which needs no zeros in it
         if reason := refusal(node, self.sizes, self.device):
             return reason

@@ -139,6 +139,7 @@ def _by_position(x, places, grid):
     reduced = [x.scatter_reduce(2, places.expand(2, 2, 3), x[2:, 3:, 4:], kind) for kind in ("mean", "amax")]
     reduced.append(x.scatter_reduce(0, places[:, None, None].expand(3, 5, 7), x[:3], "amin", include_self=False))
     bags = [F.embedding_bag(places, x[0], places[1:] // 2, mode=mode) for mode in ("sum", "mean", "max")]
+    bags.append(F.embedding_bag(places, x.flatten()[:128].view(4, 32), places[1:] // 2, mode="mean"))
     windows = x.unfold(1, 3, 2) * 2, F.adaptive_avg_pool2d(x, (2, 3)), F.pad(x, (2, 1), "reflect")
     resized = [F.interpolate(image, (7, 9), mode=mode) for mode in ("nearest", "bilinear", "bicubic")]
     sampled = [F.grid_sample(image, grid, padding_mode=mode, align_corners=True) for mode in ("zeros", "reflection")]
@@ -152,7 +153,10 @@ def test_sorting_scattering_and_sampling_with_gradients_and_run_time_sizes():
 
 def test_special_functions_are_accurate_over_their_range():
     wide = torch.logspace(-30, 30, 999)
-    x, unit = torch.cat([wide, -wide, torch.linspace(-9, 9, 4001)]), torch.cat([1 - wide, wide, torch.linspace(-1, 1, 4001)])
+    x, unit = (
+        torch.cat([wide, -wide, torch.linspace(-9, 9, 4001)]),
+        torch.cat([1 - wide, wide, torch.linspace(-1, 1, 4001)]),
+    )
     pairs = [(torch.lgamma, x), (torch.digamma, x), (torch.erfc, x), (torch.erfinv, unit)]
     results = compiled(lambda: [function(given) for function, given in pairs])()
     for got, (function, given) in zip(results, pairs):

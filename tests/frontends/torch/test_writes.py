@@ -24,7 +24,7 @@ def test_a_cache_is_not_copied(dynamic):
         d.scatter_(1, position.expand(2, 1, 8), new)
         e[:, 2].mul_(2)
         (f if dynamic else f.view(-1, 8))[position // 4] = new[0]
-        return [(cache @ new.mT).sum(1) for cache in caches]
+        return a, [(cache @ new.mT).sum(1) for cache in caches]
 
     inputs = [normal(2, 50, 8, seed=n) for n in range(6)], normal(2, 1, 8), torch.tensor([7])
     report = assert_translated(step, *inputs, ours=compiled(step, dynamic=dynamic))

@@ -43,6 +43,10 @@ class Panels(NamedTuple):
         return [axis for axis in range(len(self.shape)) if axis != self.line]
 
     @property
+    def need_no_padding(self) -> bool:
+        return bool(self.free) and self.shape[self.free[-1]] == product(self.sizes[-2:])
+
+    @property
     def sizes(self) -> Shape:
         """Of the loops over the free axes, and then the one within a panel."""
         *outer, last = [self.shape[axis] for axis in self.free] or [1]
@@ -139,7 +143,13 @@ class SparseMatmul(Operation):
             desc = panels.desc(self.dense.shape, self.dense.dtype)
             plan.prefer(self.dense, desc.order, desc.blocks)
             view = plan.view(self.dense)
-            return (view if view.desc.same_layout(desc) else plan.copy(view, desc)).read()
+            # Rows are read where they lie if a panel is a whole row, or if most are read once at most.
+            are_few = evaluate(self.sparse.values.shape[0]) <= evaluate(panels.shape[panels.line])
+            has_rows = panels.line == 0 and panels.need_no_padding and view.desc.strides[-1] == 1
+            stays = view.desc.same_layout(desc) or (
+                has_rows and not view.desc.blocks and (are_few or panels.sizes[-2] == 1)
+            )
+            return (view if stays else plan.copy(view, desc)).read()
         formula = plan.read(self.dense)
         view = plan.scratch(panels.desc(self.dense.shape, formula.dtype))
         plan.add_map(view.shape, view.write(formula))

@@ -7,10 +7,11 @@ import numpy as np
 
 import tilewright as tw
 from tilewright.core.dims import Dim, Shape
-from tilewright.core.dtypes import S64
+from tilewright.core.dtypes import F64, S64
 from tilewright.core.sparse import Sparse
 from tilewright.ops.numpy.taking import along_axis
 from tilewright.ops.tracing import guarded
+from tilewright.primitives.matmul.sparse import Panels
 from tilewright.torch.operators.indexing import checked
 from tilewright.torch.operators.promotion import cast, wide
 from tilewright.torch.operators.rule import AtenContext, need, need_cpu, need_floats, rule, type_of
@@ -33,7 +34,7 @@ def _embedding_backward(
 
 
 def _bags(offsets: Any, count: Dim) -> Any:
-    """The number of the bag that each of `count` indices is in."""
+    """The number of the bag that each of `count` indices is in. Those after a closing offset are in one more."""
     return np.searchsorted(cast(offsets, S64), tw.iota(count, dtype=S64), "right") - 1
 
 
@@ -64,9 +65,13 @@ def _embedding_bag(
     if mode == _MAX:
         result, winners = _maxima(ctx.shape, bags, rows, indices)
     else:
+        if padding_idx == -1 and real is not F64:  # torch's quick kernel alone stops at a closing offset
+            bags = _bags(offsets, count)
+        else:
+            offsets = offsets[:size]
         factors = tw.broadcast_to(1 if per_sample_weights is None else per_sample_weights, (count,), dtype=real)
-        if padding_idx == -1:  # then no row is left out, and a sparse product does it without a copy of them
-            starts = tw.concat([offsets[:size], tw.broadcast_to(count, (1,))], 0, dtype=S64)
+        if padding_idx == -1 and Panels.of(weight.shape, 0).need_no_padding:  # a sparse product then copies no row
+            starts = tw.concat([offsets, tw.broadcast_to(count, (1,))], 0, dtype=S64)[: size + 1]
             table = Sparse("csr", (size, weight.shape[0]), factors, starts, checked(indices, weight.shape[0]))
             result = tw.matmul(table, weight, dtype=real)
         else:

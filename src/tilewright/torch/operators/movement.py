@@ -76,7 +76,8 @@ def _diagonal(ctx: AtenContext, x: Any, /, offset: int, dim1: int, dim2: int) ->
 
 @rule("diagonal_scatter")
 def _diagonal_scatter(ctx: AtenContext, x: Any, part: Any, /, offset: int, dim1: int, dim2: int) -> Any:
-    need(part.shape == diagonal(x, offset, dim1, dim2).shape, "a part that fills the diagonal")
+    wanted = diagonal(x, offset, dim1, dim2).shape
+    need([*map(evaluate, part.shape)] == [*map(evaluate, wanted)], "a part that fills the diagonal")
     result, places = tw.broadcast_to(x, ctx.shape), tw.iota(part.shape[-1], dtype=S64)
     moveaxis(result, (dim1, dim2), (-2, -1))[..., places + max(-offset, 0), places + max(offset, 0)] = part
     return result
