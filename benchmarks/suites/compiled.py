@@ -9,9 +9,9 @@ from dataclasses import dataclass
 
 import torch
 import transformers
-from torch.utils.flop_counter import FlopCounterMode
 
 import tilewright.torch
+from benchmarks.harness.flops import count_flops
 from benchmarks.harness.results import Figure, Group, Race, Result
 from benchmarks.harness.timing import Side, race
 from benchmarks.suites import frozen
@@ -94,12 +94,6 @@ def _layouts(model: Model, module: torch.nn.Module, inputs: dict) -> Iterator[tu
     if not model.tokens:
         last = {"memory_format": torch.channels_last}
         yield "channels-last", copy.deepcopy(module).to(**last), {k: v.contiguous(**last) for k, v in inputs.items()}
-
-
-def count_flops(call: Callable[[], object]) -> int:
-    with FlopCounterMode(display=False) as counter, torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
-        call()
-    return counter.get_total_flops()
 
 
 def inference_sides(

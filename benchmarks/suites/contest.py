@@ -9,6 +9,7 @@ import torch
 
 import tilewright as tw
 from benchmarks.backends import onnx_files, published, sessions
+from benchmarks.harness.flops import count_flops
 from benchmarks.harness.results import Group, Race
 from benchmarks.harness.roofline import has_bf16
 from benchmarks.harness.timing import Side, race
@@ -31,7 +32,7 @@ def races(
                 times = race([*ours, *rivals], TOLERANCE[dtype], 2 * rounds)  # a burst holds few calls this long
                 our_times += times[: len(ours)]
                 their_times += zip(times[len(ours) :], (rival.name for rival in rivals))
-            flops = compiled.count_flops(torch.no_grad()(functools.partial(module, **inputs)))
+            flops = count_flops(torch.no_grad()(functools.partial(module, **inputs)))
             limit = flops / peak(dtype.replace("int8", "u8"))
             yield Race(group, model.problem(), min(our_times), *min(their_times), flops, limit)
 

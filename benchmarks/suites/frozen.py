@@ -17,6 +17,7 @@ import torch
 import transformers
 
 from benchmarks.harness import peers
+from benchmarks.harness.flops import count_flops
 from benchmarks.harness.results import Figure, Group, Race, Result
 from benchmarks.harness.timing import Side, WrongResult, race
 
@@ -121,8 +122,6 @@ def _measure(model: Model, threads: int, rounds: int) -> list[float]:
         model.run(module, each)
     peak = 1024 * int(re.search(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())[1])
     if not rounds:
-        from benchmarks.suites.compiled import count_flops  # only now, since it imports tilewright
-
         return [peak, sum(each.nbytes for each in module.parameters()), count_flops(side("eager", module).call)]
     times = race([side("tilewright", module), side("eager", model.load())], 1e-3, rounds)
     return [peak, "llvmlite.binding" in sys.modules, *times]

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tilewright.core.arrays import Array, aligned_bytes
-from tilewright.core.dims import Shape, evaluate
+from tilewright.core.dims import Dim, Shape, evaluate
 from tilewright.kernels.formula import ZERO, Affine, Buffer, Expr, Load, Size, Term, load, loop, reindex, rewrite
 from tilewright.kernels.plan import Kernel, Map, Reduce
 
@@ -25,8 +25,8 @@ class Copy(NamedTuple):
         """The bytes that were copied."""
         along = [np.zeros(extent, np.int64) for extent in self.shape]
         for axis, divisor, stride in self.terms:
-            along[axis] += np.arange(self.shape[axis]) // divisor * stride
-        outer, inner = along[0] + self.offset, functools.reduce(np.add.outer, along[1:], np.int64(0)).ravel()
+            along[axis] += np.arange(self.shape[axis]) // divisor * evaluate(stride)
+        outer, inner = along[0] + self.offset, np.ravel(sum(np.ix_(*along[1:])))
         original, items = aligned_bytes(math.prod(self.shape) * self.itemsize), packed.view(f"u{self.itemsize}")
         rows, step = original.view(items.dtype).reshape(len(outer), -1), max((1 << 16) // len(inner), 1)
         for first in range(0, len(outer), step):  # the offsets of all would be larger than the data
@@ -35,7 +35,7 @@ class Copy(NamedTuple):
 
     def gather(self, place: Load, sizes: Shape, target: Buffer) -> Expr | None:
         """The same elements in the copy, if `place` gathers whole rows."""
-        strides = [math.prod(self.shape[axis + 1 :]) for axis in range(len(self.shape))]
+        strides: list[Dim] = [math.prod(self.shape[axis + 1 :]) for axis in range(len(self.shape))]
         if place.offset != 0 or place.dtype.bits != 8 * self.itemsize or (row := _row(place, strides[0])) is None:
             return None
         at: list[Affine | Expr] = [row, *[Affine()] * (len(strides) - 1)]
@@ -68,7 +68,7 @@ def as_copy(kernel: Kernel) -> Copy | None:
 
 def gathering_from(copy: Copy, source: Buffer, target: Buffer, readers: Sequence[Kernel]) -> list[Kernel] | None:
     """The same kernels, reading the copy. Only gathers will do: they read too little to mind the layout."""
-    found = []
+    found: list[Kernel] = []
     for kernel in readers:
         places = (place for place in kernel.loads() if place.buffer is source)
         given: dict[Expr, Any] = {place: copy.gather(place, kernel.sizes, target) for place in places}
@@ -78,7 +78,7 @@ def gathering_from(copy: Copy, source: Buffer, target: Buffer, readers: Sequence
     return found
 
 
-def _row(place: Load, stride: int) -> Expr | None:
+def _row(place: Load, stride: Dim) -> Expr | None:
     """The gather's index, if it counts in steps of `stride`."""
     match place.further:
         case Expr(op="add", operands=(first, Expr(op="mul", operands=(row, Size(dim=step))))):
