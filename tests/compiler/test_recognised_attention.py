@@ -404,3 +404,19 @@ def test_clearing_the_probabilities_nans_takes_no_second_pass(queries, keys):
     bias[0], bias[1, 5], bias[2, -1] = -INF, INF, np.nan
     program = checked(function, normal(2, queries, 8), normal(2, keys, 8), normal(2, keys, 5), bias)
     assert [op.probabilities for op in attention_ops(program)] == [None]
+
+
+@pytest.mark.parametrize("attend", [tw.attention, lambda q, k, v: tw.softmax(q @ transposed(k)) @ v])
+@pytest.mark.parametrize("is_written_between", [False, True])
+def test_heads_of_a_cache_that_is_written_in_place(attend, is_written_between):
+    def step(q, k, v):
+        k[:, :, 5] = q[:, :3, 0]
+        v[:, :, 5] = 2
+        keys, values = repeated(k, 2), repeated(v, 2)
+        if is_written_between:
+            k[:, :, 6] = 3
+            v[:, :, 6] = 4
+        return attend(q, keys, values)
+
+    [op] = attention_ops(checked(step, normal(2, 9, 1, 8), K, V))
+    assert np.prod(op.key.shape[1:-2]) == np.prod(op.value.shape[1:-2]) == (9 if is_written_between else 3)

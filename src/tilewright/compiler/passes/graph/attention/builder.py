@@ -16,7 +16,7 @@ from tilewright.compiler.passes.graph.attention.axes import (
     of_source,
     rearranges,
 )
-from tilewright.compiler.passes.graph.attention.editor import Editor
+from tilewright.compiler.passes.graph.attention.editor import Editor, Place
 from tilewright.core.desc import MAX_RANK, Desc
 from tilewright.core.dims import Dim, Shape, Symbolic, product
 from tilewright.core.dtypes import F32, F64, S64, DType
@@ -53,8 +53,9 @@ def is_scalar(operand: Operand) -> TypeGuard[Value]:
 
 
 class Builder:
-    def __init__(self, editor: Editor, real: DType) -> None:
-        self.editor, self.real = editor, real
+    def __init__(self, editor: Editor, real: DType, place: Place) -> None:
+        self.editor, self.real, self.place = editor, real, place
+        self.skipped: list[Node] = []  # whose operands the new nodes read, which must be the same by `place`
         self.nodes: list[Node] = []
         self.producers: dict[Value, Node] = {}  # of the new values, with those that only a Function holds
         self._arranged: dict[Any, Value] = {}
@@ -99,6 +100,14 @@ class Builder:
         is_fixed = node and self.editor.aliases.is_never_written(value, *leaves(node.operation).values())
         return node if node and (is_fixed or isinstance(node.operation, Transpose)) else None
 
+    def _skippable(self, value: Operand) -> Node | None:
+        """Its producer, also where that reads a cache, if nothing writes to that between there and `place`."""
+        node = self.editor.producers.get(value) if isinstance(value, Value) else None
+        if (fixed := self.producer(value)) or not node or not self.editor.can_wait(node, self.place):
+            return fixed
+        self.skipped.append(node)
+        return node
+
     def is_fixed_scalar(self, operand: Operand) -> TypeGuard[Value]:
         return is_scalar(operand) and self.editor.aliases.is_never_written(operand)
 
@@ -122,7 +131,7 @@ class Builder:
 
     def origin(self, labelled: Labelled, whole: Axis, repeated: Axis = ()) -> Labelled:
         """What a product's operand is a view, a copy or a dequantized form of. It may lack the `repeated` factors."""
-        while (node := self.producer(labelled.operand)) and (operation := node.operation).is_bare:
+        while (node := self._skippable(labelled.operand)) and (operation := node.operation).is_bare:
             dtype = node.result.dtype
             if isinstance(operation, ViewOperation) and rearranges(operation):
                 try:
@@ -142,7 +151,7 @@ class Builder:
 
     def unscaled(self, labelled: Labelled) -> tuple[Labelled, Value] | None:
         """If it is a product with a scalar: the other operand, and that."""
-        node = self.producer(labelled.operand)
+        node = self._skippable(labelled.operand)
         if node and isinstance(op := node.operation, Binary) and op.algorithm == "mul" and op.is_bare:
             for x, scale in (op.a, op.b), (op.b, op.a):
                 is_like = isinstance(x, Value) and (x.shape, x.dtype) == (node.result.shape, node.result.dtype)

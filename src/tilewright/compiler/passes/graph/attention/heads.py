@@ -24,7 +24,7 @@ def share_heads(graph: Graph) -> Graph:
 
 
 def _shared(editor: Editor, node: Node) -> list[Node]:
-    op, builder = node.operation, Builder(editor, F64 if node.has_f64 else F32)
+    op, builder = node.operation, Builder(editor, F64 if node.has_f64 else F32, editor.places[node])
     assert isinstance(op, Attention)
     shape = op.key.shape
     if min(len(shape), len(op.query.shape)) < 3 or op.value.shape[:-1] != shape[:-1] or node.overwritten:

@@ -55,7 +55,8 @@ class Match:
         self._lifts_scale = lifts_scale
         self.key_scale: Value | None = None
         self.region, self.editor, self.keys = region, region.editor, finest(keys)
-        self.builder, self.old = Builder(region.editor, region.real), list(region.nodes)
+        self.old = list(region.nodes)
+        self.builder = Builder(region.editor, region.real, max(map(self.editor.places.__getitem__, self.old)))
         if not self.keys:
             raise NoMatch
         self._whole = finest(*region.axes[region.sources[0].result][-2:], keys)
@@ -138,6 +139,8 @@ class Match:
         for node in self.old:
             if not editor.can_wait(node, last) or (node.overwritten and editor.places[node] != last):
                 raise NoMatch
+        if not all(editor.can_wait(node, last) for node in self.builder.skipped):
+            raise NoMatch
         parts = [(last, nodes)]
         if early is not None and editor.places[early] != last:
             first = set(needed(nodes, its_results)[0])
