@@ -8,10 +8,11 @@ import numpy as np
 
 from tilewright.compiler.call.binding import Binding
 from tilewright.compiler.call.interface import Interface
+from tilewright.compiler.tracing import resizing
 from tilewright.core import tensors
 from tilewright.core.desc import Desc
 from tilewright.core.devices import HOST
-from tilewright.core.dims import Sizes
+from tilewright.core.dims import Sizes, Symbol, symbols, variable
 from tilewright.core.errors import Error
 from tilewright.core.memory import is_number, is_own_memory
 from tilewright.core.tree import flattener, refill
@@ -64,14 +65,21 @@ class _Sizing:
         self.capacities = {symbol: binding.sizes[symbol] for symbol in interface.least_capacities}
         self.is_open, self.held = bool(binding.sizes), 0
         self.recent: dict[tuple[int, tuple[int, ...]], _State] = {}  # by threads and sizes
-        descs: dict[Desc, int] = {}  # a decoder's results are mostly alike
-        self.kinds = [descs.setdefault(interface.descs[n], len(descs)) for n in interface.distinct[self.count :]]
-        self.descs = [*descs]
+        kinds: dict[Desc, int] = {}  # a decoder's results are mostly alike, but for the names of their sizes
+        self.results = []
+        for desc in (interface.descs[n] for n in interface.distinct[self.count :]):
+            own = sorted(symbols([*desc.shape, *desc.strides]))
+            kind = resizing.resized(desc, {symbol: variable(Symbol(str(n))) for n, symbol in enumerate(own)}, {})
+            self.results.append((desc, kinds.setdefault(kind, len(kinds)), own))
         self.lend = None if not self.for_torch else tensors.capsules() if machine.device == HOST else tensors.ordinary
 
     def allocators(self, sizes: Sizes) -> list[Callable[[], Any]]:
-        distinct = [self.machine.allocator(desc.at(sizes), self.for_torch) for desc in self.descs]
-        return [distinct[kind] for kind in self.kinds]
+        made, each = dict[tuple[int, ...], Callable[[], Any]](), []
+        for desc, kind, own in self.results:
+            if (key := (kind, *[sizes[symbol] for symbol in own])) not in made:
+                made[key] = self.machine.allocator(desc.at(sizes), self.for_torch)
+            each.append(made[key])
+        return each
 
     def state(self, bound: Bound, each: list[Callable[[], Any]]) -> _State:
         if lend := self.lend:
