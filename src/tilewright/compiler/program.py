@@ -84,7 +84,7 @@ class Program:
         self.outputs: tuple[Any, ...] = outputs if isinstance(outputs, tuple) else () if outputs is None else (outputs,)
         self._scalars = {number: value for number, value in enumerate(graph.inputs) if value.is_weak}
         self._bounds = {number: graph.bounds[value] for number, value in self._scalars.items() if value in graph.bounds}
-        self._capacities = interface.least_capacities
+        self._capacities: Sizes = interface.least_capacities
         self._binder = Binder(interface, copies_all=engine is None)
         self._runs: dict[Any, Callable[[Arrays], list[Data]]] = {}
         self._shortcut: Shortcut | None = None  # for arrays like the last call's, at any sizes
@@ -125,7 +125,7 @@ class Program:
         if not isinstance(trace, str | os.PathLike | None):
             raise invalid_kind("profile: trace", "a path, or None", trace)
         given, timeline = self._interface.signature.flat_inputs(arrays), None if trace is None else Timeline()
-        _, sizes, seconds = self._within_capacity(lambda x: self._timed(x, 1 if self._written else 7, timeline), given)
+        _, sizes, seconds = self._within_capacity(self._timed, given, 1 if self._written else 7, timeline)
         if timeline and trace is not None:
             timeline.save(trace)
         return self._build.profile(sizes, seconds)
@@ -159,29 +159,38 @@ class Program:
     def _forget_bindings(self) -> None:
         self._shortcut, self._runs = None, {}
 
-    def _within_capacity(self, run: Callable[[Any], Made], given: Any) -> Made:
-        """Starts `run` again until the capacities are enough. Those of earlier calls may be too much for this one."""
-        may_shrink = any(self._capacities.values())
+    def _within_capacity(self, run: Callable[..., Made], *arguments: Any) -> Made:
+        """Starts `run` again until the capacities are enough. Those of earlier calls may be too much for this one.
+
+        They are this call's own until it has succeeded, so that no other thread can set it back.
+        """
+        capacities = kept = self._capacities
+        may_shrink = any(kept.values())
         while True:
             try:
-                return run(given)
+                made = run(capacities, *arguments)
             except OverCapacity as lack:
-                self._grow(lack)
+                capacities, self._shortcut = _grown(capacities, lack), None
             except (MemoryError, InvalidArgument):
+                if kept:
+                    self._shortcut = None  # it has this call's capacities
                 if not may_shrink:
                     raise
-                self._capacities, may_shrink = self._interface.least_capacities, False
+                capacities, may_shrink = self._interface.least_capacities, False
+            else:
+                if capacities is not kept:
+                    self._capacities = capacities
+                return made
 
     def _grow(self, lack: OverCapacity) -> None:
-        symbol, size = lack.args
-        self._capacities, self._shortcut = self._capacities | {symbol: min(size + size // 2, 2**63 - 1)}, None
+        self._capacities, self._shortcut = _grown(self._capacities, lack), None
 
-    def _run(self, given: list[Any]) -> list[Any]:
+    def _run(self, capacities: Sizes, given: list[Any]) -> list[Any]:
         """`given` has the inputs' leaves, then those of `out`."""
         if (timeline := recording.get()) and len(given) == self._interface.count and self._engine_name == devices.HOST:
-            return self._timed(given, 1, timeline)[0]
+            return self._timed(capacities, given, 1, timeline)[0]
         data, wants_torch = self._take(given), any(map(is_torch, given))
-        run = self._prepared(data, wants_torch)
+        run = self._prepared(data, wants_torch, capacities)
         self._announce_writes(given)
         results = run(data)
         if len(given) > self._interface.count:
@@ -189,10 +198,12 @@ class Program:
         originals = {id(data[number]): given[number] for number in self._written}
         return [originals[id(item)] if id(item) in originals else hand_back(item, wants_torch) for item in results]
 
-    def _timed(self, given: list[Any], runs: int, timeline: Timeline | None) -> tuple[Arrays, Sizes, list[float]]:
+    def _timed(
+        self, capacities: Sizes, given: list[Any], runs: int, timeline: Timeline | None
+    ) -> tuple[Arrays, Sizes, list[float]]:
         """The results, the sizes, and each kernel's best time. The last run joins the timeline."""
         data, build = self._take(given), self._build
-        run = self._prepared(copies := _addressable(data), any(map(is_torch, given)))
+        run = self._prepared(copies := _addressable(data), any(map(is_torch, given)), capacities)
         if not isinstance(run, BoundCall):
             raise Unsupported("profile: the reference engine has no kernels to time")
         if timeline and self._machine.device != devices.HOST:
@@ -227,8 +238,9 @@ class Program:
                 raise InvalidArgument(f"{places[number]}: expected an array that can be written, got a read-only one")
         return data
 
-    def _prepared(self, data: Arrays, for_torch: bool) -> Callable[[Arrays], list[Data]]:
-        bounds = {symbol: int(np.asarray(data[number])) for number, symbol in self._bounds.items()} | self._capacities
+    def _prepared(self, data: Arrays, for_torch: bool, capacities: Sizes) -> Callable[[Arrays], list[Data]]:
+        bounds = {symbol: int(np.asarray(data[number])) for number, symbol in self._bounds.items()}
+        bounds.update(capacities)
         layouts = (self._machine.threads(), for_torch or self._machine.device != devices.HOST, *map(layout_of, data))
         if (run := self._runs.get((layouts, *bounds.values()))) is None:
             if self._engine_name != "reference":
@@ -278,6 +290,11 @@ def set_verbose(flags: int | str | None) -> None:
 def restore(version: int, stored: Any, engine: str) -> Program:
     """Pickles name this function, so it stays where it is."""
     return Program(imported("tilewright.compiler.saved").decode(version, stored), engine)
+
+
+def _grown(capacities: Sizes, lack: OverCapacity) -> Sizes:
+    symbol, size = lack.args
+    return {**capacities, symbol: max(capacities[symbol], min(size + size // 2, 2**63 - 1))}
 
 
 def _scalar(item: Any, declared: Value | None, place: str) -> Any:
