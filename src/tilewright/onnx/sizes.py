@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.core import dims
 from tilewright.core.arrays import Array
 from tilewright.core.dims import Dim, Symbolic, is_static
 from tilewright.onnx import ratios, values
@@ -98,10 +97,23 @@ def _concat(node: Node, *parts: Array) -> Tensor:
     return Tensor(np.concatenate(parts, node.axis(parts[0].ndim)), node.dtype())
 
 
-def _product(node: Node, x: Array, *_: Array) -> Tensor | None:
-    if x.ndim != 1 or node.get("noop_with_empty_axes") or node.setting("axes", 1) not in (None, [], [0], [-1]):
-        return None
-    return _typed(np.full([1] * node.get("keepdims", 1), dims.product(x), object), node.dtype())
+def _reduced(combine: Callable[[Dim, Dim], Dim]) -> _Rule:
+    def rule(node: Node, x: Array, *_: Array) -> Tensor | None:
+        if x.ndim != 1 or node.get("noop_with_empty_axes") or node.setting("axes", 1) not in (None, [], [0], [-1]):
+            return None
+        if not x.size and combine is not operator.mul:
+            return None
+        result = functools.reduce(combine, x) if x.size else 1
+        return _typed(np.full([1] * node.get("keepdims", 1), result, object), node.dtype())
+
+    return rule
+
+
+def _clip(node: Node, *operands: Array) -> Tensor | None:
+    def clipped(size: Dim, least: Dim, most: Dim | None = None) -> Dim:
+        return maximum(size, least) if most is None else minimum(maximum(size, least), most)
+
+    return _each(clipped)(node, *operands) if len(operands) > 1 else None
 
 
 def _remainder(node: Node, *operands: Array) -> Tensor | None:
@@ -141,7 +153,11 @@ _RULES: dict[str, _Rule] = {
     "Cast": _cast,
     "Gather": _gather,
     "Concat": _concat,
-    "ReduceProd": _product,
+    "ReduceProd": _reduced(operator.mul),
+    "ReduceSum": _reduced(operator.add),
+    "ReduceMin": _reduced(minimum),
+    "ReduceMax": _reduced(maximum),
+    "Clip": _clip,
 }
 _FLOAT_RULES: dict[str, _Rule] = {
     "Add": _each(ratios.add),

@@ -1,7 +1,7 @@
 """What a name stands for while a model is traced.
 
 It is a traced value, a constant array, or an array of objects that holds sizes, some of them symbolic. A
-sequence is a list of such tensors, or `Rows`.
+sequence is a list of such tensors, `Rows` or `Ragged`.
 """
 
 import functools
@@ -38,6 +38,14 @@ class Rows:
     place: int = 0  # in that loop's state
 
 
+@dataclass(frozen=True, eq=False)
+class Ragged:
+    """A sequence whose items have one rank. Their number and their sizes may depend on the data."""
+
+    array: Any  # each item lies at the start of a row
+    shapes: Any  # a row for each
+
+
 @functools.cache
 def is_float(dtype: Type) -> bool:
     return "float" in dtype.name
@@ -59,12 +67,12 @@ def limits(dtype: Type) -> Any:
 
 
 def is_sequence(tensor: Tensor) -> bool:
-    return isinstance(tensor.data, list | Rows)
+    return isinstance(tensor.data, list | Rows | Ragged)
 
 
 def simplified(data: Any, dtype: Type) -> Tensor:
     """Integer sizes of which none is symbolic are an ordinary constant."""
-    if isinstance(data, Traced | list | Rows):
+    if isinstance(data, Traced | list | Rows | Ragged):
         return Tensor(data, dtype)
     array = np.asarray(data)
     is_plain = array.dtype == object and not any(isinstance(item, Symbolic | Ratio) for item in array.flat)

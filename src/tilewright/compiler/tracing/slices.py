@@ -15,6 +15,7 @@ from tilewright.primitives.base.graph import Node, Value
 from tilewright.primitives.control.sizes import MeasureSize, MeasureSlice
 from tilewright.primitives.elementwise.eltwise import Binary
 from tilewright.primitives.movement.indexing import Span
+from tilewright.primitives.movement.views import Reshape
 
 if TYPE_CHECKING:
     from tilewright.compiler.tracing.trace import Trace
@@ -92,6 +93,8 @@ def _width(trace: "Trace", start: Value, stop: Value) -> int | None:
 def _multiples(trace: "Trace", node: Node) -> list[tuple[Value, int]]:
     """Those that its result is the sum of, if any. Narrow integers are left out, since they wrap."""
     op, result = node.operation, node.result
+    if type(op) is Reshape:
+        return [(op.src, 1)]
     if type(op) is not Binary or not op.is_bare or result.dtype not in (S32, S64):
         return []
     if not isinstance(op.a, Value) or not isinstance(op.b, Value) or op.a.dtype.is_float or op.b.dtype.is_float:
@@ -103,4 +106,5 @@ def _multiples(trace: "Trace", node: Node) -> list[tuple[Value, int]]:
 
 
 def _number(trace: "Trace", value: Value) -> int | None:
-    return int(np.asarray(trace.graph.constants[value])) if value.is_weak and value in trace.graph.constants else None
+    data = trace.graph.constants.get(value)
+    return int(data.item()) if isinstance(data, np.ndarray) and data.size == 1 else None

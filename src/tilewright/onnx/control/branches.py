@@ -1,5 +1,6 @@
 """Two ways to go on, of which each call takes one."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,10 +11,11 @@ from tilewright.compiler.tracing import control
 from tilewright.compiler.tracing.traced import Traced
 from tilewright.core.dims import Dim, Symbolic
 from tilewright.onnx import values
-from tilewright.onnx.dependence import undetermined
+from tilewright.onnx.control import ragged
+from tilewright.onnx.dependence import Undetermined, undetermined
 from tilewright.onnx.limits import MAX_SIZES
 from tilewright.onnx.sizes import chosen
-from tilewright.onnx.values import Tensor
+from tilewright.onnx.values import Ragged, Tensor
 from tilewright.ops.tracing import current_trace, require
 
 Way = Callable[[], Sequence[Any]]
@@ -37,6 +39,11 @@ def branched(flag: Any, ways: Sequence[Way]) -> list[Any]:
         drafts[1 - number].inline()
         return results[0]
 
+    for place, pair in enumerate(zip(*results)):
+        if pair[0] is not pair[1] and all(x and values.is_sequence(x) for x in pair) and not _are_lists(*pair):
+            for draft, own, other in zip(drafts, results, pair[::-1]):
+                with draft.recording(), contextlib.suppress(Undetermined):
+                    own[place] = ragged.ragged(own[place], other)
     pending: list[tuple[Tensor, Tensor]] = []  # those that go through the `cond`
     merged = _merged(flag, *results, pending)
     for draft, tensors in zip(drafts, zip(*pending) if pending else [(), ()]):
@@ -46,15 +53,17 @@ def branched(flag: Any, ways: Sequence[Way]) -> list[Any]:
 
 
 def _merged(flag: Any, first: Sequence[Any], second: Sequence[Any], pending: list[tuple[Tensor, Tensor]]) -> list[Any]:
-    """With the number among `pending` in place of each tensor that kernels must choose."""
+    """With the number among `pending` in place of each tensor that kernels must choose. A `Ragged` is its parts."""
     if len(first) != len(second):
         raise undetermined(flag=flag)
     found: list[Any] = []
     for a, b in zip(first, second):
         if a is b:
             found.append(a)
-        elif a and b and isinstance(a.data, list) and isinstance(b.data, list):
+        elif _are_lists(a, b):
             found.append(Tensor(_merged(flag, a.data, b.data, pending), a.dtype))
+        elif all(x and isinstance(x.data, Ragged) for x in (a, b)):
+            found.append(_merged(flag, ragged.parts(a), ragged.parts(b), pending))
         elif not (a and b) or any(map(values.is_sequence, (a, b))) or a.data.ndim != b.data.ndim:
             raise undetermined(flag=flag)
         elif isinstance(flag, Symbolic) and all(map(_holds_sizes, (a, b))) and a.data.shape == b.data.shape:
@@ -66,6 +75,11 @@ def _merged(flag: Any, first: Sequence[Any], second: Sequence[Any], pending: lis
     return found
 
 
+def _are_lists(a: Any, b: Any) -> bool:
+    """Of one length."""
+    return all(x and isinstance(x.data, list) for x in (a, b)) and len(a.data) == len(b.data)
+
+
 def _holds_sizes(x: Tensor) -> bool:
     is_small = isinstance(x.data, np.ndarray) and x.dtype.kind in "ib" and x.data.size <= MAX_SIZES
     return is_small and current_trace().knows([*x.data.flat])
@@ -75,6 +89,8 @@ def _filled(merged: Sequence[Any], made: Sequence[Tensor]) -> list[Any]:
     def filled(item: Any) -> Any:
         if isinstance(item, int):
             return made[item]
+        if isinstance(item, list):
+            return ragged.of_parts(*_filled(item, made))
         return item._replace(data=_filled(item.data, made)) if item and isinstance(item.data, list) else item
 
     return [*map(filled, merged)]

@@ -14,7 +14,7 @@ import numpy as np
 import tilewright as tw
 from tilewright.compiler.tracing.control import Draft
 from tilewright.compiler.tracing.traced import Traced
-from tilewright.core.dims import Dim, Shape, Symbol, Symbolic, symbols
+from tilewright.core.dims import Dim, Shape, Symbol, Symbolic, extremes, symbols
 from tilewright.onnx import bounds, values
 from tilewright.onnx.arguments import Type, carrier
 from tilewright.onnx.dependence import Undetermined
@@ -45,12 +45,6 @@ class _Slot:
     dtype: Type
     capacities: dict[int, Symbolic] = field(default_factory=dict)  # of the axes whose sizes change
 
-    def loosen(self, axes: Sequence[int]) -> bool:
-        """Returns whether any was fixed so far."""
-        new = {axis: current_trace().new_capacity() for axis in axes if axis not in self.capacities}
-        self.capacities |= new
-        return bool(new)
-
     @property
     def room(self) -> list[Dim]:
         return [self.capacities.get(axis, size) for axis, size in enumerate(self.shape)]
@@ -66,9 +60,12 @@ class _Slot:
         x, sizes = self.fitted(tensor)
         return tw.pad(x, [(0, most - size) for most, size in zip(self.room, x.shape)]) if sizes else x, sizes
 
-    def unpacked(self, x: Any, sizes: Sequence[Any]) -> Tensor:
-        """`x` may have further axes in front."""
-        stops = dict(zip(self.capacities, sizes))
+    def unpacked(self, x: Any, sizes: Sequence[Any], shared: dict[Symbolic, Dim]) -> Tensor:
+        """`x` may have further axes in front. Axes that have one capacity have one size, which `shared` gathers."""
+        for capacity, size in zip(self.capacities.values(), sizes):
+            if capacity not in shared:
+                shared[capacity] = size_of(size, capacity)
+        stops = {axis: shared[capacity] for axis, capacity in self.capacities.items()}
         return Tensor(x[..., *(slice(stops.get(axis)) for axis in range(len(self.shape)))] if stops else x, self.dtype)
 
 
@@ -129,15 +126,19 @@ class Loop:
             return number + 1, values.traced(goes).reshape(()) if self.may_stop else goes_on, carried, sizes
 
         start = [slot.packed(self.state[place]) for place, slot in self.slots.items()]
-        first = zero, values.traced(self.condition).reshape(()), start, [[zero] * len(x.capacities) for x in columns]
+        unseen = [[_without_turns(x.shape[axis]) for axis in x.capacities] for x in columns]
+        first = zero, values.traced(self.condition).reshape(()), start, unseen
         turns, _, carried, item_sizes = tw.while_loop(
             lambda s: s[1] if count is None else s[1] & (s[0] < count), turn, first
         )
         filled = (stack[:turns] if self.may_stop else stack for stack in stacks)
-        return self._state(carried), [slot.unpacked(*parts) for slot, *parts in zip(columns, filled, item_sizes)]
+        return self._state(carried), [
+            slot.unpacked(x, sizes, {}) for slot, x, sizes in zip(columns, filled, item_sizes)
+        ]
 
     def _state(self, carried: Sequence[Any]) -> list[Tensor]:
-        own = {place: slot.unpacked(*parts) for (place, slot), parts in zip(self.slots.items(), carried)}
+        shared: dict[Symbolic, Dim] = {}
+        own = {place: slot.unpacked(x, sizes, shared) for (place, slot), (x, sizes) in zip(self.slots.items(), carried)}
         return [own.get(place, x) for place, x in enumerate(self.state)]
 
     def _learn(self, given: Sequence[Tensor], turn: Turn, known: set[Symbol]) -> list[Tensor]:
@@ -154,17 +155,28 @@ class Loop:
                 items += self._appended(place, new.data, known)
             elif new.data.ndim != old.data.ndim:
                 raise Undetermined
-            else:
-                slot = self.slots[place]
-                is_news |= slot.loosen([n for n, size in enumerate(new.data.shape) if size != slot.shape[n]])
+        is_news |= self._loosen(turn.state)
         shapes = [[n if symbols([n]) <= known else None for n in x.data.shape] for x in items]
         if shapes != [[None if n in x.capacities else size for n, size in enumerate(x.shape)] for x in self.columns]:
             self.columns, is_news = [_Slot(x.data.shape, x.dtype) for x in items], True
             for slot, shape in zip(self.columns, shapes):
-                slot.loosen([axis for axis, size in enumerate(shape) if size is None])
+                slot.capacities = {n: current_trace().new_capacity() for n, size in enumerate(shape) if size is None}
         if is_news:
             raise _Learned
         return items
+
+    def _loosen(self, state: Sequence[Tensor]) -> bool:
+        """Axes that start alike and change alike, as a decoder's caches do, share a capacity. True if any is new."""
+        before = [{**slot.capacities} for slot in self.slots.values()]
+        chosen: dict[tuple[Dim, Dim], Symbolic] = {}  # by the room so far, and the size after a turn
+        for place, slot in self.slots.items():
+            for axis, (room, size) in enumerate(zip(slot.room, state[place].data.shape)):
+                if axis in slot.capacities or size != room:
+                    if (room, size) not in chosen:
+                        stays = axis in slot.capacities and room not in chosen.values()
+                        chosen[room, size] = slot.capacities[axis] if stays else current_trace().new_capacity()
+                    slot.capacities[axis] = chosen[room, size]
+        return before != [slot.capacities for slot in self.slots.values()]
 
     def _appended(self, place: int, sequence: Any, known: set[Symbol]) -> Sequence[Tensor]:
         if not isinstance(sequence, Rows) or sequence.array is not None or sequence.place != place:
@@ -174,6 +186,11 @@ class Loop:
             raise Undetermined
         self.appended |= {place: len(sequence.appended)} if shapes else {}
         return sequence.appended
+
+
+def _without_turns(size: Dim) -> Any:
+    """What a scan output's size is taken to be if no turn shows it. That of `x[i : i + 1]` is 1."""
+    return tw.broadcast_to(int(extremes(size)[1] == 1), (), dtype="s64")
 
 
 def _is_true(flag: Tensor) -> bool:

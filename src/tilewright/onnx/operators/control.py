@@ -1,5 +1,6 @@
 """Branches and loops, as the compiler's own. A loop is unrolled only if its turns differ in more than sizes."""
 
+import contextlib
 import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -9,12 +10,13 @@ import numpy as np
 import tilewright as tw
 from tilewright.onnx import limits, values
 from tilewright.onnx.bounds import assume_equal
+from tilewright.onnx.control import ragged
 from tilewright.onnx.control.branches import branched
 from tilewright.onnx.control.loops import TRUE, Body, Loop, Turn
 from tilewright.onnx.dependence import Undetermined, undetermined
 from tilewright.onnx.node import Node, operator, read_axis
-from tilewright.onnx.operators.sequences import stacked, whole
-from tilewright.onnx.values import INT64, Rows, Tensor, is_sequence
+from tilewright.onnx.operators.sequences import are_alike, stacked, whole
+from tilewright.onnx.values import INT64, Ragged, Rows, Tensor, is_sequence
 
 MAX_ITERATIONS = 1024
 
@@ -32,8 +34,9 @@ def _loop(node: Node) -> tuple[Tensor, ...]:
     [count], graph = node.integers(0) if node.has(0) else [None], node.attribute("body")
 
     def body(number: Tensor, condition: Tensor, state: Sequence[Tensor]) -> Turn:
+        """As in ONNX Runtime, it can end a loop that was given no condition."""
         goes_on, *results = node.scope.run(graph, [number, condition, *state])
-        return Turn(goes_on if node.has(1) else TRUE, results[: len(state)], results[len(state) :])
+        return Turn(goes_on, results[: len(state)], results[len(state) :])
 
     if count is None and not node.has(1):
         raise tw.InvalidArgument("expected a number of turns or a condition, since it would never end")
@@ -46,18 +49,29 @@ def _looped(node: Node, body: Body, count: Any, condition: Tensor, state: Sequen
     if not all(state):  # an empty optional
         return _unrolled(node, body, count, condition, state)
     try:
-        last, columns = Loop(body, count, condition, state).translated()
+        if not any(isinstance(x.data, Ragged) for x in state):
+            last, columns = Loop(body, count, condition, state).translated()
+            return *(_extended(node, *pair) if is_sequence(pair[0]) else pair[1] for pair in zip(state, last)), *columns
     except Undetermined as lacking:
         if lacking.is_fork:
             raise
+    try:
         return _unrolled(node, body, count, condition, state)
-    return *(_extended(node, *pair) if is_sequence(pair[0]) else pair[1] for pair in zip(state, last)), *columns
+    except Undetermined:
+        if any(map(is_sequence, state)):
+            with contextlib.suppress(Undetermined):
+                return ragged.looped(body, count, condition, state)
+        raise
 
 
 def _extended(node: Node, sequence: Tensor, more: Tensor) -> Tensor:
     if more is sequence or (isinstance(sequence.data, list) and not sequence.data):
         return more
-    return Tensor(Rows(tw.concat([whole(node, sequence).data, more.data.array], 0)), more.dtype)
+    if isinstance(sequence.data, list) and not are_alike(sequence.data):
+        raise Undetermined
+    if (first := whole(node, sequence).data).shape[1:] != more.data.array.shape[1:]:
+        raise Undetermined
+    return Tensor(Rows(tw.concat([first, more.data.array], 0)), more.dtype)
 
 
 def _unrolled(node: Node, body: Body, count: Any, condition: Tensor, state: Sequence[Tensor]) -> tuple[Tensor, ...]:

@@ -1,4 +1,4 @@
-"""Sequences and optionals, which never leave a model. A sequence is a Tensor of a list of Tensors, or of `Rows`."""
+"""Sequences and optionals, which never leave a model. A sequence is a Tensor of a list, `Rows` or `Ragged`."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 
 import tilewright as tw
-from tilewright.core.dims import Dim, Symbolic
+from tilewright.core.dims import Symbolic
 from tilewright.core.errors import invalid
 from tilewright.onnx.bounds import assume_equal, assume_natural
+from tilewright.onnx.control import ragged
 from tilewright.onnx.dependence import Undetermined
 from tilewright.onnx.node import Node, operator, read_axis
-from tilewright.onnx.values import BOOL, INT64, Rows, Tensor, is_sequence
+from tilewright.onnx.values import BOOL, INT64, Ragged, Rows, Tensor, is_sequence
 from tilewright.ops.shapes import indexed, joined, split
 
 
@@ -25,6 +26,8 @@ def whole(node: Node, sequence: Tensor) -> Tensor:
     """Its items along a new first axis."""
     if isinstance(rows := sequence.data, list):
         return stacked(node, rows, 0)
+    if isinstance(rows, Ragged):
+        return Tensor(ragged.stack(rows), sequence.dtype)
     if rows.array is None:
         raise Undetermined
     return Tensor(joined([rows.array, *(node.scope.traced(x)[None] for x in rows.appended)], 0), sequence.dtype)
@@ -39,9 +42,23 @@ def _sequence(node: Node, place: int = 0) -> Tensor:
 def items(node: Node, place: int = 0) -> list[Tensor]:
     if isinstance((sequence := _sequence(node, place)).data, list):
         return list(sequence.data)
-    x = whole(node, sequence).data
-    node.scope.spend(count := node.static(x.shape[:1])[0])
-    return [Tensor(x[number], sequence.dtype) for number in range(count)]
+    node.scope.spend(count := node.static([_count(sequence)])[0])
+    return [_at(node, sequence, number) for number in range(count)]
+
+
+def _count(sequence: Tensor) -> Any:
+    if isinstance(rows := sequence.data, list):
+        return len(rows)
+    if rows.array is None:
+        raise Undetermined
+    return rows.array.shape[0] + (len(rows.appended) if isinstance(rows, Rows) else 0)
+
+
+def _at(node: Node, sequence: Tensor, position: Any) -> Tensor:
+    if isinstance(sequence.data, Ragged):
+        return Tensor(ragged.item(sequence.data, position), sequence.dtype)
+    x, dtype = whole(node, sequence)
+    return Tensor(x[position], dtype)
 
 
 @operator("SequenceEmpty", "SequenceConstruct")
@@ -53,39 +70,45 @@ def _construct(node: Node) -> Tensor:
 @operator("SequenceAt")
 def _item(node: Node) -> Tensor:
     sequence, [position] = _sequence(node), node.integers(1)
-    if isinstance(sequence.data, list) and (isinstance(position, int) or not _are_alike(sequence.data)):
+    if isinstance(sequence.data, list) and (
+        isinstance(position, int) or len({x.data.ndim for x in sequence.data}) != 1
+    ):
         return items(node)[node.static(node.known(1).ravel().tolist())[0]]
-    x, dtype = whole(node, sequence)
-    return Tensor(x[node[1].reshape(()) if isinstance(position, Symbolic) else position], dtype)
+    if isinstance(sequence.data, list) and not are_alike(sequence.data):
+        sequence = ragged.ragged(sequence)
+    return _at(node, sequence, node[1].reshape(()) if isinstance(position, Symbolic) else position)
 
 
-def _are_alike(parts: Sequence[Tensor]) -> bool:
+def are_alike(parts: Sequence[Tensor]) -> bool:
     return len({tuple(x.data.shape) for x in parts}) == 1
 
 
 @operator("SequenceLength")
 def _length(node: Node) -> Tensor:
-    sequence = _sequence(node)
-    count: Dim = len(sequence.data) if isinstance(sequence.data, list) else whole(node, sequence).data.shape[0]
-    return Tensor(np.array(count, object), INT64)
+    return Tensor(np.array(_count(_sequence(node)), object), INT64)
 
 
 @operator("SequenceInsert")
 def _insert(node: Node) -> Tensor:
-    if isinstance(rows := node.raw(), Rows) and not node.has(2):
-        item = node.tensor(1)
-        if rows.array is None or item.data.shape == rows.array.shape[1:]:
-            return Tensor(replace(rows, appended=(*rows.appended, item)), item.dtype)
+    sequence, item = _sequence(node), node.tensor(1)
+    is_appended = isinstance(rows := sequence.data, Rows) and not node.has(2)
+    if is_appended and (rows.array is None or item.data.shape == rows.array.shape[1:]):
+        return Tensor(replace(rows, appended=(*rows.appended, item)), item.dtype)
+    if isinstance(_count(sequence), Symbolic) and item.data.ndim == rows.array.ndim - 1:
+        sequence = ragged.ragged(sequence)
+        return ragged.inserted(sequence, item, *node.integers(2)) if node.has(2) else ragged.appended(sequence, item)
     found = items(node)
     [position] = node.static(node.known(2).ravel().tolist()) if node.has(2) else [len(found)]
     if abs(position) > len(found):
         raise invalid("position", f"from {-len(found)} to {len(found)}", position)
-    found.insert(position, node.tensor(1))
+    found.insert(position, item)
     return Tensor(found, INT64)
 
 
 @operator("SequenceErase")
 def _erase(node: Node) -> Tensor:
+    if isinstance(_count(sequence := _sequence(node)), Symbolic):
+        return ragged.erased(ragged.ragged(sequence), *node.integers(1) if node.has(1) else [-1])
     found = items(node)
     del found[node.static(node.known(1).ravel().tolist())[0] if node.has(1) else -1]
     return Tensor(found, INT64)
@@ -100,6 +123,8 @@ def _join(node: Node) -> Tensor:
             if is_new
             else Tensor(tw.concat([*map(node.scope.traced, parts)], axis), parts[0].dtype)
         )
+    if isinstance(parts, Ragged) and not is_new:
+        return Tensor(ragged.concatenated(parts, read_axis(axis, parts.array.ndim - 1)), sequence.dtype)
     x: Any = whole(node, sequence).data
     x = np.moveaxis(x, 0, axis := read_axis(axis, x.ndim - (not is_new)))
     before, after = x.shape[:axis], x.shape[axis + 2 :]

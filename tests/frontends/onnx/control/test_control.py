@@ -1,12 +1,13 @@
 """Branches, loops and sizes from the data, each in one program."""
 
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 import tilewright as tw
-from tests.frontends.onnx.models import assert_like_the_runtime, model, node
+from tests.frontends.onnx.models import assert_like_the_runtime, model, node, session
 from tests.support import assert_same, integers, no_new_code, required
 
 pytestmark = pytest.mark.further
@@ -62,6 +63,13 @@ def test_a_branch_on_a_size_that_gives_a_size():
 SQUEEZED = ([("Squeeze", "x,zeros", "a")], "a"), ([("Identity", "x", "b")], "b")
 
 
+@pytest.mark.parametrize("kind", ["ReduceMin", "ReduceMax", "ReduceSum"])
+def test_a_reduced_shape_stays_symbolic(kind):
+    nodes = [node("Shape", "x", "shape"), node(kind, "shape", "m"), node("Clip", "m,one,forever", "k")]
+    ours = assert_one_program([*nodes, node("ConstantOfShape", "k")], ROWS, rows(0, 2, 5))
+    assert "#" not in repr(ours.program.outputs)
+
+
 def test_a_rank_that_depends_on_a_size_for_a_while():
     nodes = [*is_single(), either("single", "t", *SQUEEZED), node("Softmax", "t", "u", axis=0), node("Add", "u,x")]
     assert_one_program(nodes, ROWS, rows(1, 4))
@@ -97,7 +105,7 @@ def running_sum():
 
 def test_a_loop_as_long_as_an_axis():
     ours = assert_one_program(running_sum(), ROWS, rows(3, 1, 2000), "y,z,w")
-    assert [x.shape for x in ours.run(None, *rows(0))[:2]] == [(3,), (0, 3)]
+    assert [x.shape for x in ours.run(None, *rows(0))] == [(3,), (0, 3), (0, 1, 3)]
 
 
 def growing():
@@ -181,12 +189,74 @@ def test_a_loop_over_a_sequence(keeps, new_axis):
     assert_one_program(nodes, ROWS, rows(4, 1))
 
 
-def test_a_ragged_sequence_is_unrolled():
-    steps = [("Identity", "go", "on"), ("Unsqueeze", "turn,zeros", "i"), ("Slice", "x,zeros,i,zeros", "slab")]
-    body = graph([*steps, ("SequenceInsert", "made,slab", "longer")], "on,longer", TURN, ["made"])
-    nodes = [*is_single(), node("SequenceEmpty", "", "first"), node("Loop", "n,yes,first", "all", body=body)]
-    del nodes[-2].input[:]
-    assert_like_the_runtime(model([*nodes, node("ConcatFromSequence", "all", axis=0)], ROWS, NUMBERS), *rows(3, 4))
+def appending(steps, first, last):
+    """A loop over the rows of `x`, whose `steps` make the sequence `longer` of `made`."""
+    turn = [("Identity", "go", "on"), ("Unsqueeze", "turn,zeros", "i"), ("Slice", "x,zeros,i,zeros", "slab")]
+    body = graph([*turn, *steps], "on,longer", TURN, ["made"])
+    start = node("SequenceConstruct" if first else "SequenceEmpty", first, "first")
+    del start.input[bool(first) * len(start.input) :]
+    return [*is_single(), start, node("Loop", "n,yes,first", "all", body=body), last]
+
+
+APPENDED, JOINED = [("SequenceInsert", "made,slab", "longer")], node("ConcatFromSequence", "all", axis=0)
+SOMETIMES = {
+    "then_branch": ([("SequenceInsert", "made,x", "a")], "a"),
+    "else_branch": ([("Identity", "made", "b")], "b"),
+}
+
+
+@pytest.mark.parametrize("case", ["from nothing", "after other shapes", "in some turns", "from the last item"])
+def test_a_sequence_whose_items_differ_in_shape(case):
+    if case == "from nothing":
+        nodes = appending(APPENDED, "", JOINED)
+    elif case == "after other shapes":
+        nodes = appending([("SequenceInsert", "made,x", "longer")], "none,x", node("SequenceAt", "all,n"))
+    elif case == "in some turns":
+        branch = "If", "late", "longer", {name: graph(*way) for name, way in SOMETIMES.items()}
+        nodes = appending(
+            [("Less", "one,turn", "late"), branch], "", node("ConcatFromSequence", "all", axis=1, new_axis=1)
+        )
+    else:
+        steps = [("SequenceAt", "made,turn", "last"), ("Concat", "last,x", "both", {"axis": 1})]
+        nodes = appending(
+            [*steps, ("SequenceInsert", "made,both", "longer")], "x", node("ConcatFromSequence", "all", axis=1)
+        )
+    assert_one_program(nodes, ROWS, rows(3, 6, 4))
+
+
+def test_items_that_do_not_fit_are_not_joined():
+    ours = tw.onnx.load(model(appending(APPENDED, "", node("ConcatFromSequence", "all", axis=1)), ROWS, NUMBERS))
+    with pytest.raises(tw.InvalidArgument, match="items whose shapes fit"):
+        ours.run(None, *rows(3))
+
+
+def test_a_body_ends_a_loop_that_has_no_condition():
+    body = graph([("Less", "turn,one", "on"), ("Gather", "x,turn", "row")], "on,row", TURN)
+    assert_one_program([*is_single(), node("Loop", "n,", body=body)], ROWS, rows(5, 1))
+
+
+def test_arrays_that_grow_alike_share_a_capacity():
+    steps = [("Concat", f"{a},x", f"{a}2", {"axis": 0}) for a in "abc"]
+    steps += [("Identity", "go", "on"), ("Concat", "c2,a", "c3", {"axis": 0})]
+    body = graph(steps, "on,a2,b2,c3", TURN | dict.fromkeys("abc", ("f4", [None, 3])))
+    nodes = [*is_single(), node("Loop", "n,yes,none,none,none", "y,z,w", body=body)]
+    a, b, c = (desc.shape for desc in assert_one_program(nodes, ROWS, rows(3, 0, 5), "y,z,w").program.outputs)
+    assert a == b != c
+
+
+def test_threads_share_a_stored_model_while_its_capacities_grow(tmp_path):
+    (path := tmp_path / "model.onnx").write_bytes(model(*growing(), NUMBERS, "y,z").SerializeToString())
+    theirs, _ = session(str(path)), tw.onnx.load(path)
+
+    def check(feeds):
+        with pytest.raises(tw.InvalidArgument):
+            ours.run(None, feeds | {"x": integers(2, 4)})
+        for got, expected in zip(ours.run(None, feeds), theirs.run(None, feeds), strict=True):
+            assert_same(got, expected)
+
+    with no_new_code(), ThreadPoolExecutor(4) as pool:
+        ours = tw.onnx.load(path)
+        [*pool.map(check, GROWING * 4)]
 
 
 def test_a_scan_in_both_directions():
