@@ -6,6 +6,7 @@ from typing import Any
 
 from tilewright.core.arrays import as_numpy
 from tilewright.core.desc import Desc
+from tilewright.core.dims import Shape
 from tilewright.core.errors import invalid
 from tilewright.core.memory import desc_of, take_in
 from tilewright.core.tree import Composite
@@ -16,7 +17,7 @@ class Sparse(Composite):
     """Entries in any order; those at one place add up. For "csr", `rows` says where each row's start, then the end."""
 
     format: str
-    shape: tuple[int, ...]
+    shape: Shape
     values: Any
     rows: Any
     columns: Any

@@ -43,15 +43,16 @@ def _sparse(op: SparseMatmul, read: Operands) -> Array:
     """What the matrix does not store meets no NaN."""
     matrix, dense, side = op.sparse, read(op.dense), op.side
     values, rows, columns = read(matrix.values), read(matrix.rows), read(matrix.columns)
-    malformed = InvalidArgument(f"matmul: {side}: expected indices that fit its shape {matrix.shape}, got others")
+    shape = tuple(map(read.size, matrix.shape))
+    malformed = InvalidArgument(f"matmul: {side}: expected indices that fit its shape {shape}, got others")
     if matrix.format == "csr":
         if rows[0] != 0 or rows[-1] > len(values) or (np.diff(rows) < 0).any():
             raise malformed
-        rows = np.repeat(np.arange(matrix.shape[0]), np.diff(rows))
-    if any(((indices < 0) | (indices >= n)).any() for indices, n in zip((rows, columns), matrix.shape)):
+        rows = np.repeat(np.arange(shape[0]), np.diff(rows))
+    if any(((indices < 0) | (indices >= n)).any() for indices, n in zip((rows, columns), shape)):
         raise malformed
     columns = columns[: len(rows)]
-    targets, sources, count = (rows, columns, matrix.shape[0]) if side == "src" else (columns, rows, matrix.shape[1])
+    targets, sources, count = (rows, columns, shape[0]) if side == "src" else (columns, rows, shape[1])
     axis = -2 if side == "src" and dense.ndim > 1 else -1
     lines = np.moveaxis(dense, axis, 0).copy()
     result = np.zeros((count, *lines.shape[1:]), np.result_type(values, dense))

@@ -24,10 +24,9 @@ _DECOMPOSED = """
     diag_embed diagonal_backward dist elu_backward frac glu glu_backward hardshrink hardsigmoid_backward
     hardswish_backward hardtanh_backward huber_loss huber_loss_backward im2col isinf isneginf isposinf
     leaky_relu_backward lerp linalg_cross linalg_vector_norm linspace log_sigmoid_backward log_sigmoid_forward logit
-    logit_backward logspace logsumexp mse_loss mse_loss_backward mvlgamma nan_to_num nansum narrow_copy
-    native_dropout_backward nll_loss2d_forward nll_loss_forward norm pixel_shuffle pixel_unshuffle renorm rot90 sgn
-    sigmoid_backward smooth_l1_loss soft_margin_loss softplus_backward softshrink special_entr
-    special_xlog1py tanh_backward trace xlogy
+    logspace logsumexp mse_loss mse_loss_backward mvlgamma nan_to_num nansum narrow_copy native_dropout_backward
+    nll_loss2d_forward nll_loss_forward norm pixel_shuffle pixel_unshuffle renorm rot90 sgn sigmoid_backward
+    smooth_l1_loss soft_margin_loss softplus_backward softshrink special_entr special_xlog1py tanh_backward trace xlogy
 """
 
 
@@ -37,7 +36,7 @@ def decompositions() -> dict[Any, Any]:
     patched: dict[Any, Any] = {aten.addmv.default: _addmv, aten.celu.default: _celu}
     patched[aten._weight_norm_interface.default] = _weight_norm
     patched |= dict.fromkeys((aten.huber_loss_backward.default, aten.mse_loss_backward.default), _loss_backward)
-    patched |= {target: _spaced for target in table if target.overloadpacket in (aten.linspace, aten.logspace)}
+    patched |= dict.fromkeys(get_decompositions([aten.linspace, aten.logspace]), _spaced)
     table |= {target: functools.partial(function, table[target]) for target, function in patched.items()}
     return table | {
         aten.bernoulli.p: _bernoulli,

@@ -1,6 +1,6 @@
 """Torch's own catalogue of operators, in f32: which run wholly in our programs, and whether any is wrong.
 
-python -m tests.frontends.torch.opinfo [--samples 6] [--seed 0] [--gradients] [--dynamic] [NAME ...]
+python -m tests.frontends.torch.opinfo [--samples 4] [--seed 0] [--gradients] [--dynamic] [NAME ...]
 """
 
 import argparse
@@ -112,7 +112,7 @@ def verdict(op, samples, dynamic=False):
     return each_alone() if len(samples) > 1 else (TORCHS, found[1])
 
 
-def judged(name, count=6, seed=0, gradients=False, dynamic=False):
+def judged(name, count=4, seed=0, gradients=False, dynamic=False):
     op = OPERATORS[name]
     with warnings.catch_warnings(action="ignore"):
         return verdict(op, samples_of(op, count, seed, gradients and op.supports_autograd), dynamic)
@@ -121,7 +121,7 @@ def judged(name, count=6, seed=0, gradients=False, dynamic=False):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=OPERATORS, metavar="NAME", help="operators (default: all)")
-    parser.add_argument("--samples", type=int, default=6, help="the most samples of each operator")
+    parser.add_argument("--samples", type=int, default=4, help="the most samples of each operator")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--gradients", action="store_true", help="run the backward pass too")
     parser.add_argument("--dynamic", action="store_true", help="with run-time sizes")

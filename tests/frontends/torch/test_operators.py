@@ -139,7 +139,6 @@ def _by_position(x, places, grid):
     reduced = [x.scatter_reduce(2, places.expand(2, 2, 3), x[2:, 3:, 4:], kind) for kind in ("mean", "amax")]
     reduced.append(x.scatter_reduce(0, places[:, None, None].expand(3, 5, 7), x[:3], "amin", include_self=False))
     bags = [F.embedding_bag(places, x[0], places[1:] // 2, mode=mode) for mode in ("sum", "mean", "max")]
-    bags.append(F.embedding_bag(places, x.flatten()[:128].view(4, 32), places[1:] // 2, mode="mean"))
     windows = x.unfold(1, 3, 2) * 2, F.adaptive_avg_pool2d(x, (2, 3)), F.pad(x, (2, 1), "reflect")
     resized = [F.interpolate(image, (7, 9), mode=mode) for mode in ("nearest", "bilinear", "bicubic")]
     sampled = [F.grid_sample(image, grid, padding_mode=mode, align_corners=True) for mode in ("zeros", "reflection")]
@@ -149,6 +148,15 @@ def _by_position(x, places, grid):
 def test_sorting_scattering_and_sampling_with_gradients_and_run_time_sizes():
     inputs = normal(4, 5, 7), torch.tensor([3, 0, 3]), normal(1, 3, 6, 2).round(decimals=1) * 1.01
     assert_translated(_by_position, *inputs, ours=compiled(_by_position, dynamic=True), gradients=True)
+
+
+def test_bags_of_any_number_from_a_table_of_any_length():
+    def function(table, indices, offsets):
+        return F.embedding_bag(indices, table, offsets, mode="mean")
+
+    ours = compiled(function)
+    for rows, offsets in (10, [0, 3]), (12, [0, 3, 5]), (20, [0, 1, 1, 8]):
+        assert_translated(function, normal(rows, 128), whole(0, rows, 8), torch.tensor(offsets), ours=ours)
 
 
 def test_special_functions_are_accurate_over_their_range():

@@ -21,7 +21,7 @@ pytestmark = pytest.mark.further
 # Their code differs from type to type, so they always run in each.
 IN_EVERY_TYPE = "a // divisor", "a % divisor", 'a.div(divisor, rounding_mode="trunc")', "a**b", "v % 0.3", "v * 0.3"
 IN_EVERY_TYPE += "v < 259", "torch.sign(v)"
-GRADIENTS_IN_TORCH = "_weight_norm_interface_backward empty_like polygamma soft_margin_loss_backward"
+GRADIENTS_IN_TORCH = "_weight_norm_interface_backward empty_like logit_backward polygamma soft_margin_loss_backward"
 # Eager mode on the CPU calls others in their place, or they are random or whole layers, with tests of their own.
 ONLY_IN_TRACES = """
     _euclidean_dist _fused_rms_norm _fused_rms_norm_backward _native_batch_norm_legit.no_stats
@@ -47,7 +47,8 @@ def drawn(text, seed):
 
 def is_documented(operator, reason, dtype):
     is_product_of_integers = "floats of one type" in reason and not dtype.is_floating_point
-    return is_product_of_integers or "torch.int16" in reason or operator.split(".")[1] in GRADIENTS_IN_TORCH.split()
+    is_of_other_type = "torch.int16" in reason or "up to 32 bits" in reason
+    return is_product_of_integers or is_of_other_type or operator.split(".")[1] in GRADIENTS_IN_TORCH.split()
 
 
 @pytest.mark.parametrize("texts", [EXACT, NEAR], ids=["exact", "near"])

@@ -135,7 +135,7 @@ class SparseMatmul(Operation):
                 is_wrong = index(0).eq(0).select(given.ne(0), given < before) | (given > size(sparse.values.shape[0]))
                 expected = "row pointers that never fall, from 0 up to at most the number of entries"
             else:
-                is_wrong, expected = (given < 0) | (given >= extent), f"{part} from 0 to {extent - 1}"
+                is_wrong, expected = (given < 0) | (given >= size(extent)), f"{part} from 0 to {extent - 1}"
             plan.refuse(is_wrong, indices.shape, f"{where}: expected {expected}, got others")
 
     def _in_panels(self, plan: Lowering, panels: Panels) -> Expr:
@@ -161,7 +161,7 @@ class SparseMatmul(Operation):
 
     def _entries_per_row(self) -> Dim:
         """On average. The span bounds the loop, so this only tells the engine how much work there is."""
-        return maximum(ceil_div(self.sparse.values.shape[0], max(self.sparse.shape[0], 1)), 1)
+        return maximum(ceil_div(self.sparse.values.shape[0], maximum(self.sparse.shape[0], 1)), 1)
 
     def _reduce_rows(self, plan: Lowering, panels: Panels, sums: View, entries: Expr, dense: Expr) -> None:
         row = len(panels.sizes)

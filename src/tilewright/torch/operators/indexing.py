@@ -12,7 +12,7 @@ from tilewright.compiler.tracing.traced import Traced
 from tilewright.core.dims import Dim, product
 from tilewright.core.dtypes import BOOL, S32, S64, U8
 from tilewright.ops.numpy.indexing import Picked, fitting, parse
-from tilewright.ops.numpy.shapes import at_least
+from tilewright.ops.numpy.shapes import at_least, broadcast_to
 from tilewright.ops.shapes import flattened, reshaped
 from tilewright.ops.tracing import non_negative
 from tilewright.torch.operators.arithmetic import times
@@ -147,7 +147,7 @@ def _index_put(ctx: AtenContext, x: Any, /, indices: Sequence[Any], values: Any,
         picked = _picked(x, indices)
         return picked.updated(fitting(values, picked.indices[0].ndim), "add" if accumulate else "set")
     result = tw.broadcast_to(x, ctx.shape)
-    index = tuple(_ALL if each is None else cast(each, BOOL) if type_of(each) is U8 else each for each in indices)
+    index: Any = tuple(_ALL if each is None else cast(each, BOOL) if type_of(each) is U8 else each for each in indices)
     if accumulate:
         np.add.at(result, index, values)
     else:
@@ -205,7 +205,7 @@ def _put(ctx: AtenContext, x: Any, /, index: Any, source: Any, accumulate: bool)
 def _turns(mask: Any, shape: Sequence[Dim], otherwise: Dim) -> Any:
     """Where the mask holds, the number of earlier places at which it does."""
     need(type_of(mask) is BOOL, "a mask of booleans")
-    flat = flattened(np.broadcast_to(mask, shape))
+    flat = flattened(broadcast_to(mask, shape))
     return tw.select(flat, np.cumsum(flat) - 1, otherwise, dtype=S64)
 
 

@@ -8,6 +8,7 @@ import tilewright as tw
 from tilewright.api.submit import submit
 from tilewright.core.dims import Dim, evaluate
 from tilewright.core.dtypes import BOOL, S64
+from tilewright.ops.numpy.order.searching import searchsorted
 from tilewright.ops.numpy.shapes import at_least
 from tilewright.ops.shapes import flattened, indexed, reshaped
 from tilewright.primitives.serial.sort import Sort
@@ -77,7 +78,7 @@ def _search(ctx: AtenContext, table: Any, x: Any, /, right: bool, side: str | No
     need(side in (None, "right") or (side == "left" and not right), "one side")
     need(table.ndim == 1 and (sorter is None or type_of(sorter) is S64), "a search in one table")
     table, x = _in_common(ctx, table, x)
-    return cast(np.searchsorted(table, x, "right" if right else side or "left", sorter), ctx.dtype)
+    return cast(searchsorted(table, x, "right" if right else side or "left", sorter), ctx.dtype)
 
 
 @rule("bucketize", ignores="out_int32")
