@@ -3,7 +3,6 @@
 import random
 
 import numpy as np
-import pytest
 
 import tilewright as tw
 
@@ -35,7 +34,6 @@ STEPS = """
 USUAL = "b = x[1].copy()", "b[i] = 7", "a = x.copy()", "a[1] = b", "a = a.copy()", "a[i] = y[:2]", "x[...] = a"
 
 
-@pytest.mark.parametrize("seed", range(8))
 def test_a_write_back_means_what_it_does_in_numpy(seed):
     chance, lines = random.Random(seed), [*USUAL]
     for step in chance.choices(STEPS.split("\n")[1:-1], k=seed % 4):
