@@ -16,6 +16,7 @@ MAX_DEPTH = 64  # functions and branches inside one another
 MAX_FORKS = 3  # inside one another. Each doubles what follows it.
 MAX_SIZES = 2 * MAX_RANK  # in a tensor whose arithmetic is done while compiling: a pair for each axis
 MAX_SIZE_PARTS = 4096  # of a symbolic size
+MAX_BOUND_PARTS = 256  # of the most that a size from the data can be, which later bounds repeat
 
 
 def check_shape(shape: Sequence[Any], where: str) -> None:
@@ -32,7 +33,7 @@ def check_nodes(count: int) -> None:
         raise InvalidArgument(f"expected at most {MAX_NODES} nodes, with functions inlined and loops unrolled")
 
 
-def is_too_complex(sizes: Iterable[Any]) -> bool:
+def is_too_complex(sizes: Iterable[Any], most: int = MAX_SIZE_PARTS) -> bool:
     """Whether a symbolic size has too many parts. Each counts by its depth, since evaluating one recurses."""
     for size in sizes:
         parts, pending = 0, [(size, 1)]
@@ -41,6 +42,6 @@ def is_too_complex(sizes: Iterable[Any]) -> bool:
             for atoms in dim.terms if isinstance(dim, Symbolic) else ():
                 parts += depth * len(atoms)
                 pending += [(side, depth + 1) for a in atoms if isinstance(a, Call) for side in (a.left, a.right)]
-            if parts > MAX_SIZE_PARTS:
+            if parts > most:
                 return True
     return False

@@ -38,7 +38,7 @@ def exact(number: Any) -> Ratio:
         if not abs(number) <= _WHOLE:
             raise Undecided
         number = Ratio(*float(number).as_integer_ratio())
-        if number.denominator > 1 and max(map(abs, number.parts)) > _PLAIN:  # type: ignore[type-var]
+        if number.denominator > 1 and max(map(abs, number.parts)) > _PLAIN:
             raise Undecided
     if not isinstance(number.denominator, int) or number.denominator.bit_count() != 1:
         raise Undecided

@@ -11,9 +11,10 @@ import numpy as np
 
 import tilewright as tw
 from tilewright.compiler.tracing.traced import Traced
-from tilewright.core.dims import Symbol, Symbolic
+from tilewright.core.dims import Dim, Symbol, Symbolic, symbols
 from tilewright.core.lifetimes import fewer_full_collections
 from tilewright.engine import progress
+from tilewright.kernels.ranges import upper_bound
 from tilewright.onnx import dependence, limits, schemas, sizes, values
 from tilewright.onnx.arguments import carrier, is_supported
 from tilewright.onnx.control.branches import branched
@@ -25,6 +26,7 @@ from tilewright.onnx.reading import Body, File, Reference, Step
 from tilewright.onnx.values import Tensor
 from tilewright.ops.shapes import reshaped
 from tilewright.ops.tracing import current_trace, size_of
+from tilewright.primitives.control.sizes import limits_in
 
 # The operators that sizes from the data come from, and those on the way there.
 _SHARED = {"Add", "Cast", "Ceil", "Concat", "Div", "Floor", "Gather", "Mul", "NonZero", "Squeeze", "Sub", "Unsqueeze"}
@@ -104,6 +106,7 @@ class Scope:
     # What a branch or a loop adds to it is of no use outside.
     _cache: ChainMap[Hashable, tuple[Any, Any]] = field(default_factory=ChainMap)
     _spent: list[int] = field(default_factory=lambda: [0])  # which inner scopes share
+    _most: dict[Symbol, Dim] = field(default_factory=dict)  # of the sizes from the data, in all scopes
 
     def spend(self, nodes: int) -> int:
         self._spent[0] += nodes
@@ -216,7 +219,7 @@ class Scope:
     def _results(self, step: Step) -> Sequence[Tensor]:
         node, function = self._node(step), self.file.functions.get((step.kind, step.overload))
         if function is None and (size := sizes.folded(node)) is not None and not node.unread():
-            return [_limited(_typed(size, node))]
+            return [self._limited(_typed(size, node))]
         node = replace(node)  # with nothing read yet
         if node.opset < 6:
             node.ignore("consumed_inputs")  # a hint at which memory to use again
@@ -235,10 +238,32 @@ class Scope:
         return Node(step.kind, inputs, given, schemas.defaults(step.kind, self.opset), step.outputs, self.opset, self)
 
     def _translated(self, node: Node, function: Body | None) -> Sequence[Tensor]:
+        first = len(nodes := current_trace().graph.nodes)
         if function is None and (results := OPERATORS[node.kind](node)) is not None:
+            for symbol, limit in limits_in(nodes[first:]):
+                self._most[symbol] = upper_bound(limit, self._most)
             parts: Any = results if type(results) is tuple else (results,)
-            return [part if part is None else _limited(_typed(part, node)) for part in parts]  # type: ignore[misc]
+            return [part if part is None else self._limited(_typed(part, node)) for part in parts]  # type: ignore[misc]
         return self.call(node, function)
+
+    def _limited(self, result: Tensor) -> Tensor:
+        """Sizes that have grown too complex, or whose bounds have, are computed by kernels and get new names."""
+
+        def is_unwieldy(size: Any) -> bool:
+            if limits.is_too_complex([size]):
+                return True
+            return bool(self._most) and limits.is_too_complex(
+                map(self._most.get, symbols([size])), limits.MAX_BOUND_PARTS
+            )
+
+        if values.is_sequence(result):
+            return result
+        limits.check_shape(result.data.shape, "result")
+        if not any(map(is_unwieldy, _sizes_in(result.data))):
+            return result
+        x = values.traced(result)
+        shape = [size_of(tw.broadcast_to(n, (), dtype="s64")) if is_unwieldy(n) else n for n in x.shape]
+        return Tensor(reshaped(x, shape), result.dtype)
 
     def call(self, node: Node, function: Body | None = None) -> list[Tensor]:
         function = function or schemas.definition(node)
@@ -270,15 +295,3 @@ def _identity(data: Any) -> Hashable:
 def _sizes_in(data: Any) -> list[Any]:
     held = data.flat if data.dtype == object else ()
     return [*data.shape, *(size for item in held for size in (item.parts if isinstance(item, Ratio) else [item]))]
-
-
-def _limited(result: Tensor) -> Tensor:
-    """Sizes that have grown too complex are computed by kernels, and get new names."""
-    if values.is_sequence(result):
-        return result
-    limits.check_shape(result.data.shape, "result")
-    if not limits.is_too_complex(_sizes_in(result.data)):
-        return result
-    x = values.traced(result)
-    shape = [size_of(tw.broadcast_to(n, (), dtype="s64")) if limits.is_too_complex([n]) else n for n in x.shape]
-    return Tensor(reshaped(x, shape), result.dtype)

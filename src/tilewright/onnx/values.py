@@ -44,6 +44,7 @@ class Ragged:
 
     array: Any  # each item lies at the start of a row
     shapes: Any  # a row for each
+    axis: int | None = None  # if they fill their rows but for this one
 
 
 @functools.cache

@@ -4,7 +4,7 @@ A call is `solve`, `bind` if the sizes are new, `check`, `overlap` and `run`. No
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from tilewright.core.dtypes import BOOL, S32, S64
 from tilewright.cpu.codegen.args import THREAD_BYTES
@@ -27,7 +27,7 @@ OPERAND_BYTES = 8 * words_in(Operand)
 class Runner(Code):
     """`solve`, `check` and `overlap` return 0, or the number from 1 of the operand that they refuse."""
 
-    exports = ("solve", "bind", "check", "overlap", "run", "stop")
+    exports: ClassVar[tuple[str, ...]] = ("solve", "bind", "check", "overlap", "run", "stop")
 
     def emit(self, e: Emitter) -> None:
         for emit in (emit_pool, emit_binding, emit_timing, _solve, _check, _overlap, _run):

@@ -1,6 +1,7 @@
 """Two ways to go on, of which each call takes one."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 import tilewright as tw
 from tilewright.compiler.tracing import control
 from tilewright.compiler.tracing.traced import Traced
-from tilewright.core.dims import Dim, Symbolic
+from tilewright.core.dims import Shape, Symbolic, is_static, maximum
 from tilewright.onnx import values
 from tilewright.onnx.control import ragged
 from tilewright.onnx.dependence import Undetermined, undetermined
@@ -19,6 +20,7 @@ from tilewright.onnx.values import Ragged, Tensor
 from tilewright.ops.tracing import current_trace, require
 
 Way = Callable[[], Sequence[Any]]
+_LARGE = 2**31  # arithmetic on a greater number, such as a slice's "end", might overflow
 
 
 def branched(flag: Any, ways: Sequence[Way]) -> list[Any]:
@@ -34,8 +36,7 @@ def branched(flag: Any, ways: Sequence[Way]) -> list[Any]:
     if len(errors) == 2:
         raise errors[0]
     for number, cause in errors.items():
-        truth: Dim = flag if isinstance(flag, Symbolic) else tw.iota(1)[: flag.astype(np.int64)].shape[0]
-        require(1, truth if number else 1 - truth, str(cause))
+        require(1, _as_size(flag) if number else 1 - _as_size(flag), str(cause))
         drafts[1 - number].inline()
         return results[0]
 
@@ -45,11 +46,30 @@ def branched(flag: Any, ways: Sequence[Way]) -> list[Any]:
                 with draft.recording(), contextlib.suppress(Undetermined):
                     own[place] = ragged.ragged(own[place], other)
     pending: list[tuple[Tensor, Tensor]] = []  # those that go through the `cond`
-    merged = _merged(flag, *results, pending)
-    for draft, tensors in zip(drafts, zip(*pending) if pending else [(), ()]):
-        draft.finish(lambda tensors=tensors: [*map(values.traced, tensors)])  # type: ignore[misc]
+    merged = _merged(flag, results[0], results[1], pending)
+    shapes = [_common_shape(flag, a.data.shape, b.data.shape) for a, b in pending]
+    for number, draft in enumerate(drafts):
+        draft.finish(functools.partial(_shaped, [pair[number] for pair in pending], shapes))
     made = control.joined(trace, trace.value(flag, "If"), drafts, any_sizes=True)
     return _filled(merged, [Tensor(Traced(trace, value), a.dtype) for value, (a, _) in zip(made, pending)])
+
+
+def _as_size(flag: Any) -> Any:
+    if isinstance(flag, Symbolic):
+        return flag
+    return current_trace().remembered("flag", [flag._value], lambda: tw.iota(1)[: flag.astype(np.int64)].shape[0])
+
+
+def _common_shape(flag: Any, first: Shape, second: Shape) -> Shape | None:
+    """One that is right in either branch, if the inputs' sizes give both. Otherwise, the results are padded to meet."""
+    if first == second or current_trace().depends_on_data([*first, *second]):
+        return None
+    truth = _as_size(flag)
+    return tuple(a if a == b else maximum(truth * a, (1 - truth) * b) for a, b in zip(first, second))
+
+
+def _shaped(tensors: Sequence[Tensor], shapes: Sequence[Shape | None]) -> list[Any]:
+    return [x if shape is None else x.reshape(shape) for x, shape in zip(map(values.traced, tensors), shapes)]
 
 
 def _merged(flag: Any, first: Sequence[Any], second: Sequence[Any], pending: list[tuple[Tensor, Tensor]]) -> list[Any]:
@@ -82,7 +102,9 @@ def _are_lists(a: Any, b: Any) -> bool:
 
 def _holds_sizes(x: Tensor) -> bool:
     is_small = isinstance(x.data, np.ndarray) and x.dtype.kind in "ib" and x.data.size <= MAX_SIZES
-    return is_small and current_trace().knows([*x.data.flat])
+    if not is_small or any(abs(int(n)) > _LARGE for n in x.data.flat if is_static(n)):
+        return False
+    return current_trace().knows([*x.data.flat])
 
 
 def _filled(merged: Sequence[Any], made: Sequence[Tensor]) -> list[Any]:

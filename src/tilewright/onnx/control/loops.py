@@ -33,6 +33,10 @@ class Turn(NamedTuple):
 Body = Callable[[Tensor, Tensor, Sequence[Tensor]], Turn]  # of the turn's number, the condition and the state
 
 
+class Unsettled(Undetermined):
+    """A turn changes a rank in the state. Often only the first does, as when a sum starts as a scalar."""
+
+
 class _Learned(Exception):
     pass
 
@@ -154,7 +158,7 @@ class Loop:
             if isinstance(old.data, Rows):
                 items += self._appended(place, new.data, known)
             elif new.data.ndim != old.data.ndim:
-                raise Undetermined
+                raise Unsettled
         is_news |= self._loosen(turn.state)
         shapes = [[n if symbols([n]) <= known else None for n in x.data.shape] for x in items]
         if shapes != [[None if n in x.capacities else size for n, size in enumerate(x.shape)] for x in self.columns]:

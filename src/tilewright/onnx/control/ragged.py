@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 import tilewright as tw
-from tilewright.core.dims import Dim, Shape
+from tilewright.core.dims import Dim, Shape, ceil_div
 from tilewright.onnx import bounds, values
 from tilewright.onnx.arguments import Type, carrier
 from tilewright.onnx.control.loops import Body, Loop, Turn
@@ -76,14 +76,24 @@ def _taken(sequence: Tensor, order: Any) -> Tensor:
 
 
 def item(rows: Ragged, position: Any) -> Any:
-    return rows.array[position][(*map(slice, rows.shapes[position]),)]
+    stops = (size if rows.axis in (None, axis) else None for axis, size in enumerate(rows.shapes[position]))
+    return rows.array[position][(*map(slice, stops),)]
+
+
+def chunks(x: Any, axis: int, length: Any) -> Ragged:
+    """The last may be shorter."""
+    count = ceil_div(extent := x.shape[axis], length)
+    padded = tw.pad(x, [(0, count * length - extent if n == axis else 0) for n in range(x.ndim)])
+    array = np.moveaxis(padded.reshape(*x.shape[:axis], count, length, *x.shape[axis + 1 :]), axis, 0)
+    lengths = np.minimum(extent - tw.iota(count, dtype="s64") * length, length)
+    return Ragged(array, tw.select(tw.iota(x.ndim) == axis, lengths[:, None], _vector(x.shape)), axis)
 
 
 def stack(rows: Ragged, free: int | None = None) -> Any:
     """Its items along a new first axis. They must have one shape, but for the axis `free`."""
     x = rows.array
     for axis in range(x.ndim - 1):
-        if axis != free:
+        if axis != free and rows.axis in (None, axis):
             most = np.max(sizes := rows.shapes[:, axis], initial=0)
             most = guarded(most, np.any(sizes != most), "ConcatFromSequence: expected items whose shapes fit")
             x = x[(*[slice(None)] * (axis + 1), slice(most))]

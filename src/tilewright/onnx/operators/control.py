@@ -1,6 +1,7 @@
 """Branches and loops, as the compiler's own. A loop is unrolled only if its turns differ in more than sizes."""
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -8,15 +9,19 @@ from typing import Any
 import numpy as np
 
 import tilewright as tw
+from tilewright.compiler.tracing.control import Draft
+from tilewright.compiler.tracing.traced import Traced
 from tilewright.onnx import limits, values
-from tilewright.onnx.bounds import assume_equal
+from tilewright.onnx.arguments import carrier
+from tilewright.onnx.bounds import assume_equal, less
 from tilewright.onnx.control import ragged
 from tilewright.onnx.control.branches import branched
-from tilewright.onnx.control.loops import TRUE, Body, Loop, Turn
+from tilewright.onnx.control.loops import TRUE, Body, Loop, Turn, Unsettled
 from tilewright.onnx.dependence import Undetermined, undetermined
 from tilewright.onnx.node import Node, operator, read_axis
 from tilewright.onnx.operators.sequences import are_alike, stacked, whole
 from tilewright.onnx.values import INT64, Ragged, Rows, Tensor, is_sequence
+from tilewright.ops.tracing import current_trace
 
 MAX_ITERATIONS = 1024
 
@@ -26,7 +31,7 @@ def _if(node: Node) -> tuple[Tensor, ...]:
     [flag], bodies = node.integers(0), [node.attribute(name) for name in ("then_branch", "else_branch")]
     if isinstance(flag := node.scope.truth(flag), bool):
         return tuple(node.scope.run(bodies[not flag], []))
-    return tuple(branched(flag, [lambda body=body: node.scope.run(body, []) for body in bodies]))  # type: ignore[misc]
+    return tuple(branched(flag, [functools.partial(node.scope.run, body, []) for body in bodies]))
 
 
 @operator("Loop")
@@ -49,9 +54,10 @@ def _looped(node: Node, body: Body, count: Any, condition: Tensor, state: Sequen
     if not all(state):  # an empty optional
         return _unrolled(node, body, count, condition, state)
     try:
-        if not any(isinstance(x.data, Ragged) for x in state):
-            last, columns = Loop(body, count, condition, state).translated()
-            return *(_extended(node, *pair) if is_sequence(pair[0]) else pair[1] for pair in zip(state, last)), *columns
+        try:
+            return _rolled(node, body, count, condition, state)
+        except Unsettled:
+            return _peeled(node, body, count, condition, state)
     except Undetermined as lacking:
         if lacking.is_fork:
             raise
@@ -62,6 +68,34 @@ def _looped(node: Node, body: Body, count: Any, condition: Tensor, state: Sequen
             with contextlib.suppress(Undetermined):
                 return ragged.looped(body, count, condition, state)
         raise
+
+
+def _rolled(node: Node, body: Body, count: Any, condition: Tensor, state: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    if not all(x and not isinstance(x.data, Ragged) for x in state):
+        raise Undetermined
+    last, columns = Loop(body, count, condition, state).translated()
+    return *(_extended(node, *pair) if is_sequence(pair[0]) else pair[1] for pair in zip(state, last)), *columns
+
+
+def _peeled(node: Node, body: Body, count: Any, condition: Tensor, state: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    """The first turn, and a loop for the others."""
+    if isinstance(count, Traced):
+        raise Undetermined
+    for flag in map(node.scope.truth, (count is None or less(0, count), *node.scope.integers(condition))):
+        if not isinstance(flag, bool):
+            raise undetermined(flag=flag)
+        if not flag:
+            return _unrolled(node, body, 0, condition, state)
+
+    def later(number: Tensor, goes_on: Tensor, given: Sequence[Tensor]) -> Turn:
+        return body(number._replace(data=number.data + 1), goes_on, given)
+
+    first = body(Tensor(np.array(0), INT64), condition, state)
+    rest = _rolled(node, later, None if count is None else count - 1, first.goes_on, first.state)
+    if any(tuple(x.data.shape) != column.data.shape[1:] for x, column in zip(first.items, rest[len(state) :])):
+        raise Undetermined
+    columns = zip(map(values.traced, first.items), rest[len(state) :])
+    return *rest[: len(state)], *(column._replace(data=tw.concat([x[None], column.data], 0)) for x, column in columns)
 
 
 def _extended(node: Node, sequence: Tensor, more: Tensor) -> Tensor:
@@ -86,8 +120,10 @@ def _unrolled(node: Node, body: Body, count: Any, condition: Tensor, state: Sequ
         if len(rows) == 1 and count is not None and count <= MAX_ITERATIONS:  # the others will cost as much
             limits.check_nodes(start + (node.scope.spend(0) - start) * count)
     if not rows and any(node.outputs[len(state) :]):  # only the body knows the shapes of what it would have left
-        items = body(Tensor(np.array(0), INT64), condition, state).items
-        return *state, *(Tensor(node.scope.traced(x)[None][:0], x.dtype) for x in items)
+        with Draft(trace := current_trace(), "Loop").recording():  # which is dropped, with what it requires
+            items = body(Tensor(np.array(0), INT64), condition, state).items
+        shapes = ([0, *(size if trace.knows([size]) else 0 for size in x.data.shape)] for x in items)
+        return *state, *(Tensor(tw.broadcast_to(0, n, dtype=carrier(x.dtype)), x.dtype) for x, n in zip(items, shapes))
     return *state, *(stacked(node, column, 0) for column in zip(*rows))
 
 

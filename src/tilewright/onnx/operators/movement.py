@@ -139,7 +139,7 @@ def _reshape(node: Node) -> Tensor:
         shape = [_copied(size, own, axis) for axis, size in enumerate(shape)]
     if any(isinstance(size, Traced) for size in shape):
         is_open = any(isinstance(size, int) and size == -1 for size in shape)
-        rest = np.maximum(abs(math.prod(shape)), 1)  # type: ignore[arg-type]
+        rest = np.maximum(abs(math.prod(shape)), 1)
         shape = [
             size_of(n if is_open else tw.select(n == -1, product(own) // rest, n)) if isinstance(n, Traced) else n
             for n in shape

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 import tilewright as tw
-from tilewright.core.dims import Symbolic
+from tilewright.core.dims import Symbolic, is_static
 from tilewright.core.errors import invalid
-from tilewright.onnx.bounds import assume_equal, assume_natural
+from tilewright.onnx.bounds import assume_equal, assume_natural, minimum
 from tilewright.onnx.control import ragged
 from tilewright.onnx.dependence import Undetermined
 from tilewright.onnx.node import Node, operator, read_axis
@@ -139,7 +139,9 @@ def _split_to_sequence(node: Node) -> Tensor:
         if lengths == [1]:  # ONNX Runtime heeds `keepdims` beside a `split` of 1 too, and torch's exports count on it
             x = np.moveaxis(x, axis, 0)
             return Tensor(Rows(indexed(x, axis + 1, None) if keeps else x), node.dtype())
-        extent, each = node.static([x.shape[axis], *lengths])
+        if not is_static(extent := x.shape[axis], each := lengths[0]):
+            assume_natural(each - minimum(extent, 1))
+            return Tensor(ragged.chunks(x, axis, each), node.dtype())
         node.scope.spend(len(starts := range(0, extent, each)))
         lengths = [min(each, extent - start) for start in starts]
     else:

@@ -151,6 +151,7 @@ def _dtype(element_type: Any) -> np.dtype[Any]:
 def _at(address: int, shape: Sequence[int] | None, element_type: Any) -> Array:
     """The caller vouches for the memory, as with ONNX Runtime."""
     dtype = _dtype(element_type)
-    if shape is None or min(shape, default=0) < 0 or (math.prod(shape) and not address):
+    if shape is None or min(shape, default=0) < 0 or (all(shape) and not address):
         raise invalid("IOBinding: buffer_ptr", "an address with a shape", (address, shape))
-    return np.ndarray(shape, dtype, (ctypes.c_char * int(math.prod(shape) * dtype.itemsize)).from_address(address))
+    memory: Any = (ctypes.c_char * int(math.prod(shape) * dtype.itemsize)).from_address(address)
+    return np.ndarray(shape, dtype, memory)

@@ -114,12 +114,13 @@ class Shapes(Operation):
 
 def measured(nodes: Iterable[Node]) -> dict[Symbol, Dim]:
     """The sizes that these nodes and their blocks measure, with the most that each can be."""
-    return upper_bounds(_measured(nodes))
+    return upper_bounds(limits_in(nodes))
 
 
-def _measured(nodes: Iterable[Node]) -> Iterator[tuple[Symbol, Dim]]:
+def limits_in(nodes: Iterable[Node]) -> Iterator[tuple[Symbol, Dim]]:
+    """As `measured`, but each may be in terms of the earlier ones."""
     for operation, *_ in nodes:
         if isinstance(operation, Measuring):
             yield from operation.most.items()
         elif isinstance(operation, Control):
-            yield from _measured(node for block in operation.blocks for node in block.nodes)
+            yield from limits_in(node for block in operation.blocks for node in block.nodes)

@@ -179,6 +179,11 @@ def halved(g, x, axis):
     return g.pick(*g("Split", x, g.vector([first, g("Sub", extent, first)]), axis=axis, outputs=2))
 
 
+def chunked(g, x, axis):
+    parts = g("SplitToSequence", g("Pad", x, [0] * g.rank + [1] * g.rank), g.scalar(g.count(2)), axis=axis)
+    return g("SequenceAt", parts, g.pick(0, -1))
+
+
 def filled(g, x, _):
     return g("Add", g("ConstantOfShape", g.vector([g.count() for _ in range(g.rank)])), g.total(x))
 
@@ -265,7 +270,7 @@ def scan(g, x, axis):
 
 
 STEPS = [sliced, sliced, padded, joined, tiled, transposed, combined, stretched, reshaped]
-STEPS += [expanded, counted, kept, best, halved, filled, summed]
+STEPS += [expanded, counted, kept, best, halved, chunked, filled, summed]
 CONTROL = [branch, loop, loop, listed, scan]
 
 

@@ -230,6 +230,49 @@ def test_items_that_do_not_fit_are_not_joined():
         ours.run(None, *rows(3))
 
 
+@pytest.mark.parametrize("length", ["two", "n"])
+def test_chunks_of_a_symbolic_length(length):
+    body = graph([("Identity", "go", "on"), ("SequenceAt", "parts,turn", "part"), ("Size", "part", "k")], "on,k", TURN)
+    nodes = [*is_single(), node("Add", "one,one", "two"), node("SplitToSequence", f"x,{length}", "parts")]
+    nodes += [node("SequenceLength", "parts", "count"), node("Loop", "count,yes", body=body)]
+    nodes += [node("SequenceAt", "parts,zero", "z"), node("ConcatFromSequence", "parts", "w", axis=0)]
+    assert_one_program(nodes, ROWS, rows(5, 1, 4), "y,z,w")
+
+
+def test_a_sum_that_starts_as_a_scalar():
+    steps = [
+        ("Identity", "go", "on"),
+        ("Gather", "x,turn", "row"),
+        ("Add", "total,row", "more"),
+        ("Neg", "row", "less"),
+    ]
+    body = graph(steps, "on,more,less", TURN | {"total": ("f4", None)})
+    nodes = [*is_single(), node("ReduceSum", "start", "none_yet", keepdims=0)]
+    nodes += [node("Loop", "n,yes,none_yet", "sum,z", body=body), node("Add", "sum,start")]
+    ours = assert_one_program(nodes, ROWS, rows(3, 1, 2000), "y,z")
+    assert [x.shape for x in ours.run(None, *rows(0))] == [(3,), (0, 3)]
+
+
+def test_a_branch_that_gives_the_end_of_any_axis():
+    ends = ([("Identity", "ones", "a")], "a"), ([("Unsqueeze", "forever,zeros", "b")], "b")
+    assert_one_program([*is_single(), either("single", "end", *ends), node("Slice", "x,zeros,end")], ROWS, rows(1, 4))
+
+
+def test_sizes_stay_simple_through_many_branches():
+    nodes = [node("Identity", "x", "x0")]
+    for n in range(14):
+        ways = (
+            ([("Slice", f"x{n},zeros,ones", f"a{n}")], f"a{n}"),
+            ([("Concat", f"x{n},x{n},x", f"b{n}", {"axis": 0})], f"b{n}"),
+        )
+        nodes += [
+            node("Size", f"x{n}", f"k{n}"),
+            node("Less", f"limit,k{n}", f"f{n}"),
+            either(f"f{n}", f"x{n + 1}", *ways),
+        ]
+    assert_one_program(nodes, ROWS | {"limit": ("i8", [])}, [x | {"limit": np.array(30)} for x in rows(1, 4)], "x14")
+
+
 def test_a_body_ends_a_loop_that_has_no_condition():
     body = graph([("Less", "turn,one", "on"), ("Gather", "x,turn", "row")], "on,row", TURN)
     assert_one_program([*is_single(), node("Loop", "n,", body=body)], ROWS, rows(5, 1))
