@@ -184,6 +184,19 @@ def chunked(g, x, axis):
     return g("SequenceAt", parts, g.pick(0, -1))
 
 
+def squeezed(g, x, axis):
+    """Its rank depends on a size for a while."""
+    first, second = g.inner(), g.inner()
+    ways = {"then_branch": first.closed([first("Squeeze", x, [axis])]), "else_branch": second.closed([x])}
+    either = g("If", g("Equal", g.extent(x, axis), [1]), **ways)
+    return g("Reshape", g("Neg", either), g("Shape", x), allowzero=1)
+
+
+def multiplied(g, x, _):
+    other = g("Transpose", x, perm=[*range(g.rank - 2), g.rank - 1, g.rank - 2]) if g.rank > 1 else x
+    return g("MatMul", g("Sign", x), g("Sign", other)) if g.rank > 1 else g("Mul", g("Sign", x), other)
+
+
 def filled(g, x, _):
     return g("Add", g("ConstantOfShape", g.vector([g.count() for _ in range(g.rank)])), g.total(x))
 
@@ -270,7 +283,7 @@ def scan(g, x, axis):
 
 
 STEPS = [sliced, sliced, padded, joined, tiled, transposed, combined, stretched, reshaped]
-STEPS += [expanded, counted, kept, best, halved, chunked, filled, summed]
+STEPS += [expanded, counted, kept, best, halved, chunked, multiplied, squeezed, filled, summed]
 CONTROL = [branch, loop, loop, listed, scan]
 
 
