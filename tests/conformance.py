@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.harness.peers import ROOT
-from benchmarks.harness.report import CLOSING, OPENING, table
+from benchmarks.harness.report import table, write
 from tilewright.bench.runner import Status
 from tilewright.bench.script import Script
 
@@ -133,10 +133,7 @@ def main(arguments=None):
                 if status.failed:
                     print(f"  {status.name} ({reason}): tilewright bench {shlex.join(line.split())}", flush=True)
     if not options.names:
-        before, _, rest = options.page.read_text().partition(OPENING)
-        options.page.write_text(
-            f"{before}{OPENING}\n\n{tables(results).strip()}\n\n{CLOSING}{rest.partition(CLOSING)[2]}"
-        )
+        write(options.page, tables(results).strip())
     return int(any(outcome.status.failed for outcomes in results.values() for outcome in outcomes))
 
 

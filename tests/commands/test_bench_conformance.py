@@ -1,13 +1,12 @@
 """`make conformance`, on a few made-up files."""
 
-from benchmarks.harness.report import CLOSING, OPENING
 from tests import conformance
 
 
 def test_a_run_resumes_retries_failures_and_writes_its_counts(tmp_path, capsys):
     (tmp_path / "eltwise").mkdir()
     (tmp_path / "eltwise/test_eltwise_ci").write_text("4 5 6 --alg=clip --alpha=1 7")
-    (page := tmp_path / "page").write_text(f"before\n{OPENING}old{CLOSING}\nafter")
+    (page := tmp_path / "page").write_text("before\n<!-- figures -->old<!-- /figures -->\nafter")
     earlier = "0:MISTRUSTED (99% zeros) (1 ms) __REPRO: --eltwise 4\n1:FAILED (errors:1) (1 ms) __REPRO: --eltwise 5\n"
     (tmp_path / "test_eltwise_ci.log").write_text(earlier)
     assert conformance.main([f"--inputs={tmp_path}", f"--logs={tmp_path}", f"--page={page}"]) == 0

@@ -59,6 +59,7 @@ class Body:
     free: list[str]
     defaults: dict[str, Any]  # of a function's attributes, or None
     opset: int | None = None  # a function's own
+    ranks: Sequence[int] = ()  # that a graph declares for its inputs, or 0
 
 
 class File(NamedTuple):
@@ -103,7 +104,10 @@ class Reader:
             raise Unsupported("onnx.load: sparse initializers are not supported")
         constants = {_text(tensor.name): self._array(tensor) for tensor in graph.initializer}
         inputs, outputs = ([_text(value.name) for value in values] for values in (graph.input, graph.output))
-        return Body(inputs, outputs, constants, *self._steps(graph.node, [*inputs, *constants], outputs), {})
+        ranks = [len(value.type.tensor_type.shape.dim) for value in graph.input]
+        return Body(
+            inputs, outputs, constants, *self._steps(graph.node, [*inputs, *constants], outputs), {}, None, ranks
+        )
 
     def function(self, function: onnx.FunctionProto) -> Body:
         inputs, outputs = _texts(function.input), _texts(function.output)

@@ -123,7 +123,7 @@ def processor() -> str:
 def _llvm() -> ModuleType:
     try:
         return locks.imported("tilewright.cpu.codegen.llvm")
-    except OSError as error:
-        if "failed to map" not in str(error.__context__):
+    except (OSError, MemoryError) as error:
+        if isinstance(error, OSError) and "failed to map" not in str(error.__context__):
             raise
         raise OutOfMemory("cpu: too little memory to generate code, for which LLVM must be loaded") from None

@@ -40,7 +40,8 @@ def _loop(node: Node) -> tuple[Tensor, ...]:
 
     def body(number: Tensor, condition: Tensor, state: Sequence[Tensor]) -> Turn:
         """As in ONNX Runtime, it can end a loop that was given no condition."""
-        goes_on, *results = node.scope.run(graph, [number, condition, *state])
+        own = [x._replace(data=x.data.reshape([1] * rank)) for x, rank in zip((number, condition), graph.ranks)]
+        goes_on, *results = node.scope.run(graph, [*own, *state])
         return Turn(goes_on, results[: len(state)], results[len(state) :])
 
     if count is None and not node.has(1):

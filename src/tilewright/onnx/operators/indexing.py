@@ -30,6 +30,10 @@ def _gather(node: Node) -> Any:
     axis = node.axis(x.ndim)
     if isinstance(position, int) and node.raw(1).ndim == 0:
         return indexed(x, axis, position)
+    indices, extent = node.raw(1), x.shape[axis]
+    if isinstance(indices, np.ndarray) and indices.dtype.kind == "i" and isinstance(extent, int):
+        for index in indices[(indices < -extent) | (indices >= extent)][:1]:  # now, so that only its branch fails
+            raise invalid("indices", f"positions within an axis of size {extent}", int(index))
     return tw.gather(x, node[1], axis)
 
 

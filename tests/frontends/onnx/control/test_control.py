@@ -108,6 +108,16 @@ def test_a_loop_as_long_as_an_axis():
     assert [x.shape for x in ours.run(None, *rows(0))] == [(3,), (0, 3), (0, 1, 3)]
 
 
+def test_a_turn_has_the_rank_that_the_body_declares():
+    body = graph([("Identity", "go", "on"), ("Gather", "x,turn", "row")], "on,row", TURN | {"turn": ("i8", [1])})
+    assert_one_program([*is_single(), node("Loop", "n,yes", body=body)], ROWS, rows(1, 4))
+
+
+def test_an_index_out_of_range_fails_only_its_branch():
+    wrong, right = ([("Gather", "none,ones", "a")], "a"), ([("Identity", "x", "b")], "b")
+    assert_one_program([*is_single(), either("single", "y", wrong, right)], ROWS, rows(4))
+
+
 def growing():
     """It appends rows, as a decoder does, until their sum is large."""
     steps = [("Abs", "x", "positive"), ("Concat", "past,positive", "present", {"axis": 0})]
