@@ -282,8 +282,8 @@ def test_the_command(tilewright, model_path, tmp_path):
 
 def test_the_commands_errors(tilewright, model_path, tmp_path):
     folder = tmp_path / "out"
-    inputs = {"x": (np.float32, (6,)), "shape": (np.int64, (2,))}
-    (tmp_path / "open.onnx").write_bytes(models.model([models.node("Reshape", "x,shape")], inputs).SerializeToString())
+    inputs = {"x": (np.float32, (6,)), "axes": (np.int64, (1,))}
+    (tmp_path / "open.onnx").write_bytes(models.model([models.node("Unsqueeze", "x,axes")], inputs).SerializeToString())
     (tmp_path / "text.onnx").write_text("hello")
     for arguments, message in [
         ([tmp_path / "none.onnx", folder], "No such file"),

@@ -121,6 +121,14 @@ def require_room(count: int) -> None:
         aligned_bytes(count)
 
 
+def expect_to_free(count: int) -> None:
+    """Keeps glibc from giving so many bytes back to the system between calls, and clearing them again in each.
+
+    It holds on to twice the largest block that it has seen freed, up to 32 MB, and many small results teach it nothing.
+    """
+    np.empty(min(max(count, 0), 31 << 20), np.uint8)
+
+
 def words_at(address: int, count: int) -> Array:
     """A view of 64-bit integers that native code has written."""
     return np.asarray((ctypes.c_int64 * int(count)).from_address(int(address)))

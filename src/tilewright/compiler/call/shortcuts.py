@@ -10,6 +10,7 @@ from tilewright.compiler.call.binding import Binding
 from tilewright.compiler.call.interface import Interface
 from tilewright.compiler.tracing import resizing
 from tilewright.core import tensors
+from tilewright.core.arrays import expect_to_free
 from tilewright.core.desc import Desc
 from tilewright.core.devices import HOST
 from tilewright.core.dims import Sizes, Symbol, symbols, variable
@@ -74,11 +75,14 @@ class _Sizing:
         self.lend = None if not self.for_torch else tensors.capsules() if machine.device == HOST else tensors.ordinary
 
     def allocators(self, sizes: Sizes) -> list[Callable[[], Any]]:
-        made, each = dict[tuple[int, ...], Callable[[], Any]](), []
+        made, each, nbytes = dict[tuple[int, ...], tuple[Callable[[], Any], int]](), [], 0
         for desc, kind, own in self.results:
             if (key := (kind, *[sizes[symbol] for symbol in own])) not in made:
-                made[key] = self.machine.allocator(desc.at(sizes), self.for_torch)
-            each.append(made[key])
+                made[key] = self.machine.allocator(sized := desc.at(sizes), self.for_torch), sized.nbytes
+            each.append(made[key][0])
+            nbytes += made[key][1]
+        if len(each) > 2:
+            expect_to_free(nbytes)
         return each
 
     def state(self, bound: Bound, each: list[Callable[[], Any]]) -> _State:

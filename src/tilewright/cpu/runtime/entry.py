@@ -144,8 +144,10 @@ class Entry(Runner):
                     data, shape, strides, dtype = (call.member(item, word, S64) for word in (0, 2, 3, 5))
                     ndim, flags = (call.member(item, word, S32).to(S64) for word in (1, 6))
                     is_usable = (flags & _WRITEABLE).ne(0) | wanted.is_written.eq(0)
-                    opaque, usual = (e.load(python.dtypes.to(POINTER).at(wanted.kind * 16 + at)) for at in (0, 8))
-                    is_usable &= dtype.eq(opaque) | dtype.eq(usual)
+                    opaque, scalar = (e.load(python.dtypes.to(POINTER).at(wanted.kind * 16 + at)) for at in (0, 8))
+                    # A dtype starts with its scalars' type, and has its byte order in the third byte after that.
+                    own, order = (call.member(dtype.to(POINTER), word, S64) for word in (0, 1))
+                    is_usable &= dtype.eq(opaque) | own.eq(scalar) & (order >> 16 & 255).ne(ord(">"))
                     dtype = is_usable.select(wanted.dtype, 0)
                     e.store_words(operand, Operand(data, dtype, ndim, shape, strides, 1, 0, 0))
                 with e.when(~is_array):

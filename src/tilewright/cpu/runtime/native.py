@@ -54,10 +54,10 @@ def builtins() -> Builtins:
 
 
 def introduce(dtypes: Sequence[DType]) -> None:
-    """The entry knows a type by the identity of its opaque form, or of NumPy's usual object for it."""
+    """The entry knows a type by the identity of its opaque form, or of its scalars' type."""
     for dtype in {*dtypes} - _introduced:
         if dtype.is_loaded:
-            _dtypes[KINDS.index(dtype), 1] = id(dtype.numpy)
+            _dtypes[KINDS.index(dtype), 1] = id(dtype.numpy.type)
             _introduced.add(dtype)
 
 
@@ -99,7 +99,7 @@ class Bound:
         """For data that is known to fit. Returns DONE or OVERLAP."""
         checks = Checks.LAYOUTS if may_overlap else Checks.OVERLAP
         flat = [x._opaque if isinstance(x, Memory) else x for x in arrays]
-        if (status := self.run(flat, checks)) == MISMATCH:  # some type is a copy of NumPy's usual object
+        if (status := self.run(flat, checks)) == MISMATCH:  # some type has another name, as `longlong` is
             status = self.run(self._opaque(flat), checks)
         assert status != MISMATCH, "an array changed its shape during the call"
         return status
