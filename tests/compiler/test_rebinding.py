@@ -1,6 +1,7 @@
 """A call with new sizes is bound in native code, and must come out as if it had been the first."""
 
 import copy
+import pickle
 
 import numpy as np
 import pytest
@@ -88,3 +89,12 @@ def test_a_repeat_without_work_is_bound_at_once():
     weights = [integers(1, 1, 2, 1, 2)] * 2
     program = tw.compile(lambda x: tw.rnn(x, "vanilla", *weights)[0], f32("steps", "batch", 2))
     assert program(np.zeros((1 << 36, 0, 2), np.float32)).shape == (1 << 36, 0, 2)
+
+
+def test_an_unpickled_array_is_as_quick_as_any_and_a_swapped_one_as_right(monkeypatch):
+    program, x = tw.compile(lambda x: x + 1, f32("n")), integers(5)
+    program(x)
+    assert_same(program(x.astype(">f4")), x + 1)
+    program(x)
+    monkeypatch.setattr(Binder, "bind", None)
+    assert_same(program(pickle.loads(pickle.dumps(x[:3]))), x[:3] + 1)
