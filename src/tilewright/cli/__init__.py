@@ -76,9 +76,7 @@ def export(
 ) -> None:
     """Write a C library that runs a model without Python."""
     if not (program := tw.onnx.load(model).program):
-        raise tw.Unsupported(
-            f"export: no one program runs {model}, since a rank or an axis depends on its inputs"
-        )
+        raise tw.Unsupported(f"export: no one program runs {model}, since a rank or an axis depends on its inputs")
     program.export(folder, name, isa=isa)
     typer.echo(printable(f"Wrote {name}.h, the library and its weights to {folder}"))
 
