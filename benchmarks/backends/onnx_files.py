@@ -12,7 +12,7 @@ import transformers
 from onnxruntime import quantization
 
 from benchmarks.harness import peers
-from benchmarks.problems.tokens import smollm2_feeds
+from benchmarks.problems.tokens import SMOLLM2_CACHE, smollm2_feeds
 
 FOLDER = peers.ROOT / ".peers" / "models"
 OPSET, BF16_OPSET = 17, 22
@@ -20,7 +20,6 @@ F32, BF16 = onnx.TensorProto.FLOAT, onnx.TensorProto.BFLOAT16
 LARGEST = float(ml_dtypes.finfo(ml_dtypes.bfloat16).max)
 DETR, WHISPER = "facebook/detr-resnet-50", "openai/whisper-tiny"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
-SMOLLM2_CACHE = [f"{layer}.{part}" for layer in range(30) for part in ("key", "value")]
 # From timm's names for the weights of a ResNet to those of transformers.
 FROM_TIMM = {
     r"model\.conv1\.": "model.embedder.embedder.convolution.",

@@ -3,6 +3,7 @@
 import numpy as np
 
 Feeds = dict[str, np.ndarray]
+SMOLLM2_CACHE = [f"{layer}.{part}" for layer in range(30) for part in ("key", "value")]
 
 
 def text(batch: int, tokens: int) -> Feeds:
@@ -12,10 +13,10 @@ def text(batch: int, tokens: int) -> Feeds:
 
 def smollm2_feeds(tokens: int, past: int) -> Feeds:
     """For one sequence: `tokens` random tokens, after `past` others whose keys and values are random."""
-    rng, cache = np.random.default_rng(0), (f"{layer}.{part}" for layer in range(30) for part in ("key", "value"))
+    rng = np.random.default_rng(0)
     return {
         "input_ids": rng.integers(49152, size=(1, tokens)),
         "attention_mask": np.ones((1, past + tokens), np.int64),
         "position_ids": np.arange(past, past + tokens)[None],
-        **{f"past_key_values.{name}": rng.standard_normal((1, 3, past, 64), np.float32) for name in cache},
+        **{f"past_key_values.{name}": rng.standard_normal((1, 3, past, 64), np.float32) for name in SMOLLM2_CACHE},
     }

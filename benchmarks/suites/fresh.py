@@ -7,12 +7,12 @@ pickles. It returns what it found, by name.
 import itertools
 import json
 import pickle
-import re
 import sys
 import time
 from pathlib import Path
 
 from benchmarks.backends import sessions
+from benchmarks.harness.memory import peak_bytes
 
 STEADY_CALLS, STEADY_SECONDS = 3, 0.2  # at least
 
@@ -26,7 +26,7 @@ def start(library: str, path: str, threads: int, folder: Path, goes_on: bool = F
     if goes_on:
         others = sorted(folder.glob("feeds*"), key=lambda file: int(file.name.removeprefix("feeds")))[1:]
         found["new"] = [_seconds(run, _feeds(file)) for file in others]  # one at a time, or they would count as memory
-        found["peak"] = 1024 * int(re.search(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())[1])
+        found["peak"] = peak_bytes()
         times = []
         while len(times) < STEADY_CALLS or sum(times) < STEADY_SECONDS:
             times.append(_seconds(run, first))

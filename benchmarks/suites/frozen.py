@@ -5,12 +5,10 @@ Our peak is cold if the kernel cache lacks something, so that LLVM is loaded. A 
 """
 
 import json
-import re
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -18,6 +16,7 @@ import transformers
 
 from benchmarks.harness import peers
 from benchmarks.harness.flops import count_flops
+from benchmarks.harness.memory import peak_bytes
 from benchmarks.harness.results import Figure, Group, Race, Result
 from benchmarks.harness.timing import Side, WrongResult, race
 
@@ -120,7 +119,7 @@ def _measure(model: Model, threads: int, rounds: int) -> list[float]:
         model.freeze(module)
     for each in inputs * 2:
         model.run(module, each)
-    peak = 1024 * int(re.search(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())[1])
+    peak = peak_bytes()
     if not rounds:
         return [peak, sum(each.nbytes for each in module.parameters()), count_flops(side("eager", module).call)]
     times = race([side("tilewright", module), side("eager", model.load())], 1e-3, rounds)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from tilewright.core.dims import Call, Dim, Shape, Symbolic, extremes, minimum, substitute
+from tilewright.core.dims import Call, Dim, Shape, Symbolic, extremes, minimum, of_atom, substitute
 
 
 def clamped(extent: Dim, most: int) -> Dim:
@@ -13,7 +13,7 @@ def clamped(extent: Dim, most: int) -> Dim:
     if high <= most:
         return extent
     for clamp in clamps([extent]):
-        taken = Symbolic({(clamp,): 1})
+        taken = of_atom(clamp)
         if extent == clamp.left - taken:
             return minimum(clamp.left, clamp.right + most) - taken
     return minimum(extent, most)
@@ -43,5 +43,5 @@ def unclamped(dim: Dim) -> Dim:
 
 def unless_empty(dim: Dim, sizes: Shape) -> Dim:
     """`dim` where none of `sizes` is 0: `n - min(n, 4)` among them makes that clamp 4."""
-    idle = {clamp: clamp.right for clamp in clamps([dim]) if clamp.left - Symbolic({(clamp,): 1}) in sizes}
+    idle = {clamp: clamp.right for clamp in clamps([dim]) if clamp.left - of_atom(clamp) in sizes}
     return substitute(dim, idle) if idle else dim

@@ -115,7 +115,7 @@ def _divide(a: Dim, b: Dim) -> Dim:
     rest = a - quotient * b
     if rest == 0 or (isinstance(rest, int) and isinstance(b, int)):
         return quotient
-    return quotient + Symbolic({(Call("//", rest, b),): 1})
+    return quotient + of_atom(Call("//", rest, b))
 
 
 class Symbolic(Undecided):
@@ -222,7 +222,7 @@ def _differs(a: Dim, b: Any) -> bool:
 
 
 def variable(symbol: Symbol) -> Symbolic:
-    return Symbolic({(symbol,): 1})
+    return of_atom(symbol)
 
 
 def minimum(a: Dim, b: Dim) -> Dim:
@@ -235,7 +235,7 @@ def maximum(a: Dim, b: Dim) -> Dim:
 
 def _choose(function: str, a: Dim, b: Dim) -> Dim:
     gap = a - b
-    return b + _FUNCTIONS[function](gap, 0) if isinstance(gap, int) else Symbolic({(Call(function, a, b),): 1})
+    return b + _FUNCTIONS[function](gap, 0) if isinstance(gap, int) else of_atom(Call(function, a, b))
 
 
 def broadcast(sizes: Iterable[Dim]) -> Dim:

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Iterable, Mapping
 
-from tilewright.core.dims import Call, Dim, Symbol, Symbolic, extremes, maximum, minimum, symbols
+from tilewright.core.dims import Call, Dim, Symbol, Symbolic, extremes, maximum, minimum, of_atom, symbols
 
 _Range = tuple[Dim, Dim]
 CAPACITY = "capacity "
@@ -39,7 +39,7 @@ def _range(dim: Dim, most: Mapping[Symbol, Dim]) -> _Range:
 
 
 def _atom(atom: Symbol | Call, most: Mapping[Symbol, Dim]) -> _Range:
-    own = Symbolic({(atom,): 1})
+    own = of_atom(atom)
     if most.keys().isdisjoint(symbols([own])):
         return own, own
     if isinstance(atom, Symbol):

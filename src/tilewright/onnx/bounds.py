@@ -63,7 +63,7 @@ def _least(dim: Dim, known: dict[Dim, int]) -> float:
 
 
 def _least_of(atom: Symbol | Call, known: dict[Dim, int]) -> float:
-    own = Symbolic({(atom,): 1})
+    own = dims.of_atom(atom)
     match atom:
         case Call("min" | "max", left, right):
             found = (min if atom.function == "min" else max)(_least(left, known), _least(right, known))
@@ -78,14 +78,18 @@ def _least_of(atom: Symbol | Call, known: dict[Dim, int]) -> float:
 
 def minimum(a: Dim, b: Dim) -> Dim:
     """A number comes second, as in the clamps that the compiler knows."""
-    if lower_bound(b - a) >= 0 or lower_bound(a - b) >= 0:
-        return a if lower_bound(b - a) >= 0 else b
+    if lower_bound(b - a) >= 0:
+        return a
+    if lower_bound(a - b) >= 0:
+        return b
     return dims.minimum(b, a) if is_static(a) else dims.minimum(a, b)
 
 
 def maximum(a: Dim, b: Dim) -> Dim:
-    if lower_bound(b - a) >= 0 or lower_bound(a - b) >= 0:
-        return b if lower_bound(b - a) >= 0 else a
+    if lower_bound(b - a) >= 0:
+        return b
+    if lower_bound(a - b) >= 0:
+        return a
     return dims.maximum(b, a) if is_static(a) else dims.maximum(a, b)
 
 
@@ -109,7 +113,9 @@ def assume_natural(*sizes: Dim) -> None:
 
 
 def assume_equal(dim: Dim, wanted: Dim, what: str) -> None:
-    if is_static(dim - wanted) and dim != wanted:
+    if dim == wanted:
+        return
+    if is_static(dim - wanted):
         raise invalid(what, str(wanted), dim)
-    for low, high in ((dim, wanted), (wanted, dim)) if dim != wanted else ():
+    for low, high in (dim, wanted), (wanted, dim):
         require(low, high, f"run: {what}: expected {wanted}, got {dim}")

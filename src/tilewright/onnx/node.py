@@ -115,10 +115,14 @@ class Node:
     def known(self, place: int) -> Array:
         return self.scope.known(self.tensor(place))
 
+    def elements(self, place: int) -> list[Any]:
+        """Those of an input that must be known now."""
+        return list(self.known(place).ravel().tolist())
+
     def setting(self, name: str, place: int, default: Any = None) -> Any:
         """A list of what older opsets have as an attribute, and newer ones as an input."""
         if self.has(place):
-            return self.known(place).ravel().tolist()
+            return self.elements(place)
         given = self.get(name, default)
         return given if isinstance(given, list | None) else [given]
 
@@ -129,7 +133,7 @@ class Node:
     def sizes(self, place: int) -> list[Any]:
         """An input's elements, which may be symbolic. Those that depend on the data must not be negative."""
         if values.is_float(self.dtype(place)):
-            return list(self.known(place).ravel().tolist())
+            return self.elements(place)
         return [size_of(n) if isinstance(n, Traced) else n for n in self.integers(place)]
 
     def static(self, sizes: Sequence[Any]) -> list[int]:

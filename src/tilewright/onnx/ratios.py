@@ -70,10 +70,16 @@ def divide(first: Any, second: Any) -> Ratio:
     return Ratio(a.numerator * b.denominator, a.denominator * b.numerator, _steps(a, b))
 
 
-def rounded(number: Any, is_up: bool) -> Ratio:
-    """A quotient of integers that f32 holds never rounds across an integer."""
+def _quotient(number: Any) -> Ratio:
+    """A call that would divide by zero is refused."""
     a = number if isinstance(number, Ratio) else exact(number)
     assume_natural(a.denominator - 1)
+    return a
+
+
+def rounded(number: Any, is_up: bool) -> Ratio:
+    """A quotient of integers that f32 holds never rounds across an integer."""
+    a = _quotient(number)
     return Ratio((a.numerator + (a.denominator - 1) * is_up) // a.denominator, 1, a.parts)
 
 
@@ -84,8 +90,7 @@ def truncated(a: Dim, b: Dim) -> Dim:
 
 def integer(number: Any) -> Dim:
     """As a cast gives it."""
-    a = number if isinstance(number, Ratio) else exact(number)
-    assume_natural(a.denominator - 1)
+    a = _quotient(number)
     for part in dict.fromkeys(part for part in a.parts if not is_static(part)):
         require(
             maximum(part, -part),

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 import tilewright as tw
-from tilewright.core.dims import is_static, minimum
+from tilewright.core.dims import is_static
 from tilewright.core.errors import invalid
 from tilewright.onnx.arithmetic import real
-from tilewright.onnx.bounds import assume_equal, assume_natural
+from tilewright.onnx.bounds import assume_equal, assume_natural, equal
 from tilewright.onnx.node import MS, Node, operator
 from tilewright.onnx.operators import quantized
 from tilewright.onnx.reading import element_type
@@ -84,7 +84,7 @@ def _padded_mask(node: Node, keys: Any) -> Any:
     if length == keys or (length == 1 and node.opset < 24):
         return mask
     if not is_static(length) and node.opset < 24:
-        length += (keys - 1) * (1 - minimum(abs(length - 1), 1))
+        length += (keys - 1) * equal(length, 1)
         mask = tw.broadcast_to(mask, (*mask.shape[:-1], length))
     if is_static(keys, length) and length > keys:
         raise invalid("attn_mask", f"a last axis of at most {keys}", mask.shape)

@@ -73,7 +73,7 @@ def _item(node: Node) -> Tensor:
     if isinstance(sequence.data, list) and (
         isinstance(position, int) or len({x.data.ndim for x in sequence.data}) != 1
     ):
-        return items(node)[node.static(node.known(1).ravel().tolist())[0]]
+        return items(node)[node.static(node.elements(1))[0]]
     if isinstance(sequence.data, list) and not are_alike(sequence.data):
         sequence = ragged.ragged(sequence)
     return _at(node, sequence, node[1].reshape(()) if isinstance(position, Symbolic) else position)
@@ -98,7 +98,7 @@ def _insert(node: Node) -> Tensor:
         sequence = ragged.ragged(sequence)
         return ragged.inserted(sequence, item, *node.integers(2)) if node.has(2) else ragged.appended(sequence, item)
     found = items(node)
-    [position] = node.static(node.known(2).ravel().tolist()) if node.has(2) else [len(found)]
+    [position] = node.static(node.elements(2)) if node.has(2) else [len(found)]
     if abs(position) > len(found):
         raise invalid("position", f"from {-len(found)} to {len(found)}", position)
     found.insert(position, item)
@@ -110,7 +110,7 @@ def _erase(node: Node) -> Tensor:
     if isinstance(_count(sequence := _sequence(node)), Symbolic):
         return ragged.erased(ragged.ragged(sequence), *node.integers(1) if node.has(1) else [-1])
     found = items(node)
-    del found[node.static(node.known(1).ravel().tolist())[0] if node.has(1) else -1]
+    del found[node.static(node.elements(1))[0] if node.has(1) else -1]
     return Tensor(found, INT64)
 
 

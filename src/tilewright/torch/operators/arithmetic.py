@@ -9,7 +9,17 @@ import torch
 import tilewright as tw
 from tilewright.core.dtypes import BF16, BOOL, F16, F32, S32
 from tilewright.ops.tracing import guarded
-from tilewright.torch.operators.promotion import HALVES, cast, common_type, fitted, promoted, rounded, stored, wide
+from tilewright.torch.operators.promotion import (
+    HALVES,
+    as_tensor,
+    cast,
+    common_type,
+    fitted,
+    promoted,
+    rounded,
+    stored,
+    wide,
+)
 from tilewright.torch.operators.rule import AtenContext, need, rule, type_of
 
 
@@ -24,7 +34,7 @@ def _binary(ctx: AtenContext, a: Any, b: Any, /, *, algorithm: str) -> Any:
 
 @rule("atan2 copysign fmax fmin heaviside hypot logaddexp logaddexp2 nextafter")
 def _as_in_numpy(ctx: AtenContext, a: Any, b: Any, /) -> Any:
-    a, b = (tw.reorder(cast(x, ctx.dtype), dtype=ctx.dtype) for x in (a, b))
+    a, b = as_tensor(a, ctx.dtype), as_tensor(b, ctx.dtype)
     if ctx.name == "heaviside":  # which is 0 for NaN
         return tw.select(a == 0, b, a > 0, dtype=ctx.dtype)
     return cast(getattr(np, ctx.name)(a, b), ctx.dtype)
@@ -42,7 +52,7 @@ def _ldexp(ctx: AtenContext, x: Any, exponent: Any, /) -> Any:
 @rule("bitwise_right_shift __rshift__", function=np.right_shift)
 def _shift(ctx: AtenContext, a: Any, b: Any, /, *, function: np.ufunc) -> Any:
     need(ctx.dtype is not BOOL and not ctx.dtype.is_float, "a shift of integers")
-    return function(*(tw.reorder(cast(x, ctx.dtype), dtype=ctx.dtype) for x in (a, b)))
+    return function(as_tensor(a, ctx.dtype), as_tensor(b, ctx.dtype))
 
 
 def times(ctx: AtenContext, x: Any, factor: Any) -> Any:

@@ -12,7 +12,7 @@ from tilewright.ops.numpy.order.searching import searchsorted
 from tilewright.ops.numpy.shapes import at_least
 from tilewright.ops.shapes import flattened, indexed, reshaped
 from tilewright.primitives.serial.sort import Sort
-from tilewright.torch.operators.promotion import cast, common_type, rounded
+from tilewright.torch.operators.promotion import as_tensor, cast, common_type, rounded
 from tilewright.torch.operators.rule import AtenContext, need, need_cpu, rule, type_of
 
 
@@ -70,7 +70,7 @@ def _in_common(ctx: AtenContext, a: Any, b: Any) -> list[Any]:
     need_cpu(ctx)
     common = common_type(ctx.example(0), ctx.example(1))
     need(common is not BOOL, "a search among numbers")
-    return [tw.reorder(cast(x, common), dtype=common) for x in (a, b)]
+    return [as_tensor(a, common), as_tensor(b, common)]
 
 
 @rule("searchsorted", ignores="out_int32")

@@ -39,6 +39,11 @@ def cast(x: Any, dtype: DType) -> Any:
     return (x if dtype.is_float else rounded(x)).astype(dtype.numpy)
 
 
+def as_tensor(x: Any, dtype: DType) -> Any:
+    """As `cast`, but a number too becomes a traced value."""
+    return tw.reorder(cast(x, dtype), dtype=dtype)
+
+
 def _cast_number(number: float, dtype: DType) -> float:
     if dtype is BOOL:
         return bool(number)
